@@ -1,0 +1,1 @@
+"""The calibrator protocol, its implementations, their training sets and the monitor."""

@@ -1,0 +1,1 @@
+"""Numba building blocks on plain arrays."""

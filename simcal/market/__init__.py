@@ -1,0 +1,1 @@
+"""Curves, dates, grids and quotes."""

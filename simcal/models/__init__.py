@@ -1,0 +1,1 @@
+"""One folder per model family: parameters, paths, node surfaces and pricers."""

@@ -1,0 +1,1 @@
+"""The Bergomi family: rough, one-factor and mean-reverting rough."""

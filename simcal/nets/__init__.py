@@ -1,0 +1,1 @@
+"""Running, saving, loading and training networks."""

@@ -1,0 +1,1 @@
+"""Trades, netting, collateral, exposure and XVA."""

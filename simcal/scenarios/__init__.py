@@ -1,0 +1,1 @@
+"""Stepping blocks of paths and their surfaces in plain NumPy."""

@@ -1,0 +1,1 @@
+"""The dask graph and the result store."""
