@@ -1,0 +1,46 @@
+"""Recalibrate a pricing model at every node of a Monte Carlo risk simulation."""
+
+import importlib
+from typing import Any
+
+# Names load on first use, so that the command line and host engines import only what they need.
+_HOMES = {
+    "InputError": "errors",
+    # Market
+    "Curve": "market.curves",
+    "Market": "market.curves",
+    "Grid": "market.grid",
+    "Quotes": "market.quotes",
+    # Models and scenarios
+    "black_price": "kernels.black",
+    "implied_vol": "kernels.black",
+    "Heston": "models.heston.model",
+    "RoughBergomi": "models.bergomi.model",
+    "Bergomi": "models.bergomi.model",
+    "Scenario": "scenarios.scenario",
+    # Calibration
+    "Calibrator": "calibration.protocol",
+    "Fit": "calibration.protocol",
+    "Recalibration": "calibration.protocol",
+    "Status": "calibration.protocol",
+    "DirectNet": "calibration.direct",
+    "Solver": "calibration.solver",
+    "Frozen": "calibration.plugins",
+    "calibrate": "calibration.labelled",
+    # Portfolios
+    # Runs
+    # Files
+    # Plots
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'simcal' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"simcal.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -73,7 +73,9 @@ def _any_open(open_lanes: View, count: Pack) -> Pack:
 
 
 @kernel
-def invert(log_strikes: np.ndarray, log_prices: np.ndarray, deviations: np.ndarray, slopes: np.ndarray) -> None:
+def invert(
+    log_strikes: np.ndarray, log_prices: np.ndarray, deviations: np.ndarray, slopes: np.ndarray
+) -> None:
     """Fill in deviations, and the derivative of the log price by them. Lengths are whole packs."""
     open_lanes = np.empty(128)
     for start in range(0, len(log_strikes), 128):

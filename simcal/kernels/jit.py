@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -17,19 +18,26 @@ _OPTIONS = {"nogil": True, "fastmath": {"contract"}, "error_model": "numpy", "no
 
 
 @functools.cache
-def cache_folder() -> Path:
-    """Where compiled code is kept.
+def _source(module: str) -> str:
+    file = _PACKAGE.parent.joinpath(*module.split(".")).with_suffix(".py")
+    return file.read_text("utf-8") if file.is_file() else ""
 
-    Numba notices a change only in the file that defines a function, so the folder's name is a hash of
-    every source file that can end up in a kernel.
+
+@functools.cache
+def cache_folder(module: str) -> Path:
+    """Where the compiled code of a module is kept.
+
+    Numba notices a change only in the file that defines a function, so the folder's name is a hash of the
+    module and of every file that it imports kernels from, directly or not.
     """
-    digest = hashlib.sha256()
-    for source in sorted(_PACKAGE.rglob("*.py")):
-        text = source.read_bytes()
-        if source.parent.name == "kernels" or b"simcal.kernels" in text:
-            digest.update(text)
-    root = os.environ.get("SIMCAL_CACHE_DIR") or platformdirs.user_cache_dir("simcal")
-    return Path(root) / digest.hexdigest()[:16]
+    modules = [module]
+    for name in modules:
+        for parent, names in re.findall(r"^from (simcal[\w.]*) import (\([^)]*|.*)", _source(name), re.M):
+            for found in (parent, *(f"{parent}.{child}" for child in re.findall(r"\w+", names))):
+                if found not in modules and ("kernels" in found or "simcal.kernels" in _source(found)):
+                    modules.append(found)
+    digest = hashlib.sha256("".join(map(_source, modules)).encode()).hexdigest()[:16]
+    return Path(os.environ.get("SIMCAL_CACHE_DIR") or platformdirs.user_cache_dir("simcal")) / digest
 
 
 class _Locator(caching._CacheLocator):
@@ -37,10 +45,10 @@ class _Locator(caching._CacheLocator):
         self._module = function.__module__
 
     def get_cache_path(self) -> str:
-        return str(cache_folder())
+        return str(cache_folder(self._module))
 
     def get_source_stamp(self) -> str:
-        return cache_folder().name
+        return cache_folder(self._module).name
 
     def get_disambiguator(self) -> str:
         return self._module
@@ -65,7 +73,8 @@ class _Cache(caching.FunctionCache):
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile `function` on first use: serial, without the GIL, with IEEE handling of NaN."""
     compiled: Any = numba.njit(**_OPTIONS)(function)  # type: ignore[call-overload]
-    compiled._cache = _Cache(function)
+    if _source(function.__module__):
+        compiled._cache = _Cache(function)
     return compiled
 
 

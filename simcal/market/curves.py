@@ -1,0 +1,102 @@
+"""Term structures, and the market of one underlying."""
+
+from __future__ import annotations
+
+import datetime
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from simcal.errors import InputError, floats, increasing, number
+from simcal.market.dates import as_date
+
+
+@dataclass(frozen=True, init=False)
+class Curve:
+    """An instantaneous rate, hazard rate or forward variance that is flat between `times` (years).
+
+    `values[i]` holds on (times[i - 1], times[i]]. The last value continues for ever.
+
+    >>> float(Curve([1, 2], [0.01, 0.03]).integral(3))
+    0.07
+    """
+
+    times: tuple[float, ...]
+    values: tuple[float, ...]
+
+    def __init__(self, times: ArrayLike, values: ArrayLike) -> None:
+        ends = increasing("a curve's times", times, 0, above=True)
+        levels = np.atleast_1d(floats("a curve's values", values))
+        if levels.shape != ends.shape or not np.isfinite(levels).all():
+            raise InputError(f"a curve needs one finite value for each of its {len(ends)} times")
+        object.__setattr__(self, "times", tuple(ends.tolist()))
+        object.__setattr__(self, "values", tuple(levels.tolist()))
+
+    @classmethod
+    def from_averages(cls, times: ArrayLike, averages: ArrayLike) -> Curve:
+        """From averages over [0, time], such as continuously compounded zero rates."""
+        given = cls(times, averages)
+        totals = np.multiply(given.times, given.values)
+        return cls(times, np.diff(totals, prepend=0) / np.diff(given.times, prepend=0))
+
+    @classmethod
+    def of(cls, name: str, value: Any, low: float, high: float, *, above: bool = False) -> Curve:
+        """A number or a curve as a curve, checked against limits."""
+        if not isinstance(value, Curve):
+            return cls([1.0], [number(name, value, low, high, above=above)])
+        for level in value.values:
+            number(f"each value of {name}", level, low, high, above=above)
+        return value
+
+    def _piece(self, time: ArrayLike) -> np.ndarray:
+        return np.searchsorted(self.times[:-1], np.asarray(time))
+
+    def __call__(self, time: ArrayLike) -> np.ndarray:
+        return np.asarray(self.values)[self._piece(time)]
+
+    def integral(self, time: ArrayLike) -> np.ndarray:
+        """The integral from 0 to `time`."""
+        starts, values = np.array((0, *self.times[:-1])), np.asarray(self.values)
+        before = np.concatenate([[0], np.cumsum(np.diff(starts) * values[:-1])])
+        piece = self._piece(time)
+        return before[piece] + values[piece] * (np.asarray(time) - starts[piece])
+
+
+@dataclass(frozen=True)
+class Market:
+    """The spot and the deterministic curves of one underlying. Rates are continuous and in decimals.
+
+    For FX, `dividend` is the foreign rate. `drift` is the spot's expected growth rate in the real world;
+    without it the spot grows at rate - dividend. `date` is day 0, and is needed only for calendar dates.
+    """
+
+    spot: float = 100.0
+    rate: float | Curve = 0.0
+    dividend: float | Curve = 0.0
+    drift: float | Curve | None = None
+    date: datetime.date | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "spot", number("spot", self.spot, 0, above=True))
+        object.__setattr__(self, "date", self.date and as_date(self.date))
+        for name in ("rate", "dividend", "drift")[: 2 if self.drift is None else 3]:
+            self._curve(name)
+
+    def _curve(self, name: str) -> Curve:
+        # A number of 1 or more is a percentage; a curve implied from quotes may be steep for a few days.
+        limit = 50 if isinstance(getattr(self, name), Curve) else 0.999
+        return Curve.of(f"{name} (0.02 is 2%)", getattr(self, name), -limit, limit)
+
+    def discount(self, time: ArrayLike) -> np.ndarray:
+        return np.exp(-self._curve("rate").integral(time))
+
+    def forward(self, time: ArrayLike) -> np.ndarray:
+        return self.spot * np.exp(self._curve("rate").integral(time) - self._curve("dividend").integral(time))
+
+    def expected_spot(self, time: ArrayLike) -> np.ndarray:
+        """The mean of the simulated spot."""
+        if self.drift is None:
+            return self.forward(time)
+        return self.spot * np.exp(self._curve("drift").integral(time))

@@ -1,0 +1,119 @@
+"""Option quotes of one underlying on one date."""
+
+from __future__ import annotations
+
+import dataclasses
+import datetime
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from simcal.errors import InputError, floats
+from simcal.market.curves import Curve, Market
+
+_COLUMNS = ("expiry", "strike", "forward", "vol", "bid", "ask", "discount")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Quotes:
+    """European implied vols, one per row, sorted by expiry (years) and strike.
+
+    `bid` and `ask` are vols too. They and `discount` are NaN where unknown. `left_out` counts the rows that
+    were dropped, by reason, and `notes` says what was assumed.
+    """
+
+    expiry: np.ndarray
+    strike: np.ndarray
+    forward: np.ndarray
+    vol: np.ndarray
+    bid: np.ndarray = field(default_factory=lambda: np.array(np.nan))
+    ask: np.ndarray = field(default_factory=lambda: np.array(np.nan))
+    discount: np.ndarray = field(default_factory=lambda: np.array(np.nan))
+    spot: float | None = None
+    date: datetime.date | None = None
+    underlying: str | None = None
+    left_out: dict[str, int] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        columns = [c.ravel() for c in np.broadcast_arrays(*(floats(n, getattr(self, n)) for n in _COLUMNS))]
+        if not len(columns[0]):
+            reasons = "".join(f"; left out {count:,}: {reason}" for reason, count in self.left_out.items())
+            raise InputError(f"there are no usable quotes{reasons}")
+        order = np.lexsort((columns[1], columns[0]))
+        for name, column in zip(_COLUMNS, columns, strict=True):
+            if name in _COLUMNS[:4] and not ((column > 0) & np.isfinite(column)).all():
+                raise InputError(f"each quote's {name} must be a finite number above 0")
+            object.__setattr__(self, name, column[order])
+
+    def __len__(self) -> int:
+        return len(self.vol)
+
+    def __repr__(self) -> str:
+        span = f"{len(self.expiries)} expiries from {self.expiry[0]:.3g} to {self.expiry[-1]:.3g} years"
+        dropped = [f"left out {count:,}: {reason}" for reason, count in self.left_out.items()]
+        return "\n".join([f"{len(self):,} quotes, {span}", *dropped, *self.notes])
+
+    @property
+    def expiries(self) -> np.ndarray:
+        return np.unique(self.expiry)
+
+    @property
+    def log_strike(self) -> np.ndarray:
+        return np.log(self.strike / self.forward)
+
+    def smiles(self) -> list[slice]:
+        """The rows of each expiry."""
+        starts = np.searchsorted(self.expiry, self.expiries).tolist()
+        return [slice(*ends) for ends in zip(starts, [*starts[1:], len(self)], strict=True)]
+
+    @property
+    def z(self) -> np.ndarray:
+        """Standardised moneyness. The ATM vol is interpolated, or is the nearest quote's."""
+        k = self.log_strike
+        atm = [np.full(len(k[rows]), np.interp(0, k[rows], self.vol[rows])) for rows in self.smiles()]
+        return k / (np.concatenate(atm) * np.sqrt(self.expiry))
+
+    def where(self, keep: np.ndarray, reason: str) -> Quotes:
+        """The rows to `keep`; the others are counted under `reason`."""
+        dropped = self.left_out.get(reason, 0) + int((~keep).sum())
+        left_out = {**self.left_out, reason: dropped} if dropped else self.left_out
+        return dataclasses.replace(self, left_out=left_out, **{n: getattr(self, n)[keep] for n in _COLUMNS})
+
+    def select(
+        self, *, expiries: tuple[float, float] | None = None, z: tuple[float, float] | None = None
+    ) -> Quotes:
+        """The quotes within a range of expiries and of z."""
+        kept = self
+        for name, limits in (("expiry", expiries), ("z", z)):
+            if limits is not None:
+                values, (low, high) = getattr(kept, name), limits
+                kept = kept.where((low <= values) & (values <= high), f"{name} outside [{low:g}, {high:g}]")
+        return kept
+
+    def padded(self, column: np.ndarray) -> np.ndarray:
+        """A column as (expiry, strike), with NaN after the end of each smile."""
+        smiles = [column[rows] for rows in self.smiles()]
+        table = np.full((len(smiles), max(map(len, smiles))), np.nan)
+        for row, smile in zip(table, smiles, strict=True):
+            row[: len(smile)] = smile
+        return table
+
+    def market(self, rate: float | Curve | None = None, spot: float | None = None) -> Market:
+        """A market whose forwards are the quotes' own at every expiry.
+
+        Rate and carry are flat between expiries. Past the last, the rate keeps its last value, and the carry
+        its average over the second half of the quoted range, since one short last piece is mostly noise.
+        Without a spot, the first forward stands in. Without discount factors or `rate`, the rate is 0.
+        """
+        times, first = np.unique(self.expiry, return_index=True)
+        forwards, discounts = self.forward[first], self.discount[first]
+        spot = spot or self.spot or float(forwards[0])
+        if rate is None:
+            known = np.isfinite(discounts).all()
+            rate = Curve.from_averages(times, -np.log(discounts) / times) if known else 0.0
+        carry, last = Curve.from_averages(times, np.log(forwards / spot) / times), times[-1]
+        later = (carry.integral(last) - carry.integral(last / 2)) / (last / 2)
+        carry, rates = Curve([*times, 2 * last], [*carry.values, later]), Curve.of("rate", rate, -50, 50)
+        knots = np.union1d(carry.times, rates.times)
+        return Market(spot, rate, Curve(knots, rates(knots) - carry(knots)), date=self.date)

@@ -1,0 +1,87 @@
+"""The Heston model and its process."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from simcal.errors import number
+from simcal.kernels.simd import LANES
+from simcal.market.grid import Grid
+from simcal.models.base import Model, Process, checked_points
+from simcal.models.heston import paths, surfaces
+
+
+@dataclass(frozen=True)
+class Heston(Model):
+    """dv = kappa (theta - v) dt + sigma sqrt(v) dW, where W has correlation rho with the spot's driver.
+
+    >>> round(float(Heston(v0=0.04, kappa=1.5, theta=0.04, sigma=0, rho=-0.7).implied_vol(1.0, 1.2)), 8)
+    0.2
+    """
+
+    v0: float
+    kappa: float
+    theta: float
+    sigma: float
+    rho: float
+    name: ClassVar[str] = "heston"
+
+    def __post_init__(self) -> None:
+        limits = {"v0": (0, 100), "kappa": (0, 1000), "theta": (0, 100), "sigma": (0, 50), "rho": (-1, 1)}
+        for name, (low, high) in limits.items():
+            object.__setattr__(self, name, number(name, getattr(self, name), low, high))
+        number("v0 + kappa theta", self.v0 + self.kappa * self.theta, 0, above=True)
+
+    @property
+    def params(self) -> np.ndarray:
+        return np.array([self.v0, self.kappa, self.theta, self.sigma, self.rho])
+
+    def implied_vol(self, expiry: ArrayLike, moneyness: ArrayLike) -> np.ndarray:
+        expiries, log_strikes = checked_points(expiry, moneyness)
+        points = np.empty((2, *np.broadcast(expiries, log_strikes).shape))
+        points[0], points[1] = expiries, log_strikes
+        return surfaces.vols_at(self.params, points.reshape(2, -1)).reshape(points.shape[1:])[()]
+
+    def process(self, times: np.ndarray) -> HestonProcess:
+        return HestonProcess(self, times)
+
+
+class HestonProcess(Process):
+    def __init__(self, model: Heston, times: np.ndarray) -> None:
+        self.model, self.times = model, times
+        self._table = paths.step_table(model.params, times)
+
+    def start(self, tiles: int) -> np.ndarray:
+        state = np.zeros((tiles, paths.ROWS, LANES), np.float32)
+        state[:, 1] = self.model.v0
+        return state
+
+    def advance(
+        self,
+        state: np.ndarray,
+        steps: range,
+        spot_normals: np.ndarray,
+        own_normals: np.ndarray,
+        skipped: int,
+        record: np.ndarray,
+    ) -> None:
+        paths.advance(
+            state, self._table[steps.start : steps.stop], spot_normals, own_normals, skipped, record
+        )
+
+    def variance(self, state: np.ndarray, step: int, normals: np.ndarray) -> np.ndarray:
+        return state[:, 1]
+
+    def surfaces(self, state: np.ndarray, step: int, count: int, grid: Grid) -> np.ndarray:
+        variances = state[:, 1].ravel()[:count].astype(float)
+        return surfaces.interpolate(self.model.params, variances, *_tabulated(self.model, grid), *grid.arrays)
+
+
+@functools.lru_cache(32)
+def _tabulated(model: Heston, grid: Grid) -> tuple[np.ndarray, float]:
+    return surfaces.tabulate(model.params, *grid.arrays)

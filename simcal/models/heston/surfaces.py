@@ -1,0 +1,94 @@
+"""Heston surfaces from the Fourier pricer.
+
+With fixed parameters a node's surface depends only on its variance v, so it is tabulated once over
+ln(v + shift) and interpolated by cubics. Beyond the table it is priced directly.
+"""
+
+import math
+
+import numpy as np
+
+from simcal.kernels.black import invert
+from simcal.kernels.jit import kernel
+from simcal.kernels.simd import LANES64
+from simcal.models.heston.fourier import implied_vols, log_prices, mean_variance
+
+TOLERANCE = 1e-10  # relative, of prices
+_SPACING = 0.08
+_TOP = 16.0  # the largest tabulated variance
+
+
+@kernel
+def vols_at(params: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """Implied vols at `points` = (expiries, log strikes), in any order."""
+    count = points.shape[1]
+    order = np.argsort(points[0], kind="mergesort")
+    work = np.full((4, (count + LANES64 - 1) // LANES64 * LANES64), np.nan)
+    for i in range(count):
+        work[0, i] = points[1, order[i]]
+    first, no_gradient = 0, np.empty((0, 5))
+    for i in range(1, count + 1):
+        expiry = points[0, order[first]]
+        if i == count or i - first == 256 or points[0, order[i]] != expiry:
+            log_prices(params, expiry, work[0][first:i], TOLERANCE, work[1][first:i], no_gradient)
+            first = i
+    invert(work[0], work[1], work[2], work[3])
+    vols = np.empty(count)
+    for i in range(count):
+        vols[order[i]] = work[2, i] / math.sqrt(points[0, order[i]])
+    return vols
+
+
+@kernel
+def surface(params: np.ndarray, expiries: np.ndarray, strikes: np.ndarray, atm: int) -> np.ndarray:
+    """Vols on `Grid.arrays`."""
+    log_strikes, vols, no_jacobian = strikes.copy(), np.empty(strikes.shape), np.empty((0, 5))
+    if atm >= 0:
+        level = np.zeros((len(expiries), 1))
+        implied_vols(params, expiries, level.copy(), TOLERANCE, level, no_jacobian)
+        for row, column in np.ndindex(strikes.shape):
+            log_strikes[row, column] *= level[row, 0] * math.sqrt(expiries[row])
+    implied_vols(params, expiries, log_strikes, TOLERANCE, vols, no_jacobian)
+    return vols
+
+
+@kernel
+def tabulate(
+    params: np.ndarray, expiries: np.ndarray, strikes: np.ndarray, atm: int
+) -> tuple[np.ndarray, float]:
+    node = params.copy()
+    node[0] = 0.0
+    shift = max(0.5 * mean_variance(node, expiries[0]), 1e-9)
+    table = np.empty((int(math.log1p(_TOP / shift) / _SPACING) + 4, strikes.size), np.float32)
+    for i in range(len(table)):
+        node[0] = max(shift * math.expm1(i * _SPACING), 1e-6 * shift)
+        for j, vol in enumerate(surface(node, expiries, strikes, atm).flat):
+            table[i, j] = vol
+    return table, shift
+
+
+@kernel
+def interpolate(
+    params: np.ndarray,
+    variances: np.ndarray,
+    table: np.ndarray,
+    shift: float,
+    expiries: np.ndarray,
+    strikes: np.ndarray,
+    atm: int,
+) -> np.ndarray:
+    out, node = np.empty((len(variances), strikes.size), np.float32), params.copy()
+    for path, variance in enumerate(variances):
+        position = math.log1p(variance / shift) / _SPACING
+        if not position < len(table) - 2:
+            node[0] = variance
+            for j, vol in enumerate(surface(node, expiries, strikes, atm).flat):
+                out[path, j] = vol
+            continue
+        i = max(int(position) - 1, 0)
+        t = position - i
+        a, b = np.float32((1 - t) * (t - 2) * (t - 3) / 6), np.float32(t * (t - 2) * (t - 3) / 2)
+        c, d = np.float32(t * (1 - t) * (t - 3) / 2), np.float32(t * (t - 1) * (t - 2) / 6)
+        for j in range(strikes.size):
+            out[path, j] = a * table[i, j] + b * table[i + 1, j] + c * table[i + 2, j] + d * table[i + 3, j]
+    return out.reshape(len(variances), len(expiries), strikes.shape[1])
