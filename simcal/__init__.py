@@ -29,6 +29,7 @@ _HOMES = {
     "calibrate": "calibration.labelled",
     # Portfolios
     # Runs
+    "simulate": "simulation.run",
     # Files
     # Plots
 }

@@ -1,0 +1,56 @@
+"""How a run is cut into blocks of paths, and the refusal of runs that cannot fit."""
+
+from __future__ import annotations
+
+import math
+import shutil
+from pathlib import Path
+
+import psutil
+from dask.utils import format_bytes
+
+from simcal.errors import InputError, whole_number
+from simcal.kernels.simd import padded
+from simcal.scenarios.scenario import MAX_PATHS
+
+MAX_BLOCKS = 200_000
+# Below the first, Python's cost per date shows. Above the second, a date's arrays leave the cache.
+_SMALL, _LARGE = 256, 4096
+_BLOCK_BYTES = 2**26
+
+
+def block_size(paths: int, chunk_size: int | None, bytes_per_path: int, workers: int) -> int:
+    """The user's chunk size, or one that is cheap in time and memory and keeps the workers evenly busy."""
+    if chunk_size is None:
+        count = math.ceil(paths / max(min(_BLOCK_BYTES // bytes_per_path, _LARGE), 1))
+        count = max(count, min(padded(count, workers), paths // _SMALL))
+        chunk_size = padded(math.ceil(paths / count))
+    size = min(whole_number("chunk_size", chunk_size, 1, MAX_PATHS), paths)
+    if paths > size * MAX_BLOCKS:
+        raise InputError(
+            f"{paths:,} paths ({format_bytes(paths * bytes_per_path)}) in chunks of {size:,} are more than "
+            f"the limit of {MAX_BLOCKS:,} chunks: use fewer paths or a larger chunk_size"
+        )
+    return size
+
+
+def blocks(paths: int, size: int) -> list[range]:
+    return [range(first, min(first + size, paths)) for first in range(0, paths, size)]
+
+
+def check_memory(needed: float, purpose: str, remedy: str) -> None:
+    _check(needed, psutil.virtual_memory().available, "memory", purpose, remedy)
+
+
+def check_disk(needed: float, folder: Path, reclaimed: int = 0) -> None:
+    existing = next(parent for parent in (folder, *folder.absolute().parents) if parent.exists())
+    free = shutil.disk_usage(existing).free + reclaimed
+    _check(needed, free, "disk", str(folder), "keep fewer variables, use fewer paths, or free some space")
+
+
+def _check(needed: float, free: int, resource: str, purpose: str, remedy: str) -> None:
+    if needed > free:
+        raise InputError(
+            f"{purpose} would need {format_bytes(int(needed))} of {resource}, "
+            f"and {format_bytes(free)} are free: {remedy}"
+        )
