@@ -31,6 +31,7 @@ _HOMES = {
     # Runs
     "simulate": "simulation.run",
     # Files
+    "read_quotes": "formats.quotes",
     # Plots
 }
 __all__ = list(_HOMES)
