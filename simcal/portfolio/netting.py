@@ -1,0 +1,104 @@
+"""Netting sets, their collateral terms, and credit and funding inputs."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from simcal.errors import InputError, number, one_of
+from simcal.market.curves import Curve
+from simcal.market.dates import DAYS_PER_YEAR
+
+
+@dataclass(frozen=True, kw_only=True)
+class Credit:
+    """A default intensity per year (a number or a curve) and the share that is recovered.
+
+    >>> round(float(Credit(hazard=0.02, recovery=0.4).survival(1.0)), 4)
+    0.9802
+    """
+
+    hazard: float | Curve
+    recovery: float
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "recovery", number("recovery (0.4 is 40%)", self.recovery, 0, 1))
+        object.__setattr__(self, "_curve", Curve.of("hazard (0.02 is 2% a year)", self.hazard, 0, 10))
+
+    def survival(self, time: ArrayLike) -> np.ndarray:
+        return np.exp(-self._curve.integral(time))  # type: ignore[attr-defined]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Funding:
+    """Spreads over the discount rate (numbers or curves) at which exposure is funded and cash is lent."""
+
+    borrowing: float | Curve
+    lending: float | Curve
+
+    def __post_init__(self) -> None:
+        self.curves()
+
+    def curves(self) -> list[Curve]:
+        return [Curve.of(f"{n} (0.01 is 1%)", getattr(self, n), -0.5, 0.5) for n in ("borrowing", "lending")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Collateral:
+    """A margin agreement in cash, which earns the discount rate.
+
+    The counterparty posts what it owes above `threshold`, and we post above `own_threshold` (the same unless
+    given; infinite for a one-way agreement). Calls below `minimum_transfer` are skipped. We hold
+    `independent_amount` on top (post it, if negative). After a default, collateral stops moving and the
+    trades are closed out `margin_period_days` calendar days later. Cash flows due in between are "withheld",
+    and so join the claim, or "paid".
+    """
+
+    threshold: float = 0.0
+    own_threshold: float | None = None
+    minimum_transfer: float = 0.0
+    independent_amount: float = 0.0
+    margin_period_days: float = 14.0
+    flows: str = "withheld"
+
+    def __post_init__(self) -> None:
+        if self.own_threshold is None:
+            object.__setattr__(self, "own_threshold", self.threshold)
+        for name in ("threshold", "own_threshold"):
+            if getattr(self, name) != math.inf:
+                number(name, getattr(self, name), 0)
+        number("minimum_transfer", self.minimum_transfer, 0)
+        number("independent_amount", self.independent_amount)
+        if self.margin_period_days != 0:
+            number("margin_period_days (0, or else days and not years)", self.margin_period_days, 0.5, 366)
+        one_of("flows", self.flows, ("withheld", "paid"))
+
+    def required(self, value: np.ndarray) -> np.ndarray:
+        """The variation margin that we are due to hold against a netting set's value."""
+        return value - np.clip(value, -self.own_threshold, self.threshold)  # type: ignore[operator]
+
+
+@dataclass(frozen=True)
+class NettingSet:
+    """The terms of the trades that name this `id`. CVA needs the `counterparty`'s credit."""
+
+    id: str
+    counterparty: Credit | None = None
+    collateral: Collateral | None = None
+
+    def __post_init__(self) -> None:
+        check_kind(f"the counterparty of netting set {self.id!r}", self.counterparty, Credit)
+        check_kind(f"the collateral of netting set {self.id!r}", self.collateral, Collateral)
+
+    @property
+    def margin_period(self) -> float:
+        """In years."""
+        return self.collateral.margin_period_days / DAYS_PER_YEAR if self.collateral else 0.0
+
+
+def check_kind(name: str, value: object, kind: type) -> None:
+    if not (value is None or isinstance(value, kind)):
+        raise InputError(f"{name} must be a {kind.__name__}, not {value!r}")

@@ -1,0 +1,148 @@
+"""A portfolio: trades, their netting sets, and how they are valued and reported."""
+
+from __future__ import annotations
+
+import dataclasses
+import datetime
+import functools
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+
+from simcal.errors import InputError, number, one_of, whole_number
+from simcal.portfolio.exotics import Asian, Autocallable, Barrier, Cliquet, ForwardStart
+from simcal.portfolio.netting import Credit, Funding, NettingSet, check_kind
+from simcal.portfolio.trades import SAME_TIME, Digital, European, Forward, Trade, VarianceSwap
+
+MAX_TRADES = 100_000
+TRADE_TYPES: dict[str, type[Trade]] = {
+    "forward": Forward,
+    "european": European,
+    "digital": Digital,
+    "variance_swap": VarianceSwap,
+    "forward_start": ForwardStart,
+    "cliquet": Cliquet,
+    "barrier": Barrier,
+    "asian": Asian,
+    "autocallable": Autocallable,
+}
+_NOT_MODELLED = {
+    "american|bermudan|early": "early exercise is not modelled",
+    "quanto|compo|currency": "quanto is not modelled: there is one currency",
+    "dividend": "cash dividends are not modelled: give the market a dividend yield",
+}
+
+
+def make_trade(type: str, /, **fields: Any) -> Trade:
+    """A trade from the name of its type (a key of TRADE_TYPES) and its fields, as a file gives them."""
+    known = {f.name: f for f in dataclasses.fields(TRADE_TYPES.get(type, Trade))}
+    unknown = [name for name in fields if name not in known]
+    for pattern, reason in _NOT_MODELLED.items():
+        if re.search(pattern, " ".join([type, *unknown]), re.I):
+            raise InputError(reason)
+    kind = TRADE_TYPES[one_of("type", type, TRADE_TYPES)]
+    if unknown:
+        raise InputError(f"type {type!r} has no field {unknown[0]!r}; its fields are {', '.join(known)}")
+    if missing := [n for n, f in known.items() if f.default is dataclasses.MISSING and n not in fields]:
+        raise InputError(f"type {type!r} needs {' and '.join(missing)}")
+    return kind(**fields)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pricing:
+    """How trades are valued.
+
+    What a surface prices is read from the node's "surface", or from its calibrated "model" (`vanillas`).
+    Path-dependent trades are regressed on `pilot_paths` nodes a date with `inner_paths` inner paths each.
+    With `pilot_paths=0` there is no regression: each node has its own inner simulation.
+    """
+
+    vanillas: str = "surface"
+    pilot_paths: int = 2048
+    inner_paths: int = 256
+    inner_steps_per_year: int = 48
+
+    def __post_init__(self) -> None:
+        one_of("vanillas", self.vanillas, ("surface", "model"))
+        if self.pilot_paths != 0:
+            whole_number("pilot_paths (if not 0)", self.pilot_paths, 128, 100_000)
+        whole_number("inner_paths", self.inner_paths, 32, 2**22)
+        whole_number("inner_steps_per_year", self.inner_steps_per_year, 1, 10_000)
+
+
+@dataclass(frozen=True, repr=False)
+class Portfolio:
+    """Trades and netting sets. If no netting set is listed, those that the trades name have no terms.
+
+    CVA is computed for netting sets with a counterparty, DVA given `own_credit`, and FVA given `funding`.
+    `quantile` is that of PFE. `integration` over time is "trapezoid", which follows each payment between two
+    dates, or ORE's "end-of-period".
+
+    >>> Portfolio([Forward("a", expiry=1, strike=100), Forward("b", expiry=2, strike=90, netting_set="x")])
+    Portfolio(2 trades in 2 netting sets)
+    """
+
+    trades: Sequence[Trade]
+    netting_sets: Sequence[NettingSet] = ()
+    _: KW_ONLY
+    own_credit: Credit | None = None
+    funding: Funding | None = None
+    quantile: float = 0.975
+    integration: str = "trapezoid"
+    pricing: Pricing = Pricing()
+
+    def __post_init__(self) -> None:
+        trades = _distinct("trade", self.trades, Trade)
+        whole_number("the number of trades", len(trades), 1, MAX_TRADES)
+        named = dict.fromkeys(trade.netting_set for trade in trades)
+        sets = _distinct("netting set", self.netting_sets, NettingSet) or tuple(map(NettingSet, named))
+        listed = {each.id: each for each in sets}
+        for trade in trades:
+            if trade.netting_set not in listed:
+                one_of(f"the netting set of trade {trade.id!r}", trade.netting_set, listed)
+        object.__setattr__(self, "trades", trades)
+        object.__setattr__(self, "netting_sets", tuple(each for each in sets if each.id in named))
+        for name, kind in (("own_credit", Credit), ("funding", Funding), ("pricing", Pricing)):
+            check_kind(name, getattr(self, name), kind)
+        number("quantile (0.975 is 97.5%)", self.quantile, 0, 1, above=True)
+        one_of("integration", self.integration, ("trapezoid", "end-of-period"))
+
+    def __repr__(self) -> str:
+        return f"Portfolio({len(self.trades):,} trades in {len(self.netting_sets):,} netting sets)"
+
+    def dated(self, today: datetime.date | None) -> Portfolio:
+        """With every time in years."""
+        return dataclasses.replace(self, trades=[trade.dated(today) for trade in self.trades])
+
+    @functools.cached_property
+    def members(self) -> list[np.ndarray]:
+        """The positions of each netting set's trades."""
+        positions: dict[str, list[int]] = {each.id: [] for each in self.netting_sets}
+        for i, trade in enumerate(self.trades):
+            positions[trade.netting_set].append(i)
+        return [np.array(each) for each in positions.values()]
+
+    @functools.cached_property
+    def maturities(self) -> list[float]:
+        """The last expiry of each netting set of a dated portfolio."""
+        return [max(self.trades[i].end for i in members) for members in self.members]
+
+    def close_outs(self, times: np.ndarray) -> np.ndarray:
+        """When each netting set is closed out after a default at each of `times`: (netting set, time)."""
+        periods = np.array([each.margin_period for each in self.netting_sets])[:, None]
+        return times + periods * (times < np.array(self.maturities)[:, None] - SAME_TIME)
+
+
+def _distinct(name: str, items: Any, kind: type) -> tuple[Any, ...]:
+    items = (items,) if isinstance(items, kind) else tuple(items)
+    for item in items:
+        if not isinstance(item, kind):
+            raise InputError(f"each {name} must be a {kind.__name__}, not {item!r}")
+    for id, count in Counter(item.id for item in items).items():
+        if count > 1:
+            raise InputError(f"{count} {name}s have the id {id!r}")
+    return items
