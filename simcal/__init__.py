@@ -51,6 +51,7 @@ _HOMES = {
     "simulate": "simulation.run",
     # Files
     "read_quotes": "formats.quotes",
+    "check_arbitrage": "market.arbitrage",
     # Plots
 }
 __all__ = list(_HOMES)

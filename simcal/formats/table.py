@@ -31,7 +31,8 @@ MAX_BULK_BYTES = 10**9
 MAX_COLUMNS = 25_000
 MAX_TITLE_ROWS = 50
 _MAX_LINE = 2 * 10**6
-_FORMULA = re.compile(r"'*\s*[=+\-@]")
+# Where a spreadsheet would see a formula. Set to another separator, it starts a cell in the middle of a name.
+_CELL_START, _FORMULA = r"(?:^|(?<=[;\t\r\n]))", r"(?=['\s\"]*[=+\-@])"
 
 PathLike = str | os.PathLike[str]
 IsHeader = Callable[[list[str]], bool]
@@ -209,7 +210,7 @@ def _cleaned(cells: np.ndarray) -> np.ndarray:
     stripped = np.fromiter(map(str.strip, cells), object, len(cells))
     if "'" not in "".join(stripped):
         return stripped
-    return np.array([c[1:] if c[:1] == "'" and _FORMULA.match(c) else c for c in stripped], object)
+    return np.array([re.sub(f"{_CELL_START}'{_FORMULA}", "", c) if "'" in c else c for c in stripped], object)
 
 
 def _header_index(rows: Iterable[list[str]], is_header: IsHeader) -> int | None:
@@ -318,24 +319,16 @@ def as_cell(value: Any) -> str:
     return text + "0" if isinstance(value, float) and re.fullmatch(TWO_WAYS, text) else text
 
 
-def as_text(name: str) -> str:
-    """A name that a spreadsheet will not run as a formula. The readers take the apostrophe off again."""
-    return "'" + name if _FORMULA.match(name) else name
+def _as_text(value: Any) -> Any:
+    return re.sub(_CELL_START + _FORMULA, "'", value) if isinstance(value, str) else value
 
 
 def write_csv(frame: pd.DataFrame, path: PathLike, **options: Any) -> None:
-    """Write the columns of `frame`, with every name kept as text. `options` go to `DataFrame.to_csv`."""
+    """Write the columns of `frame`. `options` go to `DataFrame.to_csv`.
 
-    def guarded(value: Any) -> Any:
-        # A spreadsheet set to another separator starts a new cell in the middle of a name.
-        return (
-            re.sub(r'(?<=[;\t\r\n])(?=[ "]*[=+\-@])', "'", as_text(value))
-            if isinstance(value, str)
-            else value
-        )
-
-    names = frame.select_dtypes(exclude=["number", "bool", "datetime"])
+    Text that a spreadsheet would run as a formula gets an apostrophe, which the readers take off again.
+    """
     safe = frame.copy(deep=False)
-    for title in names:
-        safe[title] = names[title].map(guarded)
-    safe.rename(columns=guarded).to_csv(path, index=False, lineterminator="\n", **options)
+    for title in frame.select_dtypes(exclude=["number", "bool", "datetime"]):
+        safe[title] = frame[title].map(_as_text)
+    safe.rename(columns=_as_text).to_csv(path, index=False, lineterminator="\n", **options)
