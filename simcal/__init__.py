@@ -49,6 +49,9 @@ _HOMES = {
     "exposure_from_cube": "portfolio.exposure",
     # Runs
     "simulate": "simulation.run",
+    "open_run": "simulation.store",
+    "exposure_of": "simulation.results",
+    "compare": "simulation.comparison",
     # Files
     "read_quotes": "formats.quotes",
     "check_arbitrage": "market.arbitrage",

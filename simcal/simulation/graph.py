@@ -6,19 +6,25 @@ learns which variables to keep when dask culls the graph, as a table reader lear
 
 from __future__ import annotations
 
+import math
 import uuid
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from operator import getitem
 from typing import Any
 
 import dask.array as da
+import xarray as xr
+from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
-from dask.task_spec import Alias, DataNode, Task, TaskRef
+from dask.task_spec import Alias, DataNode, List, Task, TaskRef
 
 from simcal.simulation import sizes
-from simcal.simulation.job import Job
-from simcal.simulation.workers import active_client
+from simcal.simulation.job import SUMS, Job
+from simcal.simulation.results import merged
+from simcal.simulation.workers import active_client, worker_count
+
+_FAN = 4  # sums that one task merges
 
 
 class _Blocks(Layer):
@@ -33,11 +39,11 @@ class _Blocks(Layer):
 
     def __iter__(self) -> Iterator[Any]:
         yield self.name
-        for variable in self.job.variables:
+        for variable in self.job.outputs:
             yield from ((self.name, variable, i) for i in range(len(self.blocks)))
 
     def __len__(self) -> int:
-        return 1 + len(self.job.variables) * len(self.blocks)
+        return 1 + len(self.job.outputs) * len(self.blocks)
 
     def __contains__(self, key: Any) -> bool:
         return key == self.name or (isinstance(key, tuple) and key[0] == self.name)
@@ -63,7 +69,7 @@ class _Blocks(Layer):
         for key in keys:
             if key in self and key != self.name:
                 wanted[key[2]].append(key[1])
-        tasks: dict[Any, Any] = {self.name: self[self.name]} if wanted else {}
+        tasks: dict[Any, Any] = {self.name: self[self.name]} if wanted or self.name in keys else {}
         for i, variables in wanted.items():
             variables.sort()
             together = (f"block-{'-'.join(variables)}-{self.name}", i)
@@ -87,13 +93,40 @@ class _Array(da.Array):
         return super().__dask_postcompute__()
 
 
-def lazy_arrays(job: Job, blocks: list[range]) -> dict[str, da.Array]:
-    shared, arrays = _Blocks(job, blocks), dict[str, da.Array]()
-    for variable, (dims, dtype, _) in job.variables.items():
-        name, rest = f"{variable}-{shared.name}", (0,) * (1 + len(dims))
-        keys: list[Any] = [(name, i, *rest) for i in range(len(blocks))]
-        layer = {key: Alias(key, (shared.name, variable, key[1])) for key in keys}
-        graph = HighLevelGraph({shared.name: shared, name: layer}, {shared.name: set(), name: {shared.name}})
-        chunks = tuple(map(len, blocks)), *((size,) for size in job.shape(variable, 1)[1:])
-        arrays[variable] = _Array(graph, name, chunks, dtype)
-    return arrays
+def lazy_run(job: Job, chunk_size: int | None) -> xr.Dataset:
+    size = sizes.block_size(job, set(job.variables) - {"value"}, chunk_size, worker_count())
+    sizes.check_memory_to_stream(job, (), size)
+    shared = _Blocks(job, sizes.blocks(job.paths, size))
+    run = job.dataset({variable: _node_array(shared, variable) for variable in job.variables})
+    return run.merge(_exposure(shared), combine_attrs="no_conflicts") if SUMS in job.outputs else run
+
+
+def _graph(shared: _Blocks, name: str, tasks: Iterable[Any]) -> HighLevelGraph:
+    layer = {task.key: task for task in tasks}
+    return HighLevelGraph({shared.name: shared, name: layer}, {shared.name: set(), name: {shared.name}})
+
+
+def _node_array(shared: _Blocks, variable: str) -> da.Array:
+    name, shape = f"{variable}-{shared.name}", shared.job.shape(variable, 1)[1:]
+    aliases = (
+        Alias((name, i, *[0] * len(shape)), (shared.name, variable, i)) for i in range(len(shared.blocks))
+    )
+    chunks = tuple(map(len, shared.blocks)), *((size,) for size in shape)
+    return _Array(_graph(shared, name, aliases), name, chunks, shared.job.variables[variable].dtype)
+
+
+def _exposure(shared: _Blocks) -> xr.Dataset:
+    """Every figure comes from one tree of sums. That of a single path shows their shapes."""
+    name, job = f"exposure-{shared.name}", shared.job
+    level, tasks = [TaskRef((shared.name, SUMS, i)) for i in range(len(shared.blocks))], list[Task]()
+    while len(level) > 1:
+        parents = [
+            Task((f"merge-{name}", len(tasks) + i), merged, List(*level[i * _FAN : (i + 1) * _FAN]))
+            for i in range(math.ceil(len(level) / _FAN))
+        ]
+        level, tasks = [task.ref() for task in parents], tasks + parents
+    tasks.append(Task(name, Job.exposure, TaskRef(shared.name), level[0]))
+    total, exposure = Delayed(name, _graph(shared, name, tasks)), job.exposure(job.first_path[SUMS])
+    for label, figure in exposure.data_vars.items():
+        figure.data = da.from_delayed(total[label].values, figure.shape, figure.dtype)
+    return exposure

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+import os
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING, Any
 
 import xarray as xr
 from numpy.typing import ArrayLike
 
 from simcal.calibration.protocol import Calibrator
+from simcal.errors import InputError
 from simcal.market.curves import Market
 from simcal.market.grid import Grid
 from simcal.models.base import Model
 from simcal.scenarios.scenario import Scenario
-from simcal.simulation import sizes
-from simcal.simulation.graph import lazy_arrays
+from simcal.simulation.comparison import costs
+from simcal.simulation.graph import lazy_run
 from simcal.simulation.job import Job
-from simcal.simulation.workers import worker_count
+
+if TYPE_CHECKING:
+    from simcal.portfolio.portfolio import Portfolio
 
 
 def simulate(
@@ -28,11 +32,34 @@ def simulate(
     market: Market | Mapping[str, Market] | None = None,
     correlation: ArrayLike | None = None,
     calibrator: Calibrator | None = None,
+    portfolio: Portfolio | None = None,
     steps_per_year: int = 250,
     grid: Grid | str = "default",
     chunk_size: int | None = None,
+    store: str | os.PathLike[str] | None = None,
+    keep: Collection[str] | None = None,
+    overwrite: bool = False,
 ) -> xr.Dataset:
-    """Paths, a surface at every node and, with a `calibrator`, its fit there, as a lazy Dataset."""
+    """Paths, a surface at every node and a calibrator's fit to it, as a lazy Dataset in chunks of paths.
+
+        spot, forward, variance    (path, time)
+        implied_vol                (path, time, expiry, z or moneyness)
+        params                     (path, time, param), with a `calibrator`
+        fit_error, status          (path, time), with a `calibrator`
+        value                      (path, time, trade), with a `portfolio`
+        epe, pfe, cva, ...         (netting_set, exposure_time) and the like, with a `portfolio`
+
+    A mapping of models, with their `correlation`, adds the dimension `underlying` after `time`. Each access
+    computes again, so select what you need and compute that once. With `store`, the run is computed now into
+    that Zarr folder, or resumed there; `keep` names the variables to hold (by default, all but `value`).
+
+    >>> import simcal as sc
+    >>> run = simulate(sc.Heston(0.04, 1.5, 0.04, 0.5, -0.7), times=[0.5, 1.0], paths=1000, seed=1)
+    >>> run[["spot", "implied_vol"]].compute().implied_vol.shape
+    (1000, 2, 8, 9)
+    """
+    if store is None and (keep is not None or overwrite):
+        raise InputError("keep and overwrite need a `store`; without one, select variables from the result")
     scenario = Scenario(
         model,
         times,
@@ -42,6 +69,10 @@ def simulate(
         steps_per_year=steps_per_year,
         grid=grid,
     )
-    job = Job(scenario, paths, calibrator, named=isinstance(model, Mapping))
-    size = sizes.block_size(job.paths, chunk_size, job.bytes_per_path(job.variables), worker_count())
-    return job.dataset(lazy_arrays(job, sizes.blocks(job.paths, size)))
+    job = Job(scenario, paths, calibrator, portfolio, named=isinstance(model, Mapping))
+    if store is None:
+        return lazy_run(job, chunk_size)
+    from simcal.simulation.store import save
+
+    timed = {} if calibrator is None else {type(calibrator).__name__: calibrator}
+    return save(job, store, lambda: costs(job, timed), keep=keep, chunk_size=chunk_size, overwrite=overwrite)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import shutil
+from collections.abc import Collection
 from pathlib import Path
 
 import psutil
@@ -12,6 +13,8 @@ from dask.utils import format_bytes
 from simcal.errors import InputError, whole_number
 from simcal.kernels.simd import padded
 from simcal.scenarios.scenario import MAX_PATHS
+from simcal.simulation.job import Job
+from simcal.simulation.workers import active_client, local_threads
 
 MAX_BLOCKS = 200_000
 # Below the first, Python's cost per date shows. Above the second, a date's arrays leave the cache.
@@ -19,10 +22,12 @@ _SMALL, _LARGE = 256, 4096
 _BLOCK_BYTES = 2**26
 
 
-def block_size(paths: int, chunk_size: int | None, bytes_per_path: int, workers: int) -> int:
+def block_size(job: Job, kept: Collection[str], chunk_size: int | None, workers: int) -> int:
     """The user's chunk size, or one that is cheap in time and memory and keeps the workers evenly busy."""
+    paths, bytes_per_path = job.paths, job.bytes_per_path(kept)
     if chunk_size is None:
-        count = math.ceil(paths / max(min(_BLOCK_BYTES // bytes_per_path, _LARGE), 1))
+        affordable = _BLOCK_BYTES // (bytes_per_path + job.working_bytes_per_path())
+        count = math.ceil(paths / max(min(affordable, _LARGE), 1))
         count = max(count, min(padded(count, workers), paths // _SMALL))
         chunk_size = padded(math.ceil(paths / count))
     size = min(whole_number("chunk_size", chunk_size, 1, MAX_PATHS), paths)
@@ -42,9 +47,21 @@ def check_memory(needed: float, purpose: str, remedy: str) -> None:
     _check(needed, psutil.virtual_memory().available, "memory", purpose, remedy)
 
 
-def check_disk(needed: float, folder: Path, reclaimed: int = 0) -> None:
+def check_memory_to_stream(job: Job, kept: Collection[str], size: int) -> None:
+    """A block is held as arrays and as files, and one more waits to be written."""
+    threads = 1 if active_client() else min(local_threads(), math.ceil(job.paths / size))
+    block = size * (3 * job.bytes_per_path(kept) + job.working_bytes_per_path()) + job.sums_bytes(size)
+    check_memory(
+        (threads + 1) * block + 4 * job.sums_bytes(job.paths),
+        f"this run, in chunks of {size:,} paths,",
+        "use a smaller chunk_size, or fewer dates, trades or paths",
+    )
+
+
+def check_disk(needed: float, folder: Path) -> None:
+    """What `folder` holds already is reused or replaced."""
     existing = next(parent for parent in (folder, *folder.absolute().parents) if parent.exists())
-    free = shutil.disk_usage(existing).free + reclaimed
+    free = shutil.disk_usage(existing).free + sum(file.stat().st_size for file in folder.glob("*/c/**/0"))
     _check(needed, free, "disk", str(folder), "keep fewer variables, use fewer paths, or free some space")
 
 

@@ -6,7 +6,6 @@ import collections
 import contextlib
 import copy
 import itertools
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
@@ -14,6 +13,7 @@ from typing import Any
 
 import dask.config
 import dask.system
+from dask.base import get_scheduler
 
 from simcal.simulation.job import Job
 
@@ -22,9 +22,9 @@ Progress = Callable[[int, int], None]
 
 
 def active_client() -> Any:
-    if "distributed" not in sys.modules or dask.config.get("scheduler", None) != "dask.distributed":
-        return None
-    return sys.modules["distributed"].get_client()
+    """The dask.distributed Client that `compute` would use, if any."""
+    owner = getattr(get_scheduler(), "__self__", None)
+    return owner if hasattr(owner, "nthreads") else None
 
 
 def local_threads() -> int:
@@ -74,7 +74,7 @@ def streamed(
     # As the result of a task, and not scattered data, the job outlives the workers that hold it.
     shared = client and client.submit(copy.copy, job, pure=False)
     advance(0)
-    with ThreadPoolExecutor(local_threads()) as pool:
+    with ThreadPoolExecutor(local_threads(), "simcal") as pool:
         try:
             yield results()
         finally:

@@ -7,27 +7,10 @@ import pytest
 import xarray as xr
 from hypothesis import given
 from hypothesis import strategies as st
+from stand_ins import HESTON, TIMES, Smoother
 
 import simcal as sc
 from simcal.models.heston.model import HestonProcess
-
-HESTON = sc.Heston(v0=0.04, kappa=1.5, theta=0.04, sigma=0.5, rho=-0.7)
-TIMES = [0.1, 0.5, 1.0]
-
-
-class Smoother:
-    """A cheap calibrator whose answer depends on the path's previous fit."""
-
-    model = sc.Heston
-
-    def __init__(self):
-        self.fitted = 0
-
-    def fit(self, vols, grid, start=None):
-        self.fitted += len(vols)
-        params = np.tile(HESTON.params, (len(vols), 1))
-        params[:, 0] = vols[:, 0, 5] ** 2 if start is None else (vols[:, 0, 5] ** 2 + start[:, 0]) / 2
-        return sc.Fit(params, vols[:, 0, 0], np.ones(len(vols)))
 
 
 @pytest.fixture
@@ -49,15 +32,15 @@ def test_a_run_holds_the_steps_of_its_scenario():
     assert run.implied_vol.dims == ("path", "time", "expiry", "z")
     assert run.params.chunks == ((16, 16, 8), (3,), (5,))
     run = run.compute()
-    recalibration = sc.Recalibration(Smoother(), today=run.day0_vol.values)
+    recalibration = sc.Recalibration(Smoother(), today=run.day0_implied_vol.values)
     for step in sc.Scenario(HESTON, TIMES, seed=3, market=market).steps(40):
         at = run.isel(time=step.index)
         for name in ("spot", "variance", "implied_vol"):
             np.testing.assert_array_equal(at[name], getattr(step, name))
         np.testing.assert_array_equal(at.params, recalibration.step(step.implied_vol).params)
         np.testing.assert_allclose(at.forward, 50 * np.exp(0.02 * step.time))
-    np.testing.assert_allclose(run.day0_vol, HESTON.surface(), atol=1e-5)
-    assert run.day0_params.sel(param="v0") == run.day0_vol[0, 5] ** 2
+    np.testing.assert_allclose(run.day0_implied_vol, HESTON.surface(), atol=1e-5)
+    assert run.day0_params.sel(param="v0") == run.day0_implied_vol[0, 5] ** 2
     assert run.date[-1] == np.datetime64("2024-12-31")
 
 
@@ -104,9 +87,7 @@ def test_bits_do_not_depend_on_chunks_workers_or_the_number_of_paths(chunk_size,
         return sc.simulate(HESTON, TIMES, paths, seed=5, calibrator=Smoother(), chunk_size=chunk_size)
 
     whole = run(60, 60).isel(path=slice(paths)).compute(optimize_graph=False)
-    xr.testing.assert_identical(
-        run(paths, chunk_size).compute(scheduler=scheduler, num_workers=workers), whole
-    )
+    xr.testing.assert_equal(run(paths, chunk_size).compute(scheduler=scheduler, num_workers=workers), whole)
 
 
 def test_a_mapping_adds_an_underlying_dimension():

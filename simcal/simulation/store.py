@@ -1,0 +1,285 @@
+"""A run on disk: a Zarr store that is written block by block, and resumes.
+
+simcal.json     the format version, the recipe and the chunk size; written first
+NAME/c/...      chunks, encoded by the workers and written by the one process that holds `lock`
+blocks/N.npz    block N's checksums and its share of the exposure; written after its chunks
+checksums.json  of every file of the finished run
+zarr.json       written last, so that no Zarr reader opens an unfinished store
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+import json
+import math
+import os
+import shutil
+import warnings
+import zipfile
+import zlib
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+import dask.array as da
+import filelock
+import numpy as np
+import xarray as xr
+import zarr
+from zarr.codecs import Crc32cCodec
+from zarr.storage import MemoryStore
+
+from simcal.errors import InputError, one_of
+from simcal.portfolio.sums import Sums
+from simcal.simulation import sizes
+from simcal.simulation.job import SUMS, Job
+from simcal.simulation.recipe import versions
+from simcal.simulation.results import merged
+from simcal.simulation.workers import Progress, streamed, worker_count
+
+FORMAT = 1
+_HEADER, _BLOCKS, _CHECKSUMS, _ROOT, _LOCK = "simcal.json", "blocks", "checksums.json", "zarr.json", "lock"
+_COSTS = "costs.json"  # outside the arrays, whose bits are the same in every repeat
+_OVERWRITE = "choose another place, or replace it with --overwrite (overwrite=True in Python)"
+
+
+def save(
+    job: Job,
+    store: str | os.PathLike[str],
+    extras: Callable[[], xr.Dataset],
+    *,
+    keep: Collection[str] | None = None,
+    chunk_size: int | None = None,
+    overwrite: bool = False,
+    progress: Progress | None = None,
+) -> xr.Dataset:
+    """Compute what the store lacks, and open it. `extras` makes small results to keep with the run."""
+    folder = Path(store)
+    asked = set(job.variables) - {"value"} if keep is None else [keep] if isinstance(keep, str) else keep
+    kept = sorted({one_of("each of keep", name, job.variables) for name in asked})
+    size = sizes.block_size(job, kept, chunk_size, worker_count())
+    sizes.check_memory_to_stream(job, kept, size)
+    recipe = job.recipe() | {"keep": kept, "results of the first path": job.fingerprint()}
+    if _is_finished(folder, recipe, overwrite):
+        return open_run(folder)
+    needed = job.bytes_per_path(kept) * (job.paths + size) + math.ceil(job.paths / size) * job.sums_bytes(
+        size
+    )
+    sizes.check_disk(needed, folder)
+    summary = extras()
+    try:
+        with _locked(folder):
+            if not _is_finished(folder, recipe, overwrite):
+                if not _can_resume(folder, recipe):
+                    _start(folder, {"format": FORMAT, "recipe": recipe, "chunk_size": size})
+                _fill(job, folder, kept, _header(folder)["chunk_size"], summary, progress)
+    except OSError as error:
+        if error.filename is None:
+            raise
+        raise InputError(
+            f"cannot write {error.filename}: {error.strerror}. "
+            "What is done is kept: put that right and start the same run again, and it resumes"
+        ) from None
+    return open_run(folder, verify=False)
+
+
+def open_run(store: str | os.PathLike[str], *, verify: bool = True) -> xr.Dataset:
+    """A finished run as a lazy Dataset. `verify` first reads every file once, to check that none has changed."""
+    folder = Path(store)
+    _header(folder)
+    if not (folder / _ROOT).exists():
+        raise InputError(f"{folder} is unfinished: start the same run again, and it resumes")
+    if verify:
+        for name in _changed(folder, _read_json(folder, _CHECKSUMS)):
+            raise _damaged(folder, name)
+    run = xr.open_zarr(folder, consolidated=True)
+    return run.merge(xr.Dataset.from_dict(_read_json(folder, _COSTS)), combine_attrs="override")
+
+
+def _header(folder: Path) -> dict[str, Any]:
+    if not (folder / _HEADER).is_file():
+        raise InputError(
+            f"{folder} is not a simcal run" if folder.exists() else f"there is no run at {folder}"
+        )
+    header = _read_json(folder, _HEADER)
+    if header.get("format") != FORMAT:
+        raise InputError(
+            f"{folder} has format {header.get('format')!r}, and this simcal reads format {FORMAT}"
+        )
+    if header.keys() != {"format", "recipe", "chunk_size"}:
+        raise _damaged(folder, _HEADER)
+    return header
+
+
+def _is_finished(folder: Path, recipe: dict[str, Any], overwrite: bool) -> bool:
+    """Refuses a place that holds anything but this run."""
+    if not (folder / _HEADER).is_file():
+        if folder.is_file() or (folder.is_dir() and set(os.listdir(folder)) - {_LOCK, f"{_HEADER}.part"}):
+            raise InputError(
+                f"{folder} exists and is not a simcal run, so it is left alone: choose another place"
+            )
+        return False
+    if overwrite:
+        return False
+    stored = _header(folder)["recipe"]
+    for key in (key for key in recipe if stored.get(key) != recipe[key]):
+        raise InputError(f"{folder} holds another run, which differs in {key}: {_OVERWRITE}")
+    return (folder / _ROOT).exists()
+
+
+def _can_resume(folder: Path, recipe: dict[str, Any]) -> bool:
+    with contextlib.suppress(InputError):
+        return _header(folder)["recipe"] == recipe and not (folder / _ROOT).exists()
+    return False
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        held = filelock.FileLock(folder / _LOCK).acquire(blocking=False)
+    except filelock.Timeout:
+        raise InputError(f"another run is writing {folder}: wait for it, or choose another place") from None
+    with held:
+        yield
+
+
+def _start(folder: Path, header: dict[str, Any]) -> None:
+    # In this order, what an interruption leaves is an unfinished run.
+    (folder / _ROOT).unlink(missing_ok=True)
+    for entry in sorted(folder.iterdir(), key=lambda entry: entry.name != _BLOCKS):
+        if entry.is_dir() and not entry.is_symlink():
+            shutil.rmtree(entry)
+        elif entry.name not in (_LOCK, _HEADER):
+            entry.unlink()
+    _write(folder, {_HEADER: json.dumps(header, indent=1).encode()})
+
+
+def _fill(
+    job: Job, folder: Path, kept: list[str], size: int, summary: xr.Dataset, progress: Progress | None
+) -> None:
+    blocks = sizes.blocks(job.paths, size)
+    markers = {block: f"{_BLOCKS}/{i}.npz" for i, block in enumerate(blocks)}
+    missing = [block for block in blocks if not _is_done(folder, markers[block])]
+    with streamed(functools.partial(_encoded, kept, size), job, missing, progress) as results:
+        for block in missing:
+            files, sums = next(results)
+            marker = io.BytesIO()
+            np.savez(marker, checksums=json.dumps(_write(folder, files)), **sums)
+            _write(folder, {markers[block]: marker.getvalue()})
+            del files
+
+    checksums = {_HEADER: zlib.crc32((folder / _HEADER).read_bytes())}
+
+    def sums_of(marker: str) -> Sums | None:
+        block_checksums, sums = _read_marker(folder, marker)
+        checksums.update(block_checksums)
+        return sums
+
+    if total := merged(map(sums_of, markers.values())):
+        summary = summary.merge(job.exposure(total), combine_attrs="no_conflicts")
+    timings = summary[[name for name in summary if "calibrator" in summary[name].dims]].drop_attrs()
+    files = _skeleton(job, kept, size, summary.drop_dims(timings.dims))
+    files[_COSTS] = json.dumps(timings.to_dict()).encode()
+    checksums |= {name: zlib.crc32(data) for name, data in files.items()}
+    root = files.pop(_ROOT)
+    _write(folder, files | {_CHECKSUMS: json.dumps(checksums).encode(), _ROOT: root})
+    shutil.rmtree(folder / _BLOCKS)
+
+
+def _encoded(
+    kept: list[str], size: int, job: Job, block: range, each_date: Callable[[], None]
+) -> tuple[dict[str, bytes], dict[str, np.ndarray]]:
+    """One block's chunk files, and its sums as plain arrays."""
+    arrays = job.block(block, [name for name in job.outputs if name in (*kept, SUMS)], each_date)
+    files = {}
+    for name in kept:
+        values, memory = arrays.pop(name), dict[str, Any]()
+        array = zarr.create_array(
+            MemoryStore(memory),
+            shape=job.shape(name, job.paths),
+            dtype=values.dtype,
+            config={"write_empty_chunks": True},
+            **_encoding(job, name, size),
+        )
+        array[block.start : block.stop] = values
+        files |= {f"{name}/{key}": data.as_numpy_array() for key, data in memory.items() if key != _ROOT}
+    sums = arrays.get(SUMS)
+    return files, {"paths": sums.paths, "tails": sums.tails, "keep": sums.keep, **sums.totals} if sums else {}
+
+
+def _encoding(job: Job, name: str, size: int) -> dict[str, Any]:
+    # Simulated numbers hardly compress. A lost chunk reads as NaN, or as the status "not computed".
+    blank = np.nan if np.dtype(job.variables[name].dtype).kind == "f" else 0
+    return {"chunks": job.shape(name, size), "compressors": [Crc32cCodec()], "fill_value": blank}
+
+
+def _skeleton(job: Job, kept: list[str], size: int, summary: xr.Dataset) -> dict[str, bytes]:
+    """Every file of the store except the chunks of the kept variables."""
+    encoding = {name: _encoding(job, name, size) for name in kept}
+    unwritten = {
+        name: da.empty(job.shape(name, job.paths), dtype=job.variables[name].dtype, chunks=-1)
+        for name in kept
+    }
+    run = job.dataset(unwritten).merge(summary, combine_attrs="no_conflicts")
+    run.attrs |= {"simcal_format": FORMAT, "versions": json.dumps(versions())}
+    for name in [name for name, variable in run.variables.items() if variable.dtype.kind == "U"]:
+        run[name] = run[name].astype(object)  # Zarr 3 specifies only strings of variable length
+    memory: dict[str, Any] = {}
+    with warnings.catch_warnings(action="ignore", category=zarr.errors.ZarrUserWarning):
+        run.to_zarr(
+            MemoryStore(memory), encoding=encoding, compute=False, safe_chunks=False, consolidated=True
+        )
+    return {name: data.to_bytes() for name, data in memory.items()}
+
+
+def _write(folder: Path, files: dict[str, bytes]) -> dict[str, int]:
+    """Write each file whole or not at all, in order, and return the checksums."""
+    for name, data in files.items():
+        file, part = folder / name, folder / f"{name}.part"
+        try:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            part.write_bytes(data)
+            part.replace(file)
+        except OSError as error:
+            part.unlink(missing_ok=True)
+            raise OSError(error.errno, error.strerror, str(file)) from None
+    return {name: zlib.crc32(data) for name, data in files.items()}
+
+
+def _read_marker(folder: Path, marker: str) -> tuple[dict[str, int], Sums | None]:
+    with open(folder / marker, "rb") as file, np.load(file, allow_pickle=False) as archive:
+        arrays = dict(archive)
+    checksums = json.loads(arrays.pop("checksums").item())
+    if not arrays:
+        return checksums, None
+    return checksums, Sums(int(arrays.pop("paths")), arrays, arrays.pop("tails"), int(arrays.pop("keep")))
+
+
+def _is_done(folder: Path, marker: str) -> bool:
+    """A block whose files were damaged, as by a power cut, is computed again."""
+    try:
+        return not any(_changed(folder, _read_marker(folder, marker)[0]))
+    except (OSError, ValueError, KeyError, EOFError, NotImplementedError, zipfile.BadZipFile):
+        return False
+
+
+def _changed(folder: Path, checksums: dict[str, int]) -> Iterator[str]:
+    for name, checksum in checksums.items():
+        if not (folder / name).is_file() or zlib.crc32((folder / name).read_bytes()) != checksum:
+            yield name
+
+
+def _read_json(folder: Path, name: str) -> dict[str, Any]:
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        if isinstance(content := json.loads((folder / name).read_bytes()), dict):
+            return content
+    raise _damaged(folder, name)
+
+
+def _damaged(folder: Path, name: str) -> InputError:
+    return InputError(
+        f"{folder} is damaged: {name} is missing, truncated or altered. Repeat the run: {_OVERWRITE}"
+    )
