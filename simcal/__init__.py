@@ -47,6 +47,9 @@ _HOMES = {
     "Pricing": "portfolio.portfolio",
     "Exposure": "portfolio.exposure",
     "exposure_from_cube": "portfolio.exposure",
+    "Valuation": "portfolio.valuation",
+    "Host": "portfolio.host",
+    "cva_sensitivities": "portfolio.sensitivities",
     # Runs
     "simulate": "simulation.run",
     "open_run": "simulation.store",

@@ -64,6 +64,10 @@ class Curve:
         return before[piece] + values[piece] * (np.asarray(time) - starts[piece])
 
 
+class _Unstated(float):
+    """A rate that nobody gave. XVA refuses it."""
+
+
 @dataclass(frozen=True)
 class Market:
     """The spot and the deterministic curves of one underlying. Rates are continuous and in decimals.
@@ -73,7 +77,7 @@ class Market:
     """
 
     spot: float = 100.0
-    rate: float | Curve = 0.0
+    rate: float | Curve = _Unstated()  # noqa: RUF009
     dividend: float | Curve = 0.0
     drift: float | Curve | None = None
     date: datetime.date | None = None
@@ -83,6 +87,10 @@ class Market:
         object.__setattr__(self, "date", self.date and as_date(self.date))
         for name in ("rate", "dividend", "drift")[: 2 if self.drift is None else 3]:
             self._curve(name)
+
+    @property
+    def has_rate(self) -> bool:
+        return not isinstance(self.rate, _Unstated)
 
     def _curve(self, name: str) -> Curve:
         # A number of 1 or more is a percentage; a curve implied from quotes may be steep for a few days.

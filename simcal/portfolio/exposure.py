@@ -107,16 +107,18 @@ class Exposure:
 
 
 def summarise(
-    portfolio: Portfolio, times: np.ndarray, sums: Sums, gaps: tuple[np.ndarray, np.ndarray] | None = None
+    portfolio: Portfolio, times: np.ndarray, sums: Sums, day_0: tuple[np.ndarray, ...] | None = None
 ) -> Exposure:
-    """The figures of a whole run from its merged sums. `gaps` are the day-0 gaps and their errors."""
+    """The figures of a whole run from its merged sums. `day_0`: the gaps, their errors, and the values'."""
     paths, totals = sums.paths, sums.totals
     figures: dict[str, Any] = {}
     errors = {}
     for name in ("epe", "ene", *SIDES, "fva"):
         figures[name], errors[name] = mean_and_error(totals[name], paths)
     figures["drift"], errors["drift"] = mean_and_error(totals["gain"], paths)
-    figures["day0_gap"], errors["day0_gap"] = gaps or np.full((2, len(portfolio.trades)), np.nan)
+    unknown = np.full(len(portfolio.trades), np.nan)
+    figures["day0_gap"], errors["day0_gap"], noise = day_0 or (unknown, unknown, np.zeros(1))
+    errors["drift"] = np.hypot(errors["drift"], noise[:, None] * (times > 0))
     for name, total in (("discount", "discount"), ("collateral", "collateral"), ("trade_value", "value")):
         figures[name] = as_float(totals[total]) / paths
     figures["pfe"], errors["pfe"] = _pfe(sums, portfolio.quantile)

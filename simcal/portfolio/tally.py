@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import enum
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,13 +19,6 @@ COUNTS = ("previous_fit", "filled_surface", "inner_simulation")
 _ADJUSTMENTS = (*SIDES, "fva")
 
 
-class Outside(enum.IntFlag):
-    """Where a value was read beyond the surface's grid."""
-
-    STRIKES = 1
-    SHORTEST_EXPIRY = 2
-
-
 @dataclass(eq=False)
 class Values:
     """A portfolio on one date, on a block of paths."""
@@ -37,10 +29,10 @@ class Values:
     values: np.ndarray
     """(trade, path), not discounted, after the date's own payments."""
     flows: Sequence[Flow] = ()
-    """The payments after the previous date, up to and including this one. Each trade's are in order."""
+    """The payments after the previous date, up to and including this one, in order per trade."""
     outside: np.ndarray | None = None
-    """(trade, path) of `Outside`."""
-    counts: Mapping[str, int] = field(default_factory=dict)
+    """(2, trade, path): the share of a value read beyond the grid's strikes, and below its first expiry."""
+    counts: dict[str, int] = field(default_factory=dict)
 
 
 def pfe_ranks(paths: int, quantile: float) -> tuple[int, int, int]:
@@ -71,7 +63,7 @@ class Tally:
         self._tails = np.zeros((*sets, min(paths, self._keep)))
         self._gains, self._sizes = (
             np.zeros((trades[0], paths)),
-            np.zeros((1 + len(Outside), trades[0], paths)),
+            np.zeros((3, trades[0], paths)),
         )
         self._outputs = 0
 
@@ -99,8 +91,7 @@ class Tally:
         sizes = abs(values)
         self._sizes[0] += sizes
         if date.outside is not None:
-            for i, flag in enumerate(Outside, 1):
-                self._sizes[i] += sizes * (date.outside & np.uint8(flag) > 0)
+            self._sizes[1:] += sizes * date.outside
         self._outputs += 1
 
     def _close(self, position: int, default: Default) -> None:

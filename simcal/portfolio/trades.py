@@ -8,7 +8,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
@@ -44,6 +44,7 @@ class Trade:
     quantity: float = 1.0
     underlying: str | None = None
     netting_set: str = DEFAULT_SET
+    needs_vols: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         try:
@@ -112,6 +113,7 @@ class Forward(Trade):
     """Pays spot - strike."""
 
     strike: float
+    needs_vols: ClassVar[bool] = False
 
     def _check(self) -> None:
         self._number("strike", 0)
