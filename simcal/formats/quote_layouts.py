@@ -106,6 +106,9 @@ def _from_matrix(table: Table, columns: Columns, notes: list[str]) -> Columns:
     side = next((c for c in others if _axes(c.title)), None) or next((c for c in others if not c.title), None)
     if side is None or not body:
         raise InputError(f"{table.source} needs {_WANTED}")
+    for column in others:
+        if column.title and column is not side and key(column.title) not in _NAMES and column.cells[0][:1].isdigit():
+            raise InputError(f"{table.source}: the title {column.title[:60]!r} is not a strike or an expiry")
     axes = _axes(side.title)
     across = all(_DATED.fullmatch(column.title) for column in body)
     if not across and not all(map(_DATED.fullmatch, side.cells)):

@@ -69,6 +69,7 @@ def _unit_of_bare(columns: Columns, column: Column, rows: pd.DataFrame) -> str:
     shape = smiles.agg(["first", "last", "min", "max", "size"]).query("size > 1").reset_index()
     # Prices fall away to one end of the strikes. Where vols vary as much, they turn up again.
     steep = (shape["max"] > 3 * shape["min"]) & (shape[["first", "last"]].min(axis=1) <= 1.05 * shape["min"])
+    steep &= shape["max"] > 1e-3 * rows.strike.median()
     if not rows.side.any() and not steep.mean() > 0.5:
         return "vol"
     sloped = (shape["first"] - shape["last"]) * shape.side > 0

@@ -36,6 +36,8 @@ _CELL_START, _FORMULA = r"(?:^|(?<=[;\t\r\n]))", r"(?=['\s\"]*[=+\-@])"
 
 PathLike = str | os.PathLike[str]
 IsHeader = Callable[[list[str]], bool]
+# The header's row and width, the cells from there on, and whether commas separate them.
+_Found = tuple[int, int, pd.DataFrame, bool]
 
 
 @dataclass(frozen=True, eq=False)
@@ -189,7 +191,7 @@ def parse_table(
         found = _from_text(data, source, is_header, limit)
     if found is None:
         raise InputError(f"{source} has no header in its first {MAX_TITLE_ROWS} rows: it needs {wanted}")
-    header_row, frame, commas = found
+    header_row, width, frame, commas = found
     columns = [_cleaned(frame[name].to_numpy(object)) for name in frame]
     filled = np.array([column != "" for column in columns])
     keep = filled.max(axis=0)
@@ -198,7 +200,7 @@ def parse_table(
     keep[0] = False
     if not keep.any():
         raise InputError(f"{source} has no rows below its header")
-    rows, width = header_row + np.arange(len(keep)), np.flatnonzero(filled[:, 0])[-1] + 1
+    rows = header_row + np.arange(len(keep))
     for i in np.flatnonzero(filled[width:].any(axis=0))[:1]:
         raise InputError(f"{source}, row {rows[i]} has more cells than the header")
     used = [column for column, some in zip(columns, filled.max(axis=1), strict=True) if some]
@@ -229,8 +231,7 @@ def _check_cells(source: str, rows: int, columns: int, limit: int) -> None:
 
 
 def _from_text(
-    data: bytes, source: str, is_header: IsHeader, limit: int
-) -> tuple[int, pd.DataFrame, bool] | None:
+    data: bytes, source: str, is_header: IsHeader, limit: int) -> _Found | None:
     with text_of(data, source) as text:
         lines = text.read(_MAX_LINE).split("\n")[: 2 * MAX_TITLE_ROWS]
         try:
@@ -259,7 +260,7 @@ def _from_text(
             )
         except (csv.Error, pd.errors.ParserError) as error:
             raise InputError(f"{source} is not a well-formed table: {str(error).strip()}") from None
-    return start + 1, frame, separator == ","
+    return start + 1, len(splits[separator][start]), frame, separator == ","
 
 
 def _split(line: str, separator: str) -> list[str]:
@@ -269,8 +270,7 @@ def _split(line: str, separator: str) -> list[str]:
 
 
 def _from_workbook(
-    data: bytes, source: str, is_header: IsHeader, limit: int, sheet: str | None
-) -> tuple[int, pd.DataFrame, bool] | None:
+    data: bytes, source: str, is_header: IsHeader, limit: int, sheet: str | None) -> _Found | None:
     import openpyxl
 
     found = {}
@@ -293,7 +293,7 @@ def _from_workbook(
             f"{source} has a table on each of the sheets {list(found)}: keep one, or give `sheet`"
         )
     for header_row, rows in found.values():
-        return header_row, pd.DataFrame(rows, dtype=object).fillna(""), False
+        return header_row, MAX_COLUMNS, pd.DataFrame(rows, dtype=object).fillna(""), False
     return None
 
 

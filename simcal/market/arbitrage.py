@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -87,7 +88,7 @@ def _of_surfaces(vols: np.ndarray, grid: Grid, tolerance: float) -> Arbitrage:
     if (vols <= 0).any() or np.isinf(vols).any():
         raise InputError("vols must be finite and above 0, or NaN where missing")
     flat = vols.reshape(-1, *grid.shape)
-    sizes, step = np.empty((2, *flat.shape), np.float32), max(_BLOCK // np.prod(grid.shape), 1)
+    sizes, step = np.empty((2, *flat.shape), np.float32), max(_BLOCK // math.prod(grid.shape), 1)
     for start in range(0, len(flat), step):
         block = flat[start : start + step].astype(float)
         log_strikes = np.where(np.isnan(block), np.nan, grid.log_strikes(block))

@@ -227,6 +227,7 @@ def test_one_of_several_dates(read):
         ("T,strike,type,forward,mid\n1,80,P,100,.3\n1,90,P,100,.25", "vols or prices"),
         ("T,90,100,110\n1,.2,.2,.2", "a strike, a moneyness or a delta"),
         ("T,strike,forward,bid,ask\n1,100,100,0,0.2", "no usable quotes; left out 1: no bid"),
+        ("T,90%,#DIV/0!,110%\n1,0.2,0.2,0.2", "'#DIV/0!' is not a strike"),
         (LONG + "Total,,,,,1\n", "row 6"),
     ],
 )
