@@ -57,6 +57,7 @@ _HOMES = {
     "compare": "simulation.comparison",
     # Files
     "read_quotes": "formats.quotes",
+    "read_portfolio": "formats.portfolio",
     "check_arbitrage": "market.arbitrage",
     # Plots
 }

@@ -26,6 +26,7 @@ _SERIAL = re.compile(r"([2-7]\d{4})(?:[.,]0+)?")
 _SERIAL_ZERO = datetime.date(1899, 12, 30)
 
 
+@functools.lru_cache(1024)
 def key(title: str) -> str:
     """A title or keyword without case, spaces, punctuation, or a unit in brackets."""
     plain = unicodedata.normalize("NFKC", title).casefold()
@@ -36,7 +37,7 @@ class Spelling:
     """Reads the cells of one file. `commas` says that commas separate its fields."""
 
     def __init__(self, columns: Iterable[Iterable[str]], commas: bool = True) -> None:
-        self._columns, self._commas = columns, commas
+        self._columns, self.commas = columns, commas
 
     def _lines(self) -> Iterable[str]:
         return ("\n".join(column) for column in self._columns)
@@ -68,7 +69,7 @@ class Spelling:
         scale, text = 100 if text.endswith("%") else 1, text.removesuffix("%").rstrip()
         marks = [mark for mark in ".," if re.fullmatch(_NUMBER[mark], text)]
         if re.fullmatch(TWO_WAYS, text):
-            usual = self._commas and "." in text and self._decimal_mark != ","
+            usual = self.commas and "." in text and self._decimal_mark != ","
             marks = ["." if usual else self._decimal_mark or ""]
             if not marks[0]:
                 whole = re.sub("[.,]", "", text)

@@ -107,7 +107,12 @@ def _from_matrix(table: Table, columns: Columns, notes: list[str]) -> Columns:
     if side is None or not body:
         raise InputError(f"{table.source} needs {_WANTED}")
     for column in others:
-        if column.title and column is not side and key(column.title) not in _NAMES and column.cells[0][:1].isdigit():
+        if (
+            column.title
+            and column is not side
+            and key(column.title) not in _NAMES
+            and column.cells[0][:1].isdigit()
+        ):
             raise InputError(f"{table.source}: the title {column.title[:60]!r} is not a strike or an expiry")
     axes = _axes(side.title)
     across = all(_DATED.fullmatch(column.title) for column in body)

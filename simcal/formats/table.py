@@ -230,8 +230,7 @@ def _check_cells(source: str, rows: int, columns: int, limit: int) -> None:
         )
 
 
-def _from_text(
-    data: bytes, source: str, is_header: IsHeader, limit: int) -> _Found | None:
+def _from_text(data: bytes, source: str, is_header: IsHeader, limit: int) -> _Found | None:
     with text_of(data, source) as text:
         lines = text.read(_MAX_LINE).split("\n")[: 2 * MAX_TITLE_ROWS]
         try:
@@ -270,7 +269,8 @@ def _split(line: str, separator: str) -> list[str]:
 
 
 def _from_workbook(
-    data: bytes, source: str, is_header: IsHeader, limit: int, sheet: str | None) -> _Found | None:
+    data: bytes, source: str, is_header: IsHeader, limit: int, sheet: str | None
+) -> _Found | None:
     import openpyxl
 
     found = {}

@@ -1,0 +1,163 @@
+"""The value cubes of the Open Source Risk Engine (ORE)."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from simcal.errors import InputError, floats
+from simcal.formats.cells import key
+from simcal.formats.table import MAX_BULK_BYTES, Column, PathLike, read_table, write_csv
+from simcal.simulation.sizes import check_memory
+
+_TITLES = ("#Id", "NettingSet", "DateIndex", "Date", "Sample", "Depth", "Value")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Cube:
+    """`values` (trade, date, path), discounted to day 0, which is the first of `dates`.
+
+    `trades` maps each id to its netting set. In a cube of netting sets, those are empty.
+    """
+
+    values: np.ndarray
+    dates: np.ndarray
+    trades: Mapping[str, str]
+
+    def __post_init__(self) -> None:
+        values = floats("a cube's values", self.values)
+        try:
+            dates = np.array(self.dates, "datetime64[D]", ndmin=1)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"a cube's dates must be dates: {error}") from None
+        if len(dates) < 2 or not (np.diff(dates) > np.timedelta64(0, "D")).all():
+            raise InputError("a cube needs day 0 and later dates, in order and at least a day apart")
+        if values.ndim != 3 or values.shape[:2] != (len(self.trades), len(dates)) or not values.size:
+            shape = f"({len(self.trades)} trades, {len(dates)} dates, path)"
+            raise InputError(f"a cube's values must be shaped {shape}, not {values.shape}")
+        if not np.isfinite(values).all() or not np.allclose(values[:, 0], values[:, 0, :1], 1e-6, 0):
+            raise InputError("a cube's values must be finite, and the same on every path on day 0")
+        object.__setattr__(self, "values", values)
+        object.__setattr__(self, "dates", dates)
+
+    def __repr__(self) -> str:
+        ids, dates, paths = self.values.shape
+        return f"Cube({ids:,} ids x {dates:,} dates x {paths:,} paths, {self.dates[0]} to {self.dates[-1]})"
+
+    @classmethod
+    def of_run(cls, run: Any) -> Cube:
+        """From the Dataset of a run with a portfolio, whose market has a date."""
+        if "value" not in run or "day0_date" not in run.attrs:
+            raise InputError("a cube needs a run that has kept `value`, and a market with a `date`")
+        check_memory(3 * run["value"].nbytes, "the cube", "use fewer paths, dates or trades")
+        run = run[["value", "discount", "trade_value", "trade_netting_set"]].compute()
+        later = (run["value"] * run["discount"]).transpose("trade", "time", "path").values
+        today = np.broadcast_to(run["trade_value"].values[:, :1, None], later[:, :1].shape)
+        start, skipped = np.datetime64(run.attrs["day0_date"]), int(run["time"][0] == 0)
+        return cls(
+            np.concatenate([today, later[:, skipped:]], axis=1),
+            np.append(start, run["date"].values[skipped:]),
+            dict(zip(run["trade"].values.tolist(), run["trade_netting_set"].values.tolist(), strict=True)),
+        )
+
+    def netted(self) -> Cube:
+        """ORE's netcube: the sum over each netting set, before collateral."""
+        positions, names = pd.factorize(np.array([name or id for id, name in self.trades.items()], object))
+        totals = np.zeros((len(names), *self.values.shape[1:]))
+        for position, values in zip(positions, self.values, strict=True):
+            totals[position] += values
+        return Cube(totals, self.dates, dict.fromkeys(names, ""))
+
+    def _records(self) -> Iterator[tuple[str, np.ndarray, np.ndarray, np.ndarray]]:
+        """Each id in order, with its date indices, samples from 1, and values. Day 0 is one row, sample 0."""
+        _, dates, paths = self.values.shape
+        index = np.append(0, np.repeat(np.arange(1, dates), paths))
+        sample = np.append(0, np.tile(np.arange(1, paths + 1), dates - 1))
+        for id, i in sorted((id, i) for i, id in enumerate(self.trades)):
+            yield id, index, sample, np.append(self.values[i, 0, 0], self.values[i, 1:])
+
+
+def read_cube(path: PathLike) -> Cube:
+    """Read a rawcube or netcube file. Of several depths the first is taken, which holds the values."""
+    table = read_table(
+        path, lambda row: {"sample", "value"} <= {*map(key, row)}, ",".join(_TITLES), limit=MAX_BULK_BYTES
+    )
+    if (depth := table.find("depth")) and (first := _counts(depth) == 0).any() and not first.all():
+        table = table[first]
+    id, sample, value, day = (table.need(name) for name in ("Id", "Sample", "Value", "Date"))
+    id.require(id.cells != "", "must name a trade or a netting set")
+    trade, ids = pd.factorize(id.cells)
+    date, dates = pd.factorize(day.dates(), sort=True)
+    samples, numbers, homes = _counts(sample), value.numbers(), np.full(len(ids), "", object)
+    value.require(np.isfinite(numbers), "is not a number")
+    sample.require((samples == 0) == (date == 0), "must be 0 on day 0, and count from 1 on later dates")
+    if index := table.find("DateIndex"):
+        index.require(_counts(index) == date, "is not the position of its date among the file's")
+    if home := table.find("NettingSet"):
+        homes[trade] = home.cells
+        home.require(homes[trade] == home.cells, "is not the netting set on the trade's other rows")
+    shape = len(ids), len(dates), max(int(samples.max()), 1)
+    if len(table) < (needed := shape[0] * (1 + (shape[1] - 1) * shape[2])):
+        raise InputError(
+            f"{path} is incomplete: {shape[0]:,} ids, {shape[1]:,} dates and {shape[2]:,} samples "
+            f"need {needed:,} rows, and it has {len(table):,}"
+        )
+    cells = np.ravel_multi_index((trade, date, np.maximum(samples - 1, 0)), shape)
+    id.require(~pd.Index(cells).duplicated(), "has a second value for this date and sample")
+    values = np.empty(shape)
+    values.flat[cells] = numbers
+    values[:, 0] = values[:, 0, :1]
+    return Cube(values, dates, dict(zip(ids, homes, strict=True)))
+
+
+def _counts(column: Column) -> np.ndarray:
+    numbers = column.map(column.spelling.number, float)
+    column.require((numbers >= 0) & (numbers < 2**31) & (numbers % 1 == 0), "must be a whole number from 0")
+    return numbers.astype(np.int64)
+
+
+def write_cube(cube: Cube, path: PathLike) -> None:
+    """Write a rawcube file or, given `cube.netted()`, a netcube file. Values keep all their digits."""
+    for i, (id, index, sample, values) in enumerate(cube._records()):
+        names = [pd.Categorical([name]).repeat(len(index)) for name in (id, cube.trades[id])]
+        dates = pd.Categorical.from_codes(index, cube.dates.astype(str))
+        frame = pd.DataFrame(dict(zip(_TITLES, (*names, index, dates, sample, 0, values), strict=True)))
+        write_csv(frame, path, mode="a" if i else "w", header=not i)
+
+
+def write_engine_cube(cube: Cube, folder: PathLike) -> None:
+    """Write cube.csv, scenariodata.csv and grid.xml, from which ORE's XVA analytic starts.
+
+    The values are discounted already, so the numeraire is 1.
+    """
+    for id in filter(re.compile("[,;\t\r\n]").search, cube.trades):
+        raise InputError(f"ORE cannot read the id {id!r}, which has a separator in it")
+    ids, dates, paths = cube.values.shape
+
+    days = ",".join(f"{count}D" for count in (cube.dates[1:] - cube.dates[0]).astype(int))
+    settings = {"Grid": days, "Calendar": "NullCalendar", "Sequence": "Sobol", "Seed": 1, "Samples": paths}
+    grid = "".join(f"<{tag}>{value}</{tag}>" for tag, value in settings.items())
+
+    (folder := Path(folder)).mkdir(parents=True, exist_ok=True)
+    (folder / "grid.xml").write_text(f"<Simulation><Parameters>{grid}</Parameters></Simulation>\n")
+
+    def heading(*lines: Any, **tags: Any) -> str:
+        return "".join(f"# {line}\n" for line in (*(f"{t:<11}: {v}" for t, v in tags.items()), *lines))
+
+    with open(folder / "cube.csv", "w", encoding="utf-8", newline="\n") as file:
+        sizes = {"numIds": ids, "numDates": dates - 1, "samples": paths, "depth": 1}
+        file.write(heading(*cube.dates[1:], asof=cube.dates[0], **sizes, usesDblPrc="true", dates=""))
+        file.write(heading(*sorted(cube.trades), ids="") + "#id,date,sample,depth,value\n")
+        for i, (_, index, sample, values) in enumerate(cube._records()):
+            rows = zip(index.tolist(), np.maximum(sample - 1, 0).tolist(), values.tolist(), strict=True)
+            file.writelines(f"{i},{date},{each},0,{value!r}\n" for date, each, value in rows)
+    # Key type 2 is the numeraire. ORE skips two lines of titles.
+    top = heading("2,", dimDates=dates - 1, dimSamples=paths, keys=1) + 2 * "#date,sample,key,value\n"
+    ones = (f"{date},{each},0,1\n" for date in range(1, dates) for each in range(paths))
+    (folder / "scenariodata.csv").write_text(top + "".join(ones), newline="\n")

@@ -1,0 +1,112 @@
+import contextlib
+import datetime
+import re
+
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import simcal as sc
+from simcal.formats.portfolio import read_trades, trades_from_rows
+
+BOOK = """\
+id,type,netting_set,underlying,expiry,quantity,strike,option,barrier,kind,knocked,fixings,past_fixings
+a,european,bank,SPX,2025-06-20,-1500,4000.5,put,,,,,
+b,barrier,bank,SPX,1.5,10,4000,call,3500.25,down-and-out,false,12,
+c,asian,fund,SPX,2025-06-20,2,4100,call,,,,2024-03-02 2024-12-20 2025-06-20,4010.5
+d,variance_swap,fund,SPX,0.5,100000,0.2,,,,,,
+"""
+JUNE, BANK, FUND = datetime.date(2025, 6, 20), {"netting_set": "bank"}, {"netting_set": "fund"}
+SPX = {"underlying": "SPX"}
+TRADES = [
+    sc.European("a", expiry=JUNE, quantity=-1500, strike=4000.5, option="put", **BANK, **SPX),
+    sc.Barrier(
+        "b", expiry=1.5, quantity=10, strike=4000, option="call", barrier=3500.25, kind="down-and-out",
+        fixings=12, **BANK, **SPX,
+    ),
+    sc.Asian(
+        "c", expiry=JUNE, quantity=2, strike=4100, option="call", past_fixings=[4010.5], **FUND, **SPX,
+        fixings=[datetime.date(2024, 3, 2), datetime.date(2024, 12, 20), JUNE],
+    ),
+    sc.VarianceSwap("d", expiry=0.5, quantity=1e5, strike=0.2, **FUND, **SPX),
+]  # fmt: skip
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    path = tmp_path_factory.mktemp("book") / "book.csv"
+
+    def read(text, **context):
+        path.write_bytes(text.encode())
+        return read_trades(path, **context)
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        BOOK,
+        BOOK.replace(",", ";").replace(".", ",").replace("-1500", "-1.500"),
+        BOOK.replace(",", "\t"),
+        "\ufeffMy book\r\n\r\n" + BOOK.replace("\n", "\r\n\r\n"),
+        re.sub(r"(\d{4})-(\d\d)-(\d\d)", r"\3/\2/\1", BOOK),
+        BOOK.replace("variance_swap", "Variance Swap")
+        .replace("down-and-out", "DOWN OUT")
+        .replace("put", "P"),
+        BOOK.replace("netting_set", "Netting Set").replace("1.5", "18M").replace(",0.2,", ",20%,"),
+        BOOK.replace("\n", ",Remarks\n").replace("european", "Put"),
+    ],
+)
+def test_spellings_of_one_book(read, text):
+    assert read(text) == TRADES
+
+
+def test_a_workbook_as_a_portfolio(tmp_path):
+    (text := tmp_path / "book.csv").write_text(BOOK)
+    pd.read_csv(text).to_excel(book := tmp_path / "book.xlsx")
+    sets = [sc.NettingSet("bank"), sc.NettingSet("fund")]
+    assert sc.read_portfolio(book, sets, quantile=0.9) == sc.Portfolio(TRADES, sets, quantile=0.9)
+
+
+def test_rows_as_mappings():
+    row = {"ID": "a", "type": "put", "expiry": JUNE, "qty": 1500, "side": "Sell", "strike": 4000.5}
+    context = {"underlyings": ["SPX"], "today": datetime.date(2024, 1, 15)}
+    assert trades_from_rows([row | BANK | {"underlying": "spx"}], **context) == TRADES[:1]
+    with pytest.raises(sc.InputError, match="trades, row 2: the id 'a' is taken by row 1"):
+        trades_from_rows([row, row])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("asian", "swaption", "row 4: type must be one of"),
+        ("fund,SPX,0.5", "fund,DAX,0.5", "row 5: underlying must be one of 'SPX', not 'DAX'"),
+        ("3500.25", "", "row 3: type 'barrier' needs barrier"),
+        ("\nd,", "\na,", "row 5: the id 'a' is taken by row 2"),
+        ("\nd,", "\n,", "row 5: .*needs id"),
+        ("european", "american", "row 2: early exercise"),
+        ("quantity", "quantiy", "row 2: .*no field 'quantiy'"),
+        ("-1500", "", "row 2: the quantity is missing"),
+        ("4000.5", "95%", "row 2: strike must be a level"),
+        ("barrier,bank", "barrier,Bank", "row 3: netting_set 'Bank' differs only in case"),
+        ("SPX,1.5", "SPX,03/04/2026", "row 3: expiry .* day or the month first"),
+        ("SPX,1.5", "SPX,2020-01-01", "row 3: .*expiry"),
+        ("4010.5", '"401,402"', "row 4: past_fixings .* one number or several"),
+    ],
+)
+def test_errors_name_the_row(read, old, new, message):
+    with pytest.raises(sc.InputError, match=message):
+        read(BOOK.replace(old, new), underlyings=["SPX"], today=datetime.date(2024, 1, 15))
+
+
+@given(st.data())
+@settings(max_examples=150)
+def test_any_text_gives_trades_or_a_clear_error(read, data):
+    parts = re.split("([,\n])", BOOK)
+    for _ in range(data.draw(st.integers(1, 3))):
+        new = st.sampled_from([*parts, "1e308", "-1", "[", "0", "9999Y"]) | st.text(max_size=4)
+        parts[data.draw(st.integers(0, len(parts) - 1))] = data.draw(new)
+    with contextlib.suppress(sc.InputError):
+        assert len(sc.Portfolio(read("".join(parts), today=datetime.date(2024, 1, 15))).trades) <= 4
