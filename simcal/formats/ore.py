@@ -80,7 +80,7 @@ def write_reports(
             ids = {"#TradeId": "" if part is net else id, "NettingSetId": name, "AllocationMethod": "None"}
             xva.append(row | ids | basel)
     by_set = pd.DataFrame(xva, columns=_XVA_COLUMNS.split(","))
-    tables["xva.csv"] = by_set.sort_values("NettingSetId", kind="stable")
+    tables["xva.csv"] = by_set.sort_values(["NettingSetId", "#TradeId"])
     _write(folder, tables, net if len(results) > 1 else None, overwrite)
     return results[0]
 
