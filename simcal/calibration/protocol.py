@@ -22,11 +22,13 @@ class Status(enum.IntEnum):
     REPAIRED = 2
     """The direct net was out of its depth, and the solver's fit stands in."""
     AT_BOUND = 3
-    """A solver's best fit, with a parameter on one of its bounds."""
+    """An accepted or repaired fit with a parameter on one of its bounds."""
     FAILED = 4
     """No fit. The parameters and the fit error are NaN."""
     FROZEN = 5
     """Parameters that were carried over, not fitted."""
+    UNCHECKED = 6
+    """A direct net's answer with its check turned off. The fit error is NaN."""
 
 
 STATUS_ATTRS = {

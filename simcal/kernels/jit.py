@@ -14,7 +14,7 @@ import platformdirs
 from numba.core import caching
 
 _PACKAGE = Path(__file__).parent.parent
-_OPTIONS = {"nogil": True, "fastmath": {"contract"}, "error_model": "numpy", "no_cfunc_wrapper": True}
+OPTIONS = {"nogil": True, "fastmath": {"contract"}, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
 @functools.cache
@@ -65,6 +65,11 @@ class _CacheImpl(caching.CompileResultCacheImpl):
 class _Cache(caching.FunctionCache):
     _impl_class = _CacheImpl
 
+    def _index_key(self, sig: Any, codegen: Any) -> Any:
+        # A named tuple brings its methods into the kernel, so its module counts too.
+        homes = [cache_folder(t.instance_class.__module__).name for t in sig if hasattr(t, "instance_class")]
+        return super()._index_key((str(sig), *homes), codegen)
+
     def _guard_against_spurious_io_errors(self) -> Any:
         # An unwritable or full cache folder costs compile time and nothing else.
         return contextlib.suppress(OSError)
@@ -72,7 +77,7 @@ class _Cache(caching.FunctionCache):
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile `function` on first use: serial, without the GIL, with IEEE handling of NaN."""
-    compiled: Any = numba.njit(**_OPTIONS)(function)  # type: ignore[call-overload]
+    compiled: Any = numba.njit(**OPTIONS)(function)  # type: ignore[call-overload]
     if _source(function.__module__):
         compiled._cache = _Cache(function)
     return compiled
@@ -80,4 +85,4 @@ def kernel(function: Callable[..., Any]) -> Any:
 
 def helper(function: Callable[..., Any]) -> Any:
     """Like `kernel`, for a function that only kernels call. It is cached as part of its callers."""
-    return numba.njit(**_OPTIONS, no_cpython_wrapper=True)(function)  # type: ignore[call-overload]
+    return numba.njit(**OPTIONS, no_cpython_wrapper=True)(function)  # type: ignore[call-overload]

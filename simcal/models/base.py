@@ -52,6 +52,10 @@ class Process(abc.ABC):
         """Instantaneous variance (tile, LANES) at times[step]. `normals` add what the steps do not resolve."""
 
     @abc.abstractmethod
+    def model_at(self, state: np.ndarray, step: int, path: int) -> Model:
+        """The model as seen from one node: its day 0 is the node's date."""
+
+    @abc.abstractmethod
     def surfaces(self, state: np.ndarray, step: int, count: int, grid: Grid) -> np.ndarray:
         """The conditional implied vols of the first `count` paths, as float32 (path, expiry, strike)."""
 
@@ -83,16 +87,6 @@ class Model(abc.ABC):
         expiries = np.array(grid.expiries)[:, None]
         atm = np.broadcast_to(self.implied_vol(expiries, 1.0), grid.shape)
         return self.implied_vol(expiries, np.exp(grid.log_strikes(atm)))
-
-
-def by_smile(smile: Any, expiry: ArrayLike, moneyness: ArrayLike) -> np.ndarray:
-    """Broadcast `smile(expiry, log_strikes)`, whose result has the strikes on its last axis."""
-    expiries, strikes = np.broadcast_arrays(*checked_points(expiry, moneyness))
-    order = np.argsort(expiries, axis=None, kind="stable")
-    distinct, starts = np.unique(expiries.ravel()[order], return_index=True)
-    parts = np.split(strikes.ravel()[order], starts[1:])
-    values = np.concatenate([smile(float(t), k) for t, k in zip(distinct, parts, strict=True)], axis=-1)
-    return values[..., np.argsort(order)].reshape(values.shape[:-1] + expiries.shape)[()]
 
 
 def checked_points(expiry: ArrayLike, moneyness: ArrayLike) -> tuple[np.ndarray, np.ndarray]:

@@ -66,6 +66,10 @@ class Nodes:
         process = self.scenario.processes[self.name]
         return process.surfaces(self.state, self.step, len(self.paths), self.scenario.grid)
 
+    def model(self, row: int) -> Model:
+        """The scenario model as seen from one of these nodes, with its own variance or curve."""
+        return self.scenario.processes[self.name].model_at(self.state, self.step, row)
+
 
 @dataclass(eq=False)
 class Step:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
@@ -76,6 +76,9 @@ class HestonProcess(Process):
 
     def variance(self, state: np.ndarray, step: int, normals: np.ndarray) -> np.ndarray:
         return state[:, 1]
+
+    def model_at(self, state: np.ndarray, step: int, path: int) -> Heston:
+        return replace(self.model, v0=float(state[path // LANES, 1, path % LANES]))
 
     def surfaces(self, state: np.ndarray, step: int, count: int, grid: Grid) -> np.ndarray:
         variances = state[:, 1].ravel()[:count].astype(float)

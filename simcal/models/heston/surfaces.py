@@ -92,3 +92,12 @@ def interpolate(
         for j in range(strikes.size):
             out[path, j] = a * table[i, j] + b * table[i + 1, j] + c * table[i + 2, j] + d * table[i + 3, j]
     return out.reshape(len(variances), len(expiries), strikes.shape[1])
+
+
+@kernel
+def many_surfaces(params: np.ndarray, expiries: np.ndarray, log_strikes: np.ndarray) -> np.ndarray:
+    """Vols (row, expiry, strike), with parameters and strikes for each row."""
+    vols, no_jacobian = np.empty(log_strikes.shape), np.empty((0, 5))
+    for row in range(len(params)):
+        implied_vols(params[row], expiries, log_strikes[row], TOLERANCE, vols[row], no_jacobian)
+    return vols

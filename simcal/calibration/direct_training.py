@@ -1,0 +1,120 @@
+"""Fitting a direct net to surfaces and their best fits."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from simcal.calibration.direct_kernel import ERROR_FLOOR, REST_FLOOR
+from simcal.calibration.objective import Objective
+from simcal.calibration.pricers import surrogate_of
+from simcal.calibration.solver import search
+from simcal.calibration.space import Space
+from simcal.market.grid import Grid
+from simcal.models.heston.model import Heston
+from simcal.nets.network import Network
+from simcal.nets.training import Progress, train_network
+
+_BLOCK = 4096
+_PARAMETER_WEIGHT = 2e-3  # a unit error in a parameter's coordinate counts as this share of the vol
+
+
+class Examples(NamedTuple):
+    vols: np.ndarray
+    """(row, point)."""
+    params: np.ndarray
+    errors: np.ndarray
+    curvatures: np.ndarray
+    """(row, 1 + parameter, parameter): how the squared error grows away from `params`. See `minimise`."""
+
+
+def level_of(vols: np.ndarray) -> np.ndarray:
+    return np.exp(np.log(vols, dtype=float).mean(axis=1))
+
+
+def solved(vols: np.ndarray, grid: Grid, space: Space, weights: Any, progress: Progress) -> Examples:
+    """Flat surfaces with their best fits on the surrogate. Those without one are left out."""
+    size, parts = len(space.lower), []
+    for first in range(0, len(vols), _BLOCK):
+        rows = vols[first : first + _BLOCK]
+        objective, level = Objective.on_grid(rows.reshape(-1, *grid.shape), grid, weights), level_of(rows)
+        curvatures, starts = np.zeros((len(rows), size + 1, size)), space.starts(objective, level, 2)
+        pricer = surrogate_of(space.family, grid.expiries)
+        params, errors = search(pricer, objective, space, level, starts, 1, 1e-6, curvatures)
+        parts.append([part[errors > 0] for part in (rows, params, errors, curvatures)])
+        progress("Solving", min((first + _BLOCK) / len(vols), 1))
+    return Examples(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _coordinates(examples: Examples, space: Space) -> tuple[np.ndarray, np.ndarray]:
+    """The net's targets, and the derivatives (row, solver's coordinate, net's coordinate)."""
+    scaled = examples.params / space.scales(level_of(examples.vols))
+    change = np.tile(np.eye(len(space.shift)), (len(scaled), 1, 1))
+    if space.family.model is Heston:
+        kappa, theta = scaled[:, 1], scaled[:, 2].copy()
+        scaled[:, 2] *= kappa / (kappa + 1)
+        change[:, 2, 1] = -scaled[:, 2] / kappa**2 * (kappa + space.shift[1]) / (theta + space.shift[2])
+        change[:, 2, 2] = (scaled[:, 2] + space.shift[2]) * (kappa + 1) / kappa / (theta + space.shift[2])
+    return np.log(scaled + space.shift), change
+
+
+def whitened(vols: np.ndarray, leading: int, ridge: float) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """The net's inputs, and the arrays that make them. Directions smaller than `ridge` are not amplified."""
+    logs = np.log(vols, dtype=float)
+    values, vectors = np.linalg.eigh(np.cov(logs.T))
+    matrix = (vectors / np.sqrt(np.maximum(values, 0) + ridge**2))[:, ::-1]
+    offset = -logs.mean(axis=0) @ matrix
+    components, leading = logs @ matrix + offset, min(leading, len(matrix) - 1)
+    sums = np.array([(part**2).sum(axis=1) for part in np.split(components, [leading], axis=1)])
+    inputs = np.column_stack(
+        [components[:, :leading], np.log(sums[1] / (len(matrix) - leading) + REST_FLOOR)]
+    )
+    return inputs, {"whitening": matrix, "offset": offset, "limits": np.quantile(sums, 0.9997, axis=1)}
+
+
+def fit_direct(
+    examples: Examples,
+    space: Space,
+    *,
+    hidden: tuple[int, ...],
+    steps: int,
+    seed: int,
+    progress: Progress,
+    leading: int = 32,
+    ridge: float = 0.01,
+    batch: int = 512,
+) -> Network:
+    """The loss is the excess error and the distance to the best fit's surface, both to second order."""
+    inputs, arrays = whitened(examples.vols, leading, ridge)
+    level, (targets, change) = level_of(examples.vols), _coordinates(examples, space)
+    errors, curvatures = examples.errors / level, examples.curvatures / level[:, None, None] ** 2
+    slopes, bowls = curvatures[:, :1] @ change, change.transpose(0, 2, 1) @ curvatures[:, 1:] @ change
+    targets = np.column_stack([targets, np.log(errors + ERROR_FLOOR)])
+    centre, spread = (
+        targets.mean(axis=0).astype(np.float32),
+        np.maximum(targets.std(axis=0), 1e-6).astype(np.float32),
+    )
+    # Past a bound on which the best fit lies, the answer is put back on it.
+    floors, caps = (
+        np.where(examples.params == end, 0, sign * 1e3) for end, sign in ((space.lower, -1), (space.upper, 1))
+    )
+    slopes = np.where((floors == 0) | (caps == 0), slopes[:, 0], 0)
+
+    def loss(
+        tf: Any, outputs: Any, wanted: Any, slope: Any, bowl: Any, floor: Any, cap: Any, error: Any
+    ) -> Any:
+        gaps = outputs * spread + centre - wanted
+        miss = tf.clip_by_value(gaps[:, :-1], floor, cap)
+        rise = tf.reduce_sum(miss * (2 * slope + tf.reduce_sum(bowl * miss[:, None], 2)), 1)
+        rise = (
+            tf.nn.relu(rise)
+            + _PARAMETER_WEIGHT**2 * tf.reduce_sum(miss**2 + 0.01 * gaps[:, :-1] ** 2, 1)
+            + 1e-9
+        )
+        misjudged = tf.sqrt((gaps[:, -1] * (error + ERROR_FLOOR)) ** 2 + 1e-7)
+        return 2000 * (tf.sqrt(error**2 + rise) - error + 0.5 * tf.sqrt(rise) + 0.5 * misjudged)
+
+    labels = [targets, slopes, bowls, floors, caps, errors]
+    sizes = [*hidden, targets.shape[1]]
+    net = train_network(inputs, labels, loss, sizes, steps=steps, seed=seed, batch=batch, progress=progress)
+    net.arrays = arrays
+    return net.then(np.diag(spread), centre)

@@ -1,0 +1,70 @@
+"""The back-test: how far a run's fits are from the best that the model can do."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from simcal.calibration.labelled import grid_of
+from simcal.calibration.objective import Objective
+from simcal.calibration.repricing import reference_vols
+from simcal.calibration.solver import Solver
+from simcal.errors import InputError, whole_number
+from simcal.market.grid import Grid
+
+_STARTS = 4
+
+
+def excess_errors(calibrator: Any, vols: np.ndarray, grid: Grid, params: np.ndarray) -> dict[str, np.ndarray]:
+    """For each surface, in scaled bp and by the reference pricer: the `excess_error` of `params` over the best
+    fit, their `distance` from its surface, and the `best_error`."""
+    options = {
+        name: getattr(calibrator, name)
+        for name in ("curve", "weights", "fixed", "bounds")
+        if hasattr(calibrator, name)
+    }
+    solver = Solver(calibrator.model, pricer="exact", starts=_STARTS, **options)
+    objective, family = Objective.on_grid(vols, grid, solver.weights), solver.space(grid.expiries).family
+    given, best = (
+        reference_vols(family, each, objective.expiries, objective.log_strikes)
+        for each in (params, solver.fit(vols, grid, params).params)
+    )
+    errors = (
+        objective.fit_error(given),
+        objective.fit_error(best),
+        np.sqrt(objective.mean((given - best) ** 2)),
+    )
+    figures = {"excess_error": errors[0] - errors[1], "distance": errors[2], "best_error": errors[1]}
+    return {name: objective.in_bp(figure) for name, figure in figures.items()}
+
+
+def backtest(run: xr.Dataset, calibrator: Any, *, nodes: int = 16, seed: int = 0) -> xr.Dataset:
+    """Re-solve the nodes of a seeded sample of `nodes` paths, and report per date, in scaled bp.
+
+    It holds the mean and largest excess error, the mean distance to the best fit's surface, the mean best
+    error, and how many sampled nodes had no fit to compare.
+    """
+    if missing := {"implied_vol", "params"} - set(run):
+        raise InputError(f"a back-test needs the run's {' and '.join(sorted(missing))}")
+    count = min(whole_number("nodes", nodes, 1, 10**6), run.sizes["path"])
+    paths = np.sort(np.random.default_rng(seed).choice(run.sizes["path"], count, replace=False))
+    sample = run[["implied_vol", "params"]].isel(path=paths).compute()
+    grid, template = grid_of(sample["implied_vol"]), sample["params"].isel(param=0, drop=True)
+    vols = (
+        sample["implied_vol"].transpose(*template.dims, "expiry", grid.axis).values.reshape(-1, *grid.shape)
+    )
+    params = sample["params"].transpose(*template.dims, "param").values.reshape(len(vols), -1)
+    figures = xr.Dataset(
+        {
+            name: (template.dims, values.reshape(template.shape))
+            for name, values in excess_errors(calibrator, vols, grid, params).items()
+        },
+        template.coords,
+    )
+    excess = figures["excess_error"]
+    report = figures.mean("path").assign(max_excess_error=excess.max("path"))
+    for variable in report.values():
+        variable.attrs["units"] = "bp"
+    return report.assign(not_compared=excess.isnull().sum("path")).assign_attrs(nodes=count, seed=seed)

@@ -1,0 +1,142 @@
+"""What a fit minimises: surfaces with their strikes and weights."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from simcal.errors import InputError, floats, one_of
+from simcal.market.grid import Grid
+from simcal.market.quotes import Quotes
+
+MAX_MEAN_VOL = 6.0  # a surface above this is taken to be in percent, and fails
+BP = 1e-4
+
+
+def checked_weights(weights: Any) -> str | np.ndarray | None:
+    """None for equal weights, the name of a rule, or an array."""
+    if weights is None or isinstance(weights, str):
+        return (
+            None
+            if one_of("weights", weights or "equal", ("equal", "atm", "vega", "bid-ask")) == "equal"
+            else weights
+        )
+    array = floats("weights", weights)
+    if not (np.isfinite(array).all() and (array >= 0).all() and array.any()):
+        raise InputError("weights must be finite numbers of at least 0, and not all 0")
+    return array
+
+
+@dataclass(frozen=True)
+class Objective:
+    """Arrays are float64 (surface, expiry, strike). A missing quote has weight 0 and a NaN strike.
+
+    Each surface's weights add up to 1, or to 0 if it cannot be fitted.
+    """
+
+    expiries: np.ndarray
+    log_strikes: np.ndarray
+    vols: np.ndarray
+    weights: np.ndarray
+
+    @classmethod
+    def on_grid(cls, vols: np.ndarray, grid: Grid, weights: Any = None) -> Objective:
+        """On a z grid, a missing ATM vol is interpolated from its smile, to place the other strikes."""
+        vols, (expiries, strikes, atm) = np.ascontiguousarray(vols, float), grid.arrays
+        if vols.shape[1:] != grid.shape:
+            raise InputError(f"surfaces on this grid are shaped (surface, *{grid.shape}), not {vols.shape}")
+        filled = vols
+        if atm >= 0 and np.isnan(vols[..., atm]).any():
+            filled = vols.copy()
+            filled[..., atm] = at_the_money(np.broadcast_to(strikes, vols.shape), vols)
+        return cls.weighted(expiries, grid.log_strikes(filled), vols, weights)
+
+    @classmethod
+    def on_quotes(cls, quotes: Quotes, weights: Any = None) -> Objective:
+        if isinstance(weights, str) and weights == "bid-ask":
+            if not ((spreads := quotes.ask - quotes.bid) > 0).all():
+                raise InputError(
+                    f"bid-ask weights need an ask above a bid, which {(~(spreads > 0)).sum():,} quotes lack"
+                )
+            weights = spreads**-2.0
+        if isinstance(weights, np.ndarray):
+            if weights.shape != quotes.vol.shape:
+                raise InputError(
+                    f"these {len(quotes):,} quotes need one weight each, not shape {weights.shape}"
+                )
+            weights = quotes.padded(weights)
+        return cls.weighted(
+            quotes.expiries, quotes.padded(quotes.log_strike)[None], quotes.padded(quotes.vol)[None], weights
+        )
+
+    @classmethod
+    def weighted(
+        cls, expiries: np.ndarray, log_strikes: np.ndarray, vols: np.ndarray, rule: Any
+    ) -> Objective:
+        roots, present = np.sqrt(expiries)[:, None], ~np.isnan(vols)
+        with np.errstate(all="ignore"):
+            if not isinstance(rule, str):
+                weights = 1.0 if rule is None else rule
+                if (
+                    any(
+                        n not in (1, size)
+                        for n, size in zip(np.shape(weights)[::-1], vols.shape[:0:-1], strict=False)
+                    )
+                    or np.ndim(weights) > 2
+                ):
+                    raise InputError(
+                        f"weights must broadcast to (expiry, strike) = {vols.shape[1:]}, not {np.shape(weights)}"
+                    )
+            elif rule == "atm":
+                weights = np.exp(
+                    -0.5 * (log_strikes / (at_the_money(log_strikes, vols)[..., None] * roots)) ** 2
+                )
+            elif rule == "vega":
+                weights = roots * np.exp(-0.5 * (log_strikes / (vols * roots) - 0.5 * vols * roots) ** 2)
+            else:
+                raise InputError(
+                    "bid-ask weights need quotes with bids and asks, which a surface does not have"
+                )
+            weights = np.where(present, weights, 0.0)
+            weights /= weights.sum(axis=(1, 2), keepdims=True)
+            sound = ~(vols <= 0).any(axis=(1, 2)) & (
+                np.nansum(vols, axis=(1, 2)) <= MAX_MEAN_VOL * present.sum(axis=(1, 2))
+            )
+        weights[~(sound & np.isfinite(weights).all(axis=(1, 2)))] = 0
+        return cls(expiries, np.where(weights > 0, log_strikes, np.nan), vols, weights)
+
+    def __len__(self) -> int:
+        return len(self.vols)
+
+    def __getitem__(self, rows: Any) -> Objective:
+        return Objective(self.expiries, self.log_strikes[rows], self.vols[rows], self.weights[rows])
+
+    def mean(self, values: np.ndarray) -> np.ndarray:
+        """Each surface's weighted mean."""
+        total = (np.where(self.weights > 0, values, 0) * self.weights).sum(axis=(1, 2))
+        return np.where(self.weights.any(axis=(1, 2)), total, np.nan)
+
+    def fit_error(self, model_vols: np.ndarray) -> np.ndarray:
+        return np.sqrt(self.mean((model_vols - self.vols) ** 2))
+
+    def in_bp(self, errors: np.ndarray) -> np.ndarray:
+        """Errors in bp of vol, scaled down where the surface's mean ATM vol is above 20%."""
+        atm = at_the_money(self.log_strikes, self.vols)
+        with np.errstate(all="ignore"):
+            return errors / BP * np.minimum(1, 0.2 * np.isfinite(atm).sum(axis=1) / np.nansum(atm, axis=1))
+
+
+def at_the_money(strikes: np.ndarray, vols: np.ndarray) -> np.ndarray:
+    """Each smile's vol at strike 0: linear between the nearest quotes, or the nearest if all are on one side."""
+    sides = []
+    for sign in (-1, 1):
+        distances = np.where((sign * strikes >= 0) & ~np.isnan(vols), abs(strikes), np.inf)
+        nearest = distances.argmin(axis=-1)[..., None]
+        sides.append([np.take_along_axis(each, nearest, -1)[..., 0] for each in (distances, vols)])
+    pulls = [1 / (distance + 1e-100) for distance, _ in sides]
+    with np.errstate(all="ignore"):
+        return sum(
+            np.where(pull > 0, pull * vol, 0) for pull, (_, vol) in zip(pulls, sides, strict=True)
+        ) / sum(pulls)

@@ -1,0 +1,147 @@
+"""Further calibrators, and finding any by name."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.metadata
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from simcal.calibration.objective import BP, Objective
+from simcal.calibration.protocol import Calibrator, Fit, Status
+from simcal.calibration.repricing import measure_fit
+from simcal.calibration.settings import Configured
+from simcal.calibration.solver import Solver
+from simcal.calibration.space import Space
+from simcal.errors import InputError, one_of
+from simcal.market.grid import Grid
+from simcal.market.quotes import Quotes
+from simcal.models.base import Model
+from simcal.nets.keras_models import from_keras
+from simcal.nets.network import Network
+
+ENTRY_POINTS = "simcal.calibrators"
+_BUILT_IN = {
+    "direct": "simcal.calibration.direct:DirectNet",
+    "solver": "simcal.calibration.solver:Solver",
+    "frozen": "simcal.calibration.plugins:Frozen",
+    "scipy": "simcal.calibration.plugins:LeastSquares",
+}
+
+
+def find_calibrator(name: str, model: type[Model], **options: Any) -> Calibrator:
+    """A built-in calibrator, or one that an installed package lists under the entry points `simcal.calibrators`."""
+    points = {
+        key: importlib.metadata.EntryPoint(key, value, ENTRY_POINTS) for key, value in _BUILT_IN.items()
+    }
+    if name not in points:
+        points |= {point.name: point for point in importlib.metadata.entry_points(group=ENTRY_POINTS)}
+    factory = points[one_of("calibrator", name, points)].load()
+    try:
+        return factory(model, **options)
+    except TypeError as error:
+        raise InputError(
+            f"the calibrator {name!r} cannot be made with {options or 'no options'}: {error}"
+        ) from None
+
+
+class Frozen(Solver):
+    """What engines do today: the solver's fit on day 0, kept at every later node."""
+
+    def fit(self, vols: np.ndarray, grid: Grid, start: np.ndarray | None = None) -> Fit:
+        if start is None:
+            return super().fit(vols, grid)
+        return measure_fit(self.space(grid.expiries).family, start, vols, grid, self.weights, Status.FROZEN)
+
+
+class LeastSquares(Configured):
+    """SciPy's `least_squares`, one surface at a time, around any Python pricer.
+
+    `pricer(params, expiry, moneyness)` returns vols for flat arrays of points. The default is the model's own.
+    """
+
+    def __init__(
+        self, model: type[Model], *, pricer: Callable[..., np.ndarray] | None = None, **options: Any
+    ):
+        super().__init__(model, **options)
+        self.pricer = pricer
+
+    def _own_options(self) -> dict[str, Any]:
+        return {"pricer": self.pricer and getattr(self.pricer, "__qualname__", type(self.pricer).__name__)}
+
+    def fit(self, vols: np.ndarray, grid: Grid, start: np.ndarray | None = None) -> Fit:
+        return self._fit(Objective.on_grid(vols, grid, self.weights), start)
+
+    def fit_quotes(self, quotes: Quotes) -> Fit:
+        return self._fit(Objective.on_quotes(quotes, self.weights), None)
+
+    def _fit(self, objective: Objective, start: np.ndarray | None) -> Fit:
+        space = self.space(objective.expiries)
+        level = space.levels(objective)
+        params, errors = space.starts(objective, level, 1)[:, 0], np.full(len(objective), np.nan)
+        if start is not None:
+            params = np.where(np.isnan(start), params, np.clip(start, space.lower, space.upper))
+        for row in np.flatnonzero(np.isfinite(level)):
+            with contextlib.suppress(ValueError):  # no value at the start, or on the way
+                errors[row] = self._minimise(objective[row], space, params[row])
+        return space.fit(params, errors)
+
+    def _minimise(self, surface: Objective, space: Space, params: np.ndarray) -> float:
+        from scipy.optimize import least_squares
+
+        used, free = surface.weights > 0, space.lower < space.upper
+        points = surface.expiries[np.nonzero(used)[0]], np.exp(surface.log_strikes[used])
+
+        def residuals(values: np.ndarray) -> np.ndarray:
+            params[free] = values
+            vols = (
+                self.pricer(params.copy(), *points)
+                if self.pricer
+                else space.family.build(params).implied_vol(*points)
+            )
+            return np.sqrt(surface.weights[used]) * (vols - surface.vols[used]) / BP
+
+        # The difference step suits float32 pricers too.
+        bounds = space.lower[free], space.upper[free]
+        found = least_squares(residuals, params[free], bounds=bounds, x_scale="jac", diff_step=1e-4)
+        params[free] = np.select([found.active_mask < 0, found.active_mask > 0], bounds, found.x)
+        return float(np.linalg.norm(found.fun)) * BP
+
+
+class KerasCalibrator(Configured):
+    """A user's own Keras model from flat surfaces (surface, expiry x strike) on `grid` to parameters.
+
+    A plain stack of dense layers is copied, and runs without TensorFlow.
+    `before` and `after` transform its
+    inputs and outputs. Its answers are measured by repricing, and are not repaired.
+    """
+
+    def __init__(
+        self,
+        model: type[Model],
+        keras_model: Any,
+        *,
+        grid: Grid | str = "default",
+        before: Callable[[np.ndarray], np.ndarray] = np.asarray,
+        after: Callable[[np.ndarray], np.ndarray] = np.asarray,
+        curve: str = "flat",
+        weights: Any = None,
+    ) -> None:
+        super().__init__(model, curve=curve, weights=weights)
+        self.grid, self.before, self.after, self.net = Grid.of(grid), before, after, from_keras(keras_model)
+
+    def _own_options(self) -> dict[str, Any]:
+        return {"net": self.net if isinstance(self.net, Network) else repr(self.net)}
+
+    def fit(self, vols: np.ndarray, grid: Grid, start: np.ndarray | None = None) -> Fit:
+        if not grid.matches(self.grid):
+            raise InputError(f"this Keras model takes surfaces on {self.grid}, not on {grid}")
+        inputs = self.before(np.reshape(vols, (len(vols), grid.shape[0] * grid.shape[1])))
+        params, family = self.after(np.asarray(self.net(inputs), float)), self.space(grid.expiries).family
+        if params.shape != (len(vols), len(family.names)):
+            raise InputError(
+                f"the Keras model must give one column for each of {family.names}, not {params.shape}"
+            )
+        return measure_fit(family, params, vols, grid, self.weights)

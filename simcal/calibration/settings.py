@@ -1,0 +1,108 @@
+"""The options that simcal's own calibrators share."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from simcal.calibration.objective import Objective, checked_weights
+from simcal.calibration.protocol import Calibrator
+from simcal.calibration.space import Space
+from simcal.errors import InputError
+from simcal.market.grid import NAMED, Grid
+from simcal.models.base import MAX_PIECES, Family, Model
+from simcal.nets.network import Network
+from simcal.nets.storage import net_hash
+
+
+class Configured(Calibrator):
+    """`curve` is "flat", or "piecewise" for one forward variance per expiry.
+
+    `weights` are equal, "atm", "vega", "bid-ask" or an array. `fixed` maps names to values, and `bounds` to
+    (low, high).
+    """
+
+    def __init__(
+        self,
+        model: type[Model],
+        *,
+        curve: str = "flat",
+        weights: Any = None,
+        fixed: Mapping[str, float] | None = None,
+        bounds: Mapping[str, tuple[float, float]] | None = None,
+    ) -> None:
+        self.model, self.curve, self.weights = model, curve, checked_weights(weights)
+        self.fixed, self.bounds = dict(fixed or {}), dict(bounds or {})
+        self.space(np.arange(1.0, MAX_PIECES + 1))  # bad options fail here, not in a worker
+
+    def space(self, expiries: Any) -> Space:
+        return Space.of(Family.of(self.model, self.curve, expiries), self.fixed, self.bounds)
+
+    def options(self) -> dict[str, Any]:
+        """The shared options, as plain values."""
+        weights = self.weights.tolist() if isinstance(self.weights, np.ndarray) else self.weights
+        fixed = {name: float(value) for name, value in self.fixed.items()}
+        bounds = {name: [float(end) for end in ends] for name, ends in self.bounds.items()}
+        return {"curve": self.curve, "weights": weights, "fixed": fixed, "bounds": bounds}
+
+    def _own_options(self) -> dict[str, Any]:
+        return {}
+
+    def describe(self) -> dict[str, Any]:
+        """All that decides the results, as JSON values. A net appears as its hash."""
+        own = {k: net_hash(v) if isinstance(v, Network) else v for k, v in self._own_options().items()}
+        return {"calibrator": type(self).__name__, "model": self.model.name, **self.options(), **own}
+
+    def __repr__(self) -> str:
+        shown = {k: v for k, v in list(self.describe().items())[2:] if v and v != "flat"}
+        options = "".join(f", {name}={value!r:.60}" for name, value in shown.items())
+        return f"{type(self).__name__}({self.model.__name__}{options})"
+
+
+def job_record(kind: str, family: Family, grid: Grid) -> dict[str, Any]:
+    """What a net is for, as it is stored with the net."""
+    strikes = {"expiries": list(grid.expiries), grid.axis: list(grid.strikes)}
+    return {"kind": kind, "model": family.model.name, "params": list(family.names), "grid": strikes}
+
+
+def training_command(kind: str, family: Family, grid: Grid, weights: Any = None) -> str:
+    """The command that makes a net for a job."""
+    words = ["simcal train --model", family.model.name, *(["--kind", kind] if kind != "direct" else [])]
+    words += ["--curve piecewise"] if family.pieces else []
+    if name := next((name for name, named in NAMED.items() if named.matches(grid)), None):
+        words += ["--grid", name]
+    else:
+        for option, values in job_record(kind, family, grid)["grid"].items():
+            words.append(f"--{option}={','.join(f'{value:.8g}' for value in values)}")
+    if weights is not None:
+        words += [
+            "--weights",
+            weights
+            if isinstance(weights, str)
+            else ",".join(f"{w:.8g}" for w in np.broadcast_to(weights, grid.shape).flat),
+        ]
+    return " ".join([*words, "--out my.safetensors"])
+
+
+def check_net(net: Network, kind: str, family: Family, grid: Grid, weights: Any = None) -> None:
+    """Refuse a net that was trained for another job."""
+    wanted, found = job_record(kind, family, grid), net.about
+    differences = [key for key in ("kind", "model", "params") if found.get(key) != wanted[key]]
+    if not differences and not Grid(**found["grid"]).matches(grid):
+        differences = ["grid"]
+    if not differences and kind == "direct" and not _same_weights(found.get("weights"), weights, grid):
+        differences = ["weights"]
+    if differences:
+        raise InputError(
+            f"this net was trained for {differences[0]} = {found.get(differences[0]) or 'equal'!s:.300}. "
+            f"Make one for this job with: {training_command(kind, family, grid, weights)}"
+        )
+
+
+def _same_weights(first: Any, second: Any, grid: Grid) -> bool:
+    if isinstance(first, str) or isinstance(second, str):
+        return isinstance(first, str) and isinstance(second, str) and first == second
+    shares = [Objective.on_grid(np.ones((1, *grid.shape)), grid, each).weights for each in (first, second)]
+    return np.allclose(shares[0], shares[1], rtol=1e-6, atol=0)

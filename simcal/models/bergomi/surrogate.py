@@ -1,0 +1,98 @@
+"""The Bergomi surrogate's features and domain.
+
+The forward variance curve enters through averages of xi and of sqrt(xi) under a few overlapping hats. The first
+set its total and its shape; the second how unevenly it is spread, which weakens the skew.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from simcal.kernels.algebra import exp, log, log1p, value_of, where
+from simcal.kernels.dense import Layers, stored
+from simcal.kernels.simd import Cell, Pack, View, span
+from simcal.kernels.vmath import log as plain_log
+from simcal.models.bergomi.montecarlo import MAX_STRENGTH, edges
+from simcal.models.surrogate import smile_jets
+
+CELLS = 128
+MIN_HURST, MAX_ETA, MAX_BETA, MAX_EXPIRY, MAX_DEVIATION = 0.02, 5.0, 12.0, 10.0, 20.0
+MIN_EVENNESS = 0.15  # the mean of sqrt(xi) over the root of the mean of xi
+_SLACK = 1.0001
+DOMAIN = (
+    f"hurst from {MIN_HURST:g}, eta to {MAX_ETA:g}, beta to {MAX_BETA:g}, expiries to {MAX_EXPIRY:g} years, "
+    f"eta T^H / (1 + 2 beta T)^H to {MAX_STRENGTH:g}, ATM vol x sqrt(T) to 10 and z from -100 to 60"
+)
+
+
+def _hats(count: int) -> np.ndarray:
+    """(hat, cell), evenly spaced in sqrt(time). They add up to 1."""
+    middles = (np.arange(CELLS) + 0.5) / CELLS * (count - 1)
+    return np.maximum(1 - abs(middles - np.arange(count)[:, None]), 0)
+
+
+_HATS = _hats(8), _hats(5)
+_AREAS = [(hats * np.diff(edges(CELLS))).sum(axis=1).tolist() for hats in _HATS]
+
+
+def moment_weights(totals: np.ndarray, basis: np.ndarray) -> np.ndarray:
+    """For a curve whose `cell_totals` are `totals` times a mix of `basis` (expiry, cell, basis function)."""
+    parts = [
+        np.einsum("ehc,ecb->ebh", hats * total[:, None], basis)
+        for hats, total in zip(_HATS, totals, strict=True)
+    ]
+    return np.ascontiguousarray(np.concatenate(parts, axis=2), np.float32)
+
+
+class BergomiSurrogate(NamedTuple):
+    """Params are the weights of the curve's basis functions, eta, rho, then hurst and beta where not given."""
+
+    layers: Layers
+    expiries: np.ndarray
+    moments: np.ndarray
+    given: np.ndarray
+    """Hurst and beta, or NaN for one that is among the params."""
+
+    Z_RANGE = (-100.0, 60.0)  # type: ignore[misc]
+    FOCUS = (0.6, 1.0)  # type: ignore[misc]
+    TERMS = 31  # type: ignore[misc]
+    FEATURES = 23  # type: ignore[misc]
+    jets = staticmethod(smile_jets)  # type: ignore[misc]
+
+    def features(
+        self: Any, params: View, index: Pack, read: Callable[[Pack], Any]
+    ) -> tuple[list[Any], Any, Pack]:
+        size, expiry, full = self.moments.shape[1], self.expiries[index], len(_AREAS[0])
+        cells = [Cell(params[0, 0:].like(0)) for _ in _AREAS[0] + _AREAS[1]]
+        for i in span(size):
+            level, root = params[i, 0:], stored(read(params[i, 0:]).sqrt())
+            for j, cell in enumerate(cells):
+                cell.value += (level if j < full else root) * self.moments[index, i, j]
+        moments = [read(cell.value) for cell in cells]
+        eta, rho, third, last = (
+            read(params[row, 0:]) for row in (size, size + 1, size + 2, params.shape[0] - 1)
+        )
+        hurst, beta = (
+            where(self.given[i] >= 0, free * 0 + self.given[i], free) for i, free in enumerate((third, last))
+        )
+        total, decay = sum(moments[1:full], moments[0]), beta * expiry
+        deviation, strength = total.sqrt(), eta * exp(hurst * (plain_log(expiry) - log1p(2 * decay)))
+        evenness = sum(moments[full + 1 :], moments[full]) / deviation
+        features = [strength / (1 + strength), strength, rho, (1.01 - rho * rho).sqrt(), hurst, log(hurst)]
+        features += [log1p(decay), 1 / (1 + decay), log1p(deviation), evenness]
+        for part, scale, areas, floor in (
+            (moments[:full], 1 / total, _AREAS[0], 0.03),
+            (moments[full:], 1 / deviation, _AREAS[1], 0.1),
+        ):
+            features += [log(m * scale * (1 / area) + floor) for m, area in zip(part, areas, strict=True)]
+        inside = (value_of(hurst) >= MIN_HURST / _SLACK) & (value_of(evenness) >= MIN_EVENNESS)
+        for number, limit in (
+            (eta * exp(hurst * (plain_log(expiry) - math.log(MAX_EXPIRY))), MAX_ETA),
+            (decay, MAX_BETA * MAX_EXPIRY),
+            (strength, MAX_STRENGTH),
+            (deviation, MAX_DEVIATION),
+        ):
+            inside &= value_of(number) <= limit * _SLACK
+        return features, deviation, inside

@@ -1,0 +1,67 @@
+"""The kernel K of Y(t) = integral of K(t - s) dW(s).
+
+K(t) = sqrt(2H) t^(H - 1/2) 1F1(1; H + 1/2; -beta t) is the rough kernel minus beta times its convolution with
+exp(-beta t). It is the rough kernel at beta = 0, and exp(-beta t) at H = 1/2.
+"""
+
+import math
+
+import numpy as np
+
+_MEMORY = 120.0  # years over which the exponentials follow the kernel
+_RATIO = 3.0  # between neighbouring rates
+
+
+def _damping(order: float, decay: np.ndarray) -> np.ndarray:
+    """1F1(1; order; -decay)."""
+    if order == 1:
+        return np.exp(-decay)
+    if order == 2:
+        return average_decay(decay)
+    from scipy.special import hyp1f1
+
+    return hyp1f1(1, order, -decay)
+
+
+def average_decay(x: np.ndarray) -> np.ndarray:
+    """(1 - exp(-x)) / x."""
+    x = np.maximum(x, 1e-300)
+    return -np.expm1(-x) / x
+
+
+def integral(time: np.ndarray, hurst: float, beta: float) -> np.ndarray:
+    """Of K from 0 to `time`."""
+    order = hurst + 0.5
+    rough = math.sqrt(2 * hurst) / order * time**order
+    return rough * _damping(order + 1, beta * time) if beta else rough
+
+
+def variance(time: np.ndarray, hurst: float, beta: float) -> np.ndarray:
+    """Var Y(time), the integral of K^2."""
+    if not beta:
+        return time ** (2 * hurst)
+    if hurst == 0.5:
+        return time * average_decay(2 * beta * time)
+    edges = np.concatenate([[0], np.geomspace(1e-5, 1e3, 400)]) / beta
+    squares = _damping(hurst + 0.5, beta * np.sqrt(edges[1:] * edges[:-1])) ** 2
+    clock = edges ** (2 * hurst)
+    return np.interp(time ** (2 * hurst), clock, np.cumsum([0, *(squares * np.diff(clock))]))
+
+
+def exponentials(hurst: float, beta: float, step: float) -> tuple[np.ndarray, np.ndarray]:
+    """Rates r and weights w such that the sum of w exp(-r t) has K's averages over steps of this length."""
+    if hurst == 0.5:
+        return np.array([float(beta)]), np.ones(1)
+    # Beta lies midway between two rates, which keeps the weights below small.
+    anchor = (beta or 1.0) * math.sqrt(_RATIO)
+    slowest, fastest = (round(math.log(rate / anchor, _RATIO)) for rate in (0.3 / _MEMORY, 10 / step))
+    rates = anchor * _RATIO ** np.arange(slowest, fastest + 1)
+    edges = np.concatenate([[0], np.geomspace(0.5 * step, _MEMORY, 4 * len(rates))])
+    wanted = np.diff(integral(edges, hurst, 0))
+    design = np.diff(edges[:, None] * average_decay(edges[:, None] * rates), axis=0) / wanted[:, None]
+    scale = np.linalg.norm(design, axis=0)
+    weights = np.linalg.lstsq(design / scale, np.ones(len(wanted)))[0] / scale
+    if not beta:
+        return rates, weights
+    shares = weights / (rates - beta)
+    return np.append(rates, beta), np.append(shares * rates, -beta * shares.sum())

@@ -1,0 +1,38 @@
+"""Random Heston smiles from the Fourier pricer, for training the surrogate."""
+
+import numpy as np
+
+from simcal.models.heston.surfaces import surface
+
+# Each smile has one strike in each band of z. Its ATM strike comes on top.
+_BANDS = np.arcsinh(
+    [-12.2, -8, -5, -3.2, -2.2, -1.4, -0.7, -0.3, 0, 0.3, 0.6, 0.9, 1.3, 1.7, 2.3, 3.3, 5, 7.1]
+)
+
+
+def sample_smiles(count: int, seed: int) -> dict[str, np.ndarray]:
+    """Rows of params, log strikes, deviations and their (zero) errors, at expiry 1."""
+    random = np.random.default_rng(seed)
+
+    def either(share: float, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        return np.where(random.random(count) < share, first, second)
+
+    def log_uniform(low: float, high: float) -> np.ndarray:
+        return np.exp(random.uniform(np.log(low), np.log(high), count))
+
+    def uniform(low: float = 0, high: float = 1) -> np.ndarray:
+        return random.uniform(low, high, count)
+
+    decay = either(0.8, log_uniform(0.05, 40), log_uniform(1e-3, 1100))
+    strength = either(0.6, uniform(0, 3), log_uniform(0.02, 13))
+    deviation = either(0.8, log_uniform(0.02, 1.5), log_uniform(1e-3, 11))
+    rho = 0.9992 * either(0.5, np.sin(uniform(-np.pi / 2, 0)), np.sin(uniform(-np.pi / 2, np.pi / 2)))
+    strength = np.where(strength < (top := 12.6 * np.sqrt(1 - rho**2)), strength, top * uniform())
+    kept, ratio = -np.expm1(-decay) / decay, np.exp(2 * random.standard_normal(count))
+    share = either(0.5, kept * ratio / (kept * ratio + 1 - kept), np.sin(uniform(0, np.pi / 2)) ** 2)
+    v0, theta = deviation**2 * share / kept, deviation**2 * (1 - share) / (1 - kept)
+    params = np.column_stack([v0, decay, theta, strength * deviation * (1 + 0.5 * decay), rho])
+    z = np.insert(np.sinh(random.uniform(_BANDS[:-1], _BANDS[1:], (count, len(_BANDS) - 1))), 0, 0, axis=1)
+    vols = np.array([surface(p, np.ones(1), row[None], 0)[0] for p, row in zip(params, z, strict=True)])
+    columns = {"params": params, "log_strikes": z * vols[:, :1], "deviations": vols, "errors": 0 * vols}
+    return {name: column[vols[:, 0] > 0].astype(np.float32) for name, column in columns.items()}

@@ -1,0 +1,47 @@
+"""The Heston surrogate's features and domain."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from simcal.kernels.algebra import expm1, log1p, value_of, where
+from simcal.kernels.dense import Layers
+from simcal.kernels.simd import Pack, View
+from simcal.models.surrogate import smile_jets
+
+MAX_SHARPNESS = 12.0  # the smile has a kink as the vol of vol grows and rho nears -1 or 1
+MAX_DECAY = 1000.0
+MAX_DEVIATION = 10.0
+MAX_RHO = 0.9991
+
+
+class HestonSurrogate(NamedTuple):
+    layers: Layers
+    expiries: np.ndarray
+
+    Z_RANGE = (-12.0, 7.0)  # type: ignore[misc]
+    FOCUS = (0.25, 1.3)  # type: ignore[misc]
+    TERMS = 23  # type: ignore[misc]
+    FEATURES = 10  # type: ignore[misc]
+    jets = staticmethod(smile_jets)  # type: ignore[misc]
+
+    def features(self, params: View, index: Pack, read: Callable[[Pack], Any]) -> tuple[list[Any], Any, Pack]:
+        v0, kappa, theta, sigma, rho = (read(params[row, 0:]) for row in range(5))
+        expiry = self.expiries[index]  # type: ignore[call-overload]
+        decay = kappa * expiry + 1e-12
+        kept = -expm1(-decay) / decay
+        series = decay * (1 / 2 - decay * (1 / 6 - decay * (1 / 24 - decay * (1 / 120))))
+        gained = where(value_of(decay) < 0.1, series, 1 - kept)
+        mean = v0 * kept + theta * gained
+        deviation, share = (mean * expiry).sqrt(), v0 * kept / mean
+        strength = sigma * expiry / (deviation * (1 + 0.5 * decay))
+        across = (1.0001 - rho * rho).sqrt()
+        sharpness = strength / across
+        features = [strength / (1 + strength), log1p(strength), log1p(sharpness), rho, across, log1p(decay)]
+        features += [kept, share, (share + 0.01).sqrt(), log1p(deviation)]
+        limits = zip((sharpness, decay, deviation), (MAX_SHARPNESS, MAX_DECAY, MAX_DEVIATION), strict=True)
+        inside = abs(value_of(rho)) <= MAX_RHO
+        for number, limit in limits:
+            inside &= value_of(number) <= limit
+        return features, deviation, inside

@@ -1,0 +1,115 @@
+"""Per-smile surrogates: one small net serves every expiry and level of a model.
+
+From scale-free features the net gives ln(ATM vol / root mean variance), and a Chebyshev series for
+ln(vol / ATM vol) in a stretched z. Both are multiplied by the first feature, which vanishes with the vol of vol, so
+the Black-Scholes limit is exact. Outside the domain a vol is NaN.
+
+A model's surrogate is a named tuple with `layers`, `expiries`, the class constants `Z_RANGE`, `FOCUS`, `TERMS` and
+`FEATURES`, and a traced method `features(params, expiry_index, read) -> (features, deviation, inside)`.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from simcal.kernels import vmath
+from simcal.kernels.algebra import exp, log, value_of, where
+from simcal.kernels.dense import forward, gather, read, scatter, seeded, stored, workspace
+from simcal.kernels.jit import helper, kernel
+from simcal.kernels.simd import LANES, Pack, View, lanewise, pack_rows, span, when
+
+MAX_ATM_DEVIATION = 10.0  # ATM vol x sqrt(expiry)
+MAX_LOG_STRIKE = 40.0
+
+
+def coordinates(surrogate: Any, z: Any, asinh: Any, sqrt: Any) -> tuple[Any, Any]:
+    """A stretched z that is 0 at the money, and its place in [-1, 1]. The series resolves FOCUS best."""
+    centre, zoom = surrogate.FOCUS
+    u = asinh((z - centre) * zoom)
+    low, high = (
+        end / math.sqrt(9 + end * end)
+        for end in np.arcsinh(np.subtract(surrogate.Z_RANGE, centre) * zoom).tolist()
+    )
+    return u + math.asinh(centre * zoom), u / sqrt(u * u + 9) * (2 / (high - low)) - (high + low) / (
+        high - low
+    )
+
+
+def _asinh(x: Any) -> Any:
+    sign = (value_of(x) < 0).select(value_of(x).like(-1), 1)  # the side on which the sum does not cancel
+    return log(x * sign + (x * x + 1).sqrt()) * sign
+
+
+@lanewise
+def _features(surrogate: Any, params: View, expiry: Pack, inputs: View, kept: View, jets: Any) -> None:
+    features, deviation, inside = surrogate.features(params, expiry, lambda pack: read(pack, jets))
+    for row, feature in enumerate(features):
+        inputs[row, 0:] = stored(feature)
+    kept[0, 0:], kept[1, 0:] = stored(features[0]), inside.select(stored(deviation), math.nan)
+
+
+@lanewise
+def _smile(
+    surrogate: Any, outputs: View, kept: View, expiry: Pack, on_z: Pack, vols: View, jets: Any
+) -> None:
+    """Replace the strikes in `vols` (strike, LANES) by their vols."""
+    gate = read(kept[0, 0:], jets)
+    atm = read(kept[1, 0:], jets) * exp(gate * read(outputs[0, 0:], jets))
+    level = atm * (1 / surrogate.expiries[expiry].sqrt())
+    unit = where(on_z, atm * 0 + 1, 1 / atm)
+    low, high = surrogate.Z_RANGE
+    for i in span(vols.shape[0]):
+        with when((abs(vols[i, 0:]) < math.inf).any()):
+            z = unit * vols[i, 0:]
+            u, place = coordinates(surrogate, z, _asinh, lambda x: x.sqrt())
+            terms = [read(outputs[1 + j, 0:], jets) for j in range(surrogate.TERMS)]
+            vol = level * exp(gate * u * vmath.chebyshev(place, terms))
+            z, deviation = value_of(z), value_of(atm)
+            inside = (z >= low) & (z <= high) & (abs(z * deviation) <= MAX_LOG_STRIKE)
+            vols[i, 0:] = (inside & (deviation <= MAX_ATM_DEVIATION)).select(stored(vol), math.nan)
+
+
+@helper
+def evaluate(
+    surrogate: Any, params: np.ndarray, on_z: bool, vols: np.ndarray, work: np.ndarray, jets: Any
+) -> None:
+    """Turn `vols` (expiry x strike, LANES) from z or log strikes into vols. `params` is (row, LANES)."""
+    kept, count = np.empty((2, LANES), np.float32), len(vols) // len(surrogate.expiries)
+    for expiry in range(len(surrogate.expiries)):
+        _features(surrogate, params, expiry, work[0], kept, jets)
+        outputs = forward(surrogate.layers, work, jets)
+        _smile(surrogate, outputs, kept, expiry, on_z, vols[expiry * count : (expiry + 1) * count], jets)
+
+
+def smile_jets(pricer: Any, params: Any, strikes: Any, values: Any, rows: Any) -> None:
+    """See `kernels.levenberg`."""
+    lanes = seeded(params)
+    for i in range(len(strikes)):
+        for lane in range(LANES):
+            rows[i, lane] = strikes[i]
+    evaluate(pricer, lanes, False, rows, workspace(pricer.layers), True)
+    for i in range(len(strikes)):
+        values[i] = rows[i, 0]
+
+
+@kernel
+def surrogate_vols(
+    surrogate: Any, params: np.ndarray, strikes: np.ndarray, on_z: bool, out: np.ndarray
+) -> None:
+    """Fill float32 `out` (surface, point) from float32 `params` and `strikes`, which may have one row."""
+    work, lanes, vols = workspace(surrogate.layers), pack_rows(params.shape[1]), pack_rows(out.shape[1])
+    for first in range(0, len(params), LANES):
+        gather(params, first, lanes)
+        gather(strikes, first, vols)
+        evaluate(surrogate, lanes, on_z, vols, work, None)
+        scatter(vols, out, first)
+
+
+@kernel
+def feature_rows(surrogate: Any, params: np.ndarray, features: np.ndarray) -> None:
+    lanes, inputs, more = pack_rows(params.shape[1]), pack_rows(features.shape[1]), pack_rows(2)
+    for first in range(0, len(params), LANES):
+        gather(params, first, lanes)
+        _features(surrogate, lanes, 0, inputs, more, None)
+        scatter(inputs, features, first)

@@ -1,0 +1,54 @@
+"""Training the per-smile surrogates."""
+
+from typing import Any
+
+import numpy as np
+
+from simcal.models.surrogate import coordinates, feature_rows
+from simcal.nets.network import Network
+from simcal.nets.training import Progress, train_network
+
+
+def train_smiles(
+    surrogate: Any,
+    smiles: dict[str, np.ndarray],
+    root_variance: np.ndarray,
+    hidden: tuple[int, ...],
+    *,
+    steps: int,
+    seed: int,
+    progress: Progress,
+) -> Network:
+    """Fit a net to smiles of expiry 1: `params`, and `log_strikes`, `deviations` and `errors` with ATM first."""
+    features = np.empty((len(root_variance), surrogate.FEATURES), np.float32)
+    feature_rows(surrogate, smiles["params"], features)
+    deviations, (low, high) = smiles["deviations"], surrogate.Z_RANGE
+    z = smiles["log_strikes"] / deviations[:, :1]
+    known = np.isfinite(deviations) & (z > 1.02 * low) & (z < 1.02 * high)
+    # Errors count in units of the ATM vol for z from -3 to 2, and ever less beyond.
+    beyond = np.maximum(np.arcsinh(np.maximum(-z - 3, z - 2)), 0)
+    weights = np.minimum(deviations / deviations[:, :1], 1.3) / (1 + 2 * beyond)
+    weights /= np.sqrt(1 + (smiles["errors"] / deviations[:, :1] * weights / 0.01) ** 2)
+    noise = float(np.nanmedian(smiles["errors"] / deviations))
+    targets = np.log(deviations / root_variance[:, None])
+    labels = [np.where(known, column, 0) for column in (smiles["log_strikes"], targets, weights)]
+    decay = 1 / (1 + np.arange(-1, surrogate.TERMS).clip(0) / 2)
+
+    def loss(tf: Any, outputs: Any, strikes: Any, wanted: Any, weight: Any, gate: Any, root: Any) -> Any:
+        outputs = outputs * decay.astype(np.float32) * gate
+        u, x = coordinates(surrogate, strikes / (root * tf.exp(wanted[:, :1])), tf.asinh, tf.sqrt)
+        basis = [tf.ones_like(x), x]
+        while len(basis) < surrogate.TERMS:
+            basis.append(2 * x * basis[-1] - basis[-2])
+        smile = tf.reduce_sum(tf.stack(basis, 1) * outputs[:, 1:, None], 1)
+        # Quadratic over the labels' noise, so that the noise averages out, and linear beyond.
+        knee = max(8 * noise, 1e-3)
+        return knee**2 * (tf.sqrt(1 + (weight * (outputs[:, :1] + u * smile - wanted) / knee) ** 2) - 1) * 2e6
+
+    centre, spread = features.mean(axis=0), features.std(axis=0)
+    labels += [features[:, :1], root_variance[:, None]]
+    sizes = [*hidden, len(decay)]
+    net = train_network(
+        (features - centre) / spread, labels, loss, sizes, steps=steps, seed=seed, progress=progress
+    )
+    return net.after(np.diag(1 / spread), -centre / spread).then(np.diag(decay), 0 * decay)

@@ -1,0 +1,25 @@
+"""Keras models as simcal's own networks."""
+
+from typing import Any
+
+import numpy as np
+
+from simcal.kernels.dense import ACTIVATIONS
+from simcal.nets.network import Network
+
+_SKIPPED = ("InputLayer", "Dropout", "GaussianNoise")  # they do nothing after training
+
+
+def from_keras(model: Any) -> Any:
+    """A `Network` with the same outputs if the model is a plain stack of dense layers, and else the model."""
+    layers = [layer for layer in model.layers if type(layer).__name__ not in _SKIPPED]
+    names = [getattr(getattr(layer, "activation", None), "__name__", "") for layer in layers]
+    # Keras's hard sigmoid has another slope than the paper's.
+    known = all(name in ACTIVATIONS and name != "hard_sigmoid" for name in names)
+    if not (
+        type(model).__name__ == "Sequential" and known and all(type(x).__name__ == "Dense" for x in layers)
+    ):
+        return model
+    matrices = [np.asarray(layer.kernel) for layer in layers]
+    biases = [np.asarray(layer.bias) if layer.use_bias else np.zeros(layer.units) for layer in layers]
+    return Network(matrices, biases, names)

@@ -1,0 +1,69 @@
+"""A trained dense network, which runs without TensorFlow."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from simcal.errors import InputError
+from simcal.kernels import dense
+
+
+@dataclass(eq=False, repr=False)
+class Network:
+    """Layers of (input, output) matrices, with whatever else its user needs.
+
+    `arrays` holds further tensors, such as a whitening. `about` is JSON: what the net is for, how it was
+    trained, and under "report" its held-out accuracy.
+    """
+
+    matrices: list[np.ndarray]
+    biases: list[np.ndarray]
+    activations: list[str]
+    arrays: dict[str, np.ndarray] = field(default_factory=dict)
+    about: dict[str, Any] = field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        sizes = " > ".join(str(n) for n in (len(self.matrices[0]), *map(len, self.biases)))
+        report = "".join(f"\n  {name}: {value:.4g}" for name, value in self.about.get("report", {}).items())
+        return f"Network({self.about.get('kind', 'dense')}, {sizes}, {self.size:,} weights){report}"
+
+    @property
+    def size(self) -> int:
+        return sum(part.size for part in self.matrices + self.biases)
+
+    @functools.cached_property
+    def layers(self) -> dense.Layers:
+        return dense.stacked(self.matrices, self.biases, self.activations)
+
+    def __call__(self, inputs: ArrayLike) -> np.ndarray:
+        """Float32 (row, output) from (row, input)."""
+        rows = np.ascontiguousarray(inputs, np.float32)
+        if rows.shape[1:] != self.matrices[0].shape[:1]:
+            raise InputError(f"this net takes (row, {len(self.matrices[0])}) inputs, not {rows.shape}")
+        outputs = np.empty((len(rows), len(self.biases[-1])), np.float32)
+        dense.predict(self.layers, rows, outputs)
+        return outputs
+
+    def after(self, matrix: np.ndarray, bias: np.ndarray) -> Network:
+        """This net applied to inputs @ matrix + bias, at no extra cost."""
+        first = self.matrices[0].astype(float)
+        matrices, biases = (
+            [matrix @ first, *self.matrices[1:]],
+            [bias @ first + self.biases[0], *self.biases[1:]],
+        )
+        return Network(matrices, biases, self.activations, self.arrays, self.about)
+
+    def then(self, matrix: np.ndarray, bias: np.ndarray) -> Network:
+        """outputs @ matrix + bias, at no extra cost if the last layer is linear."""
+        matrices, biases, activations = [*self.matrices, matrix], [*self.biases, bias], self.activations
+        if activations[-1] != "linear":
+            return Network(matrices, biases, [*activations, "linear"], self.arrays, self.about)
+        # einsum, unlike BLAS, gives the same bits in every worker.
+        matrices[-2:] = [np.einsum("ij,jk", matrices[-2].astype(float), matrix)]
+        biases[-2:] = [np.einsum("j,jk", biases[-2].astype(float), matrix) + bias]
+        return Network(matrices, biases, activations, self.arrays, self.about)
