@@ -99,9 +99,8 @@ def read_cube(path: PathLike) -> Cube:
     sample.require((samples == 0) == (date == 0), "must be 0 on day 0, and count from 1 on later dates")
     if index := table.find("DateIndex"):
         index.require(_counts(index) == date, "is not the position of its date among the file's")
-    if home := table.find("NettingSet"):
-        homes[trade] = home.cells
-        home.require(homes[trade] == home.cells, "is not the netting set on the trade's other rows")
+    homes[trade] = (home := table.need("NettingSet")).cells
+    home.require(homes[trade] == home.cells, "is not the netting set on the trade's other rows")
     shape = len(ids), len(dates), max(int(samples.max()), 1)
     if len(table) < (needed := shape[0] * (1 + (shape[1] - 1) * shape[2])):
         raise InputError(

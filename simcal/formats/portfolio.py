@@ -192,7 +192,7 @@ def _items(cell: str, spelling: Spelling) -> list[str]:
     if re.search("[;|]", cell) or re.search("[A-Za-z]{3} ", cell):
         items = re.split("[;|]", cell.strip("[]"))
     else:
-        items = re.split(r",?\s+", cell.strip("[]"))
+        items = re.split(r",?\s+", cell.strip("[]"), flags=re.ASCII)  # a no-break space marks thousands
     if spelling.commas and any(re.search(r"\d,\d", item) for item in items):
         raise InputError("may be one number or several: put spaces between the items, and no commas in them")
     return [item.strip() for item in items if item.strip()]

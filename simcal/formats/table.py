@@ -11,6 +11,7 @@ import io
 import itertools
 import os
 import re
+import unicodedata
 import warnings
 import zipfile
 import zlib
@@ -30,9 +31,10 @@ MAX_BULK_BYTES = 10**9
 """For cubes and training sets."""
 MAX_COLUMNS = 25_000
 MAX_TITLE_ROWS = 50
+_BYTES_PER_BYTE = 7  # of memory while a table is read, as measured on a cube
 _MAX_LINE = 2 * 10**6
 # Where a spreadsheet would see a formula. Set to another separator, it starts a cell in the middle of a name.
-_CELL_START, _FORMULA = r"(?:^|(?<=[;\t\r\n]))", r"(?=['\s\"]*[=+\-@])"
+_CELL_START, _FORMULA = r"(?:^|(?<=[;\t\r\n]))", r"(?=['\s\"]{0,99}[=+\-@])"
 
 PathLike = str | os.PathLike[str]
 IsHeader = Callable[[list[str]], bool]
@@ -185,6 +187,10 @@ def parse_table(
     limit: int = MAX_BYTES,
     sheet: str | None = None,
 ) -> Table:
+    if len(data) > MAX_BYTES:
+        from simcal.simulation.sizes import check_memory
+
+        check_memory(_BYTES_PER_BYTE * len(data), f"reading {source}", "split the file")
     if data.startswith(b"PK\x03\x04"):
         found = _from_workbook(data, source, is_header, limit, sheet)
     else:
@@ -210,9 +216,10 @@ def parse_table(
 def _cleaned(cells: np.ndarray) -> np.ndarray:
     """Without outer spaces, or the apostrophe that `write_csv` puts before a formula."""
     stripped = np.fromiter(map(str.strip, cells), object, len(cells))
-    if "'" not in "".join(stripped):
+    if "'" not in (text := "".join(stripped)) and text.isascii():
         return stripped
-    return np.array([re.sub(f"{_CELL_START}'{_FORMULA}", "", c) if "'" in c else c for c in stripped], object)
+    guard = re.compile(f"{_CELL_START}'{_FORMULA}")
+    return np.array([unicodedata.normalize("NFC", guard.sub("", cell)) for cell in stripped], object)
 
 
 def _header_index(rows: Iterable[list[str]], is_header: IsHeader) -> int | None:

@@ -49,7 +49,7 @@ def read(tmp_path_factory):
     [
         BOOK,
         BOOK.replace(",", ";").replace(".", ",").replace("-1500", "-1.500"),
-        BOOK.replace(",", "\t"),
+        BOOK.replace(",", "\t").replace("4010.5", "4\xa0010.5"),
         "\ufeffMy book\r\n\r\n" + BOOK.replace("\n", "\r\n\r\n"),
         re.sub(r"(\d{4})-(\d\d)-(\d\d)", r"\3/\2/\1", BOOK),
         BOOK.replace("variance_swap", "Variance Swap")
