@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import datetime
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -44,18 +43,14 @@ class ForwardStart(Option, Exotic):
 
     start: When = field()
     strike: float = 1.0
+    fixings: int | Sequence[When] = 1
 
     def _check(self) -> None:
         super()._check()
+        if self.fixings not in (1, (self.expiry,)):
+            raise InputError("a forward start has one fixing after its start, at the expiry")
         if self.strike > 10:
             raise InputError(f"strike is a share of the spot at the start (1 is 100%), not {self.strike:g}")
-
-    def _in_years(self, today: datetime.date | None) -> dict[str, Any]:
-        return super()._in_years(today) | {"fixings": 1}
-
-    @functools.cached_property
-    def fixing_times(self) -> np.ndarray:
-        return np.array([self.start, self.end])
 
     def begin(self) -> State:
         return 1.0, 1.0
@@ -87,16 +82,14 @@ class Barrier(Option, Exotic):
     barrier: float
     kind: str
     knocked: bool = False
+    fixes_at_start: ClassVar[bool] = False
+    fixes_at_expiry: ClassVar[bool] = True
 
     def _check(self) -> None:
         super()._check()
         self._number("barrier", 0, above=True)
         one_of("kind", self.kind, BARRIER_KINDS)
         self._flag("knocked")
-
-    @functools.cached_property
-    def fixing_times(self) -> np.ndarray:
-        return self._with_expiry(self._with_start()[1:])
 
     def begin(self) -> State:
         return self.knocked, 1.0
@@ -125,14 +118,11 @@ class Asian(Option, Exotic):
 
     fixings: int | Sequence[When] = field()
     average: str = "arithmetic"
+    fixes_at_start: ClassVar[bool] = False
 
     def _check(self) -> None:
         super()._check()
         one_of("average", self.average, ("arithmetic", "geometric"))
-
-    @functools.cached_property
-    def fixing_times(self) -> np.ndarray:
-        return self._with_start()[1:]
 
     def _term(self, spots: Any) -> Any:
         return np.log(spots) if self.average == "geometric" else spots
@@ -195,11 +185,16 @@ class Cliquet(Exotic):
     def features(self, state: State, seen: int, market: Snapshot) -> list[Any]:
         if not seen:
             return []
-        growth, limits = market.spot / state[0], (self.local_floor, self.local_cap)
-        edges = [
-            market.edge(growth / (1 + x), self.fixing_times[seen]) for x in limits if x is not None and x > -1
+        growth = market.spot / state[0]
+        total = state[1] + self._local(growth)
+        marks = [
+            (growth / (1 + limit), self.fixing_times[seen])
+            for limit in (self.local_floor, self.local_cap)
+            if limit is not None and limit > -1
         ]
-        return [state[1] + self._local(growth), growth, *edges]
+        limits = self.global_floor, self.global_cap
+        marks += [(np.exp(total - limit), self.fixing_times[-1]) for limit in limits if limit is not None]
+        return [total, growth, *(market.edge(*mark) for mark in marks)]
 
 
 def _limited(values: Any, floor: float | None, cap: float | None) -> Any:
@@ -222,6 +217,7 @@ class Autocallable(Exotic):
     call_level: float = 1.0
     coupon_level: float | None = None
     memory: bool = False
+    fixes_at_expiry: ClassVar[bool] = True
 
     def _check(self) -> None:
         super()._check()
@@ -231,10 +227,6 @@ class Autocallable(Exotic):
         for name in ("call_level", "coupon_level", "protection_level"):
             self._number(name, 0, 10)
         self._flag("memory")
-
-    @functools.cached_property
-    def fixing_times(self) -> np.ndarray:
-        return self._with_expiry(self._with_start())
 
     @functools.cached_property
     def pay_times(self) -> np.ndarray:

@@ -7,7 +7,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -106,10 +106,18 @@ class Exposure:
         return "\n".join(lines)
 
 
-def summarise(
-    portfolio: Portfolio, times: np.ndarray, sums: Sums, day_0: tuple[np.ndarray, ...] | None = None
-) -> Exposure:
-    """The figures of a whole run from its merged sums. `day_0`: the gaps, their errors, and the values'."""
+class Day0(NamedTuple):
+    """By trade, with the standard errors of inner simulations."""
+
+    value: np.ndarray
+    value_error: np.ndarray
+    gap: np.ndarray
+    """The value under the calibrated model less the market's: the surface's, or else the scenario model's."""
+    gap_error: np.ndarray
+
+
+def summarise(portfolio: Portfolio, times: np.ndarray, sums: Sums, day0: Day0 | None = None) -> Exposure:
+    """The figures of a whole run from its merged sums."""
     paths, totals = sums.paths, sums.totals
     figures: dict[str, Any] = {}
     errors = {}
@@ -117,8 +125,9 @@ def summarise(
         figures[name], errors[name] = mean_and_error(totals[name], paths)
     figures["drift"], errors["drift"] = mean_and_error(totals["gain"], paths)
     unknown = np.full(len(portfolio.trades), np.nan)
-    figures["day0_gap"], errors["day0_gap"], noise = day_0 or (unknown, unknown, np.zeros(1))
-    errors["drift"] = np.hypot(errors["drift"], noise[:, None] * (times > 0))
+    figures["day0_gap"], errors["day0_gap"] = (day0.gap, day0.gap_error) if day0 else (unknown, unknown)
+    if day0:
+        errors["drift"] = np.hypot(errors["drift"], day0.value_error[:, None] * (times > 0))
     for name, total in (("discount", "discount"), ("collateral", "collateral"), ("trade_value", "value")):
         figures[name] = as_float(totals[total]) / paths
     figures["pfe"], errors["pfe"] = _pfe(sums, portfolio.quantile)

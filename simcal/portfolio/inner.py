@@ -23,6 +23,7 @@ from simcal.scenarios.timeline import MAX_STEPS
 
 _BATCH, _SLAB = 2**14, 24  # paths and steps at a time, which stay in the cache
 _WIDEST = 4096
+_RUINED = 1e-30  # a spot that float32 would round to 0, from which no return can be taken
 
 
 class Estimates(NamedTuple):
@@ -53,7 +54,7 @@ def _antithetic(out: np.ndarray, seed: int, streams: np.ndarray, firsts: np.ndar
 
 @lanewise
 def _grow(record: View, tile: Pack, step: Pack, mean: Pack, out: View, row: Pack) -> None:
-    out[row, tile * LANES :] = vmath.exp(record[tile, step, 0:]) * mean
+    out[row, tile * LANES :] = (vmath.exp(record[tile, step, 0:]) * mean).at_least(_RUINED)
 
 
 @kernel

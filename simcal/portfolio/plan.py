@@ -14,7 +14,7 @@ from simcal.market.curves import Curve, Market
 from simcal.market.grid import Grid
 from simcal.portfolio.dynamics import Calibrated, Dynamics
 from simcal.portfolio.exotics import Exotic
-from simcal.portfolio.exposure import Exposure, summarise
+from simcal.portfolio.exposure import Day0, Exposure, summarise
 from simcal.portfolio.ledger import Ledger
 from simcal.portfolio.modelled import Modelled, Regressions, is_open
 from simcal.portfolio.portfolio import Portfolio
@@ -24,7 +24,7 @@ from simcal.portfolio.tally import Values
 from simcal.portfolio.trades import SAME_TIME, Pricer
 from simcal.portfolio.xva import asked
 
-_DAY_0_PATHS = 2**19
+_DAY_0_NODES, _DAY_0_MOST = 2048, 2**22  # day 0 gets the inner paths of this many nodes, up to a limit
 
 
 class Plan:
@@ -169,10 +169,9 @@ class Plan:
         }
         on_model = quoted | {name: each.surfaces(self.grid) for name, each in fitted.items()}
         dynamics = {**worlds, **fitted}
-        model, errors, model_outside = self._day_0(on_model, dynamics, dynamics, _DAY_0_PATHS)
-        market, market_errors, outside = self._day_0(
-            quoted, dynamics, worlds if fitted else {}, _DAY_0_PATHS // 2
-        )
+        paths = min(_DAY_0_NODES * self.portfolio.pricing.inner_paths, _DAY_0_MOST)
+        model, errors, model_outside = self._day_0(on_model, dynamics, dynamics, paths)
+        market, market_errors, outside = self._day_0(quoted, dynamics, worlds if fitted else {}, paths // 2)
         simulated = np.array([np.all(is_open(ledger)) for ledger in self.ledgers])
         by_model = simulated | (self.portfolio.pricing.vanillas == "model")
         self.quantities = np.array([trade.quantity for trade in self.portfolio.trades])
@@ -183,7 +182,7 @@ class Plan:
         """Day 0, on one path."""
         compared = np.where([name in fitted for name in self.underlyings], self.quantities, np.nan)
         gap_errors = np.hypot(errors, market_errors) * abs(compared)
-        self._day_0_figures = (model - market) * compared, gap_errors, errors * abs(self.quantities)
+        self.day0 = Day0(values, errors * abs(self.quantities), (model - market) * compared, gap_errors)
 
     def _day_0(
         self,
@@ -216,7 +215,7 @@ class Plan:
 
     def exposure(self, sums: Sums) -> Exposure:
         """The figures from the merged sums of all blocks."""
-        return summarise(self.portfolio, self.profile_times, sums, self._day_0_figures)
+        return summarise(self.portfolio, self.profile_times, sums, self.day0)
 
 
 def with_dates(times: np.ndarray, more: np.ndarray) -> np.ndarray:

@@ -36,7 +36,7 @@ class Values:
 
 
 def pfe_ranks(paths: int, quantile: float) -> tuple[int, int, int]:
-    """PFE's place among the sorted exposures (ORE's rule), between the places a standard error either side."""
+    """PFE's place among the sorted exposures (ORE's rule), between those a standard error either side."""
     rank = math.floor(quantile * (paths - 1) + 0.5)
     spread = math.ceil(math.sqrt(paths * quantile * (1 - quantile)))
     return max(rank - spread, 0), rank, min(rank + spread, paths - 1)

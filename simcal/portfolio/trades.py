@@ -205,6 +205,8 @@ class Scheduled(Trade):
     start: When = 0.0
     fixings: int | Sequence[When] | None = None
     past_fixings: Sequence[float] = ()
+    fixes_at_start: ClassVar[bool] = True
+    fixes_at_expiry: ClassVar[bool] = False
 
     def _check(self) -> None:
         super()._check()
@@ -227,12 +229,9 @@ class Scheduled(Trade):
             raise InputError(f"start ({self.start}) must be before the expiry ({self.expiry})")
         if isinstance(self.fixings, tuple):
             times = years("fixings", self.fixings, today)
+            name, first = ("after start, ", start) if self.fixes_at_start else ("", -MAX_HORIZON)
             increasing(
-                "fixings (in years; after start, up to the expiry)",
-                times,
-                start,
-                expiry + SAME_TIME,
-                above=True,
+                f"fixings (in years, {name}up to the expiry)", times, first, expiry + SAME_TIME, above=True
             )
         elif self.fixings is not None:
             times = np.linspace(start, expiry, self.fixings + 1)[1:]  # type: ignore[operator]
@@ -240,15 +239,10 @@ class Scheduled(Trade):
             times = _daily(start, expiry, today if np.asarray(self.expiry).dtype.kind in "MOU" else None)
         return {"expiry": expiry, "start": start, "fixings": tuple(np.minimum(times, expiry).tolist())}
 
-    def _with_start(self) -> np.ndarray:
-        return np.array([self.start, *self.fixings])  # type: ignore[misc]
-
-    def _with_expiry(self, times: np.ndarray) -> np.ndarray:
-        return np.append(times[times < self.end - SAME_TIME], self.end)
-
     @functools.cached_property
     def fixing_times(self) -> np.ndarray:
-        return self._with_start()
+        times: np.ndarray = np.array([self.start] * self.fixes_at_start + list(self.fixings))  # type: ignore[arg-type]
+        return np.append(times[times < self.end - SAME_TIME], self.end) if self.fixes_at_expiry else times
 
 
 def _daily(start: float, expiry: float, today: datetime.date | None) -> np.ndarray:

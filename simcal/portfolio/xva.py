@@ -70,6 +70,7 @@ class Account:
     ):
         self.portfolio, self.terms = portfolio, portfolio.netting_sets[position]
         self._times, self._close_outs = times, close_outs
+        self._end = portfolio.maturities[position] - SAME_TIME
         self.adjustments = {name: np.zeros(paths) for name in asked(portfolio, self.terms)}
         self.shares = {name: np.zeros((len(portfolio.members[position]), paths)) for name in self.adjustments}
         self._balance: Any = None
@@ -101,6 +102,8 @@ class Account:
                     default.claims[flow.trade] += flow.amount
             if self._previous and self.adjustments:
                 self._integrate(self._previous, default)
+            if default.time >= self._end:
+                default.extra_collateral = 0.0  # it goes back with the last trade
             self._previous = default
         return closed
 
@@ -159,9 +162,10 @@ class Account:
             )
             earlier.append(later[-1]._replace(first=first_paid[flow.trade]))
         masses = self._masses(cuts)
+        running = cuts[:-1] < self._end
         for default, pieces, weights in ((early, earlier, 1 - lateness), (late, later, lateness)):
             if weights.any():
-                weighed = {name: mass * weights for name, mass in masses.items()}
+                weighed = {name: mass * weights * running for name, mass in masses.items()}
                 self._add(default, [piece for piece in pieces if piece.first < piece.stop], parts, weighed)
 
     def _add(self, default: Default, pieces: list[_Piece], parts: int, masses: dict[str, np.ndarray]) -> None:

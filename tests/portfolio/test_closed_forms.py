@@ -1,0 +1,239 @@
+"""The whole chain against closed forms, QuantLib and published tables."""
+
+import csv
+import dataclasses
+import math
+
+import numpy as np
+import pytest
+from scipy.stats import norm
+
+import simcal as sc
+from simcal.portfolio.smiles import Smiles
+
+BLACK = sc.Heston(v0=0.04, kappa=1, theta=0.04, sigma=0, rho=0)
+BANK = sc.Credit(hazard=0.03, recovery=0.4)
+MONTHS, QUARTERS = np.arange(1, 13) / 12, np.arange(1, 5) / 4
+
+
+def against_bank(trades, collateral=None, **settings):
+    return sc.Portfolio(trades, [sc.NettingSet("default", BANK, collateral)], **settings)
+
+
+def loss(time):
+    return 0.6 * (1 - BANK.survival(time))
+
+
+@pytest.mark.parametrize("calibrated", [True, False])
+def test_value_plus_paid_flows_is_a_martingale(heston, market, known, every_type, calibrated):
+    portfolio = sc.Portfolio(every_type, pricing=sc.Pricing(pilot_paths=1024))
+    scenario = sc.Scenario(heston, QUARTERS, market=market, seed=1, steps_per_year=50)
+    found = sc.Valuation(portfolio, scenario, known(heston) if calibrated else None).run(40_000)
+    assert (abs(found.drift) <= 3.5 * found.errors["drift"]).all()
+    assert (found.errors["drift"] < 0.1).all()
+    if calibrated:
+        assert (abs(found.day0_gap) <= 3.5 * found.errors["day0_gap"] + 1e-3).all()
+
+
+def test_a_frozen_model_shows_as_drift_and_a_wrong_one_as_a_gap(heston, market, every_type):
+    class Stuck:
+        model = sc.Heston
+
+        def fit(self, vols, grid, start=None):
+            return np.tile([0.09, 1, 0.09, 0, 0], (len(vols), 1)), np.zeros(len(vols)), np.ones(len(vols))
+
+    trades = [trade for trade in every_type if trade.id in ("european", "asian")]
+    found = sc.Valuation(sc.Portfolio(trades), sc.Scenario(heston, [1], market=market), Stuck()).run(20_000)
+    prices = sc.black_price(
+        [0.3, heston.implied_vol(0.9, 100 / market.forward(0.9))], market.forward(0.9), 100, 0.9
+    )
+    assert found.day0_gap[0] == pytest.approx(market.discount(0.9) * (prices[0] - prices[1]), rel=1e-3)
+    assert found.day0_gap[1] > 2
+    assert found.drift[:, -1] == pytest.approx([0, -found.day0_gap[1]], abs=0.2)
+
+
+@pytest.mark.parametrize(("expiry", "times"), [(1, MONTHS), (0.87, MONTHS), (0.3, [1]), (0.6, [0.5, 1])])
+def test_a_bought_options_cva_is_its_price_times_the_expected_loss(heston, market, expiry, times):
+    portfolio = against_bank([sc.European("put", expiry=expiry, strike=110, option="put")])
+    found = sc.Valuation(portfolio, sc.Scenario(heston, times, market=market, steps_per_year=50)).run(100_000)
+    forward = market.forward(expiry)
+    price = market.discount(expiry) * forward * heston.price(expiry, 110 / forward, False)
+    assert found.cva[0] == pytest.approx(price * loss(expiry), abs=3 * found.errors["cva"][0])
+    assert found.errors["cva"] < 0.003 * found.cva
+
+
+def test_the_end_of_period_sum_loses_the_last_month(market):
+    put = sc.European("put", expiry=1, strike=110, option="put")
+    scenario = sc.Scenario(BLACK, MONTHS, market=market, steps_per_year=1)
+    ours, ores = (
+        sc.Valuation(against_bank([put], integration=x), scenario).run(40_000)
+        for x in ("trapezoid", "end-of-period")
+    )
+    assert ores.cva / ours.cva == pytest.approx(loss(11 / 12) / loss(1), rel=1e-3)
+
+
+def test_a_notes_cva_follows_payments_between_dates(market):
+    # It is never called and always repaid, so it is a bond.
+    note = sc.Autocallable(
+        "bond", expiry=0.9, fixings=3, coupon=0.1, call_level=10, coupon_level=0, protection_level=0
+    )
+    portfolio = against_bank([note], pricing=sc.Pricing(pilot_paths=128, inner_paths=32))
+    found = sc.Valuation(portfolio, sc.Scenario(BLACK, [0.7, 1], market=market, steps_per_year=1)).run(10)
+    times = np.array([0.3, 0.6, 0.9])
+    assert found.cva[0] == pytest.approx([0.1, 0.1, 1.1] @ (market.discount(times) * loss(times)), rel=1e-6)
+
+
+def test_a_collateralised_forward_over_a_ten_day_margin_period():
+    portfolio = against_bank([sc.Forward("f", expiry=1, strike=90)], sc.Collateral(margin_period_days=10))
+    scenario = sc.Scenario(BLACK, MONTHS, market=sc.Market(rate=0.03), steps_per_year=1)
+    found = sc.Valuation(portfolio, scenario).run(200_000)
+    epe = 100 * (2 * norm.cdf(0.1 * math.sqrt(10 / 365)) - 1)
+    assert (abs(found.epe[0, :-1] - epe) < 3.5 * found.errors["epe"][0, :-1]).all()
+    assert found.epe[0, -1] == 0
+    # In the last ten days the risk dies out as a square root, which takes off a third of them.
+    assert found.cva[0] == pytest.approx(epe * loss(1 - 10 / 365 / 3), rel=0.012)
+
+
+def test_a_posted_independent_amount_is_at_risk_until_the_last_trade_ends():
+    terms = sc.Collateral(independent_amount=-5, margin_period_days=0)
+    scenario = sc.Scenario(BLACK, [0.5, 1, 2], market=sc.Market(rate=0), steps_per_year=1)
+    found = sc.Valuation(against_bank([sc.Forward("f", expiry=0.7, strike=90)], terms), scenario).run(10)
+    assert found.epe[0] == pytest.approx([5, 5, 0, 0])
+    assert found.cva[0] == pytest.approx(5 * loss(0.7))
+
+
+def test_pfe_under_a_real_world_drift():
+    scenario = sc.Scenario(BLACK, [1], market=sc.Market(rate=0.03, drift=0.08), steps_per_year=1)
+    forward = sc.Forward("f", expiry=2, strike=90)
+    found = sc.Valuation(sc.Portfolio([forward]), scenario).run(100_000)
+    pfe = 100 * math.exp(0.06 + 0.2 * norm.ppf(0.975)) - 90 * math.exp(-0.03)
+    assert found.pfe[0, 1] == pytest.approx(pfe, abs=3 * found.errors["pfe"][0, 1])
+    with pytest.raises(sc.InputError, match="real-world drift"):
+        sc.Valuation(against_bank([forward]), scenario)
+
+
+def test_cva_delta_and_vega_in_the_black_scholes_limit(known):
+    trades = [
+        sc.European("call", expiry=0.9, strike=105, option="call"),
+        sc.ForwardStart(
+            "struck today", start=0, expiry=0.9, strike=1.05, option="call", netting_set="struck"
+        ),
+        sc.Asian("one fixing", fixings=1, expiry=0.9, strike=105, option="call", netting_set="regressed"),
+    ]
+    sets = [sc.NettingSet(trade.netting_set, BANK) for trade in trades]
+    scenario = sc.Scenario(BLACK, QUARTERS, market=sc.Market(rate=0.03), steps_per_year=1)
+    found = sc.cva_sensitivities(sc.Valuation(sc.Portfolio(trades, sets), scenario), 40_000)
+    upper = (math.log(100 / 105) + 0.05 * 0.9) / (0.2 * math.sqrt(0.9))
+    assert found.delta[0] == pytest.approx(loss(0.9) * norm.cdf(upper), rel=0.012)
+    assert found.vega[0] == pytest.approx(loss(0.9) * 100 * norm.pdf(upper) * math.sqrt(0.9), rel=0.02)
+    assert (found.delta_error < 0.005 * found.delta).all()
+
+
+def test_two_assets_with_strong_leverage_correlate_at_0_8():
+    model = dataclasses.replace(BLACK, sigma=0.01, rho=-0.9)
+    trades = [sc.Forward(x, underlying=x, expiry=2, strike=100, quantity=q) for x, q in (("a", 1), ("b", -1))]
+    scenario = sc.Scenario({"a": model, "b": model}, [1], correlation=[[1, 0.8], [0.8, 1]], steps_per_year=12)
+    found = sc.Valuation(sc.Portfolio(trades), scenario).run(100_000)
+    margrabe = 100 * (2 * norm.cdf(0.1 * math.sqrt(2 - 2 * 0.8)) - 1)
+    assert found.epe[0, 1] == pytest.approx(margrabe, abs=3 * found.errors["epe"][0, 1])
+
+
+@pytest.mark.parametrize("grid", ["default", "long", "paper"])
+def test_interpolated_vols(heston, grid):
+    smiles = Smiles(heston.surface(grid)[None], sc.Grid.of(grid))
+    for expiry in (0.2, 0.45, 1.0, 1.9):
+        log_strikes = np.linspace(-2.4, 1.4, 20) * heston.implied_vol(expiry, 1) * math.sqrt(expiry)
+        _, exercised, variances, beyond = smiles.read(expiry, log_strikes[:, None])[..., 0]
+        errors = np.sqrt(variances / expiry) - heston.implied_vol(expiry, np.exp(log_strikes))
+        assert abs(errors).max() < (40e-4 if grid == "paper" else 10e-4)
+        assert not beyond.any()
+        slopes = np.subtract(*(heston.price(expiry, np.exp(log_strikes) + h) for h in (-1e-5, 1e-5))) / 2e-5
+        assert exercised == pytest.approx(slopes, abs=0.03 if grid == "paper" else 0.006)
+
+
+def test_a_variance_swap_is_worth_the_mean_variance(heston):
+    trades = [sc.VarianceSwap(str(t), expiry=t, strike=0) for t in (0.25, 1, 2)]
+    values = sc.Valuation(sc.Portfolio(trades), sc.Scenario(heston, [1])).day0.value
+    assert values == pytest.approx(
+        [0.05 + 0.01 * math.expm1(-1.5 * t) / (1.5 * t) for t in (0.25, 1, 2)], rel=0.005
+    )
+
+
+def day_0(trades, model, market, known, inner_paths=256):
+    portfolio = sc.Portfolio(trades, pricing=sc.Pricing(pilot_paths=0, inner_paths=inner_paths))
+    today = {"today": model.surface("long"), "grid": "long"}
+    return sc.Host(portfolio, [1], market=market, calibrator=known(model), **today).day0
+
+
+@pytest.fixture(scope="module")
+def quantlib(heston):
+    ql = pytest.importorskip("QuantLib")
+    today = ql.Settings.instance().evaluationDate = ql.Date(2, 1, 2023)
+    curves = [
+        ql.YieldTermStructureHandle(ql.FlatForward(today, r, ql.Actual365Fixed())) for r in (0.03, 0.01)
+    ]
+    process = ql.HestonProcess(*curves, ql.QuoteHandle(ql.SimpleQuote(100)), *heston.params)
+
+    def value(option, engine):
+        option.setPricingEngine(engine)
+        return option.NPV()
+
+    return ql, process, today, value, sc.Market(rate=0.03, dividend=0.01, date="2023-01-02")
+
+
+def test_europeans_and_forward_starts_against_quantlib(quantlib, heston, known):
+    ql, process, today, value, market = quantlib
+    trades, expected, exercise = [], [], ql.EuropeanExercise(today + 500)
+    for option, kind, strike in (
+        ("put", ql.Option.Put, 80),
+        ("call", ql.Option.Call, 100),
+        ("call", ql.Option.Call, 115),
+    ):
+        terms, payoff = {"expiry": "2024-05-16", "option": option}, ql.PlainVanillaPayoff(kind, strike)
+        trades.append(sc.European(f"e{strike}", strike=strike, **terms))
+        expected.append(
+            value(ql.VanillaOption(payoff, exercise), ql.AnalyticHestonEngine(ql.HestonModel(process)))
+        )
+        trades.append(sc.ForwardStart(f"f{strike}", start="2023-07-21", strike=strike / 100, **terms))
+        # The Feller condition fails here, and QuantLib's analytic engine with it.
+        engine = ql.MCForwardEuropeanHestonEngine(
+            process, "ld", timeStepsPerYear=12, requiredSamples=2**16 - 1, seed=1
+        )
+        expected.append(value(ql.ForwardVanillaOption(strike / 100, today + 200, payoff, exercise), engine))
+    found = day_0(trades, heston, market, known, 1024)
+    assert found.value[::2] == pytest.approx(expected[::2], abs=0.01)
+    assert found.value[1::2] == pytest.approx(expected[1::2], abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("kind", "option", "barrier"), [("down-and-in", "put", 80), ("up-and-out", "call", 130)]
+)
+def test_barriers_against_quantlib(quantlib, heston, known, kind, option, barrier):
+    ql, process, today, value, market = quantlib
+    terms = {"expiry": 1, "strike": 100, "option": option, "barrier": barrier, "kind": kind}
+    found = day_0([sc.Barrier(str(n), fixings=n, **terms) for n in (125, 500)], heston, market, known, 128)
+    kinds = (ql.Barrier.DownIn, ql.Option.Put) if option == "put" else (ql.Barrier.UpOut, ql.Option.Call)
+    contract = ql.BarrierOption(
+        kinds[0], barrier, 0, ql.PlainVanillaPayoff(kinds[1], 100), ql.EuropeanExercise(today + 365)
+    )
+    expected = value(contract, ql.FdHestonBarrierEngine(ql.HestonModel(process), 100, 200, 80))
+    # QuantLib watches all the time, and the gap to that halves with four times the fixings.
+    assert 2 * found.value[1] - found.value[0] == pytest.approx(expected, abs=3 * found.value_error[1])
+    assert found.value_error[1] < 0.006 * expected
+
+
+def test_asians_against_published_tables(shared, known):
+    with (shared / "reference" / "heston_asian.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    for case in dict.fromkeys(row["case"] for row in rows):
+        chosen, trades = [row for row in rows if row["case"] == case], []
+        for i, row in enumerate(chosen):
+            expiry, count = float(row["T"]), round(float(row["T"]) * 100)
+            fixings = int(row["fixings"]) or list((np.arange(count) + 0.5) / 100)
+            terms = {"strike": float(row["strike"]), "option": "call", "average": row["average"]}
+            trades.append(sc.Asian(str(i), expiry=expiry, fixings=fixings, **terms))
+        model = sc.Heston(*(float(row[name]) for name in ("v0", "kappa", "theta", "sigma", "rho")))
+        found = day_0(trades, model, sc.Market(rate=float(row["r"])), known, 128)
+        slack = (0.03 if case == "zeng_kwok" else 0.01) + 3 * found.value_error
+        assert (abs(found.value - [float(row["call"]) for row in chosen]) < slack).all()
+        assert found.value_error.max() < 0.06
