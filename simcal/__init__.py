@@ -60,6 +60,19 @@ _HOMES = {
     "read_portfolio": "formats.portfolio",
     "check_arbitrage": "market.arbitrage",
     # Plots
+    "write_report": "report.html",
+    "plot_atm_vol": "report.plots",
+    "plot_backtest": "report.plots",
+    "plot_cost": "report.plots",
+    "plot_day0_fit": "report.plots",
+    "plot_exposure": "report.plots",
+    "plot_fan": "report.plots",
+    "plot_fit_error": "report.plots",
+    "plot_param": "report.plots",
+    "plot_quote_fit": "report.plots",
+    "plot_smiles": "report.plots",
+    "plot_spot": "report.plots",
+    "plot_status": "report.plots",
 }
 __all__ = list(_HOMES)
 

@@ -1,0 +1,128 @@
+import base64
+import re
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+import xarray as xr
+from matplotlib.figure import Figure
+
+import simcal as sc
+from simcal.report import plots
+
+HESTON = sc.Heston(0.04, 1.5, 0.04, 0.5, -0.7)
+NAME = '<b>x</b>"$^$'
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.texts, self.links = set(), [], []
+        self.feed(path.read_text("utf-8"))
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.add(tag)
+        self.links += [value for name, value in attrs if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    trade = sc.European(NAME, expiry=1.0, strike=95, option="put", netting_set=NAME)
+    book = sc.Portfolio([trade], [sc.NettingSet(NAME, sc.Credit(hazard=0.02, recovery=0.4))])
+    path = tmp_path_factory.mktemp("report") / "run.zarr"
+    run = sc.simulate(HESTON, [0.5, 1.0], 200, market=sc.Market(rate=0.02), calibrator=sc.Solver(sc.Heston), portfolio=book, store=path)
+    return path, run.compute()
+
+
+@pytest.fixture
+def ax():
+    return Figure().subplots()
+
+
+def test_the_page_is_self_contained_and_names_stay_text(store, tmp_path):
+    path, run = store
+    page = Page(sc.write_report(path, tmp_path / "report.html"))
+    assert not page.tags & {"b", "script"}
+    assert page.texts.count(NAME) == 4  # the netting set in two tables and a caption, and the trade
+    assert all(link.startswith(("data:", "#")) for link in page.links)
+    images = [base64.b64decode(link.split(",")[1]) for link in page.links if link.startswith("data:image")]
+    assert len(images) == 13
+    assert not any(re.search(rb'href="[^#]', image) for image in images)
+    assert any(text.startswith(f"{run.cva.item():.4g} ± ") for text in page.texts)
+
+
+@pytest.mark.parametrize(
+    "kept", [["spot"], ["status"], ["implied_vol"], ["params", "day0_params"], ["discount"]]
+)
+def test_a_run_that_lacks_variables(store, tmp_path, kept):
+    page = Page(sc.write_report(store[1][kept], tmp_path / "report.html"))
+    pictures = {"spot": 1, "status": 1, "implied_vol": 2, "params": 5, "discount": 0}
+    assert sum(link.startswith("data:image") for link in page.links) == pictures[kept[0]]
+
+
+def test_a_lazy_run_far_larger_than_memory_with_two_underlyings(tmp_path):
+    models = {NAME: HESTON, "b": HESTON}
+    run = sc.simulate(models, [0.01], 2 * 10**8, correlation=np.eye(2))[["spot", "implied_vol"]]
+    assert run.nbytes > 10**11
+    page = Page(sc.write_report(run, tmp_path / "report.html"))
+    assert f"Scenarios: {NAME}" in page.texts
+    assert "Fans are quantiles over the first 10,000 paths." in page.texts
+
+
+def test_only_a_report_is_replaced(store, tmp_path):
+    run, out = store[1][["discount"]], tmp_path / "report.html"
+    assert sc.write_report(run, out).read_bytes() == sc.write_report(run, out).read_bytes()
+    out.write_text("mine")
+    with pytest.raises(sc.InputError, match="left alone"):
+        sc.write_report(run, out)
+    assert out.read_text() == "mine"
+
+
+def test_plots_show_the_runs_figures(store):
+    run = store[1]
+    median = run.median("path")
+    for plot, options, expected in [
+        (sc.plot_spot, {}, [100, *median.spot]),
+        (sc.plot_param, {"param": "v0"}, [run.day0_params[0], *median.params.sel(param="v0")]),
+        (
+            sc.plot_atm_vol,
+            {},
+            100 * np.append(HESTON.implied_vol(0.9, 1), median.implied_vol.sel(expiry=0.9, z=0)),
+        ),
+        (sc.plot_smiles, {"path": 3, "expiry": 0.1}, 100 * run.implied_vol[3, 0, 0]),
+        (sc.plot_exposure, {}, run.pfe[0]),
+    ]:
+        ax = Figure().subplots()
+        assert plot(run, ax, **options) is ax
+        np.testing.assert_allclose(ax.lines[0].get_ydata(), expected, rtol=1e-4)
+        assert ax.get_xlabel()
+        assert "(" in ax.get_ylabel()
+
+
+def test_the_day0_fit_of_heston_to_itself_is_exact(store, ax):
+    market, model = (line.get_ydata() for line in sc.plot_day0_fit(store[1], ax).lines[:2])
+    np.testing.assert_allclose(model, market, atol=0.03)
+
+
+def test_a_rare_status_beyond_the_sample_is_shown(ax):
+    status = np.full((2 * plots.MAX_PATHS, 1), sc.Status.GOOD, np.uint8)
+    status[-1] = sc.Status.FAILED
+    sc.plot_status(xr.Dataset({"status": (("path", "time"), status)}, {"time": [1.0]}), ax)
+    assert {line.get_label(): line.get_ydata()[0] for line in ax.lines} == {"good": 99.995, "failed": 0.005}
+
+
+def test_a_fit_to_quotes(ax):
+    strikes = np.array([80, 90, 100, 110, 120])
+    vols = HESTON.implied_vol(np.array([[0.5], [1.0]]), strikes / 100)
+    fit = sc.Solver(sc.Heston).calibrate(sc.Quotes([[0.5], [1.0]], strikes, 100, vols))
+    np.testing.assert_allclose(
+        sc.plot_quote_fit(fit, ax).lines[3].get_xydata().T, [strikes / 100, 100 * vols[1]], 1e-3
+    )
+
+
+def test_a_missing_variable_is_named(store, ax):
+    with pytest.raises(sc.InputError, match="no `params`; it has spot"):
+        sc.plot_param(store[1][["spot"]], ax, param="v0")
