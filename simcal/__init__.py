@@ -52,6 +52,8 @@ _HOMES = {
     "cva_sensitivities": "portfolio.sensitivities",
     # Runs
     "simulate": "simulation.run",
+    "evaluate": "simulation.hosted",
+    "read_scenario": "formats.scenario",
     "open_run": "simulation.store",
     "exposure_of": "simulation.results",
     "compare": "simulation.comparison",

@@ -111,7 +111,7 @@ class Quotes:
         spot = spot or self.spot or float(forwards[0])
         if rate is None:
             known = np.isfinite(discounts).all()
-            rate = Curve.from_averages(times, -np.log(discounts) / times) if known else 0.0
+            rate = Curve.from_averages(times, -np.log(discounts) / times) if known else Market().rate
         carry, last = Curve.from_averages(times, np.log(forwards / spot) / times), times[-1]
         later = (carry.integral(last) - carry.integral(last / 2)) / (last / 2)
         carry, rates = Curve([*times, 2 * last], [*carry.values, later]), Curve.of("rate", rate, -50, 50)

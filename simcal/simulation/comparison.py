@@ -14,8 +14,9 @@ from simcal.calibration.protocol import Calibrator, Recalibration, Status
 from simcal.errors import InputError
 from simcal.scenarios.scenario import Scenario
 from simcal.simulation import sizes
-from simcal.simulation.job import SUMS, Job
+from simcal.simulation.job import SUMS
 from simcal.simulation.results import merged
+from simcal.simulation.simulated import ScenarioJob
 from simcal.simulation.workers import Progress, streamed, worker_count
 
 if TYPE_CHECKING:
@@ -34,8 +35,8 @@ def compare(
     portfolio: Portfolio | None = None,
     progress: Callable[[str], Progress] | None = None,
 ) -> xr.Dataset:
-    """A table along `calibrator`: `seconds_per_node` and `seconds_per_step` on one core, the mean `fit_error`,
-    and the shares of nodes `repaired` and `failed`.
+    """A table along `calibrator`: `seconds_per_node` and `seconds_per_step` on one core, the mean
+    `fit_error`, and the shares of nodes `repaired` and `failed`.
 
     A portfolio adds `cva`, `cva_error` and `peak_pfe` by netting set, and a last row in which the scenario
     model itself values the trades. `progress(name)` gives the callback for each row.
@@ -46,13 +47,13 @@ def compare(
     rows = []
     for name, calibrator in entrants.items():
         report = progress and progress(name)
-        job = Job(scenario, paths, calibrator, portfolio)
+        job = ScenarioJob(scenario, paths, calibrator, portfolio)
         row = _outcome(job, report or None).expand_dims(calibrator=[name])
         rows.append(row if calibrator is None else row.merge(costs(job, {name: calibrator}, seconds=1)))
     return xr.concat(rows, "calibrator", data_vars="all").assign_attrs(paths=paths)
 
 
-def _outcome(job: Job, progress: Progress | None) -> xr.Dataset:
+def _outcome(job: ScenarioJob, progress: Progress | None) -> xr.Dataset:
     row, errors, counts = xr.Dataset(), [], np.zeros(len(Status))
     size = sizes.block_size(job, [name for name in _FITS if name in job.variables], None, worker_count())
 
@@ -75,20 +76,20 @@ def _outcome(job: Job, progress: Progress | None) -> xr.Dataset:
     return row
 
 
-def _block(job: Job, paths: range, each_date: Callable[[], None]) -> dict[str, Any]:
-    return job.block(paths, [name for name in (*_FITS, SUMS) if name in job.outputs], each_date)
+def _block(job: ScenarioJob, paths: range, each_date: Callable[[], None]) -> dict[str, Any]:
+    return job.block(paths, [name for name in (*_FITS, SUMS) if name in job.outputs], each_date=each_date)
 
 
-def costs(job: Job, calibrators: Mapping[str, Calibrator], seconds: float = 0.2) -> xr.Dataset:
+def costs(job: ScenarioJob, calibrators: Mapping[str, Calibrator], seconds: float = 0.2) -> xr.Dataset:
     """Each calibrator's time on one core, measured on as many of the job's first paths as take `seconds`."""
     if not calibrators:
         return xr.Dataset()
     scenario, name = job.scenario, job.scenario.names[0]
-    paths = min(job.paths, _TIMED_PATHS, _TIMED_VOLS // (len(scenario.times) * job.day0_vols[name].size) + 1)
+    paths = min(job.paths, _TIMED_PATHS, _TIMED_VOLS // (len(scenario.times) * job.today[name].size) + 1)
     surfaces = np.array([step[name].implied_vol for step in scenario.steps(paths)])
     per_node = np.array(
         [
-            _seconds_per_node(Recalibration(each, scenario.grid, job.day0_vols[name]), surfaces, seconds)
+            _seconds_per_node(Recalibration(each, scenario.grid, job.today[name]), surfaces, seconds)
             for each in calibrators.values()
         ]
     )

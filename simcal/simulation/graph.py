@@ -14,8 +14,9 @@ from operator import getitem
 from typing import Any
 
 import dask.array as da
+import numpy as np
 import xarray as xr
-from dask.delayed import Delayed
+from dask.delayed import Delayed, delayed
 from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 from dask.task_spec import Alias, DataNode, List, Task, TaskRef
 
@@ -32,9 +33,9 @@ class _Blocks(Layer):
 
     has_legacy_tasks = False
 
-    def __init__(self, job: Job, blocks: list[range]) -> None:
+    def __init__(self, job: Job, blocks: list[range], inputs: dict[str, Any]) -> None:
         super().__init__()
-        self.job, self.blocks = job, blocks
+        self.job, self.blocks, self.inputs = job, blocks, inputs
         self.name = f"simcal-{uuid.uuid4().hex}"
 
     def __iter__(self) -> Iterator[Any]:
@@ -53,10 +54,11 @@ class _Blocks(Layer):
             raise KeyError(key)
         if key == self.name:
             return DataNode(key, self.job)
-        return Task(key, getitem, self._block(None, key[2], (key[1],)), key[1])
+        return Task(key, getitem, self._task(None, key[2], (key[1],)), key[1])
 
-    def _block(self, key: Any, i: int, wanted: tuple[str, ...]) -> Task:
-        return Task(key, Job.block, TaskRef(self.name), self.blocks[i], wanted)
+    def _task(self, key: Any, i: int, wanted: tuple[str, ...]) -> Task:
+        chunks = [TaskRef((each.name, i, *[0] * (each.ndim - 1))) for each in self.inputs.values()]
+        return Task(key, _block, TaskRef(self.name), self.blocks[i], wanted, tuple(self.inputs), *chunks)
 
     def is_materialized(self) -> bool:
         return False
@@ -73,37 +75,55 @@ class _Blocks(Layer):
         for i, variables in wanted.items():
             variables.sort()
             together = (f"block-{'-'.join(variables)}-{self.name}", i)
-            tasks[together] = self._block(together, i, tuple(variables))
+            tasks[together] = self._task(together, i, tuple(variables))
             for variable in variables:
                 key = (self.name, variable, i)
                 tasks[key] = Task(key, getitem, TaskRef(together), variable)
-        return MaterializedLayer(tasks, self.annotations), {key: set() for key in tasks}
+        return MaterializedLayer(tasks, self.annotations), {
+            key: set(task.dependencies - tasks.keys()) for key, task in tasks.items()
+        }
 
 
-class _Array(da.Array):
-    """Refuses to be loaded whole where it cannot fit. Slices and reductions of it are plain arrays."""
+def _block(job: Job, paths: range, wanted: tuple[str, ...], names: tuple[str, ...], *chunks: Any) -> Any:
+    return job.block(paths, wanted, dict(zip(names, chunks, strict=True)))
 
-    def __dask_postcompute__(self) -> Any:
+
+def _guarded(array: Any, variable: str) -> da.Array:
+    """Refuse to be loaded whole where that cannot fit. Slices and reductions are not affected.
+
+    The hook is set on the instance because xarray will not compute a subclass together with plain arrays.
+    """
+    finish, needed = array.__dask_postcompute__(), 2 * array.nbytes  # the chunks and their concatenation
+
+    def checked() -> Any:
         if active_client() is None:
-            sizes.check_memory(
-                2 * self.nbytes,  # the chunks and their concatenation
-                f"loading {self.name.split('-')[0]} whole",
-                "select or reduce it first, or write the run to a store",
-            )
-        return super().__dask_postcompute__()
+            sizes.check_memory(needed, f"loading {variable} whole", "select or reduce it, or use a store")
+        return finish
+
+    array.__dask_postcompute__ = checked
+    return array
 
 
-def lazy_run(job: Job, chunk_size: int | None) -> xr.Dataset:
-    size = sizes.block_size(job, set(job.variables) - {"value"}, chunk_size, worker_count())
+def lazy_run(job: Job, chunk_size: int | None, inputs: dict[str, xr.Variable] | None = None) -> xr.Dataset:
+    """`inputs` are a host's arrays, of which each block gets its own paths."""
+    size = sizes.block_size(job, job.usual, chunk_size, worker_count())
     sizes.check_memory_to_stream(job, (), size)
-    shared = _Blocks(job, sizes.blocks(job.paths, size))
+    chunked = {}
+    for name, each in (inputs or {}).items():
+        shape = (size, *each.shape[1:])
+        # An array in memory gets no name, which would be a hash of all of it.
+        chunked[name] = (
+            each.data.rechunk(shape) if each.chunks else da.from_array(each.values, shape, name=False)
+        )
+    shared = _Blocks(job, sizes.blocks(job.paths, size), chunked)
     run = job.dataset({variable: _node_array(shared, variable) for variable in job.variables})
     return run.merge(_exposure(shared), combine_attrs="no_conflicts") if SUMS in job.outputs else run
 
 
 def _graph(shared: _Blocks, name: str, tasks: Iterable[Any]) -> HighLevelGraph:
-    layer = {task.key: task for task in tasks}
-    return HighLevelGraph({shared.name: shared, name: layer}, {shared.name: set(), name: {shared.name}})
+    below = HighLevelGraph.from_collections(shared.name, shared, list(shared.inputs.values()))
+    layers = {**below.layers, name: {task.key: task for task in tasks}}
+    return HighLevelGraph(layers, {**below.dependencies, name: {shared.name}})
 
 
 def _node_array(shared: _Blocks, variable: str) -> da.Array:
@@ -112,11 +132,12 @@ def _node_array(shared: _Blocks, variable: str) -> da.Array:
         Alias((name, i, *[0] * len(shape)), (shared.name, variable, i)) for i in range(len(shared.blocks))
     )
     chunks = tuple(map(len, shared.blocks)), *((size,) for size in shape)
-    return _Array(_graph(shared, name, aliases), name, chunks, shared.job.variables[variable].dtype)
+    dtype = shared.job.variables[variable].dtype
+    return _guarded(da.Array(_graph(shared, name, aliases), name, chunks, dtype), variable)
 
 
 def _exposure(shared: _Blocks) -> xr.Dataset:
-    """Every figure comes from one tree of sums. That of a single path shows their shapes."""
+    """Every figure comes from one tree of sums."""
     name, job = f"exposure-{shared.name}", shared.job
     level, tasks = [TaskRef((shared.name, SUMS, i)) for i in range(len(shared.blocks))], list[Task]()
     while len(level) > 1:
@@ -126,7 +147,22 @@ def _exposure(shared: _Blocks) -> xr.Dataset:
         ]
         level, tasks = [task.ref() for task in parents], tasks + parents
     tasks.append(Task(name, Job.exposure, TaskRef(shared.name), level[0]))
-    total, exposure = Delayed(name, _graph(shared, name, tasks)), job.exposure(job.first_path[SUMS])
+    total, exposure = Delayed(name, _graph(shared, name, tasks)), _blank_exposure(job)
     for label, figure in exposure.data_vars.items():
-        figure.data = da.from_delayed(total[label].values, figure.shape, figure.dtype)
+        figure.data = da.from_delayed(delayed(_figure)(total, label), figure.shape, figure.dtype)
     return exposure
+
+
+def _figure(exposure: xr.Dataset, name: str) -> np.ndarray:
+    return exposure[name].values
+
+
+def _blank_exposure(job: Job) -> xr.Dataset:
+    """Of one path on which everything is worth 0. It has the shapes and labels of the real one."""
+    from simcal.portfolio.tally import Tally, Values
+
+    plan = job.plan
+    tally = Tally(plan.portfolio, plan.profile_times, 1)
+    for time in np.union1d(0, plan.times).tolist():
+        tally.add(Values(time, 1.0, np.zeros((len(plan.portfolio.trades), 1))))
+    return job.exposure(tally.sums())

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
+import abc
 import copy
-import functools
-import hashlib
-import json
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -15,18 +13,18 @@ import pandas as pd
 import xarray as xr
 
 from simcal.calibration.protocol import STATUS_ATTRS, Calibrator, Fit, Recalibration
-from simcal.errors import whole_number
 from simcal.market.dates import DAYS_PER_YEAR
-from simcal.scenarios.scenario import MAX_PATHS, Scenario
-from simcal.simulation.recipe import plain
+from simcal.market.grid import Grid
 
 if TYPE_CHECKING:
-    from simcal.portfolio.portfolio import Portfolio
+    import datetime
+
     from simcal.portfolio.sums import Sums
 
 SUMS = "sums"
 """Asked of a block like a variable: its share of the exposure."""
-_BYTES_PER_TRADE, _BYTES_PER_TRADE_DATE = 160, 320  # of a path while it is valued, and of a block's sums
+_BYTES_PER_VOL, _BYTES_PER_TRADE = 32, 160  # of a path, while a date is worked on
+_BYTES_PER_TRADE_DATE = 320  # of a block's sums
 
 
 class Variable(NamedTuple):
@@ -37,68 +35,68 @@ class Variable(NamedTuple):
     attrs: dict[str, Any]
 
 
-class Job:
-    """A scenario, a number of paths and what is done at each node. It travels to each worker once.
+class Date(NamedTuple):
+    """One date of a block. `nodes` and `fits` are by underlying, and `values` is (trade, path)."""
 
-    `named` adds the dimension `underlying`.
+    nodes: Mapping[str, Any]
+    fits: Mapping[str, Fit]
+    values: Any
+
+
+class Job(abc.ABC):
+    """What is done at each node, wherever the scenarios come from. It travels to each worker once.
+
+    `today` maps each underlying to its day-0 surface, or None, and `named` adds the dimension `underlying`.
+    `plan` is a prepared portfolio, whose dates may be more than the output `times`.
     """
 
     def __init__(
         self,
-        scenario: Scenario,
         paths: int,
-        calibrator: Calibrator | None = None,
-        portfolio: Portfolio | None = None,
-        *,
-        named: bool = False,
+        times: np.ndarray,
+        date: datetime.date | None,
+        grid: Grid,
+        today: Mapping[str, Any],
+        named: bool,
+        calibrator: Calibrator | None,
+        plan: Any,
     ) -> None:
-        self.paths = whole_number("paths", paths, 1, MAX_PATHS)
-        self.given, self.scenario, self.calibrator, self.portfolio = scenario, scenario, calibrator, portfolio
-        self.valuation: Any = None
-        outputs: Any = range(len(scenario.times))
-        if portfolio is not None:
-            from simcal.portfolio.valuation import Valuation
-
-            self.valuation = Valuation(portfolio, scenario, calibrator)
-            self.scenario, outputs = self.valuation.scenario, self.valuation.outputs
-        self._columns = {int(index): column for column, index in enumerate(outputs)}
-        grid = self.scenario.grid
-        self._each = each = ("underlying",) if named else ()
-        self.coords: dict[str, Any] = {
-            "path": pd.RangeIndex(self.paths),
-            "time": scenario.times,
-            **({"underlying": list(scenario.names)} if named else {}),
-            "expiry": list(grid.expiries),
-            grid.axis: list(grid.strikes),
-        }
-        self.variables = {
-            "spot": Variable(each, np.float64, {}),
-            "forward": Variable(each, np.float64, {"long_name": "day-0 forward"}),
-            "variance": Variable(each, np.float64, {"long_name": "instantaneous variance"}),
-            "implied_vol": Variable((*each, "expiry", grid.axis), np.float32, {}),
-        }
+        self.paths, self.times, self.date, self.grid = paths, times, date, grid
+        self.today, self.calibrator, self.plan = today, calibrator, plan
+        self.each = each = ("underlying",) if named else ()
+        self.coords: dict[str, Any] = {"time": times, **({"underlying": list(today)} if named else {})}
+        self.variables: dict[str, Variable] = {}
         self.recalibrations: dict[str, Recalibration] = {}
         if calibrator is not None:
-            for name, vols in self.day0_vols.items():
-                self.recalibrations[name] = Recalibration(calibrator, grid, vols)
+            for name, vols in today.items():
+                self.recalibrations[name] = (
+                    plan.recalibration(name) if plan else Recalibration(calibrator, grid, vols)
+                )
             self.coords["param"] = list(self.recalibrations[name].family.names)
             self.variables |= {
                 "params": Variable((*each, "param"), np.float64, {}),
                 "fit_error": Variable(each, np.float64, {"units": "vol"}),
                 "status": Variable(each, np.uint8, STATUS_ATTRS),
             }
-        if portfolio is not None:
-            self.coords["trade"] = [trade.id for trade in portfolio.trades]
+        if plan:
+            self.coords["trade"] = [trade.id for trade in plan.portfolio.trades]
             self.variables["value"] = Variable(("trade",), np.float64, {"discounted": "no"})
+
+    @abc.abstractmethod
+    def dates(
+        self, paths: range, fitting: bool, book: Any, inputs: Mapping[str, np.ndarray]
+    ) -> Iterator[Date]:
+        """Every date of a block. `book` is the plan's block, if values are wanted."""
 
     @property
     def outputs(self) -> list[str]:
         """What a block can be asked for."""
-        return [*self.variables, *[SUMS] * (self.portfolio is not None)]
+        return [*self.variables, *[SUMS] * bool(self.plan)]
 
-    @functools.cached_property
-    def day0_vols(self) -> dict[str, np.ndarray]:
-        return {name: nodes.implied_vol[0] for name, nodes in self.scenario.today().nodes.items()}
+    @property
+    def usual(self) -> list[str]:
+        """The variables whose size does not grow with the portfolio."""
+        return [name for name in self.variables if name != "value"]
 
     def shape(self, name: str, paths: int) -> tuple[int, ...]:
         return paths, *(len(self.coords[dim]) for dim in ("time", *self.variables[name].dims))
@@ -107,92 +105,76 @@ class Job:
         return sum(math.prod(self.shape(n, 1)) * np.dtype(self.variables[n].dtype).itemsize for n in names)
 
     def working_bytes_per_path(self) -> int:
-        """A few copies of one date's surfaces and values, and the fixings since the date before."""
-        scenario = self.scenario
-        per_underlying = 32 * math.prod(scenario.grid.shape) + 16 * len(scenario.fixing_times)
-        return len(scenario.names) * per_underlying + _BYTES_PER_TRADE * len(self.coords.get("trade", ()))
+        surfaces = _BYTES_PER_VOL * len(self.today) * math.prod(self.grid.shape)
+        return surfaces + _BYTES_PER_TRADE * len(self.coords.get("trade", ()))
 
     def sums_bytes(self, paths: int) -> int:
         """The size of the merged sums of `paths`, with the tail that PFE needs."""
-        if self.portfolio is None:
+        if not self.plan:
             return 0
-        tail = min(paths, math.ceil(self.paths * (1 - self.portfolio.quantile) + math.sqrt(self.paths)))
-        per_date = _BYTES_PER_TRADE_DATE * len(self.portfolio.trades) + 8 * tail * len(
-            self.portfolio.netting_sets
-        )
-        return per_date * (len(self.coords["time"]) + 1)
+        portfolio = self.plan.portfolio
+        tail = min(paths, math.ceil(self.paths * (1 - portfolio.quantile) + math.sqrt(self.paths)))
+        per_date = _BYTES_PER_TRADE_DATE * len(portfolio.trades) + 8 * tail * len(portfolio.netting_sets)
+        return per_date * len(self.plan.profile_times)
+
+    def fresh_recalibrations(self) -> dict[str, Recalibration]:
+        return {name: copy.copy(each) for name, each in self.recalibrations.items()}
 
     def block(
-        self, paths: range, wanted: Collection[str], each_date: Callable[[], None] = lambda: None
+        self,
+        paths: range,
+        wanted: Collection[str],
+        inputs: Mapping[str, np.ndarray] | None = None,
+        each_date: Callable[[], None] = lambda: None,
     ) -> dict[str, Any]:
-        """The `wanted` variables. All stages run date by date, so only one date's surfaces are alive."""
+        """The `wanted` outputs. All stages run date by date, so only one date's surfaces are alive."""
         out: dict[str, Any] = {
-            name: np.empty(self.shape(name, len(paths)), self.variables[name].dtype)
-            for name in wanted
-            if name != SUMS
+            name: np.empty(self.shape(name, len(paths)), variable.dtype)
+            for name, variable in self.variables.items()
+            if name in wanted
         }
-        columns = {name: array if self._each else array[:, :, None] for name, array in out.items()}
-        values = out["value"] if columns.pop("value", None) is not None else None
-        book = self.valuation.block(paths, self.paths) if values is not None or SUMS in wanted else None
-        fitting = book is not None or any(name in Fit._fields for name in wanted)
-        recalibrations = {name: copy.copy(each) for name, each in self.recalibrations.items() if fitting}
-        for step in self.scenario.steps(paths):
-            fits = {name: each.step(step[name].implied_vol) for name, each in recalibrations.items()}
-            valued = book and book.step(step, fits)
-            if (column := self._columns.get(step.index)) is None:
+        by_underlying = {
+            n: array if self.each else array[:, :, None] for n, array in out.items() if n != "value"
+        }
+        book: Any = self.plan.block(paths, self.paths) if "value" in wanted or SUMS in wanted else None
+        columns = {
+            int(i): c for c, i in enumerate(self.plan.outputs if self.plan else range(len(self.times)))
+        }
+        fitting = any(name in Fit._fields for name in wanted)
+        for index, date in enumerate(self.dates(paths, fitting, book, inputs or {})):
+            if (column := columns.get(index)) is None:
                 continue
-            for variable, array in columns.items():
-                for i, each in enumerate((fits if variable in Fit._fields else step.nodes).values()):
-                    array[:, column, i] = getattr(each, variable)
-            if values is not None:
-                values[:, column] = valued.values.T
+            for name, array in by_underlying.items():
+                for i, each in enumerate((date.fits if name in Fit._fields else date.nodes).values()):
+                    array[:, column, i] = getattr(each, name)
+            if "value" in out:
+                out["value"][:, column] = date.values.T
             each_date()
-        return out | ({SUMS: book.sums()} if book and SUMS in wanted else {})
+        return out | ({SUMS: book.sums()} if SUMS in wanted else {})
 
     def exposure(self, sums: Sums) -> xr.Dataset:
-        """From the merged sums of all blocks. Its dates start with day 0, so they are not the run's `time`."""
-        exposure = (
-            self.valuation.exposure(sums).to_dataset().drop_vars("discount").rename(time="exposure_time")
-        )
+        """From the merged sums of all blocks. Its dates start with day 0, unlike the run's `time`."""
+        exposure = self.plan.exposure(sums).to_dataset()
+        exposure = exposure.rename(time="exposure_time", discount="exposure_discount")
         return exposure.assign_attrs(paths=self.paths, exposure_variables=" ".join(exposure))
 
-    @functools.cached_property
-    def first_path(self) -> dict[str, Any]:
-        """Everything on path 0, which also compiles what the run needs."""
-        return self.block(range(1), self.outputs)
-
-    def recipe(self) -> dict[str, Any]:
-        names = ("models", "markets", "correlation", "times", "seed", "steps_per_year", "grid")
-        settings = {name: getattr(self.given, name) for name in names}
-        return plain(
-            settings | {"paths": self.paths, "calibrator": self.calibrator, "portfolio": self.portfolio}
-        )
-
-    def fingerprint(self) -> str:
-        """Of the first path, so that a changed plug-in, net or library is noticed even with the same recipe."""
-        rounded = [self.first_path[name].astype(np.float32).tobytes() for name in self.variables]
-        return hashlib.sha256(b"".join(rounded)).hexdigest()
-
     def dataset(self, arrays: Mapping[str, Any]) -> xr.Dataset:
-        """Label `arrays`, and add what does not depend on the path."""
-        scenario = self.given
-        run = xr.Dataset(coords=self.coords, attrs={"recipe": json.dumps(self.recipe())})
+        """Label `arrays`, which start at path 0, and add what does not depend on the path."""
+        paths = len(next(iter(arrays.values()))) if arrays else self.paths
+        run = xr.Dataset(coords={"path": pd.RangeIndex(paths), **self.coords})
         run["time"].attrs["long_name"] = "years from day 0"
-        run["expiry"].attrs["long_name"] = "years from the node's date"
-        if scenario.date is not None:
-            days = np.rint(scenario.times * DAYS_PER_YEAR).astype("timedelta64[D]")
-            run.coords["date"] = "time", (np.datetime64(scenario.date) + days).astype("datetime64[ns]")
-            run.attrs["day0_date"] = str(scenario.date)
+        if self.date is not None:
+            days = np.rint(self.times * DAYS_PER_YEAR).astype("timedelta64[D]")
+            run.coords["date"] = "time", (np.datetime64(self.date) + days).astype("datetime64[ns]")
+            run.attrs["day0_date"] = str(self.date)
         for name, array in arrays.items():
             dims, _, attrs = self.variables[name]
             run[name] = ("path", "time", *dims), array, attrs
-        run["discount"] = "time", scenario.discounts
-        today: dict[str, list[Any]] = {"spot": [market.spot for market in scenario.markets.values()]}
-        if self.recalibrations:
-            today["implied_vol"] = list(self.day0_vols.values())
+        if fits := [each.day0 for each in self.recalibrations.values() if each.day0]:
             for name in Fit._fields:
-                today[name] = [getattr(each.day0, name)[0] for each in self.recalibrations.values()]
-        for name, values in today.items():
-            dims, _, attrs = self.variables[name]
-            run[f"day0_{name}"] = dims, np.array(values if self._each else values[0]), attrs
+                run[f"day0_{name}"] = self.on_day_0(name, [getattr(fit, name)[0] for fit in fits])
         return run
+
+    def on_day_0(self, name: str, by_underlying: list[Any]) -> xr.Variable:
+        dims, _, attrs = self.variables[name]
+        return xr.Variable(dims, np.array(by_underlying if self.each else by_underlying[0]), attrs)

@@ -17,7 +17,7 @@ from simcal.models.base import Model
 from simcal.scenarios.scenario import Scenario
 from simcal.simulation.comparison import costs
 from simcal.simulation.graph import lazy_run
-from simcal.simulation.job import Job
+from simcal.simulation.simulated import ScenarioJob
 
 if TYPE_CHECKING:
     from simcal.portfolio.portfolio import Portfolio
@@ -69,7 +69,7 @@ def simulate(
         steps_per_year=steps_per_year,
         grid=grid,
     )
-    job = Job(scenario, paths, calibrator, portfolio, named=isinstance(model, Mapping))
+    job = ScenarioJob(scenario, paths, calibrator, portfolio, named=isinstance(model, Mapping))
     if store is None:
         return lazy_run(job, chunk_size)
     from simcal.simulation.store import save

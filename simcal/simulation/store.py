@@ -34,9 +34,10 @@ from zarr.storage import MemoryStore
 from simcal.errors import InputError, one_of
 from simcal.portfolio.sums import Sums
 from simcal.simulation import sizes
-from simcal.simulation.job import SUMS, Job
+from simcal.simulation.job import SUMS
 from simcal.simulation.recipe import versions
 from simcal.simulation.results import merged
+from simcal.simulation.simulated import ScenarioJob
 from simcal.simulation.workers import Progress, streamed, worker_count
 
 FORMAT = 1
@@ -46,7 +47,7 @@ _OVERWRITE = "choose another place, or replace it with --overwrite (overwrite=Tr
 
 
 def save(
-    job: Job,
+    job: ScenarioJob,
     store: str | os.PathLike[str],
     extras: Callable[[], xr.Dataset],
     *,
@@ -57,8 +58,9 @@ def save(
 ) -> xr.Dataset:
     """Compute what the store lacks, and open it. `extras` makes small results to keep with the run."""
     folder = Path(store)
-    asked = set(job.variables) - {"value"} if keep is None else [keep] if isinstance(keep, str) else keep
-    kept = sorted({one_of("each of keep", name, job.variables) for name in asked})
+    asked = job.usual if keep is None else [keep] if isinstance(keep, str) else keep
+    names = {one_of("each of keep", name, [*job.variables, "all"]) for name in asked}
+    kept = sorted(job.variables if "all" in names else names)
     size = sizes.block_size(job, kept, chunk_size, worker_count())
     sizes.check_memory_to_stream(job, kept, size)
     recipe = job.recipe() | {"keep": kept, "results of the first path": job.fingerprint()}
@@ -86,7 +88,7 @@ def save(
 
 
 def open_run(store: str | os.PathLike[str], *, verify: bool = True) -> xr.Dataset:
-    """A finished run as a lazy Dataset. `verify` first reads every file once, to check that none has changed."""
+    """A finished run as a lazy Dataset. `verify` first checks that no file has changed, by reading all."""
     folder = Path(store)
     _header(folder)
     if not (folder / _ROOT).exists():
@@ -158,7 +160,7 @@ def _start(folder: Path, header: dict[str, Any]) -> None:
 
 
 def _fill(
-    job: Job, folder: Path, kept: list[str], size: int, summary: xr.Dataset, progress: Progress | None
+    job: ScenarioJob, folder: Path, kept: list[str], size: int, summary: xr.Dataset, progress: Progress | None
 ) -> None:
     blocks = sizes.blocks(job.paths, size)
     markers = {block: f"{_BLOCKS}/{i}.npz" for i, block in enumerate(blocks)}
@@ -190,11 +192,11 @@ def _fill(
 
 
 def _encoded(
-    kept: list[str], size: int, job: Job, block: range, each_date: Callable[[], None]
+    kept: list[str], size: int, job: ScenarioJob, block: range, each_date: Callable[[], None]
 ) -> tuple[dict[str, bytes], dict[str, np.ndarray]]:
     """One block's chunk files, and its sums as plain arrays."""
-    arrays = job.block(block, [name for name in job.outputs if name in (*kept, SUMS)], each_date)
-    files = {}
+    arrays = job.block(block, [name for name in job.outputs if name in (*kept, SUMS)], each_date=each_date)
+    files: dict[str, bytes] = {}
     for name in kept:
         values, memory = arrays.pop(name), dict[str, Any]()
         array = zarr.create_array(
@@ -210,20 +212,20 @@ def _encoded(
     return files, {"paths": sums.paths, "tails": sums.tails, "keep": sums.keep, **sums.totals} if sums else {}
 
 
-def _encoding(job: Job, name: str, size: int) -> dict[str, Any]:
+def _encoding(job: ScenarioJob, name: str, size: int) -> dict[str, Any]:
     # Simulated numbers hardly compress. A lost chunk reads as NaN, or as the status "not computed".
     blank = np.nan if np.dtype(job.variables[name].dtype).kind == "f" else 0
     return {"chunks": job.shape(name, size), "compressors": [Crc32cCodec()], "fill_value": blank}
 
 
-def _skeleton(job: Job, kept: list[str], size: int, summary: xr.Dataset) -> dict[str, bytes]:
+def _skeleton(job: ScenarioJob, kept: list[str], size: int, summary: xr.Dataset) -> dict[str, bytes]:
     """Every file of the store except the chunks of the kept variables."""
     encoding = {name: _encoding(job, name, size) for name in kept}
     unwritten = {
         name: da.empty(job.shape(name, job.paths), dtype=job.variables[name].dtype, chunks=-1)
         for name in kept
     }
-    run = job.dataset(unwritten).merge(summary, combine_attrs="no_conflicts")
+    run = job.dataset(unwritten).merge(summary, compat="equals", combine_attrs="no_conflicts")
     run.attrs |= {"simcal_format": FORMAT, "versions": json.dumps(versions())}
     for name in [name for name, variable in run.variables.items() if variable.dtype.kind == "U"]:
         run[name] = run[name].astype(object)  # Zarr 3 specifies only strings of variable length

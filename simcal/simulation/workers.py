@@ -6,6 +6,7 @@ import collections
 import contextlib
 import copy
 import itertools
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
@@ -23,6 +24,8 @@ Progress = Callable[[int, int], None]
 
 def active_client() -> Any:
     """The dask.distributed Client that `compute` would use, if any."""
+    if "distributed" not in sys.modules:  # dask would import it to look
+        return None
     owner = getattr(get_scheduler(), "__self__", None)
     return owner if hasattr(owner, "nthreads") else None
 
@@ -40,11 +43,21 @@ def worker_count() -> int:
 
 
 @contextlib.contextmanager
+def thread_pool() -> Iterator[ThreadPoolExecutor]:
+    """After an error or an interrupt, the tasks that have not started never do."""
+    pool = ThreadPoolExecutor(local_threads(), "simcal")
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+@contextlib.contextmanager
 def streamed(
     task: Callable[..., Any], job: Job, blocks: list[range], progress: Progress | None
 ) -> Iterator[Iterator[Any]]:
     """`task(job, block, each_date)` for each block. Leaving the context stops the work within a date."""
-    dates, lock, stop = len(job.coords["time"]), threading.Lock(), threading.Event()
+    dates, lock, stop = len(job.times), threading.Lock(), threading.Event()
     done = (job.paths - sum(map(len, blocks))) * dates
 
     def advance(nodes: int) -> None:
@@ -74,7 +87,7 @@ def streamed(
     # As the result of a task, and not scattered data, the job outlives the workers that hold it.
     shared = client and client.submit(copy.copy, job, pure=False)
     advance(0)
-    with ThreadPoolExecutor(local_threads(), "simcal") as pool:
+    with thread_pool() as pool:
         try:
             yield results()
         finally:

@@ -1,3 +1,6 @@
+import errno
+from pathlib import Path
+
 import numpy as np
 
 import simcal as sc
@@ -19,6 +22,20 @@ class Smoother:
 
     def fit(self, vols, grid, start=None):
         self.fitted += len(vols)
+        vols = vols.astype(float)
         params = np.tile(HESTON.params, (len(vols), 1))
         params[:, 0] = vols[:, 0, 5] ** 2 if start is None else (vols[:, 0, 5] ** 2 + start[:, 0]) / 2
         return sc.Fit(params, vols[:, 0, 0], np.ones(len(vols)))
+
+
+def fill_the_disk(patch, writes):
+    """After that many files, a write stops half way."""
+    original, left = Path.write_bytes, iter(range(writes))
+
+    def write(path, data):
+        if next(left, None) is None:
+            original(path, data[: len(data) // 2])
+            raise OSError(errno.ENOSPC, "No space left on device")
+        original(path, data)
+
+    patch.setattr(Path, "write_bytes", write)

@@ -40,7 +40,7 @@ def test_a_run_holds_the_steps_of_its_scenario():
         np.testing.assert_array_equal(at.params, recalibration.step(step.implied_vol).params)
         np.testing.assert_allclose(at.forward, 50 * np.exp(0.02 * step.time))
     np.testing.assert_allclose(run.day0_implied_vol, HESTON.surface(), atol=1e-5)
-    assert run.day0_params.sel(param="v0") == run.day0_implied_vol[0, 5] ** 2
+    assert run.day0_params.sel(param="v0") == float(run.day0_implied_vol[0, 5]) ** 2
     assert run.date[-1] == np.datetime64("2024-12-31")
 
 

@@ -1,14 +1,12 @@
-import errno
 import json
 import threading
-from pathlib import Path
 
 import dask
 import filelock
 import numpy as np
 import pytest
 import xarray as xr
-from stand_ins import HESTON, TIMES, Smoother
+from stand_ins import HESTON, TIMES, Smoother, fill_the_disk
 
 import simcal as sc
 
@@ -23,19 +21,6 @@ def simulate(store=None, **options):
 def contents(folder):
     files = (file for file in folder.rglob("*") if file.is_file() and file.name != "lock")
     return {str(file.relative_to(folder)): file.read_bytes() for file in files}
-
-
-def fill_the_disk(patch, writes):
-    """After that many files, a write stops half way."""
-    original, left = Path.write_bytes, iter(range(writes))
-
-    def write(path, data):
-        if next(left, None) is None:
-            original(path, data[: len(data) // 2])
-            raise OSError(errno.ENOSPC, "No space left on device")
-        original(path, data)
-
-    patch.setattr(Path, "write_bytes", write)
 
 
 @pytest.fixture

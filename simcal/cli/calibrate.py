@@ -1,0 +1,110 @@
+"""simcal calibrate"""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Option
+
+if TYPE_CHECKING:
+    from simcal.formats.scenario_fit import QuoteFit
+
+Range = tuple[float, float] | None
+
+
+def calibrate(
+    file: Annotated[Path, typer.Argument(help="Quotes: CSV, Excel, a yfinance chain or ORE market data.")],
+    model: Annotated[str, Option(help="heston, rough-bergomi or bergomi.")] = "heston",
+    curve: Annotated[str, Option(help="A Bergomi model's forward variance: flat or piecewise.")] = "flat",
+    weights: Annotated[str | None, Option(help="atm, vega or bid-ask. Equal by default.")] = None,
+    fix: Annotated[
+        list[str] | None, Option(metavar="NAME=VALUE", help="Hold a parameter. Repeatable.")
+    ] = None,
+    expiries: Annotated[Range, Option(metavar="LOW HIGH", help="Fit only these expiries, in years.")] = None,
+    z: Annotated[Range, Option(metavar="LOW HIGH", help="Fit only this standardised moneyness.")] = None,
+    all_quotes: Annotated[bool, Option("--all-quotes", help="Apply no default filter.")] = False,
+    date: Annotated[str | None, Option(help="The quotes' date, as YYYY-MM-DD.")] = None,
+    underlying: Annotated[str | None, Option(help="Which one, where the file has several.")] = None,
+    spot: Annotated[float | None, Option(help="In place of the file's.")] = None,
+    rate: Annotated[float | None, Option(help="Continuous, in decimals; in place of the file's.")] = None,
+    dividend: Annotated[float | None, Option(help="A yield, likewise.")] = None,
+    sheet: Annotated[str | None, Option(help="The sheet of a workbook.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Fit a model to a file of option quotes.
+
+    A file of more than 500 quotes is taken as a full chain, and by default only its expiries from 0.08 to 2.1
+    years with z from -2.5 to 1.5 are fitted. z is ln(strike / forward) / (ATM vol x sqrt(expiry)).
+    """
+    from simcal.cli.terminal import telling_of_compilation
+    from simcal.formats.quotes import read_quotes
+    from simcal.formats.scenario_fit import fit_quotes, model_class
+
+    kind, fixed = model_class(model), dict(map(_held, fix or ()))
+    with telling_of_compilation():
+        quotes = read_quotes(
+            file, date=date, underlying=underlying, spot=spot, rate=rate, dividend=dividend, sheet=sheet
+        )
+        options: dict[str, Any] = {"curve": curve, "weights": weights, "fixed": fixed}
+        result = fit_quotes(quotes, kind, expiries=expiries, z=z, all_quotes=all_quotes, rate=rate, **options)
+    if as_json:
+        print(json.dumps(_facts(result), indent=2))
+    else:
+        print_fit(result, file.name, "--expiries, --z or --all-quotes")
+
+
+def _held(text: str) -> tuple[str, float]:
+    name, _, value = text.partition("=")
+    try:
+        return name.strip(), float(value)
+    except ValueError:
+        raise typer.BadParameter(
+            f"write NAME=VALUE, as in kappa=2, not {text!r}", param_hint="--fix"
+        ) from None
+
+
+def _facts(result: QuoteFit) -> dict[str, Any]:
+    from simcal.calibration.protocol import Status
+
+    quotes, fit = result.quotes, result.fit
+    return {
+        "model": result.model.name,
+        "params": dict(zip(fit.param.values.tolist(), fit.params.values.tolist(), strict=True)),
+        **({"xi_times": fit.pieces} if fit.pieces else {}),
+        "fit_error": float(fit.fit_error),
+        "max_error": float(abs(fit.model_vol - fit.vol).max()),
+        "status": Status(int(fit.status)).name.lower(),
+        "quotes": len(quotes),
+        "filter": result.filter,
+        "left_out": quotes.left_out,
+        "date": quotes.date and str(quotes.date),
+        "underlying": quotes.underlying,
+        "curves": result.curves,
+        "notes": quotes.notes,
+    }
+
+
+def print_fit(result: QuoteFit, source: str | None, how_to_filter: str) -> None:
+    facts = _facts(result)
+    lines = [
+        ", ".join(f"{name} {value:.5g}" for name, value in facts["params"].items()),
+        f"Fit error {1e4 * facts['fit_error']:.1f} bp of vol RMS, {1e4 * facts['max_error']:.0f} bp at most."
+        + " A parameter is at its bound." * (facts["status"] == "at_bound"),
+        f"Filter: {result.filter}. Change it with {how_to_filter}.",
+        *(f"Left out {count:,}: {reason}" for reason, count in facts["left_out"].items()),
+        *facts["notes"],
+        result.curves,
+    ]
+    if "xi_times" in facts:
+        lines.insert(
+            1, f"The xi pieces end at {', '.join(f'{time:.3g}' for time in facts['xi_times'])} years."
+        )
+    dated = f" of {facts['date']}" if facts["date"] else ""
+    print(
+        f"Fitted {facts['model']} to {facts['quotes']:,} quotes{dated}" + f" ({source})" * bool(source),
+        *lines,
+        sep="\n  ",
+    )

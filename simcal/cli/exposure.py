@@ -1,0 +1,43 @@
+"""simcal exposure"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+Pair = tuple[float, float] | None
+
+
+def exposure(
+    cube: Annotated[Path, typer.Argument(help="ORE's rawcube or netcube file.")],
+    out: Annotated[Path, Option(metavar="DIR", help="The folder for the reports.")],
+    quantile: Annotated[float, Option(help="Of PFE.")] = 0.95,
+    rate: Annotated[float | None, Option(help="The discount rate, for the Basel figures.")] = None,
+    counterparty: Annotated[Pair, Option(metavar="HAZARD RECOVERY", help="For CVA.")] = None,
+    own_credit: Annotated[Pair, Option(metavar="HAZARD RECOVERY", help="For DVA.")] = None,
+    funding: Annotated[Pair, Option(metavar="BORROWING LENDING", help="Spreads, for FVA.")] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace reports that are there.")] = False,
+) -> None:
+    """Write ORE's exposure and xva reports from a cube of values. Rates and spreads are in decimals."""
+    from simcal.cli import summary, terminal
+    from simcal.formats.ore import write_reports
+    from simcal.portfolio.netting import Credit, Funding
+
+    theirs, ours = (
+        Credit(hazard=each[0], recovery=each[1]) if each else None for each in (counterparty, own_credit)
+    )
+    spreads = Funding(borrowing=funding[0], lending=funding[1]) if funding else None
+    with terminal.telling_of_compilation():
+        result = write_reports(
+            cube,
+            out,
+            quantile=quantile,
+            rate=rate,
+            counterparty=theirs,
+            own_credit=ours,
+            funding=spreads,
+            overwrite=overwrite,
+        )
+    summary.print_exposure(result.to_dataset(), "as in ORE, every figure is discounted")
+    print(f"\nWrote the reports to {out}")

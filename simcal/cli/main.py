@@ -1,0 +1,34 @@
+"""The `simcal` command. Each command imports what it needs when it runs, so that --help is quick."""
+
+import atexit
+import gc
+import sys
+
+import typer
+
+from simcal.cli import calibrate, compare, exposure, init, report, run
+
+app = typer.Typer(
+    help="Recalibrate a pricing model at every node of a Monte Carlo risk simulation.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (init.init, run.run, compare.compare, calibrate.calibrate, exposure.exposure, report.report):
+    app.command()(command)
+
+
+def main() -> None:
+    # Collecting among the libraries' objects, as they load and at exit, is a fifth of a small run's time.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
+    try:
+        app(prog_name="simcal")
+    except Exception as error:
+        from simcal.errors import InputError
+
+        if not isinstance(error, InputError | OSError | MemoryError):
+            raise
+        sys.exit(f"Error: {str(error) or 'out of memory'}")

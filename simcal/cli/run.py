@@ -1,0 +1,80 @@
+"""simcal run"""
+
+import contextlib
+import dataclasses
+import tempfile
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from simcal.cli.cluster import Scheduler, Workers, cluster
+
+ScenarioPath = Annotated[Path, typer.Argument(help="A scenario file, such as `simcal init` writes.")]
+
+
+def run(
+    scenario: ScenarioPath,
+    out: Annotated[Path | None, Option(metavar="RUN.zarr", help="Store the run here, or resume it.")] = None,
+    keep: Annotated[
+        str | None, Option(metavar="A,B", help="The variables to store. By default, all but `value`.")
+    ] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace what --out and --cube hold.")] = False,
+    paths: Annotated[int | None, Option(min=1, metavar="N", help="In place of the file's number.")] = None,
+    monitor: Annotated[
+        int | None,
+        Option(min=0, metavar="PATHS", help="Back-test this many paths against the reference solver."),
+    ] = None,
+    cube: Annotated[
+        Path | None, Option(metavar="FILE.csv", help="Write the values as ORE's rawcube.")
+    ] = None,
+    workers: Workers = None,
+    scheduler: Scheduler = None,
+) -> None:
+    """Simulate a scenario, and recalibrate at every node."""
+    try:
+        import dask.threaded
+
+        from simcal.cli import summary, terminal
+        from simcal.errors import InputError
+        from simcal.formats.scenario import read_scenario
+
+        start = time.perf_counter()
+        if keep is not None and out is None:
+            raise InputError("--keep needs --out")
+        if cube and cube.exists() and not overwrite:
+            raise InputError(f"{cube} exists: choose another name, or replace it with --overwrite")
+        with terminal.telling_of_compilation(), contextlib.ExitStack() as stack:
+            file = read_scenario(scenario)
+            summary.print_setup(file)
+            kept = file.keep if keep is None else keep.replace(",", " ").split()
+            if out is None:
+                kept = ["spot", *["params", "fit_error", "status"] * (file.calibrator is not None)]
+            if cube:
+                if file.portfolio is None or file.scenario.date is None:
+                    raise InputError("--cube needs a [portfolio], and a `date` under [market]")
+                kept = ["all"] if kept is None else [*kept, "value"]
+            monitor = file.monitor if monitor is None else monitor
+            file = dataclasses.replace(file, keep=kept, paths=paths or file.paths, monitor=monitor)
+            store = out or stack.enter_context(tempfile.TemporaryDirectory(prefix="simcal-"))
+            with cluster(workers, scheduler), terminal.progress_bars() as bar:
+                result = file.simulate(store, overwrite=overwrite, progress=bar("Simulating"))
+            # Left to choose, dask would take a third of a second to import distributed.
+            stack.enter_context(dask.config.set(scheduler=dask.threaded.get))
+            summary.print_run(result, time.perf_counter() - start)
+            if cube:
+                from simcal.formats.ore_cube import Cube, write_cube
+
+                write_cube(Cube.of_run(result), cube)
+                print(f"\nWrote {cube}")
+    except KeyboardInterrupt:
+        resume = f"What is done is kept in {out}: the same command resumes." if out else "Nothing was stored."
+        typer.echo(f"Interrupted. {resume}", err=True)
+        raise typer.Exit(130) from None
+    print(
+        f"\nStored in {out}. Next: simcal report {out} --out report.html"
+        if out
+        else "\nAdd --out RUN.zarr to store the run."
+    )

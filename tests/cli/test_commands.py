@@ -1,0 +1,216 @@
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import xarray as xr
+
+import simcal as sc
+from simcal.cli.main import main
+
+ROOT = Path(__file__).parents[2]
+ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT)}
+posix = pytest.mark.skipif(os.name != "posix", reason="uses POSIX signals and limits")
+SCENARIO = """
+paths = 40
+chunk_size = 16
+times = [0.5, 1]
+model = { name = "heston", v0 = 0.04, kappa = 1.5, theta = 0.06, sigma = 0.6, rho = -0.7 }
+market = { rate = 0.02, date = 2025-01-02 }
+calibrator.name = "solver"
+[portfolio]
+trades = [{ id = "put", type = "put", expiry = 1, strike = 100, netting_set = "[/b]:smile:" }]
+netting_sets."[/b]:smile:".counterparty = { hazard = 0.02, recovery = 0.4 }
+"""
+
+
+@pytest.fixture
+def simcal(tmp_path, monkeypatch, capsys):
+    """Runs a command in an empty folder. Gives its output or, with `fails`, its message."""
+    monkeypatch.chdir(tmp_path)
+    Path("small.toml").write_text(SCENARIO)
+
+    def command(*arguments, fails=False):
+        monkeypatch.setattr(sys, "argv", ["simcal", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ending:
+            main()
+        assert bool(ending.value.code) == fails, ending.value.code
+        return ending.value.code if fails else capsys.readouterr().out
+
+    return command
+
+
+def start(*arguments, **options):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([sys.executable, "-m", "simcal", *arguments], env=ENVIRONMENT, **pipes, **options)
+
+
+def test_help_imports_nothing_heavy():
+    code = "import sys, simcal.cli.main; print({'numpy', 'numba', 'xarray', 'pydantic'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], env=ENVIRONMENT, text=True) == "set()\n"
+
+
+def test_from_init_to_a_report(simcal):
+    simcal("init", "new/mine.toml")
+    assert "exists already" in simcal("init", "new/mine.toml", fails=True)
+    assert all("enerated" in file.read_text().splitlines()[0] for file in Path("new").iterdir())
+    text = simcal("run", "new/mine.toml", "--out", "run.zarr", "--paths", 100, "--monitor", 2)
+    run = sc.open_run("run.zarr")
+    assert "2,400 nodes" in text
+    assert f"{run.cva.sel(netting_set='Fund').values:,.2f}" in text
+    assert run.params.notnull().all()
+    assert run.excess_error.mean() < 2
+    assert run.calibrator.values.tolist() == ["direct", "solver"]
+    assert np.sqrt(((run.quote_model_vol - run.quote_vol) ** 2).mean()) < 0.005
+    simcal("report", "run.zarr", "--out", "report.html")
+    assert "Fund" in Path("report.html").read_text("utf-8")
+
+
+def test_a_cube_from_a_run_gives_the_runs_exposure(simcal):
+    text = simcal("run", "small.toml", "--out", "run.zarr", "--cube", "cube.csv")
+    assert "[/b]:smile:" in text
+    assert "cube.csv exists" in simcal("run", "small.toml", "--cube", "cube.csv", fails=True)
+    simcal("exposure", "cube.csv", "--out", "ore", "--counterparty", 0.02, 0.4)
+    (report,) = Path("ore").glob("exposure_nettingset_*.csv")
+    epe = np.genfromtxt(report, delimiter=",", skip_header=1, usecols=3)
+    np.testing.assert_allclose(epe, sc.open_run("run.zarr").epe[0], rtol=1e-10)
+
+
+def test_compare_shows_every_calibrator(simcal):
+    text = simcal("compare", "small.toml")
+    errors = {
+        name: float(re.search(rf"{name} .*s +(\d+\.\d\d) ", text)[1])
+        for name in ("direct", "solver", "frozen")
+    }
+    assert errors["solver"] < 0.1
+    assert errors["direct"] < 10 < errors["frozen"]
+    assert re.search(r"scenario model +0\.\d+ \+- ", text)
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "error", "params", "stated"),
+    [
+        (
+            "dax_20020705",
+            104,
+            (177.24e-4 / 104) ** 0.5,
+            [0.19566, 15.663, 0.074591, 3.3620, -0.51149],
+            "none",
+        ),
+        (
+            "spx_implied_vol_20230215",
+            2907,
+            35.1e-4,
+            [0.03075, 1.583, 0.06484, 0.7489, -0.7180],
+            "expiries 0.08",
+        ),
+    ],
+)
+def test_calibrate_reaches_the_best_heston_fit(simcal, shared, name, count, error, params, stated):
+    file = shared / "market" / f"{name}.csv"
+    fit = json.loads(simcal("calibrate", file, "--model", "heston", "--json"))
+    assert fit["quotes"] == count
+    assert fit["fit_error"] == pytest.approx(error, abs=0.05e-4)
+    assert list(fit["params"].values()) == pytest.approx(params, rel=1e-3)
+    text = simcal("calibrate", file)
+    assert f"Filter: {stated}" in text
+    assert "Past the last" in text
+
+
+def test_the_filter_can_be_changed(simcal):
+    simcal("init")
+    fit = json.loads(
+        simcal(
+            "calibrate",
+            "example_quotes.csv",
+            "--expiries",
+            0.3,
+            1,
+            "--z",
+            -1,
+            1,
+            "--fix",
+            "kappa=2",
+            "--json",
+        )
+    )
+    assert fit["filter"] == "expiries 0.3 to 1, z -1 to 1"
+    assert fit["params"]["kappa"] == 2
+    assert fit["quotes"] + sum(fit["left_out"].values()) == 100
+    assert len(fit["left_out"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["run", "absent.toml"], "cannot read absent.toml"),
+        (["run", "small.toml", "--out", "small.toml"], "not a simcal run"),
+        (["run", "small.toml", "--out", "small.toml/run"], "Not a directory"),
+        (["run", "small.toml", "--out", "run", "--keep", "parms"], "must be one of 'spot'"),
+        (["compare", "small.toml", "--calibrators", "fast"], "must be one of 'direct'"),
+        (["calibrate", "small.toml", "--model", "sabr"], "must be one of 'heston'"),
+        (["report", "absent.zarr", "--out", "report.html"], "there is no run at absent.zarr"),
+    ],
+)
+def test_errors_are_messages(simcal, arguments, message):
+    assert message in simcal(*arguments, fails=True)
+
+
+def test_compiling_is_announced_once(capsys):
+    import numba
+
+    from simcal.cli.terminal import telling_of_compilation
+
+    with telling_of_compilation():
+        assert numba.njit(lambda: 1)() + numba.njit(lambda: 2)() == 3
+    assert capsys.readouterr().err.count("Compiling") == 1
+
+
+@posix
+@pytest.mark.parametrize("cluster", [[], ["--workers", "2"]])
+def test_ctrl_c_leaves_a_message_and_a_store_that_resumes(simcal, cluster):
+    arguments = ["run", "small.toml", "--paths", "3200", "--out", "run.zarr", "--keep", "params"]
+    with start(*arguments, *cluster, start_new_session=True) as process:
+        while process.poll() is None and not Path("run.zarr/blocks/1.npz").exists():
+            time.sleep(0.005)
+        family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
+        listening = {c.laddr.ip for each in family for c in each.net_connections() if c.status == "LISTEN"}
+        os.killpg(process.pid, signal.SIGINT)
+        errors = process.communicate()[1]
+    assert listening == ({"127.0.0.1"} if cluster else set())
+    assert process.returncode == 130
+    assert "the same command resumes" in errors
+    assert "Traceback" not in errors
+    assert not Path("run.zarr/zarr.json").exists()
+    simcal(*arguments)
+    expected = sc.read_scenario("small.toml").simulate().params
+    xr.testing.assert_equal(sc.open_run("run.zarr").params[:40], expected)
+
+
+@posix
+def test_a_failed_write_leaves_a_message_and_a_store_that_resumes(simcal):
+    import resource
+
+    arguments = ["run", "small.toml", "--out", "run.zarr"]
+    with start(
+        *arguments, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (8000, 8000))
+    ) as process:
+        errors = process.communicate()[1]
+    assert process.returncode == 1
+    assert re.search("Error: cannot write .*implied_vol.* resumes", errors)
+    assert "Traceback" not in errors
+    assert "Stored in run.zarr" in simcal(*arguments)
+
+
+@posix
+@pytest.mark.parametrize(("script", "outcome"), [("runs_kills", "identical"), ("runs_scaling", "Ten times")])
+def test_benchmarks_at_a_small_size(script, outcome):
+    command = [sys.executable, ROOT / "examples" / "benchmarks" / f"{script}.py", "--small"]
+    assert outcome in subprocess.check_output(command, env=ENVIRONMENT, text=True)

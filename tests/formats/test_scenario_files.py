@@ -1,0 +1,165 @@
+import datetime
+
+import numpy as np
+import pytest
+import xarray as xr
+from hypothesis import given
+from hypothesis import strategies as st
+
+import simcal as sc
+
+HESTON = 'name = "heston", v0 = 0.04, kappa = 1.5, theta = 0.06, sigma = 0.5, rho = -0.7'
+PLAIN = f"""paths = 40
+seed = 3
+times = [0.5, 2025-01-02]
+model = {{ {HESTON} }}
+[market]
+date = 2024-01-02
+spot = 4500.5
+rate = 0.02
+"""
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    def read(text, **files):
+        folder = tmp_path_factory.mktemp("scenario")
+        for name, content in {"scenario.toml": text, **{f"{n}.csv": c for n, c in files.items()}}.items():
+            (folder / name).write_bytes(content.encode())
+        return sc.read_scenario(folder / "scenario.toml")
+
+    return read
+
+
+def test_a_file_gives_the_run_of_the_same_call(read):
+    model, market = sc.Heston(0.04, 1.5, 0.06, 0.5, -0.7), sc.Market(4500.5, 0.02, date="2024-01-02")
+    xr.testing.assert_identical(
+        read(PLAIN).simulate(), sc.simulate(model, [0.5, 366 / 365], 40, seed=3, market=market)
+    )
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeff" + PLAIN.replace("\n", "\r\n\r\n"),
+        PLAIN.upper(),
+        PLAIN.replace(" = ", "\t=\t"),
+        PLAIN.replace("0.02", '"2%"').replace("4500.5", '"4.500,50"').replace("0.04", '"0,04"'),
+        PLAIN.replace("2024-01-02", '"2 Jan 2024"').replace("2025-01-02", '"02.01.2025"'),
+        PLAIN.replace("2024-01-02", "2024-01-02T17:30:00").replace("2025-01-02", '"1Y"'),
+        PLAIN.replace("40", "4e1"),
+    ],
+)
+def test_other_spellings_give_the_same_scenario(read, text):
+    assert read(text).simulate().recipe == read(PLAIN).simulate().recipe
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("seed", "sead", "unknown key 'sead'; the keys allowed here are .*seed"),
+        ("spot", "price", "market: unknown key 'price'.*date, spot, rate"),
+        ("kappa", "kapa", "model: unknown key 'kapa'.*v0, kappa, theta"),
+        ("kappa = 1.5,", "", "model: needs the key kappa"),
+        ("-0.7", "-7", "model: rho must be .* at least -1 and at most 1"),
+        ("heston", "sabr", "must be one of 'heston', 'rough-bergomi', 'bergomi'"),
+        ("paths = 40", "", "needs the key paths"),
+        ("paths = 40", "paths = 0", "paths must be a whole number from 1"),
+        ("paths = 40", "paths = true", "paths: .*integer"),
+        ("seed = 3", "seed = 3\nSeed = 4", "'seed' is given twice"),
+        ("0.5, 2025", "1.5, 2025", "times must be strictly increasing"),
+        ("0.5, 2025", "-1, 2025", "times: each time.* at least 0 and at most 60"),
+        ("date = 2024-01-02", "", r"2025-01-02 needs day 0.*\[market\]"),
+        ("2024-01-02", '"03/04/2024"', "market.date: '03/04/2024' may have the day or the month first"),
+        ("0.02", "2", r"rate \(0.02 is 2%\)"),
+        ("0.02", "0,02", "line 8.*'rate = 0,02'.*decimal point"),
+        ("paths", "My scenario\npaths", "line 1.*# before a title"),
+        ("seed = 3", "format = 2", "has format 2"),
+        ("seed = 3", 'calibrator.name = "fast"', "calibrator must be one of 'direct', 'solver'"),
+        ("seed = 3", 'calibrator = { name = "solver", wieghts = "atm" }', "wieghts"),
+        ("seed = 3", 'quotes = "spx.csv"', "the quotes set the parameters"),
+        ("seed = 3", 'portfolio = "book.csv"', "portfolio: cannot read .*book.csv"),
+        ("seed = 3", "seed = " + "[" * 5000, "nested more than 32 deep"),
+        ("seed = 3", "a." * 10**5 + "b = 1", "nested more than 32 deep"),
+        ("[0.5, 2025-01-02]", "{ every = 1e-9, until = 1 }", "the limit is 25,000"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_mistake_is_named(read, old, new, message):
+    with pytest.raises(sc.InputError, match=message):
+        read(PLAIN.replace(old, new))
+
+
+@given(
+    st.sampled_from(
+        [
+            "grid",
+            "correlation",
+            "keep",
+            "underlyings",
+            "portfolio",
+            "calibrator",
+            "steps_per_year",
+            "chunk_size",
+            "calibrator.fixed",
+            "calibrator.weights",
+            "portfolio.pricing",
+            "portfolio.netting_sets.a.collateral",
+            "portfolio.trades",
+        ]
+    ),
+    st.sampled_from(
+        ['""', '"x"', "-1", "nan", "true", "[]", "[[1], 2]", "{}", "{ a = 1 }", "[{}]", "12:00:00"]
+    ),
+)
+def test_any_value_gives_a_scenario_or_a_clear_error(read, key, value):
+    try:
+        file = read(f"{key} = {value}\n{PLAIN}")
+    except sc.InputError as error:
+        assert "scenario.toml" in str(error)  # noqa: PT017
+    else:
+        assert file.paths == 40
+
+
+def test_regular_dates_follow_the_calendar_if_there_is_one(read):
+    text = PLAIN.replace("[0.5, 2025-01-02]", '{ every = "1M", until = "3M" }')
+    np.testing.assert_allclose(read(text).scenario.times * 365, [31, 60, 91])
+    np.testing.assert_allclose(read(text.replace("date = 2024-01-02", "")).scenario.times * 12, [1, 2, 3])
+    uneven = PLAIN.replace("[0.5, 2025-01-02]", "{ every = 0.4, until = 1 }")
+    np.testing.assert_allclose(read(uneven).scenario.times, [0.4, 0.8, 1])
+
+
+def test_underlyings_share_the_market_and_trades_come_inline_and_from_a_file(read):
+    file = read(
+        f"""
+        paths = 10
+        times = [1]
+        correlation = [[1, 0.8], [0.8, 1]]
+        market.rate = {{ times = [1, 2], averages = [0.01, 0.02] }}
+        underlyings.SPX = {{ model = {{ {HESTON} }}, market.spot = 4000 }}
+        underlyings.Dax.model = {{ name = "Rough Bergomi", xi = 0.04, eta = 1.9, rho = -0.9, hurst = 0.1 }}
+        [portfolio]
+        file = "book.csv"
+        trades = [{{ id = "b", type = "put", underlying = "Dax", expiry = 1, strike = 1, netting_set = "X" }}]
+        netting_sets.X.collateral = {{ threshold = 5, own_threshold = inf, flows = "Paid" }}
+        """,
+        book="id,type,underlying,expiry,strike,netting_set\na,call,SPX,1,4000,X\n",
+    )
+    assert [market.spot for market in file.scenario.markets.values()] == [4000, 100]
+    assert file.scenario.markets["Dax"].discount(2) == pytest.approx(np.exp(-0.04))
+    assert [(trade.id, trade.underlying) for trade in file.portfolio.trades] == [("a", "SPX"), ("b", "Dax")]
+    assert file.portfolio.netting_sets[0].collateral == sc.Collateral(
+        threshold=5, own_threshold=np.inf, flows="paid"
+    )
+
+
+def test_a_model_fitted_to_spx_has_its_forwards_and_a_piecewise_curve(read, shared):
+    path = shared / "market" / "spx_implied_vol_20230215.csv"
+    quotes = sc.read_quotes(path)
+    times, first = np.unique(quotes.expiry, return_index=True)
+    file = read(f"paths = 8\ntimes = {times.tolist()}\nmodel.name = 'rough-bergomi'\nquotes = '{path}'")
+    run = file.simulate()
+    np.testing.assert_allclose(run.forward[0], quotes.forward[first], rtol=1e-12)
+    assert len(file.scenario.models["underlying"].xi.values) > 5
+    assert file.scenario.date == datetime.date(2023, 2, 15)
+    assert run.sizes["quote"] == 2907

@@ -1,0 +1,158 @@
+import dataclasses
+import tracemalloc
+
+import dask
+import numpy as np
+import pytest
+import xarray as xr
+from stand_ins import HESTON, Smoother, fill_the_disk
+
+import simcal as sc
+from simcal.portfolio.valuation import Valuation
+
+TIMES = [0.25, 0.5, 0.75, 1.0]
+MARKET = sc.Market(100, 0.02)
+CREDIT = sc.Credit(hazard=0.02, recovery=0.4)
+PORTFOLIO = sc.Portfolio(
+    [
+        sc.European("call", expiry=1, strike=100, option="call", netting_set="plain"),
+        sc.Forward("forward", expiry=0.6, strike=101, netting_set="margined"),
+        sc.Asian("asian", expiry=1, strike=100, option="put", fixings=8, netting_set="margined"),
+    ],
+    [sc.NettingSet("plain", CREDIT), sc.NettingSet("margined", CREDIT, sc.Collateral(threshold=2))],
+    pricing=sc.Pricing(pilot_paths=128, inner_paths=32),
+)
+
+
+def simulate(**options):
+    settings = {"market": MARKET, "calibrator": Smoother(), "portfolio": PORTFOLIO, "chunk_size": 32}
+    return sc.simulate(HESTON, TIMES, 200, **settings | options)
+
+
+@pytest.fixture(scope="module")
+def valuation():
+    return Valuation(PORTFOLIO, sc.Scenario(HESTON, TIMES, market=MARKET), Smoother())
+
+
+@pytest.fixture(scope="module")
+def run():
+    return simulate().compute()
+
+
+def test_exposure_has_the_bits_of_a_serial_run(run, valuation):
+    xr.testing.assert_identical(sc.exposure_of(run), valuation.run(200).to_dataset())
+
+
+def test_values_give_the_exposure(run):
+    call = run.value.sel(trade="call")
+    np.testing.assert_allclose((call * run.discount).mean("path"), run.epe.sel(netting_set="plain")[1:])
+    np.testing.assert_array_equal(np.sort(call, axis=0)[194], run.pfe.sel(netting_set="plain")[1:])
+
+
+def test_chunks_and_selection_change_no_bit(run):
+    other = simulate(chunk_size=200)
+    xr.testing.assert_equal(other[["cva", "pfe"]].compute(scheduler="sync"), run[["cva", "pfe"]])
+    xr.testing.assert_equal(other.params, run.params)
+
+
+def test_exposure_and_parameters_together_fit_each_node_once(valuation):
+    lazy = simulate(calibrator=(calibrator := Smoother()))
+    before = calibrator.fitted
+    lazy[["params", "epe", "cva"]].compute(scheduler="sync")
+    assert calibrator.fitted - before == 200 * len(valuation.times)
+
+
+def test_exposure_is_reduced_without_the_cube():
+    trades = [sc.Forward(str(i), expiry=1, strike=90 + i) for i in range(10)]
+    lazy = sc.simulate(HESTON, np.arange(1, 21) / 20, 20_000, portfolio=sc.Portfolio(trades), chunk_size=1000)
+    lazy.value[0].compute()
+    tracemalloc.start()
+    lazy.epe.compute(scheduler="sync")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < lazy.value.nbytes / 4
+
+
+def test_a_resumed_store_keeps_the_exposure(run, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        fill_the_disk(patch, 4)
+        with pytest.raises(sc.InputError, match="No space"):
+            simulate(store=tmp_path, keep=[])
+    stored = simulate(store=tmp_path, keep=[])
+    xr.testing.assert_equal(sc.exposure_of(stored), sc.exposure_of(run))
+    assert not [name for name in stored if "path" in stored[name].dims]
+
+
+def test_other_terms_are_another_run(tmp_path):
+    vanilla = sc.Portfolio(PORTFOLIO.trades[:1])
+    simulate(store=tmp_path, portfolio=vanilla)
+    with pytest.raises(sc.InputError, match="differs in portfolio"):
+        simulate(store=tmp_path, portfolio=dataclasses.replace(vanilla, quantile=0.99))
+
+
+def test_compare_gives_each_calibrators_own_figures(run):
+    scenario = sc.Scenario(HESTON, TIMES, market=MARKET)
+    table = sc.compare(scenario, 200, {"mine": Smoother()}, portfolio=PORTFOLIO)
+    mine, own = table.sel(calibrator="mine"), table.sel(calibrator="scenario model")
+    np.testing.assert_array_equal(mine.cva, run.cva)
+    np.testing.assert_array_equal(mine.peak_pfe, run.pfe.max("exposure_time"))
+    np.testing.assert_array_equal(own.cva, simulate(calibrator=None).cva)
+    assert mine.fit_error == pytest.approx(float(run.fit_error.mean()))
+    assert mine.seconds_per_step == 200 * mine.seconds_per_node > 0
+    assert np.isnan(own.fit_error)
+
+
+@pytest.fixture(scope="module")
+def scenarios(valuation):
+    """The same paths as `run`, as a host would hold them: with close-out dates, and fixings of their own."""
+    steps = list(valuation.scenario.steps(200))
+    grid = sc.Grid.of("default")
+    return xr.Dataset(
+        {
+            "spot": (("time", "path"), [step.spot for step in steps]),
+            "implied_vol": (("time", "path", "expiry", "z"), [step.implied_vol for step in steps]),
+            "discount": ("time", [step.discount for step in steps]),
+            "fixings": (("path", "fixing_time"), np.hstack([step["underlying"].fixings for step in steps])),
+            "day0_implied_vol": (("expiry", "z"), valuation.scenario.today().implied_vol[0]),
+        },
+        {
+            "time": valuation.times,
+            "fixing_time": valuation.scenario.fixing_times,
+            "expiry": list(grid.expiries),
+            "z": list(grid.strikes),
+        },
+    )
+
+
+@pytest.mark.parametrize("chunks", [None, {"path": 50, "time": 3}])
+def test_a_hosts_dataset_gives_the_results_of_the_same_paths(run, scenarios, chunks):
+    given = scenarios.chunk(chunks) if chunks else scenarios
+    hosted = sc.evaluate(
+        given, calibrator=Smoother(), portfolio=PORTFOLIO, market=MARKET, times=TIMES
+    ).compute()
+    for name in ("params", "value", "epe", "pfe", "cva"):
+        xr.testing.assert_allclose(hosted[name], run[name], rtol=1e-6)
+
+
+def test_a_hosts_dataset_is_read_only_when_needed():
+    lazy = sc.simulate(HESTON, TIMES, 64, chunk_size=16)
+    with dask.config.set(scheduler=lambda *_, **__: pytest.fail("computed")):
+        hosted = sc.evaluate(lazy, calibrator=Smoother())
+    first = hosted.params.sel(param="v0", time=0.25)
+    np.testing.assert_allclose(first, lazy.implied_vol[:, 0, 0, 5] ** 2)
+    assert first.chunks == ((16,) * 4,)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda given: given.sel(time=TIMES), "lack the time 0.038.*close-out"),
+        (lambda given: given.drop_vars("fixings"), "lack the time 0.125.*fixings"),
+        (lambda given: given.drop_vars("day0_implied_vol"), "surface at time 0"),
+        (lambda given: given.drop_vars("spot"), "needs `spot`"),
+        (lambda given: given.rename(path="sample"), "implied_vol must have the dimensions"),
+    ],
+)
+def test_what_a_hosts_dataset_lacks_is_named(scenarios, change, message):
+    with pytest.raises(sc.InputError, match=message):
+        sc.evaluate(change(scenarios), calibrator=Smoother(), portfolio=PORTFOLIO, market=MARKET, times=TIMES)
