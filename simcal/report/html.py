@@ -138,14 +138,14 @@ def _market(parts: dict[str, xr.Dataset], name: str | None) -> Iterator[_Section
         gaps = (whole["quote_model_vol"] - whole["quote_vol"]).values
         gaps = gaps if name is None else gaps[whole["quote_underlying"].values == name]
         caption = (
-            f"The scenario model on {len(gaps):,} quotes: fit error {1e4 * np.sqrt(np.mean(gaps**2)):.1f} bp"
+            f"Scenario model, {len(gaps):,} quotes: error {1e4 * np.sqrt(np.mean(gaps**2)):.1f} bp"
         )
         first.draw(caption, plots.plot_quote_fit, whole, **own)
     if {"day0_params", "day0_implied_vol", "day0_fit_error"} <= {*whole}:
         today = whole if name is None else whole.sel(own)
         if plots.calibrated_family(whole):
             error = 1e4 * today["day0_fit_error"].item()
-            caption = f"The pricing model on the day-0 surface: fit error {error:.1f} bp"
+            caption = f"Pricing model, day-0 surface: error {error:.1f} bp"
             first.draw(caption, plots.plot_day0_fit, whole, **own)
         values = zip(today["param"].values, today["day0_params"].values, strict=True)
         first.tables.append(("The pricing model on day 0", {n: [plots.amount(value)] for n, value in values}))
@@ -163,7 +163,7 @@ def _market(parts: dict[str, xr.Dataset], name: str | None) -> Iterator[_Section
     fits = _Section(f"Recalibration{of}", scenarios.text + " Status counts every path.")
     if "fit_error" in fans:
         fits.draw(
-            "Fit error: the root mean square of model vol less surface vol", plots.plot_fit_error, fans, **own
+            "Fit error by date", plots.plot_fit_error, fans, **own
         )
     if "status_counts" in whole:
         fits.draw("Status by date", plots.plot_status, whole, **own)

@@ -24,6 +24,7 @@ from simcal.simulation.results import exposure_of
 MAX_PATHS = 10_000
 _MAX_NODES = 2**21
 _SMILES = 6
+_TICKS = "{x:,.10g}"  # in full: a common factor above the axis would run into the legend
 _YEARS, _VOL, _MONEYNESS = "years from day 0", "implied vol (%)", "strike / forward"
 _STATUS_COLOURS = {"GOOD": "C0", "REPAIRED": "C1", "AT_BOUND": "C4", "FAILED": "C3", "FROZEN": "C7"}
 
@@ -54,6 +55,7 @@ def _axes(ax: Axes | None, x: str, y: str) -> Axes:
         ax = plt.subplots(layout="constrained")[1]
     ax.set_xlabel(x, parse_math=False)
     ax.set_ylabel(y, parse_math=False)
+    ax.yaxis.set_major_formatter(_TICKS)
     ax.set_axisbelow(True)
     ax.grid(alpha=0.25)
     return ax
@@ -61,9 +63,8 @@ def _axes(ax: Axes | None, x: str, y: str) -> Axes:
 
 def _legend(ax: Axes) -> Axes:
     """Above the axes, where it hides nothing."""
-    ax.legend(
-        loc="lower left", bbox_to_anchor=(0, 1), ncols=3, frameon=False, fontsize="small", borderaxespad=0.1
-    )
+    spacing = {"borderaxespad": 0.1, "borderpad": 0.1, "columnspacing": 1, "handlelength": 1.2}
+    ax.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, frameon=False, fontsize="small", **spacing)
     return ax
 
 
@@ -161,7 +162,8 @@ def plot_status(run: xr.Dataset, ax: Axes | None = None, *, underlying: str | No
             colour, name = _STATUS_COLOURS.get(status.name, "k"), status.name.lower().replace("_", " ")
             ax.plot(counts["time"], np.where(share, share, np.nan), ".-", color=colour, label=name)
     ax.set(yscale="log", ylim=(min(0.5, shares[shares > 0].min() / 2), 150))
-    ax.yaxis.set_major_formatter("{x:g}")
+    ax.yaxis.set_major_formatter(_TICKS)
+    ax.tick_params(which="minor", labelleft=False)
     return _legend(ax)
 
 
@@ -170,6 +172,7 @@ def plot_backtest(run: xr.Dataset, ax: Axes | None = None, *, underlying: str | 
     ax = _axes(ax, _YEARS, "excess error (bp of vol)")
     for name, label in (("excess_error", "mean"), ("max_excess_error", "largest")):
         ax.plot(run["time"], _variable(run, name, underlying), ".-", label=label)
+    ax.set_ylim(top=max(ax.get_ylim()[1], 0.1))
     return _legend(ax)
 
 
@@ -266,7 +269,6 @@ def plot_exposure(run: Any, ax: Axes | None = None, *, netting_set: str | None =
         ax.plot(one["time"], one[name], color=colour, label=label)
         margin = 2 * one[f"{name}_error"]
         ax.fill_between(one["time"], one[name] - margin, one[name] + margin, color=colour, alpha=0.2, lw=0)
-    ax.yaxis.set_major_formatter(lambda value, _: f"{value:,.10g}")
     return _legend(ax)
 
 

@@ -72,6 +72,18 @@ def test_ores_example(shared, tmp_path, name):
     np.testing.assert_allclose(ours[basel], theirs[basel][: 4 if name == "rawcube.csv" else 1], rtol=1e-6)
 
 
+def test_a_runs_cube_gives_the_runs_exposure(tmp_path):
+    market = sc.Market(rate=0.05, date="2024-01-15")
+    book = sc.Portfolio([sc.Forward("a", expiry=3, strike=110, netting_set="bank")])
+    model = sc.Heston(0.04, 1.5, 0.04, 0.5, -0.7)
+    run = sc.simulate(model, DATES[1:], 100, market=market, portfolio=book).compute()
+    cube = Cube.of_run(run)
+    assert cube.dates.tolist() == DATES.tolist()
+    found = write_reports(cube, tmp_path, quantile=book.quantile)
+    np.testing.assert_allclose(found.epe, run.epe)
+    np.testing.assert_allclose(found.pfe[:, 1:], run.pfe[:, 1:] * run.discount.values)
+
+
 def xml(tag, *children, **fields):
     inside = "".join([*(f"<{name}>{value}</{name}>" for name, value in fields.items()), *children])
     return f"<{tag}>{inside}</{tag.split()[0]}>"
