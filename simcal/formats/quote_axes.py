@@ -47,16 +47,17 @@ def years_of(cell: str, spelling: Spelling, today: datetime.date | None, unit: s
     return spelling.number(cell) / _PER_YEAR[unit]
 
 
-def expiries(column: Column, name: str, today: datetime.date | None) -> np.ndarray:
+def expiries(column: Column, name: str, today: datetime.date | None, notes: list[str]) -> np.ndarray:
     """In years. `name` is the kind of column; its title may give a unit, as in "Expiry (months)"."""
     stated = re.search("day|week|month|year", f"{column.title.lower()} {name}")
     unit = stated[0][0] if stated else "y"
     years = column.map(lambda cell: years_of(cell, column.spelling, today, unit), float)
     advice = 'for days or months, write 30D or 6M, or title the column "days" or "expiry (months)"'
     column.require(years <= MAX_EXPIRY, f"is not within {MAX_EXPIRY:g} years: {advice}")
-    counts = not stated and all(re.fullmatch(r"\d\d?([.,]0)?", cell) for cell in column.cells)
-    if counts and years.max() > 10:
-        column.refuse(years.argmax(), f"may be years, months or days: write 12Y for years; {advice}")
+    if not stated and all(re.fullmatch(r"\d\d?([.,]0)?", cell) for cell in column.cells):
+        if years.max() > 10 or years.min() > 5:
+            column.refuse(years.argmax(), f"may be years, months or days: write 12Y for years; {advice}")
+        notes.append("Expiries are read as years.")
     return years
 
 

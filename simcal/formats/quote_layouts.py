@@ -37,7 +37,7 @@ TITLES = {
     "ask": "ask offer",
     "mid": "mid",
     "spot": "spot spot_price underlying_price underlying_last s s0",
-    "forward": "forward fwd forward_price f",
+    "forward": "forward fwd forward_price implied_forward imp_fwd f",
     "rate": "rate r interest_rate risk_free_rate zero_rate rate_pct",
     "dividend": "dividend dividend_yield div_yield div q foreign_rate dividend_pct",
     "discount": "discount discount_factor df",
@@ -125,7 +125,7 @@ def _from_matrix(table: Table, columns: Columns, notes: list[str]) -> Columns:
     beside = {name: column for name, column in columns.items() if column is not side}
     return {name: _stacked([column] * len(body), column.title) for name, column in beside.items()} | {
         down: _stacked([side] * len(body), side.title if len(axes) == 1 else down),
-        top: _stacked([_filled(side, column.title) for column in body], top),
+        top: _stacked([_filled(side, column.title) for column in body], top.replace("label", "strike")),
         "vol": _stacked(body, "vol"),
     }
 

@@ -18,6 +18,7 @@ from simcal.market.dates import as_date
 from simcal.market.parity import implied_forwards
 from simcal.market.quotes import Quotes
 
+_SAME = 0.02  # spots or forwards further apart belong to another date or underlying
 _FAR = 20  # a vol this many times off the median is in another unit, or a placeholder
 
 
@@ -148,7 +149,9 @@ class _Reading:
         self.spot = spot
         if spot is None and "spot" in columns and np.isfinite(spots := _known(columns["spot"], "spot")).any():
             self.spot = float(np.nanmedian(spots))
-            columns["spot"].require(~(abs(spots / self.spot - 1) > 0.02), f"is not the others' {self.spot:g}")
+            columns["spot"].require(
+                ~(abs(spots / self.spot - 1) > _SAME), f"is not the others' {self.spot:g}"
+            )
         pillars = {}
         if "currency" in columns:
             pillars = {name: _pillars(columns, name, today) for name in ("dividend", "forward")}
@@ -157,10 +160,13 @@ class _Reading:
             columns["contract"].refuse(0, "does not give an expiry, and there is no expiry column")
         if not len(columns[name].cells):
             raise InputError(f"{self.source} has no option quotes on {today}")
-        rows = pd.DataFrame({"expiry": quote_axes.expiries(columns[name], name, today)})
+        rows = pd.DataFrame({"expiry": quote_axes.expiries(columns[name], name, today, self.notes)})
         rows["side"] = quote_axes.sides(columns["type"]) if "type" in columns else 0.0
         for name in ("forward", "discount", "rate", "dividend"):
             rows[name] = _known(columns[name], name) if name in columns else np.nan
+        if "forward" in columns:
+            gaps = abs(rows.forward / rows.groupby("expiry").forward.transform("median") - 1).to_numpy()
+            columns["forward"].require(~(gaps > _SAME), "is not the forward on the expiry's other rows")
         if (points := pillars.get("dividend")) is not None:
             rows["dividend"] = Curve.from_averages(*points).integral(rows.expiry) / rows.expiry
         if (points := pillars.get("forward")) is not None and self.spot:
@@ -177,6 +183,8 @@ class _Reading:
         rows["kind"], rows["strike"] = quote_axes.strike_labels(
             columns[name], name, rows.side.to_numpy(), level
         )
+        if name == "label" and (rows.kind == "strike").any():
+            self.notes.append("The matrix's labels are read as absolute strikes.")
         for kind in sorted(set(rows.kind) - {"strike"}):
             self.notes.append(f"Strikes given as {kind} are read as {_KINDS[kind]}.")
         self.rows = rows.join(quoted_values(columns, rows, self.notes))
@@ -299,7 +307,7 @@ def _pillars(
     given = columns[f"{name} pillar"].cells != ""
     if not given.any():
         return None
-    times = quote_axes.expiries(columns["expiry"][given], "years", today)
+    times = quote_axes.expiries(columns["expiry"][given], "years", today, [])
     points = pd.Series(_known(columns[f"{name} pillar"][given], name), times)[times > 0].dropna()
     points = points.groupby(level=0).mean()
     return (points.index.to_numpy(), points.to_numpy()) if len(points) else None

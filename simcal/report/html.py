@@ -137,9 +137,7 @@ def _market(parts: dict[str, xr.Dataset], name: str | None) -> Iterator[_Section
     if "quote_vol" in whole and (name is None or name in whole["quote_underlying"].values):
         gaps = (whole["quote_model_vol"] - whole["quote_vol"]).values
         gaps = gaps if name is None else gaps[whole["quote_underlying"].values == name]
-        caption = (
-            f"Scenario model, {len(gaps):,} quotes: error {1e4 * np.sqrt(np.mean(gaps**2)):.1f} bp"
-        )
+        caption = f"Scenario model, {len(gaps):,} quotes: error {1e4 * np.sqrt(np.mean(gaps**2)):.1f} bp"
         first.draw(caption, plots.plot_quote_fit, whole, **own)
     if {"day0_params", "day0_implied_vol", "day0_fit_error"} <= {*whole}:
         today = whole if name is None else whole.sel(own)
@@ -162,9 +160,7 @@ def _market(parts: dict[str, xr.Dataset], name: str | None) -> Iterator[_Section
 
     fits = _Section(f"Recalibration{of}", scenarios.text + " Status counts every path.")
     if "fit_error" in fans:
-        fits.draw(
-            "Fit error by date", plots.plot_fit_error, fans, **own
-        )
+        fits.draw("Fit error by date", plots.plot_fit_error, fans, **own)
     if "status_counts" in whole:
         fits.draw("Status by date", plots.plot_status, whole, **own)
         counts = (whole if name is None else whole.sel(own))["status_counts"].sum("time").values

@@ -228,6 +228,8 @@ def test_one_of_several_dates(read):
         ("T,90,100,110\n1,.2,.2,.2", "a strike, a moneyness or a delta"),
         ("T,strike,forward,bid,ask\n1,100,100,0,0.2", "no usable quotes; left out 1: no bid"),
         ("T,90%,#DIV/0!,110%\n1,0.2,0.2,0.2", "'#DIV/0!' is not a strike"),
+        ("expiry,strike,forward,vol\n7,100,100,0.2", "years, months or days"),
+        ("T,strike,forward,vol\n1,100,100,0.2\n1,100,130,0.2", "not the forward on the expiry's other rows"),
         (LONG + "Total,,,,,1\n", "row 6"),
     ],
 )

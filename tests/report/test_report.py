@@ -33,7 +33,15 @@ def store(tmp_path_factory):
     trade = sc.European(NAME, expiry=1.0, strike=95, option="put", netting_set=NAME)
     book = sc.Portfolio([trade], [sc.NettingSet(NAME, sc.Credit(hazard=0.02, recovery=0.4))])
     path = tmp_path_factory.mktemp("report") / "run.zarr"
-    run = sc.simulate(HESTON, [0.5, 1.0], 200, market=sc.Market(rate=0.02), calibrator=sc.Solver(sc.Heston), portfolio=book, store=path)
+    run = sc.simulate(
+        HESTON,
+        [0.5, 1.0],
+        200,
+        market=sc.Market(rate=0.02),
+        calibrator=sc.Solver(sc.Heston),
+        portfolio=book,
+        store=path,
+    )
     return path, run.compute()
 
 
