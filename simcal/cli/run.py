@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -13,6 +14,18 @@ from typer import Option
 from simcal.cli.cluster import Scheduler, Workers, cluster
 
 ScenarioPath = Annotated[Path, typer.Argument(help="A scenario file, such as `simcal init` writes.")]
+
+
+class _Found:
+    """Passes progress on, and notes the share that the store held at the start."""
+
+    def __init__(self, bar: Callable[[int, int], None]) -> None:
+        self.bar = bar
+        self.share: float | None = None
+
+    def __call__(self, done: int, total: int) -> None:
+        self.share = done / total if self.share is None else self.share
+        self.bar(done, total)
 
 
 def run(
@@ -60,7 +73,12 @@ def run(
             file = dataclasses.replace(file, keep=kept, paths=paths or file.paths, monitor=monitor)
             store = out or stack.enter_context(tempfile.TemporaryDirectory(prefix="simcal-"))
             with cluster(workers, scheduler), terminal.progress_bars() as bar:
-                result = file.simulate(store, overwrite=overwrite, progress=bar("Simulating"))
+                found = _Found(bar("Simulating"))
+                result = file.simulate(store, overwrite=overwrite, progress=found)
+            if found.share:
+                print(
+                    f"\n{out} held {found.share:.0%} of this run already. --overwrite repeats a finished run."
+                )
             # Left to choose, dask would take a third of a second to import distributed.
             stack.enter_context(dask.config.set(scheduler=dask.threaded.get))
             summary.print_run(result, time.perf_counter() - start)

@@ -66,6 +66,8 @@ class Job(abc.ABC):
         self.each = each = ("underlying",) if named else ()
         self.coords: dict[str, Any] = {"time": times, **({"underlying": list(today)} if named else {})}
         self.variables: dict[str, Variable] = {}
+        self.constants: dict[str, np.ndarray] = {}
+        """The variables that are the same on every path, as (time, underlying)."""
         self.recalibrations: dict[str, Recalibration] = {}
         if calibrator is not None:
             for name, vols in today.items():
@@ -136,6 +138,10 @@ class Job(abc.ABC):
         by_underlying = {
             n: array if self.each else array[:, :, None] for n, array in out.items() if n != "value"
         }
+        for name in self.constants.keys() & out:
+            by_underlying.pop(name)[:] = self.constants[name]
+        if self.constants.keys() >= set(wanted):
+            return out
         book: Any = self.plan.block(paths, self.paths) if "value" in wanted or SUMS in wanted else None
         columns = {
             int(i): c for c, i in enumerate(self.plan.outputs if self.plan else range(len(self.times)))

@@ -40,11 +40,15 @@ class ScenarioJob(Job):
 
             with thread_pool() as pool:
                 plan = Valuation(portfolio, given, calibrator, map=pool.map)
+        self.portfolio = portfolio
         self.given, self.scenario = given, plan.scenario if plan else given
         grid, day0 = self.scenario.grid, self.scenario.today()
         today = {name: None if calibrator is None else day0[name].implied_vol[0] for name in given.names}
         super().__init__(paths, given.times, given.date, grid, today, named, calibrator, plan)
         self.coords |= {"expiry": list(grid.expiries), grid.axis: list(grid.strikes)}
+        self.constants["forward"] = np.transpose(
+            [each.forward(given.times) for each in given.markets.values()]
+        )
         self.variables = {
             "spot": Variable(self.each, np.float64, {}),
             "forward": Variable(self.each, np.float64, {"long_name": "day-0 forward"}),
@@ -72,7 +76,7 @@ class ScenarioJob(Job):
         settings |= {
             "paths": self.paths,
             "calibrator": self.calibrator,
-            "portfolio": self.plan and self.plan.portfolio,
+            "portfolio": self.portfolio,
         }
         return plain(settings | {"nets": shipped_hashes()})
 

@@ -65,6 +65,8 @@ def save(
     sizes.check_memory_to_stream(job, kept, size)
     recipe = job.recipe() | {"keep": kept, "results of the first path": job.fingerprint()}
     if _is_finished(folder, recipe, overwrite):
+        if progress:
+            progress(job.paths * len(job.times), job.paths * len(job.times))
         return open_run(folder)
     needed = job.bytes_per_path(kept) * (job.paths + size) + math.ceil(job.paths / size) * job.sums_bytes(
         size

@@ -206,7 +206,8 @@ def test_a_failed_write_leaves_a_message_and_a_store_that_resumes(simcal):
     assert process.returncode == 1
     assert re.search("Error: cannot write .*implied_vol.* resumes", errors)
     assert "Traceback" not in errors
-    assert "Stored in run.zarr" in simcal(*arguments)
+    assert "already" not in simcal(*arguments)
+    assert "held 100% of this run already" in simcal(*arguments)
 
 
 @posix

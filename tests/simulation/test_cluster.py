@@ -7,10 +7,12 @@ import uuid
 import numpy as np
 import pytest
 import xarray as xr
-from distributed import Client
+from distributed import Client, get_task_stream
 from stand_ins import HESTON, TIMES, Smoother
+from typer.testing import CliRunner
 
 import simcal as sc
+from simcal.cli.main import app
 
 
 @pytest.fixture(scope="module")
@@ -65,3 +67,43 @@ def test_a_plug_in_does_not_travel_with_each_of_forty_tasks(client, tmp_path, st
         run = simulate(Traveller(arrivals), store=tmp_path / "run.zarr" if stored else None).compute()
     assert np.isfinite(run.params).all()
     assert 1 <= len(list(arrivals.iterdir())) <= 6  # the scheduler, the workers, and dask's own checks
+
+
+@pytest.mark.parametrize("calibrator", [sc.DirectNet, sc.Solver])
+def test_real_calibrators_give_the_same_bits_on_any_scheduler(client, calibrator):
+    rough = sc.RoughBergomi(xi=0.04, eta=1.9, rho=-0.9, hurst=0.07)
+
+    def run(chunk_size, **scheduler):
+        lazy = sc.simulate(rough, TIMES, 100, calibrator=calibrator(sc.Heston), chunk_size=chunk_size)
+        return lazy.compute(**scheduler)
+
+    whole = run(100, scheduler="sync")
+    assert whole.params.notnull().all()
+    xr.testing.assert_identical(run(1, scheduler="threads", num_workers=3), whole)
+    xr.testing.assert_identical(run(37, scheduler=client), whole)
+
+
+def test_exposure_from_a_cluster_has_the_bits_of_one_thread(client, tmp_path):
+    payoff = sc.Payoff("own", expiry=1, fixings=4, payoff=lambda spots: spots.max(axis=1))
+    book = sc.Portfolio([payoff], pricing=sc.Pricing(pilot_paths=128, inner_paths=32))
+    expected = sc.exposure_of(sc.simulate(HESTON, TIMES, 640, calibrator=Smoother(), portfolio=book))
+    with client.as_current():
+        for store in (None, tmp_path):
+            xr.testing.assert_equal(
+                sc.exposure_of(simulate(Smoother(), portfolio=book, store=store)), expected
+            )
+
+
+def test_the_command_uses_a_scheduler_by_its_address(client, tmp_path):
+    model = 'name = "heston", v0 = 0.04, kappa = 1.5, theta = 0.04, sigma = 0.5, rho = -0.7'
+    (tmp_path / "s.toml").write_text(f"paths = 64\nchunk_size = 16\ntimes = [1]\nmodel = {{ {model} }}")
+    arguments = [
+        "run",
+        f"{tmp_path}/s.toml",
+        f"--out={tmp_path}/run",
+        f"--scheduler={client.scheduler.address}",
+    ]
+    with get_task_stream(client) as stream:
+        assert CliRunner().invoke(app, arguments).exit_code == 0
+    assert len(stream.data) >= 4
+    xr.testing.assert_equal(sc.open_run(tmp_path / "run").spot, sc.simulate(HESTON, [1], 64).spot)
