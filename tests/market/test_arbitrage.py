@@ -70,9 +70,17 @@ def test_a_lazy_array_stays_lazy_and_gives_the_same():
     np.testing.assert_array_equal(found.to_dataarray(), sc.check_arbitrage(vols, GRID))
 
 
-@given(st.floats(0.01, 0.2), st.floats(0.2, 1.5), st.floats(-0.9, 0), st.integers(0, 1000))
-def test_heston_nodes_have_no_arbitrage(variance, sigma, rho, seed):
-    scenario = sc.Scenario(sc.Heston(variance, 1.5, 0.04, sigma, rho), [0.5], seed=seed)
+VARIANCE, ETA, RHO = st.floats(0.01, 0.2), st.floats(0.5, 2.5), st.floats(-0.9, -0.1)
+
+
+@given(
+    st.builds(sc.Heston, VARIANCE, st.floats(0.5, 5), VARIANCE, st.floats(0.2, 1.5), RHO)
+    | st.builds(sc.RoughBergomi, VARIANCE, ETA, RHO, st.floats(0.05, 0.3))
+    | st.builds(sc.Bergomi, VARIANCE, ETA, RHO, st.floats(1, 10)),
+    st.integers(0, 1000),
+)
+def test_nodes_have_no_arbitrage(model, seed):
+    scenario = sc.Scenario(model, [0.5], seed=seed)
     vols = next(scenario.steps(64)).implied_vol
     assert np.isfinite(vols).all()
     assert not np.any(sc.check_arbitrage(vols, scenario.grid))
