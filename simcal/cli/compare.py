@@ -39,3 +39,6 @@ def compare(
         with cluster(workers, scheduler), terminal.progress_bars() as bar:
             table = comparison.compare(file.scenario, count, entrants, portfolio=file.portfolio, progress=bar)
     summary.print_comparison(table, file.paths, len(file.scenario.times))
+    if file.portfolio and file.portfolio.pricing.vanillas == "surface":
+        print("\nVanillas are read from the surface, so only the other trades feel the calibrator. To change")
+        print('that, put pricing = { vanillas = "model" } under [portfolio].')

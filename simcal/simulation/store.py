@@ -80,7 +80,7 @@ def save(
                     _start(folder, {"format": FORMAT, "recipe": recipe, "chunk_size": size})
                 _fill(job, folder, kept, _header(folder)["chunk_size"], summary, progress)
     except OSError as error:
-        if error.filename is None:
+        if not str(error.filename).startswith(str(folder)):
             raise
         raise InputError(
             f"cannot write {error.filename}: {error.strerror}. "
@@ -112,14 +112,14 @@ def _header(folder: Path) -> dict[str, Any]:
         raise InputError(
             f"{folder} has format {header.get('format')!r}, and this simcal reads format {FORMAT}"
         )
-    if header.keys() != {"format", "recipe", "chunk_size"}:
+    if not (isinstance(header.get("recipe"), dict) and isinstance(header.get("chunk_size"), int)):
         raise _damaged(folder, _HEADER)
     return header
 
 
 def _is_finished(folder: Path, recipe: dict[str, Any], overwrite: bool) -> bool:
     """Refuses a place that holds anything but this run."""
-    if not (folder / _HEADER).is_file():
+    if not ((folder / _HEADER).is_file() and b'"recipe"' in (folder / _HEADER).read_bytes()):
         if folder.is_file() or (folder.is_dir() and set(os.listdir(folder)) - {_LOCK, f"{_HEADER}.part"}):
             raise InputError(
                 f"{folder} exists and is not a simcal run, so it is left alone: choose another place"
@@ -151,13 +151,12 @@ def _locked(folder: Path) -> Iterator[None]:
 
 
 def _start(folder: Path, header: dict[str, Any]) -> None:
-    # In this order, what an interruption leaves is an unfinished run.
-    (folder / _ROOT).unlink(missing_ok=True)
-    for entry in sorted(folder.iterdir(), key=lambda entry: entry.name != _BLOCKS):
-        if entry.is_dir() and not entry.is_symlink():
+    """Remove an earlier run's arrays, and leave the files that the user has put among them."""
+    for name in (_ROOT, _CHECKSUMS, _COSTS):  # the root first: an interruption leaves an unfinished run
+        (folder / name).unlink(missing_ok=True)
+    for entry in list(folder.iterdir()):
+        if entry.name == _BLOCKS or (entry.is_dir() and set(os.listdir(entry)) <= {"c", _ROOT}):
             shutil.rmtree(entry)
-        elif entry.name not in (_LOCK, _HEADER):
-            entry.unlink()
     _write(folder, {_HEADER: json.dumps(header, indent=1).encode()})
 
 
@@ -166,16 +165,16 @@ def _fill(
 ) -> None:
     blocks = sizes.blocks(job.paths, size)
     markers = {block: f"{_BLOCKS}/{i}.npz" for i, block in enumerate(blocks)}
+    # Every marker vouches for the header too, since its chunks mean nothing under another one.
+    checksums = {_HEADER: zlib.crc32((folder / _HEADER).read_bytes())}
     missing = [block for block in blocks if not _is_done(folder, markers[block])]
     with streamed(functools.partial(_encoded, kept, size), job, missing, progress) as results:
         for block in missing:
             files, sums = next(results)
             marker = io.BytesIO()
-            np.savez(marker, checksums=json.dumps(_write(folder, files)), **sums)
+            np.savez(marker, checksums=json.dumps(checksums | _write(folder, files)), **sums)
             _write(folder, {markers[block]: marker.getvalue()})
             del files
-
-    checksums = {_HEADER: zlib.crc32((folder / _HEADER).read_bytes())}
 
     def sums_of(marker: str) -> Sums | None:
         block_checksums, sums = _read_marker(folder, marker)

@@ -121,12 +121,27 @@ def test_a_result_is_replaced_only_when_asked(store):
     assert not (store / "params").exists()
 
 
-def test_a_folder_of_other_files_is_never_replaced(tmp_path):
-    (tmp_path / "thesis.tex").write_text("mine")
-    for place in (tmp_path, tmp_path / "thesis.tex"):
+def test_overwriting_leaves_the_users_files_in_a_store(store):
+    simulate(store)
+    (store / "notes").mkdir()
+    (store / "notes" / "report.html").write_text("mine")
+    simulate(store, seed=2, overwrite=True)
+    assert (store / "notes" / "report.html").read_text() == "mine"
+
+
+def test_an_altered_chunk_size_does_not_mix_blocks(unfinished):
+    header = unfinished / "simcal.json"
+    header.write_text(header.read_text().replace('"chunk_size": 16', '"chunk_size": 17'))
+    xr.testing.assert_equal(simulate(unfinished).spot, simulate().spot)
+
+
+@pytest.mark.parametrize("name", ["thesis.tex", "simcal.json"])
+def test_a_folder_of_other_files_is_never_replaced(tmp_path, name):
+    (tmp_path / name).write_text("{}")
+    for place in (tmp_path, tmp_path / name):
         with pytest.raises(sc.InputError, match="not a simcal run"):
             simulate(place, overwrite=True)
-    assert contents(tmp_path) == {"thesis.tex": b"mine"}
+    assert contents(tmp_path) == {name: b"{}"}
 
 
 @pytest.mark.parametrize("overwrite", [False, True])
