@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from simcal.calibration.repricing import model_vols
 from simcal.kernels.jit import kernel
 from simcal.kernels.simd import LANES
 from simcal.market.grid import Grid
@@ -108,7 +109,9 @@ class Calibrated(Dynamics):
         return dict(zip(self.family.names, self.params.T, strict=True))
 
     def surfaces(self, grid: Grid, nodes: Any = slice(None)) -> np.ndarray:
-        return np.array([self.family.build(row).surface(grid) for row in self.params[nodes]])
+        params, expiries = self.params[nodes], grid.arrays[0]
+        atm = model_vols(self.family, params, expiries, np.zeros((len(params), len(expiries), 1)))
+        return model_vols(self.family, params, expiries, grid.log_strikes(atm.repeat(grid.shape[1], axis=2)))
 
     def start(self, nodes: np.ndarray, tiles: int, times: np.ndarray) -> Advance:
         params = self.params[nodes]

@@ -167,7 +167,9 @@ class Plan:
             name: completed(surface[None], self.grid, fitted.get(name))[0]
             for name, surface in surfaces.items()
         }
-        on_model = quoted | {name: each.surfaces(self.grid) for name, each in fitted.items()}
+        on_model = quoted | {
+            n: x.family.build(x.params[0]).surface(self.grid)[None] for n, x in fitted.items()
+        }
         dynamics = {**worlds, **fitted}
         paths = min(_DAY_0_NODES * self.portfolio.pricing.inner_paths, _DAY_0_MOST)
         model, errors, model_outside = self._day_0(on_model, dynamics, dynamics, paths)

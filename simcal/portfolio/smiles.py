@@ -1,23 +1,25 @@
 """European prices read from each node's own surface.
 
 Log total variance is interpolated by cubics, in log expiry at fixed grid strikes and then across strikes.
-Below the shortest expiry the vols stay as they are there. Beyond the strikes, a rising wing goes on linearly
-in total variance, as Lee's moment formula has it, and a falling wing levels off.
+Below the shortest expiry the vols stay as they are there. Beyond the strikes, total variance keeps its slope
+and curvature at first and ends up linear and not falling, as Lee's moment formula has it.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from simcal.kernels import vmath
 from simcal.kernels.jit import kernel
-from simcal.kernels.simd import LANES64, Cell, Pack, View, lanewise, padded, span
+from simcal.kernels.simd import LANES64, Cell, Pack, View, lanewise, padded, span, when
 from simcal.market.grid import Grid
 
+_REACH = 1.5  # standard deviations over which a wing keeps bending
+_MOST_BEND = 0.2  # of its slope at the edge
 _STEEPEST = 1.0  # total variance per log strike; from 2 on, the log contract would be infinite
 # Gauss-Legendre points for the log contract on each side of the forward, in ATM standard deviations.
 _POINTS, _WEIGHTS = np.polynomial.legendre.leggauss(12)
@@ -32,6 +34,31 @@ def _stencils(knots: tuple[float, ...], width: int) -> tuple[np.ndarray, np.ndar
     offsets = points[firsts[:, None] + np.arange(width)] - points[:, None]
     inverses = np.linalg.inv(offsets[..., None] ** np.arange(width))
     return firsts, inverses[:, 1].copy() if width > 1 else offsets
+
+
+class _Axis(NamedTuple):
+    strikes: np.ndarray
+    atm: int
+    firsts: np.ndarray
+    stencils: np.ndarray
+    wings: np.ndarray
+    """(side, 3): strikes from the edge inwards."""
+    bends: np.ndarray
+    """(side, 2, 3): their weights in the outward slope and the curvature at the edge."""
+
+
+@functools.lru_cache(64)
+def _axis(grid: Grid) -> _Axis:
+    strikes, atm = grid.arrays[1][0], grid.arrays[2]
+    wings, bends = np.zeros((2, 3), np.int64), np.zeros((2, 2, 3))
+    for side, sign in enumerate((-1, 1)):
+        # Strikes that lie far apart keep noise in the vols from being magnified.
+        stride = max((np.count_nonzero(sign * strikes > 0) - 1) // 2, 1)
+        chosen = np.arange(len(strikes))[:: -sign * stride][:3]
+        wings[side], distances = np.resize(chosen, 3), sign * (strikes[chosen] - strikes[chosen[0]])
+        powers = np.linalg.inv(distances[:, None] ** np.arange(len(chosen)))
+        bends[side, : len(chosen) - 1, : len(chosen)] = powers[1:] * np.arange(1, len(chosen))[:, None]
+    return _Axis(strikes, atm, *_stencils(tuple(strikes), 5), wings, bends)
 
 
 def _hermite(t: Any, length: Any, left: Any, right: Any, leaving: Any, arriving: Any) -> tuple[Any, Any]:
@@ -58,7 +85,7 @@ def _expiry_weights(expiries: tuple[float, ...], expiry: float) -> tuple[np.ndar
 @lanewise
 def _smile(table: View, tile: Pack, blend: Any, axis: Any, work: View) -> None:
     """work[0] = log total variance at the grid's strikes, and work[1] = its slope."""
-    (rows, weights, log_expiry), (strikes, firsts, stencils, _) = blend, axis
+    (rows, weights, log_expiry), (strikes, _, firsts, stencils, *_) = blend, axis
     blank = table[tile, 0, 0, 0:]
     for j in span(strikes.shape[0]):
         total = Cell(blank.like(log_expiry))
@@ -72,9 +99,33 @@ def _smile(table: View, tile: Pack, blend: Any, axis: Any, work: View) -> None:
         work[1, j, 0:] = total.value
 
 
+def _wing(work: View, axis: Any, unit: Pack, beyond: Pack) -> tuple[Pack, Pack]:
+    """The total variance and its slope, `beyond` the first or last strike."""
+    right = beyond > 0
+    points = [
+        right.select(*(vmath.exp(work[0, axis.wings[side, i], 0:]) for side in (1, 0))) for i in range(3)
+    ]
+    outward, bend = (
+        sum(
+            point * right.select(*(unit.like(axis.bends[side, order, i]) for side in (1, 0)))
+            for i, point in enumerate(points)
+        )
+        / scale
+        for order, scale in enumerate((unit, unit * unit))
+    )
+    start = outward.at_most(_STEEPEST)
+    reach = _REACH * points[0].sqrt()
+    reach = (start < 0).select(reach.at_most(points[0] / (-8 * start)), reach)
+    change = (bend * reach).at_least(-_MOST_BEND * abs(start)).at_most(_MOST_BEND * abs(start))
+    final = (start + change).at_least(0).at_most(_STEEPEST)
+    fading = 1 / (1 + abs(beyond) / (2 * reach))
+    slope = final + (start - final) * fading * fading
+    return points[0] + abs(beyond) * (final + (start - final) * fading), right.select(slope, -slope)
+
+
 @lanewise
 def _price(work: View, axis: Any, log_strikes: View, row: Pack, at: Pack, sign: Pack, out: View) -> None:
-    strikes, atm, k = axis[0], axis[3], log_strikes[row, at:]
+    strikes, atm, k = axis.strikes, axis.atm, log_strikes[row, at:]
     unit = (atm >= 0).select(vmath.exp(0.5 * work[0, atm.at_least(0), 0:]), 1)
     wanted = k / unit
     x = wanted.at_least(strikes[0]).at_most(strikes[strikes.shape[0] - 1])
@@ -86,18 +137,18 @@ def _price(work: View, axis: Any, log_strikes: View, row: Pack, at: Pack, sign: 
             (level, tilt), _hermite((x - strikes[j]) * (1 / length), length, *ends), strict=True
         ):
             cell.value = (x >= strikes[j]).select(value, cell.value)
-    variance, beyond = vmath.exp(level.value), (wanted - x) * unit
-    slope = variance * tilt.value / unit
-    slope = (abs(beyond) > 0).select(slope.at_least(-_STEEPEST).at_most(_STEEPEST), slope)
-    fading = 1 / (1 - 4 * (slope * beyond / variance).at_most(0))
-    variance, slope = variance + slope * beyond * fading, slope * fading * fading
-    deviation = variance.sqrt()
+    variance, beyond = Cell(vmath.exp(level.value)), (wanted - x) * unit
+    slope = Cell(variance.value * tilt.value / unit)
+    with when((abs(beyond) > 0).any()):
+        for cell, value in zip((variance, slope), _wing(work, axis, unit, beyond), strict=True):
+            cell.value = (abs(beyond) > 0).select(value, cell.value)
+    deviation = variance.value.sqrt()
     lower = -k / deviation - 0.5 * deviation
     exercised = vmath.normal_cdf(sign * lower)
     density = vmath.exp(-0.5 * lower * lower) * (1 / math.sqrt(2 * math.pi))
     out[0, row, at:] = sign * (vmath.normal_cdf(sign * (lower + deviation)) - vmath.exp(k) * exercised)
-    out[1, row, at:] = (exercised - sign * density * slope / (2 * deviation)).at_least(0).at_most(1)
-    out[2, row, at:], out[3, row, at:] = variance, beyond
+    out[1, row, at:] = (exercised - sign * density * slope.value / (2 * deviation)).at_least(0).at_most(1)
+    out[2, row, at:], out[3, row, at:] = variance.value, beyond
 
 
 @kernel
@@ -115,8 +166,7 @@ class Smiles:
 
     def __init__(self, vols: np.ndarray, grid: Grid) -> None:
         self._expiries, self._count = grid.expiries, len(vols)
-        _, strikes, atm = grid.arrays
-        self._axis = strikes[0], *_stencils(tuple(strikes[0]), 5), atm
+        self._axis = _axis(grid)
         logs = np.zeros((padded(len(vols), LANES64), *grid.shape))
         logs[: len(vols)] = 2 * np.log(vols, dtype=float)
         self._table = np.ascontiguousarray(logs.reshape(-1, LANES64, *grid.shape).transpose(0, 2, 3, 1))
