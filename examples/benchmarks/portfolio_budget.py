@@ -23,7 +23,7 @@ def cva(years, paths, collateral, pricing):
         calibrator=sc.DirectNet(sc.Heston),
         portfolio=sc.Portfolio(trades, sets, pricing=pricing),
     )
-    return run[["cva", "cva_error", "pfe"]].compute()
+    return run[["cva", "cva_error"]].compute()
 
 
 if __name__ == "__main__":
@@ -35,8 +35,6 @@ if __name__ == "__main__":
     cva(*small)
     wall, processor = time.perf_counter(), time.process_time()
     result = cva(*small if arguments.small else (5, 10_000, terms, sc.Pricing()))
-    print(
-        f"CVA {result.cva.item():.4f} +- {result.cva_error.item():.4f}, peak PFE {result.pfe.max().item():.1f}"
-    )
+    print(f"CVA {result.cva.item():.4f} +- {result.cva_error.item():.4f}")
     print(f"{time.perf_counter() - wall:.1f} s, {time.process_time() - processor:.1f} s of processor time")
     print(f"peak memory {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.2f} GB (on Linux)")

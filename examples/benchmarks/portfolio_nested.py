@@ -46,14 +46,12 @@ def discounted_note(trade, spots, now):
     return (flows * MARKET.discount(times) * (times > now + 1e-9)).sum(axis=1)
 
 
-def brute_force(trades, times, history, now, spot, params, paths, seed):
+def brute_force(trades, times, now, history, spot, params, paths, seed):
     """The value of each trade at one node, whose `history` holds the spot at the first of `times`."""
     ahead = times[len(history) :]
     process, steps = sc.Heston(*params).process(np.append(0, ahead - now)), range(len(ahead))
-    logs, draws = (
-        np.empty((paths // LANES, len(ahead), LANES), np.float32),
-        [normals(seed, i, range(paths), steps)[0] for i in (0, 1)],
-    )
+    draws = [normals(seed, stream, range(paths), steps)[0] for stream in (0, 1)]
+    logs = np.empty((paths // LANES, len(ahead), LANES), np.float32)
     process.advance(process.start(paths // LANES), steps, *draws, 0, logs)
     spots, values = np.empty((len(times), paths), np.float32), []
     spots[: len(history)] = history[:, None]
@@ -77,10 +75,10 @@ def errors(years, dates, nodes, inner_paths, calibrator):
     for step in valuation.scenario.steps(paths):
         values = block.step(step, {"underlying": recalibration.step(step.implied_vol)}).values
         history = np.hstack([history, step["underlying"].fixings])
-        exact = np.transpose([
-            brute_force(trades, times, past, step.time, spot, params, inner_paths, step.index * nodes + i)
-            for i, (past, spot, params) in enumerate(zip(history, step.spot, recalibration.latest, strict=True))
-        ])  # fmt: skip
+        each = enumerate(zip(history, step.spot, recalibration.latest, strict=True), step.index * nodes)
+        exact = np.transpose(
+            [brute_force(trades, times, step.time, *node, inner_paths, i) for i, node in each]
+        )
         ours, theirs = (np.array([x.clip(0).mean(1), np.quantile(x, 0.975, axis=1)]) for x in (values, exact))
         found.append(ours / theirs - 1)
     return np.moveaxis(found, 0, -1), [trade.id for trade in trades]

@@ -53,7 +53,7 @@ def _axis(grid: Grid) -> _Axis:
     wings, bends = np.zeros((2, 3), np.int64), np.zeros((2, 2, 3))
     for side, sign in enumerate((-1, 1)):
         # Strikes that lie far apart keep noise in the vols from being magnified.
-        stride = max((np.count_nonzero(sign * strikes > 0) - 1) // 2, 1)
+        stride = max((int(np.sum(sign * strikes > 0)) - 1) // 2, 1)
         chosen = np.arange(len(strikes))[:: -sign * stride][:3]
         wings[side], distances = np.resize(chosen, 3), sign * (strikes[chosen] - strikes[chosen[0]])
         powers = np.linalg.inv(distances[:, None] ** np.arange(len(chosen)))

@@ -1,0 +1,44 @@
+"""A rough Bergomi world: small versions of the benchmarks, and pricing models other than Heston."""
+
+import importlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import simcal as sc
+
+ROUGH = sc.RoughBergomi(xi=0.04, eta=1.9, rho=-0.8, hurst=0.1)
+
+
+@pytest.fixture
+def benchmark(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples" / "benchmarks")
+    return lambda name: importlib.import_module(f"portfolio_{name}")
+
+
+def test_against_brute_force_nested_monte_carlo(benchmark):
+    (epe, pfe), _ = benchmark("nested").errors(1, [0.8], 100, 4096, sc.DirectNet(sc.Heston))
+    assert abs(epe).max() < 0.01
+    assert abs(pfe).max() < 0.02
+
+
+def test_the_direct_net_costs_little_against_the_solver(benchmark):
+    calibrators = sc.DirectNet(sc.Heston), sc.Solver(sc.Heston, pricer="exact")
+    table, _ = benchmark("calibrators").gaps(
+        ROUGH, 1, 4, 1000, sc.Pricing(pilot_paths=512, inner_paths=64), calibrators
+    )
+    assert 0 < abs(table).max() < 0.005
+
+
+@pytest.mark.parametrize(
+    ("world", "calibrator"), [(ROUGH, None), (sc.Bergomi(xi=0.04, eta=2, rho=-0.7, beta=2), sc.Bergomi)]
+)
+def test_the_worlds_own_model_gives_martingales(world, calibrator, every_type, market):
+    trades = [trade for trade in every_type if trade.id in ("european", "variance", "cliquet", "in")]
+    portfolio = sc.Portfolio(trades, pricing=sc.Pricing(pilot_paths=512))
+    scenario = sc.Scenario(world, [0.5, 1], market=market, steps_per_year=100, seed=2)
+    solver = calibrator and sc.Solver(calibrator, curve="piecewise", fixed={"eta": 2, "rho": -0.7, "beta": 2})
+    found = sc.Valuation(portfolio, scenario, solver).run(4000 if solver else 40_000)
+    assert (abs(found.drift) <= 3.5 * found.errors["drift"]).all()
+    assert np.max(found.errors["drift"]) < (0.3 if solver else 0.08)
