@@ -13,8 +13,8 @@ from simcal.calibration.protocol import Fit
 from simcal.errors import InputError
 from simcal.portfolio.dynamics import Calibrated, Dynamics
 from simcal.portfolio.modelled import Modelled
-from simcal.portfolio.plan import Plan, completed
-from simcal.portfolio.snapshot import Factors, Snapshot
+from simcal.portfolio.plan import Plan
+from simcal.portfolio.snapshot import Factors, Snapshot, completed
 from simcal.portfolio.sums import Sums
 from simcal.portfolio.tally import Tally, Values
 from simcal.portfolio.trades import SAME_TIME
@@ -44,11 +44,9 @@ class Block:
         self._params: dict[str, np.ndarray] = {}
         self._previous: tuple[float, Any] = 0.0, 1.0
         self._discounts = {name: plan.curves(name, 0.0)[0] for name in plan.markets}
-        today = plan.today
-        assert today.outside is not None
-        self._today = Values(
-            0.0, 1.0, today.values.repeat(len(paths), 1), (), today.outside.repeat(len(paths), 2)
-        )
+        today = plan.day0.value[:, None], plan.day0.outside
+        values, outside = (each.repeat(len(paths), axis=-1) for each in today)
+        self._today = Values(0.0, 1.0, values, (), outside)
         self.tally.add(self._today)
 
     @property

@@ -11,7 +11,7 @@ import numpy as np
 
 from simcal.calibration.repricing import model_vols
 from simcal.kernels.jit import kernel
-from simcal.kernels.simd import LANES
+from simcal.kernels.simd import LANES, pack_rows
 from simcal.market.grid import Grid
 from simcal.models.base import Family, Model
 from simcal.models.heston import paths as heston
@@ -116,7 +116,7 @@ class Calibrated(Dynamics):
     def start(self, nodes: np.ndarray, tiles: int, times: np.ndarray) -> Advance:
         params = self.params[nodes]
         if self.family.model is Heston:
-            state = np.zeros((len(nodes) * tiles, heston.ROWS, LANES), np.float32)
+            state = pack_rows(len(nodes) * tiles * heston.ROWS).reshape(-1, heston.ROWS, LANES)
             state[:, 1] = np.repeat(params[:, 0], tiles)[:, None]
             return lambda steps, *rest: _advance_hestons(
                 params, times[steps.start : steps.stop + 1], state, *rest

@@ -55,7 +55,7 @@ class ForwardStart(Option, Exotic):
     def begin(self) -> State:
         return 1.0, 1.0
 
-    def observe(self, state: State, first: int, spots: np.ndarray) -> State:
+    def observe(self, state: State, first: int, spots: list[np.ndarray]) -> State:
         return state[0] if first else spots[0], spots[-1]
 
     def payout(self, state: State) -> Any:
@@ -94,8 +94,11 @@ class Barrier(Option, Exotic):
     def begin(self) -> State:
         return self.knocked, 1.0
 
-    def observe(self, state: State, first: int, spots: np.ndarray) -> State:
-        hit = spots.min(0) <= self.barrier if "down" in self.kind else spots.max(0) >= self.barrier
+    def observe(self, state: State, first: int, spots: list[np.ndarray]) -> State:
+        extreme, beyond = (
+            (np.minimum, np.less_equal) if "down" in self.kind else (np.maximum, np.greater_equal)
+        )
+        hit = beyond(functools.reduce(extreme, spots), self.barrier)
         return state[0] | hit, spots[-1]
 
     def payout(self, state: State) -> Any:
@@ -134,8 +137,8 @@ class Asian(Option, Exotic):
     def begin(self) -> State:
         return (0.0,)
 
-    def observe(self, state: State, first: int, spots: np.ndarray) -> State:
-        return (sum(self._term(spots), state[0]),)
+    def observe(self, state: State, first: int, spots: list[np.ndarray]) -> State:
+        return (sum(map(self._term, spots), state[0]),)
 
     def payout(self, state: State) -> Any:
         return self.intrinsic(self._mean(state[0]), self.strike)
@@ -173,7 +176,7 @@ class Cliquet(Exotic):
     def begin(self) -> State:
         return 1.0, 0.0
 
-    def observe(self, state: State, first: int, spots: np.ndarray) -> State:
+    def observe(self, state: State, first: int, spots: list[np.ndarray]) -> State:
         last, total = state
         for i, spot in enumerate(spots, first):
             last, total = spot, total + (self._local(spot / last) if i else 0)
@@ -198,8 +201,7 @@ class Cliquet(Exotic):
 
 
 def _limited(values: Any, floor: float | None, cap: float | None) -> Any:
-    values = values if floor is None else np.maximum(values, floor)
-    return values if cap is None else np.minimum(values, cap)
+    return np.clip(values, -np.inf if floor is None else floor, np.inf if cap is None else cap)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -235,7 +237,7 @@ class Autocallable(Exotic):
     def begin(self) -> State:
         return 1.0, 1.0, True, 0.0
 
-    def observe(self, state: State, first: int, spots: np.ndarray) -> State:
+    def observe(self, state: State, first: int, spots: list[np.ndarray]) -> State:
         return state[0] if first else spots[0], spots[-1], *state[2:]
 
     def settle(self, state: State, payment: int) -> tuple[State, Any]:
@@ -280,15 +282,18 @@ class Payoff(Exotic):
         if not (callable(self.payoff) and (self.summary is None or callable(self.summary))):
             raise InputError("payoff and summary must be functions")
 
-    def observe(self, state: State, first: int, spots: np.ndarray) -> State:
+    def observe(self, state: State, first: int, spots: list[np.ndarray]) -> State:
         return *state, *spots
 
     def payout(self, state: State) -> Any:
-        spots = np.stack(np.broadcast_arrays(*state), axis=-1)
-        amounts = np.asarray(self.payoff(spots.reshape(-1, len(state))))
-        if amounts.shape != (spots.size // len(state),):
+        # Column by column, reductions over the fixings are several times faster. A lone path is doubled,
+        # since NumPy would add up its fixings in another order.
+        rows = np.array(np.broadcast_arrays(*state))
+        spots = rows.reshape(len(state), -1) if rows[0].size > 1 else rows.reshape(-1, 1).repeat(2, axis=1)
+        amounts = np.asarray(self.payoff(spots.T))
+        if amounts.shape != spots.shape[1:]:
             raise InputError(f"trade {self.id!r}: payoff must give one number a path, not {amounts.shape}")
-        return amounts.reshape(spots.shape[:-1])
+        return amounts[: rows[0].size].reshape(rows.shape[1:])
 
     def features(self, state: State, seen: int, market: Snapshot) -> list[Any]:
         if not seen:

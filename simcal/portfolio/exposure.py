@@ -114,6 +114,8 @@ class Day0(NamedTuple):
     gap: np.ndarray
     """The value under the calibrated model less the market's: the surface's, or else the scenario model's."""
     gap_error: np.ndarray
+    outside: np.ndarray
+    """As in `Values`, on one path."""
 
 
 def summarise(portfolio: Portfolio, times: np.ndarray, sums: Sums, day0: Day0 | None = None) -> Exposure:

@@ -15,13 +15,13 @@ from simcal.errors import InputError
 from simcal.kernels import vmath
 from simcal.kernels.jit import kernel
 from simcal.kernels.random import fill_tile
-from simcal.kernels.simd import LANES, Pack, View, lanewise, padded
+from simcal.kernels.simd import LANES, Pack, View, lanewise, pack_rows, padded
 from simcal.portfolio.ledger import Ledger
 from simcal.portfolio.snapshot import Snapshot
 from simcal.portfolio.trades import SAME_TIME
 from simcal.scenarios.timeline import MAX_STEPS
 
-_BATCH, _SLAB = 2**14, 24  # paths and steps at a time, which stay in the cache
+_BATCH, _SLAB = 2**13, 48  # paths and steps at a time, which stay in the cache
 _WIDEST = 4096
 _RUINED = 1e-30  # a spot that float32 would round to 0, from which no return can be taken
 
@@ -58,13 +58,13 @@ def _grow(record: View, tile: Pack, step: Pack, mean: Pack, out: View, row: Pack
 
 
 @kernel
-def _spots(record: np.ndarray, steps: np.ndarray, means: np.ndarray) -> np.ndarray:
+def _fill_spots(record: np.ndarray, steps: np.ndarray, means: np.ndarray, out: np.ndarray) -> None:
     """(fixing, node x path) from log spots (tile, step, LANES) and their `means` (fixing, node)."""
-    out, tiles = np.empty((len(steps), len(record) * LANES), np.float32), len(record) // means.shape[1]
-    for tile in range(len(record)):
-        for row in range(len(steps)):
-            _grow(record, tile, steps[row], means[row, tile // tiles], out, row)
-    return out
+    tiles = len(record) // means.shape[1]
+    for row in range(len(steps)):
+        for node in range(means.shape[1]):
+            for tile in range(node * tiles, (node + 1) * tiles):
+                _grow(record, tile, steps[row], means[row, node], out, row)
 
 
 class Inner:
@@ -124,7 +124,7 @@ class Inner:
         fixing_steps = times.searchsorted(fixings - market.time - 2 * SAME_TIME).clip(1)
         means = np.ascontiguousarray(at_nodes(market.growth(fixings)) * market.spot[nodes], np.float32)
         totals = np.zeros((len(ledgers), len(nodes), width), np.float32)
-        buffers = np.empty((3, tiles * _SLAB * LANES), np.float32)
+        buffers = pack_rows(3 * tiles * _SLAB).reshape(3, -1)
         last_fixing = max(each.trade.fixing_times[-1] for each in ledgers)
         last, offset = fixing_steps[fixings.searchsorted(last_fixing)], MAX_STEPS + 1 - len(times)
         for start in range(-(offset % 4), last, _SLAB):
@@ -140,8 +140,10 @@ class Inner:
             due = slice(*fixing_steps.searchsorted([steps.start, steps.stop], "right"))
             if due.start == due.stop:
                 continue
-            spots = _spots(record, fixing_steps[due] - steps.start - 1, means[due]).reshape(
-                -1, len(nodes), width
+            # Trades keep spots in their state, so these cannot share a buffer.
+            spots = pack_rows((due.stop - due.start) * tiles).reshape(-1, len(nodes), width)
+            _fill_spots(
+                record, fixing_steps[due] - steps.start - 1, means[due], spots.reshape(len(spots), -1)
             )
             for i, ledger in enumerate(ledgers):
                 until = fixings[due][-1]

@@ -47,8 +47,7 @@ class Ledger(NamedTuple):
             stop = int(trade.fixing_times.searchsorted(min(pay_time, until) + SAME_TIME, "right"))
             if stop > seen:
                 rows = times.searchsorted(trade.fixing_times[seen:stop] - SAME_TIME)
-                together = rows[-1] - rows[0] == len(rows) - 1
-                state = trade.observe(state, seen, spots[rows[0] : rows[-1] + 1] if together else spots[rows])
+                state = trade.observe(state, seen, [spots[row] for row in rows.tolist()])
                 seen = stop
             if pay_time > until + SAME_TIME:
                 break

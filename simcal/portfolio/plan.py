@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -12,19 +11,17 @@ from simcal.calibration.protocol import Calibrator, Recalibration
 from simcal.errors import InputError, one_of
 from simcal.market.curves import Curve, Market
 from simcal.market.grid import Grid
+from simcal.portfolio.day0 import value_day0
 from simcal.portfolio.dynamics import Calibrated, Dynamics
 from simcal.portfolio.exotics import Exotic
-from simcal.portfolio.exposure import Day0, Exposure, summarise
+from simcal.portfolio.exposure import Exposure, summarise
 from simcal.portfolio.ledger import Ledger
 from simcal.portfolio.modelled import Modelled, Regressions, is_open
 from simcal.portfolio.portfolio import Portfolio
 from simcal.portfolio.snapshot import Factors, Snapshot
 from simcal.portfolio.sums import Sums
-from simcal.portfolio.tally import Values
 from simcal.portfolio.trades import SAME_TIME, Pricer
 from simcal.portfolio.xva import asked
-
-_DAY_0_NODES, _DAY_0_MOST = 2048, 2**22  # day 0 gets the inner paths of this many nodes, up to a limit
 
 
 class Plan:
@@ -44,6 +41,7 @@ class Plan:
         self.markets, self.grid, self.calibrator, self.seed = dict(markets), grid, calibrator, seed
         self.portfolio = portfolio.dated(next((m.date for m in markets.values() if m.date), None))
         trades = self.portfolio.trades
+        self.quantities = np.array([trade.quantity for trade in trades])
         self.underlyings = [
             one_of(f"the underlying of trade {trade.id!r}", trade.underlying, markets)
             if trade.underlying is not None or len(markets) > 1
@@ -152,7 +150,7 @@ class Plan:
         """Value day 0. `worlds` are the models that made the `surfaces`, where these are known."""
         if problem := self.uncovered():
             raise InputError(problem)
-        fitted: dict[str, Any] = {}
+        fitted: dict[str, Calibrated] = {}
         self._recalibrations: dict[str, Recalibration] = {}
         for name, surface in surfaces.items():
             if self.calibrator is not None:
@@ -163,57 +161,7 @@ class Plan:
                     raise InputError(
                         f"the calibration of {name} failed on day 0, so its trades have no model"
                     )
-        quoted = {
-            name: completed(surface[None], self.grid, fitted.get(name))[0]
-            for name, surface in surfaces.items()
-        }
-        on_model = quoted | {
-            n: x.family.build(x.params[0]).surface(self.grid)[None] for n, x in fitted.items()
-        }
-        dynamics = {**worlds, **fitted}
-        paths = min(_DAY_0_NODES * self.portfolio.pricing.inner_paths, _DAY_0_MOST)
-        model, errors, model_outside = self._day_0(on_model, dynamics, dynamics, paths)
-        market, market_errors, outside = self._day_0(quoted, dynamics, worlds if fitted else {}, paths // 2)
-        simulated = np.array([np.all(is_open(ledger)) for ledger in self.ledgers])
-        by_model = simulated | (self.portfolio.pricing.vanillas == "model")
-        self.quantities = np.array([trade.quantity for trade in self.portfolio.trades])
-        values = np.where(by_model, model, market) * self.quantities
-        self.today = Values(
-            0.0, 1.0, values[:, None], (), np.where(by_model[:, None], model_outside, outside)
-        )
-        """Day 0, on one path."""
-        compared = np.where([name in fitted for name in self.underlyings], self.quantities, np.nan)
-        gap_errors = np.hypot(errors, market_errors) * abs(compared)
-        self.day0 = Day0(values, errors * abs(self.quantities), (model - market) * compared, gap_errors)
-
-    def _day_0(
-        self,
-        surfaces: Mapping[str, np.ndarray],
-        dynamics: Mapping[str, Dynamics],
-        simulated: Mapping[str, Dynamics],
-        paths: int,
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        markets = {
-            name: Snapshot(
-                0.0, range(1), np.array([self.markets[name].spot]), *self.curves(name, 0.0), self.grid,
-                surface.copy, dynamics.get(name),
-            )
-            for name, surface in surfaces.items()
-        }  # fmt: skip
-        values, outside = self.known_values(self.ledgers, markets)
-        errors = np.zeros_like(values)
-        for name, market in markets.items():
-            market.dynamics = simulated.get(name)
-            if trades := self.open_trades(name, market, self.ledgers, len(self.times) + 1):
-                rows, opened = list(trades.ledgers), [[np.all(is_open(x))] for x in trades.ledgers.values()]
-                mean, variance = (
-                    trades.inner.estimates(np.zeros(1, int), paths)[:2] if market.dynamics else (np.nan,) * 2
-                )
-                values[rows], errors[rows] = (
-                    np.where(opened, mean, values[rows]),
-                    np.where(opened, variance, 0) ** 0.5,
-                )
-        return values[:, 0], errors[:, 0], outside
+        self.day0 = value_day0(self, surfaces, fitted, worlds)
 
     def exposure(self, sums: Sums) -> Exposure:
         """The figures from the merged sums of all blocks."""
@@ -227,20 +175,6 @@ def with_dates(times: np.ndarray, more: np.ndarray) -> np.ndarray:
     return np.union1d(
         times, more[times.searchsorted(more - SAME_TIME) == times.searchsorted(more + SAME_TIME, "right")]
     )
-
-
-def completed(vols: np.ndarray, grid: Grid, model: Calibrated | None) -> tuple[np.ndarray, int]:
-    """Surfaces with each missing vol taken from the node's model, and the number that had one."""
-    if vols.min() > 0 and vols.max() < np.inf:
-        return vols, 0
-    missing = ~((vols > 0) & (vols < np.inf))
-    if model is None:
-        raise InputError(
-            "a surface has a vol that is missing or not positive: give a calibrator to fill it in"
-        )
-    nodes, vols = np.flatnonzero(missing.any(axis=(1, 2))), vols.copy()
-    vols[missing] = model.surfaces(grid, nodes)[missing[nodes]]
-    return vols, len(nodes)
 
 
 def _factors(market: Market) -> tuple[Factors, Factors]:

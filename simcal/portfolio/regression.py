@@ -19,8 +19,8 @@ _CENTRES, _PASSES = 128, 3
 _REACH = 1.25  # the kernel's length, in units of the nodes' spread
 _IDLE = 0.005  # the least slope that a direction is credited with, as a share of the steepest one's
 _EVEN = 0.5  # of the mean noise is added to each node's, so that no node weighs too much
-_TOLERANCE = 0.02  # the largest standard error that is trusted, relative to the value and the typical value
-_TRUSTED = 0.997  # of the pilot's nodes at least, since a node's own simulation is noisy too
+_TOLERANCE = 0.03  # the largest standard error that is trusted, relative to the value and the typical value
+_TRUSTED = 0.999  # of the pilot's nodes at least, since a node's own simulation is noisy too
 _AT_ONCE = 264  # nodes, whose kernels stay in the cache
 
 

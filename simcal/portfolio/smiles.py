@@ -18,7 +18,7 @@ from simcal.kernels.jit import kernel
 from simcal.kernels.simd import LANES64, Cell, Pack, View, lanewise, padded, span, when
 from simcal.market.grid import Grid
 
-_REACH = 1.5  # standard deviations over which a wing keeps bending
+_REACH = 0.8  # standard deviations over which a wing keeps bending
 _MOST_BEND = 0.2  # of its slope at the edge
 _STEEPEST = 1.0  # total variance per log strike; from 2 on, the log contract would be infinite
 # Gauss-Legendre points for the log contract on each side of the forward, in ATM standard deviations.

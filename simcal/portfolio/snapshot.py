@@ -11,7 +11,7 @@ import numpy as np
 
 from simcal.errors import InputError, one_of
 from simcal.market.grid import Grid
-from simcal.portfolio.dynamics import Dynamics
+from simcal.portfolio.dynamics import Calibrated, Dynamics
 from simcal.portfolio.smiles import Smiles
 from simcal.portfolio.trades import SAME_TIME
 
@@ -109,3 +109,17 @@ class Snapshot:
         remaining = time - self.time
         distance = np.log(ratio) / (self.dynamics.vol(remaining) * np.sqrt(remaining))
         return distance / np.sqrt(1 + distance * distance)
+
+
+def completed(vols: np.ndarray, grid: Grid, model: Calibrated | None) -> tuple[np.ndarray, int]:
+    """Surfaces with each missing vol taken from the node's model, and the number that had one."""
+    if vols.min() > 0 and vols.max() < np.inf:
+        return vols, 0
+    missing = ~((vols > 0) & (vols < np.inf))
+    if model is None:
+        raise InputError(
+            "a surface has a vol that is missing or not positive: give a calibrator to fill it in"
+        )
+    nodes, vols = np.flatnonzero(missing.any(axis=(1, 2))), vols.copy()
+    vols[missing] = model.surfaces(grid, nodes)[missing[nodes]]
+    return vols, len(nodes)

@@ -92,8 +92,8 @@ class Trade:
     def begin(self) -> State:
         return ()
 
-    def observe(self, state: State, first: int, spots: np.ndarray) -> State:
-        """Take in `spots` (fixing, ...), which start at fixing number `first`."""
+    def observe(self, state: State, first: int, spots: list[np.ndarray]) -> State:
+        """Take in the spots of some fixings, from number `first` on."""
         return (spots[-1],)
 
     def settle(self, state: State, payment: int) -> tuple[State, Any]:
@@ -273,7 +273,7 @@ class VarianceSwap(Scheduled):
     def begin(self) -> State:
         return 1.0, 0.0
 
-    def observe(self, state: State, first: int, spots: np.ndarray) -> State:
+    def observe(self, state: State, first: int, spots: list[np.ndarray]) -> State:
         last, squares = state
         for i, spot in enumerate(spots, first):
             last, squares = spot, squares + (np.log(spot / last) ** 2 if i else 0)
