@@ -46,7 +46,8 @@ class Dynamics(abc.ABC):
         raise NotImplementedError
 
     def features(self, expiry: float) -> list[np.ndarray]:
-        return [self.vol(expiry), self.vol(min(_SOON, 0.5 * expiry)), *self.shape(expiry)]
+        vol = self.vol(expiry)
+        return [vol, np.log(vol), np.log(self.vol(min(_SOON, 0.5 * expiry)) / vol), *self.shape(expiry)]
 
     def named_params(self) -> dict[str, np.ndarray]:
         return {}

@@ -68,7 +68,7 @@ class ForwardStart(Option, Exotic):
         return market.option(self.strike * state[0], self.end, self.option)
 
     def features(self, state: State, seen: int, market: Snapshot) -> list[Any]:
-        return [market.spot]
+        return [market.spot, market.spot * market.spread(self.end)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -296,9 +296,10 @@ class Payoff(Exotic):
         return amounts[: rows[0].size].reshape(rows.shape[1:])
 
     def features(self, state: State, seen: int, market: Snapshot) -> list[Any]:
+        now = [market.spot, market.spot * market.spread(self.fixing_times[-1])]
         if not seen:
-            return [market.spot]
+            return now
         spots = np.stack(state, axis=-1)
         if self.summary:
-            return [market.spot, *np.reshape(self.summary(spots), (len(spots), -1)).T]
-        return [market.spot, state[0], state[-1], sum(state) / seen, spots.min(1), spots.max(1)]
+            return [*now, *np.reshape(self.summary(spots), (len(spots), -1)).T]
+        return [*now, state[0], state[-1], sum(state) / seen, spots.min(1), spots.max(1)]

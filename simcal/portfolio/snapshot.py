@@ -103,11 +103,14 @@ class Snapshot:
         np.maximum(self.outside[0], share, out=self.outside[0])
         return variance
 
+    def spread(self, time: float) -> np.ndarray:
+        """Roughly the standard deviation of the log spot at `time`, under each node's model."""
+        assert self.dynamics
+        return self.dynamics.vol(time - self.time) * np.sqrt(time - self.time)
+
     def edge(self, ratio: Any, time: float) -> np.ndarray:
         """A smooth step from -1 to 1 where `ratio` passes 1, as wide as the spot's spread at `time`."""
-        assert self.dynamics
-        remaining = time - self.time
-        distance = np.log(ratio) / (self.dynamics.vol(remaining) * np.sqrt(remaining))
+        distance = np.log(ratio) / self.spread(time)
         return distance / np.sqrt(1 + distance * distance)
 
 
