@@ -111,7 +111,7 @@ class Barrier(Option, Exotic):
         return market.option(self.strike, self.end, self.option) if self.kind.endswith("in") else 0.0
 
     def features(self, state: State, seen: int, market: Snapshot) -> list[Any]:
-        edges = [market.edge(market.spot / level, self.end) for level in (self.barrier, self.strike)]
+        edges = [market.edge(np.log(market.spot / level), self.end) for level in (self.barrier, self.strike)]
         return [market.spot, *edges]
 
 
@@ -148,7 +148,7 @@ class Asian(Option, Exotic):
         middle = float(ahead.mean())
         mean = self._mean(state[0] + len(ahead) * self._term(market.forward(middle)))
         moving = len(ahead) / len(self.fixing_times)
-        return [mean, market.spot, market.edge((mean / self.strike) ** (1 / moving), middle)]
+        return [mean, market.spot, market.edge(np.log(mean / self.strike) / moving, middle)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -191,12 +191,12 @@ class Cliquet(Exotic):
         growth = market.spot / state[0]
         total = state[1] + self._local(growth)
         marks = [
-            (growth / (1 + limit), self.fixing_times[seen])
+            (np.log(growth / (1 + limit)), self.fixing_times[seen])
             for limit in (self.local_floor, self.local_cap)
             if limit is not None and limit > -1
         ]
         limits = self.global_floor, self.global_cap
-        marks += [(np.exp(total - limit), self.fixing_times[-1]) for limit in limits if limit is not None]
+        marks += [(total - limit, self.fixing_times[-1]) for limit in limits if limit is not None]
         return [total, growth, *(market.edge(*mark) for mark in marks)]
 
 
@@ -262,7 +262,11 @@ class Autocallable(Exotic):
             return []
         level, soon = market.spot / state[0], self.fixing_times[seen]
         marks = {(self.call_level, soon), (self.coupon_level, soon), (self.protection_level, self.end)}
-        return [level, state[3], *(market.edge(level / mark, time) for mark, time in sorted(marks) if mark)]
+        return [
+            level,
+            state[3],
+            *(market.edge(np.log(level / mark), time) for mark, time in sorted(marks) if mark),
+        ]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,7 +14,7 @@ from simcal.portfolio.portfolio import Pricing
 from simcal.portfolio.regression import FEWEST, Regression
 from simcal.portfolio.snapshot import Snapshot
 
-Regressions = dict[int, Regression]
+Regressions = dict[int, Regression | None]
 _OWN_SIMULATION = 8  # times the inner paths, for a node that the regression does not cover
 
 

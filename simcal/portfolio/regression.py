@@ -20,6 +20,7 @@ _REACH = 1.25  # the kernel's length, in units of the nodes' spread
 _IDLE = 0.005  # the least slope that a direction is credited with, as a share of the steepest one's
 _EVEN = 0.5  # of the mean noise is added to each node's, so that no node weighs too much
 _TOLERANCE = 0.03  # the largest standard error that is trusted, relative to the value and the typical value
+_MISFIT = 0.03  # of the typical value: more than this beyond the noise means that a feature is missing
 _TRUSTED = 0.999  # of the pilot's nodes at least, since a node's own simulation is noisy too
 _AT_ONCE = 264  # nodes, whose kernels stay in the cache
 
@@ -42,8 +43,8 @@ class Regression:
     @classmethod
     def fit(
         cls, features: np.ndarray, values: np.ndarray, noise: np.ndarray, limits: tuple[float, float]
-    ) -> Regression:
-        """From `features` (feature, node), and `values` with the variances `noise`."""
+    ) -> Regression | None:
+        """From `features` (feature, node), and `values` with the variances `noise`, if they explain them."""
         (count, nodes), origin = features.shape, features.mean(axis=1, keepdims=True)
         spread = features.std(axis=1, keepdims=True) + 1e-4 * abs(origin) + 1e-9
         points, size = (features - origin) / spread, float(np.mean(values**2)) + 1e-60
@@ -72,6 +73,8 @@ class Regression:
                 metric = _metric(gradients, points)
                 variances = (deviations.clip(0) ** 2 + _EVEN * typical) / (1 + _EVEN) + least
                 variances *= max(1, np.mean((values - fitted) ** 2 / variances))
+        if not np.mean((values - fitted) ** 2) <= 2 * typical + _MISFIT**2 * size:
+            return None
         doubts = np.hstack([_variances(whitener, basis) for _, basis, _ in parts]) / (fitted**2 + size)
         tolerance = max(_TOLERANCE**2, float(np.quantile(doubts, _TRUSTED)))
         return cls(origin, spread, metric, centres, weights[:1], whitener, size, tolerance, limits)

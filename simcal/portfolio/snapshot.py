@@ -108,9 +108,9 @@ class Snapshot:
         assert self.dynamics
         return self.dynamics.vol(time - self.time) * np.sqrt(time - self.time)
 
-    def edge(self, ratio: Any, time: float) -> np.ndarray:
-        """A smooth step from -1 to 1 where `ratio` passes 1, as wide as the spot's spread at `time`."""
-        distance = np.log(ratio) / self.spread(time)
+    def edge(self, distance: Any, time: float) -> np.ndarray:
+        """A smooth step from -1 to 1 where a log `distance` passes 0, as wide as the spread at `time`."""
+        distance = distance / self.spread(time)
         return distance / np.sqrt(1 + distance * distance)
 
 

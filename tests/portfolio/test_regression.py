@@ -35,6 +35,15 @@ def test_a_sharp_bend_is_found_among_idle_features_and_far_nodes_are_refused():
     assert np.isnan(regression.predict(fresh[:, :2])).all()
 
 
+@given(st.integers(0, 2**32), st.integers(48, 300), st.integers(1, 300), st.floats(0, 4), st.floats(0, 1))
+def test_repeated_nodes_outliers_and_rare_payments_break_nothing(seed, nodes, distinct, wildness, share):
+    random = np.random.default_rng(seed)
+    features = random.lognormal(0, wildness, (4, distinct))[:, random.integers(distinct, size=nodes)]
+    values = features[0] * (random.random(nodes) < share)
+    if regression := Regression.fit(features, values, values**2 * (1 - share), (0, values.max())):
+        assert np.isfinite(regression.predict(features)).mean() > 0.9
+
+
 def test_a_constant_without_noise():
     features = np.random.default_rng(0).standard_normal((3, 100))
     for value in (0.0, 1.5):

@@ -64,6 +64,26 @@ def test_a_knocked_in_barrier_nets_against_the_vanilla(heston):
     assert found.epe.max() == found.ene.max() == 0
 
 
+@pytest.mark.parametrize(("summary", "regressed"), [(None, False), (lambda spots: spots[:, 2], True)])
+def test_a_payoff_that_its_summary_does_not_explain_is_simulated_at_every_node(heston, summary, regressed):
+    trade = sc.Payoff("p", expiry=1, fixings=8, payoff=lambda spots: spots[:, 2] - 100, summary=summary)
+    valuation = sc.Valuation(
+        sc.Portfolio([trade], pricing=SMALL), sc.Scenario(heston, [0.9], steps_per_year=8)
+    )
+    block, step = valuation.block(300), next(valuation.scenario.steps(300))
+    date = block.step(step)
+    assert_allclose(date.values[0], step["underlying"].fixings[:, 1] - 100, atol=0.01)
+    assert (date.counts["inner_simulation"] < 30) == regressed
+
+
+def test_a_daily_asian_on_its_last_days_by_calendar_dates(heston):
+    terms = {"expiry": "2025-01-02", "strike": 10, "option": "call", "past_fixings": [100] * 1500}
+    trade = sc.Asian("a", fixings=[*np.linspace(-6, -0.01, 1500), "2025-01-02"], **terms)
+    scenario = sc.Scenario(heston, ["2024-12-30"], market=sc.Market(date="2024-12-02"))
+    found = sc.Valuation(sc.Portfolio([trade], pricing=SMALL), scenario).run(100)
+    assert_allclose(found.epe, 90, rtol=1e-4)
+
+
 def test_a_long_trade_gets_the_long_grid_or_an_error(heston):
     long, longer = (sc.Portfolio([dataclasses.replace(CALL, expiry=t)]) for t in (3, 12))
     assert sc.Valuation(long, sc.Scenario(heston, [1])).scenario.grid == sc.Grid.of("long")
