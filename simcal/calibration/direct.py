@@ -102,7 +102,10 @@ class DirectNet(Configured):
             raise InputError(f"surfaces on this grid are shaped (surface, *{grid.shape}), not {vols.shape}")
         rows = np.ascontiguousarray(vols, np.float32).reshape(len(vols), grid.shape[0] * grid.shape[1])
         if kernel is None:
-            fit, repairs = self._plain_fit(net(rows), vols, grid, space), self.check
+            fit, repairs = (
+                self._plain_fit(net(rows - net.arrays.get("centre", 0)), vols, grid, space),
+                self.check,
+            )
         else:
             weights = self._weights(vols, grid) if weights is None else weights
             params, errors, verdicts, repairs = fit_surfaces(kernel, surrogate, rows, weights, self.check)

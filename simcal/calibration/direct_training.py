@@ -111,7 +111,9 @@ def fit_direct(
             + 1e-9
         )
         misjudged = tf.sqrt((gaps[:, -1] * (error + ERROR_FLOOR)) ** 2 + 1e-7)
-        return 2000 * (tf.sqrt(error**2 + rise) - error + 0.5 * tf.sqrt(rise) + 0.5 * misjudged)
+        total = tf.sqrt(error**2 + rise) - error + 0.5 * tf.sqrt(rise) + 0.5 * misjudged
+        # The solver repairs a large miss whatever its size, so the loss levels off.
+        return 10 * tf.math.log1p(200 * total)
 
     labels = [targets, slopes, bowls, floors, caps, errors]
     sizes = [*hidden, targets.shape[1]]

@@ -9,7 +9,7 @@ import xarray as xr
 
 from simcal.calibration.labelled import grid_of
 from simcal.calibration.objective import Objective
-from simcal.calibration.repricing import reference_vols
+from simcal.calibration.repricing import model_vols, reference_vols
 from simcal.calibration.solver import Solver
 from simcal.errors import InputError, whole_number
 from simcal.market.grid import Grid
@@ -17,18 +17,20 @@ from simcal.market.grid import Grid
 _STARTS = 4
 
 
-def excess_errors(calibrator: Any, vols: np.ndarray, grid: Grid, params: np.ndarray) -> dict[str, np.ndarray]:
-    """For each surface, in scaled bp and by the reference pricer: the `excess_error` of `params` over the best
+def excess_errors(
+    calibrator: Any, vols: np.ndarray, grid: Grid, params: np.ndarray, *, exact: bool = True
+) -> dict[str, np.ndarray]:
+    """For each surface, in scaled bp, by the reference pricer or the surrogate: the `excess_error` of `params` over the best
     fit, their `distance` from its surface, and the `best_error`."""
     options = {
         name: getattr(calibrator, name)
         for name in ("curve", "weights", "fixed", "bounds")
         if hasattr(calibrator, name)
     }
-    solver = Solver(calibrator.model, pricer="exact", starts=_STARTS, **options)
+    solver = Solver(calibrator.model, pricer="exact" if exact else "surrogate", starts=_STARTS, **options)
     objective, family = Objective.on_grid(vols, grid, solver.weights), solver.space(grid.expiries).family
     given, best = (
-        reference_vols(family, each, objective.expiries, objective.log_strikes)
+        (reference_vols if exact else model_vols)(family, each, objective.expiries, objective.log_strikes)
         for each in (params, solver.fit(vols, grid, params).params)
     )
     errors = (

@@ -33,7 +33,7 @@ _BLOCK = 1024  # surfaces whose working arrays are held at once
 class Solver(Configured):
     """The weighted best fit, from analytic Jacobians.
 
-    `pricer` is "exact" (Heston's default), "surrogate" (the Bergomi models' default), or a pricer net from
+    `pricer` is "exact" (Heston's default), "surrogate" (the Bergomi models' default), or a surrogate net from
     `train`, or its file. The best of `starts` searches is kept; the first is warm where a start is given.
     For the other options see `Configured`.
 
@@ -55,7 +55,7 @@ class Solver(Configured):
         self.starts = whole_number("starts", starts, 1, 256)
         pricer = pricer or ("exact" if model is Heston else "surrogate")
         if not (isinstance(pricer, Network) or pricer in ("exact", "surrogate") or os.path.isfile(pricer)):
-            raise InputError(f"pricer must be 'exact', 'surrogate' or a pricer net's file, not {pricer!r}")
+            raise InputError(f"pricer must be 'exact', 'surrogate' or a surrogate net's file, not {pricer!r}")
         self.pricer = (
             pricer if isinstance(pricer, Network) or pricer in ("exact", "surrogate") else load_net(pricer)
         )
@@ -81,7 +81,7 @@ class Solver(Configured):
         """One row. A day-0 fit is made once, so it gets several starts and a tighter tolerance."""
         if isinstance(self.pricer, Network):
             raise InputError(
-                "a pricer net serves only its own grid: fit quotes with pricer='exact' or 'surrogate'"
+                "a surrogate net serves only its own grid: fit quotes with pricer='exact' or 'surrogate'"
             )
         objective, space = Objective.on_quotes(quotes, self.weights), self.space(quotes.expiries)
         return self.solve(objective, space, None, max(self.starts, _QUOTE_STARTS), 1e-10)
@@ -168,10 +168,10 @@ def _corrected(
 
 
 def _trained_box(net: Network, space: Space, grid: Grid) -> Space:
-    """The space within a pricer net's training range, after checking that the net is for this job."""
-    check_net(net, "pricer", space.family, grid)
+    """The space within a surrogate net's training range, after checking that the net is for this job."""
+    check_net(net, "surrogate", space.family, grid)
     lower, upper = np.maximum(space.lower, net.arrays["lower"]), np.minimum(space.upper, net.arrays["upper"])
     for i in np.flatnonzero(lower > upper)[:1]:
         low, high = net.arrays["lower"][i], net.arrays["upper"][i]
-        raise InputError(f"this pricer net knows {space.family.names[i]} only from {low:g} to {high:g}")
+        raise InputError(f"this surrogate net knows {space.family.names[i]} only from {low:g} to {high:g}")
     return dataclasses.replace(space, lower=lower, upper=upper)

@@ -5,18 +5,30 @@ import math
 import numpy as np
 
 from simcal.calibration.pricers import surrogate_of
+from simcal.calibration.repricing import model_vols, reference_vols
+from simcal.calibration.space import Space
+from simcal.errors import InputError
 from simcal.market.curves import Curve
 from simcal.market.grid import Grid
-from simcal.models.base import Family, Model
+from simcal.models.base import Family
 from simcal.models.bergomi.model import Bergomi, BergomiFamily, RoughBergomi
 from simcal.models.bergomi.process import BergomiProcess
 from simcal.models.heston.model import Heston
 from simcal.models.surrogate import surrogate_vols
+from simcal.nets.training import Progress
 from simcal.scenarios.scenario import Scenario
 
 # The ranges of Roeder and Dimitroff's data sets.
-PAPER_RANGES = {"xi": (0.01, 0.16), "eta": (0.3, 4), "rho": (-1, 0), "hurst": (0.025, 0.5), "beta": (0, 10)}
+BERGOMI_RANGES = {"xi": (0.01, 0.16), "eta": (0.3, 4), "rho": (-1, 0), "hurst": (0.025, 0.5), "beta": (0, 10)}
+HESTON_RANGES = {
+    "v0": (1e-4, 0.04),
+    "kappa": (1, 10),
+    "theta": (0.01, 0.2),
+    "sigma": (0.01, 1),
+    "rho": (-0.95, -0.1),
+}
 _NODES_PER_DATE = 16
+_BLOCK = 10_000
 
 
 def _log_uniform(random: np.random.Generator, low: float, high: float, size: int | None = None) -> np.ndarray:
@@ -42,7 +54,7 @@ def random_params(family: Family, count: int, random: np.random.Generator) -> np
         )
         return np.column_stack([v0, kappa, theta, sigma, rho])
     params = np.column_stack(
-        [random.uniform(*PAPER_RANGES[name.split("_")[0]], count) for name in family.names]
+        [random.uniform(*BERGOMI_RANGES[name.split("_")[0]], count) for name in family.names]
     )
     curve = params[:, :-3]
     curve[:] = curve[:, :1] * (curve / curve[:, :1]) ** np.minimum(random.uniform(0, 1.6, (count, 1)), 1)
@@ -74,10 +86,53 @@ def _bergomi_nodes(count: int, grid: Grid, random: np.random.Generator, rough: b
     return np.concatenate(found).reshape(-1, math.prod(grid.shape))
 
 
-def scenario_surfaces(model: Model, times: np.ndarray, grid: Grid, count: int, seed: int) -> np.ndarray:
-    """About `count` flat node surfaces of one scenario."""
-    steps = Scenario(model, times, seed=seed, grid=grid).steps(count // len(times) + 1)
-    return np.concatenate([step.implied_vol for step in steps]).reshape(-1, math.prod(grid.shape))
+def surfaces(
+    family: Family,
+    grid: Grid,
+    count: int,
+    scenario: Scenario | None,
+    random: np.random.Generator,
+    progress: Progress,
+) -> np.ndarray:
+    """About `count` flat surfaces in random order, half of them from `scenario` on paths of their own."""
+    parts = []
+    if scenario is not None:
+        count //= 2
+        for model in scenario.models.values():
+            own = Scenario(
+                model,
+                scenario.times,
+                seed=int(random.integers(2**62)),
+                grid=grid,
+                steps_per_year=scenario.steps_per_year,
+            )
+            paths = count // (len(own.times) * len(scenario.models)) + 1
+            parts += [step.implied_vol.reshape(paths, -1) for step in own.steps(paths)]
+    for first in range(0, count, _BLOCK):
+        parts.append(mixed_surfaces(family, grid, min(_BLOCK, count - first), random))
+        progress("Making surfaces", min((first + _BLOCK) / count, 1))
+    vols = np.concatenate(parts)
+    if len(vols := vols[np.isfinite(vols).all(axis=1)]) < count // 10:
+        raise InputError("too few surfaces on this grid lie in the surrogates' domain to train on")
+    return disturbed(random.permutation(vols), grid, random)
+
+
+def own_surfaces(
+    space: Space, grid: Grid, count: int, random: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Parameters drawn evenly from the user's bounds, or else the paper's ranges, and their surfaces."""
+    family, default = space.family, Space.of(space.family, None, None)
+    ranges = HESTON_RANGES if family.model is Heston else BERGOMI_RANGES
+    low, high = np.array([ranges[name.split("_")[0]] for name in family.names]).T
+    given = (space.lower != default.lower) | (space.upper != default.upper)
+    params = random.uniform(
+        np.where(given, space.lower, low), np.where(given, space.upper, high), (count, len(low))
+    )
+    pricer, expiries = reference_vols if family.model is Heston else model_vols, grid.arrays[0]
+    atm = pricer(family, params, expiries, np.zeros((count, len(expiries), 1)))
+    vols = pricer(family, params, expiries, grid.log_strikes(np.broadcast_to(atm, (count, *grid.shape))))
+    priced = np.isfinite(vols).all(axis=(1, 2))
+    return params[priced], vols[priced]
 
 
 def mixed_surfaces(family: Family, grid: Grid, count: int, random: np.random.Generator) -> np.ndarray:

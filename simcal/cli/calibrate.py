@@ -43,7 +43,7 @@ def calibrate(
     from simcal.formats.quotes import read_quotes
     from simcal.formats.scenario_fit import fit_quotes, model_class
 
-    kind, fixed = model_class(model), dict(map(_held, fix or ()))
+    kind, fixed = model_class(model), dict(map(held, fix or ()))
     with telling_of_compilation():
         quotes = read_quotes(
             file, date=date, underlying=underlying, spot=spot, rate=rate, dividend=dividend, sheet=sheet
@@ -56,7 +56,7 @@ def calibrate(
         print_fit(result, file.name, "--expiries, --z or --all-quotes")
 
 
-def _held(text: str) -> tuple[str, float]:
+def held(text: str) -> tuple[str, float]:
     name, _, value = text.partition("=")
     try:
         return name.strip(), float(value)

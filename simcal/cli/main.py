@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from simcal.cli import calibrate, compare, exposure, init, report, run
+from simcal.cli import calibrate, compare, exposure, init, report, run, train
 
 app = typer.Typer(
     help="Recalibrate a pricing model at every node of a Monte Carlo risk simulation.",
@@ -16,7 +16,15 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (init.init, run.run, compare.compare, calibrate.calibrate, exposure.exposure, report.report):
+for command in (
+    init.init,
+    run.run,
+    compare.compare,
+    calibrate.calibrate,
+    exposure.exposure,
+    report.report,
+    train.train,
+):
     app.command()(command)
 
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from simcal.models.surrogate import coordinates, feature_rows
+from simcal.models.surrogate import coordinates, feature_rows, surrogate_vols
 from simcal.nets.network import Network
-from simcal.nets.training import Progress, train_network
+from simcal.nets.training import train_network
 
 
 def train_smiles(
@@ -17,7 +17,7 @@ def train_smiles(
     *,
     steps: int,
     seed: int,
-    progress: Progress,
+    batch: int = 512,
 ) -> Network:
     """Fit a net to smiles of expiry 1: `params`, and `log_strikes`, `deviations` and `errors` with ATM first."""
     features = np.empty((len(root_variance), surrogate.FEATURES), np.float32)
@@ -49,6 +49,22 @@ def train_smiles(
     labels += [features[:, :1], root_variance[:, None]]
     sizes = [*hidden, len(decay)]
     net = train_network(
-        (features - centre) / spread, labels, loss, sizes, steps=steps, seed=seed, progress=progress
+        (features - centre) / spread, labels, loss, sizes, steps=steps, seed=seed, batch=batch
     )
-    return net.after(np.diag(1 / spread), -centre / spread).then(np.diag(decay), 0 * decay)
+    net = net.after(np.diag(1 / spread), -centre / spread).then(np.diag(decay), 0 * decay)
+    held = slice(-len(z) // 20, None)
+    found = np.empty_like(deviations[held])
+    surrogate_vols(
+        surrogate._replace(layers=net.layers),
+        smiles["params"][held],
+        smiles["log_strikes"][held],
+        False,
+        found,
+    )
+    gaps = (abs(found - deviations[held]) / deviations[held, :1])[(z[held] >= -3) & (z[held] <= 2)]
+    net.about |= {"kind": "smile", "seed": seed}
+    net.about["report"] = {
+        f"{label} validation gap, bp at 20% vol": 2000 * float(np.nanpercentile(gaps, percent))
+        for label, percent in (("median", 50), ("99th percentile", 99))
+    }
+    return net

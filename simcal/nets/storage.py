@@ -37,10 +37,15 @@ def net_hash(net: Network) -> str:
     return _checksum(*_contents(net))
 
 
+def check_target(path: Path, overwrite: bool) -> None:
+    if path.is_dir() or (path.exists() and not overwrite):
+        raise InputError(f"{path} exists: choose another name, or ask to overwrite a file")
+    if not os.access(path.parent, os.W_OK):
+        raise InputError(f"the folder {path.parent} is missing or cannot be written to")
+
+
 def save_net(net: Network, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-    path = Path(path)
-    if path.exists() and not overwrite:
-        raise InputError(f"{path} exists: choose another name, or ask to overwrite it")
+    check_target(path := Path(path), overwrite)
     tensors, header = _contents(net)
     metadata = {"simcal_net": str(FORMAT_VERSION), "header": header, "sha256": _checksum(tensors, header)}
     partial = path.with_name(f"{path.name}.{os.getpid()}.partial")

@@ -46,9 +46,9 @@ class _SoapLayer:
         self.bases = [tf.Variable(tf.eye(size)) for size in initial.shape]
 
     def __call__(self, inputs: Any) -> Any:
-        return inputs @ self.weights[:-1] + self.weights[-1]
+        return self.tf.nn.bias_add(inputs @ self.weights[:-1], self.weights[-1])
 
-    def descend(self, gradient: Any, rate: Any) -> None:
+    def descend(self, gradient: Any, rate: Any, decay: float) -> None:
         tf, (left, right) = self.tf, self.bases
         self.momentum.assign(0.95 * self.momentum + 0.05 * gradient)
         turned, drift = (
@@ -56,7 +56,9 @@ class _SoapLayer:
         )
         self.square.assign(0.99 * self.square + 0.01 * turned**2)
         step = tf.clip_by_value(drift / (tf.sqrt(self.square) + 1e-12), -1.0, 1.0)
-        self.weights.assign_sub(rate * tf.matmul(left @ step, right, transpose_b=True))
+        self.weights.assign_sub(
+            rate * (tf.matmul(left @ step, right, transpose_b=True) + decay * self.weights)
+        )
         for covariance, rows in zip(self.covariances, (gradient, tf.transpose(gradient)), strict=True):
             covariance.assign(0.99 * covariance + 0.01 * tf.matmul(rows, rows, transpose_b=True))
 
@@ -79,7 +81,8 @@ def train_network(
     steps: int,
     seed: int,
     batch: int = 512,
-    rate: float = 3e-3,
+    rate: float = 1e-2,
+    decay: float = 0.005,
     progress: Progress = silent,
 ) -> Network:
     """Fit a SiLU net with hidden and output `sizes` by minimising the mean of `loss(tf, outputs, *labels)`.
@@ -97,17 +100,19 @@ def train_network(
     training = [tf.constant(column[:used]) for column in columns]
     validation = [tf.constant(column[used:]) for column in columns]
 
+    # XLA pays for the many small operations of a loss. TensorFlow's own kernels are faster for the layers.
+    fused_loss = tf.function(lambda *rows: tf.reduce_mean(loss(tf, *rows)), jit_compile=True, autograph=False)
+
     def mean_loss(values: Any, *targets: Any) -> Any:
         for layer in layers[:-1]:
             values = tf.nn.silu(layer(values))
-        return tf.reduce_mean(loss(tf, layers[-1](values), *targets))
+        return fused_loss(layers[-1](values), *targets)
 
-    @tf.function(jit_compile=True, autograph=False)
     def descend(rows: list[Any], step_size: Any) -> Any:
         with tf.GradientTape() as tape:
             value = mean_loss(*rows)
         for layer, gradient in zip(layers, tape.gradient(value, [x.weights for x in layers]), strict=True):
-            layer.descend(gradient, step_size)
+            layer.descend(gradient, step_size, decay)
         return value
 
     @tf.function(autograph=False)

@@ -27,7 +27,7 @@ def sample_smiles(count: int, seed: int) -> dict[str, np.ndarray]:
     strength = either(0.6, uniform(0, 3), log_uniform(0.02, 13))
     deviation = either(0.8, log_uniform(0.02, 1.5), log_uniform(1e-3, 11))
     rho = 0.9992 * either(0.5, np.sin(uniform(-np.pi / 2, 0)), np.sin(uniform(-np.pi / 2, np.pi / 2)))
-    strength = np.where(strength < (top := 12.6 * np.sqrt(1 - rho**2)), strength, top * uniform())
+    strength = np.where(strength < (top := 10.5 * np.sqrt(1 - rho**2)), strength, top * uniform())
     kept, ratio = -np.expm1(-decay) / decay, np.exp(2 * random.standard_normal(count))
     share = either(0.5, kept * ratio / (kept * ratio + 1 - kept), np.sin(uniform(0, np.pi / 2)) ** 2)
     v0, theta = deviation**2 * share / kept, deviation**2 * (1 - share) / (1 - kept)

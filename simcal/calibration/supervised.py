@@ -1,0 +1,1 @@
+"""simcal's recipes for given pairs of parameters and surfaces."""

@@ -1,0 +1,168 @@
+"""Training a net for a user's own job."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from simcal.calibration import direct_training, supervised, training_sets
+from simcal.calibration.direct import DirectNet
+from simcal.calibration.monitor import excess_errors
+from simcal.calibration.objective import BP, MAX_MEAN_VOL
+from simcal.calibration.protocol import Status
+from simcal.calibration.settings import job_record
+from simcal.calibration.solver import Solver
+from simcal.calibration.space import Space
+from simcal.errors import InputError, floats, one_of, whole_number
+from simcal.market.grid import Grid
+from simcal.models.base import Family, Model
+from simcal.models.catalogue import MODELS
+from simcal.models.heston.model import Heston
+from simcal.nets import paper
+from simcal.nets.network import Network
+from simcal.nets.training import Progress, silent, tensorflow
+from simcal.scenarios.scenario import Scenario
+
+MAX_POINTS = 600
+_HELD_OUT = 2000
+_ALIASES = {"nu": "eta", "h": "hurst"}
+
+
+def train(
+    model: type[Model],
+    *,
+    kind: str = "direct",
+    recipe: str = "simcal",
+    grid: Grid | str = "default",
+    curve: str = "flat",
+    weights: Any = None,
+    fixed: Mapping[str, float] | None = None,
+    bounds: Mapping[str, tuple[float, float]] | None = None,
+    scenario: Scenario | None = None,
+    data: tuple[np.ndarray, np.ndarray] | None = None,
+    examples: int | None = None,
+    steps: int | None = None,
+    seed: int = 0,
+    progress: Progress = silent,
+) -> Network:
+    """Train a net for `DirectNet(net=...)`, or with kind="surrogate" for `Solver(pricer=...)`. Needs TensorFlow.
+
+    It learns from `data` = (params, surfaces) or else from `examples` generated surfaces, of which half come from
+    `scenario` if there is one. recipe="paper" is Roeder and Dimitroff's direct net, or their two-step pricer.
+    Accuracy on rows held out of training is stored as `net.about["report"]`.
+    """
+    solver = Solver(model, curve=curve, weights=weights, fixed=fixed, bounds=bounds)
+    grid, random = Grid.of(grid), np.random.default_rng(whole_number("seed", seed, 0, 2**31 - 1))
+    space, job = (
+        solver.space(grid.expiries),
+        (one_of("kind", kind, ("direct", "surrogate")), one_of("recipe", recipe, ("simcal", "paper"))),
+    )
+    if not 2 <= math.prod(grid.shape) <= MAX_POINTS:
+        raise InputError(
+            f"nets are trained on grids of 2 to {MAX_POINTS} points, not {math.prod(grid.shape):,}"
+        )
+    if kind == "surrogate" and grid.axis == "z":
+        raise InputError("a surrogate is trained on a moneyness grid; the shipped one serves every z grid")
+    best_fit = job == ("direct", "simcal") and data is None
+    if scenario is not None and not best_fit:
+        raise InputError("a scenario serves only simcal's own direct net, without data files")
+    count = whole_number("examples", examples or (150_000 if best_fit else 40_000), 100, 5_000_000)
+    steps = steps and whole_number("steps", steps, 1, 10**7)
+    tensorflow()
+    about = job_record(kind, space.family, grid) | solver.options() | {"recipe": recipe, "seed": seed}
+    if best_fit:
+        vols = training_sets.surfaces(space.family, grid, count, scenario, random, progress)
+        held = vols[-min(_HELD_OUT, len(vols) // 10) :]
+        fits = direct_training.solved(vols[: -len(held)], grid, space, solver.weights, progress)
+        net = direct_training.fit_direct(
+            fits, space, hidden=(96, 96, 96), steps=steps or 20_000, seed=seed, progress=progress
+        )
+        net.about |= about
+        net.about["report"] = _best_fit_report(DirectNet(model, net=net, **solver.options()), held, grid)
+        return net
+    params, vols = _checked(*(data or training_sets.own_surfaces(space, grid, count, random)), space, grid)
+    held, rows = np.split(random.permutation(len(params)), [min(_HELD_OUT, len(params) // 20)])
+    box, pairs = (params.min(axis=0), params.max(axis=0)), (params[rows], vols[rows])
+    settings = {"steps": steps, "seed": seed, "progress": progress}
+    if job == ("direct", "simcal"):
+        net = supervised.fit_direct(*pairs, box, space, grid, solver.weights, **settings)
+    else:
+        makers = {("direct", "paper"): paper.fit_direct, ("surrogate", "paper"): paper.fit_pricer}
+        net = makers.get(job, supervised.fit_pricer)(*pairs, box, **settings)
+    net.about |= about
+    net.arrays |= {"lower": box[0], "upper": box[1]}
+    net.about["report"] = {
+        "held-out rows": len(held),
+        "parameter error, % of range": supervised.range_error(recovered(net, vols[held]), params[held], box),
+    }
+    if kind == "surrogate":
+        net.about["report"]["vol error, bp"] = float(
+            np.sqrt(np.mean((net(params[held]) - vols[held]) ** 2)) / BP
+        )
+    return net
+
+
+def recovered(net: Network, vols: np.ndarray) -> np.ndarray:
+    """The parameters that a net from `train` finds for surfaces, by itself: no check and no repair."""
+    model, grid, options = (
+        MODELS[net.about["model"]],
+        Grid(**net.about["grid"]),
+        {"curve": net.about["curve"]},
+    )
+    if net.about["kind"] == "surrogate":
+        return Solver(model, pricer=net, **options).fit(vols.reshape(-1, *grid.shape), grid).params
+    unchecked = DirectNet(model, net=net, check=False, weights=net.about["weights"], **options)
+    return unchecked.fit(vols.reshape(-1, *grid.shape), grid).params
+
+
+def in_model_order(
+    model: type[Model], titles: Sequence[str], params: np.ndarray, grid: Grid
+) -> tuple[str, np.ndarray]:
+    """The kind of curve that a table of parameters has, and its columns in the family's order.
+
+    The paper's titles are understood too: nu for eta, H for hurst, and xi_0 for a flat curve or for v0.
+    """
+    names = [re.sub(r"[\W_]", "", title.casefold()) for title in titles]
+    names = [({"xi0": "v0"} if model is Heston else _ALIASES).get(name, name) for name in names]
+    pieces = sorted(
+        (i for i, name in enumerate(names) if name.startswith("xi")), key=lambda i: (len(names[i]), names[i])
+    )
+    curve = "piecewise" if len(pieces) > 1 else "flat"
+    wanted = Family.of(model, curve, grid.expiries).names
+    columns = pieces + [names.index(name) for name in wanted if name in names and not name.startswith("xi")]
+    if not len(columns) == len(wanted) == len(names):
+        raise InputError(f"{model.name} needs the columns {', '.join(wanted)}, not {', '.join(titles)}")
+    return curve, params[:, columns]
+
+
+def _checked(params: Any, vols: Any, space: Space, grid: Grid) -> tuple[np.ndarray, np.ndarray]:
+    """Parameters and flat surfaces."""
+    params, vols, names = floats("params", params), floats("surfaces", vols), space.family.names
+    if params.shape[1:] != (len(names),) or vols.shape != (len(params), *grid.shape) or len(params) < 100:
+        raise InputError(
+            f"training needs at least 100 rows, each with {', '.join(names)} and a surface of shape {grid.shape}, "
+            f"not params of shape {params.shape} and surfaces of shape {vols.shape}"
+        )
+    for row in np.flatnonzero(~space.admits(params))[:1]:
+        raise InputError(
+            f"row {row + 1} has parameters that the model cannot take: {dict(zip(names, params[row].tolist(), strict=True))}"
+        )
+    for row in np.flatnonzero(~((vols > 0) & (vols < MAX_MEAN_VOL)).all(axis=(1, 2)))[:1]:
+        raise InputError(f"row {row + 1} has a vol that is missing or not between 0 and {MAX_MEAN_VOL:g}")
+    return params, vols.reshape(len(vols), -1)
+
+
+def _best_fit_report(calibrator: DirectNet, vols: np.ndarray, grid: Grid) -> dict[str, float]:
+    vols = vols.reshape(-1, *grid.shape)
+    fit, exact = calibrator.fit(vols, grid), calibrator.model is Heston
+    excess = excess_errors(calibrator, vols, grid, fit.params, exact=exact)["excess_error"]
+    return {
+        "held-out surfaces": len(vols),
+        "mean excess error, bp": float(np.nanmean(excess)),
+        "99th percentile, bp": float(np.nanpercentile(excess, 99)),
+        "repaired or failed, %": 100 * float(np.isin(fit.status, [Status.REPAIRED, Status.FAILED]).mean()),
+    }

@@ -1,0 +1,192 @@
+import dataclasses
+
+import numpy as np
+import pytest
+from scipy import integrate
+
+import simcal as sc
+from simcal.models.bergomi import volterra
+
+# McCrickerd and Pakkanen, "Turbocharging Monte Carlo pricing for the rough Bergomi model", table 2.
+TABLE = {
+    -0.9: ([-0.1787, 0, 0.1041], [0.2961, 0.2061, 0.1576]),
+    0.0: ([-0.1475, 0, 0.1656], [0.2417, 0.2173, 0.2466]),
+}
+WORLDS = {
+    "heston": sc.Heston(0.04, 1.5, 0.06, 0.8, -0.7),
+    "rough": sc.RoughBergomi(sc.Curve([0.4, 0.8, 2], [0.03, 0.06, 0.045]), 1.9, -0.8, 0.1),
+    "one-factor": sc.Bergomi(0.04, 2.5, -0.7, 3.0),
+    "mean-reverting": sc.RoughBergomi(0.04, 2.0, -0.7, 0.15, beta=2.0),
+}
+
+
+def vols_of(prices, strikes, expiry):
+    return sc.implied_vol(prices, 1, strikes, expiry, strikes >= 1)
+
+
+@pytest.mark.parametrize("rho", TABLE)
+def test_paths_match_the_published_table_on_its_312_steps(rho):
+    strikes, model = np.exp(TABLE[rho][0]), sc.RoughBergomi(0.235**2, 1.9, rho, 0.07)
+    spots = next(sc.Scenario(model, [0.25], seed=1, steps_per_year=1248).steps(1_500_000)).spot[:, None] / 100
+    prices = np.maximum((spots - strikes) * np.where(strikes >= 1, 1, -1), 0).mean(axis=0)
+    assert vols_of(prices, strikes, 0.25) == pytest.approx(TABLE[rho][1], abs=10e-4)
+
+
+@pytest.mark.parametrize(
+    ("rho", "point"),
+    [(rho, point) for rho in TABLE for point in range(3) if (rho, point) != (-0.9, 2)]
+    + [
+        pytest.param(
+            -0.9, 2, marks=pytest.mark.xfail(strict=True, reason="the table's own step error; see below")
+        )
+    ],
+)
+def test_the_surrogate_matches_the_published_table(rho, point):
+    vol = sc.RoughBergomi(0.235**2, 1.9, rho, 0.07).implied_vol(0.25, np.exp(TABLE[rho][0][point]))
+    assert vol == pytest.approx(TABLE[rho][1][point], abs=10e-4)
+
+
+def hybrid_call_vol(steps, paths, strike):
+    """The table's own method, written out: the hybrid scheme of Bennedsen, Lunde and Pakkanen."""
+    hurst, eta, rho, xi, dt = 0.07, 1.9, -0.9, 0.235**2, 0.25 / steps
+    kernel = np.diff(np.sqrt(2 * hurst) / (hurst + 0.5) * (np.arange(steps + 1) * dt) ** (hurst + 0.5)) / dt
+    rest = dt ** (2 * hurst) - kernel[0] ** 2 * dt
+    variance, random, found = (
+        np.append(0, np.cumsum(kernel**2 * dt)[:-1] + rest),
+        np.random.default_rng(0),
+        [],
+    )
+    for _ in range(paths // 500):
+        moves, driver = random.standard_normal((250, steps)) * dt**0.5, np.zeros((250, steps))
+        driver[:, 1:] = np.fft.irfft(np.fft.rfft(moves, 2 * steps) * np.fft.rfft(kernel, 2 * steps))[
+            :, : steps - 1
+        ]
+        driver[:, 1:] += rest**0.5 * random.standard_normal((250, steps - 1))
+        for sign in (1, -1):
+            vol = np.sqrt(xi) * np.exp(sign * eta / 2 * driver - eta**2 / 4 * variance)
+            total = (vol**2).sum(axis=1) * dt
+            found.append([sign * rho * (vol * moves).sum(axis=1) - rho**2 * total / 2, (1 - rho**2) * total])
+    logs, variances = np.concatenate(found, axis=1)
+    price = sc.black_price(variances**0.5, np.exp(logs) / np.exp(logs).mean(), strike, 1).mean()
+    return sc.implied_vol(price, 1, strike, 0.25)
+
+
+def test_the_tables_call_wing_moves_to_the_surrogate_as_its_steps_shrink():
+    strike = np.exp(0.1041)
+    surrogate = sc.RoughBergomi(0.235**2, 1.9, -0.9, 0.07).implied_vol(0.25, strike)
+    assert hybrid_call_vol(312, 100_000, strike) == pytest.approx(0.1576, abs=8e-4)
+    assert hybrid_call_vol(4096, 70_000, strike) == pytest.approx(surrogate, abs=10e-4)
+
+
+def test_the_kernel_is_the_rough_one_less_its_convolution():
+    hurst, beta, time = 0.15, 2.0, 1.3
+
+    def kernel(t):
+        memory = integrate.quad(lambda s: np.exp(-beta * (t - s)), 0, t, weight="alg", wvar=(hurst - 0.5, 0))[
+            0
+        ]
+        return np.sqrt(2 * hurst) * (t ** (hurst - 0.5) - beta * memory)
+
+    assert volterra.integral(np.array(time), hurst, beta) == pytest.approx(integrate.quad(kernel, 0, time)[0])
+    exact = integrate.quad(lambda t: kernel(t) ** 2, 0, time)[0]
+    assert volterra.variance(np.array(time), hurst, beta) == pytest.approx(exact, rel=1e-3)
+
+
+@pytest.mark.parametrize(("hurst", "beta"), [(0.025, 0), (0.1, 0), (0.49, 0), (0.2, 3), (0.5, 4)])
+def test_the_exponentials_follow_the_kernel(hurst, beta):
+    rates, weights = volterra.exponentials(hurst, beta, 1 / 250)
+    times = np.geomspace(1 / 250, 60, 50)
+    found = times * (volterra.average_decay(times[:, None] * rates) @ weights)
+    assert (
+        abs(found - volterra.integral(times, hurst, beta)) < 1e-3 * volterra.integral(times, hurst, 0)
+    ).all()
+
+
+def test_a_small_vol_of_vol_gives_the_first_order_skew():
+    """Bergomi and Guyon (2012): the ATM skew is rho eta sqrt(2H) T^(H - 1/2) / (2 (H + 1/2) (H + 3/2))."""
+    model, strikes = sc.RoughBergomi(0.04, 0.1, -0.7, 0.2), np.exp([-0.02, 0.02])
+    skew = -0.7 * 0.1 * np.sqrt(0.4) * 0.5**-0.3 / (2 * 0.7 * 1.7)
+    assert np.diff(model.monte_carlo(0.5, strikes).vol) / 0.04 == pytest.approx(skew, rel=0.01)
+    assert np.diff(model.implied_vol(0.5, strikes)) / 0.04 == pytest.approx(skew, rel=0.03)
+
+
+def test_no_vol_of_vol_is_black_scholes():
+    model = sc.Bergomi(sc.Curve([1, 2], [0.04, 0.09]), 0, -0.7, 1)
+    assert model.implied_vol(2, [0.2, 1, 5]) == pytest.approx(0.065**0.5, rel=1e-5)
+    assert model.monte_carlo(2, [0.2, 1, 5]).vol == pytest.approx(0.065**0.5, rel=1e-3)
+
+
+def test_standard_errors_match_the_spread_over_seeds():
+    runs = [
+        WORLDS["rough"].monte_carlo(1, [0.6, 1, 1.3], paths=4096, steps=64, seed=seed) for seed in range(40)
+    ]
+    vols, errors = np.transpose(runs, (1, 0, 2))
+    assert np.sqrt((errors**2).mean(axis=0)) == pytest.approx(vols.std(axis=0), rel=0.35)
+
+
+@pytest.mark.parametrize("name", list(WORLDS)[1:])
+def test_node_surfaces_match_monte_carlo_on_the_nodes_own_curve(name):
+    grid, gaps = sc.Grid([0.1, 0.6, 2], z=[-2.5, -1, 0, 0.5, 1.5]), []
+    for step in sc.Scenario(WORLDS[name], [0.5, 10], seed=2, grid=grid).steps(3):
+        for row, vols in enumerate(step.implied_vol):
+            points = np.array(grid.expiries)[:, None], np.exp(grid.log_strikes(vols))
+            exact = step["underlying"].model(row).monte_carlo(*points, paths=2**17, steps=128).vol
+            gaps.append((vols - exact) * min(1, 0.2 / vols[:, 2].mean()))
+    assert np.sqrt(np.mean(np.square(gaps))) < 5e-4
+
+
+def test_outside_its_domain_the_surrogate_is_not_used():
+    model = sc.Bergomi(0.04, 7, -0.5, 20)
+    assert model.implied_vol(1, 0.9) == model.monte_carlo(1, 0.9).vol
+    step = next(sc.Scenario(model, [0.1], grid=sc.Grid([1], moneyness=[0.9])).steps(1))
+    assert step.implied_vol[0, 0, 0] == pytest.approx(step["underlying"].model(0).monte_carlo(1, 0.9).vol)
+    with pytest.raises(sc.InputError, match=r"is 12\.6; Monte Carlo .* up to 6"):
+        sc.RoughBergomi(0.04, 4, -0.5, 0.5).implied_vol(10, 1)
+
+
+def tower_gaps(model, smiles):
+    """The vols of the mean value over nodes at 0.5 of options that expire at 1.1, less their day-0 vols."""
+    grid = sc.Grid([0.6], z=np.sinh(np.arange(-18, 17) / 5))
+    step = next(sc.Scenario(model, [0.5], seed=4, grid=grid, steps_per_year=500).steps(400_000))
+    vols, spots, strikes = smiles(step, grid)[:, 0], step.spot / 100, np.array([0.8, 0.99, 1.1])
+    prices, rows = [], np.arange(len(spots))
+    for strike in strikes:
+        place = np.interp(
+            np.arcsinh(np.log(strike / spots) / vols[:, 18] / 0.6**0.5), np.arcsinh(grid.strikes), range(35)
+        )
+        left = np.minimum(place.astype(int), 33)
+        vol = vols[rows, left] + (place - left) * (vols[rows, left + 1] - vols[rows, left])
+        values = sc.black_price(vol, spots, strike, 0.6, strike >= 1)
+        prices.append(values.mean() - np.polyfit(spots, values, 1)[0] * (spots.mean() - 1))
+    return vols_of(np.array(prices), strikes, 1.1) - model.implied_vol(1.1, strikes)
+
+
+@pytest.mark.parametrize("name", WORLDS)
+def test_node_values_average_to_the_day_zero_price(name):
+    assert abs(tower_gaps(WORLDS[name], lambda step, _: step.implied_vol)).max() < 10e-4
+
+
+def test_restarting_from_a_flat_curve_does_not():
+    model = dataclasses.replace(WORLDS["rough"], xi=0.04)
+
+    def restarted(step, grid):
+        levels = np.geomspace(1e-6, 90, 200)
+        table = np.array(
+            [dataclasses.replace(model, xi=level).surface(sc.Grid([0.6], z=[0]))[0, 0] for level in levels]
+        )
+        return (
+            np.interp(step.variance, levels, table)[:, None, None]
+            * model.surface(grid)
+            / model.implied_vol(0.6, 1)
+        )
+
+    assert abs(tower_gaps(model, restarted)).max() > 50e-4
+
+
+@pytest.mark.parametrize("name", list(WORLDS)[1:])
+def test_the_variance_has_the_models_mean_and_spread(name):
+    model = WORLDS[name]
+    logs = np.log(next(sc.Scenario(model, [1.0]).steps(100_000)).variance)
+    spread = model.eta**2 * volterra.variance(np.array(1.0), model.hurst, model.beta)
+    assert logs.var() == pytest.approx(spread, rel=0.015)
+    assert logs.mean() == pytest.approx(np.log(model.curve(1.0)) - spread / 2, abs=0.02)
