@@ -79,14 +79,16 @@ class Inner:
         """With about `paths` paths from each of `nodes`, for some positions in `ledgers` or all of them."""
         ledgers = self.ledgers if trades is None else [self.ledgers[i] for i in trades]
         fixings = np.unique(np.concatenate([each.trade.fixing_times[each.seen :] for each in self.ledgers]))
+        fixings = fixings[np.diff(fixings, prepend=-1) > SAME_TIME]
         times = self._dynamics.steps(fixings - self.market.time, self._steps_per_year)
         rounds = -(-paths // _WIDEST)
         width = padded(-(-paths // rounds), 2 * LANES)
         starts, firsts = np.repeat(nodes, rounds), np.tile(np.arange(rounds) * width, len(nodes))
         found = np.empty((4, len(ledgers), len(starts)))
+        buffers = pack_rows(4 * min(_BATCH, len(starts) * width) // LANES * _SLAB).reshape(4, -1)
         for first in range(0, len(starts), _BATCH // width):
             batch = slice(first, first + _BATCH // width)
-            totals = self._payments(ledgers, starts[batch], firsts[batch], width, fixings, times)
+            totals = self._payments(ledgers, starts[batch], firsts[batch], width, fixings, times, buffers)
             for i, total in enumerate(totals):
                 pairs = 0.5 * (total[:, : width // 2] + total[:, width // 2 :]).astype(float)
                 found[:, i, batch] = (
@@ -110,6 +112,7 @@ class Inner:
         width: int,
         fixings: np.ndarray,
         times: np.ndarray,
+        buffers: np.ndarray,
     ) -> np.ndarray:
         """Discounted payments (trade, node, path)."""
         market, tiles = self.market, len(nodes) * width // LANES
@@ -121,18 +124,17 @@ class Inner:
         ledgers = [each._replace(state=tuple(at_nodes(x)[:, None] for x in each.state)) for each in ledgers]
         advance = self._dynamics.start(nodes, width // LANES, times)
         streams = (market.paths.start + nodes + 1 << 32) + 2 * self._key
-        fixing_steps = times.searchsorted(fixings - market.time - 2 * SAME_TIME).clip(1)
+        fixing_steps = times.searchsorted(fixings - market.time - SAME_TIME).clip(1)
         means = np.ascontiguousarray(at_nodes(market.growth(fixings)) * market.spot[nodes], np.float32)
         totals = np.zeros((len(ledgers), len(nodes), width), np.float32)
-        buffers = pack_rows(3 * tiles * _SLAB).reshape(3, -1)
         last_fixing = max(each.trade.fixing_times[-1] for each in ledgers)
-        last, offset = fixing_steps[fixings.searchsorted(last_fixing)], MAX_STEPS + 1 - len(times)
+        last, offset = fixing_steps[fixings.searchsorted(last_fixing - SAME_TIME)], MAX_STEPS + 1 - len(times)
         for start in range(-(offset % 4), last, _SLAB):
             steps = range(max(start, 0), min(start + _SLAB, last))
             draws = padded(steps.stop - start, 4)
             *normals, record = (
                 buffer[: tiles * rows * LANES].reshape(tiles, rows, LANES)
-                for buffer, rows in zip(buffers, (draws, draws, len(steps)), strict=True)
+                for buffer, rows in zip(buffers[:3], (draws, draws, len(steps)), strict=True)
             )
             for i, out in enumerate(normals):
                 _antithetic(out, self._seed, streams + i, firsts, offset + start)
@@ -140,15 +142,17 @@ class Inner:
             due = slice(*fixing_steps.searchsorted([steps.start, steps.stop], "right"))
             if due.start == due.stop:
                 continue
-            # Trades keep spots in their state, so these cannot share a buffer.
-            spots = pack_rows((due.stop - due.start) * tiles).reshape(-1, len(nodes), width)
+            spots = buffers[3, : (due.stop - due.start) * tiles * LANES].reshape(-1, len(nodes), width)
             _fill_spots(
                 record, fixing_steps[due] - steps.start - 1, means[due], spots.reshape(len(spots), -1)
             )
             for i, ledger in enumerate(ledgers):
-                until = fixings[due][-1]
-                done = until >= ledger.trade.fixing_times[-1]
-                ledgers[i], flows = ledger.advanced(np.inf if done else until, fixings[due], spots)
+                until = fixings[due.stop - 1]
+                done = until >= ledger.trade.fixing_times[-1] - SAME_TIME
+                ledger, flows = ledger.advanced(np.inf if done else until, fixings[due], spots)
+                # The next steps write over these spots.
+                kept = (x.copy() if np.may_share_memory(x, spots) else x for x in ledger.state)
+                ledgers[i] = ledger._replace(state=tuple(kept))
                 for time, amount in flows:
                     totals[i] += at_nodes(market.discount(time))[:, None] * amount
         return totals
