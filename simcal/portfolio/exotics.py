@@ -33,6 +33,10 @@ class Exotic(Scheduled):
         """What the value depends on besides the model. `market.edge` marks where it bends sharply."""
         raise NotImplementedError
 
+    def scale(self, market: Snapshot) -> np.ndarray:
+        """What the value is known to be proportional to, so that the regression need not learn it."""
+        return np.ones_like(market.spot)
+
     def _flag(self, name: str) -> None:
         object.__setattr__(self, name, bool(one_of(name, getattr(self, name), (True, False))))
 
@@ -68,7 +72,10 @@ class ForwardStart(Option, Exotic):
         return market.option(self.strike * state[0], self.end, self.option)
 
     def features(self, state: State, seen: int, market: Snapshot) -> list[Any]:
-        return [market.spot, market.spot * market.spread(self.end)]
+        return []
+
+    def scale(self, market: Snapshot) -> np.ndarray:
+        return market.spot
 
 
 @dataclass(frozen=True, kw_only=True)

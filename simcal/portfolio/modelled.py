@@ -25,7 +25,8 @@ class Modelled:
         self.market, self.ledgers, self.pricing = market, ledgers, pricing
         self.inner = Inner(market, list(ledgers.values()), seed, key, pricing.inner_steps_per_year)
 
-    def _features(self, ledger: Ledger, nodes: np.ndarray) -> np.ndarray:
+    def _features(self, ledger: Ledger, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """(feature, node), and the scale of the value."""
         market, trade = self.market, ledger.trade
         assert market.dynamics
         assert isinstance(trade, Exotic)
@@ -37,7 +38,7 @@ class Modelled:
         features = np.array(np.broadcast_arrays(*rows), float)[:, nodes]
         if not np.isfinite(features).all():
             raise InputError(f"the state of trade {trade.id!r} is not finite at time {market.time:g}")
-        return features
+        return features, trade.scale(market)[nodes]
 
     def open_nodes(self, ledger: Ledger) -> np.ndarray:
         return np.flatnonzero(np.broadcast_to(is_open(ledger), len(self.market.paths)))
@@ -54,8 +55,9 @@ class Modelled:
         for i, ((position, ledger), nodes) in enumerate(zip(self.ledgers.items(), opened, strict=True)):
             if len(nodes) >= FEWEST:
                 mean, noise, lowest, highest = (each[i, used.searchsorted(nodes)] for each in found)
-                limits = lowest.min(), highest.max()
-                regressions[position] = Regression.fit(self._features(ledger, nodes), mean, noise, limits)
+                features, scale = self._features(ledger, nodes)
+                limits = np.min(lowest / scale), np.max(highest / scale)
+                regressions[position] = Regression.fit(features, mean / scale, noise / scale**2, limits)
         return regressions
 
     def fill(self, values: np.ndarray, regressions: Regressions) -> int:
@@ -63,11 +65,11 @@ class Modelled:
         strays = np.zeros((len(self.ledgers), values.shape[1]), bool)
         for stray, (position, ledger) in zip(strays, self.ledgers.items(), strict=True):
             nodes = self.open_nodes(ledger)
-            regression = regressions.get(position) if len(nodes) else None
-            values[position, nodes] = found = (
-                regression.predict(self._features(ledger, nodes)) if regression else np.nan
-            )
-            stray[nodes] = np.isnan(found)
+            values[position, nodes] = np.nan
+            if len(nodes) and (regression := regressions.get(position)):
+                features, scale = self._features(ledger, nodes)
+                values[position, nodes] = scale * regression.predict(features)
+            stray[nodes] = np.isnan(values[position, nodes])
         nodes, trades = np.flatnonzero(strays.any(axis=0)), np.flatnonzero(strays.any(axis=1))
         if len(nodes):
             paths = self.pricing.inner_paths * (_OWN_SIMULATION if self.pricing.pilot_paths else 1)
