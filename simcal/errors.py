@@ -16,6 +16,8 @@ def number(
     name: str, value: Any, low: float = -math.inf, high: float = math.inf, *, above: bool = False
 ) -> float:
     """`value` as a finite float from `low` (or above it) to `high`."""
+    if type(value) is float and low < value < high:
+        return value
     if isinstance(value, np.ndarray) and value.ndim == 0:
         value = value.item()
     is_real = isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)

@@ -123,7 +123,7 @@ class DirectNet(Configured):
         params = np.clip(outputs, space.lower, space.upper)
         if not self.check:
             return Fit(params, np.full(len(vols), np.nan), np.full(len(vols), Status.UNCHECKED, np.uint8))
-        fit = measure_fit(space.family, params, vols, grid, self.weights)
+        fit = measure_fit(self.model, params, vols, grid, self.weights)
         fit.status[~(Objective.on_grid(vols, grid).in_bp(fit.fit_error) <= _PLAIN_ALLOWANCE)] = UNFAMILIAR
         return fit
 

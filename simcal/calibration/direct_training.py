@@ -15,6 +15,8 @@ from simcal.nets.network import Network
 from simcal.nets.training import Progress, train_network
 
 _BLOCK = 4096
+_LEADING = 32
+_RIDGE = 0.01  # directions of the log vols that are smaller than this are not amplified
 _PARAMETER_WEIGHT = 2e-3  # a unit error in a parameter's coordinate counts as this share of the vol
 
 
@@ -57,13 +59,13 @@ def _coordinates(examples: Examples, space: Space) -> tuple[np.ndarray, np.ndarr
     return np.log(scaled + space.shift), change
 
 
-def whitened(vols: np.ndarray, leading: int, ridge: float) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    """The net's inputs, and the arrays that make them. Directions smaller than `ridge` are not amplified."""
+def whitened(vols: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """The net's inputs, and the arrays that make them."""
     logs = np.log(vols, dtype=float)
     values, vectors = np.linalg.eigh(np.cov(logs.T))
-    matrix = (vectors / np.sqrt(np.maximum(values, 0) + ridge**2))[:, ::-1]
+    matrix = (vectors / np.sqrt(np.maximum(values, 0) + _RIDGE**2))[:, ::-1]
     offset = -logs.mean(axis=0) @ matrix
-    components, leading = logs @ matrix + offset, min(leading, len(matrix) - 1)
+    components, leading = logs @ matrix + offset, min(_LEADING, len(matrix) - 1)
     sums = np.array([(part**2).sum(axis=1) for part in np.split(components, [leading], axis=1)])
     inputs = np.column_stack(
         [components[:, :leading], np.log(sums[1] / (len(matrix) - leading) + REST_FLOOR)]
@@ -79,12 +81,9 @@ def fit_direct(
     steps: int,
     seed: int,
     progress: Progress,
-    leading: int = 32,
-    ridge: float = 0.01,
-    batch: int = 512,
 ) -> Network:
     """The loss is the excess error and the distance to the best fit's surface, both to second order."""
-    inputs, arrays = whitened(examples.vols, leading, ridge)
+    inputs, arrays = whitened(examples.vols)
     level, (targets, change) = level_of(examples.vols), _coordinates(examples, space)
     errors, curvatures = examples.errors / level, examples.curvatures / level[:, None, None] ** 2
     slopes, bowls = curvatures[:, :1] @ change, change.transpose(0, 2, 1) @ curvatures[:, 1:] @ change
@@ -117,6 +116,6 @@ def fit_direct(
 
     labels = [targets, slopes, bowls, floors, caps, errors]
     sizes = [*hidden, targets.shape[1]]
-    net = train_network(inputs, labels, loss, sizes, steps=steps, seed=seed, batch=batch, progress=progress)
+    net = train_network(inputs, labels, loss, sizes, steps=steps, seed=seed, progress=progress)
     net.arrays = arrays
     return net.then(np.diag(spread), centre)

@@ -53,7 +53,7 @@ class Frozen(Solver):
     def fit(self, vols: np.ndarray, grid: Grid, start: np.ndarray | None = None) -> Fit:
         if start is None:
             return super().fit(vols, grid)
-        return measure_fit(self.space(grid.expiries).family, start, vols, grid, self.weights, Status.FROZEN)
+        return measure_fit(self.model, start, vols, grid, self.weights, Status.FROZEN)
 
 
 class LeastSquares(Configured):
@@ -139,9 +139,6 @@ class KerasCalibrator(Configured):
         if not grid.matches(self.grid):
             raise InputError(f"this Keras model takes surfaces on {self.grid}, not on {grid}")
         inputs = self.before(np.reshape(vols, (len(vols), grid.shape[0] * grid.shape[1])))
-        params, family = self.after(np.asarray(self.net(inputs), float)), self.space(grid.expiries).family
-        if params.shape != (len(vols), len(family.names)):
-            raise InputError(
-                f"the Keras model must give one column for each of {family.names}, not {params.shape}"
-            )
-        return measure_fit(family, params, vols, grid, self.weights)
+        return measure_fit(
+            self.model, self.after(np.asarray(self.net(inputs), float)), vols, grid, self.weights
+        )

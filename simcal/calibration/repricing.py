@@ -11,7 +11,7 @@ from simcal.calibration.protocol import Fit, Status
 from simcal.calibration.space import Space
 from simcal.errors import InputError
 from simcal.market.grid import Grid
-from simcal.models.base import Family
+from simcal.models.base import Family, Model
 from simcal.models.bergomi.model import BergomiFamily
 from simcal.models.heston.model import Heston
 from simcal.models.heston.surfaces import many_surfaces
@@ -59,7 +59,7 @@ def model_vols(
 
 
 def measure_fit(
-    family: Family,
+    model: type[Model],
     params: np.ndarray,
     vols: np.ndarray,
     grid: Grid,
@@ -68,6 +68,13 @@ def measure_fit(
 ) -> Fit:
     """The `Fit` of given parameters (surface, parameter), by repricing. Those that cannot be priced fail."""
     params, objective = np.array(params, float), Objective.on_grid(vols, grid, weights)
+    family = Family.of(model)
+    if params.shape[1:] != (len(family.names),) and model is not Heston:
+        family = Family.of(model, "piecewise", grid.expiries)
+    if params.shape != (len(vols), len(family.names)):
+        raise InputError(
+            f"each of {len(vols):,} surfaces needs {', '.join(family.names)}, not shape {params.shape}"
+        )
     params[~Space.of(family, None, None).admits(params)] = np.nan
     errors = objective.fit_error(model_vols(family, params, objective.expiries, objective.log_strikes))
     params[np.isnan(errors)] = np.nan

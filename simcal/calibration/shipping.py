@@ -32,14 +32,14 @@ from simcal.nets.network import Network
 from simcal.nets.storage import SHIPPED, save_net
 
 _UNTRAINED = stacked([np.eye(1)], [np.zeros(1)], ["linear"])
-_SHARDS, _SHARD_SIZE = 48, 5000
+_SHARDS, _SHARD_SIZE = 44, 5000
 
 
 def _heston_surrogate(_work: Path) -> Network:
     smiles = heston_samples.sample_smiles(300_000, seed=0)
     roots = np.sqrt([mean_variance.py_func(params, 1.0) for params in smiles["params"].astype(float)])
     surrogate = HestonSurrogate(_UNTRAINED, np.ones(1, np.float32))
-    return train_smiles(surrogate, smiles, roots, (40, 40, 40), steps=50_000, seed=0)
+    return train_smiles(surrogate, smiles, roots, (40, 40, 40), steps=50_000, seed=0, rate=3e-3, decay=0.0)
 
 
 def _bergomi_surrogate(work: Path) -> Network:
@@ -56,7 +56,9 @@ def _bergomi_surrogate(work: Path) -> Network:
     moments = moment_weights(np.array([[lengths], [lengths]]), np.eye(CELLS)[None])
     surrogate = BergomiSurrogate(_UNTRAINED, np.ones(1, np.float32), moments, np.full(2, np.nan, np.float32))
     roots = np.sqrt(smiles["params"][:, :CELLS] @ lengths)
-    return train_smiles(surrogate, smiles, roots, (80, 80, 80), steps=25_000, seed=0, batch=1024)
+    return train_smiles(
+        surrogate, smiles, roots, (80, 80, 80), steps=30_000, seed=0, batch=1024, rate=6e-3, decay=0.005
+    )
 
 
 def _direct_net(_work: Path, **job: object) -> Network:

@@ -88,11 +88,8 @@ def train(
     held, rows = np.split(random.permutation(len(params)), [min(_HELD_OUT, len(params) // 20)])
     box, pairs = (params.min(axis=0), params.max(axis=0)), (params[rows], vols[rows])
     settings = {"steps": steps, "seed": seed, "progress": progress}
-    if job == ("direct", "simcal"):
-        net = supervised.fit_direct(*pairs, box, space, grid, solver.weights, **settings)
-    else:
-        makers = {("direct", "paper"): paper.fit_direct, ("surrogate", "paper"): paper.fit_pricer}
-        net = makers.get(job, supervised.fit_pricer)(*pairs, box, **settings)
+    recipes = paper if recipe == "paper" else supervised
+    net = (recipes.fit_direct if kind == "direct" else recipes.fit_pricer)(*pairs, box, **settings)
     net.about |= about
     net.arrays |= {"lower": box[0], "upper": box[1]}
     net.about["report"] = {

@@ -39,7 +39,7 @@ def surrogate_surfaces(family: Family, params: np.ndarray, grid: Grid) -> np.nda
     """Flat surfaces (row, point) of `params`, with NaN outside the surrogate's domain."""
     _, strikes, atm = grid.arrays
     vols, row = np.empty((len(params), strikes.size), np.float32), strikes.reshape(1, -1).astype(np.float32)
-    surrogate_vols(surrogate_of(family, grid.expiries), params.astype(np.float32), row, atm >= 0, vols)
+    surrogate_vols(surrogate_of(family, grid.expiries), params.astype(np.float32, "C"), row, atm >= 0, vols)
     return vols
 
 

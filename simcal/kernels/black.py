@@ -25,13 +25,6 @@ def _log_price(distance: Pack, deviation: Pack) -> tuple[Pack, Pack]:
     return exponent + vmath.log(0.5 * gap), math.sqrt(2 / math.pi) / gap
 
 
-def price(log_forward: Pack, log_strike: Pack, deviation: Pack, sign: Pack) -> Pack:
-    """A call (sign 1) or a put (sign -1). Faster than the logarithmic form, and less exact in the wings."""
-    upper = (log_forward - log_strike) / deviation + 0.5 * deviation
-    asset = vmath.exp(log_forward) * vmath.normal_cdf(sign * upper)
-    return sign * (asset - vmath.exp(log_strike) * vmath.normal_cdf(sign * (upper - deviation)))
-
-
 @lanewise
 def _first_guess(log_strikes: View, log_prices: View, deviations: View, i: Pack) -> None:
     # A fit to Bachelier's inverse, within about 10% for deviations up to 1.
@@ -91,6 +84,10 @@ def invert(
                 _improve(strikes, prices, found, steepness, open_lanes, i)
             if _any_open(open_lanes, count) == 0:
                 break
+        for i in range(count):
+            # Past a deviation of 16, float64 cannot tell a price from its upper bound.
+            if open_lanes[i] or found[i] > 16:
+                found[i] = np.nan
 
 
 @lanewise

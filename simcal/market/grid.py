@@ -37,7 +37,7 @@ class Grid:
         if z is None:
             strikes = increasing("moneyness", moneyness, 0, 1e4, above=True)
         else:
-            strikes = increasing("z", z, -10, 10)
+            strikes = increasing("z", z, -100, 100)
             strikes = np.where(abs(strikes) < 1e-12, 0.0, strikes)
             if 0 not in strikes:
                 raise InputError("a z grid must contain 0, whose vol sets the other strikes")

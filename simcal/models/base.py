@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from simcal.errors import InputError, floats, one_of
 from simcal.kernels.black import black_price
+from simcal.kernels.jit import kernel
 from simcal.kernels.simd import Pack, View, lanewise, when
 from simcal.market.curves import Curve
 from simcal.market.grid import MAX_EXPIRY, Grid
@@ -89,12 +90,17 @@ class Model(abc.ABC):
         return self.implied_vol(expiries, np.exp(grid.log_strikes(atm)))
 
 
+@kernel
+def _all_within(values: np.ndarray, cap: float) -> bool:
+    return len(values) > 0 and values.min() > 0 and values.max() <= cap
+
+
 def checked_points(expiry: ArrayLike, moneyness: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
     """Expiries and log strikes."""
     expiry, moneyness = floats("expiry", expiry), floats("moneyness", moneyness)
-    if not (expiry.size and expiry.min() > 0 and expiry.max() <= MAX_EXPIRY):
+    if not _all_within(expiry.ravel(), MAX_EXPIRY):
         raise InputError(f"expiry must be in years, above 0 and at most {MAX_EXPIRY:g}")
-    if not (moneyness.size and moneyness.min() > 0 and moneyness.max() < np.inf):
+    if not _all_within(moneyness.ravel(), 1e300):
         raise InputError("moneyness (strike / forward) must be a finite number above 0")
     return expiry, np.log(moneyness)
 

@@ -14,10 +14,7 @@ def train_smiles(
     smiles: dict[str, np.ndarray],
     root_variance: np.ndarray,
     hidden: tuple[int, ...],
-    *,
-    steps: int,
-    seed: int,
-    batch: int = 512,
+    **settings: Any,
 ) -> Network:
     """Fit a net to smiles of expiry 1: `params`, and `log_strikes`, `deviations` and `errors` with ATM first."""
     features = np.empty((len(root_variance), surrogate.FEATURES), np.float32)
@@ -28,7 +25,9 @@ def train_smiles(
     # Errors count in units of the ATM vol for z from -3 to 2, and ever less beyond.
     beyond = np.maximum(np.arcsinh(np.maximum(-z - 3, z - 2)), 0)
     weights = np.minimum(deviations / deviations[:, :1], 1.3) / (1 + 2 * beyond)
-    weights /= np.sqrt(1 + (smiles["errors"] / deviations[:, :1] * weights / 0.01) ** 2)
+    # A label's own error is correlated with its value, so it counts for less than its whole smile's.
+    errors = np.where(known, smiles["errors"] / deviations[:, :1] * weights, 0)
+    weights /= np.sqrt(1 + (errors / 0.015) ** 2 + (errors.mean(axis=1, keepdims=True) / 0.003) ** 2)
     noise = float(np.nanmedian(smiles["errors"] / deviations))
     targets = np.log(deviations / root_variance[:, None])
     labels = [np.where(known, column, 0) for column in (smiles["log_strikes"], targets, weights)]
@@ -48,9 +47,7 @@ def train_smiles(
     centre, spread = features.mean(axis=0), features.std(axis=0)
     labels += [features[:, :1], root_variance[:, None]]
     sizes = [*hidden, len(decay)]
-    net = train_network(
-        (features - centre) / spread, labels, loss, sizes, steps=steps, seed=seed, batch=batch
-    )
+    net = train_network((features - centre) / spread, labels, loss, sizes, **settings)
     net = net.after(np.diag(1 / spread), -centre / spread).then(np.diag(decay), 0 * decay)
     held = slice(-len(z) // 20, None)
     found = np.empty_like(deviations[held])
@@ -62,7 +59,7 @@ def train_smiles(
         found,
     )
     gaps = (abs(found - deviations[held]) / deviations[held, :1])[(z[held] >= -3) & (z[held] <= 2)]
-    net.about |= {"kind": "smile", "seed": seed}
+    net.about |= {"kind": "smile", "seed": settings["seed"]}
     net.about["report"] = {
         f"{label} validation gap, bp at 20% vol": 2000 * float(np.nanpercentile(gaps, percent))
         for label, percent in (("median", 50), ("99th percentile", 99))

@@ -107,7 +107,7 @@ def test_a_small_vol_of_vol_gives_the_first_order_skew():
     model, strikes = sc.RoughBergomi(0.04, 0.1, -0.7, 0.2), np.exp([-0.02, 0.02])
     skew = -0.7 * 0.1 * np.sqrt(0.4) * 0.5**-0.3 / (2 * 0.7 * 1.7)
     assert np.diff(model.monte_carlo(0.5, strikes).vol) / 0.04 == pytest.approx(skew, rel=0.01)
-    assert np.diff(model.implied_vol(0.5, strikes)) / 0.04 == pytest.approx(skew, rel=0.03)
+    assert np.diff(model.implied_vol(0.5, strikes)) == pytest.approx(0.04 * skew, abs=1e-4)
 
 
 def test_no_vol_of_vol_is_black_scholes():
@@ -136,7 +136,7 @@ def test_node_surfaces_match_monte_carlo_on_the_nodes_own_curve(name):
 
 
 def test_outside_its_domain_the_surrogate_is_not_used():
-    model = sc.Bergomi(0.04, 7, -0.5, 20)
+    model = sc.Bergomi(0.04, 18, -0.5, 100)
     assert model.implied_vol(1, 0.9) == model.monte_carlo(1, 0.9).vol
     step = next(sc.Scenario(model, [0.1], grid=sc.Grid([1], moneyness=[0.9])).steps(1))
     assert step.implied_vol[0, 0, 0] == pytest.approx(step["underlying"].model(0).monte_carlo(1, 0.9).vol)

@@ -38,7 +38,7 @@ def integral(time: np.ndarray, hurst: float, beta: float) -> np.ndarray:
 
 def variance(time: np.ndarray, hurst: float, beta: float) -> np.ndarray:
     """Var Y(time), the integral of K^2."""
-    if not beta:
+    if beta < 1e-12:
         return time ** (2 * hurst)
     if hurst == 0.5:
         return time * average_decay(2 * beta * time)
@@ -53,6 +53,7 @@ def exponentials(hurst: float, beta: float, step: float) -> tuple[np.ndarray, np
     if hurst == 0.5:
         return np.array([float(beta)]), np.ones(1)
     # Beta lies midway between two rates, which keeps the weights below small.
+    beta *= beta > 1e-12
     anchor = (beta or 1.0) * math.sqrt(_RATIO)
     slowest, fastest = (round(math.log(rate / anchor, _RATIO)) for rate in (0.3 / _MEMORY, 10 / step))
     rates = anchor * _RATIO ** np.arange(slowest, fastest + 1)

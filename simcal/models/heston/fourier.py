@@ -24,9 +24,9 @@ from simcal.kernels.simd import LANES64, Cell, Pack, View, lanewise, span, when
 _TILT = 0.35  # radians from the vertical; the integrand decays up to pi / 4
 _STRIP = 0.33  # half-width, in the contour's parameter, of the strip where the integrand stays tame
 _RISE = 4.0  # how far the integrand's logarithm may rise above the saddle inside that strip
-# Rows of the work array: per-strike sums, then the tail.
+# Rows of each strike's sums.
 _SUM, _SIZE, _GRADIENT, _ROWS = 0, 1, 2, 7
-_SIZES = (6 + 2 * 5, LANES64)
+_NODE_ROWS = 6 + 2 * 5
 
 
 def _exponents(p: Complex, beta: Any, sigma2: Any, expiry: Pack) -> tuple[Any, Any]:
@@ -131,7 +131,7 @@ def _nodes(params: View, expiry: Pack, contour: Any, block: Pack, slopes: Pack, 
 def _accumulate(nodes: View, members: View, count: Pack, slopes: Pack, tolerance: Pack, sums: View) -> Pack:
     """Add a pack of nodes to each member's sums. Returns whether any of them still matters."""
     power, log_moment, weight, *gradient = (
-        Complex(nodes[row, 0:], nodes[row + 1, 0:]) for row in range(0, _SIZES[0], 2)
+        Complex(nodes[row, 0:], nodes[row + 1, 0:]) for row in range(0, _NODE_ROWS, 2)
     )
     matters = Cell(power.real.like(0))
     for i in span(count):
@@ -173,9 +173,9 @@ def log_prices(
     `gradient` is (strike, 5), or empty to skip it. A NaN strike gives NaN.
     """
     count, slopes = len(log_strikes), len(gradient) > 0
-    work = np.empty((count * _ROWS + _SIZES[0] + 2, LANES64))
-    ladder, nodes = work[:2], work[2 : 2 + _SIZES[0]]
-    sums = work[2 + _SIZES[0] :].reshape(count, _ROWS, LANES64)
+    work = np.empty((count * _ROWS + _NODE_ROWS + 2, LANES64))
+    ladder, nodes = work[:2], work[2 : 2 + _NODE_ROWS]
+    sums = work[2 + _NODE_ROWS :].reshape(count, _ROWS, LANES64)
     members = np.empty((5, count))  # strike, scale and position of a contour's members; key; tries
     keys, tries = members[3], members[4]
     variance = mean_variance(params, expiry) * expiry
@@ -183,7 +183,7 @@ def log_prices(
     for i in range(count):
         k = log_strikes[i]
         out[i], tries[i] = np.nan, 0
-        far = math.floor(math.log2(max(k * k / (9 * variance), 1.0)) * 2)
+        far = math.floor(math.log2(max(k * k / (16 * variance), 1.0)) * 0.7)
         keys[i] = (k >= 0) + 2 * (k + drift > 0) + 4 * far if math.isfinite(k) and variance > 0 else -1.0
     leader = 0
     while leader < count:

@@ -15,6 +15,8 @@ from simcal.market.grid import Grid
 from simcal.models.base import Model, Process, checked_points
 from simcal.models.heston import paths, surfaces
 
+_LIMITS = {"v0": (0, 100), "kappa": (0, 1000), "theta": (0, 100), "sigma": (0, 50), "rho": (-1, 1)}
+
 
 @dataclass(frozen=True)
 class Heston(Model):
@@ -32,9 +34,8 @@ class Heston(Model):
     name: ClassVar[str] = "heston"
 
     def __post_init__(self) -> None:
-        limits = {"v0": (0, 100), "kappa": (0, 1000), "theta": (0, 100), "sigma": (0, 50), "rho": (-1, 1)}
-        for name, (low, high) in limits.items():
-            object.__setattr__(self, name, number(name, getattr(self, name), low, high))
+        for name, (low, high) in _LIMITS.items():
+            self.__dict__[name] = number(name, self.__dict__[name], low, high)
         number("v0 + kappa theta", self.v0 + self.kappa * self.theta, 0, above=True)
 
     @property
