@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -20,7 +21,7 @@ def run_python(folder, *arguments):
     done = subprocess.run(
         [sys.executable, *arguments], cwd=folder, env=environment, capture_output=True, text=True
     )
-    if "pip install" in done.stderr and "simcal[train]" in done.stderr:
+    if done.returncode and not find_spec("tensorflow") and re.search("tensorflow|keras", done.stderr, re.I):
         pytest.skip("needs the train extra")
     assert done.returncode == 0, done.stderr
     return done.stdout

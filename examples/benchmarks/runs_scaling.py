@@ -12,6 +12,7 @@ from pathlib import Path
 
 SCENARIO = """
 paths = 1
+chunk_size = 1024  # the same in both runs, since memory follows it
 times = { every = "1M", until = "10Y" }
 model = { name = "rough-bergomi", xi = 0.04, eta = 1.9, rho = -0.9, hurst = 0.07 }
 market = { rate = 0.02 }
@@ -19,9 +20,9 @@ calibrator = { name = "direct", model = "heston" }
 [portfolio]
 netting_sets.default.counterparty = { hazard = 0.02, recovery = 0.4 }
 trades = [
-    { id = "put", type = "put", expiry = 10, strike = 100 },
-    { id = "call", type = "call", expiry = 5, strike = 110, quantity = -1 },
-    { id = "forward", type = "forward", expiry = 7, strike = 115 },
+    { id = "put", type = "put", expiry = 2, strike = 100 },
+    { id = "call", type = "call", expiry = 1, strike = 110, quantity = -1 },
+    { id = "forward", type = "forward", expiry = 10, strike = 115 },
 ]
 """
 

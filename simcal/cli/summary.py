@@ -17,7 +17,7 @@ from simcal.simulation.results import exposure_of
 if TYPE_CHECKING:
     from simcal.formats.scenario import ScenarioFile
 
-_DATES, _PATHS = 6, 100_000  # that the table by date shows, and takes its quantiles from
+_DATES, _PATHS = 6, 10_000  # that the table by date shows, and takes its quantiles from
 _FALLBACKS = {
     "previous_fit_nodes": "nodes whose fit failed were valued with their path's previous parameters",
     "filled_surface_nodes": "surfaces had missing vols filled in from the node's model",

@@ -85,4 +85,6 @@ def _continuation(quotes: Quotes, market: Market, model: Model) -> str:
         text += " The file has no spot, so the first forward stands in."
     if isinstance(xi := getattr(model, "xi", None), Curve):
         text += f" Past {xi.times[-1]:.3g} years the forward variance stays at {xi.values[-1]:.4g}."
+    elif xi is not None:
+        text += " The forward variance is flat; a piecewise `curve` would follow the term structure."
     return text
