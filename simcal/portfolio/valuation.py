@@ -31,7 +31,8 @@ class Valuation(Plan):
 
     Step `valuation.scenario`, which also has the trades' fixings, the close-out dates, and the long grid if
     the default one is too short. Without a calibrator, the scenario model itself values the trades. The
-    regressions of each date are fitted through `map`, which may be that of a thread pool.
+    regressions of each date are fitted through `map`, which may be that of a thread pool. With
+    `pilot=False`, call `fit_regressions` before the first block.
 
     >>> import simcal as sc
     >>> scenario = sc.Scenario(sc.Heston(0.04, 1.5, 0.04, 0, 0), [0.5, 1], market=sc.Market(rate=0.0))
@@ -47,6 +48,7 @@ class Valuation(Plan):
         calibrator: Calibrator | None = None,
         *,
         map: Callable[..., Iterable[Any]] = map,
+        pilot: bool = True,
     ) -> None:
         super().__init__(
             portfolio, scenario.markets, scenario.times, scenario.grid, calibrator, scenario.seed
@@ -60,7 +62,12 @@ class Valuation(Plan):
         fixings = np.union1d(scenario.fixing_times, self.fixing_times)
         self.scenario = varied(scenario, times=self.times, fixings=fixings, grid=self.grid)
         self.value_today()
-        if ends and portfolio.pricing.pilot_paths:
+        if pilot:
+            self.fit_regressions(map)
+
+    def fit_regressions(self, map: Callable[..., Iterable[Any]] = map) -> None:
+        """Run the pilot paths, and fit each date's regressions on them."""
+        if self.portfolio.pricing.pilot_paths and any(is_open(each) is not False for each in self.ledgers):
             keys: list[tuple[int, str]] = []
             fitted = list(map(Modelled.fit, self._pilot(keys)))
             self.regressions = dict(zip(keys, fitted, strict=True))

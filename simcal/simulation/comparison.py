@@ -56,6 +56,7 @@ def compare(
 def _outcome(job: ScenarioJob, progress: Progress | None) -> xr.Dataset:
     row, errors, counts = xr.Dataset(), [], np.zeros(len(Status))
     size = sizes.block_size(job, [name for name in _FITS if name in job.variables], None, worker_count())
+    job.prepare()
 
     def counted(block: dict[str, Any]) -> Any:
         if "status" in block:

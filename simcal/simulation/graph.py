@@ -108,6 +108,7 @@ def lazy_run(job: Job, chunk_size: int | None, inputs: dict[str, xr.Variable] | 
     """`inputs` are a host's arrays, of which each block gets its own paths."""
     size = sizes.block_size(job, job.usual, chunk_size, worker_count())
     sizes.check_memory_to_stream(job, (), size)
+    job.prepare()
     chunked = {}
     for name, each in (inputs or {}).items():
         shape = (size, *each.shape[1:])

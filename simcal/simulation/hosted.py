@@ -80,10 +80,7 @@ def evaluate(
         )
     inputs = _inputs(scenarios, grid, plan, outputs)
     job = HostJob(len(inputs["implied_vol"]), outputs, date, grid, today, named, calibrator, plan)
-    job.input_bytes = sum(array.nbytes for array in inputs.values()) // job.paths
-    if plan and plan.modelled and (pilot := min(plan.portfolio.pricing.pilot_paths, job.paths)):
-        first = xr.Dataset(inputs).isel(path=slice(pilot)).compute()
-        job.block(range(pilot), [SUMS], {name: first[name].values for name in inputs})
+    job.inputs = inputs
     chunks = inputs["implied_vol"].chunks
     run = lazy_run(job, chunk_size or (chunks[0][0] if chunks and len(chunks[0]) > 1 else None), inputs)
     if plan:
@@ -144,11 +141,20 @@ def _ordered(array: xr.DataArray, *dims: str) -> xr.Variable:
 
 
 class HostJob(Job):
-    input_bytes = 0
-    """Of one path."""
+    inputs: dict[str, xr.Variable]
+    """Of all paths. `prepare` lets go of them, so that they do not travel with the job."""
 
     def working_bytes_per_path(self) -> int:
-        return super().working_bytes_per_path() + self.input_bytes
+        return (
+            super().working_bytes_per_path() + sum(each.nbytes for each in self.inputs.values()) // self.paths
+        )
+
+    def prepare(self) -> None:
+        """The first block to be valued fits the regressions."""
+        inputs, self.inputs, plan = self.inputs, {}, self.plan
+        if plan and plan.modelled and (pilot := min(plan.portfolio.pricing.pilot_paths, self.paths)):
+            first = xr.Dataset(inputs).isel(path=slice(pilot)).compute()
+            self.block(range(pilot), [SUMS], {name: first[name].values for name in inputs})
 
     def dates(
         self, paths: range, fitting: bool, book: Any, inputs: Mapping[str, np.ndarray]

@@ -85,6 +85,10 @@ class Job(abc.ABC):
             self.variables["value"] = Variable(("trade",), np.float64, {"discounted": "no"})
 
     @abc.abstractmethod
+    def prepare(self) -> None:
+        """The slow work before the first block. It waits until the run is known to fit."""
+
+    @abc.abstractmethod
     def dates(
         self, paths: range, fitting: bool, book: Any, inputs: Mapping[str, np.ndarray]
     ) -> Iterator[Date]:

@@ -38,8 +38,7 @@ class ScenarioJob(Job):
         if portfolio is not None:
             from simcal.portfolio.valuation import Valuation
 
-            with thread_pool() as pool:
-                plan = Valuation(portfolio, given, calibrator, map=pool.map)
+            plan = Valuation(portfolio, given, calibrator, pilot=False)
         self.portfolio = portfolio
         self.given, self.scenario = given, plan.scenario if plan else given
         grid, day0 = self.scenario.grid, self.scenario.today()
@@ -55,6 +54,11 @@ class ScenarioJob(Job):
             "variance": Variable(self.each, np.float64, {"long_name": "instantaneous variance"}),
             "implied_vol": Variable((*self.each, "expiry", grid.axis), np.float32, {}),
         } | self.variables
+
+    def prepare(self) -> None:
+        if self.plan:
+            with thread_pool() as pool:
+                self.plan.fit_regressions(pool.map)
 
     def working_bytes_per_path(self) -> int:
         return super().working_bytes_per_path() + 16 * len(self.today) * len(self.scenario.fixing_times)

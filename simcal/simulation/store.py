@@ -63,15 +63,17 @@ def save(
     kept = sorted(job.variables if "all" in names else names)
     size = sizes.block_size(job, kept, chunk_size, worker_count())
     sizes.check_memory_to_stream(job, kept, size)
+    if overwrite or not (folder / _ROOT).exists():
+        needed = job.bytes_per_path(kept) * (job.paths + size) + math.ceil(job.paths / size) * job.sums_bytes(
+            size
+        )
+        sizes.check_disk(needed, folder)
+    job.prepare()
     recipe = job.recipe() | {"keep": kept, "results of the first path": job.fingerprint()}
     if _is_finished(folder, recipe, overwrite):
         if progress:
             progress(job.paths * len(job.times), job.paths * len(job.times))
         return open_run(folder)
-    needed = job.bytes_per_path(kept) * (job.paths + size) + math.ceil(job.paths / size) * job.sums_bytes(
-        size
-    )
-    sizes.check_disk(needed, folder)
     summary = extras()
     try:
         with _locked(folder):

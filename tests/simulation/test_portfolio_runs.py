@@ -83,6 +83,21 @@ def test_a_resumed_store_keeps_the_exposure(run, tmp_path, monkeypatch):
     assert not [name for name in stored if "path" in stored[name].dims]
 
 
+def test_a_run_that_cannot_fit_is_refused_before_the_pilot(tmp_path):
+    calibrator = Smoother()
+    with pytest.raises(sc.InputError, match="TiB of disk"):
+        sc.simulate(
+            HESTON,
+            np.arange(1, 101) / 100,
+            10**8,
+            market=MARKET,
+            calibrator=calibrator,
+            portfolio=dataclasses.replace(PORTFOLIO, quantile=0.9999),
+            store=tmp_path,
+        )
+    assert calibrator.fitted == 1
+
+
 def test_other_terms_are_another_run(tmp_path):
     vanilla = sc.Portfolio(PORTFOLIO.trades[:1])
     simulate(store=tmp_path, portfolio=vanilla)
