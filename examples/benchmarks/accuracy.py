@@ -2,8 +2,8 @@
 
     python examples/benchmarks/accuracy.py [PART ...] [--scale S] [--data DIR]
 
-The parts are pricer, nodes, heston-net, shipped, hostile and paper-heston. `--scale` multiplies the sample sizes.
-`--data` is a folder with market/ and paper/ files, which the SPX smile and paper-heston need.
+The parts are pricer, nodes, heston-net, shipped, hostile and paper-heston. `--scale` multiplies the sample
+sizes. `--data` is a folder with market/ and paper/ files, which the SPX smile and paper-heston need.
 """
 
 import argparse
@@ -80,9 +80,7 @@ def nodes(scale, _data, random):
         gaps.append(unit * np.sqrt(np.mean((vols - exact) ** 2)))
         noise.append(unit * np.sqrt(np.mean(errors**2)))
     rms, own = np.sqrt(np.mean(np.square([gaps, noise]), axis=1))
-    print(
-        f"{len(gaps)} nodes: RMS {rms:.2f} bp, with {own:.2f} bp of the pricer's own noise; by node {spread(gaps)}"
-    )
+    print(f"{len(gaps)} nodes: RMS {rms:.2f} bp, with {own:.2f} bp of pricer noise; by node {spread(gaps)}")
 
 
 def heston_net(scale, _data, random, net=None, grid=GRID):
@@ -178,12 +176,16 @@ def hostile(scale, _data, random):
                 invalid -= bool(sc.Heston(*params))
         good = np.isin(fit.status, [sc.Status.GOOD, sc.Status.REPAIRED])
         counts = {status.name.lower(): int(n) for status in sc.Status if (n := (fit.status == status).sum())}
-        print(
-            f"{name}: {counts}; over 10 bp worse: {(worse & good).sum()} good or repaired, {(worse & ~good).sum()} at a bound; "
-            f"{invalid} inadmissible; of {(best.status == sc.Status.GOOD).sum()} that the solver fits inside its bounds, "
-            f"{(~good & (best.status == sc.Status.GOOD)).sum()} not good; {(~answered & (best.status != sc.Status.FAILED)).sum()} lost",
-            flush=True,
-        )
+        inside, fitted = best.status == sc.Status.GOOD, best.status != sc.Status.FAILED
+        tallies = {
+            "over 10 bp worse while good or repaired": worse & good,
+            "while at a bound": worse & ~good,
+            "inadmissible": invalid,
+            "solver fits inside its bounds": inside,
+            "of those not good or repaired": inside & ~good,
+            "failed where the solver fits": fitted & ~answered,
+        }
+        print(name, counts, *(f"{label}: {np.sum(n)}" for label, n in tallies.items()), sep="; ", flush=True)
 
 
 def paper_heston(scale, data, _random):

@@ -2,7 +2,8 @@
 
     python examples/benchmarks/speed.py [NAME ...]
 
-Everything runs on one core unless a line says otherwise. A time is the best of several runs, after one to warm up.
+Everything runs on one core unless a line says otherwise. A time is the best of several runs, after one to
+warm up.
 """
 
 import os
@@ -195,9 +196,7 @@ def whole_job():
 
     show("a step of 1,000 paths, per node", timed(lambda: stepped(1000), 60_000)[0], "in bulk", one, 0.5)
     fits, surface = sc.Recalibration(sc.DirectNet(sc.Heston)), ROUGH.surface()[None]
-    print(
-        f"one surface: {1e6 * timed(lambda: [fits.step(surface) for _ in range(500)], 500)[0]:.1f} us (target 50)"
-    )
+    print(f"one surface: {1e6 * timed(lambda: fits.step(surface), 1, 2000)[0]:.1f} us (target 50)")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,5 @@
-"""The same work, done by each peer in its fastest way that we know. Each is imported when it is first needed."""
+"""The same work, done by each peer in its fastest way that we know. Each is imported when it is first
+needed."""
 
 import numpy as np
 
@@ -82,7 +83,8 @@ def pyfeng_calls(params, grid):
 
 
 def quantlib_fit(vols, grid):
-    """Levenberg-Marquardt on vol errors with the 64-point engine, from the start that simcal's solver uses."""
+    """Levenberg-Marquardt on vol errors with the 64-point engine, from the start that simcal's solver
+    uses."""
     ql, flat, process = _quantlib_process([vols[0, 5] ** 2, 2, vols[-1, 5] ** 2, 3 * np.nanmean(vols), -0.6])
     model, helpers = ql.HestonModel(process), []
     engine = ql.AnalyticHestonEngine(model, 64)
@@ -132,7 +134,8 @@ def scipy_two_step(net, vols):
 
 
 def tensorflow_nets(net):
-    """The paper's direct net as graphs by batch size, and as Keras's `predict`. Whitening is in the first layer."""
+    """The paper's direct net as graphs by batch size, and as Keras's `predict`. Whitening is in the first
+    layer."""
     import tensorflow as tf
 
     keras, centre = tf.keras, net.arrays["centre"]

@@ -81,8 +81,8 @@ class DirectNet(Configured):
             name = next((name for name in SHIPPED_GRIDS if NAMED[name].matches(grid)), None)
             if name is None:
                 raise InputError(
-                    "direct nets are shipped only for the default and long grids. Use the solver, or make a net "
-                    f"with: {training_command('direct', space.family, grid, self.weights)}"
+                    "direct nets are shipped only for the default and long grids. Use the solver, or make "
+                    f"a net with: {training_command('direct', space.family, grid, self.weights)}"
                 )
             net = shipped(shipped_name(space.family, name))
         check_net(net, "direct", space.family, grid, self.weights)
@@ -103,7 +103,7 @@ class DirectNet(Configured):
         rows = np.ascontiguousarray(vols, np.float32).reshape(len(vols), grid.shape[0] * grid.shape[1])
         if kernel is None:
             fit, repairs = (
-                self._plain_fit(net(rows - net.arrays.get("centre", 0)), vols, grid, space),
+                self._plain_fit(net(rows), vols, grid, space),
                 self.check,
             )
         else:
@@ -120,7 +120,7 @@ class DirectNet(Configured):
 
     def _plain_fit(self, outputs: np.ndarray, vols: np.ndarray, grid: Grid, space: Space) -> Fit:
         """For a net from vols straight to parameters, such as the paper's."""
-        params = np.clip(outputs, space.lower, space.upper)
+        params = np.clip(outputs, space.lower, space.upper, out=outputs)
         if not self.check:
             return Fit(params, np.full(len(vols), np.nan), np.full(len(vols), Status.UNCHECKED, np.uint8))
         fit = measure_fit(self.model, params, vols, grid, self.weights)

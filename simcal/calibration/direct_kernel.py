@@ -35,7 +35,8 @@ class Direct(NamedTuple):
     atm: np.ndarray
     """For each strike on a z grid, the position of its ATM vol. Else -1."""
     pooled: bool
-    """Whether the third output stands for Heston's kappa theta / (kappa + 1), which stays finite as kappa -> 0."""
+    """Whether the third output stands for Heston's kappa theta / (kappa + 1), which stays finite as kappa ->
+    0."""
 
 
 def _total(count: Pack, term: Any) -> Pack:

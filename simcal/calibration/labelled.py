@@ -37,8 +37,8 @@ def calibrate(calibrator: Calibrator, vols: xr.DataArray | Quotes) -> xr.Dataset
         return _calibrate_quotes(calibrator, vols)
     if not isinstance(vols, xr.DataArray):
         raise InputError(
-            f"calibrate takes a DataArray (..., expiry, z or moneyness) or Quotes, not {type(vols).__name__}; "
-            "for NumPy arrays use fit(vols, grid)"
+            f"calibrate takes a DataArray (..., expiry, z or moneyness) or Quotes, not "
+            f"{type(vols).__name__}; for NumPy arrays use fit(vols, grid)"
         )
     for name in ("expiry", "z", "moneyness"):
         if name in vols.indexes and not vols.indexes[name].is_monotonic_increasing:
@@ -83,8 +83,8 @@ def _calibrate_quotes(calibrator: Any, quotes: Quotes) -> xr.Dataset:
     if status == Status.FAILED:
         limits = "" if "xi" not in Family(family.model).names else f", and the model's domain is {DOMAIN}"
         raise InputError(
-            f"{family.model.name} cannot be fitted to these {len(quotes):,} quotes: it needs one for each free "
-            f"parameter and a mean vol below {MAX_MEAN_VOL:.0%}{limits}"
+            f"{family.model.name} cannot be fitted to these {len(quotes):,} quotes: it needs one for each "
+            f"free parameter and a mean vol below {MAX_MEAN_VOL:.0%}{limits}"
         )
     moneyness, model = quotes.strike / quotes.forward, family.build(params)
     model_vol = np.asarray(model.implied_vol(quotes.expiry, moneyness))

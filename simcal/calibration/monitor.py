@@ -20,8 +20,8 @@ _STARTS = 4
 def excess_errors(
     calibrator: Any, vols: np.ndarray, grid: Grid, params: np.ndarray, *, exact: bool = True
 ) -> dict[str, np.ndarray]:
-    """For each surface, in scaled bp, by the reference pricer or the surrogate: the `excess_error` of `params` over the best
-    fit, their `distance` from its surface, and the `best_error`."""
+    """For each surface, in scaled bp, by the reference pricer or the surrogate: the `excess_error` of
+    `params` over the best fit, their `distance` from its surface, and the `best_error`."""
     options = {
         name: getattr(calibrator, name)
         for name in ("curve", "weights", "fixed", "bounds")

@@ -87,7 +87,7 @@ class Objective:
                     or np.ndim(weights) > 2
                 ):
                     raise InputError(
-                        f"weights must broadcast to (expiry, strike) = {vols.shape[1:]}, not {np.shape(weights)}"
+                        f"weights must broadcast to the grid's {vols.shape[1:]}, not {np.shape(weights)}"
                     )
             elif rule == "atm":
                 weights = np.exp(
@@ -129,14 +129,13 @@ class Objective:
 
 
 def at_the_money(strikes: np.ndarray, vols: np.ndarray) -> np.ndarray:
-    """Each smile's vol at strike 0: linear between the nearest quotes, or the nearest if all are on one side."""
-    sides = []
-    for sign in (-1, 1):
-        distances = np.where((sign * strikes >= 0) & ~np.isnan(vols), abs(strikes), np.inf)
-        nearest = distances.argmin(axis=-1)[..., None]
-        sides.append([np.take_along_axis(each, nearest, -1)[..., 0] for each in (distances, vols)])
-    pulls = [1 / (distance + 1e-100) for distance, _ in sides]
+    """Each smile's vol at strike 0: linear between the nearest quotes, or the nearest if all are on one
+    side."""
+    distances = np.array(
+        [np.where((sign * strikes >= 0) & ~np.isnan(vols), abs(strikes), np.inf) for sign in (-1, 1)]
+    )
+    nearest = distances.argmin(axis=-1)[..., None]
+    pulls = 1 / (np.take_along_axis(distances, nearest, -1) + 1e-100)
     with np.errstate(all="ignore"):
-        return sum(
-            np.where(pull > 0, pull * vol, 0) for pull, (_, vol) in zip(pulls, sides, strict=True)
-        ) / sum(pulls)
+        pulled = np.where(pulls > 0, pulls * np.take_along_axis(vols[None], nearest, -1), 0)
+        return (pulled.sum(axis=0) / pulls.sum(axis=0))[..., 0]

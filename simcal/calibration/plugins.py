@@ -32,7 +32,8 @@ _BUILT_IN = {
 
 
 def find_calibrator(name: str, model: type[Model], **options: Any) -> Calibrator:
-    """A built-in calibrator, or one that an installed package lists under the entry points `simcal.calibrators`."""
+    """A built-in calibrator, or one that an installed package lists under the entry points
+    `simcal.calibrators`."""
     points = {
         key: importlib.metadata.EntryPoint(key, value, ENTRY_POINTS) for key, value in _BUILT_IN.items()
     }
@@ -59,7 +60,8 @@ class Frozen(Solver):
 class LeastSquares(Configured):
     """SciPy's `least_squares`, one surface at a time, around any Python pricer.
 
-    `pricer(params, expiry, moneyness)` returns vols for flat arrays of points. The default is the model's own.
+    `pricer(params, expiry, moneyness)` returns vols for flat arrays of points. The default is the model's
+    own.
     """
 
     def __init__(
@@ -69,7 +71,7 @@ class LeastSquares(Configured):
         self.pricer = pricer
 
     def _own_options(self) -> dict[str, Any]:
-        return {"pricer": self.pricer and getattr(self.pricer, "__qualname__", type(self.pricer).__name__)}
+        return {"pricer": getattr(self.pricer, "__qualname__", type(self.pricer).__name__)}
 
     def fit(self, vols: np.ndarray, grid: Grid, start: np.ndarray | None = None) -> Fit:
         return self._fit(Objective.on_grid(vols, grid, self.weights), start)

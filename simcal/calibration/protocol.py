@@ -130,7 +130,8 @@ class Recalibration:
         )
 
     def _isolated(self, vols: np.ndarray, start: np.ndarray) -> Fit:
-        """A numerical error in a plug-in, which has already fitted once, fails only the node that caused it."""
+        """A numerical error in a plug-in, which has already fitted once, fails only the node that caused
+        it."""
         try:
             return self._checked(vols, start)
         except InputError:

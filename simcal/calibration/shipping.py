@@ -32,7 +32,7 @@ from simcal.nets.network import Network
 from simcal.nets.storage import SHIPPED, save_net
 
 _UNTRAINED = stacked([np.eye(1)], [np.zeros(1)], ["linear"])
-_SHARDS, _SHARD_SIZE = 44, 5000
+_SHARDS, _SHARD_SIZE = 48, 5000
 
 
 def _heston_surrogate(_work: Path) -> Network:

@@ -95,7 +95,7 @@ class Solver(Configured):
         tolerance: float = 1e-6,
     ) -> Fit:
         level = space.levels(objective)
-        points = space.starts(objective, level, starts + _SPARE_STARTS)
+        points = space.starts(objective, level, starts + _SPARE_STARTS * isinstance(self.pricer, str))
         if warm is not None:
             points = np.concatenate(
                 [np.clip(warm, space.lower, space.upper)[:, None], points[:, :-1]], axis=1

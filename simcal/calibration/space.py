@@ -67,7 +67,7 @@ class Space:
         for kind, given in (("bounds", bounds or {}), ("fixed", fixed or {})):
             for name in sorted(given):
                 one_of(f"each name in {kind}", name, dict.fromkeys([*stems, *names]))
-                ends = (given[name],) * 2 if kind == "fixed" else given[name]
+                ends: Any = (given[name],) * 2 if kind == "fixed" else given[name]
                 if np.shape(ends) != (2,):
                     raise InputError(f"the bounds of {name} must be (low, high), not {ends!r}")
                 for i in (i for i in range(len(names)) if name in (names[i], stems[i])):

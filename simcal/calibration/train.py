@@ -49,11 +49,12 @@ def train(
     seed: int = 0,
     progress: Progress = silent,
 ) -> Network:
-    """Train a net for `DirectNet(net=...)`, or with kind="surrogate" for `Solver(pricer=...)`. Needs TensorFlow.
+    """Train a net for `DirectNet(net=...)`, or with kind="surrogate" for `Solver(pricer=...)`. Needs
+    TensorFlow.
 
-    It learns from `data` = (params, surfaces) or else from `examples` generated surfaces, of which half come from
-    `scenario` if there is one. recipe="paper" is Roeder and Dimitroff's direct net, or their two-step pricer.
-    Accuracy on rows held out of training is stored as `net.about["report"]`.
+    It learns from `data` = (params, surfaces) or else from `examples` generated surfaces, of which half come
+    from `scenario` if there is one. recipe="paper" is Roeder and Dimitroff's direct net, or their two-step
+    pricer. Accuracy on rows held out of training is stored as `net.about["report"]`.
     """
     solver = Solver(model, curve=curve, weights=weights, fixed=fixed, bounds=bounds)
     grid, random = Grid.of(grid), np.random.default_rng(whole_number("seed", seed, 0, 2**31 - 1))
@@ -70,7 +71,9 @@ def train(
     best_fit = job == ("direct", "simcal") and data is None
     if scenario is not None and not best_fit:
         raise InputError("a scenario serves only simcal's own direct net, without data files")
-    count = whole_number("examples", examples or (150_000 if best_fit else 40_000), 100, 5_000_000)
+    count = whole_number(
+        "examples", examples or (150_000 if best_fit and model is Heston else 80_000), 100, 5_000_000
+    )
     steps = steps and whole_number("steps", steps, 1, 10**7)
     tensorflow()
     about = job_record(kind, space.family, grid) | solver.options() | {"recipe": recipe, "seed": seed}
@@ -79,13 +82,18 @@ def train(
         held = vols[-min(_HELD_OUT, len(vols) // 10) :]
         fits = direct_training.solved(vols[: -len(held)], grid, space, solver.weights, progress)
         net = direct_training.fit_direct(
-            fits, space, hidden=(96, 96, 96), steps=steps or 20_000, seed=seed, progress=progress
+            fits,
+            space,
+            hidden=(96, 96, 96),
+            steps=steps or (20_000 if model is Heston else 12_000),
+            seed=seed,
+            progress=progress,
         )
         net.about |= about
         net.about["report"] = _best_fit_report(DirectNet(model, net=net, **solver.options()), held, grid)
         return net
     params, vols = _checked(*(data or training_sets.own_surfaces(space, grid, count, random)), space, grid)
-    held, rows = np.split(random.permutation(len(params)), [min(_HELD_OUT, len(params) // 20)])
+    held, rows = np.split(random.permutation(len(params)), [min(_HELD_OUT, max(len(params) // 50, 10))])
     box, pairs = (params.min(axis=0), params.max(axis=0)), (params[rows], vols[rows])
     settings = {"steps": steps, "seed": seed, "progress": progress}
     recipes = paper if recipe == "paper" else supervised
@@ -141,12 +149,12 @@ def _checked(params: Any, vols: Any, space: Space, grid: Grid) -> tuple[np.ndarr
     params, vols, names = floats("params", params), floats("surfaces", vols), space.family.names
     if params.shape[1:] != (len(names),) or vols.shape != (len(params), *grid.shape) or len(params) < 100:
         raise InputError(
-            f"training needs at least 100 rows, each with {', '.join(names)} and a surface of shape {grid.shape}, "
-            f"not params of shape {params.shape} and surfaces of shape {vols.shape}"
+            f"training needs at least 100 rows, each with {', '.join(names)} and a surface of shape "
+            f"{grid.shape}, not params of shape {params.shape} and surfaces of shape {vols.shape}"
         )
     for row in np.flatnonzero(~space.admits(params))[:1]:
         raise InputError(
-            f"row {row + 1} has parameters that the model cannot take: {dict(zip(names, params[row].tolist(), strict=True))}"
+            f"row {row + 1} has {', '.join(names)} = {params[row].tolist()}, which the model cannot take"
         )
     for row in np.flatnonzero(~((vols > 0) & (vols < MAX_MEAN_VOL)).all(axis=(1, 2)))[:1]:
         raise InputError(f"row {row + 1} has a vol that is missing or not between 0 and {MAX_MEAN_VOL:g}")

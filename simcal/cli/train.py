@@ -99,9 +99,7 @@ def train(
         job["progress"] = lambda stage, done: bar(stage)(round(1000 * done), 1000)
         net = training.train(family, examples=examples, steps=steps, seed=seed, **job)
     save_net(net, out, overwrite=overwrite)
-    print(
-        f"{net}\nSaved as {out}. Use it as the calibrator's `{'net' if kind == 'direct' else 'pricer'}` option."
-    )
+    print(f"{net}\nSaved as {out}. Use it as the `{'net' if kind == 'direct' else 'pricer'}` option.")
 
 
 def _numbers(option: str, text: str) -> list[float]:

@@ -18,7 +18,9 @@ from simcal.kernels.simd import LANES, Cell, Pack, View, lanewise, pack_rows, pa
 BLOCK = 8  # outputs whose weights are stored together
 ACTIVATIONS = ("linear", "silu", "elu", "selu", "hard_sigmoid")
 # Eight packs of sums fit the registers only with AVX-512. The bits are the same either way.
-_AT_ONCE = BLOCK if "+avx512f" in (config.CPU_FEATURES or codegen.get_host_cpu_features()) else BLOCK // 2
+_AT_ONCE = (
+    BLOCK if "+avx512f" in (vars(config)["CPU_FEATURES"] or codegen.get_host_cpu_features()) else BLOCK // 2
+)
 
 
 class Layers(NamedTuple):
@@ -70,7 +72,7 @@ def _elu(x: Any, scale: float = 1.0, depth: float = 1.0) -> Any:
 
 
 def _silu(x: Any) -> Any:
-    gate = 1 / (1 + vmath.exp(-value_of(x)))
+    gate = vmath.sigmoid(value_of(x))
     if isinstance(x, Dual):
         return Dual(x.value * gate, x.slope * (gate + x.value * gate * (1 - gate)))
     return x * gate
@@ -160,12 +162,19 @@ def scatter(columns: np.ndarray, rows: np.ndarray, first: int) -> None:
             rows[first + lane, column] = columns[column, lane]
 
 
+@lanewise
+def _subtract(rows: View, centre: View) -> None:
+    for i in span(centre.shape[0]):
+        rows[i, 0:] -= centre[i]
+
+
 @kernel
-def predict(layers: Layers, inputs: np.ndarray, outputs: np.ndarray) -> None:
-    """Fill `outputs` (row, output) from float32 `inputs` (row, input)."""
+def predict(layers: Layers, inputs: np.ndarray, centre: np.ndarray, outputs: np.ndarray) -> None:
+    """Fill `outputs` (row, output) from float32 `inputs` (row, input) less `centre`."""
     work = workspace(layers)
     for first in range(0, len(inputs), LANES):
         gather(inputs, first, work[0])
+        _subtract(work[0], centre)
         scatter(forward(layers, work, None), outputs, first)
 
 

@@ -14,7 +14,7 @@ import platformdirs
 from numba.core import caching
 
 _PACKAGE = Path(__file__).parent.parent
-OPTIONS = {"nogil": True, "fastmath": {"contract"}, "error_model": "numpy", "no_cfunc_wrapper": True}
+OPTIONS: Any = {"nogil": True, "fastmath": {"contract"}, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
 @functools.cache
@@ -59,7 +59,7 @@ class _Locator(caching._CacheLocator):
 
 
 class _CacheImpl(caching.CompileResultCacheImpl):
-    _locator_classes = [_Locator]  # noqa: RUF012
+    _locator_classes: Any = [_Locator]  # noqa: RUF012
 
 
 class _Cache(caching.FunctionCache):
@@ -77,7 +77,7 @@ class _Cache(caching.FunctionCache):
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile `function` on first use: serial, without the GIL, with IEEE handling of NaN."""
-    compiled: Any = numba.njit(**OPTIONS)(function)  # type: ignore[call-overload]
+    compiled: Any = numba.njit(**OPTIONS)(function)
     if _source(function.__module__):
         compiled._cache = _Cache(function)
     return compiled
@@ -85,4 +85,4 @@ def kernel(function: Callable[..., Any]) -> Any:
 
 def helper(function: Callable[..., Any]) -> Any:
     """Like `kernel`, for a function that only kernels call. It is cached as part of its callers."""
-    return numba.njit(**OPTIONS, no_cpython_wrapper=True)(function)  # type: ignore[call-overload]
+    return numba.njit(**OPTIONS | {"no_cpython_wrapper": True})(function)

@@ -1,8 +1,9 @@
 """Bounded Levenberg-Marquardt on a batch of small weighted least-squares problems.
 
-A pricer is a named tuple whose class has a static method `jets(pricer, params, strikes, values, rows)`. It fills
-float64 `values`, and lane j + 1 of the float32 `rows` with their derivatives by parameter j. A point where a
-value is NaN is rejected. The search runs in x = ln(param / scale + shift), where one damping suits all.
+A pricer is a named tuple whose class has a static method `jets(pricer, params, strikes, values, rows)`. It
+fills float64 `values`, and lane j + 1 of the float32 `rows` with their derivatives by parameter j. A point
+where a value is NaN is rejected. The search runs in x = ln(param / scale + shift), where one damping suits
+all.
 """
 
 import math

@@ -18,7 +18,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from llvmlite import ir
@@ -170,7 +170,7 @@ class Pack:
 class View:
     """An array inside a `@lanewise` function. `a[i, j]` is a scalar and `a[i, j:]` a pack."""
 
-    def __init__(self, context: Any, builder: ir.IRBuilder, kind: types.Array, value: ir.Value) -> None:
+    def __init__(self, context: Any, builder: ir.IRBuilder, kind: Any, value: ir.Value) -> None:
         self._context, self._builder, self._kind = context, builder, kind
         self._array = context.make_array(kind)(context, builder, value)
         self._element = context.get_data_type(kind.dtype)
@@ -226,11 +226,11 @@ def when(condition: Pack) -> Iterator[None]:
         yield
 
 
-def _traced(context: Any, builder: ir.IRBuilder, kind: types.Type, value: ir.Value) -> Any:
+def _traced(context: Any, builder: ir.IRBuilder, kind: Any, value: ir.Value) -> Any:
     if isinstance(kind, types.Array):
         return View(context, builder, kind, value)
     if isinstance(kind, types.BaseTuple):
-        items = zip(kind, cgutils.unpack_tuple(builder, value), strict=True)
+        items = zip(cast(Any, kind), cgutils.unpack_tuple(builder, value), strict=True)
         return getattr(kind, "instance_class", lambda *x: x)(*(_traced(context, builder, *i) for i in items))
     return None if kind == types.none else Pack(builder, value)
 

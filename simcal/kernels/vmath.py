@@ -25,6 +25,7 @@ _ATAN = (
     0.07689953496306857, -0.09090773074808414, 0.11111106180455946, -0.14285714180976467,
     0.1999999999885511, -0.3333333333332844, 1.0,
 )  # fmt: skip
+_EXP2 = (0.00956051021, 0.0559170392, 0.240249811, 0.693121968, 0.999999191)  # 2^x on [-1/2, 1/2]
 _LN2 = math.log(2)
 
 
@@ -71,6 +72,13 @@ def exp(x: Pack) -> Pack:
 def expm1(x: Pack) -> Pack:
     scale, excess = _exp_parts(x)
     return (scale < math.inf).select(scale * excess + (scale - 1), scale * (1 + excess))
+
+
+def sigmoid(x: Pack) -> Pack:
+    """1 / (1 + exp(-x)) in float32, to 2e-6: nets spend a quarter of their time here."""
+    power = (x * (-1 / _LN2)).at_least(-60).at_most(60)
+    count, bits = _rounded(power)
+    return 1 / (1 + ((bits + 127) << 23).reinterpret() * polynomial(power - count, _EXP2))
 
 
 def log(x: Pack) -> Pack:

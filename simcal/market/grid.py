@@ -59,7 +59,8 @@ class Grid:
 
     @functools.cached_property
     def arrays(self) -> tuple[np.ndarray, np.ndarray, int]:
-        """For kernels: expiries, (expiry, strike) of z or log moneyness, and the column of z = 0 or else -1."""
+        """For kernels: expiries, (expiry, strike) of z or log moneyness, and the column of z = 0 or else
+        -1."""
         on_z = self.axis == "z"
         strikes = np.array(self.strikes) if on_z else np.log(self.strikes)
         atm = self.strikes.index(0) if on_z else -1

@@ -42,7 +42,8 @@ class Process(abc.ABC):
         skipped: int,
         record: np.ndarray,
     ) -> None:
-        """Take `steps` in place, and write row 0 after each to `record` (tile, step, LANES) unless it is empty.
+        """Take `steps` in place, and write row 0 after each to `record` (tile, step, LANES) unless it is
+        empty.
 
         Normals are as `kernels.random.normals` returns them. `spot_normals` drive the whole spot, and
         `own_normals` the part of the variance that is independent of it.
@@ -50,7 +51,8 @@ class Process(abc.ABC):
 
     @abc.abstractmethod
     def variance(self, state: np.ndarray, step: int, normals: np.ndarray) -> np.ndarray:
-        """Instantaneous variance (tile, LANES) at times[step]. `normals` add what the steps do not resolve."""
+        """Instantaneous variance (tile, LANES) at times[step]. `normals` add what the steps do not
+        resolve."""
 
     @abc.abstractmethod
     def model_at(self, state: np.ndarray, step: int, path: int) -> Model:

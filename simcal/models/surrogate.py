@@ -1,11 +1,12 @@
 """Per-smile surrogates: one small net serves every expiry and level of a model.
 
 From scale-free features the net gives ln(ATM vol / root mean variance), and a Chebyshev series for
-ln(vol / ATM vol) in a stretched z. Both are multiplied by the first feature, which vanishes with the vol of vol, so
-the Black-Scholes limit is exact. Outside the domain a vol is NaN.
+ln(vol / ATM vol) in a stretched z. Both are multiplied by the first feature, which vanishes with the vol of
+vol, so the Black-Scholes limit is exact. Outside the domain a vol is NaN.
 
-A model's surrogate is a named tuple with `layers`, `expiries`, the class constants `Z_RANGE`, `FOCUS`, `TERMS` and
-`FEATURES`, and a traced method `features(params, expiry_index, read) -> (features, deviation, inside)`.
+A model's surrogate is a named tuple with `layers`, `expiries`, the class constants `Z_RANGE`, `FOCUS`,
+`TERMS` and `FEATURES`, and a traced method `features(params, expiry_index, read) -> (features, deviation,
+inside)`.
 """
 
 import math
@@ -17,7 +18,7 @@ from simcal.kernels import vmath
 from simcal.kernels.algebra import exp, log, value_of, where
 from simcal.kernels.dense import forward, gather, read, scatter, seeded, stored, workspace
 from simcal.kernels.jit import helper, kernel
-from simcal.kernels.simd import LANES, Pack, View, lanewise, pack_rows, span, when
+from simcal.kernels.simd import LANES, Pack, View, lanewise, pack_rows, span
 
 MAX_ATM_DEVIATION = 10.0  # ATM vol x sqrt(expiry)
 MAX_LOG_STRIKE = 40.0
@@ -59,15 +60,19 @@ def _smile(
     level = atm * (1 / surrogate.expiries[expiry].sqrt())
     unit = where(on_z, atm * 0 + 1, 1 / atm)
     low, high = surrogate.Z_RANGE
+    # Three short loops overlap their rounds, where one long one waits on its own results.
     for i in span(vols.shape[0]):
-        with when((abs(vols[i, 0:]) < math.inf).any()):
-            z = unit * vols[i, 0:]
-            u, place = coordinates(surrogate, z, _asinh, lambda x: x.sqrt())
-            terms = [read(outputs[1 + j, 0:], jets) for j in range(surrogate.TERMS)]
-            vol = level * exp(gate * u * vmath.chebyshev(place, terms))
-            z, deviation = value_of(z), value_of(atm)
-            inside = (z >= low) & (z <= high) & (abs(z * deviation) <= MAX_LOG_STRIKE)
-            vols[i, 0:] = (inside & (deviation <= MAX_ATM_DEVIATION)).select(stored(vol), math.nan)
+        z = unit * vols[i, 0:]
+        u, place = coordinates(surrogate, z, _asinh, lambda x: x.sqrt())
+        z, deviation = value_of(z), value_of(atm)
+        inside = (z >= low) & (z <= high) & (abs(z * deviation) <= MAX_LOG_STRIKE)
+        vols[i, 0:] = (inside & (deviation <= MAX_ATM_DEVIATION)).select(stored(gate * u), math.nan)
+        kept[2 + i, 0:] = stored(place)
+    for i in span(vols.shape[0]):
+        terms = [read(outputs[1 + j, 0:], jets) for j in range(surrogate.TERMS)]
+        vols[i, 0:] = stored(read(vols[i, 0:], jets) * vmath.chebyshev(read(kept[2 + i, 0:], jets), terms))
+    for i in span(vols.shape[0]):
+        vols[i, 0:] = stored(level * exp(read(vols[i, 0:], jets)))
 
 
 @helper
@@ -75,7 +80,8 @@ def evaluate(
     surrogate: Any, params: np.ndarray, on_z: bool, vols: np.ndarray, work: np.ndarray, jets: Any
 ) -> None:
     """Turn `vols` (expiry x strike, LANES) from z or log strikes into vols. `params` is (row, LANES)."""
-    kept, count = np.empty((2, LANES), np.float32), len(vols) // len(surrogate.expiries)
+    count = len(vols) // len(surrogate.expiries)
+    kept = pack_rows(2 + count)
     for expiry in range(len(surrogate.expiries)):
         _features(surrogate, params, expiry, work[0], kept, jets)
         outputs = forward(surrogate.layers, work, jets)

@@ -16,7 +16,8 @@ def train_smiles(
     hidden: tuple[int, ...],
     **settings: Any,
 ) -> Network:
-    """Fit a net to smiles of expiry 1: `params`, and `log_strikes`, `deviations` and `errors` with ATM first."""
+    """Fit a net to smiles of expiry 1: `params`, and `log_strikes`, `deviations` and `errors` with ATM
+    first."""
     features = np.empty((len(root_variance), surrogate.FEATURES), np.float32)
     feature_rows(surrogate, smiles["params"], features)
     deviations, (low, high) = smiles["deviations"], surrogate.Z_RANGE

@@ -13,6 +13,12 @@ from simcal.errors import InputError
 from simcal.kernels import dense
 
 
+def expanded(vols: np.ndarray) -> np.ndarray:
+    """Logs suit a surface's shape, and squares its forward variances. The factor puts them on one scale."""
+    with np.errstate(all="ignore"):
+        return np.hstack([np.log(vols), 10 * vols * vols])
+
+
 @dataclass(eq=False, repr=False)
 class Network:
     """Layers of (input, output) matrices, with whatever else its user needs.
@@ -41,12 +47,16 @@ class Network:
         return dense.stacked(self.matrices, self.biases, self.activations)
 
     def __call__(self, inputs: ArrayLike) -> np.ndarray:
-        """Float32 (row, output) from (row, input)."""
+        """(row, output) from (row, input), computed in float32.
+
+        The inputs are first replaced by `expanded` ones if `about["expanded"]`, and lose `arrays["centre"]`.
+        """
+        inputs = expanded(np.asarray(inputs)) if self.about.get("expanded") else inputs
         rows = np.ascontiguousarray(inputs, np.float32)
         if rows.shape[1:] != self.matrices[0].shape[:1]:
             raise InputError(f"this net takes (row, {len(self.matrices[0])}) inputs, not {rows.shape}")
-        outputs = np.empty((len(rows), len(self.biases[-1])), np.float32)
-        dense.predict(self.layers, rows, outputs)
+        outputs = np.empty((len(rows), len(self.biases[-1])))
+        dense.predict(self.layers, rows, self.arrays.get("centre", np.empty(0, np.float32)), outputs)
         return outputs
 
     def after(self, matrix: np.ndarray, bias: np.ndarray) -> Network:

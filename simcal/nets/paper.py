@@ -1,7 +1,7 @@
 """The two nets of Roeder and Dimitroff (arXiv 2007.03494), as they describe them.
 
-`params` and `vols` are (row, column), and `box` the lowest and highest value of each parameter. A tenth of the
-rows decides when to stop, where the authors used their test set.
+`params` and `vols` are (row, column), and `box` the lowest and highest value of each parameter. A tenth of
+the rows decides when to stop, where the authors used their test set.
 """
 
 import math
@@ -41,7 +41,8 @@ def fit_direct(params: np.ndarray, vols: np.ndarray, box: Any, **settings: Any) 
 
 
 def fit_pricer(params: np.ndarray, vols: np.ndarray, box: Any, **settings: Any) -> Network:
-    """ELU layers of 30 from parameters in [-1, 1] to standardised vols: three for five parameters, else four."""
+    """ELU layers of 30 from parameters in [-1, 1] to standardised vols: three for five parameters, else
+    four."""
     half, middle = np.maximum(box[1] - box[0], 1e-12) / 2, (box[1] + box[0]) / 2
     layers = [(30, "elu")] * (3 if params.shape[1] == 5 else 4) + [(vols.shape[1], "linear")]
     net = _fit((params - middle) / half, (vols - vols.mean(axis=0)) / vols.std(axis=0), layers, **settings)

@@ -91,7 +91,7 @@ def train_network(
     `about["history"]` lists the (step, training loss, validation loss) seen.
     """
     tf, random = tensorflow(), np.random.default_rng(seed)
-    layers = []
+    layers: list[_SoapLayer] = []
     for fan_in, fan_out in itertools.pairwise([inputs.shape[1], *sizes]):
         spread = (0.1 if len(layers) == len(sizes) - 1 else 1.0) / np.sqrt(fan_in)
         layers.append(_SoapLayer(tf, spread * random.standard_normal((fan_in + 1, fan_out))))

@@ -204,7 +204,7 @@ class Scenario:
                 for i, name in enumerate(self.names):
                     drivers.append(normals(self.seed, _STREAMS * i + _SPOT, block, part)[0])
                     own, skipped = normals(self.seed, _STREAMS * i + _OWN, block, part)
-                    mixed = (
+                    mixed: Any = (
                         sum(w * d for w, d in zip(self.mixing[i], drivers, strict=False)) if i else drivers[0]
                     )
                     record = np.empty((len(own), len(part) if len(due) else 0, LANES), np.float32)

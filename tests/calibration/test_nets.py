@@ -79,7 +79,8 @@ def test_a_wrapped_keras_model_gives_its_own_outputs(keras, activations):
 
 def test_a_direct_net_for_a_users_grid_and_weights(keras, tmp_path):
     grid, file = sc.Grid([0.25, 1, 3], z=[-2, -1, 0, 1]), tmp_path / "net.safetensors"
-    words = "train --expiries=0.25,1,3 --z=-2,-1,0,1 --weights vega --fix kappa=2 --examples 6000 --steps 1500 --out"
+    words = "train --expiries=0.25,1,3 --z=-2,-1,0,1 --weights vega --fix kappa=2"
+    words += " --examples 6000 --steps 1500 --out"
     result = CliRunner().invoke(app, [*words.split(), str(file)])
     assert "mean excess error" in result.stdout, result.exception
     vols, options = (
@@ -116,7 +117,8 @@ def test_each_recipe_learns_from_files(keras, tmp_path, kind, recipe):
     files, out = [str(tmp_path / name) for name in ("params.csv", "vols.csv")], tmp_path / "net"
     np.savetxt(files[0], params[:, ::-1], delimiter=",", header="H,rho,nu,xi_0", comments="")
     np.savetxt(files[1], vols.reshape(2000, -1), delimiter=",", header=titles, comments="")
-    words = f"train --model rough-bergomi --kind {kind} --recipe {recipe} --steps {5000 if recipe == 'paper' else 600}"
+    words = f"train --model rough-bergomi --kind {kind} --recipe {recipe}"
+    words += f" --steps {5000 if recipe == 'paper' else 600}"
     result = CliRunner().invoke(app, [*words.split(), "--files", *files, "--out", str(out)])
     assert result.exit_code == 0, result.exception
     net = sc.load_net(out)

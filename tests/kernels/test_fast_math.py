@@ -61,6 +61,11 @@ def test_angles_and_the_normal_distribution(kind):
     assert (abs(vectorised(vmath.normal_cdf, x) - exact) <= eps * (12 + x * x) * exact).all()
 
 
+def test_the_sigmoid():
+    x = np.concatenate([sweep(-30, 30, np.float32), sweep(-1e38, 1e38, np.float32)])
+    assert abs(vectorised(vmath.sigmoid, x) - special.expit(x.astype(float))).max() < 2e-6
+
+
 @pytest.mark.parametrize("kind", [np.float32, np.float64])
 def test_overflow_and_nan(kind):
     x = np.resize(np.array([np.nan, np.inf, -np.inf, 1e4, -1e4, 0], kind), 16)

@@ -117,7 +117,8 @@ def _smiles(expiries: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
 
 @dataclass(frozen=True)
 class RoughBergomi(BergomiFamily):
-    """The kernel sqrt(2H) t^(H - 1/2), with mean reversion at rate `beta`. `xi` is a variance or a `Curve`."""
+    """The kernel sqrt(2H) t^(H - 1/2), with mean reversion at rate `beta`. `xi` is a variance or a
+    `Curve`."""
 
     hurst: float
     beta: float = 0.0

@@ -2,8 +2,8 @@
 
 Variance is frozen over each step, and driven by the kernel's exact averages over earlier steps. What moves
 inside a step averages out of the variance, but lowers its correlation with the spot by a known factor. The
-remaining error falls about as the step to the power H + 1/2, and two grids remove it by extrapolation. Normals
-are scrambled Sobol points on a Brownian bridge; independent scrambles give the standard error.
+remaining error falls about as the step to the power H + 1/2, and two grids remove it by extrapolation.
+Normals are scrambled Sobol points on a Brownian bridge; independent scrambles give the standard error.
 """
 
 import functools

@@ -8,7 +8,7 @@ from simcal.models.bergomi import montecarlo, volterra
 from simcal.models.bergomi.montecarlo import Shape
 
 CELLS = 128
-# Smiles draw on one pool of paths, whose noise they share, so each seed has its own.
+# Each smile takes a few batches of paths from a pool, which eight seeds share.
 _POOL, _BATCHES, _PATHS = 48, 4, 1024
 # Each smile has one strike in each band of z. Its ATM strike comes on top.
 _BANDS = np.arcsinh([-110, -30, -11, -5.5, -3.2, -2.2, -1.4, -0.7, 0, 0.5, 0.9, 1.3, 1.7, 2.3, 4, 9, 25, 66])
@@ -55,7 +55,7 @@ def _log_curve(
 def sample_smiles(count: int, seed: int) -> dict[str, np.ndarray]:
     """Rows of params (CELLS forward variances, then a `Shape`), log strikes, deviations and their errors."""
     random, lengths = np.random.default_rng(seed), np.diff(montecarlo.edges(CELLS))
-    rows = []
+    rows: list[tuple[np.ndarray, ...]] = []
     while len(rows) < count:
         eta, rho, hurst, beta, expiry = _model(random)
         shape = Shape(eta * expiry**hurst, rho, hurst, beta * expiry)
@@ -67,7 +67,7 @@ def sample_smiles(count: int, seed: int) -> dict[str, np.ndarray]:
         )
         curve *= level**2 / (curve @ lengths)
         steps = CELLS * (2 if shape.beta > 15 else 1)
-        pool, first = montecarlo.draws(steps, _PATHS, seed, _POOL), random.integers(_POOL - _BATCHES + 1)
+        pool, first = montecarlo.draws(steps, _PATHS, seed // 8, _POOL), random.integers(_POOL - _BATCHES + 1)
         numbers = montecarlo.Draws(*(part[first : first + _BATCHES] for part in pool))
         levels = np.repeat(curve, steps // CELLS)
         totals = np.array([levels, np.sqrt(levels)]) * np.diff(montecarlo.edges(steps))

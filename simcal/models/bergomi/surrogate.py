@@ -1,7 +1,7 @@
 """The Bergomi surrogate's features and domain.
 
-The forward variance curve enters through averages of xi and of sqrt(xi) under a few overlapping hats. The first
-set its total and its shape; the second how unevenly it is spread, which weakens the skew.
+The forward variance curve enters through averages of xi and of sqrt(xi) under a few overlapping hats. The
+first set its total and its shape; the second how unevenly it is spread, which weakens the skew.
 """
 
 import math
@@ -46,20 +46,22 @@ def moment_weights(totals: np.ndarray, basis: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(np.concatenate(parts, axis=2), np.float32)
 
 
-class BergomiSurrogate(NamedTuple):
-    """Params are the weights of the curve's basis functions, eta, rho, then hurst and beta where not given."""
-
+class _Arrays(NamedTuple):
     layers: Layers
     expiries: np.ndarray
     moments: np.ndarray
     given: np.ndarray
     """Hurst and beta, or NaN for one that is among the params."""
 
-    Z_RANGE = (-100.0, 60.0)  # type: ignore[misc]
-    FOCUS = (0.6, 1.0)  # type: ignore[misc]
-    TERMS = 31  # type: ignore[misc]
-    FEATURES = 23  # type: ignore[misc]
-    jets = staticmethod(smile_jets)  # type: ignore[misc]
+
+class BergomiSurrogate(_Arrays):
+    """Params are the weights of the curve's basis, eta, rho, then hurst and beta where not given."""
+
+    Z_RANGE = (-100.0, 60.0)
+    FOCUS = (0.6, 1.0)
+    TERMS = 31
+    FEATURES = 23
+    jets = staticmethod(smile_jets)
 
     def features(
         self: Any, params: View, index: Pack, read: Callable[[Pack], Any]

@@ -16,19 +16,23 @@ MAX_DEVIATION = 10.0
 MAX_RHO = 0.9991
 
 
-class HestonSurrogate(NamedTuple):
+class _Arrays(NamedTuple):
     layers: Layers
     expiries: np.ndarray
 
-    Z_RANGE = (-12.0, 7.0)  # type: ignore[misc]
-    FOCUS = (0.25, 1.3)  # type: ignore[misc]
-    TERMS = 23  # type: ignore[misc]
-    FEATURES = 10  # type: ignore[misc]
-    jets = staticmethod(smile_jets)  # type: ignore[misc]
 
-    def features(self, params: View, index: Pack, read: Callable[[Pack], Any]) -> tuple[list[Any], Any, Pack]:
+class HestonSurrogate(_Arrays):
+    Z_RANGE = (-12.0, 7.0)
+    FOCUS = (0.25, 1.3)
+    TERMS = 23
+    FEATURES = 10
+    jets = staticmethod(smile_jets)
+
+    def features(
+        self: Any, params: View, index: Pack, read: Callable[[Pack], Any]
+    ) -> tuple[list[Any], Any, Pack]:
         v0, kappa, theta, sigma, rho = (read(params[row, 0:]) for row in range(5))
-        expiry = self.expiries[index]  # type: ignore[call-overload]
+        expiry = self.expiries[index]
         decay = kappa * expiry + 1e-12
         kept = -expm1(-decay) / decay
         series = decay * (1 / 2 - decay * (1 / 6 - decay * (1 / 24 - decay * (1 / 120))))
