@@ -11,7 +11,7 @@ from simcal.errors import InputError, floats, one_of
 from simcal.market.grid import Grid
 from simcal.market.quotes import Quotes
 
-MAX_MEAN_VOL = 6.0  # a surface above this is taken to be in percent, and fails
+MAX_MEAN_VOL = 9.0  # a surface above this is taken to be in percent, and fails
 BP = 1e-4
 
 

@@ -39,7 +39,7 @@ def _heston_surrogate(_work: Path) -> Network:
     smiles = heston_samples.sample_smiles(300_000, seed=0)
     roots = np.sqrt([mean_variance.py_func(params, 1.0) for params in smiles["params"].astype(float)])
     surrogate = HestonSurrogate(_UNTRAINED, np.ones(1, np.float32))
-    return train_smiles(surrogate, smiles, roots, (40, 40, 40), steps=50_000, seed=0, rate=3e-3, decay=0.0)
+    return train_smiles(surrogate, smiles, roots, (40, 40, 40), steps=50_000, seed=0, rate=6e-3, decay=0.002)
 
 
 def _bergomi_surrogate(work: Path) -> Network:

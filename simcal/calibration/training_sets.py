@@ -69,7 +69,7 @@ def _random_world(random: np.random.Generator, rough: bool) -> BergomiFamily:
     xi = Curve(times, np.exp(random.normal(math.log(0.045), 0.7) + logs))
     rho = -0.99 + 0.97 * random.random() ** 1.7
     if rough:
-        hurst, beta = 0.025 + 0.425 * random.random() ** 1.4, random.uniform(0, 4) * (random.random() < 0.12)
+        hurst, beta = 0.025 + 0.425 * random.random() ** 1.3, random.uniform(0, 4) * (random.random() < 0.12)
         return RoughBergomi(xi, random.uniform(0.6, 2.9), rho, hurst, beta)
     return Bergomi(xi, random.uniform(0.5, 4.2), rho, float(_log_uniform(random, 0.3, 11)))
 

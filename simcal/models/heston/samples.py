@@ -3,6 +3,7 @@
 import numpy as np
 
 from simcal.models.heston.surfaces import surface
+from simcal.models.heston.surrogate import MAX_SHARPNESS
 
 # Each smile has one strike in each band of z. Its ATM strike comes on top.
 _BANDS = np.arcsinh(
@@ -27,7 +28,11 @@ def sample_smiles(count: int, seed: int) -> dict[str, np.ndarray]:
     strength = either(0.6, uniform(0, 3), log_uniform(0.02, 13))
     deviation = either(0.8, log_uniform(0.02, 1.5), log_uniform(1e-3, 11))
     rho = 0.9992 * either(0.5, np.sin(uniform(-np.pi / 2, 0)), np.sin(uniform(-np.pi / 2, np.pi / 2)))
-    strength = np.where(strength < (top := 10.5 * np.sqrt(1 - rho**2)), strength, top * uniform())
+    # Fits to Bergomi nodes gather at strong skews.
+    skewed = random.random(count) < 0.2
+    rho[skewed] = uniform(-0.97, -0.6)[skewed]
+    top = 1.05 * MAX_SHARPNESS * np.sqrt(1 - rho**2)
+    strength = np.where(skewed | (strength > top), top * uniform(), strength)
     kept, ratio = -np.expm1(-decay) / decay, np.exp(2 * random.standard_normal(count))
     share = either(0.5, kept * ratio / (kept * ratio + 1 - kept), np.sin(uniform(0, np.pi / 2)) ** 2)
     v0, theta = deviation**2 * share / kept, deviation**2 * (1 - share) / (1 - kept)

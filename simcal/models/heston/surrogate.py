@@ -10,7 +10,7 @@ from simcal.kernels.dense import Layers
 from simcal.kernels.simd import Pack, View
 from simcal.models.surrogate import smile_jets
 
-MAX_SHARPNESS = 10.0  # the smile has a kink as the vol of vol grows and rho nears -1 or 1
+MAX_SHARPNESS = 16.0  # the smile has a kink as the vol of vol grows and rho nears -1 or 1
 MAX_DECAY = 1000.0
 MAX_DEVIATION = 10.0
 MAX_RHO = 0.9991
