@@ -6,7 +6,7 @@ import numpy as np
 
 import simcal as sc
 
-paths, random = 500 if "--small" in sys.argv else 10_000, np.random.default_rng(1)
+paths, random = 500 if "--small" in sys.argv else 4000, np.random.default_rng(1)
 grid = sc.Grid.of("default")
 expiries, z = np.array(grid.expiries)[:, None], np.array(grid.strikes)
 

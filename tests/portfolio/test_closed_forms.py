@@ -94,6 +94,15 @@ def test_a_collateralised_forward_over_a_ten_day_margin_period():
     assert found.cva[0] == pytest.approx(epe * loss(1 - 10 / 365 / 3), rel=0.012)
 
 
+def test_a_regressed_call_under_full_collateral_matches_the_surfaces(heston, market, known):
+    terms = {"expiry": 1, "strike": 100, "option": "call"}
+    trades = [sc.European("e", netting_set="e", **terms), sc.Asian("a", netting_set="a", fixings=1, **terms)]
+    portfolio = sc.Portfolio(trades, [sc.NettingSet(name, BANK, sc.Collateral()) for name in "ea"])
+    found = sc.Valuation(portfolio, sc.Scenario(heston, QUARTERS, market=market), known(heston)).run(20_000)
+    assert found.cva[1] == pytest.approx(found.cva[0], rel=0.01)
+    assert found.epe[1] == pytest.approx(found.epe[0], rel=0.01)
+
+
 def test_a_posted_independent_amount_is_at_risk_until_the_last_trade_ends():
     terms = sc.Collateral(independent_amount=-5, margin_period_days=0)
     scenario = sc.Scenario(BLACK, [0.5, 1, 2], market=sc.Market(rate=0), steps_per_year=1)
