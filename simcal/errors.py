@@ -23,8 +23,8 @@ def number(
     is_real = isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
     if is_real and low <= value <= high and not (above and value == low):
         return float(value)
-    limits = [f"{'above' if above else 'at least'} {low:g}"] * (low > -math.inf)
-    limits += [f"at most {high:g}"] * (high < math.inf)
+    limits = [f"{'above' if above else 'at least'} {low:g}"] * math.isfinite(low)
+    limits += [f"at most {high:g}"] * math.isfinite(high)
     raise InputError(f"{name} must be a finite number {' and '.join(limits)}".strip() + f", not {value!r}")
 
 

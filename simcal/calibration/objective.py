@@ -50,7 +50,8 @@ class Objective:
         filled = vols
         if atm >= 0 and np.isnan(vols[..., atm]).any():
             filled = vols.copy()
-            filled[..., atm] = at_the_money(np.broadcast_to(strikes, vols.shape), vols)
+            gaps = np.isnan(vols[..., atm])
+            filled[gaps, atm] = at_the_money(strikes[:1], vols[gaps])
         return cls.weighted(expiries, grid.log_strikes(filled), vols, weights)
 
     @classmethod

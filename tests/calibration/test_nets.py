@@ -116,7 +116,7 @@ def test_each_recipe_learns_from_files(keras, tmp_path, kind, recipe):
     titles = ",".join(f"maturity{t}_strike{k}" for t in SMALL.expiries for k in SMALL.strikes)
     files, out = [str(tmp_path / name) for name in ("params.csv", "vols.csv")], tmp_path / "net"
     np.savetxt(files[0], params[:, ::-1], delimiter=",", header="H,rho,nu,xi_0", comments="")
-    np.savetxt(files[1], vols.reshape(2000, -1), delimiter=",", header=titles, comments="")
+    np.savetxt(files[1], vols.reshape(len(vols), -1), delimiter=",", header=titles, comments="")
     words = f"train --model rough-bergomi --kind {kind} --recipe {recipe}"
     words += f" --steps {5000 if recipe == 'paper' else 600}"
     result = CliRunner().invoke(app, [*words.split(), "--files", *files, "--out", str(out)])
