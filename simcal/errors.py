@@ -43,9 +43,20 @@ def one_of(name: str, value: Any, allowed: Iterable[Any]) -> Any:
 
 def floats(name: str, values: Any) -> np.ndarray:
     try:
-        return np.asarray(values, float)
+        array = np.asarray(values)
+        if array.dtype.kind in "mM":
+            raise TypeError("give time spans in years")
+        return array.astype(float, copy=False)
     except (TypeError, ValueError) as error:
         raise InputError(f"{name} must be numbers: {error}") from None
+
+
+def together(names: str, *arrays: np.ndarray) -> tuple[int, ...]:
+    """The shape that arrays broadcast to."""
+    try:
+        return np.broadcast(*arrays).shape
+    except ValueError:
+        raise InputError(f"the shapes of {names} do not match: {[array.shape for array in arrays]}") from None
 
 
 def increasing(

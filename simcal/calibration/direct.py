@@ -86,6 +86,10 @@ class DirectNet(Configured):
                 )
             net = shipped(shipped_name(space.family, name))
         check_net(net, "direct", space.family, grid, self.weights)
+        trained = Space.of(space.family, net.about.get("fixed"), net.about.get("bounds"))
+        held = {name: net.about[name] for name in ("fixed", "bounds") if net.about.get(name)}
+        if held and ((space.lower < trained.lower).any() or (space.upper > trained.upper).any()):
+            raise InputError(f"this net was trained with {held}: give the calibrator the same")
         kernel = direct_kernel(net, space, grid) if "whitening" in net.arrays else None
         weights = None if isinstance(self.weights, str) else self._weights(np.ones((1, *grid.shape)), grid)
         self._prepared[grid] = _Prepared(
@@ -97,9 +101,9 @@ class DirectNet(Configured):
         return Objective.on_grid(vols, grid, self.weights).weights.reshape(len(vols), -1).astype(np.float32)
 
     def fit(self, vols: np.ndarray, grid: Grid, start: np.ndarray | None = None) -> Fit:
+        grid = Grid.of(grid)
         net, space, kernel, surrogate, weights = self._prepared.get(grid) or self._prepare(grid)
-        if vols.shape[1:] != grid.shape:
-            raise InputError(f"surfaces on this grid are shaped (surface, *{grid.shape}), not {vols.shape}")
+        grid.check(vols)
         rows = np.ascontiguousarray(vols, np.float32).reshape(len(vols), grid.shape[0] * grid.shape[1])
         if kernel is None:
             fit, repairs = (

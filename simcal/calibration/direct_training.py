@@ -6,8 +6,7 @@ import numpy as np
 
 from simcal.calibration.direct_kernel import ERROR_FLOOR, REST_FLOOR
 from simcal.calibration.objective import Objective
-from simcal.calibration.pricers import surrogate_of
-from simcal.calibration.solver import search
+from simcal.calibration.search import Best
 from simcal.calibration.space import Space
 from simcal.market.grid import Grid
 from simcal.models.heston.model import Heston
@@ -34,15 +33,13 @@ def level_of(vols: np.ndarray) -> np.ndarray:
 
 
 def solved(vols: np.ndarray, grid: Grid, space: Space, weights: Any, progress: Progress) -> Examples:
-    """Flat surfaces with their best fits on the surrogate. Those without one are left out."""
-    size, parts = len(space.lower), []
+    """Flat surfaces with their best fits. Those without one are left out."""
+    parts = []
     for first in range(0, len(vols), _BLOCK):
         rows = vols[first : first + _BLOCK]
         objective, level = Objective.on_grid(rows.reshape(-1, *grid.shape), grid, weights), level_of(rows)
-        curvatures, starts = np.zeros((len(rows), size + 1, size)), space.starts(objective, level, 2)
-        pricer = surrogate_of(space.family, grid.expiries)
-        params, errors = search(pricer, objective, space, level, starts, 1, 1e-6, curvatures)
-        parts.append([part[errors > 0] for part in (rows, params, errors, curvatures)])
+        best = Best(objective, space, level).solve(space.starts(objective, level, 2), 1, exact=False)
+        parts.append([part[best.errors > 0] for part in (rows, best.params, best.errors, best.curvatures)])
         progress("Solving", min((first + _BLOCK) / len(vols), 1))
     return Examples(*map(np.concatenate, zip(*parts, strict=True)))
 

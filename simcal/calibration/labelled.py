@@ -8,6 +8,7 @@ import numpy as np
 import xarray as xr
 
 from simcal.calibration.objective import MAX_MEAN_VOL
+from simcal.calibration.plugins import Frozen
 from simcal.calibration.protocol import STATUS_ATTRS, Calibrator, Recalibration, Status, family_of
 from simcal.errors import InputError
 from simcal.market.grid import Grid
@@ -46,6 +47,10 @@ def calibrate(calibrator: Calibrator, vols: xr.DataArray | Quotes) -> xr.Dataset
                 raise InputError(f"with an array of weights, {name} must be increasing")
             vols = vols.sortby(name)
     grid = grid_of(vols)
+    if isinstance(calibrator, Frozen) and vols.ndim > 2:
+        raise InputError(
+            "Frozen keeps a day-0 fit, which separate surfaces lack: use it in simulate or evaluate"
+        )
     family = family_of(calibrator, grid)
 
     def fit_block(block: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -70,6 +75,7 @@ def _dataset(family: Family, params: Any, fit_error: Any, status: Any) -> xr.Dat
         {"params": params, "fit_error": fit_error, "status": status}, {"param": list(family.names)}
     )
     fit["status"].attrs.update(STATUS_ATTRS)
+    fit["params"].attrs["pieces"] = list(family.pieces)
     return fit.assign_attrs(model=family.model.name, pieces=list(family.pieces))
 
 
@@ -96,7 +102,12 @@ def _calibrate_quotes(calibrator: Any, quotes: Quotes) -> xr.Dataset:
 
 
 def fitted_model(fit: xr.Dataset) -> Model:
-    """The model of a single fit from `calibrate`."""
+    """The model of a single fit from `calibrate` or from a run."""
     if fit["params"].ndim != 1:
         raise InputError(f"select one fit first: params has the dimensions {fit['params'].dims}")
-    return Family(MODELS[fit.attrs["model"]], tuple(fit.attrs["pieces"])).build(fit["params"].values)
+    names = tuple(fit["param"].values.tolist())
+    pieces = tuple(fit["params"].attrs.get("pieces", ()))
+    for model in MODELS.values():
+        if Family(model, pieces).names == names:
+            return Family(model, pieces).build(fit["params"].values)
+    raise InputError(f"no model has the parameters {', '.join(names)}")

@@ -9,6 +9,7 @@ import xarray as xr
 
 from simcal.calibration.labelled import grid_of
 from simcal.calibration.objective import Objective
+from simcal.calibration.protocol import family_of
 from simcal.calibration.repricing import model_vols, reference_vols
 from simcal.calibration.solver import Solver
 from simcal.errors import InputError, whole_number
@@ -50,6 +51,10 @@ def backtest(run: xr.Dataset, calibrator: Any, *, nodes: int = 16, seed: int = 0
     """
     if missing := {"implied_vol", "params"} - set(run):
         raise InputError(f"a back-test needs the run's {' and '.join(sorted(missing))}")
+    names = family_of(calibrator, grid_of(run["implied_vol"])).names
+    if "path" not in run.dims or names != tuple(run["param"].values.tolist()):
+        raise InputError(f"a back-test needs a run over paths, with this calibrator's parameters {names}")
+    seed = whole_number("seed", seed, 0, 2**63 - 1)
     count = min(whole_number("nodes", nodes, 1, 10**6), run.sizes["path"])
     paths = np.sort(np.random.default_rng(seed).choice(run.sizes["path"], count, replace=False))
     sample = run[["implied_vol", "params"]].isel(path=paths).compute()

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from simcal.errors import InputError, floats, one_of
-from simcal.market.grid import Grid
+from simcal.market.grid import Grid, at_the_money
 from simcal.market.quotes import Quotes
 
 MAX_MEAN_VOL = 9.0  # a surface above this is taken to be in percent, and fails
@@ -43,16 +43,9 @@ class Objective:
 
     @classmethod
     def on_grid(cls, vols: np.ndarray, grid: Grid, weights: Any = None) -> Objective:
-        """On a z grid, a missing ATM vol is interpolated from its smile, to place the other strikes."""
-        vols, (expiries, strikes, atm) = np.ascontiguousarray(vols, float), grid.arrays
-        if vols.shape[1:] != grid.shape:
-            raise InputError(f"surfaces on this grid are shaped (surface, *{grid.shape}), not {vols.shape}")
-        filled = vols
-        if atm >= 0 and np.isnan(vols[..., atm]).any():
-            filled = vols.copy()
-            gaps = np.isnan(vols[..., atm])
-            filled[gaps, atm] = at_the_money(strikes[:1], vols[gaps])
-        return cls.weighted(expiries, grid.log_strikes(filled), vols, weights)
+        vols = np.ascontiguousarray(vols, float)
+        grid.check(vols)
+        return cls.weighted(grid.arrays[0], grid.log_strikes(vols), vols, weights)
 
     @classmethod
     def on_quotes(cls, quotes: Quotes, weights: Any = None) -> Objective:
@@ -127,16 +120,3 @@ class Objective:
         atm = at_the_money(self.log_strikes, self.vols)
         with np.errstate(all="ignore"):
             return errors / BP * np.minimum(1, 0.2 * np.isfinite(atm).sum(axis=1) / np.nansum(atm, axis=1))
-
-
-def at_the_money(strikes: np.ndarray, vols: np.ndarray) -> np.ndarray:
-    """Each smile's vol at strike 0: linear between the nearest quotes, or the nearest if all are on one
-    side."""
-    distances = np.array(
-        [np.where((sign * strikes >= 0) & ~np.isnan(vols), abs(strikes), np.inf) for sign in (-1, 1)]
-    )
-    nearest = distances.argmin(axis=-1)[..., None]
-    pulls = 1 / (np.take_along_axis(distances, nearest, -1) + 1e-100)
-    with np.errstate(all="ignore"):
-        pulled = np.where(pulls > 0, pulls * np.take_along_axis(vols[None], nearest, -1), 0)
-        return (pulled.sum(axis=0) / pulls.sum(axis=0))[..., 0]

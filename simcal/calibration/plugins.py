@@ -20,7 +20,6 @@ from simcal.market.grid import Grid
 from simcal.market.quotes import Quotes
 from simcal.models.base import Model
 from simcal.nets.keras_models import from_keras
-from simcal.nets.network import Network
 
 ENTRY_POINTS = "simcal.calibrators"
 _BUILT_IN = {
@@ -57,6 +56,10 @@ class Frozen(Solver):
         return measure_fit(self.model, start, vols, grid, self.weights, Status.FROZEN)
 
 
+class _NoValue(Exception):
+    """A pricer gave NaN, which fails that surface alone."""
+
+
 class LeastSquares(Configured):
     """SciPy's `least_squares`, one surface at a time, around any Python pricer.
 
@@ -68,10 +71,12 @@ class LeastSquares(Configured):
         self, model: type[Model], *, pricer: Callable[..., np.ndarray] | None = None, **options: Any
     ):
         super().__init__(model, **options)
+        if not (pricer is None or callable(pricer)):
+            raise InputError(f"pricer must be a function (params, expiry, moneyness), not {pricer!r}")
         self.pricer = pricer
 
     def _own_options(self) -> dict[str, Any]:
-        return {"pricer": getattr(self.pricer, "__qualname__", type(self.pricer).__name__)}
+        return {"pricer": self.pricer}
 
     def fit(self, vols: np.ndarray, grid: Grid, start: np.ndarray | None = None) -> Fit:
         return self._fit(Objective.on_grid(vols, grid, self.weights), start)
@@ -86,9 +91,9 @@ class LeastSquares(Configured):
         if start is not None:
             params = np.where(np.isnan(start), params, np.clip(start, space.lower, space.upper))
         for row in np.flatnonzero(np.isfinite(level)):
-            with contextlib.suppress(ValueError):  # no value at the start, or on the way
+            with contextlib.suppress(_NoValue):
                 errors[row] = self._minimise(objective[row], space, params[row])
-        return space.fit(params, errors)
+        return space.fit(objective, params, errors)
 
     def _minimise(self, surface: Objective, space: Space, params: np.ndarray) -> float:
         from scipy.optimize import least_squares
@@ -103,6 +108,10 @@ class LeastSquares(Configured):
                 if self.pricer
                 else space.family.build(params).implied_vol(*points)
             )
+            if np.shape(vols) != points[0].shape:
+                raise InputError(f"the pricer must return one vol a point, not shape {np.shape(vols)}")
+            if not np.isfinite(vols).all():
+                raise _NoValue
             return np.sqrt(surface.weights[used]) * (vols - surface.vols[used]) / BP
 
         # The difference step suits float32 pricers too.
@@ -135,7 +144,7 @@ class KerasCalibrator(Configured):
         self.grid, self.before, self.after, self.net = Grid.of(grid), before, after, from_keras(keras_model)
 
     def _own_options(self) -> dict[str, Any]:
-        return {"net": self.net if isinstance(self.net, Network) else repr(self.net)}
+        return {"net": self.net, "before": self.before, "after": self.after}
 
     def fit(self, vols: np.ndarray, grid: Grid, start: np.ndarray | None = None) -> Fit:
         if not grid.matches(self.grid):

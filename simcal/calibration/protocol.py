@@ -110,8 +110,7 @@ class Recalibration:
 
     def _surfaces(self, vols: np.ndarray) -> np.ndarray:
         vols = np.asarray(vols)
-        if vols.shape[1:] != self.grid.shape:
-            raise InputError(f"surfaces on this grid are shaped (path, *{self.grid.shape}), not {vols.shape}")
+        self.grid.check(vols)
         return vols
 
     def _checked(self, vols: np.ndarray, start: np.ndarray | None) -> Fit:

@@ -51,7 +51,7 @@ class Configured(Calibrator):
         return {}
 
     def describe(self) -> dict[str, Any]:
-        """All that decides the results, as JSON values. A net appears as its hash."""
+        """All that decides the results, for a run's recipe. A net appears as its hash."""
         own = {k: net_hash(v) if isinstance(v, Network) else v for k, v in self._own_options().items()}
         return {"calibrator": type(self).__name__, "model": self.model.name, **self.options(), **own}
 

@@ -9,24 +9,21 @@ from typing import Any
 import numpy as np
 
 from simcal.calibration.objective import Objective
-from simcal.calibration.pricers import FourierPricer, GridPricer, surrogate_of
+from simcal.calibration.pricers import GridPricer
 from simcal.calibration.protocol import Fit
-from simcal.calibration.repricing import model_vols, reference_vols
+from simcal.calibration.search import Best
 from simcal.calibration.settings import Configured, check_net
 from simcal.calibration.space import Space
 from simcal.errors import InputError, whole_number
-from simcal.kernels.levenberg import Search, minimise
 from simcal.market.grid import Grid
 from simcal.market.quotes import Quotes
-from simcal.models.base import Family, Model
+from simcal.models.base import Model
 from simcal.models.heston.model import Heston
-from simcal.models.surrogate import surrogate_vols
 from simcal.nets.network import Network
 from simcal.nets.storage import load_net
 
 _SPARE_STARTS = 2
 _QUOTE_STARTS = 6
-_CORRECTIONS = 2
 _BLOCK = 1024  # surfaces whose working arrays are held at once
 
 
@@ -64,7 +61,7 @@ class Solver(Configured):
         return {"pricer": self.pricer, "starts": self.starts}
 
     def fit(self, vols: np.ndarray, grid: Grid, start: np.ndarray | None = None) -> Fit:
-        return self.fit_from(vols, grid, start, self.starts)
+        return self.fit_from(vols, Grid.of(grid), start, self.starts)
 
     def fit_from(self, vols: np.ndarray, grid: Grid, start: np.ndarray | None, starts: int) -> Fit:
         space = self.space(grid.expiries)
@@ -97,74 +94,17 @@ class Solver(Configured):
         level = space.levels(objective)
         points = space.starts(objective, level, starts + _SPARE_STARTS * isinstance(self.pricer, str))
         if warm is not None:
-            points = np.concatenate(
-                [np.clip(warm, space.lower, space.upper)[:, None], points[:, :-1]], axis=1
-            )
+            if np.shape(warm) != points[:, 0].shape:
+                raise InputError(f"start needs {', '.join(space.family.names)} for each surface")
+            first = np.where(np.isnan(warm), points[:, 0], warm)
+            points = np.concatenate([first[:, None], points[:, :-1]], axis=1)
         points[np.isnan(level)] = np.nan
+        best = Best(objective, space, level)
         if isinstance(self.pricer, Network):
-            pricer = GridPricer(self.pricer.layers)
+            best.improve(GridPricer(self.pricer.layers), points, starts)
         else:
-            pricer = surrogate_of(space.family, tuple(objective.expiries.tolist()))
-        params, errors = search(pricer, objective, space, level, points, starts)
-        if self.pricer == "exact" and self.model is not Heston:
-            params, errors = _corrected(pricer, objective, space, level, params)
-        elif self.model is Heston and not isinstance(self.pricer, Network):
-            # The surrogate finds the basin. The exact pricer finishes, or takes over at the domain's edge.
-            rows = np.flatnonzero(
-                np.isfinite(level) & (self.pricer == "exact" or _stopped_short(objective, params))
-            )
-            if len(rows):
-                found = np.isfinite(params[rows]).all(axis=1)[:, None, None]
-                points = np.concatenate([params[rows, None], np.where(found, np.nan, points[rows])], axis=1)
-                exact = FourierPricer(objective.expiries)
-                params[rows], errors[rows] = search(
-                    exact, objective[rows], space, level[rows], points, starts + 1, tolerance
-                )
-        return space.fit(params, errors)
-
-
-def search(
-    pricer: Any,
-    objective: Objective,
-    space: Space,
-    level: np.ndarray,
-    starts: np.ndarray,
-    sure_starts: int,
-    tolerance: float = 1e-5,
-    curvatures: np.ndarray | None = None,
-) -> tuple[np.ndarray, np.ndarray]:
-    """Parameters and fit errors from one pricer. See `kernels.levenberg.minimise`."""
-    resolution, damping = (1e-9, 1e-7) if isinstance(pricer, FourierPricer) else (3e-6, 1e-3)
-    settings = Search(space.lower, space.upper, space.shift, tolerance, resolution, damping, sure_starts)
-    shape = len(objective), objective.vols.shape[1] * objective.vols.shape[2]
-    rows = (part.reshape(shape) for part in (objective.vols, objective.log_strikes, objective.weights))
-    params, costs = np.full((len(objective), len(space.lower)), np.nan), np.full(len(objective), np.nan)
-    curvatures = np.empty((0, 0, 0)) if curvatures is None else curvatures
-    minimise(
-        pricer, settings, *rows, space.scales(level), np.ascontiguousarray(starts), params, costs, curvatures
-    )
-    return params, np.sqrt(costs)
-
-
-def _stopped_short(objective: Objective, params: np.ndarray) -> np.ndarray:
-    """Whether a Heston fit on the surrogate is missing, or so near its domain's edge that it may be stuck."""
-    surrogate = surrogate_of(Family(Heston), tuple(objective.expiries.tolist()))
-    pushed, strikes = params * [0.97, 1.02, 0.97, 1.03, 1], objective.log_strikes.reshape(len(params), -1)
-    vols = (1.02 * strikes).astype(np.float32)
-    surrogate_vols(surrogate, pushed.astype(np.float32), vols, False, vols)
-    return (np.isnan(vols) & ~np.isnan(strikes)).any(axis=1)
-
-
-def _corrected(
-    surrogate: Any, objective: Objective, space: Space, level: np.ndarray, params: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The fit under the Monte Carlo pricer: its gap to the surrogate moves the targets, round after round."""
-    arguments = objective.expiries, objective.log_strikes
-    for _ in range(_CORRECTIONS):
-        gap = reference_vols(space.family, params, *arguments) - model_vols(space.family, params, *arguments)
-        moved = dataclasses.replace(objective, vols=objective.vols - gap)
-        params = search(surrogate, moved, space, level, params[:, None], 1)[0]
-    return params, objective.fit_error(reference_vols(space.family, params, *arguments))
+            best.solve(points, starts, self.pricer == "exact", tolerance)
+        return space.fit(objective, best.params, best.errors, best.limited)
 
 
 def _trained_box(net: Network, space: Space, grid: Grid) -> Space:

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from simcal.calibration.objective import Objective, at_the_money
+from simcal.calibration.objective import Objective
 from simcal.calibration.protocol import Fit, Status
 from simcal.errors import InputError, number, one_of
+from simcal.market.grid import at_the_money
 from simcal.models.base import Family
 from simcal.models.bergomi import surrogate
 from simcal.models.heston.model import Heston
@@ -64,6 +65,7 @@ class Space:
         stems = [name.split("_")[0] for name in names]
         parameters = tuple(table[stem] for stem in stems)
         lower, upper, power, shift = np.array([p[:4] for p in parameters], float).T.copy()
+        limits = list(map(_admissible, parameters))
         for kind, given in (("bounds", bounds or {}), ("fixed", fixed or {})):
             for name in sorted(given):
                 one_of(f"each name in {kind}", name, dict.fromkeys([*stems, *names]))
@@ -71,9 +73,11 @@ class Space:
                 if np.shape(ends) != (2,):
                     raise InputError(f"the bounds of {name} must be (low, high), not {ends!r}")
                 for i in (i for i in range(len(names)) if name in (names[i], stems[i])):
-                    low, high = _admissible(parameters[i])
+                    low, high = limits[i]
                     lower[i] = number(f"{name} in {kind}", ends[0], low, high)
                     upper[i] = number(f"{name} in {kind}", ends[1], lower[i], high)
+                    if kind == "bounds" and name == names[i]:
+                        limits[i] = lower[i], upper[i]
                     if stems[i] == "xi":
                         lower[i] = max(lower[i], _VARIANCE.low)
         return cls(family, parameters, lower, upper, power, shift)
@@ -83,10 +87,15 @@ class Space:
         low, high = np.array([_admissible(parameter) for parameter in self.parameters]).T
         return ((params >= low) & (params <= high)).all(axis=1)
 
-    def fit(self, params: np.ndarray, errors: np.ndarray) -> Fit:
-        """A solver's results with their status."""
+    def fit(self, objective: Objective, params: np.ndarray, errors: np.ndarray, limited: Any = False) -> Fit:
+        """A solver's results with their status. Pieces past the last quote continue the one before."""
+        quoted = np.where(objective.weights.any(axis=2), objective.expiries, 0).max(axis=1)
+        for i, start in enumerate(self.family.pieces[:-1], 1):
+            params[:, i] = np.where(
+                quoted > start, params[:, i], params[:, i - 1].clip(self.lower[i], self.upper[i])
+            )
         failed, at_bound = np.isnan(errors), ((params == self.lower) != (params == self.upper)).any(axis=1)
-        status = np.select([failed, at_bound], [Status.FAILED, Status.AT_BOUND], Status.GOOD)
+        status = np.select([failed, at_bound | limited], [Status.FAILED, Status.AT_BOUND], Status.GOOD)
         return Fit(np.where(failed[:, None], np.nan, params), errors, status.astype(np.uint8))
 
     def levels(self, objective: Objective) -> np.ndarray:

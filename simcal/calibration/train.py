@@ -71,6 +71,8 @@ def train(
     best_fit = job == ("direct", "simcal") and data is None
     if scenario is not None and not best_fit:
         raise InputError("a scenario serves only simcal's own direct net, without data files")
+    if data is not None and examples:
+        raise InputError("examples counts generated surfaces, so it does not go with your own data")
     count = whole_number(
         "examples", examples or (150_000 if best_fit and model is Heston else 80_000), 100, 5_000_000
     )
@@ -113,15 +115,13 @@ def train(
 
 def recovered(net: Network, vols: np.ndarray) -> np.ndarray:
     """The parameters that a net from `train` finds for surfaces, by itself: no check and no repair."""
-    model, grid, options = (
-        MODELS[net.about["model"]],
-        Grid(**net.about["grid"]),
-        {"curve": net.about["curve"]},
+    model, grid = MODELS[net.about["model"]], Grid(**net.about["grid"])
+    options = {name: net.about[name] for name in ("curve", "weights", "fixed", "bounds")}
+    direct = net.about["kind"] == "direct"
+    calibrator = (
+        DirectNet(model, net=net, check=False, **options) if direct else Solver(model, pricer=net, **options)
     )
-    if net.about["kind"] == "surrogate":
-        return Solver(model, pricer=net, **options).fit(vols.reshape(-1, *grid.shape), grid).params
-    unchecked = DirectNet(model, net=net, check=False, weights=net.about["weights"], **options)
-    return unchecked.fit(vols.reshape(-1, *grid.shape), grid).params
+    return calibrator.fit(vols.reshape(-1, *grid.shape), grid).params
 
 
 def in_model_order(

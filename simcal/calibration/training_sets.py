@@ -46,11 +46,15 @@ def surrogate_surfaces(family: Family, params: np.ndarray, grid: Grid) -> np.nda
 def random_params(family: Family, count: int, random: np.random.Generator) -> np.ndarray:
     """Heston parameters as fits and nodes have them, or Bergomi ones in the paper's ranges at any level."""
     if family.model is Heston:
-        theta, kappa = _log_uniform(random, 0.07, 0.6, count) ** 2, _log_uniform(random, 0.2, 16, count)
-        v0 = theta * np.exp(random.normal(-0.5, 1.6, count))
-        sigma = np.sqrt(theta) * (1 + kappa / 2) * random.uniform(0.1, 1.6, count) ** 2
+        theta, kappa = _log_uniform(random, 0.06, 0.7, count) ** 2, _log_uniform(random, 0.08, 25, count)
+        v0 = theta * np.exp(random.normal(-0.7, 1.8, count)) * (random.random(count) > 0.08) + 1e-8
         rho = np.where(
-            random.random(count) < 0.85, random.uniform(-0.96, -0.1, count), random.uniform(-0.2, 0.6, count)
+            random.random(count) < 0.75, random.uniform(-0.98, -0.1, count), random.uniform(-0.3, 0.9, count)
+        )
+        sigma = (
+            np.sqrt((theta + v0 / (1 + kappa)) * (1 - rho**2))
+            * (1 + kappa / 2)
+            * random.uniform(0.15, 3, count) ** 2
         )
         return np.column_stack([v0, kappa, theta, sigma, rho])
     params = np.column_stack(
@@ -137,13 +141,13 @@ def own_surfaces(
 
 def mixed_surfaces(family: Family, grid: Grid, count: int, random: np.random.Generator) -> np.ndarray:
     """About `count` flat surfaces from all the models, with extra ones from `family`."""
-    heston, share = Family(Heston), 0.1 if family.model is Heston else 0.25
+    heston = Family(Heston)
     vols = np.concatenate(
         [
-            _bergomi_nodes(int((0.7 - share) * count), grid, random, True),
-            _bergomi_nodes(int(0.16 * count), grid, random, False),
-            surrogate_surfaces(heston, random_params(heston, int(0.14 * count), random), grid),
-            surrogate_surfaces(family, random_params(family, int(share * count), random), grid),
+            _bergomi_nodes(int(0.42 * count), grid, random, True),
+            _bergomi_nodes(int(0.13 * count), grid, random, False),
+            surrogate_surfaces(heston, random_params(heston, int(0.23 * count), random), grid),
+            surrogate_surfaces(family, random_params(family, int(0.22 * count), random), grid),
         ]
     )
     vols = random.permutation(vols[np.isfinite(vols).all(axis=1)])

@@ -14,10 +14,12 @@ from simcal.cli.calibrate import held
 
 def train(
     out: Annotated[Path, Option(help="The net file to write, such as my.safetensors.")],
-    model: Annotated[str, Option(help="heston, rough-bergomi or bergomi.")] = "heston",
+    model: Annotated[str | None, Option(help="heston (the default), rough-bergomi or bergomi.")] = None,
     kind: Annotated[str, Option(help="direct, or surrogate for the solver.")] = "direct",
     recipe: Annotated[str, Option(help="simcal, or paper for Roeder and Dimitroff's nets.")] = "simcal",
-    curve: Annotated[str, Option(help="A Bergomi model's forward variance: flat or piecewise.")] = "flat",
+    curve: Annotated[
+        str | None, Option(help="A Bergomi model's forward variance: flat or piecewise.")
+    ] = None,
     grid: Annotated[str | None, Option(help="default, long or paper.")] = None,
     expiries: Annotated[
         str | None, Option(metavar="A,B,...", help="Your own grid's expiries, in years,")
@@ -32,7 +34,7 @@ def train(
     ] = None,
     bound: Annotated[list[str] | None, Option(metavar="NAME=LOW,HIGH", help="Bound one. Repeatable.")] = None,
     scenario: Annotated[
-        Path | None, Option(help="Learn this scenario file's nodes too, on its grid.")
+        Path | None, Option(help="Learn this scenario file's nodes too, with its grid and calibrator.")
     ] = None,
     files: Annotated[
         tuple[Path, Path] | None,
@@ -59,7 +61,7 @@ def train(
     from simcal.nets.storage import check_target, save_net
 
     check_target(out, overwrite)
-    family, grids = model_class(model), [Grid.of(grid)] if grid else []
+    family, grids = model_class(model or "heston"), [Grid.of(grid)] if grid else []
     job: dict[str, Any] = {
         "kind": kind,
         "recipe": recipe,
@@ -80,10 +82,16 @@ def train(
         if files:
             table = read_training_set(*files)
             job["curve"], params = training.in_model_order(family, table.names, table.params, table.grid)
+            if curve not in (None, job["curve"]):
+                raise InputError(f"--curve is {curve}, but the columns of {files[0]} make it {job['curve']}")
             job["data"], grids = (params, table.vols), [*grids, table.grid]
         if scenario:
-            job["scenario"] = read_scenario(scenario).scenario
-            grids = grids or [job["scenario"].grid]
+            file = read_scenario(scenario)
+            job["scenario"], grids = file.scenario, grids or [file.scenario.grid]
+            if file.calibrator is not None and not model:
+                family = file.calibrator.model
+                for name in ("curve", "weights", "fixed", "bounds"):
+                    job[name] = job.get(name) or getattr(file.calibrator, name, None)
         job["grid"] = chosen = grids[0] if grids else Grid.of("default")
         if not all(chosen.matches(other) for other in grids):
             raise InputError("--grid, --expiries and --files each set the grid, and here they disagree")
@@ -93,8 +101,9 @@ def train(
                     f"--weights needs {np.prod(chosen.shape)} numbers on this grid, not {len(values)}"
                 )
             job["weights"] = np.reshape(values, chosen.shape)
-        else:
+        elif weights:
             job["weights"] = weights
+        job["curve"] = job["curve"] or "flat"
         bar = functools.cache(add_bar)
         job["progress"] = lambda stage, done: bar(stage)(round(1000 * done), 1000)
         net = training.train(family, examples=examples, steps=steps, seed=seed, **job)

@@ -219,8 +219,9 @@ def _calibrator(section: schema.CalibratorSection, folder: Path) -> Calibrator:
     from simcal.calibration.plugins import find_calibrator
 
     options = dict(section.model_extra or {})
-    if "net" in options:
-        options["net"] = _file(folder, str(options["net"]))
+    for key in ("net", "pricer"):
+        if options.get(key) not in (None, "exact", "surrogate"):
+            options[key] = _file(folder, str(options[key]))
     with _at("calibrator"):
         return find_calibrator(_calibrator_name(section.name), model_class(section.model), **options)
 

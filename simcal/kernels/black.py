@@ -9,6 +9,7 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
+from simcal.errors import InputError
 from simcal.kernels import vmath
 from simcal.kernels.jit import kernel
 from simcal.kernels.simd import LANES64, Cell, Pack, View, lanewise, padded, span, when
@@ -137,7 +138,10 @@ def black_price(
 
 
 def intrinsic_value(forward: ArrayLike, strike: ArrayLike, call: ArrayLike) -> np.ndarray:
-    return np.maximum(np.subtract(forward, strike) * (2.0 * np.asarray(call, bool) - 1), 0)
+    flags = np.asarray(call)
+    if flags.dtype != bool and not (flags.dtype.kind in "iuf" and np.isin(flags, (0, 1)).all()):
+        raise InputError(f"call must be True, or False for a put, not {call!r:.40}")
+    return np.maximum(np.subtract(forward, strike) * (2.0 * flags - 1), 0)
 
 
 def implied_vol(

@@ -184,8 +184,8 @@ def minimise(
 ) -> None:
     """For each row of `targets`, the best of its `starts` (row, start, param), which lie within the bounds.
 
-    `params` and `costs` come in as NaN, and stay so where no start has a value. `curvatures`
-    (row, 1 + param, param) receives r'WJ above J'WJ, in x, unless it is empty.
+    `params` and `costs` hold the best so far, or NaN, and change only for a better one. `curvatures`
+    (row, 1 + param, param) receives r'WJ above J'WJ, in x.
     """
     size, normal = params.shape[1], np.zeros((LANES, LANES))
     for row in range(len(targets)):
@@ -202,5 +202,5 @@ def minimise(
                 for i in range(size):
                     params[row, i] = point[i]
                     settled &= (point[i] == search.lower[i]) == (point[i] == search.upper[i])
-                    for j in range(size + 1 if len(curvatures) else 0):
+                    for j in range(size + 1):
                         curvatures[row, j, i] = normal[j, i + 1]

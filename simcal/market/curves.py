@@ -94,8 +94,11 @@ class Market:
 
     def _curve(self, name: str) -> Curve:
         # A number of 1 or more is a percentage; a curve implied from quotes may be steep for a few days.
-        limit = 50 if isinstance(getattr(self, name), Curve) else 0.999
-        return Curve.of(f"{name} (0.02 is 2%)", getattr(self, name), -limit, limit)
+        given = getattr(self, name)
+        if isinstance(given, Curve) and (last := given.times[-1]) >= 0.5:
+            number(f"the mean of {name} (0.02 is 2%)", float(given.integral(last)) / last, -0.999, 0.999)
+        limit = 50 if isinstance(given, Curve) else 0.999
+        return Curve.of(f"{name} (0.02 is 2%)", given, -limit, limit)
 
     def discount(self, time: ArrayLike) -> np.ndarray:
         return np.exp(-self._curve("rate").integral(time))

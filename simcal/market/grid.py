@@ -67,17 +67,37 @@ class Grid:
         return np.array(self.expiries), np.tile(strikes, (len(self.expiries), 1)), atm
 
     def log_strikes(self, vols: np.ndarray) -> np.ndarray:
-        """ln(strike / forward) of surfaces shaped (..., expiry, strike)."""
+        """ln(strike / forward) of surfaces (..., expiry, strike). A missing ATM vol comes from its smile."""
         expiries, strikes, atm = self.arrays
         if atm < 0:
             return np.broadcast_to(strikes, vols.shape)
-        return strikes * vols[..., atm, None] * np.sqrt(expiries)[:, None]
+        levels = np.array(vols[..., atm])
+        if (gaps := np.isnan(levels)).any():
+            levels[gaps] = at_the_money(strikes[:1], vols[gaps])
+        return strikes * levels[..., None] * np.sqrt(expiries)[:, None]
+
+    def check(self, vols: np.ndarray) -> None:
+        if vols.shape[1:] != self.shape:
+            raise InputError(f"surfaces on this grid are shaped (surface, *{self.shape}), not {vols.shape}")
 
     def matches(self, other: Grid) -> bool:
         """Equal up to rounding."""
         return (self.axis, self.shape) == (other.axis, other.shape) and np.allclose(
             self.expiries + self.strikes, other.expiries + other.strikes, rtol=1e-6, atol=0
         )
+
+
+def at_the_money(strikes: np.ndarray, vols: np.ndarray) -> np.ndarray:
+    """Each smile's vol at strike 0: linear between the nearest quotes, or the nearest if all are on one
+    side."""
+    distances = np.array(
+        [np.where((sign * strikes >= 0) & ~np.isnan(vols), abs(strikes), np.inf) for sign in (-1, 1)]
+    )
+    nearest = distances.argmin(axis=-1)[..., None]
+    pulls = 1 / (np.take_along_axis(distances, nearest, -1) + 1e-100)
+    with np.errstate(all="ignore"):
+        pulled = np.where(pulls > 0, pulls * np.take_along_axis(vols[None], nearest, -1), 0)
+        return (pulled.sum(axis=0) / pulls.sum(axis=0))[..., 0]
 
 
 _EXPIRIES = (0.1, 0.3, 0.6, 0.9, 1.2, 1.5, 1.8, 2.0)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from simcal.errors import InputError, floats
+from simcal.errors import InputError, floats, together
 from simcal.market.curves import Curve, Market
 
 _COLUMNS = ("expiry", "strike", "forward", "vol", "bid", "ask", "discount")
@@ -36,7 +36,9 @@ class Quotes:
     notes: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        columns = [c.ravel() for c in np.broadcast_arrays(*(floats(n, getattr(self, n)) for n in _COLUMNS))]
+        given = [floats(name, getattr(self, name)) for name in _COLUMNS]
+        shape = together(", ".join(_COLUMNS), *given)
+        columns = [np.broadcast_to(column, shape).ravel() for column in given]
         if not len(columns[0]):
             reasons = "".join(f"; left out {count:,}: {reason}" for reason, count in self.left_out.items())
             raise InputError(f"there are no usable quotes{reasons}")
@@ -110,8 +112,8 @@ class Quotes:
         forwards, discounts = self.forward[first], self.discount[first]
         spot = spot or self.spot or float(forwards[0])
         if rate is None:
-            known = np.isfinite(discounts).all()
-            rate = Curve.from_averages(times, -np.log(discounts) / times) if known else Market().rate
+            known, zeros = np.isfinite(discounts), -np.log(discounts) / times
+            rate = Curve.from_averages(times[known], zeros[known]) if known.any() else Market().rate
         carry, last = Curve.from_averages(times, np.log(forwards / spot) / times), times[-1]
         later = (carry.integral(last) - carry.integral(last / 2)) / (last / 2)
         carry, rates = Curve([*times, 2 * last], [*carry.values, later]), Curve.of("rate", rate, -50, 50)

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from simcal.errors import InputError, floats, one_of
+from simcal.errors import InputError, floats, one_of, together
 from simcal.kernels.black import black_price
 from simcal.kernels.jit import kernel
 from simcal.kernels.simd import Pack, View, lanewise, when
@@ -89,6 +89,8 @@ class Model(abc.ABC):
         grid = Grid.of(grid)
         expiries = np.array(grid.expiries)[:, None]
         atm = np.broadcast_to(self.implied_vol(expiries, 1.0), grid.shape)
+        if np.isnan(atm).any():
+            raise InputError(f"{self} has no ATM vol on this grid: vol x sqrt(expiry) is beyond about 10")
         return self.implied_vol(expiries, np.exp(grid.log_strikes(atm)))
 
 
@@ -97,14 +99,14 @@ def _all_within(values: np.ndarray, cap: float) -> bool:
     return len(values) > 0 and values.min() > 0 and values.max() <= cap
 
 
-def checked_points(expiry: ArrayLike, moneyness: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
-    """Expiries and log strikes."""
+def checked_points(expiry: ArrayLike, moneyness: ArrayLike) -> tuple[np.ndarray, np.ndarray, tuple[int, ...]]:
+    """Expiries, log strikes and the shape that they broadcast to."""
     expiry, moneyness = floats("expiry", expiry), floats("moneyness", moneyness)
     if not _all_within(expiry.ravel(), MAX_EXPIRY):
         raise InputError(f"expiry must be in years, above 0 and at most {MAX_EXPIRY:g}")
     if not _all_within(moneyness.ravel(), 1e300):
         raise InputError("moneyness (strike / forward) must be a finite number above 0")
-    return expiry, np.log(moneyness)
+    return expiry, np.log(moneyness), together("expiry and moneyness", expiry, moneyness)
 
 
 @dataclass(frozen=True)

@@ -68,6 +68,7 @@ class Nodes:
 
     def model(self, row: int) -> Model:
         """The scenario model as seen from one of these nodes, with its own variance or curve."""
+        row = whole_number("row", row, 0, len(self.paths) - 1)
         return self.scenario.processes[self.name].model_at(self.state, self.step, row)
 
 
@@ -101,6 +102,7 @@ class Scenario:
 
     `model` and `market` are one each, or mappings by the name of the underlying. `correlation` is the matrix
     of the spot drivers in that order. `times` and `fixings` are in years or are dates; both are hit exactly.
+    Fixings outside (0, the last time] are never reached.
 
     >>> import simcal as sc
     >>> scenario = Scenario(sc.Heston(0.04, 1.5, 0.04, 0.5, -0.7), [0.5, 1.0], seed=1)
@@ -141,6 +143,8 @@ class Scenario:
         self.mixing = mixing_matrix(correlation, self.names)
         self.correlation = None if correlation is None else np.asarray(correlation, float)
         wanted = np.unique(years("fixings", fixings, self.date))
+        if not np.isfinite(wanted).all():
+            raise InputError("fixings must be finite times or dates")
         self.fixing_times = wanted[(wanted > 0) & (wanted <= self.times[-1] + 1e-9)]
         self.step_times, self._date_steps, self._fixing_steps = step_times(
             self.times, self.fixing_times, self.steps_per_year

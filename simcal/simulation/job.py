@@ -74,9 +74,12 @@ class Job(abc.ABC):
                 self.recalibrations[name] = (
                     plan.recalibration(name) if plan else Recalibration(calibrator, grid, vols)
                 )
-            self.coords["param"] = list(self.recalibrations[name].family.names)
+            family = self.recalibrations[name].family
+            self.coords["param"] = list(family.names)
             self.variables |= {
-                "params": Variable((*each, "param"), np.float64, {}),
+                "params": Variable(
+                    (*each, "param"), np.float64, {"pieces": list(family.pieces)} if family.pieces else {}
+                ),
                 "fit_error": Variable(each, np.float64, {"units": "vol"}),
                 "status": Variable(each, np.uint8, STATUS_ATTRS),
             }

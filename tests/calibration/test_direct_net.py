@@ -46,6 +46,21 @@ def test_every_shipped_net_on_every_models_nodes(model, curve, grid):
         assert (fit.status == sc.Status.REPAIRED).mean() < 0.2
 
 
+@pytest.mark.parametrize(
+    "world",
+    [
+        sc.Heston(0.04, 0.3, 0.04, 1.5, -0.7),
+        sc.Heston(0.04, 0.3, 0.04, 1.5, 0.5),
+        sc.Heston(0.19, 15.7, 0.075, 3.4, -0.51),
+    ],
+)
+def test_no_poor_fit_to_an_extreme_heston_node_is_accepted(world):
+    calibrator, vols = sc.DirectNet(sc.Heston), nodes(world, 100)
+    excess = excess_errors(calibrator, vols, GRID, calibrator.fit(vols, GRID).params)["excess_error"]
+    assert excess.max() < 10
+    assert excess.mean() < 2
+
+
 def test_shipped_nets_are_small():
     assert 0 < sum(file.stat().st_size for file in SHIPPED.iterdir()) < 8e6
 

@@ -95,6 +95,8 @@ def test_a_direct_net_for_a_users_grid_and_weights(keras, tmp_path):
     assert (fit.fit_error - best.fit_error).mean() < 1e-4
     with pytest.raises(sc.InputError, match="trained for weights = vega"):
         sc.DirectNet(sc.Heston, net=file).fit(vols, grid)
+    with pytest.raises(sc.InputError, match=r"trained with .*kappa"):
+        sc.DirectNet(sc.Heston, net=file, weights="vega").fit(vols, grid)
 
 
 def test_training_is_seeded(keras):

@@ -68,6 +68,7 @@ def test_frozen_keeps_the_day_zero_fit():
     assert run.params.values == pytest.approx(np.broadcast_to(today, (20, 2, 5)), rel=1e-2)
     assert (run.params == run.params[0, 0]).all()
     assert (run.status == sc.Status.FROZEN).all()
+    assert sc.fitted_model(run.isel(path=3, time=1)).rho == run.params[0, 0, 4]
 
 
 def test_scipy_runs_on_a_users_pricer():

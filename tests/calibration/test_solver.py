@@ -145,9 +145,28 @@ def test_a_missing_atm_vol_is_interpolated_to_place_the_strikes():
     assert fit_one(sc.Solver(sc.Heston), vols).params == pytest.approx(HESTON.params, rel=0.01)
 
 
+def test_a_bergomi_fit_follows_the_limit_on_eta():
+    grid = sc.Grid.of("long")
+    vols = sc.Heston(0.6, 1.5, 0.04, 1, -0.7).surface(grid)
+    fit = fit_one(sc.Solver(sc.RoughBergomi), vols, grid)
+    assert fit.status == sc.Status.AT_BOUND
+    for hurst in (0.3, 0.4, 0.45, 0.5):
+        held = {"fixed": {"hurst": hurst}, "bounds": {"eta": (0, 6 / 10**hurst)}}
+        assert fit.fit_error <= fit_one(sc.LeastSquares(sc.RoughBergomi, **held), vols, grid).fit_error + 1e-4
+
+
+def test_pieces_past_the_last_quote_continue_the_curve():
+    vols = ROUGH.surface()
+    vols[-2:] = np.nan
+    assert fit_one(sc.Solver(sc.RoughBergomi, curve="piecewise"), vols).params[:8] == pytest.approx(
+        0.04, 1e-3
+    )
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
+        ({"fixed": {"kappa": 5}, "bounds": {"kappa": (1, 2)}}, "kappa in fixed must be .* at most 2"),
         ({"fixed": {"eta": 1}}, "'v0', 'kappa', 'theta', 'sigma', 'rho', not 'eta'"),
         ({"bounds": {"rho": (0.5, -0.5)}}, "rho in bounds must be .* at least 0.5"),
         ({"bounds": {"rho": 0.5}}, r"must be \(low, high\)"),

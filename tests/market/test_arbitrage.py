@@ -93,3 +93,9 @@ def test_nodes_have_no_arbitrage(model, seed):
 def test_bad_input(vols, grid, message):
     with pytest.raises(sc.InputError, match=message):
         sc.check_arbitrage(vols, grid)
+
+
+def test_a_smile_without_its_atm_vol_is_still_checked():
+    vols = sc.Heston(0.04, 1.5, 0.04, 0.5, -0.7).surface()
+    vols[3, 2], vols[3, 5] = 2 * vols[3, 2], np.nan
+    assert sc.check_arbitrage(vols, "default").butterfly[3, 2] > 0.1

@@ -58,7 +58,7 @@ class BergomiFamily(Model):
 
     def implied_vol(self, expiry: ArrayLike, moneyness: ArrayLike) -> np.ndarray:
         """Black vols from the surrogate, or from `monte_carlo` outside its domain. Arguments broadcast."""
-        expiries, log_strikes = np.broadcast_arrays(*checked_points(expiry, moneyness))
+        expiries, log_strikes = np.broadcast_arrays(*checked_points(expiry, moneyness)[:2])
         vols, given = np.empty(expiries.size), np.array([self.hurst, self.beta], np.float32)
         params = np.array([[1, self.eta, self.rho, 0]], np.float32)
         times, smiles = _smiles(expiries)
@@ -84,7 +84,7 @@ class BergomiFamily(Model):
 
         `paths` is rounded up to a power of two. A vol is NaN at a strike that the spot cannot reach.
         """
-        expiries, log_strikes = np.broadcast_arrays(*checked_points(expiry, moneyness))
+        expiries, log_strikes = np.broadcast_arrays(*checked_points(expiry, moneyness)[:2])
         one_of("steps", steps, [2**n for n in range(5, 13)])
         batch = (
             1

@@ -53,20 +53,12 @@ class BergomiProcess(Process):
         rows = 1 + len(self._rates)
         return np.zeros((tiles, rows, LANES), np.float32)
 
-    def advance(
-        self,
-        state: np.ndarray,
-        steps: range,
-        spot_normals: np.ndarray,
-        own_normals: np.ndarray,
-        skipped: int,
-        record: np.ndarray,
-    ) -> None:
+    def advance(self, state: np.ndarray, steps: range, *draws: Any) -> None:
         weights, table = (
             (0.5 * self.model.eta * self._weights).astype(np.float32),
             self._steps[steps.start : steps.stop],
         )
-        paths.advance(state, table, self._rates, weights, spot_normals, own_normals, skipped, record)
+        paths.advance(state, table, self._rates, weights, *draws)
 
     def variance(self, state: np.ndarray, step: int, normals: np.ndarray) -> np.ndarray:
         eta, fine = self.model.eta, self._unresolved[step]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -43,8 +43,8 @@ class Heston(Model):
         return np.array([self.v0, self.kappa, self.theta, self.sigma, self.rho])
 
     def implied_vol(self, expiry: ArrayLike, moneyness: ArrayLike) -> np.ndarray:
-        expiries, log_strikes = checked_points(expiry, moneyness)
-        points = np.empty((2, *np.broadcast(expiries, log_strikes).shape))
+        expiries, log_strikes, shape = checked_points(expiry, moneyness)
+        points = np.empty((2, *shape))
         points[0], points[1] = expiries, log_strikes
         return surfaces.vols_at(self.params, points.reshape(2, -1)).reshape(points.shape[1:])[()]
 
@@ -62,18 +62,8 @@ class HestonProcess(Process):
         state[:, 1] = self.model.v0
         return state
 
-    def advance(
-        self,
-        state: np.ndarray,
-        steps: range,
-        spot_normals: np.ndarray,
-        own_normals: np.ndarray,
-        skipped: int,
-        record: np.ndarray,
-    ) -> None:
-        paths.advance(
-            state, self._table[steps.start : steps.stop], spot_normals, own_normals, skipped, record
-        )
+    def advance(self, state: np.ndarray, steps: range, *draws: Any) -> None:
+        paths.advance(state, self._table[steps.start : steps.stop], *draws)
 
     def variance(self, state: np.ndarray, step: int, normals: np.ndarray) -> np.ndarray:
         return state[:, 1]
