@@ -94,25 +94,19 @@ class Best:
         space, falls = self.space, self.space.family.model is not Bergomi
         stuck = ~(self.params[:, -3] < _NEAR_LIMIT * self._largest_eta(self.params[:, -1]))
         rows = np.flatnonzero(stuck & np.isfinite(self.level))
-        ends = (
-            np.geomspace(*(space.shift[-1] + end[-1] for end in (space.lower, space.upper)), 200)
-            - space.shift[-1]
-        )
-        ends = np.clip(ends, space.lower[-1], space.upper[-1])
+        if not len(rows):
+            return
+        low, high, shift = space.lower[-1], space.upper[-1], space.shift[-1]
+        ends = np.clip(np.geomspace(low + shift, high + shift, 200) - shift, low, high)
         ends = ends[self._largest_eta(ends) < space.upper[-3] / _NEAR_LIMIT]
-        for end in (
-            np.unique(ends[np.linspace(0, len(ends) - 1, _STAIRS).astype(int)])
-            if len(rows) * len(ends)
-            else ()
-        ):
+        for end in np.unique(ends[np.linspace(0, len(ends) - 1, min(_STAIRS, len(ends))).astype(int)]):
             lower, upper = space.lower.copy(), space.upper.copy()
             (upper if falls else lower)[-1], upper[-3] = end, min(upper[-3], self._largest_eta(end))
             if lower[-3] <= upper[-3]:
                 starts = np.concatenate([self.params[rows, None], first[rows]], axis=1)
                 self.improve(surrogate, starts, 1, rows, box=(lower, upper))
-        if len(rows):
-            self.improve(surrogate, self.params[rows, None], 1, rows)
-            self.limited = self.params[:, -3] >= _NEAR_LIMIT * self._largest_eta(self.params[:, -1])
+        self.improve(surrogate, self.params[rows, None], 1, rows)
+        self.limited = self.params[:, -3] >= _NEAR_LIMIT * self._largest_eta(self.params[:, -1])
 
     def _correct(self, surrogate: Any) -> None:
         """The Monte Carlo pricer's gap to the surrogate moves the targets, round after round."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from simcal.calibration.objective import Objective
+from simcal.calibration.objective import BP, Objective
 from simcal.calibration.protocol import Fit, Status
 from simcal.errors import InputError, number, one_of
 from simcal.market.grid import at_the_money
@@ -95,7 +95,11 @@ class Space:
                 quoted > start, params[:, i], params[:, i - 1].clip(self.lower[i], self.upper[i])
             )
         failed, at_bound = np.isnan(errors), ((params == self.lower) != (params == self.upper)).any(axis=1)
-        status = np.select([failed, at_bound | limited], [Status.FAILED, Status.AT_BOUND], Status.GOOD)
+        status = np.select(
+            [failed, (at_bound | limited) & (errors > 0.1 * BP)],
+            [Status.FAILED, Status.AT_BOUND],
+            Status.GOOD,
+        )
         return Fit(np.where(failed[:, None], np.nan, params), errors, status.astype(np.uint8))
 
     def levels(self, objective: Objective) -> np.ndarray:

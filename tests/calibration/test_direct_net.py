@@ -74,7 +74,7 @@ def test_hostile_surfaces_are_repaired_or_fail_and_spoil_no_other():
     vols[5] *= 100
     vols[6], vols[7, 0, 0], vols[8, 0, 0] = np.nan, -0.2, np.inf
     fit, best = sc.DirectNet(sc.Heston).fit(vols, GRID), sc.Solver(sc.Heston, starts=24).fit(vols, GRID)
-    expected = ["GOOD", "AT_BOUND", *["REPAIRED"] * 3, *["FAILED"] * 4, "GOOD"]
+    expected = ["GOOD", *["REPAIRED"] * 4, *["FAILED"] * 4, "GOOD"]
     assert [sc.Status(code).name for code in fit.status] == expected
     assert fit.fit_error[1:5] == pytest.approx(best.fit_error[1:5], rel=1e-3)
     assert np.isnan(fit.params[5:9]).all()

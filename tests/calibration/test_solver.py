@@ -71,6 +71,7 @@ def test_fixed_parameters_and_bounds():
 def test_a_flat_surface_calibrates(calibrator, kind):
     fit = fit_one(calibrator(kind), np.full(GRID.shape, 0.25))
     assert fit.fit_error < (1e-5 if calibrator is sc.Solver else 5e-4)
+    assert fit.status in (sc.Status.GOOD, sc.Status.REPAIRED)
     assert fit.params[0] == pytest.approx(0.0625, rel=0.01)
 
 
