@@ -20,7 +20,7 @@ def _distance(tf: Any, outputs: Any, wanted: Any) -> Any:
 
 def _fit(inputs: np.ndarray, targets: np.ndarray, width: int, steps: int | None, **settings: Any) -> Network:
     settings |= {
-        "steps": steps or 20_000,
+        "steps": steps or max(20_000, min(len(inputs) // 2, 60_000)),
         "batch": 256,
         "rate": 0.02,
         "decay": 0.1 * min(_SMALL_SET / len(inputs), 1),

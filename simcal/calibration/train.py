@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,6 +30,19 @@ from simcal.scenarios.scenario import Scenario
 MAX_POINTS = 600
 _HELD_OUT = 2000
 _ALIASES = {"nu": "eta", "h": "hurst"}
+
+
+class _Effort(NamedTuple):
+    examples: int
+    steps: int
+    width: int
+
+
+_EFFORT = {
+    "heston": _Effort(150_000, 20_000, 96),
+    "flat": _Effort(80_000, 12_000, 96),
+    "piecewise": _Effort(130_000, 30_000, 112),
+}
 
 
 def train(
@@ -73,9 +86,8 @@ def train(
         raise InputError("a scenario serves only simcal's own direct net, without data files")
     if data is not None and examples:
         raise InputError("examples counts generated surfaces, so it does not go with your own data")
-    count = whole_number(
-        "examples", examples or (150_000 if best_fit and model is Heston else 80_000), 100, 5_000_000
-    )
+    usual = _EFFORT["heston" if model is Heston else curve]
+    count = whole_number("examples", examples or (usual.examples if best_fit else 80_000), 100, 5_000_000)
     steps = steps and whole_number("steps", steps, 1, 10**7)
     tensorflow()
     about = job_record(kind, space.family, grid) | solver.options() | {"recipe": recipe, "seed": seed}
@@ -86,8 +98,8 @@ def train(
         net = direct_training.fit_direct(
             fits,
             space,
-            hidden=(96, 96, 96),
-            steps=steps or (20_000 if model is Heston else 12_000),
+            hidden=(usual.width,) * 3,
+            steps=steps or usual.steps,
             seed=seed,
             progress=progress,
         )
