@@ -32,6 +32,7 @@ from simcal.nets.network import Network
 from simcal.nets.storage import SHIPPED, save_net
 
 _UNTRAINED = stacked([np.eye(1)], [np.zeros(1)], ["linear"])
+_STEPS = {"direct-rough-bergomi-piecewise-long": 65_000}  # where the usual number is not enough
 _SHARDS, _SHARD_SIZE = 48, 5000
 
 
@@ -73,7 +74,7 @@ def recipes() -> dict[str, Callable[[Path], Network]]:
     for grid, model, curve in itertools.product(SHIPPED_GRIDS, MODELS.values(), ("flat", "piecewise")):
         if model is not Heston or curve == "flat":
             name = shipped_name(Family.of(model, curve, NAMED[grid].expiries), grid)
-            makers[name] = partial(_direct_net, model=model, curve=curve, grid=grid)
+            makers[name] = partial(_direct_net, model=model, curve=curve, grid=grid, steps=_STEPS.get(name))
     return makers
 
 

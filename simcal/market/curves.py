@@ -19,7 +19,7 @@ class Curve:
 
     `values[i]` holds on (times[i - 1], times[i]]. The last value continues for ever.
 
-    >>> float(Curve([1, 2], [0.01, 0.03]).integral(3))
+    >>> round(float(Curve([1, 2], [0.01, 0.03]).integral(3)), 12)
     0.07
     """
 

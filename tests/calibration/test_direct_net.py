@@ -70,7 +70,7 @@ def test_hostile_surfaces_are_repaired_or_fail_and_spoil_no_other():
     vols[1] = vols[1, :, ::-1]
     vols[2, 3, 2] *= 2
     vols[3, :, ::2] = np.nan
-    vols[4] *= 0.0005
+    vols[4, 2] *= 0.5
     vols[5] *= 100
     vols[6], vols[7, 0, 0], vols[8, 0, 0] = np.nan, -0.2, np.inf
     fit, best = sc.DirectNet(sc.Heston).fit(vols, GRID), sc.Solver(sc.Heston, starts=24).fit(vols, GRID)

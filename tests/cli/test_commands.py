@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import re
@@ -177,7 +178,9 @@ def test_compiling_is_announced_once(capsys):
 @pytest.mark.parametrize("cluster", [[], ["--workers", "2"]])
 def test_ctrl_c_leaves_a_message_and_a_store_that_resumes(simcal, cluster):
     arguments = ["run", "small.toml", "--paths", "3200", "--out", "run.zarr", "--keep", "params"]
-    with start(*arguments, *cluster, start_new_session=True) as process:
+    # A shell's background jobs ignore Ctrl-C, and their children inherit that.
+    listen = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with start(*arguments, *cluster, start_new_session=True, preexec_fn=listen) as process:
         while process.poll() is None and not Path("run.zarr/blocks/1.npz").exists():
             time.sleep(0.005)
         family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
