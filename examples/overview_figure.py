@@ -15,11 +15,12 @@ fitted, frozen = (
 
 figure = Figure(figsize=(13, 3.6), layout="constrained")
 vols, sigmas, errors = figure.subplots(1, 3)
-sc.plot_atm_vol(fitted, ax=vols).set_title("A rough Bergomi world")
-sc.plot_param(fitted, ax=sigmas, param="sigma").set_title("Heston, recalibrated at every node")
+sc.plot_atm_vol(fitted, ax=vols).set_title("A rough Bergomi world", pad=22)
+sc.plot_param(fitted, ax=sigmas, param="sigma").set_title("Heston, recalibrated at every node", pad=22)
 for label, run in (("frozen on day 0", frozen), ("direct net", fitted)):
     errors.plot(run.time, 1e4 * run.fit_error.mean("path"), label=label)
-errors.set(title="What freezing costs", xlabel="Time (years)", ylabel="Mean fit error (bp of vol)", ylim=0)
+errors.set_title("What freezing costs", pad=22)
+errors.set(xlabel="years from day 0", ylabel="mean fit error (bp of vol)", ylim=0)
 errors.legend(frameon=False)
 figure.savefig("overview.png", dpi=90)
 print("Wrote overview.png")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from simcal.calibration.direct_kernel import MISSED, UNFAMILIAR, Direct, fit_surfaces
+from simcal.calibration.direct_kernel import MISSED, UNFAMILIAR, Direct, confine, fit_surfaces
 from simcal.calibration.objective import Objective
 from simcal.calibration.pricers import surrogate_of
 from simcal.calibration.protocol import Fit, Status
@@ -115,16 +115,16 @@ class DirectNet(Configured):
             params, errors, verdicts, repairs = fit_surfaces(kernel, surrogate, rows, weights, self.check)
             fit = Fit(params, errors, verdicts)
         if self.fixed or self.bounds:
-            np.clip(fit.params, space.lower, space.upper, out=fit.params)  # float32 rounded them
+            confine(fit.params, space.lower, space.upper)  # float32 rounded them
         for verdict, starts in _STARTS.items() if repairs else ():
             if len(nodes := np.flatnonzero(fit.status == verdict)):
                 repaired = _as_repair(self._solver.fit_from(vols[nodes], grid, fit.params[nodes], starts))
                 fit.params[nodes], fit.fit_error[nodes], fit.status[nodes] = repaired
         return fit
 
-    def _plain_fit(self, outputs: np.ndarray, vols: np.ndarray, grid: Grid, space: Space) -> Fit:
+    def _plain_fit(self, params: np.ndarray, vols: np.ndarray, grid: Grid, space: Space) -> Fit:
         """For a net from vols straight to parameters, such as the paper's."""
-        params = np.clip(outputs, space.lower, space.upper, out=outputs)
+        confine(params, space.lower, space.upper)
         if not self.check:
             return Fit(params, np.full(len(vols), np.nan), np.full(len(vols), Status.UNCHECKED, np.uint8))
         fit = measure_fit(self.model, params, vols, grid, self.weights)

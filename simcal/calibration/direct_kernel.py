@@ -138,3 +138,12 @@ def fit_surfaces(
             for i in range(size):
                 params[first + lane, i] = found[i, lane]
     return params, errors, verdicts, repairs
+
+
+@kernel
+def confine(params: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> None:
+    """np.clip in place, which is slow on short rows."""
+    for row in range(len(params)):
+        for i in range(len(lower)):
+            value = params[row, i]
+            params[row, i] = lower[i] if value < lower[i] else upper[i] if value > upper[i] else value

@@ -11,7 +11,7 @@ import numpy as np
 from numba.core import codegen, config
 
 from simcal.kernels import vmath
-from simcal.kernels.algebra import Dual, exp, value_of, where
+from simcal.kernels.algebra import Dual, value_of, where
 from simcal.kernels.jit import helper, kernel
 from simcal.kernels.simd import LANES, Cell, Pack, View, lanewise, pack_rows, padded, span, when
 
@@ -68,11 +68,13 @@ def products(weights: View, at: Pack, row: Callable[[Pack], Pack], count: Pack, 
 
 
 def _elu(x: Any, scale: float = 1.0, depth: float = 1.0) -> Any:
-    return where(value_of(x) > 0, x, (exp(x) - 1) * depth) * scale
+    grown = vmath.quick_exp(value_of(x))
+    below = Dual(grown, x.slope * grown) if isinstance(x, Dual) else grown
+    return where(value_of(x) > 0, x * scale, below * (depth * scale) - depth * scale)
 
 
 def _silu(x: Any) -> Any:
-    gate = vmath.sigmoid(value_of(x))
+    gate = 1 / (1 + vmath.quick_exp(-value_of(x)))
     if isinstance(x, Dual):
         return Dual(x.value * gate, x.slope * (gate + x.value * gate * (1 - gate)))
     return x * gate

@@ -10,7 +10,7 @@ import numpy as np
 
 from simcal.kernels import vmath
 from simcal.kernels.jit import kernel
-from simcal.kernels.simd import F32, I32, I64, LANES, Pack, View, lanewise, padded, span
+from simcal.kernels.simd import F32, I32, I64, LANES, Pack, View, blank_rows, lanewise, padded, span
 
 
 def philox(counter: list[Pack], key: list[Pack]) -> list[Pack]:
@@ -55,7 +55,8 @@ def _fill(out: np.ndarray, seed: int, stream: int, first_path: int, first_draw: 
 def normals(seed: int, stream: int, paths: range, draws: range) -> tuple[np.ndarray, int]:
     """Float32 normals of shape (tile, draw, LANES), and the row at which `draws` starts."""
     skipped = draws.start % 4
-    out = np.empty((padded(len(paths)) // LANES, padded(len(draws) + skipped, 4), LANES), np.float32)
+    tiles, rows = padded(len(paths)) // LANES, padded(len(draws) + skipped, 4)
+    out = blank_rows(tiles * rows).reshape(tiles, rows, LANES)
     _fill(out, seed, stream, paths.start, draws.start - skipped)
     return out, skipped
 

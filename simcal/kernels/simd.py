@@ -262,8 +262,22 @@ def padded(count: int, lanes: int = LANES) -> int:
 
 
 @kernel
-def pack_rows(rows: int) -> np.ndarray:
-    """Zeroed float32 (rows, LANES), each row on its own cache line: a load across two takes twice as long."""
-    spare = np.zeros((rows + 1) * LANES, np.float32)
+def blank_rows(rows: int) -> np.ndarray:
+    """Unset float32 (rows, LANES), each row on its own cache line: a load across two takes twice as long."""
+    spare = np.empty((rows + 1) * LANES, np.float32)
     skip = (LANES - np.int64(spare.ctypes.data) // 4 % LANES) % LANES
     return spare[skip : skip + rows * LANES].reshape(rows, LANES)
+
+
+@kernel
+def pack_rows(rows: int) -> np.ndarray:
+    """`blank_rows`, set to 0."""
+    zeros = blank_rows(rows)
+    zeros.fill(0)
+    return zeros
+
+
+def aligned_copy(tiles: np.ndarray) -> np.ndarray:
+    copy = blank_rows(tiles.size // LANES).reshape(tiles.shape)
+    copy[...] = tiles
+    return copy

@@ -74,11 +74,11 @@ def expm1(x: Pack) -> Pack:
     return (scale < math.inf).select(scale * excess + (scale - 1), scale * (1 + excess))
 
 
-def sigmoid(x: Pack) -> Pack:
-    """1 / (1 + exp(-x)) in float32, to 2e-6: nets spend a quarter of their time here."""
-    power = (x * (-1 / _LN2)).at_least(-60).at_most(60)
+def quick_exp(x: Pack) -> Pack:
+    """exp in float32 to 1e-5 for |x| < 41, and flat beyond: nets spend a quarter of their time here."""
+    power = (x * (1 / _LN2)).at_least(-60).at_most(60)
     count, bits = _rounded(power)
-    return 1 / (1 + ((bits + 127) << 23).reinterpret() * polynomial(power - count, _EXP2))
+    return ((bits + 127) << 23).reinterpret() * polynomial(power - count, _EXP2)
 
 
 def log(x: Pack) -> Pack:

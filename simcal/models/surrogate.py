@@ -18,7 +18,7 @@ from simcal.kernels import vmath
 from simcal.kernels.algebra import exp, log, value_of, where
 from simcal.kernels.dense import forward, gather, read, scatter, seeded, stored, workspace
 from simcal.kernels.jit import helper, kernel
-from simcal.kernels.simd import LANES, Pack, View, lanewise, pack_rows, span
+from simcal.kernels.simd import LANES, Pack, View, blank_rows, lanewise, pack_rows, span
 
 MAX_ATM_DEVIATION = 10.0  # ATM vol x sqrt(expiry)
 MAX_LOG_STRIKE = 40.0
@@ -81,7 +81,7 @@ def evaluate(
 ) -> None:
     """Turn `vols` (expiry x strike, LANES) from z or log strikes into vols. `params` is (row, LANES)."""
     count = len(vols) // len(surrogate.expiries)
-    kept = pack_rows(2 + count)
+    kept = blank_rows(2 + count)
     for expiry in range(len(surrogate.expiries)):
         _features(surrogate, params, expiry, work[0], kept, jets)
         outputs = forward(surrogate.layers, work, jets)

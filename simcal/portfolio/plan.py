@@ -87,7 +87,8 @@ class Plan:
                     )
                 if not self.markets[name].has_rate:
                     raise InputError(
-                        f"XVA needs an explicit discount curve: give the market of {name} a rate"
+                        f"XVA needs an explicit discount curve: give the market of {name!r} a rate"
+                        " (`rate` under [market] in a scenario file)"
                     )
             if maturity > self.profile_times[-1] + SAME_TIME:
                 raise InputError(

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from simcal.errors import InputError, increasing, one_of, whole_number
 from simcal.kernels.random import by_path, normals
-from simcal.kernels.simd import LANES, padded
+from simcal.kernels.simd import LANES, aligned_copy, padded
 from simcal.market.curves import Market
 from simcal.market.dates import years
 from simcal.market.grid import Grid
@@ -183,7 +183,7 @@ class Scenario:
             zip(self.times.tolist(), self._date_steps.tolist(), strict=True)
         ):
             due = slice(fixed, int(np.searchsorted(self._fixing_steps, stop, "right")))
-            states = {name: state.copy() for name, state in states.items()}
+            states = {name: aligned_copy(state) for name, state in states.items()}
             fixings = self._advance(states, block, range(done, stop), self._fixing_steps[due])
             nodes = {
                 name: Nodes(self, name, time, block, stop, state, self.fixing_times[due], fixings[name])

@@ -61,9 +61,11 @@ def test_angles_and_the_normal_distribution(kind):
     assert (abs(vectorised(vmath.normal_cdf, x) - exact) <= eps * (12 + x * x) * exact).all()
 
 
-def test_the_sigmoid():
-    x = np.concatenate([sweep(-30, 30, np.float32), sweep(-1e38, 1e38, np.float32)])
-    assert abs(vectorised(vmath.sigmoid, x) - special.expit(x.astype(float))).max() < 2e-6
+def test_the_nets_quick_exp():
+    x = np.concatenate([sweep(-41, 41, np.float32), sweep(-1e38, 1e38, np.float32)])
+    found, inside = vectorised(vmath.quick_exp, x), abs(x) < 41
+    np.testing.assert_allclose(found[inside], np.exp(x[inside], dtype=float), rtol=1e-5)
+    assert abs(1 / (1 + found) - special.expit(-x.astype(float))).max() < 2e-6
 
 
 @pytest.mark.parametrize("kind", [np.float32, np.float64])

@@ -88,7 +88,8 @@ def advance(
         table[i, 2] = math.sqrt(1 - steps[i, 2] ** 2)
         for k in range(len(rates)):
             table[i, 3 + 2 * k], table[i, 4 + 2 * k] = _filter(rates[k], length)
-    for tile in range(len(state)):
+    for first in range(0, len(state), 2):
         for i in range(len(steps)):
-            _step(state, table, weights, spot_normals, own_normals, tile, i, skipped + i)
-            keep_log_spot(state, record, tile, i)
+            for tile in range(first, min(first + 2, len(state))):
+                _step(state, table, weights, spot_normals, own_normals, tile, i, skipped + i)
+                keep_log_spot(state, record, tile, i)
