@@ -90,7 +90,7 @@ def _judge(vols: View, model_vols: View, weights: View, kept: View) -> None:
 
     error, best, bp = _total(vols.shape[0], square).sqrt(), kept[2, 0:], 1e-4 * (5 * kept[0, 0:]).at_least(1)
     # The allowance covers the net's error in `best`, and stays well inside 10 bp.
-    passed = error <= best + (3 * bp + 0.04 * best).at_most(6 * bp)
+    passed = error <= best + (2.5 * bp + 0.04 * best).at_most(6 * bp)
     # A bound costs nothing where the fit is as good as exact.
     kept[1, 0:] = (kept[1, 0:].equals(_AT_BOUND) & (error <= 3 * bp)).select(_GOOD, kept[1, 0:])
     kept[1, 0:] = (passed | kept[1, 0:].equals(UNFAMILIAR)).select(kept[1, 0:], MISSED)

@@ -47,9 +47,9 @@ def _products(rows: View, weights: View, size: Pack, out: View) -> None:
     for first in span(size, 4):
         sums = [Cell(rows[0, 0:].astype(F64).like(0)) for _ in range(4)]
         for m in span(rows.shape[0]):
-            weighted = (weights[m] > 0).select(rows[m, 0:], 0).astype(F64) * weights[m]
+            weighted = rows[m, 0:].astype(F64) * weights[m]
             for j, total in enumerate(sums):
-                total.value += weighted * (weights[m] > 0).select(rows[m, first + j], 0)
+                total.value += weighted * rows[m, first + j]
         for j, total in enumerate(sums):
             for half in (0, LANES64):
                 out[first + j, half:] = total.value.shuffle(list(range(half, half + LANES64)))
@@ -124,8 +124,12 @@ def _descend(
         _jets(pricer, trial, strikes, values, rows)
         cost = 0.0
         for m in range(count):
-            rows[m, 0] = values[m] - targets[m]
-            cost += weights[m] * (values[m] - targets[m]) ** 2 if weights[m] > 0 else 0.0
+            if weights[m] > 0:
+                rows[m, 0] = values[m] - targets[m]
+                cost += weights[m] * (values[m] - targets[m]) ** 2
+            else:
+                for lane in range(LANES):
+                    rows[m, lane] = 0
         improved = cost < best
         if improved:
             _products(rows, weights, size + 1, fresh)

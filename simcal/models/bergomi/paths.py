@@ -17,6 +17,7 @@ from simcal.kernels.jit import helper, kernel
 from simcal.kernels.simd import Cell, Pack, View, lanewise, span
 from simcal.models.base import keep_log_spot
 
+_TOGETHER = 4
 CHECKPOINT = 32  # steps between stored covariances
 
 
@@ -52,19 +53,27 @@ def _step(
     weights: View,
     spot_normals: View,
     own_normals: View,
-    tile: Pack,
+    first: Pack,
     i: Pack,
     draw: Pack,
 ) -> None:
+    """For _TOGETHER tiles, which share the table's loads. The last tile stands in for missing ones."""
     level, rho, rest = (table[i, j] for j in range(3))
-    whole = spot_normals[tile, draw, 0:]
-    driver, exponent = rho * whole + rest * own_normals[tile, draw, 0:], Cell(whole.like(level))
+    tiles = [(first + j).at_most(state.shape[0] - 1) for j in range(_TOGETHER)]
+    wholes, logs = ([rows[tile, at, 0:] for tile in tiles] for rows, at in ((spot_normals, draw), (state, 0)))
+    drivers = [
+        rho * whole + rest * own_normals[tile, draw, 0:] for tile, whole in zip(tiles, wholes, strict=True)
+    ]
+    exponents = [Cell(whole.like(level)) for whole in wholes]
     for k in span(weights.shape[0]):
-        factor = state[tile, 1 + k, 0:]
-        exponent.value += weights[k] * factor
-        state[tile, 1 + k, 0:] = table[i, 3 + 2 * k] * factor + table[i, 4 + 2 * k] * driver
-    deviation = vmath.exp(exponent.value)
-    state[tile, 0, 0:] += deviation * (whole - 0.5 * deviation)
+        factors = [state[tile, 1 + k, 0:] for tile in tiles]
+        weight, decay, loading = weights[k], table[i, 3 + 2 * k], table[i, 4 + 2 * k]
+        for tile, factor, driver, exponent in zip(tiles, factors, drivers, exponents, strict=True):
+            exponent.value += weight * factor
+            state[tile, 1 + k, 0:] = decay * factor + loading * driver
+    for tile, log, whole, exponent in zip(tiles, logs, wholes, exponents, strict=True):
+        deviation = vmath.exp(exponent.value)
+        state[tile, 0, 0:] = log + deviation * (whole - 0.5 * deviation)
 
 
 @kernel
@@ -88,8 +97,8 @@ def advance(
         table[i, 2] = math.sqrt(1 - steps[i, 2] ** 2)
         for k in range(len(rates)):
             table[i, 3 + 2 * k], table[i, 4 + 2 * k] = _filter(rates[k], length)
-    for first in range(0, len(state), 2):
+    for first in range(0, len(state), _TOGETHER):
         for i in range(len(steps)):
-            for tile in range(first, min(first + 2, len(state))):
-                _step(state, table, weights, spot_normals, own_normals, tile, i, skipped + i)
+            _step(state, table, weights, spot_normals, own_normals, first, i, skipped + i)
+            for tile in range(first, min(first + _TOGETHER, len(state))):
                 keep_log_spot(state, record, tile, i)

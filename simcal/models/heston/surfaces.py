@@ -22,7 +22,11 @@ _TOP = 16.0  # the largest tabulated variance
 def vols_at(params: np.ndarray, points: np.ndarray) -> np.ndarray:
     """Implied vols at `points` = (expiries, log strikes), in any order."""
     count = points.shape[1]
-    order = np.argsort(points[0], kind="mergesort")
+    order = np.arange(count)
+    for i in range(1, count):
+        if points[0, i] < points[0, i - 1]:
+            order = np.argsort(points[0], kind="mergesort")
+            break
     work = np.full((4, (count + LANES64 - 1) // LANES64 * LANES64), np.nan)
     for i in range(count):
         work[0, i] = points[1, order[i]]
