@@ -12,6 +12,7 @@ import numpy as np
 from simcal.calibration.repricing import model_vols
 from simcal.kernels.jit import kernel
 from simcal.kernels.simd import LANES, pack_rows
+from simcal.lazy import lazy
 from simcal.market.grid import Grid
 from simcal.models.base import Family, Model
 from simcal.models.heston import paths as heston
@@ -89,7 +90,7 @@ class Restarted(Dynamics):
             state, range(done + steps.start, done + steps.stop), *rest
         )
 
-    @functools.cached_property
+    @lazy
     def _smiles(self) -> Smiles:
         return Smiles(self._nodes.implied_vol, self._nodes.scenario.grid)
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from simcal.errors import InputError, one_of
+from simcal.lazy import lazy
 from simcal.portfolio.trades import Option, Scheduled, State, When
 
 if TYPE_CHECKING:
@@ -237,7 +238,7 @@ class Autocallable(Exotic):
             self._number(name, 0, 10)
         self._flag("memory")
 
-    @functools.cached_property
+    @lazy
     def pay_times(self) -> np.ndarray:
         return self.fixing_times[1:]
 

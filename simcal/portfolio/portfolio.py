@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import datetime
-import functools
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -14,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from simcal.errors import InputError, number, one_of, whole_number
+from simcal.lazy import lazy
 from simcal.portfolio.exotics import Asian, Autocallable, Barrier, Cliquet, ForwardStart
 from simcal.portfolio.netting import Credit, Funding, NettingSet, check_kind
 from simcal.portfolio.trades import SAME_TIME, Digital, European, Forward, Trade, VarianceSwap
@@ -118,7 +118,7 @@ class Portfolio:
         """With every time in years."""
         return dataclasses.replace(self, trades=[trade.dated(today) for trade in self.trades])
 
-    @functools.cached_property
+    @lazy
     def members(self) -> list[np.ndarray]:
         """The positions of each netting set's trades."""
         positions: dict[str, list[int]] = {each.id: [] for each in self.netting_sets}
@@ -126,7 +126,7 @@ class Portfolio:
             positions[trade.netting_set].append(i)
         return [np.array(each) for each in positions.values()]
 
-    @functools.cached_property
+    @lazy
     def maturities(self) -> list[float]:
         """The last expiry of each netting set of a dated portfolio."""
         return [max(self.trades[i].end for i in members) for members in self.members]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from simcal.errors import InputError, one_of
+from simcal.lazy import lazy
 from simcal.market.grid import Grid
 from simcal.portfolio.dynamics import Calibrated, Dynamics
 from simcal.portfolio.smiles import Smiles
@@ -60,7 +60,7 @@ class Snapshot:
             raise InputError("a pricer that reads `params` needs a calibrator")
         return params
 
-    @functools.cached_property
+    @lazy
     def smiles(self) -> Smiles:
         return Smiles(self.surfaces(), self.grid)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import datetime
-import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 
 from simcal.errors import InputError, floats, increasing, number, one_of, whole_number
+from simcal.lazy import lazy
 from simcal.market.dates import DAYS_PER_YEAR, as_date, years
 from simcal.scenarios.timeline import MAX_HORIZON
 
@@ -81,11 +81,11 @@ class Trade:
         """The expiry in years."""
         return float(self.expiry)  # type: ignore[arg-type]
 
-    @functools.cached_property
+    @lazy
     def fixing_times(self) -> np.ndarray:
         return np.array([self.end])
 
-    @functools.cached_property
+    @lazy
     def pay_times(self) -> np.ndarray:
         return np.array([self.end])
 
@@ -239,7 +239,7 @@ class Scheduled(Trade):
             times = _daily(start, expiry, today if np.asarray(self.expiry).dtype.kind in "MOU" else None)
         return {"expiry": expiry, "start": start, "fixings": tuple(np.minimum(times, expiry).tolist())}
 
-    @functools.cached_property
+    @lazy
     def fixing_times(self) -> np.ndarray:
         times: np.ndarray = np.array([self.start] * self.fixes_at_start + list(self.fixings))  # type: ignore[arg-type]
         return np.append(times[times < self.end - SAME_TIME], self.end) if self.fixes_at_expiry else times

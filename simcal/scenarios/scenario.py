@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +12,7 @@ from numpy.typing import ArrayLike
 from simcal.errors import InputError, increasing, one_of, whole_number
 from simcal.kernels.random import by_path, normals
 from simcal.kernels.simd import LANES, aligned_copy, padded
+from simcal.lazy import lazy
 from simcal.market.curves import Market
 from simcal.market.dates import years
 from simcal.market.grid import Grid
@@ -48,19 +48,19 @@ class Nodes:
         """The day-0 forward for this date."""
         return float(self.scenario.markets[self.name].forward(self.time))
 
-    @functools.cached_property
+    @lazy
     def spot(self) -> np.ndarray:
         mean = self.scenario.expected_spots[self.name][self.step]
         return mean * np.exp(self.state[:, 0].ravel()[: len(self.paths)], dtype=float)
 
-    @functools.cached_property
+    @lazy
     def variance(self) -> np.ndarray:
         stream = _STREAMS * self.scenario.names.index(self.name) + _FINE
         fine, row = normals(self.scenario.seed, stream, self.paths, range(self.step, self.step + 1))
         variance = self.scenario.processes[self.name].variance(self.state, self.step, fine[:, row])
         return variance.ravel()[: len(self.paths)].astype(float)
 
-    @functools.cached_property
+    @lazy
     def implied_vol(self) -> np.ndarray:
         """Float32 (path, expiry, strike) on the scenario's grid. It is computed on first use."""
         process = self.scenario.processes[self.name]
