@@ -5,7 +5,7 @@
 DIR holds PREFIX_parameter.csv.gz and PREFIX_volatilities.csv.gz for each prefix below. Without --data the
 sets are generated, at the sizes of the paper's Table 1. Without --test-data, 15% of the rows are kept for
 testing. Errors are the root mean square over all parameters, in percent of each one's range. It needs
-TensorFlow, and takes about a quarter of an hour with the paper's files and over an hour with generated sets.
+TensorFlow.
 """
 
 import argparse

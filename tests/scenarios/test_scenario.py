@@ -1,4 +1,6 @@
 import datetime
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -104,3 +106,10 @@ def test_a_market_has_the_quotes_forwards():
 def test_bad_input_is_named(make, message):
     with pytest.raises(sc.InputError, match=message):
         make()
+
+
+def test_two_threads_compute_surfaces_at_the_same_time(monkeypatch):
+    scenario, both_inside = sc.Scenario(HESTON, [1]), threading.Barrier(2, timeout=20)
+    monkeypatch.setattr(scenario.processes["underlying"], "surfaces", lambda *_: both_inside.wait())
+    with ThreadPoolExecutor(2) as pool:
+        assert set(pool.map(lambda _: next(scenario.steps(1)).implied_vol, range(2))) == {0, 1}

@@ -1,0 +1,28 @@
+"""What a release wrote opens whole in every later one. Add files for a new format; never replace these."""
+
+import math
+import tarfile
+from pathlib import Path
+
+import pytest
+
+import simcal as sc
+
+HERE = Path(__file__).parent
+
+
+def test_run_format_1(tmp_path):
+    with tarfile.open(HERE / "run-format-1.tar.gz") as archive:
+        for member in (each for each in archive if each.isfile()):
+            (tmp_path / member.name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / member.name).write_bytes(archive.extractfile(member).read())
+    run = sc.open_run(tmp_path).compute()
+    assert len(run) == 60
+    assert (run.spot[3, 1], run.params[0, 0, 1]) == (102.80876121734464, 1.5030535459518433)
+    assert run.cva.item() == 0.07825318942688154
+
+
+def test_net_format_1():
+    net = sc.load_net(HERE / "net-format-1.safetensors")
+    assert net.about == {"kind": "direct"}
+    assert net([[2, 1]]).item() == pytest.approx(0.5 * 4 - math.expm1(-3) + 2, rel=1e-5)
