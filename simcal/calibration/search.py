@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from simcal.calibration.objective import Objective
-from simcal.calibration.pricers import FourierPricer, surrogate_of
+from simcal.calibration.pricers import FourierPricer, GridPricer, surrogate_of
 from simcal.calibration.repricing import model_vols, reference_vols
 from simcal.calibration.space import Space
 from simcal.kernels.levenberg import Search, minimise
@@ -18,6 +18,8 @@ from simcal.models.bergomi.montecarlo import MAX_STRENGTH, Shape
 from simcal.models.heston.model import Heston
 from simcal.models.surrogate import surrogate_vols
 
+# Resolution and first damping. The Fourier pricer is float64, and mostly starts next to its answer.
+_TUNING: dict[type, tuple[float, float]] = {FourierPricer: (1e-9, 1e-7), GridPricer: (3e-6, 1e-4)}
 _CORRECTIONS = 2
 _STAIRS = 16
 _NEAR_LIMIT = 0.97
@@ -49,7 +51,7 @@ class Best:
     ) -> None:
         """Search from `starts` (row, start, parameter). See `kernels.levenberg.minimise`."""
         objective, (lower, upper) = self.objective[rows], box or (self.space.lower, self.space.upper)
-        resolution, damping = (1e-9, 1e-7) if isinstance(pricer, FourierPricer) else (3e-6, 1e-3)
+        resolution, damping = _TUNING.get(type(pricer), (3e-6, 1e-3))
         settings = Search(lower, upper, self.space.shift, tolerance, resolution, damping, sure)
         points = (_flat(part) for part in (objective.vols, objective.log_strikes, objective.weights))
         found = self.params[rows], self.errors[rows] ** 2, self.curvatures[rows]
