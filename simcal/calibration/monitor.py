@@ -9,7 +9,7 @@ import xarray as xr
 
 from simcal.calibration.labelled import grid_of
 from simcal.calibration.objective import Objective
-from simcal.calibration.protocol import family_of
+from simcal.calibration.protocol import FIT_OPTIONS, family_of
 from simcal.calibration.repricing import model_vols, reference_vols
 from simcal.calibration.solver import Solver
 from simcal.errors import InputError, whole_number
@@ -23,11 +23,7 @@ def excess_errors(
 ) -> dict[str, np.ndarray]:
     """For each surface, in scaled bp, by the reference pricer or the surrogate: the `excess_error` of
     `params` over the best fit, their `distance` from its surface, and the `best_error`."""
-    options = {
-        name: getattr(calibrator, name)
-        for name in ("curve", "weights", "fixed", "bounds")
-        if hasattr(calibrator, name)
-    }
+    options = {name: getattr(calibrator, name) for name in FIT_OPTIONS if hasattr(calibrator, name)}
     solver = Solver(calibrator.model, pricer="exact" if exact else "surrogate", starts=_STARTS, **options)
     objective, family = Objective.on_grid(vols, grid, solver.weights), solver.space(grid.expiries).family
     given, best = (
@@ -51,14 +47,15 @@ def backtest(run: xr.Dataset, calibrator: Any, *, nodes: int = 16, seed: int = 0
     """
     if missing := {"implied_vol", "params"} - set(run):
         raise InputError(f"a back-test needs the run's {' and '.join(sorted(missing))}")
-    names = family_of(calibrator, grid_of(run["implied_vol"])).names
+    grid = grid_of(run["implied_vol"])
+    names = family_of(calibrator, grid).names
     if "path" not in run.dims or names != tuple(run["param"].values.tolist()):
         raise InputError(f"a back-test needs a run over paths, with this calibrator's parameters {names}")
     seed = whole_number("seed", seed, 0, 2**63 - 1)
     count = min(whole_number("nodes", nodes, 1, 10**6), run.sizes["path"])
     paths = np.sort(np.random.default_rng(seed).choice(run.sizes["path"], count, replace=False))
     sample = run[["implied_vol", "params"]].isel(path=paths).compute()
-    grid, template = grid_of(sample["implied_vol"]), sample["params"].isel(param=0, drop=True)
+    template = sample["params"].isel(param=0, drop=True)
     vols = (
         sample["implied_vol"].transpose(*template.dims, "expiry", grid.axis).values.reshape(-1, *grid.shape)
     )

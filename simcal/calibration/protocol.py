@@ -14,6 +14,9 @@ from simcal.models.base import Family, Model
 if TYPE_CHECKING:
     import xarray as xr
 
+# What a calibrator fits, as opposed to how: a net and the solver that checks it must agree on these.
+FIT_OPTIONS = ("curve", "weights", "fixed", "bounds")
+
 
 class Status(enum.IntEnum):
     NOT_COMPUTED = 0

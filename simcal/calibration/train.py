@@ -13,7 +13,7 @@ from simcal.calibration import direct_training, supervised, training_sets
 from simcal.calibration.direct import DirectNet
 from simcal.calibration.monitor import excess_errors
 from simcal.calibration.objective import BP, MAX_MEAN_VOL
-from simcal.calibration.protocol import Status
+from simcal.calibration.protocol import FIT_OPTIONS, Status
 from simcal.calibration.settings import job_record
 from simcal.calibration.solver import Solver
 from simcal.calibration.space import Space
@@ -128,7 +128,7 @@ def train(
 def recovered(net: Network, vols: np.ndarray) -> np.ndarray:
     """The parameters that a net from `train` finds for surfaces, by itself: no check and no repair."""
     model, grid = MODELS[net.about["model"]], Grid(**net.about["grid"])
-    options = {name: net.about[name] for name in ("curve", "weights", "fixed", "bounds")}
+    options = {name: net.about[name] for name in FIT_OPTIONS}
     direct = net.about["kind"] == "direct"
     calibrator = (
         DirectNet(model, net=net, check=False, **options) if direct else Solver(model, pricer=net, **options)

@@ -52,6 +52,7 @@ def train(
     import numpy as np
 
     from simcal.calibration import train as training
+    from simcal.calibration.protocol import FIT_OPTIONS
     from simcal.cli.terminal import progress_bars, telling_of_compilation
     from simcal.errors import InputError
     from simcal.formats.scenario import read_scenario
@@ -90,7 +91,7 @@ def train(
             job["scenario"], grids = file.scenario, grids or [file.scenario.grid]
             if file.calibrator is not None and not model:
                 family = file.calibrator.model
-                for name in ("curve", "weights", "fixed", "bounds"):
+                for name in FIT_OPTIONS:
                     job[name] = job.get(name) or getattr(file.calibrator, name, None)
         job["grid"] = chosen = grids[0] if grids else Grid.of("default")
         if not all(chosen.matches(other) for other in grids):

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import xarray as xr
 
 import simcal
-from simcal.calibration.protocol import Calibrator
+from simcal.calibration.protocol import FIT_OPTIONS, Calibrator
 from simcal.errors import InputError, number, whole_number
 from simcal.formats import scenario_schema as schema
 from simcal.formats.cells import Spelling
@@ -24,7 +24,7 @@ from simcal.formats.scenario_fit import QuoteFit, fit_quotes, model_class
 from simcal.market.curves import Market
 from simcal.models.base import Model
 from simcal.scenarios.scenario import DEFAULT_NAME, MAX_PATHS, Scenario
-from simcal.scenarios.timeline import MAX_HORIZON
+from simcal.scenarios.timeline import MAX_HORIZON, SAME_TIME
 from simcal.simulation.comparison import costs
 from simcal.simulation.graph import lazy_run
 from simcal.simulation.simulated import ScenarioJob
@@ -35,7 +35,6 @@ if TYPE_CHECKING:
     from simcal.portfolio.portfolio import Portfolio
 
 MAX_DATES = 25_000
-_SHARED_OPTIONS = ("curve", "weights", "fixed", "bounds")
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,7 @@ class ScenarioFile:
         name, own = _calibrator_name(name), self.sections.calibrator or schema.CalibratorSection()
         if self.calibrator is not None and name == self.calibrator_name:
             return self.calibrator
-        options = {key: value for key, value in (own.model_extra or {}).items() if key in _SHARED_OPTIONS}
+        options = {key: value for key, value in (own.model_extra or {}).items() if key in FIT_OPTIONS}
         return find_calibrator(name, model_class(own.model), **options)
 
     def simulate(
@@ -199,7 +198,7 @@ def _times(given: Any, today: datetime.date | None) -> list[float]:
     if until / gap > MAX_DATES:
         raise InputError(f"these are {until / gap:,.0f} dates; the limit is {MAX_DATES:,}")
     is_tenor, times = isinstance(every, str) and re.search("[dwmy]", every, re.I), [gap]
-    while times[-1] < until - 1e-9:
+    while times[-1] < until - SAME_TIME:
         count = len(times) + 1
         # Months differ in length, so a tenor is multiplied before it becomes years.
         times.append(years(_multiple(every, count)) if is_tenor else gap * count)

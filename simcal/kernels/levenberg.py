@@ -15,7 +15,6 @@ from numba.extending import overload
 from simcal.kernels.jit import OPTIONS, helper, kernel
 from simcal.kernels.simd import F64, LANES, LANES64, Cell, Pack, View, lanewise, pack_rows, span
 
-MAX_PARAMS = LANES - 1
 _MAX_EVALUATIONS = 300
 _LONGEST_STEP = 1.5
 

@@ -17,8 +17,8 @@ from simcal.portfolio.plan import Plan
 from simcal.portfolio.snapshot import Factors, Snapshot, completed
 from simcal.portfolio.sums import Sums
 from simcal.portfolio.tally import Tally, Values
-from simcal.portfolio.trades import SAME_TIME
 from simcal.portfolio.xva import Flow
+from simcal.scenarios.timeline import SAME_TIME
 
 
 class Observed(NamedTuple):

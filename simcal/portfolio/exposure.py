@@ -17,8 +17,9 @@ from simcal.portfolio.netting import NettingSet
 from simcal.portfolio.portfolio import Portfolio
 from simcal.portfolio.sums import Sums, as_float, mean_and_error
 from simcal.portfolio.tally import COUNTS, Tally, Values, pfe_ranks
-from simcal.portfolio.trades import SAME_TIME, Trade
+from simcal.portfolio.trades import Trade
 from simcal.portfolio.xva import SIDES, asked
+from simcal.scenarios.timeline import SAME_TIME
 
 if TYPE_CHECKING:
     import xarray as xr

@@ -19,9 +19,8 @@ from simcal.portfolio.plan import Plan
 from simcal.portfolio.portfolio import Portfolio
 from simcal.portfolio.snapshot import Factors
 from simcal.portfolio.tally import Values
-from simcal.portfolio.trades import SAME_TIME
 from simcal.scenarios.scenario import DEFAULT_NAME, MAX_PATHS
-from simcal.scenarios.timeline import MAX_HORIZON
+from simcal.scenarios.timeline import MAX_HORIZON, SAME_TIME
 
 _HIGHEST_VOL = 10.0
 

@@ -18,8 +18,7 @@ from simcal.kernels.random import fill_tile
 from simcal.kernels.simd import LANES, Pack, View, lanewise, pack_rows, padded
 from simcal.portfolio.ledger import Ledger
 from simcal.portfolio.snapshot import Snapshot
-from simcal.portfolio.trades import SAME_TIME
-from simcal.scenarios.timeline import MAX_STEPS
+from simcal.scenarios.timeline import MAX_STEPS, SAME_TIME
 
 _BATCH, _SLAB = 2**13, 48  # paths and steps at a time, which stay in the cache
 _WIDEST = 4096

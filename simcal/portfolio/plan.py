@@ -20,8 +20,9 @@ from simcal.portfolio.modelled import Modelled, Regressions, is_open
 from simcal.portfolio.portfolio import Portfolio
 from simcal.portfolio.snapshot import Factors, Snapshot
 from simcal.portfolio.sums import Sums
-from simcal.portfolio.trades import SAME_TIME, Pricer
+from simcal.portfolio.trades import Pricer
 from simcal.portfolio.xva import asked
+from simcal.scenarios.timeline import SAME_TIME
 
 
 class Plan:

@@ -13,7 +13,7 @@ from simcal.lazy import lazy
 from simcal.market.grid import Grid
 from simcal.portfolio.dynamics import Calibrated, Dynamics
 from simcal.portfolio.smiles import Smiles
-from simcal.portfolio.trades import SAME_TIME
+from simcal.scenarios.timeline import SAME_TIME
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,14 +14,13 @@ import numpy as np
 from simcal.errors import InputError, floats, increasing, number, one_of, whole_number
 from simcal.lazy import lazy
 from simcal.market.dates import DAYS_PER_YEAR, as_date, years
-from simcal.scenarios.timeline import MAX_HORIZON
+from simcal.scenarios.timeline import MAX_HORIZON, SAME_TIME
 
 if TYPE_CHECKING:
     from simcal.portfolio.snapshot import Snapshot
 
 When = float | datetime.date | str
 State = tuple[Any, ...]
-SAME_TIME = 1e-9  # years
 TRADING_DAYS = 252
 MAX_FIXINGS = 20_000
 DEFAULT_SET = "default"

@@ -20,8 +20,8 @@ from simcal.portfolio.plan import Plan, with_dates
 from simcal.portfolio.portfolio import Portfolio
 from simcal.portfolio.sums import Sums
 from simcal.portfolio.tally import Values
-from simcal.portfolio.trades import SAME_TIME
-from simcal.scenarios.scenario import MAX_PATHS, Scenario, Step
+from simcal.scenarios.scenario import MAX_PATHS, Scenario, Step, path_range
+from simcal.scenarios.timeline import SAME_TIME
 
 _BLOCK_VALUES = 2**19  # trades x paths in a block of a serial run
 
@@ -93,7 +93,7 @@ class Valuation(Plan):
 
     def block(self, paths: int | range, run_paths: int | None = None) -> ScenarioBlock:
         """For a number of paths or a range of path numbers, out of `run_paths` in all if that is known."""
-        return ScenarioBlock(self, self.scenario.today(paths)[self.scenario.names[0]].paths, run_paths)
+        return ScenarioBlock(self, path_range(paths), run_paths)
 
     def valued(self, paths: int | range, run_paths: int | None = None) -> ScenarioBlock:
         """A block after its last date, with a recalibration of its own."""

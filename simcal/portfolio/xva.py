@@ -15,7 +15,7 @@ import numpy as np
 
 from simcal.portfolio.netting import NettingSet
 from simcal.portfolio.portfolio import Portfolio
-from simcal.portfolio.trades import SAME_TIME
+from simcal.scenarios.timeline import SAME_TIME
 
 SIDES = {"cva": 1, "dva": -1, "fca": 1, "fba": -1}  # the sign of the exposure that each adjustment weighs
 

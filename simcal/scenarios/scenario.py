@@ -18,7 +18,7 @@ from simcal.market.dates import years
 from simcal.market.grid import Grid
 from simcal.models.base import Model, Process
 from simcal.scenarios.correlation import mixing_matrix
-from simcal.scenarios.timeline import MAX_HORIZON, step_times
+from simcal.scenarios.timeline import MAX_HORIZON, SAME_TIME, step_times
 
 MAX_PATHS = 2**31 - 1
 DEFAULT_NAME = "underlying"
@@ -145,7 +145,7 @@ class Scenario:
         wanted = np.unique(years("fixings", fixings, self.date))
         if not np.isfinite(wanted).all():
             raise InputError("fixings must be finite times or dates")
-        self.fixing_times = wanted[(wanted > 0) & (wanted <= self.times[-1] + 1e-9)]
+        self.fixing_times = wanted[(wanted > 0) & (wanted <= self.times[-1] + SAME_TIME)]
         self.step_times, self._date_steps, self._fixing_steps = step_times(
             self.times, self.fixing_times, self.steps_per_year
         )
@@ -165,7 +165,7 @@ class Scenario:
 
     def today(self, paths: int | range = 1) -> Step:
         """Day 0, with index -1."""
-        block = _block(paths)
+        block = path_range(paths)
         nodes = {
             name: Nodes(self, name, 0.0, block, 0, state, np.empty(0), np.empty((len(block), 0)))
             for name, state in self._start(block).items()
@@ -177,7 +177,7 @@ class Scenario:
 
     def steps(self, paths: int | range) -> Iterator[Step]:
         """Each date in turn, for a number of paths or a range of path numbers."""
-        block = _block(paths)
+        block = path_range(paths)
         states, done, fixed = self._start(block), 0, 0
         for index, (time, stop) in enumerate(
             zip(self.times.tolist(), self._date_steps.tolist(), strict=True)
@@ -219,7 +219,7 @@ class Scenario:
         return {name: np.exp(logs[name].T) * self.expected_spots[name][fixing_steps] for name in self.names}
 
 
-def _block(paths: int | range) -> range:
+def path_range(paths: int | range) -> range:
     if not isinstance(paths, range):
         return range(whole_number("paths", paths, 1, MAX_PATHS))
     if paths.step != 1 or not 0 <= paths.start < paths.stop <= MAX_PATHS:

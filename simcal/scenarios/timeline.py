@@ -6,7 +6,7 @@ from simcal.errors import InputError
 
 MAX_HORIZON = 60.0
 MAX_STEPS = 200_000
-_SAME_TIME = 1e-9  # years; a fixing this close to a date, or to another fixing, shares its step
+SAME_TIME = 1e-9  # years; a fixing this close to a date, or to another fixing, shares its step
 
 
 def step_times(
@@ -17,8 +17,8 @@ def step_times(
     Each gap is cut into equal steps of at most 1 / steps_per_year.
     """
     knots = np.union1d(0.0, dates)
-    apart = fixings[np.diff(fixings, prepend=0) > _SAME_TIME]
-    knots = np.union1d(knots, apart[abs(knots[_nearest(knots, apart)] - apart) > _SAME_TIME])
+    apart = fixings[np.diff(fixings, prepend=0) > SAME_TIME]
+    knots = np.union1d(knots, apart[abs(knots[_nearest(knots, apart)] - apart) > SAME_TIME])
     counts = np.maximum(np.ceil(np.diff(knots) * steps_per_year - 1e-6), 1).astype(int)
     if counts.sum() > MAX_STEPS:
         raise InputError(

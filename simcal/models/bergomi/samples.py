@@ -6,8 +6,8 @@ import numpy as np
 
 from simcal.models.bergomi import montecarlo, volterra
 from simcal.models.bergomi.montecarlo import Shape
+from simcal.models.bergomi.surrogate import CELLS
 
-CELLS = 128
 # Each smile takes a few batches of paths from a pool, which eight seeds share.
 _POOL, _BATCHES, _PATHS = 48, 4, 1024
 # Each smile has one strike in each band of z. Its ATM strike comes on top.
