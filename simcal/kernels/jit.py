@@ -1,20 +1,32 @@
-"""The `kernel` decorator: Numba with fixed options and a cache that cannot run stale code."""
+"""The `kernel` decorator: Numba with fixed options, and a cache that cannot run stale or damaged code.
+
+Numba offers no public way to replace its cache, so this file alone uses those of its private parts.
+"""
 
 import contextlib
 import functools
 import hashlib
 import os
+import pickle
 import re
+import sys
+import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import llvmlite
 import numba
+import numpy as np
 import platformdirs
-from numba.core import caching
+from numba.core import caching, compiler, config, serialize
 
 _PACKAGE = Path(__file__).parent.parent
 OPTIONS: Any = {"nogil": True, "fastmath": {"contract"}, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+
+def _digest(*parts: Any) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
 @functools.cache
@@ -24,55 +36,84 @@ def _source(module: str) -> str:
 
 
 @functools.cache
-def cache_folder(module: str) -> Path:
-    """Where the compiled code of a module is kept.
+def source_digest(module: str) -> str:
+    """A hash of a module, of the numbers that it imports, and of every file that it imports kernels from.
 
-    Numba notices a change only in the file that defines a function, so the folder's name is a hash of the
-    module and of every file that it imports kernels from, directly or not.
+    Numba compiles all of these into a kernel, but notices a change only in the file that defines it.
     """
-    modules = [module]
+    modules, constants = [module], []
     for name in modules:
         for parent, names in re.findall(r"^from (simcal[\w.]*) import (\([^)]*|.*)", _source(name), re.M):
-            for found in (parent, *(f"{parent}.{child}" for child in re.findall(r"\w+", names))):
+            children = re.findall(r"\w+", names)
+            for found in (parent, *(f"{parent}.{child}" for child in children)):
                 if found not in modules and ("kernels" in found or "simcal.kernels" in _source(found)):
                     modules.append(found)
-    digest = hashlib.sha256("".join(map(_source, modules)).encode()).hexdigest()[:16]
-    return Path(os.environ.get("SIMCAL_CACHE_DIR") or platformdirs.user_cache_dir("simcal")) / digest
+            imported = (getattr(sys.modules.get(parent), child, None) for child in children)
+            constants += [value for value in imported if isinstance(value, int | float)]
+    return _digest(*map(_source, modules), *constants)
 
 
-class _Locator(caching._CacheLocator):
+def _platform_folder(codegen: Any) -> Path:
+    """One folder for each compiler and processor, since machines may share a home folder."""
+    versions = sys.implementation.cache_tag, llvmlite.__version__, np.__version__
+    settings = [getattr(config, name) for name in ("BOUNDSCHECK", "OPT", "DEBUGINFO_DEFAULT")]
+    root = Path(os.environ.get("SIMCAL_CACHE_DIR") or platformdirs.user_cache_dir("simcal"))
+    return root / f"numba-{numba.__version__}-{_digest(codegen.magic_tuple(), versions, settings)}"
+
+
+class _Cache(caching.NullCache):
+    """One file for each kernel and signature: a checksum, then the compiled code.
+
+    There is no index and a file appears by renaming, so any number of processes may write at once.
+    """
+
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._module = function.__module__
+        self._function = function
 
-    def get_cache_path(self) -> str:
-        return str(cache_folder(self._module))
-
-    def get_source_stamp(self) -> str:
-        return cache_folder(self._module).name
-
-    def get_disambiguator(self) -> str:
-        return self._module
-
-    @classmethod
-    def from_function(cls, function: Callable[..., Any], _file: str) -> "_Locator":
-        return cls(function)
-
-
-class _CacheImpl(caching.CompileResultCacheImpl):
-    _locator_classes: Any = [_Locator]  # noqa: RUF012
-
-
-class _Cache(caching.FunctionCache):
-    _impl_class = _CacheImpl
-
-    def _index_key(self, sig: Any, codegen: Any) -> Any:
+    def _file(self, signature: Any, codegen: Any) -> Path:
+        function = self._function
         # A named tuple brings its methods into the kernel, so its module counts too.
-        homes = [cache_folder(t.instance_class.__module__).name for t in sig if hasattr(t, "instance_class")]
-        return super()._index_key((str(sig), *homes), codegen)
+        homes = [
+            source_digest(t.instance_class.__module__) for t in signature if hasattr(t, "instance_class")
+        ]
+        closure = serialize.dumps([cell.cell_contents for cell in function.__closure__ or ()])
+        place = function.__module__, function.__qualname__, function.__code__.co_firstlineno
+        name = f"{function.__name__.strip('<>')}-{_digest(place, str(signature), homes, closure)}.bin"
+        return _platform_folder(codegen) / source_digest(function.__module__) / name
 
-    def _guard_against_spurious_io_errors(self) -> Any:
-        # An unwritable or full cache folder costs compile time and nothing else.
-        return contextlib.suppress(OSError)
+    @staticmethod
+    def _checksum(file: Path, code: bytes) -> bytes:
+        return hashlib.sha256("/".join(file.parts[-3:]).encode() + code).digest()
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        context.refresh()
+        file = self._file(signature, context.codegen())
+        try:
+            content = file.read_bytes()
+        except OSError:
+            return None
+        checksum, code = content[:32], content[32:]
+        if checksum != self._checksum(file, code):
+            return None  # Numba compiles again, and the result replaces the file
+        try:
+            payload = pickle.loads(code)
+        except (AttributeError, ImportError):  # it names a class that has moved
+            return None
+        return compiler.CompileResult._rebuild(context, *payload)
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        if compiled.library.has_dynamic_globals:
+            return  # the code holds addresses of this process
+        file, code = self._file(signature, compiled.codegen), serialize.dumps(compiled._reduce())
+        draft = file.with_name(f"{uuid.uuid4().hex}.tmp")
+        # An unwritable or full folder costs compile time and nothing else.
+        with contextlib.suppress(OSError):
+            try:
+                file.parent.mkdir(parents=True, exist_ok=True)
+                draft.write_bytes(self._checksum(file, code) + code)
+                draft.replace(file)
+            finally:
+                draft.unlink(missing_ok=True)
 
 
 def kernel(function: Callable[..., Any]) -> Any:

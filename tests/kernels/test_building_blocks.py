@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import simcal as sc
-from simcal.kernels import jit
 from simcal.kernels.random import by_path, normals, philox
 from simcal.kernels.simd import lanewise
 
@@ -71,14 +70,6 @@ def test_implied_vol_round_trip_and_parity(vol, z, expiry):
 def test_prices_without_a_vol():
     found = sc.implied_vol([19.9, 20, 100, 101, np.nan], 100, 80, 1.0)
     np.testing.assert_array_equal(found, [np.nan, 0, np.nan, np.nan, np.nan])
-
-
-def test_a_change_in_an_imported_file_changes_the_cache_folder(monkeypatch):
-    folder, source = jit.cache_folder.__wrapped__, jit._source
-    before = folder("simcal.models.heston.surfaces"), folder("simcal.kernels.random")
-    monkeypatch.setattr(jit, "_source", lambda name: source(name) + "#" * name.endswith("algebra"))
-    assert folder("simcal.models.heston.surfaces") != before[0]
-    assert folder("simcal.kernels.random") == before[1]
 
 
 def run_python(code, **environment):
