@@ -22,7 +22,7 @@ def exposure(
     """Write ORE's exposure and xva reports from a cube of values. Rates and spreads are in decimals."""
     from simcal.cli import summary, terminal
     from simcal.formats.ore import write_reports
-    from simcal.portfolio.netting import Credit, Funding
+    from simcal.trades.netting import Credit, Funding
 
     theirs, ours = (
         Credit(hazard=each[0], recovery=each[1]) if each else None for each in (counterparty, own_credit)

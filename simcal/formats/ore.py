@@ -15,8 +15,8 @@ from simcal.formats.ore_cube import Cube, read_cube, write_cube
 from simcal.formats.table import PathLike, write_csv
 from simcal.market.curves import Curve, Market
 from simcal.market.dates import DAYS_PER_YEAR
-from simcal.portfolio.exposure import Exposure, exposure_from_cube
-from simcal.portfolio.netting import Credit, Funding, NettingSet
+from simcal.risk.exposure import Exposure, exposure_from_cube
+from simcal.trades.netting import Credit, Funding, NettingSet
 
 _BASEL = ["BaselEE", "BaselEEE", "TimeWeightedBaselEPE", "TimeWeightedBaselEEPE"]
 _SET_COLUMNS = ["#NettingSet", "Date", "Time", "EPE", "ENE", "PFE", "ExpectedCollateral", *_BASEL]

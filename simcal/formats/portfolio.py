@@ -10,10 +10,10 @@ from simcal.errors import InputError, one_of
 from simcal.formats.cells import MISSING, Spelling, key
 from simcal.formats.quote_axes import years_of
 from simcal.formats.table import PathLike, read_table
-from simcal.portfolio.exotics import BARRIER_KINDS
-from simcal.portfolio.netting import NettingSet
-from simcal.portfolio.portfolio import MAX_TRADES, TRADE_TYPES, Portfolio, make_trade
-from simcal.portfolio.trades import Trade
+from simcal.trades.exotics import BARRIER_KINDS
+from simcal.trades.netting import NettingSet
+from simcal.trades.portfolio import MAX_TRADES, TRADE_TYPES, Portfolio, make_trade
+from simcal.trades.trades import Trade
 
 _ALIASES = {
     "id": "trade trade_id name",

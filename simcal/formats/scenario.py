@@ -32,7 +32,7 @@ from simcal.simulation.store import save
 from simcal.simulation.workers import Progress
 
 if TYPE_CHECKING:
-    from simcal.portfolio.portfolio import Portfolio
+    from simcal.trades.portfolio import Portfolio
 
 MAX_DATES = 25_000
 

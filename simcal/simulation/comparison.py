@@ -20,7 +20,7 @@ from simcal.simulation.simulated import ScenarioJob
 from simcal.simulation.workers import Progress, streamed, worker_count
 
 if TYPE_CHECKING:
-    from simcal.portfolio.portfolio import Portfolio
+    from simcal.trades.portfolio import Portfolio
 
 SCENARIO_MODEL = "scenario model"
 _TIMED_PATHS, _TIMED_VOLS = 1024, 2**23

@@ -160,7 +160,7 @@ def _figure(exposure: xr.Dataset, name: str) -> np.ndarray:
 
 def _blank_exposure(job: Job) -> xr.Dataset:
     """Of one path on which everything is worth 0. It has the shapes and labels of the real one."""
-    from simcal.portfolio.tally import Tally, Values
+    from simcal.risk.tally import Tally, Values
 
     plan = job.plan
     tally = Tally(plan.portfolio, plan.profile_times, 1)

@@ -19,7 +19,7 @@ from simcal.simulation.graph import lazy_run
 from simcal.simulation.job import SUMS, Date, Job
 
 if TYPE_CHECKING:
-    from simcal.portfolio.portfolio import Portfolio
+    from simcal.trades.portfolio import Portfolio
 
 _SAME_TIME = 1e-5  # years: five minutes, and more than float32 rounds a date by
 
@@ -69,7 +69,7 @@ def evaluate(
     outputs = scenarios.time.values if times is None else increasing("times", years("times", times, date), 0)
     today, plan = _today(scenarios, grid), None
     if portfolio is not None:
-        from simcal.portfolio.host import Host
+        from simcal.simulation.host import Host
 
         if market is None or (len(names) > 1 and not isinstance(market, Mapping)) or today[names[0]] is None:
             raise InputError(

@@ -19,7 +19,7 @@ from simcal.market.grid import Grid
 if TYPE_CHECKING:
     import datetime
 
-    from simcal.portfolio.sums import Sums
+    from simcal.risk.sums import Sums
 
 SUMS = "sums"
 """Asked of a block like a variable: its share of the exposure."""

@@ -20,7 +20,7 @@ from simcal.simulation.graph import lazy_run
 from simcal.simulation.simulated import ScenarioJob
 
 if TYPE_CHECKING:
-    from simcal.portfolio.portfolio import Portfolio
+    from simcal.trades.portfolio import Portfolio
 
 
 def simulate(

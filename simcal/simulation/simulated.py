@@ -19,7 +19,7 @@ from simcal.simulation.recipe import plain
 from simcal.simulation.workers import thread_pool
 
 if TYPE_CHECKING:
-    from simcal.portfolio.portfolio import Portfolio
+    from simcal.trades.portfolio import Portfolio
 
 
 class ScenarioJob(Job):
@@ -36,7 +36,7 @@ class ScenarioJob(Job):
     ) -> None:
         paths, plan = whole_number("paths", paths, 1, MAX_PATHS), None
         if portfolio is not None:
-            from simcal.portfolio.valuation import Valuation
+            from simcal.simulation.valuation import Valuation
 
             plan = Valuation(portfolio, given, calibrator, pilot=False)
         self.portfolio = portfolio

@@ -32,7 +32,7 @@ from zarr.codecs import Crc32cCodec
 from zarr.storage import MemoryStore
 
 from simcal.errors import InputError, one_of
-from simcal.portfolio.sums import Sums
+from simcal.risk.sums import Sums
 from simcal.simulation import sizes
 from simcal.simulation.job import SUMS
 from simcal.simulation.recipe import versions

@@ -105,7 +105,7 @@ def test_a_mistake_is_named(read, old, new, message):
             "calibrator.weights",
             "portfolio.pricing",
             "portfolio.netting_sets.a.collateral",
-            "portfolio.trades",
+            "trades.trades",
         ]
     ),
     st.sampled_from(

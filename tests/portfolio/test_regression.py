@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
-from simcal.portfolio.matrices import inverse_cholesky, product
-from simcal.portfolio.regression import Regression
+from simcal.pricing.matrices import inverse_cholesky, product
+from simcal.pricing.regression import Regression
 
 
 @given(st.integers(1, 40), st.integers(1, 40), st.integers(1, 60))

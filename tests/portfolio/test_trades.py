@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import simcal as sc
-from simcal.portfolio.ledger import Ledger
-from simcal.portfolio.portfolio import make_trade
+from simcal.trades.ledger import Ledger
+from simcal.trades.portfolio import make_trade
 
 CALL = {"expiry": 1, "strike": 100, "option": "call"}
 NOTE = {"expiry": 1, "fixings": 4, "coupon": 0.02, "protection_level": 0.7, "coupon_level": 0.8}

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import simcal as sc
-from simcal.portfolio.exposure import summarise
-from simcal.portfolio.sums import as_float, exact_sum
-from simcal.portfolio.tally import Tally, Values
-from simcal.portfolio.trades import Trade
-from simcal.portfolio.xva import Flow
+from simcal.risk.exposure import summarise
+from simcal.risk.sums import as_float, exact_sum
+from simcal.risk.tally import Tally, Values
+from simcal.risk.xva import Flow
+from simcal.trades.trades import Trade
 
 BANK, US = sc.Credit(hazard=0.05, recovery=0.4), sc.Credit(hazard=0.02, recovery=0.25)
 EVERYTHING = {"own_credit": US, "funding": sc.Funding(borrowing=0.01, lending=0.004)}

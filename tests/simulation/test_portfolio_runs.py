@@ -8,7 +8,7 @@ import xarray as xr
 from stand_ins import HESTON, Smoother, fill_the_disk
 
 import simcal as sc
-from simcal.portfolio.valuation import Valuation
+from simcal.simulation.valuation import Valuation
 
 TIMES = [0.25, 0.5, 0.75, 1.0]
 MARKET = sc.Market(100, 0.02)

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from simcal.errors import InputError
-from simcal.portfolio.portfolio import Portfolio
-from simcal.portfolio.sums import LIMBS, Sums, exact_sum, largest, moments
-from simcal.portfolio.xva import SIDES, Account, Default, Flow
+from simcal.risk.sums import LIMBS, Sums, exact_sum, largest, moments
+from simcal.risk.xva import SIDES, Account, Default, Flow
+from simcal.trades.portfolio import Portfolio
 
 # What is counted per node. A node whose fit failed keeps its path's latest good parameters, or else day 0's.
 COUNTS = ("previous_fit", "filled_surface", "inner_simulation")

@@ -13,13 +13,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from simcal.errors import InputError, floats, increasing
-from simcal.portfolio.netting import NettingSet
-from simcal.portfolio.portfolio import Portfolio
-from simcal.portfolio.sums import Sums, as_float, mean_and_error
-from simcal.portfolio.tally import COUNTS, Tally, Values, pfe_ranks
-from simcal.portfolio.trades import Trade
-from simcal.portfolio.xva import SIDES, asked
+from simcal.risk.sums import Sums, as_float, mean_and_error
+from simcal.risk.tally import COUNTS, Tally, Values, pfe_ranks
+from simcal.risk.xva import SIDES, asked
 from simcal.scenarios.timeline import SAME_TIME
+from simcal.trades.netting import NettingSet
+from simcal.trades.portfolio import Portfolio
+from simcal.trades.trades import Trade
 
 if TYPE_CHECKING:
     import xarray as xr

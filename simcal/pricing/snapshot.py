@@ -11,8 +11,8 @@ import numpy as np
 from simcal.errors import InputError, one_of
 from simcal.lazy import lazy
 from simcal.market.grid import Grid
-from simcal.portfolio.dynamics import Calibrated, Dynamics
-from simcal.portfolio.smiles import Smiles
+from simcal.pricing.dynamics import Calibrated, Dynamics
+from simcal.pricing.smiles import Smiles
 from simcal.scenarios.timeline import SAME_TIME
 
 

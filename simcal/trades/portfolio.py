@@ -14,10 +14,10 @@ import numpy as np
 
 from simcal.errors import InputError, number, one_of, whole_number
 from simcal.lazy import lazy
-from simcal.portfolio.exotics import Asian, Autocallable, Barrier, Cliquet, ForwardStart
-from simcal.portfolio.netting import Credit, Funding, NettingSet, check_kind
-from simcal.portfolio.trades import Digital, European, Forward, Trade, VarianceSwap
 from simcal.scenarios.timeline import SAME_TIME
+from simcal.trades.exotics import Asian, Autocallable, Barrier, Cliquet, ForwardStart
+from simcal.trades.netting import Credit, Funding, NettingSet, check_kind
+from simcal.trades.trades import Digital, European, Forward, Trade, VarianceSwap
 
 MAX_TRADES = 100_000
 TRADE_TYPES: dict[str, type[Trade]] = {

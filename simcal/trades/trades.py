@@ -7,7 +7,7 @@ import datetime
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -15,9 +15,6 @@ from simcal.errors import InputError, floats, increasing, number, one_of, whole_
 from simcal.lazy import lazy
 from simcal.market.dates import DAYS_PER_YEAR, as_date, years
 from simcal.scenarios.timeline import MAX_HORIZON, SAME_TIME
-
-if TYPE_CHECKING:
-    from simcal.portfolio.snapshot import Snapshot
 
 When = float | datetime.date | str
 State = tuple[Any, ...]
@@ -102,7 +99,7 @@ class Trade:
         """The one payment of most trades."""
         raise NotImplementedError
 
-    def value(self, state: State, seen: int, market: Snapshot) -> Any:
+    def value(self, state: State, seen: int, market: Any) -> Any:
         """The value of a unit after `seen` fixings, on the paths that need no inner simulation."""
         return 0.0
 
@@ -120,7 +117,7 @@ class Forward(Trade):
     def payout(self, state: State) -> Any:
         return state[0] - self.strike
 
-    def value(self, state: State, seen: int, market: Snapshot) -> Any:
+    def value(self, state: State, seen: int, market: Any) -> Any:
         return market.discount(self.end) * (market.forward(self.end) - self.strike)
 
 
@@ -156,7 +153,7 @@ class European(Option):
     def payout(self, state: State) -> Any:
         return self.intrinsic(state[0], self.strike)
 
-    def value(self, state: State, seen: int, market: Snapshot) -> Any:
+    def value(self, state: State, seen: int, market: Any) -> Any:
         return market.option(self.strike, self.end, self.option)
 
 
@@ -167,7 +164,7 @@ class Digital(Option):
     def payout(self, state: State) -> Any:
         return 1.0 * (self.intrinsic(state[0], self.strike) > 0)
 
-    def value(self, state: State, seen: int, market: Snapshot) -> Any:
+    def value(self, state: State, seen: int, market: Any) -> Any:
         return market.digital(self.strike, self.end, self.option)
 
 
@@ -178,7 +175,7 @@ class Pricer(Trade):
     `price(market)` gives the value of a unit on each path from a `Snapshot`, and `payoff(spot)` its payment.
     """
 
-    price: Callable[[Snapshot], Any]
+    price: Callable[[Any], Any]
     payoff: Callable[[np.ndarray], Any]
 
     def _check(self) -> None:
@@ -188,7 +185,7 @@ class Pricer(Trade):
     def payout(self, state: State) -> Any:
         return self.payoff(state[0])
 
-    def value(self, state: State, seen: int, market: Snapshot) -> Any:
+    def value(self, state: State, seen: int, market: Any) -> Any:
         return self.price(market)
 
 
@@ -283,7 +280,7 @@ class VarianceSwap(Scheduled):
         length = (len(times) - 1) / self.periods_per_year if self.periods_per_year else times[-1] - times[0]
         return state[1] / length - self.strike**2
 
-    def value(self, state: State, seen: int, market: Snapshot) -> Any:
+    def value(self, state: State, seen: int, market: Any) -> Any:
         last, squares = state
         if len(ahead := self.fixing_times[seen:]):
             # Each squared return is its variance, which the log contract prices, plus its squared mean.

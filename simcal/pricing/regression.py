@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from simcal.portfolio.matrices import inverse_cholesky, matern, product
+from simcal.pricing.matrices import inverse_cholesky, matern, product
 
 FEWEST = 48  # nodes
 _CENTRES, _PASSES = 128, 3

@@ -11,18 +11,18 @@ from simcal.calibration.protocol import Calibrator, Recalibration
 from simcal.errors import InputError, one_of
 from simcal.market.curves import Curve, Market
 from simcal.market.grid import Grid
-from simcal.portfolio.day0 import value_day0
-from simcal.portfolio.dynamics import Calibrated, Dynamics
-from simcal.portfolio.exotics import Exotic
-from simcal.portfolio.exposure import Exposure, summarise
-from simcal.portfolio.ledger import Ledger
-from simcal.portfolio.modelled import Modelled, Regressions, is_open
-from simcal.portfolio.portfolio import Portfolio
-from simcal.portfolio.snapshot import Factors, Snapshot
-from simcal.portfolio.sums import Sums
-from simcal.portfolio.trades import Pricer
-from simcal.portfolio.xva import asked
+from simcal.pricing.dynamics import Calibrated, Dynamics
+from simcal.pricing.modelled import Modelled, Regressions, is_open
+from simcal.pricing.snapshot import Factors, Snapshot
+from simcal.risk.exposure import Exposure, summarise
+from simcal.risk.sums import Sums
+from simcal.risk.xva import asked
 from simcal.scenarios.timeline import SAME_TIME
+from simcal.simulation.day0 import value_day0
+from simcal.trades.exotics import Exotic
+from simcal.trades.ledger import Ledger
+from simcal.trades.portfolio import Portfolio
+from simcal.trades.trades import Pricer
 
 
 class Plan:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from simcal.errors import InputError
-from simcal.portfolio.trades import State, Trade
 from simcal.scenarios.timeline import SAME_TIME
+from simcal.trades.trades import State, Trade
 
 
 class Ledger(NamedTuple):

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from simcal.portfolio.netting import NettingSet
-from simcal.portfolio.portfolio import Portfolio
 from simcal.scenarios.timeline import SAME_TIME
+from simcal.trades.netting import NettingSet
+from simcal.trades.portfolio import Portfolio
 
 SIDES = {"cva": 1, "dva": -1, "fca": 1, "fba": -1}  # the sign of the exposure that each adjustment weighs
 

@@ -16,9 +16,9 @@ from simcal.kernels import vmath
 from simcal.kernels.jit import kernel
 from simcal.kernels.random import fill_tile
 from simcal.kernels.simd import LANES, Pack, View, lanewise, pack_rows, padded
-from simcal.portfolio.ledger import Ledger
-from simcal.portfolio.snapshot import Snapshot
+from simcal.pricing.snapshot import Snapshot
 from simcal.scenarios.timeline import MAX_STEPS, SAME_TIME
+from simcal.trades.ledger import Ledger
 
 _BATCH, _SLAB = 2**13, 48  # paths and steps at a time, which stay in the cache
 _WIDEST = 4096

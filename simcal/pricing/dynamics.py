@@ -17,7 +17,7 @@ from simcal.market.grid import Grid
 from simcal.models.base import Family, Model
 from simcal.models.heston import paths as heston
 from simcal.models.heston.model import Heston
-from simcal.portfolio.smiles import Smiles
+from simcal.pricing.smiles import Smiles
 from simcal.scenarios.scenario import Nodes
 from simcal.scenarios.timeline import step_times
 

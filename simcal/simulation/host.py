@@ -13,14 +13,14 @@ from simcal.errors import InputError, floats, increasing, whole_number
 from simcal.market.curves import Market
 from simcal.market.dates import years
 from simcal.market.grid import Grid
-from simcal.portfolio.block import Block, Observed
-from simcal.portfolio.exotics import Exotic
-from simcal.portfolio.plan import Plan
-from simcal.portfolio.portfolio import Portfolio
-from simcal.portfolio.snapshot import Factors
-from simcal.portfolio.tally import Values
+from simcal.pricing.snapshot import Factors
+from simcal.risk.tally import Values
 from simcal.scenarios.scenario import DEFAULT_NAME, MAX_PATHS
 from simcal.scenarios.timeline import MAX_HORIZON, SAME_TIME
+from simcal.simulation.block import Block, Observed
+from simcal.simulation.plan import Plan
+from simcal.trades.exotics import Exotic
+from simcal.trades.portfolio import Portfolio
 
 _HIGHEST_VOL = 10.0
 

@@ -12,8 +12,8 @@ import numpy as np
 from simcal.errors import InputError, number
 from simcal.market.curves import Curve
 from simcal.models.base import Model
-from simcal.portfolio.sums import mean_and_error, moments
-from simcal.portfolio.valuation import Valuation, varied
+from simcal.risk.sums import mean_and_error, moments
+from simcal.simulation.valuation import Valuation, varied
 
 
 class Sensitivities(NamedTuple):

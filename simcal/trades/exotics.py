@@ -5,16 +5,13 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from simcal.errors import InputError, one_of
 from simcal.lazy import lazy
-from simcal.portfolio.trades import Option, Scheduled, State, When
-
-if TYPE_CHECKING:
-    from simcal.portfolio.snapshot import Snapshot
+from simcal.trades.trades import Option, Scheduled, State, When
 
 BARRIER_KINDS = ("down-and-out", "down-and-in", "up-and-out", "up-and-in")
 
@@ -27,14 +24,14 @@ class Exotic(Scheduled):
         """Where the value needs the model. Elsewhere `value` gives it."""
         return seen < len(self.fixing_times)
 
-    def value(self, state: State, seen: int, market: Snapshot) -> Any:
+    def value(self, state: State, seen: int, market: Any) -> Any:
         return market.discount(self.end) * self.payout(state)
 
-    def features(self, state: State, seen: int, market: Snapshot) -> list[Any]:
+    def features(self, state: State, seen: int, market: Any) -> list[Any]:
         """What the value depends on besides the model. `market.edge` marks where it bends sharply."""
         raise NotImplementedError
 
-    def scale(self, market: Snapshot) -> np.ndarray:
+    def scale(self, market: Any) -> np.ndarray:
         """What the value is known to be proportional to, so that the regression need not learn it."""
         return np.ones_like(market.spot)
 
@@ -69,13 +66,13 @@ class ForwardStart(Option, Exotic):
     def is_open(self, state: State, seen: int) -> Any:
         return not seen
 
-    def value(self, state: State, seen: int, market: Snapshot) -> Any:
+    def value(self, state: State, seen: int, market: Any) -> Any:
         return market.option(self.strike * state[0], self.end, self.option)
 
-    def features(self, state: State, seen: int, market: Snapshot) -> list[Any]:
+    def features(self, state: State, seen: int, market: Any) -> list[Any]:
         return []
 
-    def scale(self, market: Snapshot) -> np.ndarray:
+    def scale(self, market: Any) -> np.ndarray:
         return market.spot
 
 
@@ -115,10 +112,10 @@ class Barrier(Option, Exotic):
     def is_open(self, state: State, seen: int) -> Any:
         return np.logical_not(state[0])
 
-    def value(self, state: State, seen: int, market: Snapshot) -> Any:
+    def value(self, state: State, seen: int, market: Any) -> Any:
         return market.option(self.strike, self.end, self.option) if self.kind.endswith("in") else 0.0
 
-    def features(self, state: State, seen: int, market: Snapshot) -> list[Any]:
+    def features(self, state: State, seen: int, market: Any) -> list[Any]:
         edges = [market.edge(np.log(market.spot / level), self.end) for level in (self.barrier, self.strike)]
         return [market.spot, *edges]
 
@@ -151,7 +148,7 @@ class Asian(Option, Exotic):
     def payout(self, state: State) -> Any:
         return self.intrinsic(self._mean(state[0]), self.strike)
 
-    def features(self, state: State, seen: int, market: Snapshot) -> list[Any]:
+    def features(self, state: State, seen: int, market: Any) -> list[Any]:
         ahead = self.fixing_times[seen:]
         middle = float(ahead.mean())
         mean = self._mean(state[0] + len(ahead) * self._term(market.forward(middle)))
@@ -193,7 +190,7 @@ class Cliquet(Exotic):
     def payout(self, state: State) -> Any:
         return _limited(state[1], self.global_floor, self.global_cap)
 
-    def features(self, state: State, seen: int, market: Snapshot) -> list[Any]:
+    def features(self, state: State, seen: int, market: Any) -> list[Any]:
         if not seen:
             return []
         growth = market.spot / state[0]
@@ -262,10 +259,10 @@ class Autocallable(Exotic):
     def is_open(self, state: State, seen: int) -> Any:
         return state[2]
 
-    def value(self, state: State, seen: int, market: Snapshot) -> Any:
+    def value(self, state: State, seen: int, market: Any) -> Any:
         return 0.0
 
-    def features(self, state: State, seen: int, market: Snapshot) -> list[Any]:
+    def features(self, state: State, seen: int, market: Any) -> list[Any]:
         if not seen:
             return []
         level, soon = market.spot / state[0], self.fixing_times[seen]
@@ -307,7 +304,7 @@ class Payoff(Exotic):
             raise InputError(f"trade {self.id!r}: payoff must give one number a path, not {amounts.shape}")
         return amounts[: rows[0].size].reshape(rows.shape[1:])
 
-    def features(self, state: State, seen: int, market: Snapshot) -> list[Any]:
+    def features(self, state: State, seen: int, market: Any) -> list[Any]:
         now = [market.spot, market.spot * market.spread(self.fixing_times[-1])]
         if not seen:
             return now

@@ -12,16 +12,16 @@ import numpy as np
 from simcal.calibration.protocol import Calibrator, Fit
 from simcal.errors import InputError, whole_number
 from simcal.market.grid import Grid
-from simcal.portfolio.block import Block, Observed
-from simcal.portfolio.dynamics import Fixed, Restarted
-from simcal.portfolio.exposure import Exposure
-from simcal.portfolio.modelled import Modelled, is_open
-from simcal.portfolio.plan import Plan, with_dates
-from simcal.portfolio.portfolio import Portfolio
-from simcal.portfolio.sums import Sums
-from simcal.portfolio.tally import Values
+from simcal.pricing.dynamics import Fixed, Restarted
+from simcal.pricing.modelled import Modelled, is_open
+from simcal.risk.exposure import Exposure
+from simcal.risk.sums import Sums
+from simcal.risk.tally import Values
 from simcal.scenarios.scenario import MAX_PATHS, Scenario, Step, path_range
 from simcal.scenarios.timeline import SAME_TIME
+from simcal.simulation.block import Block, Observed
+from simcal.simulation.plan import Plan, with_dates
+from simcal.trades.portfolio import Portfolio
 
 _BLOCK_VALUES = 2**19  # trades x paths in a block of a serial run
 

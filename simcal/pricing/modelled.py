@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from simcal.errors import InputError
-from simcal.portfolio.exotics import Exotic
-from simcal.portfolio.inner import Inner
-from simcal.portfolio.ledger import Ledger
-from simcal.portfolio.portfolio import Pricing
-from simcal.portfolio.regression import FEWEST, Regression
-from simcal.portfolio.snapshot import Snapshot
+from simcal.pricing.inner import Inner
+from simcal.pricing.regression import FEWEST, Regression
+from simcal.pricing.snapshot import Snapshot
+from simcal.trades.exotics import Exotic
+from simcal.trades.ledger import Ledger
+from simcal.trades.portfolio import Pricing
 
 Regressions = dict[int, Regression | None]
 _OWN_SIMULATION = 8  # times the inner paths, for a node that the regression does not cover

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from simcal.portfolio.dynamics import Calibrated, Dynamics
-from simcal.portfolio.exposure import Day0
-from simcal.portfolio.modelled import is_open
-from simcal.portfolio.snapshot import Snapshot, completed
+from simcal.pricing.dynamics import Calibrated, Dynamics
+from simcal.pricing.modelled import is_open
+from simcal.pricing.snapshot import Snapshot, completed
+from simcal.risk.exposure import Day0
 
 if TYPE_CHECKING:
-    from simcal.portfolio.plan import Plan
+    from simcal.simulation.plan import Plan
 
 _NODES, _MOST_PATHS = 2048, 2**22  # day 0 gets the inner paths of this many nodes, up to a limit
 

@@ -11,14 +11,14 @@ import numpy as np
 
 from simcal.calibration.protocol import Fit
 from simcal.errors import InputError
-from simcal.portfolio.dynamics import Calibrated, Dynamics
-from simcal.portfolio.modelled import Modelled
-from simcal.portfolio.plan import Plan
-from simcal.portfolio.snapshot import Factors, Snapshot, completed
-from simcal.portfolio.sums import Sums
-from simcal.portfolio.tally import Tally, Values
-from simcal.portfolio.xva import Flow
+from simcal.pricing.dynamics import Calibrated, Dynamics
+from simcal.pricing.modelled import Modelled
+from simcal.pricing.snapshot import Factors, Snapshot, completed
+from simcal.risk.sums import Sums
+from simcal.risk.tally import Tally, Values
+from simcal.risk.xva import Flow
 from simcal.scenarios.timeline import SAME_TIME
+from simcal.simulation.plan import Plan
 
 
 class Observed(NamedTuple):

@@ -1,0 +1,44 @@
+"""How the spot moves on from many nodes at once, each under a model of its own."""
+
+from __future__ import annotations
+
+import abc
+
+import numpy as np
+
+
+class Dynamics(abc.ABC):
+    """The steps of inner simulations, which value path-dependent trades.
+
+    A state is float32 (tile, row, LANES), one path a lane. Row 0 is ln(spot / its forward), counted from the
+    node. The other rows hold all else that a path needs: its variance, its own parameters, and the years
+    since its node where those matter. So lanes may be copied, reordered and mixed between dates.
+
+    Times are years from day 0. Where the parameters belong to a node, only differences of time count.
+    """
+
+    drivers: int = 2
+    """Normals per path and step. The first drives the whole spot, and the second is independent of it."""
+
+    @abc.abstractmethod
+    def advance(self, state: np.ndarray, times: np.ndarray, normals: np.ndarray, record: np.ndarray) -> None:
+        """Step in place from `times[0]` through the later `times`, which may be a week apart and uneven.
+
+        `normals` are float32 (driver, tile, step, LANES). Row 0 after each step goes to `record`
+        (tile, step, LANES). exp(row 0) must be a martingale.
+        """
+
+    @abc.abstractmethod
+    def mean_variance(self, state: np.ndarray, time: float, horizon: float) -> np.ndarray:
+        """Each path's expected variance per year over the `horizon` years after `time`: (tile, LANES).
+
+        It is called on every inner path, so it must be cheap: a few nanoseconds a path.
+        """
+
+    @abc.abstractmethod
+    def shape(self, state: np.ndarray, time: float, horizon: float) -> list[np.ndarray]:
+        """Up to four regression features (tile, LANES) that describe each path's smile at `horizon`.
+
+        They are smooth, bounded or logarithmic, and the most important comes first. With the mean variance
+        to a few horizons, they tell the paths' models apart.
+        """

@@ -1,0 +1,57 @@
+"""The seam between a run's loop and the code that values trades."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from simcal.pricing.snapshot import Snapshot
+
+
+@dataclass(eq=False)
+class MarketState:
+    """One date of a block of paths, from simcal's scenarios or a host's. Day 0 is a block of one path."""
+
+    index: int
+    """The position among the run's valuation dates, which start with day 0."""
+    time: float
+    paths: range
+    discount: Any
+    """From this date to day 0: a number, or (path,)."""
+    underlyings: Mapping[str, Snapshot]
+    counts: Counter[str] = field(default_factory=Counter)
+    """Nodes that took a fallback, by its name. Valuers add to it."""
+
+
+class Flow(NamedTuple):
+    trade: int
+    """Its position in the portfolio."""
+    time: float
+    amount: np.ndarray
+    """(path,), for the trade's whole quantity, in money of the time when it is paid."""
+
+
+class ValuerBlock(Protocol):
+    def step(self, market: MarketState, values: np.ndarray) -> list[Flow]:
+        """Write this valuer's rows of `values` (trade, path), and return the payments since the last date.
+
+        It is called for each valuation date after day 0, in order. Values are for whole quantities, are not
+        discounted to day 0, and leave out the date's own payments.
+        """
+
+
+class Valuer(Protocol):
+    """Some of a portfolio's trades, prepared once for a run. It is immutable and can be pickled."""
+
+    positions: np.ndarray
+    """The rows of its trades in the portfolio."""
+    day0: np.ndarray
+    """Their values on day 0."""
+    day0_error: np.ndarray
+    """The standard errors of those values, which also measure the error of later ones."""
+
+    def block(self, paths: range) -> ValuerBlock: ...

@@ -1,0 +1,1 @@
+"""The contract language, the built-in trades written in it, and portfolios."""
