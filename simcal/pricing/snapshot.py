@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from simcal.lazy import lazy
 from simcal.market.grid import Grid
 from simcal.pricing.dynamics import Calibrated, Dynamics
 from simcal.pricing.smiles import Smiles
+from simcal.scenarios.scenario import Nodes
 from simcal.scenarios.timeline import SAME_TIME
 
 
@@ -35,6 +36,10 @@ class Factors:
         return Factors(self.times, self.logs - self.log(time))
 
 
+def _missing(_: Any) -> Any:
+    raise InputError("this date's market has neither fixings nor a model")
+
+
 @dataclass(eq=False, repr=False)
 class Snapshot:
     """One underlying on one date. Arrays are over a block's paths, and times are years from day 0."""
@@ -47,7 +52,17 @@ class Snapshot:
     growth: Factors
     grid: Grid
     surfaces: Callable[[], np.ndarray]
-    dynamics: Dynamics | None
+    dynamics: Dynamics | None = None
+    _: KW_ONLY
+    nodes: Nodes | None = None
+    """On simcal's own scenarios. Options are then read from these nodes, whatever the grid."""
+    model_surfaces: Callable[[Grid], np.ndarray] | None = None
+    """The calibrated models' vols on any grid. Where given, options are read from these."""
+    spots_at: Callable[[np.ndarray], np.ndarray] = _missing
+    """The spots (fixing, path) at times after the previous date, up to and including this one."""
+    model: Callable[[float], tuple[Any, np.ndarray]] = _missing
+    """The `models.dynamics.Dynamics` and its state for a trade that ends at the given time."""
+    named_params: Callable[[], dict[str, np.ndarray]] | None = None
 
     def __post_init__(self) -> None:
         self.outside = np.zeros((2, len(self.paths)))
@@ -56,7 +71,8 @@ class Snapshot:
     @property
     def params(self) -> dict[str, np.ndarray]:
         """The calibrated model's parameters by name."""
-        if not (params := self.dynamics and self.dynamics.named_params()):
+        read = self.named_params or (self.dynamics and self.dynamics.named_params)
+        if not (params := read and read()):
             raise InputError("a pricer that reads `params` needs a calibrator")
         return params
 
