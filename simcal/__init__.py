@@ -14,6 +14,9 @@ _HOMES = {
     # Models and scenarios
     "black_price": "kernels.black",
     "implied_vol": "kernels.black",
+    "Model": "models.base",
+    "parameter": "models.parameters",
+    "find_model": "models.catalogue",
     "Heston": "models.heston.model",
     "RoughBergomi": "models.bergomi.model",
     "Bergomi": "models.bergomi.model",

@@ -6,10 +6,10 @@ import cloudpickle
 import numpy as np
 
 from simcal.calibration.objective import BP, Objective
-from simcal.calibration.protocol import Fit, Recalibration, Status
+from simcal.calibration.protocol import Fit, Recalibration, Status, family_of
 from simcal.calibration.repricing import measure_fit
 from simcal.market.grid import Grid
-from simcal.models.bergomi.model import RoughBergomi
+from simcal.models.catalogue import SAMPLE_WORLD
 from simcal.scenarios.scenario import Scenario
 
 _TOLERANCE = 2  # bp, between a reported fit error and repricing
@@ -20,7 +20,7 @@ def check_calibrator(calibrator: Any, grid: Grid | str = "default") -> None:
 
     It fits a few rough Bergomi nodes. How good the fits are is a question for `backtest`.
     """
-    grid, world = Grid.of(grid), RoughBergomi(xi=0.04, eta=1.5, rho=-0.7, hurst=0.15)
+    grid, world = Grid.of(grid), SAMPLE_WORLD
     vols = next(Scenario(world, [0.25], grid=grid).steps(6)).implied_vol
     day0 = Recalibration(calibrator, grid, world.surface(grid)).day0
     assert day0 is not None
@@ -39,7 +39,7 @@ def check_calibrator(calibrator: Any, grid: Grid | str = "default") -> None:
 
     def reports_true_error() -> bool:
         true = measure_fit(
-            calibrator.model, whole.params, vols, grid, getattr(calibrator, "weights", None)
+            family_of(calibrator, grid), whole.params, vols, grid, getattr(calibrator, "weights", None)
         ).fit_error
         gaps = Objective.on_grid(vols, grid).in_bp(abs(true - whole.fit_error))
         return bool((gaps <= _TOLERANCE + 0.01 * true / BP)[whole.status != Status.UNCHECKED].all())

@@ -9,7 +9,6 @@ import numpy as np
 
 from simcal.calibration.direct_kernel import MISSED, UNFAMILIAR, Direct, confine, fit_surfaces
 from simcal.calibration.objective import Objective
-from simcal.calibration.pricers import surrogate_of
 from simcal.calibration.protocol import Fit, Status
 from simcal.calibration.repricing import measure_fit
 from simcal.calibration.settings import Configured, check_net, training_command
@@ -20,7 +19,6 @@ from simcal.kernels import dense
 from simcal.market.grid import NAMED, Grid
 from simcal.market.quotes import Quotes
 from simcal.models.base import Family, Model
-from simcal.models.heston.model import Heston
 from simcal.nets.network import Network
 from simcal.nets.storage import load_net, shipped
 
@@ -92,9 +90,7 @@ class DirectNet(Configured):
             raise InputError(f"this net was trained with {held}: give the calibrator the same")
         kernel = direct_kernel(net, space, grid) if "whitening" in net.arrays else None
         weights = None if isinstance(self.weights, str) else self._weights(np.ones((1, *grid.shape)), grid)
-        self._prepared[grid] = _Prepared(
-            net, space, kernel, surrogate_of(space.family, grid.expiries), weights
-        )
+        self._prepared[grid] = _Prepared(net, space, kernel, space.family.surrogate(grid.expiries), weights)
         return self._prepared[grid]
 
     def _weights(self, vols: np.ndarray, grid: Grid) -> np.ndarray:
@@ -127,7 +123,7 @@ class DirectNet(Configured):
         confine(params, space.lower, space.upper)
         if not self.check:
             return Fit(params, np.full(len(vols), np.nan), np.full(len(vols), Status.UNCHECKED, np.uint8))
-        fit = measure_fit(self.model, params, vols, grid, self.weights)
+        fit = measure_fit(space.family, params, vols, grid, self.weights)
         fit.status[~(Objective.on_grid(vols, grid).in_bp(fit.fit_error) <= _PLAIN_ALLOWANCE)] = UNFAMILIAR
         return fit
 
@@ -147,5 +143,5 @@ def direct_kernel(net: Network, space: Space, grid: Grid) -> Direct:
     box = np.array([space.lower, space.upper, space.power, space.shift], np.float32)
     positions = np.repeat(np.arange(len(expiries)) * grid.shape[1] + atm, grid.shape[1])
     scaled = (strikes * np.sqrt(expiries)[:, None] if atm >= 0 else strikes).astype(np.float32).ravel()
-    limits, pooled = net.arrays["limits"].astype(np.float32), space.family.model is Heston
+    limits, pooled = net.arrays["limits"].astype(np.float32), space.pooled
     return Direct(whitening, net.layers, box, limits, scaled, np.where(atm >= 0, positions, -1), pooled)

@@ -34,9 +34,8 @@ class Direct(NamedTuple):
     """Log strikes, or z x sqrt(expiry)."""
     atm: np.ndarray
     """For each strike on a z grid, the position of its ATM vol. Else -1."""
-    pooled: bool
-    """Whether the third output stands for Heston's kappa theta / (kappa + 1), which stays finite as kappa ->
-    0."""
+    pooled: np.ndarray
+    """As in `Space`."""
 
 
 def _total(count: Pack, term: Any) -> Pack:
@@ -74,8 +73,8 @@ def _parameters(direct: Any, outputs: View, kept: View, params: View) -> None:
         low, high, power, shift = (direct.box[row, i] for row in range(4))
         scale = (power > 0).select(level * (power > 1).select(level, 1), 1)
         params[i, 0:] = scale * (vmath.exp(outputs[i, 0:]) - shift)
-        with when(direct.pooled & i.equals(2)):
-            params[i, 0:] *= 1 + 1 / params[1, 0:]
+        with when(direct.pooled[i] >= 0):
+            params[i, 0:] *= 1 + 1 / params[direct.pooled[i], 0:]
         held = ((params[i, 0:] <= low) | (params[i, 0:] >= high)) & (low < high).broadcast(LANES)
         kept[1, 0:] = (held & kept[1, 0:].equals(_GOOD)).select(_AT_BOUND, kept[1, 0:])
         params[i, 0:] = params[i, 0:].at_least(low).at_most(high)

@@ -9,7 +9,6 @@ from simcal.calibration.objective import Objective
 from simcal.calibration.search import Best
 from simcal.calibration.space import Space
 from simcal.market.grid import Grid
-from simcal.models.heston.model import Heston
 from simcal.nets.network import Network
 from simcal.nets.training import Progress, train_network
 
@@ -48,11 +47,12 @@ def _coordinates(examples: Examples, space: Space) -> tuple[np.ndarray, np.ndarr
     """The net's targets, and the derivatives (row, solver's coordinate, net's coordinate)."""
     scaled = examples.params / space.scales(level_of(examples.vols))
     change = np.tile(np.eye(len(space.shift)), (len(scaled), 1, 1))
-    if space.family.model is Heston:
-        kappa, theta = scaled[:, 1], scaled[:, 2].copy()
-        scaled[:, 2] *= kappa / (kappa + 1)
-        change[:, 2, 1] = -scaled[:, 2] / kappa**2 * (kappa + space.shift[1]) / (theta + space.shift[2])
-        change[:, 2, 2] = (scaled[:, 2] + space.shift[2]) * (kappa + 1) / kappa / (theta + space.shift[2])
+    for i in np.flatnonzero(space.pooled >= 0):
+        j = space.pooled[i]
+        rate, base = scaled[:, j], scaled[:, i] + space.shift[i]
+        scaled[:, i] *= rate / (rate + 1)
+        change[:, i, j] = -scaled[:, i] / rate**2 * (rate + space.shift[j]) / base
+        change[:, i, i] = (scaled[:, i] + space.shift[i]) * (rate + 1) / rate / base
     return np.log(scaled + space.shift), change
 
 

@@ -8,14 +8,13 @@ import numpy as np
 import xarray as xr
 
 from simcal.calibration.objective import MAX_MEAN_VOL
-from simcal.calibration.plugins import Frozen
-from simcal.calibration.protocol import STATUS_ATTRS, Calibrator, Recalibration, Status, family_of
+from simcal.calibration.recalibration import STATUS_ATTRS, Recalibration, Status, family_for, family_of
 from simcal.errors import InputError
 from simcal.market.grid import Grid
 from simcal.market.quotes import Quotes
-from simcal.models.base import Family, Model
-from simcal.models.bergomi.surrogate import DOMAIN
-from simcal.models.catalogue import MODELS
+from simcal.models.base import Model
+from simcal.models.catalogue import family_named
+from simcal.models.family import Family
 
 
 def grid_of(vols: xr.DataArray) -> Grid:
@@ -28,7 +27,7 @@ def grid_of(vols: xr.DataArray) -> Grid:
     return Grid(vols["expiry"].values, **{axis: vols[axis].values})
 
 
-def calibrate(calibrator: Calibrator, vols: xr.DataArray | Quotes) -> xr.Dataset:
+def calibrate(calibrator: Any, vols: xr.DataArray | Quotes) -> xr.Dataset:
     """`params`, `fit_error` and `status` for each surface of a DataArray, or for `Quotes`.
 
     Surfaces are fitted independently, and lazily if they are lazy. A fit to quotes also has their `vol` and
@@ -47,7 +46,7 @@ def calibrate(calibrator: Calibrator, vols: xr.DataArray | Quotes) -> xr.Dataset
                 raise InputError(f"with an array of weights, {name} must be increasing")
             vols = vols.sortby(name)
     grid = grid_of(vols)
-    if isinstance(calibrator, Frozen) and vols.ndim > 2:
+    if getattr(calibrator, "keeps_start", False) and vols.ndim > 2:
         raise InputError(
             "Frozen keeps a day-0 fit, which separate surfaces lack: use it in simulate or evaluate"
         )
@@ -75,7 +74,7 @@ def _dataset(family: Family, params: Any, fit_error: Any, status: Any) -> xr.Dat
         {"params": params, "fit_error": fit_error, "status": status}, {"param": list(family.names)}
     )
     fit["status"].attrs.update(STATUS_ATTRS)
-    fit["params"].attrs["pieces"] = list(family.pieces)
+    fit["params"].attrs.update(family.attrs)
     return fit.assign_attrs(model=family.model.name, pieces=list(family.pieces))
 
 
@@ -84,10 +83,10 @@ def _calibrate_quotes(calibrator: Any, quotes: Quotes) -> xr.Dataset:
         raise InputError(
             f"{type(calibrator).__name__} fits only surfaces on a grid: fit quotes with sc.Solver"
         )
-    family = Family.of(calibrator.model, getattr(calibrator, "curve", "flat"), quotes.expiries)
+    family = family_for(calibrator, quotes.expiries)
     params, fit_error, status = (part[0] for part in calibrator.fit_quotes(quotes))
     if status == Status.FAILED:
-        limits = "" if "xi" not in Family(family.model).names else f", and the model's domain is {DOMAIN}"
+        limits = family.domain and f", and the model's domain is {family.domain}"
         raise InputError(
             f"{family.model.name} cannot be fitted to these {len(quotes):,} quotes: it needs one for each "
             f"free parameter and a mean vol below {MAX_MEAN_VOL:.0%}{limits}"
@@ -105,9 +104,4 @@ def fitted_model(fit: xr.Dataset) -> Model:
     """The model of a single fit from `calibrate` or from a run."""
     if fit["params"].ndim != 1:
         raise InputError(f"select one fit first: params has the dimensions {fit['params'].dims}")
-    names = tuple(fit["param"].values.tolist())
-    pieces = tuple(fit["params"].attrs.get("pieces", ()))
-    for model in MODELS.values():
-        if Family(model, pieces).names == names:
-            return Family(model, pieces).build(fit["params"].values)
-    raise InputError(f"no model has the parameters {', '.join(names)}")
+    return family_named(fit["param"].values.tolist(), fit["params"].attrs).build(fit["params"].values)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from simcal.calibration.objective import BP, Objective
-from simcal.calibration.protocol import Calibrator, Fit, Status
+from simcal.calibration.protocol import Calibrator, Fit, Status, family_of
 from simcal.calibration.repricing import measure_fit
 from simcal.calibration.settings import Configured
 from simcal.calibration.solver import Solver
@@ -50,10 +50,12 @@ def find_calibrator(name: str, model: type[Model], **options: Any) -> Calibrator
 class Frozen(Solver):
     """What engines do today: the solver's fit on day 0, kept at every later node."""
 
+    keeps_start = True
+
     def fit(self, vols: np.ndarray, grid: Grid, start: np.ndarray | None = None) -> Fit:
         if start is None:
             return super().fit(vols, grid)
-        return measure_fit(self.model, start, vols, grid, self.weights, Status.FROZEN)
+        return measure_fit(family_of(self, grid), start, vols, grid, self.weights, Status.FROZEN)
 
 
 class _NoValue(Exception):
@@ -137,7 +139,7 @@ class KerasCalibrator(Configured):
         grid: Grid | str = "default",
         before: Callable[[np.ndarray], np.ndarray] = np.asarray,
         after: Callable[[np.ndarray], np.ndarray] = np.asarray,
-        curve: str = "flat",
+        curve: str | int | None = None,
         weights: Any = None,
     ) -> None:
         super().__init__(model, curve=curve, weights=weights)
@@ -151,5 +153,5 @@ class KerasCalibrator(Configured):
             raise InputError(f"this Keras model takes surfaces on {self.grid}, not on {grid}")
         inputs = self.before(np.reshape(vols, (len(vols), grid.shape[0] * grid.shape[1])))
         return measure_fit(
-            self.model, self.after(np.asarray(self.net(inputs), float)), vols, grid, self.weights
+            family_of(self, grid), self.after(np.asarray(self.net(inputs), float)), vols, grid, self.weights
         )

@@ -1,45 +1,12 @@
-"""The pricers that the solver and the check run on, in the form that `kernels.levenberg` takes."""
+"""Pricers for the solver other than a model's own kernels: a net on one grid, and any function."""
 
-import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from simcal.errors import InputError
 from simcal.kernels import dense
-from simcal.market.curves import Curve
-from simcal.models.base import Family
-from simcal.models.bergomi import surrogate as bergomi
-from simcal.models.bergomi.model import Bergomi
-from simcal.models.bergomi.montecarlo import cell_totals
-from simcal.models.heston.fourier import implied_vols
-from simcal.models.heston.model import Heston
-from simcal.models.heston.surrogate import HestonSurrogate
-from simcal.nets.storage import shipped
-
-_SOLVER_TOLERANCE = 1e-8  # of prices; vols come out several digits better
-
-
-class FourierPricer(NamedTuple):
-    expiries: np.ndarray
-
-    @staticmethod
-    def jets(pricer: Any, params: Any, strikes: Any, values: Any, rows: Any) -> None:
-        shape, jacobian = (
-            (len(pricer.expiries), len(strikes) // len(pricer.expiries)),
-            np.empty((len(strikes), 5)),
-        )
-        implied_vols(
-            params,
-            pricer.expiries,
-            strikes.reshape(shape),
-            _SOLVER_TOLERANCE,
-            values.reshape(shape),
-            jacobian,
-        )
-        for i in range(len(strikes)):
-            for j in range(5):
-                rows[i, j + 1] = jacobian[i, j]
+from simcal.kernels.levenberg import Descents, Search, descents, keep_best, step_bumped
 
 
 class GridPricer(NamedTuple):
@@ -56,20 +23,49 @@ class GridPricer(NamedTuple):
             values[i] = rows[i, 0]
 
 
-@functools.lru_cache(64)
-def surrogate_of(family: Family, expiries: tuple[float, ...]) -> Any:
-    """The shipped per-smile surrogate of a family, on these expiries."""
-    times = np.array(expiries)
-    if family.model is Heston:
-        return HestonSurrogate(shipped("heston").layers, times.astype(np.float32))
-    if times[-1] > bergomi.MAX_EXPIRY * 1.0001:
-        raise InputError(
-            f"Bergomi models are fitted on expiries up to {bergomi.MAX_EXPIRY:g} years, not {times[-1]:g}"
-        )
-    ends, ones = family.pieces or (1.0,), np.ones((len(times), bergomi.CELLS, 1))
-    pieces = [cell_totals(Curve(ends, unit), 0, times, bergomi.CELLS) for unit in np.eye(len(ends))]
-    moments = np.concatenate([bergomi.moment_weights(totals, ones) for totals in pieces], axis=1)
-    given = np.array([0.5, np.nan] if family.model is Bergomi else [np.nan, 0], np.float32)
-    # Empty cells hold a tiny positive total, whose products would be slow subnormal numbers.
-    moments[moments < 1e-20] = 0
-    return bergomi.BergomiSurrogate(shipped("bergomi").layers, times.astype(np.float32), moments, given)
+class Bumped(NamedTuple):
+    """A pricer without derivatives, for any number of parameters. All rows are searched in step."""
+
+    price: Callable[[np.ndarray, np.ndarray], np.ndarray]
+    """Vols (row, point) from parameters (row, parameter) and log strikes (row, point)."""
+    bump: float
+    """In the search's coordinates: about the square root of the pricer's relative noise."""
+
+    def minimise(
+        self,
+        search: Search,
+        targets: np.ndarray,
+        strikes: np.ndarray,
+        weights: np.ndarray,
+        scales: np.ndarray,
+        starts: np.ndarray,
+        *found: np.ndarray,
+    ) -> None:
+        """As `kernels.levenberg.minimise`."""
+        settled = np.zeros(len(targets), bool)
+        for attempt in range(starts.shape[1]):
+            usable = np.isfinite(starts[:, attempt]).all(axis=1)
+            rows = np.flatnonzero(usable & ~(settled & (attempt >= search.sure_starts)))
+            if len(rows):
+                state = descents(search, starts[rows, attempt], scales[rows], targets[rows], weights[rows])
+                self.descend(search, state, targets[rows], strikes[rows], weights[rows])
+                keep_best(search, state, rows, *found, settled)
+
+    def descend(
+        self, search: Search, state: Descents, targets: np.ndarray, strikes: np.ndarray, weights: np.ndarray
+    ) -> None:
+        """Run the searches of `state` to their ends."""
+        free, rows = np.flatnonzero(search.lower < search.upper), np.arange(len(targets))
+        while len(rows):
+            trials = state.trials[rows]
+            bumps = self.bump * (trials + state.scales[rows] * search.shift)
+            # Towards the farther bound, so that the model is never asked for a parameter outside them.
+            above, below = search.upper - trials, trials - search.lower
+            bumps = np.where(above > below, np.minimum(bumps, above), -np.minimum(bumps, below))[:, free]
+            points = trials[:, None].repeat(1 + len(free), axis=1)
+            points[:, 1 + np.arange(len(free)), free] += bumps
+            vols = self.price(
+                points.reshape(-1, trials.shape[1]), strikes[rows].repeat(1 + len(free), axis=0)
+            )
+            vols = np.ascontiguousarray(vols, float).reshape(len(rows), 1 + len(free), -1)
+            rows = step_bumped(search, state, rows, free, np.ascontiguousarray(bumps), vols, targets, weights)

@@ -9,36 +9,39 @@ import numpy as np
 
 from simcal.calibration.objective import Objective, checked_weights
 from simcal.calibration.protocol import Calibrator
+from simcal.calibration.recalibration import family_for
 from simcal.calibration.space import Space
 from simcal.errors import InputError
 from simcal.market.grid import NAMED, Grid
-from simcal.models.base import MAX_PIECES, Family, Model
+from simcal.models.base import Model
+from simcal.models.family import MAX_PIECES, Family
 from simcal.nets.network import Network
 from simcal.nets.storage import net_hash
 
 
 class Configured(Calibrator):
-    """`curve` is "flat", or "piecewise" for one forward variance per expiry.
+    """`curve` is "flat", "piecewise" for a forward variance per expiry (up to 12), or a number of pieces.
 
     `weights` are equal, "atm", "vega", "bid-ask" or an array. `fixed` maps names to values, and `bounds` to
-    (low, high).
+    (low, high). An optional parameter is fitted if either names it.
     """
 
     def __init__(
         self,
         model: type[Model],
         *,
-        curve: str = "flat",
+        curve: str | int | None = None,
         weights: Any = None,
         fixed: Mapping[str, float] | None = None,
         bounds: Mapping[str, tuple[float, float]] | None = None,
     ) -> None:
-        self.model, self.curve, self.weights = model, curve, checked_weights(weights)
+        self.curve = Family.of(model).default_curve if curve is None else curve
+        self.model, self.weights = model, checked_weights(weights)
         self.fixed, self.bounds = dict(fixed or {}), dict(bounds or {})
         self.space(np.arange(1.0, MAX_PIECES + 1))  # bad options fail here, not in a worker
 
     def space(self, expiries: Any) -> Space:
-        return Space.of(Family.of(self.model, self.curve, expiries), self.fixed, self.bounds)
+        return Space.of(family_for(self, expiries), self.fixed, self.bounds)
 
     def options(self) -> dict[str, Any]:
         """The shared options, as plain values."""
@@ -53,7 +56,7 @@ class Configured(Calibrator):
     def describe(self) -> dict[str, Any]:
         """All that decides the results, for a run's recipe. A net appears as its hash."""
         own = {k: net_hash(v) if isinstance(v, Network) else v for k, v in self._own_options().items()}
-        return {"calibrator": type(self).__name__, "model": self.model.name, **self.options(), **own}
+        return {"calibrator": type(self).__name__, "model": self.model.identity(), **self.options(), **own}
 
     def __repr__(self) -> str:
         shown = {k: v for k, v in list(self.describe().items())[2:] if v and v != "flat"}

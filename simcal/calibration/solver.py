@@ -18,7 +18,6 @@ from simcal.errors import InputError, whole_number
 from simcal.market.grid import Grid
 from simcal.market.quotes import Quotes
 from simcal.models.base import Model
-from simcal.models.heston.model import Heston
 from simcal.nets.network import Network
 from simcal.nets.storage import load_net
 
@@ -28,9 +27,9 @@ _BLOCK = 1024  # surfaces whose working arrays are held at once
 
 
 class Solver(Configured):
-    """The weighted best fit, from analytic Jacobians.
+    """The weighted best fit, by Levenberg-Marquardt.
 
-    `pricer` is "exact" (Heston's default), "surrogate" (the Bergomi models' default), or a surrogate net from
+    `pricer` is "exact", "surrogate" (the default where the exact pricer is slow), or a surrogate net from
     `train`, or its file. The best of `starts` searches is kept; the first is warm where a start is given.
     For the other options see `Configured`.
 
@@ -50,7 +49,7 @@ class Solver(Configured):
     ) -> None:
         super().__init__(model, **options)
         self.starts = whole_number("starts", starts, 1, 256)
-        pricer = pricer or ("exact" if model is Heston else "surrogate")
+        pricer = pricer or ("surrogate" if model.numerics.slow_reference else "exact")
         if not (isinstance(pricer, Network) or pricer in ("exact", "surrogate") or os.path.isfile(pricer)):
             raise InputError(f"pricer must be 'exact', 'surrogate' or a surrogate net's file, not {pricer!r}")
         self.pricer = (

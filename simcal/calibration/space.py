@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import math
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,45 +13,12 @@ from simcal.calibration.objective import BP, Objective
 from simcal.calibration.protocol import Fit, Status
 from simcal.errors import InputError, number, one_of
 from simcal.market.grid import at_the_money
-from simcal.models.base import Family
-from simcal.models.bergomi import surrogate
-from simcal.models.heston.model import Heston
-
-
-class Parameter(NamedTuple):
-    """The search runs in ln(parameter / level^power + shift), where level is the surface's mean vol."""
-
-    low: float
-    high: float
-    power: float
-    shift: float
-    usual: float
-    """The first start, over level^power. Variances start from the surface's ATM vols, times this."""
-    spread: tuple[float, float]
-    """The range of further starts."""
-
-
-_VARIANCE = Parameter(1e-8, 100, 2, 0.05, 1, (0.3, 2))
-_HESTON = {
-    "v0": _VARIANCE,
-    "kappa": Parameter(1e-3, 100, 0, 0.05, 2, (0.1, 40)),
-    "theta": _VARIANCE._replace(shift=0.02),
-    "sigma": Parameter(1e-6, 50, 1, 0.3, 3, (0.5, 25)),
-    "rho": Parameter(-0.999, 0.999, 0, 2, -0.6, (-0.95, 0.9)),
-}
-_BERGOMI = {
-    "xi": _VARIANCE._replace(usual=1.1),
-    "eta": Parameter(0, surrogate.MAX_ETA, 0, 0.5, 1.5, (0.3, 3.5)),
-    "rho": Parameter(-0.999, 0, 0, 2, -0.65, (-0.95, -0.1)),
-    "hurst": Parameter(surrogate.MIN_HURST, 0.5, 0, 0.1, 0.15, (0.03, 0.48)),
-    "beta": Parameter(0, surrogate.MAX_BETA, 0, 0.5, 2, (0.2, 11)),
-}
+from simcal.models.family import Family
 
 
 @dataclass(frozen=True, eq=False)
 class Space:
     family: Family
-    parameters: tuple[Parameter, ...]
     lower: np.ndarray
     upper: np.ndarray
     """Equal to `lower` for a fixed parameter."""
@@ -60,12 +27,11 @@ class Space:
 
     @classmethod
     def of(cls, family: Family, fixed: Mapping[str, float] | None, bounds: Mapping[str, Any] | None) -> Space:
-        """The name "xi" stands for every piece of a curve. Bounds lie within the default ones."""
-        table, names = _HESTON if family.model is Heston else _BERGOMI, family.names
-        stems = [name.split("_")[0] for name in names]
-        parameters = tuple(table[stem] for stem in stems)
-        lower, upper, power, shift = np.array([p[:4] for p in parameters], float).T.copy()
-        limits = list(map(_admissible, parameters))
+        """A curve's name stands for all its pieces. Bounds lie within each parameter's limits."""
+        names, stems = family.names, family.stems
+        columns = [(each.low, each.high, each.power, each.shift) for each in family.parameters]
+        lower, upper, power, shift = np.array(columns, float).T.copy()
+        limits = [each.limits for each in family.parameters]
         for kind, given in (("bounds", bounds or {}), ("fixed", fixed or {})):
             for name in sorted(given):
                 one_of(f"each name in {kind}", name, dict.fromkeys([*stems, *names]))
@@ -78,13 +44,19 @@ class Space:
                     upper[i] = number(f"{name} in {kind}", ends[1], lower[i], high)
                     if kind == "bounds" and name == names[i]:
                         limits[i] = lower[i], upper[i]
-                    if stems[i] == "xi":
-                        lower[i] = max(lower[i], _VARIANCE.low)
-        return cls(family, parameters, lower, upper, power, shift)
+                    if family.parameters[i].curve:
+                        lower[i] = max(lower[i], family.parameters[i].low)
+        return cls(family, lower, upper, power, shift)
+
+    @property
+    def pooled(self) -> np.ndarray:
+        """For each parameter, the position of its `pooled_with`, or -1."""
+        partners = [each.pooled_with for each in self.family.parameters]
+        return np.array([-1 if name is None else self.family.names.index(name) for name in partners])
 
     def admits(self, params: np.ndarray) -> np.ndarray:
         """Whether each row is within the limits that bounds may take."""
-        low, high = np.array([_admissible(parameter) for parameter in self.parameters]).T
+        low, high = np.array([each.limits for each in self.family.parameters]).T
         return ((params >= low) & (params <= high)).all(axis=1)
 
     def fit(self, objective: Objective, params: np.ndarray, errors: np.ndarray, limited: Any = False) -> Fit:
@@ -112,27 +84,33 @@ class Space:
 
     def starts(self, objective: Objective, level: np.ndarray, count: int) -> np.ndarray:
         """(surface, start, parameter): the usual start, then a fixed, evenly spread sequence."""
+        parameters = self.family.parameters
         usual, (low, high) = (
-            np.array([p.usual for p in self.parameters]),
-            np.array([p.spread for p in self.parameters]).T,
+            np.array([p.start for p in parameters]),
+            np.array([p.spread for p in parameters]).T,
         )
         # Multiples of square roots of primes fill the cube evenly. All pieces of a curve move together.
         axes = np.maximum(np.arange(len(usual)) - max(len(self.family.pieces) - 1, 0), 0)
-        places = (np.arange(1, count)[:, None] * np.sqrt([13, 2, 11, 3, 7])[axes]) % 1
+        places = (np.arange(1, count)[:, None] * np.sqrt(_primes(len(usual)))[axes]) % 1
         spread = (low + self.shift) * ((high + self.shift) / (low + self.shift)) ** places - self.shift
         scales = self.scales(level)
         variances = np.nan_to_num(at_the_money(objective.log_strikes, objective.vols)) ** 2
         variances = np.where(variances > 0, variances, level[:, None] ** 2)
-        if self.family.model is Heston:
-            scales[:, [0, 2]] = variances[:, [0, -1]]
-        elif pieces := self.family.pieces:
+        for i, each in enumerate(parameters):
+            if each.expiry is not None:
+                scales[:, i] = variances[:, each.expiry] ** (each.power / 2)
+        if pieces := self.family.pieces:
             levels = variances[:, np.searchsorted(objective.expiries, pieces)]
             forward = np.diff(levels * pieces, prepend=0) / np.diff(pieces, prepend=0)
             scales[:, : len(pieces)] = np.maximum(forward, 0.1 * levels)
         return np.clip(scales[:, None] * np.vstack([usual, spread]), self.lower, self.upper)
 
 
-def _admissible(parameter: Parameter) -> tuple[float, float]:
-    """The default bounds, rounded outwards to the model's own limits of 0 and -1 or 1."""
-    low = math.floor(parameter.low) if parameter.low < 0.01 else parameter.low
-    return low, math.ceil(parameter.high) if parameter.high > 0.9 else parameter.high
+def _primes(count: int) -> list[int]:
+    primes = [13, 2, 11, 3, 7, 5]
+    for candidate in itertools.count(17):
+        if len(primes) >= count:
+            break
+        if all(candidate % prime for prime in primes):
+            primes.append(candidate)
+    return primes

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -20,8 +20,7 @@ from simcal.calibration.space import Space
 from simcal.errors import InputError, floats, one_of, whole_number
 from simcal.market.grid import Grid
 from simcal.models.base import Family, Model
-from simcal.models.catalogue import MODELS
-from simcal.models.heston.model import Heston
+from simcal.models.catalogue import find_model
 from simcal.nets import paper
 from simcal.nets.network import Network
 from simcal.nets.training import Progress, silent, tensorflow
@@ -29,20 +28,6 @@ from simcal.scenarios.scenario import Scenario
 
 MAX_POINTS = 600
 _HELD_OUT = 2000
-_ALIASES = {"nu": "eta", "h": "hurst"}
-
-
-class _Effort(NamedTuple):
-    examples: int
-    steps: int
-    width: int
-
-
-_EFFORT = {
-    "heston": _Effort(150_000, 20_000, 96),
-    "flat": _Effort(80_000, 12_000, 96),
-    "piecewise": _Effort(130_000, 30_000, 112),
-}
 
 
 def train(
@@ -51,7 +36,7 @@ def train(
     kind: str = "direct",
     recipe: str = "simcal",
     grid: Grid | str = "default",
-    curve: str = "flat",
+    curve: str | int | None = None,
     weights: Any = None,
     fixed: Mapping[str, float] | None = None,
     bounds: Mapping[str, tuple[float, float]] | None = None,
@@ -86,7 +71,7 @@ def train(
         raise InputError("a scenario serves only simcal's own direct net, without data files")
     if data is not None and examples:
         raise InputError("examples counts generated surfaces, so it does not go with your own data")
-    usual = _EFFORT["heston" if model is Heston else curve]
+    usual = space.family.effort
     count = whole_number("examples", examples or (usual.examples if best_fit else 80_000), 100, 5_000_000)
     steps = steps and whole_number("steps", steps, 1, 10**7)
     tensorflow()
@@ -116,7 +101,9 @@ def train(
     net.arrays |= {"lower": box[0], "upper": box[1]}
     net.about["report"] = {
         "held-out rows": len(held),
-        "parameter error, % of range": supervised.range_error(recovered(net, vols[held]), params[held], box),
+        "parameter error, % of range": supervised.range_error(
+            recovered(net, vols[held], model), params[held], box
+        ),
     }
     if kind == "surrogate":
         net.about["report"]["vol error, bp"] = float(
@@ -125,9 +112,9 @@ def train(
     return net
 
 
-def recovered(net: Network, vols: np.ndarray) -> np.ndarray:
+def recovered(net: Network, vols: np.ndarray, model: type[Model] | None = None) -> np.ndarray:
     """The parameters that a net from `train` finds for surfaces, by itself: no check and no repair."""
-    model, grid = MODELS[net.about["model"]], Grid(**net.about["grid"])
+    model, grid = model or find_model(net.about["model"]), Grid(**net.about["grid"])
     options = {name: net.about[name] for name in FIT_OPTIONS}
     direct = net.about["kind"] == "direct"
     calibrator = (
@@ -144,13 +131,19 @@ def in_model_order(
     The paper's titles are understood too: nu for eta, H for hurst, and xi_0 for a flat curve or for v0.
     """
     names = [re.sub(r"[\W_]", "", title.casefold()) for title in titles]
-    names = [({"xi0": "v0"} if model is Heston else _ALIASES).get(name, name) for name in names]
-    pieces = sorted(
-        (i for i, name in enumerate(names) if name.startswith("xi")), key=lambda i: (len(names[i]), names[i])
-    )
+    flat = Family.of(model, "flat")
+    aliases = {re.sub(r"[\W_]", "", stem.casefold()): stem for stem in flat.stems}
+    aliases |= {
+        alias: stem for stem, each in zip(flat.stems, flat.parameters, strict=True) for alias in each.aliases
+    }
+    names = [aliases.get(name, name) for name in names]
+    of_curve = [flat.has_curve and name.startswith(flat.stems[0]) for name in names]
+    pieces = sorted(np.flatnonzero(of_curve).tolist(), key=lambda i: (len(names[i]), names[i]))
     curve = "piecewise" if len(pieces) > 1 else "flat"
     wanted = Family.of(model, curve, grid.expiries).names
-    columns = pieces + [names.index(name) for name in wanted if name in names and not name.startswith("xi")]
+    columns = pieces + [
+        names.index(name) for name in wanted if name in names and not of_curve[names.index(name)]
+    ]
     if not len(columns) == len(wanted) == len(names):
         raise InputError(f"{model.name} needs the columns {', '.join(wanted)}, not {', '.join(titles)}")
     return curve, params[:, columns]
@@ -175,7 +168,7 @@ def _checked(params: Any, vols: Any, space: Space, grid: Grid) -> tuple[np.ndarr
 
 def _best_fit_report(calibrator: DirectNet, vols: np.ndarray, grid: Grid) -> dict[str, float]:
     vols = vols.reshape(-1, *grid.shape)
-    fit, exact = calibrator.fit(vols, grid), calibrator.model is Heston
+    fit, exact = calibrator.fit(vols, grid), not calibrator.model.numerics.slow_reference
     excess = excess_errors(calibrator, vols, grid, fit.params, exact=exact)["excess_error"]
     return {
         "held-out surfaces": len(vols),

@@ -23,6 +23,7 @@ from simcal.formats.quote_axes import years_of
 from simcal.formats.scenario_fit import QuoteFit, fit_quotes, model_class
 from simcal.market.curves import Market
 from simcal.models.base import Model
+from simcal.models.family import Family
 from simcal.scenarios.scenario import DEFAULT_NAME, MAX_PATHS, Scenario
 from simcal.scenarios.timeline import MAX_HORIZON, SAME_TIME
 from simcal.simulation.comparison import costs
@@ -170,7 +171,7 @@ def _underlying(
         options, drift = section.quotes.model_dump(exclude_none=True), given.pop("drift", None)
         file, sheet = _file(folder, options.pop("file")), options.pop("sheet", None)
         quotes = simcal.read_quotes(file, underlying=name or None, sheet=sheet, **given)
-        options.setdefault("curve", "flat" if kind is simcal.Heston else "piecewise")
+        options.setdefault("curve", "piecewise" if Family.of(kind).has_curve else "flat")
         fit = fit_quotes(quotes, kind, rate=given.get("rate"), **options)
     return fit.model, dataclasses.replace(fit.market, drift=drift), fit
 

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import simcal
-from simcal.errors import one_of
 from simcal.market.curves import Curve, Market
 from simcal.market.quotes import Quotes
 from simcal.models.base import Model
-from simcal.models.catalogue import MODELS
+from simcal.models.catalogue import find_model
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -24,9 +23,7 @@ Range = tuple[float, float] | None
 
 
 def model_class(name: str) -> type[Model]:
-    by_letters = {known.replace("-", ""): known for known in MODELS}
-    known = by_letters.get("".join(filter(str.isalpha, name.casefold())), name)
-    return MODELS[one_of("the model", known, MODELS)]
+    return find_model(name)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,8 @@ from simcal.kernels.simd import Pack
 class _Field:
     """The operators that follow from +, *, negation and `inverse`."""
 
+    __bool__: Any = Pack.__bool__
+
     def __radd__(self: Any, other: Any) -> Any:
         return self + other
 

@@ -31,6 +31,28 @@ class Search(NamedTuple):
     """At the first step."""
     sure_starts: int
     """Later starts are tried only while the best fit is missing or on a bound."""
+    easing: float = 0.03
+    """Before a search ends, it tries this share of its damping again and again."""
+
+
+class Descents(NamedTuple):
+    """Searches under way, one a row. The caller prices the `trials`, and `advance` moves them."""
+
+    params: np.ndarray
+    """The best so far."""
+    trials: np.ndarray
+    scales: np.ndarray
+    normals: np.ndarray
+    """The normal equations at `params`, in x."""
+    rooms: np.ndarray
+    """How far x may move down and up."""
+    figures: np.ndarray
+    work: np.ndarray
+    step: np.ndarray
+
+
+# The columns of `Descents.figures`. The cost is infinite until a trial has been priced.
+COST, ROUNDS, _PROMISED, _DAMPING, _GROWTH, _FLOOR, _CURVATURE, _FIGURES = range(8)
 
 
 def _jets(pricer: Any, params: Any, strikes: Any, values: Any, rows: Any) -> Any:
@@ -96,80 +118,139 @@ def _damped_step(
     return gain
 
 
-@helper
-def _descend(
-    pricer: Any,
-    search: Search,
-    targets: np.ndarray,
-    strikes: np.ndarray,
-    weights: np.ndarray,
-    scale: np.ndarray,
-    params: np.ndarray,
-    normal: np.ndarray,
-) -> float:
-    """Move `params` to a local minimum, leave its normal equations in `normal`, and return its cost."""
-    size, count = len(params), len(targets)
-    rows, values, fresh = pack_rows(count), np.empty(count), np.empty((LANES, LANES))
-    trial, step, room, work = (
-        params.copy(),
-        np.zeros(size),
-        np.empty((2, size)),
+@kernel
+def descents(
+    search: Search, starts: np.ndarray, scales: np.ndarray, targets: np.ndarray, weights: np.ndarray
+) -> Descents:
+    """Searches that are about to price their `starts`."""
+    count, size = starts.shape
+    state = Descents(
+        starts.copy(),
+        starts.copy(),
+        scales.copy(),
+        np.zeros((count, size + 1, size + 1)),
+        np.empty((count, 2, size)),
+        np.empty((count, _FIGURES)),
         np.empty((size + 1, size + 1)),
+        np.zeros(size),
     )
-    best, promised, damping, growth, floor, curvature = np.inf, 1.0, search.damping, 3.0, 0.0, 0.0
-    for m in range(count):
-        floor += weights[m] * (search.resolution * targets[m]) ** 2 if weights[m] > 0 else 0.0
-    for _ in range(_MAX_EVALUATIONS):
-        _jets(pricer, trial, strikes, values, rows)
-        cost = 0.0
-        for m in range(count):
-            if weights[m] > 0:
-                rows[m, 0] = values[m] - targets[m]
-                cost += weights[m] * (values[m] - targets[m]) ** 2
-            else:
-                for lane in range(LANES):
-                    rows[m, lane] = 0
-        improved = cost < best
-        if improved:
-            _products(rows, weights, size + 1, fresh)
-            for i in range(size):
-                improved &= fresh[i + 1, i + 1] < np.inf
-        if improved:
-            if best < np.inf:
-                damping *= max(0.1, 1 - (2 * min((best - cost) / promised, 1.0) - 1) ** 3)
-            best, growth, curvature = cost, 3.0, 1e-300
-            for i in range(size):
-                params[i], base = trial[i], trial[i] + scale[i] * search.shift[i]
-                room[0, i] = math.log1p((search.lower[i] - trial[i]) / base)
-                room[1, i] = math.log1p((search.upper[i] - trial[i]) / base)
-                normal[0, i + 1] = fresh[0, i + 1] * base
-                for j in range(size):
-                    normal[i + 1, j + 1] = (
-                        fresh[i + 1, j + 1] * base * (trial[j] + scale[j] * search.shift[j])
-                    )
-                curvature += normal[i + 1, i + 1]
-        elif best == np.inf:
-            return np.nan
-        else:
-            damping, growth = max(damping * growth, 1e-12), 2 * growth
-        enough = search.tolerance * best + floor
-        promised = _damped_step(normal, damping * curvature, room, step, work)
-        # Damping alone can make a step look pointless.
-        while improved and 0 <= promised <= enough and damping > 1e-13:
-            damping *= 0.03
-            promised = _damped_step(normal, damping * curvature, room, step, work)
-        while damping < 1e9 and not (promised >= 0 and max(step.max(), -step.min()) <= _LONGEST_STEP):
-            damping *= 3
-            promised = _damped_step(normal, damping * curvature, room, step, work)
-        if not promised > enough:
-            break
+    for row in range(count):
+        square = 0.0
+        for m in range(targets.shape[1]):
+            square += weights[row, m] * targets[row, m] ** 2 if weights[row, m] > 0 else 0.0
+        restart(search, state, row, square)
+    return state
+
+
+@helper
+def restart(search: Search, state: Descents, row: int, mean_square: float) -> None:
+    """Begin a new search from the row's trial. `mean_square` is that of its targets."""
+    figures = state.figures[row]
+    figures[COST], figures[_PROMISED], figures[_DAMPING], figures[_GROWTH] = np.inf, 1.0, search.damping, 3.0
+    figures[_FLOOR], figures[_CURVATURE], figures[ROUNDS] = search.resolution**2 * mean_square, 0.0, 0
+
+
+@helper
+def advance(search: Search, state: Descents, row: int, cost: float, fresh: np.ndarray) -> bool:
+    """Take in the `cost` of the row's trial, and set its next trial. Returns whether there is one.
+
+    `fresh` holds r'WJ in [0, 1:] and J'WJ in [1:, 1:], by parameter. It is read only if the cost fell.
+    """
+    params, trial, scale = state.params[row], state.trials[row], state.scales[row]
+    normal, room, figures = state.normals[row], state.rooms[row], state.figures[row]
+    size, best, damping, step = len(params), figures[COST], figures[_DAMPING], state.step
+    figures[ROUNDS] += 1
+    improved = cost < best
+    for i in range(size):
+        improved = improved and fresh[i + 1, i + 1] < np.inf
+    if improved:
+        if best < np.inf:
+            damping *= max(0.1, 1 - (2 * min((best - cost) / figures[_PROMISED], 1.0) - 1) ** 3)
+        figures[COST], figures[_GROWTH], figures[_CURVATURE] = cost, 3.0, 1e-300
         for i in range(size):
-            trial[i] = params[i] + (params[i] + scale[i] * search.shift[i]) * math.expm1(step[i])
-            if step[i] <= room[0, i] or trial[i] < search.lower[i]:
-                trial[i] = search.lower[i]
-            elif step[i] >= room[1, i] or trial[i] > search.upper[i]:
-                trial[i] = search.upper[i]
-    return best
+            params[i], base = trial[i], trial[i] + scale[i] * search.shift[i]
+            room[0, i] = math.log((search.lower[i] + scale[i] * search.shift[i]) / base)
+            room[1, i] = math.log((search.upper[i] + scale[i] * search.shift[i]) / base)
+            normal[0, i + 1] = fresh[0, i + 1] * base
+            for j in range(size):
+                normal[i + 1, j + 1] = fresh[i + 1, j + 1] * base * (trial[j] + scale[j] * search.shift[j])
+            figures[_CURVATURE] += normal[i + 1, i + 1]
+    elif best == np.inf:
+        return False
+    else:
+        damping, figures[_GROWTH] = max(damping * figures[_GROWTH], 1e-12), 2 * figures[_GROWTH]
+    enough, curvature = search.tolerance * figures[COST] + figures[_FLOOR], figures[_CURVATURE]
+    promised = _damped_step(normal, damping * curvature, room, step, state.work)
+    # Damping alone can make a step look pointless.
+    while improved and 0 <= promised <= enough and damping > 1e-13:
+        damping *= search.easing
+        promised = _damped_step(normal, damping * curvature, room, step, state.work)
+    while damping < 1e9 and not (promised >= 0 and max(step.max(), -step.min()) <= _LONGEST_STEP):
+        damping *= 3
+        promised = _damped_step(normal, damping * curvature, room, step, state.work)
+    figures[_DAMPING], figures[_PROMISED] = damping, promised
+    if not promised > enough or figures[ROUNDS] >= _MAX_EVALUATIONS:
+        return False
+    for i in range(size):
+        trial[i] = params[i] + (params[i] + scale[i] * search.shift[i]) * math.expm1(step[i])
+        if step[i] <= room[0, i] or trial[i] < search.lower[i]:
+            trial[i] = search.lower[i]
+        elif step[i] >= room[1, i] or trial[i] > search.upper[i]:
+            trial[i] = search.upper[i]
+    return True
+
+
+@kernel
+def keep_best(
+    search: Search,
+    state: Descents,
+    rows: np.ndarray,
+    params: np.ndarray,
+    costs: np.ndarray,
+    curvatures: np.ndarray,
+    settled: np.ndarray,
+) -> None:
+    """Copy each finished search to its one of `rows` if it is better. It is `settled` off the bounds."""
+    for at, row in enumerate(rows):
+        cost, point = state.figures[at, COST], state.params[at]
+        if cost < np.inf and not cost >= costs[row]:
+            costs[row], settled[row] = cost, True
+            for i in range(len(point)):
+                params[row, i] = point[i]
+                settled[row] &= (point[i] == search.lower[i]) == (point[i] == search.upper[i])
+                for j in range(len(point) + 1):
+                    curvatures[row, j, i] = state.normals[at, j, i + 1]
+
+
+@kernel
+def step_bumped(
+    search: Search,
+    state: Descents,
+    rows: np.ndarray,
+    free: np.ndarray,
+    bumps: np.ndarray,
+    values: np.ndarray,
+    targets: np.ndarray,
+    weights: np.ndarray,
+) -> np.ndarray:
+    """Advance the searches in `rows`, and return those that go on.
+
+    `values` (row, 1 + free, point) are at each trial, and then with each `free` parameter moved by its bump.
+    """
+    size, going = state.params.shape[1], np.zeros(len(rows), np.bool_)
+    fresh, terms = np.empty((size + 1, size + 1)), np.zeros(size + 1)
+    for at, row in enumerate(rows):
+        fresh.fill(0.0)
+        for m in range(targets.shape[1]):
+            if weights[row, m] > 0:
+                terms[0] = values[at, 0, m] - targets[row, m]
+                for j, i in enumerate(free):
+                    terms[i + 1] = (values[at, j + 1, m] - values[at, 0, m]) / bumps[at, j]
+                for i in range(size + 1):
+                    for j in range(size + 1):
+                        fresh[i, j] += weights[row, m] * terms[i] * terms[j]
+        going[at] = advance(search, state, row, fresh[0, 0], fresh)
+    return rows[going]
 
 
 @kernel
@@ -190,20 +271,26 @@ def minimise(
     `params` and `costs` hold the best so far, or NaN, and change only for a better one. `curvatures`
     (row, 1 + param, param) receives r'WJ above J'WJ, in x.
     """
-    size, normal = params.shape[1], np.zeros((LANES, LANES))
+    size, count, settled = params.shape[1], targets.shape[1], np.zeros(len(targets), np.bool_)
+    rows, values, fresh = pack_rows(count), np.empty(count), np.empty((LANES, LANES))
     for row in range(len(targets)):
-        settled = False
+        own = slice(row, row + 1)
         for attempt in range(starts.shape[1]):
-            point = starts[row, attempt].copy()
-            if (settled and attempt >= search.sure_starts) or math.isnan(point.sum()):
+            point = starts[row, attempt : attempt + 1]
+            if (settled[row] and attempt >= search.sure_starts) or math.isnan(point.sum()):
                 continue
-            cost = _descend(
-                pricer, search, targets[row], strikes[row], weights[row], scales[row], point, normal
-            )
-            if cost >= 0 and not cost >= costs[row]:
-                costs[row], settled = cost, True
-                for i in range(size):
-                    params[row, i] = point[i]
-                    settled &= (point[i] == search.lower[i]) == (point[i] == search.upper[i])
-                    for j in range(size + 1):
-                        curvatures[row, j, i] = normal[j, i + 1]
+            state, going = descents(search, point, scales[own], targets[own], weights[own]), True
+            while going:
+                _jets(pricer, state.trials[0], strikes[row], values, rows)
+                cost = 0.0
+                for m in range(count):
+                    if weights[row, m] > 0:
+                        rows[m, 0] = values[m] - targets[row, m]
+                        cost += weights[row, m] * (values[m] - targets[row, m]) ** 2
+                    else:
+                        for lane in range(LANES):
+                            rows[m, lane] = 0
+                if cost < state.figures[0, COST]:
+                    _products(rows, weights[row], size + 1, fresh)
+                going = advance(search, state, 0, cost, fresh)
+            keep_best(search, state, np.full(1, row), params, costs, curvatures, settled)

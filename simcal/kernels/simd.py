@@ -67,6 +67,12 @@ class Pack:
         self.is_float = self.element in (F32, F64)
         self.is_double = self.element == F64
 
+    def __bool__(self) -> bool:
+        raise TypeError(
+            "a pack has no value while it is traced, so `if`, `and`, `or`, `max` and `min` cannot use it: "
+            "write select, at_least, at_most or `with when(...)`"
+        )
+
     def wrap(self, value: ir.Value) -> Pack:
         return Pack(self.builder, value)
 
@@ -145,7 +151,9 @@ class Pack:
     def shuffle(self, order: list[int], other: Pack | None = None) -> Pack:
         """Pick lanes. Numbers from the width upwards pick from `other`."""
         mask = ir.VectorType(I32, len(order))([I32(lane) for lane in order])
-        return self.wrap(self.builder.shuffle_vector(self.value, (other or self).value, mask))
+        return self.wrap(
+            self.builder.shuffle_vector(self.value, (self if other is None else other).value, mask)
+        )
 
     def sum(self) -> Pack:
         """The sum over lanes, in a fixed order."""
@@ -165,6 +173,7 @@ class Pack:
     __lshift__, __rshift__ = _arithmetic("", "shl"), _arithmetic("", "lshr")
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
     equals = _comparison("==")
+    __eq__: Any = equals
 
 
 class View:
@@ -183,7 +192,10 @@ class View:
         if isinstance(last, slice):
             if self._kind.layout != "C":
                 raise TypeError("packs need a C-contiguous array")
-            last, kind = last.start or 0, ir.VectorType(kind, LANES64 if self._bytes == 8 else LANES)
+            last, kind = (
+                0 if last.start is None else last.start,
+                ir.VectorType(kind, LANES64 if self._bytes == 8 else LANES),
+            )
         indices = [self.shape[0].like(i).value for i in (*leading, last)]
         pointer = cgutils.get_item_pointer(self._context, self._builder, self._kind, self._array, indices)
         return self._builder.bitcast(pointer, kind.as_pointer()), kind

@@ -1,84 +1,81 @@
-"""What every model offers, and how its parameters line up in a vector."""
+"""`Model`, the class that every model derives from."""
 
 from __future__ import annotations
 
-import abc
-import dataclasses
+import re
+import weakref
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from simcal.errors import InputError, floats, one_of, together
+from simcal.errors import InputError, floats, number, together
 from simcal.kernels.black import black_price
 from simcal.kernels.jit import kernel
-from simcal.kernels.simd import Pack, View, lanewise, when
 from simcal.market.curves import Curve
 from simcal.market.grid import MAX_EXPIRY, Grid
+from simcal.models.family import Family
+from simcal.models.parameters import declared
+from simcal.models.process import Process
 
-MAX_PIECES = 12
-
-
-class Process(abc.ABC):
-    """A model on a fixed list of step `times`, which starts at 0.
-
-    A state is float32 (tile, row, LANES), for LANES paths a tile. Row 0 is ln(spot / its mean).
-    """
-
-    times: np.ndarray
-
-    @abc.abstractmethod
-    def start(self, tiles: int) -> np.ndarray:
-        """The state on day 0."""
-
-    @abc.abstractmethod
-    def advance(
-        self,
-        state: np.ndarray,
-        steps: range,
-        spot_normals: np.ndarray,
-        own_normals: np.ndarray,
-        skipped: int,
-        record: np.ndarray,
-    ) -> None:
-        """Take `steps` in place, and write row 0 after each to `record` (tile, step, LANES) unless it is
-        empty.
-
-        Normals are as `kernels.random.normals` returns them. `spot_normals` drive the whole spot, and
-        `own_normals` the part of the variance that is independent of it.
-        """
-
-    @abc.abstractmethod
-    def variance(self, state: np.ndarray, step: int, normals: np.ndarray) -> np.ndarray:
-        """Instantaneous variance (tile, LANES) at times[step]. `normals` add what the steps do not
-        resolve."""
-
-    @abc.abstractmethod
-    def model_at(self, state: np.ndarray, step: int, path: int) -> Model:
-        """The model as seen from one node: its day 0 is the node's date."""
-
-    @abc.abstractmethod
-    def surfaces(self, state: np.ndarray, step: int, count: int, grid: Grid) -> np.ndarray:
-        """The conditional implied vols of the first `count` paths, as float32 (path, expiry, strike)."""
-
-
-@lanewise
-def keep_log_spot(state: View, record: View, tile: Pack, step: Pack) -> None:
-    with when(record.shape[1] > 0):
-        record[tile, step, 0:] = state[tile, 0, 0:]
+DEFINED: weakref.WeakValueDictionary[str, type[Model]] = weakref.WeakValueDictionary()
+"""The latest model class of each identity."""
 
 
 @dataclass(frozen=True)
-class Model(abc.ABC):
+class Model:
+    """A frozen dataclass whose fields are declared by `parameter`, with a method `implied_vol`.
+
+    >>> import simcal as sc
+    >>> @dataclass(frozen=True)
+    ... class Smile(sc.Model):
+    ...     level: float = sc.parameter(low=0.01, high=2.0, start=0.2)
+    ...     skew: float = sc.parameter(low=-1.0, high=1.0, start=0.0)
+    ...     def implied_vol(self, expiry, moneyness):
+    ...         return self.level * moneyness**self.skew
+    >>> sc.Solver(Smile).fit(Smile(0.3, -0.4).surface()[None], "default").params.round(6).tolist()
+    [[0.3, -0.4]]
+    """
+
     name: ClassVar[str]
+    """In files and commands. By default it is the class's name, as in "rough-bergomi"."""
+    broadcasts: ClassVar[bool] = True
+    """Whether the methods take fields that are arrays. If not, they are called once per set of parameters."""
+    numerics: ClassVar[type[Family]] = Family
+    """The family's class, which may replace the general numerics by faster ones."""
 
-    @abc.abstractmethod
-    def process(self, times: np.ndarray) -> Process: ...
+    def __init_subclass__(cls) -> None:
+        if "name" not in vars(cls):
+            cls.name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "-", cls.__name__).lower()
+        DEFINED[cls.identity()] = cls
+        if not cls.is_built_in():
+            _drop_shortcuts(cls)
 
-    @abc.abstractmethod
+    @classmethod
+    def is_built_in(cls) -> bool:
+        return cls.__module__.startswith("simcal.models.") and cls.__module__ != __name__
+
+    @classmethod
+    def identity(cls) -> str:
+        """The name in stored results. A user's model is never taken for a built-in one of the same name."""
+        return cls.name if cls.is_built_in() else f"{cls.__module__}.{cls.__qualname__}"
+
+    def __post_init__(self) -> None:
+        for name, about in declared(type(self))[0].items():
+            value = getattr(self, name)
+            if about.curve and isinstance(value, Curve):
+                Curve.of(name, value, *about.limits)
+            elif not (isinstance(value, np.ndarray) and value.ndim and self.broadcasts):
+                object.__setattr__(self, name, number(name, value, *about.limits))
+
     def implied_vol(self, expiry: ArrayLike, moneyness: ArrayLike) -> np.ndarray:
         """Black vols at expiries in years and moneyness = strike / forward, with NumPy broadcasting."""
+        raise InputError(f"{type(self).__name__} needs a method implied_vol or characteristic_function")
+
+    def process(self, times: np.ndarray) -> Process:
+        """The model's paths on these step times."""
+        raise InputError(f"{type(self).__name__} needs a method `step` of its own to make paths")
 
     def price(self, expiry: ArrayLike, moneyness: ArrayLike, call: ArrayLike = True) -> np.ndarray:
         """Undiscounted European prices per unit of forward."""
@@ -91,7 +88,27 @@ class Model(abc.ABC):
         atm = np.broadcast_to(self.implied_vol(expiries, 1.0), grid.shape)
         if np.isnan(atm).any():
             raise InputError(f"{self} has no ATM vol on this grid: vol x sqrt(expiry) is beyond about 10")
-        return self.implied_vol(expiries, np.exp(grid.log_strikes(atm)))
+        vols = self.implied_vol(expiries, np.exp(grid.log_strikes(atm)))
+        return np.broadcast_to(vols, grid.shape).copy()
+
+
+def _drop_shortcuts(model: Any) -> None:
+    """A built-in model's kernels and nets know only that model, so a subclass that changes it loses them."""
+    own = [each for each in model.__mro__ if each not in (Model, object) and not _is_built_in(each)]
+    parent = next((each for each in model.__mro__ if _is_built_in(each)), None)
+    defined = {name for each in own for name in vars(each)}
+    changes = {name for name in defined if not name.startswith("_") and hasattr(parent, name)}
+    changes |= {name for each in own for name in vars(each).get("__annotations__", ())}
+    if parent is None or not changes - {"name"}:
+        return
+    lost = ["numerics", "process", "step"] + ["implied_vol"] * ("characteristic_function" in defined)
+    for name in lost + ["characteristic_function"] * ("implied_vol" in defined):
+        if name not in defined and hasattr(Model, name):
+            setattr(model, name, getattr(Model, name))
+
+
+def _is_built_in(kind: type) -> bool:
+    return issubclass(kind, Model) and kind.is_built_in()
 
 
 @kernel
@@ -107,46 +124,3 @@ def checked_points(expiry: ArrayLike, moneyness: ArrayLike) -> tuple[np.ndarray,
     if not _all_within(moneyness.ravel(), 1e300):
         raise InputError("moneyness (strike / forward) must be a finite number above 0")
     return expiry, np.log(moneyness), together("expiry and moneyness", expiry, moneyness)
-
-
-@dataclass(frozen=True)
-class Family:
-    """A model class with the layout of its parameter vector.
-
-    `pieces` are the ends of a piecewise forward variance curve, whose values come first, as xi_1, xi_2, ...
-    """
-
-    model: type[Model]
-    pieces: tuple[float, ...] = ()
-
-    @classmethod
-    def of(cls, model: Any, curve: str = "flat", expiries: ArrayLike = ()) -> Family:
-        """A piecewise curve has a piece per expiry, or MAX_PIECES that are evenly spread in sqrt(time)."""
-        if not (isinstance(model, type) and issubclass(model, Model)):
-            raise InputError(
-                f"the model to fit must be Heston, RoughBergomi or Bergomi (a class), not {model!r}"
-            )
-        if one_of("curve", curve, ("flat", "piecewise")) == "flat":
-            return cls(model)
-        if "xi" not in cls(model).names:
-            raise InputError(f"{model.__name__} has no forward variance curve, so curve must be 'flat'")
-        ends = np.asarray(expiries, float)
-        if len(ends) > MAX_PIECES:
-            wanted = np.linspace(np.sqrt(ends[0]), np.sqrt(ends[-1]), MAX_PIECES) ** 2
-            ends = np.unique(ends[abs(ends - wanted[:, None]).argmin(axis=1)])
-        return cls(model, tuple(ends.tolist()))
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        """Parameters with a default, such as rough Bergomi's beta, are not fitted."""
-        names = [f.name for f in dataclasses.fields(self.model) if f.default is dataclasses.MISSING]
-        if self.pieces:
-            names[:1] = [f"xi_{i + 1}" for i in range(len(self.pieces))]
-        return tuple(names)
-
-    def build(self, params: ArrayLike) -> Model:
-        """The model with one vector of parameters."""
-        values: list[Any] = np.asarray(params, float).tolist()
-        if self.pieces:
-            values[: len(self.pieces)] = [Curve(self.pieces, values[: len(self.pieces)])]
-        return self.model(*values)

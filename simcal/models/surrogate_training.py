@@ -1,12 +1,21 @@
 """Training the per-smile surrogates."""
 
+import math
 from typing import Any
 
 import numpy as np
 
+from simcal.kernels.dense import stacked
 from simcal.models.surrogate import coordinates, feature_rows, surrogate_vols
 from simcal.nets.network import Network
 from simcal.nets.training import train_network
+
+UNTRAINED = stacked([np.eye(1)], [np.zeros(1)], ["linear"])
+"""Layers for a surrogate that only computes its features."""
+
+
+def log_uniform(random: np.random.Generator, low: float, high: float, size: int | None = None) -> Any:
+    return np.exp(random.uniform(math.log(low), math.log(high), size))
 
 
 def train_smiles(

@@ -18,7 +18,7 @@ from simcal.calibration.protocol import Status
 from simcal.calibration.repricing import model_vols
 from simcal.errors import InputError, one_of, whole_number
 from simcal.models.base import Family
-from simcal.models.catalogue import MODELS
+from simcal.models.catalogue import family_named
 from simcal.simulation.results import exposure_of
 
 MAX_PATHS = 10_000
@@ -219,20 +219,20 @@ def plot_quote_fit(fit: xr.Dataset, ax: Axes | None = None, *, underlying: str |
 
 
 def calibrated_family(run: xr.Dataset) -> Family | None:
-    """The built-in model whose parameters the run holds."""
-    names, expiries = tuple(run["param"].values.tolist()), run["expiry"].values
-    for model in MODELS.values():
-        for curve in ("flat", "piecewise")[: 1 + ("xi" in Family(model).names)]:
-            if (family := Family.of(model, curve, expiries)).names == names:
-                return family
-    return None
+    """The model whose parameters the run holds, if it is defined in this process."""
+    labelled = next((run[name] for name in ("params", "day0_params") if name in run), run)
+    attrs = {"pieces": labelled.attrs.get("pieces", ())} | ({} if labelled is run else labelled.attrs)
+    try:
+        return family_named(run["param"].values.tolist(), attrs)
+    except InputError:
+        return None
 
 
 def plot_day0_fit(run: xr.Dataset, ax: Axes | None = None, *, underlying: str | None = None) -> Axes:
     """The calibrator's fit to the scenario's day-0 surface."""
     vols, params = (_variable(run, f"day0_{name}", underlying) for name in ("implied_vol", "params"))
     if (family := calibrated_family(run)) is None:
-        raise InputError("the day-0 fit can be drawn only for the built-in models")
+        raise InputError("the day-0 fit needs its model: import or install it first")
     grid = grid_of(vols)
     expiries, log_strikes = grid.arrays[0], grid.log_strikes(vols.values)
     fitted = model_vols(family, params.values[None], expiries, log_strikes[None])[0]

@@ -126,7 +126,7 @@ class Scenario:
         self.names = tuple(self.models)
         if not self.models or not all(isinstance(each, Model) for each in self.models.values()):
             raise InputError(
-                f"model must be a Heston, RoughBergomi or Bergomi with its parameters, not {model!r}"
+                f"model must be a model with its parameters, such as sc.Heston(...), not {model!r}"
             )
         markets = market if isinstance(market, Mapping) else dict.fromkeys(self.names, market or Market())
         if set(markets) != set(self.names) or not all(isinstance(m, Market) for m in markets.values()):

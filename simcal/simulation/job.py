@@ -77,9 +77,7 @@ class Job(abc.ABC):
             family = self.recalibrations[name].family
             self.coords["param"] = list(family.names)
             self.variables |= {
-                "params": Variable(
-                    (*each, "param"), np.float64, {"pieces": list(family.pieces)} if family.pieces else {}
-                ),
+                "params": Variable((*each, "param"), np.float64, family.attrs),
                 "fit_error": Variable(each, np.float64, {"units": "vol"}),
                 "status": Variable(each, np.uint8, STATUS_ATTRS),
             }

@@ -12,8 +12,18 @@ from simcal.errors import InputError, number, one_of, whole_number
 from simcal.market.curves import Curve
 from simcal.models.base import Model, checked_points
 from simcal.models.bergomi import montecarlo
+from simcal.models.bergomi.numerics import BergomiNumerics
 from simcal.models.bergomi.process import BergomiProcess
-from simcal.models.bergomi.surrogate import CELLS, BergomiSurrogate, moment_weights
+from simcal.models.bergomi.surrogate import (
+    CELLS,
+    MAX_BETA,
+    MAX_ETA,
+    MIN_HURST,
+    BergomiSurrogate,
+    moment_weights,
+)
+from simcal.models.family import Family
+from simcal.models.parameters import parameter, variance_parameter
 from simcal.models.surrogate import surrogate_vols
 from simcal.nets.storage import shipped
 
@@ -27,9 +37,11 @@ class MonteCarloVols(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class BergomiFamily(Model):
-    xi: float | Curve
-    eta: float
-    rho: float
+    xi: float | Curve = variance_parameter(1.1, curve=True, typical=(0.01, 0.16))
+    eta: float = parameter(0, MAX_ETA, 1.5, shift=0.5, spread=(0.3, 3.5), typical=(0.3, 4), aliases=("nu",))
+    rho: float = parameter(-0.999, 0, -0.65, limits=(-1, 0), shift=2, spread=(-0.95, -0.1), typical=(-1, 0))
+    broadcasts: ClassVar[bool] = False
+    numerics: ClassVar[type[Family]] = BergomiNumerics
     if TYPE_CHECKING:
         hurst = 0.5
         beta = 0.0
@@ -120,15 +132,15 @@ class RoughBergomi(BergomiFamily):
     """The kernel sqrt(2H) t^(H - 1/2), with mean reversion at rate `beta`. `xi` is a variance or a
     `Curve`."""
 
-    hurst: float
-    beta: float = 0.0
-    name: ClassVar[str] = "rough-bergomi"
+    hurst: float = parameter(
+        MIN_HURST, 0.5, 0.15, shift=0.1, spread=(0.03, 0.48), typical=(0.025, 0.5), aliases=("h",)
+    )
+    beta: float = parameter(0, MAX_BETA, 0.3, default=0.0, shift=0.5, spread=(0, 4), typical=(0, 4))
 
 
 @dataclass(frozen=True)
 class Bergomi(BergomiFamily):
     """One factor, with the kernel exp(-beta t). `xi` is a variance or a `Curve`."""
 
-    beta: float
+    beta: float = parameter(0, MAX_BETA, 2, shift=0.5, spread=(0.2, 11), typical=(0, 10))
     hurst: ClassVar[float] = 0.5  # type: ignore[misc]
-    name: ClassVar[str] = "bergomi"

@@ -15,7 +15,7 @@ import numpy as np
 from simcal.kernels import vmath
 from simcal.kernels.jit import helper, kernel
 from simcal.kernels.simd import Cell, Pack, View, lanewise, span
-from simcal.models.base import keep_log_spot
+from simcal.models.process import keep_log_spot
 
 _TOGETHER = 4
 CHECKPOINT = 32  # steps between stored covariances

@@ -1,21 +1,16 @@
 """Random Bergomi smiles from the reference pricer, for training the surrogate."""
 
-import math
-
 import numpy as np
 
 from simcal.models.bergomi import montecarlo, volterra
 from simcal.models.bergomi.montecarlo import Shape
 from simcal.models.bergomi.surrogate import CELLS
+from simcal.models.surrogate_training import log_uniform
 
 # Each smile takes a few batches of paths from a pool, which eight seeds share.
 _POOL, _BATCHES, _PATHS = 48, 4, 1024
 # Each smile has one strike in each band of z. Its ATM strike comes on top.
 _BANDS = np.arcsinh([-110, -30, -11, -5.5, -3.2, -2.2, -1.4, -0.7, 0, 0.5, 0.9, 1.3, 1.7, 2.3, 4, 9, 25, 66])
-
-
-def _log_uniform(random: np.random.Generator, low: float, high: float) -> float:
-    return math.exp(random.uniform(math.log(low), math.log(high)))
 
 
 def _model(random: np.random.Generator) -> tuple[float, float, float, float, float]:
@@ -25,7 +20,7 @@ def _model(random: np.random.Generator) -> tuple[float, float, float, float, flo
     beta = 0.0 if kind > 0.45 else 12.5 * random.random() ** 1.5
     rho = -random.random() if random.random() < 0.5 else min(random.random() ** 2 - 1, 0)
     eta = random.uniform(0, 5.2) if random.random() < 0.6 else random.uniform(0.8, 3)
-    expiry = _log_uniform(random, 0.02, 10.5) if random.random() < 0.7 else random.uniform(0.5, 10.5)
+    expiry = log_uniform(random, 0.02, 10.5) if random.random() < 0.7 else random.uniform(0.5, 10.5)
     return eta, rho, hurst, beta, expiry
 
 
@@ -36,9 +31,9 @@ def _log_curve(
     edges = montecarlo.edges(CELLS)
     middles, logs = 0.5 * (edges[1:] + edges[:-1]), np.zeros(CELLS)
     if random.random() < 0.55:
-        step = _log_uniform(random, 1 / 2500, 1 / 50)
+        step = log_uniform(random, 1 / 2500, 1 / 50)
         rates, weights = volterra.exponentials(hurst, beta, step)
-        ages = np.concatenate([[0], np.geomspace(step, _log_uniform(random, 0.05, 30), 24)])
+        ages = np.concatenate([[0], np.geomspace(step, log_uniform(random, 0.05, 30), 24)])
         reach = np.diff(ages[:, None] * volterra.average_decay(ages[:, None] * rates), axis=0)
         loadings = (reach / np.sqrt(np.diff(ages))[:, None] * weights) @ np.exp(
             -rates[:, None] * middles * expiry
@@ -47,7 +42,7 @@ def _log_curve(
         logs += np.clip(eta * moves - 0.5 * eta**2 * (loadings**2).sum(axis=0), -60, 60)
     if random.random() < 0.55:
         ends = np.sort(random.random(random.integers(1, 12)) ** random.choice([1, 2]))
-        jumps = random.standard_normal(len(ends) + 1) * _log_uniform(random, 0.1, 3)
+        jumps = random.standard_normal(len(ends) + 1) * log_uniform(random, 0.1, 3)
         logs += (0.6 * np.cumsum(jumps) if random.random() < 0.4 else jumps)[np.searchsorted(ends, middles)]
     return np.maximum(logs - logs.max(), -14)
 
@@ -62,7 +57,7 @@ def sample_smiles(count: int, seed: int) -> dict[str, np.ndarray]:
         if shape.strength > 1.05 * montecarlo.MAX_STRENGTH:
             continue
         curve = np.exp(_log_curve(random, eta, hurst, beta, expiry))
-        level = _log_uniform(
+        level = log_uniform(
             random, *((0.04, 1.5), (0.0005, 0.1), (1, 22))[random.choice(3, p=[0.7, 0.15, 0.15])]
         )
         curve *= level**2 / (curve @ lengths)

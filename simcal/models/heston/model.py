@@ -12,8 +12,12 @@ from numpy.typing import ArrayLike
 from simcal.errors import number
 from simcal.kernels.simd import LANES
 from simcal.market.grid import Grid
-from simcal.models.base import Model, Process, checked_points
+from simcal.models.base import Model, checked_points
+from simcal.models.family import Family
 from simcal.models.heston import paths, surfaces
+from simcal.models.heston.numerics import HestonNumerics
+from simcal.models.parameters import parameter, variance_parameter
+from simcal.models.process import Process
 
 _LIMITS = {"v0": (0, 100), "kappa": (0, 1000), "theta": (0, 100), "sigma": (0, 50), "rho": (-1, 1)}
 
@@ -26,12 +30,17 @@ class Heston(Model):
     0.2
     """
 
-    v0: float
-    kappa: float
-    theta: float
-    sigma: float
-    rho: float
-    name: ClassVar[str] = "heston"
+    v0: float = variance_parameter(expiry=0, typical=(1e-4, 0.04), aliases=("xi0",))
+    kappa: float = parameter(1e-3, 100, 2, limits=(0, 100), shift=0.05, spread=(0.1, 40), typical=(1, 10))
+    theta: float = variance_parameter(expiry=-1, shift=0.02, typical=(0.01, 0.2), pooled_with="kappa")
+    sigma: float = parameter(
+        1e-6, 50, 3, limits=(0, 50), power=1, shift=0.3, spread=(0.5, 25), typical=(0.01, 1)
+    )
+    rho: float = parameter(
+        -0.999, 0.999, -0.6, limits=(-1, 1), shift=2, spread=(-0.95, 0.9), typical=(-0.95, -0.1)
+    )
+    broadcasts: ClassVar[bool] = False
+    numerics: ClassVar[type[Family]] = HestonNumerics
 
     def __post_init__(self) -> None:
         for name, (low, high) in _LIMITS.items():

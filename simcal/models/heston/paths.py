@@ -8,7 +8,7 @@ import numpy as np
 from simcal.kernels import vmath
 from simcal.kernels.jit import kernel
 from simcal.kernels.simd import Cell, Pack, View, lanewise, when
-from simcal.models.base import keep_log_spot
+from simcal.models.process import keep_log_spot
 
 ROWS = 2  # of a state: log spot, variance
 

@@ -4,6 +4,7 @@ import numpy as np
 
 from simcal.models.heston.surfaces import surface
 from simcal.models.heston.surrogate import MAX_SHARPNESS
+from simcal.models.surrogate_training import log_uniform
 
 # Each smile has one strike in each band of z. Its ATM strike comes on top.
 _BANDS = np.arcsinh(
@@ -18,15 +19,12 @@ def sample_smiles(count: int, seed: int) -> dict[str, np.ndarray]:
     def either(share: float, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         return np.where(random.random(count) < share, first, second)
 
-    def log_uniform(low: float, high: float) -> np.ndarray:
-        return np.exp(random.uniform(np.log(low), np.log(high), count))
-
     def uniform(low: float = 0, high: float = 1) -> np.ndarray:
         return random.uniform(low, high, count)
 
-    decay = either(0.8, log_uniform(0.05, 40), log_uniform(1e-3, 1100))
-    strength = either(0.6, uniform(0, 3), log_uniform(0.02, 13))
-    deviation = either(0.8, log_uniform(0.02, 1.5), log_uniform(1e-3, 11))
+    decay = either(0.8, log_uniform(random, 0.05, 40, count), log_uniform(random, 1e-3, 1100, count))
+    strength = either(0.6, uniform(0, 3), log_uniform(random, 0.02, 13, count))
+    deviation = either(0.8, log_uniform(random, 0.02, 1.5, count), log_uniform(random, 1e-3, 11, count))
     rho = 0.9992 * either(0.5, np.sin(uniform(-np.pi / 2, 0)), np.sin(uniform(-np.pi / 2, np.pi / 2)))
     # Fits to Bergomi nodes gather at strong skews.
     skewed = random.random(count) < 0.2

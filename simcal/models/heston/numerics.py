@@ -1,0 +1,80 @@
+"""Heston's fast pricers, and the parameters that its nets learn from."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from simcal.models.family import Effort, Family
+from simcal.models.heston.fourier import implied_vols, mean_variance
+from simcal.models.heston.samples import sample_smiles
+from simcal.models.heston.surfaces import many_surfaces
+from simcal.models.heston.surrogate import HestonSurrogate
+from simcal.models.surrogate_training import UNTRAINED, log_uniform, train_smiles
+from simcal.nets.network import Network
+from simcal.nets.storage import shipped
+
+_SOLVER_TOLERANCE = 1e-8  # of prices; vols come out several digits better
+
+
+class FourierPricer(NamedTuple):
+    expiries: np.ndarray
+
+    @staticmethod
+    def jets(pricer: Any, params: Any, strikes: Any, values: Any, rows: Any) -> None:
+        shape, jacobian = (
+            (len(pricer.expiries), len(strikes) // len(pricer.expiries)),
+            np.empty((len(strikes), 5)),
+        )
+        implied_vols(
+            params,
+            pricer.expiries,
+            strikes.reshape(shape),
+            _SOLVER_TOLERANCE,
+            values.reshape(shape),
+            jacobian,
+        )
+        for i in range(len(strikes)):
+            for j in range(5):
+                rows[i, j + 1] = jacobian[i, j]
+
+
+class HestonNumerics(Family):
+    surrogate_name = "heston"
+
+    def reference_vols(self, params: np.ndarray, expiries: np.ndarray, log_strikes: np.ndarray) -> np.ndarray:
+        return many_surfaces(params, expiries, log_strikes)
+
+    def exact_pricer(self, expiries: np.ndarray) -> FourierPricer:
+        return FourierPricer(expiries)
+
+    def make_surrogate(self, expiries: np.ndarray) -> HestonSurrogate:
+        return HestonSurrogate(shipped("heston").layers, expiries.astype(np.float32))
+
+    def pushed(self, params: np.ndarray) -> np.ndarray:
+        return params * [0.97, 1.02, 0.97, 1.03, 1]
+
+    @property
+    def effort(self) -> Effort:
+        return Effort(150_000, 20_000, 96)
+
+    def random_params(self, count: int, random: np.random.Generator) -> np.ndarray:
+        """As fits and nodes have them."""
+        theta, kappa = log_uniform(random, 0.06, 0.7, count) ** 2, log_uniform(random, 0.08, 25, count)
+        v0 = theta * np.exp(random.normal(-0.7, 1.8, count)) * (random.random(count) > 0.08) + 1e-8
+        rho = np.where(
+            random.random(count) < 0.75, random.uniform(-0.98, -0.1, count), random.uniform(-0.3, 0.9, count)
+        )
+        sigma = (
+            np.sqrt((theta + v0 / (1 + kappa)) * (1 - rho**2))
+            * (1 + kappa / 2)
+            * random.uniform(0.15, 3, count) ** 2
+        )
+        return np.column_stack([v0, kappa, theta, sigma, rho])
+
+    def train_surrogate(self, work: Path) -> Network:
+        smiles = sample_smiles(300_000, seed=0)
+        roots = np.sqrt([mean_variance.py_func(params, 1.0) for params in smiles["params"].astype(float)])
+        surrogate = HestonSurrogate(UNTRAINED, np.ones(1, np.float32))
+        settings = {"steps": 50_000, "seed": 0, "rate": 6e-3, "decay": 0.002}
+        return train_smiles(surrogate, smiles, roots, (40, 40, 40), **settings)

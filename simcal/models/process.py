@@ -1,0 +1,62 @@
+"""A model's paths on a list of time steps, as scenarios use them."""
+
+import abc
+from typing import Any
+
+import numpy as np
+
+from simcal.kernels.simd import Pack, View, lanewise, when
+from simcal.market.grid import Grid
+
+
+class Process(abc.ABC):
+    """A model on a fixed list of step `times`, which starts at 0.
+
+    A state is float32 (tile, row, LANES), for LANES paths a tile. Row 0 is ln(spot / its mean).
+    """
+
+    times: np.ndarray
+
+    @abc.abstractmethod
+    def start(self, tiles: int) -> np.ndarray:
+        """The state on day 0."""
+
+    @abc.abstractmethod
+    def advance(
+        self,
+        state: np.ndarray,
+        steps: range,
+        spot_normals: np.ndarray,
+        own_normals: np.ndarray,
+        skipped: int,
+        record: np.ndarray,
+    ) -> None:
+        """Take `steps` in place, and write row 0 after each to `record` (tile, step, LANES) unless it is
+        empty.
+
+        Normals are as `kernels.random.normals` returns them. `spot_normals` drive the whole spot, and
+        `own_normals` the part of the variance that is independent of it.
+        """
+
+    @abc.abstractmethod
+    def variance(self, state: np.ndarray, step: int, normals: np.ndarray) -> np.ndarray:
+        """Instantaneous variance (tile, LANES) at times[step]. `normals` add what the steps do not
+        resolve."""
+
+    @abc.abstractmethod
+    def model_at(self, state: np.ndarray, step: int, path: int) -> Any:
+        """The model as seen from one node: its day 0 is the node's date."""
+
+    @abc.abstractmethod
+    def surfaces(self, state: np.ndarray, step: int, count: int, grid: Grid) -> np.ndarray:
+        """The conditional implied vols of the first `count` paths, as float32 (path, expiry, strike)."""
+
+    def surrogate_surfaces(self, state: np.ndarray, step: int, count: int, grid: Grid) -> np.ndarray:
+        """As `surfaces`, but NaN is allowed where a vol would need a slow pricer."""
+        return self.surfaces(state, step, count, grid)
+
+
+@lanewise
+def keep_log_spot(state: View, record: View, tile: Pack, step: Pack) -> None:
+    with when(record.shape[1] > 0):
+        record[tile, step, 0:] = state[tile, 0, 0:]
