@@ -79,12 +79,17 @@ def parameter(
 
 def variance_parameter(start: float = 1.0, **options: Any) -> Any:
     """A `parameter` for a variance, which starts at `start` times the surface's own."""
-    return parameter(1e-8, 100, start, **{"limits": (0, 100), "power": 2, "spread": (0.3, 2)} | options)
+    options = {"limits": (0, 100), "power": 2, "spread": (0.3, 2), **options}
+    return parameter(1e-8, 100, start, **options)
+
+
+def declared(model: Any) -> tuple[dict[str, Parameter], tuple[str, ...]]:
+    """A model class's parameters by name, and the names of the optional ones."""
+    return _declared(model)
 
 
 @functools.lru_cache(256)
-def declared(model: Any) -> tuple[dict[str, Parameter], tuple[str, ...]]:
-    """A model class's parameters by name, and the names of the optional ones."""
+def _declared(model: Any) -> tuple[dict[str, Parameter], tuple[str, ...]]:
     fields = dataclasses.fields(model)
     for name in vars(model).get("__annotations__", ()):
         if isinstance(vars(model).get(name), dataclasses.Field):
