@@ -9,6 +9,12 @@ _HOMES = {
     # Market
     "Curve": "market.curves",
     "Market": "market.curves",
+    "zero_curve": "market.bootstrap",
+    "discount_curve": "market.bootstrap",
+    "swap_curve": "market.bootstrap",
+    "hazard_curve": "market.bootstrap",
+    "schedule": "market.calendars",
+    "year_fraction": "market.calendars",
     "Grid": "market.grid",
     "Quotes": "market.quotes",
     # Models and scenarios

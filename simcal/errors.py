@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -20,6 +21,8 @@ def number(
         return value
     if isinstance(value, np.ndarray) and value.ndim == 0:
         value = value.item()
+    if isinstance(value, int) and abs(value) > sys.float_info.max:
+        value = math.inf if value > 0 else -math.inf
     is_real = isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
     if is_real and low <= value <= high and not (above and value == low):
         return float(value)
@@ -47,7 +50,7 @@ def floats(name: str, values: Any) -> np.ndarray:
         if array.dtype.kind in "mM":
             raise TypeError("give time spans in years")
         return array.astype(float, copy=False)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         raise InputError(f"{name} must be numbers: {error}") from None
 
 

@@ -13,7 +13,7 @@ import pandas as pd
 import xarray as xr
 
 from simcal.calibration.protocol import STATUS_ATTRS, Calibrator, Fit, Recalibration
-from simcal.market.dates import DAYS_PER_YEAR
+from simcal.market.dates import calendar_dates
 from simcal.market.grid import Grid
 
 if TYPE_CHECKING:
@@ -175,8 +175,7 @@ class Job(abc.ABC):
         run = xr.Dataset(coords={"path": pd.RangeIndex(paths), **self.coords})
         run["time"].attrs["long_name"] = "years from day 0"
         if self.date is not None:
-            days = np.rint(self.times * DAYS_PER_YEAR).astype("timedelta64[D]")
-            run.coords["date"] = "time", (np.datetime64(self.date) + days).astype("datetime64[ns]")
+            run.coords["date"] = "time", calendar_dates(self.date, self.times)
             run.attrs["day0_date"] = str(self.date)
         for name, array in arrays.items():
             dims, _, attrs = self.variables[name]

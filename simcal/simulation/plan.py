@@ -41,6 +41,7 @@ class Plan:
             raise InputError(f"portfolio must be a Portfolio, not {portfolio!r}")
         self.markets, self.grid, self.calibrator, self.seed = dict(markets), grid, calibrator, seed
         self.portfolio = portfolio.dated(next((m.date for m in markets.values() if m.date), None))
+        self.portfolio = self.portfolio.with_hazards(next(iter(markets.values())))
         trades = self.portfolio.trades
         self.quantities = np.array([trade.quantity for trade in trades])
         self.underlyings = [

@@ -20,6 +20,7 @@ MAX_BLOCKS = 200_000
 # Below the first, Python's cost per date shows. Above the second, a date's arrays leave the cache.
 _SMALL, _LARGE = 256, 4096
 _BLOCK_BYTES = 2**26
+_ANY_CONTAINER_BYTES = 2**28
 
 
 def block_size(job: Job, kept: Collection[str], chunk_size: int | None, workers: int) -> int:
@@ -44,7 +45,12 @@ def blocks(paths: int, size: int) -> list[range]:
 
 
 def check_memory(needed: float, purpose: str, remedy: str) -> None:
-    _check(needed, psutil.virtual_memory().available, "memory", purpose, remedy)
+    free = psutil.virtual_memory().available
+    if needed > _ANY_CONTAINER_BYTES:  # a small job is spared this slow import
+        from distributed.system import memory_limit
+
+        free = min(free, max(memory_limit() - psutil.Process().memory_info().rss, 0))
+    _check(needed, free, "memory", purpose, remedy)
 
 
 def check_memory_to_stream(job: Job, kept: Collection[str], size: int) -> None:

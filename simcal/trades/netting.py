@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from simcal.errors import InputError, number, one_of
-from simcal.market.curves import Curve
+from simcal.lazy import lazy
+from simcal.market.bootstrap import MAX_HAZARD, hazard_curve, needs_date
+from simcal.market.curves import Curve, Market
 from simcal.market.dates import DAYS_PER_YEAR
 
 
@@ -17,19 +20,40 @@ from simcal.market.dates import DAYS_PER_YEAR
 class Credit:
     """A default intensity per year (a number or a curve) and the share that is recovered.
 
+    In place of `hazard`, `cds` maps maturities to par spreads, as `hazard_curve` takes them. A run finds
+    their hazards with its own date and discount curve; outside a run the rate is 0.
+
     >>> round(float(Credit(hazard=0.02, recovery=0.4).survival(1.0)), 4)
     0.9802
     """
 
-    hazard: float | Curve
+    hazard: float | Curve | None = None
+    cds: Any = None
     recovery: float
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "recovery", number("recovery (0.4 is 40%)", self.recovery, 0, 1))
-        object.__setattr__(self, "_curve", Curve.of("hazard (0.02 is 2% a year)", self.hazard, 0, 10))
+        if (self.hazard is None) == (self.cds is None):
+            raise InputError("a Credit needs either a `hazard` rate or `cds` spreads")
+        if hasattr(self.cds, "items"):
+            object.__setattr__(self, "cds", tuple(self.cds.items()))
+        if self.cds is None or not needs_date(self.cds):
+            self._curve  # noqa: B018 (checks the input)
+
+    @lazy
+    def _curve(self) -> Curve:
+        if self.cds is None:
+            return Curve.of("hazard (0.02 is 2% a year)", self.hazard, 0, MAX_HAZARD)
+        return hazard_curve(self.cds, self.recovery)
+
+    def on(self, market: Market) -> Credit:
+        """With CDS spreads turned into hazard rates in this market."""
+        if self.cds is None:
+            return self
+        return replace(self, hazard=hazard_curve(self.cds, self.recovery, market.rate, market.date), cds=None)
 
     def survival(self, time: ArrayLike) -> np.ndarray:
-        return np.exp(-self._curve.integral(time))  # type: ignore[attr-defined]
+        return np.exp(-self._curve.integral(time))
 
 
 @dataclass(frozen=True, kw_only=True)

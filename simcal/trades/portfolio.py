@@ -14,6 +14,7 @@ import numpy as np
 
 from simcal.errors import InputError, number, one_of, whole_number
 from simcal.lazy import lazy
+from simcal.market.curves import Market
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.trades.exotics import Asian, Autocallable, Barrier, Cliquet, ForwardStart
 from simcal.trades.netting import Credit, Funding, NettingSet, check_kind
@@ -118,6 +119,15 @@ class Portfolio:
     def dated(self, today: datetime.date | None) -> Portfolio:
         """With every time in years."""
         return dataclasses.replace(self, trades=[trade.dated(today) for trade in self.trades])
+
+    def with_hazards(self, market: Market) -> Portfolio:
+        """With all CDS spreads turned into hazard rates in `market`."""
+        credits = {self.own_credit, *(each.counterparty for each in self.netting_sets)}
+        solved = {credit: credit and credit.on(market) for credit in credits}
+        sets = [
+            dataclasses.replace(each, counterparty=solved[each.counterparty]) for each in self.netting_sets
+        ]
+        return dataclasses.replace(self, netting_sets=sets, own_credit=solved[self.own_credit])
 
     @lazy
     def members(self) -> list[np.ndarray]:

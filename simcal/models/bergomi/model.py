@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from simcal.errors import InputError, number, one_of, whole_number
+from simcal.interrupts import interruptible
 from simcal.market.curves import Curve
 from simcal.models.base import Model, checked_points
 from simcal.models.bergomi import montecarlo
@@ -114,9 +115,10 @@ class BergomiFamily(Model):
                 )
             totals = montecarlo.cell_totals(self.curve, 0, np.array([time]), steps)[:, 0]
             numbers = montecarlo.draws(steps, batch, whole_number("seed", seed, 0, 2**63 - 1))
-            found[:, points] = montecarlo.smile(shape, totals, log_strikes.flat[points], numbers) / np.sqrt(
-                time
+            found[:, points] = interruptible(
+                montecarlo.smile, shape, totals, log_strikes.flat[points], numbers
             )
+            found[:, points] /= np.sqrt(time)
         return MonteCarloVols(*found.reshape(2, *expiries.shape))
 
 

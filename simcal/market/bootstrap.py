@@ -1,0 +1,215 @@
+"""Rate and hazard curves from the market's quotes. Each is flat between maturities, and meets every quote.
+
+Quotes map a maturity to a number. A maturity is in years, a tenor such as "6M", or a date.
+"""
+
+import datetime
+from collections.abc import Callable
+from itertools import pairwise
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+from dateutil.relativedelta import relativedelta
+
+from simcal.errors import InputError, number, one_of
+from simcal.market import calendars
+from simcal.market.curves import Curve, Market
+from simcal.market.dates import DAYS_PER_YEAR, as_date, tenor, tenor_years, years
+
+MAX_HAZARD = 10.0
+_MAX_YEARS = 100
+_MAX_QUOTES = 500  # of swaps or CDS, whose bootstrap takes quadratic time
+_PERIODS_A_YEAR = {"annual": 1, "semiannual": 2, "quarterly": 4, "monthly": 12}
+_ACT_360 = DAYS_PER_YEAR / 360
+
+
+class _Quote(NamedTuple):
+    time: float
+    label: Any
+    value: float
+
+
+def _pairs(name: str, quotes: Any) -> list[tuple[Any, Any]]:
+    try:
+        pairs = [(label, value) for label, value in (quotes.items() if hasattr(quotes, "items") else quotes)]
+    except (TypeError, ValueError):
+        pairs = []
+    if not pairs:
+        raise InputError(f"give each {name} by maturity, as in {{'1Y': 0.03, '5Y': 0.035}}, not {quotes!r}")
+    return pairs
+
+
+def needs_date(quotes: Any) -> bool:
+    """Whether any maturity is a calendar date."""
+    return any(not (isinstance(label, Real) or tenor(label)) for label, _ in _pairs("quote", quotes))
+
+
+def _in_order(
+    name: str,
+    quotes: Any,
+    today: datetime.date | None,
+    limits: tuple[float, float],
+    length: Callable[[relativedelta, datetime.date | None], float] = tenor_years,
+) -> list[_Quote]:
+    """Checked quotes by time. `length` gives a tenor in years."""
+    found = []
+    for label, value in _pairs(name, quotes):
+        period = tenor(label)
+        time = years(f"the maturity of a {name}", label, today) if period is None else length(period, today)
+        time = number(f"the maturity {label} in years", time, 0, _MAX_YEARS)
+        found.append(_Quote(time, label, number(f"the {name} at {label}", value, *limits)))
+    found.sort(key=lambda quote: quote.time)
+    for early, late in pairwise(found):
+        if early.time == late.time:
+            raise InputError(f"{early.label} and {late.label} are the same maturity: give one {name} for it")
+    return found
+
+
+def zero_curve(rates: Any, date: Any = None, *, compounding: str = "continuous") -> Curve:
+    """From zero rates, Actual/365. `date` is day 0.
+
+    >>> round(float(zero_curve({"1Y": 0.02, "2Y": 0.03})(1.5)), 12)
+    0.04
+    """
+    quotes = _in_order("zero rate (0.02 is 2%)", rates, date and as_date(date), (-0.5, 0.999))
+    times, zeros = np.array([(quote.time, quote.value) for quote in quotes]).T
+    if one_of("compounding", compounding, ("continuous", "simple", *_PERIODS_A_YEAR)) != "continuous":
+        period = times if compounding == "simple" else 1 / _PERIODS_A_YEAR[compounding]
+        with np.errstate(invalid="ignore", divide="ignore"):
+            zeros = np.log1p(zeros * period) / period
+    return Curve.from_averages(times[times > 0], zeros[times > 0])
+
+
+def discount_curve(factors: Any, date: Any = None) -> Curve:
+    """From discount factors, with log-linear interpolation. `date` is day 0."""
+    quotes = _in_order("discount factor", factors, date and as_date(date), (1e-12, 3))
+    times, values = np.array([(quote.time, quote.value) for quote in quotes]).T
+    if times[0] == 0 and values[0] != 1:
+        raise InputError(f"the discount factor on day 0 must be 1, not {values[0]:g}")
+    return Curve.from_averages(times[times > 0], -np.log(values[times > 0]) / times[times > 0])
+
+
+def _bootstrap(
+    quotes: list[_Quote], value: Callable[[Curve, int], float], low: float, high: float, what: str
+) -> Curve:
+    """The curve at which `value`, which rises with the last piece, is 0 for each quote."""
+    from scipy.optimize import brentq
+
+    if len(quotes) > _MAX_QUOTES:
+        raise InputError(f"a curve is built from at most {_MAX_QUOTES} quotes, not {len(quotes):,}")
+    times, levels = [quote.time for quote in quotes], list[float]()
+
+    def last_value(level: float) -> float:
+        return value(Curve(times[: len(levels) + 1], [*levels, level]), len(levels))
+
+    for quote in quotes:
+        at_low = last_value(low)
+        if at_low > 1e-14 or last_value(high) < 0:
+            side = "negative" if low == 0 and at_low > 0 else "implausible"
+            since = f"after {quotes[len(levels) - 1].label}" if levels else "from day 0"
+            raise InputError(f"the quote {quote.value:g} at {quote.label} implies a {side} {what} {since}")
+        levels.append(low if at_low >= 0 else brentq(last_value, low, high, xtol=1e-14))
+    return Curve(times, levels)
+
+
+def _backward(end: float, step: float) -> np.ndarray:
+    """Times from 0 to `end` in steps, of which the first may be short."""
+    return np.append(0, np.arange(end, 1e-9, -step)[::-1])
+
+
+def swap_curve(
+    rates: Any,
+    date: Any = None,
+    *,
+    every: str = "1Y",
+    day_count: str = "ACT/365",
+    calendar: str = "weekends",
+    roll: str = "none",
+    lag: int = 0,
+) -> Curve:
+    """From par rates of swaps whose floating leg earns the curve itself, as overnight index swaps do.
+
+    Each rate is (P(start) - P(end)) / sum(accrual x P(payment)). The fixed leg pays `every` period, and
+    starts `lag` business days after `date`. Without a date there are no holidays, rolls or lags.
+    """
+    today, step = date and as_date(date), calendars.period("every", every)
+    day_count = one_of("day_count", str(day_count).upper(), calendars.DAY_COUNTS)
+    if not today and (calendar, roll, lag) != ("weekends", "none", 0):
+        raise InputError("a swap curve with a calendar, a roll or a lag needs day 0: give its `date`")
+
+    def fixed_leg(quote: _Quote) -> tuple[np.ndarray, np.ndarray]:
+        """The start and the payment times, and the accruals between them."""
+        if not today or isinstance(quote.label, Real):
+            times = _backward(quote.time, tenor_years(step, None))
+            return times, np.diff(times) * (_ACT_360 if day_count == "ACT/360" else 1)
+        (start,) = calendars.rolled([today], calendar, "none", lag)
+        dates = [start, *calendars.schedule(start, quote.label, every, calendar=calendar, roll=roll)]
+        accruals = [calendars.year_fraction(*pair, day_count) for pair in pairwise(dates)]
+        return years("a swap's dates", dates, today), np.array(accruals)
+
+    quotes = _in_order("swap rate (0.02 is 2%)", rates, today, (-0.5, 0.999))
+    legs = [fixed_leg(quote) for quote in quotes]
+
+    def payer_value(curve: Curve, i: int) -> float:
+        times, accruals = legs[i]
+        discounts = np.exp(-curve.integral(times))
+        return discounts[0] - discounts[-1] - quotes[i].value * (accruals @ discounts[1:])
+
+    paid = [quote._replace(time=times[-1]) for quote, (times, _) in zip(quotes, legs, strict=True)]
+    return _bootstrap(paid, payer_value, -0.5, 2.0, "forward rate")
+
+
+def _standard_cds_years(period: relativedelta, today: datetime.date | None) -> float:
+    """Standard contracts roll on 20 March and 20 September, and mature a tenor after the next IMM date."""
+    if today is None:
+        return tenor_years(period, None)
+    rolls = [datetime.date(year, month, 20) for year in (today.year - 1, today.year) for month in (3, 9)]
+    last_roll = max(day for day in rolls if day <= today)
+    return (last_roll + relativedelta(months=3) + period - today).days / DAYS_PER_YEAR
+
+
+def _premium_dates(quote: _Quote, today: datetime.date | None) -> tuple[np.ndarray, np.ndarray, float]:
+    """In years: the edges of the accrual periods, their payments, and the settlement of past accrual."""
+    if today is None or isinstance(quote.label, Real):
+        edges = _backward(quote.time, 0.25)
+        return edges, edges[1:], 0.0
+    end = today + datetime.timedelta(round(quote.time * DAYS_PER_YEAR))
+    dates = calendars.schedule(today - relativedelta(months=4), end, "3M", roll="following")
+    payments = years("a CDS's dates", dates, today)
+    payments = payments[np.searchsorted(payments, 0, "right") - 1 :]
+    # A period ends on the eve of its payment, but the last one includes the maturity.
+    edges = np.append(payments[:-1] - 1 / DAYS_PER_YEAR, quote.time)
+    (settlement,) = calendars.rolled([today], roll="none", lag=3)
+    return edges, payments[1:], (settlement - today).days / DAYS_PER_YEAR
+
+
+def hazard_curve(spreads: Any, recovery: float, rate: float | Curve = 0.0, date: Any = None) -> Curve:
+    """From CDS par spreads, paid quarterly, Actual/360, with the accrued premium due at default.
+
+    Each spread is (1 - recovery) E[P(default)] / E[sum(accrual x P(payment)) + accrued x P(default)], where
+    P discounts at `rate`. With a `date`, a tenor such as "5Y" is the standard contract, which ends on
+    20 June or 20 December.
+
+    >>> round(hazard_curve({5: 0.012}, recovery=0.4).values[0], 5)  # 0.012 / 0.6, for 365 days in 360
+    0.02028
+    """
+    loss = 1 - number("recovery (0.4 is 40%)", recovery, 0, 0.999)
+    today, market = date and as_date(date), Market(rate=rate)
+    quotes = _in_order("CDS spread (0.01 is 100 bp)", spreads, today, (0, 0.999), _standard_cds_years)
+    number("the first maturity of a CDS, in years", quotes[0].time, 0, above=True)
+    premiums = [_premium_dates(quote, today) for quote in quotes]
+
+    def buyer_value(curve: Curve, i: int) -> float:
+        edges, payments, settlement = premiums[i]
+        # Default is placed at the middle of steps of at most two days.
+        cuts = np.union1d(edges[1:], np.arange(0, edges[-1], 2 / DAYS_PER_YEAR))
+        middles = 0.5 * (cuts[1:] + cuts[:-1])
+        defaults = -np.diff(np.exp(-curve.integral(cuts))) * market.discount(middles)
+        # The premium accrues to the end of the day of default, half a day later on average.
+        accrued = middles + 0.5 / DAYS_PER_YEAR - edges[np.searchsorted(edges, middles) - 1]
+        paid = np.diff(edges) @ (np.exp(-curve.integral(edges[1:])) * market.discount(payments))
+        rebate = -edges[0] * market.discount(settlement)  # the first coupon is paid in full
+        return loss * defaults.sum() - quotes[i].value * _ACT_360 * (paid + accrued @ defaults - rebate)
+
+    return _bootstrap(quotes, buyer_value, 0.0, MAX_HAZARD, "hazard rate")
