@@ -40,6 +40,7 @@ _HOMES = {
     "find_calibrator": "calibration.plugins",
     "measure_fit": "calibration.repricing",
     "check_calibrator": "calibration.conformance",
+    "check_model": "calibration.conformance",
     "calibrate": "calibration.labelled",
     "fitted_model": "calibration.labelled",
     "backtest": "calibration.monitor",

@@ -75,6 +75,10 @@ class DirectNet(Configured):
 
     def _prepare(self, grid: Grid) -> _Prepared:
         space, net = self.space(grid.expiries), self.net
+        if net is None and not self.model.is_built_in():
+            raise InputError(
+                f"no direct net is shipped for {self.model.__name__}: use sc.Solver, or sc.train one"
+            )
         if net is None:
             name = next((name for name in SHIPPED_GRIDS if NAMED[name].matches(grid)), None)
             if name is None:

@@ -66,7 +66,11 @@ class Best:
             self.improve(self._reference(), starts, sure, tolerance=tolerance, tuning=_DOUBLE)
             return self
         # A pack holds a value and LANES - 1 derivatives.
-        fast = surrogate if len(family.names) < LANES else bumped_surrogate(surrogate)
+        fast = (
+            surrogate
+            if hasattr(surrogate, "jets") and len(family.names) < LANES
+            else bumped_surrogate(surrogate)
+        )
         self.improve(fast, starts, sure)
         if family.slow_reference:
             self._follow_limit(fast, starts[:, :1])

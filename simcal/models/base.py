@@ -18,6 +18,7 @@ from simcal.market.grid import MAX_EXPIRY, Grid
 from simcal.models.family import Family
 from simcal.models.parameters import declared
 from simcal.models.process import Process
+from simcal.models.stepping import SteppedProcess
 
 DEFINED: weakref.WeakValueDictionary[str, type[Model]] = weakref.WeakValueDictionary()
 """The latest model class of each identity."""
@@ -57,6 +58,10 @@ class Model:
         return cls.__module__.startswith("simcal.models.") and cls.__module__ != __name__
 
     @classmethod
+    def defines(cls, method: str) -> bool:
+        return getattr(cls, method) is not getattr(Model, method)
+
+    @classmethod
     def identity(cls) -> str:
         """The name in stored results. A user's model is never taken for a built-in one of the same name."""
         return cls.name if cls.is_built_in() else f"{cls.__module__}.{cls.__qualname__}"
@@ -73,9 +78,23 @@ class Model:
         """Black vols at expiries in years and moneyness = strike / forward, with NumPy broadcasting."""
         raise InputError(f"{type(self).__name__} needs a method implied_vol or characteristic_function")
 
+    def characteristic_function(self, u: np.ndarray, expiry: ArrayLike) -> np.ndarray:
+        """E exp(i u ln(spot / forward)) at complex `u` with -1 <= Im u <= 0. It may replace `implied_vol`."""
+        raise InputError(f"{type(self).__name__} needs a method implied_vol or characteristic_function")
+
+    def step(
+        self, dt: float, spot_normal: np.ndarray, own_normal: np.ndarray
+    ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """One time step of many paths: the log return of spot / forward, and the fields that move.
+
+        Fields arrive as arrays, one value a path. The two standard normals are independent, and the first
+        drives the spot. With its moved fields, the model must describe the market as seen after the step.
+        """
+        raise InputError(f"{type(self).__name__} needs a method `step` of its own to make paths")
+
     def process(self, times: np.ndarray) -> Process:
         """The model's paths on these step times."""
-        raise InputError(f"{type(self).__name__} needs a method `step` of its own to make paths")
+        return SteppedProcess(self, times)
 
     def price(self, expiry: ArrayLike, moneyness: ArrayLike, call: ArrayLike = True) -> np.ndarray:
         """Undiscounted European prices per unit of forward."""
@@ -103,7 +122,7 @@ def _drop_shortcuts(model: Any) -> None:
         return
     lost = ["numerics", "process", "step"] + ["implied_vol"] * ("characteristic_function" in defined)
     for name in lost + ["characteristic_function"] * ("implied_vol" in defined):
-        if name not in defined and hasattr(Model, name):
+        if name not in defined:
             setattr(model, name, getattr(Model, name))
 
 

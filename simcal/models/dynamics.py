@@ -6,6 +6,8 @@ import abc
 
 import numpy as np
 
+from simcal.kernels.simd import LANES, pack_rows, padded
+
 
 class Dynamics(abc.ABC):
     """The steps of inner simulations, which value path-dependent trades.
@@ -42,3 +44,12 @@ class Dynamics(abc.ABC):
         They are smooth, bounded or logarithmic, and the most important comes first. With the mean variance
         to a few horizons, they tell the paths' models apart.
         """
+
+
+def lanes_of(columns: np.ndarray) -> np.ndarray:
+    """A state with 0 in row 0 and `columns` (path, column) in the others. The last path fills spare lanes."""
+    count, rows = padded(len(columns)), 1 + columns.shape[1]
+    state = pack_rows(count // LANES * rows).reshape(-1, rows, LANES)
+    filled = columns[np.minimum(np.arange(count), len(columns) - 1)]
+    state[:, 1:] = filled.reshape(len(state), LANES, rows - 1).transpose(0, 2, 1)
+    return state

@@ -17,7 +17,9 @@ from simcal.errors import InputError, one_of, whole_number
 from simcal.lazy import lazy
 from simcal.market.curves import Curve
 from simcal.market.grid import Grid
+from simcal.models.dynamics import Dynamics, lanes_of
 from simcal.models.parameters import Parameter, declared
+from simcal.models.stepping import SteppedDynamics, moving_fields
 from simcal.models.surrogate import surrogate_vols
 from simcal.nets.network import Network
 
@@ -135,6 +137,10 @@ class Family:
             fields[self.stems[0]] = Curve(self.pieces, values[:count])
         return self.model(**fields)
 
+    def usual(self) -> Any:
+        """The model with its parameters' starts, for a surface at 20% vol."""
+        return self.build([min(max(p.start * 0.2**p.power, p.low), p.high) for p in self.parameters])
+
     # Pricers
 
     def reference_vols(self, params: np.ndarray, expiries: np.ndarray, log_strikes: np.ndarray) -> np.ndarray:
@@ -193,6 +199,18 @@ class Family:
             log_strikes = np.array(grid.log_strikes(levels.repeat(grid.shape[1], axis=2)))
             vols[:] = self.reference_vols(params, expiries, log_strikes).reshape(vols.shape)
         return vols
+
+    def dynamics(self, params: np.ndarray) -> tuple[Dynamics, np.ndarray]:
+        """Inner paths under fitted `params` (node, parameter), and their state with node i in lane i."""
+        if not self.model.defines("step") or self.pieces:
+            raise InputError(
+                f"to value path-dependent trades, {self.model.__name__} needs a method `step` of its own"
+                + " and a flat curve" * bool(self.pieces)
+            )
+        # A field that is not fitted may still move, from its default.
+        rows = tuple(dict.fromkeys([*self.names, *moving_fields(self.usual())]))
+        columns = [np.broadcast_to(self.column(params, name), len(params)) for name in rows]
+        return SteppedDynamics(self.model, rows, {}), lanes_of(np.column_stack(columns))
 
     # The edge of the surrogate's domain
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from simcal.kernels.simd import Pack, View, lanewise, when
 from simcal.market.grid import Grid
+from simcal.models.dynamics import Dynamics
 
 
 class Process(abc.ABC):
@@ -16,6 +17,8 @@ class Process(abc.ABC):
     """
 
     times: np.ndarray
+    dynamics: Dynamics
+    """Steps inner paths under this same model, from copies of the nodes' states with row 0 set to 0."""
 
     @abc.abstractmethod
     def start(self, tiles: int) -> np.ndarray:
@@ -42,6 +45,10 @@ class Process(abc.ABC):
     def variance(self, state: np.ndarray, step: int, normals: np.ndarray) -> np.ndarray:
         """Instantaneous variance (tile, LANES) at times[step]. `normals` add what the steps do not
         resolve."""
+
+    def mean_variance(self, state: np.ndarray, step: int, horizon: float) -> np.ndarray:
+        """Each path's expected variance per year (tile, LANES) over the `horizon` years after times[step]."""
+        return self.dynamics.mean_variance(state, float(self.times[step]), horizon)
 
     @abc.abstractmethod
     def model_at(self, state: np.ndarray, step: int, path: int) -> Any:

@@ -6,18 +6,20 @@ vol, so the Black-Scholes limit is exact. Outside the domain a vol is NaN.
 
 A model's surrogate is a named tuple with `layers`, `expiries`, the class constants `Z_RANGE`, `FOCUS`,
 `TERMS` and `FEATURES`, and a traced method `features(params, expiry_index, read) -> (features, deviation,
-inside)`.
+inside)`. One that is no net has a static method `evaluate` instead. With `jets = staticmethod(smile_jets)`
+the solver takes its derivatives, and without it bumps the parameters.
 """
 
 import math
 from typing import Any
 
 import numpy as np
+from numba.extending import overload
 
 from simcal.kernels import vmath
 from simcal.kernels.algebra import exp, log, value_of, where
 from simcal.kernels.dense import forward, gather, read, scatter, seeded, stored, workspace
-from simcal.kernels.jit import helper, kernel
+from simcal.kernels.jit import OPTIONS, kernel
 from simcal.kernels.simd import LANES, Pack, View, blank_rows, lanewise, pack_rows, span
 
 MAX_ATM_DEVIATION = 10.0  # ATM vol x sqrt(expiry)
@@ -75,17 +77,24 @@ def _smile(
         vols[i, 0:] = stored(level * exp(read(vols[i, 0:], jets)))
 
 
-@helper
-def evaluate(
+def _evaluate_net(
     surrogate: Any, params: np.ndarray, on_z: bool, vols: np.ndarray, work: np.ndarray, jets: Any
 ) -> None:
-    """Turn `vols` (expiry x strike, LANES) from z or log strikes into vols. `params` is (row, LANES)."""
     count = len(vols) // len(surrogate.expiries)
     kept = blank_rows(2 + count)
     for expiry in range(len(surrogate.expiries)):
         _features(surrogate, params, expiry, work[0], kept, jets)
         outputs = forward(surrogate.layers, work, jets)
         _smile(surrogate, outputs, kept, expiry, on_z, vols[expiry * count : (expiry + 1) * count], jets)
+
+
+def evaluate(surrogate: Any, params: Any, on_z: Any, vols: Any, work: Any, jets: Any) -> Any:
+    """In kernels: turn `vols` (expiry x strike, LANES) from z or log strikes into vols. `params` is
+    (row, LANES)."""
+    return getattr(surrogate.instance_class, "evaluate", _evaluate_net)
+
+
+overload(evaluate, jit_options=OPTIONS, strict=False)(evaluate)
 
 
 def smile_jets(pricer: Any, params: Any, strikes: Any, values: Any, rows: Any) -> None:

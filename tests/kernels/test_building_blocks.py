@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import simcal as sc
+from simcal.kernels import simd
 from simcal.kernels.random import by_path, normals, philox
 from simcal.kernels.simd import lanewise
 
@@ -98,3 +99,13 @@ print(sc.Heston(0.04, 1, 0.04, 1, -0.7).implied_vol(1, 1.2))"""
     native = np.array(run_python(code).split(), float)
     portable = np.array(run_python(code, NUMBA_CPU_NAME="generic").split(), float)
     np.testing.assert_allclose(portable, native, rtol=2e-3)
+
+
+@pytest.mark.parametrize("misuse", [lambda x: x if x > 0 else -x, lambda x: max(x, 0), lambda x: x == 0 or x])
+def test_python_cannot_branch_on_a_pack(misuse):
+    @simd.lanewise
+    def traced(values) -> None:
+        values[0:] = misuse(values[0:])
+
+    with pytest.raises(TypeError, match="a pack has no value"):
+        numba.njit(lambda values: traced(values))(np.ones(16, np.float32))

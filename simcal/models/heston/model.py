@@ -15,6 +15,7 @@ from simcal.market.grid import Grid
 from simcal.models.base import Model, checked_points
 from simcal.models.family import Family
 from simcal.models.heston import paths, surfaces
+from simcal.models.heston.dynamics import HestonDynamics
 from simcal.models.heston.numerics import HestonNumerics
 from simcal.models.parameters import parameter, variance_parameter
 from simcal.models.process import Process
@@ -65,6 +66,7 @@ class HestonProcess(Process):
     def __init__(self, model: Heston, times: np.ndarray) -> None:
         self.model, self.times = model, times
         self._table = paths.step_table(model.params, times)
+        self.dynamics = HestonDynamics(model.params)
 
     def start(self, tiles: int) -> np.ndarray:
         state = np.zeros((tiles, paths.ROWS, LANES), np.float32)

@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from simcal.models.dynamics import Dynamics, lanes_of
 from simcal.models.family import Effort, Family
+from simcal.models.heston.dynamics import HestonDynamics
 from simcal.models.heston.fourier import implied_vols, mean_variance
 from simcal.models.heston.samples import sample_smiles
 from simcal.models.heston.surfaces import many_surfaces
@@ -50,6 +52,9 @@ class HestonNumerics(Family):
 
     def make_surrogate(self, expiries: np.ndarray) -> HestonSurrogate:
         return HestonSurrogate(shipped("heston").layers, expiries.astype(np.float32))
+
+    def dynamics(self, params: np.ndarray) -> tuple[Dynamics, np.ndarray]:
+        return HestonDynamics(), lanes_of(params)
 
     def pushed(self, params: np.ndarray) -> np.ndarray:
         return params * [0.97, 1.02, 0.97, 1.03, 1]

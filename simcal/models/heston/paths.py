@@ -1,8 +1,6 @@
 """Andersen's quadratic-exponential scheme with martingale correction ("Efficient simulation of the Heston
 stochastic volatility model", 2008), arranged so that float32 holds up as sigma goes to 0."""
 
-import math
-
 import numpy as np
 
 from simcal.kernels import vmath
@@ -11,30 +9,37 @@ from simcal.kernels.simd import Cell, Pack, View, lanewise, when
 from simcal.models.process import keep_log_spot
 
 ROWS = 2  # of a state: log spot, variance
+CONSTANTS = 8  # of a step
+
+
+def step_constants(kappa: Pack, theta: Pack, sigma: Pack, rho: Pack, dt: Pack) -> list[Pack]:
+    """What `quadratic_exponential` needs for a step of length `dt`."""
+    sigma, decay = sigma.at_least(1e-7), (kappa * dt).at_least(1e-20)
+    pull = -vmath.expm1(-decay)
+    spread, rest = sigma * sigma * dt * (pull / decay), (1 - rho * rho).at_least(0)
+    loading = rho / sigma * (1 + 0.5 * decay) - 0.25 * rho * rho * dt
+    per_variance, base = spread * (1 - pull), 0.5 * spread * theta * pull
+    return [pull, theta, per_variance, base, loading, 0.5 * dt * rest, rho, rest.sqrt()]
+
+
+@lanewise
+def _fill_row(params: View, dt: Pack, row: View) -> None:
+    for j, constant in enumerate(step_constants(params[1], params[2], params[3], params[4], dt)):
+        row[j] = constant
 
 
 @kernel
 def step_table(params: np.ndarray, times: np.ndarray) -> np.ndarray:
     """The constants of each step between `times`."""
-    _, kappa, theta, sigma, rho = params
-    sigma = max(sigma, 1e-7)
-    table = np.empty((len(times) - 1, 8), np.float32)
-    for i, row in enumerate(table):
-        dt = times[i + 1] - times[i]
-        pull = -math.expm1(-kappa * dt)
-        spread = sigma * sigma * (pull / kappa if kappa > 0 else dt)
-        row[0], row[1], row[2], row[3] = pull, theta, spread * (1 - pull), 0.5 * spread * theta * pull
-        row[4] = rho / sigma * (1 + 0.5 * kappa * dt) - 0.25 * rho * rho * dt
-        row[5], row[6], row[7] = 0.5 * dt * (1 - rho * rho), rho, math.sqrt(1 - rho * rho)
+    table = np.empty((len(times) - 1, CONSTANTS), np.float32)
+    for i in range(len(table)):
+        _fill_row(params, times[i + 1] - times[i], table[i])
     return table
 
 
-@lanewise
-def _step(
-    state: View, table: View, spot_normals: View, own_normals: View, tile: Pack, i: Pack, draw: Pack
-) -> None:
-    pull, theta, per_variance, base, loading, half_step, rho, rest = (table[i, j] for j in range(8))
-    v, whole, own = state[tile, 1, 0:], spot_normals[tile, draw, 0:], own_normals[tile, draw, 0:]
+def quadratic_exponential(constants: list[Pack], v: Pack, whole: Pack, own: Pack) -> tuple[Pack, Pack]:
+    """The log return and the new variance, from the normals of the whole spot and of the variance's rest."""
+    pull, theta, per_variance, base, loading, half_step, rho, rest = constants
     z, across = rho * whole + rest * own, rest * whole - rho * own
     mean, spread = (v + (theta - v) * pull).at_least(1e-18), v * per_variance + base
     psi = spread / (mean * mean)
@@ -68,8 +73,17 @@ def _step(
             cell.value = wide.select(value, cell.value)
     log_mean = outside.value + weight.value * vmath.log1p(inside.value)
     gaussian = half_step * (v + new.value) + (loading - a.value) * (loading + a.value) * spread
-    state[tile, 0, 0:] += a.value * change.value - log_mean - 0.5 * gaussian + gaussian.sqrt() * across
-    state[tile, 1, 0:] = new.value
+    return a.value * change.value - log_mean - 0.5 * gaussian + gaussian.sqrt() * across, new.value
+
+
+@lanewise
+def _step(
+    state: View, table: View, spot_normals: View, own_normals: View, tile: Pack, i: Pack, draw: Pack
+) -> None:
+    constants, v = [table[i, j] for j in range(CONSTANTS)], state[tile, 1, 0:]
+    move, v = quadratic_exponential(constants, v, spot_normals[tile, draw, 0:], own_normals[tile, draw, 0:])
+    state[tile, 0, 0:] += move
+    state[tile, 1, 0:] = v
 
 
 @kernel
