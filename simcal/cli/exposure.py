@@ -13,21 +13,25 @@ def exposure(
     cube: Annotated[Path, typer.Argument(help="ORE's rawcube or netcube file.")],
     out: Annotated[Path, Option(metavar="DIR", help="The folder for the reports.")],
     quantile: Annotated[float, Option(help="Of PFE.")] = 0.95,
-    rate: Annotated[float | None, Option(help="The discount rate, for the Basel figures.")] = None,
+    rate: Annotated[float | None, Option(help="The discount rate, for FVA and the Basel figures.")] = None,
     counterparty: Annotated[Pair, Option(metavar="HAZARD RECOVERY", help="For CVA.")] = None,
     own_credit: Annotated[Pair, Option(metavar="HAZARD RECOVERY", help="For DVA.")] = None,
     funding: Annotated[Pair, Option(metavar="BORROWING LENDING", help="Spreads, for FVA.")] = None,
+    threshold: Annotated[float | None, Option(help="Of a two-way margin agreement, for a rawcube.")] = None,
+    scenario_data: Annotated[Path | None, Option(help="ORE's scenario data, for --threshold.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace reports that are there.")] = False,
 ) -> None:
     """Write ORE's exposure and xva reports from a cube of values. Rates and spreads are in decimals."""
     from simcal.cli import summary, terminal
     from simcal.formats.ore import write_reports
-    from simcal.trades.netting import Credit, Funding
+    from simcal.trades.netting import Collateral, Credit, Funding
 
     theirs, ours = (
         Credit(hazard=each[0], recovery=each[1]) if each else None for each in (counterparty, own_credit)
     )
     spreads = Funding(borrowing=funding[0], lending=funding[1]) if funding else None
+    if funding and rate is None:
+        terminal.note("FCA and FBA are left out: ORE's formula needs the discount rate, --rate.")
     with terminal.telling_of_compilation():
         result = write_reports(
             cube,
@@ -37,6 +41,8 @@ def exposure(
             counterparty=theirs,
             own_credit=ours,
             funding=spreads,
+            collateral=None if threshold is None else Collateral(threshold=threshold),
+            scenario_data=scenario_data,
             overwrite=overwrite,
         )
     summary.print_exposure(result.to_dataset(), "as in ORE, every figure is discounted")

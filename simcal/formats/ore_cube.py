@@ -13,22 +13,25 @@ import pandas as pd
 
 from simcal.errors import InputError, floats
 from simcal.formats.cells import key
-from simcal.formats.table import MAX_BULK_BYTES, Column, PathLike, read_table, write_csv
+from simcal.formats.table import MAX_BULK_BYTES, Column, PathLike, Table, read_table, write_csv
 from simcal.simulation.sizes import check_memory
 
 _TITLES = ("#Id", "NettingSet", "DateIndex", "Date", "Sample", "Depth", "Value")
+_NUMERAIRE = 2  # its type among the keys of ORE's scenario data
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Cube:
     """`values` (trade, date, path), discounted to day 0, which is the first of `dates`.
 
-    `trades` maps each id to its netting set. In a cube of netting sets, those are empty.
+    `trades` maps each id to its netting set. In a cube of netting sets, those are empty. `close_outs` are
+    the values one margin period after each date, if ORE ran with a close-out lag. They are not discounted.
     """
 
     values: np.ndarray
     dates: np.ndarray
     trades: Mapping[str, str]
+    close_outs: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         values = floats("a cube's values", self.values)
@@ -43,6 +46,10 @@ class Cube:
             raise InputError(f"a cube's values must be shaped {shape}, not {values.shape}")
         if not np.isfinite(values).all() or not np.allclose(values[:, 0], values[:, 0, :1], 1e-6, 0):
             raise InputError("a cube's values must be finite, and the same on every path on day 0")
+        if self.close_outs is not None:
+            object.__setattr__(self, "close_outs", late := floats("a cube's close_outs", self.close_outs))
+            if late.shape != values.shape or not np.isfinite(late).all():
+                raise InputError(f"a cube's close_outs must be finite, and shaped {values.shape}")
         object.__setattr__(self, "values", values)
         object.__setattr__(self, "dates", dates)
 
@@ -67,12 +74,17 @@ class Cube:
         )
 
     def netted(self) -> Cube:
-        """ORE's netcube: the sum over each netting set, before collateral."""
+        """The sum over each netting set: ORE's netcube if there is no margin agreement."""
         positions, names = pd.factorize(np.array([name or id for id, name in self.trades.items()], object))
-        totals = np.zeros((len(names), *self.values.shape[1:]))
-        for position, values in zip(positions, self.values, strict=True):
-            totals[position] += values
-        return Cube(totals, self.dates, dict.fromkeys(names, ""))
+
+        def summed(by_trade: np.ndarray) -> np.ndarray:
+            totals = np.zeros((len(names), *by_trade.shape[1:]))
+            for position, values in zip(positions, by_trade, strict=True):
+                totals[position] += values
+            return totals
+
+        close_outs = None if self.close_outs is None else summed(self.close_outs)
+        return Cube(summed(self.values), self.dates, dict.fromkeys(names, ""), close_outs)
 
     def _records(self) -> Iterator[tuple[str, np.ndarray, np.ndarray, np.ndarray]]:
         """Each id in order, with its date indices, samples from 1, and values. Day 0 is one row, sample 0."""
@@ -84,12 +96,40 @@ class Cube:
 
 
 def read_cube(path: PathLike) -> Cube:
-    """Read a rawcube or netcube file. Of several depths the first is taken, which holds the values."""
+    """Read a rawcube or netcube file. A netcube holds values after collateral."""
     table = read_table(
         path, lambda row: {"sample", "value"} <= {*map(key, row)}, ",".join(_TITLES), limit=MAX_BULK_BYTES
     )
-    if (depth := table.find("depth")) and (first := _counts(depth) == 0).any() and not first.all():
-        table = table[first]
+    depths = _counts(depth) if (depth := table.find("depth")) else np.zeros(1)
+    if depths.min() > 0 or depths.max() == 0:
+        return _cube_of(table, path)
+    cube = _cube_of(table[depths == 0], path)
+    # Depth 1 holds close-out values if ORE ran with a lag. Stored cash flows take two further depths.
+    if depths.max() not in (1, 3):
+        return cube
+    late = _cube_of(table[(depths == 1) | (_counts(table.need("Sample")) == 0)], path)
+    if list(late.trades) != list(cube.trades) or not np.array_equal(late.dates, cube.dates):
+        raise InputError(f"{path} has other ids or dates at depth 1 than at depth 0")
+    return Cube(cube.values, cube.dates, cube.trades, late.values)
+
+
+def read_numeraire(path: PathLike, cube: Cube) -> np.ndarray:
+    """The numeraire (date, path) of a cube, from the aggregation scenario data of the same run of ORE."""
+    try:
+        lines = pd.read_csv(Path(path), names=["date", "sample", "key", "value"], dtype=str, skiprows=2)
+        keys = lines["date"][lines["date"].str.fullmatch(r"# \d+")].tolist()
+        rows = lines[~lines["date"].str.startswith("#")].astype(float)
+        rows = rows[rows["key"] == keys.index(f"# {_NUMERAIRE}")]
+        found = rows.pivot(index="date", columns="sample", values="value")
+    except (OSError, ValueError, EOFError) as error:
+        raise InputError(f"{path} is not ORE's scenario data with a numeraire: {error}") from None
+    numeraire = np.vstack([np.ones(found.shape[1]), found])
+    if numeraire.shape != cube.values.shape[1:] or not (numeraire > 0).all():
+        raise InputError(f"{path} does not hold a positive numeraire for each date and path of {cube}")
+    return numeraire
+
+
+def _cube_of(table: Table, path: PathLike) -> Cube:
     id, sample, value, day = (table.need(name) for name in ("Id", "Sample", "Value", "Date"))
     id.require(id.cells != "", "must name a trade or a netting set")
     trade, ids = pd.factorize(id.cells)
@@ -156,7 +196,10 @@ def write_engine_cube(cube: Cube, folder: PathLike) -> None:
         for i, (_, index, sample, values) in enumerate(cube._records()):
             rows = zip(index.tolist(), np.maximum(sample - 1, 0).tolist(), values.tolist(), strict=True)
             file.writelines(f"{i},{date},{each},0,{value!r}\n" for date, each, value in rows)
-    # Key type 2 is the numeraire. ORE skips two lines of titles.
-    top = heading("2,", dimDates=dates - 1, dimSamples=paths, keys=1) + 2 * "#date,sample,key,value\n"
+    # ORE skips two lines of titles.
+    top = (
+        heading(f"{_NUMERAIRE},", dimDates=dates - 1, dimSamples=paths, keys=1)
+        + 2 * "#date,sample,key,value\n"
+    )
     ones = (f"{date},{each},0,1\n" for date in range(1, dates) for each in range(paths))
     (folder / "scenariodata.csv").write_text(top + "".join(ones), newline="\n")

@@ -134,7 +134,8 @@ class Account:
                 alive *= survival[:-1] if at_end else 0.5 * (survival[:-1] + survival[1:])
         if self.portfolio.funding:
             masses["fca"], masses["fba"] = (
-                alive * np.diff(c.integral(cuts)) for c in self.portfolio.funding.curves()
+                alive * (np.expm1 if at_end else np.positive)(np.diff(c.integral(cuts)))
+                for c in self.portfolio.funding.curves()
             )
         return masses
 

@@ -93,15 +93,40 @@ def parameters(tag, **values):
     return xml(tag, *(xml(f'Parameter name="{name}"', str(value)) for name, value in values.items()))
 
 
-def engine_inputs(trades):
-    """The least that ORE's XVA analytic needs: a rate of 3%, a hazard rate of 2% and a recovery of 40%."""
-    zero, hazard = "ZERO/RATE/EUR/EUR1D/A365/10Y", "HAZARD_RATE/RATE/X/SR/EUR/10Y"
+def margin_agreement(name, threshold, held):
+    details = xml(
+        "CSADetails",
+        xml("IndependentAmount", IndependentAmountHeld=held, IndependentAmountType="FIXED"),
+        xml("MarginingFrequency", CallFrequency="1D", PostFrequency="1D"),
+        xml("EligibleCollaterals", Currencies=xml("Currency", "EUR")),
+        **{f"Threshold{side}": threshold for side in ("Pay", "Receive")},
+        **{f"MinimumTransferAmount{side}": 0 for side in ("Pay", "Receive")},
+        **{f"CollateralCompoundingSpread{side}": 0 for side in ("Pay", "Receive")},
+        Bilateral="Bilateral",
+        CSACurrency="EUR",
+        Index="EUR-ESTER",
+        MarginPeriodOfRisk="2W",
+    )
+    return xml("NettingSet", details, NettingSetId=name, ActiveCSAFlag="true")
+
+
+def engine_inputs(trades, simulated=False):
+    """The least that ORE's XVA analytic needs: a rate of 3%, a hazard rate of 2% and a recovery of 40%.
+
+    Funding spreads are 2% and 1%. If `simulated`, ORE makes its own cube, under a margin agreement.
+    """
+    rates = {"EUR1D": 0.03, "borrowing": 0.05, "lending": 0.04}
+    zeros = {name: f"ZERO/RATE/EUR/{name}/A365/10Y" for name in rates}
+    hazard = "HAZARD_RATE/RATE/X/SR/EUR/10Y"
     recovery = "RECOVERY_RATE/RATE/X/SR/EUR"
     curve = {"CurveDescription": "", "Currency": "EUR", "DiscountCurve": "", "DayCounter": "A365"}
-    segment = xml("Direct", Type="Zero", Quotes=xml("Quote", zero), Conventions="zero")
+    segments = {
+        name: xml("Direct", Type="Zero", Quotes=xml("Quote", zero), Conventions="zero")
+        for name, zero in zeros.items()
+    }
     cds = {"SettlementDays": 0, "Calendar": "TARGET", "Frequency": "Quarterly", "PaymentConvention": "F"}
     cds |= {"Rule": "CDS", "DayCounter": "A365", "SettlesAccrual": "true", "PaysAtDefaultTime": "true"}
-    payment = xml("Cashflow", xml('Amount date="2030-01-15"', "1"))
+    payment = xml("Cashflow", xml('Amount date="2030-01-15"', "1000000"))
     leg = xml("LegData", LegType="Cashflow", Payer="false", Currency="EUR", CashflowData=payment)
     engine = {"Model": "DiscountedCashflows", "ModelParameters": "", "EngineParameters": ""}
     fixed = {"Calibrate": "N", "ParamType": "Constant", "TimeGrid": "", "InitialValue": 0.01}
@@ -109,6 +134,7 @@ def engine_inputs(trades):
         'LGM ccy="EUR"',
         xml("Volatility", VolatilityType="Hagan", **fixed),
         xml("Reversion", ReversionType="HullWhite", **fixed),
+        xml("ParameterTransformation", ShiftHorizon=0, Scaling=1),
         CalibrationType="None",
     )
     euro = {"Currencies": xml("Currency", "EUR")}
@@ -120,9 +146,17 @@ def engine_inputs(trades):
         InstantaneousCorrelations="",
         **euro,
     )
-    market = xml("Market", BaseCurrency="EUR", YieldCurves=xml("Configuration", Tenors="1Y"), **euro)
+    market = xml(
+        "Market",
+        BaseCurrency="EUR",
+        YieldCurves=xml("Configuration", Tenors="1Y,3Y,6Y"),
+        Indices=xml("Index", "EUR-ESTER"),
+        AggregationScenarioDataIndices=xml("Index", "EUR-ESTER"),
+        **euro,
+    )
+    quotes = {hazard: 0.02, recovery: 0.4} | {zeros[name]: rate for name, rate in rates.items()}
     files = {
-        "marketDataFile": f"20240115 {zero} 0.03\n20240115 {hazard} 0.02\n20240115 {recovery} 0.4\n",
+        "marketDataFile": "".join(f"20240115 {name} {value}\n" for name, value in quotes.items()),
         "fixingDataFile": "",
         "conventionsFile": xml(
             "Conventions",
@@ -131,7 +165,9 @@ def engine_inputs(trades):
         ),
         "curveConfigFile": xml(
             "CurveConfiguration",
-            YieldCurves=xml("YieldCurve", CurveId="EUR1D", Segments=segment, **curve),
+            YieldCurves="".join(
+                xml("YieldCurve", CurveId=name, Segments=each, **curve) for name, each in segments.items()
+            ),
             DefaultCurves=xml(
                 "DefaultCurve",
                 xml("Quotes", Quote=hazard),
@@ -146,10 +182,16 @@ def engine_inputs(trades):
             "TodaysMarket",
             xml('Configuration id="default"'),
             xml('DiscountingCurves id="default"', xml('DiscountingCurve currency="EUR"', "Yield/EUR/EUR1D")),
+            xml(
+                'YieldCurves id="default"', *(xml(f'YieldCurve name="{n}"', f"Yield/EUR/{n}") for n in rates)
+            ),
+            xml('IndexForwardingCurves id="default"', xml('Index name="EUR-ESTER"', "Yield/EUR/EUR1D")),
             xml('DefaultCurves id="default"', xml('DefaultCurve name="X"', "Default/EUR/X")),
         ),
         "pricingEnginesFile": xml(
-            "PricingEngines", xml('Product type="Swap"', Engine="DiscountingSwapEngine", **engine)
+            "PricingEngines",
+            xml('Product type="Swap"', Engine="DiscountingSwapEngine", **engine),
+            parameters("GlobalParameters", AllowModelFallbacks="true"),
         ),
         "portfolioFile": xml(
             "Portfolio",
@@ -164,15 +206,32 @@ def engine_inputs(trades):
             ),
         ),
     }
-    setup = {"asofDate": "2024-01-15", "inputPath": ".", "outputPath": ".", "logFile": "log.txt"}
+    setup = {
+        "asofDate": "2024-01-15",
+        "inputPath": ".",
+        "outputPath": ".",
+        "logFile": "log.txt",
+        "allowModelBuilderFallbacks": "true",
+    }
     xva = {"active": "Y", "csaFile": "csa", "cubeFile": "cube.csv", "scenarioFile": "scenariodata.csv"}
     xva |= {"baseCurrency": "EUR", "quantile": 0.95, "cva": "Y", "rawCubeOutputFile": "rawcube.csv"}
     xva |= dict.fromkeys(
         ["exposureProfiles", "exposureProfilesByTrade", "writeIndividualExposureReports"], "Y"
     )
     sets = (xml("NettingSet", NettingSetId=name, ActiveCSAFlag="false") for name in set(trades.values()))
+    xva |= {"fva": "Y", "fvaBorrowingCurve": "borrowing", "fvaLendingCurve": "lending"}
+    simulation, grid = {"active": "N", "scenarioGeneratorData": "grid.xml"}, ""
+    if simulated:
+        del xva["cubeFile"], xva["scenarioFile"]
+        xva |= {"calculationType": "NoLag", "netCubeOutputFile": "netcube.csv"}
+        sets = (margin_agreement(name, 2000, 500) for name in set(trades.values()))
+        simulation = {"active": "Y", "pricingEnginesFile": "pricingEnginesFile", "baseCurrency": "EUR"}
+        simulation |= {"aggregationScenarioDataFileName": "scenariodata.csv"}
+        lag = {"CloseOutLag": "2W", "MporMode": "StickyDate"}
+        dates = {"Grid": "6M,370D,372D,2Y,3Y,4Y", "Calendar": "NullCalendar"}
+        grid = xml("Parameters", Sequence="MersenneTwister", Seed=1, Samples=50, **dates, **lag)
     return files | {
-        "simulation": xml("Simulation", model, market),
+        "simulation": xml("Simulation", grid, model, market),
         "csa": xml("NettingSetDefinitions", *sets),
         "ore.xml": xml(
             "ORE",
@@ -182,8 +241,7 @@ def engine_inputs(trades):
                 "Analytics",
                 parameters(
                     'Analytic type="simulation"',
-                    active="N",
-                    scenarioGeneratorData="grid.xml",
+                    **simulation,
                     simulationConfigFile="simulation",
                 ),
                 parameters('Analytic type="xva"', **xva),
@@ -192,25 +250,54 @@ def engine_inputs(trades):
     }
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("ORE"), reason="open-source-risk-engine is not installed")
+def run_ore(folder, files):
+    """In a process of its own, since ORE has global state and its own copy of QuantLib."""
+    if not importlib.util.find_spec("ORE"):
+        pytest.skip("open-source-risk-engine is not installed")
+    for name, text in files.items():
+        (folder / name).write_text(text)
+    script = "import ORE; p = ORE.Parameters(); p.fromFile('ore.xml'); ORE.OREApp(p).run()"
+    subprocess.run([sys.executable, "-c", script], cwd=folder, check=True)
+
+
+XVA_INPUTS = {
+    "rate": 0.03,
+    "counterparty": sc.Credit(hazard=0.02, recovery=0.4),
+    "funding": sc.Funding(borrowing=0.02, lending=0.01),
+}
+XVA_FIGURES = ["CVA", "FCA", "FBA", "BaselEPE", "BaselEEPE"]
+
+
+def test_collateralised_xva_from_ores_own_cubes(tmp_path):
+    run_ore(tmp_path, engine_inputs({"a": "bank", "b": "bank"}, simulated=True))
+    terms = {"collateral": sc.Collateral(threshold=2000, independent_amount=500)}
+    with pytest.raises(sc.InputError, match="after collateral already"):
+        write_reports(tmp_path / "netcube.csv", tmp_path / "twice", **terms)
+    with pytest.raises(sc.InputError, match="numeraire"):
+        write_reports(tmp_path / "rawcube.csv", tmp_path / "undiscounted", **terms)
+    terms["scenario_data"] = tmp_path / "scenariodata.csv"
+    theirs = pd.read_csv(tmp_path / "xva.csv")[XVA_FIGURES]
+    assert (theirs.iloc[0] > 20).all()
+    for name, options in (("netcube", {}), ("rawcube", terms)):
+        write_reports(tmp_path / f"{name}.csv", out := tmp_path / name, **XVA_INPUTS, **options)
+        ours = pd.read_csv(out / "xva.csv")[XVA_FIGURES]
+        np.testing.assert_allclose(ours, theirs[: len(ours)], rtol=1e-5, atol=0.01)
+    ours, theirs = (pd.read_csv(each / "exposure_nettingset_bank.csv") for each in (out, tmp_path))
+    np.testing.assert_allclose(ours.iloc[:, 3:], theirs.iloc[:, 3:], rtol=1e-4)
+
+
 def test_ore_itself_reads_a_cube_and_reports_the_same(tmp_path):
     cube = example({"b": "bank", "a": "bank", "c": "fund"})
     write_engine_cube(cube, tmp_path)
-    for name, text in engine_inputs(cube.trades).items():
-        (tmp_path / name).write_text(text)
-    # In a process of its own, since ORE has global state and its own copy of QuantLib.
-    script = "import ORE; p = ORE.Parameters(); p.fromFile('ore.xml'); ORE.OREApp(p).run()"
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    run_ore(tmp_path, engine_inputs(cube.trades))
     held = read_cube(tmp_path / "rawcube.csv")
     assert held.trades == cube.trades
     np.testing.assert_allclose(held.values, cube.values[[1, 0, 2]], rtol=0, atol=5e-5)  # it prints 4 decimals
-    write_reports(
-        cube, out := tmp_path / "ours", rate=0.03, counterparty=sc.Credit(hazard=0.02, recovery=0.4)
-    )
+    write_reports(cube, out := tmp_path / "ours", **XVA_INPUTS)
     for name in ("exposure_nettingset_bank.csv", "exposure_trade_a.csv", "xva.csv"):
         ours, theirs = pd.read_csv(out / name), pd.read_csv(tmp_path / name)
         assert list(ours) == list(theirs)
-        figures = ["CVA", "BaselEPE", "BaselEEPE"] if name == "xva.csv" else ["EPE", "ENE", "PFE", "BaselEEE"]
+        figures = XVA_FIGURES if name == "xva.csv" else ["EPE", "ENE", "PFE", "BaselEEE"]
         np.testing.assert_allclose(
             ours[figures], theirs[figures], rtol=0, atol=0.5 if "trade" in name else 0.02
         )
