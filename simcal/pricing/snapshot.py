@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
 
-from simcal.errors import InputError, one_of
+from simcal.errors import InputError, floats, one_of
 from simcal.lazy import lazy
-from simcal.market.grid import Grid
+from simcal.market.grid import MAX_EXPIRY, Grid
 from simcal.pricing.dynamics import Calibrated, Dynamics
+from simcal.pricing.ladder import Ladder, ladder_of
 from simcal.pricing.smiles import Smiles
 from simcal.scenarios.scenario import Nodes
 from simcal.scenarios.timeline import SAME_TIME
@@ -63,10 +65,13 @@ class Snapshot:
     model: Callable[[float], tuple[Any, np.ndarray]] = _missing
     """The `models.dynamics.Dynamics` and its state for a trade that ends at the given time."""
     named_params: Callable[[], dict[str, np.ndarray]] | None = None
+    vol_shift: Any = 0.0
+    """Added to every vol: a number, or one for each of the grid's expiries."""
 
     def __post_init__(self) -> None:
         self.outside = np.zeros((2, len(self.paths)))
-        """How much of the latest value was read beyond the grid's strikes, and below its shortest expiry."""
+        """How much of the latest value was read beyond a host's strikes, and below its shortest expiry."""
+        self._smiles: dict[int, Smiles] = {}
 
     @property
     def params(self) -> dict[str, np.ndarray]:
@@ -76,37 +81,77 @@ class Snapshot:
             raise InputError("a pricer that reads `params` needs a calibrator")
         return params
 
-    @lazy
-    def smiles(self) -> Smiles:
-        return Smiles(self.surfaces(), self.grid)
+    def bumped(self, spot: float = 1.0, vol: Any = 0.0) -> Snapshot:
+        """With the spot times a factor and the smiles moved along, and `vol` added as `vol_shift` is."""
+        moved = dataclasses.replace(self, spot=self.spot * spot, vol_shift=self.vol_shift + np.asarray(vol))
+        moved._smiles = self._smiles
+        return moved
 
     def forward(self, time: float) -> np.ndarray:
         return self.spot * self.growth(time)
 
-    def _remaining(self, expiry: float) -> float:
-        remaining, expiries = float(expiry) - self.time, self.grid.expiries
-        if not 0 < remaining <= expiries[-1] + SAME_TIME:
+    @property
+    def on_grid(self) -> bool:
+        """Whether the vols on `grid` are all that is known, as on a host's scenarios."""
+        return self.nodes is None and self.model_surfaces is None
+
+    @lazy
+    def _ladder(self) -> Ladder:
+        if self.model_surfaces is not None or self.nodes is None:
+            return ladder_of(None, 0.0)
+        return ladder_of(self.nodes.scenario.models[self.nodes.name], self.time)
+
+    def smiles_to(self, expiry: float) -> Smiles:
+        """Smiles that reach `expiry`. What they give for an earlier one does not depend on it."""
+        remaining, reach = float(expiry) - self.time, self.grid.expiries[-1] if self.on_grid else MAX_EXPIRY
+        if not 0 < remaining <= reach + SAME_TIME:
             raise InputError(
-                f"the surface at time {self.time:g} reaches {self.time + expiries[-1]:g}, not {expiry:g}"
+                f"the surface at time {self.time:g} reaches {self.time + reach:g}, not {expiry:g}"
             )
-        if remaining < expiries[0] - SAME_TIME:
-            self.outside[1] = 1
-        return remaining
+        bands = 0 if self.on_grid else self._ladder.bands_to(remaining)
+        if max(self._smiles, default=-1) < bands:
+            if self.on_grid:
+                self._smiles[bands] = Smiles(self.surfaces(), self.grid)
+            else:
+                self._smiles[bands] = self._ladder.smiles(self.model_surfaces or self._node_vols, bands)
+        return self._smiles[max(self._smiles)]
+
+    def _node_vols(self, grid: Grid) -> np.ndarray:
+        nodes = self.nodes
+        return nodes.scenario.processes[nodes.name].surfaces(nodes.state, nodes.step, len(nodes.paths), grid)
+
+    def clock(self, expiry: Any) -> np.ndarray:
+        """The time to `expiry`, as the smiles count it."""
+        remaining = np.asarray(expiry) - self.time
+        return remaining if self.on_grid else self._ladder.clock(remaining)
+
+    def deviation_shift(self, expiry: Any) -> np.ndarray:
+        """`vol_shift` x sqrt(years to go). The shift is linear between expiries, and flat beyond."""
+        remaining, shift = np.asarray(expiry) - self.time, self.vol_shift
+        return (np.interp(remaining, self.grid.expiries, shift) if np.ndim(shift) else shift) * np.sqrt(
+            remaining
+        )
+
+    def below_grid(self, expiry: Any) -> np.ndarray:
+        return self.on_grid & (np.asarray(expiry) - self.time < self.grid.expiries[0] - SAME_TIME)
 
     def _read(self, strike: Any, expiry: float, option: str) -> tuple[np.ndarray, np.ndarray]:
-        forward, sign = (
-            self.forward(expiry),
-            1.0 if one_of("option", option, ("call", "put")) == "call" else -1.0,
-        )
-        read = self.smiles.read(self._remaining(expiry), np.log(strike / forward), sign)
-        np.maximum(self.outside[0], read[3] != 0, out=self.outside[0])
+        sign = 1.0 if one_of("option", option, ("call", "put")) == "call" else -1.0
+        smiles, forward, strike = self.smiles_to(expiry), self.forward(expiry), floats("strike", strike)
+        if not (strike.min() > 0 and strike.max() < np.inf):
+            raise InputError("a strike must be a finite number above 0")
+        shift = float(self.deviation_shift(expiry))
+        read = smiles.read(float(self.clock(expiry)), np.log(strike / forward), sign, (0, 0), shift)
+        if self.on_grid:
+            beyond = read[3].reshape(-1, len(self.paths)).max(axis=0)
+            np.maximum(self.outside, np.broadcast_arrays(beyond, self.below_grid(expiry)), out=self.outside)
         return forward, read
 
     def implied_vol(self, strike: Any, expiry: float) -> np.ndarray:
         return np.sqrt(self._read(strike, expiry, "call")[1][2] / (expiry - self.time))
 
     def option(self, strike: Any, expiry: float, option: str) -> np.ndarray:
-        """The value on this date of a European "call" or "put"."""
+        """The value on this date of a European "call" or "put". There may be a strike per path."""
         forward, read = self._read(strike, expiry, option)
         return self.discount(expiry) * forward * read[0]
 
@@ -115,9 +160,10 @@ class Snapshot:
 
     def total_variance(self, expiry: float) -> np.ndarray:
         """The fair variance to `expiry`, times the years to go."""
-        variance, share = self.smiles.log_contract(self._remaining(expiry))
-        np.maximum(self.outside[0], share, out=self.outside[0])
-        return variance
+        variance, share = self.smiles_to(expiry).log_contract(float(self.clock(expiry)))
+        if self.on_grid:
+            np.maximum(self.outside, np.broadcast_arrays(share, self.below_grid(expiry)), out=self.outside)
+        return (np.sqrt(variance) + self.deviation_shift(expiry)) ** 2
 
     def spread(self, time: float) -> np.ndarray:
         """Roughly the standard deviation of the log spot at `time`, under each node's model."""
