@@ -226,7 +226,7 @@ def engine_inputs(trades, simulated=False):
         xva |= {"calculationType": "NoLag", "netCubeOutputFile": "netcube.csv"}
         sets = (margin_agreement(name, 2000, 500) for name in set(trades.values()))
         simulation = {"active": "Y", "pricingEnginesFile": "pricingEnginesFile", "baseCurrency": "EUR"}
-        simulation |= {"aggregationScenarioDataFileName": "scenariodata.csv"}
+        simulation |= {"cubeFile": "cube.csv", "aggregationScenarioDataFileName": "scenariodata.csv"}
         lag = {"CloseOutLag": "2W", "MporMode": "StickyDate"}
         dates = {"Grid": "6M,370D,372D,2Y,3Y,4Y", "Calendar": "NullCalendar"}
         grid = xml("Parameters", Sequence="MersenneTwister", Seed=1, Samples=50, **dates, **lag)
