@@ -46,17 +46,23 @@ def _unpacked(params: View, p: Complex) -> tuple[Pack, Pack, Pack, Pack, Pack, C
     return v0, kappa, theta, sigma, rho, kappa - p * (rho * sigma)
 
 
-@lanewise
-def _heights(params: View, expiry: Pack, log_strike: Pack, ladder: View) -> None:
-    """ladder[1] = the log of the integrand at the real points ladder[0]; infinite past moment explosion."""
-    p = Complex(ladder[0, 0:], ladder[0, 0:].like(0))
+def log_moment(params: View, expiry: Pack, p: Complex) -> tuple[Complex, Pack]:
+    """ln M(p), and for a real p whether that moment is finite."""
     v0, kappa, theta, sigma, _, beta = _unpacked(params, p)
     a, b = _exponents(p, beta, sigma * sigma, expiry)
     m = p.real * (p.real - 1)
-    height = kappa * theta * a.real + v0 * b.real + (1 - p.real) * log_strike - vmath.log(abs(m))
     discriminant = beta.real * beta.real - sigma * sigma * m
     root = abs(discriminant).sqrt()
     finite = (discriminant < 0).select(root * expiry < 2 * vmath.atan2(root, -beta.real), b.real * m > 0)
+    return a * (kappa * theta) + b * v0, finite
+
+
+@lanewise
+def _heights(params: View, expiry: Pack, log_strike: Pack, ladder: View) -> None:
+    """ladder[1] = the log of the integrand at the real points ladder[0]; infinite past moment explosion."""
+    p = ladder[0, 0:]
+    value, finite = log_moment(params, expiry, Complex(p, p.like(0)))
+    height = value.real + (1 - p) * log_strike - vmath.log(abs(p * (p - 1)))
     ladder[1, 0:] = (finite & (height < math.inf)).select(height, math.inf)
 
 
@@ -130,12 +136,12 @@ def _nodes(params: View, expiry: Pack, contour: Any, block: Pack, slopes: Pack, 
 @lanewise
 def _accumulate(nodes: View, members: View, count: Pack, slopes: Pack, tolerance: Pack, sums: View) -> Pack:
     """Add a pack of nodes to each member's sums. Returns whether any of them still matters."""
-    power, log_moment, weight, *gradient = (
+    power, moment, weight, *gradient = (
         Complex(nodes[row, 0:], nodes[row + 1, 0:]) for row in range(0, _NODE_ROWS, 2)
     )
     matters = Cell(power.real.like(0))
     for i in span(count):
-        term = (power * members[0, i] + log_moment - members[1, i]).exp() * weight
+        term = (power * members[0, i] + moment - members[1, i]).exp() * weight
         size = abs(term.real) + abs(term.imag)
         sums[i, _SUM, 0:] += term.real
         sums[i, _SIZE, 0:] += size
