@@ -30,6 +30,7 @@ _ZOOMS = 4
 _FIRST_PANELS = 4
 _MAX_PANELS = 1500  # of a line
 _TRUSTED = 1e-3  # the largest estimated relative error of a price that is given
+_LONGEST_SMILE = 64
 _BLOCK = 2**14  # strikes priced together, which bounds the memory
 
 
@@ -50,13 +51,34 @@ def deviations(
             units = 1 / np.sqrt(-8 * at_half)  # of Black's model, for which ln M(1/2) = -variance / 8
             logs = at_half
             for side in (-units * _RUNGS, 1 + units * _RUNGS) if wings else ():
-                ladder, logs = np.hstack([ladder, side]), np.hstack([logs, _on_axis(log_moments, smiles, side)])
+                ladder, logs = (
+                    np.hstack([ladder, side]),
+                    np.hstack([logs, _on_axis(log_moments, smiles, side)]),
+                )
             strikes = log_strikes[smiles]
             found = _log_prices(log_moments, smiles, strikes, ladder, logs, units[:, 0], tolerance)
             if wings:
                 _zoom(log_moments, smiles, strikes, ladder, logs, units[:, 0], tolerance, found)
             prices[smiles] = found
     return deviation_of(log_strikes, prices)
+
+
+def by_smile(
+    price: Callable[[np.ndarray, np.ndarray], np.ndarray], expiry: np.ndarray, log_strike: np.ndarray
+) -> np.ndarray:
+    """Vols at points that broadcast, from `price(expiries, log_strikes)` on (smile,) and (smile, strike)."""
+    expiry, log_strike = np.broadcast_arrays(expiry, log_strike)
+    if not expiry.size:
+        return np.empty(expiry.shape)
+    order = np.lexsort((log_strike.ravel(), expiry.ravel()))
+    times = expiry.ravel()[order]
+    # A long smile is cut into several, so that padding the short ones costs little.
+    columns = (np.arange(len(times)) - np.searchsorted(times, times)) % _LONGEST_SMILE
+    smiles = np.cumsum(columns == 0) - 1
+    strikes, vols = np.full((smiles[-1] + 1, columns.max() + 1), np.nan), np.empty(expiry.size)
+    strikes[smiles, columns] = log_strike.ravel()[order]
+    vols[order] = price(times[columns == 0], strikes)[smiles, columns]
+    return vols.reshape(expiry.shape)[()]
 
 
 def _on_axis(log_moments: LogMoments, smiles: np.ndarray, ladder: np.ndarray) -> np.ndarray:
@@ -67,7 +89,9 @@ def _on_axis(log_moments: LogMoments, smiles: np.ndarray, ladder: np.ndarray) ->
 
 def _heights(strikes: np.ndarray, ladder: np.ndarray, logs: np.ndarray) -> np.ndarray:
     """The log of the integrand on the real axis, (smile, rung, strike)."""
-    heights = (logs - np.log(abs(ladder * (ladder - 1))))[..., None] + (1 - ladder[..., None]) * strikes[:, None]
+    heights = (logs - np.log(abs(ladder * (ladder - 1))))[..., None] + (1 - ladder[..., None]) * strikes[
+        :, None
+    ]
     return np.where(np.isnan(heights), np.inf, heights)
 
 
@@ -124,7 +148,9 @@ def _log_prices(
     totals, errors = _integrals(log_moments, smiles[rows], centres, logs[rows, rung], widths, k, tolerance)
     centres, scales = centres[:, None], heights[rows, rung]
     # The residues of the poles between the line and the out-of-the-money side.
-    residues = np.where(k >= 0, (centres < 1) - (centres < 0) * np.exp(k), (centres > 0) * np.exp(k) - (centres > 1))
+    residues = np.where(
+        k >= 0, (centres < 1) - (centres < 0) * np.exp(k), (centres > 0) * np.exp(k) - (centres > 1)
+    )
     totals += np.where(residues != 0, residues * np.exp(-scales), 0)
     found = np.where(errors[:, None] < _TRUSTED * totals, scales + np.log(totals), np.nan)
     prices = np.full(strikes.shape, np.nan)
@@ -236,7 +262,9 @@ def _add_panels(
             w, total = turn - k * half, 0j
             _bessel(w, math.sin(w), math.cos(w), bessel)
             for n in range(ORDER - 1, -1, -1):
-                total = complex(series[n].real * bessel[n] - total.imag, series[n].imag * bessel[n] + total.real)
+                total = complex(
+                    series[n].real * bessel[n] - total.imag, series[n].imag * bessel[n] + total.real
+                )
             along = total.real * math.cos(k * middle) + total.imag * math.sin(k * middle)
             totals[line, column] += 2 * half / math.pi * along
     return next_lines[:count], next_panels[:count]

@@ -15,7 +15,7 @@ from simcal.models.heston.fourier import implied_vols, log_prices, mean_variance
 
 TOLERANCE = 1e-10  # relative, of prices
 _SPACING = 0.08
-_TOP = 16.0  # the largest tabulated variance
+TOP = 16.0  # the largest tabulated variance
 
 
 @kernel
@@ -57,15 +57,25 @@ def surface(params: np.ndarray, expiries: np.ndarray, strikes: np.ndarray, atm: 
 
 
 @kernel
+def tabulated_variances(params: np.ndarray, first_expiry: float) -> tuple[np.ndarray, float]:
+    """The variance of each row of a table, and their shift."""
+    node = params.copy()
+    node[0] = 0.0
+    shift = max(0.5 * mean_variance(node, first_expiry), 1e-9)
+    variances = np.empty(int(math.log1p(TOP / shift) / _SPACING) + 4)
+    for i in range(len(variances)):
+        variances[i] = max(shift * math.expm1(i * _SPACING), 1e-6 * shift)
+    return variances, shift
+
+
+@kernel
 def tabulate(
     params: np.ndarray, expiries: np.ndarray, strikes: np.ndarray, atm: int
 ) -> tuple[np.ndarray, float]:
-    node = params.copy()
-    node[0] = 0.0
-    shift = max(0.5 * mean_variance(node, expiries[0]), 1e-9)
-    table = np.empty((int(math.log1p(_TOP / shift) / _SPACING) + 4, strikes.size), np.float32)
+    node, (variances, shift) = params.copy(), tabulated_variances(params, expiries[0])
+    table = np.empty((len(variances), strikes.size), np.float32)
     for i in range(len(table)):
-        node[0] = max(shift * math.expm1(i * _SPACING), 1e-6 * shift)
+        node[0] = variances[i]
         for j, vol in enumerate(surface(node, expiries, strikes, atm).flat):
             table[i, j] = vol
     return table, shift
