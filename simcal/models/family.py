@@ -171,6 +171,13 @@ class Family:
         with np.errstate(all="ignore"):
             return self.accurate_vols(model, expiries[:, None], moneyness)
 
+    def reference_surfaces(self, params: np.ndarray, grid: Grid) -> np.ndarray:
+        """`reference_vols` on a grid, each surface at the strikes that its own ATM vols give."""
+        expiries = grid.arrays[0]
+        levels = self.reference_vols(params, expiries, np.zeros((len(params), len(expiries), 1)))
+        log_strikes = np.array(grid.log_strikes(levels.repeat(grid.shape[1], axis=2)), order="C")
+        return self.reference_vols(params, expiries, log_strikes)
+
     def accurate_vols(self, model: Any, expiry: np.ndarray, moneyness: np.ndarray) -> Any:
         """One model's vols from its reference pricer."""
         return model.implied_vol(expiry, moneyness)
@@ -189,15 +196,13 @@ class Family:
 
     def surrogate_surfaces(self, params: np.ndarray, grid: Grid) -> np.ndarray:
         """Flat float32 surfaces (row, point) of `params`, with NaN outside the surrogate's domain."""
-        expiries, strikes, atm = grid.arrays
+        _, strikes, atm = grid.arrays
         vols = np.empty((len(params), strikes.size), np.float32)
         if (surrogate := self.surrogate(grid.expiries)) is not None:
             row = strikes.reshape(1, -1).astype(np.float32)
             surrogate_vols(surrogate, params.astype(np.float32, "C"), row, atm >= 0, vols)
         else:
-            levels = self.reference_vols(params, expiries, np.zeros((len(params), len(expiries), 1)))
-            log_strikes = np.array(grid.log_strikes(levels.repeat(grid.shape[1], axis=2)))
-            vols[:] = self.reference_vols(params, expiries, log_strikes).reshape(vols.shape)
+            vols[:] = self.reference_surfaces(params, grid).reshape(vols.shape)
         return vols
 
     def dynamics(self, params: np.ndarray) -> tuple[Dynamics, np.ndarray]:

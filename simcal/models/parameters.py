@@ -62,7 +62,7 @@ def parameter(
     low = number("a parameter's low", low)
     high = number("a parameter's high", high, low, above=True)
     one_of("a parameter's power", power, (0, 1, 2))
-    start = number("a parameter's start", start, *((0, math.inf) if power else (low, high)))
+    start = number("a parameter's start", start, *((min(low, 0), math.inf) if power else (low, high)))
     if shift is None:
         # Close to linear for a parameter of either sign, and to logarithmic for a positive one.
         margin = 0.5 if low < 0 else 0.1 if low == 0 else 0.01
