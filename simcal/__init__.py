@@ -66,6 +66,7 @@ _HOMES = {
     "Funding": "trades.netting",
     "Portfolio": "trades.portfolio",
     "Pricing": "trades.portfolio",
+    "Simm": "risk.simm",
     "Exposure": "risk.exposure",
     "exposure_from_cube": "risk.exposure",
     "Valuation": "simulation.valuation",

@@ -153,7 +153,7 @@ def _after_collateral(
     for i, id in enumerate(net.trades):
         if terms := agreements.get(id):
             balances = terms.required(net.values[i] + terms.independent_amount)
-            for before, balance in pairwise([0.0, *balances]):
+            for before, balance in pairwise([0 * balances[0], *balances]):
                 np.copyto(balance, before, where=abs(balance - before) < terms.minimum_transfer)
             exposures[i, 1:] = ((claims if terms.margin_period_days else net.values)[i] - balances)[1:]
             held[i] = balances.mean(axis=1)

@@ -1,0 +1,67 @@
+"""SIMM's ten-day parameters, from a calibration file in ORE's XML format. simcal ships none."""
+
+from __future__ import annotations
+
+import math
+import os
+from dataclasses import dataclass
+from xml.etree import ElementTree
+
+from simcal.errors import InputError, one_of
+
+_MAX_BYTES = 2**24
+
+
+@dataclass(frozen=True)
+class SimmParameters:
+    """Each element's text, by its path under SIMMCalibration and its bucket, label1 and label2."""
+
+    entries: dict[tuple[str, str, str, str], str]
+    groups: dict[tuple[str, str], str]
+    """The bucket of each currency, by the path of the section that lists it."""
+
+    @classmethod
+    def read(cls, path: str | os.PathLike[str], version: str | None = None) -> SimmParameters:
+        try:
+            if os.path.getsize(path) > _MAX_BYTES:
+                raise ValueError(f"it is larger than {_MAX_BYTES >> 20} MB")
+            root = ElementTree.parse(path).getroot()
+        except (OSError, TypeError, ValueError, LookupError, ElementTree.ParseError) as error:
+            raise InputError(f"cannot read the SIMM calibration {path}: {error}") from None
+        calibrations = list(root.iter("SIMMCalibration"))
+        if not calibrations:
+            raise InputError(f"{path} has no SIMMCalibration element: give a file in ORE's format")
+        chosen = calibrations[0]
+        if version is not None or len(calibrations) > 1:
+            named = {name.text: each for each in calibrations for name in each.iterfind("VersionNames/Name")}
+            chosen = named[one_of(f"the SIMM version to take from {path}", version, named)]
+        found = cls({}, {})
+        sections = [(child.tag, child) for child in chosen]
+        for place, element in sections:
+            if element.get("mporDays", "10") != "10":
+                continue
+            sections += [(f"{place}/{child.tag}", child) for child in element]
+            bucket, first, second = (element.get(name, "") for name in ("bucket", "label1", "label2"))
+            text = (element.text or "").strip()
+            if element.tag == "Currency":
+                found.groups[place.removesuffix("/CurrencyLists/Currency"), text] = bucket
+            elif text:
+                found.entries[place, bucket, first, second] = text
+        return found
+
+    def __call__(self, place: str, bucket: str = "", first: str = "", second: str = "") -> float:
+        """A parameter. One that is given without a bucket holds for all, and labels may come in any order."""
+        keys = (place, bucket, first, second), (place, bucket, second, first), (place, "", "", "")
+        text = next((self.entries[key] for key in keys if key in self.entries), "")
+        try:
+            if math.isfinite(value := float(text)):
+                return value
+        except ValueError:
+            pass
+        labels = ", ".join(filter(None, (bucket and f"bucket {bucket}", first, second)))
+        raise InputError(f"the SIMM calibration has no number at {place}{f' for {labels}' if labels else ''}")
+
+    def group(self, section: str, currency: str) -> str:
+        if found := self.groups.get((section, currency)) or self.groups.get((section, "Other")):
+            return found
+        raise InputError(f"the SIMM calibration lists neither {currency} nor Other under {section}")

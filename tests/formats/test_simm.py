@@ -1,0 +1,185 @@
+"""SIMM against ORE's wheel. Every parameter here is made up."""
+
+import itertools
+
+import numpy as np
+import pandas as pd
+import pytest
+from ore_inputs import parameters, run_ore, xml
+
+import simcal as sc
+from simcal.formats.crif import write_crif
+from simcal.risk.simm import EQUITY_BUCKETS, TENORS, Sensitivity
+
+
+def calibration():
+    random = np.random.default_rng(5)
+
+    def numbers(tag, low, high, *keys):
+        labels = (dict(zip(("bucket", "label1", "label2"), key, strict=False)) for key in keys or [()])
+        heads = (tag + "".join(f' {k}="{v}"' for k, v in each.items() if v) for each in labels)
+        return "".join(xml(head, f"{random.uniform(low, high):.3f}") for head in heads)
+
+    def symmetric(tag, low, high, labels, bucket="", pairs=itertools.combinations):
+        lines = [numbers(tag, low, high, (bucket, *pair)) for pair in pairs(labels, 2)]
+        flipped = (
+            line.replace("label1", "@").replace("label2", "label1").replace("@", "label2") for line in lines
+        )
+        return "".join([*lines, *flipped])
+
+    def currencies(*groups):
+        listed = (
+            xml(f'Currency bucket="{i}"', c) for i, group in enumerate(groups, 1) for c in group.split()
+        )
+        return xml("CurrencyLists", *listed)
+
+    def risk_class(name, buckets, weights, correlations, lists="", vega_buckets=(), more_weights=""):
+        days = {"Delta": weights, "Vega": numbers("Weight", 0.2, 0.6, *vega_buckets * (name == "Equity"))}
+        days |= dict.fromkeys(
+            ["HistoricalVolatilityRatio", "Inflation", "XCcyBasis", "BaseCorrelation"], "0.7"
+        )
+        thresholds = xml(
+            "ConcentrationThresholds",
+            lists,
+            Delta=numbers("Threshold", 0.5, 3, *zip(buckets)),
+            Vega=numbers("Threshold", 1, 100, *vega_buckets or zip(buckets)),
+        )
+        dated = (xml(f'{tag} mporDays="10"', text) for tag, text in days.items())
+        return xml(
+            name, xml("RiskWeights", *dated, more_weights), xml("Correlations", *correlations), thresholds
+        )
+
+    with_diagonal = itertools.combinations_with_replacement
+    rates = risk_class(
+        "InterestRate",
+        "1234",
+        numbers("Weight", 20, 100, *itertools.product("123", TENORS)),
+        [
+            xml("IntraBucket", symmetric("Correlation", 0.5, 0.7, TENORS)),
+            *(numbers(tag, 0.2, 0.9) for tag in ("SubCurves", "Inflation", "XCcyBasis", "Outer")),
+        ],
+        currencies("Other", "USD EUR", "CHF", "JPY"),
+        more_weights=currencies("USD EUR", "JPY", "Other"),
+    )
+    fx_within = (symmetric("Correlation", 0.2, 0.6, "12", bucket, with_diagonal) for bucket in "12")
+    fx = risk_class(
+        "FX",
+        "123",
+        symmetric("Weight", 5, 20, "12", pairs=with_diagonal),
+        [xml("IntraBucket", *fx_within), numbers("Volatility", 0.3, 0.6)],
+        currencies("USD EUR JPY", "BRL", "Other"),
+        list(zip("123456")),
+        currencies("BRL", "Other"),
+    )
+    by_bucket = list(zip(EQUITY_BUCKETS))
+    within = xml("IntraBucket", numbers("Correlation", 0.1, 0.5, *by_bucket))
+    across = xml("InterBucket", symmetric("Correlation", 0.1, 0.3, EQUITY_BUCKETS[:-1]))
+    others = ["Equity", "Commodity", "CreditQualifying", "CreditNonQualifying"]  # ORE wants them all
+    weights, correlations = (
+        numbers("Weight", 10, 50, *by_bucket),
+        [within, across, xml("BaseCorrelation", "0.1")],
+    )
+    rest = (risk_class(name, EQUITY_BUCKETS, weights, correlations, "", by_bucket) for name in others)
+    classes = xml(
+        "RiskClassCorrelations", symmetric("Correlation", 0.1, 0.4, ["InterestRate", "FX", *others])
+    )
+    names = xml("VersionNames", Name="made-up") + xml("AdditionalFields")
+    return xml("SIMMCalibrationData", xml('SIMMCalibration id="a"', names, rates, fx, *rest, classes))
+
+
+@pytest.fixture
+def file(tmp_path):
+    (path := tmp_path / "calibration.xml").write_text(calibration())
+    return path
+
+
+def random_rows(nodes):
+    """Sizes run from below the concentration thresholds to well above them."""
+    random, rows = np.random.default_rng(1), []
+    sizes = np.geomspace(1e3, 1e7, nodes)
+
+    def add(product, risk_type, qualifier, bucket="", tenors=("",), curve="", size=1):
+        for tenor in tenors:
+            amount = size * sizes * random.normal(size=nodes)
+            rows.append(Sensitivity(product, risk_type, qualifier, bucket, tenor, curve, amount))
+
+    for name, bucket in zip("ABCDEFG", ["1", "1", "5", "11", "12", "Residual", "Residual"], strict=True):
+        add("Equity", "Risk_Equity", name, bucket)
+        add("Equity", "Risk_EquityVol", name, bucket, ["2w", "3m", "5y"])
+    for product in ("Equity", "RatesFX"):
+        for currency, bucket in {"USD": "1", "EUR": "1", "JPY": "2", "BRL": "3", "THB": "3"}.items():
+            add(product, "Risk_FX", currency)
+            add(product, "Risk_IRCurve", currency, bucket, ["1m", "2y", "30y"], "OIS")
+            add(product, "Risk_IRCurve", currency, bucket, ["2y", "10y"], "Libor3m")
+            add(product, "Risk_IRVol", currency, "", ["6m", "10y"], size=100)
+        for pair in ("EURUSD", "BRLUSD", "JPYTHB", "BRLTHB"):
+            add(product, "Risk_FXVol", pair, "", ["1m", "1y"])
+    return rows
+
+
+@pytest.mark.parametrize(("currency", "usd"), [("USD", 1.0), ("BRL", 5.0)])
+def test_margin_at_nodes_is_ores_on_the_same_crif(file, currency, usd):
+    simm, rows, folder = sc.Simm(file, currency=currency, usd=usd), random_rows(6), file.parent
+    by_node = {f"node{i}": [row._replace(amount=row.amount[i]) for row in rows] for i in range(6)}
+    write_crif(by_node, simm, folder / "crif.csv")
+    setup = {"asofDate": "2024-01-15", "inputPath": ".", "outputPath": ".", "logFile": "log.txt"}
+    setup |= {"marketDataFile": "market", "fixingDataFile": "", "marketConfigFile": "todays"}
+    setup |= {"curveConfigFile": "curves"}
+    analytic = {"active": "Y", "version": "made-up", "crif": "crif.csv", "simmCalibration": file.name}
+    analytic |= {"calculationCurrency": currency, "resultCurrency": "USD", "mporDays": 10}
+    analytics = xml("Analytics", parameters('Analytic type="simm"', **analytic))
+    files = {
+        "ore.xml": xml(
+            "ORE", parameters("Setup", **setup), parameters("Markets", pricing="default"), analytics
+        )
+    }
+    files |= {
+        "market": "20240115 FX/RATE/USD/BRL 5\n",
+        "todays": xml("TodaysMarket", xml('Configuration id="default"')),
+    }
+    run_ore(folder, files | {"curves": xml("CurveConfiguration")})
+    report = pd.read_csv(folder / "simm.csv").query(
+        "ProductClass == RiskClass == MarginType == 'All' and `#Portfolio` != 'All'"
+    )
+    theirs = report.pivot(index="SimmSide", columns="#Portfolio", values="InitialMargin")
+    assert theirs.shape == (2, 6)
+    np.testing.assert_allclose(np.divide(simm.margin(rows), usd), theirs.loc[["Call", "Post"]], rtol=1e-7)
+
+
+def test_one_delta_is_its_risk_weight_times_its_concentration(file):
+    simm = sc.Simm(file)
+    weight = simm.parameters("Equity/RiskWeights/Delta/Weight", "3")
+    limit = 1e6 * simm.parameters("Equity/ConcentrationThresholds/Delta/Threshold", "3")
+    received, posted = simm.margin(
+        [Sensitivity("Equity", "Risk_Equity", "A", "3", "", "", [0, -10, 4 * limit])]
+    )
+    np.testing.assert_allclose([received, posted], [[0, 10 * weight, 8 * limit * weight]] * 2)
+
+
+def test_greeks_become_rows_per_percent_on_simms_tenors(file):
+    simm = sc.Simm(file, buckets={"A": 11})
+    rows = simm.sensitivities("A", 500.0, [100, 200, 400], [0.01, 1, 4])
+    assert {row.label1: row.amount for row in rows} == {"": 5, "2w": 1, "1y": 2, "3y": 2, "5y": 2}
+    rows = simm.sensitivities("yen", 500.0, [100], [1], "EURJPY")
+    assert {row.qualifier: row.amount for row in rows} == {"EUR": 5, "JPY": -5, "EURJPY": 1}
+    with pytest.raises(sc.InputError, match="bucket of 'B'"):
+        simm.sensitivities("B", 1, [1], [1])
+
+
+def test_bad_input(file):
+    row = Sensitivity("Equity", "Risk_EquityVol", "A", "3", "1y", "", 1.0)
+    for change, message in [
+        ({"bucket": "13"}, "bucket"),
+        ({"label1": "4y"}, "tenor"),
+        ({"risk_type": "Risk_CreditQ"}, "risk type"),
+    ]:
+        with pytest.raises(sc.InputError, match=message):
+            sc.Simm(file).margin([row._replace(**change)])
+    with pytest.raises(sc.InputError, match="give `usd`"):
+        sc.Simm(file, currency="EUR")
+    file.write_text(calibration().replace('Days="10"', 'Days="1"'))
+    with pytest.raises(sc.InputError, match="no number at Equity/RiskWeights/Delta/Weight for bucket 3"):
+        sc.Simm(file).margin([row])
+    file.write_text(calibration()[:-9])
+    with pytest.raises(sc.InputError, match="cannot read"):
+        sc.Simm(file)
