@@ -11,11 +11,12 @@ from simcal.models.dynamics import Dynamics
 
 
 class Process(abc.ABC):
-    """A model on a fixed list of step `times`, which starts at 0.
+    """A model on a fixed list of step `times`, which starts at 0 unless the process is a `branch`.
 
     A state is float32 (tile, row, LANES), for LANES paths a tile. Row 0 is ln(spot / its mean).
     """
 
+    model: Any
     times: np.ndarray
     dynamics: Dynamics
     """Steps inner paths under this same model, from copies of the nodes' states with row 0 set to 0."""
@@ -23,6 +24,13 @@ class Process(abc.ABC):
     @abc.abstractmethod
     def start(self, tiles: int) -> np.ndarray:
         """The state on day 0."""
+
+    def branch(self, step: int, times: np.ndarray) -> "Process":
+        """A process that takes the states of `step` on over other `times`, the first of which is times[step].
+
+        Override it if the rows of a state, or a step's constants, depend on the other steps.
+        """
+        return self.model.process(times)
 
     @abc.abstractmethod
     def advance(

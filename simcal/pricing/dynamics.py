@@ -18,7 +18,7 @@ from simcal.models.base import Family, Model
 from simcal.models.heston import paths as heston
 from simcal.models.heston.model import Heston
 from simcal.pricing.smiles import Smiles
-from simcal.scenarios.scenario import Nodes
+from simcal.scenarios.nodes import Nodes
 from simcal.scenarios.timeline import step_times
 
 Advance = Callable[[range, np.ndarray, np.ndarray, int, np.ndarray], None]
@@ -32,7 +32,7 @@ class Dynamics(abc.ABC):
 
     def steps(self, fixings: np.ndarray, steps_per_year: int) -> np.ndarray:
         """Step times from 0 that hit `fixings`."""
-        return step_times(fixings[-1:], fixings, steps_per_year)[0]
+        return step_times(fixings, steps_per_year)
 
     @abc.abstractmethod
     def start(self, nodes: np.ndarray, tiles: int, times: np.ndarray) -> Advance:
@@ -77,17 +77,17 @@ class Restarted(Dynamics):
     """The scenario's own process, from each node's state."""
 
     def __init__(self, nodes: Nodes) -> None:
-        self._nodes, self._process = nodes, nodes.scenario.processes[nodes.name]
+        self._nodes, self._process = nodes, nodes.process
 
     def steps(self, fixings: np.ndarray, steps_per_year: int) -> np.ndarray:
-        return self._process.times[self._nodes.step :] - self._nodes.time
+        return super().steps(fixings, self._nodes.scenario.steps_per_year)
 
     def start(self, nodes: np.ndarray, tiles: int, times: np.ndarray) -> Advance:
         rows = self._nodes.state[nodes // LANES, :, nodes % LANES]
         state = np.repeat(np.repeat(rows, tiles, axis=0)[..., None], LANES, axis=2)
-        state[:, 0], done = 0, self._nodes.step
-        return lambda steps, *rest: self._process.advance(
-            state, range(done + steps.start, done + steps.stop), *rest
+        state[:, 0] = 0
+        return functools.partial(
+            self._process.branch(self._nodes.step, self._nodes.time + times).advance, state
         )
 
     @lazy

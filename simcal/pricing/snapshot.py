@@ -15,7 +15,7 @@ from simcal.market.grid import MAX_EXPIRY, Grid
 from simcal.pricing.dynamics import Calibrated, Dynamics
 from simcal.pricing.ladder import Ladder, ladder_of
 from simcal.pricing.smiles import Smiles
-from simcal.scenarios.scenario import Nodes
+from simcal.scenarios.nodes import Nodes
 from simcal.scenarios.timeline import SAME_TIME
 
 

@@ -1,114 +1,44 @@
-"""Stepping a block of paths from date to date, in plain NumPy."""
+"""Scenarios: models, markets and dates, stepped for any block of paths in plain NumPy."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from simcal.errors import InputError, increasing, one_of, whole_number
-from simcal.kernels.random import by_path, normals
-from simcal.kernels.simd import LANES, aligned_copy, padded
-from simcal.lazy import lazy
 from simcal.market.curves import Market
 from simcal.market.dates import years
 from simcal.market.grid import Grid
-from simcal.models.base import Model, Process
+from simcal.models.base import Model
+from simcal.models.process import Process
+from simcal.scenarios import sobol, timeline
 from simcal.scenarios.correlation import mixing_matrix
-from simcal.scenarios.timeline import MAX_HORIZON, SAME_TIME, step_times
+from simcal.scenarios.nodes import Nodes, Step
+from simcal.scenarios.timeline import MAX_HORIZON, SAME_TIME
+from simcal.scenarios.walk import Walk
 
 MAX_PATHS = 2**31 - 1
 DEFAULT_NAME = "underlying"
-_BATCH = 2**17  # normals per stream that are drawn at once, so that they stay in the cache
-# Random streams of underlying i are _STREAMS i + these.
-_SPOT, _OWN, _FINE, _STREAMS = range(4)
-
-
-@dataclass(eq=False, repr=False)
-class Nodes:
-    """One underlying at one date, on a block of paths. Arrays have the paths on their first axis."""
-
-    scenario: Scenario
-    name: str
-    time: float
-    paths: range
-    step: int
-    """The position of `time` in `scenario.step_times`."""
-    state: np.ndarray
-    fixing_times: np.ndarray
-    """The scenario's fixing times after the previous date, up to and including this one."""
-    fixings: np.ndarray
-    """The spot at those times, shaped (path, fixing)."""
-
-    @property
-    def forward(self) -> float:
-        """The day-0 forward for this date."""
-        return float(self.scenario.markets[self.name].forward(self.time))
-
-    @lazy
-    def spot(self) -> np.ndarray:
-        mean = self.scenario.expected_spots[self.name][self.step]
-        return mean * np.exp(self.state[:, 0].ravel()[: len(self.paths)], dtype=float)
-
-    @lazy
-    def variance(self) -> np.ndarray:
-        stream = _STREAMS * self.scenario.names.index(self.name) + _FINE
-        fine, row = normals(self.scenario.seed, stream, self.paths, range(self.step, self.step + 1))
-        variance = self.scenario.processes[self.name].variance(self.state, self.step, fine[:, row])
-        return variance.ravel()[: len(self.paths)].astype(float)
-
-    @lazy
-    def implied_vol(self) -> np.ndarray:
-        """Float32 (path, expiry, strike) on the scenario's grid. It is computed on first use."""
-        process = self.scenario.processes[self.name]
-        return process.surfaces(self.state, self.step, len(self.paths), self.scenario.grid)
-
-    def model(self, row: int) -> Model:
-        """The scenario model as seen from one of these nodes, with its own variance or curve."""
-        row = whole_number("row", row, 0, len(self.paths) - 1)
-        return self.scenario.processes[self.name].model_at(self.state, self.step, row)
-
-
-@dataclass(eq=False)
-class Step:
-    """One date. `step[name]` is an underlying; with only one, its arrays are attributes of the step."""
-
-    index: int
-    time: float
-    discount: float
-    nodes: dict[str, Nodes] = field(repr=False)
-
-    def __getitem__(self, name: str) -> Nodes:
-        return self.nodes[one_of("underlying", name, self.nodes)]
-
-    def _only(self) -> Nodes:
-        if len(self.nodes) > 1:
-            raise InputError(
-                f"there are several underlyings: pick one, as in step[{next(iter(self.nodes))!r}]"
-            )
-        return next(iter(self.nodes.values()))
-
-    spot = property(lambda self: self._only().spot)
-    forward = property(lambda self: self._only().forward)
-    variance = property(lambda self: self._only().variance)
-    implied_vol = property(lambda self: self._only().implied_vol)
 
 
 class Scenario:
     """Models, markets and dates. A path depends on these, the seed and its own number, and nothing else.
 
     `model` and `market` are one each, or mappings by the name of the underlying. `correlation` is the matrix
-    of the spot drivers in that order. `times` and `fixings` are in years or are dates; both are hit exactly.
-    Fixings outside (0, the last time] are never reached.
+    of the spot drivers in that order. `times` and `fixings` are in years or are dates; fixings only choose
+    what `Nodes.fixings` shows, and change no path.
 
     >>> import simcal as sc
     >>> scenario = Scenario(sc.Heston(0.04, 1.5, 0.04, 0.5, -0.7), [0.5, 1.0], seed=1)
     >>> [step.implied_vol.shape for step in scenario.steps(100)]
     [(100, 8, 9), (100, 8, 9)]
     """
+
+    scrambles = sobol.SCRAMBLES
+    """Paths are quasi-random. Path p is in group p % scrambles, and the groups are independent."""
 
     def __init__(
         self,
@@ -140,16 +70,14 @@ class Scenario:
         self.seed = whole_number("seed", seed, 0, 2**63 - 1)
         self.steps_per_year = whole_number("steps_per_year", steps_per_year, 1, 1_000_000)
         self.grid = Grid.of(grid)
-        self.mixing = mixing_matrix(correlation, self.names)
+        self._mixing = np.array([mixing_matrix(correlation, self.names), np.eye(len(self.names))])
+        self.driver_correlations = tuple(each @ each.T for each in self._mixing)
         self.correlation = None if correlation is None else np.asarray(correlation, float)
         wanted = np.unique(years("fixings", fixings, self.date))
         if not np.isfinite(wanted).all():
             raise InputError("fixings must be finite times or dates")
-        self.fixing_times = wanted[(wanted > 0) & (wanted <= self.times[-1] + SAME_TIME)]
-        self.step_times, self._date_steps, self._fixing_steps = step_times(
-            self.times, self.fixing_times, self.steps_per_year
-        )
-        self.expected_spots = {name: m.expected_spot(self.step_times) for name, m in self.markets.items()}
+        self.fixing_times = wanted[wanted > SAME_TIME]
+        self.step_times = timeline.step_times(self.times, self.steps_per_year)
         self.discounts = self.markets[self.names[0]].discount(self.times)
         for name, each in self.markets.items():
             if not np.allclose(each.discount(self.times), self.discounts, rtol=1e-9, atol=0):
@@ -158,65 +86,58 @@ class Scenario:
                     "(quanto is not modelled): give every market the same rate"
                 )
         self.processes: dict[str, Process] = {n: m.process(self.step_times) for n, m in self.models.items()}
+        self._walks: dict[int, Walk] = {}
 
     def __repr__(self) -> str:
         models = ", ".join(f"{name}: {model}" for name, model in self.models.items())
         return f"Scenario({models}; {len(self.times)} dates to {self.times[-1]:g} years; seed {self.seed})"
 
+    def _walk(self, until: float) -> Walk:
+        """On the scenario's steps, continued past the last date as far as is needed."""
+        more = timeline.years_beyond(self.step_times, until)
+        if more not in self._walks:
+            times = timeline.continued(self.step_times, more, self.steps_per_year)
+            processes = {
+                name: each.branch(0, times) if more else each for name, each in self.processes.items()
+            }
+            knots = sobol.knot_steps(self.step_times, self.times)
+            self._walks[more] = Walk(processes, self._mixing, self.seed, knots)
+        return self._walks[more]
+
     def today(self, paths: int | range = 1) -> Step:
         """Day 0, with index -1."""
-        block = path_range(paths)
-        nodes = {
-            name: Nodes(self, name, 0.0, block, 0, state, np.empty(0), np.empty((len(block), 0)))
-            for name, state in self._start(block).items()
-        }
-        return Step(-1, 0.0, 1.0, nodes)
+        return next(self._steps(path_range(paths), np.zeros(1), self.names, -1))
 
-    def _start(self, paths: range) -> dict[str, np.ndarray]:
-        return {name: process.start(padded(len(paths)) // LANES) for name, process in self.processes.items()}
+    def times_with(self, at: Any) -> np.ndarray:
+        """The times of `steps(paths, at=at)`: the scenario's own, and those of `at` that differ from them."""
+        more = years("at", at, self.date).ravel()
+        if not ((more >= 0) & (more <= MAX_HORIZON + 1)).all():
+            raise InputError(f"at must hold times from 0 to {MAX_HORIZON + 1:g} years")
+        return timeline.merged(self.times, more)
 
-    def steps(self, paths: int | range) -> Iterator[Step]:
-        """Each date in turn, for a number of paths or a range of path numbers."""
-        block = path_range(paths)
-        states, done, fixed = self._start(block), 0, 0
-        for index, (time, stop) in enumerate(
-            zip(self.times.tolist(), self._date_steps.tolist(), strict=True)
-        ):
-            due = slice(fixed, int(np.searchsorted(self._fixing_steps, stop, "right")))
-            states = {name: aligned_copy(state) for name, state in states.items()}
-            fixings = self._advance(states, block, range(done, stop), self._fixing_steps[due])
-            nodes = {
-                name: Nodes(self, name, time, block, stop, state, self.fixing_times[due], fixings[name])
-                for name, state in states.items()
-            }
-            yield Step(index, time, float(self.discounts[index]), nodes)
-            done, fixed = stop, due.stop
+    def steps(self, paths: int | range, at: Any = (), names: Iterable[str] | None = None) -> Iterator[Step]:
+        """Each date in turn, for a number of paths or a range of path numbers.
 
-    def _advance(
-        self, states: dict[str, np.ndarray], paths: range, steps: range, fixing_steps: np.ndarray
-    ) -> dict[str, np.ndarray]:
-        """Move `states` on, and return the spots (path, fixing) at `fixing_steps`."""
-        logs = {name: np.zeros((len(fixing_steps), len(paths))) for name in self.names}
-        width = min(padded(len(paths)), 4096)
-        length = _BATCH // width // 4 * 4
-        for first in range(0, len(paths), width):
-            block, tiles = paths[first : first + width], slice(first // LANES, (first + width) // LANES)
-            for start in range(0, len(steps), length):
-                part = steps[start : start + length]
-                due = np.flatnonzero((fixing_steps > part.start) & (fixing_steps <= part.stop))
-                drivers = []
-                for i, name in enumerate(self.names):
-                    drivers.append(normals(self.seed, _STREAMS * i + _SPOT, block, part)[0])
-                    own, skipped = normals(self.seed, _STREAMS * i + _OWN, block, part)
-                    mixed: Any = (
-                        sum(w * d for w, d in zip(self.mixing[i], drivers, strict=False)) if i else drivers[0]
-                    )
-                    record = np.empty((len(own), len(part) if len(due) else 0, LANES), np.float32)
-                    self.processes[name].advance(states[name][tiles], part, mixed, own, skipped, record)
-                    if len(due):
-                        rows = record[:, fixing_steps[due] - part.start - 1]
-                        logs[name][due, first : first + width] = by_path(rows, len(block))
-        return {name: np.exp(logs[name].T) * self.expected_spots[name][fixing_steps] for name in self.names}
+        `at` adds any further times or dates, and `names` picks some underlyings. Neither changes a path.
+        """
+        chosen = self.names if names is None else tuple(one_of("underlying", n, self.names) for n in names)
+        if not chosen:
+            raise InputError("names must hold at least one underlying")
+        return self._steps(path_range(paths), self.times_with(at), chosen, 0)
+
+    def _steps(self, paths: range, times: np.ndarray, names: tuple[str, ...], first: int) -> Iterator[Step]:
+        walk, discounts = self._walk(times[-1]), self.markets[self.names[0]].discount(times).tolist()
+        steps, fractions = timeline.locate(walk.times, times)
+        previous, before = walk.start(paths, names), 0.0
+        for i, (time, step) in enumerate(zip(times.tolist(), steps.tolist(), strict=True)):
+            position, nodes = walk.moved(previous, step), {}
+            parts = walk.within(position, time) if fractions[i] else {}
+            for name, state in position.states.items():
+                process, state = parts.get(name, (walk.processes[name], state))
+                place = process, 1 if parts else step, state
+                nodes[name] = Nodes(self, name, time, paths, *place, before, walk, previous.only(name))
+            yield Step(first + i, time, discounts[i], nodes)
+            previous, before = position, time
 
 
 def path_range(paths: int | range) -> range:

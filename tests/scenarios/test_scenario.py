@@ -40,7 +40,7 @@ def test_the_discounted_spot_is_a_martingale(model):
 
 def test_times_are_hit_exactly():
     scenario = sc.Scenario(sc.RoughBergomi(0.04, 0, 0, 0.1), [0, 7 / 365, 0.1234], fixings=[0.05, 7 / 365])
-    assert {7 / 365, 0.05, 0.1234} < set(scenario.step_times)
+    assert {7 / 365, 0.1234} < set(scenario.step_times)
     today, week, _ = scenario.steps(400_000)
     assert (today.spot == 100).all()
     assert np.log(week.spot).var() == pytest.approx(0.04 * 7 / 365, rel=0.007)  # five full steps give 4% more

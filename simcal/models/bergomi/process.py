@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -20,19 +20,17 @@ from simcal.models.bergomi.surrogate import CELLS, BergomiSurrogate, moment_weig
 from simcal.models.surrogate import evaluate
 from simcal.nets.storage import shipped
 
-if TYPE_CHECKING:
-    from simcal.models.bergomi.model import BergomiFamily
-
 _LAGS = 40  # at which a node's curve is computed; cubics in ln(lag + step / 4) fill in the rest
 
 
 class BergomiProcess(Process):
-    def __init__(self, model: BergomiFamily, times: np.ndarray) -> None:
+    def __init__(self, model: Any, times: np.ndarray, origin: tuple[float, np.ndarray] | None = None) -> None:
         self.model, self.times = model, times
         lengths = np.diff(times)
         self._step = float(np.sort(lengths)[len(lengths) // 2]) if len(lengths) else 1 / 250
+        self._step = origin[0] if origin else self._step
         self._rates, self._weights = volterra.exponentials(model.hurst, model.beta, self._step)
-        covariance, resolved = np.zeros((len(self._rates),) * 2), []
+        covariance, resolved = origin[1] if origin else np.zeros((len(self._rates),) * 2), []
         self._checkpoints = []
         for first in range(0, len(times), paths.CHECKPOINT):
             self._checkpoints.append(covariance.copy())
@@ -67,19 +65,33 @@ class BergomiProcess(Process):
             eta * driver - eta**2 / 2 * (self._resolved[step] + fine)
         )
 
-    def _bend(self, step: int, lags: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The matrix and bias that turn a state into ln(its forward variance / day 0's) at `lags`."""
+    def branch(self, step: int, times: np.ndarray) -> BergomiProcess:
+        return BergomiProcess(self.model, times, (self._step, self._covariance(step)))
+
+    def mean_variance(self, state: np.ndarray, step: int, horizon: float) -> np.ndarray:
+        ends = horizon * np.linspace(0, 1, 2 if horizon < 2 * self._step else 65) ** 2
+        matrix, bias = self._bend(step, 0.5 * (ends[1:] + ends[:-1]) * (len(ends) > 2))
+        totals = np.diff(self.model.curve.integral(self.times[step] + ends)) / horizon
+        bends = sum(state[:, k, :, None] * row for k, row in enumerate(matrix))
+        return (np.exp(bends + bias) * totals).sum(axis=2)
+
+    def _covariance(self, step: int) -> np.ndarray:
         checkpoint = step // paths.CHECKPOINT
         covariance, lengths = (
             self._checkpoints[checkpoint].copy(),
             self._steps[checkpoint * paths.CHECKPOINT : step, 0],
         )
         paths.propagate(covariance, self._rates, self._weights, lengths.copy())
+        return covariance
+
+    def _bend(self, step: int, lags: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The matrix and bias that turn a state into ln(its forward variance / day 0's) at `lags`."""
+        covariance = self._covariance(step)
         loadings = self.model.eta * self._weights[:, None] * np.exp(-self._rates[:, None] * lags)
         variances = (np.einsum("kj,jl->kl", covariance, loadings) * loadings).sum(axis=0)
         return np.vstack([0 * lags, loadings]), -0.5 * variances
 
-    def model_at(self, state: np.ndarray, step: int, path: int) -> BergomiFamily:
+    def model_at(self, state: np.ndarray, step: int, path: int) -> Any:
         base, time = self.model.curve, self.times[step]
         ends = np.geomspace(self._step / 50, MAX_EXPIRY, 800)
         ends = np.union1d(ends, [end - time for end in base.times if end > time + 1e-9])
