@@ -1,6 +1,5 @@
 """Numbers and dates as people write them. A cell that reads two ways is settled by the rest of its file."""
 
-import contextlib
 import datetime
 import functools
 import math
@@ -8,29 +7,39 @@ import re
 import unicodedata
 from collections.abc import Iterable
 
+import dateutil.parser
+
 from simcal.errors import InputError
 
 MISSING = frozenset(["", "-", "--", "na", "n/a", "#n/a", "#n/a n/a", "nan", "null", "none"])
 # 1,234 and 1.234 are each a thousand in one country and about one in another.
 TWO_WAYS = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"
+_LAKHS = r"[1-9]\d?(?:,\d\d)+,\d{3}"
 _NUMBER = {
-    mark: rf"[+-]?(?:[1-9]\d{{0,2}}(?:[{other}' ]\d{{3}})+|\d+|(?=[{mark}]\d))"
+    mark: rf"[+-]?(?:[1-9]\d{{0,2}}(?:[{other}'\u2019 ]\d{{3}})+|{indian}\d+|(?=[{mark}]\d))"
     rf"(?:[{mark}]\d*)?(?:[eE][+-]?\d+)?"
-    for mark, other in (".,", ",.")
+    for mark, other, indian in ((".", ",", _LAKHS + "|"), (",", ".", ""))
 }
-_TIME = r"(?:[T ]\d{1,2}:\d\d[\d:. +\-APMZUTC]{0,24})?"
-_YEAR_FIRST = re.compile(r"(\d{4})([-/.]?)(\d\d|(?<=\D)\d)\2(\d\d|(?<=\D)\d)(?:[.,]0)?" + _TIME)
+_ACCOUNTANTS_MINUS = re.compile(r"^\(([^()+-]+)\)$|^([^()+-]+)-$")
+_TIME = r"(?:,?[T ]\d{1,2}:\d\d[\w:. +\-]{0,24})?"
 _YEAR_LAST = re.compile(rf"^(\d\d?)([-/.])(\d\d?)\2(\d{{4}}|\d\d){_TIME}$", re.MULTILINE)
-_MONTH_NAMES = ("%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d %b %y")
+_DATE = re.compile(
+    rf"(\d{{8}}|\d+[-/.]\d+[-/.]\d+|(?=.*[A-Za-z]{{3}})[\w ,./-]{{6,30}}?)(?:(?<=\d{{8}})[.,]0)?{_TIME}"
+)
 _SERIAL = re.compile(r"([2-7]\d{4})(?:[.,]0+)?")
 _SERIAL_ZERO = datetime.date(1899, 12, 30)
 
 
 @functools.lru_cache(1024)
+def letters(title: str) -> str:
+    """A title or keyword without case, spaces or punctuation."""
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", title).casefold())
+
+
+@functools.lru_cache(1024)
 def key(title: str) -> str:
-    """A title or keyword without case, spaces, punctuation, or a unit in brackets."""
-    plain = unicodedata.normalize("NFKC", title).casefold()
-    return re.sub(r"\([^()]*\)|\[[^\[\]]*\]|[\W_]", "", plain)
+    """`letters` of what stands outside brackets, if anything does."""
+    return letters(re.sub(r"\([^()]*\)|\[[^\[\]]*\]", "", title)) or letters(title)
 
 
 class Spelling:
@@ -62,10 +71,12 @@ class Spelling:
         return next(iter(proofs), None)
 
     def number(self, cell: str) -> float:
-        """NaN for a missing value. 20% is 0.2."""
+        """NaN for a missing value. 20% is 0.2, and (5) and 5- are -5."""
         text = unicodedata.normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-")
         if text.lower() in MISSING:
             return math.nan
+        text = re.sub(r" ?[$€£¥₹] ?", "", text)
+        text = _ACCOUNTANTS_MINUS.sub(lambda match: "-" + (match[1] or match[2]).strip(), text)
         scale, text = 100 if text.endswith("%") else 1, text.removesuffix("%").rstrip()
         marks = [mark for mark in ".," if re.fullmatch(_NUMBER[mark], text)]
         if re.fullmatch(TWO_WAYS, text):
@@ -85,26 +96,31 @@ class Spelling:
         """None if the cell does not look like a date. A time of day is ignored."""
         if serial := _SERIAL.fullmatch(cell):
             return _SERIAL_ZERO + datetime.timedelta(int(serial[1]))
-        if match := _YEAR_FIRST.fullmatch(cell):
-            return _checked_date(int(match[1]), int(match[3]), int(match[4]))
-        if match := _YEAR_LAST.fullmatch(cell):
-            day, month, year = int(match[1]), int(match[3]), int(match[4])
+        if not (match := _DATE.fullmatch(cell)):
+            return None
+        day_first = False
+        if parts := _YEAR_LAST.fullmatch(cell):
+            first, second = int(parts[1]), int(parts[3])
+            is_clear = max(first, second) > 12 or first == second
             # Only countries that put the day first write dates with points.
-            if self._day_first is None and match[2] != "." and day != month:
+            if self._day_first is None and not is_clear and parts[2] != ".":
                 raise InputError("may have the day or the month first: write dates as YYYY-MM-DD")
-            if self._day_first is False:
-                day, month = month, day
-            return _checked_date(year + 2000 * (year < 100), month, day)
-        if len(cell) < 30 and re.search("[A-Za-z]{3}", cell):
-            words = " ".join(re.findall(r"\d+|[^\W\d]+", cell))
-            for spelling in _MONTH_NAMES:
-                with contextlib.suppress(ValueError):
-                    return datetime.datetime.strptime(words, spelling).date()
-        return None
+            day_first = self._day_first is not False
+        return _parsed(match[1], day_first)
 
 
-def _checked_date(year: int, month: int, day: int) -> datetime.date:
-    with contextlib.suppress(ValueError):
-        if 1900 <= year <= 2200:
-            return datetime.date(year, month, day)
-    raise InputError("is not a date")
+@functools.lru_cache(4096)
+def _parsed(text: str, day_first: bool) -> datetime.date | None:
+    try:
+        # A part that the text leaves out shows as a difference between two defaults.
+        date, again = (
+            dateutil.parser.parse(text, default=default, dayfirst=day_first, ignoretz=True).date()
+            for default in (datetime.datetime(2000, 1, 1), datetime.datetime(2004, 3, 3))
+        )
+    except (ValueError, ArithmeticError):
+        if re.search("[A-Za-z]", text):
+            return None
+        raise InputError("is not a date") from None
+    if date == again and not 1900 <= date.year <= 2200:
+        raise InputError("is not a date from 1900 to 2200")
+    return date if date == again else None

@@ -3,7 +3,6 @@
 import datetime
 import math
 import re
-from statistics import NormalDist
 
 import numpy as np
 import pandas as pd
@@ -16,19 +15,34 @@ from simcal.market.grid import MAX_EXPIRY
 
 _TENOR = re.compile(r"(\d{1,4}) ?(d|w|m|y)(?:ays?|eeks?|ks?|onths?|os?|ears?|rs?)? ?", re.IGNORECASE)
 _PER_YEAR = {"d": DAYS_PER_YEAR, "w": DAYS_PER_YEAR / 7, "m": 12, "y": 1}
-_SIDES = {"c": 1.0, "call": 1.0, "calls": 1.0, "p": -1.0, "put": -1.0, "puts": -1.0}
+_SIDES = dict.fromkeys(["c", "call", "calls", "ce"], 1.0)
+_SIDES |= dict.fromkeys(["p", "put", "puts", "pe"], -1.0)
 _AT_THE_MONEY = {
-    "atm": "moneyness",
-    "atmf": "moneyness",
-    "atmatmfwd": "moneyness",
-    "atmatmspot": "spot moneyness",
+    "atm": "atm",
+    "atmvol": "atm",
+    "atmf": "atm forward",
+    "atmatmfwd": "atm forward",
+    "atms": "atm spot",
+    "atmatmspot": "atm spot",
+    "dns": "atm delta-neutral",
+    "atmdns": "atm delta-neutral",
 }
-_DELTA = re.compile(r"(\d\d?)(?:d|delta)?(c|p|call|put)")
-_ORE_STRIKE = re.compile(r"(?:MNY/(spot|fwd)|DEL/(spot|fwd)/(call|put))/([^/]+)", re.IGNORECASE)
+_SPREADS = dict.fromkeys(["rr", "riskreversal"], "risk reversal")
+_SPREADS |= dict.fromkeys(["bf", "fly", "butterfly", "str", "strangle"], "butterfly")
+_DELTA = re.compile(r"([a-z]*?)(\d\d?)(?:delta|d)?([a-z]*)")
+_ORE_BASES = {
+    "spot": "spot",
+    "fwd": "forward",
+    "paspot": "spot-premium-adjusted",
+    "pafwd": "forward-premium-adjusted",
+}
+_ORE_DELTA = re.compile(r"(ATM/AtmDeltaNeutral/)?DEL/((?:pa)?(?:spot|fwd))(?(1)|/(call|put)/(.+))", re.I)
+_ORE_MONEYNESS = re.compile(r"MNY/(spot|fwd)/(.+)", re.IGNORECASE)
 
 
 def years_of(cell: str, spelling: Spelling, today: datetime.date | None, unit: str = "y") -> float:
     """A date, a tenor such as 3M or 1Y6M, or a number of `unit`, in years from `today` (Actual/365)."""
+    cell = "1D" if cell.upper() in ("ON", "O/N") else cell
     if cell and not _TENOR.sub("", cell):
         counts = dict.fromkeys(_PER_YEAR, 0)
         for count, letter in _TENOR.findall(cell):
@@ -51,10 +65,10 @@ def expiries(column: Column, name: str, today: datetime.date | None, notes: list
     """In years. `name` is the kind of column; its title may give a unit, as in "Expiry (months)"."""
     stated = re.search("day|week|month|year", f"{column.title.lower()} {name}")
     unit = stated[0][0] if stated else "y"
-    years = column.map(lambda cell: years_of(cell, column.spelling, today, unit), float)
+    years = column.map(lambda cell: years_of(cell, column.spelling, today, unit), float) * (column.scale or 1)
     advice = 'for days or months, write 30D or 6M, or title the column "days" or "expiry (months)"'
     column.require(years <= MAX_EXPIRY, f"is not within {MAX_EXPIRY:g} years: {advice}")
-    if not stated and all(re.fullmatch(r"\d\d?([.,]0)?", cell) for cell in column.cells):
+    if not stated and not column.scale and all(re.fullmatch(r"\d\d?([.,]0)?", cell) for cell in column.cells):
         if years.max() > 10 or years.min() > 5:
             column.refuse(years.argmax(), f"may be years, months or days: write 12Y for years; {advice}")
         notes.append("Expiries are read as years.")
@@ -63,48 +77,56 @@ def expiries(column: Column, name: str, today: datetime.date | None, notes: list
 
 def sides(column: Column) -> np.ndarray:
     """1 for a call, -1 for a put, and 0 where not stated."""
-    found = column.map(lambda cell: 0 if cell.lower() in MISSING else _SIDES.get(key(cell), math.nan), float)
-    column.require(np.isfinite(found), "must be call or put (C or P)")
+
+    def side(cell: str) -> float:
+        if signed := re.fullmatch(r"([+-]?1)([.,]0*)?", cell):
+            return float(signed[1])
+        return 0 if cell.lower() in MISSING else _SIDES.get(key(cell), math.nan)
+
+    found = column.map(side, float)
+    column.require(np.isfinite(found), "must be call or put (C or P, 1 or -1)")
     return found
 
 
-def _label(cell: str, spelling: Spelling, kind: str) -> tuple[str, float]:
-    """What a strike is given as, and its value. A put's delta is negative."""
+def _label(cell: str, spelling: Spelling, kind: str) -> tuple[str, float, str]:
+    """What a strike is given as, its value, and the kind of delta if it says. A put's delta is negative."""
+    if not re.search("[a-df-zA-DF-Z]", cell):
+        return "moneyness" if "%" in cell and kind in ("strike", "label") else kind, spelling.number(cell), ""
     if key(cell) in _AT_THE_MONEY:
-        return _AT_THE_MONEY[key(cell)], 1.0
+        return _AT_THE_MONEY[key(cell)], 1.0, ""
     if not re.search("[.,]", cell) and (match := _DELTA.fullmatch(key(cell))):
-        return kind if "delta" in kind else "delta", _SIDES[match[2]] * int(match[1]) / 100
-    if match := _ORE_STRIKE.fullmatch(cell):
-        basis, value = "spot " * ((match[1] or match[2]).lower() == "spot"), spelling.number(match[4])
-        return (
-            (basis + "moneyness", value)
-            if match[1]
-            else (basis + "delta", _SIDES[key(match[3])] * abs(value))
-        )
-    if re.match("(atm|del)/", cell, re.IGNORECASE):
-        raise InputError("is not supported: premium-adjusted and delta-neutral strikes are not read")
-    return "moneyness" if "%" in cell and kind in ("strike", "label") else kind, spelling.number(cell)
+        word, delta = match[1] + match[3], int(match[2]) / 100
+        if word in _SPREADS or word in _SIDES:
+            return _SPREADS.get(word, "delta"), _SIDES.get(word, 1) * delta, ""
+    if match := _ORE_MONEYNESS.fullmatch(cell):
+        return "spot " * (match[1].lower() == "spot") + "moneyness", spelling.number(match[2]), ""
+    if match := _ORE_DELTA.fullmatch(cell):
+        value = 1.0 if match[1] else _SIDES[key(match[3])] * abs(spelling.number(match[4]))
+        return "atm delta-neutral" if match[1] else "delta", value, _ORE_BASES[match[2].lower()]
+    raise InputError("is not a strike, a share such as 90%, ATM, or a delta such as 25P, 25RR or 25BF")
 
 
-def strike_labels(
-    column: Column, name: str, side: np.ndarray, level: float | None
-) -> tuple[np.ndarray, np.ndarray]:
-    """The kind and value of each strike. `level` is the spot or a forward, if one is known."""
-    name = "moneyness" if name == "strike" and column.titled_percent else name
+def strike_labels(column: Column, name: str, side: np.ndarray, level: float | None) -> dict[str, np.ndarray]:
+    """The `kind`, `strike` and `basis` of a `Chain`'s rows. `level` is the spot or a forward, if known."""
+    basis = name.removesuffix("_delta") if name.endswith("_delta") else ""
+    name = "delta" if basis else "moneyness" if name == "strike" and column.titled_percent else name
+    name = name.replace("_", " ")
     labels = column.map(lambda cell: _label(cell, column.spelling, name))
-    kinds, values = np.array([kind for kind, _ in labels], object), np.array([value for _, value in labels])
+    kinds, values, bases = (np.array(each, object) for each in zip(*labels, strict=True))
+    values = values.astype(float)
     column.require(np.isfinite(values), "is not a number")
-    bare = (kinds == name) & ~column.map(lambda cell: bool(re.search("[%a-df-zA-DF-Z]", cell)), bool)
+    bare = ~column.map(lambda cell: bool(re.search("[%a-df-zA-DF-Z]", cell)), bool)
+    values[bare] *= column.scale or 1
     if name == "label" and bare.any():
         kinds[bare] = name = _meaning(column[bare], values[bare], level)
-    if bare.any() and ("delta" in name or name in ("moneyness", "spot moneyness")):
-        in_percent = abs(values[bare]).max() > 1 if "delta" in name else np.median(values[bare]) > 10
+    if bare.any() and name in ("delta", "moneyness", "spot moneyness"):
+        in_percent = abs(values[bare]).max() > 1 if name == "delta" else np.median(values[bare]) > 10
         values[bare] /= 100 if in_percent else 1
-        values[bare & (side < 0) & (values > 0) & ("delta" in name)] *= -1
-    is_delta = (kinds == "delta") | (kinds == "spot delta")
+        values[bare & (side < 0) & (values > 0) & (name == "delta")] *= -1
+    is_delta = kinds == "delta"
     column.require(~is_delta | ((values != 0) & (abs(values) < 1)), "must be a delta between 0 and 1 in size")
     column.require(is_delta | (kinds == "log moneyness") | (values > 0), "must be above 0")
-    return kinds, values
+    return {"kind": kinds, "strike": values, "basis": np.where(bases == "", basis, bases)}
 
 
 def _meaning(column: Column, values: np.ndarray, level: float | None) -> str:
@@ -118,25 +140,4 @@ def _meaning(column: Column, values: np.ndarray, level: float | None) -> str:
         0,
         'may be a strike, a moneyness or a delta: write "expiry/strike", "expiry/moneyness" or '
         '"expiry/delta" in the top left cell. Strikes need `spot` (--spot) or a forward column',
-    )
-
-
-def strikes(
-    kinds: np.ndarray,
-    values: np.ndarray,
-    forward: np.ndarray,
-    spot: float,
-    discount: np.ndarray,
-    deviation: np.ndarray,
-) -> np.ndarray:
-    """Absolute strikes, with NaN for a delta that no strike has. `deviation` is vol x sqrt(expiry)."""
-    # A spot delta is the forward delta times the dividend discount factor.
-    delta = abs(values) / np.where(kinds == "spot delta", forward * discount / spot, 1)
-    on_delta = ((kinds == "delta") | (kinds == "spot delta")) & (delta < 1)
-    upper = np.full(len(values), np.nan)
-    upper[on_delta] = [NormalDist().inv_cdf(each) for each in delta[on_delta]]
-    return np.select(
-        [kinds == kind for kind in ("strike", "moneyness", "spot moneyness", "log moneyness")],
-        [values, values * forward, values * spot, np.exp(values) * forward],
-        forward * np.exp(deviation * (deviation / 2 - np.sign(values) * upper)),
     )

@@ -1,119 +1,156 @@
 """Every layout of a quote file, brought to a long table with one quote a row."""
 
-import dataclasses
+import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 import numpy as np
+import pandas as pd
 
 from simcal.errors import InputError
-from simcal.formats.cells import key
-from simcal.formats.table import Column, PathLike, Table, parse_table, read_bytes, text_of
-
-# The titles that each column may have. Of several in one file, the first here wins.
-TITLES = {
-    "date": "date quote_date as_of as_of_date valuation_date pricing_date data_date trade_date",
-    "underlying": "underlying underlying_symbol ticker symbol name",
-    "years": "texp t ttm tte tau years time_to_expiry time_to_maturity year_fraction expiry_years",
-    "expiry": "expiry expiration expiry_date expiration_date exp_date exdate maturity maturity_date "
-    "tenor term",
-    "days": "days dte days_to_expiry days_to_expiration days_to_maturity expiry_days",
-    "strike": "strike strike_price k strike_pct",
-    "moneyness": "moneyness forward_moneyness k/f moneyness_pct",
-    "spot moneyness": "spot_moneyness k/s",
-    "log moneyness": "log_moneyness log_strike",
-    "delta": "delta forward_delta",
-    "spot delta": "spot_delta",
-    "type": "type option_type call_put put_call cp cp_flag right call_or_put",
-    "contract": "contract_symbol",
-    "vol": "vol implied_vol implied_volatility impl_volatility iv volatility mid_vol mid_iv vol_mid "
-    "iv_mid sigma vol_pct iv_pct implied_vol_pct",
-    "bid vol": "bid_vol bid_iv vol_bid iv_bid bid_implied_vol",
-    "ask vol": "ask_vol ask_iv vol_ask iv_ask ask_implied_vol",
-    "price": "price mid_price option_price premium mark settlement last_price last",
-    "bid price": "bid_price price_bid best_bid",
-    "ask price": "ask_price price_ask best_offer best_ask",
-    "bid": "bid",
-    "ask": "ask offer",
-    "mid": "mid",
-    "spot": "spot spot_price underlying_price underlying_last s s0",
-    "forward": "forward fwd forward_price implied_forward imp_fwd f",
-    "rate": "rate r interest_rate risk_free_rate zero_rate rate_pct",
-    "dividend": "dividend dividend_yield div_yield div q foreign_rate dividend_pct",
-    "discount": "discount discount_factor df",
-    "last trade": "last_trade_date",
-}
-EXPIRIES = ("years", "expiry", "days")
-STRIKES = ("strike", "moneyness", "spot moneyness", "log moneyness", "delta", "spot delta")
-VALUES = ("vol", "bid vol", "price", "bid price", "bid", "mid")
-_NAMES = {key(title): name for name, titles in TITLES.items() for title in titles.split()}
-_WANTED = (
-    "columns for the expiry, the strike and a vol or price, or a matrix with expiries down and strikes across"
+from simcal.formats.cells import key, letters
+from simcal.formats.quote_titles import (
+    EXPIRIES,
+    STRIKES,
+    VALUES,
+    Choice,
+    Columns,
+    header_of,
+    named_columns,
+    role_of,
+    stacked,
+    usual_role,
 )
-_LABEL = re.compile(r"[+-]?\d.{0,24}|atmf?|[a-z]{3,9} \d\d?,? \d{4}", re.IGNORECASE)
-_DATED = re.compile(r"(\d+ ?[dwmy])+|\d{8}|.*\d[-/. ]\w+[-/. ]\d.*|.* \d{4}", re.IGNORECASE)
-_ORE_QUOTE = re.compile(rb"EQUITY_OPTION/(RATE_LNVOL|PRICE)/", re.IGNORECASE)
+from simcal.formats.quote_vendors import VENDORS, Vendor, parts
+from simcal.formats.table import Column, Table, find_tables, only_table
 
-Columns = dict[str, Column]
-
-
-def read_columns(path: PathLike, sheet: str | None, notes: list[str]) -> Columns:
-    """The columns of a quote file, by the names in TITLES."""
-    data = read_bytes(path)
-    if not data.startswith(b"PK") and _ORE_QUOTE.search(data):
-        return _from_ore(data, str(path))
-    table = parse_table(data, str(path), _is_header, _WANTED, sheet=sheet)
-    columns = {name: column for name, titles in TITLES.items() if (column := table.find(titles))}
-    if not (columns.keys() & EXPIRIES or "contract" in columns) or not columns.keys() & STRIKES:
-        return _from_matrix(table, columns, notes)
-    if "contract" in columns:
-        columns = _from_symbols(columns["contract"]) | columns
-    if not columns.keys() & VALUES:
-        columns = _calls_beside_puts(table, columns)
-    return columns
+_LABEL = re.compile(r"[+-]?\d.{0,24}|atm.{0,4}|dns|(rr|bf|fly).?\d.{0,3}|[a-z]{3,9} \d\d?,? \d{4}", re.I)
+_DATED = re.compile(r"(\d+ ?[dwmy])+|o/?n|\d{8}|.*\d[-/. ]\w+[-/. ]\d.*|.* \d{4}", re.IGNORECASE)
+_PARTS = {"mid": "vol", "bid": "bid_vol", "ask": "ask_vol"}
+_NO_VENDOR = Vendor("", "", {})
+_LACKS = {
+    STRIKES + ("label", "contract"): "a column for the strike (--column strike=TITLE)",
+    VALUES: "a column for the vol or price, or for the bid and ask (--column vol=TITLE)",
+    EXPIRIES + ("contract",): "a column for the expiry (--column expiry=TITLE) or, if all rows have one, "
+    "`expiry` (--expiry) and `date` (--date)",
+}
 
 
-def _is_header(row: list[str]) -> bool:
-    names = {_NAMES.get(key(title)) for title in row}
-    if names & {*EXPIRIES, "contract"} and names & {*STRIKES}:
-        return True
+def table_columns(
+    data: bytes | pd.DataFrame,
+    source: str,
+    sheet: str | None,
+    chosen: Mapping[str, Choice],
+    expiry: str | None,
+    notes: list[str],
+) -> Columns:
+    """The columns of a quote table, by the names in TITLES."""
+
+    def names_in(row: list[str]) -> set[str]:
+        return {role.name for title in row if (role := role_of(title, chosen, {}))}
+
+    def is_header(row: list[str]) -> int:
+        names = names_in(row)
+        is_long = names & {*STRIKES, "contract"} and (
+            names & {*EXPIRIES, *VALUES} or (expiry and len(row) > 1)
+        )
+        return 2 if is_long or any(each.wrote(row) for each in VENDORS) else _is_matrix(row, names)
+
+    def missing(row: list[str]) -> str:
+        return _lacking(names_in(row) | ({"expiry"} if expiry else set()))
+
+    tables = find_tables(data, source, is_header, missing, sheet=sheet)
+    by_part = {_PARTS.get(key(name)): table for name, table in tables.items()}
+    if len(by_part) < 2 or None in by_part:
+        by_part = {"vol": only_table(tables, source)}
+    table = by_part.get("vol") or next(iter(by_part.values()))
+    header = [column.title for column in table.columns]
+    vendor = next((each for each in VENDORS if each.wrote(header)), _NO_VENDOR)
+    notes += [f"The layout is that of {vendor.name}."] * bool(vendor.name)
+    columns = named_columns(table, chosen, vendor.titles)
+    try:
+        vendor.adapt(table, columns)
+    except KeyError as name:
+        raise InputError(f"{source} looks like {vendor.name}, but has no column for {name}") from None
+    if not (columns.keys() & {*STRIKES, "contract"} and columns.keys() & VALUES) and _is_matrix(
+        header, {*columns}
+    ):
+        columns = _from_matrices({str(name): each for name, each in by_part.items()}, columns, notes)
+    else:
+        only_table(tables, source)
+    columns = _from_symbols(columns) | columns
+    columns.pop("contract", None)
+    like = next(iter(columns.values()), table.columns[0])
+    if expiry and not columns.keys() & EXPIRIES:
+        columns["expiry"] = like.holding(expiry, "`expiry`")
+    if lacks := _lacking({*columns}):
+        raise InputError(f"{source} needs {lacks}; its header is {header_of(table)}")
+    return _stated(table, like) | columns
+
+
+def _lacking(names: set[str]) -> str:
+    return ", and ".join(advice for group, advice in _LACKS.items() if not names & {*group})
+
+
+def _is_matrix(row: list[str], names: set[str]) -> bool:
     labels = [i for i, title in enumerate(row) if _LABEL.fullmatch(title)]
     if len(labels) < 2 or labels[0] == 0:
         return False
     corner = [title for title in row[: labels[0]] if title]
-    return not corner or any(_axes(title) for title in corner)
+    return not corner or any(map(_axes, corner)) or bool(names & {*EXPIRIES})
 
 
 def _axes(corner: str) -> list[str]:
     """What a title such as "expiry / strike" names."""
-    known = (*EXPIRIES, *STRIKES)
-    parts = [corner] if _NAMES.get(key(corner)) in known else re.split(r"[/\\|]| x | by | vs\.? ", corner)
-    return [name for part in parts if (name := _NAMES.get(key(part), "")) in known]
+    titles = [corner] if usual_role(corner) else re.split(r"[/\\|]| x | by | vs\.? ", corner, maxsplit=1)
+    return [role.name for role in map(usual_role, titles) if role and role.name in (*EXPIRIES, *STRIKES)]
 
 
-def _stacked(parts: Sequence[Column], title: str) -> Column:
-    cells, rows = np.concatenate([p.cells for p in parts]), np.concatenate([p.rows for p in parts])
-    return dataclasses.replace(parts[0], title=title, cells=cells, rows=rows)
+def _from_matrices(tables: dict[str, Table], beside: Columns, notes: list[str]) -> Columns:
+    """Mids, bids and asks may have a sheet each, or stand under each label in a second row of titles."""
+    first = tables.get("vol") or next(iter(tables.values()))
+    second_row = [letters(column.cells[0]) for column in first.columns]
+    if {*second_row} & {*_PARTS} and {*second_row} <= {*_PARTS, "spread", ""}:
+        titles = pd.Series([column.title or None for column in first.columns], dtype=object).ffill()
+        under = [
+            (part, column.holding(column.cells, title if part else column.title)[1:])
+            for part, column, title in zip(second_row, first.columns, titles.fillna(""), strict=True)
+        ]
+        tables = {
+            name: Table(first.source, [column for each, column in under if each in ("", part)])
+            for part, name in _PARTS.items()
+            if part in second_row
+        }
+        beside = {name: column[1:] for name, column in beside.items()}
+    found = {name: _from_matrix(table, beside, name) for name, table in tables.items()}
+    columns = next(iter(found.values()))
+    for name, other in found.items():
+        for axis in other.keys() & {"label", *STRIKES, *EXPIRIES}:
+            if axis not in columns or not np.array_equal(other[axis].cells, columns[axis].cells):
+                raise InputError(f"{first.source} has other expiries or strikes for bids, asks and mids")
+        columns[name] = other[name]
+    notes.append("Read as a matrix of vols.")
+    return columns
 
 
-def _filled(like: Column, text: str) -> Column:
-    return dataclasses.replace(like, cells=np.full(len(like.cells), text, object))
-
-
-def _from_matrix(table: Table, columns: Columns, notes: list[str]) -> Columns:
+def _from_matrix(table: Table, beside: Columns, value: str) -> Columns:
     body = [column for column in table.columns if _LABEL.fullmatch(column.title)]
     others = [column for column in table.columns if not _LABEL.fullmatch(column.title)]
-    side = next((c for c in others if _axes(c.title)), None) or next((c for c in others if not c.title), None)
-    if side is None or not body:
-        raise InputError(f"{table.source} needs {_WANTED}")
-    for column in others:
-        if (
-            column.title
-            and column is not side
-            and key(column.title) not in _NAMES
-            and column.cells[0][:1].isdigit()
-        ):
+    corners = sorted((column for column in others if _axes(column.title)), key=lambda c: -len(_axes(c.title)))
+    side = next(
+        iter(corners or [beside[n] for n in EXPIRIES if n in beside] or [c for c in others if not c.title]),
+        None,
+    )
+    if side is None or not body or not len(side.cells):
+        raise InputError(f"{table.source} needs expiries beside its matrix; its header is {header_of(table)}")
+    start, end = table.columns.index(body[0]), table.columns.index(body[-1])
+    known = {column.title for column in beside.values()}
+    for i, column in enumerate(table.columns):
+        is_stray = column in others and column is not side and column.title not in known and column.title
+        if is_stray and start - 1 <= i <= end + 1 and column.cells[0][:1].isdigit():
             raise InputError(f"{table.source}: the title {column.title[:60]!r} is not a strike or an expiry")
+    if any(len(column.cells) != len(side.cells) for column in beside.values()):
+        raise InputError(f"{table.source} has other expiries or strikes for bids, asks and mids")
     axes = _axes(side.title)
     across = all(_DATED.fullmatch(column.title) for column in body)
     if not across and not all(map(_DATED.fullmatch, side.cells)):
@@ -121,73 +158,54 @@ def _from_matrix(table: Table, columns: Columns, notes: list[str]) -> Columns:
     expiry = next((name for name in axes if name in EXPIRIES), "expiry")
     strike = next((name for name in axes if name in STRIKES), "label")
     top, down = (expiry, strike) if across else (strike, expiry)
-    notes.append(f"Read as a matrix of vols with expiries {'across' if across else 'down'}.")
-    beside = {name: column for name, column in columns.items() if column is not side}
-    return {name: _stacked([column] * len(body), column.title) for name, column in beside.items()} | {
-        down: _stacked([side] * len(body), side.title if len(axes) == 1 else down),
-        top: _stacked([_filled(side, column.title) for column in body], top.replace("label", "strike")),
-        "vol": _stacked(body, "vol"),
+    columns = {
+        n: c for n, c in beside.items() if n not in (*VALUES, *STRIKES, "own_vol") and c.title != side.title
+    }
+    if across or down in beside or not columns.keys() & EXPIRIES:
+        columns.setdefault(down, side.holding(side.cells, side.title if len(axes) == 1 else down))
+    return {name: stacked([column] * len(body)) for name, column in columns.items()} | {
+        top: stacked([side.holding(column.title) for column in body], top.replace("label", "strike")),
+        value: stacked(body, "vol"),
     }
 
 
-def _calls_beside_puts(table: Table, columns: Columns) -> Columns:
-    """A chain with titles such as call_bid and put_bid."""
-    sides: dict[str, Columns] = {"call": {}, "put": {}}
-    for side, found in sides.items():
-        for column in table.columns:
-            if side in (title := key(column.title)):
-                name = _NAMES.get(title.replace(side, "") or "price", "")
-                name = {"bid": "bid price", "ask": "ask price", "mid": "price"}.get(name, name)
-                if name.endswith(("vol", "price")):
-                    found.setdefault(name, column)
-    sides = {side: found for side, found in sides.items() if found}
-    names = set.intersection(*map(set, sides.values())) if sides else set()
-    if not names & {*VALUES}:
-        titles = ", ".join(column.title[:30] for column in table.columns[:30])
-        raise InputError(f"{table.source} needs a column named vol or price, or bid and ask; it has {titles}")
-    values = {name: _stacked([found[name] for found in sides.values()], name) for name in names}
-    kind = _stacked([_filled(table.columns[0], side) for side in sides], "type")
-    return {n: _stacked([c] * len(sides), c.title) for n, c in columns.items()} | values | {"type": kind}
+def _from_symbols(columns: Columns) -> Columns:
+    """The root, expiry, type and strike in OCC symbols such as SPXW240119C04500000."""
+    for name in ("contract", "underlying"):
+        if name not in columns:
+            continue
+        symbols = columns[name]
+        found = parts(symbols, r"(?:O:)?(\w{1,8}?) *(\d{6})([CP])([\d.]{1,8})")
+        if (found[0] != "").any() and ((found[0] == "") == (symbols.cells == "")).all():
+            cells = {"root": found[0].str.upper(), "expiry": "20" + found[1], "type": found[2]}
+            if (found[3].str.len() == 8).all():
+                cells["strike"] = found[3] + "e-3"
+            del columns[name]
+            return {each: symbols.holding(values) for each, values in cells.items()}
+    return {}
 
 
-def _from_symbols(symbols: Column) -> Columns:
-    """The expiry and type in OCC symbols such as SPXW240119C04500000."""
-    parts = [re.fullmatch(r"(.{1,8}?) *(\d{6})([CP])\d{8}", cell, re.IGNORECASE) for cell in symbols.cells]
-    if not all(parts):
-        return {}
-    cells = np.array([(f"20{match[2]}", match[3]) for match in parts if match], object)
+def _stated(table: Table, like: Column) -> Columns:
+    """Day 0 and the spot, where they stand after or under a label, above the table or on another sheet."""
+    found: dict[str, set[str]] = {"date": set(), "spot": set()}
+    for rows in table.around:
+        cells = {(i, j): cell for i, row in enumerate(rows) for j, cell in enumerate(row[:100])}
+        for (i, j), cell in cells.items():
+            label, _, rest = cell.partition(":")
+            if (role := usual_role(label)) and role.name in found and len(key(label)) > 2:
+                below = "" if cells.get((i + 2, j)) else cells.get((i + 1, j), "")
+                for value in (rest.strip(), cells.get((i, j + 1), ""), below):
+                    if _is_a(role.name, value, like):
+                        found[role.name].add(value)
+                        break
     return {
-        name: dataclasses.replace(symbols, cells=cells[:, i]) for i, name in enumerate(("expiry", "type"))
+        f"stated_{name}": like.holding(values.pop(), f"the {name} outside the table,")
+        for name, values in found.items()
+        if len(values) == 1
     }
 
 
-def _from_ore(data: bytes, source: str) -> Columns:
-    """The equity lines of an ORE market data file. Spots, forwards and dividends are rows with no strike."""
-    names = ("date", "underlying", "currency", "expiry", "strike", "type")
-    kinds = {
-        "EQUITY/PRICE": "spot",
-        "EQUITY_FWD/PRICE": "forward pillar",
-        "EQUITY_DIVIDEND/RATE": "dividend pillar",
-        "EQUITY_OPTION/RATE_LNVOL": "vol",
-        "EQUITY_OPTION/PRICE": "price",
-    }
-    records, rows = [], []
-    with text_of(data, source) as text:
-        for row, line in enumerate(text, 1):
-            if "EQUITY" not in line.upper() or line.lstrip().startswith("#"):
-                continue
-            fields = re.split(r"[\s,;]+", line.replace('"', "").strip().rstrip(",;"), maxsplit=2)
-            parts = next((field for field in fields if "EQUITY" in field.upper()), "").split("/")
-            if not (kind := kinds.get("/".join(parts[:2]).upper())):
-                continue
-            if len(fields) < 3 or len(parts) < {"spot": 4, "vol": 6, "price": 6}.get(kind, 5):
-                raise InputError(f"{source}, row {row} must hold a date, a whole key and a value")
-            side = parts.pop() if parts[-1].upper() in ("C", "P") else ""
-            strike = re.sub("^ATM$", "ATM/AtmSpot", "/".join(parts[5:]), flags=re.IGNORECASE)
-            values = [fields[2] * (kind == name) for name in kinds.values()]
-            records.append([fields[0], *parts[2:4], "".join(parts[4:5]), strike, side, *values])
-            rows.append(row)
-    if not records:
-        raise InputError(f"{source} has no EQUITY_OPTION quote on a line of a date, a key and a value")
-    table = Table.of(source, [*names, *kinds.values()], list(zip(*records, strict=True)), rows)
-    return {column.title: column for column in table.columns}
+def _is_a(name: str, cell: str, like: Column) -> bool:
+    with contextlib.suppress(InputError):
+        return bool(like.spelling.date(cell)) if name == "date" else like.spelling.number(cell) > 0
+    return cell[:1].isdigit()  # it reads two ways, which is an error only if it is needed

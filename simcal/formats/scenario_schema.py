@@ -15,7 +15,7 @@ from pydantic import BeforeValidator, Field, PlainValidator
 
 from simcal.errors import InputError
 from simcal.formats.cells import Spelling
-from simcal.formats.table import PathLike, read_bytes, text_of
+from simcal.formats.sheets import PathLike, read_bytes, text_of
 from simcal.market.curves import Curve
 from simcal.market.grid import Grid
 
@@ -204,8 +204,7 @@ class ScenarioSection(UnderlyingSection):
 
 
 def read_sections(path: PathLike) -> ScenarioSection:
-    with text_of(read_bytes(path, MAX_BYTES), str(path)) as file:
-        text = file.read()
+    text = text_of(read_bytes(path, MAX_BYTES), str(path))
     try:
         if re.search(rf"(?:\.[^.=,\n]+){{{MAX_DEPTH}}}|(?:[\[{{][^\[\]{{}}]*){{{MAX_DEPTH}}}", text):
             raise InputError(f"{path} is nested more than {MAX_DEPTH} deep")

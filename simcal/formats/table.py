@@ -1,23 +1,13 @@
-"""The one reader of tables, from CSV or Excel, and the writer of CSV for spreadsheets."""
+"""The one reader of tables, and the writer of CSV for spreadsheets."""
 
 from __future__ import annotations
 
 import contextlib
-import csv
 import dataclasses
-import datetime
-import gzip
-import io
-import itertools
-import os
 import re
 import unicodedata
-import warnings
-import zipfile
-import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
@@ -25,21 +15,22 @@ import pandas as pd
 
 from simcal.errors import InputError
 from simcal.formats.cells import TWO_WAYS, Spelling, key
+from simcal.formats.sheets import (
+    MAX_BYTES,
+    IsHeader,
+    PathLike,
+    Rows,
+    Sheet,
+    header_index,
+    read_bytes,
+    sheets_of,
+)
 
-MAX_BYTES = 100 * 10**6
 MAX_BULK_BYTES = 10**9
 """For cubes and training sets."""
-MAX_COLUMNS = 25_000
-MAX_TITLE_ROWS = 50
 _BYTES_PER_BYTE = 7  # of memory while a table is read, as measured on a cube
-_MAX_LINE = 2 * 10**6
 # Where a spreadsheet would see a formula. Set to another separator, it starts a cell in the middle of a name.
 _CELL_START, _FORMULA = r"(?:^|(?<=[;\t\r\n]))", r"(?=['\s\"]{0,99}[=+\-@])"
-
-PathLike = str | os.PathLike[str]
-IsHeader = Callable[[list[str]], bool]
-# The header's row and width, the cells from there on, and whether commas separate them.
-_Found = tuple[int, int, pd.DataFrame, bool]
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +42,16 @@ class Column:
     cells: np.ndarray
     rows: np.ndarray
     spelling: Spelling
+    above: str = ""
+    """The cell above the title."""
+    scale: float | None = None
+    """A factor on the numbers, where the user or a vendor's layout has settled their unit."""
+
+    def holding(self, cells: Any, title: str | None = None) -> Column:
+        """A column of other cells, or of one cell on every row."""
+        filled = np.empty(len(self.cells), object)
+        filled[:] = cells
+        return dataclasses.replace(self, cells=filled, title=self.title if title is None else title)
 
     def __getitem__(self, index: Any) -> Column:
         return dataclasses.replace(self, cells=self.cells[index], rows=self.rows[index])
@@ -82,6 +83,8 @@ class Column:
 
     def numbers(self) -> np.ndarray:
         """NaN where missing. A percent sign, in the cell or the title, divides by 100."""
+        if self.scale:
+            return dataclasses.replace(self, scale=None).numbers() * self.scale
         if self.titled_percent:
             return self.map(lambda cell: self.spelling.number(cell) / (1 if "%" in cell else 100), float)
         with contextlib.suppress(ValueError):
@@ -106,23 +109,14 @@ class Column:
 class Table:
     source: str
     columns: list[Column]
-
-    @classmethod
-    def of(
-        cls, source: str, titles: Sequence[str], cells: Sequence[Any], rows: Any, commas: bool = True
-    ) -> Table:
-        """From each column's cells."""
-        arrays = [np.asarray(column, object) for column in cells]
-        spelling, rows = Spelling([titles, *arrays], commas), np.asarray(rows)
-        return cls(
-            source, [Column(source, t, a, rows, spelling) for t, a in zip(titles, arrays, strict=True)]
-        )
+    around: list[Rows] = dataclasses.field(default_factory=list)
+    """The rows above the header, then the top rows of each sheet that holds no table."""
 
     def __len__(self) -> int:
         return len(self.columns[0].cells)
 
     def __getitem__(self, index: Any) -> Table:
-        return Table(self.source, [column[index] for column in self.columns])
+        return Table(self.source, [column[index] for column in self.columns], self.around)
 
     def find(self, names: str) -> Column | None:
         """The column with the first of the space-separated `names` that the table has."""
@@ -138,7 +132,7 @@ class Table:
 
     def need(self, names: str) -> Column:
         if (column := self.find(names)) is None:
-            titles = ", ".join(column.title[:30] for column in self.columns[:30])
+            titles = listed(column.title for column in self.columns)
             raise InputError(f"{self.source} needs a column named {names.split()[0]!r}; it has {titles}")
         return column
 
@@ -147,58 +141,51 @@ def read_table(
     path: PathLike, is_header: IsHeader, wanted: str, *, limit: int = MAX_BYTES, sheet: str | None = None
 ) -> Table:
     """The table below the first row that `is_header` accepts. `wanted` describes that row in messages."""
-    return parse_table(read_bytes(path, limit), str(path), is_header, wanted, limit=limit, sheet=sheet)
+    tables = find_tables(read_bytes(path, limit), str(path), is_header, lambda _: wanted, limit, sheet)
+    return only_table(tables, str(path))
 
 
-def read_bytes(path: PathLike, limit: int = MAX_BYTES) -> bytes:
-    try:
-        _check_size(str(path), os.path.getsize(path), limit)
-        with (gzip.open if Path(path).suffix.lower() == ".gz" else open)(path, "rb") as file:
-            data = file.read(limit + 1)
-    except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
-    if len(data) > limit:
-        raise InputError(f"{path} unpacks to more than the limit of {limit / 1e6:,.0f} MB")
-    return data
+def only_table(tables: dict[str, Table], source: str) -> Table:
+    if len(tables) > 1:
+        raise InputError(f"{source} has a table on each of the sheets {list(tables)}: give `sheet` (--sheet)")
+    return next(iter(tables.values()))
 
 
-def _check_size(source: str, size: int, limit: int) -> None:
-    if size > limit:
-        raise InputError(f"{source} takes {size / 1e6:,.0f} MB; the limit is {limit / 1e6:,.0f} MB")
-
-
-@contextlib.contextmanager
-def text_of(data: bytes, source: str) -> Iterator[io.TextIOWrapper]:
-    advice = f'{source} is neither UTF-8 text nor a workbook: save it as "CSV UTF-8" or as .xlsx'
-    if b"\0" in data:
-        raise InputError(advice)
-    try:
-        yield io.TextIOWrapper(io.BytesIO(data), "utf-8-sig")
-    except UnicodeDecodeError:
-        raise InputError(advice) from None
-
-
-def parse_table(
-    data: bytes,
+def find_tables(
+    data: bytes | pd.DataFrame,
     source: str,
     is_header: IsHeader,
-    wanted: str,
-    *,
+    missing: Callable[[list[str]], str],
     limit: int = MAX_BYTES,
     sheet: str | None = None,
-) -> Table:
+) -> dict[str, Table]:
+    """The tables of a file, by sheet. `missing` says what a row lacks to be a header."""
     if len(data) > MAX_BYTES:
         from simcal.simulation.sizes import check_memory
 
         check_memory(_BYTES_PER_BYTE * len(data), f"reading {source}", "split the file")
-    if data.startswith(b"PK\x03\x04"):
-        found = _from_workbook(data, source, is_header, limit, sheet)
-    else:
-        found = _from_text(data, source, is_header, limit)
-    if found is None:
-        raise InputError(f"{source} has no header in its first {MAX_TITLE_ROWS} rows: it needs {wanted}")
-    header_row, width, frame, commas = found
-    columns = [_cleaned(frame[name].to_numpy(object)) for name in frame]
+    sheets = sheets_of(data, source, is_header, limit)
+    if sheet is not None and sheet not in sheets and "" not in sheets:
+        raise InputError(f"{source} has no sheet {sheet!r}, only {list(sheets)}")
+    starts = {name: header_index(each.top, is_header) for name, each in sheets.items()}
+    others = [sheets[name].top for name, start in starts.items() if start is None]
+    chosen = [name for name in sheets if sheet in (None, name) or not name]
+    if found := {name: start for name in chosen if (start := starts[name]) is not None}:
+        return {name: _table(sheets[name], start, source, others) for name, start in found.items()}
+    rows = [row for name in chosen for row in sheets[name].top if any(row)]
+    if not rows:
+        raise InputError(f"{source} is empty")
+    header = max(rows, key=lambda row: sum(bool(re.match(r"\W*[^\W\d]", cell)) for cell in row))
+    raise InputError(f"{source} needs {missing(header)}; its header is {listed(header)}")
+
+
+def listed(titles: Iterable[str]) -> str:
+    shown = [title[:30] for title in titles if title]
+    return ", ".join(shown[:40]) + ", ..." * (len(shown) > 40)
+
+
+def _table(sheet: Sheet, start: int, source: str, others: list[Rows]) -> Table:
+    columns = [_cleaned(cells) for cells in sheet.columns(start)]
     filled = np.array([column != "" for column in columns])
     keep = filled.max(axis=0)
     for i in np.flatnonzero(filled[0] & (filled.sum(axis=0) == 1)):
@@ -206,11 +193,21 @@ def parse_table(
     keep[0] = False
     if not keep.any():
         raise InputError(f"{source} has no rows below its header")
-    rows = header_row + np.arange(len(keep))
-    for i in np.flatnonzero(filled[width:].any(axis=0))[:1]:
-        raise InputError(f"{source}, row {rows[i]} has more cells than the header")
-    used = [column for column, some in zip(columns, filled.max(axis=1), strict=True) if some]
-    return Table.of(source, [c[0] for c in used], [c[keep] for c in used], rows[keep], commas)
+    rows = start + 1 + np.arange(len(keep))
+    if sheet.separator:
+        for i in np.flatnonzero(filled[len(sheet.top[start]) :].any(axis=0))[:1]:
+            raise InputError(f"{source}, row {rows[i]} has more cells than the header")
+    above = dict(enumerate(sheet.top[start - 1] if start else []))
+    spelling = Spelling(columns, sheet.separator == ",")
+    return Table(
+        source,
+        [
+            Column(source, cells[0], cells[keep], rows[keep], spelling, above.get(i, ""))
+            for i, cells in enumerate(columns)
+            if filled[i].any()
+        ],
+        [sheet.top[:start], *others],
+    )
 
 
 def _cleaned(cells: np.ndarray) -> np.ndarray:
@@ -220,110 +217,6 @@ def _cleaned(cells: np.ndarray) -> np.ndarray:
         return stripped
     guard = re.compile(f"{_CELL_START}'{_FORMULA}")
     return np.array([unicodedata.normalize("NFC", guard.sub("", cell)) for cell in stripped], object)
-
-
-def _header_index(rows: Iterable[list[str]], is_header: IsHeader) -> int | None:
-    for i, row in enumerate(itertools.islice(rows, MAX_TITLE_ROWS)):
-        if len(row) <= MAX_COLUMNS and any(cells := [cell.strip() for cell in row]) and is_header(cells):
-            return i
-    return None
-
-
-def _check_cells(source: str, rows: int, columns: int, limit: int) -> None:
-    if columns > MAX_COLUMNS or rows * columns > limit // 4:
-        raise InputError(
-            f"{source} has {rows:,} rows or more of {columns:,} columns; "
-            f"the limits are {limit // 4:,} cells and {MAX_COLUMNS:,} columns"
-        )
-
-
-def _from_text(data: bytes, source: str, is_header: IsHeader, limit: int) -> _Found | None:
-    with text_of(data, source) as text:
-        lines = text.read(_MAX_LINE).split("\n")[: 2 * MAX_TITLE_ROWS]
-        try:
-            # Commas come last, since files with the other separators hold decimal commas.
-            splits = {s: [_split(line, s) for line in lines] for s in "\t;|,"}
-            headers = {
-                s: i for s, rows in splits.items() if (i := _header_index(rows, is_header)) is not None
-            }
-            if not headers:
-                return None
-            separator = min(headers, key=lambda s: (len(splits[s][headers[s]]) == 1, headers[s]))
-            start = headers[separator]
-            width = max(map(len, splits[separator][start:]))
-            _check_cells(source, max(data.count(b"\n"), data.count(b"\r")), width, limit)
-            text.seek(0)
-            for _ in range(start):
-                text.readline()
-            frame = pd.read_csv(
-                text,
-                sep=separator,
-                names=range(width),
-                dtype=object,
-                na_filter=False,
-                skip_blank_lines=False,
-                skipinitialspace=True,
-            )
-        except (csv.Error, pd.errors.ParserError) as error:
-            raise InputError(f"{source} is not a well-formed table: {str(error).strip()}") from None
-    return start + 1, len(splits[separator][start]), frame, separator == ","
-
-
-def _split(line: str, separator: str) -> list[str]:
-    return (
-        next(csv.reader([line], delimiter=separator, skipinitialspace=True)) if separator in line else [line]
-    )
-
-
-def _from_workbook(
-    data: bytes, source: str, is_header: IsHeader, limit: int, sheet: str | None
-) -> _Found | None:
-    import openpyxl
-
-    found = {}
-    try:
-        unpacked = sum(member.file_size for member in zipfile.ZipFile(io.BytesIO(data)).infolist())
-        _check_size(f"{source}, unpacked,", unpacked, limit)
-        with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which do not matter
-            book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
-            if sheet is not None and sheet not in book.sheetnames:
-                raise InputError(f"{source} has no sheet {sheet!r}, only {book.sheetnames}")
-            for page in book.worksheets if sheet is None else [book[sheet]]:
-                if (start := _header_index(_sheet_rows(page, source, limit), is_header)) is not None:
-                    found[page.title] = start + 1, list(_sheet_rows(page, source, limit))[start:]
-    except InputError:
-        raise
-    except Exception as error:  # openpyxl passes on whatever its zip and XML parsers raise
-        raise InputError(f"{source} is not a readable .xlsx workbook: {error}") from None
-    if len(found) > 1:
-        raise InputError(
-            f"{source} has a table on each of the sheets {list(found)}: keep one, or give `sheet`"
-        )
-    for header_row, rows in found.values():
-        return header_row, MAX_COLUMNS, pd.DataFrame(rows, dtype=object).fillna(""), False
-    return None
-
-
-def _sheet_rows(page: Any, source: str, limit: int) -> Iterator[list[str]]:
-    page.reset_dimensions()
-    width = 1
-    for count, row in enumerate(page.iter_rows(), 1):
-        width = max(width, len(row))
-        _check_cells(source, count, width, limit)
-        yield [
-            f"{as_cell(round(100 * cell.value, 12))}%"
-            if isinstance(cell.value, int | float) and "%" in cell.number_format
-            else as_cell(cell.value)
-            for cell in row
-        ]
-
-
-def as_cell(value: Any) -> str:
-    """A typed value as text that reads only one way."""
-    if isinstance(value, datetime.date):
-        return value.isoformat()[:10]
-    text = "" if value is None else str(value)
-    return text + "0" if isinstance(value, float) and re.fullmatch(TWO_WAYS, text) else text
 
 
 def _as_text(value: Any) -> Any:

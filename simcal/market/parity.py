@@ -1,49 +1,164 @@
-"""Forwards and discount factors from put-call parity: call - put = discount x (forward - strike)."""
+"""Forwards and discount factors from a call and a put at the same strike.
+
+For European options, call - put = discount x (forward - strike). For American ones, the forward and the rate
+are those under which the two have the same vol.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from simcal.errors import InputError
+from simcal.market.american import american_price, american_vol
 
-_PAIRS = 30  # nearest the money, where early exercise and stale prices matter least
-_GOOD_RATE = 0.0025  # the standard error up to which an expiry keeps its own rate
+_PAIRS = 30
+_GOOD_RATE = 0.001  # the standard error up to which an expiry keeps its own rate
+_RATE_DRIFT = 0.003  # how far apart the zero rates of expiries a year apart may be
 
 
-def implied_forwards(options: pd.DataFrame) -> pd.DataFrame:
-    """`forward` and `discount` by expiry, for the expiries that have a call and a put at one strike.
+class Pairs(NamedTuple):
+    """One expiry's calls and puts, nearest the money first. `forward` and `rate` are NaN unless stated."""
 
-    `options` has the columns expiry, strike, side (1 or -1), price, and discount (NaN to imply it).
-    Medians keep a few stale prices from mattering. A short expiry says little about the rate, so it takes
-    the average of all the rates, weighted by their precision.
-    """
+    expiry: float
+    strike: np.ndarray
+    call: np.ndarray
+    put: np.ndarray
+    forward: float
+    rate: float
+
+    def take(self, rows: np.ndarray | slice) -> "Pairs":
+        return self._replace(strike=self.strike[rows], call=self.call[rows], put=self.put[rows])
+
+    def spread_out(self) -> "Pairs":
+        """A sample of all the pairs with some time value, since early exercise shows deep in the money."""
+        cheaper = np.minimum(self.call, self.put)
+        rows = np.flatnonzero(cheaper >= 0.05 * cheaper[0])
+        return self.take(rows[:: -(-len(rows) // _PAIRS)])
+
+
+class Fit(NamedTuple):
+    forward: float
+    rate: float
+    rate_error: float
+    """The standard error, which is infinite if the pairs give no sensible rate."""
+    misses: np.ndarray
+
+
+def pairs_of(options: pd.DataFrame) -> list[Pairs]:
+    """From the columns expiry, strike, side (1 or -1), price, forward and discount."""
     prices = options.groupby(["expiry", "strike", "side"]).price.median().unstack().reindex(columns=[1, -1])
-    gaps = (prices[1] - prices[-1]).dropna()
-    nearest = {
-        expiry: smile.droplevel(0).sort_values(key=abs, kind="stable").iloc[:_PAIRS]
-        for expiry, smile in gaps.groupby(level=0)
-    }
-    discount = options.groupby("expiry").discount.median().reindex(list(nearest))
-    if discount.isna().any():
-        rate, error = np.array([_rate(expiry, gap) for expiry, gap in nearest.items()]).T
-        if not (known := np.isfinite(error)).any():
-            raise InputError(
-                "put-call parity gives no discount factor for these prices: give `rate` (--rate)"
-            )
-        rate = np.where(error <= _GOOD_RATE, rate, np.average(rate[known], weights=error[known] ** -2))
-        discount = discount.fillna(pd.Series(np.exp(-rate * discount.index), discount.index))
-    forward = [np.median(gap.index + gap / discount[expiry]) for expiry, gap in nearest.items()]
-    return pd.DataFrame({"forward": forward, "discount": discount}, discount.index, dtype=float)
+    stated, found = options.groupby("expiry")[["forward", "discount"]].median(), []
+    for expiry, smile in prices.dropna().groupby(level=0):
+        forward, discount = stated.loc[expiry]
+        call, put = smile.to_numpy().T
+        strike = smile.index.get_level_values(1).to_numpy()
+        pairs = Pairs(expiry, strike, call, put, forward, -np.log(discount) / expiry)
+        # The median is not misled by a stale pair far away whose two prices happen to be equal.
+        near = np.argsort(abs(call - put), kind="stable")[:5]
+        found.append(
+            pairs.take(np.argsort(abs(strike - np.median((strike + call - put)[near])), kind="stable"))
+        )
+    return found
 
 
-def _rate(expiry: float, gap: pd.Series) -> tuple[float, float]:
-    """The rate and its standard error, which is infinite if there is no sensible one."""
+def slope(pairs: Pairs) -> float:
+    """The fall of call - put per unit of strike. Medians keep a few stale prices from mattering."""
     from scipy.stats import siegelslopes
 
-    if len(gap) < 2:
-        return np.nan, np.inf
-    strikes = gap.index.to_numpy()
-    slope, intercept = siegelslopes(gap.to_numpy(), strikes)
-    rate = -np.log(-slope) / expiry if slope < 0 else np.inf
+    gap, strike = (pairs.call - pairs.put)[:_PAIRS], pairs.strike[:_PAIRS]
+    if len(gap) == 1:
+        return gap[0] / (pairs.forward - strike[0]) if abs(strike[0] / pairs.forward - 1) > 0.01 else np.nan
+    return -siegelslopes(gap, strike)[0]
+
+
+def _noise(pairs: Pairs, misses: np.ndarray) -> float:
     # Few pairs can lie on a line by chance, so prices are never trusted beyond a millionth of the strike.
-    noise = max(np.std(gap - intercept - slope * strikes), 1e-6 * strikes.mean())
-    return rate, noise / (np.std(strikes) * np.sqrt(len(gap)) * expiry) if abs(rate) < 1 else np.inf
+    return max(float(np.std(misses)), 1e-6 * pairs.strike.mean())
+
+
+def _european(pairs: Pairs) -> Fit:
+    pairs = pairs.take(slice(_PAIRS))
+    rate = -np.log(slope(pairs)) / pairs.expiry if np.isnan(pairs.rate) else pairs.rate
+    implied = pairs.strike + (pairs.call - pairs.put) * np.exp(rate * pairs.expiry)
+    forward = np.median(implied) if np.isnan(pairs.forward) else pairs.forward
+    misses = (implied - forward) * np.exp(-rate * pairs.expiry)
+    lever = pairs.strike - (pairs.strike.mean() if len(implied) > 1 else forward)
+    error = _noise(pairs, misses) / (np.linalg.norm(lever) * pairs.expiry)
+    return Fit(forward, rate, error if abs(rate) < 1 else np.inf, misses)
+
+
+def _american(pairs: Pairs, spot: float | None) -> Fit:
+    """Without a spot, there are no dividends."""
+    from scipy.optimize import least_squares
+
+    pairs, expiry = pairs.spread_out(), pairs.expiry
+    level = abs(np.median((pairs.strike + pairs.call - pairs.put)[:3])) or pairs.strike[0]
+    is_call = pairs.call < pairs.put
+    cheap, dear = np.minimum(pairs.call, pairs.put), np.maximum(pairs.call, pairs.put)
+    values = np.array([np.log(pairs.forward / level), pairs.rate])
+    free = np.isnan(values)
+
+    def misses(guess: np.ndarray) -> np.ndarray:
+        values[free] = guess
+        forward, rate = level * np.exp(values[0]), values[1]
+        today = spot or forward * np.exp(-rate * expiry)
+        terms = today, pairs.strike, expiry, rate, rate - np.log(forward / today) / expiry
+        found = american_price(american_vol(cheap, *terms, is_call), *terms, ~is_call)
+        return np.nan_to_num(found - dear, nan=0.01 * level, posinf=level) / level
+
+    start, error = np.array([0.0, 0.03])[free], np.inf
+    if free.any():
+        settings = {"loss": "soft_l1", "f_scale": 2e-4, "xtol": 1e-6, "ftol": 1e-5, "max_nfev": 20}
+        fit = least_squares(misses, start, bounds=(-1, 1), gtol=None, **settings)
+        start = fit.x
+        if free[1] and len(cheap) >= free.sum() and np.linalg.det(curvature := fit.jac.T @ fit.jac) > 0:
+            error = _noise(pairs, fit.fun * level) / level * np.sqrt(np.linalg.inv(curvature)[-1, -1])
+    found = misses(start) * level
+    return Fit(level * np.exp(values[0]), values[1], error if abs(values[1]) < 0.99 else np.inf, found)
+
+
+def looks_american(expiries: list[Pairs], spot: float | None) -> bool | None:
+    """Which exercise explains the pairs at least twice as well as the other, or None if neither does."""
+    telling = sorted((each.spread_out() for each in expiries), key=lambda p: len(p.strike) ** 2 * p.expiry)
+    telling = [each for each in telling[-3:] if len(each.strike) >= 4]
+    if not telling:
+        return None
+    european, american = (
+        np.mean([np.mean(abs(fit(each).misses)) / each.strike[0] for each in telling]) + 1e-6
+        for fit in (_european, lambda each: _american(each, spot))
+    )
+    return True if european > 2 * american else False if american > 2 * european else None
+
+
+def _pooled(expiries: list[Pairs], fit: Callable[[Pairs], Fit]) -> pd.DataFrame:
+    """A short expiry says little about the rate, so it takes a mean of all, favouring the precise and near."""
+    fits = [fit(each) for each in expiries]
+    rates, errors = np.array([(each.rate, each.rate_error) for each in fits]).T
+    times = np.array([each.expiry for each in expiries])
+    for i, pairs in enumerate(expiries):
+        if np.isnan(pairs.rate) and not errors[i] <= _GOOD_RATE:
+            if not (known := np.isfinite(errors)).any():
+                raise InputError(
+                    "put-call parity gives no discount factor for these prices: give `rate` (--rate)"
+                )
+            variances = errors**2 + (_RATE_DRIFT * (times - pairs.expiry)) ** 2
+            fits[i] = fit(pairs._replace(rate=np.average(rates[known], weights=1 / variances[known])))
+    found = {p.expiry: (f.forward, np.exp(-f.rate * p.expiry)) for p, f in zip(expiries, fits, strict=True)}
+    return pd.DataFrame(found, index=["forward", "discount"]).T
+
+
+def european_forwards(expiries: list[Pairs]) -> pd.DataFrame:
+    """`forward` and `discount` by expiry."""
+    return _pooled(expiries, _european)
+
+
+def american_forwards(expiries: list[Pairs], spot: float | None) -> tuple[pd.DataFrame, float]:
+    """`forward` and `discount` by expiry, and the spot: if none is given, the forwards run back to day 0."""
+    if spot is None:
+        ends = _pooled(expiries[:: max(len(expiries) - 1, 1)], lambda pairs: _american(pairs, None))
+        times, forwards = ends.index.to_numpy(), ends.forward.to_numpy()
+        carry = np.log(forwards[-1] / forwards[0]) / np.ptp(times) if len(ends) > 1 else None
+        spot = float(forwards[0] * (ends.discount.iloc[0] if carry is None else np.exp(-carry * times[0])))
+    return _pooled(expiries, lambda pairs: _american(pairs, spot)), spot
