@@ -16,7 +16,7 @@ Range = tuple[float, float] | None
 
 
 def calibrate(
-    file: Annotated[Path, typer.Argument(help="Quotes: CSV, Excel, a yfinance chain or ORE market data.")],
+    file: Annotated[Path, typer.Argument(help="Quotes: CSV, Excel, Parquet or ORE market data.")],
     model: Annotated[str, Option(help="heston, rough-bergomi or bergomi.")] = "heston",
     curve: Annotated[str, Option(help="A Bergomi model's forward variance: flat or piecewise.")] = "flat",
     weights: Annotated[str | None, Option(help="atm, vega or bid-ask. Equal by default.")] = None,
@@ -28,6 +28,14 @@ def calibrate(
     all_quotes: Annotated[bool, Option("--all-quotes", help="Apply no default filter.")] = False,
     date: Annotated[str | None, Option(help="The quotes' date, as YYYY-MM-DD.")] = None,
     underlying: Annotated[str | None, Option(help="Which one, where the file has several.")] = None,
+    column: Annotated[
+        list[str] | None, Option(metavar="NAME=TITLE", help="The file's title for a column. Repeatable.")
+    ] = None,
+    expiry: Annotated[str | None, Option(help="Of every row, where the file has none.")] = None,
+    exercise: Annotated[str | None, Option(help="european or american. By default, as prices show.")] = None,
+    delta: Annotated[str | None, Option(help="spot or forward, optionally with -premium-adjusted.")] = None,
+    atm: Annotated[str | None, Option(help="forward, spot or delta-neutral.")] = None,
+    butterfly: Annotated[str | None, Option(help="smile or broker.")] = None,
     spot: Annotated[float | None, Option(help="In place of the file's.")] = None,
     rate: Annotated[float | None, Option(help="Continuous, in decimals; in place of the file's.")] = None,
     dividend: Annotated[float | None, Option(help="A yield, likewise.")] = None,
@@ -46,7 +54,19 @@ def calibrate(
     kind, fixed = model_class(model), dict(map(held, fix or ()))
     with telling_of_compilation():
         quotes = read_quotes(
-            file, date=date, underlying=underlying, spot=spot, rate=rate, dividend=dividend, sheet=sheet
+            file,
+            columns=dict(map(_titled, column or ())),
+            date=date,
+            underlying=underlying,
+            expiry=expiry,
+            spot=spot,
+            rate=rate,
+            dividend=dividend,
+            exercise=exercise,
+            delta=delta,
+            atm=atm,
+            butterfly=butterfly,
+            sheet=sheet,
         )
         options: dict[str, Any] = {"curve": curve, "weights": weights, "fixed": fixed}
         result = fit_quotes(quotes, kind, expiries=expiries, z=z, all_quotes=all_quotes, rate=rate, **options)
@@ -54,6 +74,13 @@ def calibrate(
         print(json.dumps(_facts(result), indent=2))
     else:
         print_fit(result, file.name, "--expiries, --z or --all-quotes")
+
+
+def _titled(text: str) -> tuple[str, str]:
+    name, _, title = text.partition("=")
+    if not title:
+        raise typer.BadParameter(f"write NAME=TITLE, as in strike=K, not {text!r}", param_hint="--column")
+    return name, title
 
 
 def held(text: str) -> tuple[str, float]:

@@ -5,15 +5,15 @@ import math
 import re
 
 import numpy as np
-import pandas as pd
+from dateutil.relativedelta import relativedelta
 
 from simcal.errors import InputError
 from simcal.formats.cells import MISSING, Spelling, key
 from simcal.formats.table import Column
-from simcal.market.dates import DAYS_PER_YEAR
+from simcal.market.dates import DAYS_PER_YEAR, tenor_years
 from simcal.market.grid import MAX_EXPIRY
 
-_TENOR = re.compile(r"(\d{1,4}) ?(d|w|m|y)(?:ays?|eeks?|ks?|onths?|os?|ears?|rs?)? ?", re.IGNORECASE)
+_TENOR = re.compile(r"(\d{1,5}) ?(d|w|m|y)(?:ays?|eeks?|ks?|onths?|os?|ears?|rs?)? ?", re.IGNORECASE)
 _PER_YEAR = {"d": DAYS_PER_YEAR, "w": DAYS_PER_YEAR / 7, "m": 12, "y": 1}
 _SIDES = dict.fromkeys(["c", "call", "calls", "ce"], 1.0)
 _SIDES |= dict.fromkeys(["p", "put", "puts", "pe"], -1.0)
@@ -47,11 +47,10 @@ def years_of(cell: str, spelling: Spelling, today: datetime.date | None, unit: s
         counts = dict.fromkeys(_PER_YEAR, 0)
         for count, letter in _TENOR.findall(cell):
             counts[letter.lower()] += int(count)
-        years = sum(count / _PER_YEAR[letter] for letter, count in counts.items())
-        if today is None or years > MAX_EXPIRY:
-            return years
-        months, days = 12 * counts["y"] + counts["m"], 7 * counts["w"] + counts["d"]
-        return (today + pd.DateOffset(months=months, days=days) - pd.Timestamp(today)).days / DAYS_PER_YEAR
+        if any(count > 2 * MAX_EXPIRY * _PER_YEAR[letter] for letter, count in counts.items()):
+            raise InputError(f"is not within {MAX_EXPIRY:g} years")
+        period = relativedelta(years=counts["y"], months=counts["m"], weeks=counts["w"], days=counts["d"])
+        return tenor_years(period, today)
     if date := spelling.date(cell):
         if today is None:
             raise InputError("is a date, so the quotes' own date is needed: give `date` (--date)")

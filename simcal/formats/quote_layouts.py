@@ -29,9 +29,9 @@ _DATED = re.compile(r"(\d+ ?[dwmy])+|o/?n|\d{8}|.*\d[-/. ]\w+[-/. ]\d.*|.* \d{4}
 _PARTS = {"mid": "vol", "bid": "bid_vol", "ask": "ask_vol"}
 _NO_VENDOR = Vendor("", "", {})
 _LACKS = {
-    STRIKES + ("label", "contract"): "a column for the strike (--column strike=TITLE)",
+    (*STRIKES, "label", "contract"): "a column for the strike (--column strike=TITLE)",
     VALUES: "a column for the vol or price, or for the bid and ask (--column vol=TITLE)",
-    EXPIRIES + ("contract",): "a column for the expiry (--column expiry=TITLE) or, if all rows have one, "
+    (*EXPIRIES, "contract"): "a column for the expiry (--column expiry=TITLE) or, if all rows have one, "
     "`expiry` (--expiry) and `date` (--date)",
 }
 

@@ -47,7 +47,7 @@ def spot_of(columns: Columns) -> float | None:
 
 def curves_of(columns: Columns, today: datetime.date | None, spot: float | None) -> dict[str, Curve]:
     """The `dividend` and the forward's `growth`, from the pillars in an ORE file."""
-    curves = {}
+    curves = dict[str, Curve]()
     for name in ("dividend", "forward", "points"):
         if (column := columns.get(f"{name}_pillar")) is None or not (given := column.cells != "").any():
             continue
@@ -192,6 +192,6 @@ def _unit_of_bare(columns: Columns, column: Column, rows: pd.DataFrame) -> str:
     if rows.side.any() and not sloped.mean() < 0.7 and (not steep.mean() < 0.5 or (shape.side < 0).any()):
         return "price"
     raise InputError(
-        f"{column.source}: the column {column.title!r} may hold vols or prices: title the columns bid_vol and "
-        "ask_vol (or vol), or bid_price and ask_price (or price) with a type, or give them so with --column"
+        f"{column.source}: the column {column.title!r} may hold vols or prices: title the columns bid_vol "
+        "and ask_vol (or vol), or bid_price and ask_price (or price) with a type, or name them with --column"
     )

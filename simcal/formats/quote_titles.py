@@ -13,11 +13,12 @@ from simcal.formats.table import Column, Table, listed
 
 # The titles that each column may have. Of several in one file, the first here wins.
 TITLES = {
-    "date": "date quote_date as_of as_of_date valuation_date valo_date pricing_date data_date trade_date dt_trade",
+    "date": "date quote_date as_of as_of_date valuation_date valo_date pricing_date data_date "
+    "trade_date dt_trade",
     "underlying": "underlying underlying_symbol ticker symbol name pair currency_pair",
     "years": "texp t ttm_years ttm tte tau years time_to_expiry time_to_maturity year_fraction expiry_years",
-    "expiry": "expiry_date expiration_date exp_date exdate maturity_date dt_expiry expiry expiration maturity "
-    "tenor term",
+    "expiry": "expiry_date expiration_date exp_date exdate maturity_date dt_expiry expiry expiration "
+    "maturity tenor term",
     "days": "days dte days_to_expiry days_to_expiration days_to_maturity expiry_days ttm_days",
     "strike": "strike strike_price k strike_pct",
     "moneyness": "moneyness forward_moneyness k/f moneyness_pct",
@@ -31,11 +32,12 @@ TITLES = {
     "root": "root",
     "exercise": "exercise exercise_style",
     "am_settlement": "am_settlement",
-    "vol": "implied_vol implied_volatility impl_volatility iv mid_vol mid_iv vol_mid iv_mid mark_iv market_iv "
-    "vol volatility sigma vol_pct iv_pct implied_vol_pct",
+    "vol": "implied_vol implied_volatility impl_volatility iv mid_vol mid_iv vol_mid iv_mid mark_iv "
+    "market_iv vol volatility sigma vol_pct iv_pct implied_vol_pct",
     "bid_vol": "bid_vol bid_iv vol_bid iv_bid bid_implied_vol implied_vol_bid",
     "ask_vol": "ask_vol ask_iv vol_ask iv_ask ask_implied_vol implied_vol_ask",
-    "price": "price prices mid_price option_price market_price premium mark mark_price settlement last_price last",
+    "price": "price prices mid_price option_price market_price premium mark mark_price settlement "
+    "last_price last",
     "bid_price": "bid_price price_bid best_bid best_bid_price p_bid",
     "ask_price": "ask_price price_ask best_offer best_ask best_ask_price p_ask",
     "bid": "bid",

@@ -45,11 +45,11 @@ def read_quotes(
 ) -> Quotes:
     """Read one underlying's quotes on one date, as European implied vols. docs/quotes.md lists the layouts.
 
-    `columns` maps names such as "strike" to the table's own titles. `date` and `underlying` pick among several
-    in the file; `date` and `expiry` supply what it lacks. `spot`, `rate` and `dividend` (continuous decimals)
-    replace the file's. A forward that the file states, or that put-call parity implies, is always kept.
-    `exercise` is "european" or "american", and `delta`, `atm` and `butterfly` are the conventions of quotes by
-    delta. The result counts what was left out and notes what was assumed: print it.
+    `columns` maps names such as "strike" to the table's own titles. `date` and `underlying` pick among
+    several in the file; `date` and `expiry` supply what it lacks. `spot`, `rate` and `dividend` (continuous
+    decimals) replace the file's. A forward that the file states, or that put-call parity implies, is always
+    kept. `exercise` is "european" or "american", and `delta`, `atm` and `butterfly` are the conventions of
+    quotes by delta. The result counts what was left out and notes what was assumed: print it.
     """
     Market(100 if spot is None else spot, rate or 0.0, dividend or 0.0)  # checks the three
     source = "the DataFrame" if isinstance(path, pd.DataFrame) else str(path)
@@ -198,4 +198,5 @@ def _conventions(
     elif "root" in columns:
         is_index = bool(_INDEX_ROOT.fullmatch(columns["root"].cells[0]))
         usual = Conventions(exercise="european" if is_index else None, likely_american=True)
-    return dataclasses.replace(usual, **{name: str(each).lower() for name, each in stated.items() if each})
+    words: dict[str, Any] = {name: str(each).lower() for name, each in stated.items() if each}
+    return dataclasses.replace(usual, **words)

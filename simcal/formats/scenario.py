@@ -169,8 +169,9 @@ def _underlying(
             )
     with _at("quotes"):
         options, drift = section.quotes.model_dump(exclude_none=True), given.pop("drift", None)
-        file, sheet = _file(folder, options.pop("file")), options.pop("sheet", None)
-        quotes = simcal.read_quotes(file, underlying=name or None, sheet=sheet, **given)
+        reading = {key: options.pop(key) for key in schema.ReadingSection.model_fields if key in options}
+        file = _file(folder, options.pop("file"))
+        quotes = simcal.read_quotes(file, underlying=name or None, **reading, **given)
         options.setdefault("curve", "piecewise" if Family.of(kind).has_curve else "flat")
         fit = fit_quotes(quotes, kind, rate=given.get("rate"), **options)
     return fit.model, dataclasses.replace(fit.market, drift=drift), fit

@@ -151,9 +151,20 @@ class MarketSection(Section):
     drift: Level = None
 
 
-class QuotesSection(Section):
-    file: str
+class ReadingSection(Section):
+    """The keywords of `read_quotes` that are not the market's."""
+
     sheet: str | None = None
+    columns: dict[str, str] | None = None
+    expiry: Any = None
+    exercise: str | None = None
+    delta: str | None = None
+    atm: str | None = None
+    butterfly: str | None = None
+
+
+class QuotesSection(ReadingSection):
+    file: str
     expiries: tuple[Number, Number] | None = None
     z: tuple[Number, Number] | None = None
     all_quotes: bool = False
@@ -221,6 +232,10 @@ def read_sections(path: PathLike) -> ScenarioSection:
         problem = first.get("ctx", {}).get("error") or f"{first['msg']}, not {str(first['input'])[:60]!r}"
         place_and_problem = filter(None, [str(path), ".".join(map(str, first["loc"])), str(problem)])
         raise InputError(": ".join(place_and_problem)) from None
+    except InputError:
+        raise
+    except ValueError:  # Python refuses to read an integer of thousands of digits
+        raise InputError(f"{path} has a number with too many digits") from None
     if sections.format != FORMAT:
         raise InputError(f"{path} has format {sections.format}, and this simcal reads format {FORMAT}")
     return sections

@@ -42,8 +42,9 @@ class Chain:
     """`rows` holds one quote each, with NaN for what is not stated:
 
     expiry, side                 years; 1 for a call, -1 for a put, or 0
-    kind, strike, basis          what `strike` is: a "strike", a key of _SHARES, "atm" or "atm " and one of its
-                                 conventions, a "delta", "risk reversal" or "butterfly"; the kind of delta, or ""
+    kind, strike                 what `strike` is: a "strike", a key of _SHARES, a "delta", "risk reversal" or
+                                 "butterfly", or "atm", which its convention may follow, as in "atm spot"
+    basis                        the kind of delta, or ""
     bid, ask, mid                vols, or prices where is_price; only `mid` unless two_sided
     price, own_vol               the mid price and the vol, whichever of them is the quote
     forward, discount, dividend
@@ -169,9 +170,10 @@ class Chain:
         if not self.is_american:
             implied = parity.european_forwards(pairs)
         else:
-            implied, spot = parity.american_forwards(pairs, self.spot)
-            self.notes += [f"The spot, {spot:.6g}, is implied from the forwards."] * (self.spot is None)
-            self.spot = spot
+            if self.spot is None:
+                self.spot = parity.american_spot(pairs)
+                self.notes.append(f"The spot, {self.spot:.6g}, is implied from the forwards.")
+            implied = parity.american_forwards(pairs, self.spot)
         what = " and ".join(np.compress(unknown, ["forwards", "discount factors"])).capitalize()
         self.notes.append(f"{what} are implied from put-call parity.")
         for name in ("forward", "discount"):
@@ -235,16 +237,16 @@ class Chain:
             atm = rows[(rows.expiry == expiry) & rows.kind.str.startswith("atm")]
             if len(atm) != 1 or pair.kind.tolist() != ["butterfly", "risk reversal"]:
                 raise InputError(
-                    f"the smile at {expiry:.3g} years needs one ATM vol and, at each delta, one risk reversal "
-                    "and one butterfly"
+                    f"the smile at {expiry:.3g} years needs one ATM vol and, at each delta, "
+                    "one risk reversal and one butterfly"
                 )
             (butterfly, reversal), level, root = pair.mid, atm.mid.iloc[0], np.sqrt(expiry)
             if is_broker:
-                centre, quoted = (
-                    np.log(self._moneyness(atm))[0],
-                    root * np.array([level, reversal, butterfly]),
+                centre, adjusted = np.log(self._moneyness(atm))[0], pair.adjusted.iloc[0]
+                butterfly = deltas.smile_butterfly(
+                    centre, root * level, root * reversal, root * butterfly, delta, adjusted
                 )
-                butterfly = deltas.smile_butterfly(centre, *quoted, delta, pair.adjusted.iloc[0]) / root
+                butterfly /= root
             if level + butterfly <= abs(reversal) / 2:
                 raise InputError(f"the risk reversal at {expiry:.3g} years leaves one wing with no vol")
             rows.loc[pair.index, "mid"] = level + butterfly + np.array([-reversal, reversal]) / 2

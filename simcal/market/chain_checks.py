@@ -33,7 +33,8 @@ def far_from_spot(rows: pd.DataFrame, spot: float) -> pd.Series:
     if far.mean() > 0.5:
         row = rows[far].iloc[0]
         raise InputError(
-            f"the forward at {row.expiry:.3g} years is {row.forward:g}, far from the spot of {spot:g}. {UNITS}"
+            f"the forward at {row.expiry:.3g} years is {row.forward:g}, far from the spot of {spot:g}. "
+            + UNITS
         )
     return far
 

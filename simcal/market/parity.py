@@ -125,6 +125,7 @@ def looks_american(expiries: list[Pairs], spot: float | None) -> bool | None:
     telling = [each for each in telling[-3:] if len(each.strike) >= 4]
     if not telling:
         return None
+    spot = spot or american_spot(expiries)
     european, american = (
         np.mean([np.mean(abs(fit(each).misses)) / each.strike[0] for each in telling]) + 1e-6
         for fit in (_european, lambda each: _american(each, spot))
@@ -133,7 +134,7 @@ def looks_american(expiries: list[Pairs], spot: float | None) -> bool | None:
 
 
 def _pooled(expiries: list[Pairs], fit: Callable[[Pairs], Fit]) -> pd.DataFrame:
-    """A short expiry says little about the rate, so it takes a mean of all, favouring the precise and near."""
+    """An expiry that says little about the rate takes a mean of all, favouring the precise and near."""
     fits = [fit(each) for each in expiries]
     rates, errors = np.array([(each.rate, each.rate_error) for each in fits]).T
     times = np.array([each.expiry for each in expiries])
@@ -154,11 +155,18 @@ def european_forwards(expiries: list[Pairs]) -> pd.DataFrame:
     return _pooled(expiries, _european)
 
 
-def american_forwards(expiries: list[Pairs], spot: float | None) -> tuple[pd.DataFrame, float]:
-    """`forward` and `discount` by expiry, and the spot: if none is given, the forwards run back to day 0."""
-    if spot is None:
-        ends = _pooled(expiries[:: max(len(expiries) - 1, 1)], lambda pairs: _american(pairs, None))
-        times, forwards = ends.index.to_numpy(), ends.forward.to_numpy()
-        carry = np.log(forwards[-1] / forwards[0]) / np.ptp(times) if len(ends) > 1 else None
-        spot = float(forwards[0] * (ends.discount.iloc[0] if carry is None else np.exp(-carry * times[0])))
-    return _pooled(expiries, lambda pairs: _american(pairs, spot)), spot
+def american_forwards(expiries: list[Pairs], spot: float) -> pd.DataFrame:
+    """`forward` and `discount` by expiry."""
+    return _pooled(expiries, lambda pairs: _american(pairs, spot))
+
+
+def american_spot(expiries: list[Pairs]) -> float:
+    """The first forward, run back to day 0 at the growth up to the last. One expiry means no dividends."""
+    ends, spot = expiries[:: max(len(expiries) - 1, 1)], None
+    for _ in range(3):
+        fits = [_american(each, spot) for each in ends]
+        growth = fits[0].rate
+        if len(ends) > 1:
+            growth = np.log(fits[1].forward / fits[0].forward) / (ends[1].expiry - ends[0].expiry)
+        spot = float(fits[0].forward * np.exp(-growth * ends[0].expiry))
+    return spot or np.nan

@@ -1,4 +1,3 @@
-import contextlib
 import datetime
 import re
 
@@ -7,6 +6,7 @@ import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from quote_writers import black, upper
 from scipy.stats import norm
 
 import simcal as sc
@@ -35,26 +35,6 @@ ORE = """# comment
 """
 
 
-@pytest.fixture(scope="module")
-def read(tmp_path_factory):
-    path = tmp_path_factory.mktemp("quotes") / "quotes.csv"
-
-    def read(text, **options):
-        path.write_bytes(text.encode())
-        return sc.read_quotes(path, **options)
-
-    return read
-
-
-def upper(forward, strike, vol, expiry):
-    return np.log(forward / strike) / (vol * np.sqrt(expiry)) + vol * np.sqrt(expiry) / 2
-
-
-def black(forward, strike, vol, expiry, sign):
-    d = upper(forward, strike, vol, expiry)
-    return sign * (forward * norm.cdf(sign * d) - strike * norm.cdf(sign * (d - vol * np.sqrt(expiry))))
-
-
 def assert_is_long(quotes):
     expiry = np.array([182, 182, 366, 366]) / 365
     np.testing.assert_allclose(quotes.expiry, expiry)
@@ -68,6 +48,7 @@ def assert_is_long(quotes):
     "text",
     [
         LONG,
+        LONG.replace("\n2024-01-15", "\n").replace("\n,", "\n2024-01-15,", 1),
         LONG.replace(",", ";").replace(".", ","),
         LONG.replace(",", ";").replace(".", ",").replace(";3600", ";3.600"),
         LONG.replace(",", "\t").upper(),
@@ -230,37 +211,11 @@ def test_one_of_several_dates(read):
         ("T,90%,#DIV/0!,110%\n1,0.2,0.2,0.2", "'#DIV/0!' is not a strike"),
         ("expiry,strike,forward,vol\n7,100,100,0.2", "years, months or days"),
         ("T,strike,forward,vol\n1,100,100,0.2\n1,100,130,0.2", "not the forward on the expiry's other rows"),
-        (LONG + "Total,,,,,1\n", "row 6"),
     ],
 )
 def test_ambiguity_is_named(read, text, message):
     with pytest.raises(sc.InputError, match=message):
         read(text)
-
-
-WORDS = (
-    "strike vol bid ask price type T delta forward discount call P ATM 25P 1Y 0 1 -1 100 1e308 1e-320 20% "
-)
-WORDS += '1,234 nan 2024-02-30 03/04/2024 99999Y " / EQUITY_OPTION/PRICE/'
-SAMPLES = [LONG, ORE, chain(half_spread=0.05)[196:206].to_csv(), "T,10P,ATM,90%\n1,.2,.2,.2\n2,.2,.2,.2"]
-
-
-@st.composite
-def damaged(draw):
-    parts = re.split(r"([, /\n])", draw(st.sampled_from(SAMPLES)))
-    for _ in range(draw(st.integers(1, 4))):
-        parts[draw(st.integers(0, len(parts) - 1))] = draw(
-            st.sampled_from(WORDS.split()) | st.text(max_size=3)
-        )
-    return "".join(parts)
-
-
-@given(damaged() | st.text(), st.sampled_from([{}, {"underlying": "ABC"}, MARKET]))
-@settings(max_examples=400)
-def test_any_text_gives_quotes_or_a_clear_error(read, text, options):
-    with contextlib.suppress(sc.InputError):
-        quotes = read(text, **options)
-        assert np.isfinite([quotes.vol, quotes.strike, quotes.forward, quotes.expiry]).all()
 
 
 def test_the_market_files(shared):

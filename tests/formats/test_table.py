@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 
 from simcal import InputError
 from simcal.formats.cells import key
+from simcal.formats.sheets import MAX_BYTES
 from simcal.formats.surfaces import read_training_set
-from simcal.formats.table import MAX_BYTES, parse_table, read_table, write_csv
+from simcal.formats.table import find_tables, read_table, write_csv
 
 
 def is_header(row):
@@ -21,7 +22,7 @@ def is_header(row):
 
 
 def column(text):
-    return parse_table(text.encode(), "file", is_header, "a").need("a")
+    return find_tables(text.encode(), "file", is_header, lambda _: "a")[""].need("a")
 
 
 @pytest.mark.parametrize(
@@ -34,6 +35,7 @@ def column(text):
         ('a,b\n"1,234",0.5', [1234]),
         ("a;b\n1.234,5;x\n1\xa0234,5;x\n1'234.5;x\n0,125;x", [1234.5, 1234.5, 1234.5, 0.125]),
         ("a,b\n20%,x\n\N{MINUS SIGN}1,x\n#N/A,x", [0.2, -1, np.nan]),
+        ('a,b\n"(1,500.5)",x\n20-,x\n"1,20,000",x\n$3.5,x\n(2%),x', [-1500.5, -20, 120000, 3.5, -0.02]),
         ("A (%),b\n20,x\n20%,x", [0.2, 0.2]),
     ],
 )
@@ -66,7 +68,10 @@ def test_dates(cell):
         ("a,b\n1,5,x", "numbers", "row 2 has more cells than the header"),
         ("a,A\n1,2", "numbers", "two columns named"),
         ("a,b\n", "numbers", "no rows"),
-        ("", "numbers", "no header"),
+        ("", "numbers", "is empty"),
+        ("Title\nb;c\n1;2", "numbers", "needs a; its header is b, c$"),
+        ("a,b\n2300-01-01,x", "dates", "not a date from 1900 to 2200"),
+        ("a,b\nMarch 2024,x", "dates", "not a date"),
         ('a,b\n1,"2\n3,4', "numbers", "not a well-formed table"),
         ("a,b\n1\0,2", "numbers", "UTF-8"),
     ],
@@ -92,7 +97,28 @@ def test_workbook_cells_keep_their_type(tmp_path):
         read_table(path, is_header, "a")
     assert len(read_table(path, is_header, "a", sheet="data")) == 1
     path.write_bytes(path.read_bytes()[:-200])
-    with pytest.raises(InputError, match="not a readable"):
+    with pytest.raises(InputError, match="not a well-formed workbook"):
+        read_table(path, is_header, "a")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+def test_encodings(tmp_path, encoding):
+    (path := tmp_path / "names.csv").write_bytes(
+        "a;b\r\nSociété Générale;1\r\nMuñoz €;2\r\n".encode(encoding)
+    )
+    assert read_table(path, is_header, "a").need("a").cells.tolist() == ["Société Générale", "Muñoz €"]
+
+
+def test_a_percent_sign_that_is_only_text_and_a_formula_without_its_value(tmp_path):
+    book = openpyxl.Workbook()
+    for row in [["a"], [23.5], [0.235]]:
+        book.active.append(row)
+    book.active["A2"].number_format, book.active["A3"].number_format = '0.0"%"', "0.0%"
+    book.save(path := tmp_path / "book.xlsx")
+    assert read_table(path, is_header, "a").need("a").numbers().tolist() == [0.235, 0.235]
+    book.active["A3"] = "=A2*2"
+    book.save(path)
+    with pytest.raises(InputError, match="formula with no saved value in cell A3"):
         read_table(path, is_header, "a")
 
 
