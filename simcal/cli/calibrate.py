@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -47,7 +46,7 @@ def calibrate(
     A file of more than 500 quotes is taken as a full chain, and by default only its expiries from 0.08 to 2.1
     years with z from -2.5 to 1.5 are fitted. z is ln(strike / forward) / (ATM vol x sqrt(expiry)).
     """
-    from simcal.cli.terminal import telling_of_compilation
+    from simcal.cli.terminal import print_json, telling_of_compilation
     from simcal.formats.quotes import read_quotes
     from simcal.formats.scenario_fit import fit_quotes, model_class
 
@@ -71,7 +70,7 @@ def calibrate(
         options: dict[str, Any] = {"curve": curve, "weights": weights, "fixed": fixed}
         result = fit_quotes(quotes, kind, expiries=expiries, z=z, all_quotes=all_quotes, rate=rate, **options)
     if as_json:
-        print(json.dumps(_facts(result), indent=2))
+        print_json(fit_facts(result))
     else:
         print_fit(result, file.name, "--expiries, --z or --all-quotes")
 
@@ -93,7 +92,7 @@ def held(text: str) -> tuple[str, float]:
         ) from None
 
 
-def _facts(result: QuoteFit) -> dict[str, Any]:
+def fit_facts(result: QuoteFit) -> dict[str, Any]:
     from simcal.calibration.protocol import Status
 
     quotes, fit = result.quotes, result.fit
@@ -115,7 +114,7 @@ def _facts(result: QuoteFit) -> dict[str, Any]:
 
 
 def print_fit(result: QuoteFit, source: str | None, how_to_filter: str) -> None:
-    facts = _facts(result)
+    facts = fit_facts(result)
     lines = [
         ", ".join(f"{name} {value:.5g}" for name, value in facts["params"].items()),
         f"Fit error {1e4 * facts['fit_error']:.1f} bp of vol RMS, {1e4 * facts['max_error']:.0f} bp at most."

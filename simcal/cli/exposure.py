@@ -6,6 +6,8 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from simcal.cli.run import Json
+
 Pair = tuple[float, float] | None
 
 
@@ -20,6 +22,7 @@ def exposure(
     threshold: Annotated[float | None, Option(help="Of a two-way margin agreement, for a rawcube.")] = None,
     scenario_data: Annotated[Path | None, Option(help="ORE's scenario data, for --threshold.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace reports that are there.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Write ORE's exposure and xva reports from a cube of values. Rates and spreads are in decimals."""
     from simcal.cli import summary, terminal
@@ -45,5 +48,8 @@ def exposure(
             scenario_data=scenario_data,
             overwrite=overwrite,
         )
-    summary.print_exposure(result.to_dataset(), "as in ORE, every figure is discounted")
-    print(f"\nWrote the reports to {out}")
+    if as_json:
+        terminal.print_json(summary.xva_as_dict(result.to_dataset()))
+    else:
+        summary.print_xva(result.to_dataset(), None, "as in ORE, every figure is discounted")
+    terminal.note(f"\nWrote the reports to {out}")

@@ -14,6 +14,7 @@ from typer import Option
 from simcal.cli.cluster import Scheduler, Workers, cluster
 
 ScenarioPath = Annotated[Path, typer.Argument(help="A scenario file, such as `simcal init` writes.")]
+Json = Annotated[bool, Option("--json", help="Print the figures as JSON, and nothing else.")]
 
 
 class _Found:
@@ -43,6 +44,10 @@ def run(
     cube: Annotated[
         Path | None, Option(metavar="FILE.csv", help="Write the values as ORE's rawcube.")
     ] = None,
+    verbose: Annotated[
+        bool, Option("--verbose", help="Also print every check, and the fits in full.")
+    ] = False,
+    as_json: Json = False,
     workers: Workers = None,
     scheduler: Scheduler = None,
 ) -> None:
@@ -61,7 +66,6 @@ def run(
             raise InputError(f"{cube} exists: choose another name, or replace it with --overwrite")
         with terminal.telling_of_compilation(), contextlib.ExitStack() as stack:
             file = read_scenario(scenario)
-            summary.print_setup(file)
             kept = file.keep if keep is None else keep.replace(",", " ").split()
             if out is None:
                 kept = ["spot", *["params", "fit_error", "status"] * (file.calibrator is not None)]
@@ -76,22 +80,26 @@ def run(
                 found = _Found(bar("Simulating"))
                 result = file.simulate(store, overwrite=overwrite, progress=found)
             if found.share:
-                print(
-                    f"\n{out} held {found.share:.0%} of this run already. --overwrite repeats a finished run."
+                terminal.note(
+                    f"{out} held {found.share:.0%} of this run already. --overwrite repeats a finished run."
                 )
             # Left to choose, dask would take a third of a second to import distributed.
             stack.enter_context(dask.config.set(scheduler=dask.threaded.get))
-            summary.print_run(result, time.perf_counter() - start)
+            facts = summary.Summary(file, result, time.perf_counter() - start)
+            if as_json:
+                terminal.print_json(facts.as_dict())
+            else:
+                facts.print(verbose)
             if cube:
                 from simcal.formats.ore_cube import Cube, write_cube
 
                 write_cube(Cube.of_run(result), cube)
-                print(f"\nWrote {cube}")
+                terminal.note(f"Wrote {cube}")
     except KeyboardInterrupt:
         resume = f"What is done is kept in {out}: the same command resumes." if out else "Nothing was stored."
         typer.echo(f"Interrupted. {resume}", err=True)
         raise typer.Exit(130) from None
-    print(
+    terminal.note(
         f"\nStored in {out}. Next: simcal report {out} --out report.html"
         if out
         else "\nAdd --out RUN.zarr to store the run."

@@ -1,10 +1,11 @@
 """Results go to standard output, and progress to standard error. Users' names are never read as markup."""
 
 import contextlib
-import math
+import json
 import shutil
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from numba.core import event
@@ -14,42 +15,27 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from rich.table import Table
 
 _PLAIN: dict[str, Any] = {"markup": False, "highlight": False, "emoji": False}
+_SECONDS_BETWEEN_LINES = 5
 
 
 def note(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+def print_table(title: str, columns: Mapping[str, Iterable[str]]) -> None:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for i, column in enumerate(columns):
         table.add_column(column, justify="right" if i else "left", overflow="fold")
-    for row in rows:
+    for row in zip(*columns.values(), strict=True):
         table.add_row(*row)
     print(f"\n{title}")
     Console(width=shutil.get_terminal_size().columns if sys.stdout.isatty() else 250, **_PLAIN).print(table)
 
 
-def figure(value: Any, spec: str = ".4g") -> str:
-    return format(float(value), spec) if math.isfinite(value) else "-"
-
-
-def money(value: Any, error: Any = math.nan) -> str:
-    spec = ",.0f" if abs(value) >= 1000 else ",.2f" if abs(value) >= 10 else ".4g"
-    return figure(value, spec) + (
-        f" +- {figure(error, spec.replace('4', '2'))}" if math.isfinite(error) else ""
-    )
-
-
-def duration(seconds: Any) -> str:
-    for unit, size in (("h", 3600), ("min", 60), ("s", 1), ("ms", 1e-3), ("us", 1e-6)):
-        if seconds >= size or (unit == "us" and seconds >= 0):
-            return (
-                f"{float(seconds) / size:.3g} {unit}"
-                if seconds < 999 * size
-                else f"{seconds / size:.0f} {unit}"
-            )
-    return "-"
+def print_json(facts: Any) -> None:
+    """Strict JSON: NumPy values become plain ones, and what is not finite becomes null."""
+    loose = json.dumps(facts, default=lambda value: value.tolist())
+    print(json.dumps(json.loads(loose, parse_constant=lambda _: None), indent=2))
 
 
 class _Compiling(event.Listener):
@@ -68,12 +54,33 @@ def telling_of_compilation() -> contextlib.AbstractContextManager[Any]:
     return event.install_listener("numba:compile", _Compiling())
 
 
+def _progress_lines(name: str) -> Callable[[int, int], None]:
+    """For a log file: a line for each tenth of the work, unless the last one was just written."""
+    last_time, last_tenth = time.monotonic(), 0
+
+    def update(done: int, total: int) -> None:
+        nonlocal last_time, last_tenth
+        now, tenth = time.monotonic(), 10 * done // total
+        if tenth > last_tenth and (done == total or now - last_time >= _SECONDS_BETWEEN_LINES):
+            note(f"{name}: {100 * done // total}%")
+            last_time, last_tenth = now, tenth
+
+    return update
+
+
 @contextlib.contextmanager
 def progress_bars() -> Iterator[Callable[[str], Callable[[int, int], None]]]:
     """Gives a function that adds a bar by name and returns its callback."""
+    if not sys.stderr.isatty():
+        yield _progress_lines
+        return
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
     bars = Progress(
-        *columns, TimeRemainingColumn(elapsed_when_finished=True), console=Console(stderr=True, **_PLAIN)
+        *columns,
+        TimeRemainingColumn(elapsed_when_finished=True),
+        console=Console(stderr=True, **_PLAIN),
+        transient=True,
+        redirect_stdout=False,
     )
 
     def add(name: str) -> Callable[[int, int], None]:

@@ -82,7 +82,10 @@ class ScenarioFile:
 
         def extras() -> xr.Dataset:
             timed = [self.calibrator_name, "solver"] if self.calibrator else []
-            parts = [self._quotes(), costs(job, {name: self.rival(name) for name in timed})]
+            parts = [
+                self._quotes(),
+                costs(job, {name: self.rival(name) for name in timed}),
+            ]
             return xr.merge(parts + ([job.monitored(self.monitor)] if self.monitor else []))
 
         return save(

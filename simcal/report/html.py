@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import io
+import itertools
 import json
 import os
 from collections.abc import Callable, Iterator
@@ -20,7 +21,8 @@ from matplotlib.figure import Figure
 
 from simcal.calibration.protocol import Status
 from simcal.errors import InputError
-from simcal.report import plots
+from simcal.report import findings, plots
+from simcal.report.numbers import amount, share, with_error
 from simcal.simulation.results import exposure_of
 from simcal.simulation.store import open_run
 
@@ -45,10 +47,16 @@ class _Section:
         self.figures.append((caption, base64.b64encode(image.getvalue()).decode()))
 
 
-def write_report(run: xr.Dataset | str | os.PathLike[str], out: str | os.PathLike[str]) -> Path:
+def write_report(
+    run: xr.Dataset | str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    comparison: xr.Dataset | None = None,
+) -> Path:
     """Write the report of a run, or of its store. It replaces an earlier report, and no other file.
 
     Whatever the run lacks is left out. Fans use the first paths; status and exposure use all.
+    `comparison` is a result of `compare` to include.
     """
     out = Path(out)
     if out.exists() and not _is_report(out):
@@ -59,7 +67,10 @@ def write_report(run: xr.Dataset | str | os.PathLike[str], out: str | os.PathLik
         raise InputError("a report needs the Dataset of a run, which has the dimension `time`")
     names = run["underlying"].values.tolist() if "underlying" in run.dims else [None]
     small = _reduced(run.isel(underlying=slice(MAX_SECTIONS), missing_dims="ignore"))
-    sections = [*_exposure(small["all"])]
+    exposure = _exposure_of(small["all"])
+    sections = [] if exposure is None else [_totals(run, exposure)]
+    sections += [_validation(small["all"], exposure), *_comparison(comparison)]
+    sections += [] if exposure is None else [_netting_sets(run, exposure), _trades(exposure)]
     sections += [each for name in names[:MAX_SECTIONS] for each in _market(small, name)]
     sections += _cost(small["all"])
     pages = jinja2.Environment(
@@ -107,8 +118,12 @@ def _reduced(run: xr.Dataset) -> dict[str, xr.Dataset]:
 
 
 def _facts(run: xr.Dataset) -> dict[str, str]:
-    recipe = json.loads(run.attrs.get("recipe", "{}"))
-    facts = {"Day 0": run.attrs.get("day0_date"), "Seed": recipe.get("seed")}
+    recipe = findings.recipe_of(run)
+    facts = {
+        "Day 0": run.attrs.get("day0_date"),
+        "Currency": findings.currency_of(run),
+        "Seed": recipe.get("seed"),
+    }
     if "time" in run.dims:
         facts["Dates"] = f"{run.sizes['time']:,}, to {run['time'].values[-1]:.4g} years"
     if paths := run.sizes.get("path") or run.attrs.get("paths"):
@@ -125,7 +140,7 @@ def _facts(run: xr.Dataset) -> dict[str, str]:
 
 
 def _call(settings: dict[str, Any]) -> str:
-    shown = {float: plots.amount, dict: lambda _: "curve", list: lambda _: "array"}
+    shown = {float: amount, dict: lambda _: "curve", list: lambda _: "array"}
     values = (f"{n}={shown.get(type(v), str)(v)}" for n, v in settings.items() if n != "class")
     return f"{settings.get('class')}({', '.join(values)})"
 
@@ -135,18 +150,17 @@ def _market(parts: dict[str, xr.Dataset], name: str | None) -> Iterator[_Section
     of, own = f": {name}" * (name is not None), {"underlying": name}
     first = _Section(f"Day-0 fit{of}")
     if "quote_vol" in whole and (name is None or name in whole["quote_underlying"].values):
-        gaps = (whole["quote_model_vol"] - whole["quote_vol"]).values
-        gaps = gaps if name is None else gaps[whole["quote_underlying"].values == name]
-        caption = f"Scenario model, {len(gaps):,} quotes: error {1e4 * np.sqrt(np.mean(gaps**2)):.1f} bp"
+        error = findings.quote_error_bp(whole, "quote_model_vol", name)
+        caption = f"Scenario model against the quotes: {error:.1f} bp"
         first.draw(caption, plots.plot_quote_fit, whole, **own)
     if {"day0_params", "day0_implied_vol", "day0_fit_error"} <= {*whole}:
         today = whole if name is None else whole.sel(own)
         if plots.calibrated_family(whole):
             error = 1e4 * today["day0_fit_error"].item()
-            caption = f"Pricing model, day-0 surface: error {error:.1f} bp"
+            caption = f"Pricing model against the day-0 surface: {error:.1f} bp"
             first.draw(caption, plots.plot_day0_fit, whole, **own)
         values = zip(today["param"].values, today["day0_params"].values, strict=True)
-        first.tables.append(("The pricing model on day 0", {n: [plots.amount(value)] for n, value in values}))
+        first.tables.append(("The pricing model on day 0", {n: [amount(value)] for n, value in values}))
     yield first
 
     used = max(part.sizes.get("path", 0) for part in parts.values())
@@ -189,69 +203,116 @@ def _cost(run: xr.Dataset) -> Iterator[_Section]:
         yield section
 
 
-def _exposure(run: xr.Dataset) -> Iterator[_Section]:
+def _exposure_of(run: xr.Dataset) -> xr.Dataset | None:
     needed = run.attrs.get("exposure_variables", "").split()
-    if not needed or not {*needed, "discount"} <= {*run}:
-        return
-    exposure = exposure_of(run)
-    section = _Section(
-        "Exposure and XVA",
-        "PFE and Basel EEPE are not discounted; the rest is. ± is a standard error, and a band is two.",
-    )
-    peaks = exposure["pfe"].max("time")
-    columns = {
-        "netting set": exposure["netting_set"].values,
-        "peak EPE": _amounts(exposure["epe"].max("time")),
-        f"peak PFE {100 * exposure.attrs['quantile']:g}%": _amounts(peaks),
-        "Basel EEPE": _amounts(exposure["basel_eepe"]),
-    }
-    adjustments = ("cva", "dva", "fva")
-    columns |= {name.upper(): _amounts(exposure[name], exposure[f"{name}_error"]) for name in adjustments}
-    section.tables.append(("Netting sets. An adjustment whose inputs were not given is a dash.", columns))
-    for name in peaks["netting_set"].values[np.argsort(-peaks.values, kind="stable")[:MAX_SECTIONS]].tolist():
-        section.draw(name, plots.plot_exposure, exposure, netting_set=name)
-    if len(peaks) > MAX_SECTIONS:
-        section.text += f" The {MAX_SECTIONS} netting sets with the highest PFE are plotted."
-    yield section
+    return exposure_of(run) if needed and {*needed, "discount"} <= {*run} else None
 
-    count = exposure.sizes["trade"]
-    trades = exposure.isel(
-        trade=np.sort(np.argsort(-abs(exposure["trade_epe"]).max("time").values)[:MAX_TRADES])
+
+def _totals(run: xr.Dataset, exposure: xr.Dataset) -> _Section:
+    totals = findings.book_totals(exposure)
+    columns = {
+        f"{name}s": [f"{exposure.sizes[name.replace(' ', '_')]:,}"] for name in ("netting set", "trade")
+    }
+    columns["value"] = [amount(totals["value"])]
+    for name in filter(totals.__contains__, findings.ADJUSTMENTS):
+        columns[name.upper()] = [with_error(totals[name], totals[f"{name}_error"])]
+    caption = f"In {findings.currency_of(run) or 'the currency of the spot'}"
+    return _Section("Totals", "Discounted to day 0. ± is a standard error.", tables=[(caption, columns)])
+
+
+def _validation(run: xr.Dataset, exposure: xr.Dataset | None) -> _Section:
+    counts = run["status_counts"].values.reshape(-1, len(Status)).sum(0) if "status_counts" in run else None
+    checks = sorted(findings.checks(run, exposure, counts), key=lambda check: not check.advice)
+    urgent = sum(bool(check.advice) for check in checks)
+    section = _Section("Validation", f"Checks that need attention: {urgent} of {len(checks)}.")
+    if checks:
+        names, results, advice = zip(*checks, strict=True)
+        results = tuple(each.replace(" +- ", " ± ", 1) for each in results)
+        section.tables.append(("", {"check": names, "result": results, "attention": advice}))
+    return section
+
+
+def _comparison(table: xr.Dataset | None) -> Iterator[_Section]:
+    if table is not None:
+        text = (
+            f"On the same {table.attrs['paths']:,} paths. Errors are against the scenario model's own values."
+        )
+        if table.sizes.get("netting_set", 0) > MAX_SECTIONS:
+            text += f" The {MAX_SECTIONS} netting sets with the largest errors are shown."
+            table = table.sortby(-abs(table["cva_gap"]).max("calibrator"))
+        tables = itertools.islice(findings.comparison_tables(table, "±"), 1 + MAX_SECTIONS)
+        yield _Section("Calibrators compared", text, tables=list(tables))
+
+
+def _netting_sets(run: xr.Dataset, exposure: xr.Dataset) -> _Section:
+    section = _Section(
+        "Netting sets", "PFE and Basel EEPE are not discounted; the rest is. A band is two standard errors."
     )
-    worst = trades.isel(time=abs(trades["drift"]).argmax("time"))
+    figures = findings.netting_set_figures(exposure)
+    figures = figures.sortby(-figures["cva" if "cva" in figures else "peak_pfe"])
+    columns = findings.titled(figures, exposure.attrs["quantile"], "±")
+    section.tables.append(("Largest first. A dash is an adjustment whose inputs were not given.", columns))
+    terms = {
+        each["id"]: each for each in (findings.recipe_of(run).get("portfolio") or {}).get("netting_sets", ())
+    }
+    if terms:
+        section.tables.append(
+            ("Credit and margin terms", _terms([terms[name] for name in columns["netting set"]]))
+        )
+    for name in columns["netting set"][:MAX_SECTIONS]:
+        section.draw(name, plots.plot_exposure, exposure, netting_set=name)
+    if figures.sizes["netting_set"] > MAX_SECTIONS:
+        section.text += f" The largest {MAX_SECTIONS} are plotted."
+    return section
+
+
+def _terms(netting_sets: list[dict[str, Any]]) -> dict[str, list[str]]:
+    """From a recipe: a column for each term that any netting set has."""
+    rows = [
+        {"netting set": each["id"], **(each["counterparty"] or {}), **(each["collateral"] or {})}
+        for each in netting_sets
+    ]
+    names = dict.fromkeys(
+        name for row in rows for name, value in row.items() if name != "class" and value is not None
+    )
+    return {name.replace("_", " "): [_term(row.get(name)) for row in rows] for name in names}
+
+
+def _term(value: Any) -> str:
+    if isinstance(value, dict):
+        return "curve" if value.get("class") == "Curve" else _call(value)
+    if isinstance(value, list):
+        return "curve"
+    return "-" if value is None else value if isinstance(value, str) else f"{value:,.10g}"
+
+
+def _trades(exposure: xr.Dataset) -> _Section:
+    count = exposure.sizes["trade"]
+    trades = exposure.isel(trade=np.sort(np.argsort(-findings.trade_sizes(exposure).values)[:MAX_TRADES]))
+    worst, last = trades.isel(time=abs(trades["drift"]).argmax("time")), trades.isel(time=-1)
+    ended = last["trade_value"] == 0
     columns = {
         "trade": trades["trade"].values,
         "netting set": trades["trade_netting_set"].values,
         "day-0 value": _amounts(trades["trade_value"].isel(time=0)),
-        **{name.upper(): _amounts(trades[f"trade_{name}"]) for name in adjustments},
-        "day-0 gap": _amounts(trades["day0_gap"], trades["day0_gap_error"]),
+        **{name.upper(): _amounts(trades[f"trade_{name}"]) for name in ("cva", "dva", "fva")},
+        "model gap": _amounts(trades["day0_gap"], trades["day0_gap_error"]),
+        "mean payoff less value": _amounts(last["drift"].where(ended), last["drift_error"]),
         "largest drift": _amounts(worst["drift"], worst["drift_error"]),
-        "beyond the strikes": [f"{share:.1%}" for share in trades["outside_strikes"].values],
-        "below the expiries": [f"{share:.1%}" for share in trades["outside_expiries"].values],
     }
-    fallbacks = {
-        str(n)[:-6].replace("_", " "): [f"{int(exposure[n]):,}"]
-        for n in exposure
-        if str(n).endswith("_nodes")
-    }
-    yield _Section(
+    for name, title in (("strikes", "beyond the strikes"), ("expiries", "below the expiries")):
+        if trades[f"outside_{name}"].any():
+            columns[title] = [share(each) for each in trades[f"outside_{name}"].values]
+    return _Section(
         "Trades",
-        "XVA is each trade's share of its netting set's. The gap is the pricing model's value less "
-        "the market's. Drift is the expected discounted value plus paid flows, less the day-0 value. "
-        "The last two columns are the shares of exposure valued outside the grid.",
-        tables=[
-            (
-                f"The {MAX_TRADES} of {count:,} with the largest EPE" if count > MAX_TRADES else "All trades",
-                columns,
-            ),
-            ("Nodes valued by a fallback", fallbacks),
-        ],
+        "XVA is each trade's share of its netting set's. The model gap is the day-0 value under the pricing "
+        "model, less that on the day-0 surface. Drift is the mean discounted value plus paid flows, less the "
+        "day-0 value; once a trade has ended, that compares the paths' mean payoff with it. Any percentages "
+        "are the shares of exposure valued outside the grid.",
+        tables=[(f"The largest {MAX_TRADES} of {count:,}" if count > MAX_TRADES else "All trades", columns)],
     )
 
 
 def _amounts(values: xr.DataArray, errors: xr.DataArray | None = None) -> list[str]:
     spreads = np.zeros(len(values)) if errors is None else errors.values
-    return [
-        plots.amount(value) + (f" ± {plots.amount(float(f'{error:.2g}'))}" if error > 0 else "")
-        for value, error in zip(values.values, spreads, strict=True)
-    ]
+    return [with_error(*pair) for pair in zip(values.values, spreads, strict=True)]

@@ -19,6 +19,7 @@ from simcal.calibration.repricing import model_vols
 from simcal.errors import InputError, one_of, whole_number
 from simcal.models.base import Family
 from simcal.models.catalogue import family_named
+from simcal.report.numbers import amount
 from simcal.simulation.results import exposure_of
 
 MAX_PATHS = 10_000
@@ -270,8 +271,3 @@ def plot_exposure(run: Any, ax: Axes | None = None, *, netting_set: str | None =
         margin = 2 * one[f"{name}_error"]
         ax.fill_between(one["time"], one[name] - margin, one[name] + margin, color=colour, alpha=0.2, lw=0)
     return _legend(ax)
-
-
-def amount(value: float) -> str:
-    """Four figures, or all the whole ones."""
-    return "-" if not np.isfinite(value) else format(value + 0.0, ",.0f" if abs(value) >= 1000 else ".4g")

@@ -5,25 +5,26 @@ from __future__ import annotations
 import copy
 import time
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
+from simcal.calibration.plugins import Frozen
 from simcal.calibration.protocol import Calibrator, Recalibration, Status
 from simcal.errors import InputError
 from simcal.scenarios.scenario import Scenario
 from simcal.simulation import sizes
-from simcal.simulation.job import SUMS
+from simcal.simulation.job import PATH_CVA, SUMS
 from simcal.simulation.results import merged
 from simcal.simulation.simulated import ScenarioJob
 from simcal.simulation.workers import Progress, streamed, worker_count
-
-if TYPE_CHECKING:
-    from simcal.trades.portfolio import Portfolio
+from simcal.trades.portfolio import Portfolio
 
 SCENARIO_MODEL = "scenario model"
-_TIMED_PATHS, _TIMED_VOLS = 1024, 2**23
+_TIMED_PATHS, _TIMED_VOLS, _TIMED_SECONDS = 1024, 2**23, 0.2
 _FITS = ("fit_error", "status")
 
 
@@ -34,37 +35,57 @@ def compare(
     *,
     portfolio: Portfolio | None = None,
     progress: Callable[[str], Progress] | None = None,
+    timed_only: Mapping[str, Calibrator] | None = None,
 ) -> xr.Dataset:
     """A table along `calibrator`: `seconds_per_node` and `seconds_per_step` on one core, the mean
     `fit_error`, and the shares of nodes `repaired` and `failed`.
 
-    A portfolio adds `cva`, `cva_error` and `peak_pfe` by netting set, and a last row in which the scenario
-    model itself values the trades. `progress(name)` gives the callback for each row.
+    A portfolio adds a row in which the scenario model itself values the trades, and by netting set `cva`,
+    `peak_pfe` and `cva_gap`, the CVA less the scenario model's on the same paths. `total_cva` and
+    `total_cva_gap` are the book's, and each NAME_error is a standard error. Under `Frozen`, vanillas keep
+    day 0's smile too. `timed_only` rows have times alone. `progress(name)` gives the callback for each row.
     """
     if not (isinstance(calibrators, Mapping) and calibrators):
         raise InputError("calibrators must map names to calibrators, as in {'solver': sc.Solver(sc.Heston)}")
     entrants: dict[str, Any] = {**calibrators, **({SCENARIO_MODEL: None} if portfolio else {})}
-    rows = []
+    outcomes = {}
     for name, calibrator in entrants.items():
-        report = progress and progress(name)
-        job = ScenarioJob(scenario, paths, calibrator, portfolio)
-        row = _outcome(job, report or None).expand_dims(calibrator=[name])
-        rows.append(row if calibrator is None else row.merge(costs(job, {name: calibrator}, seconds=1)))
-    return xr.concat(rows, "calibrator", data_vars="all").assign_attrs(paths=paths)
+        job = ScenarioJob(scenario, paths, calibrator, _as_valued_by(calibrator, portfolio), named=True)
+        outcomes[name] = _outcome(job, progress(name) if progress else None)
+    rows = []
+    for row, by_group in outcomes.values():
+        rows.append(row.assign(_cva(row, by_group, *outcomes[SCENARIO_MODEL])) if portfolio else row)
+    table = xr.concat(rows, pd.Index(list(entrants), name="calibrator", dtype=object), data_vars="all")
+    times = costs(job, {**calibrators, **(timed_only or {})})
+    order = list(dict.fromkeys([*times["calibrator"].values.tolist(), *entrants]))
+    table = table.reindex(calibrator=order).merge(times.reindex(calibrator=order))
+    return table.assign_attrs(paths=paths)
 
 
-def _outcome(job: ScenarioJob, progress: Progress | None) -> xr.Dataset:
+def _as_valued_by(calibrator: Calibrator | None, portfolio: Portfolio | None) -> Portfolio | None:
+    """An engine that does not recalibrate has no surface at a node either, so its vanillas read the model."""
+    if isinstance(calibrator, Frozen) and isinstance(portfolio, Portfolio):
+        return replace(portfolio, pricing=replace(portfolio.pricing, vanillas="model"))
+    return portfolio
+
+
+def _outcome(job: ScenarioJob, progress: Progress | None) -> tuple[xr.Dataset, np.ndarray]:
+    """One row, and the mean CVA (netting set, group) of each independent group of paths."""
     row, errors, counts = xr.Dataset(), [], np.zeros(len(Status))
     size = sizes.block_size(job, [name for name in _FITS if name in job.variables], None, worker_count())
     job.prepare()
+    ranges, groups = sizes.blocks(job.paths, size), min(job.given.scrambles, job.paths)
+    totals = np.zeros((groups, len(job.portfolio.netting_sets) if job.portfolio else 0))
 
     def counted(block: dict[str, Any]) -> Any:
         if "status" in block:
             errors.append(np.nansum(block["fit_error"]))
             counts[:] += np.bincount(block["status"].ravel(), minlength=len(Status))
+        if PATH_CVA in block:
+            np.add.at(totals, np.array(block["paths"]) % groups, block[PATH_CVA].T)
         return block.get(SUMS)
 
-    with streamed(_block, job, sizes.blocks(job.paths, size), progress) as blocks:
+    with streamed(_block, job, ranges, progress) as blocks:
         sums = merged(map(counted, blocks))
     if errors:
         row["fit_error"] = sum(errors) / (counts.sum() - counts[Status.FAILED] or np.nan)
@@ -74,34 +95,51 @@ def _outcome(job: ScenarioJob, progress: Progress | None) -> xr.Dataset:
         row = row.assign(
             cva=exposure.cva, cva_error=exposure.cva_error, peak_pfe=exposure.pfe.max("exposure_time")
         )
-    return row
+    return row, totals.T / [len(range(group, job.paths, groups)) for group in range(groups)]
 
 
 def _block(job: ScenarioJob, paths: range, each_date: Callable[[], None]) -> dict[str, Any]:
-    return job.block(paths, [name for name in (*_FITS, SUMS) if name in job.outputs], each_date=each_date)
+    wanted = [name for name in (*_FITS, SUMS) if name in job.outputs] + [PATH_CVA] * bool(job.portfolio)
+    return job.block(paths, wanted, each_date=each_date) | {"paths": paths}
 
 
-def costs(job: ScenarioJob, calibrators: Mapping[str, Calibrator], seconds: float = 0.2) -> xr.Dataset:
-    """Each calibrator's time on one core, measured on as many of the job's first paths as take `seconds`."""
+def _cva(row: xr.Dataset, groups: np.ndarray, exact: xr.Dataset, exact_groups: np.ndarray) -> dict[str, Any]:
+    """Totals and gaps. Errors come from the scatter of the groups, so a gap's is that of paired paths."""
+    known, gap = row["cva"].notnull(), row["cva"] - exact["cva"]
+
+    def error(samples: np.ndarray) -> xr.DataArray:
+        by_set = xr.DataArray(samples, dims=("netting_set", "group")[-samples.ndim :])
+        return np.sqrt(by_set.var("group", ddof=1) / by_set.sizes["group"])  # type: ignore[return-value]
+
+    gaps = groups - exact_groups
+    return {
+        "cva_gap": gap,
+        "cva_gap_error": error(gaps).where(known),
+        "total_cva": row["cva"].sum(min_count=1),
+        "total_cva_error": error(groups[known.values].sum(axis=0)).where(known.any()),
+        "total_cva_gap": gap.sum(min_count=1),
+        "total_cva_gap_error": error(gaps[known.values].sum(axis=0)).where(known.any()),
+    }
+
+
+def costs(job: ScenarioJob, calibrators: Mapping[str, Calibrator]) -> xr.Dataset:
+    """Each calibrator's time on one core, measured on the first paths of the first underlying."""
     if not calibrators:
         return xr.Dataset()
-    scenario, name = job.scenario, job.scenario.names[0]
-    paths = min(job.paths, _TIMED_PATHS, _TIMED_VOLS // (len(scenario.times) * job.today[name].size) + 1)
-    surfaces = np.array([step[name].implied_vol for step in scenario.steps(paths)])
-    per_node = np.array(
-        [
-            _seconds_per_node(Recalibration(each, scenario.grid, job.today[name]), surfaces, seconds)
-            for each in calibrators.values()
-        ]
-    )
-    per_step = per_node * job.paths * len(scenario.names)
+    scenario, paths, name = job.given, job.paths, job.given.names[0]
+    today = scenario.today()[name].implied_vol[0]
+    timed = min(paths, _TIMED_PATHS, _TIMED_VOLS // (len(scenario.times) * today.size) + 1)
+    surfaces = np.array([step[name].implied_vol for step in scenario.steps(timed, names=[name])])
+    drivers = (Recalibration(each, scenario.grid, today) for each in calibrators.values())
+    per_node = np.array([_seconds_per_node(driver, surfaces) for driver in drivers])
+    per_step = per_node * paths * len(scenario.names)
     return xr.Dataset(
         {"seconds_per_node": ("calibrator", per_node), "seconds_per_step": ("calibrator", per_step)},
         {"calibrator": list(calibrators)},
     )
 
 
-def _seconds_per_node(day0: Recalibration, surfaces: np.ndarray, seconds: float) -> float:
+def _seconds_per_node(day0: Recalibration, surfaces: np.ndarray) -> float:
     """`surfaces` are (time, path, expiry, strike). The batch grows for as long as there is time."""
     copy.copy(day0).step(surfaces[0, :1])  # the first call may compile
     paths = 1
@@ -110,7 +148,7 @@ def _seconds_per_node(day0: Recalibration, surfaces: np.ndarray, seconds: float)
         for vols in surfaces[:, :paths]:
             recalibration.step(vols)
         per_path = (time.perf_counter() - start) / paths
-        affordable = min(int(seconds / per_path), surfaces.shape[1])
+        affordable = min(int(_TIMED_SECONDS / per_path), surfaces.shape[1])
         if affordable < 2 * paths:
             return per_path / len(surfaces)
         paths = affordable

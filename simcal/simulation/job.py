@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 SUMS = "sums"
 """Asked of a block like a variable: its share of the exposure."""
+PATH_CVA = "path_cva"
+"""Asked together with SUMS: each path's CVA, as (netting set, path)."""
 _BYTES_PER_VOL, _BYTES_PER_TRADE = 32, 160  # of a path, while a date is worked on
 _BYTES_PER_TRADE_DATE = 320  # of a block's sums
 
@@ -161,6 +163,8 @@ class Job(abc.ABC):
             if "value" in out:
                 out["value"][:, column] = date.values.T
             each_date()
+        if PATH_CVA in wanted:
+            out[PATH_CVA] = book.tally.by_path("cva")
         return out | ({SUMS: book.sums()} if SUMS in wanted else {})
 
     def exposure(self, sums: Sums) -> xr.Dataset:

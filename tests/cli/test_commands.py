@@ -34,16 +34,16 @@ netting_sets."[/b]:smile:".counterparty = { hazard = 0.02, recovery = 0.4 }
 
 @pytest.fixture
 def simcal(tmp_path, monkeypatch, capsys):
-    """Runs a command in an empty folder. Gives its output or, with `fails`, its message."""
+    """Runs a command in an empty folder. Gives its output, its `notes` or, if it `fails`, its message."""
     monkeypatch.chdir(tmp_path)
     Path("small.toml").write_text(SCENARIO)
 
-    def command(*arguments, fails=False):
+    def command(*arguments, fails=False, notes=False):
         monkeypatch.setattr(sys, "argv", ["simcal", *map(str, arguments)])
         with pytest.raises(SystemExit) as ending:
             main()
         assert bool(ending.value.code) == fails, ending.value.code
-        return ending.value.code if fails else capsys.readouterr().out
+        return ending.value.code if fails else capsys.readouterr()[notes]
 
     return command
 
@@ -65,7 +65,10 @@ def test_from_init_to_a_report(simcal):
     text = simcal("run", "new/mine.toml", "--out", "run.zarr", "--paths", 100, "--monitor", 2)
     run = sc.open_run("run.zarr")
     assert "2,400 nodes" in text
-    assert f"{run.cva.sel(netting_set='Fund').values:,.2f}" in text
+    assert float(re.match(r"Book, in .*: CVA ([\d.,]+)", text)[1].replace(",", "")) == pytest.approx(
+        run.cva.values.sum(), rel=0.01
+    )
+    assert not re.search(r"\de[-+]\d", text)
     assert run.params.notnull().all()
     assert run.excess_error.mean() < 2
     assert run.calibrator.values.tolist() == ["direct", "solver"]
@@ -84,15 +87,48 @@ def test_a_cube_from_a_run_gives_the_runs_exposure(simcal):
     np.testing.assert_allclose(epe, sc.open_run("run.zarr").epe[0], rtol=1e-10)
 
 
-def test_compare_shows_every_calibrator(simcal):
-    text = simcal("compare", "small.toml")
-    errors = {
-        name: float(re.search(rf"{name} .*s +(\d+\.\d\d) ", text)[1])
-        for name in ("direct", "solver", "frozen")
+def strict_json(text):
+    return json.loads(text, parse_constant=pytest.fail)
+
+
+def test_json_is_all_that_a_run_prints(simcal):
+    facts = strict_json(simcal("run", "small.toml", "--json", "--out", "run.zarr", "--cube", "cube.csv"))
+    cva = sc.open_run("run.zarr").cva.values.item()
+    assert facts["total"]["cva"] == facts["netting_sets"]["[/b]:smile:"]["cva"] == cva
+    assert facts["status"] == {"good": 80}
+    assert strict_json(simcal("exposure", "cube.csv", "--out", "ore", "--json"))["total"] == {
+        "value": pytest.approx(facts["total"]["value"])
     }
-    assert errors["solver"] < 0.1
-    assert errors["direct"] < 10 < errors["frozen"]
-    assert re.search(r"scenario model +0\.\d+ \+- ", text)
+
+
+def test_the_summary_says_what_needs_attention(simcal):
+    Path("small.toml").write_text(SCENARIO.replace("chunk_size = 16", "").replace("solver", "direct"))
+    assert "Use more paths" in simcal("run", "small.toml", "--paths", 8)
+    text = simcal("run", "small.toml", "--paths", 2048)
+    assert "Use more paths" not in text
+    assert "kappa" not in text
+    assert "kappa" in simcal("run", "small.toml", "--verbose")
+
+
+def test_progress_is_plain_lines_when_piped(simcal):
+    notes = simcal("run", "small.toml", notes=True)
+    assert "Simulating: 100%\n" in notes
+    assert notes.isascii()
+
+
+def test_compare_freezes_the_smile_of_vanillas_and_reaches_the_report(simcal):
+    Path("table.json").write_text(text := simcal("compare", "small.toml", "--json"), "utf-16")
+    table = strict_json(text)
+    assert list(table["cva"]) == ["solver", "direct", "frozen", "scenario model"]
+    assert table["cva_gap"]["direct"] == 0 != table["cva_gap"]["frozen"]
+    assert table["fit_error"]["direct"] < 0.001 < table["fit_error"]["frozen"]
+    simcal("run", "small.toml", "--out", "run.zarr")
+    simcal("report", "run.zarr", "--out", "report.html", "--comparison", "table.json")
+    assert "error in CVA" in Path("report.html").read_text("utf-8")
+    assert "not the output" in simcal(
+        "report", "run.zarr", "--out", "a.html", "--comparison", "small.toml", fails=True
+    )
+    assert re.search(r"scenario model +0\.\d+ \+- ", simcal("compare", "small.toml"))
 
 
 @pytest.mark.parametrize(
@@ -209,8 +245,8 @@ def test_a_failed_write_leaves_a_message_and_a_store_that_resumes(simcal):
     assert process.returncode == 1
     assert re.search("Error: cannot write .*implied_vol.* resumes", errors)
     assert "Traceback" not in errors
-    assert "already" not in simcal(*arguments)
-    assert "held 100% of this run already" in simcal(*arguments)
+    assert "already" not in simcal(*arguments, notes=True)
+    assert "held 100% of this run already" in simcal(*arguments, notes=True)
 
 
 @posix

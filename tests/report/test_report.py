@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 
 import simcal as sc
 from simcal.report import plots
+from simcal.report.numbers import amount, with_error
 
 HESTON = sc.Heston(0.04, 1.5, 0.04, 0.5, -0.7)
 NAME = '<b>x</b>"$^$'
@@ -54,12 +55,12 @@ def test_the_page_is_self_contained_and_names_stay_text(store, tmp_path):
     path, run = store
     page = Page(sc.write_report(path, tmp_path / "report.html"))
     assert not page.tags & {"b", "script"}
-    assert page.texts.count(NAME) == 4  # the netting set in two tables and a caption, and the trade
+    assert page.texts.count(NAME) == 5  # the netting set in three tables and a caption, and the trade
     assert all(link.startswith(("data:", "#")) for link in page.links)
     images = [base64.b64decode(link.split(",")[1]) for link in page.links if link.startswith("data:image")]
     assert len(images) == 13
     assert not any(re.search(rb'href="[^#]', image) for image in images)
-    assert any(text.startswith(f"{run.cva.item():.4g} ± ") for text in page.texts)
+    assert with_error(run.cva.item(), run.cva_error.item()) in page.texts
 
 
 @pytest.mark.parametrize(
@@ -129,6 +130,13 @@ def test_a_fit_to_quotes(ax):
     np.testing.assert_allclose(
         sc.plot_quote_fit(fit, ax).lines[3].get_xydata().T, [strikes / 100, 100 * vols[1]], 1e-3
     )
+
+
+def test_numbers_have_no_exponent_and_errors_set_the_decimals():
+    assert [amount(each) for each in (8.98e-14, -1e-9, 0.00012345, 12.3456, 1.5e9, np.nan)] == [
+        *("0", "0", "0.000123", "12.35", "1,500,000,000", "-")
+    ]
+    assert [with_error(332.614, error) for error in (8.61, 120, 0)] == ["332.6 ± 8.6", "333 ± 120", "332.6"]
 
 
 def test_a_missing_variable_is_named(store, ax):

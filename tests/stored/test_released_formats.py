@@ -20,6 +20,7 @@ def test_run_format_1(tmp_path):
     assert len(run) == 60
     assert (run.spot[3, 1], run.params[0, 0, 1]) == (102.80876121734464, 1.5030535459518433)
     assert run.cva.item() == 0.07825318942688154
+    assert "0.078" in sc.write_report(tmp_path, tmp_path / "report.html").read_text("utf-8")
 
 
 def test_net_format_1():

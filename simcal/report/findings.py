@@ -1,0 +1,182 @@
+"""A run's answer and its checks, as plain data. The terminal, the JSON and the report all show these."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from simcal.calibration.objective import BP
+from simcal.calibration.protocol import Status
+from simcal.report.numbers import amount, duration, share, with_error
+from simcal.simulation.comparison import SCENARIO_MODEL
+
+ADJUSTMENTS = ("cva", "dva", "fva", "mva")
+# A check asks for attention above these.
+MAX_DRIFT = 0.02  # of a trade's size, beyond three standard errors
+MAX_NOISE = 0.05  # a standard error, as a share of the book's CVA
+MAX_RARE = 0.01  # repaired fits, and exposure that rests on extrapolation
+MAX_EXCESS_BP = 1.0
+_FALLBACKS = {
+    "previous_fit_nodes": "Nodes valued with their path's previous fit",
+    "filled_surface_nodes": "Surfaces with missing vols filled in from the model",
+    "inner_simulation_nodes": "Values from a node's own inner simulation",
+}
+
+
+class Check(NamedTuple):
+    name: str
+    result: str
+    advice: str = ""
+    """What to do about it. Empty if it needs no attention."""
+
+
+def recipe_of(run: xr.Dataset) -> dict[str, Any]:
+    return json.loads(run.attrs.get("recipe", "{}"))
+
+
+def currency_of(run: xr.Dataset) -> str | None:
+    """The currency of the figures, if the run names one."""
+    markets = recipe_of(run).get("markets", {}).values()
+    return run.attrs.get("currency") or next((each.get("currency") for each in markets), None)
+
+
+def netting_set_figures(exposure: xr.Dataset) -> xr.Dataset:
+    """Along `netting_set`: the day-0 value, the peaks, and each adjustment whose inputs were given."""
+    homes = exposure["netting_set"].to_index().get_indexer(exposure["trade_netting_set"].values)
+    values = np.bincount(homes, exposure["trade_value"].isel(time=0).values, exposure.sizes["netting_set"])
+    figures = xr.Dataset({"value": ("netting_set", values), "peak_epe": exposure["epe"].max("time")})
+    figures["peak_pfe"] = exposure["peak_pfe"] if "peak_pfe" in exposure else exposure["pfe"].max("time")
+    figures["eepe"] = exposure["basel_eepe"]
+    given = [name for name in ADJUSTMENTS if name in exposure and exposure[name].notnull().any()]
+    return figures.merge(exposure[[each for name in given for each in (name, f"{name}_error")]])
+
+
+def book_totals(exposure: xr.Dataset) -> dict[str, float]:
+    """Sums over the netting sets. Where a run has no error of a total, the sum of errors bounds it."""
+    figures = netting_set_figures(exposure).drop_vars(["peak_epe", "peak_pfe", "eepe"])
+    return {str(name): float(exposure.get(f"total_{name}", figures[name].sum())) for name in figures}
+
+
+def titled(figures: xr.Dataset, quantile: float, sign: str) -> dict[str, list[str]]:
+    """`netting_set_figures` as columns of text."""
+    columns = {"netting set": figures["netting_set"].values.tolist()}
+    columns["value"] = [amount(each) for each in figures["value"].values]
+    for name in (name for name in ADJUSTMENTS if name in figures):
+        pairs = zip(figures[name].values, figures[f"{name}_error"].values, strict=True)
+        columns[name.upper()] = [with_error(*pair, sign) for pair in pairs]
+    titles = {"peak_epe": "peak EPE", "peak_pfe": f"peak PFE {100 * quantile:g}%", "eepe": "EEPE"}
+    return columns | {
+        title: [amount(each) for each in figures[name].values] for name, title in titles.items()
+    }
+
+
+def comparison_tables(table: xr.Dataset, sign: str) -> Iterator[tuple[str, dict[str, list[str]]]]:
+    """The result of `compare` as captions and columns of text: the book first, then each netting set."""
+    rows = [table.sel(calibrator=name) for name in table["calibrator"].values]
+
+    def gap(row: xr.Dataset, name: str) -> str:
+        size, exact = row[f"{name}_gap"].item(), (row[name] - row[f"{name}_gap"]).item()
+        if row["calibrator"].item() == SCENARIO_MODEL or np.isnan(size):
+            return "-"
+        return with_error(size, row[f"{name}_gap_error"], sign) + (
+            f" ({size / exact:+z.1%})" if exact else ""
+        )
+
+    columns = {"calibrator": table["calibrator"].values.tolist()}
+    if "total_cva" in table:
+        columns["CVA"] = [with_error(row["total_cva"], row["total_cva_error"], sign) for row in rows]
+        columns["error in CVA"] = [gap(row, "total_cva") for row in rows]
+    columns["time a node"] = [duration(row["seconds_per_node"].item()) for row in rows]
+    columns["time a step"] = [duration(row["seconds_per_step"].item()) for row in rows]
+    columns["fit error bp"] = [amount(row["fit_error"] / BP, 3) for row in rows]
+    for name in ("repaired", "failed"):
+        if table[name].max() > 0:
+            columns[name] = [share(row[name].item()) for row in rows]
+    yield "The book", columns
+    for name in table["netting_set"].values.tolist() if "netting_set" in table.dims else ():
+        valued = [row.sel(netting_set=name) for row in rows if row["peak_pfe"].notnull().any()]
+        exact = table["peak_pfe"].sel(calibrator=SCENARIO_MODEL, netting_set=name).item()
+        pfes = [row["peak_pfe"].item() for row in valued]
+        columns = {"calibrator": [row["calibrator"].item() for row in valued]}
+        columns["CVA"] = [with_error(row["cva"], row["cva_error"], sign) for row in valued]
+        columns["error in CVA"] = [gap(row, "cva") for row in valued]
+        columns["peak PFE"] = [amount(pfe) for pfe in pfes]
+        columns["error in PFE"] = [
+            f"{pfe / exact - 1:+z.1%}" if exact and pfe != exact else "-" for pfe in pfes
+        ]
+        yield f"Netting set {name}", columns
+
+
+def checks(run: xr.Dataset, exposure: xr.Dataset | None, status_counts: np.ndarray | None) -> list[Check]:
+    """Everything that says how far the figures can be trusted. `status_counts` is by `Status`."""
+    return [*_fit_checks(run, status_counts), *(() if exposure is None else _valuation_checks(exposure))]
+
+
+def _fit_checks(run: xr.Dataset, counts: np.ndarray | None) -> Iterator[Check]:
+    if counts is not None:
+        failed, repaired = counts[[Status.FAILED, Status.REPAIRED]]
+        advice = "Their parameters are NaN. Look at `status` and the surfaces there, or try the solver."
+        yield Check("Fits that failed", f"{failed:,} of {counts.sum():,}", advice * bool(failed))
+        advice = (
+            "The net is often out of its depth: train one on this scenario with `simcal train --scenario`."
+        )
+        often = bool(repaired > MAX_RARE * counts.sum())
+        yield Check("Fits repaired by the solver", f"{repaired:,} of {counts.sum():,}", advice * often)
+    if "excess_error" in run:
+        mean, worst = float(run["excess_error"].mean()), float(run["max_excess_error"].max())
+        advice = "The calibrator misses the best fit: compare it with the solver." * (mean > MAX_EXCESS_BP)
+        yield Check(
+            "Back-test: error above the best fit", f"{mean:.2f} bp on average, {worst:.2f} at most", advice
+        )
+
+
+def quote_error_bp(run: xr.Dataset, name: str, underlying: str | None = None) -> float:
+    """The root mean square of a `quote_` vol less the quoted one."""
+    gaps = (run[name] - run["quote_vol"]).values
+    gaps = gaps if underlying is None else gaps[run["quote_underlying"].values == underlying]
+    return float(np.sqrt(np.mean(gaps**2)) / BP)
+
+
+def trade_sizes(exposure: xr.Dataset) -> xr.DataArray:
+    """What a trade's errors are measured against: the most that it is worth, or adds to exposure."""
+    exposed = abs(exposure["trade_epe"]) + abs(exposure["trade_ene"])
+    return np.fmax(abs(exposure["trade_value"]), exposed).max("time")
+
+
+def _drift(exposure: xr.Dataset) -> Check:
+    """Names the trade that drifts furthest beyond its Monte Carlo error, for its size."""
+    sizes = trade_sizes(exposure)
+    shares = (abs(exposure["drift"]) - 3 * exposure["drift_error"].fillna(0)) / sizes.where(sizes > 0)
+    worst = exposure[["drift", "drift_error"]].isel(shares.fillna(-np.inf).argmax(shares.dims))
+    result = f"{with_error(worst['drift'], worst['drift_error'], '+-')} on {worst['trade'].item()}"
+    if count := int((shares > MAX_DRIFT).any("time").sum()):
+        result += f"; {count:,} of {len(sizes):,} trades are above {MAX_DRIFT:.0%} of their size"
+    advice = "The paths do not pay what the pricing model charges: that is model risk, or a real-world drift."
+    return Check("Drift of mean value plus paid flows from the day-0 value", result, advice * bool(count))
+
+
+def _valuation_checks(exposure: xr.Dataset) -> Iterator[Check]:
+    totals = book_totals(exposure)
+    if totals.get("cva"):
+        noise = totals["cva_error"] / totals["cva"]
+        yield Check(
+            "Monte Carlo error of the book's CVA", share(noise), "Use more paths." * (noise > MAX_NOISE)
+        )
+    yield _drift(exposure)
+    if exposure["day0_gap"].notnull().any():
+        worst = exposure[["day0_gap"]].isel(abs(exposure["day0_gap"]).argmax(["trade"]))
+        result = f"{amount(worst['day0_gap'])} on {worst['trade'].item()}"
+        yield Check("Largest gap between the pricing model's day-0 value and the surface's", result)
+    for name, where in (
+        ("strikes", "beyond the grid's strikes"),
+        ("expiries", "below the grid's first expiry"),
+    ):
+        part = float(exposure[f"total_outside_{name}"])
+        yield Check(f"Exposure valued {where}", share(part), "Widen the grid." * (part > MAX_RARE))
+    for name, title in _FALLBACKS.items():
+        if name in exposure:
+            yield Check(title, f"{int(exposure[name]):,}")
