@@ -19,4 +19,6 @@ def report(
     from simcal.report.html import write_report
 
     with telling_of_compilation():
-        print(f"Wrote {write_report(run, out, comparison=comparison and read_comparison(comparison))}")
+        print(
+            f"Wrote {write_report(run, out, comparison=read_comparison(comparison) if comparison else None)}"
+        )

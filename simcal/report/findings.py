@@ -144,7 +144,7 @@ def quote_error_bp(run: xr.Dataset, name: str, underlying: str | None = None) ->
 def trade_sizes(exposure: xr.Dataset) -> xr.DataArray:
     """What a trade's errors are measured against: the most that it is worth, or adds to exposure."""
     exposed = abs(exposure["trade_epe"]) + abs(exposure["trade_ene"])
-    return np.fmax(abs(exposure["trade_value"]), exposed).max("time")
+    return exposed.clip(min=abs(exposure["trade_value"])).max("time")
 
 
 def _drift(exposure: xr.Dataset) -> Check:
