@@ -149,7 +149,7 @@ def trade_sizes(exposure: xr.Dataset) -> xr.DataArray:
 
 def _drift(exposure: xr.Dataset) -> Check:
     """Names the trade that drifts furthest beyond its Monte Carlo error, for its size."""
-    sizes = trade_sizes(exposure)
+    sizes, exposure = trade_sizes(exposure), exposure.isel(time=slice(1, None))
     shares = (abs(exposure["drift"]) - 3 * exposure["drift_error"].fillna(0)) / sizes.where(sizes > 0)
     worst = exposure[["drift", "drift_error"]].isel(shares.fillna(-np.inf).argmax(shares.dims))
     result = f"{with_error(worst['drift'], worst['drift_error'], '+-')} on {worst['trade'].item()}"
