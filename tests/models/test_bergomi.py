@@ -24,33 +24,20 @@ def vols_of(prices, strikes, expiry):
     return sc.implied_vol(prices, 1, strikes, expiry, strikes >= 1)
 
 
-@pytest.mark.parametrize("rho", TABLE)
-def test_paths_match_the_published_table_on_its_312_steps(rho):
-    strikes, model = np.exp(TABLE[rho][0]), sc.RoughBergomi(0.235**2, 1.9, rho, 0.07)
-    spots = next(sc.Scenario(model, [0.25], seed=1, steps_per_year=1248).steps(1_500_000)).spot[:, None] / 100
-    prices = np.maximum((spots - strikes) * np.where(strikes >= 1, 1, -1), 0).mean(axis=0)
-    assert vols_of(prices, strikes, 0.25) == pytest.approx(TABLE[rho][1], abs=10e-4)
+def paid_vols(model, expiry, strikes, paths, **settings):
+    spots = next(sc.Scenario(model, [expiry], seed=1, **settings).steps(paths)).spot
+    spots /= spots.mean()
+    prices = [np.maximum((spots - strike) * (1 if strike >= 1 else -1), 0).mean() for strike in strikes]
+    return vols_of(np.array(prices), strikes, expiry)
 
 
-def missed(point, reason):
-    return pytest.param(-0.9, point, marks=pytest.mark.xfail(strict=True, reason=reason))
+def test_without_correlation_the_surrogate_and_the_paths_match_the_published_table():
+    strikes, model = np.exp(TABLE[0][0]), sc.RoughBergomi(0.235**2, 1.9, 0, 0.07)
+    assert model.implied_vol(0.25, strikes) == pytest.approx(TABLE[0][1], abs=5e-4)
+    assert paid_vols(model, 0.25, strikes, 2**20) == pytest.approx(TABLE[0][1], abs=10e-4)
 
 
-@pytest.mark.parametrize(
-    ("rho", "point"),
-    [
-        *((0.0, point) for point in range(3)),
-        missed(0, "11.5 bp, about half of it the table's step error and half the surrogate's"),
-        (-0.9, 1),
-        missed(2, "30 bp, nearly all the table's step error: see the next test"),
-    ],
-)
-def test_the_surrogate_matches_the_published_table(rho, point):
-    vol = sc.RoughBergomi(0.235**2, 1.9, rho, 0.07).implied_vol(0.25, np.exp(TABLE[rho][0][point]))
-    assert vol == pytest.approx(TABLE[rho][1][point], abs=10e-4)
-
-
-def hybrid_call_vol(steps, paths, strike):
+def hybrid_vols(steps, paths, strikes):
     """The table's own method, written out: the hybrid scheme of Bennedsen, Lunde and Pakkanen."""
     hurst, eta, rho, xi, dt = 0.07, 1.9, -0.9, 0.235**2, 0.25 / steps
     kernel = np.diff(np.sqrt(2 * hurst) / (hurst + 0.5) * (np.arange(steps + 1) * dt) ** (hurst + 0.5)) / dt
@@ -71,15 +58,48 @@ def hybrid_call_vol(steps, paths, strike):
             total = (vol**2).sum(axis=1) * dt
             found.append([sign * rho * (vol * moves).sum(axis=1) - rho**2 * total / 2, (1 - rho**2) * total])
     logs, variances = np.concatenate(found, axis=1)
-    price = sc.black_price(variances**0.5, np.exp(logs) / np.exp(logs).mean(), strike, 1).mean()
-    return sc.implied_vol(price, 1, strike, 0.25)
+    forwards = np.exp(logs) / np.exp(logs).mean()
+    prices = [sc.black_price(variances**0.5, forwards, strike, 1, strike >= 1).mean() for strike in strikes]
+    return vols_of(np.array(prices), strikes, 0.25)
 
 
-def test_the_tables_call_wing_moves_to_the_surrogate_as_its_steps_shrink():
-    strike = np.exp(0.1041)
-    surrogate = sc.RoughBergomi(0.235**2, 1.9, -0.9, 0.07).implied_vol(0.25, strike)
-    assert hybrid_call_vol(312, 100_000, strike) == pytest.approx(0.1576, abs=8e-4)
-    assert hybrid_call_vol(4096, 70_000, strike) == pytest.approx(surrogate, abs=10e-4)
+def test_with_correlation_they_match_the_tables_method_once_its_steps_are_small():
+    strikes, model = np.exp(TABLE[-0.9][0]), sc.RoughBergomi(0.235**2, 1.9, -0.9, 0.07)
+    assert hybrid_vols(312, 100_000, strikes) == pytest.approx(TABLE[-0.9][1], abs=8e-4)
+    # That method's error falls as steps^-(H + 1/2).
+    fine = hybrid_vols(4096, 70_000, strikes)
+    converged = fine + (fine - TABLE[-0.9][1]) / ((4096 / 312) ** 0.57 - 1)
+    assert model.implied_vol(0.25, strikes) == pytest.approx(converged, abs=10e-4)
+    assert paid_vols(model, 0.25, strikes, 2**20) == pytest.approx(converged, abs=10e-4)
+
+
+@pytest.mark.parametrize(("expiry", "limit"), [(7 / 365, 30e-4), (1 / 12, 15e-4)])
+def test_paths_pay_what_the_pricer_charges_at_the_default_step(expiry, limit):
+    model = sc.RoughBergomi(0.04, 1.9, -0.9, 0.07)
+    strikes = np.exp(np.linspace(-2.5, 1.5, 5) * model.implied_vol(expiry, 1) * expiry**0.5)
+    exact = model.monte_carlo(expiry, strikes).vol
+    assert paid_vols(model, expiry, strikes, 2**19) == pytest.approx(exact, abs=limit)
+
+
+def test_the_step_error_falls_at_least_as_the_step_to_the_power_hurst_and_a_half():
+    model, strikes = sc.RoughBergomi(0.04, 2, -0.9, 0.3), np.array([0.8, 1, 1.1, 1.2, 1.28])
+    exact = model.monte_carlo(1, strikes).vol
+    gaps = [paid_vols(model, 1, strikes, 2**19, steps_per_year=steps) - exact for steps in (2, 8, 32)]
+    errors = np.linalg.norm(gaps, axis=1)
+    assert (errors[1:] < errors[:-1] * 4**-0.8).all()
+
+
+@pytest.mark.parametrize("name", list(WORLDS)[1:])
+def test_a_nodes_mean_variance_is_that_of_its_curve_and_of_its_future(name):
+    now, later = (step["underlying"] for step in sc.Scenario(WORLDS[name], [0.3, 0.9]).steps(2**17))
+    horizons = np.array([0.02, 0.6, 7])
+    means = now.mean_variance(horizons)
+    for row in range(5):
+        assert means[:, row] == pytest.approx(now.model(row).curve.integral(horizons) / horizons, rel=0.004)
+    for chosen in (means[1] < np.median(means[1]), means[1] > np.median(means[1])):
+        growth = (later.spot / now.spot)[chosen]
+        paid = 2 * (growth - 1 - np.log(growth)) / 0.6
+        assert abs(paid.mean() - means[1, chosen].mean()) < 3 * paid.std() / 2**8
 
 
 def test_the_kernel_is_the_rough_one_less_its_convolution():

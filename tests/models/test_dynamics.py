@@ -31,6 +31,8 @@ def stepped(dynamics, state):
     ("model", "params"),
     [
         (sc.Heston, [[0.04, 1.5, 0.06, 0.5, -0.7], [0.01, 12, 0.05, 2, -0.8], [0.09, 0, 0.04, 0, 0.3]]),
+        (sc.RoughBergomi, [[0.04, 1.9, -0.9, 0.07], [0.06, 1.2, -0.4, 0.45]]),
+        (sc.Bergomi, [[0.04, 2.5, -0.7, 3], [0.03, 1, -0.9, 0]]),
         (Sabr, [[0.2, 0.6, -0.6], [0.3, 0.3, 0.2]]),
     ],
 )
@@ -43,7 +45,7 @@ def test_each_lane_reprices_its_own_smile(model, params):
         puts = np.maximum(strikes - spots[:, None] / spots.mean(), 0).mean(axis=0)
         vols = sc.implied_vol(puts, 1, strikes, 0.5, call=False)
         assert vols == pytest.approx(model(*row).implied_vol(0.5, strikes), abs=2e-3)
-        if model is sc.Heston:
+        if model is not Sabr:
             variance = -4 * (logs[:, lane].mean() - np.log(spots.mean()))
             assert dynamics.mean_variance(state, 3, 0.5)[0, lane] == pytest.approx(variance, rel=0.02)
     assert all(np.isfinite(feature).all() for feature in dynamics.shape(state, 3, 0.5))
@@ -56,3 +58,16 @@ def test_a_scenarios_own_dynamics_are_those_of_its_parameters(world):
     own = stepped(process.dynamics, process.start(1))
     assert own == pytest.approx(stepped(fitted, state), abs=1e-5)
     assert process.mean_variance(process.start(1), 0, 2) == pytest.approx(fitted.mean_variance(state, 0, 2))
+
+
+@pytest.mark.parametrize(("hurst", "beta"), [(0.07, 0), (0.15, 2), (0.3, 0.01), (0.5, 4.5)])
+def test_bergomis_two_dynamics_agree_on_a_curve_with_mean_reversion(hurst, beta):
+    family, params = Family(sc.RoughBergomi, (0.2, 0.7, 2.0), ("beta",)), [0.02, 0.06, 0.04, 1.9, -0.8, hurst, beta]
+    process = family.build(params).process(TIMES - 3)
+    normals = np.random.default_rng(0).standard_normal((2, 1, len(TIMES) - 1, LANES), np.float32)
+    found = []
+    for dynamics, state in (family.dynamics(np.array([params])), (process.dynamics, process.start(1))):
+        dynamics.advance(state, TIMES - 3, normals, np.empty_like(normals[0]))
+        found.append((state[:, 0], dynamics.mean_variance(state, 0.5, 1)))
+    assert found[0][0] == pytest.approx(found[1][0], abs=2e-3)
+    assert found[0][1] == pytest.approx(found[1][1], rel=0.04)

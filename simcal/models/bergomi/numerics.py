@@ -9,9 +9,11 @@ import numpy as np
 
 from simcal.errors import InputError
 from simcal.market.curves import Curve
+from simcal.models.bergomi.fitted import fitted_dynamics
 from simcal.models.bergomi.montecarlo import MAX_STRENGTH, Shape, cell_totals, edges
 from simcal.models.bergomi.samples import sample_smiles
 from simcal.models.bergomi.surrogate import CELLS, DOMAIN, MAX_EXPIRY, BergomiSurrogate, moment_weights
+from simcal.models.dynamics import Dynamics
 from simcal.models.family import Family
 from simcal.models.surrogate_training import UNTRAINED, log_uniform, train_smiles
 from simcal.nets.network import Network
@@ -29,6 +31,9 @@ class BergomiNumerics(Family):
 
     def accurate_vols(self, model: Any, expiry: np.ndarray, moneyness: np.ndarray) -> np.ndarray:
         return model.monte_carlo(expiry, moneyness).vol
+
+    def dynamics(self, params: np.ndarray) -> tuple[Dynamics, np.ndarray]:
+        return fitted_dynamics(self, params)
 
     def make_surrogate(self, expiries: np.ndarray) -> BergomiSurrogate:
         if expiries[-1] > MAX_EXPIRY * 1.0001:

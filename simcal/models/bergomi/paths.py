@@ -1,104 +1,222 @@
-"""Bergomi paths from a sum of exponentials, at a cost per step that does not grow with the path's length.
+"""Paths of one Bergomi model, at a cost per step that does not grow with the path's length.
 
-Each factor is the Brownian motion filtered by one exponential, given the steps' increments (after Roemer,
-"Hybrid multifactor scheme for stochastic Volterra equations", 2022). The variance of a step is normalised by
-the scheme's own covariance, so its mean is the forward variance exactly, and the spot is an exact martingale.
-What moves within a step is treated as in the Monte Carlo pricer.
+The kernel is a sum of exponentials. Each factor is the Brownian motion filtered by one of them, given the
+steps' increments (after Roemer, "Hybrid multifactor scheme for stochastic Volterra equations", 2022). A
+step's variance comes from the factors' mean over the step. It is normalised by the scheme's own covariance,
+so its mean is the forward variance exactly.
 
 A state's rows are the log spot and the factors.
 """
 
+from __future__ import annotations
+
 import math
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from simcal.kernels import vmath
 from simcal.kernels.jit import helper, kernel
-from simcal.kernels.simd import Cell, Pack, View, lanewise, span
+from simcal.kernels.simd import Cell, Pack, View, blank_rows, lanewise, span
+from simcal.models.bergomi import scheme, volterra
+from simcal.models.bergomi.scheme import CONSTANTS
+from simcal.models.dynamics import Dynamics
 from simcal.models.process import keep_log_spot
 
 _TOGETHER = 4
-CHECKPOINT = 32  # steps between stored covariances
+_CHECKPOINT = 32  # steps between stored covariances
+_CELL_GROWTH = 0.3  # of ln(lag + step), over each cell of a forward variance integral
+
+
+class Factors(NamedTuple):
+    """eta Y is the weighted sum of the factors."""
+
+    rates: np.ndarray
+    weights: np.ndarray
+    shape: np.ndarray
+    """eta, rho, hurst and beta."""
+    step: float
+    """The length of step that the rates suit."""
+
+    @staticmethod
+    def of(model: Any, step: float) -> Factors:
+        rates, weights = volterra.exponentials(model.hurst, model.beta, step)
+        return Factors(
+            rates, model.eta * weights, np.array([model.eta, model.rho, model.hurst, model.beta]), step
+        )
+
+
+class BergomiDynamics(Dynamics):
+    """One model's steps. States are taken to have come along `times`, with `covariance` at the first."""
+
+    def __init__(self, model: Any, factors: Factors, times: np.ndarray, covariance: np.ndarray) -> None:
+        self.curve, self.factors, self._times = model.curve, factors, times
+        covariance, lengths = covariance.copy(), np.diff(times)
+        self._checkpoints, spreads = [], []
+        for first in range(0, len(times), _CHECKPOINT):
+            self._checkpoints.append(covariance.copy())
+            spreads.append(_propagate(covariance, factors, lengths[first : first + _CHECKPOINT]))
+        self.steps = self._steps(times, np.concatenate(spreads))
+        """For each step along `times`, its length and ln(its variance) where the factors are 0."""
+
+    def _steps(self, times: np.ndarray, spreads: np.ndarray) -> np.ndarray:
+        totals = np.maximum(np.diff(self.curve.integral(times)), 1e-300)
+        return np.column_stack([np.diff(times), np.log(totals) - 0.5 * spreads])
+
+    def covariance(self, time: float) -> np.ndarray:
+        """Of the factors. Past the end of `times`, steps go on at their usual length."""
+        step = max(int(np.searchsorted(self._times, time + 1e-9, "right")) - 1, 0)
+        checkpoint, rest = step // _CHECKPOINT, max(time - self._times[step], 0)
+        count = math.ceil(rest / self.factors.step - 1e-6) if step == len(self.steps) else int(rest > 1e-9)
+        lengths = np.append(
+            self.steps[checkpoint * _CHECKPOINT : step, 0], np.full(count, rest / max(count, 1))
+        )
+        covariance = self._checkpoints[checkpoint].copy()
+        _propagate(covariance, self.factors, lengths)
+        return covariance
+
+    def advance(self, state: np.ndarray, times: np.ndarray, normals: np.ndarray, record: np.ndarray) -> None:
+        steps = self._steps(times, _propagate(self.covariance(times[0]), self.factors, np.diff(times)))
+        advance(state, steps, self.factors, normals[0], normals[1], 0, record)
+
+    def mean_variance(self, state: np.ndarray, time: float, horizon: float) -> np.ndarray:
+        reach = math.log1p(horizon / self.factors.step)
+        edges = self.factors.step * np.expm1(np.linspace(0, reach, math.ceil(reach / _CELL_GROWTH) + 1))
+        edges = np.union1d(edges, [end - time for end in self.curve.times[:-1] if 0 < end - time < horizon])
+        shares = np.maximum(np.diff(self.curve.integral(time + edges)) / horizon, 1e-300)
+        levels = np.log(shares) - 0.5 * _spreads(self.covariance(time), self.factors, edges)
+        return variances(state, self.factors, edges, levels)
+
+    def shape(self, state: np.ndarray, time: float, horizon: float) -> list[np.ndarray]:
+        """All paths share their parameters, so their mean variances tell them apart."""
+        return []
 
 
 @helper
-def _filter(rate: float, dt: float) -> tuple[float, float]:
-    """A factor's decay over a step, and its loading on the step's normal."""
-    x = max(rate * dt, 1e-300)
-    return math.exp(-x), -math.expm1(-x) / x * math.sqrt(dt)
+def _mean_decay(x: float) -> float:
+    return -math.expm1(-x) / x if x > 0 else 1.0
+
+
+@helper
+def _loadings(factors: Factors, lag: float, length: float) -> np.ndarray:
+    """The weights of today's factors in the mean of eta Y over a later period."""
+    loadings = np.empty(len(factors.rates))
+    for k, rate in enumerate(factors.rates):
+        loadings[k] = factors.weights[k] * math.exp(-rate * lag) * _mean_decay(rate * length)
+    return loadings
+
+
+@helper
+def _spread(covariance: np.ndarray, loadings: np.ndarray) -> float:
+    total = 0.0
+    for k, j in np.ndindex(covariance.shape):
+        total += loadings[k] * covariance[k, j] * loadings[j]
+    return total
 
 
 @kernel
-def propagate(
-    covariance: np.ndarray, rates: np.ndarray, weights: np.ndarray, lengths: np.ndarray
-) -> np.ndarray:
-    """Carry the factors' covariance over steps in place. Returns the variance of Y before each step."""
-    variances, filters = np.zeros(len(lengths)), np.empty((len(rates), 2))
-    for i in range(len(lengths)):
-        for k in range(len(rates)):
-            filters[k, 0], filters[k, 1] = _filter(rates[k], lengths[i])
-        for k in range(len(rates)):
-            for j in range(len(rates)):
-                variances[i] += weights[k] * covariance[k, j] * weights[j]
-                covariance[k, j] = (
-                    filters[k, 0] * covariance[k, j] * filters[j, 0] + filters[k, 1] * filters[j, 1]
-                )
-    return variances
+def _spreads(covariance: np.ndarray, factors: Factors, edges: np.ndarray) -> np.ndarray:
+    """The variance of the expected mean of eta Y, between each two lags."""
+    spreads = np.empty(len(edges) - 1)
+    for i in range(len(spreads)):
+        spreads[i] = _spread(covariance, _loadings(factors, edges[i], edges[i + 1] - edges[i]))
+    return spreads
+
+
+@kernel
+def _propagate(covariance: np.ndarray, factors: Factors, lengths: np.ndarray) -> np.ndarray:
+    """Carry the factors' covariance over steps in place. Returns each step's spread, as `_spreads` would."""
+    spreads, filters = np.zeros(len(lengths)), np.empty((3, len(factors.rates)))
+    for i, length in enumerate(lengths):
+        for k, rate in enumerate(factors.rates):
+            mean = _mean_decay(rate * length)
+            filters[0, k], filters[1, k] = 1 - mean * rate * length, mean * math.sqrt(length)
+            filters[2, k] = mean * factors.weights[k]
+        spreads[i] = _spread(covariance, filters[2])
+        for k, j in np.ndindex(covariance.shape):
+            covariance[k, j] = (
+                filters[0, k] * covariance[k, j] * filters[0, j] + filters[1, k] * filters[1, j]
+            )
+    return spreads
+
+
+@lanewise
+def _sum_exponentials(state: View, table: View, out: View, tile: Pack) -> None:
+    total = Cell(state[tile, 0, 0:].like(0))
+    for i in span(table.shape[0]):
+        exponent = Cell(total.value.like(table[i, 0]))
+        for k in span(table.shape[1] - 1):
+            exponent.value += table[i, 1 + k] * state[tile, 1 + k, 0:]
+        total.value += vmath.exp(exponent.value)
+    out[tile, 0:] = total.value
+
+
+@kernel
+def variances(state: np.ndarray, factors: Factors, edges: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    """The sum over periods of exp(level + the expected mean of eta Y), as (tile, LANES)."""
+    table, out = np.empty((len(levels), state.shape[1]), np.float32), blank_rows(len(state))
+    for i in range(len(levels)):
+        table[i, 0] = levels[i]
+        for k, loading in enumerate(_loadings(factors, edges[i], edges[i + 1] - edges[i])):
+            table[i, 1 + k] = loading
+    for tile in range(len(state)):
+        _sum_exponentials(state, table, out, tile)
+    return out
+
+
+@lanewise
+def _set_constants(row: View, shape: View, length: Pack) -> None:
+    for i, constant in enumerate(scheme.step_constants(shape[0], shape[1], shape[2], shape[3], length)):
+        row[i] = constant
 
 
 @lanewise
 def _step(
-    state: View,
-    table: View,
-    weights: View,
-    spot_normals: View,
-    own_normals: View,
-    first: Pack,
-    i: Pack,
-    draw: Pack,
+    state: View, row: View, spot_normals: View, own_normals: View, first: Pack, draw: Pack, count: Pack
 ) -> None:
-    """For _TOGETHER tiles, which share the table's loads. The last tile stands in for missing ones."""
-    level, rho, rest = (table[i, j] for j in range(3))
+    """For _TOGETHER tiles, which share the row's loads. The last tile stands in for missing ones."""
+    constants = [row[j] for j in range(CONSTANTS)]
     tiles = [(first + j).at_most(state.shape[0] - 1) for j in range(_TOGETHER)]
-    wholes, logs = ([rows[tile, at, 0:] for tile in tiles] for rows, at in ((spot_normals, draw), (state, 0)))
-    drivers = [
-        rho * whole + rest * own_normals[tile, draw, 0:] for tile, whole in zip(tiles, wholes, strict=True)
-    ]
-    exponents = [Cell(whole.like(level)) for whole in wholes]
-    for k in span(weights.shape[0]):
+    normals = [(spot_normals[tile, draw, 0:], own_normals[tile, draw, 0:]) for tile in tiles]
+    drivers = [scheme.variance_normal(constants, *pair) for pair in normals]
+    exponents = [Cell(driver.like(row[CONSTANTS])) for driver in drivers]
+    for k in span(count):
         factors = [state[tile, 1 + k, 0:] for tile in tiles]
-        weight, decay, loading = weights[k], table[i, 3 + 2 * k], table[i, 4 + 2 * k]
+        weight, decay, loading = (row[3 * k + (CONSTANTS + j)] for j in (1, 2, 3))
         for tile, factor, driver, exponent in zip(tiles, factors, drivers, exponents, strict=True):
             exponent.value += weight * factor
             state[tile, 1 + k, 0:] = decay * factor + loading * driver
-    for tile, log, whole, exponent in zip(tiles, logs, wholes, exponents, strict=True):
-        deviation = vmath.exp(exponent.value)
-        state[tile, 0, 0:] = log + deviation * (whole - 0.5 * deviation)
+    logs = [
+        state[tile, 0, 0:] + scheme.log_return(constants, vmath.exp(exponent.value), *pair)
+        for tile, exponent, pair in zip(tiles, exponents, normals, strict=True)
+    ]
+    for tile, log in zip(tiles, logs, strict=True):
+        state[tile, 0, 0:] = log
 
 
 @kernel
 def advance(
     state: np.ndarray,
     steps: np.ndarray,
-    rates: np.ndarray,
-    weights: np.ndarray,
+    factors: Factors,
     spot_normals: np.ndarray,
     own_normals: np.ndarray,
     skipped: int,
     record: np.ndarray,
 ) -> None:
-    """Take one step per row of `steps`: its length, log deviation at Y = 0, and correlation.
-
-    `weights` turn the factors into half of eta Y. See `Process.advance`.
-    """
-    table = np.empty((len(steps), 3 + 2 * len(rates)), np.float32)
-    for i in range(len(steps)):
-        length, table[i, 0], table[i, 1] = steps[i, 0], steps[i, 1], steps[i, 2]
-        table[i, 2] = math.sqrt(1 - steps[i, 2] ** 2)
-        for k in range(len(rates)):
-            table[i, 3 + 2 * k], table[i, 4 + 2 * k] = _filter(rates[k], length)
+    """Take one step per row of `steps`, which is as `BergomiDynamics.steps`. See `Process.advance`."""
+    count = len(factors.rates)
+    table = np.empty((len(steps), CONSTANTS + 1 + 3 * count), np.float32)
+    for i, row in enumerate(table):
+        length = steps[i, 0]
+        _set_constants(row, factors.shape, length)
+        row[CONSTANTS] = 0.5 * steps[i, 1]
+        for k, rate in enumerate(factors.rates):
+            mean, at = _mean_decay(rate * length), CONSTANTS + 1 + 3 * k
+            row[at], row[at + 1] = 0.5 * factors.weights[k] * mean, 1 - mean * rate * length
+            row[at + 2] = mean * math.sqrt(length)
     for first in range(0, len(state), _TOGETHER):
         for i in range(len(steps)):
-            _step(state, table, weights, spot_normals, own_normals, first, i, skipped + i)
+            _step(state, table[i], spot_normals, own_normals, first, skipped + i, count)
             for tile in range(first, min(first + _TOGETHER, len(state))):
                 keep_log_spot(state, record, tile, i)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from simcal.market.curves import Curve
 from simcal.market.grid import MAX_EXPIRY, Grid
 from simcal.models.base import Process
 from simcal.models.bergomi import montecarlo, paths, volterra
+from simcal.models.bergomi.paths import BergomiDynamics, Factors
 from simcal.models.bergomi.surrogate import CELLS, BergomiSurrogate, moment_weights
 from simcal.models.surrogate import evaluate
 from simcal.nets.storage import shipped
@@ -24,70 +26,49 @@ _LAGS = 40  # at which a node's curve is computed; cubics in ln(lag + step / 4) 
 
 
 class BergomiProcess(Process):
-    def __init__(self, model: Any, times: np.ndarray, origin: tuple[float, np.ndarray] | None = None) -> None:
+    def __init__(self, model: Any, times: np.ndarray, parent: BergomiDynamics | None = None) -> None:
         self.model, self.times = model, times
-        lengths = np.diff(times)
-        self._step = float(np.sort(lengths)[len(lengths) // 2]) if len(lengths) else 1 / 250
-        self._step = origin[0] if origin else self._step
-        self._rates, self._weights = volterra.exponentials(model.hurst, model.beta, self._step)
-        covariance, resolved = origin[1] if origin else np.zeros((len(self._rates),) * 2), []
-        self._checkpoints = []
-        for first in range(0, len(times), paths.CHECKPOINT):
-            self._checkpoints.append(covariance.copy())
-            part = np.append(lengths[first : first + paths.CHECKPOINT], 0)[: paths.CHECKPOINT]
-            resolved.append(paths.propagate(covariance, self._rates, self._weights, part))
-        self._resolved = np.concatenate(resolved)
-        self._unresolved = np.maximum(volterra.variance(times, model.hurst, model.beta) - self._resolved, 0)
-        variances = np.maximum(np.diff(model.curve.integral(times)), 1e-300)
-        levels = 0.5 * np.log(variances) - model.eta**2 / 4 * self._resolved[:-1]
-        rhos = model.rho * np.exp(-(model.eta**2) / 8 * self._unresolved[:-1])
-        self._steps = np.column_stack([lengths, levels, rhos])
+        if parent is None:
+            lengths = np.diff(times)
+            factors = Factors.of(
+                model, float(np.sort(lengths)[len(lengths) // 2]) if len(lengths) else 1 / 250
+            )
+            covariance = np.zeros((len(factors.rates),) * 2)
+        else:
+            factors, covariance = parent.factors, parent.covariance(times[0])
+        self.dynamics: BergomiDynamics = BergomiDynamics(model, factors, times, covariance)
+        self._factors, self._step = factors, factors.step
         self._pricers: dict[tuple[int, Grid], tuple[dense.Layers, np.ndarray]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_pricers": {}}
 
     def start(self, tiles: int) -> np.ndarray:
-        rows = 1 + len(self._rates)
-        return np.zeros((tiles, rows, LANES), np.float32)
-
-    def advance(self, state: np.ndarray, steps: range, *draws: Any) -> None:
-        weights, table = (
-            (0.5 * self.model.eta * self._weights).astype(np.float32),
-            self._steps[steps.start : steps.stop],
-        )
-        paths.advance(state, table, self._rates, weights, *draws)
-
-    def variance(self, state: np.ndarray, step: int, normals: np.ndarray) -> np.ndarray:
-        eta, fine = self.model.eta, self._unresolved[step]
-        driver = np.sqrt(fine) * normals + sum(w * state[:, 1 + k] for k, w in enumerate(self._weights))
-        return self.model.curve(self.times[step]) * np.exp(
-            eta * driver - eta**2 / 2 * (self._resolved[step] + fine)
-        )
+        return np.zeros((tiles, 1 + len(self._factors.rates), LANES), np.float32)
 
     def branch(self, step: int, times: np.ndarray) -> BergomiProcess:
-        return BergomiProcess(self.model, times, (self._step, self._covariance(step)))
+        return BergomiProcess(self.model, times, self.dynamics)
+
+    def advance(self, state: np.ndarray, steps: range, *draws: Any) -> None:
+        paths.advance(state, self.dynamics.steps[steps.start : steps.stop], self._factors, *draws)
+
+    def variance(self, state: np.ndarray, step: int, normals: np.ndarray) -> np.ndarray:
+        model, time, (matrix, bias) = self.model, self.times[step], self._bend(step, np.zeros(1))
+        fine = max(model.eta**2 * volterra.variance(time, model.hurst, model.beta) + 2 * bias[0], 0)
+        resolved = sum(weight * state[:, k] for k, weight in enumerate(matrix[:, 0])) + bias[0]
+        return model.curve(time) * np.exp(resolved + np.sqrt(fine) * normals - 0.5 * fine)
 
     def mean_variance(self, state: np.ndarray, step: int, horizon: float) -> np.ndarray:
-        ends = horizon * np.linspace(0, 1, 2 if horizon < 2 * self._step else 65) ** 2
-        matrix, bias = self._bend(step, 0.5 * (ends[1:] + ends[:-1]) * (len(ends) > 2))
-        totals = np.diff(self.model.curve.integral(self.times[step] + ends)) / horizon
-        bends = sum(state[:, k, :, None] * row for k, row in enumerate(matrix))
-        return (np.exp(bends + bias) * totals).sum(axis=2)
-
-    def _covariance(self, step: int) -> np.ndarray:
-        checkpoint = step // paths.CHECKPOINT
-        covariance, lengths = (
-            self._checkpoints[checkpoint].copy(),
-            self._steps[checkpoint * paths.CHECKPOINT : step, 0],
-        )
-        paths.propagate(covariance, self._rates, self._weights, lengths.copy())
-        return covariance
+        steps = self.dynamics.steps
+        if step < len(steps) and horizon == steps[step, 0]:  # what the next step itself uses
+            level = steps[step, 1:] - math.log(horizon)
+            return paths.variances(state, self._factors, np.array([0, horizon]), level)
+        return super().mean_variance(state, step, horizon)
 
     def _bend(self, step: int, lags: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The matrix and bias that turn a state into ln(its forward variance / day 0's) at `lags`."""
-        covariance = self._covariance(step)
-        loadings = self.model.eta * self._weights[:, None] * np.exp(-self._rates[:, None] * lags)
+        covariance = self.dynamics.covariance(self.times[step])
+        loadings = self._factors.weights[:, None] * np.exp(-self._factors.rates[:, None] * lags)
         variances = (np.einsum("kj,jl->kl", covariance, loadings) * loadings).sum(axis=0)
         return np.vstack([0 * lags, loadings]), -0.5 * variances
 

@@ -7,6 +7,7 @@ exp(-beta t). It is the rough kernel at beta = 0, and exp(-beta t) at H = 1/2.
 import math
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 _MEMORY = 120.0  # years over which the exponentials follow the kernel
 _RATIO = 3.0  # between neighbouring rates
@@ -48,21 +49,36 @@ def variance(time: np.ndarray, hurst: float, beta: float) -> np.ndarray:
     return np.interp(time ** (2 * hurst), clock, np.cumsum([0, *(squares * np.diff(clock))]))
 
 
+def rough_weights(hurst: float, rates: np.ndarray, step: float, memory: float) -> np.ndarray:
+    """Weights w such that the sum of w exp(-rate t) has the rough kernel's averages, up to `memory`."""
+    edges = np.concatenate([[0], np.geomspace(0.5 * step, memory, 4 * len(rates))])
+    wanted = np.diff(integral(edges, hurst, 0))
+    design = np.diff(edges[:, None] * average_decay(edges[:, None] * rates), axis=0) / wanted[:, None]
+    scale = np.linalg.norm(design, axis=0)
+    return np.linalg.lstsq(design / scale, np.ones(len(wanted)))[0] / scale
+
+
+def rate_scale(beta: ArrayLike, ratio: float) -> np.ndarray:
+    """A factor near 1 on the powers of `ratio` that puts beta midway between two, as `reverting` needs."""
+    place = np.log(np.maximum(beta, 1e-12)) / math.log(ratio)
+    return ratio ** (place % 1 - 0.5)
+
+
+def reverting(rates: np.ndarray, weights: np.ndarray, beta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """From exponentials (..., factor) of the rough kernel to those of K, with `beta` (..., 1) added."""
+    shares = weights / (rates - beta)
+    return (
+        np.concatenate([rates, beta], axis=-1),
+        np.concatenate([shares * rates, -beta * shares.sum(axis=-1, keepdims=True)], axis=-1),
+    )
+
+
 def exponentials(hurst: float, beta: float, step: float) -> tuple[np.ndarray, np.ndarray]:
     """Rates r and weights w such that the sum of w exp(-r t) has K's averages over steps of this length."""
     if hurst == 0.5:
         return np.array([float(beta)]), np.ones(1)
-    # Beta lies midway between two rates, which keeps the weights below small.
-    beta *= beta > 1e-12
-    anchor = (beta or 1.0) * math.sqrt(_RATIO)
-    slowest, fastest = (round(math.log(rate / anchor, _RATIO)) for rate in (0.3 / _MEMORY, 10 / step))
-    rates = anchor * _RATIO ** np.arange(slowest, fastest + 1)
-    edges = np.concatenate([[0], np.geomspace(0.5 * step, _MEMORY, 4 * len(rates))])
-    wanted = np.diff(integral(edges, hurst, 0))
-    design = np.diff(edges[:, None] * average_decay(edges[:, None] * rates), axis=0) / wanted[:, None]
-    scale = np.linalg.norm(design, axis=0)
-    weights = np.linalg.lstsq(design / scale, np.ones(len(wanted)))[0] / scale
-    if not beta:
-        return rates, weights
-    shares = weights / (rates - beta)
-    return np.append(rates, beta), np.append(shares * rates, -beta * shares.sum())
+    scale = rate_scale(beta or 1.0, _RATIO)
+    slowest, fastest = (round(math.log(rate / scale, _RATIO)) for rate in (0.3 / _MEMORY, 10 / step))
+    rates = scale * _RATIO ** np.arange(slowest, fastest + 1)
+    weights = rough_weights(hurst, rates, step, _MEMORY)
+    return reverting(rates, weights, np.array([float(beta)])) if beta else (rates, weights)
