@@ -133,6 +133,8 @@ def read_scenario(path: str | os.PathLike[str]) -> ScenarioFile:
             seed=top.seed,
             market=markets,
             correlation=top.correlation,
+            driver_correlation=top.driver_correlation,
+            vol_correlation=top.vol_correlation,
             steps_per_year=top.steps_per_year,
             grid=top.grid,
         )

@@ -206,6 +206,8 @@ class ScenarioSection(UnderlyingSection):
     underlying: str | None = None
     underlyings: dict[str, UnderlyingSection] = {}
     correlation: Annotated[Any, BeforeValidator(_numbers)] = None
+    driver_correlation: Annotated[Any, BeforeValidator(_numbers)] = None
+    vol_correlation: Annotated[Any, BeforeValidator(_numbers)] = None
     calibrator: CalibratorSection | None = None
     portfolio: PortfolioSection | None = None
     monitor: Whole = 0

@@ -25,6 +25,11 @@ class Process(abc.ABC):
     def start(self, tiles: int) -> np.ndarray:
         """The state on day 0."""
 
+    @property
+    def leverage(self) -> float:
+        """The correlation of the spot's normals with those that move the variance."""
+        return float(getattr(self.model, "rho", 0))
+
     def branch(self, step: int, times: np.ndarray) -> "Process":
         """A process that takes the states of `step` on over other `times`, the first of which is times[step].
 

@@ -10,12 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from simcal.kernels.jit import kernel
-from simcal.kernels.random import fill_tile
-from simcal.kernels.simd import LANES, Cell, Pack, View, blank_rows, lanewise, pack_rows, padded, span, when
+from simcal.kernels.random import fill_tile, normals
+from simcal.kernels.simd import LANES, Cell, Pack, View, blank_rows, lanewise, padded, span, when
 from simcal.scenarios import sobol
 
 _FINEST = 1 / 2000  # years; the longest cell of a step's bridge
-FINE_STREAMS = 2**30  # and upwards are free for what a process draws beside its drivers
+_KEPT = 2**23  # cells x underlyings x paths, at 12 bytes each
+_FINE_STREAMS = 2**30  # and upwards, far from those of the motions
 
 
 class Noise(NamedTuple):
@@ -34,6 +35,18 @@ class Noise(NamedTuple):
         return Noise(self.paths[first : first + count], self.skeletons[tiles], self.to_go[tiles])
 
 
+class Cells(NamedTuple):
+    """Where one kind of driver keeps the normals of its bridges' cells.
+
+    Correlated underlyings need the same sources, so a cell is drawn for all `rows` when one of them asks.
+    """
+
+    kind: int
+    rows: list[int]
+    paths: range
+    kept: dict[tuple[int, int], np.ndarray]
+
+
 class Drivers:
     """`mixing` is (2, underlying, source): the weights of independent motions in both kinds of driver.
 
@@ -42,6 +55,7 @@ class Drivers:
 
     def __init__(self, seed: int, mixing: np.ndarray, times: np.ndarray, knots: np.ndarray) -> None:
         self._seed, self._mixing, self._lengths = seed, mixing.astype(np.float32), np.diff(times)
+        self._needs = [np.flatnonzero(row)[-1] + 1 for row in self._mixing.any(axis=0)]
         self._moves = sobol.principal_moves(times[knots]) if len(knots) else np.empty((0, 0), np.float32)
         steps = np.arange(len(self._lengths))
         interval = np.searchsorted(knots, steps, "right")
@@ -58,8 +72,7 @@ class Drivers:
 
     def _weights(self, rows: list[int]) -> np.ndarray:
         """Without the last sources, where these rows do not need them."""
-        weights = self._mixing[:, rows]
-        return np.ascontiguousarray(weights[..., : np.flatnonzero(weights.any(axis=(0, 1)))[-1] + 1])
+        return np.ascontiguousarray(self._mixing[:, rows, : max(self._needs[row] for row in rows)])
 
     def normals(self, rows: list[int], noise: Noise, steps: range) -> tuple[np.ndarray, int]:
         """Float32 (2, row, tile, draw, LANES), and the draw at which `steps` start. `noise` moves on."""
@@ -69,25 +82,43 @@ class Drivers:
         _normals(out, self._weights(rows), table, noise.skeletons, noise.to_go, self._seed, *first, skipped)
         return out, skipped
 
-    def bridges(
-        self, kinds: int, rows: list[int], paths: range, steps: np.ndarray, fractions: np.ndarray
-    ) -> np.ndarray:
-        """Each step's standard Brownian bridge at a fraction of the step: (kind, row, tile, time, LANES).
+    def fine_normals(self, row: int, paths: range, key: int) -> np.ndarray:
+        """(tile, LANES), for what moves faster than the steps. They are correlated as the second drivers."""
+        weights, first = self._mixing[1, row], (key << 32) + _FINE_STREAMS
+        sources = np.flatnonzero(weights).tolist()
+        return np.sum(
+            [weights[j] * normals(self._seed, first + j, paths, range(1))[0][:, 0] for j in sources], axis=0
+        )
+
+    def bridges(self, cells: Cells, rows: list[int], steps: np.ndarray, fractions: np.ndarray) -> np.ndarray:
+        """Each step's standard Brownian bridge at a fraction of the step, as (row, time, tile, LANES).
 
         Levy's construction halves the step again and again, each time with a normal that belongs to the cell,
-        so a time's value never depends on which others are asked for. One draw of four normals serves two
+        so a time's value never depends on which others are asked for. A cell's three normals serve two
         halvings. The last cells have one normal each, so two times in the same one move together.
         """
         rounds = np.maximum(np.ceil(0.5 * np.log2(2 * self._lengths[steps] / _FINEST) - 1e-6), 2)[:, None]
         depth = np.arange(rounds.max(), dtype=int)
-        cells, x = np.divmod(fractions[:, None] * 4**depth, 1)
+        places, x = np.divmod(fractions[:, None] * 4**depth, 1)
         later, y = np.divmod(2 * x, 1)
         inner = np.where(depth == rounds - 1, np.sqrt(y * (1 - y)), np.minimum(y, 1 - y)) / np.sqrt(2)
         hats = np.stack([np.minimum(x, 1 - x), inner * (1 - later), inner * later], axis=2)
-        hats *= ((depth < rounds) / 2**depth)[..., None]
-        out = _blank(kinds, len(rows), padded(len(paths)) // LANES, len(steps))
-        keys = (4**depth + cells.astype(int)) << 32
-        _bridges(out, self._weights(rows), steps, keys, hats.astype(np.float32), self._seed, paths.start)
+        hats, numbers = (hats / 2 ** depth[:, None]).astype(np.float32), 4**depth + places.astype(int)
+        out = np.zeros((len(rows), len(steps), padded(len(cells.paths)) // LANES, LANES), np.float32)
+        shared = np.array([cells.rows.index(row) for row in rows])
+        for i, level in np.argwhere(depth < rounds).tolist():
+            key = int(steps[i]), int(numbers[i, level])
+            if key not in cells.kept and len(cells.kept) * len(cells.rows) * len(cells.paths) < _KEPT:
+                cells.kept[key] = self._cell(cells, cells.rows, *key)
+            if key in cells.kept:
+                _add_hats(out, i, cells.kept[key], shared, hats[i, level])
+            else:
+                _add_hats(out, i, self._cell(cells, rows, *key), np.arange(len(rows)), hats[i, level])
+        return out
+
+    def _cell(self, cells: Cells, rows: list[int], step: int, number: int) -> np.ndarray:
+        out, stream = _blank(len(rows), padded(len(cells.paths)) // LANES, 3), (number << 32) + cells.kind
+        _cell_normals(out, self._weights(rows)[cells.kind], self._seed, stream, cells.paths.start, 4 * step)
         return out
 
 
@@ -145,30 +176,24 @@ def _normals(
             _mix(sources, weights[kind], out[kind], tile)
 
 
+@kernel
+def _cell_normals(
+    out: np.ndarray, weights: np.ndarray, seed: int, stream: int, first_path: int, first_draw: int
+) -> None:
+    sources = blank_rows(4 * weights.shape[1]).reshape(-1, 4, LANES)
+    for tile in range(out.shape[1]):
+        for source in range(len(sources)):
+            fill_tile(sources[source], seed, stream + 2 * source, first_path + tile * LANES, first_draw)
+        _mix(sources, weights, out, tile)
+
+
 @lanewise
-def _add_hats(total: View, normals: View, hats: View) -> None:
-    total[0:] += sum(hats[i] * normals[i, 0:] for i in range(3))
+def _add_row(total: View, normals: View, hats: View) -> None:
+    for tile in span(total.shape[0]):
+        total[tile, 0:] += sum(hats[i] * normals[tile, i, 0:] for i in range(3))
 
 
 @kernel
-def _bridges(
-    out: np.ndarray,
-    weights: np.ndarray,
-    steps: np.ndarray,
-    keys: np.ndarray,
-    hats: np.ndarray,
-    seed: int,
-    first_path: int,
-) -> None:
-    count, times, normals = weights.shape[2], (len(steps) + 3) // 4 * 4, blank_rows(4)
-    sources = pack_rows(count * times).reshape(count, times, LANES)
-    for tile in range(out.shape[2]):
-        for kind in range(len(out)):
-            sources.fill(0)
-            for source in range(count):
-                for i in range(len(steps)):
-                    for depth in range(keys.shape[1]):
-                        stream = keys[i, depth] + 2 * source + kind
-                        fill_tile(normals, seed, stream, first_path + tile * LANES, 4 * steps[i])
-                        _add_hats(sources[source, i], normals, hats[i, depth])
-            _mix(sources, weights[kind], out[kind], tile)
+def _add_hats(out: np.ndarray, time: int, normals: np.ndarray, rows: np.ndarray, hats: np.ndarray) -> None:
+    for i in range(len(rows)):
+        _add_row(out[i, time], normals[rows[i]], hats)

@@ -9,14 +9,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from simcal.errors import InputError, floats, one_of, whole_number
-from simcal.kernels.random import normals
 from simcal.kernels.simd import aligned_copy
 from simcal.lazy import lazy
 from simcal.market.grid import MAX_EXPIRY, Grid
 from simcal.models.base import Model
 from simcal.models.dynamics import Dynamics
 from simcal.models.process import Process
-from simcal.scenarios.drivers import FINE_STREAMS
+from simcal.scenarios.drivers import Cells
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.scenarios.walk import Position, Walk
 
@@ -34,8 +33,10 @@ class Nodes:
     """The position of `time` in `process.times`."""
     state: np.ndarray
     previous_time: float
+    _mean_spot: float
     _walk: Walk
     _previous: Position
+    _cells: Cells
 
     @property
     def forward(self) -> float:
@@ -45,14 +46,9 @@ class Nodes:
     def _by_path(self, tiles: np.ndarray) -> np.ndarray:
         return tiles.ravel()[: len(self.paths)]
 
-    def _spots(self, times: np.ndarray, logs: np.ndarray) -> np.ndarray:
-        spots = np.exp(logs, dtype=float)
-        spots *= self.scenario.markets[self.name].expected_spot(times)[:, None]
-        return spots
-
     @lazy
     def spot(self) -> np.ndarray:
-        return self._spots(np.array([self.time]), self._by_path(self.state[:, 0])[None])[0]
+        return self._mean_spot * np.exp(self._by_path(self.state[:, 0]), dtype=float)
 
     def spots_at(self, times: ArrayLike) -> np.ndarray:
         """The spots (time, path) at any times from the previous date to this one.
@@ -68,7 +64,9 @@ class Nodes:
         spots[~earlier] = self.spot
         if earlier.any():
             times = np.maximum(times[earlier], self.previous_time)
-            spots[earlier] = self._spots(times, self._walk.log_spots(self._previous, times)[self.name])
+            growth = np.exp(self._walk.log_spots(self._previous, times, self._cells)[self.name], dtype=float)
+            growth *= self.scenario.markets[self.name].expected_spot(times)[:, None]
+            spots[earlier] = growth
         return spots
 
     @property
@@ -86,8 +84,7 @@ class Nodes:
     def variance(self) -> np.ndarray:
         """The instantaneous variance."""
         moment = round(self.time * 2**25)  # in about seconds
-        stream = (moment << 32) + FINE_STREAMS + self.scenario.names.index(self.name)
-        fine = normals(self.scenario.seed, stream, self.paths, range(1))[0][:, 0]
+        fine = self._walk.fine_normals(self.name, self.paths, moment)
         return self._by_path(self.process.variance(self.state, self.step, fine)).astype(float)
 
     def mean_variance(self, horizon: ArrayLike) -> np.ndarray:

@@ -15,7 +15,7 @@ from simcal.market.grid import Grid
 from simcal.models.base import Model
 from simcal.models.process import Process
 from simcal.scenarios import sobol, timeline
-from simcal.scenarios.correlation import mixing_matrix
+from simcal.scenarios.correlation import driver_matrices, mixing_matrix
 from simcal.scenarios.nodes import Nodes, Step
 from simcal.scenarios.timeline import MAX_HORIZON, SAME_TIME
 from simcal.scenarios.walk import Walk
@@ -27,9 +27,12 @@ DEFAULT_NAME = "underlying"
 class Scenario:
     """Models, markets and dates. A path depends on these, the seed and its own number, and nothing else.
 
-    `model` and `market` are one each, or mappings by the name of the underlying. `correlation` is the matrix
-    of the spot drivers in that order. `times` and `fixings` are in years or are dates; fixings only choose
-    what `Nodes.fixings` shows, and change no path.
+    `model` and `market` are one each, or mappings by the name of the underlying. `times` and `fixings` are in
+    years or are dates; fixings only choose what `Nodes.fixings` shows, and change no path.
+
+    Matrices follow the order of the models. `correlation` is the expected sample correlation of daily log
+    returns over the first year. `driver_correlation`, in its place, is that of the spots' Brownian motions.
+    `vol_correlation` is that of the variances' Brownian motions.
 
     >>> import simcal as sc
     >>> scenario = Scenario(sc.Heston(0.04, 1.5, 0.04, 0.5, -0.7), [0.5, 1.0], seed=1)
@@ -51,6 +54,8 @@ class Scenario:
         steps_per_year: int = 250,
         grid: Grid | str = "default",
         fixings: Any = (),
+        driver_correlation: Any = None,
+        vol_correlation: ArrayLike | None = None,
     ) -> None:
         self.models = dict(model) if isinstance(model, Mapping) else {DEFAULT_NAME: model}
         self.names = tuple(self.models)
@@ -70,9 +75,6 @@ class Scenario:
         self.seed = whole_number("seed", seed, 0, 2**63 - 1)
         self.steps_per_year = whole_number("steps_per_year", steps_per_year, 1, 1_000_000)
         self.grid = Grid.of(grid)
-        self._mixing = np.array([mixing_matrix(correlation, self.names), np.eye(len(self.names))])
-        self.driver_correlations = tuple(each @ each.T for each in self._mixing)
-        self.correlation = None if correlation is None else np.asarray(correlation, float)
         wanted = np.unique(years("fixings", fixings, self.date))
         if not np.isfinite(wanted).all():
             raise InputError("fixings must be finite times or dates")
@@ -86,7 +88,21 @@ class Scenario:
                     "(quanto is not modelled): give every market the same rate"
                 )
         self.processes: dict[str, Process] = {n: m.process(self.step_times) for n, m in self.models.items()}
+        given = correlation, driver_correlation, vol_correlation
+        self.driver_correlations = driver_matrices(self.processes, self.steps_per_year, *given)
+        """The matrices of the spots' drivers, and of the second drivers, which are independent of those."""
+        self.correlation, self.driver_correlation, self.vol_correlation = (
+            None if each is None else np.asarray(each, float) for each in given
+        )
         self._walks: dict[int, Walk] = {}
+
+    def varied(self, **changes: Any) -> Scenario:
+        """With some arguments changed. It keeps the drivers' matrices, unless a correlation is among them."""
+        kept: dict[str, Any] = {"model": self.models, "market": self.markets, "fixings": self.fixing_times}
+        kept |= {name: getattr(self, name) for name in ("times", "seed", "steps_per_year", "grid")}
+        if not any(name.endswith("correlation") for name in changes):
+            kept["driver_correlation"] = self.driver_correlations
+        return Scenario(**kept | changes)
 
     def __repr__(self) -> str:
         models = ", ".join(f"{name}: {model}" for name, model in self.models.items())
@@ -101,7 +117,8 @@ class Scenario:
                 name: each.branch(0, times) if more else each for name, each in self.processes.items()
             }
             knots = sobol.knot_steps(self.step_times, self.times)
-            self._walks[more] = Walk(processes, self._mixing, self.seed, knots)
+            mixing = np.array([mixing_matrix(matrix) for matrix in self.driver_correlations])
+            self._walks[more] = Walk(processes, mixing, self.seed, knots)
         return self._walks[more]
 
     def today(self, paths: int | range = 1) -> Step:
@@ -128,14 +145,15 @@ class Scenario:
     def _steps(self, paths: range, times: np.ndarray, names: tuple[str, ...], first: int) -> Iterator[Step]:
         walk, discounts = self._walk(times[-1]), self.markets[self.names[0]].discount(times).tolist()
         steps, fractions = timeline.locate(walk.times, times)
+        means = {name: self.markets[name].expected_spot(times) for name in names}
         previous, before = walk.start(paths, names), 0.0
         for i, (time, step) in enumerate(zip(times.tolist(), steps.tolist(), strict=True)):
-            position, nodes = walk.moved(previous, step), {}
+            position, cells, nodes = walk.moved(previous, step), walk.cells(previous), {}
             parts = walk.within(position, time) if fractions[i] else {}
             for name, state in position.states.items():
                 process, state = parts.get(name, (walk.processes[name], state))
-                place = process, 1 if parts else step, state
-                nodes[name] = Nodes(self, name, time, paths, *place, before, walk, previous.only(name))
+                now = process, 1 if parts else step, state, before, means[name][i]
+                nodes[name] = Nodes(self, name, time, paths, *now, walk, previous.only(name), cells)
             yield Step(first + i, time, discounts[i], nodes)
             previous, before = position, time
 

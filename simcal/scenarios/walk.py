@@ -10,7 +10,7 @@ import numpy as np
 
 from simcal.kernels.simd import LANES, aligned_copy, padded
 from simcal.models.process import Process
-from simcal.scenarios.drivers import Drivers, Noise
+from simcal.scenarios.drivers import Cells, Drivers, Noise
 from simcal.scenarios.timeline import locate
 
 _WIDEST = 8192  # paths that move together
@@ -83,7 +83,10 @@ class Walk:
             pass
         return position._replace(step=step)
 
-    def log_spots(self, position: Position, times: np.ndarray) -> dict[str, np.ndarray]:
+    def cells(self, position: Position, kind: int = 0) -> Cells:
+        return Cells(kind, [self._rows[name] for name in position.states], position.noise.paths, {})
+
+    def log_spots(self, position: Position, times: np.ndarray, cells: Cells) -> dict[str, np.ndarray]:
         """ln(spot / its mean) as float32 (time, path), at times from `position` on, by walking there again.
 
         A fraction f into a step from x0 to x1, it is x0 + f (x1 - x0) + sqrt(V) b(f), where V is the step's
@@ -107,11 +110,14 @@ class Walk:
         logs = {name: each[0, places] for name, each in found.items()}
         if len(inside):
             rows, at, share = [self._rows[name] for name in found], places[inside], fractions[inside]
-            bridges = self._drivers.bridges(1, rows, paths, steps[inside], share)[0].swapaxes(1, 2)
+            bridges = self._drivers.bridges(cells, rows, steps[inside], share)
             for (name, (ends, variances)), bridge in zip(found.items(), bridges, strict=True):
                 drift = share.astype(np.float32)[:, None, None] * (ends[at + 1] - ends[at])
                 logs[name][inside] += drift + np.sqrt(variances[at]) * bridge
         return {name: each.reshape(len(times), -1)[:, : len(paths)] for name, each in logs.items()}
+
+    def fine_normals(self, name: str, paths: range, key: int) -> np.ndarray:
+        return self._drivers.fine_normals(self._rows[name], paths, key)
 
     def within(self, position: Position, time: float) -> dict[str, tuple[Process, np.ndarray]]:
         """The states at a time inside the next step, each with a process whose only step ends there.
@@ -121,13 +127,10 @@ class Walk:
         step, rows = position.step, [self._rows[name] for name in position.states]
         steps, fractions = locate(self.times, np.array([time]))
         whole, skipped = self._drivers.normals(rows, position.noise.copy(), range(step, step + 1))
-        normals, root = (
-            self._drivers.bridges(2, rows, position.noise.paths, steps, fractions),
-            fractions[0] ** 0.5,
-        )
-        normals *= np.float32(1 / root)
-        normals += np.float32(root) * whole[:, :, :, skipped : skipped + 1]
-        found, logs = {}, self.log_spots(position, np.array([time]))
+        cells, share = [self.cells(position, kind) for kind in range(2)], np.float32(fractions[0])
+        bridges = np.array([self._drivers.bridges(each, rows, steps, fractions)[:, 0] for each in cells])
+        normals = ((share * whole[:, :, :, skipped] + bridges) / np.sqrt(share))[:, :, :, None]
+        found, logs = {}, self.log_spots(position, np.array([time]), cells[0])
         for row, (name, start) in enumerate(position.states.items()):
             if (name, time) not in self._parts:
                 self._parts[name, time] = self.processes[name].branch(

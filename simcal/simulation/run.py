@@ -31,6 +31,8 @@ def simulate(
     seed: int = 0,
     market: Market | Mapping[str, Market] | None = None,
     correlation: ArrayLike | None = None,
+    driver_correlation: ArrayLike | None = None,
+    vol_correlation: ArrayLike | None = None,
     calibrator: Calibrator | None = None,
     portfolio: Portfolio | None = None,
     steps_per_year: int = 250,
@@ -66,6 +68,8 @@ def simulate(
         seed=seed,
         market=market,
         correlation=correlation,
+        driver_correlation=driver_correlation,
+        vol_correlation=vol_correlation,
         steps_per_year=steps_per_year,
         grid=grid,
     )

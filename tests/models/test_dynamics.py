@@ -62,7 +62,10 @@ def test_a_scenarios_own_dynamics_are_those_of_its_parameters(world):
 
 @pytest.mark.parametrize(("hurst", "beta"), [(0.07, 0), (0.15, 2), (0.3, 0.01), (0.5, 4.5)])
 def test_bergomis_two_dynamics_agree_on_a_curve_with_mean_reversion(hurst, beta):
-    family, params = Family(sc.RoughBergomi, (0.2, 0.7, 2.0), ("beta",)), [0.02, 0.06, 0.04, 1.9, -0.8, hurst, beta]
+    family, params = (
+        Family(sc.RoughBergomi, (0.2, 0.7, 2.0), ("beta",)),
+        [0.02, 0.06, 0.04, 1.9, -0.8, hurst, beta],
+    )
     process = family.build(params).process(TIMES - 3)
     normals = np.random.default_rng(0).standard_normal((2, 1, len(TIMES) - 1, LANES), np.float32)
     found = []

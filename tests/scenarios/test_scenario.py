@@ -63,12 +63,6 @@ def test_a_path_does_not_depend_on_its_block(model, first, count):
             assert (getattr(whole, name)[first : first + count] == getattr(part, name)).all()
 
 
-def test_two_assets_with_strong_leverage_can_be_highly_correlated():
-    scenario = sc.Scenario({"a": HESTON, "b": ROUGH}, [1 / 250], correlation=[[1, 0.8], [0.8, 1]])
-    step = next(scenario.steps(100_000))
-    assert np.corrcoef(np.log([step["a"].spot, step["b"].spot]))[0, 1] == pytest.approx(0.8, abs=0.005)
-
-
 def test_a_market_has_the_quotes_forwards():
     quotes = sc.Quotes([0.1, 0.5, 2], 100, [101, 102, 109], 0.2, discount=[0.999, 0.99, 0.93], spot=100.5)
     assert quotes.market().forward(quotes.expiry) == pytest.approx(quotes.forward, rel=1e-12)

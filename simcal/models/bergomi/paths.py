@@ -170,15 +170,23 @@ def _set_constants(row: View, shape: View, length: Pack) -> None:
         row[i] = constant
 
 
+@kernel
+def constants(shape: np.ndarray, length: float) -> np.ndarray:
+    """`scheme.step_constants` as numbers."""
+    row = np.empty(CONSTANTS)
+    _set_constants(row, shape, length)
+    return row
+
+
 @lanewise
 def _step(
     state: View, row: View, spot_normals: View, own_normals: View, first: Pack, draw: Pack, count: Pack
 ) -> None:
     """For _TOGETHER tiles, which share the row's loads. The last tile stands in for missing ones."""
-    constants = [row[j] for j in range(CONSTANTS)]
+    fixed = [row[j] for j in range(CONSTANTS)]
     tiles = [(first + j).at_most(state.shape[0] - 1) for j in range(_TOGETHER)]
     normals = [(spot_normals[tile, draw, 0:], own_normals[tile, draw, 0:]) for tile in tiles]
-    drivers = [scheme.variance_normal(constants, *pair) for pair in normals]
+    drivers = [scheme.variance_normal(fixed, *pair) for pair in normals]
     exponents = [Cell(driver.like(row[CONSTANTS])) for driver in drivers]
     for k in span(count):
         factors = [state[tile, 1 + k, 0:] for tile in tiles]
@@ -187,7 +195,7 @@ def _step(
             exponent.value += weight * factor
             state[tile, 1 + k, 0:] = decay * factor + loading * driver
     logs = [
-        state[tile, 0, 0:] + scheme.log_return(constants, vmath.exp(exponent.value), *pair)
+        state[tile, 0, 0:] + scheme.log_return(fixed, vmath.exp(exponent.value), *pair)
         for tile, exponent, pair in zip(tiles, exponents, normals, strict=True)
     ]
     for tile, log in zip(tiles, logs, strict=True):

@@ -46,6 +46,10 @@ class BergomiProcess(Process):
     def start(self, tiles: int) -> np.ndarray:
         return np.zeros((tiles, 1 + len(self._factors.rates), LANES), np.float32)
 
+    @property
+    def leverage(self) -> float:
+        return float(paths.constants(self._factors.shape, self._step)[4])
+
     def branch(self, step: int, times: np.ndarray) -> BergomiProcess:
         return BergomiProcess(self.model, times, self.dynamics)
 
