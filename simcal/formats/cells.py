@@ -39,7 +39,8 @@ def letters(title: str) -> str:
 @functools.lru_cache(1024)
 def key(title: str) -> str:
     """`letters` of what stands outside brackets, if anything does."""
-    return letters(re.sub(r"\([^()]*\)|\[[^\[\]]*\]", "", title)) or letters(title)
+    outside = re.sub(r"\([^()]*\)|\[[^\[\]]*\]", "", unicodedata.normalize("NFKC", title))
+    return letters(outside) or letters(title)
 
 
 class Spelling:

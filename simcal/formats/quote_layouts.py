@@ -109,7 +109,7 @@ def _axes(corner: str) -> list[str]:
 def _from_matrices(tables: dict[str, Table], beside: Columns, notes: list[str]) -> Columns:
     """Mids, bids and asks may have a sheet each, or stand under each label in a second row of titles."""
     first = tables.get("vol") or next(iter(tables.values()))
-    second_row = [letters(column.cells[0]) for column in first.columns]
+    second_row = [letters(c.cells[0]) if _LABEL.fullmatch(c.title or "0") else "" for c in first.columns]
     if {*second_row} & {*_PARTS} and {*second_row} <= {*_PARTS, "spread", ""}:
         titles = pd.Series([column.title or None for column in first.columns], dtype=object).ffill()
         under = [

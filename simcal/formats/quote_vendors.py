@@ -1,6 +1,7 @@
 """The vendors' layouts of option quotes, each recognised by its titles."""
 
 import dataclasses
+import itertools
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -49,13 +50,14 @@ def _cboe_download(table: Table, columns: Columns) -> None:
         columns["strike"] = contract.holding(old.k, "strike")
         is_local = (old.venue != "") & (old.venue == "").any()
         columns["skip"] = contract.holding(np.where(is_local, "one exchange's quote, beside the best", ""))
-    if len(above) >= 2 and len(above[-2]) > 1:
-        spot = re.sub("(?i)^last: *", "", above[-2][1])
-        columns.setdefault("stated_spot", contract.holding(spot, "the spot above the header,"))
-        written = re.match(r"(?:Date: *)?(.*?\d{4})", " ".join(above[-1]), re.IGNORECASE)
-        if written and (date := contract.holding(written[1])[:1].map(contract.spelling.date)[0]):
-            # A download at the weekend holds Friday's close.
-            columns["stated_date"] = contract.holding(str(np.busday_offset(date, 0, "backward")))
+    for first, second in itertools.pairwise(above):
+        spot = re.fullmatch(r"(?:Last: *)?(\d[\d.,]*)", "".join(first[1:2]), re.IGNORECASE)
+        written = re.match(r"(?:Date: *)?(.*?\d{4})", " ".join(second), re.IGNORECASE)
+        if spot and written:
+            columns["stated_spot"] = contract.holding(spot[1], "the spot above the header,")
+            if date := contract.holding(written[1])[:1].map(contract.spelling.date)[0]:
+                # A download at the weekend holds Friday's close.
+                columns["stated_date"] = contract.holding(str(np.busday_offset(date, 0, "backward")))
 
 
 def _optionmetrics(table: Table, columns: Columns) -> None:
@@ -65,7 +67,7 @@ def _optionmetrics(table: Table, columns: Columns) -> None:
 
 def _nse_bhavcopy(table: Table, columns: Columns) -> None:
     """A future has no option type, and a contract that did not trade has a model's price."""
-    is_future = ~np.isin(columns["type"].map(str.upper), ["CE", "PE"])
+    is_future = np.isin(columns["type"].map(str.upper), ["", "XX"])
     volume = table.find("TtlTradgVol contracts")
     is_idle = volume.numbers() == 0 if volume and len(volume.cells) == len(is_future) else False
     columns["skip"] = columns["type"].holding(

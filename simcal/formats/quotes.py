@@ -145,7 +145,6 @@ def _one_date(
     columns: Columns, wanted: datetime.date | None, notes: list[str]
 ) -> tuple[Columns, datetime.date | None]:
     if "date" in columns and columns["date"].cells.any():
-        columns = _rows(columns, columns["skip"].cells == "") if _has_footer(columns) else columns
         dates = columns["date"].dates()
         if len(set(dates)) > 1 and "expiry" not in columns and (start := _start(columns, "date")):
             notes.append("The column of dates is read as the expiries.")
@@ -159,12 +158,6 @@ def _one_date(
         wanted = columns["last_trade"][traded].dates().max().item()
         notes.append(f"The date is that of the latest trade, {wanted}.")
     return columns, wanted or _start(columns, "expiry")
-
-
-def _has_footer(columns: Columns) -> bool:
-    """Whether rows that are no options, such as totals, hold words under the dates."""
-    skipped = columns["date"].cells[columns["skip"].cells != ""]
-    return len(skipped) < len(columns["date"].cells) and not all(re.search(r"\d", cell) for cell in skipped)
 
 
 def _start(columns: Columns, name: str) -> datetime.date | None:

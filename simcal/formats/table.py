@@ -28,6 +28,7 @@ from simcal.formats.sheets import (
 
 MAX_BULK_BYTES = 10**9
 """For cubes and training sets."""
+_TOTAL = re.compile(r"(?:.{1,40} |sub-?)?(?:totals?|sum|summe|gesamt)(?:\W.{0,40})?", re.IGNORECASE)
 _BYTES_PER_BYTE = 7  # of memory while a table is read, as measured on a cube
 # Where a spreadsheet would see a formula. Set to another separator, it starts a cell in the middle of a name.
 _CELL_START, _FORMULA = r"(?:^|(?<=[;\t\r\n]))", r"(?=['\s\"]{0,99}[=+\-@])"
@@ -190,14 +191,18 @@ def _table(sheet: Sheet, start: int, source: str, others: list[Rows]) -> Table:
     keep = filled.max(axis=0)
     for i in np.flatnonzero(filled[0] & (filled.sum(axis=0) == 1)):
         keep[i] = not columns[0][i].startswith("#")
-    keep[0] = False
+    is_header = np.logical_and.reduce([column == column[0] for column in columns])
+    for i in np.flatnonzero(is_header[1:] & ~keep[:-1])[:1]:
+        raise InputError(f"{source}, row {start + i + 2} starts a second table: keep one on each sheet")
+    keep &= ~is_header  # files that were joined repeat their header
+    keep[_totals(columns, filled, keep)] = False
     if not keep.any():
         raise InputError(f"{source} has no rows below its header")
     rows = start + 1 + np.arange(len(keep))
     if sheet.separator:
         for i in np.flatnonzero(filled[len(sheet.top[start]) :].any(axis=0))[:1]:
             raise InputError(f"{source}, row {rows[i]} has more cells than the header")
-    above = dict(enumerate(sheet.top[start - 1] if start else []))
+    above = dict(enumerate(next(filter(any, reversed(sheet.top[:start])), [])))
     spelling = Spelling(columns, sheet.separator == ",")
     return Table(
         source,
@@ -208,6 +213,21 @@ def _table(sheet: Sheet, start: int, source: str, others: list[Rows]) -> Table:
         ],
         [sheet.top[:start], *others],
     )
+
+
+def _totals(columns: list[np.ndarray], filled: np.ndarray, keep: np.ndarray) -> list[int]:
+    """Rows that start with a word such as "Total", hold only numbers, and lack a cell that all others have."""
+    rows, first = [], filled.argmax(axis=0)
+    for i in np.unique(first[keep]):
+        words = {cell for cell in set(columns[i]) if _TOTAL.fullmatch(cell)}
+        rows += (
+            np.flatnonzero(keep & (first == i) & np.isin(columns[i], list(words))).tolist() if words else []
+        )
+    rows = [i for i in rows if not any(re.search("[a-df-zA-DF-Z]", c[i]) for c in columns[first[i] + 1 :])]
+    others = keep.copy()
+    others[rows] = False
+    always = filled[:, others].all(axis=1) & others.any()
+    return [i for i in rows if not filled[always, i].all()]
 
 
 def _cleaned(cells: np.ndarray) -> np.ndarray:
