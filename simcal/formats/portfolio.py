@@ -2,11 +2,14 @@
 
 import dataclasses
 import datetime
+import functools
 import re
+import types
+import typing
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from simcal.errors import InputError, one_of
+from simcal.errors import InputError, number, one_of
 from simcal.formats.cells import MISSING, Spelling, key
 from simcal.formats.quote_axes import years_of
 from simcal.formats.table import PathLike, read_table
@@ -18,31 +21,55 @@ from simcal.trades.trades import Trade
 _ALIASES = {
     "id": "trade trade_id name",
     "type": "trade_type product",
+    "underlying": "underlyings",
     "expiry": "maturity expiration expiry_date maturity_date",
     "start": "start_date",
     "quantity": "qty notional",
     "option": "option_type call_put put_call",
     "kind": "barrier_type",
+    "mark": "mtm npv",
     "netting_set": "netting_set_id",
+    "counterparty": "counterparty_id cpty",
     "direction": "side buy_sell long_short",
 }
 _FIELDS = {key(field.name): field.name for kind in TRADE_TYPES.values() for field in dataclasses.fields(kind)}
 _FIELDS |= {key(title): name for name, titles in _ALIASES.items() for title in (name, *titles.split())}
 # Any other column is refused, since a misspelt "quantity" would otherwise be a quantity of 1.
 _REMARKS = re.compile("(remark|comment|note|description|book|desk|trader|portfolio)s?")
-_NAMES = ("id", "underlying", "netting_set")
+_OTHER_UNIT = re.compile(r"[(\[].*(000|thousand|million|month|week|day|\b(bps?|k|m[mn]?)\b)", re.IGNORECASE)
+_NAMES = ("id", "underlying", "netting_set", "counterparty")
+_LEVELS = ("strike", "barrier", "upper_barrier")
 _FLAGS = dict.fromkeys(["true", "yes", "y", "1"], True) | dict.fromkeys(["false", "no", "n", "0"], False)
-_WORDS: dict[str, dict[str, Any]] = {
+_WORDS: dict[str, dict[str, str]] = {
     "type": {key(name): name for name in TRADE_TYPES},
     "option": {"c": "call", "p": "put"},
     "kind": {key(word): kind for kind in BARRIER_KINDS for word in (kind, kind.replace("and", ""))},
-    "average": {},
-    "exercise": {},
-    "direction": {},
-    "knocked": _FLAGS,
-    "memory": _FLAGS,
+    "basket": {"worstof": "worst", "bestof": "best"},
 }
 _SIGNS = {"buy": 1, "long": 1, "sell": -1, "short": -1}
+
+
+class _Takes(NamedTuple):
+    """The types that a field's annotation allows: alone, and as the items of a list."""
+
+    one: frozenset[Any]
+    items: frozenset[Any] = frozenset()
+
+
+def _options(hint: Any) -> frozenset[Any]:
+    is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
+    return frozenset(typing.get_args(hint) if is_union else [hint])
+
+
+@functools.cache
+def _fields_of(kind: type[Trade]) -> dict[str, _Takes]:
+    """A trade's annotations say how its cells are read, so a new trade needs no code here."""
+    hints, found = typing.get_type_hints(kind), {}
+    for field in dataclasses.fields(kind):
+        options = _options(hints[field.name])
+        lists = [each for each in options if typing.get_origin(each) is Sequence]
+        found[field.name] = _Takes(options, _options(typing.get_args(lists[0])[0]) if lists else frozenset())
+    return found
 
 
 def read_portfolio(
@@ -69,13 +96,19 @@ def read_trades(path: PathLike, *, sheet: str | None = None, **context: Any) -> 
         raise InputError(f"{path} has {len(table):,} trades; the limit is {MAX_TRADES:,}")
     has_id = any(_FIELDS.get(key(column.title)) == "id" for column in table.columns)
     columns = [column for column in table.columns if column.title or not has_id]
-    rows = {
-        f"{path}, row {row}": [
-            (c.title, c.cells[i] + "%" * (c.titled_percent and c.cells[i][-1:].isdigit())) for c in columns
-        ]
-        for i, row in enumerate(table.columns[0].rows)
-    }
-    return _trades(rows, table.columns[0].spelling, **context)
+    for column in columns:
+        if _OTHER_UNIT.search(column.title) and key(column.title) in _FIELDS:
+            raise InputError(f"{path}: write {column.title!r} in plain units, and times as tenors such as 6M")
+    titles, book = [column.title for column in columns], _Book(table.columns[0].spelling, **context)
+    cells = [
+        column.map(lambda cell: re.sub(r"(?<=\d)(?![\d.,]| ?%)", "%", cell))
+        if column.titled_percent
+        else column.cells
+        for column in columns
+    ]
+    for row, *values in zip(table.columns[0].rows, *cells, strict=True):
+        book.add(zip(titles, values, strict=True), str(path), row)
+    return book.trades
 
 
 def trades_from_rows(
@@ -93,106 +126,163 @@ def trades_from_rows(
     >>> trades_from_rows([{"id": "a", "Type": "Put", "expiry": "6M", "strike": 90}])[0].option
     'put'
     """
-    labelled = {f"{source}, row {i}": list(row.items()) for i, row in enumerate(rows, 1)}
-    texts = [value for row in labelled.values() for _, value in row if isinstance(value, str)]
-    return _trades(labelled, Spelling([texts]), today, underlyings, netting_sets)
+    rows = list(rows)
+    texts = [value for row in rows for value in row.values() if isinstance(value, str)]
+    book = _Book(Spelling([texts]), today, underlyings, netting_sets)
+    for line, row in enumerate(rows, 1):
+        book.add(row.items(), source, line)
+    return book.trades
 
 
-def _trades(
-    rows: Mapping[str, list[tuple[str, Any]]],
-    spelling: Spelling,
-    today: datetime.date | None = None,
-    underlyings: Collection[str] = (),
-    netting_sets: Collection[str] = (),
-) -> list[Trade]:
-    trades, places, spelled = [], dict[str, str](), dict[tuple[str, str], str]()
-    known = {"underlying": underlyings, "netting_set": netting_sets}
-    for place, row in rows.items():
+class _Book:
+    """Turns rows into trades, and checks them against each other."""
+
+    def __init__(
+        self,
+        spelling: Spelling,
+        today: datetime.date | None = None,
+        underlyings: Collection[str] = (),
+        netting_sets: Collection[str] = (),
+    ) -> None:
+        self.spelling, self.today = spelling, today
+        self.known = {"underlying": underlyings, "netting_set": netting_sets}
+        self.trades: list[Trade] = []
+        self.rows_by_id: dict[str, int] = {}
+        self.counterparties: dict[str, str] = {}
+        self.spellings: dict[tuple[str, str], str] = {}
+        self.read_text = functools.cache(self._read)
+        self.name = functools.cache(self._name)
+
+    def add(self, row: Iterable[tuple[str, Any]], source: str, line: int) -> None:
         try:
-            fields = _fields(row, spelling, today)
-            for name in known.keys() & fields:
-                # Two spellings of a netting set would silently not net.
-                same = [each for each in known[name] if each.casefold() == fields[name].casefold()]
-                fields[name] = same[0] if len(same) == 1 else fields[name]
-                first = spelled.setdefault((name, fields[name].casefold()), fields[name])
-                if not same and first != fields[name]:
-                    raise InputError(f"{name} {fields[name]!r} differs only in case from {first!r}")
-            trade = _trade(fields)
-            if underlyings and (trade.underlying is not None or len(underlyings) > 1):
-                one_of("underlying", trade.underlying, underlyings)
-            if netting_sets:
-                one_of("netting_set", trade.netting_set, netting_sets)
-            if today or underlyings:
-                trade.dated(today)
-            if places.setdefault(trade.id, place) != place:
-                raise InputError(f"the id {trade.id!r} is taken by {places[trade.id].rsplit(', ', 1)[1]}")
+            trade = self._trade(_cells(row))
+            if self.today or self.known["underlying"]:
+                trade.dated(self.today)
+            if self.rows_by_id.setdefault(trade.id, line) != line:
+                raise InputError(f"the id {trade.id!r} is taken by row {self.rows_by_id[trade.id]}")
         except InputError as error:
-            raise InputError(f"{place}: {error}") from None
-        trades.append(trade)
-    return trades
+            raise InputError(f"{source}, row {line}: {error}") from None
+        self.trades.append(trade)
+
+    def _trade(self, cells: dict[str, Any]) -> Trade:
+        if "type" not in cells:
+            raise InputError(f"a trade needs a type: one of {', '.join(TRADE_TYPES)}")
+        kind, direction = _word("type", cells.pop("type")), cells.pop("direction", None)
+        if kind in ("call", "put") and _word("option", cells.setdefault("option", kind)) == kind:
+            kind = "european"
+        takes = _fields_of(TRADE_TYPES[one_of("type", kind, TRADE_TYPES)])
+        is_basket = "basket" in cells
+        fields = self._parties(cells, is_basket, takes)
+        for name, cell in cells.items():
+            try:
+                read = self.read_text if isinstance(cell, str) else self._read
+                fields[name] = read(name, cell, takes[name], is_basket) if name in takes else cell
+            except InputError as error:
+                raise InputError(f"{name} {str(cell)[:60]!r} {error}") from None
+        for name in _LEVELS:
+            if "%" in str(cells.get(name)) and not (is_basket or _has_relative_strike(kind)):
+                raise InputError(f"{name} must be a level of the underlying, not a percentage")
+        if direction is not None:
+            sign = _SIGNS[one_of("direction", _word("direction", direction), _SIGNS)]
+            quantity = number("with a direction, the quantity", fields.get("quantity", 1.0), 0)
+            fields["quantity"] = sign * quantity
+        return make_trade(kind, **fields)
+
+    def _parties(self, cells: dict[str, Any], is_basket: bool, takes: Mapping[str, _Takes]) -> dict[str, Any]:
+        """Takes the id, the underlyings and the netting set out of `cells`."""
+        fields: dict[str, Any] = {"id": str(cells.pop("id"))} if "id" in cells else {}
+        counterparty = str(cells.pop("counterparty", ""))
+        if (home := str(cells.pop("netting_set", counterparty))) or self.known["netting_set"]:
+            fields["netting_set"] = home = self.name("netting_set", home or Trade.netting_set)
+        if (
+            counterparty
+            and self.counterparties.setdefault(home, counterparty).casefold() != counterparty.casefold()
+        ):
+            raise InputError(
+                f"the netting set {home!r} has two counterparties, "
+                f"{self.counterparties[home]} and {counterparty}"
+            )
+        if (given := cells.pop("underlying", None)) is not None:
+            if isinstance(given, str) and is_basket:
+                given = re.split("[;|,+]" if re.search("[;|,+]", given) else " ", given.strip("[]"))
+            parts = given if isinstance(given, list | tuple) else [given]
+            names = [self.name("underlying", str(each).strip()) for each in parts if str(each).strip()]
+            fields["underlying"] = names[0] if len(names) == 1 else names
+        elif len(self.known["underlying"]) > 1 and "underlying" in takes:
+            one_of("underlying", None, self.known["underlying"])
+        return fields
+
+    def _name(self, field: str, written: str) -> str:
+        """As the scenario spells it. Two spellings of a netting set would silently not net."""
+        if known := self.known[field]:
+            same = [each for each in known if each.casefold() == written.casefold()]
+            return one_of(field, same[0] if len(same) == 1 else written, known)
+        if (first := self.spellings.setdefault((field, written.casefold()), written)) != written:
+            raise InputError(f"{field} {written!r} differs only in case from {first!r}")
+        return written
+
+    def _read(self, name: str, cell: Any, takes: _Takes, is_basket: bool) -> Any:
+        if isinstance(cell, str):
+            if int in takes.one and re.fullmatch(r"\d{1,4}([.,]0)?", cell):
+                return int(self.spelling.number(cell))
+            if takes.items and (str not in takes.one or re.search(r"\d", cell)):
+                cell = self._items(cell, is_basket and name == "past_fixings")
+        if not isinstance(cell, list):
+            return self._one(name, cell, takes.one)
+        if not takes.items:
+            raise InputError("must be one value, not a list")
+        values = tuple(self._one(name, each, takes.items) for each in cell)
+        return values[0] if len(values) == 1 and float in takes.one else values
+
+    def _one(self, name: str, cell: Any, allowed: frozenset[Any]) -> Any:
+        if not isinstance(cell, str):
+            return cell
+        if datetime.date in allowed:
+            return self.spelling.date(cell) or years_of(cell, self.spelling, self.today)
+        if bool in allowed:
+            return _FLAGS.get(key(cell), cell)
+        if str in allowed and not (float in allowed and re.search(r"\d", cell)):
+            return cell.upper() if "currency" in name else _word(name, cell)
+        return self.spelling.number(cell)
+
+    def _items(self, cell: str, has_groups: bool) -> list[str]:
+        cell = cell.strip("[]").replace(" %", "%")
+        if not has_groups and re.search("[;|]|[A-Za-z]{3} ", cell):
+            items = re.split("[;|]", cell)
+        else:
+            items = re.split(r",?\s+|[;|]", cell, flags=re.ASCII)  # a no-break space marks thousands
+        if self.spelling.commas and any(re.search(r"\d,\d", item) for item in items):
+            raise InputError(
+                "may be one number or several: put spaces between the items, and no commas in them"
+            )
+        return [item.strip() for item in items if item.strip()]
 
 
-def _trade(fields: dict[str, Any]) -> Trade:
-    if "type" not in fields:
-        raise InputError(f"a trade needs a type: one of {', '.join(TRADE_TYPES)}")
-    kind = str(fields.pop("type"))
-    if kind in ("call", "put") and fields.setdefault("option", kind) == kind:
-        kind = "european"
-    sign = _SIGNS[one_of("direction", fields["direction"], _SIGNS)] if "direction" in fields else None
-    trade = make_trade(kind, **{name: value for name, value in fields.items() if name != "direction"})
-    if sign and trade.quantity < 0:
-        raise InputError("a trade with a direction needs a positive quantity")
-    return dataclasses.replace(trade, quantity=-trade.quantity) if sign == -1 else trade
-
-
-def _fields(row: list[tuple[str, Any]], spelling: Spelling, today: datetime.date | None) -> dict[str, Any]:
-    fields, shares = {}, list[str]()
-    for title, value in row:
+def _cells(row: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """The cells that hold something, by field. An unknown title is kept, for `make_trade` to refuse."""
+    cells = {}
+    for title, cell in row:
         name = _FIELDS.get(key(title))
-        is_text = isinstance(value, str)
-        if is_text and (value == "" or (value.lower() in MISSING and name not in _NAMES)):
+        if isinstance(cell, str) and _is_empty(name, cell):
             if name == "quantity":
                 raise InputError("the quantity is missing")
-        elif name is None:
-            if not (title.startswith("#") or _REMARKS.fullmatch(key(title))):
-                fields[title] = value  # for make_trade to refuse
-        elif name in fields:
+        elif name in cells:
             raise InputError(f"{name} is given twice, the second time as {title!r}")
-        elif name in _NAMES:
-            fields[name] = str(value)
-        else:
-            try:
-                fields[name] = _value(name, value, spelling, today)
-            except InputError as error:
-                raise InputError(f"{name} {str(value)[:60]!r} {error}") from None
-            shares += [name] * (is_text and "%" in value and name in ("strike", "barrier"))
-    if shares and fields.get("type") not in ("forward_start", "variance_swap"):
-        raise InputError(f"{shares[0]} must be a level of the underlying, not a percentage")
-    return fields
+        elif name or not (title.startswith("#") or _REMARKS.fullmatch(key(title))):
+            cells[name or title] = cell
+    return cells
 
 
-def _value(name: str, value: Any, spelling: Spelling, today: datetime.date | None) -> Any:
-    if not isinstance(value, str | list):
-        return value
-    if name == "fixings" and re.fullmatch(r"\d{1,4}([.,]0)?", str(value)):
-        return int(spelling.number(str(value)))
-    if name in ("fixings", "past_fixings"):
-        items = _items(value, spelling) if isinstance(value, str) else value
-        return [_value("start" if name == "fixings" else "strike", item, spelling, today) for item in items]
-    if isinstance(value, list):
-        raise InputError("must be one value, not a list")
-    if name in _WORDS:
-        return _WORDS[name].get(key(value), value.lower())
-    if name in ("expiry", "start"):
-        return spelling.date(value) or years_of(value, spelling, today)
-    return spelling.number(value)
+def _is_empty(name: str | None, cell: str) -> bool:
+    """NA may be a name, and "none" a choice."""
+    return not cell or (
+        cell.lower() in MISSING and name not in _NAMES and (name, cell.lower()) != ("last_gain", "none")
+    )
 
 
-def _items(cell: str, spelling: Spelling) -> list[str]:
-    if re.search("[;|]", cell) or re.search("[A-Za-z]{3} ", cell):
-        items = re.split("[;|]", cell.strip("[]"))
-    else:
-        items = re.split(r",?\s+", cell.strip("[]"), flags=re.ASCII)  # a no-break space marks thousands
-    if spelling.commas and any(re.search(r"\d,\d", item) for item in items):
-        raise InputError("may be one number or several: put spaces between the items, and no commas in them")
-    return [item.strip() for item in items if item.strip()]
+def _word(name: str, cell: Any) -> str:
+    return _WORDS.get(name, {}).get(key(str(cell)), str(cell).lower())
+
+
+def _has_relative_strike(kind: str) -> bool:
+    return kind == "variance_swap" or getattr(TRADE_TYPES[kind], "strike", None) == 1

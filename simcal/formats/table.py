@@ -216,7 +216,7 @@ def _table(sheet: Sheet, start: int, source: str, others: list[Rows]) -> Table:
 
 
 def _totals(columns: list[np.ndarray], filled: np.ndarray, keep: np.ndarray) -> list[int]:
-    """Rows that start with a word such as "Total", hold only numbers, and lack a cell that all others have."""
+    """Rows that start with a word like "Total", hold only numbers, and lack a cell that all others have."""
     rows, first = [], filled.argmax(axis=0)
     for i in np.unique(first[keep]):
         words = {cell for cell in set(columns[i]) if _TOTAL.fullmatch(cell)}

@@ -56,6 +56,8 @@ def read(tmp_path_factory):
         .replace("down-and-out", "DOWN OUT")
         .replace("put", "P"),
         BOOK.replace("netting_set", "Netting Set").replace("1.5", "18M").replace(",0.2,", ",20%,"),
+        BOOK.replace("netting_set", "Counterparty").replace("-1500", '"(1,500.00)"'),
+        BOOK.replace("-1500", "1500-") + "Total,,,,,98512,,,,,,,\n",
         BOOK.replace("\n", ",Remarks\n").replace("european", "Put"),
     ],
 )
@@ -68,6 +70,13 @@ def test_a_workbook_as_a_portfolio(tmp_path):
     pd.read_csv(text).to_excel(book := tmp_path / "book.xlsx")
     sets = [sc.NettingSet("bank"), sc.NettingSet("fund")]
     assert sc.read_portfolio(book, sets, quantile=0.9) == sc.Portfolio(TRADES, sets, quantile=0.9)
+
+
+def test_a_netting_set_has_one_counterparty(read):
+    book = BOOK.replace("underlying", "counterparty")
+    assert [each.netting_set for each in read(book)] == ["bank", "bank", "fund", "fund"]
+    with pytest.raises(sc.InputError, match="row 5: the netting set 'fund' has two counterparties"):
+        read(book.replace("SPX,0.5", "other,0.5"))
 
 
 def test_rows_as_mappings():
@@ -86,8 +95,8 @@ def test_rows_as_mappings():
         ("3500.25", "", "row 3: type 'barrier' needs barrier"),
         ("\nd,", "\na,", "row 5: the id 'a' is taken by row 2"),
         ("\nd,", "\n,", "row 5: .*needs id"),
-        ("european", "american", "row 2: early exercise"),
         ("quantity", "quantiy", "row 2: .*no field 'quantiy'"),
+        ("quantity", "quantity (000s)", "in plain units"),
         ("-1500", "", "row 2: the quantity is missing"),
         ("4000.5", "95%", "row 2: strike must be a level"),
         ("barrier,bank", "barrier,Bank", "row 3: netting_set 'Bank' differs only in case"),
