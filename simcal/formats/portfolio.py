@@ -13,6 +13,9 @@ from simcal.errors import InputError, number, one_of
 from simcal.formats.cells import MISSING, Spelling, key
 from simcal.formats.quote_axes import years_of
 from simcal.formats.table import PathLike, read_table
+from simcal.market.calendars import schedule
+from simcal.market.dates import as_date, calendar_dates, years
+from simcal.scenarios.timeline import MAX_HORIZON
 from simcal.trades.exotics import BARRIER_KINDS
 from simcal.trades.netting import NettingSet
 from simcal.trades.portfolio import MAX_TRADES, TRADE_TYPES, Portfolio, make_trade
@@ -37,6 +40,7 @@ _FIELDS |= {key(title): name for name, titles in _ALIASES.items() for title in (
 # Any other column is refused, since a misspelt "quantity" would otherwise be a quantity of 1.
 _REMARKS = re.compile("(remark|comment|note|description|book|desk|trader|portfolio)s?")
 _OTHER_UNIT = re.compile(r"[(\[].*(000|thousand|million|month|week|day|\b(bps?|k|m[mn]?)\b)", re.IGNORECASE)
+_EVERY = re.compile(r"every +(\w+)(?: +(\S+))?", re.IGNORECASE)
 _NAMES = ("id", "underlying", "netting_set", "counterparty")
 _LEVELS = ("strike", "barrier", "upper_barrier")
 _FLAGS = dict.fromkeys(["true", "yes", "y", "1"], True) | dict.fromkeys(["false", "no", "n", "0"], False)
@@ -151,6 +155,7 @@ class _Book:
         self.counterparties: dict[str, str] = {}
         self.spellings: dict[tuple[str, str], str] = {}
         self.read_text = functools.cache(self._read)
+        self.regular_dates = functools.cache(self._regular_dates)
         self.name = functools.cache(self._name)
 
     def add(self, row: Iterable[tuple[str, Any]], source: str, line: int) -> None:
@@ -173,12 +178,19 @@ class _Book:
         takes = _fields_of(TRADE_TYPES[one_of("type", kind, TRADE_TYPES)])
         is_basket = "basket" in cells
         fields = self._parties(cells, is_basket, takes)
+        regular = _EVERY.fullmatch(str(cells.get("fixings")))
         for name, cell in cells.items():
+            if regular and name == "fixings":
+                continue
             try:
                 read = self.read_text if isinstance(cell, str) else self._read
                 fields[name] = read(name, cell, takes[name], is_basket) if name in takes else cell
             except InputError as error:
                 raise InputError(f"{name} {str(cell)[:60]!r} {error}") from None
+        if regular and "expiry" in fields:
+            fields["fixings"] = self.regular_dates(
+                fields.get("start", 0.0), fields["expiry"], *regular.groups()
+            )
         for name in _LEVELS:
             if "%" in str(cells.get(name)) and not (is_basket or _has_relative_strike(kind)):
                 raise InputError(f"{name} must be a level of the underlying, not a percentage")
@@ -220,6 +232,19 @@ class _Book:
         if (first := self.spellings.setdefault((field, written.casefold()), written)) != written:
             raise InputError(f"{field} {written!r} differs only in case from {first!r}")
         return written
+
+    def _regular_dates(self, start: Any, expiry: Any, every: str, calendar: str | None) -> tuple[Any, ...]:
+        """The last is the expiry, even on a holiday."""
+        if (today := self.today) is None and not all(isinstance(x, datetime.date) for x in (start, expiry)):
+            raise InputError(f"fixings every {every} need day 0, or dates for the start and the expiry")
+        today = today or start
+        times = [
+            number(name, years(name, x, today), -MAX_HORIZON, MAX_HORIZON)
+            for name, x in (("start", start), ("expiry", expiry))
+        ]
+        first, last = map(as_date, calendar_dates(today, times))
+        dates = schedule(first, last, every, calendar=calendar or "weekends")
+        return (*(day for day in dates[:-1] if day < last), expiry)
 
     def _read(self, name: str, cell: Any, takes: _Takes, is_basket: bool) -> Any:
         if isinstance(cell, str):

@@ -21,7 +21,10 @@ from simcal.formats import scenario_schema as schema
 from simcal.formats.cells import Spelling
 from simcal.formats.quote_axes import years_of
 from simcal.formats.scenario_fit import QuoteFit, fit_quotes, model_class
+from simcal.formats.scenario_values import built, file_in, keywords, level
+from simcal.market.calendars import schedule
 from simcal.market.curves import Market
+from simcal.market.dates import calendar_dates, tenor
 from simcal.models.base import Model
 from simcal.models.family import Family
 from simcal.scenarios.scenario import DEFAULT_NAME, MAX_PATHS, Scenario
@@ -151,22 +154,21 @@ def _at(place: str) -> Iterator[None]:
         raise InputError(f"{place}: {error}" if place else str(error)) from None
 
 
-def _file(folder: Path, written: str) -> Path:
-    return folder / Path(written.replace("\\", "/")).expanduser()
-
-
 def _underlying(
     name: str, section: schema.UnderlyingSection, common: schema.MarketSection, folder: Path
 ) -> tuple[Model, Market, QuoteFit | None]:
     if section.model is None:
         raise InputError("needs a [model] with a name, and its parameters or [quotes] to fit them to")
     given = {key: value for each in (common, section.market) for key, value in each if value is not None}
+    for key in given.keys() & {"rate", "dividend", "drift"}:
+        with _at(f"market.{key}"):
+            given[key] = level(given[key], folder, given.get("date"))
     with _at("market"):
         market = Market(**given)
     with _at("model"):
         kind, params = model_class(section.model.name), section.model.model_extra
         if section.quotes is None:
-            return schema.built(kind, params), market, None
+            return built(kind, params, folder), market, None
         if params:
             raise InputError(
                 f"the quotes set the parameters: remove {', '.join(params)}, "
@@ -175,7 +177,7 @@ def _underlying(
     with _at("quotes"):
         options, drift = section.quotes.model_dump(exclude_none=True), given.pop("drift", None)
         reading = {key: options.pop(key) for key in schema.ReadingSection.model_fields if key in options}
-        file = _file(folder, options.pop("file"))
+        file = file_in(folder, options.pop("file"))
         quotes = simcal.read_quotes(file, underlying=name or None, **reading, **given)
         options.setdefault("curve", "piecewise" if Family.of(kind).has_curve else "flat")
         fit = fit_quotes(quotes, kind, rate=given.get("rate"), **options)
@@ -199,11 +201,18 @@ def _times(given: Any, today: datetime.date | None) -> list[float]:
 
     if not isinstance(given, dict):
         return [years(each) for each in (given if isinstance(given, list) else [given])]
-    table = schema.lowered(given, ("every", "until"), ("every", "until"))
+    table = keywords(schedule, given, "every", "until")
     every, until = table["every"], number("until", years(table["until"]), 0, MAX_HORIZON, above=True)
     gap = number("every", years(every), 0, above=True)
     if until / gap > MAX_DATES:
         raise InputError(f"these are {until / gap:,.0f} dates; the limit is {MAX_DATES:,}")
+    if options := {key: value for key, value in table.items() if key not in ("every", "until")}:
+        if today is None:
+            raise InputError("a calendar needs day 0: give `date` under [market]")
+        end = (
+            table["until"] if tenor(table["until"]) else calendar_dates(today, until).astype("datetime64[D]")
+        )
+        return [years(day) for day in schedule(today, end, every, **options)]
     is_tenor, times = isinstance(every, str) and re.search("[dwmy]", every, re.I), [gap]
     while times[-1] < until - SAME_TIME:
         count = len(times) + 1
@@ -227,7 +236,7 @@ def _calibrator(section: schema.CalibratorSection, folder: Path) -> Calibrator:
     options = dict(section.model_extra or {})
     for key in ("net", "pricer"):
         if options.get(key) not in (None, "exact", "surrogate"):
-            options[key] = _file(folder, str(options[key]))
+            options[key] = file_in(folder, str(options[key]))
     with _at("calibrator"):
         return find_calibrator(_calibrator_name(section.name), model_class(section.model), **options)
 
@@ -243,7 +252,9 @@ def _portfolio(section: schema.PortfolioSection, scenario: Scenario, folder: Pat
         "underlyings": scenario.names,
         "netting_sets": list(section.netting_sets),
     }
-    trades = read_trades(_file(folder, section.file), sheet=section.sheet, **context) if section.file else []
+    trades = (
+        read_trades(file_in(folder, section.file), sheet=section.sheet, **context) if section.file else []
+    )
     trades += trades_from_rows(section.trades, **context)
     if not trades:
         raise InputError("needs a file of trades, or [[portfolio.trades]]")

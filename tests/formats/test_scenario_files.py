@@ -77,6 +77,14 @@ def test_other_spellings_give_the_same_scenario(read, text):
         ("seed = 3", "format = 2", "has format 2"),
         ("seed = 3", 'calibrator.name = "fast"', "calibrator must be one of 'direct', 'solver'"),
         ("seed = 3", 'calibrator = { name = "solver", wieghts = "atm" }', "wieghts"),
+        ("4500.5", "9" * 400, "market.spot"),
+        ("0.02", "9" * 400, "rate"),
+        ("0.04", "9" * 400, "v0"),
+        ("0.5, 2025", "9" * 400 + ", 2025", "times"),
+        ("seed = 3", "seed = " + "9" * 5000, "too many digits"),
+        ("2024-01-02", "2263-01-02", "not a date from 1900 to 2200"),
+        ("0.02", "{ zero_rates = { 0.5 = 0.02 } }", 'market.rate: .*"1.5" = '),
+        ("0.02", '{ swap_rates = { 1Y = 0.02 }, lag = "x" }', "lag must be like 0"),
         ("seed = 3", 'quotes = "spx.csv"', "the quotes set the parameters"),
         ("seed = 3", 'portfolio = "book.csv"', "portfolio: cannot read .*book.csv"),
         ("seed = 3", "seed = " + "[" * 5000, "nested more than 32 deep"),
@@ -127,6 +135,47 @@ def test_regular_dates_follow_the_calendar_if_there_is_one(read):
     np.testing.assert_allclose(read(text.replace("date = 2024-01-02", "")).scenario.times * 12, [1, 2, 3])
     uneven = PLAIN.replace("[0.5, 2025-01-02]", "{ every = 0.4, until = 1 }")
     np.testing.assert_allclose(read(uneven).scenario.times, [0.4, 0.8, 1])
+
+
+def test_curves_credit_and_dates_as_desks_give_them(read):
+    file = read(
+        f"""
+        paths = 10
+        times = {{ every = "3M", until = "6M", calendar = "NYSE" }}
+        model = {{ {HESTON} }}
+        [market]
+        date = 2023-12-29
+        rate = {{ swap_rates = "swaps.csv", day_count = "ACT/360", lag = 2 }}
+        dividend.zero_rates = {{ "0.5" = "1%", 2025-06-20 = 0.02 }}
+        [portfolio]
+        netting_sets.default.counterparty = {{ cds = "cds.csv", recovery = 0.4 }}
+        trades = [{{ id="a", type="asian", option="c", expiry="6M", strike=1, fixings="every 3M" }}]
+        """,
+        swaps="Tenor;Rate (%)\n6M;3,8\n2Y;3,1\n",
+        cds="maturity,spread (bp)\n1Y,60\n5Y,110\n",
+    )
+    market = file.scenario.markets["underlying"]
+    swaps = sc.swap_curve({"6M": 0.038, "2Y": 0.031}, "2023-12-29", day_count="ACT/360", lag=2)
+    np.testing.assert_allclose(market.rate.values, swaps.values)
+    assert market.dividend.integral([0.5, 539 / 365]) == pytest.approx([0.005, 0.02 * 539 / 365])
+    assert file.portfolio.netting_sets[0].counterparty == sc.Credit(
+        cds={"1Y": 0.006, "5Y": 0.011}, recovery=0.4
+    )
+    # 29 March is Good Friday, and 29 June a Saturday.
+    np.testing.assert_allclose(file.scenario.times * 365, [90, 182])
+    assert file.portfolio.trades[0].fixings == (datetime.date(2024, 3, 29), 183 / 365)
+
+
+def test_quotes_under_the_users_titles(read):
+    rows = "".join(
+        f"{days},{100 * k},{0.2 - (k - 100) / 500}\n" for days in (91, 365) for k in (90, 100, 110)
+    )
+    quotes = 'quotes = { file = "q.csv", columns = { days = "Tage", strike = "Basis / 100", vol = "Vola" } }'
+    file = read(
+        f"paths = 1\ntimes = 1\nmodel.name = 'heston'\nmarket.spot = 100\n{quotes}",
+        q=f"Tage,Basis,Vola\n{rows}",
+    )
+    assert set(file.fits["underlying"].quotes.strike) == {90, 100, 110}
 
 
 def test_underlyings_share_the_market_and_trades_come_inline_and_from_a_file(read):

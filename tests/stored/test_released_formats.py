@@ -27,3 +27,15 @@ def test_net_format_1():
     net = sc.load_net(HERE / "net-format-1.safetensors")
     assert net.about == {"kind": "direct"}
     assert net([[2, 1]]).item() == pytest.approx(0.5 * 4 - math.expm1(-3) + 2, rel=1e-5)
+
+
+def test_scenario_format_1():
+    file = sc.read_scenario(HERE / "scenario-format-1.toml")
+    assert (file.paths, file.keep, file.calibrator_name) == (16, ["spot", "params"], "solver")
+    assert file.scenario.models["A"].xi == sc.Curve([1, 2], [0.04, 0.05])
+    assert file.scenario.markets["A"].forward(1) == pytest.approx(50 * math.exp(0.015))
+    assert file.scenario.models["B"].kappa == 2
+    assert list(file.fits["B"].quotes.vol) == pytest.approx([0.24, 0.2, 0.175, 0.23, 0.205, 0.185])
+    (terms,), (trade,) = file.portfolio.netting_sets, file.portfolio.trades
+    assert (terms.collateral.own_threshold, terms.collateral.flows, trade.strike) == (math.inf, "paid", 95)
+    assert terms.counterparty.survival(2) == pytest.approx(math.exp(-0.03))

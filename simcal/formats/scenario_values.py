@@ -1,0 +1,166 @@
+"""The values in a scenario file: numbers and words as people type them, curves, and tables of terms."""
+
+import dataclasses
+import datetime
+import inspect
+import re
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from simcal.errors import InputError
+from simcal.formats.cells import Spelling, key
+from simcal.formats.table import read_table
+from simcal.market.bootstrap import discount_curve, swap_curve, zero_curve
+from simcal.market.curves import Curve
+
+_BOOTSTRAPS: dict[str, Callable[..., Curve]] = {
+    "zero_rates": zero_curve,
+    "discount_factors": discount_curve,
+    "swap_rates": swap_curve,
+}
+_BY_MATURITY = ("cds",)
+_MATURITIES = "maturity tenor term date expiry years time"
+
+
+def lowered(
+    table: Any, allowed: Collection[str] | None = None, required: Collection[str] = ()
+) -> dict[str, Any]:
+    """A table whose keys may be in any letter case, with - or a space for _."""
+    if not isinstance(table, dict):
+        raise InputError(f"must be a table of keys and values, not {table!r}")
+    result = {}
+    for written, value in table.items():
+        name = re.sub("[- ]", "_", written.strip().lower())
+        if allowed is not None and name not in allowed:
+            raise InputError(f"unknown key {written!r}; the keys allowed here are {', '.join(allowed)}")
+        if name in result:
+            raise InputError(f"the key {name!r} is given twice")
+        result[name] = value
+    if missing := [name for name in required if name not in result]:
+        raise InputError(f"needs the key{'s' * (len(missing) > 1)} {', '.join(missing)}")
+    return result
+
+
+def numbers(value: Any) -> Any:
+    """Numbers that were written as text, such as "2%" or "0,02", also within lists."""
+    if isinstance(value, list):
+        return [numbers(item) for item in value]
+    if not (isinstance(value, str) and re.search(r"\d", value)):
+        return word(value)
+    try:
+        return Spelling([]).number(value)
+    except InputError as error:
+        raise InputError(f"{value!r} {error}") from None
+
+
+def whole(value: Any) -> Any:
+    value = numbers(value)
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def word(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def date_of(value: Any) -> datetime.date:
+    text = value.isoformat()[:10] if isinstance(value, datetime.date) else str(value)
+    try:
+        date = Spelling([]).date(text)
+    except InputError as error:
+        raise InputError(f"{text!r} {error}") from None
+    if date is None:
+        raise InputError(f"{text!r} is not a date: write it as YYYY-MM-DD")
+    return date
+
+
+def file_in(folder: Path, written: str) -> Path:
+    return folder / Path(written.replace("\\", "/")).expanduser()
+
+
+def keywords(function: Callable[..., Any], table: Any, *required: str) -> dict[str, Any]:
+    """A table of the `required` keys and of the keywords of `function`, typed like their defaults."""
+    options = [
+        each for each in inspect.signature(function).parameters.values() if each.kind is each.KEYWORD_ONLY
+    ]
+    given = lowered(table, [*required, *(each.name for each in options)], required)
+    for each in options:
+        if type(given.get(each.name, each.default)) is not type(each.default):
+            raise InputError(f"{each.name} must be like {each.default!r}, not {given[each.name]!r}")
+    return {
+        name: value if name in (*required, "calendar", "day_count") else word(value)
+        for name, value in given.items()
+    }
+
+
+def by_maturity(quotes: Any, folder: Path) -> tuple[tuple[Any, Any], ...]:
+    """From a table such as { 6M = 0.03, "1.5" = 0.032 }, or the name of a file with those two columns."""
+    if isinstance(quotes, str):
+        table = read_table(
+            file_in(folder, quotes),
+            lambda row: len(row) > 1 and bool({*map(key, row)} & {*_MATURITIES.split()}),
+            "a column titled maturity, tenor or date, and one of values",
+        )
+        maturities = table.need(_MATURITIES)
+        others = [column for column in table.columns if column.title and column is not maturities]
+        if len(others) != 1:
+            raise InputError(f"{table.source} needs one column of values beside {maturities.title!r}")
+        values = others[0].numbers() / (1e4 if re.search(r"(?<![a-z])bps?\b", others[0].title.lower()) else 1)
+        others[0].require(np.isfinite(values), "is not a number")
+        return tuple(
+            zip(
+                maturities.map(lambda cell: _maturity(cell, maturities.spelling)),
+                values.tolist(),
+                strict=True,
+            )
+        )
+    if not isinstance(quotes, dict) or any(isinstance(value, dict) for value in quotes.values()):
+        raise InputError(
+            f'needs a file or a table by maturity, as in {{ 6M = 0.03, "1.5" = 0.032 }}, not {quotes!r}'
+        )
+    spelling = Spelling([list(quotes)])
+    return tuple((_maturity(when, spelling), numbers(value)) for when, value in quotes.items())
+
+
+def _maturity(cell: str, spelling: Spelling) -> Any:
+    return spelling.date(cell) or (
+        cell.replace(" ", "") if re.search("[A-Za-z]", cell) else spelling.number(cell)
+    )
+
+
+def level(value: Any, folder: Path, today: datetime.date | None = None) -> Any:
+    """A number, or a curve: of `values` or `averages` by `times`, or from quotes by maturity."""
+    if not isinstance(value, dict):
+        return numbers(value)
+    for name in lowered(value).keys() & _BOOTSTRAPS:
+        options = keywords(_BOOTSTRAPS[name], value, name)
+        return _BOOTSTRAPS[name](by_maturity(options.pop(name), folder), today, **options)
+    table = lowered(value, ("times", "values", "averages", *_BOOTSTRAPS), ["times"])
+    if len(table) != 2:
+        raise InputError("a curve needs times, and either values or averages (such as zero rates)")
+    times, (kind, levels) = table.pop("times"), table.popitem()
+    return (Curve if kind == "values" else Curve.from_averages)(numbers(times), numbers(levels))
+
+
+def terms(kind: type, table: Any, folder: Path, today: datetime.date | None = None) -> dict[str, Any]:
+    """The keywords of a dataclass, from a table of its fields."""
+    fields = {field.name.lower(): field for field in dataclasses.fields(kind) if field.init}
+    needed = [name for name, field in fields.items() if field.default is field.default_factory]
+    return {
+        fields[name].name: _term(name, value, folder, today)
+        for name, value in lowered(table, fields, needed).items()
+    }
+
+
+def _term(name: str, value: Any, folder: Path, today: datetime.date | None) -> Any:
+    try:
+        return by_maturity(value, folder) if name in _BY_MATURITY else level(value, folder, today)
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None
+
+
+def built(kind: type, table: Any, folder: Path, today: datetime.date | None = None) -> Any:
+    """A dataclass, which checks its own values."""
+    return kind(**terms(kind, table, folder, today))
