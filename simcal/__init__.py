@@ -17,6 +17,7 @@ _HOMES = {
     "year_fraction": "market.calendars",
     "Grid": "market.grid",
     "Quotes": "market.quotes",
+    "VolSurface": "market.surface",
     # Models and scenarios
     "black_price": "kernels.black",
     "implied_vol": "kernels.black",

@@ -12,13 +12,14 @@ if TYPE_CHECKING:
     from simcal.formats.scenario_fit import QuoteFit
 
 Range = tuple[float, float] | None
+_LISTED_PIECES = 12
 
 
 def calibrate(
     file: Annotated[Path, typer.Argument(help="Quotes: CSV, Excel, Parquet or ORE market data.")],
     model: Annotated[str, Option(help="heston, rough-bergomi or bergomi.")] = "heston",
     curve: Annotated[str, Option(help="A Bergomi model's forward variance: flat or piecewise.")] = "flat",
-    weights: Annotated[str | None, Option(help="atm, vega or bid-ask. Equal by default.")] = None,
+    weights: Annotated[str | None, Option(help="equal, atm, vega or bid-ask.")] = None,
     fix: Annotated[
         list[str] | None, Option(metavar="NAME=VALUE", help="Hold a parameter. Repeatable.")
     ] = None,
@@ -43,8 +44,8 @@ def calibrate(
 ) -> None:
     """Fit a model to a file of option quotes.
 
-    A file of more than 500 quotes is taken as a full chain, and by default only its expiries from 0.08 to 2.1
-    years with z from -2.5 to 1.5 are fitted. z is ln(strike / forward) / (ATM vol x sqrt(expiry)).
+    By default every expiry is fitted for z from -2.5 to 1.5, weighted evenly in sqrt(time). Quotes that you
+    select weigh the same. z is ln(strike / forward) / (ATM vol x sqrt(expiry)).
     """
     from simcal.cli.terminal import print_json, telling_of_compilation
     from simcal.formats.quotes import read_quotes
@@ -68,7 +69,8 @@ def calibrate(
             sheet=sheet,
         )
         options: dict[str, Any] = {"curve": curve, "weights": weights, "fixed": fixed}
-        result = fit_quotes(quotes, kind, expiries=expiries, z=z, all_quotes=all_quotes, rate=rate, **options)
+        options |= {"expiries": expiries, "z": z, "all_quotes": all_quotes}
+        result = fit_quotes(quotes, kind, rate=rate, anchor=False, **options)
     if as_json:
         print_json(fit_facts(result))
     else:
@@ -124,7 +126,22 @@ def print_fit(result: QuoteFit, source: str | None, how_to_filter: str) -> None:
         *facts["notes"],
         result.curves,
     ]
-    if "xi_times" in facts:
+    if surface := result.market.surface:
+        met, within = (
+            surface.met,
+            "inside their spreads" if (surface.quotes.ask > surface.quotes.bid).any() else "within 10 bp",
+        )
+        lines.insert(
+            2, f"Anchored to a surface that meets {met.sum():,} of all {len(met):,} quotes {within}."
+        )
+    if len(times := facts.get("xi_times", ())) > _LISTED_PIECES:
+        levels, rest = (values := list(facts["params"].values()))[: len(times)], values[len(times) :]
+        lines[0] = ", ".join(
+            f"{name} {value:.5g}"
+            for name, value in zip(list(facts["params"])[len(times) :], rest, strict=True)
+        )
+        lines[0] += f"; xi has {len(times)} pieces, from {min(levels):.3g} to {max(levels):.3g}"
+    elif times:
         lines.insert(
             1, f"The xi pieces end at {', '.join(f'{time:.3g}' for time in facts['xi_times'])} years."
         )

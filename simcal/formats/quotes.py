@@ -47,9 +47,10 @@ def read_quotes(
 
     `columns` maps names such as "strike" to the table's own titles. `date` and `underlying` pick among
     several in the file; `date` and `expiry` supply what it lacks. `spot`, `rate` and `dividend` (continuous
-    decimals) replace the file's. A forward that the file states, or that put-call parity implies, is always
-    kept. `exercise` is "european" or "american", and `delta`, `atm` and `butterfly` are the conventions of
-    quotes by delta. The result counts what was left out and notes what was assumed: print it.
+    decimals) replace the file's. A forward that the file states, or that put-call parity implies, is kept,
+    and `market()` moves it with the spot. `exercise` is "european" or "american", and `delta`, `atm` and
+    `butterfly` are the conventions of quotes by delta. The result counts what was left out and notes what was
+    assumed: print it.
     """
     Market(100 if spot is None else spot, rate or 0.0, dividend or 0.0)  # checks the three
     source = "the DataFrame" if isinstance(path, pd.DataFrame) else str(path)
@@ -61,7 +62,7 @@ def read_quotes(
             found = table_columns(data, source, sheet, choices(columns or {}), as_cell(expiry) or None, notes)
         found, underlying = _one_underlying(_with_skips(found), underlying)
         found, today = _one_date(found, None if date is None else as_date(date), notes)
-        spot = spot or quote_rows.spot_of(found)
+        replaced, spot = spot and _own_spot(found), spot or quote_rows.spot_of(found)
         given = {"rate": rate, "dividend": dividend}
         curves = quote_rows.curves_of(found, today, spot)
         curves |= {name: Curve.of(name, each, -50, 50) for name, each in given.items() if each is not None}
@@ -78,7 +79,7 @@ def read_quotes(
             chain.to_vols()
         except InputError as error:
             raise InputError(f"{source}: {error}") from None
-    return Quotes(
+    quotes = Quotes(
         **{n: chain.rows[n].to_numpy() for n in ("expiry", "strike", "forward", "bid", "ask", "discount")},
         vol=chain.rows.mid.to_numpy(),
         spot=chain.spot,
@@ -87,6 +88,22 @@ def read_quotes(
         left_out=chain.left_out,
         notes=(*notes, *chain.notes),
     )
+    if (
+        replaced is None
+        or chain.forwards_follow_spot
+        or (quoted := quotes.spot_of_forwards(replaced, spot)) == spot
+    ):
+        return quotes
+    note = f"The forwards were quoted at a spot of {quoted:.6g}: in the market they move with the one given."
+    return dataclasses.replace(quotes, quoted_spot=quoted, notes=(*quotes.notes, note))
+
+
+def _own_spot(found: Columns) -> float:
+    """The file's spot, or 0 if it has none that can be read."""
+    try:
+        return quote_rows.spot_of(found) or 0.0
+    except InputError:
+        return 0.0
 
 
 def _rows(columns: Columns, keep: np.ndarray) -> Columns:

@@ -26,7 +26,6 @@ from simcal.market.calendars import schedule
 from simcal.market.curves import Market
 from simcal.market.dates import calendar_dates, tenor
 from simcal.models.base import Model
-from simcal.models.family import Family
 from simcal.scenarios.scenario import DEFAULT_NAME, MAX_PATHS, Scenario
 from simcal.scenarios.timeline import MAX_HORIZON, SAME_TIME
 from simcal.simulation.comparison import costs
@@ -96,14 +95,11 @@ class ScenarioFile:
         )
 
     def _quotes(self) -> xr.Dataset:
-        """The day-0 fits, along the dimension `quote`."""
+        """The quotes with their day-0 fits, along the dimension `quote`."""
         tables = [
             xr.Dataset(
-                {
-                    f"quote_{c}": ("quote", each.fit[c].values)
-                    for c in ("expiry", "strike", "moneyness", "vol", "model_vol")
-                }
-                | {"quote_underlying": ("quote", [name] * len(each.quotes))}
+                {f"quote_{column}": ("quote", values) for column, values in each.columns().items()}
+                | {"quote_underlying": ("quote", [name] * len(each.chain))}
             )
             for name, each in self.fits.items()
         ]
@@ -179,7 +175,6 @@ def _underlying(
         reading = {key: options.pop(key) for key in schema.ReadingSection.model_fields if key in options}
         file = file_in(folder, options.pop("file"))
         quotes = simcal.read_quotes(file, underlying=name or None, **reading, **given)
-        options.setdefault("curve", "piecewise" if Family.of(kind).has_curve else "flat")
         fit = fit_quotes(quotes, kind, rate=given.get("rate"), **options)
     return fit.model, dataclasses.replace(fit.market, drift=drift), fit
 

@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
+import dataclasses
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from scipy.optimize import isotonic_regression
 
 import simcal
 from simcal.market.curves import Curve, Market
 from simcal.market.quotes import Quotes
 from simcal.models.base import Model
 from simcal.models.catalogue import find_model
+from simcal.models.family import Family
+from simcal.models.parameters import declared
 
 if TYPE_CHECKING:
     import xarray as xr
 
-# A listed chain is mostly weekly options and far wings, which would drown the rest of an equally weighted
-# fit. A short file is somebody's own selection. The window is the default grid's, with a margin.
-FULL_CHAIN = 500
-WINDOW = {"expiries": (0.08, 2.1), "z": (-2.5, 1.5)}
+# Far wings would drown the rest of a fit, and a scenario's anchor carries what is missed there.
+_Z = (-2.5, 1.5)
+_FEWEST = 5  # quotes of an expiry that stay, wherever they lie
+_PIECES = 16
+_NEAR = 0.5  # in z: the width of the bell that weights the quotes which set an expiry's level
+_LEAST_VARIANCE = 0.1  # of the coarse curve's, to which quotes that conflict may push a forward variance
 
 Range = tuple[float, float] | None
 
@@ -34,9 +42,28 @@ class QuoteFit:
     fit: xr.Dataset
     model: Model
     market: Market
-    """With the forwards of all the file's expiries."""
+    """With the forwards of all the file's expiries and, if it is anchored, the surface of all its quotes."""
     curves: str
     """How the market and the model continue past the quotes."""
+    chain: Quotes
+    """All the quotes, fitted or not."""
+
+    def columns(self) -> dict[str, np.ndarray]:
+        """For each of the chain's quotes. The model's vol is NaN at those that were not fitted."""
+        chain, surface, model_vol = self.chain, self.market.surface, np.full(len(self.chain), np.nan)
+        keys, fitted = (each.expiry + 1j * each.strike for each in (chain, self.quotes))
+        chosen = np.isin(keys, fitted)
+        model_vol[chosen] = self.fit["model_vol"].values[fitted.searchsorted(keys[chosen])]
+        return {
+            "expiry": chain.expiry,
+            "strike": chain.strike,
+            "moneyness": chain.strike / chain.forward,
+            "vol": chain.vol,
+            "bid_vol": chain.bid,
+            "ask_vol": chain.ask,
+            "model_vol": model_vol,
+            "surface_vol": np.full(len(chain), np.nan) if surface is None else surface.fitted,
+        }
 
 
 def fit_quotes(
@@ -47,23 +74,86 @@ def fit_quotes(
     z: Range = None,
     all_quotes: bool = False,
     rate: float | Curve | None = None,
+    anchor: bool = True,
     **solver: Any,
 ) -> QuoteFit:
-    """Fit the quotes within `expiries` and `z`. For a full chain these default to `WINDOW`."""
+    """Fit the quotes within `expiries` and `z`. `solver` holds further options of `Solver`.
+
+    By default that is every expiry near the money, weighted evenly in sqrt(time). Quotes that the caller
+    selects weigh the same. Mean reversion is fitted unless it is fixed, or the quotes are too few.
+    """
     from simcal.calibration.labelled import fitted_model
 
-    windowed = len(quotes) > FULL_CHAIN and not all_quotes
-    given = {name: limits for name, limits in (("expiries", expiries), ("z", z)) if limits is not None}
-    ranges = (WINDOW if windowed else {}) | given
-    stated = ", ".join(f"{name} {low:g} to {high:g}" for name, (low, high) in ranges.items()) or "none"
-    if windowed and len(given) < len(WINDOW):
-        stated += f" (the default for more than {FULL_CHAIN} quotes)"
-    elif not ranges and not all_quotes:
-        stated += f" (the default for up to {FULL_CHAIN} quotes)"
-    chosen = quotes.select(**ranges)
+    chosen, stated = quotes.select(expiries=expiries, z=z), []
+    if z is None and not all_quotes:
+        chosen = chosen.where(_near_the_money(chosen), f"z outside [{_Z[0]:g}, {_Z[1]:g}]")
+        stated = [f"z {_Z[0]:g} to {_Z[1]:g}, or else an expiry's {_FEWEST} nearest quotes (the default)"]
+    stated += [
+        f"{name} {ends[0]:g} to {ends[1]:g}" for name, ends in (("expiries", expiries), ("z", z)) if ends
+    ]
+    if solver.get("weights") is None and not (expiries or z or all_quotes):
+        solver["weights"] = _even_in_root_time(chosen)
+    held = {**(solver.get("fixed") or {}), **(solver.get("bounds") or {})}
+    about, optional = declared(model)
+    if "beta" in optional and "beta" not in held and len(chosen.expiries) > 2 and len(chosen) >= 3 * _FEWEST:
+        solver["bounds"] = {**(solver.get("bounds") or {}), "beta": (about["beta"].low, about["beta"].high)}
+    follows_expiries = solver.get("curve") is None and Family.of(model).has_curve
+    solver["curve"] = _PIECES if follows_expiries else solver.get("curve") or "flat"
     fit = simcal.Solver(model, **solver).calibrate(chosen)
-    fitted, market = fitted_model(fit), quotes.market(rate)
-    return QuoteFit(chosen, stated, fit, fitted, market, _continuation(quotes, market, fitted))
+    if follows_expiries and not any(name.startswith("xi") for name in held):
+        fit = _levelled(fit, fitted_model(fit), chosen, solver.get("weights"))
+    fitted, market = fitted_model(fit), quotes.market(rate, anchor=anchor)
+    return QuoteFit(
+        chosen,
+        ", ".join(stated) or "none",
+        fit,
+        fitted,
+        market,
+        _continuation(quotes, market, fitted),
+        quotes,
+    )
+
+
+def _near_the_money(quotes: Quotes) -> np.ndarray:
+    z = quotes.z
+    distances = np.maximum(z / _Z[0], z / _Z[1])
+    ranks = np.concatenate([distances[rows].argsort().argsort() for rows in quotes.smiles()])
+    return (distances <= 1) | (ranks < _FEWEST)
+
+
+def _even_in_root_time(quotes: Quotes) -> np.ndarray:
+    """Weights by which an expiry counts as much as the stretch of sqrt(time) that is nearest to it."""
+    expiries, rows, counts = np.unique(quotes.expiry, return_inverse=True, return_counts=True)
+    return ((np.gradient(np.sqrt(expiries)) if len(expiries) > 1 else 1) / counts)[rows]
+
+
+def _levelled(fit: xr.Dataset, model: Any, quotes: Quotes, weights: Any) -> xr.Dataset:
+    """The fit with a piece of forward variance per expiry, set so that each is met at the money.
+
+    The paths then pay what the market charges across every event, which a few long pieces smear.
+    """
+    from simcal.calibration.objective import Objective
+
+    expiries, rows = np.unique(quotes.expiry, return_inverse=True)
+    moneyness, bell = quotes.strike / quotes.forward, np.exp(-0.5 * (quotes.z / _NEAR) ** 2) + 1e-9
+    lengths, totals = np.diff(expiries, prepend=0), model.xi.integral(expiries)
+    floors, vols = np.cumsum(_LEAST_VARIANCE * np.diff(totals, prepend=0)), fit["model_vol"].values
+    for _ in range(4):
+        misses = np.bincount(rows, bell * np.log(quotes.vol / vols)) / np.bincount(rows, bell)
+        totals = floors + isotonic_regression(totals * np.exp(2 * misses) - floors).x.clip(0)
+        model = dataclasses.replace(model, xi=Curve(expiries, np.diff(totals, prepend=0) / lengths))
+        vols = model.implied_vol(quotes.expiry, moneyness)
+    names = [f"xi_{i + 1}" for i in range(len(expiries))] + fit["param"].values[len(fit.pieces) :].tolist()
+    params = np.append(model.xi.values, fit["params"].values[len(fit.pieces) :])
+    error = Objective.on_quotes(quotes, weights).fit_error(quotes.padded(vols)[None])[0]
+    attrs = fit["params"].attrs | {"pieces": expiries.tolist()}
+    changed = {"params": ("param", params, attrs), "model_vol": ("quote", vols), "fit_error": error}
+    return (
+        fit.drop_dims("param")
+        .assign(changed)
+        .assign_coords(param=names)
+        .assign_attrs(pieces=expiries.tolist())
+    )
 
 
 def _continuation(quotes: Quotes, market: Market, model: Model) -> str:

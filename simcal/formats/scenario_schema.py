@@ -93,6 +93,7 @@ class QuotesSection(ReadingSection):
     expiries: tuple[Number, Number] | None = None
     z: tuple[Number, Number] | None = None
     all_quotes: bool = False
+    anchor: bool = True
     curve: str | None = None
     weights: str | None = None
     fixed: dict[str, Number] | None = None

@@ -53,6 +53,7 @@ class Chain:
 
     def __init__(self, rows: pd.DataFrame, spot: float | None, conventions: Conventions) -> None:
         self.rows, self.spot, self.conventions = rows, spot, conventions
+        self.forwards_follow_spot = False
         self.notes: list[str] = []
         self.left_out: dict[str, int] = {}
         self.is_american = False
@@ -133,6 +134,7 @@ class Chain:
                 raise InputError("these quotes need the spot: give `spot` (--spot), or add a column")
             return
         if rows.forward.isna().any():
+            self.forwards_follow_spot = True
             if rows.dividend.isna().any():
                 self.notes.append(
                     "Forwards come from the spot and the rate, with no dividends where none are given."

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from simcal.errors import InputError, floats, increasing, number
 from simcal.market.dates import as_date
+from simcal.market.surface import VolSurface
 
 
 @dataclass(frozen=True, init=False)
@@ -74,6 +75,7 @@ class Market:
 
     For FX, `dividend` is the foreign rate. `drift` is the spot's expected growth rate in the real world;
     without it the spot grows at rate - dividend. `date` is day 0, and is needed only for calendar dates.
+    Scenarios are anchored to `surface`, today's vols by strike / forward, where there is one.
     """
 
     spot: float = 100.0
@@ -81,12 +83,17 @@ class Market:
     dividend: float | Curve = 0.0
     drift: float | Curve | None = None
     date: datetime.date | None = None
+    surface: VolSurface | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "spot", number("spot", self.spot, 0, above=True))
         object.__setattr__(self, "date", self.date and as_date(self.date))
         for name in ("rate", "dividend", "drift")[: 2 if self.drift is None else 3]:
             self._curve(name)
+        if not (self.surface is None or isinstance(self.surface, VolSurface)):
+            raise InputError(
+                f"surface must be a VolSurface, from VolSurface.fit(quotes), not {self.surface!r:.60}"
+            )
 
     @property
     def has_rate(self) -> bool:

@@ -8,8 +8,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from simcal.errors import InputError, floats, together
+from simcal.errors import InputError, floats, number, together
+from simcal.lazy import lazy
 from simcal.market.curves import Curve, Market
+from simcal.market.surface import VolSurface
 
 _COLUMNS = ("expiry", "strike", "forward", "vol", "bid", "ask", "discount")
 
@@ -34,6 +36,8 @@ class Quotes:
     underlying: str | None = None
     left_out: dict[str, int] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    quoted_spot: float | None = None
+    """The spot that goes with `forward`, where `spot` replaces it."""
 
     def __post_init__(self) -> None:
         given = [floats(name, getattr(self, name)) for name in _COLUMNS]
@@ -101,8 +105,27 @@ class Quotes:
             row[: len(smile)] = smile
         return table
 
-    def market(self, rate: float | Curve | None = None, spot: float | None = None) -> Market:
-        """A market whose forwards are the quotes' own at every expiry.
+    @lazy
+    def surface(self) -> VolSurface:
+        """`VolSurface.fit` of these quotes."""
+        return VolSurface.fit(self)
+
+    def spot_of_forwards(self, *candidates: float | None) -> float:
+        """The first of these spots that fits the forwards, or else the one that the forwards point to."""
+        first, later = self.expiry[0], min(self.expiry.searchsorted(self.expiry[0] + 0.25), len(self) - 1)
+        span = self.expiry[later] - first
+        carry = np.log(self.forward[later] / self.forward[0]) / span if span else 0.0
+        implied = float(self.forward[0] * np.exp(-carry * first))
+        # A dividend or a steep curve may lie before the first expiry.
+        room = 0.005 + (0.15 if span else 0.6) * first
+        return next((each for each in candidates if each and abs(np.log(each / implied)) < room), implied)
+
+    def market(
+        self, rate: float | Curve | None = None, spot: float | None = None, *, anchor: bool = True
+    ) -> Market:
+        """A market with the quotes' own forwards at every expiry and, to `anchor` scenarios, their surface.
+
+        A `spot` that differs from the quotes' moves the forwards with it, and the smiles with the forwards.
 
         Rate and carry are flat between expiries. Past the last, the rate keeps its last value, and the carry
         its average over the second half of the quoted range, since one short last piece is mostly noise.
@@ -110,12 +133,16 @@ class Quotes:
         """
         times, first = np.unique(self.expiry, return_index=True)
         forwards, discounts = self.forward[first], self.discount[first]
-        spot = spot or self.spot or float(forwards[0])
+        spot = number("spot", self.spot or forwards[0] if spot is None else spot, 0, above=True)
+        quoted = (
+            self.quoted_spot or self.spot or (self.spot_of_forwards(spot) if spot != forwards[0] else spot)
+        )
         if rate is None:
             known, zeros = np.isfinite(discounts), -np.log(discounts) / times
             rate = Curve.from_averages(times[known], zeros[known]) if known.any() else Market().rate
-        carry, last = Curve.from_averages(times, np.log(forwards / spot) / times), times[-1]
+        carry, last = Curve.from_averages(times, np.log(forwards / quoted) / times), times[-1]
         later = (carry.integral(last) - carry.integral(last / 2)) / (last / 2)
         carry, rates = Curve([*times, 2 * last], [*carry.values, later]), Curve.of("rate", rate, -50, 50)
         knots = np.union1d(carry.times, rates.times)
-        return Market(spot, rate, Curve(knots, rates(knots) - carry(knots)), date=self.date)
+        dividend = Curve(knots, rates(knots) - carry(knots))
+        return Market(spot, rate, dividend, date=self.date, surface=self.surface if anchor else None)

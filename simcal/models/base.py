@@ -96,6 +96,14 @@ class Model:
         """The model's paths on these step times."""
         return SteppedProcess(self, times)
 
+    def squared_return_excess(self, edges: np.ndarray, variances: np.ndarray) -> np.ndarray | None:
+        """E ln(end / forward)^2 less the fair total variance, for each period between `edges`.
+
+        `edges` are years from a node, and `variances` (period, path) are those totals. Without a formula it
+        is None, and the smile stands in.
+        """
+        return None
+
     def price(self, expiry: ArrayLike, moneyness: ArrayLike, call: ArrayLike = True) -> np.ndarray:
         """Undiscounted European prices per unit of forward."""
         return black_price(self.implied_vol(expiry, moneyness), 1.0, moneyness, expiry, call)
@@ -120,7 +128,9 @@ def _drop_shortcuts(model: Any) -> None:
     changes |= {name for each in own for name in vars(each).get("__annotations__", ())}
     if parent is None or not changes - {"name"}:
         return
-    lost = ["numerics", "process", "step"] + ["implied_vol"] * ("characteristic_function" in defined)
+    lost = ["numerics", "squared_return_excess", "process", "step"] + ["implied_vol"] * (
+        "characteristic_function" in defined
+    )
     for name in lost + ["characteristic_function"] * ("implied_vol" in defined):
         if name not in defined:
             setattr(model, name, getattr(Model, name))

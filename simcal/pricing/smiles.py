@@ -24,7 +24,6 @@ from simcal.market.grid import Grid
 _REACH = 0.8  # standard deviations over which a wing keeps bending
 _MOST_BEND = 0.2  # of its slope at the edge
 _STEEPEST = 1.0  # total variance per log strike; from 2 on, the log contract would be infinite
-_CHUNK = 32  # options that share a pass over the table
 # Gauss-Legendre points for the log contract on each side of the forward, in ATM standard deviations.
 _POINTS, _WEIGHTS = np.polynomial.legendre.leggauss(12)
 _DEPTHS, _WIDTHS = 2 * (1 + _POINTS) / (1 - _POINTS), 4 * _WEIGHTS / (1 - _POINTS) ** 2
@@ -72,20 +71,11 @@ class ExpiryAxis(NamedTuple):
         return cls(knots, rows, powers)
 
 
-class Options(NamedTuple):
-    """Calls, puts and digitals as columns, sorted by expiry."""
-
-    expiry: np.ndarray
-    """The position among the distinct expiries."""
-    row: np.ndarray
-    """Where the value goes."""
-    terms: np.ndarray
-    """Float32 (option, 7), in the order of the constants below."""
-
-
-# LOG_STRIKE is relative to a reference spot. SIGN is 1 for a call. ANCHOR adds to the log variance, and
-# ANCHOR_SLOPE is its derivative by the log strike.
-STRIKE, LOG_STRIKE, SIGN, QUANTITY, DIGITAL, ANCHOR, ANCHOR_SLOPE = range(7)
+class _Table(NamedTuple):
+    logs: np.ndarray
+    """(tile, expiry, 2 x strike, LANES): ln(total variance / clock) and its slope, at each strike in turn."""
+    strikes: _StrikeAxis
+    expiries: ExpiryAxis
 
 
 @functools.lru_cache(64)
@@ -131,8 +121,8 @@ def _tabulate(vols: View, first: Pack, scale: Pack, axis: Any, smile: View) -> N
 
 
 @kernel
-def _table(vols: np.ndarray, scales: np.ndarray, axis: Any) -> np.ndarray:
-    """(tile, expiry, 2 x strike, LANES) from `vols` (path, expiry x strike)."""
+def _tabulated(vols: np.ndarray, scales: np.ndarray, axis: Any) -> np.ndarray:
+    """`_Table.logs` from `vols` (path, expiry x strike)."""
     tiles, count = (len(vols) + LANES - 1) // LANES, len(axis.strikes)
     table = blank_rows(2 * tiles * vols.shape[1]).reshape(tiles, len(scales), 2 * count, LANES)
     lanes = blank_rows(vols.shape[1])
@@ -144,25 +134,27 @@ def _table(vols: np.ndarray, scales: np.ndarray, axis: Any) -> np.ndarray:
 
 
 @helper
-def _locate(times: Any, log_clock: float, rows: np.ndarray, weights: np.ndarray) -> None:
-    """The four rows that make the smile at a time, their weights, and last the log clock."""
+def locate(times: Any, log_clock: float, rows: np.ndarray, weights: np.ndarray, at: int) -> None:
+    """Note `at` a place the four rows that make the smile at a time, their weights, and the log clock."""
     knot = max(np.searchsorted(times.knots, log_clock, side="right") - 1, 0)
-    t = max(log_clock - times.knots[knot], 0.0)
+    t, powers = max(log_clock - times.knots[knot], 0.0), times.powers
     for i in range(4):
-        powers = times.powers[knot, i]
-        rows[i], weights[i] = (
-            times.rows[knot, i],
-            powers[0] + t * (powers[1] + t * (powers[2] + t * powers[3])),
-        )
-    weights[4] = log_clock
+        weight = powers[knot, i, 3]
+        for power in (2, 1, 0):
+            weight = weight * t + powers[knot, i, power]
+        rows[at, i], weights[at, i] = times.rows[knot, i], weight
+    weights[at, 4] = log_clock
 
 
 @lanewise
-def _blend(table: View, tile: Pack, rows: View, weights: View, at: Pack, smile: View) -> None:
-    sources = [(rows[at, i], weights[at, i]) for i in range(4)]
-    for j in span(smile.shape[0], 2):
-        for row, start in ((j, weights[at, 4]), (j + 1, 0.0)):
-            smile[row, 0:] = sum((weight * table[tile, i, row, 0:] for i, weight in sources), start)
+def blend(logs: View, axis: Any, tile: Pack, rows: View, weights: View, at: Pack, smile: View) -> None:
+    """One tile's smile at a located time, and in its last row the factor from log strikes to the grid's."""
+    sources, log_clock = [(rows[at, i], weights[at, i]) for i in range(4)], weights[at, 4]
+    for j in span(logs.shape[2], 2):
+        for row, start in ((j, log_clock), (j + 1, 0.0)):
+            smile[row, 0:] = sum((weight * logs[tile, i, row, 0:] for i, weight in sources), start)
+    per_deviation = vmath.exp(-0.5 * smile[2 * axis.atm.at_least(0), 0:])
+    smile[logs.shape[2], 0:] = (axis.atm >= 0).select(per_deviation, 1)
 
 
 def _wing(smile: View, axis: Any, unit: Pack, beyond: Pack) -> tuple[Pack, Pack]:
@@ -189,10 +181,10 @@ def _wing(smile: View, axis: Any, unit: Pack, beyond: Pack) -> tuple[Pack, Pack]
     return points[0] + abs(beyond) * (final + (start - final) * fading), right.select(slope, -slope)
 
 
-def _look_up(smile: View, axis: Any, k: Pack, anchor: Any, anchor_slope: Any, found: View, at: Pack) -> None:
-    """found[at] = k, the deviation there, d ln(variance) / dk, and the distance beyond the strikes."""
+def look_up(smile: View, axis: Any, k: Pack, anchor: tuple[Pack, Pack], found: View, at: Pack) -> None:
+    """found[at] = k, the log total variance there, its slope in k, and 1 beyond the strikes."""
     strikes, last = axis.strikes, axis.strikes.shape[0] - 1
-    per_unit = (axis.atm >= 0).select(vmath.exp(-0.5 * smile[2 * axis.atm.at_least(0), 0:]), 1)
+    per_unit = smile[smile.shape[0] - 1, 0:]
     wanted = k * per_unit
     x = wanted.at_least(strikes[0]).at_most(strikes[last])
     # Each lane keeps the ends of the last interval that starts at or below it.
@@ -215,11 +207,11 @@ def _look_up(smile: View, axis: Any, k: Pack, anchor: Any, anchor_slope: Any, fo
         variance, rise = _wing(smile, axis, unit, (wanted - x) * unit)
         level.value = outside.select(vmath.log(variance), level.value)
         slope.value = outside.select(rise / variance, slope.value)
-    found[at, 0, 0:], found[at, 1, 0:] = k, level.value + anchor
-    found[at, 2, 0:], found[at, 3, 0:] = slope.value + anchor_slope, outside.select(x.like(1), 0)
+    found[at, 0, 0:], found[at, 1, 0:] = k, level.value + anchor[0]
+    found[at, 2, 0:], found[at, 3, 0:] = slope.value + anchor[1], outside.select(x.like(1), 0)
 
 
-def _black(found: View, at: Pack, shift: Pack, sign: Pack, forward: Any, strike: Pack) -> tuple[Pack, ...]:
+def black(found: View, at: Pack, shift: Pack, sign: Pack, forward: Any, strike: Pack) -> tuple[Pack, ...]:
     """The undiscounted price, the probability of exercise with the skew's part, and the deviation."""
     unshifted = vmath.exp(0.5 * found[at, 1, 0:])
     deviation = (unshifted + shift).at_least(0.01 * unshifted)
@@ -235,80 +227,6 @@ def _black(found: View, at: Pack, shift: Pack, sign: Pack, forward: Any, strike:
 
 
 @lanewise
-def _look_up_option(
-    smile: View,
-    axis: Any,
-    options: Any,
-    i: Pack,
-    spots: View,
-    curves: View,
-    lane: Pack,
-    found: View,
-    at: Pack,
-) -> None:
-    terms, column = options.terms, lane.at_most(curves.shape[2] - LANES)
-    k = terms[i, LOG_STRIKE] - spots[1, lane:] - curves[0, options.expiry[i], column:]
-    _look_up(smile, axis, k, terms[i, ANCHOR], terms[i, ANCHOR_SLOPE], found, at)
-
-
-@lanewise
-def _price_option(
-    options: Any,
-    i: Pack,
-    spots: View,
-    curves: View,
-    shifts: View,
-    lane: Pack,
-    found: View,
-    at: Pack,
-    out: View,
-) -> None:
-    terms, expiry, column = options.terms, options.expiry[i], lane.at_most(curves.shape[2] - LANES)
-    forward = spots[0, lane:] * curves[1, expiry, column:]
-    price, exercised, _ = _black(found, at, shifts[expiry], terms[i, SIGN], forward, terms[i, STRIKE])
-    unit = (terms[i, DIGITAL] > 0).select(exercised, price)
-    out[0, at, lane:] = unit * curves[2, expiry, column:] * terms[i, QUANTITY]
-    out[1, at, lane:] = found[at, 3, 0:]
-
-
-@kernel
-def _value_options(
-    table: np.ndarray,
-    axis: Any,
-    times: Any,
-    options: Any,
-    log_clocks: np.ndarray,
-    shifts: np.ndarray,
-    spots: np.ndarray,
-    curves: np.ndarray,
-    values: np.ndarray,
-    outside: np.ndarray,
-) -> None:
-    smile, found = blank_rows(table.shape[2]), blank_rows(4 * _CHUNK).reshape(_CHUNK, 4, LANES)
-    out = blank_rows(2 * _CHUNK * len(table)).reshape(2, _CHUNK, len(table) * LANES)
-    rows, weights = np.empty((_CHUNK, 4), np.int64), np.empty((_CHUNK, 5), np.float32)
-    expiry = options.expiry
-    for first in range(0, len(expiry), _CHUNK):
-        count = min(_CHUNK, len(expiry) - first)
-        for at in range(count):
-            if at == 0 or expiry[first + at] != expiry[first + at - 1]:
-                _locate(times, log_clocks[expiry[first + at]], rows[at], weights[at])
-        for tile in range(len(table)):
-            for at in range(count):
-                if at == 0 or expiry[first + at] != expiry[first + at - 1]:
-                    _blend(table, tile, rows, weights, at, smile)
-                _look_up_option(smile, axis, options, first + at, spots, curves, tile * LANES, found, at)
-            for at in range(count):
-                _price_option(options, first + at, spots, curves, shifts, tile * LANES, found, at, out)
-        for at in range(count):
-            row = options.row[first + at]
-            for path in range(values.shape[1]):
-                values[row, path] = out[0, at, path]
-            for path in range(outside.shape[1]):
-                outside[row, path] = out[1, at, path]
-
-
-@lanewise
 def _read_pack(
     smile: View,
     axis: Any,
@@ -321,24 +239,22 @@ def _read_pack(
     out: View,
 ) -> None:
     k, at = given[0, row, lane:], row * 0
-    _look_up(smile, axis, k, given[1, row, lane:], given[2, row, lane:], found, at)
-    price, exercised, deviation = _black(found, at, shift, sign, 1.0, vmath.exp(k))
+    look_up(smile, axis, k, (given[1, row, lane:], given[2, row, lane:]), found, at)
+    price, exercised, deviation = black(found, at, shift, sign, 1.0, vmath.exp(k))
     for i, each in enumerate((price, exercised, deviation * deviation, found[at, 3, 0:])):
         out[i, row, lane:] = each
 
 
 @kernel
-def _read(
-    table: np.ndarray, axis: Any, times: Any, log_clock: float, given: np.ndarray, shift: float, sign: float
-) -> np.ndarray:
+def _read(table: Any, log_clock: float, given: np.ndarray, shift: float, sign: float) -> np.ndarray:
     out = np.empty((4, given.shape[1], given.shape[2]), np.float32)
-    smile, found = blank_rows(table.shape[2]), blank_rows(4).reshape(1, 4, LANES)
+    smile, found = blank_rows(table.logs.shape[2] + 1), blank_rows(4).reshape(1, 4, LANES)
     rows, weights = np.empty((1, 4), np.int64), np.empty((1, 5), np.float32)
-    _locate(times, log_clock, rows[0], weights[0])
-    for tile in range(len(table)):
-        _blend(table, tile, rows, weights, 0, smile)
+    locate(table.expiries, log_clock, rows, weights, 0)
+    for tile in range(len(table.logs)):
+        blend(table.logs, table.strikes, tile, rows, weights, 0, smile)
         for row in range(given.shape[1]):
-            _read_pack(smile, axis, given, row, tile * LANES, shift, sign, found, out)
+            _read_pack(smile, table.strikes, given, row, tile * LANES, shift, sign, found, out)
     return out
 
 
@@ -349,12 +265,11 @@ class Smiles:
     """
 
     def __init__(self, vols: np.ndarray, grid: Grid, times: ExpiryAxis | None = None) -> None:
-        self._count, self._times = len(vols), times or _calendar_axis(grid)
-        self._axis = _strike_axis(tuple(grid.arrays[1][0].tolist()), grid.arrays[2], noisy=times is None)
-        scales = (np.log(grid.arrays[0]) - self._times.knots).astype(np.float32)
-        self._table = _table(
-            np.ascontiguousarray(vols, np.float32).reshape(len(vols), -1), scales, self._axis
-        )
+        self._count, expiries = len(vols), times or _calendar_axis(grid)
+        strikes = _strike_axis(tuple(grid.arrays[1][0].tolist()), grid.arrays[2], noisy=times is None)
+        scales = (np.log(grid.arrays[0]) - expiries.knots).astype(np.float32)
+        flat = np.ascontiguousarray(vols, np.float32).reshape(len(vols), -1)
+        self.table = _Table(_tabulated(flat, scales, strikes), strikes, expiries)
 
     def read(
         self, clock: float, log_strikes: Any, sign: float = 1.0, anchor: Any = (0, 0), shift: float = 0.0
@@ -362,41 +277,31 @@ class Smiles:
         """At ln(strike / forward), shaped (path,) or (strike, path), for a call (sign 1) or a put (-1):
 
         the undiscounted price per unit of forward, the probability of exercise, the total variance, and 1
-        beyond the grid's strikes. `anchor` is as in `Options`, and `shift` adds to the deviation.
+        beyond the grid's strikes. `anchor` adds to the log variance and its slope, and `shift` to the
+        deviation.
         """
         shape = np.shape(log_strikes)[:-1]
         given = np.zeros((3, math.prod(shape), padded(self._count)), np.float32)
         for rows, each in zip(given, (log_strikes, *anchor), strict=True):
             rows[:, : self._count] = each
-        found = _read(self._table, self._axis, self._times, math.log(clock), given, shift, sign)
+        found = _read(self.table, math.log(clock), given, float(shift), float(sign))
         return found[..., : self._count].astype(float).reshape(4, *shape, -1)
 
-    def value(
-        self,
-        options: Options,
-        clocks: np.ndarray,
-        shifts: np.ndarray,
-        spots: np.ndarray,
-        curves: np.ndarray,
-        values: np.ndarray,
-        outside: np.ndarray,
-    ) -> None:
-        """Write the options' rows of `values` and, unless it has no columns, `outside`.
-
-        `clocks` and `shifts` are by expiry. `spots` (2, padded paths) holds the spot and its logarithm
-        relative to the options' reference. `curves` (3, expiry, LANES or padded paths) holds the log growth,
-        the growth and the discount factor.
-        """
-        fixed = self._table, self._axis, self._times, options
-        _value_options(*fixed, np.log(clocks), shifts.astype(np.float32), spots, curves, values, outside)
+    def _strip(self, clock: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """(strike, path): log strikes, their terms of the log contract, and 1 beyond the grid's strikes."""
+        unit, parts = np.sqrt(self.read(clock, 0.0)[2]), []
+        for sign in (-1.0, 1.0):
+            k = sign * np.minimum(_DEPTHS[:, None] * unit, 60)
+            prices, _, _, beyond = self.read(clock, k, sign)
+            parts.append((k, 2 * unit * prices * np.exp(-k) * _WIDTHS[:, None], beyond))
+        return tuple(np.concatenate(parts, axis=1))
 
     def log_contract(self, clock: float) -> tuple[np.ndarray, np.ndarray]:
         """The fair total variance -2 E ln(spot / forward), and the share of it from beyond the strikes."""
-        unit = np.sqrt(self.read(clock, 0.0)[2])
-        total, outside = np.zeros((2, self._count))
-        for sign in (-1.0, 1.0):
-            log_strikes = sign * np.minimum(_DEPTHS[:, None] * unit, 60)
-            prices, _, _, beyond = self.read(clock, log_strikes, sign)
-            terms = prices * np.exp(-log_strikes) * _WIDTHS[:, None]
-            total, outside = total + sum(terms), outside + sum(terms * beyond)
-        return 2 * unit * total, outside / total
+        _, terms, beyond = self._strip(clock)
+        return np.asarray(sum(terms)), sum(terms * beyond) / sum(terms)
+
+    def squared_return_share(self, clock: float) -> np.ndarray:
+        """E ln(spot / forward)^2 over the fair total variance."""
+        k, terms, _ = self._strip(clock)
+        return sum(terms * (1 - k)) / sum(terms)

@@ -14,6 +14,7 @@ from simcal.lazy import lazy
 from simcal.market.grid import MAX_EXPIRY, Grid
 from simcal.pricing.dynamics import Calibrated, Dynamics
 from simcal.pricing.ladder import Ladder, ladder_of
+from simcal.pricing.ratios import MarketRatios, ratios_of
 from simcal.pricing.smiles import Smiles
 from simcal.scenarios.nodes import Nodes
 from simcal.scenarios.timeline import SAME_TIME
@@ -97,28 +98,39 @@ class Snapshot:
 
     @lazy
     def _ladder(self) -> Ladder:
-        if self.model_surfaces is not None or self.nodes is None:
-            return ladder_of(None, 0.0)
-        return ladder_of(self.nodes.scenario.models[self.nodes.name], self.time)
+        nodes = self.own_nodes
+        return ladder_of(nodes and nodes.scenario.models[nodes.name], self.time)
 
-    def smiles_to(self, expiry: float) -> Smiles:
-        """Smiles that reach `expiry`. What they give for an earlier one does not depend on it."""
+    def _remaining(self, expiry: float) -> float:
         remaining, reach = float(expiry) - self.time, self.grid.expiries[-1] if self.on_grid else MAX_EXPIRY
         if not 0 < remaining <= reach + SAME_TIME:
             raise InputError(
                 f"the surface at time {self.time:g} reaches {self.time + reach:g}, not {expiry:g}"
             )
+        return remaining
+
+    def smiles_to(self, expiry: float) -> Smiles:
+        """Smiles that reach `expiry`. What they give for an earlier one does not depend on it."""
+        remaining = self._remaining(expiry)
         bands = 0 if self.on_grid else self._ladder.bands_to(remaining)
         if max(self._smiles, default=-1) < bands:
-            if self.on_grid:
-                self._smiles[bands] = Smiles(self.surfaces(), self.grid)
-            else:
-                self._smiles[bands] = self._ladder.smiles(self.model_surfaces or self._node_vols, bands)
+            vols_on = self.model_surfaces or (self.nodes and self.nodes.surface)
+            self._smiles[bands] = (
+                self._ladder.smiles(vols_on, bands) if vols_on else Smiles(self.surfaces(), self.grid)
+            )
         return self._smiles[max(self._smiles)]
 
-    def _node_vols(self, grid: Grid) -> np.ndarray:
-        nodes = self.nodes
-        return nodes.scenario.processes[nodes.name].surfaces(nodes.state, nodes.step, len(nodes.paths), grid)
+    @property
+    def own_nodes(self) -> Nodes | None:
+        """The nodes whose model prices the options, if any."""
+        return self.nodes if self.model_surfaces is None else None
+
+    @lazy
+    def ratios(self) -> MarketRatios | None:
+        """What anchors the options to today's surface, if anything."""
+        nodes = self.own_nodes
+        anchor = nodes and nodes.scenario.anchors.get(nodes.name)
+        return ratios_of(anchor, nodes.scenario.markets[nodes.name]) if nodes and anchor else None
 
     def clock(self, expiry: Any) -> np.ndarray:
         """The time to `expiry`, as the smiles count it."""
@@ -141,10 +153,9 @@ class Snapshot:
         if not (strike.min() > 0 and strike.max() < np.inf):
             raise InputError("a strike must be a finite number above 0")
         shift = float(self.deviation_shift(expiry))
-        read = smiles.read(float(self.clock(expiry)), np.log(strike / forward), sign, (0, 0), shift)
-        if self.on_grid:
-            beyond = read[3].reshape(-1, len(self.paths)).max(axis=0)
-            np.maximum(self.outside, np.broadcast_arrays(beyond, self.below_grid(expiry)), out=self.outside)
+        anchor = self.ratios.at(self.time, float(expiry), strike) if self.ratios else (0, 0)
+        read = smiles.read(float(self.clock(expiry)), np.log(strike / forward), sign, anchor, shift)
+        self._note_outside(read[3].reshape(-1, len(self.paths)).max(axis=0), expiry)
         return forward, read
 
     def implied_vol(self, strike: Any, expiry: float) -> np.ndarray:
@@ -158,12 +169,30 @@ class Snapshot:
     def digital(self, strike: Any, expiry: float, option: str) -> np.ndarray:
         return self.discount(expiry) * self._read(strike, expiry, option)[1][1]
 
+    def total_variances(self, expiries: np.ndarray, start: float = 0.0) -> np.ndarray:
+        """(expiry, path): the fair variance to each of some rising expiries, times the years to go.
+
+        A model gives its own forward variance, which is anchored over the time from `start` to the last
+        expiry. Otherwise a strip of options replicates it.
+        """
+        remaining = expiries - self.time
+        if nodes := self.own_nodes:
+            totals = nodes.mean_variance(remaining) * remaining[:, None]
+            totals *= self.ratios.of_variance(start, float(expiries[-1])) if self.ratios else 1
+        else:
+            smiles = self.smiles_to(expiries[-1])
+            totals, shares = np.swapaxes([smiles.log_contract(clock) for clock in self.clock(expiries)], 0, 1)
+            self._note_outside(shares[-1], expiries[-1])
+        return (np.sqrt(totals) + self.deviation_shift(expiries)[:, None]) ** 2
+
     def total_variance(self, expiry: float) -> np.ndarray:
         """The fair variance to `expiry`, times the years to go."""
-        variance, share = self.smiles_to(expiry).log_contract(float(self.clock(expiry)))
+        self._remaining(expiry)
+        return self.total_variances(np.array([float(expiry)]))[0]
+
+    def _note_outside(self, share: np.ndarray, expiry: float) -> None:
         if self.on_grid:
             np.maximum(self.outside, np.broadcast_arrays(share, self.below_grid(expiry)), out=self.outside)
-        return (np.sqrt(variance) + self.deviation_shift(expiry)) ** 2
 
     def spread(self, time: float) -> np.ndarray:
         """Roughly the standard deviation of the log spot at `time`, under each node's model."""

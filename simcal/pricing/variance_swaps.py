@@ -11,6 +11,9 @@ from simcal.pricing.snapshot import Snapshot
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.trades.trades import VarianceSwap
 
+_DAILY = 1.6 / 365  # the longest mean period of a swap that is valued as if it fixed continuously
+_MOST_DATES = 25  # at which the forward variance is read
+
 
 class Accrual(NamedTuple):
     """A swap after its first `seen` fixings. Arrays are over paths, or hold one number for all."""
@@ -37,10 +40,7 @@ class Accrual(NamedTuple):
             return self
         earlier = np.broadcast_to(self.last, spots[:1].shape) if self.seen else spots[:1]
         returns = np.log(spots / np.concatenate([earlier, spots[:-1]]))
-        # A running sum adds in one order, whatever the number of paths.
-        return Accrual(
-            self.swap, self.seen + len(spots), spots[-1], self.squares + np.cumsum(returns**2, 0)[-1]
-        )
+        return Accrual(self.swap, self.seen + len(spots), spots[-1], self.squares + _sum(returns**2))
 
     def advanced(self, market: Snapshot) -> Accrual:
         times = self.swap.fixing_times
@@ -55,11 +55,55 @@ class Accrual(NamedTuple):
         return squares / length - swap.strike**2
 
     def _to_come(self, market: Snapshot) -> np.ndarray:
-        """The sum over periods of the return's variance and its squared mean."""
-        ahead = self.swap.fixing_times[self.seen :]
-        begins = market.time if self.seen else float(ahead[0])
-        variance = market.total_variance(ahead[-1]) - (0 if self.seen else market.total_variance(begins))
-        drift = np.log(market.forward(ahead[-1]) / market.forward(begins)) - 0.5 * variance
-        shares = np.diff(ahead, prepend=begins) / (ahead[-1] - begins)
-        so_far = np.log(market.spot / self.last) if self.seen else 0.0
-        return variance + so_far * (so_far + 2 * drift * shares[0]) + drift**2 * np.sum(shares**2)
+        """A period's log return is a + m + x: `a` has accrued, `m` is the carry, and x has the mean -V / 2.
+
+        So its expected square is (a + m)^2 - (a + m) V + V + excess, for a fair total variance V.
+        """
+        times, running = self.swap.fixing_times, int(self.seen > 0)
+        edges = np.append([market.time] * running, times[self.seen :])
+        daily, lengths = times[-1] - times[0] <= _DAILY * (len(times) - 1), np.diff(edges)[:, None]
+        # Between these dates, variance and carry are taken to be evenly spread.
+        known = edges[
+            np.unique(np.linspace(0, len(lengths), 2 if daily else _MOST_DATES).round()).astype(int)
+        ]
+        totals = np.zeros((len(known), len(market.paths)))
+        totals[running:] = market.total_variances(known[running:], max(float(times[0]), 0.0))
+        variances, carries = (
+            np.diff(each, axis=0) / np.diff(known)[:, None] for each in (totals, market.growth.log(known))
+        )
+        accrued = np.log(market.spot / self.last) if running else 0.0
+        first = accrued * (accrued + (2 * carries[0] - variances[0]) * lengths[0])
+        if daily:
+            means = (carries[0] - 0.5 * variances[0]) ** 2 * np.sum(lengths**2)
+            return first + means + (totals[1] - totals[0]) * (1 + _daily_excess(market))
+        spans = known.searchsorted(edges[1:]) - 1
+        variances, carries = np.maximum(variances[spans], 0) * lengths, carries[spans] * lengths
+        return first + _sum(variances * (1 - carries) + carries**2 + _excess(market, edges, variances))
+
+
+def _sum(rows: np.ndarray) -> np.ndarray:
+    """Over the first axis, in one order whatever the number of paths."""
+    return np.cumsum(rows, axis=0)[-1]
+
+
+def _by_formula(market: Snapshot, edges: np.ndarray, variances: np.ndarray) -> np.ndarray | None:
+    nodes = market.own_nodes
+    return nodes and nodes.scenario.models[nodes.name].squared_return_excess(edges, variances)
+
+
+def _by_smile(market: Snapshot, length: float) -> np.ndarray:
+    """The excess over the variance, if every period of this length had the smile that it has now."""
+    horizon = market.time + length
+    return market.smiles_to(horizon).squared_return_share(float(market.clock(horizon))) - 1
+
+
+def _excess(market: Snapshot, edges: np.ndarray, variances: np.ndarray) -> np.ndarray:
+    """By how much E x^2 exceeds V in each period. With a skew, large returns are mostly falls, so it does."""
+    known = _by_formula(market, edges - market.time, variances)
+    return variances * _by_smile(market, np.diff(edges).max()) if known is None else known
+
+
+def _daily_excess(market: Snapshot) -> np.ndarray | float:
+    """Over the variance. Daily fixings count as continuous, which leaves only what a model's jumps add."""
+    diffuses = market.own_nodes is None or _by_formula(market, np.arange(2.0), np.ones((1, 1))) is not None
+    return 0.0 if diffuses else _by_smile(market, _DAILY)

@@ -138,6 +138,7 @@ def quote_error_bp(run: xr.Dataset, name: str, underlying: str | None = None) ->
     """The root mean square of a `quote_` vol less the quoted one."""
     gaps = (run[name] - run["quote_vol"]).values
     gaps = gaps if underlying is None else gaps[run["quote_underlying"].values == underlying]
+    gaps = gaps[np.isfinite(gaps)]
     return float(np.sqrt(np.mean(gaps**2)) / BP)
 
 

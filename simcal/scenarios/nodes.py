@@ -101,8 +101,10 @@ class Nodes:
 
     @lazy
     def implied_vol(self) -> np.ndarray:
-        """Float32 (path, expiry, strike) on the scenario's grid. It is computed on first use."""
-        return self.surface(self.scenario.grid)
+        """Float32 (path, expiry, strike) on the scenario's grid, anchored if the market has a surface."""
+        grid, anchor = self.scenario.grid, self.scenario.anchors.get(self.name)
+        vols = self.surface(grid)
+        return anchor.carried(vols, grid, self.time, np.log(self.spot / self.forward)) if anchor else vols
 
     def model(self, row: int) -> Model:
         """The scenario model as seen from one of these nodes, with its own variance or curve."""

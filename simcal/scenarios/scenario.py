@@ -16,6 +16,7 @@ from simcal.models.base import Model
 from simcal.models.process import Process
 from simcal.scenarios import sobol, timeline
 from simcal.scenarios.correlation import driver_matrices, mixing_matrix
+from simcal.scenarios.anchor import Anchor
 from simcal.scenarios.nodes import Nodes, Step
 from simcal.scenarios.timeline import MAX_HORIZON, SAME_TIME
 from simcal.scenarios.walk import Walk
@@ -94,15 +95,23 @@ class Scenario:
         self.correlation, self.driver_correlation, self.vol_correlation = (
             None if each is None else np.asarray(each, float) for each in given
         )
+        self.anchors = {n: Anchor(m.surface, self.models[n]) for n, m in self.markets.items() if m.surface}
         self._walks: dict[int, Walk] = {}
 
     def varied(self, **changes: Any) -> Scenario:
-        """With some arguments changed. It keeps the drivers' matrices, unless a correlation is among them."""
+        """With some arguments changed. It keeps the drivers' matrices, unless a correlation is among them.
+
+        It keeps the anchors too, so a bump to a model moves the anchored vols, and is not undone.
+        """
         kept: dict[str, Any] = {"model": self.models, "market": self.markets, "fixings": self.fixing_times}
         kept |= {name: getattr(self, name) for name in ("times", "seed", "steps_per_year", "grid")}
         if not any(name.endswith("correlation") for name in changes):
             kept["driver_correlation"] = self.driver_correlations
-        return Scenario(**kept | changes)
+        varied = Scenario(**kept | changes)
+        for name, anchor in self.anchors.items():
+            if name in varied.anchors and varied.anchors[name].surface is anchor.surface:
+                varied.anchors[name] = anchor
+        return varied
 
     def __repr__(self) -> str:
         models = ", ".join(f"{name}: {model}" for name, model in self.models.items())

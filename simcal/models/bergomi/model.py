@@ -12,7 +12,7 @@ from simcal.errors import InputError, number, one_of, whole_number
 from simcal.interrupts import interruptible
 from simcal.market.curves import Curve
 from simcal.models.base import Model, checked_points
-from simcal.models.bergomi import montecarlo
+from simcal.models.bergomi import montecarlo, returns
 from simcal.models.bergomi.numerics import BergomiNumerics
 from simcal.models.bergomi.process import BergomiProcess
 from simcal.models.bergomi.surrogate import (
@@ -65,6 +65,9 @@ class BergomiFamily(Model):
     def curve(self) -> Curve:
         """The day-0 forward variance."""
         return Curve.of("xi", self.xi, 0, np.inf, above=True)
+
+    def squared_return_excess(self, edges: np.ndarray, variances: np.ndarray) -> np.ndarray:
+        return returns.excess(edges, variances, self.eta, self.rho, self.hurst, self.beta)
 
     def process(self, times: np.ndarray) -> BergomiProcess:
         return BergomiProcess(self, times)

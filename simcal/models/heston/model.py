@@ -14,7 +14,7 @@ from simcal.kernels.simd import LANES
 from simcal.market.grid import Grid
 from simcal.models.base import Model, checked_points
 from simcal.models.family import Family
-from simcal.models.heston import paths, surfaces
+from simcal.models.heston import paths, returns, surfaces
 from simcal.models.heston.dynamics import HestonDynamics
 from simcal.models.heston.numerics import HestonNumerics
 from simcal.models.parameters import parameter, variance_parameter
@@ -57,6 +57,9 @@ class Heston(Model):
         points = np.empty((2, *shape))
         points[0], points[1] = expiries, log_strikes
         return surfaces.vols_at(self.params, points.reshape(2, -1)).reshape(points.shape[1:])[()]
+
+    def squared_return_excess(self, edges: np.ndarray, variances: np.ndarray) -> np.ndarray:
+        return returns.excess(edges, variances, self.params)
 
     def process(self, times: np.ndarray) -> HestonProcess:
         return HestonProcess(self, times)
