@@ -15,8 +15,8 @@ from simcal.market.grid import Grid
 from simcal.models.base import Model
 from simcal.models.process import Process
 from simcal.scenarios import sobol, timeline
-from simcal.scenarios.correlation import driver_matrices, mixing_matrix
 from simcal.scenarios.anchor import Anchor
+from simcal.scenarios.correlation import driver_matrices, mixing_matrix
 from simcal.scenarios.nodes import Nodes, Step
 from simcal.scenarios.timeline import MAX_HORIZON, SAME_TIME
 from simcal.scenarios.walk import Walk

@@ -132,32 +132,32 @@ def test_compare_freezes_the_smile_of_vanillas_and_reaches_the_report(simcal):
 
 
 @pytest.mark.parametrize(
-    ("name", "count", "error", "params", "stated"),
+    ("name", "count", "error", "params", "selection"),
     [
         (
             "dax_20020705",
             104,
             (177.24e-4 / 104) ** 0.5,
             [0.19566, 15.663, 0.074591, 3.3620, -0.51149],
-            "none",
+            ["--all-quotes"],
         ),
         (
             "spx_implied_vol_20230215",
             2907,
             35.1e-4,
             [0.03075, 1.583, 0.06484, 0.7489, -0.7180],
-            "expiries 0.08",
+            ["--expiries", "0.08", "2.1", "--z", "-2.5", "1.5"],
         ),
     ],
 )
-def test_calibrate_reaches_the_best_heston_fit(simcal, shared, name, count, error, params, stated):
+def test_calibrate_reaches_the_best_heston_fit(simcal, shared, name, count, error, params, selection):
     file = shared / "market" / f"{name}.csv"
-    fit = json.loads(simcal("calibrate", file, "--model", "heston", "--json"))
+    fit = json.loads(simcal("calibrate", file, "--model", "heston", "--json", *selection))
     assert fit["quotes"] == count
     assert fit["fit_error"] == pytest.approx(error, abs=0.05e-4)
     assert list(fit["params"].values()) == pytest.approx(params, rel=1e-3)
     text = simcal("calibrate", file)
-    assert f"Filter: {stated}" in text
+    assert "Filter: z -2.5 to 1.5" in text
     assert "Past the last" in text
 
 

@@ -211,4 +211,7 @@ def test_a_model_fitted_to_spx_has_its_forwards_and_a_piecewise_curve(read, shar
     np.testing.assert_allclose(run.forward[0], quotes.forward[first], rtol=1e-12)
     assert len(file.scenario.models["underlying"].xi.values) > 5
     assert file.scenario.date == datetime.date(2023, 2, 15)
-    assert run.sizes["quote"] == 2907
+    assert run.sizes["quote"] == 6749
+    assert (
+        (run.quote_bid_vol <= run.quote_surface_vol) & (run.quote_surface_vol <= run.quote_ask_vol)
+    ).mean() > 0.99
