@@ -9,6 +9,7 @@ _HOMES = {
     # Market
     "Curve": "market.curves",
     "Market": "market.curves",
+    "HullWhite": "market.rates",
     "zero_curve": "market.bootstrap",
     "discount_curve": "market.bootstrap",
     "swap_curve": "market.bootstrap",

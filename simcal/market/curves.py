@@ -65,17 +65,28 @@ class Curve:
         return before[piece] + values[piece] * (np.asarray(time) - starts[piece])
 
 
+def currency_code(name: str, given: Any) -> str | None:
+    """Such as "EUR", or None. Case counts, since GBp is not GBP."""
+    if given is None or (isinstance(given, str) and given.isalnum()):
+        return given
+    raise InputError(f"{name} must be the code of a currency, such as 'EUR', not {given!r}")
+
+
 class _Unstated(float):
     """A rate that nobody gave. XVA refuses it."""
 
 
 @dataclass(frozen=True)
 class Market:
-    """The spot and the deterministic curves of one underlying. Rates are continuous and in decimals.
+    """The spot and the day-0 curves of one underlying. Rates are continuous and in decimals.
 
-    For FX, `dividend` is the foreign rate. `drift` is the spot's expected growth rate in the real world;
-    without it the spot grows at rate - dividend. `date` is day 0, and is needed only for calendar dates.
-    Scenarios are anchored to `surface`, today's vols by strike / forward, where there is one.
+    `drift` is the spot's expected growth rate in the real world; without it the spot grows at rate -
+    dividend. `date` is day 0, and is needed only for calendar dates. Scenarios are anchored to `surface`,
+    today's vols by strike / forward, where there is one.
+
+    The spot is in `currency`, whose curve is `rate`. A `rate_model` (`HullWhite`) makes that stochastic.
+    With `foreign`, the underlying is an FX rate: the spot is the price of one unit of that currency,
+    `dividend` is its curve, and `foreign_rate_model` its model.
     """
 
     spot: float = 100.0
@@ -84,22 +95,36 @@ class Market:
     drift: float | Curve | None = None
     date: datetime.date | None = None
     surface: VolSurface | None = None
+    currency: str | None = None
+    rate_model: Any = None
+    foreign: str | None = None
+    foreign_rate_model: Any = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "spot", number("spot", self.spot, 0, above=True))
         object.__setattr__(self, "date", self.date and as_date(self.date))
         for name in ("rate", "dividend", "drift")[: 2 if self.drift is None else 3]:
-            self._curve(name)
+            self.curve(name)
         if not (self.surface is None or isinstance(self.surface, VolSurface)):
             raise InputError(
                 f"surface must be a VolSurface, from VolSurface.fit(quotes), not {self.surface!r:.60}"
             )
+        for name in ("currency", "foreign"):
+            object.__setattr__(self, name, currency_code(name, getattr(self, name)))
+        for name in ("rate_model", "foreign_rate_model"):
+            if not ((model := getattr(self, name)) is None or hasattr(model, "log_bond_shift")):
+                raise InputError(f"{name} must be a HullWhite(reversion, vol), not {model!r}")
+        if self.foreign and self.currency in (None, self.foreign):
+            raise InputError(f"an FX rate needs the `currency` that the price of {self.foreign} is in")
+        if self.foreign_rate_model and not self.foreign:
+            raise InputError("a foreign_rate_model needs the `foreign` currency of an FX rate")
 
     @property
     def has_rate(self) -> bool:
         return not isinstance(self.rate, _Unstated)
 
-    def _curve(self, name: str) -> Curve:
+    def curve(self, name: str) -> Curve:
+        """The "rate", "dividend" or "drift"."""
         # A number of 1 or more is a percentage; a curve implied from quotes may be steep for a few days.
         given = getattr(self, name)
         if isinstance(given, Curve) and (last := given.times[-1]) >= 0.5:
@@ -108,13 +133,13 @@ class Market:
         return Curve.of(f"{name} (0.02 is 2%)", given, -limit, limit)
 
     def discount(self, time: ArrayLike) -> np.ndarray:
-        return np.exp(-self._curve("rate").integral(time))
+        return np.exp(-self.curve("rate").integral(time))
 
     def forward(self, time: ArrayLike) -> np.ndarray:
-        return self.spot * np.exp(self._curve("rate").integral(time) - self._curve("dividend").integral(time))
+        return self.spot * np.exp(self.curve("rate").integral(time) - self.curve("dividend").integral(time))
 
     def expected_spot(self, time: ArrayLike) -> np.ndarray:
         """The mean of the simulated spot."""
         if self.drift is None:
             return self.forward(time)
-        return self.spot * np.exp(self._curve("drift").integral(time))
+        return self.spot * np.exp(self.curve("drift").integral(time))

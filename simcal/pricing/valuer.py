@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from simcal.pricing.currencies import CurrencyState
 from simcal.pricing.snapshot import Snapshot
 
 
@@ -25,6 +26,8 @@ class MarketState:
     underlyings: Mapping[str, Snapshot]
     counts: Counter[str] = field(default_factory=Counter)
     """Nodes that took a fallback, by its name. Valuers add to it."""
+    currencies: Mapping[str | None, CurrencyState] = field(default_factory=dict)
+    """By name. The key None is the base currency."""
 
 
 class Flow(NamedTuple):

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from simcal.errors import InputError, increasing, one_of, whole_number
+from simcal.market.currencies import Currencies
 from simcal.market.curves import Market
 from simcal.market.dates import years
 from simcal.market.grid import Grid
@@ -68,6 +69,8 @@ class Scenario:
         if set(markets) != set(self.names) or not all(isinstance(m, Market) for m in markets.values()):
             raise InputError(f"market must be a Market, or map each of {list(self.names)} to one")
         self.markets = {name: markets[name] for name in self.names}
+        if not Currencies(self.markets, horizon=0).is_plain:
+            raise InputError("scenarios have one currency, with deterministic rates")
         dates = {each.date for each in self.markets.values()} - {None}
         if len(dates) > 1:
             raise InputError(f"the markets must share one date, not {sorted(map(str, dates))}")
