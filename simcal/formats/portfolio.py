@@ -66,8 +66,9 @@ def _options(hint: Any) -> frozenset[Any]:
 
 
 @functools.cache
-def _fields_of(kind: type[Trade]) -> dict[str, _Takes]:
+def _fields_of(name: str) -> dict[str, _Takes]:
     """A trade's annotations say how its cells are read, so a new trade needs no code here."""
+    kind = TRADE_TYPES[name]
     hints, found = typing.get_type_hints(kind), {}
     for field in dataclasses.fields(kind):
         options = _options(hints[field.name])
@@ -175,7 +176,7 @@ class _Book:
         kind, direction = _word("type", cells.pop("type")), cells.pop("direction", None)
         if kind in ("call", "put") and _word("option", cells.setdefault("option", kind)) == kind:
             kind = "european"
-        takes = _fields_of(TRADE_TYPES[one_of("type", kind, TRADE_TYPES)])
+        takes = _fields_of(one_of("type", kind, TRADE_TYPES))
         is_basket = "basket" in cells
         fields = self._parties(cells, is_basket, takes)
         regular = _EVERY.fullmatch(str(cells.get("fixings")))

@@ -29,7 +29,7 @@ from simcal.formats.sheets import (
 MAX_BULK_BYTES = 10**9
 """For cubes and training sets."""
 _TOTAL = re.compile(r"(?:.{1,40} |sub-?)?(?:totals?|sum|summe|gesamt)(?:\W.{0,40})?", re.IGNORECASE)
-_BYTES_PER_BYTE = 7  # of memory while a table is read, as measured on a cube
+_BYTES_PER_BYTE = 9  # of memory while a table is read: two copies of the text, and the cells
 # Where a spreadsheet would see a formula. Set to another separator, it starts a cell in the middle of a name.
 _CELL_START, _FORMULA = r"(?:^|(?<=[;\t\r\n]))", r"(?=['\s\"]{0,99}[=+\-@])"
 

@@ -106,7 +106,7 @@ def _american(pairs: Pairs, spot: float | None) -> Fit:
         today = spot or forward * np.exp(-rate * expiry)
         terms = today, pairs.strike, expiry, rate, rate - np.log(forward / today) / expiry
         found = american_price(american_vol(cheap, *terms, is_call), *terms, ~is_call)
-        return np.nan_to_num(found - dear, nan=0.01 * level, posinf=level) / level
+        return np.nan_to_num((found - dear) / level, nan=0.01).clip(-1, 1)
 
     start, error = np.array([0.0, 0.03])[free], np.inf
     if free.any():
@@ -121,6 +121,8 @@ def _american(pairs: Pairs, spot: float | None) -> Fit:
 
 def looks_american(expiries: list[Pairs], spot: float | None) -> bool | None:
     """Which exercise explains the pairs at least twice as well as the other, or None if neither does."""
+    # A stated rate that is a little off would favour whichever exercise bends its way.
+    expiries = [each._replace(forward=np.nan, rate=np.nan) for each in expiries]
     telling = sorted((each.spread_out() for each in expiries), key=lambda p: len(p.strike) ** 2 * p.expiry)
     telling = [each for each in telling[-3:] if len(each.strike) >= 4]
     if not telling:

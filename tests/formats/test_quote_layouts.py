@@ -53,6 +53,11 @@ def test_no_option_passes_a_wrong_unit(read, options):
         read(WRITERS["prices"](market().eval("strike = 100 * strike")), **options)
 
 
+@pytest.mark.parametrize("rate", [0.0, 0.06])
+def test_another_rate_does_not_make_prices_american(read, rate):
+    assert "read as European" in repr(read(WRITERS["yfinance"](market()), rate=rate))
+
+
 def test_a_wrong_spot_or_date_is_caught(read):
     with pytest.raises(sc.InputError, match=r"at 0\.126 years is 5015\.\d+, far from the spot of 500"):
         read(WRITERS["prices"](market()), spot=500)
