@@ -55,7 +55,7 @@ class Drivers:
 
     def __init__(self, seed: int, mixing: np.ndarray, times: np.ndarray, knots: np.ndarray) -> None:
         self._seed, self._mixing, self._lengths = seed, mixing.astype(np.float32), np.diff(times)
-        self._needs = [np.flatnonzero(row)[-1] + 1 for row in self._mixing.any(axis=0)]
+        self._needs = [np.flatnonzero(row)[-1] + 1 for row in abs(self._mixing).sum(axis=0)]
         self._moves = sobol.principal_moves(times[knots]) if len(knots) else np.empty((0, 0), np.float32)
         steps = np.arange(len(self._lengths))
         interval = np.searchsorted(knots, steps, "right")

@@ -163,7 +163,8 @@ def test_outside_its_domain_the_surrogate_is_not_used():
     model = sc.Bergomi(0.04, 18, -0.5, 100)
     assert model.implied_vol(1, 0.9) == model.monte_carlo(1, 0.9).vol
     step = next(sc.Scenario(model, [0.1], grid=sc.Grid([1], moneyness=[0.9])).steps(1))
-    assert step.implied_vol[0, 0, 0] == pytest.approx(step["underlying"].model(0).monte_carlo(1, 0.9).vol)
+    with pytest.warns(RuntimeWarning, match=r"need Monte Carlo: expect 0\.02 s a node"):
+        assert step.implied_vol[0, 0, 0] == pytest.approx(step["underlying"].model(0).monte_carlo(1, 0.9).vol)
     with pytest.raises(sc.InputError, match=r"is 12\.6; Monte Carlo .* up to 6"):
         sc.RoughBergomi(0.04, 4, -0.5, 0.5).implied_vol(10, 1)
 

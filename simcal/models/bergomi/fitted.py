@@ -46,7 +46,7 @@ def fitted_dynamics(family: Any, params: np.ndarray) -> tuple[Dynamics, np.ndarr
     """See `Family.dynamics`."""
     zeros = np.zeros(len(params))
     shape = [zeros + family.column(params, name) for name in ("eta", "rho", "hurst", "beta")]
-    rates, weights = _exponentials(*shape[2:], "hurst" in family.names, "beta" in family.names)
+    rates, weights = _exponentials(shape[2], shape[3], "hurst" in family.names, "beta" in family.names)
     count = rates.shape[1]
     factors = np.stack([rates, shape[0][:, None] * weights, 0 * rates], axis=2).reshape(len(params), -1)
     covariance, curve = (

@@ -75,6 +75,12 @@ class BergomiDynamics(Dynamics):
         _propagate(covariance, self.factors, lengths)
         return covariance
 
+    def bend(self, time: float, lags: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The matrix and bias that turn a state into ln(its forward variance / day 0's) at `lags`."""
+        loadings = self.factors.weights[:, None] * np.exp(-self.factors.rates[:, None] * lags)
+        spreads = (np.einsum("kj,jl->kl", self.covariance(time), loadings) * loadings).sum(axis=0)
+        return np.vstack([0 * lags, loadings]), -0.5 * spreads
+
     def advance(self, state: np.ndarray, times: np.ndarray, normals: np.ndarray, record: np.ndarray) -> None:
         steps = self._steps(times, _propagate(self.covariance(times[0]), self.factors, np.diff(times)))
         advance(state, steps, self.factors, normals[0], normals[1], 0, record)

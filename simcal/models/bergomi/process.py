@@ -3,26 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
+import warnings
 from typing import Any
 
 import numpy as np
 
-from simcal.kernels import dense
-from simcal.kernels.algebra import exp
-from simcal.kernels.jit import kernel
-from simcal.kernels.simd import LANES, Pack, View, lanewise, pack_rows, span
+from simcal.kernels.simd import LANES
 from simcal.market.curves import Curve
 from simcal.market.grid import MAX_EXPIRY, Grid
 from simcal.models.base import Process
-from simcal.models.bergomi import montecarlo, paths, volterra
+from simcal.models.bergomi import paths, reduced, volterra
+from simcal.models.bergomi.nodes import NodePricer
 from simcal.models.bergomi.paths import BergomiDynamics, Factors
-from simcal.models.bergomi.surrogate import CELLS, BergomiSurrogate, moment_weights
-from simcal.models.surrogate import evaluate
-from simcal.nets.storage import shipped
+from simcal.models.bergomi.surrogate import DOMAIN
 
-_LAGS = 40  # at which a node's curve is computed; cubics in ln(lag + step / 4) fill in the rest
+_SMALL_SAMPLE = {"paths": 2048, "steps": 64}
+_SECONDS_A_SMILE = 0.02
+_MOST_KEPT = 1024  # dates x grids, at about 30 kB each
 
 
 class BergomiProcess(Process):
@@ -38,7 +36,7 @@ class BergomiProcess(Process):
             factors, covariance = parent.factors, parent.covariance(times[0])
         self.dynamics: BergomiDynamics = BergomiDynamics(model, factors, times, covariance)
         self._factors, self._step = factors, factors.step
-        self._pricers: dict[tuple[int, Grid], tuple[dense.Layers, np.ndarray]] = {}
+        self._pricers: dict[tuple[int, Grid], tuple[NodePricer, reduced.Polynomial | None]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_pricers": {}}
@@ -57,7 +55,11 @@ class BergomiProcess(Process):
         paths.advance(state, self.dynamics.steps[steps.start : steps.stop], self._factors, *draws)
 
     def variance(self, state: np.ndarray, step: int, normals: np.ndarray) -> np.ndarray:
-        model, time, (matrix, bias) = self.model, self.times[step], self._bend(step, np.zeros(1))
+        model, time, (matrix, bias) = (
+            self.model,
+            self.times[step],
+            self.dynamics.bend(self.times[step], np.zeros(1)),
+        )
         fine = max(model.eta**2 * volterra.variance(time, model.hurst, model.beta) + 2 * bias[0], 0)
         resolved = sum(weight * state[:, k] for k, weight in enumerate(matrix[:, 0])) + bias[0]
         return model.curve(time) * np.exp(resolved + np.sqrt(fine) * normals - 0.5 * fine)
@@ -69,86 +71,70 @@ class BergomiProcess(Process):
             return paths.variances(state, self._factors, np.array([0, horizon]), level)
         return super().mean_variance(state, step, horizon)
 
-    def _bend(self, step: int, lags: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The matrix and bias that turn a state into ln(its forward variance / day 0's) at `lags`."""
-        covariance = self.dynamics.covariance(self.times[step])
-        loadings = self._factors.weights[:, None] * np.exp(-self._factors.rates[:, None] * lags)
-        variances = (np.einsum("kj,jl->kl", covariance, loadings) * loadings).sum(axis=0)
-        return np.vstack([0 * lags, loadings]), -0.5 * variances
-
     def model_at(self, state: np.ndarray, step: int, path: int) -> Any:
         base, time = self.model.curve, self.times[step]
         ends = np.geomspace(self._step / 50, MAX_EXPIRY, 800)
         ends = np.union1d(ends, [end - time for end in base.times if end > time + 1e-9])
         middles = ends - 0.5 * np.diff(ends, prepend=0)
-        matrix, bias = self._bend(step, middles)
+        matrix, bias = self.dynamics.bend(self.times[step], middles)
         bend = (state[path // LANES, :, path % LANES, None] * matrix).sum(axis=0) + bias
         return dataclasses.replace(self.model, xi=Curve(ends, base(time + middles) * np.exp(bend)))
 
     def surfaces(self, state: np.ndarray, step: int, count: int, grid: Grid) -> np.ndarray:
-        vols = self.surrogate_surfaces(state, step, count, grid)
-        if np.isnan(vols.min()):
-            for path in np.flatnonzero(np.isnan(vols).any(axis=(1, 2))):
-                vols[path] = self.model_at(state, step, int(path)).surface(grid)
+        time = self.times[step]
+        if time == 0 or self.model.eta == 0:  # all nodes are alike
+            vols = NodePricer.of(self.dynamics, time, grid).with_wings(state, 1)
+            return self._completed(vols, state, step, grid).repeat(count, axis=0)
+        if (kept := self._pricers.get((step, grid))) is None:
+            pricer = NodePricer.of(self.dynamics, time, grid)
+            kept = (
+                pricer,
+                reduced.fit(pricer, self._factors, self.dynamics.covariance(time)) if pricer.on_z else None,
+            )
+            if len(self._pricers) < _MOST_KEPT:
+                self._pricers[step, grid] = kept
+        pricer, polynomial = kept
+        vols = (
+            pricer.with_wings(state, count) if polynomial is None else polynomial.vols(pricer, state, count)
+        )
+        return self._completed(vols, state, step, grid)
+
+    def _completed(self, vols: np.ndarray, state: np.ndarray, step: int, grid: Grid) -> np.ndarray:
+        """With Monte Carlo for the smiles that lie outside the surrogate's domain.
+
+        If the model itself lies inside, these are rare nodes whose vol has exploded or whose curve spans many
+        orders of magnitude, and a small sample serves.
+        """
+        if not np.isnan(vols.min()):
+            return vols
+        covered = ~np.isnan(NodePricer.of(self.dynamics, 0.0, grid).with_wings(self.start(1), 1)[0]).any(
+            axis=1
+        )
+        if not covered.all():
+            seconds = np.sum(~covered) * _SECONDS_A_SMILE * (2 if grid.axis == "z" else 1)
+            warnings.warn(
+                f"the surfaces of {self.model.name} need Monte Carlo: expect {seconds:.2g} s a node, or "
+                f"{seconds * 1000 * 60 / 3600:.2g} CPU hours for 1,000 paths x 60 dates. The fast pricer "
+                f"covers {DOMAIN}",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        for path in np.flatnonzero(np.isnan(vols).any(axis=(1, 2))):
+            model = self.model_at(state, step, int(path))
+            for row in np.flatnonzero(np.isnan(vols[path]).any(axis=1)):
+                _fill_smile(vols[path, row], model, grid, int(row), _SMALL_SAMPLE if covered[row] else {})
         return vols
 
     def surrogate_surfaces(self, state: np.ndarray, step: int, count: int, grid: Grid) -> np.ndarray:
-        """As `surfaces`, with NaN outside the surrogate's domain."""
-        expiries, strikes, atm = grid.arrays
-        if (step, grid) not in self._pricers:
-            lags, basis = _interpolation(grid.expiries, self._step)
-            totals = montecarlo.cell_totals(self.model.curve, self.times[step], expiries, CELLS)
-            matrix, bias = self._bend(step, lags)
-            self._pricers[step, grid] = (
-                dense.stacked([matrix], [bias], ["linear"]),
-                moment_weights(totals, basis),
-            )
-        bend, moments = self._pricers[step, grid]
-        model, out = self.model, np.empty((count, strikes.size), np.float32)
-        given = np.array([np.nan, model.beta], np.float32)
-        surrogate = BergomiSurrogate(shipped("bergomi").layers, expiries.astype(np.float32), moments, given)
-        shape = np.array([model.eta, model.rho, model.hurst], np.float32)
-        _node_vols(surrogate, bend, state, shape, strikes.astype(np.float32).ravel(), atm >= 0, out)
-        return out.reshape(count, *grid.shape)
+        return NodePricer.of(self.dynamics, self.times[step], grid).with_wings(state, count)
 
 
-@functools.lru_cache(32)
-def _interpolation(expiries: tuple[float, ...], step: float) -> tuple[np.ndarray, np.ndarray]:
-    """The lags, and their Lagrange weights (expiry, cell, lag) at the middle of each cell."""
-    shift, edges = step / 4, montecarlo.edges(CELLS)
-    spacing = np.log1p(expiries[-1] / shift) / (_LAGS - 1)
-    position = np.log1p(np.outer(expiries, 0.5 * (edges[1:] + edges[:-1])) / shift)[..., None] / spacing
-    first, lag = np.clip(np.floor(position) - 1, 0, _LAGS - 4), np.arange(_LAGS)
-    weights = 1.0 * ((lag >= first) & (lag < first + 4))
-    for other in (first + i for i in range(4)):
-        weights *= np.divide(position - other, lag - other, out=np.ones_like(weights), where=lag != other)
-    return shift * np.expm1(lag * spacing), weights
-
-
-@lanewise
-def _exponentiate(rows: View, count: Pack) -> None:
-    for i in span(count):
-        rows[i, 0:] = exp(rows[i, 0:])
-
-
-@kernel
-def _node_vols(
-    surrogate: BergomiSurrogate,
-    bend: dense.Layers,
-    state: np.ndarray,
-    shape: np.ndarray,
-    strikes: np.ndarray,
-    on_z: bool,
-    out: np.ndarray,
-) -> None:
-    work, params, vols = dense.workspace(surrogate.layers), pack_rows(_LAGS + 3), pack_rows(len(strikes))
-    for row in range(3):
-        params[_LAGS + row].fill(shape[row])
-    for first in range(0, len(out), LANES):
-        dense.apply_layer(bend, 0, state[first // LANES], params, None)
-        _exponentiate(params, _LAGS)
-        for i in range(len(strikes)):
-            for lane in range(LANES):
-                vols[i, lane] = strikes[i]
-        evaluate(surrogate, params, on_z, vols, work, None)
-        dense.scatter(vols, out, first)
+def _fill_smile(smile: np.ndarray, model: Any, grid: Grid, row: int, effort: dict[str, int]) -> None:
+    """A vol stays NaN where vol x sqrt(expiry) is so large that its price cannot be told from the bound."""
+    expiry, strikes, atm = grid.expiries[row], grid.arrays[1][row], grid.arrays[2]
+    if atm >= 0:
+        if np.isnan(smile[atm]):
+            smile[atm] = model.monte_carlo(expiry, 1, **effort).vol
+        strikes = strikes * smile[atm] * math.sqrt(expiry)
+    if (missing := np.isnan(smile) & (abs(strikes) < 600)).any():
+        smile[missing] = model.monte_carlo(expiry, np.exp(strikes[missing]), **effort).vol

@@ -21,8 +21,9 @@ CELLS = 128
 MIN_HURST, MAX_ETA, MAX_BETA, MAX_EXPIRY, MAX_DEVIATION = 0.02, 5.0, 12.0, 10.0, 20.0
 MIN_EVENNESS = 0.15  # the mean of sqrt(xi) over the root of the mean of xi
 _SLACK = 1.0001
+_LEAST_TRAINED, _TYPICAL_LAG = 0.018, 0.07  # of hurst; as a share of the expiry
 DOMAIN = (
-    f"hurst from {MIN_HURST:g}, eta to {MAX_ETA:g}, beta to {MAX_BETA:g}, expiries to {MAX_EXPIRY:g} years, "
+    f"eta to {MAX_ETA:g}, beta to {MAX_BETA:g}, expiries to {MAX_EXPIRY:g} years, "
     f"eta T^H / (1 + 2 beta T)^H to {MAX_STRENGTH:g}, ATM vol x sqrt(T) to 10 and z from -100 to 60"
 )
 
@@ -33,17 +34,33 @@ def _hats(count: int) -> np.ndarray:
     return np.maximum(1 - abs(middles - np.arange(count)[:, None]), 0)
 
 
-_HATS = _hats(8), _hats(5)
-_AREAS = [(hats * np.diff(edges(CELLS))).sum(axis=1).tolist() for hats in _HATS]
+HATS = _hats(8), _hats(5)
+_AREAS = [(hats * np.diff(edges(CELLS))).sum(axis=1).tolist() for hats in HATS]
 
 
 def moment_weights(totals: np.ndarray, basis: np.ndarray) -> np.ndarray:
     """For a curve whose `cell_totals` are `totals` times a mix of `basis` (expiry, cell, basis function)."""
     parts = [
         np.einsum("ehc,ecb->ebh", hats * total[:, None], basis)
-        for hats, total in zip(_HATS, totals, strict=True)
+        for hats, total in zip(HATS, totals, strict=True)
     ]
     return np.ascontiguousarray(np.concatenate(parts, axis=2), np.float32)
+
+
+def _roughest(eta: Any, rho: Any, hurst: Any, expiry: Pack) -> tuple[Any, Any, Any]:
+    """Parameters with the same smile, whose hurst the net has seen.
+
+    Near hurst 0 all kernels have almost one shape, and what is faster than the lags that matter only lowers
+    the correlation. So eta keeps the kernel's size at such a lag, and rho keeps the lowered correlation.
+    """
+    below, lag = value_of(hurst) < _LEAST_TRAINED, plain_log(expiry * _TYPICAL_LAG)
+    fast = eta * eta * exp(hurst * (2 * lag))
+    matched = fast * hurst * (1 / _LEAST_TRAINED)
+    return (
+        where(below, eta * (hurst * (1 / _LEAST_TRAINED)).sqrt() * exp((hurst - _LEAST_TRAINED) * lag), eta),
+        where(below, rho * exp((matched - fast) * 0.125), rho),
+        where(below, hurst * 0 + _LEAST_TRAINED, hurst),
+    )
 
 
 class _Arrays(NamedTuple):
@@ -79,6 +96,7 @@ class BergomiSurrogate(_Arrays):
         hurst, beta = (
             where(self.given[i] >= 0, free * 0 + self.given[i], free) for i, free in enumerate((third, last))
         )
+        eta, rho, hurst = _roughest(eta, rho, hurst, expiry)
         total, decay = sum(moments[1:full], moments[0]), beta * expiry
         deviation, strength = total.sqrt(), eta * exp(hurst * (plain_log(expiry) - log1p(2 * decay)))
         evenness = sum(moments[full + 1 :], moments[full]) / deviation
@@ -89,7 +107,7 @@ class BergomiSurrogate(_Arrays):
             (moments[full:], 1 / deviation, _AREAS[1], 0.1),
         ):
             features += [log(m * scale * (1 / area) + floor) for m, area in zip(part, areas, strict=True)]
-        inside = (value_of(hurst) >= MIN_HURST / _SLACK) & (value_of(evenness) >= MIN_EVENNESS)
+        inside = value_of(evenness) >= MIN_EVENNESS
         for number, limit in (
             (eta * exp(hurst * (plain_log(expiry) - math.log(MAX_EXPIRY))), MAX_ETA),
             (decay, MAX_BETA * MAX_EXPIRY),
