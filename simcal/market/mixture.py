@@ -102,7 +102,8 @@ def closest_mixture(k: np.ndarray, sketch: np.ndarray, smile: Smile, caution: in
     # Each row is a price over its vega, so that it measures a miss in the deviation.
     loose = 1 / (_SLACK * guide * np.exp(k[::2]) * _density(k[::2], guide))
     guides = prices[::2] * loose[:, None], np.exp(log_otm_price(k[::2], guide)) * loose
-    tight = np.where(smile.two_sided | (caution > 1), 1, 1 / _SLACK)
+    # A vol without a spread is met closely, unless it lies so far from the sketch that it must be stale.
+    tight = np.where(smile.two_sided | (caution > 1) | (weights < 0.2), 1, 1 / _SLACK)
     tight = tight / (smile.half_spread * np.exp(smile.k) * _density(smile.k, found))
     for _ in range(_ROUNDS):
         scales, aims = tight * weights * boost, np.exp(log_otm_price(smile.k, smile.nearest(found)))
