@@ -44,9 +44,8 @@ class CurrencyState:
 
     discount: Factors
     """`discount(time)` is each node's bond that pays 1 at a later time."""
-    fx: np.ndarray
-    """The price of one unit in the base currency."""
-    fx_at: Callable[[np.ndarray], np.ndarray]
+    route: tuple[tuple[str, int], ...]
+    """FX underlyings and their powers, whose product is the price of one unit in the base currency."""
     log_bonds_at: Callable[[np.ndarray, np.ndarray], np.ndarray]
     """ln P(times[i], maturities[i]), as the path had it at times[i]."""
     log_account_at: Callable[[np.ndarray], np.ndarray]

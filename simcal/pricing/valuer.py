@@ -29,6 +29,17 @@ class MarketState:
     currencies: Mapping[str | None, CurrencyState] = field(default_factory=dict)
     """By name. The key None is the base currency."""
 
+    def fx(self, currency: str | None, into: str | None = None, times: np.ndarray | None = None) -> Any:
+        """The price of one unit on each path: now, or (time, path) at `times` since the previous date."""
+        powers, price = Counter(dict(self.currencies[currency].route)), 1.0
+        powers.subtract(dict(self.currencies[into].route))
+        for name, power in powers.items():
+            if power:
+                pair = self.underlyings[name]
+                spots = pair.spot if times is None else pair.spots_at(times)
+                price = price * spots if power > 0 else price / spots
+        return price
+
 
 class Flow(NamedTuple):
     trade: int
