@@ -1,46 +1,28 @@
-"""Path-dependent trades, which are valued by inner simulations under each node's model."""
+"""Options on the path, on averages and with early exercise."""
 
 from __future__ import annotations
 
-import functools
+import datetime
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
 
-from simcal.errors import InputError, one_of
-from simcal.lazy import lazy
-from simcal.trades.trades import Option, Scheduled, State, When
+from simcal.errors import InputError, number, one_of
+from simcal.scenarios.timeline import SAME_TIME
+from simcal.trades.expressions import Expression, ExpressionArray, clip, operand
+from simcal.trades.script import Script, intrinsic
+from simcal.trades.trades import Schedule, Scheduled, When
+from simcal.trades.vanillas import Option
 
-BARRIER_KINDS = ("down-and-out", "down-and-in", "up-and-out", "up-and-in")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Exotic(Scheduled):
-    """A trade whose value is regressed on its `features` and on the node's model."""
-
-    def is_open(self, state: State, seen: int) -> Any:
-        """Where the value needs the model. Elsewhere `value` gives it."""
-        return seen < len(self.fixing_times)
-
-    def value(self, state: State, seen: int, market: Any) -> Any:
-        return market.discount(self.end) * self.payout(state)
-
-    def features(self, state: State, seen: int, market: Any) -> list[Any]:
-        """What the value depends on besides the model. `market.edge` marks where it bends sharply."""
-        raise NotImplementedError
-
-    def scale(self, market: Any) -> np.ndarray:
-        """What the value is known to be proportional to, so that the regression need not learn it."""
-        return np.ones_like(market.spot)
-
-    def _flag(self, name: str) -> None:
-        object.__setattr__(self, name, bool(one_of(name, getattr(self, name), (True, False))))
+_LEAST_EXERCISES, _EXERCISES_PER_YEAR = 100, 52
 
 
 @dataclass(frozen=True, kw_only=True)
-class ForwardStart(Option, Exotic):
+class ForwardStart(Option, Scheduled):
     """An option whose strike is `strike` times the spot at `start`. From then on it is a European."""
 
     start: When = field()
@@ -54,74 +36,47 @@ class ForwardStart(Option, Exotic):
         if self.strike > 10:
             raise InputError(f"strike is a share of the spot at the start (1 is 100%), not {self.strike:g}")
 
-    def begin(self) -> State:
-        return 1.0, 1.0
-
-    def observe(self, state: State, first: int, spots: list[np.ndarray]) -> State:
-        return state[0] if first else spots[0], spots[-1]
-
-    def payout(self, state: State) -> Any:
-        return self.intrinsic(state[1], self.strike * state[0])
-
-    def is_open(self, state: State, seen: int) -> Any:
-        return not seen
-
-    def value(self, state: State, seen: int, market: Any) -> Any:
-        return market.option(self.strike * state[0], self.end, self.option)
-
-    def features(self, state: State, seen: int, market: Any) -> list[Any]:
-        return []
-
-    def scale(self, market: Any) -> np.ndarray:
-        return market.spot
+    def terms(self, c: Script) -> None:
+        c.pay_option(self.strike * (1.0 if self.basket else c.spot(c.start)), self.option)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Barrier(Option, Exotic):
-    """A European that a fixing at or beyond `barrier` knocks in or out. The expiry is always a fixing.
+class Bermudan(Option, Scheduled):
+    """An option that its holder may exercise at each of the `fixings` after day 0, and at the expiry."""
 
-    `kind` is "down-and-out", "down-and-in", "up-and-out" or "up-and-in". `knocked` says that the barrier was
-    hit before day 0.
-    """
-
-    barrier: float
-    kind: str
-    knocked: bool = False
+    fixings: int | Sequence[When] | None = field()
     fixes_at_start: ClassVar[bool] = False
     fixes_at_expiry: ClassVar[bool] = True
+    style: ClassVar[str] = "bermudan"
 
-    def _check(self) -> None:
-        super()._check()
-        self._number("barrier", 0, above=True)
-        one_of("kind", self.kind, BARRIER_KINDS)
-        self._flag("knocked")
+    def _in_years(self, today: datetime.date | None) -> dict[str, Any]:
+        found = super()._in_years(today)
+        return found | {"fixings": tuple(t for t in found["fixings"] if t > SAME_TIME) or (found["expiry"],)}
 
-    def begin(self) -> State:
-        return self.knocked, 1.0
-
-    def observe(self, state: State, first: int, spots: list[np.ndarray]) -> State:
-        extreme, beyond = (
-            (np.minimum, np.less_equal) if "down" in self.kind else (np.maximum, np.greater_equal)
-        )
-        hit = beyond(functools.reduce(extreme, spots), self.barrier)
-        return state[0] | hit, spots[-1]
-
-    def payout(self, state: State) -> Any:
-        return self.intrinsic(state[1], self.strike) * (state[0] == self.kind.endswith("in"))
-
-    def is_open(self, state: State, seen: int) -> Any:
-        return np.logical_not(state[0])
-
-    def value(self, state: State, seen: int, market: Any) -> Any:
-        return market.option(self.strike, self.end, self.option) if self.kind.endswith("in") else 0.0
-
-    def features(self, state: State, seen: int, market: Any) -> list[Any]:
-        edges = [market.edge(np.log(market.spot / level), self.end) for level in (self.barrier, self.strike)]
-        return [market.spot, *edges]
+    def terms(self, c: Script) -> None:
+        for date in c.dates[:-1]:
+            c.holder_may_end(date, intrinsic(c.level(date), self.strike, self.option))
+        c.pay_option(self.strike, self.option)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Asian(Option, Exotic):
+class American(Bermudan):
+    """An option that its holder may exercise at any time from `start` on.
+
+    It is valued with 100 even exercise dates, or weekly ones if those are more. `fixings` sets others.
+    """
+
+    fixings: int | Sequence[When] | None = None
+    style: ClassVar[str] = "american"
+
+    def _usual_fixings(self, start: float, expiry: float, today: datetime.date | None) -> np.ndarray:
+        start = max(start, 0.0)
+        count = max(_LEAST_EXERCISES, math.ceil((expiry - start) * _EXERCISES_PER_YEAR))
+        return np.linspace(start, expiry, count + 1)[1:]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Asian(Option, Scheduled):
     """An option on the "arithmetic" or "geometric" `average` of the fixings. `start` is not one of them."""
 
     fixings: int | Sequence[When] = field()
@@ -132,154 +87,51 @@ class Asian(Option, Exotic):
         super()._check()
         one_of("average", self.average, ("arithmetic", "geometric"))
 
-    def _term(self, spots: Any) -> Any:
-        return np.log(spots) if self.average == "geometric" else spots
-
-    def _mean(self, total: Any) -> Any:
-        mean = total / len(self.fixing_times)
-        return np.exp(mean) if self.average == "geometric" else mean
-
-    def begin(self) -> State:
-        return (0.0,)
-
-    def observe(self, state: State, first: int, spots: list[np.ndarray]) -> State:
-        return (sum(map(self._term, spots), state[0]),)
-
-    def payout(self, state: State) -> Any:
-        return self.intrinsic(self._mean(state[0]), self.strike)
-
-    def features(self, state: State, seen: int, market: Any) -> list[Any]:
-        ahead = self.fixing_times[seen:]
-        middle = float(ahead.mean())
-        mean = self._mean(state[0] + len(ahead) * self._term(market.forward(middle)))
-        moving = len(ahead) / len(self.fixing_times)
-        return [mean, market.spot, market.edge(np.log(mean / self.strike) / moving, middle)]
+    def terms(self, c: Script) -> None:
+        levels = [c.level(date) for date in c.dates]
+        if self.average == "geometric":
+            mean = np.exp(sum(np.log(level / self.strike) for level in levels) / len(levels)) * self.strike
+        else:
+            mean = sum(levels) / len(levels)
+        c.pay(c.expiry, intrinsic(mean, self.strike, self.option))
 
 
 @dataclass(frozen=True, kw_only=True)
-class Cliquet(Exotic):
+class Cliquet(Scheduled):
     """Pays the sum of the returns between fixings, each within the local limits, within the global ones."""
 
     fixings: int | Sequence[When] = field()
-    local_floor: float | None = None
-    local_cap: float | None = None
+    local_floor: Schedule | None = None
+    local_cap: Schedule | None = None
     global_floor: float | None = None
     global_cap: float | None = None
 
     def _check(self) -> None:
         super()._check()
-        for scope in ("local", "global"):
-            low = -np.inf
-            for name in (f"{scope}_floor", f"{scope}_cap"):
-                if getattr(self, name) is not None:
-                    self._number(name, low)
-                    low = getattr(self, name)
+        for scope, most in (("local", 1), ("global", 10)):
+            limits = {side: getattr(self, f"{scope}_{side}") for side in ("floor", "cap")}
+            for side in [side for side, limit in limits.items() if limit is not None]:
+                (self._schedule if scope == "local" else self._number)(name := f"{scope}_{side}", -math.inf)
+                for limit in np.ravel(getattr(self, name)).tolist():
+                    if abs(limit) >= most and limit != -1:
+                        raise InputError(f"{name} is a return (0.05 is 5%) below {most} in size, not {limit:g}")
+            if None not in limits.values() and np.ndim(limits["floor"]) + np.ndim(limits["cap"]) < 2:
+                number(f"{scope}_cap", float(np.min(limits["cap"])), float(np.max(limits["floor"])))
 
-    def _local(self, growth: Any) -> Any:
-        return _limited(growth - 1, self.local_floor, self.local_cap)
-
-    def begin(self) -> State:
-        return 1.0, 0.0
-
-    def observe(self, state: State, first: int, spots: list[np.ndarray]) -> State:
-        last, total = state
-        for i, spot in enumerate(spots, first):
-            last, total = spot, total + (self._local(spot / last) if i else 0)
-        return last, total
-
-    def payout(self, state: State) -> Any:
-        return _limited(state[1], self.global_floor, self.global_cap)
-
-    def features(self, state: State, seen: int, market: Any) -> list[Any]:
-        if not seen:
-            return []
-        growth = market.spot / state[0]
-        total = state[1] + self._local(growth)
-        marks = [
-            (np.log(growth / (1 + limit)), self.fixing_times[seen])
-            for limit in (self.local_floor, self.local_cap)
-            if limit is not None and limit > -1
-        ]
-        limits = self.global_floor, self.global_cap
-        marks += [(total - limit, self.fixing_times[-1]) for limit in limits if limit is not None]
-        return [total, growth, *(market.edge(*mark) for mark in marks)]
-
-
-def _limited(values: Any, floor: float | None, cap: float | None) -> Any:
-    return np.clip(values, -np.inf if floor is None else floor, np.inf if cap is None else cap)
+    def terms(self, c: Script) -> None:
+        levels = itertools.pairwise(c.level(time) for time in (c.start, *c.dates))
+        limits = zip(self.by_date("local_floor", c.dates), self.by_date("local_cap", c.dates), strict=True)
+        total = sum(clip(b / a - 1, *each) for (a, b), each in zip(levels, limits, strict=True))
+        c.pay(c.expiry, clip(total, self.global_floor, self.global_cap))
 
 
 @dataclass(frozen=True, kw_only=True)
-class Autocallable(Exotic):
-    """A note on a notional of `quantity`. Levels are shares of the spot at `start`.
-
-    At each fixing it pays `coupon` if the spot is at least `coupon_level` (by default `call_level`), with
-    those missed before if it has `memory`, and is repaid if the spot is at least `call_level`. At the expiry,
-    always a fixing, it is repaid in full from `protection_level` up, and below that at spot / first spot.
-    """
-
-    fixings: int | Sequence[When] = field()
-    coupon: float
-    protection_level: float
-    call_level: float = 1.0
-    coupon_level: float | None = None
-    memory: bool = False
-    fixes_at_expiry: ClassVar[bool] = True
-
-    def _check(self) -> None:
-        super()._check()
-        if self.coupon_level is None:
-            object.__setattr__(self, "coupon_level", self.call_level)
-        self._number("coupon", 0, 1)
-        for name in ("call_level", "coupon_level", "protection_level"):
-            self._number(name, 0, 10)
-        self._flag("memory")
-
-    @lazy
-    def pay_times(self) -> np.ndarray:
-        return self.fixing_times[1:]
-
-    def begin(self) -> State:
-        return 1.0, 1.0, True, 0.0
-
-    def observe(self, state: State, first: int, spots: list[np.ndarray]) -> State:
-        return state[0] if first else spots[0], spots[-1], *state[2:]
-
-    def settle(self, state: State, payment: int) -> tuple[State, Any]:
-        initial, spot, alive, missed = state
-        level, owed = spot / initial, missed + self.coupon
-        coupons = owed * (level >= self.coupon_level)
-        called = repaid = level >= self.call_level
-        if payment == len(self.pay_times) - 1:
-            repaid = np.where(called | (level >= self.protection_level), 1, level)
-        return (initial, spot, alive & ~called, owed - coupons if self.memory else missed), alive * (
-            coupons + repaid
-        )
-
-    def is_open(self, state: State, seen: int) -> Any:
-        return state[2]
-
-    def value(self, state: State, seen: int, market: Any) -> Any:
-        return 0.0
-
-    def features(self, state: State, seen: int, market: Any) -> list[Any]:
-        if not seen:
-            return []
-        level, soon = market.spot / state[0], self.fixing_times[seen]
-        marks = {(self.call_level, soon), (self.coupon_level, soon), (self.protection_level, self.end)}
-        return [
-            level,
-            state[3],
-            *(market.edge(np.log(level / mark), time) for mark, time in sorted(marks) if mark),
-        ]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Payoff(Exotic):
+class Payoff(Scheduled):
     """A user's own payoff, paid at the expiry: `payoff(spots)` maps spots (path, fixing) to (path,).
 
-    The first column is the spot at `start`. `summary(spots)` gives the few numbers (path, number) through
-    which the fixings so far affect the payoff. Without it they are the first, last, mean, lowest and highest.
+    The first column is the spot at `start`. A function made of arithmetic, comparisons, slices, sums, means
+    and extremes is turned into a contract. Any other is valued by an inner simulation at every node.
+    `summary` is accepted and not needed.
     """
 
     fixings: int | Sequence[When] = field()
@@ -291,24 +143,20 @@ class Payoff(Exotic):
         if not (callable(self.payoff) and (self.summary is None or callable(self.summary))):
             raise InputError("payoff and summary must be functions")
 
-    def observe(self, state: State, first: int, spots: list[np.ndarray]) -> State:
-        return *state, *spots
+    def terms(self, c: Script) -> None:
+        levels = [operand(c.level(time)) for time in (c.start, *c.dates)]
+        symbols = np.empty((1, len(levels)), object)
+        symbols[0] = levels
+        try:
+            (amount,) = np.asarray(self.payoff(symbols.view(ExpressionArray)), object)
+            amount = operand(amount.item() if isinstance(amount, np.ndarray) and not amount.ndim else amount)
+        except Exception:  # it needs real numbers, on which a true error will show
+            amount = Expression("python", tuple(levels), detail=self._amounts)
+        c.pay(c.expiry, amount)
 
-    def payout(self, state: State) -> Any:
-        # Column by column, reductions over the fixings are several times faster. A lone path is doubled,
-        # since NumPy would add up its fixings in another order.
-        rows = np.array(np.broadcast_arrays(*state))
-        spots = rows.reshape(len(state), -1) if rows[0].size > 1 else rows.reshape(-1, 1).repeat(2, axis=1)
-        amounts = np.asarray(self.payoff(spots.T))
-        if amounts.shape != spots.shape[1:]:
+    def _amounts(self, levels: list[Any]) -> np.ndarray:
+        spots = np.array(np.broadcast_arrays(*map(np.atleast_1d, levels)), float).T
+        amounts = np.asarray(self.payoff(spots))
+        if amounts.shape != spots.shape[:1]:
             raise InputError(f"trade {self.id!r}: payoff must give one number a path, not {amounts.shape}")
-        return amounts[: rows[0].size].reshape(rows.shape[1:])
-
-    def features(self, state: State, seen: int, market: Any) -> list[Any]:
-        now = [market.spot, market.spot * market.spread(self.fixing_times[-1])]
-        if not seen:
-            return now
-        spots = np.stack(state, axis=-1)
-        if self.summary:
-            return [*now, *np.reshape(self.summary(spots), (len(spots), -1)).T]
-        return [*now, state[0], state[-1], sum(state) / seen, spots.min(1), spots.max(1)]
+        return amounts

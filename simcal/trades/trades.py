@@ -1,11 +1,11 @@
-"""What a trade is, and the trades that a vol surface prices."""
+"""What every trade has: its dates, its underlyings and its past fixings."""
 
 from __future__ import annotations
 
 import dataclasses
 import datetime
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
@@ -15,32 +15,49 @@ from simcal.errors import InputError, floats, increasing, number, one_of, whole_
 from simcal.lazy import lazy
 from simcal.market.dates import DAYS_PER_YEAR, as_date, years
 from simcal.scenarios.timeline import MAX_HORIZON, SAME_TIME
+from simcal.trades.script import Script
 
 When = float | datetime.date | str
-State = tuple[Any, ...]
+Schedule = float | Sequence[float]
+"""One number for all of a trade's fixings, or one for each."""
 TRADING_DAYS = 252
 MAX_FIXINGS = 20_000
+MAX_BASKET = 20
 DEFAULT_SET = "default"
+BASKETS = ("worst", "best", "average")
 _ANY_DAY = datetime.date(2000, 1, 1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Trade:
-    """`quantity` units (negative if sold) of a contract on one underlying.
+    """`quantity` units (negative if sold) of a contract. Times are years from day 0, or dates.
 
-    Times are years from day 0, or dates. `underlying` may be left out where there is only one.
+    `underlying` may be left out where there is only one. With a `basket`, it is a list of names, and the trade
+    is on their "worst", "best" or "average" of spot / spot at `start`.
 
-    A trade is a small machine. Its state, a tuple of arrays over paths, starts as `begin()`, takes in the
-    spots on its `fixing_times` through `observe`, and yields a cash flow per unit at each of its `pay_times`
-    through `settle`. The same code follows a scenario's paths and the inner simulations.
+    A seasoned trade brings `past_fixings`: the spot at each fixing before day 0, oldest first, `start`
+    included if the trade fixes there. With several underlyings, each fixing is a list in their order. A fixing
+    on day 0 is the market's spot, unless the list holds it too.
+
+    Each payment is made `payment_lag_days` calendar days late. We pay `premium` (or receive it, if negative)
+    on `premium_date`. `mark` is the front office's day-0 value. Both are for the whole quantity.
     """
 
     id: str = field(kw_only=False)
     expiry: When
     quantity: float = 1.0
-    underlying: str | None = None
+    underlying: str | Sequence[str] | None = None
     netting_set: str = DEFAULT_SET
+    basket: str | None = None
+    start: When = 0.0
+    past_fixings: Sequence[float] = ()
+    payment_lag_days: float = 0.0
+    premium: float = 0.0
+    premium_date: When | None = None
+    mark: float | None = None
     needs_vols: ClassVar[bool] = True
+    surface_prices_it: ClassVar[bool] = False
+    names_its_underlyings: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         try:
@@ -48,17 +65,54 @@ class Trade:
                 if not (isinstance(text := getattr(self, name), str) and text.strip()):
                     raise InputError(f"{name} must be text, not {text!r}")
             self._number("quantity", -1e15, 1e15)
-            if years("expiry", self.expiry, _ANY_DAY).ndim:
-                raise InputError("expiry must be one time or date")
+            self._number("payment_lag_days", 0, 366)
+            self._number("premium")
+            if self.mark is not None:
+                self._number("mark")
+            if self.premium and self.premium_date is None:
+                raise InputError("a premium needs its premium_date")
+            for name in ("expiry", "start", "premium_date"):
+                when = getattr(self, name)
+                if type(when) is not float and when is not None and years(name, when, _ANY_DAY).ndim:
+                    raise InputError(f"{name} must be one time or date")
+            self._check_underlyings()
             self._check()
         except InputError as error:
             raise InputError(f"trade {self.id!r}: {error}") from None
 
+    def _check_underlyings(self) -> None:
+        if not (self.underlying is None or isinstance(self.underlying, str)):
+            names = tuple(self.underlying) if np.ndim(self.underlying) == 1 else ()
+            if not names or not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
+                raise InputError(f"underlying must be a name or a list of different names, not {self.underlying!r}")
+            whole_number("the number of underlyings", len(names), 1, MAX_BASKET)
+            self._set("underlying", names if len(names) > 1 else names[0])
+        if self.basket is not None or (len(self.underlyings) > 1 and not self.names_its_underlyings):
+            one_of("basket", self.basket, BASKETS)
+        past: Any = self.past_fixings
+        if isinstance(past, Mapping):
+            past = floats("past_fixings", [past[one_of("each name", n, past)] for n in self.underlyings]).T
+        if type(past) is not tuple or past:
+            spots = floats("past_fixings", past).ravel().tolist()
+            self._set("past_fixings", tuple(number("a past fixing", x, 0, above=True) for x in spots))
+
     def _check(self) -> None:
         """Validate the fields of a subclass."""
 
+    def _set(self, name: str, value: Any) -> None:
+        object.__setattr__(self, name, value)
+
     def _number(self, name: str, low: float = -math.inf, high: float = math.inf, above: bool = False) -> None:
-        object.__setattr__(self, name, number(name, getattr(self, name), low, high, above=above))
+        self._set(name, number(name, getattr(self, name), low, high, above=above))
+
+    def _flag(self, name: str) -> None:
+        self._set(name, bool(one_of(name, getattr(self, name), (True, False))))
+
+    def _level(self, name: str) -> None:
+        """A strike or barrier: a price or, on a basket, a share."""
+        self._number(name, 0, above=True)
+        if self.basket and getattr(self, name) > 10:
+            raise InputError(f"on a basket, {name} is a share of the start (1 is 100%), not {getattr(self, name):g}")
 
     def dated(self, today: datetime.date | None) -> Self:
         """This trade with every time in years. The members below need that."""
@@ -66,182 +120,142 @@ class Trade:
             changes = self._in_years(today)
         except InputError as error:
             raise InputError(f"trade {self.id!r}: {error}") from None
-        return dataclasses.replace(self, **changes)
+        same = all(type(old := getattr(self, name)) is type(new) and old == new for name, new in changes.items())
+        return self if same else dataclasses.replace(self, **changes)
+
+    def _years(self, name: str, today: datetime.date | None, low: float, above: bool = False) -> float:
+        when = getattr(self, name)
+        when = when if type(when) is float else years(name, when, today)
+        return number(f"{name} (in years from day 0)", when, low, MAX_HORIZON, above=above)
 
     def _in_years(self, today: datetime.date | None) -> dict[str, Any]:
-        expiry = years("expiry", self.expiry, today)
-        return {"expiry": number("expiry (in years from day 0)", expiry, SAME_TIME, MAX_HORIZON, above=True)}
+        times = {"expiry": self._years("expiry", today, SAME_TIME, True)}
+        times["start"] = self._years("start", today, -MAX_HORIZON)
+        if times["start"] >= times["expiry"]:
+            raise InputError(f"start ({self.start}) must be before the expiry ({self.expiry})")
+        if self.premium_date is not None:
+            times["premium_date"] = self._years("premium_date", today, -MAX_HORIZON)
+        return times
+
+    @property
+    def underlyings(self) -> tuple[str, ...]:
+        """Their names. There is none if the trade is on the only underlying there is."""
+        return (self.underlying,) if isinstance(self.underlying, str) else tuple(self.underlying or ())
+
+    @property
+    def needs_model(self) -> bool:
+        """Whether it is valued under each node's model, since no surface gives its price."""
+        return not self.surface_prices_it or self.basket is not None
 
     @property
     def end(self) -> float:
         """The expiry in years."""
         return float(self.expiry)  # type: ignore[arg-type]
 
+    @property
+    def pay_time(self) -> float:
+        """Of the contract's last payment."""
+        return self.end + self.payment_lag_days / DAYS_PER_YEAR
+
+    @lazy
+    def schedule(self) -> np.ndarray:
+        """The fixings that `past_fixings` stand for."""
+        return np.array([self.start] * bool(self.basket) + [self.end])
+
     @lazy
     def fixing_times(self) -> np.ndarray:
-        return np.array([self.end])
+        """Every time at which the trade looks at a spot."""
+        return self.schedule
 
-    @lazy
-    def pay_times(self) -> np.ndarray:
-        return np.array([self.end])
-
-    def begin(self) -> State:
-        return ()
-
-    def observe(self, state: State, first: int, spots: list[np.ndarray]) -> State:
-        """Take in the spots of some fixings, from number `first` on."""
-        return (spots[-1],)
-
-    def settle(self, state: State, payment: int) -> tuple[State, Any]:
-        return state, self.payout(state)
-
-    def payout(self, state: State) -> Any:
-        """The one payment of most trades."""
-        raise NotImplementedError
-
-    def value(self, state: State, seen: int, market: Any) -> Any:
-        """The value of a unit after `seen` fixings, on the paths that need no inner simulation."""
-        return 0.0
-
-
-@dataclass(frozen=True, kw_only=True)
-class Forward(Trade):
-    """Pays spot - strike."""
-
-    strike: float
-    needs_vols: ClassVar[bool] = False
-
-    def _check(self) -> None:
-        self._number("strike", 0)
-
-    def payout(self, state: State) -> Any:
-        return state[0] - self.strike
-
-    def value(self, state: State, seen: int, market: Any) -> Any:
-        return market.discount(self.end) * (market.forward(self.end) - self.strike)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Option(Trade):
-    """The fields that calls and puts share. `option` is "call" or "put"."""
-
-    strike: float
-    option: str
-    exercise: str = "european"
-
-    def _check(self) -> None:
-        super()._check()
-        self._number("strike", 0, above=True)
-        one_of("option", self.option, ("call", "put"))
-        if self.exercise != "european":
+    def known_fixings(self, spots: Sequence[float]) -> dict[tuple[int, float], Any]:
+        """Those up to day 0, whose `spots` are given, by the underlying's position and the time."""
+        count, times = len(spots), self.schedule
+        before, due = times.searchsorted([-SAME_TIME, SAME_TIME])
+        if len(self.past_fixings) % count or not before <= len(self.past_fixings) // count <= due:
+            each = f" for each of {count} underlyings" * (count > 1)
             raise InputError(
-                f"early exercise is not modelled: exercise must be 'european', not {self.exercise!r}"
+                f"it has {before} fixings before day 0{each}, but its past_fixings has {len(self.past_fixings)}"
             )
+        today = self.fixing_times[abs(self.fixing_times) <= SAME_TIME].tolist()
+        rows = dict.fromkeys(today, np.array(spots, float))
+        rows |= zip(times.tolist(), np.reshape(self.past_fixings, (-1, count)), strict=False)
+        return {(asset, time): spot for time, row in rows.items() for asset, spot in enumerate(row)}
 
-    def intrinsic(self, level: Any, strike: Any) -> Any:
-        return np.maximum(level - strike if self.option == "call" else strike - level, 0)
-
-
-@dataclass(frozen=True, kw_only=True)
-class European(Option):
-    """A call or a put.
-
-    >>> European("hedge", expiry="2030-06-21", strike=95, option="put", quantity=-100).quantity
-    -100.0
-    """
-
-    def payout(self, state: State) -> Any:
-        return self.intrinsic(state[0], self.strike)
-
-    def value(self, state: State, seen: int, market: Any) -> Any:
-        return market.option(self.strike, self.end, self.option)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Digital(Option):
-    """Pays 1 if the option ends in the money."""
-
-    def payout(self, state: State) -> Any:
-        return 1.0 * (self.intrinsic(state[0], self.strike) > 0)
-
-    def value(self, state: State, seen: int, market: Any) -> Any:
-        return market.digital(self.strike, self.end, self.option)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Pricer(Trade):
-    """A user's own vectorised pricer.
-
-    `price(market)` gives the value of a unit on each path from a `Snapshot`, and `payoff(spot)` its payment.
-    """
-
-    price: Callable[[Any], Any]
-    payoff: Callable[[np.ndarray], Any]
-
-    def _check(self) -> None:
-        if not (callable(self.price) and callable(self.payoff)):
-            raise InputError("price and payoff must be functions")
-
-    def payout(self, state: State) -> Any:
-        return self.payoff(state[0])
-
-    def value(self, state: State, seen: int, market: Any) -> Any:
-        return self.price(market)
+    def terms(self, c: Script) -> None:
+        """What a unit pays, in the contract language."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True, kw_only=True)
 class Scheduled(Trade):
-    """A trade with fixings after `start`: a list, a number of equal periods up to the expiry, or else daily.
+    """A trade with `fixings` after `start`: a list, a number of equal periods up to the expiry, or else daily.
 
-    Daily means weekdays if the expiry is a date, and otherwise 252 a year. A seasoned trade brings
-    `past_fixings`: the spot at each fixing before day 0, oldest first, `start` included if the trade fixes
-    there. A fixing on day 0 is the market's spot, unless the list holds it too.
+    Daily means weekdays if the expiry is a date, and otherwise 252 a year.
     """
 
-    start: When = 0.0
     fixings: int | Sequence[When] | None = None
-    past_fixings: Sequence[float] = ()
     fixes_at_start: ClassVar[bool] = True
     fixes_at_expiry: ClassVar[bool] = False
 
     def _check(self) -> None:
         super()._check()
-        if years("start", self.start, _ANY_DAY).ndim:
-            raise InputError("start must be one time or date")
         if isinstance(self.fixings, Sequence | np.ndarray) and not isinstance(self.fixings, str):
             whole_number("the number of fixings", len(self.fixings), 1, MAX_FIXINGS)
-            object.__setattr__(self, "fixings", tuple(self.fixings))
+            self._set("fixings", tuple(self.fixings))
         elif self.fixings is not None:
             whole_number("fixings (if it is not a list of times or dates)", self.fixings, 1, MAX_FIXINGS)
-        past = floats("past_fixings", self.past_fixings).ravel().tolist()
-        object.__setattr__(
-            self, "past_fixings", tuple(number("a past fixing", x, 0, above=True) for x in past)
-        )
+
+    def _schedule(self, name: str, low: float, high: float = math.inf) -> None:
+        given = getattr(self, name)
+        if np.ndim(given) == 1:
+            self._set(name, tuple(number(f"each {name}", x, low, high) for x in list(given)))
+        else:
+            self._number(name, low, high)
+
+    def by_date(self, name: str, dates: Sequence[float]) -> list[Any]:
+        """A field that is a `Schedule`, with one entry for each date."""
+        given = getattr(self, name)
+        if isinstance(given, tuple) and len(given) not in (1, len(dates)):
+            raise InputError(f"{name} has {len(given)} numbers, but there are {len(dates)} fixings")
+        return np.broadcast_to(given, len(dates)).tolist()
 
     def _in_years(self, today: datetime.date | None) -> dict[str, Any]:
-        expiry = super()._in_years(today)["expiry"]
-        start = number("start (in years from day 0)", years("start", self.start, today), -MAX_HORIZON)
-        if start >= expiry:
-            raise InputError(f"start ({self.start}) must be before the expiry ({self.expiry})")
+        found = super()._in_years(today)
+        start, expiry = found["start"], found["expiry"]
         if isinstance(self.fixings, tuple):
             times = years("fixings", self.fixings, today)
-            name, first = ("after start, ", start) if self.fixes_at_start else ("", -MAX_HORIZON)
+            name, first = ("after start, ", start) if self._fixes_at_start else ("", -MAX_HORIZON)
             increasing(
                 f"fixings (in years, {name}up to the expiry)", times, first, expiry + SAME_TIME, above=True
             )
         elif self.fixings is not None:
             times = np.linspace(start, expiry, self.fixings + 1)[1:]  # type: ignore[operator]
         else:
-            times = _daily(start, expiry, today if np.asarray(self.expiry).dtype.kind in "MOU" else None)
-        return {"expiry": expiry, "start": start, "fixings": tuple(np.minimum(times, expiry).tolist())}
+            times = self._usual_fixings(start, expiry, today)
+        return found | {"fixings": tuple(np.minimum(times, expiry).tolist())}
+
+    def _usual_fixings(self, start: float, expiry: float, today: datetime.date | None) -> np.ndarray:
+        return daily(start, expiry, today if np.asarray(self.expiry).dtype.kind in "MOU" else None)
+
+    @property
+    def _fixes_at_start(self) -> bool:
+        return self.fixes_at_start or self.basket is not None
 
     @lazy
-    def fixing_times(self) -> np.ndarray:
-        times: np.ndarray = np.array([self.start] * self.fixes_at_start + list(self.fixings))  # type: ignore[arg-type]
-        return np.append(times[times < self.end - SAME_TIME], self.end) if self.fixes_at_expiry else times
+    def dates(self) -> list[float]:
+        """The fixings without the start."""
+        return self._dates()
+
+    def _dates(self) -> list[float]:
+        times: list[Any] = list(self.fixings)  # type: ignore[arg-type]
+        return [t for t in times if t < self.end - SAME_TIME] + [self.end] if self.fixes_at_expiry else times
+
+    @lazy
+    def schedule(self) -> np.ndarray:
+        return np.array([self.start] * self._fixes_at_start + self.dates)
 
 
-def _daily(start: float, expiry: float, today: datetime.date | None) -> np.ndarray:
+def daily(start: float, expiry: float, today: datetime.date | None) -> np.ndarray:
     per_year = DAYS_PER_YEAR if today else TRADING_DAYS
     days = np.arange(math.floor(start * per_year + 1e-6) + 1, math.ceil(expiry * per_year - 1e-6))
     if today:
@@ -250,45 +264,24 @@ def _daily(start: float, expiry: float, today: datetime.date | None) -> np.ndarr
 
 
 @dataclass(frozen=True, kw_only=True)
-class VarianceSwap(Scheduled):
-    """Pays realised variance - strike^2, so `quantity` is the variance notional and `strike` a vol.
+class Contract(Scheduled):
+    """A user's own trade: `script(c)` states its terms on a `Script`, and may observe its start and fixings.
 
-    Realised variance is the sum of squared log returns over the years from `start` to the last fixing or,
-    given `periods_per_year` (such as 252), their mean times that.
+    >>> def ladder(c):  # locks in 10 for each fixing above 110, and pays it at the expiry
+    ...     c.pay(c.expiry, sum(10 * (c.spot(date) > 110) for date in c.dates))
+    >>> Contract("ladder", expiry=1, fixings=4, script=ladder).needs_model
+    True
     """
 
-    strike: float
-    periods_per_year: float | None = None
+    script: Callable[[Script], None]
+    fixings: int | Sequence[When] = 1
+    fixes_at_expiry: ClassVar[bool] = True
+    names_its_underlyings: ClassVar[bool] = True
 
     def _check(self) -> None:
         super()._check()
-        object.__setattr__(self, "strike", number("strike (a vol: 0.2 is 20%)", self.strike, 0, 5))
-        if self.periods_per_year is not None:
-            self._number("periods_per_year", 0, above=True)
+        if not callable(self.script):
+            raise InputError("script must be a function")
 
-    def begin(self) -> State:
-        return 1.0, 0.0
-
-    def observe(self, state: State, first: int, spots: list[np.ndarray]) -> State:
-        last, squares = state
-        for i, spot in enumerate(spots, first):
-            last, squares = spot, squares + (np.log(spot / last) ** 2 if i else 0)
-        return last, squares
-
-    def payout(self, state: State) -> Any:
-        times = self.fixing_times
-        length = (len(times) - 1) / self.periods_per_year if self.periods_per_year else times[-1] - times[0]
-        return state[1] / length - self.strike**2
-
-    def value(self, state: State, seen: int, market: Any) -> Any:
-        last, squares = state
-        if len(ahead := self.fixing_times[seen:]):
-            # Each squared return is its variance, which the log contract prices, plus its squared mean.
-            begins = market.time if seen else float(ahead[0])
-            variance = market.total_variance(ahead[-1]) - (0 if seen else market.total_variance(begins))
-            drift = np.log(market.forward(ahead[-1]) / market.forward(begins)) - 0.5 * variance
-            shares = np.diff(ahead, prepend=begins) / (ahead[-1] - begins)
-            so_far = np.log(market.spot / last) if seen else 0.0
-            means = so_far * (so_far + 2 * drift * shares[0]) + drift**2 * np.sum(shares**2)
-            squares = squares + variance + means
-        return market.discount(self.end) * self.payout((last, squares))
+    def terms(self, c: Script) -> None:
+        self.script(c)

@@ -1,0 +1,188 @@
+"""Structured products that pay along the way and may end early."""
+
+from __future__ import annotations
+
+import datetime
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+
+from simcal.errors import one_of
+from simcal.lazy import lazy
+from simcal.scenarios.timeline import SAME_TIME
+from simcal.trades.script import Script
+from simcal.trades.trades import Schedule, Scheduled, When
+
+_MOST_LEVEL = 10.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Autocallable(Scheduled):
+    """A note on a notional of `quantity`. Levels are shares of the spot at `start`, and may be schedules.
+
+    At each fixing it pays `coupon` from `coupon_level` (by default `call_level`) up, with those missed before
+    if it has `memory`, and is repaid from `call_level` up. With `issuer_call`, the issuer may repay it there.
+
+    It is knocked in below `protection_level`: at the "expiry" or, with `knock_in="daily"`, on any day.
+    `knocked` says that this happened before day 0. At the expiry, always a fixing, a note that is knocked in
+    repays performance / `strike` if that is less than 1, and any other repays in full.
+
+    With a `funding_spread` it is a swap: there is no principal, and the holder pays the loss, and the floating
+    rate plus that spread for as long as the swap runs.
+    """
+
+    fixings: int | Sequence[When] = field()
+    coupon: Schedule
+    protection_level: float
+    call_level: Schedule | None = 1.0
+    coupon_level: Schedule | None = None
+    memory: bool = False
+    strike: float = 1.0
+    knock_in: str | Sequence[When] = "expiry"
+    knocked: bool = False
+    issuer_call: bool = False
+    funding_spread: float | None = None
+    fixes_at_expiry: ClassVar[bool] = True
+
+    def _check(self) -> None:
+        super()._check()
+        if self.coupon_level is None:
+            self._set("coupon_level", 0.0 if self.call_level is None else self.call_level)
+        self._schedule("coupon", 0, 1)
+        for name in ("coupon_level", "call_level")[: 1 if self.call_level is None else 2]:
+            self._schedule(name, 0, _MOST_LEVEL)
+        self._number("protection_level", 0, _MOST_LEVEL)
+        self._number("strike", 0, _MOST_LEVEL, above=True)
+        for name in ("memory", "knocked", "issuer_call"):
+            self._flag(name)
+        if np.ndim(self.knock_in):
+            self._set("knock_in", tuple(self.knock_in))
+        else:
+            one_of("knock_in (if it is not a list of times or dates)", self.knock_in, ("expiry", "daily"))
+        if self.funding_spread is not None:
+            self._number("funding_spread", -0.5, 0.5)
+
+    def _in_years(self, today: datetime.date | None) -> dict[str, Any]:
+        found = super()._in_years(today)
+        if self.knock_in != "expiry":
+            fixings = None if self.knock_in == "daily" else self.knock_in
+            watched = Scheduled(self.id, expiry=self.expiry, start=self.start, fixings=fixings)
+            found["knock_in"] = watched._in_years(today)["fixings"]
+        return found
+
+    @lazy
+    def fixing_times(self) -> np.ndarray:
+        return np.union1d(self.schedule, self._watched)
+
+    @lazy
+    def _watched(self) -> list[float]:
+        """The days to come on which it may knock in. One that is also a fixing has that fixing's time."""
+        times = np.array([self.end] if self.knock_in == "expiry" else self.knock_in)
+        nearest = self.schedule[self.schedule.searchsorted(times - SAME_TIME).clip(max=len(self.schedule) - 1)]
+        return np.where(abs(nearest - times) <= SAME_TIME, nearest, times)[times > -SAME_TIME].tolist()
+
+    def terms(self, c: Script) -> None:
+        principal = 1.0 if self.funding_spread is None else 0.0
+        knocked: Any = np.bool_(self.knocked)
+        past = [date for date in c.dates if date < 0 and self.knock_in != "expiry"]
+        for day in past + self._watched:
+            knocked = knocked | (c.performance(day) < self.protection_level)
+        schedules = (self.by_date(name, c.dates) for name in ("coupon", "coupon_level", "call_level"))
+        missed = 0.0
+        for before, date, coupon, coupon_level, call_level in zip(
+            [c.start, *c.dates], c.dates, *schedules, strict=False
+        ):
+            performance, owed = c.performance(date), missed + coupon
+            due = performance >= coupon_level if coupon_level else np.True_
+            c.pay(date, owed * due)
+            missed = owed * ~due if self.memory else 0.0
+            if self.funding_spread is not None:
+                c.pay(date, -c.interest(before, date) - self.funding_spread * (date - before))
+            called = np.False_ if call_level is None else performance >= call_level
+            c.pay(date, principal * called)
+            c.end(called)
+            if self.issuer_call and date < c.expiry:
+                c.issuer_may_end(date, principal)
+        c.pay(c.expiry, principal - knocked * np.maximum(1 - c.performance(c.expiry) / self.strike, 0.0))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReverseConvertible(Autocallable):
+    """A barrier reverse convertible: an `Autocallable` that is never called by itself, pays each coupon
+    whatever the spot, and is watched daily."""
+
+    call_level: Schedule | None = None
+    knock_in: str | Sequence[When] = "daily"
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Geared(Scheduled):
+    """Forwards at each fixing, on `gearing` times the amount where they lose. A "put" sells at the strike."""
+
+    strike: Schedule
+    option: str = "call"
+    gearing: float = 2.0
+    fixes_at_start: ClassVar[bool] = False
+
+    def _check(self) -> None:
+        super()._check()
+        self._schedule("strike", 0, _MOST_LEVEL if self.basket else np.inf)
+        one_of("option", self.option, ("call", "put"))
+        self._number("gearing", 0, 100)
+
+    def gains_and_losses(self, c: Script) -> list[tuple[float, Any, Any]]:
+        side = 1.0 if self.option == "call" else -1.0
+        strikes = zip(c.dates, self.by_date("strike", c.dates), strict=True)
+        moves = [(date, side * (c.level(date) - strike)) for date, strike in strikes]
+        return [(date, np.maximum(x, 0.0), self.gearing * np.minimum(x, 0.0)) for date, x in moves]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Accumulator(_Geared):
+    """Buys one unit at `strike` at each fixing, and `gearing` units if the spot is below it, settled in cash.
+
+    It ends, with no purchase, at the first fixing at or above `barrier`. With `option="put"` it sells, and ends
+    at or below the barrier.
+    """
+
+    barrier: Schedule
+
+    def _check(self) -> None:
+        super()._check()
+        self._schedule("barrier", 0, _MOST_LEVEL if self.basket else np.inf)
+
+    def terms(self, c: Script) -> None:
+        for (date, gain, loss), barrier in zip(
+            self.gains_and_losses(c), self.by_date("barrier", c.dates), strict=True
+        ):
+            c.end(c.level(date) >= barrier if self.option == "call" else c.level(date) <= barrier)
+            c.pay(date, gain + loss)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tarf(_Geared):
+    """A target redemption forward: pays spot - `strike` at each fixing, `gearing` times where that is a loss.
+
+    It ends once its gains add up to `target`. The gain that reaches it is paid "capped" at the target, in
+    "full", or not at all ("none"). With `option="put"` it pays strike - spot.
+    """
+
+    fixings: int | Sequence[When] = field()
+    target: float
+    last_gain: str = "capped"
+
+    def _check(self) -> None:
+        super()._check()
+        self._number("target", 0, above=True)
+        one_of("last_gain", self.last_gain, ("capped", "full", "none"))
+
+    def terms(self, c: Script) -> None:
+        room: Any = np.float64(self.target)
+        for date, gain, loss in self.gains_and_losses(c):
+            reached = gain >= room
+            last = {"capped": room, "full": gain, "none": 0.0}[self.last_gain]
+            c.pay(date, np.where(reached, last, gain) + loss)
+            c.end(reached)
+            room = room - gain

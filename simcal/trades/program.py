@@ -1,0 +1,298 @@
+"""A contract's graph as a list of vector operations in time order, and the one kernel that runs any such list.
+
+Each operation runs as early as its inputs are known. What is then still needed later is the trade's state, so
+an author declares none.
+"""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from simcal.errors import InputError
+from simcal.kernels import vmath
+from simcal.kernels.jit import kernel
+from simcal.kernels.simd import LANES, Pack, View, lanewise, span, when
+from simcal.market.curves import Market
+from simcal.scenarios.timeline import SAME_TIME
+from simcal.trades.expressions import KINKS, Expression, operand
+from simcal.trades.script import Script
+from simcal.trades.trades import Trade
+
+MAX_OPERATIONS = 1_000_000
+_FUNCTIONS = {
+    "add": lambda a, b, c: a + b,
+    "subtract": lambda a, b, c: a - b,
+    "multiply": lambda a, b, c: a * b,
+    "divide": lambda a, b, c: a / b,
+    "max": lambda a, b, c: (a >= b).select(a, (a < b).select(b, a + b)),
+    "min": lambda a, b, c: (a <= b).select(a, (a > b).select(b, a + b)),
+    "less": lambda a, b, c: (a < b).select(a.like(1), 0),
+    "at_most": lambda a, b, c: (a <= b).select(a.like(1), 0),
+    "where": lambda a, b, c: (a > 0).select(b, c),
+    "log": lambda a, b, c: vmath.log(a),
+    "exp": lambda a, b, c: vmath.exp(a),
+    "sqrt": lambda a, b, c: a.sqrt(),
+}
+_CODES = {name: code for code, name in enumerate((*_FUNCTIONS, "spot", "emit", "decide", "python"))}
+_SPOT, _EMIT = _CODES["spot"], _CODES["emit"]
+SCRATCH = 3  # the first registers hold an operation's constant arguments
+_CHUNK = 512  # paths, whose registers stay in the cache
+CASH, OPTION, VANILLA, GAP = range(4)
+"""What an output is: a payment, the part of the script's option that is paid, that option's whole payoff, or
+the difference between the two sides of a bend."""
+
+
+class Bend(NamedTuple):
+    """Where the payoff bends or jumps: at a `level` times a `divisor`, or else where an `output` is 0."""
+
+    position: int
+    time: float
+    level: float
+    divisor: Expression | None
+    output: int
+
+
+class State(NamedTuple):
+    """The registers that matter at one position of a program."""
+
+    alive: int
+    """Where this is 0, nothing more is paid. It is -1 if there is no such register."""
+    conditions: list[int]
+    numbers: list[int]
+    """Without those that only carry a spot over from one day to the next."""
+
+
+class Program:
+    """A dated trade's terms in a day-0 market. A *position* counts the operations that have run."""
+
+    def __init__(self, trade: Trade, markets: Mapping[str, Market]) -> None:
+        self.trade = trade
+        try:
+            script = Script(trade, markets)
+            trade.terms(script)
+            self.references = [operand(each) for each in script.references()]
+            nodes = _needed(self._outputs(script))
+        except InputError as error:
+            raise InputError(f"trade {trade.id!r}: {error}") from None
+        self.names, self.vanilla = script.names, script.vanilla
+        self.ends_by_itself = script.ends_by_itself
+        self._nodes, self._alive = nodes, script.alive
+        self.times = [node.known[0] for node in nodes]
+        self._assemble(nodes)
+
+    def _outputs(self, script: Script) -> list[Expression]:
+        """An "emit" node for each output, with its kind, its payment time and its place in `script.alive`."""
+        places = {id(alive): place for place, alive in enumerate(script.alive)}
+        found = [
+            (each.amount * each.alive, OPTION if each.is_option else CASH, each.time, places[id(each.alive)])
+            for each in script.payments
+        ]
+        if vanilla := script.vanilla:
+            found.append((vanilla.payoff, VANILLA, self.trade.pay_time, len(places)))
+        return [Expression("emit", (operand(amount), 0.0), detail=rest) for amount, *rest in found]
+
+    def _assemble(self, nodes: list[Expression]) -> None:
+        self._position = {node.number: i for i, node in enumerate(nodes)}
+        self._last_use = {
+            arg.number: i for i, node in enumerate(nodes) for arg in node.args if type(arg) is Expression
+        }
+        # A strike is read from the surface, and a basket's references by the regression, until the end.
+        for kept in (*self.references, self.vanilla and self.vanilla.strike):
+            if type(kept) is Expression and kept.number in self._position:
+                self._last_use[kept.number] = len(nodes)
+        self._registers: dict[int, int] = {}
+        self._holders: list[tuple[list[int], list[Expression]]] = [([], []) for _ in range(SCRATCH)]
+        free: list[int] = []
+        codes, constants, outputs = [], [], []
+        fixings = sorted({node.known[0] for node in nodes if node.op == "spot"})
+        self.fixing_times = np.array(fixings)
+        self.bends: list[Bend] = []
+        self.pauses: list[int] = []
+        """The positions of the decisions and Python calls, which the kernel does not run."""
+        for i, node in enumerate(nodes):
+            args = [self._registers[a.number] if type(a) is Expression else -1 for a in node.args]
+            numbers = [0.0 if type(a) is Expression else a for a in node.args]
+            if node.op == "emit":
+                target = len(outputs)
+                outputs.append((i, *node.detail))
+                if node.detail[0] == GAP:
+                    self.bends.append(Bend(i, node.known[0], math.nan, None, target))
+            else:
+                target = self._registers[node.number] = free.pop() if free else len(self._holders)
+                if target == len(self._holders):
+                    self._holders.append(([], []))
+                self._holders[target][0].append(i)
+                self._holders[target][1].append(node)
+            if node.op == "spot":
+                args = [node.detail, bisect.bisect_left(fixings, node.known[0])]
+            elif node.op in ("decide", "python"):
+                self.pauses.append(i)
+            elif level := _bend_level(node):
+                self.bends.append(Bend(i, node.known[0], *level, -1))
+            for number in dict.fromkeys(a.number for a in node.args if type(a) is Expression):
+                if self._last_use[number] == i:
+                    free.append(self._registers[number])
+            codes.append((_CODES[node.op], target, *(*args, -1, -1, -1)[:3]))
+            constants.append((*numbers, 0.0, 0.0, 0.0)[:3])
+        self.codes = np.array(codes, np.int64).reshape(-1, 5)
+        self.constants = np.array(constants, np.float32).reshape(-1, 3)
+        positions, self.kinds, self.pay_times, places = np.array(outputs).reshape(-1, 4).T
+        self.kinds, self.output_positions = self.kinds.astype(int), positions.astype(int).tolist()
+        # The earliest step of `alive` that each output and all later ones depend on.
+        gates = np.where(self.kinds <= OPTION, places, len(self._alive))
+        self._gates = [*np.minimum.accumulate(gates[::-1])[::-1].astype(int).tolist(), len(self._alive)]
+        self._alive_positions = np.maximum.accumulate([self.position_of(x) for x in self._alive]).tolist()
+
+    @property
+    def registers(self) -> int:
+        return len(self._holders)
+
+    def position_after(self, time: float) -> int:
+        return bisect.bisect_right(self.times, time + SAME_TIME)
+
+    def position_of(self, value: Any) -> float:
+        """Of the operation that makes `value`: -1 for a number, and infinite if nothing needs it."""
+        return self._position.get(value.number, math.inf) if type(value) is Expression else -1
+
+    def outputs_between(self, start: int, stop: int) -> slice:
+        return slice(*(bisect.bisect_left(self.output_positions, each) for each in (start, stop)))
+
+    def register_of(self, value: Expression, position: int) -> int:
+        """Where `value` is held at a position, or -1 if it is not yet known or no longer needed."""
+        held = self.position_of(value) < position <= self._last_use.get(value.number, -1)
+        return self._registers[value.number] if held else -1
+
+    def read(self, value: Any, registers: np.ndarray) -> Any:
+        return registers[self._registers[value.number]] if type(value) is Expression else np.float32(value)
+
+    def node(self, position: int) -> Expression:
+        return self._nodes[position]
+
+    def state(self, position: int, time: float) -> State:
+        known = bisect.bisect_left(self._alive_positions, position) - 1
+        gate = self._alive[min(self._gates[self.outputs_between(0, position).stop], known)]
+        alive = self.register_of(gate, position) if type(gate) is Expression else -1
+        state, moment = State(alive, [], []), 4 / 365
+        for register, (positions, holders) in enumerate(self._holders):
+            if (i := bisect.bisect_left(positions, position)) and register != alive:
+                node = holders[i - 1]
+                if (last := self._last_use[node.number]) < position:
+                    continue
+                until = self.times[last] if last < len(self.times) else math.inf
+                if node.earliest < time - moment or until > time + moment:
+                    (state.conditions if node.is_condition else state.numbers).append(register)
+        return state
+
+    def run(
+        self,
+        start: int,
+        stop: int,
+        registers: np.ndarray,
+        spots: np.ndarray,
+        first_fixing: int,
+        rows: np.ndarray,
+        weights: np.ndarray,
+        out: np.ndarray,
+        rate_shift: np.ndarray | None = None,
+    ) -> None:
+        """Run the operations from `start` to `stop` on float32 `registers` (register, path).
+
+        `spots` (underlying, fixing, path) begin with number `first_fixing` of `fixing_times`. Output i is
+        added to `out[rows[i]]` unless that is -1, times weights[i, 0] x exp(-rate_shift x weights[i, 1]).
+        A decision is taken as "go on".
+        """
+        shift = _NO_SHIFT if rate_shift is None else rate_shift
+        for pause in (*self.pauses[slice(*(bisect.bisect_left(self.pauses, p) for p in (start, stop)))], stop):
+            if pause > start:
+                codes, constants = self.codes[start:pause], self.constants[start:pause]
+                _run(codes, constants, registers, spots, first_fixing, rows, weights, shift, out)
+            if pause < stop:
+                node = self._nodes[pause]
+                given = [self.read(each, registers) for each in node.args]
+                registers[self.codes[pause, 1]] = node.detail(given) if node.op == "python" else 0
+            start = pause + 1
+
+
+_NO_SHIFT = np.empty(0, np.float32)
+
+
+def _bend_level(node: Expression) -> tuple[float, Expression | None] | None:
+    """The level and its divisor, if `node` compares a fixing's level with a number."""
+    if node.op not in KINKS:
+        return None
+    for moving, fixed in (node.args, node.args[::-1]):
+        if type(fixed) is float and (line := moving.line) and line.slope:
+            return (fixed - line.offset) / line.slope, line.divisor
+    return None
+
+
+def _needed(outputs: list[Expression]) -> list[Expression]:
+    """What the outputs depend on, in time order, with a GAP output for each bend that is not at a level."""
+    found, waiting = {node.number: node for node in outputs}, list(outputs)
+    while waiting:
+        node = waiting.pop()
+        more = [arg for arg in node.args if type(arg) is Expression]
+        bends = node.op in KINKS and not node.detail and not all(arg.is_condition for arg in more)
+        if bends and not _bend_level(node):
+            more.append(Expression("emit", node.args, detail=(GAP, node.known[0], 0)))
+        for each in more:
+            if each.number not in found:
+                found[each.number] = each
+                waiting += [each] * (each.op != "emit")
+        if len(found) > MAX_OPERATIONS:
+            raise InputError(f"its terms take over {MAX_OPERATIONS:,} operations")
+    return sorted(found.values(), key=lambda node: (node.known, node.number))
+
+
+@lanewise
+def _operate(
+    codes: View, constants: View, i: Pack, registers: View, spots: View, tables: Any, first: Pack, count: Pack
+) -> None:
+    first_fixing, rows, weights, shift, out = tables
+    code, target = codes[i, 0], codes[i, 1]
+    places = []
+    for slot in range(SCRATCH):
+        source = codes[i, 2 + slot]
+        registers[slot, 0:] = constants[i, slot]
+        places.append(((source < 0).select(source.like(slot), source), (source < 0).select(source.like(0), 1)))
+
+    def arguments(at: Pack) -> list[Pack]:
+        return [registers[row, at * stride :] for row, stride in places]
+
+    for name, function in _FUNCTIONS.items():
+        with when(code.equals(_CODES[name])):
+            for at in span(count, LANES):
+                registers[target, first + at :] = function(*arguments(first + at))
+    with when(code.equals(_SPOT)):
+        for at in span(count, LANES):
+            registers[target, first + at :] = spots[codes[i, 2], codes[i, 3] - first_fixing, first + at :]
+    with when(code.equals(_EMIT)), when(rows[target] >= 0):
+        for shifted in (False, True):
+            with when(shift.shape[0] > 0 if shifted else shift.shape[0] < 1):
+                for at in span(count, LANES):
+                    a, b, _ = arguments(first + at)
+                    factor = vmath.exp(shift[first + at :] * -weights[target, 1]) if shifted else 1.0
+                    out[rows[target], first + at :] += (a - b) * weights[target, 0] * factor
+
+
+@kernel
+def _run(
+    codes: np.ndarray,
+    constants: np.ndarray,
+    registers: np.ndarray,
+    spots: np.ndarray,
+    first_fixing: int,
+    rows: np.ndarray,
+    weights: np.ndarray,
+    shift: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    tables = first_fixing, rows, weights, shift, out
+    for first in range(0, registers.shape[1], _CHUNK):
+        for i in range(len(codes)):
+            _operate(codes, constants, i, registers, spots, tables, first, min(_CHUNK, registers.shape[1] - first))

@@ -1,0 +1,213 @@
+"""The contract language: what a trade's terms may observe, pay and decide."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from simcal.errors import InputError, number, one_of
+from simcal.market.curves import Market
+from simcal.market.dates import DAYS_PER_YEAR
+from simcal.scenarios.timeline import SAME_TIME
+from simcal.trades import expressions
+from simcal.trades.expressions import Expression, Line, operand
+
+# Between two fixings a path overshoots them by 0.5826 standard deviations of a step (Broadie, Glasserman and
+# Kou, 1997). This share of the step's own size has that mean at a Brownian path's maximum, and needs no vol.
+_OVERSHOOT = 0.375
+
+
+class Payment(NamedTuple):
+    time: float
+    amount: Any
+    alive: Any
+    """The condition that the trade had not ended when the script came to this payment."""
+    is_option: bool = False
+    """The amount is a share of the script's `option`."""
+
+
+class Vanilla(NamedTuple):
+    """The European that a contract may turn into."""
+
+    strike: Any
+    option: str
+    payoff: Any
+    quantity: float = 0.0
+    """Of it that is paid on some paths."""
+    held: float = 0.0
+    """Of it that is paid on every path."""
+
+
+class Script:
+    """What a contract's function gets. Times are years from day 0, and amounts are per unit of the trade.
+
+    The function runs once, from the trade's start to its end. Spots are symbols, and any Python variable that
+    holds something made from them is the trade's state. Past fixings are plain numbers.
+    """
+
+    def __init__(self, trade: Any, markets: Mapping[str, Market]) -> None:
+        self.trade, self.start, self.expiry = trade, float(trade.start), trade.end
+        self.dates: list[float] = list(getattr(trade, "dates", [trade.end]))
+        """The trade's fixings after its start."""
+        names = trade.underlyings or [None]
+        self.names: list[str] = [
+            one_of("its underlying", name, markets) if name or len(markets) > 1 else next(iter(markets))
+            for name in names
+        ]
+        self._markets = [markets[name] for name in self.names]
+        self._times = set(trade.fixing_times.tolist())
+        self._spots: dict[tuple[int, float], Any] = trade.known_fixings([each.spot for each in self._markets])
+        self._levels: dict[float, Any] = {}
+        self._decided = 0
+        self.payments: list[Payment] = []
+        self.alive: list[Any] = [1.0]
+        """The condition that the trade has not ended, after each step that may end it."""
+        self.vanilla: Vanilla | None = None
+        self.ends_by_itself = False
+
+    def _fixing_time(self, time: float) -> float:
+        if time in self._times:
+            return float(time)
+        times = self.trade.fixing_times
+        nearest = float(times[abs(times - number("a fixing's time", time)).argmin()])
+        if abs(nearest - time) > SAME_TIME:
+            raise InputError(f"it observes a spot at {time:g} years, which is not among its fixings")
+        return nearest
+
+    def spot(self, time: float, underlying: str | None = None) -> Any:
+        """The fixing of an underlying, which need not be named if the trade has only one."""
+        if underlying is None and len(self.names) > 1:
+            raise InputError(f"it has several underlyings, so `spot` needs one of {self.names}")
+        asset = self.names.index(one_of("underlying", underlying, self.names)) if underlying else 0
+        key = asset, self._fixing_time(time)
+        if key not in self._spots:
+            if time < 0:
+                raise InputError(f"its past_fixings lack the fixing at {time:g} years, before day 0")
+            node = self._spots[key] = Expression("spot", (), detail=asset)
+            node.known, node.earliest = (key[1], 0), key[1]
+            node.line = Line() if len(self.names) == 1 and not self.trade.basket else None
+        return self._spots[key]
+
+    def references(self) -> list[Any]:
+        """What each underlying's spot is divided by in the trade's `level`."""
+        return [self.spot(self.start, name) if self.trade.basket else 1.0 for name in self.names]
+
+    def level(self, time: float) -> Any:
+        """The spot or, for a `basket`, the worst, best or average of spot / spot at the start."""
+        if not self.trade.basket:
+            return self.spot(time)
+        if time not in self._levels:
+            shares = [self.spot(time, n) / first for n, first in zip(self.names, self.references(), strict=True)]
+            if self.trade.basket == "average":
+                level = sum(shares) / len(shares)
+            else:
+                level = functools.reduce(self._pick, shares)
+            if type(level) is Expression:
+                level.line = Line()
+            self._levels[time] = level
+        return self._levels[time]
+
+    def _pick(self, a: Any, b: Any) -> Any:
+        return _smooth((np.minimum if self.trade.basket == "worst" else np.maximum)(a, b))
+
+    def performance(self, time: float) -> Any:
+        """The level as a share of that at the start."""
+        return self.level(time) if self.trade.basket else self.spot(time) / self.spot(self.start)
+
+    def reach(self, before: float, time: float, upwards: bool) -> Any:
+        """How high or low the level went between two close fixings, for a barrier watched without a break."""
+        first, last = self.level(before), self.level(time)
+        high, low = _smooth(np.maximum(first, last)), _smooth(np.minimum(first, last))
+        extreme = high * (high / low) ** _OVERSHOOT if upwards else low * (low / high) ** _OVERSHOOT
+        if type(extreme) is Expression:
+            extreme.line = Line()
+        return extreme
+
+    def interest(self, start: float, end: float) -> float:
+        """What a unit earns at the floating rate. A period under way earns the rate of its remainder."""
+        if end <= SAME_TIME:
+            return 0.0
+        known = max(start, 0.0)
+        growth = float(self._markets[0].discount(known) / self._markets[0].discount(end))
+        return growth ** ((end - start) / (end - known)) - 1
+
+    def pay(self, time: float, amount: Any) -> None:
+        """Receive `amount` (pay it, if negative) at `time` plus the trade's lag, unless the trade has ended."""
+        self._pay(time, amount, False)
+
+    def _pay(self, time: float, amount: Any, is_option: bool) -> None:
+        amount, alive = operand(amount), self.alive[-1]
+        if time > self.expiry + SAME_TIME:
+            raise InputError(f"it pays at {time:g} years, after its expiry")
+        for part in (amount, alive):
+            if type(part) is Expression and part.known[0] > time + SAME_TIME:
+                raise InputError(f"its payment at {time:g} years depends on a fixing at {part.known[0]:g}")
+        paid = time + self.trade.payment_lag_days / DAYS_PER_YEAR
+        if paid > SAME_TIME and not any(type(part) is float and part == 0 for part in (amount, alive)):
+            self.payments.append(Payment(paid, amount, alive, is_option))
+
+    def pay_option(self, strike: Any, option: str, quantity: float = 1.0) -> None:
+        """Receive a European's payoff on the level at the expiry, unless the trade has ended.
+
+        It is `pay`, but is valued in line with the node's surface, and not with its model alone.
+        """
+        strike, level = operand(strike), self.level(self.expiry)
+        if type(strike) is Expression:
+            # As a ratio, the strike is seen to be a level at which the value bends.
+            payoff = strike * intrinsic(level / strike, 1.0, option)
+        else:
+            payoff = intrinsic(level, strike, option)
+        vanilla = self.vanilla or Vanilla(strike, option, payoff)
+        certain = type(self.alive[-1]) is float and type(strike) is float
+        numbers = type(strike) is type(vanilla.strike) is float
+        same = vanilla.option == option and (vanilla.strike == strike if numbers else vanilla.strike is strike)
+        if self.trade.basket or not same or (vanilla.quantity and not certain):
+            self.pay(self.expiry, quantity * payoff)
+        elif certain:
+            self.vanilla = vanilla._replace(held=vanilla.held + quantity * self.alive[-1])
+        elif type(self.alive[-1]) is Expression or self.alive[-1]:
+            self.vanilla = vanilla._replace(quantity=quantity)
+            self._pay(self.expiry, vanilla.payoff, True)
+
+    def end(self, condition: Any) -> None:
+        """End the trade where the condition holds: what the function pays from here on is not paid."""
+        self.ends_by_itself = True
+        self._end(condition)
+
+    def _end(self, condition: Any) -> None:
+        self.alive.append(operand(expressions.both(self.alive[-1], expressions.negate(condition))))
+
+    def holder_may_end(self, time: float, amount: Any) -> None:
+        """The holder may end the trade at a fixing for `amount`, and does where that is worth more."""
+        self._right(time, amount, 1.0)
+
+    def issuer_may_end(self, time: float, amount: Any) -> None:
+        """The issuer may end the trade at a fixing by paying `amount`, and does where that costs less."""
+        self._right(time, amount, -1.0)
+
+    def _right(self, time: float, amount: Any, side: float) -> None:
+        if time <= SAME_TIME or (type(self.alive[-1]) is float and not self.alive[-1]):
+            return  # a trade that is still in the book was not ended in the past
+        time, self._decided = self._fixing_time(time), self._decided + 1
+        used = Expression("decide", (operand(amount), self.alive[-1]), True, side)
+        if used.known[0] > time + SAME_TIME:
+            raise InputError(f"its right at {time:g} years depends on a fixing at {used.known[0]:g}")
+        used.known, used.earliest = (time, self._decided), -math.inf
+        self.pay(time, used * amount)
+        self._end(used)
+
+
+def _smooth(extreme: Any) -> Any:
+    """Marks a maximum or minimum whose bend the regression knows of already."""
+    if type(extreme) is Expression:
+        extreme.detail = "known"
+    return extreme
+
+
+def intrinsic(level: Any, strike: Any, option: str) -> Any:
+    call = one_of("option", option, ("call", "put")) == "call"
+    return np.maximum(level - strike if call else strike - level, 0.0)

@@ -1,0 +1,130 @@
+"""The trades that a vol surface prices, unless they are on a basket."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from simcal.errors import InputError, number, one_of
+from simcal.trades.script import Script, intrinsic
+from simcal.trades.trades import Scheduled, Trade
+
+
+@dataclass(frozen=True, kw_only=True)
+class Forward(Trade):
+    """Pays spot - strike."""
+
+    strike: float
+    needs_vols: ClassVar[bool] = False
+    surface_prices_it: ClassVar[bool] = True
+
+    def _check(self) -> None:
+        self._number("strike", 0, 10 if self.basket else np.inf)
+
+    def terms(self, c: Script) -> None:
+        c.pay(c.expiry, c.level(c.expiry) - self.strike)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Option(Trade):
+    """The fields that calls and puts share. `option` is "call" or "put"."""
+
+    strike: float
+    option: str
+    exercise: str | None = None
+    """A check, for files that have such a column."""
+    style: ClassVar[str] = "european"
+
+    def _check(self) -> None:
+        super()._check()
+        self._level("strike")
+        one_of("option", self.option, ("call", "put"))
+        if self.exercise not in (None, self.style):
+            raise InputError(
+                f"exercise is {self.exercise!r}, but this type's is {self.style!r}: "
+                "early exercise has the types American and Bermudan"
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class European(Option):
+    """A call or a put.
+
+    >>> European("hedge", expiry="2030-06-21", strike=95, option="put", quantity=-100).quantity
+    -100.0
+    """
+
+    surface_prices_it: ClassVar[bool] = True
+
+    def terms(self, c: Script) -> None:
+        c.pay_option(self.strike, self.option)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Digital(Option):
+    """Pays 1 if the option ends in the money."""
+
+    surface_prices_it: ClassVar[bool] = True
+
+    def terms(self, c: Script) -> None:
+        c.pay(c.expiry, intrinsic(c.level(c.expiry), self.strike, self.option) > 0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pricer(Trade):
+    """A user's own vectorised pricer.
+
+    `price(market)` gives the value of a unit on each path from a `Snapshot`, and `payoff(spot)` its payment.
+    """
+
+    price: Callable[[Any], Any]
+    payoff: Callable[[np.ndarray], Any]
+    surface_prices_it: ClassVar[bool] = True
+
+    def _check(self) -> None:
+        if not (callable(self.price) and callable(self.payoff)):
+            raise InputError("price and payoff must be functions")
+        if self.basket:
+            raise InputError("a Pricer has one underlying: for a basket, write a Contract")
+
+
+@dataclass(frozen=True, kw_only=True)
+class VarianceSwap(Scheduled):
+    """Pays realised variance - strike^2, so `quantity` is the variance notional and `strike` a vol.
+
+    Realised variance is the sum of squared log returns over the years from `start` to the last fixing or,
+    given `periods_per_year` (such as 252), their mean times that. It counts up to `cap`^2, if that is given.
+    """
+
+    strike: float
+    periods_per_year: float | None = None
+    cap: float | None = None
+    surface_prices_it: ClassVar[bool] = True
+
+    def _check(self) -> None:
+        super()._check()
+        self._set("strike", number("strike (a vol: 0.2 is 20%)", self.strike, 0, 5))
+        if self.periods_per_year is not None:
+            self._number("periods_per_year", 0, above=True)
+        if self.cap is not None:
+            name = "cap (a vol above the strike: 2.5 times a strike of 0.2 is 0.5)"
+            self._set("cap", number(name, self.cap, self.strike, 2, above=True))
+
+    @property
+    def needs_model(self) -> bool:
+        return super().needs_model or self.cap is not None
+
+    def realised_variance(self, squares: Any) -> Any:
+        """From the sum of squared log returns."""
+        times = self.schedule
+        length = (len(times) - 1) / self.periods_per_year if self.periods_per_year else times[-1] - times[0]
+        return squares / length
+
+    def terms(self, c: Script) -> None:
+        levels = [c.level(time) for time in (c.start, *c.dates)]
+        variance = self.realised_variance(sum(np.log(b / a) ** 2 for a, b in itertools.pairwise(levels)))
+        c.pay(c.expiry, np.minimum(variance, (self.cap or np.inf) ** 2) - self.strike**2)
