@@ -1,157 +1,190 @@
-"""Inner simulations: the mean of each trade's discounted payments on paths that start at a node.
-
-Paths come in antithetic pairs, and their random numbers are keyed by the node's own path number. Draws count
-back from the last step, so that a date and its close-out date share their noise.
-"""
+"""Inner paths: steps of several underlyings' pricing models together."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.special import ndtri
 
 from simcal.errors import InputError
-from simcal.kernels import vmath
 from simcal.kernels.jit import kernel
-from simcal.kernels.random import fill_tile
-from simcal.kernels.simd import LANES, Pack, View, lanewise, pack_rows, padded
-from simcal.pricing.snapshot import Snapshot
-from simcal.scenarios.timeline import MAX_STEPS, SAME_TIME
-from simcal.trades.ledger import Ledger
+from simcal.kernels.simd import LANES, Cell, Pack, View, aligned_copy, blank_rows, lanewise, padded, span
+from simcal.models.dynamics import Dynamics
+from simcal.pricing.basis import WIDTH
+from simcal.pricing.snapshot import Factors
+from simcal.scenarios.timeline import SAME_TIME
 
-_BATCH, _SLAB = 2**13, 48  # paths and steps at a time, which stay in the cache
-_WIDEST = 4096
-_RUINED = 1e-30  # a spot that float32 would round to 0, from which no return can be taken
+_POOL_TILES, _STRATA_TILES, _STRATA_TABLES = 2**14, 2**12, 8
+_LEAST_VARIANCE = 1e-6
 
 
-class Estimates(NamedTuple):
-    """Per unit of each trade: (trade, node)."""
+class Curves(NamedTuple):
+    """Of one underlying, from day 0."""
 
-    mean: np.ndarray
-    variance: np.ndarray
-    """Of the mean."""
-    lowest: np.ndarray
-    highest: np.ndarray
+    discount: Factors
+    growth: Factors
+
+
+class Basket(NamedTuple):
+    """The underlyings of a trade, as inner paths need them."""
+
+    names: tuple[str, ...]
+    curves: list[Curves]
+    mixing: np.ndarray
+    """Float32 (2, underlying, factor): turns independent normals into the spots' and the second drivers."""
+    steps_per_year: int
+
+    @classmethod
+    def of(cls, names: Sequence[str], today: Mapping[str, Any], correlations: Any, steps_per_year: int) -> Basket:
+        if correlations is None and len(names) > 1:
+            raise InputError(f"a trade on {' and '.join(names)} needs their `correlation`")
+        rows = [list(today).index(name) for name in names]
+        matrices = np.asarray(correlations)[:, rows][:, :, rows] if len(names) > 1 else np.ones((2, 1, 1))
+        values, vectors = np.linalg.eigh(matrices)
+        mixing = (vectors * np.sqrt(values.clip(0))[:, None])[..., ::-1].astype(np.float32, order="C")
+        curves = [Curves(today[name].discount, today[name].growth) for name in names]
+        return cls(tuple(names), curves, mixing, steps_per_year)
+
+    def step_times(self, start: float, marks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Times from `start` that hit the later `marks`, and the step that ends on each of those."""
+        knots = np.concatenate([[start], marks])
+        gaps = np.diff(knots)
+        ends = np.concatenate([[0], np.cumsum(np.ceil(gaps * self.steps_per_year - 0.1).clip(gaps > SAME_TIME))])
+        return np.interp(np.arange(ends[-1] + 1), ends, knots), ends[1:].astype(int) - 1
+
+    def log_growth(self, start: float, times: np.ndarray) -> np.ndarray:
+        """Of the forwards: (underlying, time, 1)."""
+        return np.array([each.growth.log(times) - each.growth.log(start) for each in self.curves], np.float32)
+
+    def mixed(self, normals: np.ndarray) -> np.ndarray:
+        """Independent normals (underlying, driver, ...) with the first two drivers correlated."""
+        if len(self.names) > 1:
+            for driver, matrix in enumerate(self.mixing[: normals.shape[1]]):
+                normals[:, driver] = np.einsum("af,f...->a...", matrix, normals[:, driver])
+        return normals
+
+
+class Models:
+    """The pricing models of some underlyings on many paths at one time. `advance` moves the states in place."""
+
+    def __init__(self, dynamics: Sequence[Dynamics], states: Sequence[np.ndarray], time: float) -> None:
+        self.dynamics, self.states, self.time = dynamics, states, time
+        self._features: dict[float, np.ndarray] = {}
+
+    @classmethod
+    def repeated(cls, dynamics: Sequence[Dynamics], rows: Sequence[np.ndarray], tiles: int, time: float) -> Models:
+        """Whole tiles of paths from each of some nodes, whose states are (node, row)."""
+        states = []
+        for nodes in rows:
+            state = blank_rows(nodes.size * tiles).reshape(len(nodes), tiles, -1, LANES)
+            state[...] = nodes[:, None, :, None]
+            states.append(state.reshape(len(nodes) * tiles, -1, LANES))
+        return cls(dynamics, states, time)
+
+    @classmethod
+    def side_by_side(cls, dynamics: Sequence[Dynamics], rows: Sequence[np.ndarray], time: float) -> Models:
+        """One path from each node. Their number is a multiple of LANES."""
+        tiles = [nodes.reshape(-1, LANES, nodes.shape[1]).transpose(0, 2, 1) for nodes in rows]
+        return cls(dynamics, [aligned_copy(each) for each in tiles], time)
+
+    @property
+    def drivers(self) -> int:
+        return max(each.drivers for each in self.dynamics)
+
+    def advance(self, times: np.ndarray, normals: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        """The change of ln(spot / forward) by the end of each of `steps`: (underlying, step, path).
+
+        `normals` are (underlying, driver, tile, step, LANES). Step -1 is the start.
+        """
+        tiles = len(self.states[0])
+        moves = np.zeros((len(self.states), len(steps), tiles, LANES), np.float32)
+        record = blank_rows(tiles * (len(times) - 1)).reshape(tiles, len(times) - 1, LANES)
+        for move, dynamics, state, own in zip(moves, self.dynamics, self.states, normals, strict=True):
+            if len(times) > 1:
+                before = state[:, 0].copy()
+                dynamics.advance(state, times, own[: dynamics.drivers], record)
+                for row in np.flatnonzero(steps >= 0):
+                    np.subtract(record[:, steps[row]], before, out=move[row])
+        self.time, self._features = float(times[-1]), {}
+        return moves.reshape(len(moves), len(steps), -1)
+
+    def features(self, remaining: float) -> np.ndarray:
+        """Float32 (underlying, feature, path): ln vol to each of the `horizons`, then the smile's shape.
+
+        Trades with about as many years `remaining` share them. Paths are padded to a multiple of WIDTH.
+        """
+        long, middle, short = horizons(remaining)
+        if long not in self._features:
+            rows = []
+            for dynamics, state in zip(self.dynamics, self.states, strict=True):
+                variances = [dynamics.mean_variance(state, self.time, each) for each in (long, middle, short)]
+                vols = [0.5 * np.log(np.maximum(each, _LEAST_VARIANCE)) for each in variances]
+                rows.append(vols + dynamics.shape(state, self.time, long))
+            count = self.states[0][:, 0].size
+            table = np.zeros((len(rows), max(map(len, rows)), padded(count, WIDTH)), np.float32)
+            for target, source in zip(table, rows, strict=True):
+                for row, feature in zip(target, source, strict=False):
+                    row[:count].reshape(-1, LANES)[...] = feature
+            table[..., count:] = table[..., :1]
+            self._features[long] = table
+        return self._features[long]
+
+
+def horizons(remaining: float) -> tuple[float, float, float]:
+    """The long, middle and short horizon of a trade's vol features."""
+    long = 2.0 ** round(math.log2(max(remaining, 1 / 64)))
+    short = min(1 / 16, long / 4)
+    return long, math.sqrt(long * short), short
+
+
+@functools.lru_cache(2)
+def _pools(seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Tiles of antithetic normals: plain ones, and tables whose tiles have one in each sixteenth of the law."""
+    random, half = np.random.default_rng([seed, LANES]), LANES // 2
+    plain = random.standard_normal((_POOL_TILES, half), np.float32)
+    plain /= np.sqrt(np.mean(plain**2, dtype=float))
+    shape = _STRATA_TABLES, _STRATA_TILES, half
+    within = (random.permuted(np.indices(shape)[1], axis=1) + 0.5) / _STRATA_TILES
+    depths = ndtri((np.arange(half) + within) / LANES)
+    strata = random.permuted(depths / np.sqrt(np.mean(depths**2)), axis=2) * random.choice([-1, 1], shape)
+    return tuple(np.concatenate([x, -x], axis=-1, dtype=np.float32) for x in (plain, strata))
 
 
 @lanewise
-def _negate(source: View, row: Pack, target: View) -> None:
-    target[row, 0:] = -source[row, 0:]
+def _spread_total(plain: View, first: Pack, total: View, row: Pack, weights: View, out: View, tile: Pack) -> None:
+    """Normals for the steps, given their weighted sum: a Brownian bridge."""
+    excess = Cell(total[row, 0:])
+    for step in span(weights.shape[0]):
+        excess.value -= plain[(first + step) & (_POOL_TILES - 1), 0:] * weights[step]
+    for step in span(weights.shape[0]):
+        out[tile, step, 0:] = plain[(first + step) & (_POOL_TILES - 1), 0:] + excess.value * weights[step]
 
 
 @kernel
-def _antithetic(out: np.ndarray, seed: int, streams: np.ndarray, firsts: np.ndarray, draw: int) -> None:
-    half = len(out) // len(streams) // 2
-    for node in range(len(streams)):
-        for i in range(half):
-            tile, twin = out[2 * half * node + i], out[2 * half * node + half + i]
-            fill_tile(tile, seed, streams[node], firsts[node] + i * LANES, draw)
-            for row in range(len(tile)):
-                _negate(tile, row, twin)
+def _fill_stratified(
+    plain: np.ndarray, strata: np.ndarray, offsets: np.ndarray, weights: np.ndarray, out: np.ndarray
+) -> None:
+    for stream in range(len(out)):
+        table, own = strata[stream % len(strata)], out[stream]
+        for tile in range(len(own)):
+            row = (offsets[stream, 0] + tile) % len(table)
+            _spread_total(plain, offsets[stream, 1] + tile * len(weights), table, row, weights, own, tile)
 
 
-@lanewise
-def _grow(record: View, tile: Pack, step: Pack, mean: Pack, out: View, row: Pack) -> None:
-    out[row, tile * LANES :] = (vmath.exp(record[tile, step, 0:]) * mean).at_least(_RUINED)
+def stratified_normals(
+    seed: int, random: np.random.Generator, underlyings: int, drivers: int, tiles: int, times: np.ndarray
+) -> np.ndarray:
+    """(underlying, driver, tile, step, LANES). In a tile, each driver's total move is stratified and symmetric.
 
-
-@kernel
-def _fill_spots(record: np.ndarray, steps: np.ndarray, means: np.ndarray, out: np.ndarray) -> None:
-    """(fixing, node x path) from log spots (tile, step, LANES) and their `means` (fixing, node)."""
-    tiles = len(record) // means.shape[1]
-    for row in range(len(steps)):
-        for node in range(means.shape[1]):
-            for tile in range(node * tiles, (node + 1) * tiles):
-                _grow(record, tile, steps[row], means[row, node], out, row)
-
-
-class Inner:
-    """Simulations from one snapshot for the trades in `ledgers`. `key` is the number of the date."""
-
-    def __init__(self, market: Snapshot, ledgers: Sequence[Ledger], seed: int, key: int, steps_per_year: int):
-        self.market, self.ledgers, self._seed, self._key = market, ledgers, seed, key
-        self._dynamics: Any = market.dynamics
-        self._steps_per_year = steps_per_year
-
-    def estimates(self, nodes: np.ndarray, paths: int, trades: Sequence[int] | None = None) -> Estimates:
-        """With about `paths` paths from each of `nodes`, for some positions in `ledgers` or all of them."""
-        ledgers = self.ledgers if trades is None else [self.ledgers[i] for i in trades]
-        fixings = np.unique(np.concatenate([each.trade.fixing_times[each.seen :] for each in self.ledgers]))
-        fixings = fixings[np.diff(fixings, prepend=-1) > SAME_TIME]
-        times = self._dynamics.steps(fixings - self.market.time, self._steps_per_year)
-        rounds = -(-paths // _WIDEST)
-        width = padded(-(-paths // rounds), 2 * LANES)
-        starts, firsts = np.repeat(nodes, rounds), np.tile(np.arange(rounds) * width, len(nodes))
-        found = np.empty((4, len(ledgers), len(starts)))
-        buffers = pack_rows(4 * min(_BATCH, len(starts) * width) // LANES * _SLAB).reshape(4, -1)
-        for first in range(0, len(starts), _BATCH // width):
-            batch = slice(first, first + _BATCH // width)
-            totals = self._payments(ledgers, starts[batch], firsts[batch], width, fixings, times, buffers)
-            for i, total in enumerate(totals):
-                pairs = 0.5 * (total[:, : width // 2] + total[:, width // 2 :]).astype(float)
-                found[:, i, batch] = (
-                    pairs.mean(1),
-                    pairs.var(1) / (width // 2 - 1),
-                    total.min(1),
-                    total.max(1),
-                )
-        for i in np.flatnonzero(~np.isfinite(found).all(axis=(0, 2)))[:1]:
-            raise InputError(
-                f"trade {ledgers[i].trade.id!r} pays an amount that is not finite on an inner path"
-            )
-        mean, variance, lowest, highest = found.reshape(4, len(ledgers), len(nodes), rounds)
-        return Estimates(mean.mean(2), variance.mean(2) / rounds, lowest.min(2), highest.max(2))
-
-    def _payments(
-        self,
-        ledgers: Sequence[Ledger],
-        nodes: np.ndarray,
-        firsts: np.ndarray,
-        width: int,
-        fixings: np.ndarray,
-        times: np.ndarray,
-        buffers: np.ndarray,
-    ) -> np.ndarray:
-        """Discounted payments (trade, node, path)."""
-        market, tiles = self.market, len(nodes) * width // LANES
-
-        def at_nodes(values: np.ndarray) -> np.ndarray:
-            chosen = values if values.shape[-1] == 1 else values[..., nodes]
-            return chosen.astype(np.float32) if chosen.dtype.kind == "f" else chosen
-
-        ledgers = [each._replace(state=tuple(at_nodes(x)[:, None] for x in each.state)) for each in ledgers]
-        advance = self._dynamics.start(nodes, width // LANES, times)
-        streams = (market.paths.start + nodes + 1 << 32) + 2 * self._key
-        fixing_steps = times.searchsorted(fixings - market.time - SAME_TIME).clip(1)
-        means = np.ascontiguousarray(at_nodes(market.growth(fixings)) * market.spot[nodes], np.float32)
-        totals = np.zeros((len(ledgers), len(nodes), width), np.float32)
-        last_fixing = max(each.trade.fixing_times[-1] for each in ledgers)
-        last, offset = fixing_steps[fixings.searchsorted(last_fixing - SAME_TIME)], MAX_STEPS + 1 - len(times)
-        for start in range(-(offset % 4), last, _SLAB):
-            steps = range(max(start, 0), min(start + _SLAB, last))
-            draws = padded(steps.stop - start, 4)
-            *normals, record = (
-                buffer[: tiles * rows * LANES].reshape(tiles, rows, LANES)
-                for buffer, rows in zip(buffers[:3], (draws, draws, len(steps)), strict=True)
-            )
-            for i, out in enumerate(normals):
-                _antithetic(out, self._seed, streams + i, firsts, offset + start)
-            advance(steps, normals[0], normals[1], steps.start - start, record)
-            due = slice(*fixing_steps.searchsorted([steps.start, steps.stop], "right"))
-            if due.start == due.stop:
-                continue
-            spots = buffers[3, : (due.stop - due.start) * tiles * LANES].reshape(-1, len(nodes), width)
-            _fill_spots(
-                record, fixing_steps[due] - steps.start - 1, means[due], spots.reshape(len(spots), -1)
-            )
-            for i, ledger in enumerate(ledgers):
-                until = fixings[due.stop - 1]
-                done = until >= ledger.trade.fixing_times[-1] - SAME_TIME
-                ledger, flows = ledger.advanced(np.inf if done else until, fixings[due], spots)
-                # The next steps write over these spots.
-                kept = (x.copy() if np.may_share_memory(x, spots) else x for x in ledger.state)
-                ledgers[i] = ledger._replace(state=tuple(kept))
-                for time, amount in flows:
-                    totals[i] += at_nodes(market.discount(time))[:, None] * amount
-        return totals
+    So the mean of a smooth function over a tile is nearly a quadrature.
+    """
+    lengths, streams = np.diff(times), underlyings * drivers
+    out = blank_rows(streams * tiles * len(lengths)).reshape(streams, tiles, len(lengths), LANES)
+    if len(lengths):
+        weights = np.sqrt(lengths / lengths.sum()).astype(np.float32)
+        _fill_stratified(*_pools(seed), random.integers(0, _POOL_TILES, (streams, 2)), weights, out)
+    return out.reshape(underlyings, drivers, tiles, len(lengths), LANES)

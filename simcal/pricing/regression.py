@@ -1,113 +1,106 @@
-"""A smooth function through noisy inner estimates, which knows where it cannot be trusted.
-
-It is a Gaussian process with a linear trend, reduced to the kernels at a few of the nodes. Each pass
-stretches the features along the directions in which the previous fit changes most, so idle features drop out
-and sharp bends get room, and weighs the nodes by their smoothed noise. Nothing in it is random or searched,
-so two calibrators that nearly agree get regressions that nearly agree.
-"""
+"""A contract's value at one point of its life, as a function of the node."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from simcal.pricing.matrices import inverse_cholesky, matern, product
+from simcal.pricing import basis
+from simcal.pricing.basis import Layout, Terms
+from simcal.trades.program import CASH, OPTION, VANILLA, Program
 
-FEWEST = 48  # nodes
-_CENTRES, _PASSES = 128, 3
-_REACH = 1.25  # the kernel's length, in units of the nodes' spread
-_IDLE = 0.005  # the least slope that a direction is credited with, as a share of the steepest one's
-_EVEN = 0.5  # of the mean noise is added to each node's, so that no node weighs too much
-_TOLERANCE = 0.03  # the largest standard error that is trusted, relative to the value and the typical value
-_MISFIT = 0.03  # of the typical value: more than this beyond the noise means that a feature is missing
-_TRUSTED = 0.999  # of the pilot's nodes at least, since a node's own simulation is noisy too
-_AT_ONCE = 264  # nodes, whose kernels stay in the cache
+MOST_CONDITIONS = 2
+"""That get a regression for each of their combinations. Any more count as numbers."""
+_ROUNDING, _PRIOR = 2e-7, 2e-5  # penalties: a share of a term's sum of squares, and per start of unit weight
+_MARGIN = 0.5  # of the starts' range of a feature, beyond which a node is not trusted to the regression
 
 
-@dataclass(frozen=True, eq=False)
-class Regression:
-    origin: np.ndarray
-    spread: np.ndarray
-    metric: np.ndarray
-    centres: np.ndarray
+class Regression(NamedTuple):
+    """It gives the *parts* of a value per unit: CASH and, if there is an option on some paths, OPTION and
+    VANILLA. Amounts that are already fixed are not in them."""
+
+    layout: Layout
+    terms: Terms
     weights: np.ndarray
-    whitener: np.ndarray
-    """Maps a node's basis to numbers whose squares add up to the variance of its prediction."""
-    size: float
-    """The mean square of the values."""
-    tolerance: float
-    limits: tuple[float, float]
-    """The lowest and highest payment on any inner path."""
+    """(output, term): the parts but VANILLA for each combination of the conditions, and then VANILLA."""
+    alive: int
+    conditions: np.ndarray
+    """These are registers, as in `State`."""
+    signs: np.ndarray
+    """By part: 1 if it cannot be negative, -1 if it cannot be positive, and otherwise 0."""
+    limits: np.ndarray
+    """(2, underlying, feature): the range that is trusted."""
+    typical: np.ndarray
+    """(underlying, feature): those of day 0's model, for a right that falls before the first date."""
+
+    def parts(self, spots: np.ndarray, features: np.ndarray, registers: np.ndarray) -> np.ndarray:
+        """Float32 (part, path), if the trade is alive."""
+        return self.choose(basis.evaluate(self.layout, self.terms, self.weights, spots, features, registers), registers)
+
+    def choose(self, outputs: np.ndarray, registers: np.ndarray) -> np.ndarray:
+        """Each path's own outputs, by its conditions."""
+        if not len(self.conditions):
+            return outputs
+        common = len(self.signs) > VANILLA
+        own = outputs[: len(outputs) - common]
+        for register in self.conditions:
+            own = np.where(registers[register] > 0, own[len(own) // 2 :], own[: len(own) // 2])
+        return np.concatenate([own, outputs[-1:]]) if common else own
+
+    def signed(self, parts: np.ndarray) -> np.ndarray:
+        """With 0 where a fit has crossed it and the payments cannot."""
+        for part, sign in zip(parts, self.signs.tolist(), strict=True):
+            if sign:
+                (np.maximum if sign > 0 else np.minimum)(part, 0, out=part)
+        return parts
+
+    def arrays(self) -> list[np.ndarray]:
+        return [np.asarray(each) for each in (*self.layout, *self.terms, *self[2:])]
 
     @classmethod
-    def fit(
-        cls, features: np.ndarray, values: np.ndarray, noise: np.ndarray, limits: tuple[float, float]
-    ) -> Regression | None:
-        """From `features` (feature, node), and `values` with the variances `noise`, if they explain them."""
-        (count, nodes), origin = features.shape, features.mean(axis=1, keepdims=True)
-        spread = features.std(axis=1, keepdims=True) + 1e-4 * abs(origin) + 1e-9
-        points, size = (features - origin) / spread, float(np.mean(values**2)) + 1e-60
-        kept, typical, least = min(_CENTRES, nodes // 3), noise.mean(), 1e-9 * size
-        metric, variances = np.eye(count) / (np.sqrt(count) * _REACH), np.full(nodes, typical + least)
-        targets = np.column_stack([values, np.sqrt(noise)])
-        for remaining in reversed(range(_PASSES)):
-            centres = product(metric, points[:, :kept])
-            parts = [
-                (part, *_basis(points[:, part], metric, centres, remaining > 0)) for part in _parts(nodes)
-            ]
-            # The normal equations start from the prior. Their last two columns are the right-hand sides.
-            normal = np.diag([0] + [1] * count + [1e-7] * kept + [0, 0])[:-2]
-            normal[-kept:, -kept - 2 : -2] += matern(centres, centres)[0]
-            normal /= values.var() + least
-            for part, basis, _ in parts:
-                normal += product(basis, np.hstack([basis.T, targets[part]]) / variances[part, None])
-            whitener = inverse_cholesky(normal[:, :-2].copy())
-            weights = product(product(whitener, normal[:, -2:]).T, whitener)
-            fitted, deviations = np.hstack([product(weights, basis) for _, basis, _ in parts])
-            if remaining:
-                masses = np.vstack([np.ones(kept), centres]) * weights[0, -kept:]
-                pulls = np.hstack([product(masses, slopes[0]) for _, _, slopes in parts])
-                gradients = product(metric.T, product(metric, points) * pulls[0] - pulls[1:])
-                gradients += weights[0, 1:-kept, None]
-                metric = _metric(gradients, points)
-                variances = (deviations.clip(0) ** 2 + _EVEN * typical) / (1 + _EVEN) + least
-                variances *= max(1, np.mean((values - fitted) ** 2 / variances))
-        if not np.mean((values - fitted) ** 2) <= 2 * typical + _MISFIT**2 * size:
-            return None
-        doubts = np.hstack([_variances(whitener, basis) for _, basis, _ in parts]) / (fitted**2 + size)
-        tolerance = max(_TOLERANCE**2, float(np.quantile(doubts, _TRUSTED)))
-        return cls(origin, spread, metric, centres, weights[:1], whitener, size, tolerance, limits)
-
-    def predict(self, features: np.ndarray) -> np.ndarray:
-        """The value at each node, or NaN where the pilot had too few nodes like it."""
-        found = np.empty(features.shape[1])
-        for part in _parts(len(found)):
-            basis, _ = _basis(
-                (features[:, part] - self.origin) / self.spread, self.metric, self.centres, False
-            )
-            values = product(self.weights, basis)[0]
-            trusted = _variances(self.whitener, basis) <= self.tolerance * (values**2 + self.size)
-            found[part] = np.where(trusted, values.clip(*self.limits), np.nan)
-        return found
+    def from_arrays(cls, arrays: Sequence[np.ndarray]) -> Regression:
+        items: list[Any] = [each if each.ndim else each.item() for each in arrays]
+        layout, rest = len(Layout._fields), len(Layout._fields) + len(Terms._fields)
+        return cls(Layout(*items[:layout]), Terms(*items[layout:rest]), *items[rest:])
 
 
-def _parts(nodes: int) -> list[slice]:
-    return [slice(first, first + _AT_ONCE) for first in range(0, nodes, _AT_ONCE)]
+def trusted_range(features: np.ndarray) -> np.ndarray:
+    low, high = features.min(axis=2), features.max(axis=2)
+    margin = _MARGIN * (high - low) + 0.02
+    return np.array([low - margin, high + margin])
 
 
-def _basis(
-    points: np.ndarray, metric: np.ndarray, centres: np.ndarray, slopes: bool
-) -> tuple[np.ndarray, np.ndarray]:
-    kernels = matern(centres, product(metric, points), slopes)
-    return np.vstack([np.ones(points.shape[1]), points, kernels[0]]), kernels[1:]
+def fit_weights(
+    terms: Terms, degrees: np.ndarray, description: np.ndarray, labels: np.ndarray, weights: Sequence[np.ndarray]
+) -> np.ndarray:
+    """Least squares of each row of `labels` with its own `weights`."""
+    size, count = len(degrees), description.shape[1]
+    # Rows a power of two apart would fight over the same lines of the cache.
+    table = np.empty((size + len(labels), count + 48), np.float32)
+    basis.fill_terms(terms, description, table)
+    means = labels.mean(axis=1, keepdims=True)
+    table[size:, :count] = labels - means
+    found, solved = np.zeros((len(labels), size)), dict[int, np.ndarray]()
+    for output in np.flatnonzero(table[size:, :count].any(axis=1)):
+        if (key := id(weights[output])) not in solved:
+            products = basis.gram(table, weights[output])
+            penalties = _ROUNDING * products.diagonal()[:size] + _PRIOR * (0.1 + degrees**2)
+            solved[key] = basis.ridge_solve(products, size, penalties)
+        found[output] = solved[key][output]
+    found[:, :1] += means
+    return found.astype(np.float32)
 
 
-def _variances(whitener: np.ndarray, basis: np.ndarray) -> np.ndarray:
-    return product(np.ones((1, len(basis))), product(whitener, basis, lower=True) ** 2)[0]
+def going_on(program: Program, parts: np.ndarray) -> np.ndarray:
+    """What the model says a trade is worth if a right to end it is not used."""
+    if len(parts) == 1:
+        return parts[CASH]
+    assert program.vanilla
+    value = parts[CASH] + program.vanilla.quantity * parts[OPTION]
+    return np.maximum(value, program.vanilla.quantity * parts[VANILLA]) if program.only_exercise else value
 
 
-def _metric(gradients: np.ndarray, points: np.ndarray) -> np.ndarray:
-    steepness, directions = np.linalg.eigh(product(gradients, gradients.T))
-    metric = (directions * (abs(steepness) / (steepness[-1] or 1) + _IDLE**2) ** 0.25).T
-    return metric / (_REACH * np.sqrt(product(metric, points).var(axis=1).sum() + 1e-6))
+def is_used(side: float, amount: Any, going_on: np.ndarray) -> np.ndarray:
+    return amount > going_on if side > 0 else amount < going_on

@@ -14,7 +14,8 @@ from simcal.pricing.valuer import Flow, MarketState
 from simcal.pricing.variance_swaps import Accrual
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.trades.portfolio import Pricing
-from simcal.trades.trades import Digital, European, Forward, Pricer, Trade, VarianceSwap
+from simcal.trades.trades import Trade
+from simcal.trades.vanillas import Digital, European, Forward, Pricer, VarianceSwap
 
 
 def handles(trade: Trade) -> bool:

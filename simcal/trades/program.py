@@ -17,7 +17,6 @@ from simcal.errors import InputError
 from simcal.kernels import vmath
 from simcal.kernels.jit import kernel
 from simcal.kernels.simd import LANES, Pack, View, lanewise, span, when
-from simcal.market.curves import Market
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.trades.expressions import KINKS, Expression, operand
 from simcal.trades.script import Script
@@ -68,9 +67,12 @@ class State(NamedTuple):
 
 
 class Program:
-    """A dated trade's terms in a day-0 market. A *position* counts the operations that have run."""
+    """A dated trade's terms in day-0 `markets`, each with a `spot` and a `discount` function.
 
-    def __init__(self, trade: Trade, markets: Mapping[str, Market]) -> None:
+    A *position* counts the operations that have run.
+    """
+
+    def __init__(self, trade: Trade, markets: Mapping[str, Any]) -> None:
         self.trade = trade
         try:
             script = Script(trade, markets)
@@ -80,10 +82,15 @@ class Program:
         except InputError as error:
             raise InputError(f"trade {trade.id!r}: {error}") from None
         self.names, self.vanilla = script.names, script.vanilla
-        self.ends_by_itself = script.ends_by_itself
+        self.only_exercise = script.only_exercise
         self._nodes, self._alive = nodes, script.alive
         self.times = [node.known[0] for node in nodes]
         self._assemble(nodes)
+        self._last_signed = _last_signed(nodes)
+        self.has_rights = any(nodes[position].op == "decide" for position in self.pauses)
+        later = self.kinds[self.outputs_between(self.position_after(0.0), len(nodes))]
+        self.needs_model = bool((later <= OPTION).any())
+        """Whether a payment is unknown on day 0, beyond an option that is held on every path."""
 
     def _outputs(self, script: Script) -> list[Expression]:
         """An "emit" node for each output, with its kind, its payment time and its place in `script.alive`."""
@@ -111,6 +118,7 @@ class Program:
         codes, constants, outputs = [], [], []
         fixings = sorted({node.known[0] for node in nodes if node.op == "spot"})
         self.fixing_times = np.array(fixings)
+        self._first_reads = [bisect.bisect_left(self.times, time) for time in fixings]
         self.bends: list[Bend] = []
         self.pauses: list[int] = []
         """The positions of the decisions and Python calls, which the kernel does not run."""
@@ -173,20 +181,40 @@ class Program:
     def node(self, position: int) -> Expression:
         return self._nodes[position]
 
-    def state(self, position: int, time: float) -> State:
+    def pauses_between(self, start: int, stop: int) -> list[int]:
+        return self.pauses[bisect.bisect_left(self.pauses, start) : bisect.bisect_left(self.pauses, stop)]
+
+    def alive_register(self, position: int) -> int:
         known = bisect.bisect_left(self._alive_positions, position) - 1
         gate = self._alive[min(self._gates[self.outputs_between(0, position).stop], known)]
-        alive = self.register_of(gate, position) if type(gate) is Expression else -1
+        return self.register_of(gate, position) if type(gate) is Expression else -1
+
+    def state(self, position: int, time: float) -> State:
+        alive = self.alive_register(position)
         state, moment = State(alive, [], []), 4 / 365
-        for register, (positions, holders) in enumerate(self._holders):
-            if (i := bisect.bisect_left(positions, position)) and register != alive:
-                node = holders[i - 1]
-                if (last := self._last_use[node.number]) < position:
-                    continue
-                until = self.times[last] if last < len(self.times) else math.inf
-                if node.earliest < time - moment or until > time + moment:
-                    (state.conditions if node.is_condition else state.numbers).append(register)
+        for register, node in self.held_at(position).items():
+            last = self._last_use[node.number]
+            until = self.times[last] if last < len(self.times) else math.inf
+            if register != alive and (node.earliest < time - moment or until > time + moment):
+                (state.conditions if node.is_condition else state.numbers).append(register)
         return state
+
+    def held_at(self, position: int) -> dict[int, Expression]:
+        """By register, what has been computed and is still needed."""
+        latest = (
+            (register, holders[i - 1])
+            for register, (positions, holders) in enumerate(self._holders)
+            if (i := bisect.bisect_left(positions, position))
+        )
+        return {register: node for register, node in latest if self._last_use[node.number] >= position}
+
+    def fixings_between(self, start: int, stop: int) -> tuple[int, int]:
+        """The range of `fixing_times` that these operations read."""
+        return bisect.bisect_left(self._first_reads, start), bisect.bisect_left(self._first_reads, stop)
+
+    def cash_sign(self, position: int) -> int:
+        """1 if no later payment can be negative, -1 if none can be positive, and otherwise 0."""
+        return 1 if position > self._last_signed[-1] else -1 if position > self._last_signed[1] else 0
 
     def run(
         self,
@@ -207,7 +235,7 @@ class Program:
         A decision is taken as "go on".
         """
         shift = _NO_SHIFT if rate_shift is None else rate_shift
-        for pause in (*self.pauses[slice(*(bisect.bisect_left(self.pauses, p) for p in (start, stop)))], stop):
+        for pause in (*self.pauses_between(start, stop), stop):
             if pause > start:
                 codes, constants = self.codes[start:pause], self.constants[start:pause]
                 _run(codes, constants, registers, spots, first_fixing, rows, weights, shift, out)
@@ -229,6 +257,25 @@ def _bend_level(node: Expression) -> tuple[float, Expression | None] | None:
         if type(fixed) is float and (line := moving.line) and line.slope:
             return (fixed - line.offset) / line.slope, line.divisor
     return None
+
+
+def _last_signed(nodes: list[Expression]) -> dict[int, int]:
+    """The position of the last cash payment that may be negative (-1), and that may be positive (1)."""
+    signs: dict[int, int] = {}
+    last = {-1: -1, 1: -1}
+    for position, node in enumerate(nodes):
+        args = [signs[a.number] if type(a) is Expression else 1 if a >= 0 else -1 for a in node.args]
+        sign = 0
+        if node.is_condition or node.op in ("spot", "exp", "sqrt") or (node.op == "max" and 1 in args):
+            sign = 1
+        elif node.op in ("multiply", "divide"):
+            sign = 1 if node.args[0] is node.args[1] else args[0] * args[1]
+        elif node.op in ("add", "max", "min", "where") and args[-2] == args[-1]:
+            sign = args[-1]
+        elif node.op == "emit" and node.detail[0] == CASH:
+            last |= {side: position for side in last if args[0] != -side}
+        signs[node.number] = sign
+    return last
 
 
 def _needed(outputs: list[Expression]) -> list[Expression]:

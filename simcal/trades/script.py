@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from simcal.errors import InputError, number, one_of
-from simcal.market.curves import Market
 from simcal.market.dates import DAYS_PER_YEAR
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.trades import expressions
@@ -49,7 +48,7 @@ class Script:
     holds something made from them is the trade's state. Past fixings are plain numbers.
     """
 
-    def __init__(self, trade: Any, markets: Mapping[str, Market]) -> None:
+    def __init__(self, trade: Any, markets: Mapping[str, Any]) -> None:
         self.trade, self.start, self.expiry = trade, float(trade.start), trade.end
         self.dates: list[float] = list(getattr(trade, "dates", [trade.end]))
         """The trade's fixings after its start."""
@@ -60,14 +59,17 @@ class Script:
         ]
         self._markets = [markets[name] for name in self.names]
         self._times = set(trade.fixing_times.tolist())
-        self._spots: dict[tuple[int, float], Any] = trade.known_fixings([each.spot for each in self._markets])
+        self._spots: dict[tuple[int, float], Any] = trade.known_fixings(
+            [np.asarray(each.spot).item() for each in self._markets]
+        )
         self._levels: dict[float, Any] = {}
         self._decided = 0
         self.payments: list[Payment] = []
         self.alive: list[Any] = [1.0]
         """The condition that the trade has not ended, after each step that may end it."""
         self.vanilla: Vanilla | None = None
-        self.ends_by_itself = False
+        self.only_exercise = True
+        """Whether the terms so far are just an option and its holder's rights."""
 
     def _fixing_time(self, time: float) -> float:
         if time in self._times:
@@ -132,11 +134,12 @@ class Script:
         if end <= SAME_TIME:
             return 0.0
         known = max(start, 0.0)
-        growth = float(self._markets[0].discount(known) / self._markets[0].discount(end))
+        growth = np.asarray(self._markets[0].discount(known) / self._markets[0].discount(end)).item()
         return growth ** ((end - start) / (end - known)) - 1
 
     def pay(self, time: float, amount: Any) -> None:
         """Receive `amount` (pay it, if negative) at `time` plus the trade's lag, unless the trade has ended."""
+        self.only_exercise = False
         self._pay(time, amount, False)
 
     def _pay(self, time: float, amount: Any, is_option: bool) -> None:
@@ -175,7 +178,7 @@ class Script:
 
     def end(self, condition: Any) -> None:
         """End the trade where the condition holds: what the function pays from here on is not paid."""
-        self.ends_by_itself = True
+        self.only_exercise = False
         self._end(condition)
 
     def _end(self, condition: Any) -> None:
@@ -187,6 +190,7 @@ class Script:
 
     def issuer_may_end(self, time: float, amount: Any) -> None:
         """The issuer may end the trade at a fixing by paying `amount`, and does where that costs less."""
+        self.only_exercise = False
         self._right(time, amount, -1.0)
 
     def _right(self, time: float, amount: Any, side: float) -> None:
@@ -197,7 +201,7 @@ class Script:
         if used.known[0] > time + SAME_TIME:
             raise InputError(f"its right at {time:g} years depends on a fixing at {used.known[0]:g}")
         used.known, used.earliest = (time, self._decided), -math.inf
-        self.pay(time, used * amount)
+        self._pay(time, used * amount, False)
         self._end(used)
 
 

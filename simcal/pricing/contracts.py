@@ -1,0 +1,213 @@
+"""The valuer of trades that need a model: it prepares their regressions, and follows them along paths."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from simcal.errors import InputError
+from simcal.pricing.induction import Induction, Knot
+from simcal.pricing.inner import Basket
+from simcal.pricing.ledger import Ledger, Nodes, Prepared
+from simcal.pricing.pilot import Pilot
+from simcal.pricing.regression import Regression
+from simcal.pricing.starts import Starts
+from simcal.pricing.valuer import Flow, MarketState
+from simcal.trades.portfolio import Pricing
+from simcal.trades.program import Program
+from simcal.trades.trades import Trade
+
+_TOGETHER = 16  # trades that go back in step and share inner paths
+_DAY0_ROUNDS, _DAY0_NODES, _MOST_DAY0_PATHS = 16, 512, 2**22
+
+
+@dataclass(frozen=True, eq=False)
+class ContractValuer:
+    """A `Valuer`. A trade's values depend on its own terms and dates, and not on the trades beside it."""
+
+    prepared: list[Prepared]
+    positions: np.ndarray
+    day0: np.ndarray
+    day0_error: np.ndarray
+
+    @classmethod
+    def prepare(
+        cls,
+        trades: Sequence[Trade],
+        positions: Any,
+        pilot: Pilot,
+        today: MarketState,
+        own_dates: np.ndarray,
+        correlations: Any,
+        pricing: Pricing,
+        seed: int,
+        every_date: bool = True,
+    ) -> ContractValuer:
+        """`own_dates` (trade, date) marks the valuation dates that a trade would have in a book of its own.
+
+        Without `every_date` it is worth 0 on the others, which saves their regressions. `correlations` are
+        those of the spots' drivers and of the second drivers, in the order of `today.underlyings`.
+        """
+        prepared = _unfitted(trades, today, correlations, pricing, seed)
+        groups, values = defaultdict(list), np.zeros((2, len(trades)))
+        for i, each in enumerate(prepared):
+            if each.is_regressed:
+                groups[tuple(id(pilot.tracks[name, trades[i].end]) for name in each.basket.names)].append(i)
+            else:
+                values[:, i] = _simulated_today(each, today)
+        for group in groups.values():
+            basket, until = prepared[group[0]].basket, max(prepared[i].program.times[-1] for i in group)
+            tracks = [pilot.tracks[name, trades[group[0]].end] for name in basket.names]
+            starts = Starts(pilot, tracks, basket, until, pricing.pilot_paths, seed)
+            for first in range(0, len(group), _TOGETHER):
+                inductions = {
+                    i: Induction(
+                        prepared[i].program,
+                        starts,
+                        pilot.dates[own_dates[i]],
+                        pilot.dates[~own_dates[i] & every_date],
+                    )
+                    for i in group[first : first + _TOGETHER]
+                }
+                for time in starts.times[::-1]:
+                    starts.forget()
+                    for induction in inductions.values():
+                        while induction.waiting and induction.waiting[-1].time >= time:
+                            induction.fit_next()
+                for i, induction in inductions.items():
+                    prepared[i] = prepared[i]._replace(regressions=induction.regressions)
+                    values[:, i] = _induced_today(prepared[i], induction, today)
+        return cls(prepared, np.asarray(positions), *values)
+
+    def block(self, paths: range) -> ContractBlock:
+        return ContractBlock(self, paths)
+
+    def value_today(self, today: MarketState, base: MarketState) -> np.ndarray:
+        """The day-0 values with other spots than those of `base`. Day 0's fixings and the regressions stay."""
+        found = np.zeros((2, len(self.prepared)))
+        for values, market in zip(found, (today, base), strict=True):
+            nodes = Nodes(market)
+            values[:] = [Ledger(each, range(1)).value(nodes)[0] for each in self.prepared]
+        return self.day0 + found[0] - found[1]
+
+    def to_arrays(self) -> dict[str, np.ndarray]:
+        """All that `prepare` found, in four flat arrays."""
+        knots = [(i, *knot) for i, each in enumerate(self.prepared) for knot in each.regressions]
+        items = [x for each in self.prepared for fit in each.regressions.values() for x in fit.arrays()]
+        shapes = [(_KINDS.index(x.dtype), x.ndim, *(*x.shape, 0, 0, 0)[:3]) for x in items]
+        return {
+            "day0": np.array([self.day0, self.day0_error]),
+            "knots": np.array(knots, float).reshape(-1, 4),
+            "shapes": np.array(shapes, np.int32).reshape(-1, 5),
+            "numbers": np.concatenate([np.empty(0), *(x.ravel() for x in items)], dtype=np.float32),
+        }
+
+    @classmethod
+    def from_arrays(
+        cls,
+        arrays: Mapping[str, np.ndarray],
+        trades: Sequence[Trade],
+        positions: Any,
+        today: MarketState,
+        correlations: Any,
+        pricing: Pricing,
+        seed: int,
+    ) -> ContractValuer:
+        prepared, items, done = _unfitted(trades, today, correlations, pricing, seed), [], 0
+        for kind, dimensions, *sizes in arrays["shapes"].tolist():
+            size = int(np.prod(sizes[:dimensions]))
+            items.append(arrays["numbers"][done : done + size].astype(_KINDS[kind]).reshape(sizes[:dimensions]))
+            done += size
+        each = len(items) // max(len(arrays["knots"]), 1)
+        for i, (trade, position, time, decides) in enumerate(arrays["knots"].tolist()):
+            regression = Regression.from_arrays(items[i * each : (i + 1) * each])
+            prepared[int(trade)].regressions[Knot(int(position), time, bool(decides))] = regression
+        return cls(prepared, np.asarray(positions), *arrays["day0"])
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A graph of expressions is too deep to pickle, so programs are traced again."""
+        return self.__dict__ | {"prepared": [each._replace(program=each.program.trade) for each in self.prepared]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        prepared = [each._replace(program=Program(each.program, each.today)) for each in state["prepared"]]
+        self.__dict__.update(state, prepared=prepared)
+
+
+_KINDS = [np.dtype(kind) for kind in (np.float32, np.float64, np.int64)]
+
+
+def _unfitted(
+    trades: Sequence[Trade], today: MarketState, correlations: Any, pricing: Pricing, seed: int
+) -> list[Prepared]:
+    markets = {
+        name: SimpleNamespace(spot=each.spot[:1], discount=each.discount) for name, each in today.underlyings.items()
+    }
+    prepared = []
+    for trade in trades:
+        program = Program(trade, markets)
+        basket = Basket.of(program.names, today.underlyings, correlations, pricing.inner_steps_per_year)
+        own = {name: markets[name] for name in program.names}
+        prepared.append(Prepared(program, basket, own, pricing, seed, {}))
+        if program.has_rights and not prepared[-1].is_regressed:
+            raise InputError(f"trade {trade.id!r} has a right to end it, which needs regressions: pilot_paths is 0")
+    return prepared
+
+
+def _induced_today(prepared: Prepared, induction: Induction, today: MarketState) -> tuple[float, float]:
+    """The value, and its error: the mean and the noise of the residuals along day 0's paths."""
+    nodes = Nodes(today)
+    ledger, parts = Ledger(prepared, range(1)), induction.day0[:, None]
+    value = ledger.value(nodes, parts)[0]
+    batches = induction.residuals.reshape(len(parts), _DAY0_ROUNDS, -1).mean(axis=2).T
+    errors = np.array([ledger.value(nodes, parts + 0.01 * each[:, None])[0] - value for each in batches]) / 0.01
+    return value, float(np.sqrt(errors.mean() ** 2 + errors.var(ddof=1) / len(errors)))
+
+
+def _simulated_today(prepared: Prepared, today: MarketState) -> tuple[float, float]:
+    nodes = Nodes(today)
+    ledger = Ledger(prepared, range(1))
+    if not prepared.program.needs_model:
+        return ledger.value(nodes)[0], 0.0
+    paths = min(_DAY0_NODES * prepared.pricing.inner_paths, _MOST_DAY0_PATHS) // _DAY0_ROUNDS
+    rounds = ledger.simulated(nodes, np.zeros(1, int), paths, _DAY0_ROUNDS)
+    spread = np.std([ledger.value(nodes, parts)[0] for parts in rounds], ddof=1)
+    return ledger.value(nodes, rounds.mean(axis=0))[0], float(spread / np.sqrt(len(rounds)))
+
+
+def simulated_day0(
+    trades: Sequence[Trade], today: MarketState, correlations: Any, pricing: Pricing, seed: int
+) -> np.ndarray:
+    """Values and their standard errors (2, trade) by plain Monte Carlo. A trade with rights gets NaN."""
+    regressed = dataclasses.replace(pricing, pilot_paths=pricing.pilot_paths or Pricing().pilot_paths)
+    found = [
+        (np.nan, np.nan) if each.program.has_rights else _simulated_today(each, today)
+        for each in _unfitted(trades, today, correlations, regressed, seed)
+    ]
+    return np.array(found).reshape(-1, 2).T
+
+
+class ContractBlock:
+    def __init__(self, valuer: ContractValuer, paths: range) -> None:
+        self._rows = valuer.positions.tolist()
+        self._ledgers = [Ledger(each, paths) for each in valuer.prepared]
+        self._earlier: Nodes | None = None
+
+    def step(self, market: MarketState, values: np.ndarray) -> list[Flow]:
+        nodes, flows = Nodes(market), []
+        for row, ledger in zip(self._rows, self._ledgers, strict=True):
+            flows += [Flow(row, *payment) for payment in ledger.advance(nodes, self._earlier)]
+            values[row] = ledger.value(nodes)
+        self._earlier = nodes
+        return flows
+
+    def revalue(self, market: MarketState, values: np.ndarray) -> None:
+        """Write the values of the latest step's date again, in a bumped market. Past fixings stay."""
+        nodes = Nodes(market)
+        for row, ledger in zip(self._rows, self._ledgers, strict=True):
+            values[row] = ledger.value(nodes)

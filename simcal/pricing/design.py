@@ -1,0 +1,260 @@
+"""Chooses a regression's terms from a contract's graph and from the starts, so that authors give none."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from simcal.pricing import basis
+from simcal.pricing.basis import FEATURES, LEVEL, LEVEL_VOL, ONE, VARIANCE, VOL, Layout, Terms
+from simcal.pricing.inner import horizons
+from simcal.trades.expressions import Expression
+from simcal.trades.program import Bend, Program
+
+_SOONEST = 1 / 365  # no edge is taken to be nearer than this, in years
+_MOST_EDGES, _MOST_VOL_FACTORS, _MOST_NUMBERS = 3, 5, 8
+_APART = 0.4  # standard deviations between two edges with terms of their own
+_NEW = 0.03  # the share of a feature's spread that the earlier ones must leave unexplained
+_SAME_VOL = 2e-3
+_ROOM = 3.0  # standard deviations, towards which a vol factor is squashed
+# The highest degree of an edge's polynomials beside each other factor: for a far edge, and for a near one.
+_DEGREES = {
+    "one": (10, 8), "level": (5, 2), "vol": (6, 0), "first": (4, 4), "second": (4, 4), "shape": (3, 1),
+    "number": (4, 3), "step": (6, 0), "step and vol": (3, 0), "crowd": (5, 4),
+}  # fmt: skip
+
+
+class Edge(NamedTuple):
+    log_level: float
+    divisor: int
+    years: float
+    is_far: bool
+
+
+class Outlook:
+    """What lies ahead in a program. Call `back_to` with ever earlier positions."""
+
+    def __init__(self, program: Program) -> None:
+        self._program, self._waiting = program, list(program.bends)
+        self._next: dict[tuple[float, int], Bend] = {}
+        self._last: list[Bend] = []
+        self._gaps: list[Bend] = []
+
+    def back_to(self, position: int) -> None:
+        while self._waiting and self._waiting[-1].position >= position:
+            bend = self._waiting.pop()
+            if bend.output >= 0:
+                self._gaps.append(bend)
+            elif 0 < bend.level < math.inf:
+                key = bend.level, -1 if bend.divisor is None else bend.divisor.number
+                self._next.pop(key, None)
+                self._next[key] = bend
+                self._last += [bend] * (not self._last or self._last[0].time == bend.time)
+
+    def levels(self) -> tuple[list[Bend], list[Bend]]:
+        """The bends at a level on the last date that has any, and the next one at each level, soonest first."""
+        soonest = reversed(self._next.values())
+        return self._last, [bend for bend, _ in zip(soonest, range(4 * _MOST_EDGES), strict=False)]
+
+    def gaps(self) -> list[Bend]:
+        """Of the other bends, the two last and the next."""
+        last = [bend for bend in self._gaps[:2] if bend.time == self._gaps[0].time]
+        return last + [bend for bend in self._gaps[-1:] if bend.time < last[0].time]
+
+
+def lay_out(
+    program: Program,
+    outlook: Outlook,
+    position: int,
+    time: float,
+    numbers: list[int],
+    spots: np.ndarray,
+    vol: float,
+) -> tuple[Layout, list[Edge]]:
+    """`spots` (underlying,) and `vol` are typical of the starts."""
+    trade, remaining = program.trade, max(program.times[-1] - time, _SOONEST)
+    registers = [program.register_of(r, position) if type(r) is Expression else -1 for r in program.references]
+    references = [1.0 if type(r) is Expression else r for r in program.references]
+    started = all(held >= 0 or type(r) is float for held, r in zip(registers, program.references, strict=True))
+    if not started or (len(spots) > 1 and not trade.basket):
+        registers, references = [-1] * len(spots), spots.tolist()
+    middle = 0.0 if trade.basket or len(spots) > 1 else math.log(spots[0])
+    edges: list[Edge] = []
+    divisors = set()
+    for is_far, bends in zip((True, False), outlook.levels() if started else ([], []), strict=True):
+        for bend in bends:
+            divisor = -1 if bend.divisor is None else program.register_of(bend.divisor, position)
+            if (bend.divisor is None or divisor >= 0) and sum(e.is_far == is_far for e in edges) < _MOST_EDGES:
+                edge = Edge(math.log(bend.level), divisor, max(bend.time - time, _SOONEST), is_far)
+                edges += [edge] * all(_differ(edge, other, vol) for other in edges)
+                divisors.add(divisor)
+        if not edges:
+            edges.append(Edge(middle, -1, remaining, not outlook.gaps()))
+    lengths = np.log(horizons(remaining))
+    kept = [each for each in numbers if each not in registers][:_MOST_NUMBERS]
+    layout = Layout(
+        {"worst": 1.0, "best": -1.0}.get(trade.basket or "", 0.0) * (len(spots) > 1),
+        np.array(registers, np.int64),
+        np.array(references, np.float32),
+        np.array([(each, each in divisors) for each in kept], np.int64).reshape(-1, 2),
+        np.array([(abs(lengths - math.log(e.years)).argmin(), e.divisor) for e in edges], np.int64),
+        np.array([(e.log_level, e.years**-0.5 / basis.EDGE_WIDTH) for e in edges], np.float32),
+    )
+    return layout, edges
+
+
+def _differ(a: Edge, b: Edge, vol: float) -> bool:
+    near, far = sorted((a.years, b.years))
+    return a.divisor != b.divisor or far > 2 * near or abs(a.log_level - b.log_level) > _APART * vol * near**0.5
+
+
+class _Builder:
+    def __init__(self, described: int) -> None:
+        self._described = described
+        self._factors: list[tuple[int, int, int]] = []
+        self._squashes: list[float] = []
+        self._entries: list[tuple[int, float]] = []
+        self._families: list[tuple[int, list[tuple[int, int]]]] = []
+        self.plain = [ONE]
+
+    def factor(self, entries: dict[int, float], squash: float = 0.0, over: int = ONE, times: int = ONE) -> int:
+        self._entries += entries.items()
+        self._factors.append((len(self._entries), over, times))
+        self._squashes.append(squash)
+        return self._described + len(self._factors) - 1
+
+    def product(self, a: int, b: int) -> int:
+        return self.factor({a: 1.0}, times=b)
+
+    def family(self, row: int, degrees: list[tuple[int, int]]) -> None:
+        """Polynomials of `row` up to a degree beside each of some factors."""
+        self._families.append((row, [(factor, degree) for factor, degree in degrees if degree]))
+
+    def finish(self) -> tuple[Terms, np.ndarray]:
+        """With each term's degree."""
+        runs, polynomials = [(ONE, 1, row) for row in self.plain], []
+        degrees, first = [0] * len(runs), self._described + len(self._factors)
+        for row, family in self._families:
+            polynomials.append((row, max(degree for _, degree in family)))
+            for factor, degree in family:
+                runs.append((first, degree, factor))
+                degrees += range(1, degree + 1)
+            first += polynomials[-1][1]
+        rows, entries = zip(*self._entries, (ONE, 0.0), strict=True)
+        terms = Terms(
+            np.array(self._factors, np.int64).reshape(-1, 3),
+            np.array(self._squashes, np.float32),
+            np.array(rows, np.int64),
+            np.array(entries, np.float32),
+            np.array(polynomials, np.int64).reshape(-1, 2),
+            np.array(runs, np.int64),
+        )
+        return terms, np.array(degrees)
+
+
+def choose_terms(
+    layout: Layout, edges: list[Edge], features: int, description: np.ndarray, gaps: np.ndarray, weights: np.ndarray
+) -> tuple[Terms, np.ndarray]:
+    """Terms and their degrees, for starts with this `description` and these `weights`.
+
+    `gaps` (bend, start) are how far each start's own path will end from some bends that lie at no fixed level,
+    such as an average's from its strike. Their best linear forecast from the description gives further edges.
+    """
+    table = np.concatenate([description, gaps])
+    means = (table * weights).sum(axis=1, dtype=float) / weights.sum(dtype=float)
+    table -= means.astype(np.float32)[:, None]
+    covariance = basis.gram(table, weights) / weights.sum(dtype=float)
+    spreads = np.sqrt(covariance.diagonal())
+    varies = (spreads > 1e-5 * abs(means) + 1e-12).tolist()
+    if spreads[FEATURES : FEATURES + 3].max() < _SAME_VOL:
+        varies[VOL : FEATURES + features] = [False] * (FEATURES + features - VOL)
+    build, first_edge = _Builder(len(description)), len(description) - 2 * len(edges)
+
+    def standard(rows: range | list[int]) -> list[int]:
+        return [build.factor({r: 1 / spreads[r], ONE: -means[r] / spreads[r]}) for r in rows if varies[r]]
+
+    # Factors that may grow: the level, the vol and the state. A basket's own levels are in its edges.
+    level = [build.factor({LEVEL: 1 / means[LEVEL], ONE: -1.0})]
+    vol = standard([VOL])
+    state_rows = range(FEATURES + features, FEATURES + features + len(layout.numbers))
+    numbers = standard(range(state_rows.start, state_rows.stop if layout.side else first_edge))
+    order = [FEATURES + i for i in (0, 2, 3, 1, *range(4, features)) if i < features]
+    order = [row for row in order if varies[row] and spreads[row] > _SAME_VOL]
+    shapes = [build.factor(each, _ROOM**-2) for each in _whitened(order, means, covariance)]
+    level_edges = [(first_edge + 2 * i, edge.is_far) for i, edge in enumerate(edges)]
+    steps = [build.factor({row: 3.0}, 8 / 9) for row, is_far in level_edges if not is_far][:2]
+    steps = steps * any(edge.is_far or edge.divisor >= 0 for edge in edges)
+    beside = {
+        "one": [ONE],
+        "level": level,
+        "vol": vol,
+        "first": shapes[:1],
+        "second": shapes[1:2],
+        "shape": shapes[2:],
+        "number": numbers,
+        "step": steps,
+        "step and vol": [build.product(step, shape) for step in steps for shape in shapes[:2]],
+    }
+
+    def add_edge(row: int, is_far: bool, crowd: list[int]) -> None:
+        kinds = (beside | {"crowd": crowd}).items()
+        build.family(row, [(factor, _DEGREES[kind][not is_far]) for kind, rows in kinds for factor in rows])
+        build.plain += crowd
+
+    for row, is_far in level_edges:
+        add_edge(row, is_far, standard([row + 1]))
+    forecasters = [basis.LOG_LEVEL, LEVEL, VOL, VARIANCE, *range(state_rows.start, first_edge)]
+    forecasters += [row for (row, _), edge in zip(level_edges, edges, strict=True) if edge.divisor >= 0]
+    forecasters = [row for row in forecasters if varies[row]]
+    for gap in range(len(description), len(table)):
+        if varies[gap] and forecasters:
+            entries, over = _forecast(gap, forecasters, table, means, covariance, description, weights)
+            add_edge(build.factor(entries, 1.0, over), True, [])
+    for row in numbers:
+        build.family(build.factor({row: 0.5}, 1.0), [(ONE, 4), *((each, 2) for each in level + shapes[:1])])
+    for row in shapes[:1]:
+        build.family(build.factor({row: 1 / _ROOM}), [(each, 4) for each in (ONE, *level, *shapes[1:3])])
+    build.plain += level + vol + numbers + shapes[1:] + standard([VARIANCE, LEVEL_VOL])
+    pairs = [(a, b) for a in level for b in shapes[1:] + numbers] + [(a, b) for a in numbers for b in vol]
+    pairs += [(a, b) for i, a in enumerate(numbers) for b in numbers[: i + 1]]
+    pairs += [(a, b) for i, a in enumerate(shapes[1:4], 1) for b in shapes[1 : i + 1]]
+    build.plain += [build.product(a, b) for a, b in pairs]
+    return build.finish()
+
+
+def _whitened(rows: list[int], means: np.ndarray, covariance: np.ndarray) -> list[dict[int, float]]:
+    """The entries of uncorrelated factors with unit variance, each with what one more of `rows` adds."""
+    rest, recipes, found = covariance[np.ix_(rows, rows)], np.eye(len(rows)), []
+    for i, row in enumerate(rows):
+        if rest[i, i] > _NEW**2 * covariance[row, row] and len(found) < _MOST_VOL_FACTORS:
+            recipe = recipes[i] / math.sqrt(rest[i, i])
+            entries = {r: weight for r, weight in zip(rows, recipe.tolist(), strict=True) if weight}
+            found.append(entries | {ONE: -float((recipe * means[rows]).sum())})
+            shares = rest[:, i, None] / rest[i, i]
+            rest, recipes = rest - shares * rest[i], recipes - shares * recipes[i]
+    return found
+
+
+def _forecast(
+    gap: int,
+    rows: list[int],
+    centred: np.ndarray,
+    means: np.ndarray,
+    covariance: np.ndarray,
+    description: np.ndarray,
+    weights: np.ndarray,
+) -> tuple[dict[int, float], int]:
+    """The entries of a gap's linear forecast in units of EDGE_WIDTH times its error, and the row that this
+    error grows with."""
+    products = covariance[np.ix_([*rows, gap], [*rows, gap])]
+    (slopes,) = basis.ridge_solve(products, len(rows), 1e-5 * products.diagonal())
+    errors = centred[gap] - (slopes.astype(np.float32)[:, None] * centred[rows]).sum(axis=0)
+    sizes = abs(errors) + np.float32(1e-3 * math.sqrt(covariance[gap, gap]))
+    candidates = description[[VOL, LEVEL_VOL]].clip(1e-12)
+    scales = (sizes * weights / candidates).sum(axis=1) / weights.sum()
+    likeliest = int((np.log(scales) + (np.log(candidates) * weights).sum(axis=1) / weights.sum()).argmin())
+    width = basis.EDGE_WIDTH * math.sqrt(math.pi / 2) * float(scales[likeliest])
+    entries = dict(zip(rows, (slopes / width).tolist(), strict=True))
+    return entries | {ONE: float(means[gap] - (slopes * means[rows]).sum()) / width}, (VOL, LEVEL_VOL)[likeliest]

@@ -1,0 +1,258 @@
+"""Backward induction: a contract's value under each node's own model, one period at a time.
+
+With a node's parameters p held fixed, and x for its spots, variance and the trade's state,
+
+    V(t, x, p) = E[payments up to the next knot + discount x V(next knot, X, p)],
+
+and at a right to end the trade V is the better of that and the amount, for whoever holds the right. The mean
+is taken over LANES inner paths from each start, and is then regressed on the start (after Tsitsiklis and Van
+Roy, 2001). Values on neighbouring dates agree by construction, which collateral needs.
+"""
+
+from __future__ import annotations
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+
+from simcal.errors import InputError
+from simcal.kernels.jit import kernel
+from simcal.kernels.simd import LANES, Pack, View, lanewise, span
+from simcal.market.dates import DAYS_PER_YEAR
+from simcal.pricing import basis
+from simcal.pricing.design import Outlook, choose_terms, lay_out
+from simcal.pricing.inner import Basket
+from simcal.pricing.regression import (
+    MOST_CONDITIONS,
+    Regression,
+    fit_weights,
+    going_on,
+    is_used,
+    trusted_range,
+)
+from simcal.pricing.starts import Period, Starts
+from simcal.scenarios.timeline import SAME_TIME
+from simcal.trades.program import CASH, OPTION, VANILLA, Program, State
+
+_DENSE = 8 / 365  # years between fixings, below which a barrier cannot be passed by much
+
+
+class Knot(NamedTuple):
+    """A point of a trade's life that gets a regression. They sort in the order in which they are reached."""
+
+    position: int
+    time: float
+    decides: bool = False
+    """The program's next operation is a right to end the trade."""
+
+
+def part_count(program: Program) -> int:
+    return 3 if program.vanilla and program.vanilla.quantity else 1
+
+
+def output_table(program: Program, basket: Basket, time: float) -> tuple[np.ndarray, np.ndarray]:
+    """The `rows` and `weights` with which `Program.run` adds up the parts of a value, discounted to `time`."""
+    discount = basket.curves[0].discount
+    factors = np.exp(discount.log(program.pay_times) - discount.log(time))[:, 0]
+    rows = np.where(program.kinds < part_count(program), program.kinds, -1)
+    return rows, np.column_stack([factors, program.pay_times - time]).astype(np.float32)
+
+
+@lanewise
+def _tile_means(values: View, row: Pack, out: View) -> None:
+    for tile in span(out.shape[1]):
+        out[row, tile] = values[row, tile * LANES :].sum() * (1 / LANES)
+
+
+@kernel
+def tile_means(values: np.ndarray) -> np.ndarray:
+    out = np.empty((len(values), values.shape[1] // LANES), np.float32)
+    for row in range(len(values)):
+        _tile_means(values, row, out)
+    return out
+
+
+@lanewise
+def _grow(spots: View, growth: View, asset: Pack, time: Pack, out: View) -> None:
+    for start in span(spots.shape[1]):
+        out[asset, time, start * LANES :] = (growth[asset, time, start * LANES :] * spots[asset, start]).at_least(1e-30)
+
+
+@kernel
+def _inner_spots(spots: np.ndarray, growth: np.ndarray) -> np.ndarray:
+    out = np.empty_like(growth)
+    for asset in range(len(growth)):
+        for time in range(growth.shape[1]):
+            _grow(spots, growth, asset, time, out)
+    return out
+
+
+class Induction:
+    """One trade. Its `own` dates form the chain. Each of the `other` dates gets a fit that nothing rests on."""
+
+    def __init__(self, program: Program, starts: Starts, own: np.ndarray, other: np.ndarray) -> None:
+        self.program, self._starts, self._parts = program, starts, part_count(program)
+        end = len(program.times)
+        times = np.concatenate([own, starts.times[starts.times > own[-1] + SAME_TIME]])
+        chain = {Knot(program.position_after(time), time) for time in times.tolist()}
+        chain |= {Knot(position, program.times[position], True) for position in program.pauses}
+        self._chain = {knot for knot in chain if knot.position < end}
+        others = {Knot(program.position_after(time), time) for time in other.tolist()}
+        self.waiting = sorted(self._chain | {knot for knot in others if knot.position < end})
+        """The knots that are still to be fitted."""
+        self._states = {knot: self._state(knot) for knot in self.waiting}
+        numbers = max(len(self._states[knot].numbers) for knot in self._chain)
+        simple = starts.alike(program.times[-1]) and len(program.names) == 1
+        self._count = max(starts.count // (1024 * (2 if numbers else 4)), 1) * 1024 if simple else starts.count
+        self._count = min(self._count, starts.count)
+        self._follow_starts()
+        self._outlook, self._later = Outlook(program), Knot(end, program.times[-1])
+        self.regressions: dict[Knot, Regression] = {}
+        self.day0 = np.zeros(self._parts)
+        self.residuals = np.zeros((self._parts, self._count))[:, starts.is_day0[: self._count]]
+        """Discounted and summed along the paths that follow day 0's model. Their mean is day 0's error."""
+
+    def _state(self, knot: Knot) -> State:
+        alive, conditions, numbers = self.program.state(knot.position, knot.time)
+        shifts = self._starts.rate_shifts
+        extra = range(self.program.registers, self.program.registers + (0 if shifts is None else len(shifts)))
+        return State(alive, conditions[:MOST_CONDITIONS], [*extra, *numbers, *conditions[MOST_CONDITIONS:]])
+
+    def _follow_starts(self) -> None:
+        """Each start's spots and state at each knot, and the gaps at the bends that the knots will look at."""
+        program, count = self.program, self._count
+        times = np.union1d(program.fixing_times, [knot.time for knot in self._chain])
+        path = self._starts.spots(times, count)
+        fixings = np.ascontiguousarray(path[:, times.searchsorted(program.fixing_times)])
+        outlook, wanted = Outlook(program), set[int]()
+        for knot in reversed(self.waiting):
+            outlook.back_to(knot.position)
+            wanted |= {bend.output for bend in outlook.gaps()}
+        self._gap_rows = np.full(len(program.kinds), -1)
+        self._gap_rows[sorted(wanted)] = range(len(wanted))
+        self._gaps = np.zeros((len(wanted), count), np.float32)
+        registers = np.zeros((program.registers, count), np.float32)
+        if self._starts.rate_shifts is not None:
+            registers = np.concatenate([registers, self._starts.rate_shifts[:, :count]])
+        ones, position = np.ones((len(program.kinds), 2), np.float32), 0
+        self._nodes: dict[Knot, tuple[np.ndarray, np.ndarray]] = {}
+        for knot in (*self.waiting, Knot(len(program.times), times[-1])):
+            program.run(position, knot.position, registers, fixings, 0, self._gap_rows, ones, self._gaps)
+            later = min(int(times.searchsorted(knot.time - SAME_TIME)), len(times) - 1)
+            spots, position = path[:, later].copy(), knot.position
+            if times[later] > knot.time + SAME_TIME:
+                share = (times[later] - knot.time) / (times[later] - times[later - 1])
+                spots += np.float32(share) * (path[:, later - 1] - spots)
+            self._nodes[knot] = spots, registers.copy()
+
+    def fit_next(self) -> None:
+        """Fit the latest knot that is waiting."""
+        program, knot, count = self.program, self.waiting.pop(), self._count
+        state, (spots, registers) = self._states.pop(knot), self._nodes.pop(knot)
+        features = self._starts.models(knot.time, count).features(program.times[-1] - knot.time)
+        self._outlook.back_to(knot.position)
+        typical, vol = spots.mean(axis=1), float(np.exp(features[:, 0].mean()))
+        layout, edges = lay_out(program, self._outlook, knot.position, knot.time, state.numbers, typical, vol)
+        description = basis.describe(layout, spots, features, registers)
+        # Labels' noise and a call's value grow with the level, and a few huge spots must not decide the fit.
+        weights = 1 / (1 + (description[basis.LEVEL] / (2 * description[basis.LEVEL].mean())) ** 2)
+        gaps = self._gaps[self._gap_rows[[bend.output for bend in self._outlook.gaps()]]]
+        labels, reached = self._labels(knot, state, spots, registers)
+        if not (np.isfinite(labels).all() and np.isfinite(description).all()):
+            raise InputError(
+                f"trade {program.trade.id!r} has a payment or a state that is not finite after {knot.time:g} years"
+            )
+        terms, degrees = choose_terms(
+            layout, edges, features.shape[1], description, np.nan_to_num(gaps, nan=0, posinf=0, neginf=0), weights
+        )
+        each = [weights if mask is None else weights * mask for mask in reached]
+        by_output = [one for one in each for _ in range(min(self._parts, VANILLA))] + [weights]
+        fitted = fit_weights(terms, degrees, description, labels, by_output)
+        conditions = np.array(state.conditions, np.int64)
+        usual = features[..., self._starts.is_day0[:count]].mean(axis=2)
+        regression = Regression(
+            layout, terms, fitted, state.alive, conditions, self._signs(knot), trusted_range(features), usual
+        )
+        self.regressions[knot] = regression
+        if knot in self._chain:
+            self._later = knot
+            self._measure(knot, regression, labels, spots, features, registers)
+
+    def _signs(self, knot: Knot) -> np.ndarray:
+        return np.array([self.program.cash_sign(knot.position), 1, 1][: self._parts], np.int64)
+
+    def _labels(
+        self, knot: Knot, state: State, spots: np.ndarray, registers: np.ndarray
+    ) -> tuple[np.ndarray, list[np.ndarray | None]]:
+        """(output, start), and for each combination of the conditions the starts that can really have it."""
+        program, later = self.program, self._later
+        first, stop = program.fixings_between(knot.position, later.position)
+        period = self._starts.period(knot.time, later.time, program.fixing_times[first:stop], self._count)
+        fixings, dense = _inner_spots(spots, period.growth), (stop - first) * _DENSE > later.time - knot.time > 0
+        table, labels, reached = output_table(program, self._starts.basket, knot.time), [], []
+        for truths in itertools.product((0.0, 1.0), repeat=len(state.conditions)):
+            given = dict(zip(state.conditions, truths, strict=True)) | {state.alive: 1.0}
+            given.pop(-1, None)
+            inner = np.empty((len(registers), self._count, LANES), np.float32)
+            for register in (*program.held_at(knot.position), *range(program.registers, len(registers))):
+                inner[register] = given[register] if register in given else registers[register, :, None]
+            inner = inner.reshape(len(inner), -1)
+            shift = inner[program.registers] if len(inner) > program.registers else None
+            parts = np.zeros((self._parts, inner.shape[1]), np.float32)
+            program.run(knot.position, later.position, inner, fixings, first, *table, parts, shift)
+            if later in self.regressions:
+                parts += self._value_at_end(knot, period, fixings, inner, shift)
+            labels += list(tile_means(parts))
+            reached.append(self._reached(given, registers, inner) if dense and given else None)
+        own = [row for i, row in enumerate(labels) if i % self._parts != VANILLA]
+        return np.array(own + labels[VANILLA : self._parts]), reached
+
+    def _value_at_end(
+        self, knot: Knot, period: Period, fixings: np.ndarray, inner: np.ndarray, shift: np.ndarray | None
+    ) -> np.ndarray:
+        program, later, discount = self.program, self._later, self._starts.basket.curves[0].discount
+        regression = self.regressions[later]
+        features = period.models.features(program.times[-1] - later.time)
+        parts = regression.parts(np.ascontiguousarray(fixings[:, -1]), features, inner)
+        if later.decides:
+            node, lag = program.node(later.position), program.trade.payment_lag_days / DAYS_PER_YEAR
+            amount = program.read(node.args[0], inner) * np.float32(discount.since(later.time)(later.time + lag)[0])
+            used = is_used(node.detail, amount, going_on(program, regression.signed(parts.copy())))
+            parts[CASH] = np.where(used, amount, parts[CASH])
+            parts[OPTION:VANILLA] *= ~used
+        if regression.alive >= 0:
+            parts[:VANILLA] *= inner[regression.alive]
+        parts *= np.float32(np.exp(discount.log(later.time) - discount.log(knot.time))[0])
+        return parts if shift is None else parts * np.exp(shift * np.float32(knot.time - later.time))
+
+    def _reached(self, given: dict[int, float], registers: np.ndarray, inner: np.ndarray) -> np.ndarray | None:
+        """Where a barrier is watched closely, no node lies far beyond it and has not hit it."""
+        later = self.regressions.get(self._later)
+        after = [] if later is None else [*later.conditions.tolist(), *[later.alive] * (later.alive >= 0)]
+        if len(after) != len(given):
+            return None
+        # Registers change over a period, so only the number of true conditions can be compared.
+        kept = (sum(inner[register] for register in after) == sum(given.values())).astype(np.float32)
+        natural = np.all([registers[register] == truth for register, truth in given.items()], axis=0)
+        reached = natural | (tile_means(kept[None])[0] > 0)
+        return None if reached.all() else np.where(reached, np.float32(1), np.float32(1e-3))
+
+    def _measure(
+        self,
+        knot: Knot,
+        regression: Regression,
+        labels: np.ndarray,
+        spots: np.ndarray,
+        features: np.ndarray,
+        registers: np.ndarray,
+    ) -> None:
+        own = regression.choose(labels, registers)
+        if knot.time <= SAME_TIME:
+            self.day0 = own[:, ~self._starts.is_wide[: self._count]].mean(axis=1, dtype=float)
+            return
+        residuals = own - regression.parts(spots, features, registers)
+        if regression.alive >= 0:
+            residuals[:VANILLA] *= registers[regression.alive]
+        discount = self._starts.basket.curves[0].discount(knot.time)
+        self.residuals += discount * residuals[:, self._starts.is_day0[: self._count]]

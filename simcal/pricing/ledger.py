@@ -1,0 +1,251 @@
+"""Follows one contract along a block of paths: its state, its payments, its exercise and its value."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from simcal.errors import InputError
+from simcal.kernels.simd import padded
+from simcal.market.dates import DAYS_PER_YEAR
+from simcal.pricing.basis import WIDTH
+from simcal.pricing.induction import Knot, part_count
+from simcal.pricing.inner import Basket, Models, horizons
+from simcal.pricing.nested import simulated_parts
+from simcal.pricing.pilot import by_path, rate_shifts
+from simcal.pricing.regression import Regression, going_on, is_used
+from simcal.pricing.valuer import MarketState
+from simcal.scenarios.timeline import SAME_TIME
+from simcal.trades.expressions import Expression
+from simcal.trades.portfolio import Pricing
+from simcal.trades.program import CASH, OPTION, VANILLA, Program
+
+_OWN_SIMULATION = 8  # times the inner paths, for a node that the regression does not cover
+_MOST_SHIFT = 0.06  # of a node's rates from day 0's, up to which a regression on them is trusted
+
+
+class Prepared(NamedTuple):
+    program: Any
+    basket: Basket
+    today: dict[str, Any]
+    """The markets that the program was traced in."""
+    pricing: Pricing
+    seed: int
+    regressions: dict[Knot, Regression]
+
+    @property
+    def is_regressed(self) -> bool:
+        program = self.program
+        opaque = len(program.pauses) and not program.has_rights
+        return bool(self.pricing.pilot_paths and program.needs_model and not opaque)
+
+
+class Nodes:
+    """One date's market as padded float32 arrays, each made once for all trades."""
+
+    def __init__(self, market: MarketState) -> None:
+        self.market, self.count = market, len(market.paths)
+        self._cache: dict[Any, Any] = {}
+
+    def _padded(self, rows: Any) -> np.ndarray:
+        rows = np.asarray(rows)
+        out = np.empty((*rows.shape[:-1], padded(self.count, WIDTH)), np.float32)
+        out[..., : self.count], out[..., self.count :] = rows, rows[..., :1]
+        return np.maximum(out, 1e-30, out=out)
+
+    def spots(self, names: tuple[str, ...]) -> np.ndarray:
+        if names not in self._cache:
+            self._cache[names] = self._padded([self.market.underlyings[name].spot for name in names])
+        return self._cache[names]
+
+    def fixings(self, names: tuple[str, ...], times: np.ndarray) -> np.ndarray:
+        for name in names:
+            if (key := (name, times.tobytes())) not in self._cache:
+                self._cache[key] = self._padded(self.market.underlyings[name].spots_at(times))[None]
+        rows = [self._cache[name, times.tobytes()] for name in names]
+        return np.concatenate(rows) if len(rows) > 1 else rows[0]
+
+    def models(self, name: str, expiry: float) -> Models:
+        model = self.market.underlyings[name].model(expiry)
+        if (key := (name, id(model))) not in self._cache:
+            self._cache[key] = Models([model[0]], [model[1]], self.market.time), model
+        return self._cache[key][0]
+
+    def features(self, names: tuple[str, ...], expiry: float, remaining: float) -> tuple[np.ndarray, np.ndarray]:
+        """`Models.features`, and their lowest and highest values (2, underlying, feature)."""
+        models = [self.models(name, expiry) for name in names]
+        if (key := (*map(id, models), horizons(remaining))) not in self._cache:
+            tables = [each.features(remaining)[0] for each in models]
+            table = np.zeros((len(tables), max(map(len, tables)), padded(self.count, WIDTH)), np.float32)
+            for target, source in zip(table, tables, strict=True):
+                target[: len(source), : self.count] = source[:, : self.count]
+            table[..., self.count :] = table[..., :1]
+            self._cache[key] = table, np.array([table.min(axis=2), table.max(axis=2)])
+        return self._cache[key]
+
+
+class Ledger:
+    def __init__(self, prepared: Prepared, paths: range) -> None:
+        self._prepared, self._paths = prepared, paths
+        self._program: Program = prepared.program
+        self._names, self._trade = prepared.basket.names, self._program.trade
+        self._registers = np.zeros((self._program.registers + 1 + len(self._names), padded(len(paths), WIDTH)), "f4")
+        self._position, self._shifted = 0, False
+        self._owed: list[tuple[float, np.ndarray]] = []
+        """Payments per unit that are fixed and not yet due."""
+        vanilla = self._program.vanilla
+        sizes = np.array([1.0, vanilla.quantity if vanilla else 0, vanilla.held if vanilla else 0, 0])
+        self._weights = sizes[self._program.kinds, None].repeat(2, axis=1).astype(np.float32)
+        self._run(self._program.position_after(0.0), None)
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether every payment is known."""
+        return self._position == len(self._program.times)
+
+    def _run(self, stop: int, nodes: Nodes | None) -> None:
+        program, start = self._program, self._position
+        if stop <= start:
+            return
+        first, last = program.fixings_between(start, stop)
+        times = program.fixing_times[first:last]
+        spots = nodes.fixings(self._names, times) if nodes and len(times) else np.empty((0, 0, 0), np.float32)
+        outputs = program.outputs_between(start, stop)
+        paying = outputs.start + np.flatnonzero(self._weights[outputs, 0])
+        due, rows = program.pay_times[paying].tolist(), np.full(len(program.kinds), -1)
+        places = {time: i for i, time in enumerate(dict.fromkeys(due))}
+        rows[paying] = [places[time] for time in due]
+        amounts = np.zeros((len(places), self._registers.shape[1]), np.float32)
+        program.run(start, stop, self._registers, spots, first, rows, self._weights, amounts)
+        if places and not np.isfinite(amounts[:, : len(self._paths)]).all():
+            raise InputError(f"trade {self._trade.id!r} needs one finite payment a path at time {due[0]:g}")
+        self._owed += zip(places, amounts[:, : len(self._paths)], strict=True)
+        self._position = stop
+
+    def advance(self, nodes: Nodes, earlier: Nodes | None) -> list[tuple[float, np.ndarray]]:
+        """Move on to the date of `nodes`, and return the payments made since that of `earlier`."""
+        program, time = self._program, nodes.market.time
+        stop = program.position_after(time)
+        for position in program.pauses_between(self._position, stop) if program.has_rights else ():
+            self._run(position, nodes)
+            self._decide(position, nodes, nodes if program.times[position] >= time - SAME_TIME else earlier)
+        self._run(stop, nodes)
+        due = sorted((each for each in self._owed if each[0] <= time + SAME_TIME), key=lambda each: each[0])
+        self._owed = [each for each in self._owed if each[0] > time + SAME_TIME]
+        return [(when, np.multiply(amount, self._trade.quantity, dtype=float)) for when, amount in due]
+
+    def _decide(self, position: int, nodes: Nodes, known: Nodes | None) -> None:
+        """Use a right where it pays, with the spots of its own time and the latest models that were `known`."""
+        program, registers = self._program, self._registers
+        node, time = program.node(position), program.times[position]
+        regression = self._prepared.regressions[Knot(position, time, True)]
+        if known is None:
+            features = regression.typical[..., None].repeat(registers.shape[1], axis=2)
+        else:
+            features = known.features(self._names, self._trade.end, program.times[-1] - time)[0]
+        parts = regression.parts(nodes.fixings(self._names, np.array([time]))[:, 0].copy(), features, registers)
+        discount = self._prepared.basket.curves[0].discount.since(time)
+        amount = program.read(node.args[0], registers) * discount(time + self._trade.payment_lag_days / DAYS_PER_YEAR)
+        used = is_used(node.detail, amount, going_on(program, regression.signed(parts)))
+        registers[program.codes[position, 1]], self._position = used, position + 1
+
+    def value(self, nodes: Nodes, parts: np.ndarray | None = None) -> np.ndarray:
+        """For the whole quantity. `parts` stand in for the regression's."""
+        market = nodes.market.underlyings[self._names[0]]
+        total = np.zeros(nodes.count)
+        for time, amount in self._owed:
+            total += market.discount(time) * amount
+        if not self.is_settled:
+            parts = self._parts(nodes) if parts is None else parts
+            if parts is None:
+                return np.zeros(nodes.count)
+            total += self._on_surface(parts, market) if self._program.vanilla else parts[CASH]
+        return total * self._trade.quantity
+
+    def _on_surface(self, parts: np.ndarray, market: Any) -> np.ndarray:
+        """The value with the contract's option priced by the node's surface.
+
+        The model says which share of the option will be paid, and the surface what the option is worth. For
+        an option with exercise rights, the model says what those rights add.
+        """
+        program = self._program
+        assert program.vanilla
+        strike, option, _, quantity, held = program.vanilla
+        if type(strike) is Expression and program.register_of(strike, self._position) < 0:
+            return going_on(program, parts)
+        strikes = program.read(strike, self._registers)[: len(self._paths)] if type(strike) is Expression else strike
+        price = market.option(strikes, self._trade.end, option)
+        if self._trade.payment_lag_days:
+            price = price * market.discount(self._trade.pay_time) / market.discount(self._trade.end)
+        if not quantity:
+            return parts[CASH] + held * price
+        if program.only_exercise and program.has_rights:
+            alive = self._alive()
+            rights = going_on(program, parts) - quantity * parts[VANILLA]
+            return alive * (rights + quantity * price) + held * price
+        with np.errstate(all="ignore"):
+            share = np.where(parts[OPTION] != 0, parts[OPTION] / parts[VANILLA], 0).clip(0, 1)
+        return parts[CASH] + (quantity * share + held) * price
+
+    def _alive(self) -> Any:
+        register = self._program.alive_register(self._position)
+        return self._registers[register, : len(self._paths)] if register >= 0 else 1.0
+
+    def _parts(self, nodes: Nodes) -> np.ndarray | None:
+        """(part, path), or None on a date for which no regression was asked."""
+        program, prepared, market, count = self._program, self._prepared, nodes.market, nodes.count
+        if not program.needs_model:
+            return np.zeros((1, count))
+        self._set_rate_shifts(market)
+        if not prepared.is_regressed:
+            parts = np.zeros((part_count(program), count))
+            open_nodes = np.flatnonzero(np.broadcast_to(self._alive(), count))
+            if len(open_nodes):
+                parts[:, open_nodes] = self.simulated(nodes, open_nodes, prepared.pricing.inner_paths)[0]
+            market.counts["inner_simulation"] += len(open_nodes)
+            return parts
+        if (regression := prepared.regressions.get(Knot(self._position, market.time))) is None:
+            return None
+        features, extremes = nodes.features(self._names, self._trade.end, program.times[-1] - market.time)
+        parts = regression.parts(nodes.spots(self._names), features, self._registers)[:, :count]
+        regression.signed(parts[:1])
+        low, high = regression.limits
+        if self._shifted or (extremes[0] < low).any() or (extremes[1] > high).any():
+            beyond = ((features < low[..., None]) | (features > high[..., None])).any(axis=(0, 1))
+            fitted_on_rates = program.registers in regression.layout.numbers[:, 0]
+            beyond |= (abs(self._registers[program.registers :]) > (_MOST_SHIFT if fitted_on_rates else 1e-5)).any(0)
+            strays = np.flatnonzero(beyond[:count] * self._alive())
+            market.counts["beyond_pilot" if program.has_rights else "inner_simulation"] += len(strays)
+            if len(strays) and not program.has_rights:
+                parts[:, strays] = self.simulated(nodes, strays, _OWN_SIMULATION * prepared.pricing.inner_paths)[0]
+        if regression.alive >= 0:
+            parts[:VANILLA] *= self._registers[regression.alive, :count]
+        return parts
+
+    def _set_rate_shifts(self, market: MarketState) -> None:
+        rows = self._registers[self._program.registers :, : len(self._paths)]
+        for asset, (name, curves) in enumerate(zip(self._names, self._prepared.basket.curves, strict=True)):
+            nodes = market.underlyings[name]
+            if nodes.discount.times is not curves.discount.times or nodes.growth.times is not curves.growth.times:
+                rate, rows[1 + asset] = rate_shifts(nodes, curves, self._trade.end)
+                rows[0], self._shifted = rows[0] if asset else rate, True
+
+    def simulated(self, nodes: Nodes, chosen: np.ndarray, paths: int, rounds: int = 1) -> np.ndarray:
+        """The parts (round, part, node) of some nodes, by nested Monte Carlo."""
+        prepared, market = self._prepared, nodes.market
+        models = [nodes.models(name, self._trade.end) for name in self._names]
+        return simulated_parts(
+            self._program,
+            prepared.basket,
+            self._position,
+            market.time,
+            self._registers[: None if self._shifted else self._program.registers, chosen],
+            nodes.spots(self._names)[:, chosen],
+            [each.dynamics[0] for each in models],
+            [by_path(each.states[0])[chosen] for each in models],
+            (market.paths.start + chosen).tolist(),
+            paths,
+            prepared.seed,
+            rounds,
+        )

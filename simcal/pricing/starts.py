@@ -1,0 +1,141 @@
+"""The points from which a backward induction simulates each period.
+
+A value function must be right at the run's nodes, and also wherever an earlier node's own model takes the
+spot and the variance. So of every eight starts, four are the pilot's nodes. Three carry the model of an
+earlier node, with a spot that is spread more widely, so that no fit extrapolates. One follows the model of
+day 0 throughout, and the residuals along these paths measure the error of the day-0 value.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from simcal.kernels.simd import LANES
+from simcal.pricing.basis import WIDTH
+from simcal.pricing.inner import Basket, Models, stratified_normals
+from simcal.pricing.pilot import Pilot, Track, by_path, generator
+from simcal.scenarios.timeline import SAME_TIME
+
+_WIDER = 1.3  # times the model's own moves
+_BEYOND = 1 / 12  # years between the times that are added past the run's last date
+_SAME = 2e-3  # features with a smaller standard deviation tell no nodes apart
+
+
+class Period(NamedTuple):
+    """LANES inner paths from each start."""
+
+    growth: np.ndarray
+    """Spot / the start's spot at the period's fixings and then at its end: (underlying, time, path)."""
+    models: Models
+    """At its end."""
+
+
+class Starts:
+    def __init__(self, pilot: Pilot, tracks: Sequence[Track], basket: Basket, until: float, paths: int, seed: int):
+        self.basket, self._seed, self._dynamics = basket, seed, [track.dynamics for track in tracks]
+        self.count = -(-2 * paths // (8 * WIDTH)) * 8 * WIDTH
+        kind = np.arange(self.count) % 8
+        self.is_wide, self.is_day0 = (kind >= 4) & (kind < 7), kind == 7
+        extra = pilot.times[-1] + _BEYOND * np.arange(1, (until - pilot.times[-1]) / _BEYOND + 2)
+        times = np.concatenate([pilot.times, extra])
+        self.times = times[: times.searchsorted(until - SAME_TIME) + 1]
+        """Where the starts are laid out. Those in between are bridged."""
+        self._lay_out(tracks, np.flatnonzero(kind < 4))
+        self.rate_shifts = None
+        """If the nodes' curves vary: (1 + underlying, start), of the interest rate and of each growth rate."""
+        if pilot.rate_spread:
+            shifts = self._random("rates").standard_normal((1 + len(tracks), self.count), np.float32)
+            shifts[1:] = shifts[0] + 0.7 * shifts[1:]
+            self.rate_shifts = shifts * np.float32(pilot.rate_spread) * ~self.is_day0
+        self._cache: dict[Any, Any] = {}
+
+    def _random(self, *keys: Any) -> np.random.Generator:
+        return generator(self._seed, *self.basket.names, *keys)
+
+    def _lay_out(self, tracks: Sequence[Track], fresh: np.ndarray) -> None:
+        random, shape = self._random("starts"), (len(tracks), self.count)
+        rows = [track.states[0].repeat(self.count, axis=0) for track in tracks]
+        models = Models.side_by_side(self._dynamics, rows, 0.0)
+        self._vols = [np.exp(models.features(0.25)[:, 2])]
+        years = 0.25 ** random.uniform(1, 3.5, self.count) * self.is_wide
+        scatter = self.basket.mixed(random.standard_normal((len(tracks), 1, self.count), np.float32))[:, 0]
+        logs = np.array([track.log_spots[0] for track in tracks]) + scatter * self._vols[0] * np.sqrt(years)
+        self._logs, self._rows = [logs.astype(np.float32)], [rows]
+        for date, (before, time) in enumerate(zip(self.times, self.times[1:], strict=False), 1):
+            steps, last = self.basket.step_times(before, np.array([time]))
+            draws = len(tracks), models.drivers, self.count // LANES, len(steps) - 1, LANES
+            normals = self.basket.mixed(self._random(float(time)).standard_normal(draws, np.float32))
+            moves = models.advance(steps, normals, last)[:, 0] * np.where(self.is_wide, _WIDER, 1)
+            logs = self._logs[-1] + moves + self.basket.log_growth(before, steps[-1:])[:, 0]
+            rows = [by_path(state) for state in models.states]
+            if date < len(tracks[0].states):
+                # Ages stay spread evenly over the time so far.
+                chance = self._random("age", float(time)).random(self.count)
+                renewed = np.flatnonzero(self.is_wide & (chance < (time - before) / time))
+                for asset, track in enumerate(tracks):
+                    known = len(track.states[date])
+                    nodes = np.arange(len(fresh)) % known
+                    logs[asset, fresh], rows[asset][fresh] = track.log_spots[date][nodes], track.states[date][nodes]
+                    rows[asset][renewed] = track.states[date][renewed % known]
+                models = Models.side_by_side(self._dynamics, rows, float(time))
+            self._logs.append(logs.astype(np.float32).reshape(shape))
+            self._rows.append(rows)
+            self._vols.append(np.exp(models.features(0.25)[:, 2]))
+
+    def alike(self, until: float) -> bool:
+        """Whether all starts have the same vols, as under Black-Scholes."""
+        last = self.times.searchsorted(until - SAME_TIME)
+        return all(np.log(vols).std(axis=1).max() < _SAME for vols in self._vols[: last + 1])
+
+    def forget(self) -> None:
+        """Drop what the trades have shared so far."""
+        self._cache.clear()
+
+    def spots(self, times: np.ndarray, count: int) -> np.ndarray:
+        """Of the first `count` starts at increasing `times` from day 0 on: (underlying, time, start)."""
+        dates = self.times.searchsorted(times - SAME_TIME)
+        parts = []
+        for date, inside in zip(np.unique(dates), np.split(times, np.flatnonzero(np.diff(dates)) + 1), strict=True):
+            key = "spots", inside.tobytes(), count
+            if key not in self._cache:
+                self._cache[key] = np.exp(self._bridge(date, inside, count))
+            parts.append(self._cache[key])
+        return np.concatenate(parts, axis=1)
+
+    def _bridge(self, date: int, times: np.ndarray, count: int) -> np.ndarray:
+        end, last = self.times[date], self._logs[date][:, None, :count]
+        if times[0] >= end - SAME_TIME:
+            return last.repeat(len(times), axis=1)
+        start, first = self.times[date - 1], self._logs[date - 1][:, None, :count]
+        gaps = np.diff([start, *times, end]).clip(0).astype(np.float32)[:, None]
+        normals = self._random("bridge", float(end)).standard_normal((len(last), 1, len(gaps), count), np.float32)
+        walk = np.cumsum(self.basket.mixed(normals)[:, 0] * np.sqrt(gaps), axis=1)
+        walk *= self._vols[date][:, None, :count]
+        shares = ((times - start) / (end - start)).astype(np.float32)[:, None]
+        return first + walk[:, :-1] + shares * (last - first - walk[:, -1:])
+
+    def _rows_at(self, time: float, count: int) -> list[np.ndarray]:
+        return [rows[:count] for rows in self._rows[self.times.searchsorted(time - SAME_TIME)]]
+
+    def models(self, time: float, count: int) -> Models:
+        if (key := ("models", time, count)) not in self._cache:
+            self._cache[key] = Models.side_by_side(self._dynamics, self._rows_at(time, count), time)
+        return self._cache[key]
+
+    def period(self, start: float, end: float, fixings: np.ndarray, count: int) -> Period:
+        if (key := (start, end, fixings.tobytes(), count)) not in self._cache:
+            marks = np.append(fixings, end).clip(start, end)
+            times, steps = self.basket.step_times(start, marks)
+            models = Models.repeated(self._dynamics, self._rows_at(start, count), 1, start)
+            random, names = self._random(start, end), len(self.basket.names)
+            normals = stratified_normals(self._seed, random, names, models.drivers, count, times)
+            logs = models.advance(times, self.basket.mixed(normals), steps)
+            logs += self.basket.log_growth(start, marks)
+            if self.rate_shifts is not None:
+                shifts = self.rate_shifts[1:, None, :count].repeat(LANES, axis=2)
+                logs += shifts * (marks - start).astype(np.float32)[:, None]
+            self._cache[key] = Period(np.exp(logs, out=logs), models)
+        return self._cache[key]
