@@ -16,9 +16,10 @@ from simcal.formats.table import PathLike, read_table
 from simcal.market.calendars import schedule
 from simcal.market.dates import as_date, calendar_dates, years
 from simcal.scenarios.timeline import MAX_HORIZON
-from simcal.trades.exotics import BARRIER_KINDS
+from simcal.trades.barriers import BARRIER_KINDS
+from simcal.trades.catalogue import TRADE_TYPES, make_trade
 from simcal.trades.netting import NettingSet
-from simcal.trades.portfolio import MAX_TRADES, TRADE_TYPES, Portfolio, make_trade
+from simcal.trades.portfolio import MAX_TRADES, Portfolio
 from simcal.trades.trades import Trade
 
 _ALIASES = {

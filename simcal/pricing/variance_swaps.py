@@ -9,7 +9,7 @@ import numpy as np
 from simcal.errors import InputError
 from simcal.pricing.snapshot import Snapshot
 from simcal.scenarios.timeline import SAME_TIME
-from simcal.trades.trades import VarianceSwap
+from simcal.trades.vanillas import VarianceSwap
 
 _DAILY = 1.6 / 365  # the longest mean period of a swap that is valued as if it fixed continuously
 _MOST_DATES = 25  # at which the forward variance is read

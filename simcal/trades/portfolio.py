@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import datetime
-import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -16,42 +15,10 @@ from simcal.errors import InputError, number, one_of, whole_number
 from simcal.lazy import lazy
 from simcal.market.curves import Market
 from simcal.scenarios.timeline import SAME_TIME
-from simcal.trades.exotics import Asian, Autocallable, Barrier, Cliquet, ForwardStart
 from simcal.trades.netting import Credit, Funding, NettingSet, check_kind
-from simcal.trades.trades import Digital, European, Forward, Trade, VarianceSwap
+from simcal.trades.trades import Trade
 
 MAX_TRADES = 100_000
-TRADE_TYPES: dict[str, type[Trade]] = {
-    "forward": Forward,
-    "european": European,
-    "digital": Digital,
-    "variance_swap": VarianceSwap,
-    "forward_start": ForwardStart,
-    "cliquet": Cliquet,
-    "barrier": Barrier,
-    "asian": Asian,
-    "autocallable": Autocallable,
-}
-_NOT_MODELLED = {
-    "american|bermudan|early": "early exercise is not modelled",
-    "quanto|compo|currency": "quanto is not modelled: there is one currency",
-    "dividend": "cash dividends are not modelled: give the market a dividend yield",
-}
-
-
-def make_trade(type: str, /, **fields: Any) -> Trade:
-    """A trade from the name of its type (a key of TRADE_TYPES) and its fields, as a file gives them."""
-    known = {f.name: f for f in dataclasses.fields(TRADE_TYPES.get(type, Trade))}
-    unknown = [name for name in fields if name not in known]
-    for pattern, reason in _NOT_MODELLED.items():
-        if re.search(pattern, " ".join([type, *unknown]), re.I):
-            raise InputError(reason)
-    kind = TRADE_TYPES[one_of("type", type, TRADE_TYPES)]
-    if unknown:
-        raise InputError(f"type {type!r} has no field {unknown[0]!r}; its fields are {', '.join(known)}")
-    if missing := [n for n, f in known.items() if f.default is dataclasses.MISSING and n not in fields]:
-        raise InputError(f"type {type!r} needs {' and '.join(missing)}")
-    return kind(**fields)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,6 +51,7 @@ class Portfolio:
     `quantile` is that of PFE. `integration` over time is "trapezoid", which follows each payment between two
     dates, or ORE's "end-of-period".
 
+    >>> from simcal import Forward
     >>> Portfolio([Forward("a", expiry=1, strike=100), Forward("b", expiry=2, strike=90, netting_set="x")])
     Portfolio(2 trades in 2 netting sets)
     """
