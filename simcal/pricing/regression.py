@@ -51,7 +51,7 @@ class Regression(NamedTuple):
 
     def signed(self, parts: np.ndarray) -> np.ndarray:
         """With 0 where a fit has crossed it and the payments cannot."""
-        for part, sign in zip(parts, self.signs.tolist(), strict=True):
+        for part, sign in zip(parts, self.signs.tolist(), strict=False):
             if sign:
                 (np.maximum if sign > 0 else np.minimum)(part, 0, out=part)
         return parts
