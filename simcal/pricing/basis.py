@@ -21,7 +21,7 @@ WIDTH = 4 * LANES
 """Paths that are worked on together. Arrays hold a multiple of it."""
 ONE, LOG_LEVEL, LEVEL, VOL, VARIANCE, LEVEL_VOL, FEATURES = range(7)
 """The first rows of a description. Then come the models' features, the state, each underlying's log level if
-there are several, and two rows for each edge: the squashed distance, and how many underlyings are near it."""
+there are several (for their worst or best, the last two say how near the others are), and two rows for each edge: the squashed distance, and how many underlyings are near it."""
 EDGE_WIDTH = 2.5  # standard deviations, at which a distance is squashed to 0.71
 _SOFTNESS = 1.8  # of the worst of several distances: it gives the mean of three at a correlation of a half
 _TINY = 1e-30
@@ -70,6 +70,26 @@ def _distance(layout: Layout, edge: Pack, registers: View, at: Pack, log_level: 
     return (log_level - shift.value) * vmath.quick_exp(-log_vol) * layout.edges[edge, 1]
 
 
+def _extreme_level(layout: Layout, features: View, at: Pack, own: View, blank: Pack) -> tuple[Pack, Pack, Pack]:
+    """Roughly the log of the worst or best level to be expected, how much of that is owed to the others being
+    near, and how far the underlyings that are nearest to the first edge lie from it."""
+    assets, extreme = features.shape[0], Cell(blank.like(math.inf))
+    for asset in span(assets):
+        extreme.value = extreme.value.at_most(own[asset, 0:] * layout.side)
+    variance, near = Cell(blank.like(0)), Cell(blank.like(0))
+    for asset in span(assets):
+        variance.value += vmath.quick_exp(2 * features[asset, 0, at:])
+        near.value += own[assets + asset, 0:] * own[asset, 0:]
+    width = (variance.value / assets).sqrt() / (layout.edges[0, 1] * (_SOFTNESS * EDGE_WIDTH))
+    total, mean = Cell(blank.like(0)), Cell(blank.like(0))
+    for asset in span(assets):
+        weight = vmath.quick_exp((extreme.value - own[asset, 0:] * layout.side) / width)
+        total.value += weight
+        mean.value += weight * own[asset, 0:] * layout.side
+    soft = extreme.value - width * vmath.log(total.value)
+    return soft * layout.side, mean.value / total.value - soft, _squashed(near.value * layout.side - soft)
+
+
 @lanewise
 def _describe_pack(
     layout: Layout, spots: View, features: View, registers: View, at: Pack, rows: View, lane: Pack, own: View
@@ -102,16 +122,17 @@ def _describe_pack(
             soft = nearest.value - vmath.log(total.value) * (1 / (_SOFTNESS * EDGE_WIDTH))
             rows[first_edge + 2 * edge, lane:] = _squashed(soft * layout.side)
             rows[first_edge + 2 * edge + 1, lane:] = 1 - squares.value / (total.value * total.value)
-    scale, log_level = 1 / total.value, Cell(blank.like(0))
+    scale, log_level, level = 1 / total.value, Cell(own[0, 0:]), Cell(total.value / assets)
     for asset in span(assets):
         own[assets + asset, 0:] = own[assets + asset, 0:] * scale
-        log_level.value += own[assets + asset, 0:] * own[asset, 0:]
-    level = Cell(total.value / assets)
     with when(assets > 1):
-        level.value = several.select(vmath.exp(log_level.value), level.value)
         log_level.value = vmath.log(level.value)
         for asset in span(assets):
             rows[first_edge - assets + asset, lane:] = own[asset, 0:]
+    with when(several):
+        log_level.value, crowding, gap = _extreme_level(layout, features, at, own, rows[first_edge + 1, lane:])
+        level.value = vmath.exp(log_level.value)
+        rows[first_edge - 2, lane:], rows[first_edge - 1, lane:] = crowding * level.value, gap
     for feature in span(count):
         mean = Cell(blank.like(0))
         for asset in span(assets):

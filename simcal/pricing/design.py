@@ -22,7 +22,7 @@ _ROOM = 3.0  # standard deviations, towards which a vol factor is squashed
 # The highest degree of an edge's polynomials beside each other factor: for a far edge, and for a near one.
 _DEGREES = {
     "one": (10, 8), "level": (5, 2), "vol": (6, 0), "first": (4, 4), "second": (4, 4), "shape": (3, 1),
-    "number": (4, 3), "step": (6, 0), "step and vol": (3, 0), "crowd": (5, 4),
+    "number": (4, 3), "step": (6, 0), "step and vol": (3, 0), "crowd": (5, 4), "crowd and more": (3, 1),
 }  # fmt: skip
 
 
@@ -31,6 +31,8 @@ class Edge(NamedTuple):
     divisor: int
     years: float
     is_far: bool
+    is_real: bool = True
+    """If not, the payoff has no bend at a known level, and this one only lets the value curve."""
 
 
 class Outlook:
@@ -91,7 +93,7 @@ def lay_out(
                 edges += [edge] * all(_differ(edge, other, vol) for other in edges)
                 divisors.add(divisor)
         if not edges:
-            edges.append(Edge(middle, -1, remaining, not outlook.gaps()))
+            edges.append(Edge(middle, -1, remaining, False, False))
     lengths = np.log(horizons(remaining))
     kept = [each for each in numbers if each not in registers][:_MOST_NUMBERS]
     layout = Layout(
@@ -179,7 +181,7 @@ def choose_terms(
     level = [build.factor({LEVEL: 1 / means[LEVEL], ONE: -1.0})]
     vol = standard([VOL])
     state_rows = range(FEATURES + features, FEATURES + features + len(layout.numbers))
-    numbers = standard(range(state_rows.start, state_rows.stop if layout.side else first_edge))
+    numbers = standard([*state_rows, *range(first_edge - 2 if layout.side else state_rows.stop, first_edge)])
     order = [FEATURES + i for i in (0, 2, 3, 1, *range(4, features)) if i < features]
     order = [row for row in order if varies[row] and spreads[row] > _SAME_VOL]
     shapes = [build.factor(each, _ROOM**-2) for each in _whitened(order, means, covariance)]
@@ -199,7 +201,8 @@ def choose_terms(
     }
 
     def add_edge(row: int, is_far: bool, crowd: list[int]) -> None:
-        kinds = (beside | {"crowd": crowd}).items()
+        mixed = [build.product(a, b) for a in crowd for b in crowd + vol]
+        kinds = (beside | {"crowd": crowd, "crowd and more": mixed}).items()
         build.family(row, [(factor, _DEGREES[kind][not is_far]) for kind, rows in kinds for factor in rows])
         build.plain += crowd
 
@@ -215,12 +218,13 @@ def choose_terms(
     for row in numbers:
         build.family(build.factor({row: 0.5}, 1.0), [(ONE, 4), *((each, 2) for each in level + shapes[:1])])
     for row in shapes[:1]:
-        build.family(build.factor({row: 1 / _ROOM}), [(each, 4) for each in (ONE, *level, *shapes[1:3])])
+        build.family(build.factor({row: 1 / _ROOM}), [(each, 4) for each in (ONE, *level, *shapes[1:])])
     build.plain += level + vol + numbers + shapes[1:] + standard([VARIANCE, LEVEL_VOL])
     pairs = [(a, b) for a in level for b in shapes[1:] + numbers] + [(a, b) for a in numbers for b in vol]
     pairs += [(a, b) for i, a in enumerate(numbers) for b in numbers[: i + 1]]
-    pairs += [(a, b) for i, a in enumerate(shapes[1:4], 1) for b in shapes[1 : i + 1]]
-    build.plain += [build.product(a, b) for a, b in pairs]
+    squares = [build.product(a, b) for i, a in enumerate(shapes[1:], 1) for b in shapes[1 : i + 1]]
+    pairs += [(a, b) for a in squares for b in (shapes[:1] if edges[0].is_real else level + shapes[:2])]
+    build.plain += squares + [build.product(a, b) for a, b in pairs]
     return build.finish()
 
 

@@ -136,6 +136,7 @@ class Induction:
         if self._starts.rate_shifts is not None:
             registers = np.concatenate([registers, self._starts.rate_shifts[:, :count]])
         ones, position = np.ones((len(program.kinds), 2), np.float32), 0
+        survivors, self._survivors = np.ones(count, np.float32), dict[Knot, np.ndarray]()
         self._nodes: dict[Knot, tuple[np.ndarray, np.ndarray]] = {}
         for knot in (*self.waiting, Knot(len(program.times), times[-1])):
             program.run(position, knot.position, registers, fixings, 0, self._gap_rows, ones, self._gaps)
@@ -144,7 +145,20 @@ class Induction:
             if times[later] > knot.time + SAME_TIME:
                 share = (times[later] - knot.time) / (times[later] - times[later - 1])
                 spots += np.float32(share) * (path[:, later - 1] - spots)
+            if knot in self._chain and (alive := self._states[knot].alive) >= 0:
+                self._survivors[knot] = survivors = survivors * registers[alive]
+                self._revive(knot, registers)
             self._nodes[knot] = spots, registers.copy()
+
+    def _revive(self, knot: Knot, registers: np.ndarray) -> None:
+        """Give the starts on which the trade has ended the running totals of others, which nodes can have."""
+        state, held = self._states[knot], self.program.held_at(knot.position)
+        totals = [each for each in state.numbers if each in held and not (held[each].line or held[each].op == "spot")]
+        ended, living = (np.flatnonzero((registers[state.alive] > 0) == truth) for truth in (False, True))
+        if totals and len(living):
+            registers[np.ix_([*totals, state.alive], ended)] = registers[
+                np.ix_([*totals, state.alive], living[ended % len(living)])
+            ]
 
     def fit_next(self) -> None:
         """Fit the latest knot that is waiting."""
@@ -253,6 +267,6 @@ class Induction:
             return
         residuals = own - regression.parts(spots, features, registers)
         if regression.alive >= 0:
-            residuals[:VANILLA] *= registers[regression.alive]
+            residuals[:VANILLA] *= self._survivors.pop(knot)
         discount = self._starts.basket.curves[0].discount(knot.time)
         self.residuals += discount * residuals[:, self._starts.is_day0[: self._count]]
