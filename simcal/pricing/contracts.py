@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from simcal.errors import InputError
+from simcal.lazy import lazy
 from simcal.pricing.induction import Induction, Knot
 from simcal.pricing.inner import Basket
 from simcal.pricing.ledger import Ledger, Nodes, Prepared
@@ -19,6 +20,7 @@ from simcal.pricing.pilot import Pilot
 from simcal.pricing.regression import Regression
 from simcal.pricing.starts import Starts
 from simcal.pricing.valuer import Flow, MarketState
+from simcal.scenarios.timeline import SAME_TIME
 from simcal.trades.portfolio import Pricing
 from simcal.trades.program import Program
 from simcal.trades.trades import Trade
@@ -84,6 +86,15 @@ class ContractValuer:
                     prepared[i] = prepared[i]._replace(regressions=induction.regressions)
                     values[:, i] = _induced_today(prepared[i], induction, today)
         return cls(prepared, np.asarray(positions), *values)
+
+    @lazy
+    def fixing_times(self) -> dict[str, np.ndarray]:
+        """By underlying, the times at which the trades read its spot."""
+        times = defaultdict(list)
+        for each in self.prepared:
+            for name in each.basket.names:
+                times[name] += [each.program.fixing_times, [each.program.times[i] for i in each.program.pauses]]
+        return {name: np.unique(np.concatenate(parts)) for name, parts in times.items()}
 
     def block(self, paths: range) -> ContractBlock:
         return ContractBlock(self, paths)
@@ -194,12 +205,14 @@ def simulated_day0(
 
 class ContractBlock:
     def __init__(self, valuer: ContractValuer, paths: range) -> None:
-        self._rows = valuer.positions.tolist()
+        self._rows, self._times = valuer.positions.tolist(), valuer.fixing_times
         self._ledgers = [Ledger(each, paths) for each in valuer.prepared]
         self._earlier: Nodes | None = None
 
     def step(self, market: MarketState, values: np.ndarray) -> list[Flow]:
-        nodes, flows = Nodes(market), []
+        limits = np.array([self._earlier.market.time if self._earlier else 0.0, market.time]) + SAME_TIME
+        due = {name: times[slice(*times.searchsorted(limits, "right"))] for name, times in self._times.items()}
+        nodes, flows = Nodes(market, due), []
         for row, ledger in zip(self._rows, self._ledgers, strict=True):
             flows += [Flow(row, *payment) for payment in ledger.advance(nodes, self._earlier)]
             values[row] = ledger.value(nodes)

@@ -44,8 +44,9 @@ class Prepared(NamedTuple):
 class Nodes:
     """One date's market as padded float32 arrays, each made once for all trades."""
 
-    def __init__(self, market: MarketState) -> None:
-        self.market, self.count = market, len(market.paths)
+    def __init__(self, market: MarketState, due: dict[str, np.ndarray] | None = None) -> None:
+        """`due` are the times of each underlying's fixings since the previous date."""
+        self.market, self.count, self._due = market, len(market.paths), due or {}
         self._cache: dict[Any, Any] = {}
 
     def _padded(self, rows: Any) -> np.ndarray:
@@ -60,11 +61,13 @@ class Nodes:
         return self._cache[names]
 
     def fixings(self, names: tuple[str, ...], times: np.ndarray) -> np.ndarray:
-        for name in names:
-            if (key := (name, times.tobytes())) not in self._cache:
-                self._cache[key] = self._padded(self.market.underlyings[name].spots_at(times))[None]
-        rows = [self._cache[name, times.tobytes()] for name in names]
-        return np.concatenate(rows) if len(rows) > 1 else rows[0]
+        """(underlying, time, path), at some of the `due` times."""
+        out = np.empty((len(names), len(times), padded(self.count, WIDTH)), np.float32)
+        for name, rows in zip(names, out, strict=True):
+            if name not in self._cache:
+                self._cache[name] = self._padded(self.market.underlyings[name].spots_at(self._due[name]))
+            self._cache[name].take(self._due[name].searchsorted(times), axis=0, out=rows, mode="clip")
+        return out
 
     def models(self, name: str, expiry: float) -> Models:
         model = self.market.underlyings[name].model(expiry)
@@ -144,7 +147,7 @@ class Ledger:
             features = regression.typical[..., None].repeat(registers.shape[1], axis=2)
         else:
             features = known.features(self._names, self._trade.end, program.times[-1] - time)[0]
-        parts = regression.parts(nodes.fixings(self._names, np.array([time]))[:, 0].copy(), features, registers)
+        parts = regression.parts(nodes.fixings(self._names, np.array([time]))[:, 0], features, registers)
         discount = self._prepared.basket.curves[0].discount.since(time)
         amount = program.read(node.args[0], registers) * discount(time + self._trade.payment_lag_days / DAYS_PER_YEAR)
         used = is_used(node.detail, amount, going_on(program, regression.signed(parts)))
