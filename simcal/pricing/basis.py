@@ -25,7 +25,8 @@ there are several (for their worst or best, the last two say how near the others
 EDGE_WIDTH = 2.5  # standard deviations, at which a distance is squashed to 0.71
 _SOFTNESS = 1.8  # of the worst of several distances: it gives the mean of three at a correlation of a half
 _TINY = 1e-30
-_GRAM_PATHS = 512
+GRAM_PATHS = 512
+"""`gram` takes a multiple of this."""
 
 
 class Layout(NamedTuple):
@@ -291,7 +292,7 @@ def _gram_block(rows: View, weights: View, top: Pack, left: Pack, first: Pack, o
     last = rows.shape[0] - 1
     sides = [[(start + i).at_most(last) for i in range(4)] for start in (top, left)]
     sums = [[Cell(weights[0:].like(0)) for _ in range(4)] for _ in range(4)]
-    for at in span(first.like(_GRAM_PATHS), LANES):
+    for at in span(first.like(GRAM_PATHS), LANES):
         packs = [rows[j, first + at :] for j in sides[1]]
         for i, cells in zip(sides[0], sums, strict=True):
             weighted = rows[i, first + at :] * weights[first + at :]
@@ -307,7 +308,7 @@ def gram(rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """The weighted products of all pairs of rows, summed over paths, in float64 and without BLAS."""
     size = len(rows)
     out = np.zeros((size + 3, size + 3))
-    for first in range(0, len(weights), _GRAM_PATHS):
+    for first in range(0, len(weights), GRAM_PATHS):
         for top in range(0, size, 4):
             for left in range(top, size, 4):
                 _gram_block(rows, weights, top, left, first, out)

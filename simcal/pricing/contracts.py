@@ -164,7 +164,8 @@ def _unfitted(
         program = Program(trade, markets)
         basket = Basket.of(program.names, today.underlyings, correlations, pricing.inner_steps_per_year)
         own = {name: markets[name] for name in program.names}
-        prepared.append(Prepared(program, basket, own, pricing, seed, {}))
+        models = [today.underlyings[name].model(trade.end) for name in program.names]
+        prepared.append(Prepared(program, basket, own, models, pricing, seed, {}))
         if program.has_rights and not prepared[-1].is_regressed:
             raise InputError(f"trade {trade.id!r} has a right to end it, which needs regressions: pilot_paths is 0")
     return prepared
@@ -177,7 +178,9 @@ def _induced_today(prepared: Prepared, induction: Induction, today: MarketState)
     value = ledger.value(nodes, parts)[0]
     batches = induction.residuals.reshape(len(parts), _DAY0_ROUNDS, -1).mean(axis=2).T
     errors = np.array([ledger.value(nodes, parts + 0.01 * each[:, None])[0] - value for each in batches]) / 0.01
-    return value, float(np.sqrt(errors.mean() ** 2 + errors.var(ddof=1) / len(errors)))
+    noise = errors.var(ddof=1) / len(errors)
+    # Five times as many starts as these average the labels' noise away where day 0's paths go.
+    return value, float(np.sqrt(max(errors.mean() ** 2 - noise, 0) + noise / 5))
 
 
 def _simulated_today(prepared: Prepared, today: MarketState) -> tuple[float, float]:

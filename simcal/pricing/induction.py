@@ -18,7 +18,7 @@ import numpy as np
 
 from simcal.errors import InputError
 from simcal.kernels.jit import kernel
-from simcal.kernels.simd import LANES, Pack, View, lanewise, span
+from simcal.kernels.simd import LANES, Pack, View, lanewise, padded, span
 from simcal.market.dates import DAYS_PER_YEAR
 from simcal.pricing import basis
 from simcal.pricing.design import Outlook, choose_terms, lay_out
@@ -103,9 +103,10 @@ class Induction:
         """The knots that are still to be fitted."""
         self._states = {knot: self._state(knot) for knot in self.waiting}
         numbers = max(len(self._states[knot].numbers) for knot in self._chain)
-        simple = starts.alike(program.times[-1]) and len(program.names) == 1
-        self._count = max(starts.count // (1024 * (2 if numbers else 4)), 1) * 1024 if simple else starts.count
-        self._count = min(self._count, starts.count)
+        # With one vol, one underlying and few fixings, there are few terms and little noise in the labels.
+        sparse = len(program.fixing_times) * _DENSE < program.times[-1]
+        simple = sparse and len(program.names) == 1 and starts.alike(program.times[-1])
+        self._count = padded(starts.count // ((2 if numbers else 4) if simple else 1), basis.GRAM_PATHS)
         self._follow_starts()
         self._outlook, self._later = Outlook(program), Knot(end, program.times[-1])
         self.regressions: dict[Knot, Regression] = {}
@@ -184,9 +185,8 @@ class Induction:
         by_output = [one for one in each for _ in range(min(self._parts, VANILLA))] + [weights]
         fitted = fit_weights(terms, degrees, description, labels, by_output)
         conditions = np.array(state.conditions, np.int64)
-        usual = features[..., self._starts.is_day0[:count]].mean(axis=2)
         regression = Regression(
-            layout, terms, fitted, state.alive, conditions, self._signs(knot), trusted_range(features), usual
+            layout, terms, fitted, state.alive, conditions, self._signs(knot), trusted_range(features)
         )
         self.regressions[knot] = regression
         if knot in self._chain:

@@ -110,7 +110,7 @@ class Models:
                 for row in np.flatnonzero(steps >= 0):
                     np.subtract(record[:, steps[row]], before, out=move[row])
         self.time, self._features = float(times[-1]), {}
-        return moves.reshape(len(moves), len(steps), -1)
+        return moves.reshape(len(moves), len(steps), tiles * LANES)
 
     def features(self, remaining: float) -> np.ndarray:
         """Float32 (underlying, feature, path): ln vol to each of the `horizons`, then the smile's shape.

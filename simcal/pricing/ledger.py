@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from simcal.errors import InputError
-from simcal.kernels.simd import padded
+from simcal.kernels.simd import LANES, padded
 from simcal.market.dates import DAYS_PER_YEAR
 from simcal.pricing.basis import WIDTH
 from simcal.pricing.induction import Knot, part_count
@@ -30,6 +30,8 @@ class Prepared(NamedTuple):
     basket: Basket
     today: dict[str, Any]
     """The markets that the program was traced in."""
+    models: list[tuple[Any, np.ndarray]]
+    """Each underlying's `Dynamics` and its state on day 0."""
     pricing: Pricing
     seed: int
     regressions: dict[Knot, Regression]
@@ -132,26 +134,51 @@ class Ledger:
         stop = program.position_after(time)
         for position in program.pauses_between(self._position, stop) if program.has_rights else ():
             self._run(position, nodes)
-            self._decide(position, nodes, nodes if program.times[position] >= time - SAME_TIME else earlier)
+            self._decide(position, nodes, earlier)
         self._run(stop, nodes)
         due = sorted((each for each in self._owed if each[0] <= time + SAME_TIME), key=lambda each: each[0])
         self._owed = [each for each in self._owed if each[0] > time + SAME_TIME]
         return [(when, np.multiply(amount, self._trade.quantity, dtype=float)) for when, amount in due]
 
-    def _decide(self, position: int, nodes: Nodes, known: Nodes | None) -> None:
-        """Use a right where it pays, with the spots of its own time and the latest models that were `known`."""
+    def _decide(self, position: int, nodes: Nodes, earlier: Nodes | None) -> None:
+        """Use a right on the paths where that pays."""
         program, registers = self._program, self._registers
         node, time = program.node(position), program.times[position]
         regression = self._prepared.regressions[Knot(position, time, True)]
-        if known is None:
-            features = regression.typical[..., None].repeat(registers.shape[1], axis=2)
+        spots = nodes.fixings(self._names, np.array([time]))[:, 0]
+        remaining = program.times[-1] - time
+        if time >= nodes.market.time - SAME_TIME:
+            features = nodes.features(self._names, self._trade.end, remaining)[0]
         else:
-            features = known.features(self._names, self._trade.end, program.times[-1] - time)[0]
-        parts = regression.parts(nodes.fixings(self._names, np.array([time]))[:, 0], features, registers)
+            features = self._moved_models(earlier, spots, time).features(remaining)
+        parts = regression.parts(spots, features, registers)
         discount = self._prepared.basket.curves[0].discount.since(time)
         amount = program.read(node.args[0], registers) * discount(time + self._trade.payment_lag_days / DAYS_PER_YEAR)
         used = is_used(node.detail, amount, going_on(program, regression.signed(parts)))
         registers[program.codes[position, 1]], self._position = used, position + 1
+
+    def _moved_models(self, earlier: Nodes | None, spots: np.ndarray, time: float) -> Models:
+        """Between two dates: the earlier date's models, driven along a straight line to `spots`.
+
+        The later date's models would let the holder see ahead, and the earlier ones as they are would miss
+        that vols rise as spots fall.
+        """
+        prepared, count = self._prepared, spots.shape[1]
+        if earlier is None:
+            start, before = 0.0, np.array([prepared.today[name].spot for name in self._names], np.float32)
+            states = [state[:1, :, 0] for _, state in prepared.models]
+        else:
+            start, before = earlier.market.time, earlier.spots(self._names)
+            states = [by_path(earlier.models(name, self._trade.end).states[0]) for name in self._names]
+        rows = [state[np.arange(count) % len(state)] for state in states]
+        models = Models.side_by_side([dynamics for dynamics, _ in prepared.models], rows, start)
+        times, last = prepared.basket.step_times(start, np.array([time]))
+        moves = np.log(spots / before) - prepared.basket.log_growth(start, times[-1:])[:, 0]
+        slopes = moves * np.exp(-models.features(0.25)[:, 2]) / np.float32(np.sqrt((time - start) * (len(times) - 1)))
+        normals = np.zeros((len(rows), models.drivers, count // LANES, len(times) - 1, LANES), np.float32)
+        normals[:, 0] = (3 * np.tanh(slopes / 3)).reshape(len(rows), -1, 1, LANES)
+        models.advance(times, normals, last[:0])
+        return models
 
     def value(self, nodes: Nodes, parts: np.ndarray | None = None) -> np.ndarray:
         """For the whole quantity. `parts` stand in for the regression's."""

@@ -32,8 +32,6 @@ class Regression(NamedTuple):
     """By part: 1 if it cannot be negative, -1 if it cannot be positive, and otherwise 0."""
     limits: np.ndarray
     """(2, underlying, feature): the range that is trusted."""
-    typical: np.ndarray
-    """(underlying, feature): those of day 0's model, for a right that falls before the first date."""
 
     def parts(self, spots: np.ndarray, features: np.ndarray, registers: np.ndarray) -> np.ndarray:
         """Float32 (part, path), if the trade is alive."""

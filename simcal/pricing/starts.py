@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from simcal.kernels.simd import LANES
-from simcal.pricing.basis import WIDTH
+from simcal.kernels.simd import LANES, padded
+from simcal.pricing.basis import GRAM_PATHS
 from simcal.pricing.inner import Basket, Models, stratified_normals
 from simcal.pricing.pilot import Pilot, Track, by_path, generator
 from simcal.scenarios.timeline import SAME_TIME
@@ -36,7 +36,7 @@ class Period(NamedTuple):
 class Starts:
     def __init__(self, pilot: Pilot, tracks: Sequence[Track], basket: Basket, until: float, paths: int, seed: int):
         self.basket, self._seed, self._dynamics = basket, seed, [track.dynamics for track in tracks]
-        self.count = -(-2 * paths // (8 * WIDTH)) * 8 * WIDTH
+        self.count = padded(2 * paths, GRAM_PATHS)
         kind = np.arange(self.count) % 8
         self.is_wide, self.is_day0 = (kind >= 4) & (kind < 7), kind == 7
         extra = pilot.times[-1] + _BEYOND * np.arange(1, (until - pilot.times[-1]) / _BEYOND + 2)
