@@ -93,14 +93,17 @@ class ContractValuer:
         times = defaultdict(list)
         for each in self.prepared:
             for name in each.basket.names:
-                times[name] += [each.program.fixing_times, [each.program.times[i] for i in each.program.pauses]]
+                times[name] += [
+                    each.program.fixing_times,
+                    [each.program.times[i] for i in each.program.pauses],
+                ]
         return {name: np.unique(np.concatenate(parts)) for name, parts in times.items()}
 
     def block(self, paths: range) -> ContractBlock:
         return ContractBlock(self, paths)
 
     def value_today(self, today: MarketState, base: MarketState) -> np.ndarray:
-        """The day-0 values with other spots than those of `base`. Day 0's fixings and the regressions stay."""
+        """The day-0 values at other spots than `base`'s. Day 0's fixings and the regressions stay."""
         found = np.zeros((2, len(self.prepared)))
         for values, market in zip(found, (today, base), strict=True):
             nodes = Nodes(market)
@@ -133,7 +136,9 @@ class ContractValuer:
         prepared, items, done = _unfitted(trades, today, correlations, pricing, seed), [], 0
         for kind, dimensions, *sizes in arrays["shapes"].tolist():
             size = int(np.prod(sizes[:dimensions]))
-            items.append(arrays["numbers"][done : done + size].astype(_KINDS[kind]).reshape(sizes[:dimensions]))
+            items.append(
+                arrays["numbers"][done : done + size].astype(_KINDS[kind]).reshape(sizes[:dimensions])
+            )
             done += size
         each = len(items) // max(len(arrays["knots"]), 1)
         for i, (trade, position, time, decides) in enumerate(arrays["knots"].tolist()):
@@ -143,7 +148,9 @@ class ContractValuer:
 
     def __getstate__(self) -> dict[str, Any]:
         """A graph of expressions is too deep to pickle, so programs are traced again."""
-        return self.__dict__ | {"prepared": [each._replace(program=each.program.trade) for each in self.prepared]}
+        return self.__dict__ | {
+            "prepared": [each._replace(program=each.program.trade) for each in self.prepared]
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         prepared = [each._replace(program=Program(each.program, each.today)) for each in state["prepared"]]
@@ -157,7 +164,8 @@ def _unfitted(
     trades: Sequence[Trade], today: MarketState, correlations: Any, pricing: Pricing, seed: int
 ) -> list[Prepared]:
     markets = {
-        name: SimpleNamespace(spot=each.spot[:1], discount=each.discount) for name, each in today.underlyings.items()
+        name: SimpleNamespace(spot=each.spot[:1], discount=each.discount)
+        for name, each in today.underlyings.items()
     }
     prepared = []
     for trade in trades:
@@ -167,7 +175,9 @@ def _unfitted(
         models = [today.underlyings[name].model(trade.end) for name in program.names]
         prepared.append(Prepared(program, basket, own, models, pricing, seed, {}))
         if program.has_rights and not prepared[-1].is_regressed:
-            raise InputError(f"trade {trade.id!r} has a right to end it, which needs regressions: pilot_paths is 0")
+            raise InputError(
+                f"trade {trade.id!r} has a right to end it, which needs regressions: pilot_paths is 0"
+            )
     return prepared
 
 
@@ -177,7 +187,9 @@ def _induced_today(prepared: Prepared, induction: Induction, today: MarketState)
     ledger, parts = Ledger(prepared, range(1)), induction.day0[:, None]
     value = ledger.value(nodes, parts)[0]
     batches = induction.residuals.reshape(len(parts), _DAY0_ROUNDS, -1).mean(axis=2).T
-    errors = np.array([ledger.value(nodes, parts + 0.01 * each[:, None])[0] - value for each in batches]) / 0.01
+    errors = (
+        np.array([ledger.value(nodes, parts + 0.01 * each[:, None])[0] - value for each in batches]) / 0.01
+    )
     noise = errors.var(ddof=1) / len(errors)
     # Five times as many starts as these average the labels' noise away where day 0's paths go.
     return value, float(np.sqrt(max(errors.mean() ** 2 - noise, 0) + noise / 5))
@@ -214,7 +226,9 @@ class ContractBlock:
 
     def step(self, market: MarketState, values: np.ndarray) -> list[Flow]:
         limits = np.array([self._earlier.market.time if self._earlier else 0.0, market.time]) + SAME_TIME
-        due = {name: times[slice(*times.searchsorted(limits, "right"))] for name, times in self._times.items()}
+        due = {
+            name: times[slice(*times.searchsorted(limits, "right"))] for name, times in self._times.items()
+        }
         nodes, flows = Nodes(market, due), []
         for row, ledger in zip(self._rows, self._ledgers, strict=True):
             flows += [Flow(row, *payment) for payment in ledger.advance(nodes, self._earlier)]

@@ -7,9 +7,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from simcal.pricing import basis
-from simcal.pricing.basis import FEATURES, LEVEL, LEVEL_VOL, ONE, VARIANCE, VOL, Layout, Terms
+from simcal.pricing.basis import Terms
+from simcal.pricing.description import (
+    EDGE_WIDTH,
+    FEATURES,
+    LEVEL,
+    LEVEL_VOL,
+    LOG_LEVEL,
+    ONE,
+    VARIANCE,
+    VOL,
+    Layout,
+)
 from simcal.pricing.inner import horizons
+from simcal.pricing.least_squares import gram, ridge_solve
 from simcal.trades.expressions import Expression
 from simcal.trades.program import Bend, Program
 
@@ -56,7 +67,7 @@ class Outlook:
                 self._last += [bend] * (not self._last or self._last[0].time == bend.time)
 
     def levels(self) -> tuple[list[Bend], list[Bend]]:
-        """The bends at a level on the last date that has any, and the next one at each level, soonest first."""
+        """The bends at a level on the last date with any, and the next at each level, soonest first."""
         soonest = reversed(self._next.values())
         return self._last, [bend for bend, _ in zip(soonest, range(4 * _MOST_EDGES), strict=False)]
 
@@ -77,9 +88,13 @@ def lay_out(
 ) -> tuple[Layout, list[Edge]]:
     """`spots` (underlying,) and `vol` are typical of the starts."""
     trade, remaining = program.trade, max(program.times[-1] - time, _SOONEST)
-    registers = [program.register_of(r, position) if type(r) is Expression else -1 for r in program.references]
+    registers = [
+        program.register_of(r, position) if type(r) is Expression else -1 for r in program.references
+    ]
     references = [1.0 if type(r) is Expression else r for r in program.references]
-    started = all(held >= 0 or type(r) is float for held, r in zip(registers, program.references, strict=True))
+    started = all(
+        held >= 0 or type(r) is float for held, r in zip(registers, program.references, strict=True)
+    )
     if not started or (len(spots) > 1 and not trade.basket):
         registers, references = [-1] * len(spots), spots.tolist()
     middle = 0.0 if trade.basket or len(spots) > 1 else math.log(spots[0])
@@ -88,7 +103,9 @@ def lay_out(
     for is_far, bends in zip((True, False), outlook.levels() if started else ([], []), strict=True):
         for bend in bends:
             divisor = -1 if bend.divisor is None else program.register_of(bend.divisor, position)
-            if (bend.divisor is None or divisor >= 0) and sum(e.is_far == is_far for e in edges) < _MOST_EDGES:
+            if (bend.divisor is None or divisor >= 0) and sum(
+                e.is_far == is_far for e in edges
+            ) < _MOST_EDGES:
                 edge = Edge(math.log(bend.level), divisor, max(bend.time - time, _SOONEST), is_far)
                 edges += [edge] * all(_differ(edge, other, vol) for other in edges)
                 divisors.add(divisor)
@@ -102,14 +119,16 @@ def lay_out(
         np.array(references, np.float32),
         np.array([(each, each in divisors) for each in kept], np.int64).reshape(-1, 2),
         np.array([(abs(lengths - math.log(e.years)).argmin(), e.divisor) for e in edges], np.int64),
-        np.array([(e.log_level, e.years**-0.5 / basis.EDGE_WIDTH) for e in edges], np.float32),
+        np.array([(e.log_level, e.years**-0.5 / EDGE_WIDTH) for e in edges], np.float32),
     )
     return layout, edges
 
 
 def _differ(a: Edge, b: Edge, vol: float) -> bool:
     near, far = sorted((a.years, b.years))
-    return a.divisor != b.divisor or far > 2 * near or abs(a.log_level - b.log_level) > _APART * vol * near**0.5
+    return (
+        a.divisor != b.divisor or far > 2 * near or abs(a.log_level - b.log_level) > _APART * vol * near**0.5
+    )
 
 
 class _Builder:
@@ -121,7 +140,9 @@ class _Builder:
         self._families: list[tuple[int, list[tuple[int, int]]]] = []
         self.plain = [ONE]
 
-    def factor(self, entries: dict[int, float], squash: float = 0.0, over: int = ONE, times: int = ONE) -> int:
+    def factor(
+        self, entries: dict[int, float], squash: float = 0.0, over: int = ONE, times: int = ONE
+    ) -> int:
         self._entries += entries.items()
         self._factors.append((len(self._entries), over, times))
         self._squashes.append(squash)
@@ -157,17 +178,23 @@ class _Builder:
 
 
 def choose_terms(
-    layout: Layout, edges: list[Edge], features: int, description: np.ndarray, gaps: np.ndarray, weights: np.ndarray
+    layout: Layout,
+    edges: list[Edge],
+    features: int,
+    description: np.ndarray,
+    gaps: np.ndarray,
+    weights: np.ndarray,
 ) -> tuple[Terms, np.ndarray]:
     """Terms and their degrees, for starts with this `description` and these `weights`.
 
-    `gaps` (bend, start) are how far each start's own path will end from some bends that lie at no fixed level,
-    such as an average's from its strike. Their best linear forecast from the description gives further edges.
+    `gaps` (bend, start) are how far each start's own path will end from some bends that lie at no fixed
+    level, such as an average's from its strike. Their best linear forecast from the description gives further
+    edges.
     """
     table = np.concatenate([description, gaps])
     means = (table * weights).sum(axis=1, dtype=float) / weights.sum(dtype=float)
     table -= means.astype(np.float32)[:, None]
-    covariance = basis.gram(table, weights) / weights.sum(dtype=float)
+    covariance = gram(table, weights) / weights.sum(dtype=float)
     spreads = np.sqrt(covariance.diagonal())
     varies = (spreads > 1e-5 * abs(means) + 1e-12).tolist()
     if spreads[FEATURES : FEATURES + 3].max() < _SAME_VOL:
@@ -208,7 +235,7 @@ def choose_terms(
 
     for row, is_far in level_edges:
         add_edge(row, is_far, standard([row + 1]))
-    forecasters = [basis.LOG_LEVEL, LEVEL, VOL, VARIANCE, *range(state_rows.start, first_edge)]
+    forecasters = [LOG_LEVEL, LEVEL, VOL, VARIANCE, *range(state_rows.start, first_edge)]
     forecasters += [row for (row, _), edge in zip(level_edges, edges, strict=True) if edge.divisor >= 0]
     forecasters = [row for row in forecasters if varies[row]]
     for gap in range(len(description), len(table)):
@@ -253,12 +280,14 @@ def _forecast(
     """The entries of a gap's linear forecast in units of EDGE_WIDTH times its error, and the row that this
     error grows with."""
     products = covariance[np.ix_([*rows, gap], [*rows, gap])]
-    (slopes,) = basis.ridge_solve(products, len(rows), 1e-5 * products.diagonal())
+    (slopes,) = ridge_solve(products, len(rows), 1e-5 * products.diagonal())
     errors = centred[gap] - (slopes.astype(np.float32)[:, None] * centred[rows]).sum(axis=0)
     sizes = abs(errors) + np.float32(1e-3 * math.sqrt(covariance[gap, gap]))
     candidates = description[[VOL, LEVEL_VOL]].clip(1e-12)
     scales = (sizes * weights / candidates).sum(axis=1) / weights.sum()
     likeliest = int((np.log(scales) + (np.log(candidates) * weights).sum(axis=1) / weights.sum()).argmin())
-    width = basis.EDGE_WIDTH * math.sqrt(math.pi / 2) * float(scales[likeliest])
+    width = EDGE_WIDTH * math.sqrt(math.pi / 2) * float(scales[likeliest])
     entries = dict(zip(rows, (slopes / width).tolist(), strict=True))
-    return entries | {ONE: float(means[gap] - (slopes * means[rows]).sum()) / width}, (VOL, LEVEL_VOL)[likeliest]
+    return entries | {ONE: float(means[gap] - (slopes * means[rows]).sum()) / width}, (VOL, LEVEL_VOL)[
+        likeliest
+    ]

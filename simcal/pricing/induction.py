@@ -20,9 +20,10 @@ from simcal.errors import InputError
 from simcal.kernels.jit import kernel
 from simcal.kernels.simd import LANES, Pack, View, lanewise, padded, span
 from simcal.market.dates import DAYS_PER_YEAR
-from simcal.pricing import basis
+from simcal.pricing.description import LEVEL, describe
 from simcal.pricing.design import Outlook, choose_terms, lay_out
 from simcal.pricing.inner import Basket
+from simcal.pricing.least_squares import GRAM_PATHS
 from simcal.pricing.regression import (
     MOST_CONDITIONS,
     Regression,
@@ -52,7 +53,7 @@ def part_count(program: Program) -> int:
 
 
 def output_table(program: Program, basket: Basket, time: float) -> tuple[np.ndarray, np.ndarray]:
-    """The `rows` and `weights` with which `Program.run` adds up the parts of a value, discounted to `time`."""
+    """The `rows` and `weights` with which `Program.run` adds up a value's parts, discounted to `time`."""
     discount = basket.curves[0].discount
     factors = np.exp(discount.log(program.pay_times) - discount.log(time))[:, 0]
     rows = np.where(program.kinds < part_count(program), program.kinds, -1)
@@ -76,7 +77,9 @@ def tile_means(values: np.ndarray) -> np.ndarray:
 @lanewise
 def _grow(spots: View, growth: View, asset: Pack, time: Pack, out: View) -> None:
     for start in span(spots.shape[1]):
-        out[asset, time, start * LANES :] = (growth[asset, time, start * LANES :] * spots[asset, start]).at_least(1e-30)
+        out[asset, time, start * LANES :] = (
+            growth[asset, time, start * LANES :] * spots[asset, start]
+        ).at_least(1e-30)
 
 
 @kernel
@@ -89,7 +92,7 @@ def _inner_spots(spots: np.ndarray, growth: np.ndarray) -> np.ndarray:
 
 
 class Induction:
-    """One trade. Its `own` dates form the chain. Each of the `other` dates gets a fit that nothing rests on."""
+    """One trade. Its `own` dates form the chain. Each `other` date gets a fit that nothing rests on."""
 
     def __init__(self, program: Program, starts: Starts, own: np.ndarray, other: np.ndarray) -> None:
         self.program, self._starts, self._parts = program, starts, part_count(program)
@@ -106,7 +109,7 @@ class Induction:
         # With one vol, one underlying and few fixings, there are few terms and little noise in the labels.
         sparse = len(program.fixing_times) * _DENSE < program.times[-1]
         simple = sparse and len(program.names) == 1 and starts.alike(program.times[-1])
-        self._count = padded(starts.count // ((2 if numbers else 4) if simple else 1), basis.GRAM_PATHS)
+        self._count = padded(starts.count // ((2 if numbers else 4) if simple else 1), GRAM_PATHS)
         self._follow_starts()
         self._outlook, self._later = Outlook(program), Knot(end, program.times[-1])
         self.regressions: dict[Knot, Regression] = {}
@@ -121,7 +124,7 @@ class Induction:
         return State(alive, conditions[:MOST_CONDITIONS], [*extra, *numbers, *conditions[MOST_CONDITIONS:]])
 
     def _follow_starts(self) -> None:
-        """Each start's spots and state at each knot, and the gaps at the bends that the knots will look at."""
+        """Each start's spots and state at each knot, and its gaps at the bends that they look at."""
         program, count = self.program, self._count
         times = np.union1d(program.fixing_times, [knot.time for knot in self._chain])
         path = self._starts.spots(times, count)
@@ -154,7 +157,11 @@ class Induction:
     def _revive(self, knot: Knot, registers: np.ndarray) -> None:
         """Give the starts on which the trade has ended the running totals of others, which nodes can have."""
         state, held = self._states[knot], self.program.held_at(knot.position)
-        totals = [each for each in state.numbers if each in held and not (held[each].line or held[each].op == "spot")]
+        totals = [
+            each
+            for each in state.numbers
+            if each in held and not (held[each].line or held[each].op == "spot")
+        ]
         ended, living = (np.flatnonzero((registers[state.alive] > 0) == truth) for truth in (False, True))
         if totals and len(living):
             registers[np.ix_([*totals, state.alive], ended)] = registers[
@@ -169,17 +176,22 @@ class Induction:
         self._outlook.back_to(knot.position)
         typical, vol = spots.mean(axis=1), float(np.exp(features[:, 0].mean()))
         layout, edges = lay_out(program, self._outlook, knot.position, knot.time, state.numbers, typical, vol)
-        description = basis.describe(layout, spots, features, registers)
+        description = describe(layout, spots, features, registers)
         # Labels' noise and a call's value grow with the level, and a few huge spots must not decide the fit.
-        weights = 1 / (1 + (description[basis.LEVEL] / (2 * description[basis.LEVEL].mean())) ** 2)
+        weights = 1 / (1 + (description[LEVEL] / (2 * description[LEVEL].mean())) ** 2)
         gaps = self._gaps[self._gap_rows[[bend.output for bend in self._outlook.gaps()]]]
         labels, reached = self._labels(knot, state, spots, registers)
         if not (np.isfinite(labels).all() and np.isfinite(description).all()):
             raise InputError(
-                f"trade {program.trade.id!r} has a payment or a state that is not finite after {knot.time:g} years"
+                f"trade {program.trade.id!r} pays or keeps what is not finite after year {knot.time:g}"
             )
         terms, degrees = choose_terms(
-            layout, edges, features.shape[1], description, np.nan_to_num(gaps, nan=0, posinf=0, neginf=0), weights
+            layout,
+            edges,
+            features.shape[1],
+            description,
+            np.nan_to_num(gaps, nan=0, posinf=0, neginf=0),
+            weights,
         )
         each = [weights if mask is None else weights * mask for mask in reached]
         by_output = [one for one in each for _ in range(min(self._parts, VANILLA))] + [weights]
@@ -203,7 +215,10 @@ class Induction:
         program, later = self.program, self._later
         first, stop = program.fixings_between(knot.position, later.position)
         period = self._starts.period(knot.time, later.time, program.fixing_times[first:stop], self._count)
-        fixings, dense = _inner_spots(spots, period.growth), (stop - first) * _DENSE > later.time - knot.time > 0
+        fixings, dense = (
+            _inner_spots(spots, period.growth),
+            (stop - first) * _DENSE > later.time - knot.time > 0,
+        )
         table, labels, reached = output_table(program, self._starts.basket, knot.time), [], []
         for truths in itertools.product((0.0, 1.0), repeat=len(state.conditions)):
             given = dict(zip(state.conditions, truths, strict=True)) | {state.alive: 1.0}
@@ -231,7 +246,9 @@ class Induction:
         parts = regression.parts(np.ascontiguousarray(fixings[:, -1]), features, inner)
         if later.decides:
             node, lag = program.node(later.position), program.trade.payment_lag_days / DAYS_PER_YEAR
-            amount = program.read(node.args[0], inner) * np.float32(discount.since(later.time)(later.time + lag)[0])
+            amount = program.read(node.args[0], inner) * np.float32(
+                discount.since(later.time)(later.time + lag)[0]
+            )
             used = is_used(node.detail, amount, going_on(program, regression.signed(parts.copy())))
             parts[CASH] = np.where(used, amount, parts[CASH])
             parts[OPTION:VANILLA] *= ~used
@@ -240,7 +257,9 @@ class Induction:
         parts *= np.float32(np.exp(discount.log(later.time) - discount.log(knot.time))[0])
         return parts if shift is None else parts * np.exp(shift * np.float32(knot.time - later.time))
 
-    def _reached(self, given: dict[int, float], registers: np.ndarray, inner: np.ndarray) -> np.ndarray | None:
+    def _reached(
+        self, given: dict[int, float], registers: np.ndarray, inner: np.ndarray
+    ) -> np.ndarray | None:
         """Where a barrier is watched closely, no node lies far beyond it and has not hit it."""
         later = self.regressions.get(self._later)
         after = [] if later is None else [*later.conditions.tolist(), *[later.alive] * (later.alive >= 0)]

@@ -39,7 +39,9 @@ class Basket(NamedTuple):
     steps_per_year: int
 
     @classmethod
-    def of(cls, names: Sequence[str], today: Mapping[str, Any], correlations: Any, steps_per_year: int) -> Basket:
+    def of(
+        cls, names: Sequence[str], today: Mapping[str, Any], correlations: Any, steps_per_year: int
+    ) -> Basket:
         if correlations is None and len(names) > 1:
             raise InputError(f"a trade on {' and '.join(names)} needs their `correlation`")
         rows = [list(today).index(name) for name in names]
@@ -53,7 +55,9 @@ class Basket(NamedTuple):
         """Times from `start` that hit the later `marks`, and the step that ends on each of those."""
         knots = np.concatenate([[start], marks])
         gaps = np.diff(knots)
-        ends = np.concatenate([[0], np.cumsum(np.ceil(gaps * self.steps_per_year - 0.1).clip(gaps > SAME_TIME))])
+        ends = np.concatenate(
+            [[0], np.cumsum(np.ceil(gaps * self.steps_per_year - 0.1).clip(gaps > SAME_TIME))]
+        )
         return np.interp(np.arange(ends[-1] + 1), ends, knots), ends[1:].astype(int) - 1
 
     def log_growth(self, start: float, times: np.ndarray) -> np.ndarray:
@@ -69,14 +73,16 @@ class Basket(NamedTuple):
 
 
 class Models:
-    """The pricing models of some underlyings on many paths at one time. `advance` moves the states in place."""
+    """Some underlyings' pricing models on many paths at one time. `advance` moves them in place."""
 
     def __init__(self, dynamics: Sequence[Dynamics], states: Sequence[np.ndarray], time: float) -> None:
         self.dynamics, self.states, self.time = dynamics, states, time
         self._features: dict[float, np.ndarray] = {}
 
     @classmethod
-    def repeated(cls, dynamics: Sequence[Dynamics], rows: Sequence[np.ndarray], tiles: int, time: float) -> Models:
+    def repeated(
+        cls, dynamics: Sequence[Dynamics], rows: Sequence[np.ndarray], tiles: int, time: float
+    ) -> Models:
         """Whole tiles of paths from each of some nodes, whose states are (node, row)."""
         states = []
         for nodes in rows:
@@ -143,7 +149,7 @@ def horizons(remaining: float) -> tuple[float, float, float]:
 
 @functools.lru_cache(2)
 def _pools(seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """Tiles of antithetic normals: plain ones, and tables whose tiles have one in each sixteenth of the law."""
+    """Tiles of antithetic normals: plain ones, and tables with one in each sixteenth of the law."""
     random, half = np.random.default_rng([seed, LANES]), LANES // 2
     plain = random.standard_normal((_POOL_TILES, half), np.float32)
     plain /= np.sqrt(np.mean(plain**2, dtype=float))
@@ -155,7 +161,9 @@ def _pools(seed: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 @lanewise
-def _spread_total(plain: View, first: Pack, total: View, row: Pack, weights: View, out: View, tile: Pack) -> None:
+def _spread_total(
+    plain: View, first: Pack, total: View, row: Pack, weights: View, out: View, tile: Pack
+) -> None:
     """Normals for the steps, given their weighted sum: a Brownian bridge."""
     excess = Cell(total[row, 0:])
     for step in span(weights.shape[0]):
@@ -178,9 +186,10 @@ def _fill_stratified(
 def stratified_normals(
     seed: int, random: np.random.Generator, underlyings: int, drivers: int, tiles: int, times: np.ndarray
 ) -> np.ndarray:
-    """(underlying, driver, tile, step, LANES). In a tile, each driver's total move is stratified and symmetric.
+    """(underlying, driver, tile, step, LANES).
 
-    So the mean of a smooth function over a tile is nearly a quadrature.
+    In a tile, each driver's total move is stratified and symmetric. So the mean of a smooth function over a
+    tile is nearly a quadrature.
     """
     lengths, streams = np.diff(times), underlyings * drivers
     out = blank_rows(streams * tiles * len(lengths)).reshape(streams, tiles, len(lengths), LANES)

@@ -77,7 +77,9 @@ class Nodes:
             self._cache[key] = Models([model[0]], [model[1]], self.market.time), model
         return self._cache[key][0]
 
-    def features(self, names: tuple[str, ...], expiry: float, remaining: float) -> tuple[np.ndarray, np.ndarray]:
+    def features(
+        self, names: tuple[str, ...], expiry: float, remaining: float
+    ) -> tuple[np.ndarray, np.ndarray]:
         """`Models.features`, and their lowest and highest values (2, underlying, feature)."""
         models = [self.models(name, expiry) for name in names]
         if (key := (*map(id, models), horizons(remaining))) not in self._cache:
@@ -95,7 +97,9 @@ class Ledger:
         self._prepared, self._paths = prepared, paths
         self._program: Program = prepared.program
         self._names, self._trade = prepared.basket.names, self._program.trade
-        self._registers = np.zeros((self._program.registers + 1 + len(self._names), padded(len(paths), WIDTH)), "f4")
+        self._registers = np.zeros(
+            (self._program.registers + 1 + len(self._names), padded(len(paths), WIDTH)), "f4"
+        )
         self._position, self._shifted = 0, False
         self._owed: list[tuple[float, np.ndarray]] = []
         """Payments per unit that are fixed and not yet due."""
@@ -153,7 +157,9 @@ class Ledger:
             features = self._moved_models(earlier, spots, time).features(remaining)
         parts = regression.parts(spots, features, registers)
         discount = self._prepared.basket.curves[0].discount.since(time)
-        amount = program.read(node.args[0], registers) * discount(time + self._trade.payment_lag_days / DAYS_PER_YEAR)
+        amount = program.read(node.args[0], registers) * discount(
+            time + self._trade.payment_lag_days / DAYS_PER_YEAR
+        )
         used = is_used(node.detail, amount, going_on(program, regression.signed(parts)))
         registers[program.codes[position, 1]], self._position = used, position + 1
 
@@ -174,7 +180,11 @@ class Ledger:
         models = Models.side_by_side([dynamics for dynamics, _ in prepared.models], rows, start)
         times, last = prepared.basket.step_times(start, np.array([time]))
         moves = np.log(spots / before) - prepared.basket.log_growth(start, times[-1:])[:, 0]
-        slopes = moves * np.exp(-models.features(0.25)[:, 2]) / np.float32(np.sqrt((time - start) * (len(times) - 1)))
+        slopes = (
+            moves
+            * np.exp(-models.features(0.25)[:, 2])
+            / np.float32(np.sqrt((time - start) * (len(times) - 1)))
+        )
         normals = np.zeros((len(rows), models.drivers, count // LANES, len(times) - 1, LANES), np.float32)
         normals[:, 0] = (3 * np.tanh(slopes / 3)).reshape(len(rows), -1, 1, LANES)
         models.advance(times, normals, last[:0])
@@ -204,7 +214,11 @@ class Ledger:
         strike, option, _, quantity, held = program.vanilla
         if type(strike) is Expression and program.register_of(strike, self._position) < 0:
             return going_on(program, parts)
-        strikes = program.read(strike, self._registers)[: len(self._paths)] if type(strike) is Expression else strike
+        strikes = (
+            program.read(strike, self._registers)[: len(self._paths)]
+            if type(strike) is Expression
+            else strike
+        )
         price = market.option(strikes, self._trade.end, option)
         if self._trade.payment_lag_days:
             price = price * market.discount(self._trade.pay_time) / market.discount(self._trade.end)
@@ -244,11 +258,15 @@ class Ledger:
         if self._shifted or (extremes[0] < low).any() or (extremes[1] > high).any():
             beyond = ((features < low[..., None]) | (features > high[..., None])).any(axis=(0, 1))
             fitted_on_rates = program.registers in regression.layout.numbers[:, 0]
-            beyond |= (abs(self._registers[program.registers :]) > (_MOST_SHIFT if fitted_on_rates else 1e-5)).any(0)
+            beyond |= (
+                abs(self._registers[program.registers :]) > (_MOST_SHIFT if fitted_on_rates else 1e-5)
+            ).any(0)
             strays = np.flatnonzero(beyond[:count] * self._alive())
             market.counts["beyond_pilot" if program.has_rights else "inner_simulation"] += len(strays)
             if len(strays) and not program.has_rights:
-                parts[:, strays] = self.simulated(nodes, strays, _OWN_SIMULATION * prepared.pricing.inner_paths)[0]
+                parts[:, strays] = self.simulated(
+                    nodes, strays, _OWN_SIMULATION * prepared.pricing.inner_paths
+                )[0]
         if regression.alive >= 0:
             parts[:VANILLA] *= self._registers[regression.alive, :count]
         return parts
@@ -257,7 +275,10 @@ class Ledger:
         rows = self._registers[self._program.registers :, : len(self._paths)]
         for asset, (name, curves) in enumerate(zip(self._names, self._prepared.basket.curves, strict=True)):
             nodes = market.underlyings[name]
-            if nodes.discount.times is not curves.discount.times or nodes.growth.times is not curves.growth.times:
+            if (
+                nodes.discount.times is not curves.discount.times
+                or nodes.growth.times is not curves.growth.times
+            ):
                 rate, rows[1 + asset] = rate_shifts(nodes, curves, self._trade.end)
                 rows[0], self._shifted = rows[0] if asset else rate, True
 

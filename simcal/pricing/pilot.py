@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import zlib
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
@@ -48,7 +49,7 @@ class Pilot:
     def record(
         cls, states: Iterable[MarketState], dates: np.ndarray, shared: np.ndarray, needs: Collection[Need]
     ) -> Pilot:
-        """From the pilot paths' `states`, day 0 first. Those on dates that are not `shared` may be missing."""
+        """From the pilot paths' `states`, day 0 first. Only those on `shared` dates are needed."""
         states = iter(states)
         today = next(states)
         tracks, ends = _begin(today, needs)
@@ -89,7 +90,7 @@ class Pilot:
             moved = middle * np.exp(_HOST_LEVEL * level) * bend * (vols / middle) ** np.exp(_HOST_SKEW * skew)
             state = fit(name, moved.astype(np.float32))[1]
             walk, vol = np.zeros(paths), float(middle.mean()) * np.exp(0.5 * _HOST_LEVEL * level.ravel())
-            for before, time in zip(times, times[1:], strict=False):
+            for before, time in itertools.pairwise(times):
                 walk += vol * np.sqrt(time - before) * random.standard_normal(paths)
                 track.add(np.log(market.forward(time)) + walk - 0.5 * vol**2 * time, state)
                 if time >= expiry - SAME_TIME:

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from simcal.pricing import basis
-from simcal.pricing.basis import Layout, Terms
+from simcal.pricing.basis import Terms
+from simcal.pricing.description import Layout
+from simcal.pricing.least_squares import gram, ridge_solve
 from simcal.trades.program import CASH, OPTION, VANILLA, Program
 
 MOST_CONDITIONS = 2
@@ -35,7 +37,9 @@ class Regression(NamedTuple):
 
     def parts(self, spots: np.ndarray, features: np.ndarray, registers: np.ndarray) -> np.ndarray:
         """Float32 (part, path), if the trade is alive."""
-        return self.choose(basis.evaluate(self.layout, self.terms, self.weights, spots, features, registers), registers)
+        return self.choose(
+            basis.evaluate(self.layout, self.terms, self.weights, spots, features, registers), registers
+        )
 
     def choose(self, outputs: np.ndarray, registers: np.ndarray) -> np.ndarray:
         """Each path's own outputs, by its conditions."""
@@ -71,7 +75,11 @@ def trusted_range(features: np.ndarray) -> np.ndarray:
 
 
 def fit_weights(
-    terms: Terms, degrees: np.ndarray, description: np.ndarray, labels: np.ndarray, weights: Sequence[np.ndarray]
+    terms: Terms,
+    degrees: np.ndarray,
+    description: np.ndarray,
+    labels: np.ndarray,
+    weights: Sequence[np.ndarray],
 ) -> np.ndarray:
     """Least squares of each row of `labels` with its own `weights`."""
     size, count = len(degrees), description.shape[1]
@@ -83,9 +91,9 @@ def fit_weights(
     found, solved = np.zeros((len(labels), size)), dict[int, np.ndarray]()
     for output in np.flatnonzero(table[size:, :count].any(axis=1)):
         if (key := id(weights[output])) not in solved:
-            products = basis.gram(table, weights[output])
+            products = gram(table, weights[output])
             penalties = _ROUNDING * products.diagonal()[:size] + _PRIOR * (0.1 + degrees**2)
-            solved[key] = basis.ridge_solve(products, size, penalties)
+            solved[key] = ridge_solve(products, size, penalties)
         found[output] = solved[key][output]
     found[:, :1] += means
     return found.astype(np.float32)

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from simcal.kernels.simd import LANES, padded
-from simcal.pricing.basis import GRAM_PATHS
 from simcal.pricing.inner import Basket, Models, stratified_normals
+from simcal.pricing.least_squares import GRAM_PATHS
 from simcal.pricing.pilot import Pilot, Track, by_path, generator
 from simcal.scenarios.timeline import SAME_TIME
 
@@ -34,7 +34,9 @@ class Period(NamedTuple):
 
 
 class Starts:
-    def __init__(self, pilot: Pilot, tracks: Sequence[Track], basket: Basket, until: float, paths: int, seed: int):
+    def __init__(
+        self, pilot: Pilot, tracks: Sequence[Track], basket: Basket, until: float, paths: int, seed: int
+    ):
         self.basket, self._seed, self._dynamics = basket, seed, [track.dynamics for track in tracks]
         self.count = padded(2 * paths, GRAM_PATHS)
         kind = np.arange(self.count) % 8
@@ -45,7 +47,8 @@ class Starts:
         """Where the starts are laid out. Those in between are bridged."""
         self._lay_out(tracks, np.flatnonzero(kind < 4))
         self.rate_shifts = None
-        """If the nodes' curves vary: (1 + underlying, start), of the interest rate and of each growth rate."""
+        """If the nodes' curves vary: (1 + underlying, start), of the interest rate and of each growth
+        rate."""
         if pilot.rate_spread:
             shifts = self._random("rates").standard_normal((1 + len(tracks), self.count), np.float32)
             shifts[1:] = shifts[0] + 0.7 * shifts[1:]
@@ -78,7 +81,10 @@ class Starts:
                 for asset, track in enumerate(tracks):
                     known = len(track.states[date])
                     nodes = np.arange(len(fresh)) % known
-                    logs[asset, fresh], rows[asset][fresh] = track.log_spots[date][nodes], track.states[date][nodes]
+                    logs[asset, fresh], rows[asset][fresh] = (
+                        track.log_spots[date][nodes],
+                        track.states[date][nodes],
+                    )
                     rows[asset][renewed] = track.states[date][renewed % known]
                 models = Models.side_by_side(self._dynamics, rows, float(time))
             self._logs.append(logs.astype(np.float32).reshape(shape))
@@ -98,7 +104,9 @@ class Starts:
         """Of the first `count` starts at increasing `times` from day 0 on: (underlying, time, start)."""
         dates = self.times.searchsorted(times - SAME_TIME)
         parts = []
-        for date, inside in zip(np.unique(dates), np.split(times, np.flatnonzero(np.diff(dates)) + 1), strict=True):
+        for date, inside in zip(
+            np.unique(dates), np.split(times, np.flatnonzero(np.diff(dates)) + 1), strict=True
+        ):
             key = "spots", inside.tobytes(), count
             if key not in self._cache:
                 self._cache[key] = np.exp(self._bridge(date, inside, count))
@@ -111,7 +119,9 @@ class Starts:
             return last.repeat(len(times), axis=1)
         start, first = self.times[date - 1], self._logs[date - 1][:, None, :count]
         gaps = np.diff([start, *times, end]).clip(0).astype(np.float32)[:, None]
-        normals = self._random("bridge", float(end)).standard_normal((len(last), 1, len(gaps), count), np.float32)
+        normals = self._random("bridge", float(end)).standard_normal(
+            (len(last), 1, len(gaps), count), np.float32
+        )
         walk = np.cumsum(self.basket.mixed(normals)[:, 0] * np.sqrt(gaps), axis=1)
         walk *= self._vols[date][:, None, :count]
         shares = ((times - start) / (end - start)).astype(np.float32)[:, None]

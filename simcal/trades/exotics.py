@@ -114,7 +114,9 @@ class Cliquet(Scheduled):
                 (self._schedule if scope == "local" else self._number)(name := f"{scope}_{side}", -math.inf)
                 for limit in np.ravel(getattr(self, name)).tolist():
                     if abs(limit) >= most and limit != -1:
-                        raise InputError(f"{name} is a return (0.05 is 5%) below {most} in size, not {limit:g}")
+                        raise InputError(
+                            f"{name} is a return (0.05 is 5%) below {most} in size, not {limit:g}"
+                        )
             if None not in limits.values() and np.ndim(limits["floor"]) + np.ndim(limits["cap"]) < 2:
                 number(f"{scope}_cap", float(np.min(limits["cap"])), float(np.max(limits["floor"])))
 

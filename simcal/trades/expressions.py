@@ -54,8 +54,8 @@ class Expression:
 
     def __bool__(self) -> bool:
         raise InputError(
-            "a contract's `if`, `and`, `or`, `not`, `max` and `min` cannot depend on a spot, which differs by "
-            "path: use np.where, &, |, ~, np.maximum and np.minimum"
+            "a contract's `if`, `and`, `or`, `not`, `max` and `min` cannot depend on a spot, which "
+            "differs by path: use np.where, &, |, ~, np.maximum and np.minimum"
         )
 
     def __float__(self) -> float:
@@ -271,7 +271,7 @@ class ExpressionArray(np.ndarray):
     """An array of expressions, on which a function written for NumPy arrays builds its graph."""
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        shaping = {name: options[name] for name in ("axis", "keepdims") if name in options}
+        shaping: dict[str, Any] = {name: options[name] for name in ("axis", "keepdims") if name in options}
         if options.get("where", True) is not True or isinstance(options.get("initial"), numbers.Real):
             return NotImplemented
         return _elementwise(ufunc.__name__, method, inputs, shaping)

@@ -29,8 +29,8 @@ class Autocallable(Scheduled):
     `knocked` says that this happened before day 0. At the expiry, always a fixing, a note that is knocked in
     repays performance / `strike` if that is less than 1, and any other repays in full.
 
-    With a `funding_spread` it is a swap: there is no principal, and the holder pays the loss, and the floating
-    rate plus that spread for as long as the swap runs.
+    With a `funding_spread` it is a swap: there is no principal, and the holder pays the loss, and the
+    floating rate plus that spread for as long as the swap runs.
     """
 
     fixings: int | Sequence[When] = field()
@@ -57,7 +57,7 @@ class Autocallable(Scheduled):
         self._number("strike", 0, _MOST_LEVEL, above=True)
         for name in ("memory", "knocked", "issuer_call"):
             self._flag(name)
-        if np.ndim(self.knock_in):
+        if isinstance(self.knock_in, Sequence | np.ndarray) and not isinstance(self.knock_in, str):
             self._set("knock_in", tuple(self.knock_in))
         else:
             one_of("knock_in (if it is not a list of times or dates)", self.knock_in, ("expiry", "daily"))
@@ -80,7 +80,9 @@ class Autocallable(Scheduled):
     def _watched(self) -> list[float]:
         """The days to come on which it may knock in. One that is also a fixing has that fixing's time."""
         times = np.array([self.end] if self.knock_in == "expiry" else self.knock_in)
-        nearest = self.schedule[self.schedule.searchsorted(times - SAME_TIME).clip(max=len(self.schedule) - 1)]
+        nearest = self.schedule[
+            self.schedule.searchsorted(times - SAME_TIME).clip(max=len(self.schedule) - 1)
+        ]
         return np.where(abs(nearest - times) <= SAME_TIME, nearest, times)[times > -SAME_TIME].tolist()
 
     def terms(self, c: Script) -> None:
@@ -143,8 +145,8 @@ class _Geared(Scheduled):
 class Accumulator(_Geared):
     """Buys one unit at `strike` at each fixing, and `gearing` units if the spot is below it, settled in cash.
 
-    It ends, with no purchase, at the first fixing at or above `barrier`. With `option="put"` it sells, and ends
-    at or below the barrier.
+    It ends, with no purchase, at the first fixing at or above `barrier`. With `option="put"` it sells, and
+    ends at or below the barrier.
     """
 
     barrier: Schedule

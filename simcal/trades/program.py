@@ -1,4 +1,4 @@
-"""A contract's graph as a list of vector operations in time order, and the one kernel that runs any such list.
+"""A contract's graph as vector operations in time order, and the one kernel that runs any such list.
 
 Each operation runs as early as its inputs are known. What is then still needed later is the trade's state, so
 an author declares none.
@@ -115,7 +115,7 @@ class Program:
         self._registers: dict[int, int] = {}
         self._holders: list[tuple[list[int], list[Expression]]] = [([], []) for _ in range(SCRATCH)]
         free: list[int] = []
-        codes, constants, outputs = [], [], []
+        codes, constants, outputs = [], [], list[Any]()
         fixings = sorted({node.known[0] for node in nodes if node.op == "spot"})
         self.fixing_times = np.array(fixings)
         self._first_reads = [bisect.bisect_left(self.times, time) for time in fixings]
@@ -306,7 +306,9 @@ def _operate(
     for slot in range(SCRATCH):
         source = codes[i, 2 + slot]
         registers[slot, 0:] = constants[i, slot]
-        places.append(((source < 0).select(source.like(slot), source), (source < 0).select(source.like(0), 1)))
+        places.append(
+            ((source < 0).select(source.like(slot), source), (source < 0).select(source.like(0), 1))
+        )
 
     def arguments(at: Pack) -> list[Pack]:
         return [registers[row, at * stride :] for row, stride in places]
@@ -342,4 +344,6 @@ def _run(
     tables = first_fixing, rows, weights, shift, out
     for first in range(0, registers.shape[1], _CHUNK):
         for i in range(len(codes)):
-            _operate(codes, constants, i, registers, spots, tables, first, min(_CHUNK, registers.shape[1] - first))
+            _operate(
+                codes, constants, i, registers, spots, tables, first, min(_CHUNK, registers.shape[1] - first)
+            )

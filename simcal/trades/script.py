@@ -103,7 +103,9 @@ class Script:
         if not self.trade.basket:
             return self.spot(time)
         if time not in self._levels:
-            shares = [self.spot(time, n) / first for n, first in zip(self.names, self.references(), strict=True)]
+            shares = [
+                self.spot(time, n) / first for n, first in zip(self.names, self.references(), strict=True)
+            ]
             if self.trade.basket == "average":
                 level = sum(shares) / len(shares)
             else:
@@ -138,7 +140,7 @@ class Script:
         return growth ** ((end - start) / (end - known)) - 1
 
     def pay(self, time: float, amount: Any) -> None:
-        """Receive `amount` (pay it, if negative) at `time` plus the trade's lag, unless the trade has ended."""
+        """Receive `amount` (pay it, if negative) at `time` plus the lag, unless the trade has ended."""
         self.only_exercise = False
         self._pay(time, amount, False)
 
@@ -167,7 +169,9 @@ class Script:
         vanilla = self.vanilla or Vanilla(strike, option, payoff)
         certain = type(self.alive[-1]) is float and type(strike) is float
         numbers = type(strike) is type(vanilla.strike) is float
-        same = vanilla.option == option and (vanilla.strike == strike if numbers else vanilla.strike is strike)
+        same = vanilla.option == option and (
+            vanilla.strike == strike if numbers else vanilla.strike is strike
+        )
         if self.trade.basket or not same or (vanilla.quantity and not certain):
             self.pay(self.expiry, quantity * payoff)
         elif certain:

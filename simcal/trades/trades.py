@@ -32,12 +32,12 @@ _ANY_DAY = datetime.date(2000, 1, 1)
 class Trade:
     """`quantity` units (negative if sold) of a contract. Times are years from day 0, or dates.
 
-    `underlying` may be left out where there is only one. With a `basket`, it is a list of names, and the trade
-    is on their "worst", "best" or "average" of spot / spot at `start`.
+    `underlying` may be left out where there is only one. With a `basket`, it is a list of names, and the
+    trade is on their "worst", "best" or "average" of spot / spot at `start`.
 
     A seasoned trade brings `past_fixings`: the spot at each fixing before day 0, oldest first, `start`
-    included if the trade fixes there. With several underlyings, each fixing is a list in their order. A fixing
-    on day 0 is the market's spot, unless the list holds it too.
+    included if the trade fixes there. With several underlyings, each fixing is a list in their order. A
+    fixing on day 0 is the market's spot, unless the list holds it too.
 
     Each payment is made `payment_lag_days` calendar days late. We pay `premium` (or receive it, if negative)
     on `premium_date`. `mark` is the front office's day-0 value. Both are for the whole quantity.
@@ -84,7 +84,9 @@ class Trade:
         if not (self.underlying is None or isinstance(self.underlying, str)):
             names = tuple(self.underlying) if np.ndim(self.underlying) == 1 else ()
             if not names or not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
-                raise InputError(f"underlying must be a name or a list of different names, not {self.underlying!r}")
+                raise InputError(
+                    f"underlying must be a name or a list of different names, not {self.underlying!r}"
+                )
             whole_number("the number of underlyings", len(names), 1, MAX_BASKET)
             self._set("underlying", names if len(names) > 1 else names[0])
         if self.basket is not None or (len(self.underlyings) > 1 and not self.names_its_underlyings):
@@ -112,7 +114,9 @@ class Trade:
         """A strike or barrier: a price or, on a basket, a share."""
         self._number(name, 0, above=True)
         if self.basket and getattr(self, name) > 10:
-            raise InputError(f"on a basket, {name} is a share of the start (1 is 100%), not {getattr(self, name):g}")
+            raise InputError(
+                f"on a basket, {name} is a share of the start (1 is 100%), not {getattr(self, name):g}"
+            )
 
     def dated(self, today: datetime.date | None) -> Self:
         """This trade with every time in years. The members below need that."""
@@ -120,7 +124,9 @@ class Trade:
             changes = self._in_years(today)
         except InputError as error:
             raise InputError(f"trade {self.id!r}: {error}") from None
-        same = all(type(old := getattr(self, name)) is type(new) and old == new for name, new in changes.items())
+        same = all(
+            type(old := getattr(self, name)) is type(new) and old == new for name, new in changes.items()
+        )
         return self if same else dataclasses.replace(self, **changes)
 
     def _years(self, name: str, today: datetime.date | None, low: float, above: bool = False) -> float:
@@ -174,7 +180,8 @@ class Trade:
         if len(self.past_fixings) % count or not before <= len(self.past_fixings) // count <= due:
             each = f" for each of {count} underlyings" * (count > 1)
             raise InputError(
-                f"it has {before} fixings before day 0{each}, but its past_fixings has {len(self.past_fixings)}"
+                f"it has {before} fixings before day 0{each}, "
+                f"but its past_fixings has {len(self.past_fixings)}"
             )
         today = self.fixing_times[abs(self.fixing_times) <= SAME_TIME].tolist()
         rows = dict.fromkeys(today, np.array(spots, float))
@@ -188,7 +195,7 @@ class Trade:
 
 @dataclass(frozen=True, kw_only=True)
 class Scheduled(Trade):
-    """A trade with `fixings` after `start`: a list, a number of equal periods up to the expiry, or else daily.
+    """A trade with `fixings` after `start`: a list, a number of equal periods to the expiry, or daily.
 
     Daily means weekdays if the expiry is a date, and otherwise 252 a year.
     """

@@ -1,0 +1,67 @@
+"""Least squares without BLAS, whose bits change with the number of threads."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from simcal.kernels.jit import kernel
+from simcal.kernels.simd import LANES, Cell, Pack, View, lanewise, span
+
+GRAM_PATHS = 512
+"""`gram` takes a multiple of this."""
+
+
+@lanewise
+def _gram_block(rows: View, weights: View, top: Pack, left: Pack, first: Pack, out: View) -> None:
+    last = rows.shape[0] - 1
+    sides = [[(start + i).at_most(last) for i in range(4)] for start in (top, left)]
+    sums = [[Cell(weights[0:].like(0)) for _ in range(4)] for _ in range(4)]
+    for at in span(first.like(GRAM_PATHS), LANES):
+        packs = [rows[j, first + at :] for j in sides[1]]
+        for i, cells in zip(sides[0], sums, strict=True):
+            weighted = rows[i, first + at :] * weights[first + at :]
+            for cell, pack in zip(cells, packs, strict=True):
+                cell.value += weighted * pack
+    for i, cells in enumerate(sums):
+        for j, cell in enumerate(cells):
+            out[top + i, left + j] += cell.value.sum()
+
+
+@kernel
+def gram(rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The weighted products of all pairs of rows, summed over paths, in float64 and without BLAS."""
+    size = len(rows)
+    out = np.zeros((size + 3, size + 3))
+    for first in range(0, len(weights), GRAM_PATHS):
+        for top in range(0, size, 4):
+            for left in range(top, size, 4):
+                _gram_block(rows, weights, top, left, first, out)
+    whole = np.empty((size, size))
+    for i in range(size):
+        for j in range(i, size):
+            whole[i, j] = whole[j, i] = out[i, j]
+    return whole
+
+
+@kernel
+def ridge_solve(products: np.ndarray, size: int, penalties: np.ndarray) -> np.ndarray:
+    """From `gram` of `size` terms and then some labels: the weights (label, term)."""
+    upper = products[:size].copy()
+    for i in range(size):
+        upper[i, i] += penalties[i]
+    for i in range(size):
+        # Rounding may leave a term that the earlier ones explain with no pivot. It then gets no weight.
+        if not upper[i, i] > 0.01 * penalties[i]:
+            upper[i, i] = np.inf
+        for j in range(i + 1, size):
+            factor, tail, along = upper[i, j] / upper[i, i], upper[j, j:], upper[i, j:]
+            for k in range(len(tail)):
+                tail[k] -= factor * along[k]
+    weights = np.zeros((len(products) - size, size))
+    for label in range(len(weights)):
+        for i in range(size - 1, -1, -1):
+            rest = upper[i, size + label]
+            for j in range(i + 1, size):
+                rest -= upper[i, j] * weights[label, j]
+            weights[label, i] = rest / upper[i, i]
+    return weights
