@@ -78,7 +78,7 @@ _HOMES = {
     "Pricing": "trades.portfolio",
     "Simm": "risk.simm",
     "Exposure": "risk.exposure",
-    "exposure_from_cube": "risk.exposure",
+    "exposure_from_cube": "risk.cube",
     "Valuation": "simulation.valuation",
     "Host": "simulation.host",
     "cva_sensitivities": "simulation.sensitivities",

@@ -17,7 +17,8 @@ from simcal.formats.ore_cube import Cube, read_cube, read_numeraire, write_cube
 from simcal.formats.table import PathLike, write_csv
 from simcal.market.curves import Curve, Market
 from simcal.market.dates import DAYS_PER_YEAR, basel_year
-from simcal.risk.exposure import Exposure, exposure_from_cube
+from simcal.risk.cube import exposure_from_cube
+from simcal.risk.exposure import Exposure
 from simcal.trades.netting import Collateral, Credit, Funding, NettingSet, check_kind
 
 _BASEL = ["BaselEE", "BaselEEE", "TimeWeightedBaselEPE", "TimeWeightedBaselEEPE"]

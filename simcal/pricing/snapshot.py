@@ -12,7 +12,6 @@ import numpy as np
 from simcal.errors import InputError, floats, one_of
 from simcal.lazy import lazy
 from simcal.market.grid import MAX_EXPIRY, Grid
-from simcal.pricing.dynamics import Calibrated, Dynamics
 from simcal.pricing.ladder import Ladder, ladder_of
 from simcal.pricing.ratios import MarketRatios, ratios_of
 from simcal.pricing.smiles import Smiles
@@ -55,7 +54,6 @@ class Snapshot:
     growth: Factors
     grid: Grid
     surfaces: Callable[[], np.ndarray]
-    dynamics: Dynamics | None = None
     _: KW_ONLY
     nodes: Nodes | None = None
     """On simcal's own scenarios. Options are then read from these nodes, whatever the grid."""
@@ -77,8 +75,7 @@ class Snapshot:
     @property
     def params(self) -> dict[str, np.ndarray]:
         """The calibrated model's parameters by name."""
-        read = self.named_params or (self.dynamics and self.dynamics.named_params)
-        if not (params := read and read()):
+        if not (params := self.named_params and self.named_params()):
             raise InputError("a pricer that reads `params` needs a calibrator")
         return params
 
@@ -193,27 +190,3 @@ class Snapshot:
     def _note_outside(self, share: np.ndarray, expiry: float) -> None:
         if self.on_grid:
             np.maximum(self.outside, np.broadcast_arrays(share, self.below_grid(expiry)), out=self.outside)
-
-    def spread(self, time: float) -> np.ndarray:
-        """Roughly the standard deviation of the log spot at `time`, under each node's model."""
-        assert self.dynamics
-        return self.dynamics.vol(time - self.time) * np.sqrt(time - self.time)
-
-    def edge(self, distance: Any, time: float) -> np.ndarray:
-        """A smooth step from -1 to 1 where a log `distance` passes 0, as wide as the spread at `time`."""
-        distance = distance / self.spread(time)
-        return distance / np.sqrt(1 + distance * distance)
-
-
-def completed(vols: np.ndarray, grid: Grid, model: Calibrated | None) -> tuple[np.ndarray, int]:
-    """Surfaces with each missing vol taken from the node's model, and the number that had one."""
-    if vols.min() > 0 and vols.max() < np.inf:
-        return vols, 0
-    missing = ~((vols > 0) & (vols < np.inf))
-    if model is None:
-        raise InputError(
-            "a surface has a vol that is missing or not positive: give a calibrator to fill it in"
-        )
-    nodes, vols = np.flatnonzero(missing.any(axis=(1, 2))), vols.copy()
-    vols[missing] = model.surfaces(grid, nodes)[missing[nodes]]
-    return vols, len(nodes)

@@ -57,6 +57,9 @@ class ValuerBlock(Protocol):
         discounted to day 0, and leave out the date's own payments.
         """
 
+    def revalue(self, market: MarketState, values: np.ndarray) -> None:
+        """Write the values of the latest date again, in a bumped market. Past fixings stay."""
+
 
 class Valuer(Protocol):
     """Some of a portfolio's trades, prepared once for a run. It is immutable and can be pickled."""

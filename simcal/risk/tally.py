@@ -10,13 +10,17 @@ from typing import Any
 import numpy as np
 
 from simcal.errors import InputError
-from simcal.risk.sums import LIMBS, Sums, exact_sum, largest, moments
-from simcal.risk.xva import SIDES, Account, Default, Flow
-from simcal.trades.portfolio import Portfolio
+from simcal.pricing.valuer import Flow
+from simcal.risk.account import SIGNS, Account, Date, Default, Flows
+from simcal.risk.columns import GAIN, TRADE_SUMS, add_means, add_rows
+from simcal.risk.instants import BASEL_YEAR, Instants
+from simcal.risk.netting import ALLOCATED, SIDES, Netting
+from simcal.risk.sums import Sums, added, blank, exact_sum, largest, moments
+from simcal.scenarios.timeline import SAME_TIME
 
 # What is counted per node. A node whose fit failed keeps its path's latest good parameters, or else day 0's.
-COUNTS = ("previous_fit", "filled_surface", "inner_simulation")
-_ADJUSTMENTS = (*SIDES, "fva")
+COUNTS = ("previous_fit", "filled_surface", "inner_simulation", "beyond_pilot")
+ADJUSTMENTS = (*SIDES, "fva", "mva")
 
 
 @dataclass(eq=False)
@@ -29,10 +33,14 @@ class Values:
     values: np.ndarray
     """(trade, path), not discounted, after the date's own payments."""
     flows: Sequence[Flow] = ()
-    """The payments after the previous date, up to and including this one, in order per trade."""
+    """The payments after the previous date, up to and including this one, discounted to day 0."""
     outside: np.ndarray | None = None
-    """(2, trade, path): the share of a value read beyond the grid's strikes, and below its first expiry."""
+    """(2, trade, path): the share of a value read beyond a host's strikes, and below its first expiry."""
     counts: dict[str, int] = field(default_factory=dict)
+    initial_margin: np.ndarray | None = None
+    """(received or posted, netting set, path), not discounted."""
+    tilt: np.ndarray | None = None
+    """(netting set, path): the counterparty's default density relative to its mean."""
 
 
 def pfe_ranks(paths: int, quantile: float) -> tuple[int, int, int]:
@@ -43,88 +51,121 @@ def pfe_ranks(paths: int, quantile: float) -> tuple[int, int, int]:
 
 
 class Tally:
-    """Takes in day 0, each of the output `times` and each close-out date, in order, for a block of `paths`.
+    """Takes in each of `netting.dates` in order, for a block of `paths`.
 
-    `portfolio` is dated, and `times` starts at 0. `run_paths`, the size of the whole run, lets it drop the
-    exposures that PFE cannot need.
+    `run_paths`, the size of the whole run, lets it drop the exposures that PFE cannot need.
     """
 
-    def __init__(self, portfolio: Portfolio, times: np.ndarray, paths: int, run_paths: int | None = None):
-        self.portfolio, self.times, self.paths = portfolio, times, paths
+    def __init__(self, netting: Netting, paths: range, run_paths: int | None = None) -> None:
+        self.netting, self.paths, portfolio = netting, paths, netting.portfolio
         self._keep = run_paths - pfe_ranks(run_paths, portfolio.quantile)[0] if run_paths else 2**31
-        close_outs = portfolio.close_outs(times)
-        self.accounts = [Account(portfolio, i, times, each, paths) for i, each in enumerate(close_outs)]
-        self._homes = {int(t): (i, j) for i, each in enumerate(portfolio.members) for j, t in enumerate(each)}
-        sets, trades = (len(self.accounts), len(times)), (len(portfolio.trades), len(times))
-        shapes = {"epe": (*sets, 2), "ene": (*sets, 2), "collateral": sets, "discount": (len(times),)}
-        shapes |= {"value": trades, "gain": (*trades, 2), "trade_epe": trades, "trade_ene": trades}
-        self._totals = {name: np.zeros((*shape, LIMBS), np.int64) for name, shape in shapes.items()}
-        self._totals["counts"] = np.zeros(len(COUNTS), np.int64)
-        self._tails = np.zeros((*sets, min(paths, self._keep)))
-        self._gains, self._sizes = (
-            np.zeros((trades[0], paths)),
-            np.zeros((3, trades[0], paths)),
-        )
-        self._outputs = 0
+        sets, trades = len(portfolio.netting_sets), len(portfolio.trades)
+        outputs, defaults = len(netting.outputs), len(netting.times)
+        self._totals = {
+            "exposure": blank(2, sets, outputs, netting.scrambles + 1),
+            "collateral": blank(sets, outputs),
+            "initial_margin": blank(sets, outputs, netting.scrambles + 1),
+            "exposed": blank(2, sets, defaults),
+            "discount": blank(defaults),
+            "trades": blank(outputs, trades, TRADE_SUMS),
+            "trade_exposure": blank(outputs, trades, 2),
+            "trade_adjustments": blank(trades, len(ALLOCATED)),
+            "outside": blank(2, trades),
+        }
+        shares = self._totals["trade_adjustments"]
+        self.accounts = [Account(netting, group, len(paths), shares) for group in netting.groups]
+        self._columns = {int(index): column for column, index in enumerate(netting.outputs)}
+        self._tails = np.zeros((sets, defaults, min(len(paths), self._keep)))
+        self._paid, self._mva = np.zeros((trades, len(paths))), np.zeros((sets, len(paths)))
+        self._counts, self._defaults = np.zeros(len(COUNTS)), 0
+        self._peaks: list[tuple[np.ndarray, np.ndarray]] = []
+        self._first_year: list[tuple[np.ndarray, ...]] = []
 
-    def add(self, date: Values) -> None:
-        values, totals = date.values * date.discount, self._totals
-        flows: list[list[Flow]] = [[] for _ in self.accounts]
-        for flow in date.flows:
-            self._gains[flow.trade] += flow.amount
-            position, member = self._homes[flow.trade]
-            flows[position].append(flow._replace(trade=member))
-        totals["counts"] += [date.counts.get(name, 0) for name in COUNTS]
-        for i, (account, members) in enumerate(zip(self.accounts, self.portfolio.members, strict=True)):
-            own = values if len(self.accounts) == 1 else values[members]
-            for default in account.step(date.time, date.discount, own, flows[i]):
-                self._close(i, default)
-        if self.accounts[0].outputs > self._outputs:
-            self._report(date, values)
+    def add(self, today: Values) -> None:
+        discount = np.full(len(self.paths), today.discount, float)
+        values = np.require(today.values, float, "CW")
+        date, flows = Date(today.time, discount, values, today.initial_margin, today.tilt), None
+        if today.flows:
+            trades, times, amounts = zip(*today.flows, strict=True)
+            flows = Flows(np.array(trades, np.int64), np.array(times, float), np.array(amounts, float))
+            add_rows(self._paid, flows.trades, flows.amounts)
+        self._counts += [today.counts.get(name, 0) for name in COUNTS]
+        for account in self.accounts:
+            for default, between, exposures in account.step(date, flows):
+                self._close(account, default)
+                if between:
+                    self._look_between(account, between, exposures)
+        times = self.netting.times
+        if self._defaults < len(times) and today.time >= times[self._defaults] - SAME_TIME:
+            self._report(date, today.outside)
+            self._defaults += 1
 
-    def _report(self, date: Values, values: np.ndarray) -> None:
-        at, totals = self._outputs, self._totals
-        if not at:
-            self._gains -= values
-        totals["value"][:, at], totals["gain"][:, at] = exact_sum(values), moments(values + self._gains)
-        totals["discount"][at] = exact_sum(np.broadcast_to(date.discount, self.paths))
-        sizes = abs(values)
-        self._sizes[0] += sizes
-        if date.outside is not None:
-            self._sizes[1:] += sizes * date.outside
-        self._outputs += 1
-
-    def _close(self, position: int, default: Default) -> None:
-        totals, at = self._totals, (position, default.index)
-        exposure, collateral, covered = self.accounts[position].exposure(
-            default, sum(default.values), sum(default.claims)
-        )
-        totals["collateral"][at] = exact_sum(collateral)
-        self._tails[at] = largest(exposure / default.discount, self._keep)
-        shares = default.claims - covered * default.values if np.ndim(covered) else default.claims
-        for name, sign in (("epe", 1.0), ("ene", -1.0)):
-            weight = sign * (sign * exposure > 0)
-            totals[name][at] = moments(weight * exposure)
-            totals[f"trade_{name}"][self.portfolio.members[position], default.index] = exact_sum(
-                weight * shares
+    def _report(self, date: Date, outside: np.ndarray | None) -> None:
+        totals, index, netting = self._totals, self._defaults, self.netting
+        totals["discount"][index] = exact_sum(date.discount)
+        if date.initial_margin is not None:
+            self._mva += netting.date_masses[2, :, index, None] * date.initial_margin[1] * date.discount
+        if (column := self._columns.get(index)) is None:
+            return
+        if not column:
+            self._paid -= date.values
+        earlier = netting.times[netting.outputs[column - 1]] if column else 0
+        changed = netting.ends > earlier - SAME_TIME
+        add_means(date.values, date.discount, self._paid, np.flatnonzero(changed), totals["trades"][column])
+        totals["trades"][column, ~changed, GAIN:] = totals["trades"][column - 1, ~changed, GAIN:]
+        if outside is not None:
+            totals["outside"] = added(
+                totals["outside"], exact_sum(abs(date.values * date.discount) * outside)
             )
+        if date.initial_margin is not None:
+            totals["initial_margin"][:, column] = self._moments(date.initial_margin[0])
+
+    def _moments(self, values: np.ndarray) -> np.ndarray:
+        return moments(values, self.paths, self.netting.scrambles)
+
+    def _close(self, account: Account, default: Default) -> None:
+        totals, sets = self._totals, account.group.sets
+        slopes = SIGNS * (SIGNS * default.exposure > 0)
+        totals["exposed"][:, sets, default.index] = exact_sum(abs(slopes))
+        self._tails[sets, default.index] = largest(default.exposure[0] / default.at.discount, self._keep)
+        if (column := self._columns.get(default.index)) is not None:
+            totals["exposure"][:, sets, column] = self._moments(slopes * default.exposure)
+            totals["collateral"][sets, column] = exact_sum(default.held[0])
+            account.allocate(default, slopes, totals["trade_exposure"][column])
+
+    def _look_between(self, account: Account, between: Instants, exposures: np.ndarray) -> None:
+        sets, jumps = account.group.sets[between.sets], between.lengths == 0
+        if jumps.any():
+            self._peaks.append((sets[jumps], largest(exposures[1, jumps].astype(np.float32), self._keep)))
+        if (early := between.middles < BASEL_YEAR).any():
+            labels = sets[early], between.times[early], between.lengths[early]
+            self._first_year.append((*labels, self._moments(exposures[0, early])))
 
     def by_path(self, name: str) -> np.ndarray:
-        """An adjustment ("cva", "dva", "fca", "fba" or "fva") on each path: (netting set, path)."""
-        if name == "fva":
-            return self.by_path("fca") - self.by_path("fba")
-        return np.array([account.adjustments.get(name, np.zeros(self.paths)) for account in self.accounts])
+        """One of the ADJUSTMENTS on each path: (netting set, path)."""
+        if name in ("fva", "mva"):
+            return self.by_path("fca") - self.by_path("fba") if name == "fva" else self._mva
+        found = np.empty_like(self._mva)
+        for account in self.accounts:
+            found[account.group.sets] = account.adjustments[list(SIDES).index(name)]
+        return found
 
-    def sums(self) -> Sums:
+    def sums(self, run: str = "") -> Sums:
+        """After the last date. Only sums with the same `run` merge."""
         if not all(account.finished for account in self.accounts):
             raise InputError(
                 "exposure needs every output date and close-out date, and some are still to come"
             )
-        totals = self._totals | {name: moments(self.by_path(name)) for name in _ADJUSTMENTS}
-        totals["sizes"] = exact_sum(self._sizes)
-        for name in SIDES:
-            totals[f"trade_{name}"] = shares = np.zeros((len(self.portfolio.trades), LIMBS), np.int64)
-            for account, members in zip(self.accounts, self.portfolio.members, strict=True):
-                if name in account.shares:
-                    shares[members] = exact_sum(account.shares[name])
-        return Sums(self.paths, totals, self._tails, self._keep)
+        adjustments = np.array([self.by_path(name) for name in ADJUSTMENTS])
+        totals = self._totals | {"counts": exact_sum(self._counts[:, None])}
+        totals["adjustments"] = self._moments(adjustments)
+        totals["book"] = self._moments(
+            adjustments.cumsum(axis=1)[:, -1]
+        )  # sum() reorders a block of one path
+        tails, labels = {"dates": self._tails}, {}
+        if self._peaks:
+            labels["peak_sets"], tails["peaks"] = map(np.concatenate, zip(*self._peaks, strict=True))
+        if self._first_year:
+            *columns, totals["first_year"] = map(np.concatenate, zip(*self._first_year, strict=True))
+            labels |= zip(("sets", "times", "lengths"), columns, strict=True)
+        return Sums(run, np.array([[self.paths.start, self.paths.stop]]), self._keep, totals, tails, labels)

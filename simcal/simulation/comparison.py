@@ -15,10 +15,10 @@ import xarray as xr
 from simcal.calibration.plugins import Frozen
 from simcal.calibration.protocol import Calibrator, Recalibration, Status
 from simcal.errors import InputError
+from simcal.risk.sums import merged
 from simcal.scenarios.scenario import Scenario
 from simcal.simulation import sizes
 from simcal.simulation.job import PATH_CVA, SUMS
-from simcal.simulation.results import merged
 from simcal.simulation.simulated import ScenarioJob
 from simcal.simulation.workers import Progress, streamed, worker_count
 from simcal.trades.portfolio import Portfolio
@@ -92,9 +92,7 @@ def _outcome(job: ScenarioJob, progress: Progress | None) -> tuple[xr.Dataset, n
         row["repaired"], row["failed"] = counts[[Status.REPAIRED, Status.FAILED]] / counts.sum()
     if sums is not None:
         exposure = job.exposure(sums)
-        row = row.assign(
-            cva=exposure.cva, cva_error=exposure.cva_error, peak_pfe=exposure.pfe.max("exposure_time")
-        )
+        row = row.assign(cva=exposure.cva, cva_error=exposure.cva_error, peak_pfe=exposure.peak_pfe)
     return row, totals.T / [len(range(group, job.paths, groups)) for group in range(groups)]
 
 

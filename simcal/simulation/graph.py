@@ -20,9 +20,9 @@ from dask.delayed import Delayed, delayed
 from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 from dask.task_spec import Alias, DataNode, List, Task, TaskRef
 
+from simcal.risk.sums import merged
 from simcal.simulation import sizes
 from simcal.simulation.job import SUMS, Job
-from simcal.simulation.results import merged
 from simcal.simulation.workers import active_client, worker_count
 
 _FAN = 4  # sums that one task merges
@@ -148,7 +148,7 @@ def _exposure(shared: _Blocks) -> xr.Dataset:
         ]
         level, tasks = [task.ref() for task in parents], tasks + parents
     tasks.append(Task(name, Job.exposure, TaskRef(shared.name), level[0]))
-    total, exposure = Delayed(name, _graph(shared, name, tasks)), _blank_exposure(job)
+    total, exposure = Delayed(name, _graph(shared, name, tasks)), job.exposure(None)
     for label, figure in exposure.data_vars.items():
         figure.data = da.from_delayed(delayed(_figure)(total, label), figure.shape, figure.dtype)
     return exposure
@@ -156,14 +156,3 @@ def _exposure(shared: _Blocks) -> xr.Dataset:
 
 def _figure(exposure: xr.Dataset, name: str) -> np.ndarray:
     return exposure[name].values
-
-
-def _blank_exposure(job: Job) -> xr.Dataset:
-    """Of one path on which everything is worth 0. It has the shapes and labels of the real one."""
-    from simcal.risk.tally import Tally, Values
-
-    plan = job.plan
-    tally = Tally(plan.portfolio, plan.profile_times, 1)
-    for time in np.union1d(0, plan.times).tolist():
-        tally.add(Values(time, 1.0, np.zeros((len(plan.portfolio.trades), 1))))
-    return job.exposure(tally.sums())

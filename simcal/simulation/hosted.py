@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+import dataclasses
+import itertools
+import math
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
+from numpy.typing import ArrayLike
 
 from simcal.calibration.labelled import grid_of
 from simcal.calibration.protocol import Calibrator
@@ -14,13 +19,17 @@ from simcal.errors import InputError, increasing, one_of
 from simcal.market.curves import Market
 from simcal.market.dates import years
 from simcal.market.grid import Grid
+from simcal.pricing.pilot import Need, Pilot
+from simcal.pricing.valuer import MarketState
+from simcal.risk.dates import default_dates
 from simcal.scenarios.scenario import DEFAULT_NAME
 from simcal.simulation.graph import lazy_run
-from simcal.simulation.job import SUMS, Date, Job
+from simcal.simulation.host import SAME_SPOT, Host
+from simcal.simulation.job import Job
+from simcal.simulation.sources import Source
+from simcal.trades.portfolio import Portfolio
 
-if TYPE_CHECKING:
-    from simcal.trades.portfolio import Portfolio
-
+_FEWEST = 128  # paths that a pilot needs
 _SAME_TIME = 1e-5  # years: five minutes, and more than float32 rounds a date by
 
 
@@ -32,6 +41,7 @@ def evaluate(
     market: Market | Mapping[str, Market] | None = None,
     times: Any = None,
     seed: int = 0,
+    correlation: ArrayLike | None = None,
     chunk_size: int | None = None,
 ) -> xr.Dataset:
     """Parameters, values and exposure on a host's scenarios, lazily and with the names that `simulate` gives.
@@ -44,13 +54,16 @@ def evaluate(
 
     Several underlyings have the dimension `underlying`. The day-0 surface is the one at time 0, or else
     `day0_implied_vol`. A portfolio needs that and the day-0 `market`, whose curves stand in for what is left
-    out. `times` are the output dates, where `time` also has close-out dates or fixings. With path-dependent
-    trades, the pilot paths are read and valued now.
+    out. The day-0 spot is the one at time 0, or `day0_spot`, or else the market's. `times` are the output
+    dates, where `time` also has close-out dates or fixings; its other dates refine the integrals over time.
+    `correlation` is that of `Host`. With path-dependent trades, the pilot paths are read and valued now.
     """
     if calibrator is None and portfolio is None:
         raise InputError("evaluate needs a calibrator, a portfolio or both")
     if not (isinstance(scenarios, xr.Dataset) and "implied_vol" in scenarios and "time" in scenarios.coords):
         raise InputError("scenarios must be a Dataset with implied_vol and a time coordinate")
+    if not scenarios.sizes.get("path", 1):
+        raise InputError("the scenarios have no paths")
     grid, named = grid_of(scenarios.implied_vol), "underlying" in scenarios.dims
     if not named:
         scenarios = scenarios.expand_dims(
@@ -69,18 +82,24 @@ def evaluate(
     outputs = scenarios.time.values if times is None else increasing("times", years("times", times, date), 0)
     today, plan = _today(scenarios, grid), None
     if portfolio is not None:
-        from simcal.simulation.host import Host
-
         if market is None or (len(names) > 1 and not isinstance(market, Mapping)) or today[names[0]] is None:
             raise InputError(
                 "a portfolio needs each underlying's `market`, and its surface at time 0 or day0_implied_vol"
             )
-        plan = Host(
-            portfolio, outputs, market=markets, today=today, calibrator=calibrator, grid=grid, seed=seed
+        markets = _with_spots(scenarios, markets)
+        extra = _extra_times(scenarios.time.values, outputs, portfolio)
+        options: dict[str, Any] = {
+            "grid": grid,
+            "seed": seed,
+            "correlation": correlation,
+            "extra_times": extra,
+        }
+        plan = _Recorded(
+            portfolio, outputs, market=markets, today=today, calibrator=calibrator, pilot=False, **options
         )
     inputs = _inputs(scenarios, grid, plan, outputs)
     job = HostJob(len(inputs["implied_vol"]), outputs, date, grid, today, named, calibrator, plan)
-    job.inputs = inputs
+    job.inputs, job.source = inputs, Source(markets, grid, outputs)
     chunks = inputs["implied_vol"].chunks
     run = lazy_run(job, chunk_size or (chunks[0][0] if chunks and len(chunks[0]) > 1 else None), inputs)
     if plan:
@@ -96,6 +115,37 @@ def _today(scenarios: xr.Dataset, grid: Grid) -> dict[str, Any]:
     if vols is None:
         return dict.fromkeys(names)
     return dict(zip(names, _ordered(vols, "underlying", "expiry", grid.axis).values, strict=True))
+
+
+def _with_spots(scenarios: xr.Dataset, markets: dict[str, Market]) -> dict[str, Market]:
+    """With the Dataset's day-0 spots, where it has them. A market that names another one is refused."""
+    spots = scenarios.get("day0_spot")
+    if "spot" in scenarios and scenarios.time[0] < _SAME_TIME:
+        spots = scenarios.spot.isel(time=0, path=0, missing_dims="ignore")
+    if spots is None:
+        return markets
+    found = dict(zip(markets, _ordered(spots, "underlying").values.tolist(), strict=True))
+    for name, market in markets.items():
+        if math.isclose(market.spot, found[name], rel_tol=SAME_SPOT):
+            found[name] = market.spot
+        elif market.spot != Market.spot:
+            raise InputError(
+                f"the market of {name} has the spot {market.spot:g}, but the scenarios start at {found[name]:g}"
+            )
+    return {name: dataclasses.replace(market, spot=found[name]) for name, market in markets.items()}
+
+
+def _extra_times(times: np.ndarray, outputs: np.ndarray, portfolio: Portfolio) -> np.ndarray:
+    """The nearest to the default dates that simcal would choose, of the `times` whose close-outs are there too."""
+    known = pd.Index(times)
+    for period in {each.margin_period for each in getattr(portfolio, "netting_sets", ())}:
+        times = times[
+            known.get_indexer(pd.Index(times + period), method="nearest", tolerance=_SAME_TIME) >= 0
+        ]
+    profile = np.union1d(0, outputs)
+    wanted = np.setdiff1d(default_dates(profile), profile)
+    usable = np.union1d(outputs, times[abs(times[:, None] - outputs).min(axis=1) > _SAME_TIME])
+    return np.unique(usable[abs(wanted[:, None] - usable).argmin(axis=1)])
 
 
 def _inputs(scenarios: xr.Dataset, grid: Grid, plan: Any, outputs: np.ndarray) -> dict[str, xr.Variable]:
@@ -140,7 +190,38 @@ def _ordered(array: xr.DataArray, *dims: str) -> xr.Variable:
     return array.variable.transpose(*dims)
 
 
+def _arrays(
+    inputs: Mapping[str, np.ndarray], date: int, names: Collection[str], fixed: slice
+) -> dict[str, Any]:
+    """The arguments of `HostBlock.step`."""
+    now: dict[str, Any] = {name: array[:, date] for name, array in inputs.items() if name != "fixings"}
+    if fixed.stop > fixed.start:
+        now["fixings"] = inputs["fixings"][:, fixed].swapaxes(1, 2)
+    for name in now.keys() - {"discount", "bonds"}:
+        now[name] = dict(zip(names, now[name].swapaxes(0, 1), strict=True))
+    return now
+
+
+class _Recorded(Host):
+    """A host whose paths are all known, so that its pilot is the first of them."""
+
+    first_paths: Mapping[str, np.ndarray] = {}
+
+    def states(self, inputs: Mapping[str, np.ndarray], paths: range) -> Iterator[MarketState]:
+        fixed = slice(0, 0)
+        for date in range(len(self.times)):
+            fixed = slice(fixed.stop, fixed.stop + len(self.fixings_before(date)))
+            yield self.observed(date, paths, **_arrays(inputs, date, self.markets, fixed))
+
+    def pilot(self, needs: set[Need]) -> Pilot:
+        if not self.first_paths:
+            return super().pilot(needs)
+        states = self.states(self.first_paths, range(len(self.first_paths["spot"])))
+        return self._recorded((each for each in states if self._shared[each.index]), needs)
+
+
 class HostJob(Job):
+    source: Source
     inputs: dict[str, xr.Variable]
     """Of all paths. `prepare` lets go of them, so that they do not travel with the job."""
 
@@ -149,32 +230,26 @@ class HostJob(Job):
             super().working_bytes_per_path() + sum(each.nbytes for each in self.inputs.values()) // self.paths
         )
 
-    def prepare(self) -> None:
-        """The first block to be valued fits the regressions."""
+    def prepare(self, saved: Any = None) -> None:
         inputs, self.inputs, plan = self.inputs, {}, self.plan
-        if plan and plan.modelled and (pilot := min(plan.portfolio.pricing.pilot_paths, self.paths)):
-            first = xr.Dataset(inputs).isel(path=slice(pilot)).compute()
-            self.block(range(pilot), [SUMS], {name: first[name].values for name in inputs})
+        if (
+            plan
+            and plan.batches()
+            and (count := min(plan.portfolio.pricing.pilot_paths, self.paths)) >= _FEWEST
+        ):
+            first = xr.Dataset(inputs).isel(path=slice(count)).compute()
+            plan.first_paths = {name: first[name].values for name in inputs}
+        super().prepare(saved)
+        if plan:
+            plan.first_paths = {}
 
-    def dates(
-        self, paths: range, fitting: bool, book: Any, inputs: Mapping[str, np.ndarray]
-    ) -> Iterator[Date]:
-        drivers, fixed = self.fresh_recalibrations(), 0
-        for date in range(inputs["implied_vol"].shape[1]):
-            now: dict[str, Any] = {
-                name: array[:, date] for name, array in inputs.items() if name != "fixings"
-            }
-            if book and (count := len(self.plan.fixings_before(date))):
-                now["fixings"], fixed = (
-                    inputs["fixings"][:, fixed : fixed + count].swapaxes(1, 2),
-                    fixed + count,
-                )
-            for name in now.keys() - {"discount", "bonds"}:
-                now[name] = dict(zip(self.today, now[name].swapaxes(0, 1), strict=True))
-            if book:
-                values = book.step(**now).values
-                yield Date({}, book.fits, values)
-            else:
-                yield Date(
-                    {}, {name: each.step(now["implied_vol"][name]) for name, each in drivers.items()}, None
-                )
+    def states(self, paths: range, valuing: bool, inputs: Mapping[str, np.ndarray]) -> Iterator[MarketState]:
+        if valuing:
+            yield from self.plan.states(inputs, paths)
+            return
+        spot = dict.fromkeys(self.today, np.ones(len(paths)))  # a fit needs none
+        for date, time in zip(
+            self.plan.outputs if self.plan else itertools.count(), self.times.tolist(), strict=False
+        ):
+            vols = dict(zip(self.today, inputs["implied_vol"][:, date].swapaxes(0, 1), strict=True))
+            yield self.source.of_arrays(time, paths, self.today, spot, vols)

@@ -3,30 +3,36 @@
 from __future__ import annotations
 
 import abc
-import copy
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from simcal.calibration.protocol import STATUS_ATTRS, Calibrator, Fit, Recalibration
+from simcal.calibration.protocol import STATUS_ATTRS, Calibrator, Fit
 from simcal.market.dates import calendar_dates
 from simcal.market.grid import Grid
+from simcal.pricing.valuer import MarketState
+from simcal.risk.exposure import Exposure
+from simcal.risk.sums import Sums
+from simcal.simulation.block import Block
+from simcal.simulation.fits import Calibration, Fits
+from simcal.simulation.plan import Arrays
+from simcal.simulation.workers import mapped, worker_count
 
 if TYPE_CHECKING:
     import datetime
-
-    from simcal.risk.sums import Sums
 
 SUMS = "sums"
 """Asked of a block like a variable: its share of the exposure."""
 PATH_CVA = "path_cva"
 """Asked together with SUMS: each path's CVA, as (netting set, path)."""
-_BYTES_PER_VOL, _BYTES_PER_TRADE = 32, 160  # of a path, while a date is worked on
-_BYTES_PER_TRADE_DATE = 320  # of a block's sums
+# Of a path, while a date is worked on.
+_BYTES_PER_VOL, _BYTES_PER_TRADE, _BYTES_PER_SET, _BYTES_PER_FIXING = 32, 64, 400, 16
+_BYTES_PER_TRADE_DATE, _BYTES_PER_SET_DATE = 192, 2048  # of a block's sums
+_BYTES_PER_REGRESSION = 2**14
 
 
 class Variable(NamedTuple):
@@ -35,14 +41,6 @@ class Variable(NamedTuple):
     dims: tuple[str, ...]
     dtype: type
     attrs: dict[str, Any]
-
-
-class Date(NamedTuple):
-    """One date of a block. `nodes` and `fits` are by underlying, and `values` is (trade, path)."""
-
-    nodes: Mapping[str, Any]
-    fits: Mapping[str, Fit]
-    values: Any
 
 
 class Job(abc.ABC):
@@ -70,13 +68,11 @@ class Job(abc.ABC):
         self.variables: dict[str, Variable] = {}
         self.constants: dict[str, np.ndarray] = {}
         """The variables that are the same on every path, as (time, underlying)."""
-        self.recalibrations: dict[str, Recalibration] = {}
+        self.calibration: Calibration = (
+            plan.calibration if plan else Calibration.alone(calibrator, grid, times, today)
+        )
         if calibrator is not None:
-            for name, vols in today.items():
-                self.recalibrations[name] = (
-                    plan.recalibration(name) if plan else Recalibration(calibrator, grid, vols)
-                )
-            family = self.recalibrations[name].family
+            family = self.calibration.starts[next(iter(today)), grid].family
             self.coords["param"] = list(family.names)
             self.variables |= {
                 "params": Variable((*each, "param"), np.float64, family.attrs),
@@ -84,18 +80,19 @@ class Job(abc.ABC):
                 "status": Variable(each, np.uint8, STATUS_ATTRS),
             }
         if plan:
+            plan.every_date = False
             self.coords["trade"] = [trade.id for trade in plan.portfolio.trades]
             self.variables["value"] = Variable(("trade",), np.float64, {"discounted": "no"})
 
-    @abc.abstractmethod
-    def prepare(self) -> None:
-        """The slow work before the first block. It waits until the run is known to fit."""
+    def prepare(self, saved: MutableMapping[str, Arrays] | None = None) -> None:
+        """The slow work before the first block, on the workers. It waits until the run is known to fit."""
+        if self.plan:
+            self.plan.prepare(lambda task, items: mapped(task, self.plan, items), worker_count(), saved)
+            self.plan.identity  # noqa: B018 (found once, for all workers)
 
     @abc.abstractmethod
-    def dates(
-        self, paths: range, fitting: bool, book: Any, inputs: Mapping[str, np.ndarray]
-    ) -> Iterator[Date]:
-        """Every date of a block. `book` is the plan's block, if values are wanted."""
+    def states(self, paths: range, valuing: bool, inputs: Mapping[str, np.ndarray]) -> Iterator[MarketState]:
+        """A block's market on each output date and, if `valuing`, on the plan's other dates."""
 
     @property
     def outputs(self) -> list[str]:
@@ -115,19 +112,45 @@ class Job(abc.ABC):
 
     def working_bytes_per_path(self) -> int:
         surfaces = _BYTES_PER_VOL * len(self.today) * math.prod(self.grid.shape)
-        return surfaces + _BYTES_PER_TRADE * len(self.coords.get("trade", ()))
+        if not self.plan:
+            return surfaces
+        portfolio, source = self.plan.portfolio, self.plan.source
+        fixings = sum(np.diff(each.searchsorted(source.dates)).max() for each in source.fixing_times.values())
+        # A margin period holds the values of every default date inside it.
+        times, period = self.plan.netting.times, self.plan.netting.groups[-1].period
+        held = (times.searchsorted(times + period) - np.arange(len(times))).max()
+        trades = (_BYTES_PER_TRADE + 8 * max(held - 2, 0)) * len(portfolio.trades)
+        return int(
+            surfaces + trades + _BYTES_PER_SET * len(portfolio.netting_sets) + _BYTES_PER_FIXING * fixings
+        )
 
     def sums_bytes(self, paths: int) -> int:
-        """The size of the merged sums of `paths`, with the tail that PFE needs."""
+        """The size of the merged sums of `paths`, with the tails that PFE needs on dates and at payments."""
         if not self.plan:
             return 0
-        portfolio = self.plan.portfolio
+        portfolio, netting = self.plan.portfolio, self.plan.netting
+        trades, sets = len(portfolio.trades), len(portfolio.netting_sets)
         tail = min(paths, math.ceil(self.paths * (1 - portfolio.quantile) + math.sqrt(self.paths)))
-        per_date = _BYTES_PER_TRADE_DATE * len(portfolio.trades) + 8 * tail * len(portfolio.netting_sets)
-        return per_date * len(self.plan.profile_times)
+        payments = min(sum(len(each.schedule) for each in portfolio.trades), 12 * sets * len(netting.times))
+        means = (_BYTES_PER_TRADE_DATE * trades + _BYTES_PER_SET_DATE * sets) * len(netting.outputs)
+        return means + 8 * tail * (sets * len(netting.times) + payments)
 
-    def fresh_recalibrations(self) -> dict[str, Recalibration]:
-        return {name: copy.copy(each) for name, each in self.recalibrations.items()}
+    def prepared_bytes(self) -> int:
+        """Roughly the size of the regressions, which every process holds."""
+        trades = self.plan.portfolio.trades if self.plan else ()
+        knots = sum(int(self.plan.times.searchsorted(each.end)) + 1 for each in trades if each.needs_model)
+        return _BYTES_PER_REGRESSION * knots
+
+    def pilot_bytes(self) -> int:
+        """Roughly the size of the pilot's record: a state on each date, for two fits of each underlying."""
+        if not self.prepared_bytes():
+            return 0
+        return (
+            128
+            * self.plan.portfolio.pricing.pilot_paths
+            * len(self.plan.netting.times)
+            * len(self.plan.names)
+        )
 
     def block(
         self,
@@ -149,27 +172,38 @@ class Job(abc.ABC):
             by_underlying.pop(name)[:] = self.constants[name]
         if self.constants.keys() >= set(wanted):
             return out
-        book: Any = self.plan.block(paths, self.paths) if "value" in wanted or SUMS in wanted else None
-        columns = {
-            int(i): c for c, i in enumerate(self.plan.outputs if self.plan else range(len(self.times)))
-        }
-        fitting = any(name in Fit._fields for name in wanted)
-        for index, date in enumerate(self.dates(paths, fitting, book, inputs or {})):
-            if (column := columns.get(index)) is None:
-                continue
-            for name, array in by_underlying.items():
-                for i, each in enumerate((date.fits if name in Fit._fields else date.nodes).values()):
-                    array[:, column, i] = getattr(each, name)
-            if "value" in out:
-                out["value"][:, column] = date.values.T
-            each_date()
+        book: Any = Block(self.plan, paths, self.paths) if "value" in wanted or SUMS in wanted else None
+        fits, column = Fits(self.calibration), 0
+        fitted = list(self.today) if any(name in Fit._fields for name in wanted) else []
+        for market in self.states(paths, book is not None, inputs or {}):
+            is_output = self.calibration.is_output(market.time)
+            if book:
+                date, models = book.advance(market, fitted * is_output)
+            else:
+                models = fits.step(market, fitted, valuing=False)
+            for name, array in by_underlying.items() if is_output else ():
+                for i, each in enumerate(self.today):
+                    holder = (
+                        models.fit((each, self.grid))
+                        if name in Fit._fields
+                        else market.underlyings[each].nodes
+                    )
+                    array[:, column, i] = getattr(holder, name)
+            if is_output:
+                if "value" in out:
+                    out["value"][:, column] = date.values.T
+                column += 1
+                each_date()
         if PATH_CVA in wanted:
             out[PATH_CVA] = book.tally.by_path("cva")
         return out | ({SUMS: book.sums()} if SUMS in wanted else {})
 
-    def exposure(self, sums: Sums) -> xr.Dataset:
-        """From the merged sums of all blocks. Its dates start with day 0, unlike the run's `time`."""
-        exposure = self.plan.exposure(sums).to_dataset()
+    def exposure(self, sums: Sums | None) -> xr.Dataset:
+        """From the merged sums of all blocks, or else blank. Its dates start with day 0, unlike `time`."""
+        plan = self.plan
+        exposure = (
+            plan.exposure(sums) if sums else Exposure.blank(plan.portfolio, plan.profile_times)
+        ).to_dataset()
         exposure = exposure.rename(time="exposure_time", discount="exposure_discount")
         return exposure.assign_attrs(paths=self.paths, exposure_variables=" ".join(exposure))
 
@@ -184,7 +218,8 @@ class Job(abc.ABC):
         for name, array in arrays.items():
             dims, _, attrs = self.variables[name]
             run[name] = ("path", "time", *dims), array, attrs
-        if fits := [each.day0 for each in self.recalibrations.values() if each.day0]:
+        starts = self.calibration.starts
+        if fits := [each.day0 for (_, grid), each in starts.items() if grid == self.grid and each.day0]:
             for name in Fit._fields:
                 run[f"day0_{name}"] = self.on_day_0(name, [getattr(fit, name)[0] for fit in fits])
         return run

@@ -1,87 +1,113 @@
-"""What is settled once for a run: the dates, the grid, the trades on day 0 and the regressions."""
+"""What is settled once for a run: the dates, the day-0 fits and the trades' valuers."""
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Mapping
+import abc
+import functools
+import hashlib
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from simcal.calibration.protocol import Calibrator, Recalibration
 from simcal.errors import InputError, one_of
-from simcal.market.curves import Curve, Market
+from simcal.lazy import lazy
+from simcal.market.curves import Market
 from simcal.market.grid import Grid
-from simcal.pricing.dynamics import Calibrated, Dynamics
-from simcal.pricing.modelled import Modelled, Regressions, is_open
-from simcal.pricing.snapshot import Factors, Snapshot
-from simcal.risk.exposure import Exposure, summarise
+from simcal.pricing.contracts import ContractValuer, simulated_day0
+from simcal.pricing.pilot import Need, Pilot
+from simcal.pricing.valuer import MarketState, Valuer
+from simcal.pricing.vanillas import VanillaValuer
+from simcal.risk.exposure import Exposure
+from simcal.risk.netting import Netting, asked
+from simcal.risk.summary import Day0, summarise
 from simcal.risk.sums import Sums
-from simcal.risk.xva import asked
-from simcal.scenarios.timeline import SAME_TIME
-from simcal.simulation.day0 import value_day0
-from simcal.trades.exotics import Exotic
-from simcal.trades.ledger import Ledger
+from simcal.scenarios.timeline import SAME_TIME, merged
+from simcal.simulation.bookings import Bookings
+from simcal.simulation.fits import Calibration, Fits, OutputRecalibration, surfaces_on
+from simcal.simulation.sources import Source
 from simcal.trades.portfolio import Portfolio
-from simcal.trades.trades import Pricer
+from simcal.trades.vanillas import Pricer
+
+Arrays = dict[str, np.ndarray]
+Run = Callable[[Callable[[Any, Any], Any], list[Any]], Iterable[Any]]
+"""`run(task, items)` gives `task(plan, item)` for each item in order, wherever it computes them."""
+_BATCH = 16  # trades that one task prepares
+_GAP_SHARE = 8  # the day-0 gap is a check, and gets this many times fewer paths than a value
 
 
-class Plan:
-    """The part that `Valuation` and `Host` share."""
+class Prepared(NamedTuple):
+    valuers: list[tuple[Grid, Valuer]]
+    """Each with the grid of the fits that its pricers and vanillas read."""
+    bookings: Bookings
+
+
+class Plan(abc.ABC):
+    """A portfolio on its dates. `Valuation` and `Host` add where the scenarios come from."""
+
+    every_date = True
+    """Whether a trade is valued on close-out dates that only other netting sets have."""
+    correlations: Any = None
 
     def __init__(
         self,
         portfolio: Portfolio,
         markets: Mapping[str, Market],
         outputs: np.ndarray,
+        extra_times: np.ndarray,
         grid: Grid,
         calibrator: Calibrator | None,
         seed: int,
+        scrambles: int = 1,
     ) -> None:
         if not isinstance(portfolio, Portfolio):
             raise InputError(f"portfolio must be a Portfolio, not {portfolio!r}")
-        self.markets, self.grid, self.calibrator, self.seed = dict(markets), grid, calibrator, seed
-        self.portfolio = portfolio.dated(next((m.date for m in markets.values() if m.date), None))
-        self.portfolio = self.portfolio.with_hazards(next(iter(markets.values())))
-        trades = self.portfolio.trades
-        self.quantities = np.array([trade.quantity for trade in trades])
-        self.underlyings = [
-            one_of(f"the underlying of trade {trade.id!r}", trade.underlying, markets)
-            if trade.underlying is not None or len(markets) > 1
-            else next(iter(markets))
-            for trade in trades
-        ]
-        """The name of each trade's underlying."""
-        self.modelled = {
-            name
-            for name, trade in zip(self.underlyings, trades, strict=True)
-            if isinstance(trade, Exotic | Pricer) or portfolio.pricing.vanillas == "model"
-        }
-        """The underlyings whose trades read the calibrated model."""
         if outputs[-1] <= SAME_TIME:
             raise InputError("a portfolio needs an output date after day 0")
-        self.profile_times = np.concatenate([[0], outputs[outputs > SAME_TIME]])
+        self.markets, self.grid, self.calibrator, self.seed = dict(markets), grid, calibrator, seed
+        base, date = next(iter(markets.values())), next((m.date for m in markets.values() if m.date), None)
+        self.portfolio = portfolio = portfolio.dated(date).with_hazards(base)
+        self.underlyings = [self._names_of(trade) for trade in portfolio.trades]
+        self.profile_times = np.append(0, outputs[outputs > SAME_TIME])
         """Day 0 and the output dates."""
-        self.times = with_dates(outputs, self.portfolio.close_outs(self.profile_times).ravel())
-        """The output dates and the close-out dates."""
-        self.outputs = self.times.searchsorted(outputs)
-        fixings = np.unique(np.concatenate([trade.fixing_times for trade in trades]))
-        self.fixing_times = fixings[fixings > SAME_TIME]
-        self.ledgers = [
-            Ledger.on_day_0(t, markets[n].spot) for t, n in zip(trades, self.underlyings, strict=True)
-        ]
-        self.regressions: dict[tuple[int, str], Regressions] = {}
-        """By the position of the date in `times`, and the underlying."""
-        self._curves = {name: _factors(market) for name, market in markets.items()}
+        defaults = self.profile_times
+        if portfolio.integration != "end-of-period":
+            defaults = merged(defaults, extra_times[extra_times < defaults[-1]])
+            needed = np.append(0, defaults[:-1]) < portfolio.last_payments.max() - SAME_TIME
+            defaults = np.union1d(self.profile_times, defaults[needed])
+        options = {"scrambles": scrambles, "today": date}
+        self.netting = Netting(portfolio, defaults, self.profile_times, base.discount(defaults), **options)  # type: ignore[arg-type]
+        self.times = self.netting.dates[int(outputs[0] > SAME_TIME) :]
+        """The dates to step through: the output dates, those that integrals add, and the close-out dates."""
+        self.outputs = self.times.searchsorted(outputs - SAME_TIME)
+        fixings = defaultdict(list)
+        for trade, names in zip(portfolio.trades, self.underlyings, strict=True):
+            for name in names:
+                fixings[name].append(trade.fixing_times)
+        fixing_times = {name: np.unique(np.concatenate(times)) for name, times in fixings.items()}
+        self.source = Source(self.markets, grid, self.netting.dates, fixing_times)
+        self.names = tuple(name for name in markets if name in fixings)
+        """The underlyings that have trades."""
+        self._regressions: dict[tuple[int, ...], Arrays] | None = None
         self._check_xva()
+
+    def _names_of(self, trade: Any) -> tuple[str, ...]:
+        names = trade.underlyings or (next(iter(self.markets)) if len(self.markets) == 1 else None,)
+        for name in names:
+            if name not in self.markets:
+                one_of(f"the underlying of trade {trade.id!r}", name, self.markets)
+        return names
 
     def _check_xva(self) -> None:
         portfolio = self.portfolio
-        for terms, members, maturity in zip(
-            portfolio.netting_sets, portfolio.members, portfolio.maturities, strict=True
-        ):
+        for terms, members in zip(portfolio.netting_sets, portfolio.members, strict=True):
             if not asked(portfolio, terms):
                 continue
-            for name in dict.fromkeys(self.underlyings[i] for i in members):
+            for name in dict.fromkeys(name for i in members for name in self.underlyings[i]):
                 if self.markets[name].drift is not None:
                     raise InputError(
                         f"XVA is a price, so it is refused on the real-world drift of {name}: "
@@ -92,98 +118,212 @@ class Plan:
                         f"XVA needs an explicit discount curve: give the market of {name!r} a rate"
                         " (`rate` under [market] in a scenario file)"
                     )
-            if maturity > self.profile_times[-1] + SAME_TIME:
+            if (maturity := portfolio.last_payments[members].max()) > self.profile_times[-1] + SAME_TIME:
                 raise InputError(
                     f"XVA needs a horizon that covers the trades, but netting set {terms.id!r} runs to "
                     f"{maturity:.10g} years and the last date is at {self.profile_times[-1]:.10g}"
                 )
 
-    def uncovered(self) -> str:
-        """Why the grid does not cover the trades, if it does not."""
-        longest = max(self.portfolio.trades, key=lambda trade: trade.end * trade.needs_vols)
-        if longest.end * longest.needs_vols <= self.grid.expiries[-1] + SAME_TIME:
-            return ""
-        return (
-            f"trade {longest.id!r} runs for {longest.end:g} years, but the grid's longest expiry is "
-            f"{self.grid.expiries[-1]:g}: use a grid that covers it (the one named 'long' reaches 10 years)"
+    @abc.abstractmethod
+    def observed_today(self) -> MarketState:
+        """Day 0 as its source gives it, without models."""
+
+    @abc.abstractmethod
+    def pilot(self, needs: set[Need]) -> Pilot:
+        """A sample of the nodes that trades with these needs, all on one underlying, will meet."""
+
+    def _calibrate(self, long_grid: Grid) -> None:
+        """Fit day 0 on each grid that the trades need."""
+        observed, calibrator = self.observed_today().underlyings, self.calibrator
+        today = {name: each.surfaces()[0] for name, each in observed.items()}
+        from_model = self.portfolio.pricing.vanillas == "model" and calibrator is not None
+        alone = Calibration.alone(calibrator, self.grid, self.times[self.outputs], today)
+        starts, until = dict(alone.starts), defaultdict[Any, float](float)
+        self.calibration = replace(
+            alone, long_grid=long_grid, starts=starts, until=until, vanillas_read_model=from_model
         )
+        for trade, names in zip(self.portfolio.trades, self.underlyings, strict=True):
+            modelled = trade.needs_model or from_model or isinstance(trade, Pricer)
+            grid = self.calibration.grid_for(trade.end)
+            hosted = observed[names[0]].nodes is None
+            reads_grid = trade.needs_vols if hosted else trade.needs_model and calibrator is not None
+            if reads_grid and trade.end > grid.expiries[-1] + SAME_TIME:
+                raise InputError(
+                    f"trade {trade.id!r} runs for {trade.end:g} years, but the grid's longest expiry is "
+                    f"{grid.expiries[-1]:g}: use a grid that covers it (the one named 'long' reaches 10 years)"
+                )
+            for name in names if calibrator is not None and trade.needs_vols else ():
+                if (key := (name, grid)) not in starts:
+                    starts[key] = Recalibration(calibrator, grid, surfaces_on(grid, observed[name])[0])
+                if modelled:
+                    until[key] = max(until[key], trade.end)
+        for key in until:
+            if not np.isfinite(starts[key].day0.params).all():  # type: ignore[union-attr]
+                raise InputError(f"the calibration of {key[0]} failed on day 0, so its trades have no model")
 
-    def curves(self, name: str, time: float) -> tuple[Factors, Factors]:
-        """The discount and growth factors from `time` on that the day-0 market implies."""
-        return self._curves[name][0].since(time), self._curves[name][1].since(time)
-
-    def fixings_on(self, date: int) -> np.ndarray:
-        """The fixing times after the date before `times[date]`, up to and including that date."""
-        limits = np.array([self.times[date - 1] if date else 0, self.times[date]])
-        return self.fixing_times[slice(*self.fixing_times.searchsorted(limits + SAME_TIME, "right"))]
+    def today(self, grid: Grid | None = None, from_model: bool = False) -> MarketState:
+        return self.calibration.on_day_0(self.observed_today()).market(grid, from_model)
 
     def recalibration(self, name: str) -> Recalibration:
-        """A fresh one for a block, which starts from the day-0 fit."""
-        return copy.copy(self._recalibrations[name])
+        """A fresh one for a block that steps through `times`, which starts from the day-0 fit."""
+        if self.calibrator is None:
+            raise InputError("a recalibration needs a calibrator")
+        start = self.calibration.starts[one_of("underlying", name, self.markets), self.grid]
+        return OutputRecalibration(start, map(self.calibration.is_output, self.times))
 
-    def open_trades(self, name: str, market: Snapshot, ledgers: list[Ledger], key: int) -> Modelled | None:
-        chosen = {
-            i: ledger
-            for i, ledger in enumerate(ledgers)
-            if self.underlyings[i] == name and is_open(ledger) is not False
-        }
-        return Modelled(market, chosen, self.portfolio.pricing, self.seed, key) if chosen else None
+    # Preparation
 
-    def known_values(
-        self, ledgers: list[Ledger], markets: Mapping[str, Snapshot]
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Unit values (trade, path) where no model is needed, and `Values.outside`."""
-        shape = len(ledgers), len(next(iter(markets.values())).paths)
-        values, outside = np.zeros(shape), np.zeros((2, *shape))
-        for i, ledger in enumerate(ledgers):
-            if not ledger.ended and not np.all(opened := is_open(ledger)):
-                market = markets[self.underlyings[i]]
-                market.outside = outside[:, i]
-                value = ledger.trade.value(ledger.state, ledger.seen, market)
-                if np.shape(value) not in ((), (1,), shape[1:]) or not np.isfinite(value).all():
-                    raise InputError(
-                        f"trade {ledger.trade.id!r} needs one finite value a path at time {market.time:g}"
-                    )
-                values[i] = value
-                if opened is not False:
-                    outside[:, i] *= np.logical_not(opened)
-        return values, outside
+    @lazy
+    def _shared(self) -> np.ndarray:
+        """Which valuation dates every book has."""
+        return np.isin(self.netting.dates, self.netting.times)
 
-    def _start(self, surfaces: Mapping[str, np.ndarray], worlds: Mapping[str, Dynamics]) -> None:
-        """Value day 0. `worlds` are the models that made the `surfaces`, where these are known."""
-        if problem := self.uncovered():
-            raise InputError(problem)
-        fitted: dict[str, Calibrated] = {}
-        self._recalibrations: dict[str, Recalibration] = {}
-        for name, surface in surfaces.items():
-            if self.calibrator is not None:
-                self._recalibrations[name] = start = Recalibration(self.calibrator, self.grid, surface)
-                if start.day0 and np.isfinite(start.day0.params).all():
-                    fitted[name] = Calibrated(start.family, start.day0.params)
-                elif name in self.modelled:
-                    raise InputError(
-                        f"the calibration of {name} failed on day 0, so its trades have no model"
-                    )
-        self.day0 = value_day0(self, surfaces, fitted, worlds)
+    def _recorded(self, states: Iterator[MarketState], needs: set[Need]) -> Pilot:
+        """From the pilot paths' observed `states` on the dates that every book has."""
+        calibration = self.calibration
+        until = {key: end for key, end in calibration.until.items() if key in {self._key(*n) for n in needs}}
+        fits = Fits(replace(calibration, until=until))
+
+        def fitted() -> Iterator[MarketState]:
+            yield self.today()
+            for observed in states if self.portfolio.pricing.pilot_paths else ():
+                models = fits.step(observed)
+                if observed.index:
+                    yield models.market()
+
+        return Pilot.record(fitted(), self.netting.dates, self._shared, needs)
+
+    def _key(self, name: str, expiry: float) -> tuple[str, Grid]:
+        return name, self.calibration.grid_for(expiry)
+
+    def batches(self, workers: int = 1) -> list[tuple[int, ...]]:
+        """The trades that need a model, in groups that share inner paths."""
+        groups = defaultdict(list)
+        for i, trade in enumerate(self.portfolio.trades):
+            if trade.needs_model:
+                groups[self.underlyings[i], self.calibration.grid_for(trade.end)].append(i)
+        size = min(_BATCH, math.ceil(sum(map(len, groups.values())) / workers))
+        found = [
+            part for each in groups.values() for part in np.array_split(each, math.ceil(len(each) / size))
+        ]
+        return sorted((tuple(part.tolist()) for part in found), key=len, reverse=True)
+
+    def fit_regressions(self, map: Callable[..., Iterable[Any]] = map) -> None:
+        """Prepare the trades that need a model. `map` may be that of a pool of threads."""
+        self.prepare(lambda task, items: map(functools.partial(task, self), items))
+
+    def prepare(self, run: Run, workers: int = 1, saved: MutableMapping[str, Arrays] | None = None) -> None:
+        """Do the costly work through `run`, but for what is `saved` already. What is new is added to that."""
+        saved = {} if saved is None else saved
+        keys = {batch: _digest(batch) for batch in self.batches(workers)}
+        found = {batch: arrays for batch, key in keys.items() if (arrays := saved.get(key))}
+        missing, needs = [batch for batch in keys if batch not in found], defaultdict[str, set[Need]](set)
+        for i in (i for batch in missing for i in batch):
+            for name in self.underlyings[i]:
+                needs[name].add((name, self.portfolio.trades[i].end))
+        pilots = dict(zip(needs, run(type(self).pilot, list(needs.values())), strict=True))
+        tasks = [(batch, [pilots[name] for name in self.underlyings[batch[0]]]) for batch in missing]
+        for batch, arrays in zip(missing, run(Plan._regressed, tasks), strict=True):
+            found[batch] = saved[keys[batch]] = arrays
+        self._regressions = {batch: found[batch] for batch in keys}
+
+    def _regressed(self, task: tuple[tuple[int, ...], list[Pilot]]) -> Arrays:
+        (batch, pilots), pricing = task, self.portfolio.pricing
+        trades, positions = [self.portfolio.trades[i] for i in batch], np.array(batch)
+        tracks = {need: track for each in pilots for need, track in each.tracks.items()}
+        pilot = replace(pilots[0], tracks=tracks, rate_spread=max(each.rate_spread for each in pilots))
+        shared = self.today(), self.netting.own_dates(positions), self.correlations, pricing, self.seed
+        valuer = ContractValuer.prepare(trades, positions, pilot, *shared, every_date=self.every_date)
+        true, observed = np.full((2, len(batch)), np.nan), self.observed_today()
+        if self.calibrator is not None and all(each.nodes for each in observed.underlyings.values()):
+            world = replace(self.calibration, calibrator=None, starts={}).on_day_0(observed).market()
+            light = replace(pricing, inner_paths=max(pricing.inner_paths // _GAP_SHARE, 32))
+            true = simulated_day0(trades, world, self.correlations, light, self.seed)
+        figures = valuer.day0, valuer.day0_error, valuer.day0 - true[0], np.hypot(valuer.day0_error, true[1])
+        return valuer.to_arrays() | {"figures": np.array(figures)}
+
+    @lazy
+    def vanillas(self) -> list[tuple[Grid, VanillaValuer]]:
+        """The valuers of the trades that need no model, by the grid of the fits that they read."""
+        calibration, groups = self.calibration, defaultdict(list)
+        for i, trade in enumerate(self.portfolio.trades):
+            if not trade.needs_model:
+                reads_fit = calibration.vanillas_read_model or isinstance(trade, Pricer)
+                groups[calibration.grid_for(trade.end * reads_fit * trade.needs_vols)].append(i)
+        return [(grid, self._vanillas(each, self.today(grid))) for grid, each in groups.items()]
+
+    def _vanillas(self, positions: list[int], today: MarketState) -> VanillaValuer:
+        trades = [self.portfolio.trades[i] for i in positions]
+        return VanillaValuer(trades, positions, today, self.portfolio.pricing)
+
+    def _vanilla_gaps(self) -> np.ndarray:
+        """Day-0 values from the calibrated models' vols, less those from the surfaces."""
+        calibration, groups = self.calibration, defaultdict(list)
+        gaps = np.full(len(self.portfolio.trades), np.nan)
+        fitted = {key for key, each in calibration.starts.items() if np.isfinite(each.day0.params).all()}  # type: ignore[union-attr]
+        for i, trade in enumerate(self.portfolio.trades if fitted else ()):
+            key = self._key(self.underlyings[i][0], trade.end * trade.needs_vols)
+            if not trade.needs_model and key in fitted:
+                groups[key[1]].append(i)
+        models = replace(calibration, vanillas_read_model=False).on_day_0(self.observed_today())
+        for grid, each in groups.items():
+            model, market = (self._vanillas(each, models.market(grid, flag)).day0 for flag in (True, False))
+            gaps[each] = model - market
+        return gaps
+
+    @lazy
+    def day0(self) -> Day0:
+        return self._booked[1]
+
+    @lazy
+    def _booked(self) -> tuple[Bookings, Day0]:
+        if self._regressions is None:
+            self.fit_regressions()
+        figures = np.zeros((4, len(self.portfolio.trades)))
+        figures[2] = self._vanilla_gaps()
+        figures[3] = 0 * figures[2]
+        for _, valuer in self.vanillas:
+            figures[0, valuer.positions] = valuer.day0
+        for batch, arrays in (self._regressions or {}).items():
+            figures[:, batch] = arrays["figures"]
+        bookings = Bookings(self.portfolio.trades, figures[0], self.today())
+        return bookings, Day0(bookings.day0, *figures[1:], bookings.gaps)  # type: ignore[call-arg]
+
+    @lazy
+    def prepared(self) -> Prepared:
+        """Each process builds this for itself, from arrays."""
+        bookings, valuers = self._booked[0], list[tuple[Grid, Valuer]](self.vanillas)
+        rest = self.today(), self.correlations, self.portfolio.pricing, self.seed
+        for batch, arrays in (self._regressions or {}).items():
+            trades = [self.portfolio.trades[i] for i in batch]
+            valuers.append((self.grid, ContractValuer.from_arrays(arrays, trades, batch, *rest)))  # type: ignore[arg-type]
+        return Prepared(valuers, bookings)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: each for name, each in self.__dict__.items() if name not in ("prepared", "vanillas")}
+
+    # Results
+
+    @lazy
+    def identity(self) -> str:
+        """Sums merge only if this is the same."""
+        portfolio, calibrator = self.portfolio, self.calibrator
+        trades = [(each.id, each.netting_set, each.quantity, each.end) for each in portfolio.trades]
+        terms = [getattr(portfolio, name) for name in portfolio.__dataclass_fields__ if name != "trades"]
+        markets = [each.forward(self.times).tobytes() for each in self.markets.values()]
+        numbers = self.times.tobytes(), self.profile_times.tobytes(), self.day0.value.astype("f4").tobytes()
+        return _digest(trades, terms, markets, numbers, type(calibrator).__name__, self._describe())
+
+    def _describe(self) -> Any:
+        """What else tells this run's scenarios from another's."""
+        return self.seed
 
     def exposure(self, sums: Sums) -> Exposure:
         """The figures from the merged sums of all blocks."""
-        return summarise(self.portfolio, self.profile_times, sums, self.day0)
+        if sums.run != self.identity:
+            raise InputError("these sums are of another run: portfolio, dates, markets or models differ")
+        return summarise(self.netting, sums, self.day0)
 
 
-def with_dates(times: np.ndarray, more: np.ndarray) -> np.ndarray:
-    """`times` and those of `more` that are neither day 0 nor already there."""
-    more = np.unique(more)
-    more = more[np.diff(more, prepend=0) > SAME_TIME]
-    return np.union1d(
-        times, more[times.searchsorted(more - SAME_TIME) == times.searchsorted(more + SAME_TIME, "right")]
-    )
-
-
-def _factors(market: Market) -> tuple[Factors, Factors]:
-    ends = [
-        time for curve in (market.rate, market.dividend) if isinstance(curve, Curve) for time in curve.times
-    ]
-    times = np.unique([0, *ends, max(ends, default=0) + 1])
-    discount, growth = market.discount(times), market.forward(times) / market.spot
-    return Factors(times, np.log(discount)[:, None]), Factors(times, np.log(growth)[:, None])
+def _digest(*parts: Any) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from dask.base import tokenize
+from dask.tokenize import tokenize
 
 
 def plain(value: Any) -> Any:

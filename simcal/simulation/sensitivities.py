@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -12,8 +13,8 @@ import numpy as np
 from simcal.errors import InputError, number
 from simcal.market.curves import Curve
 from simcal.models.base import Model
-from simcal.risk.sums import mean_and_error, moments
-from simcal.simulation.valuation import Valuation, varied
+from simcal.risk.sums import added, mean_and_error, moments
+from simcal.simulation.valuation import Valuation
 
 
 class Sensitivities(NamedTuple):
@@ -44,7 +45,7 @@ def cva_sensitivities(
     """
     number("spot_bump", spot_bump, 0, 0.5, above=True)
     number("vol_bump", vol_bump, 0, 0.5, above=True)
-    scenario, sets = valuation.scenario, valuation.portfolio.netting_sets
+    scenario, sets = valuation.given, valuation.portfolio.netting_sets
     known = np.array([1.0 if terms.counterparty else np.nan for terms in sets])
     if np.isnan(known).all():
         raise InputError("CVA sensitivities need a netting set with a counterparty")
@@ -52,23 +53,20 @@ def cva_sensitivities(
     def slope(down: Valuation, up: Valuation, width: float) -> np.ndarray:
         def change(block: range) -> np.ndarray:
             low, high = (each.valued(block, paths).tally.by_path("cva") for each in (down, up))
-            return moments((high - low) / width)
+            return moments((high - low) / width, block, scenario.scrambles)
 
-        return (
-            np.array(mean_and_error(np.sum(list(map(change, valuation.blocks(paths))), axis=0), paths))
-            * known
-        )
+        totals = functools.reduce(added, map(change, valuation.blocks(paths)))
+        return np.array(mean_and_error(totals, np.array([[0, paths]]))) * known
 
     found = []
     for name, market in scenario.markets.items():
         down, up = (_with_spot(valuation, name, market.spot * (1 + s * spot_bump)) for s in (-1, 1))
         delta = slope(down, up, 2 * spot_bump * market.spot)
         models = (scenario.models | {name: _shifted(scenario.models[name], s * vol_bump)} for s in (-1, 1))
-        outputs = scenario.times[valuation.outputs]
         down, up = (
             Valuation(
                 valuation.portfolio,
-                varied(scenario, model=each, times=outputs),
+                scenario.varied(model=each),
                 valuation.calibrator,
                 map=map,
             )
@@ -81,9 +79,13 @@ def cva_sensitivities(
 def _with_spot(valuation: Valuation, name: str, spot: float) -> Valuation:
     """The trades' day-0 state and the regressions stay: a value is the same function of the spot."""
     bumped = copy.copy(valuation)
-    bumped.markets = valuation.markets | {name: dataclasses.replace(valuation.markets[name], spot=spot)}
-    bumped.scenario = varied(valuation.scenario, market=bumped.markets)
-    bumped.value_today()
+    markets = valuation.markets | {name: dataclasses.replace(valuation.markets[name], spot=spot)}
+    bumped.given, bumped.prepared = valuation.given.varied(market=markets), valuation.prepared
+    values = np.zeros((2, len(valuation.underlyings), 1))
+    for plan, each in zip((valuation, bumped), values, strict=True):
+        for grid, valuer in valuation.prepared.valuers:
+            valuer.block(range(1)).revalue(plan.today(grid), each)
+    bumped.day0 = valuation.day0._replace(value=valuation.day0.value + (values[1] - values[0])[:, 0])
     return bumped
 
 

@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from simcal.calibration.protocol import Calibrator
 from simcal.errors import whole_number
+from simcal.lazy import lazy
 from simcal.nets.storage import shipped_hashes
+from simcal.pricing.contracts import simulated_day0
+from simcal.pricing.valuer import MarketState
 from simcal.scenarios.scenario import MAX_PATHS, Scenario
-from simcal.simulation.job import Date, Job, Variable
+from simcal.simulation.job import Job, Variable
 from simcal.simulation.recipe import plain
-from simcal.simulation.workers import thread_pool
-
-if TYPE_CHECKING:
-    from simcal.trades.portfolio import Portfolio
+from simcal.simulation.sources import Source
+from simcal.simulation.valuation import Valuation
+from simcal.trades.portfolio import Portfolio
 
 
 class ScenarioJob(Job):
-    """`scenario` is the one that is stepped: a portfolio adds fixings and close-out dates to that `given`."""
+    """A run on the scenario `given`."""
 
     def __init__(
         self,
@@ -36,12 +39,13 @@ class ScenarioJob(Job):
     ) -> None:
         paths, plan = whole_number("paths", paths, 1, MAX_PATHS), None
         if portfolio is not None:
-            from simcal.simulation.valuation import Valuation
-
             plan = Valuation(portfolio, given, calibrator, pilot=False)
-        self.portfolio = portfolio
-        self.given, self.scenario = given, plan.scenario if plan else given
-        grid, day0 = self.scenario.grid, self.scenario.today()
+        self.portfolio, self.given, self._source = (
+            portfolio,
+            given,
+            Source(given.markets, given.grid, given.times),
+        )
+        grid, day0 = given.grid, given.today()
         today = {name: None if calibrator is None else day0[name].implied_vol[0] for name in given.names}
         super().__init__(paths, given.times, given.date, grid, today, named, calibrator, plan)
         self.coords |= {"expiry": list(grid.expiries), grid.axis: list(grid.strikes)}
@@ -55,25 +59,12 @@ class ScenarioJob(Job):
             "implied_vol": Variable((*self.each, "expiry", grid.axis), np.float32, {}),
         } | self.variables
 
-    def prepare(self) -> None:
-        if self.plan:
-            with thread_pool() as pool:
-                self.plan.fit_regressions(pool.map)
+    def states(self, paths: range, valuing: bool, inputs: Mapping[str, np.ndarray]) -> Iterator[MarketState]:
+        if valuing:
+            return self.plan.states(paths, self.plan.times, self.given.names)
+        return map(self._source.of_step, self.given.steps(paths))
 
-    def working_bytes_per_path(self) -> int:
-        return super().working_bytes_per_path() + 16 * len(self.today) * len(self.scenario.fixing_times)
-
-    def dates(
-        self, paths: range, fitting: bool, book: Any, inputs: Mapping[str, np.ndarray]
-    ) -> Iterator[Date]:
-        needed = self.plan.modelled if book else ()
-        drivers = {
-            name: each for name, each in self.fresh_recalibrations().items() if fitting or name in needed
-        }
-        for step in self.scenario.steps(paths):
-            fits = {name: driver.step(step[name].implied_vol) for name, driver in drivers.items()}
-            yield Date(step.nodes, fits, book and book.step(step, fits).values)
-
+    @lazy
     def recipe(self) -> dict[str, Any]:
         names = ("models", "markets", "correlation", "times", "seed", "steps_per_year", "grid")
         settings = {
@@ -88,11 +79,17 @@ class ScenarioJob(Job):
 
     def fingerprint(self) -> str:
         """Of the first path, so that a changed plug-in, net or library is noticed under the same recipe."""
-        arrays = self.block(range(1), self.variables).values()
+        arrays = list(self.block(range(1), self.usual).values())
+        if plan := self.plan:
+            arrays += [valuer.day0 for _, valuer in plan.vanillas]
+            # A recipe knows a user's function by its name alone.
+            own = [each for each in plan.portfolio.trades if each.needs_model and _has_function(each)]
+            light = dataclasses.replace(plan.portfolio.pricing, inner_paths=32)
+            arrays.append(simulated_day0(own, plan.today(), plan.correlations, light, plan.seed))
         return hashlib.sha256(b"".join(array.astype(np.float32).tobytes() for array in arrays)).hexdigest()
 
     def dataset(self, arrays: Mapping[str, Any]) -> xr.Dataset:
-        run = super().dataset(arrays).assign_attrs(recipe=json.dumps(self.recipe()))
+        run = super().dataset(arrays).assign_attrs(recipe=json.dumps(self.recipe))
         run["expiry"].attrs["long_name"] = "years from the node's date"
         run["discount"] = "time", self.given.discounts
         run["day0_spot"] = self.on_day_0("spot", [market.spot for market in self.given.markets.values()])
@@ -106,3 +103,8 @@ class ScenarioJob(Job):
 
         sample = self.dataset(self.block(range(min(paths, self.paths)), ("implied_vol", "params")))
         return backtest(sample, self.calibrator, nodes=paths).drop_attrs(deep=False)
+
+
+def _has_function(trade: Any) -> bool:
+    own_class = not type(trade).__module__.startswith("simcal.")
+    return own_class or any(callable(getattr(trade, name)) for name in trade.__dataclass_fields__)

@@ -2,7 +2,8 @@
 
 simcal.json     the format version, the recipe and the chunk size; written first
 NAME/c/...      chunks, encoded by the workers and written by the one process that holds `lock`
-blocks/N.npz    block N's checksums and its share of the exposure; written after its chunks
+blocks/N.npz    block N's checksums; written after its chunks
+blocks/*.npz    the trades' regressions, and the sums of the blocks so far: plain arrays, for a resume
 checksums.json  of every file of the finished run
 zarr.json       written last, so that no Zarr reader opens an unfinished store
 """
@@ -13,9 +14,9 @@ import contextlib
 import functools
 import io
 import json
-import math
 import os
 import shutil
+import time
 import warnings
 import zipfile
 import zlib
@@ -32,17 +33,18 @@ from zarr.codecs import Crc32cCodec
 from zarr.storage import MemoryStore
 
 from simcal.errors import InputError, one_of
-from simcal.risk.sums import Sums
+from simcal.risk.sums import Sums, merged
 from simcal.simulation import sizes
 from simcal.simulation.job import SUMS
 from simcal.simulation.recipe import versions
-from simcal.simulation.results import merged
 from simcal.simulation.simulated import ScenarioJob
 from simcal.simulation.workers import Progress, streamed, worker_count
 
 FORMAT = 1
 _HEADER, _BLOCKS, _CHECKSUMS, _ROOT, _LOCK = "simcal.json", "blocks", "checksums.json", "zarr.json", "lock"
 _COSTS = "costs.json"  # outside the arrays, whose bits are the same in every repeat
+_SUMS = "sums"
+_SAVING_SHARE = 20  # the sums are saved as often as takes this small a part of the time
 _OVERWRITE = "choose another place, or replace it with --overwrite (overwrite=True in Python)"
 
 
@@ -64,12 +66,9 @@ def save(
     size = sizes.block_size(job, kept, chunk_size, worker_count())
     sizes.check_memory_to_stream(job, kept, size)
     if overwrite or not (folder / _ROOT).exists():
-        needed = job.bytes_per_path(kept) * (job.paths + size) + math.ceil(job.paths / size) * job.sums_bytes(
-            size
-        )
-        sizes.check_disk(needed, folder)
-    job.prepare()
-    recipe = job.recipe() | {"keep": kept, "results of the first path": job.fingerprint()}
+        needed = job.bytes_per_path(kept) * (job.paths + size) + 2 * job.sums_bytes(job.paths)
+        sizes.check_disk(needed + job.prepared_bytes(), folder)
+    recipe = job.recipe | {"keep": kept, "results of the first path": job.fingerprint()}
     if _is_finished(folder, recipe, overwrite):
         if progress:
             progress(job.paths * len(job.times), job.paths * len(job.times))
@@ -166,24 +165,27 @@ def _fill(
     job: ScenarioJob, folder: Path, kept: list[str], size: int, summary: xr.Dataset, progress: Progress | None
 ) -> None:
     blocks = sizes.blocks(job.paths, size)
-    markers = {block: f"{_BLOCKS}/{i}.npz" for i, block in enumerate(blocks)}
-    # Every marker vouches for the header too, since its chunks mean nothing under another one.
     checksums = {_HEADER: zlib.crc32((folder / _HEADER).read_bytes())}
-    missing = [block for block in blocks if not _is_done(folder, markers[block])]
+    saved = _Saved(folder, checksums[_HEADER])
+    job.prepare(saved)
+    stored = saved.get(_SUMS)
+    total, waiting = stored and Sums.from_arrays(stored), list[Sums]()
+    counted = {block for block in blocks if not job.plan or (total and total.holds(block))}
+    missing = [block for block in blocks if block not in counted or not saved.is_done(block.start // size)]
+    due = 0.0
     with streamed(functools.partial(_encoded, kept, size), job, missing, progress) as results:
         for block in missing:
             files, sums = next(results)
-            marker = io.BytesIO()
-            np.savez(marker, checksums=json.dumps(checksums | _write(folder, files)), **sums)
-            _write(folder, {markers[block]: marker.getvalue()})
-            del files
-
-    def sums_of(marker: str) -> Sums | None:
-        block_checksums, sums = _read_marker(folder, marker)
-        checksums.update(block_checksums)
-        return sums
-
-    if total := merged(map(sums_of, markers.values())):
+            saved[str(block.start // size)] = {"checksums": np.array(json.dumps(_write(folder, files)))}
+            waiting += [] if block in counted else [sums]
+            del files, sums
+            if waiting and (start := time.monotonic()) >= due:
+                total, waiting = merged([*waiting, total]), []
+                saved[_SUMS] = total.to_arrays()
+                due = start + _SAVING_SHARE * (time.monotonic() - start)
+    for number in range(len(blocks)):
+        checksums |= saved.checksums(number) or {}
+    if total := merged([*waiting, total]):
         summary = summary.merge(job.exposure(total), combine_attrs="no_conflicts")
     timings = summary[[name for name in summary if "calibrator" in summary[name].dims]].drop_attrs()
     files = _skeleton(job, kept, size, summary.drop_dims(timings.dims))
@@ -196,8 +198,8 @@ def _fill(
 
 def _encoded(
     kept: list[str], size: int, job: ScenarioJob, block: range, each_date: Callable[[], None]
-) -> tuple[dict[str, bytes], dict[str, np.ndarray]]:
-    """One block's chunk files, and its sums as plain arrays."""
+) -> tuple[dict[str, bytes], Sums | None]:
+    """One block's chunk files, and its sums."""
     arrays = job.block(block, [name for name in job.outputs if name in (*kept, SUMS)], each_date=each_date)
     files: dict[str, bytes] = {}
     for name in kept:
@@ -211,8 +213,7 @@ def _encoded(
         )
         array[block.start : block.stop] = values
         files |= {f"{name}/{key}": data.as_numpy_array() for key, data in memory.items() if key != _ROOT}
-    sums = arrays.get(SUMS)
-    return files, {"paths": sums.paths, "tails": sums.tails, "keep": sums.keep, **sums.totals} if sums else {}
+    return files, arrays.get(SUMS)
 
 
 def _encoding(job: ScenarioJob, name: str, size: int) -> dict[str, Any]:
@@ -240,7 +241,7 @@ def _skeleton(job: ScenarioJob, kept: list[str], size: int, summary: xr.Dataset)
     return {name: data.to_bytes() for name, data in memory.items()}
 
 
-def _write(folder: Path, files: dict[str, bytes]) -> dict[str, int]:
+def _write(folder: Path, files: dict[str, Any]) -> dict[str, int]:
     """Write each file whole or not at all, in order, and return the checksums."""
     for name, data in files.items():
         file, part = folder / name, folder / f"{name}.part"
@@ -254,21 +255,36 @@ def _write(folder: Path, files: dict[str, bytes]) -> dict[str, int]:
     return {name: zlib.crc32(data) for name, data in files.items()}
 
 
-def _read_marker(folder: Path, marker: str) -> tuple[dict[str, int], Sums | None]:
-    with open(folder / marker, "rb") as file, np.load(file, allow_pickle=False) as archive:
-        arrays = dict(archive)
-    checksums = json.loads(arrays.pop("checksums").item())
-    if not arrays:
-        return checksums, None
-    return checksums, Sums(int(arrays.pop("paths")), arrays, arrays.pop("tails"), int(arrays.pop("keep")))
+class _Saved:
+    """Sets of arrays under `blocks`. One that is damaged, or of a run with another `header`, is not there."""
 
+    def __init__(self, folder: Path, header: int) -> None:
+        self._folder, self._header = folder, header
 
-def _is_done(folder: Path, marker: str) -> bool:
-    """A block whose files were damaged, as by a power cut, is computed again."""
-    try:
-        return not any(_changed(folder, _read_marker(folder, marker)[0]))
-    except (OSError, ValueError, KeyError, EOFError, NotImplementedError, zipfile.BadZipFile):
-        return False
+    def get(self, name: str) -> dict[str, np.ndarray] | None:
+        try:
+            with (
+                open(self._folder / _BLOCKS / f"{name}.npz", "rb") as file,
+                np.load(file, allow_pickle=False) as archive,
+            ):
+                arrays = dict(archive)  # this tests each array's checksum
+            return arrays if arrays.pop("header") == self._header else None
+        except (OSError, ValueError, KeyError, EOFError, NotImplementedError, zipfile.BadZipFile):
+            return None
+
+    def __setitem__(self, name: str, arrays: dict[str, Any]) -> None:
+        content = io.BytesIO()
+        np.savez(content, header=self._header, **arrays)
+        _write(self._folder, {f"{_BLOCKS}/{name}.npz": content.getbuffer()})
+
+    def checksums(self, block: int) -> dict[str, int] | None:
+        marker = self.get(str(block))
+        return marker and json.loads(marker["checksums"].item())  # type: ignore[return-value]
+
+    def is_done(self, block: int) -> bool:
+        """A block whose files were damaged, as by a power cut, is computed again."""
+        checksums = self.checksums(block)
+        return checksums is not None and not any(_changed(self._folder, checksums))
 
 
 def _changed(folder: Path, checksums: dict[str, int]) -> Iterator[str]:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-import operator
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -11,28 +10,31 @@ import numpy as np
 
 from simcal.calibration.protocol import Calibrator, Fit
 from simcal.errors import InputError, whole_number
+from simcal.lazy import lazy
 from simcal.market.grid import Grid
-from simcal.pricing.dynamics import Fixed, Restarted
-from simcal.pricing.modelled import Modelled, is_open
+from simcal.pricing.pilot import Need, Pilot
+from simcal.pricing.valuer import MarketState
+from simcal.risk.dates import default_dates
 from simcal.risk.exposure import Exposure
-from simcal.risk.sums import Sums
+from simcal.risk.sums import Sums, merged
 from simcal.risk.tally import Values
-from simcal.scenarios.scenario import MAX_PATHS, Scenario, Step, path_range
+from simcal.scenarios.nodes import Step
+from simcal.scenarios.scenario import MAX_PATHS, Scenario, path_range
 from simcal.scenarios.timeline import SAME_TIME
-from simcal.simulation.block import Block, Observed
-from simcal.simulation.plan import Plan, with_dates
+from simcal.simulation.block import Block
+from simcal.simulation.plan import Plan
 from simcal.trades.portfolio import Portfolio
 
-_BLOCK_VALUES = 2**19  # trades x paths in a block of a serial run
+_BLOCK_VALUES = 2**22  # trades x paths in a block of a serial run
+_FEWEST_PATHS, _MOST_PATHS = 128, 8192
 
 
 class Valuation(Plan):
     """A portfolio, prepared for a scenario whose `times` are the output dates. It is picklable.
 
-    Step `valuation.scenario`, which also has the trades' fixings, the close-out dates, and the long grid if
-    the default one is too short. Without a calibrator, the scenario model itself values the trades. The
-    regressions of each date are fitted through `map`, which may be that of a thread pool. With
-    `pilot=False`, call `fit_regressions` before the first block.
+    Step `valuation.scenario`: it has the same paths, on all the dates that exposure needs. Without a
+    calibrator, the scenario model itself values the trades. Regressions are fitted through `map`, which may be
+    that of a thread pool. With `pilot=False` that waits for `fit_regressions`, or for the first block.
 
     >>> import simcal as sc
     >>> scenario = sc.Scenario(sc.Heston(0.04, 1.5, 0.04, 0, 0), [0.5, 1], market=sc.Market(rate=0.0))
@@ -50,56 +52,53 @@ class Valuation(Plan):
         map: Callable[..., Iterable[Any]] = map,
         pilot: bool = True,
     ) -> None:
+        if not isinstance(scenario, Scenario):
+            raise InputError(f"scenario must be a Scenario, not {scenario!r}")
+        times, grid = scenario.times, scenario.grid
+        extra = default_dates(np.append(0, times[times > SAME_TIME]))
         super().__init__(
-            portfolio, scenario.markets, scenario.times, scenario.grid, calibrator, scenario.seed
+            portfolio, scenario.markets, times, extra, grid, calibrator, scenario.seed, scenario.scrambles
         )
-        if self.uncovered() and self.grid == Grid.of("default"):
-            self.grid = Grid.of("long")
-        ends = [ledger.trade.end for ledger in self.ledgers if is_open(ledger) is not False]
-        if calibrator is None and max(ends, default=0) > self.times[-1]:
-            # Inner paths then follow the scenario's own steps, which must reach the last expiry.
-            self.times = with_dates(self.times, np.array([max(ends)]))
-        fixings = np.union1d(scenario.fixing_times, self.fixing_times)
-        self.scenario = varied(scenario, times=self.times, fixings=fixings, grid=self.grid)
-        self.value_today()
+        self.given, self.correlations = scenario, scenario.driver_correlations
+        self._calibrate(Grid.of("long") if grid == Grid.of("default") else grid)
         if pilot:
             self.fit_regressions(map)
+            self.prepared  # noqa: B018 (checks the trades)
 
-    def fit_regressions(self, map: Callable[..., Iterable[Any]] = map) -> None:
-        """Run the pilot paths, and fit each date's regressions on them."""
-        if self.portfolio.pricing.pilot_paths and any(is_open(each) is not False for each in self.ledgers):
-            keys: list[tuple[int, str]] = []
-            fitted = list(map(Modelled.fit, self._pilot(keys)))
-            self.regressions = dict(zip(keys, fitted, strict=True))
+    @lazy
+    def scenario(self) -> Scenario:
+        return _OnMoreDates(self.given, self.times, self.source.all_fixing_times)
 
-    def value_today(self) -> None:
-        scenario, today = self.scenario, self.scenario.today()
-        worlds = {name: Fixed(model, scenario.steps_per_year) for name, model in scenario.models.items()}
-        self._start({name: today[name].implied_vol[0] for name in scenario.names}, worlds)
+    def observed_today(self) -> MarketState:
+        return self.source.of_step(self.given.today())
 
-    def _pilot(self, keys: list[tuple[int, str]]) -> Iterator[Modelled]:
-        block = self.block(self.portfolio.pricing.pilot_paths)
-        for step, fits in self._fitted_steps(block.paths):
-            tasks = block.move(step.discount, block.observe(step, fits))[2]
-            if not tasks and step.time > SAME_TIME:
-                return
-            keys += tasks
-            yield from tasks.values()
+    def states(self, paths: range, times: np.ndarray, names: Iterable[str]) -> Iterator[MarketState]:
+        """On the output dates and on `times`."""
+        return map(self.source.of_step, self.given.steps(paths, at=times, names=names))
 
-    def _fitted_steps(self, paths: range) -> Iterator[tuple[Step, dict[str, Fit]]]:
-        drivers = {name: self.recalibration(name) for name in self.modelled if self.calibrator is not None}
-        for step in self.scenario.steps(paths):
-            yield step, {name: driver.step(step[name].implied_vol) for name, driver in drivers.items()}
+    def pilot(self, needs: set[Need]) -> Pilot:
+        paths, names = range(self.portfolio.pricing.pilot_paths or 1), {name for name, _ in needs}
+        return self._recorded(self.states(paths, self.netting.times[1:], names), needs)
+
+    def _describe(self) -> Any:
+        given = self.given
+        return (
+            self.seed,
+            given.models,
+            given.steps_per_year,
+            given.grid,
+            np.round(self.correlations, 9).tobytes(),
+        )
 
     def block(self, paths: int | range, run_paths: int | None = None) -> ScenarioBlock:
         """For a number of paths or a range of path numbers, out of `run_paths` in all if that is known."""
         return ScenarioBlock(self, path_range(paths), run_paths)
 
     def valued(self, paths: int | range, run_paths: int | None = None) -> ScenarioBlock:
-        """A block after its last date, with a recalibration of its own."""
+        """A block after its last date."""
         block = self.block(paths, run_paths)
-        for step, fits in self._fitted_steps(block.paths):
-            block.step(step, fits)
+        for market in self.states(block.paths, self.times, self.names):
+            block.advance(market)
         return block
 
     def sums(self, paths: int | range, run_paths: int | None = None) -> Sums:
@@ -107,58 +106,39 @@ class Valuation(Plan):
 
     def blocks(self, paths: int) -> list[range]:
         """Path numbers in ranges that suit this portfolio's size."""
-        size = min(max(_BLOCK_VALUES // len(self.ledgers), 64), 8192)
-        numbers = range(whole_number("paths", paths, 1, MAX_PATHS))
-        return [numbers[first : first + size] for first in range(0, paths, size)]
+        size = min(max(_BLOCK_VALUES // len(self.underlyings) // 64 * 64, _FEWEST_PATHS), _MOST_PATHS)
+        starts = range(0, whole_number("paths", paths, 1, MAX_PATHS), size)
+        return list(itertools.starmap(range, itertools.pairwise([*starts, paths])))
 
     def run(self, paths: int) -> Exposure:
         """A whole run on one thread."""
-        return self.exposure(
-            functools.reduce(operator.add, (self.sums(b, paths) for b in self.blocks(paths)))
-        )
+        return self.exposure(merged(self.sums(block, paths) for block in self.blocks(paths)))
 
 
 class ScenarioBlock(Block):
     def step(self, step: Step, fits: Mapping[str, Fit] | None = None) -> Values:
-        """Value the next step of the valuation's scenario. `fits` are by the name of the underlying."""
-        return self._value(step.discount, self.observe(step, fits or {}))
+        """Value the next step of the valuation's scenario.
 
-    def observe(self, step: Step, fits: Mapping[str, Fit]) -> dict[str, Observed]:
-        observed = {}
-        for name in dict.fromkeys(self.plan.underlyings):
-            nodes = step[name]
-            complete = np.isin(self.plan.fixings_on(self.date), nodes.fixing_times).all()
-            if (step.time, nodes.paths, nodes.scenario.grid, complete) != (
-                self.time,
-                self.paths,
-                self.plan.grid,
-                True,
-            ):
-                raise InputError(
-                    f"this block needs the step of valuation.scenario at {self.time:g} on {self.paths}"
-                )
-            surfaces = functools.partial(getattr, nodes, "implied_vol")
-            curves = self.plan.curves(name, step.time)
-            observed[name] = Observed(
-                nodes.spot,
-                surfaces,
-                nodes.fixing_times,
-                nodes.fixings.T,
-                curves,
-                fits.get(name),
-                Restarted(nodes),
+        `fits` on the scenario's grid, by the name of the underlying, stand in for the block's own.
+        """
+        plan, nodes = self.plan, step[self.plan.names[0]]
+        before = plan.times[self.date - 1] if self.date else 0
+        on_time = max(abs(step.time - self.time), abs(nodes.previous_time - before)) <= SAME_TIME
+        if not on_time or (nodes.paths, nodes.scenario.grid) != (self.paths, plan.grid):
+            raise InputError(
+                f"this block needs the step of valuation.scenario at {self.time:g} on {self.paths}"
             )
-        return observed
+        return self.advance(plan.source.of_step(step, plan.names), (), fits)[0]
 
 
-def varied(scenario: Scenario, **changes: Any) -> Scenario:
-    """A scenario with some of its arguments changed."""
-    arguments: dict[str, Any] = {
-        "model": scenario.models,
-        "market": scenario.markets,
-        "fixings": scenario.fixing_times,
-    }
-    arguments |= {
-        name: getattr(scenario, name) for name in ("times", "seed", "correlation", "steps_per_year", "grid")
-    }
-    return Scenario(**arguments | changes)
+class _OnMoreDates(Scenario):
+    """The paths of `base`, shown on more dates and fixings."""
+
+    def __init__(self, base: Scenario, times: np.ndarray, fixing_times: np.ndarray) -> None:
+        self.__dict__.update(base.__dict__)
+        self._base, self.times = base, times
+        self.discounts = self.markets[self.names[0]].discount(times)
+        self.fixing_times = np.union1d(base.fixing_times, fixing_times[fixing_times > SAME_TIME])
+
+    def _walk(self, until: float) -> Any:
+        return self._base._walk(until)

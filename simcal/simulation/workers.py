@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import copy
+import functools
 import itertools
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import Any
 
 import dask.config
 import dask.system
 from dask.base import get_scheduler
-
-from simcal.simulation.job import Job
 
 Progress = Callable[[int, int], None]
 """Called with the nodes done and the nodes in all, possibly from another thread."""
@@ -52,12 +50,53 @@ def thread_pool() -> Iterator[ThreadPoolExecutor]:
         pool.shutdown(cancel_futures=True)
 
 
+def mapped(task: Callable[[Any, Any], Any], shared: Any, items: Sequence[Any]) -> Iterator[Any]:
+    """`task(shared, item)` for each item, in order. Closing this cancels what has not started."""
+    if not items:
+        return
+    client, running, waiting = active_client(), collections.deque[Any](), iter(items)
+    # As the result of a task, and not scattered data, it outlives the workers that hold it.
+    sent = client.submit(_itself, _Sealed(shared), pure=False) if client else shared
+
+    def submit(place: int, item: Any) -> Any:
+        if client:
+            return client.submit(_unsealed, task, sent, _Sealed(item), pure=False, priority=-place)
+        return pool.submit(task, shared, item)
+
+    with thread_pool() as pool:
+        try:
+            for done in range(len(items)):
+                room = worker_count() * (2 if client else 1) + 1 - len(running)
+                for item in itertools.islice(waiting, max(room, 0)):
+                    running.append(submit(done + len(running), item))
+                running[0].result()  # while this waits, it stays among those that an interrupt cancels
+                yield running.popleft().result()
+        finally:
+            for future in running:
+                future.cancel()
+
+
+class _Sealed:
+    """Keeps dask from searching a large argument for tasks."""
+
+    def __init__(self, content: Any) -> None:
+        self.content = content
+
+
+def _itself(sealed: _Sealed) -> Any:
+    return sealed.content
+
+
+def _unsealed(task: Callable[[Any, Any], Any], shared: Any, item: _Sealed) -> Any:
+    return task(shared, item.content)
+
+
 @contextlib.contextmanager
 def streamed(
-    task: Callable[..., Any], job: Job, blocks: list[range], progress: Progress | None
+    task: Callable[..., Any], job: Any, blocks: list[range], progress: Progress | None
 ) -> Iterator[Iterator[Any]]:
     """`task(job, block, each_date)` for each block. Leaving the context stops the work within a date."""
-    dates, lock, stop = len(job.times), threading.Lock(), threading.Event()
+    dates, lock, stop, remote = len(job.times), threading.Lock(), threading.Event(), bool(active_client())
     done = (job.paths - sum(map(len, blocks))) * dates
 
     def advance(nodes: int) -> None:
@@ -69,32 +108,22 @@ def streamed(
                 done += nodes
                 progress(done, job.paths * dates)
 
+    def local(job: Any, block: range) -> Any:
+        return task(job, block, lambda: advance(len(block)))
+
     def results() -> Iterator[Any]:
-        waiting = iter(blocks)
-        for block in blocks:
-            room = worker_count() * (2 if client else 1) + 1 - len(running)
-            running.extend(map(submit, itertools.islice(waiting, max(room, 0))))
-            running[0].result()
-            advance(len(block) * dates if client else 0)
-            yield running.popleft().result()
+        for block, result in zip(blocks, found, strict=True):
+            advance(len(block) * dates if remote else 0)
+            yield result
 
-    def submit(block: range) -> Any:
-        if client:
-            return client.submit(task, shared, block, _nothing, pure=False, priority=-block.start)
-        return pool.submit(task, job, block, lambda: advance(len(block)))
-
-    client, running = active_client(), collections.deque[Any]()
-    # As the result of a task, and not scattered data, the job outlives the workers that hold it.
-    shared = client and client.submit(copy.copy, job, pure=False)
     advance(0)
-    with thread_pool() as pool:
-        try:
-            yield results()
-        finally:
-            stop.set()
-            for future in running:
-                future.cancel()
+    found: Any = mapped(functools.partial(_silent, task) if remote else local, job, blocks)
+    try:
+        yield results()
+    finally:
+        stop.set()
+        found.close()
 
 
-def _nothing() -> None:
-    pass
+def _silent(task: Callable[..., Any], job: Any, block: range) -> Any:
+    return task(job, block, lambda: None)

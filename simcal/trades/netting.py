@@ -38,10 +38,11 @@ class Credit:
         if hasattr(self.cds, "items"):
             object.__setattr__(self, "cds", tuple(self.cds.items()))
         if self.cds is None or not needs_date(self.cds):
-            self._curve  # noqa: B018 (checks the input)
+            self.curve  # noqa: B018 (checks the input)
 
     @lazy
-    def _curve(self) -> Curve:
+    def curve(self) -> Curve:
+        """Of the hazard rate."""
         if self.cds is None:
             return Curve.of("hazard (0.02 is 2% a year)", self.hazard, 0, MAX_HAZARD)
         return hazard_curve(self.cds, self.recovery)
@@ -53,7 +54,7 @@ class Credit:
         return replace(self, hazard=hazard_curve(self.cds, self.recovery, market.rate, market.date), cds=None)
 
     def survival(self, time: ArrayLike) -> np.ndarray:
-        return np.exp(-self._curve.integral(time))
+        return np.exp(-self.curve.integral(time))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,7 +79,8 @@ class Collateral:
     given; infinite for a one-way agreement). Calls below `minimum_transfer` are skipped. We hold
     `independent_amount` on top (post it, if negative). After a default, collateral stops moving and the
     trades are closed out `margin_period_days` calendar days later. Cash flows due in between are "withheld",
-    and so join the claim, or "paid".
+    and so join the claim, or "paid". `balance` is the variation margin that we hold on day 0 (negative if
+    posted), before that day's call. Without it, day 0's call has been met.
     """
 
     threshold: float = 0.0
@@ -87,6 +89,7 @@ class Collateral:
     independent_amount: float = 0.0
     margin_period_days: float = 14.0
     flows: str = "withheld"
+    balance: float | None = None
 
     def __post_init__(self) -> None:
         if self.own_threshold is None:
@@ -96,6 +99,8 @@ class Collateral:
                 number(name, getattr(self, name), 0)
         number("minimum_transfer", self.minimum_transfer, 0)
         number("independent_amount", self.independent_amount)
+        if self.balance is not None:
+            number("balance", self.balance)
         if self.margin_period_days != 0:
             number("margin_period_days (0, or else days and not years)", self.margin_period_days, 0.5, 366)
         one_of("flows", self.flows, ("withheld", "paid"))

@@ -14,7 +14,6 @@ import numpy as np
 from simcal.errors import InputError, number, one_of, whole_number
 from simcal.lazy import lazy
 from simcal.market.curves import Market
-from simcal.scenarios.timeline import SAME_TIME
 from simcal.trades.netting import Credit, Funding, NettingSet, check_kind
 from simcal.trades.trades import Trade
 
@@ -49,7 +48,7 @@ class Portfolio:
 
     CVA is computed for netting sets with a counterparty, DVA given `own_credit`, and FVA given `funding`.
     `quantile` is that of PFE. `integration` over time is "trapezoid", which follows each payment between two
-    dates, or ORE's "end-of-period".
+    dates, or ORE's "end-of-period". With `first_to_default`, a default costs only while the other side lives.
 
     >>> from simcal import Forward
     >>> Portfolio([Forward("a", expiry=1, strike=100), Forward("b", expiry=2, strike=90, netting_set="x")])
@@ -64,6 +63,7 @@ class Portfolio:
     quantile: float = 0.975
     integration: str = "trapezoid"
     pricing: Pricing = Pricing()
+    first_to_default: bool = False
 
     def __post_init__(self) -> None:
         trades = _distinct("trade", self.trades, Trade)
@@ -80,6 +80,8 @@ class Portfolio:
             check_kind(name, getattr(self, name), kind)
         number("quantile (0.975 is 97.5%)", self.quantile, 0, 1, above=True)
         one_of("integration", self.integration, ("trapezoid", "end-of-period"))
+        if one_of("first_to_default", self.first_to_default, (True, False)) and not self.own_credit:
+            raise InputError("first_to_default needs own_credit")
 
     def __repr__(self) -> str:
         return f"Portfolio({len(self.trades):,} trades in {len(self.netting_sets):,} netting sets)"
@@ -106,14 +108,9 @@ class Portfolio:
         return [np.array(each) for each in positions.values()]
 
     @lazy
-    def maturities(self) -> list[float]:
-        """The last expiry of each netting set of a dated portfolio."""
-        return [max(self.trades[i].end for i in members) for members in self.members]
-
-    def close_outs(self, times: np.ndarray) -> np.ndarray:
-        """When each netting set is closed out after a default at each of `times`: (netting set, time)."""
-        periods = np.array([each.margin_period for each in self.netting_sets])[:, None]
-        return times + periods * (times < np.array(self.maturities)[:, None] - SAME_TIME)
+    def last_payments(self) -> np.ndarray:
+        """When each trade of a dated portfolio makes its last payment."""
+        return np.array([max(trade.pay_time, trade.premium_time) for trade in self.trades])
 
 
 def _distinct(name: str, items: Any, kind: type) -> tuple[Any, ...]:

@@ -163,6 +163,11 @@ class Trade:
         """Of the contract's last payment."""
         return self.end + self.payment_lag_days / DAYS_PER_YEAR
 
+    @property
+    def premium_time(self) -> float:
+        """When the premium is due, or 0 if there is none."""
+        return float(self.premium_date) if self.premium else 0.0  # type: ignore[arg-type]
+
     @lazy
     def schedule(self) -> np.ndarray:
         """The fixings that `past_fixings` stand for."""

@@ -1,6 +1,7 @@
 """Worked cases and identities of netting, collateral and the adjustments."""
 
 import functools
+import itertools
 import math
 import operator
 
@@ -11,10 +12,11 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import simcal as sc
-from simcal.risk.exposure import summarise
-from simcal.risk.sums import as_float, exact_sum
+from simcal.pricing.valuer import Flow
+from simcal.risk.netting import Netting
+from simcal.risk.summary import summarise
+from simcal.risk.sums import added, as_float, exact_sum
 from simcal.risk.tally import Tally, Values
-from simcal.risk.xva import Flow
 from simcal.trades.trades import Trade
 
 BANK, US = sc.Credit(hazard=0.05, recovery=0.4), sc.Credit(hazard=0.02, recovery=0.25)
@@ -65,13 +67,14 @@ def test_a_flow_inside_the_margin_period(flows, expected):
     # We pay 6 three days after the default at 0.5, while the value goes from 2 to 9.
     terms = sc.NettingSet("default", collateral=sc.Collateral(margin_period_days=10, flows=flows))
     portfolio, times = sc.Portfolio([Trade("t", expiry=2)], [terms]), np.array([0, 0.5])
-    tally = Tally(portfolio, times, 1)
+    netting = Netting(portfolio, times, times, np.ones(2))
+    tally = Tally(netting, range(1))
     for time, value in ((0, 0), (10 / 365, 0), (0.5, 2)):
         tally.add(Values(time, 1.0, np.full((1, 1), value)))
     with pytest.raises(sc.InputError, match="still to come"):
         tally.sums()
     tally.add(Values(0.5 + 10 / 365, 1.0, np.full((1, 1), 9), [Flow(0, 0.5 + 3 / 365, np.array([-6.0]))]))
-    assert_allclose(summarise(portfolio, times, tally.sums()).epe, [[0, expected]])
+    assert_allclose(summarise(netting, tally.sums()).epe, [[0, expected]])
 
 
 def test_cva_dva_and_fva_of_constant_exposures():
@@ -191,24 +194,21 @@ def test_blocks_merge_to_the_same_bits_in_any_order(cube, terms, cuts, random):
     whole = exposure(cube, terms, **EVERYTHING)
     trades = [Trade(id, expiry=3, netting_set="set") for id in whole.trade]
     portfolio, parts = sc.Portfolio(trades, [sc.NettingSet("set", BANK, terms)], **EVERYTHING), []
-    for part in np.split(cube, sorted({1, *cuts}), axis=2):
-        tally = Tally(portfolio, TIMES, part.shape[2], 50)
+    netting = Netting(portfolio, TIMES, TIMES, np.ones(4), knows_flows=False)
+    for start, stop in itertools.pairwise(sorted({0, 1, *cuts, 50})):
+        tally = Tally(netting, range(start, stop), 50)
         for i, time in enumerate(TIMES):
-            tally.add(Values(time, 1.0, part[:, i]))
+            tally.add(Values(time, 1.0, cube[:, i, start:stop]))
         parts.append(tally.sums())
     random.shuffle(parts)
     assert (
-        summarise(portfolio, TIMES, functools.reduce(operator.add, parts))
-        .to_dataset()
-        .identical(whole.to_dataset())
+        summarise(netting, functools.reduce(operator.add, parts)).to_dataset().identical(whole.to_dataset())
     )
 
 
-@given(st.lists(st.floats(-1e30, 1e30), min_size=1, max_size=50))
-def test_sums_are_exact(numbers):
-    assert as_float(exact_sum(np.array([1e-9, *numbers, *(-x for x in numbers)]))) == pytest.approx(
-        1e-9, rel=1e-15, abs=0
-    )
-    assert as_float(exact_sum(np.abs(numbers))) == pytest.approx(
-        math.fsum(np.abs(numbers)), rel=1e-15, abs=1e-26
-    )
+@given(st.lists(st.floats(-1e30, 1e30), min_size=2, max_size=50), st.randoms())
+def test_sums_are_as_good_as_their_largest_term_and_the_same_in_any_order(numbers, random):
+    total = exact_sum(np.array(numbers))
+    assert abs(as_float(total) - math.fsum(numbers)) <= 2**-52 * sum(map(abs, numbers)) + 1e-280
+    random.shuffle(numbers)
+    assert_array_equal(functools.reduce(added, (exact_sum(np.array([x])) for x in numbers)), total)

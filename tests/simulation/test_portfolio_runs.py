@@ -110,7 +110,7 @@ def test_compare_gives_each_calibrators_own_figures(run):
     table = sc.compare(scenario, 200, {"mine": Smoother()}, portfolio=PORTFOLIO)
     mine, own = table.sel(calibrator="mine"), table.sel(calibrator="scenario model")
     np.testing.assert_array_equal(mine.cva, run.cva)
-    np.testing.assert_array_equal(mine.peak_pfe, run.pfe.max("exposure_time"))
+    np.testing.assert_array_equal(mine.peak_pfe, run.peak_pfe)
     np.testing.assert_array_equal(own.cva, simulate(calibrator=None).cva)
     assert mine.fit_error == pytest.approx(float(run.fit_error.mean()))
     assert mine.seconds_per_step == 200 * mine.seconds_per_node > 0
@@ -145,8 +145,12 @@ def test_a_hosts_dataset_gives_the_results_of_the_same_paths(run, scenarios, chu
     hosted = sc.evaluate(
         given, calibrator=Smoother(), portfolio=PORTFOLIO, market=MARKET, times=TIMES
     ).compute()
-    for name in ("params", "value", "epe", "pfe", "cva"):
-        xr.testing.assert_allclose(hosted[name], run[name], rtol=1e-6)
+    xr.testing.assert_allclose(hosted.params, run.params, rtol=1e-6)
+    for name in ("value", "epe", "pfe", "cva"):
+        margined = {"netting_set": "margined"} if name != "value" else {"trade": ["forward", "asian"]}
+        xr.testing.assert_allclose(hosted[name].sel(margined), run[name].sel(margined), rtol=1e-5, atol=1e-5)
+        # The call is read from the host's grid, and in the run from the nodes themselves.
+        xr.testing.assert_allclose(hosted[name], run[name], rtol=5e-3, atol=0.05 * (name == "value"))
 
 
 def test_a_hosts_dataset_is_read_only_when_needed():

@@ -1,0 +1,191 @@
+"""Follows netting sets on a block of paths: margin calls, close-outs, and integrals over the default time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from simcal.errors import InputError
+from simcal.risk import bridge
+from simcal.risk.columns import add_rows, allocate, netted
+from simcal.risk.instants import Instants, events, instants
+from simcal.risk.netting import SIDES, Group, Netting
+from simcal.scenarios.timeline import SAME_TIME
+
+SIGNS = np.array([1.0, -1.0])[:, None, None]  # of the two sides: what we are owed, and what we owe
+
+
+class Flows(NamedTuple):
+    """Payments as columns."""
+
+    trades: np.ndarray
+    times: np.ndarray
+    amounts: np.ndarray
+    """(payment, path), discounted to day 0."""
+
+    def where(self, chosen: np.ndarray) -> Flows:
+        return Flows(self.trades[chosen], self.times[chosen], self.amounts[chosen])
+
+
+class Date(NamedTuple):
+    """The book on one date."""
+
+    time: float
+    discount: np.ndarray
+    values: np.ndarray
+    initial_margin: np.ndarray | None
+    tilt: np.ndarray | None
+
+
+@dataclass(eq=False)
+class Default:
+    """A default on one date. Arrays end in (set, path), and amounts are discounted."""
+
+    index: int
+    at: Date
+    net: np.ndarray
+    margin: np.ndarray
+    """The variation margin that is due."""
+    held: np.ndarray
+    """(side, ...): the collateral that counts against each side's exposure."""
+    extra: np.ndarray
+    """(side, ...): how far that exceeds the margin that is due, once this date's call is met."""
+    tilt: np.ndarray
+    closed: Date
+    closed_net: np.ndarray
+    withheld: Flows
+    exposure: np.ndarray
+    """(side, ...): the close-out amount less `held`."""
+
+
+class Account:
+    """The netting sets of one `Group`."""
+
+    def __init__(self, netting: Netting, group: Group, paths: int, shares: np.ndarray) -> None:
+        self.netting, self.group, self._shares = netting, group, shares
+        self.adjustments = np.zeros((len(SIDES), len(group.sets), paths))
+        self._none = Flows(np.empty(0, np.int64), np.empty(0), np.empty((0, paths)))
+        self._flows = self._none
+        """Since the latest default that is closed out."""
+        self._balance = np.nan_to_num(group.balance)
+        self._ones = np.ones((len(group.sets), paths))
+        self._open: list[Default] = []
+        self._previous: Default | None = None
+        self._defaults = 0
+
+    @property
+    def finished(self) -> bool:
+        return self._defaults == len(self.netting.times) and not self._open
+
+    def step(self, date: Date, flows: Flows | None) -> Iterator[tuple[Default, Instants | None, np.ndarray]]:
+        """Take in a date. Yield each default that is closed out on it, with the instants since the default
+        before and their exposures (discounted or not, instant, path)."""
+        group, times = self.group, self.netting.times
+        if flows is not None:
+            own = flows.where(group.ranks[flows.trades] >= 0)
+            self._flows = Flows(*map(np.concatenate, zip(self._flows, own, strict=True)))
+        opens = self._defaults < len(times) and date.time >= times[self._defaults] - SAME_TIME
+        if not (opens or self._closes(date)):
+            return
+        net = netted(date.values, group.members, date.time - SAME_TIME) * date.discount
+        if not np.isfinite(net).all():
+            trade = group.portfolio.trades[int(np.isfinite(date.values).all(axis=1).argmin())]
+            raise InputError(f"trade {trade.id!r} needs one finite value a path at time {date.time:g}")
+        if opens:
+            self._open.append(self._call_margin(date, net))
+            self._defaults += 1
+        while self._closes(date):
+            default, earlier = self._close(self._open.pop(0), date, net), self._previous
+            if not self.netting.bridged:
+                self._weigh(default)
+            if earlier and self.netting.bridged:
+                yield default, *self._integrate(earlier, default)
+            else:
+                yield default, None, np.empty(0)
+            self._flows = self._flows.where(self._flows.times > default.at.time + SAME_TIME)
+            self._previous = default
+
+    def _closes(self, date: Date) -> bool:
+        return bool(self._open) and date.time >= self.group.close_outs[self._open[0].index] - SAME_TIME
+
+    def _call_margin(self, date: Date, net: np.ndarray) -> Default:
+        group, margin = self.group, np.zeros_like(net)
+        held = extra = np.zeros((2, *net.shape))
+        if group.margined.any():
+            value = net / date.discount
+            due = value - np.clip(value, -group.own_threshold, group.threshold)
+            self._balance = np.where(abs(due - self._balance) >= group.minimum_transfer, due, self._balance)
+            on_top = group.independent + 0 * SIGNS
+            if date.initial_margin is not None:
+                on_top = on_top + SIGNS * date.initial_margin[:, group.sets]
+            margin, extra = due * date.discount, (self._balance - due + on_top) * date.discount
+            # Day 0's call is still open, where the balance is given.
+            given = np.isfinite(group.balance) & (self._defaults == 0)
+            running = date.time < group.maturities[:, None] - SAME_TIME  # all goes back with the last trade
+            held = (np.where(given, group.balance, self._balance) + on_top) * date.discount * running
+        tilt = self._ones if date.tilt is None else date.tilt[group.sets]
+        return Default(self._defaults, date, net, margin, held, extra, tilt, date, net, self._none, held)
+
+    def _close(self, default: Default, date: Date, net: np.ndarray) -> Default:
+        claim, flows = net, self._flows
+        late = (flows.times > default.at.time + SAME_TIME) & ~self.group.paid[self._homes(flows)]
+        if late.any():
+            default.withheld, claim = flows.where(late), net.copy()
+            add_rows(claim, self._homes(default.withheld), default.withheld.amounts)
+        default.closed, default.closed_net, default.exposure = date, net, claim - default.held
+        return default
+
+    def _homes(self, flows: Flows) -> np.ndarray:
+        return self.group.homes[self.group.ranks[flows.trades]]
+
+    def allocate(self, default: Default, slopes: np.ndarray, totals: np.ndarray) -> None:
+        """Add each trade's marginal (Euler) share of figures whose derivatives by the exposure are `slopes`.
+
+        A trade adds its claim to the exposure, less the share of its value that margin covers.
+        """
+        group, at, closed = self.group, default.at, default.closed
+        live = group.members.ends[group.members.trades] > at.time
+        trades, homes = group.members.trades[live], group.homes[live]
+        allocate(closed.values, trades, trades, homes, slopes * closed.discount, totals)
+        if group.margined.any():
+            covered = np.divide(default.margin, default.net, out=0 * default.net, where=default.margin != 0)
+            trades, homes = trades[group.margined[homes]], homes[group.margined[homes]]
+            allocate(at.values, trades, trades, homes, -slopes * covered * at.discount, totals)
+        if len(payers := default.withheld.trades):
+            rows, homes = np.arange(len(payers)), self._homes(default.withheld)
+            allocate(default.withheld.amounts, rows, payers, homes, slopes, totals)
+
+    def _weigh(self, default: Default) -> None:
+        """Add a default date's own part of the adjustments, where nothing between dates counts."""
+        masses = self.netting.date_masses[:, self.group.sets, default.index, None]
+        if masses.any():
+            signs, exposure = np.tile(SIGNS, (2, 1, 1)), np.tile(default.exposure, (2, 1, 1))
+            slopes = masses * signs * (signs * exposure > 0)
+            slopes[0] *= default.tilt
+            self.adjustments += slopes * exposure
+            self.allocate(default, np.array([*slopes[:2], slopes[2] - slopes[3]]), self._shares)
+
+    def _integrate(self, early: Default, late: Default) -> tuple[Instants, np.ndarray]:
+        group, dates = self.group, (early.at, early.closed, late.at, late.closed)
+        flows = self._flows.where(np.lexsort((self._flows.times, group.ranks[self._flows.trades])))
+        starts = group.ranks[flows.trades].searchsorted(np.arange(len(group.homes) + 1))
+        paying = events(len(group.sets), self._homes(flows), flows.times, early.at.time, late.closed.time)
+        between = instants(group, early.at.time, late.at.time, paying)
+        exposures = np.empty((2, len(between.times), early.net.shape[1]))
+        interval = bridge.Interval(
+            np.array([date.time for date in dates]),
+            group.period,
+            tuple(date.values for date in dates),
+            (early.net, early.closed_net, late.net, late.closed_net),
+            np.array([date.discount for date in dates]),
+            (early.extra, late.extra),
+            (early.tilt, late.tilt),
+        )
+        terms = bridge.Terms(group.margined, group.threshold[:, 0], group.own_threshold[:, 0], group.paid)
+        payments = bridge.Payments(starts, flows.times, flows.amounts)
+        results = exposures, self.adjustments, self._shares
+        bridge.integrate(interval, group.members, terms, payments, paying, between, *results)
+        return between, exposures

@@ -1,0 +1,193 @@
+"""Each date's market, from simcal's scenarios or from a host's arrays. The two differ here and nowhere else."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from simcal.errors import InputError, floats
+from simcal.lazy import lazy
+from simcal.market.curves import Curve, Market
+from simcal.market.grid import Grid
+from simcal.pricing.snapshot import Factors, Snapshot
+from simcal.pricing.valuer import MarketState
+from simcal.scenarios.nodes import Nodes, Step
+from simcal.scenarios.timeline import SAME_TIME
+
+_HIGHEST_VOL = 10.0  # any above it is a sentinel
+_PERCENT_FACTOR, _PERCENT_FLOOR = 25.0, 2.0  # a surface this far above day 0's, and this high, is in percent
+_NO_TIMES = np.empty(0)
+
+
+class Source:
+    """What own and host scenarios share: the day-0 `markets`, the `grid` and the valuation `dates` from 0.
+
+    `fixing_times` are those of each underlying's trades.
+    """
+
+    def __init__(
+        self,
+        markets: Mapping[str, Market],
+        grid: Grid,
+        dates: np.ndarray,
+        fixing_times: Mapping[str, np.ndarray] | None = None,
+    ) -> None:
+        self.markets, self.grid, self.dates, self.fixing_times = markets, grid, dates, fixing_times or {}
+        self._curves = {name: _day0_factors(market) for name, market in markets.items()}
+
+    def curves(self, name: str, time: float) -> tuple[Factors, Factors]:
+        """The discount and growth factors from `time` on that the day-0 market implies."""
+        return self._curves[name][0].since(time), self._curves[name][1].since(time)
+
+    def _index(self, time: float) -> int:
+        return int(self.dates.searchsorted(time - SAME_TIME))
+
+    def of_step(self, step: Step, names: Iterable[str] | None = None) -> MarketState:
+        underlyings = {}
+        for name in step.nodes if names is None else names:
+            nodes = step[name]
+            underlyings[name] = Snapshot(
+                step.time,
+                nodes.paths,
+                nodes.spot,
+                *self.curves(name, step.time),
+                self.grid,
+                functools.partial(getattr, nodes, "implied_vol"),
+                nodes=nodes,
+                spots_at=_Fixings(nodes, self.fixing_times.get(name, _NO_TIMES)),
+            )
+        return MarketState(self._index(step.time), step.time, nodes.paths, step.discount, underlyings)
+
+    def between(self, time: float) -> np.ndarray:
+        """The fixing times strictly between the valuation date `time` and the one before it."""
+        due = self.all_fixing_times
+        before = self.dates[max(self._index(time) - 1, 0)]
+        return due[(due > before + SAME_TIME) & (due < time - SAME_TIME)]
+
+    @lazy
+    def all_fixing_times(self) -> np.ndarray:
+        return np.unique(np.concatenate([_NO_TIMES, *self.fixing_times.values()]))
+
+    def pick(self, what: str, given: Any, name: str) -> Any:
+        """One underlying's part of an argument."""
+        if isinstance(given, Mapping) and name in given:
+            return given[name]
+        if given is None or (len(self.markets) == 1 and not isinstance(given, Mapping)):
+            return given
+        raise InputError(f"{what} must be a mapping with an entry for each of {list(self.markets)}")
+
+    def of_arrays(
+        self,
+        time: float,
+        paths: range,
+        today: Mapping[str, Any],
+        spot: Any,
+        implied_vol: Any,
+        discount: Any = None,
+        fixings: Any = None,
+        bonds: Any = None,
+        forwards: Any = None,
+    ) -> MarketState:
+        """From the arguments of `HostBlock.step`, checked. `today` are the day-0 surfaces, where known."""
+        count, between, ends = len(paths), self.between(time), time + np.array([0, *self.grid.expiries])
+        if discount is None:
+            discount = next(iter(self.markets.values())).discount(time)
+        discount = _positive("discount", discount, (count,) if np.ndim(discount) else ())
+        underlyings = {}
+        for name in self.markets:
+            spots = _positive("spot", self.pick("spot", spot, name), (count,))
+            vols = self.pick("implied_vol", implied_vol, name)
+            vols = screened("implied_vol", vols, (count, *self.grid.shape), today[name])
+            if (fixed := self.pick("fixings", fixings, name)) is None and len(between):
+                raise InputError(
+                    f"the trades fix {len(between)} times from {between[0]:g} to {between[-1]:g} years, "
+                    "between the host's dates: pass those spots as `fixings`"
+                )
+            fixed = _positive(
+                "fixings", np.empty((count, 0)) if fixed is None else fixed, (count, len(between))
+            )
+            discounts, growth = self.curves(name, time)
+            if bonds is not None:
+                own = _host_factors("bonds", bonds, ends, np.ones(count))
+                # The dividend yield stays, so the forwards move with the rates.
+                discounts, growth = own, Factors(ends, growth.log(ends) + discounts.log(ends) - own.logs)
+            if forwards is not None:
+                growth = _host_factors("forwards", self.pick("forwards", forwards, name), ends, spots)
+            known = functools.partial(_rows_at, np.append(between, time), np.vstack([fixed.T, spots]))
+            underlyings[name] = Snapshot(
+                time, paths, spots, discounts, growth, self.grid, constant(vols), spots_at=known
+            )
+        return MarketState(self._index(time), time, paths, discount, underlyings)
+
+
+class _Fixings:
+    """Reading spots walks the steps again, so all that the book needs of a date are read at once."""
+
+    def __init__(self, nodes: Nodes, wanted: np.ndarray) -> None:
+        limits = wanted.searchsorted(np.add([nodes.previous_time, nodes.time], SAME_TIME), "right")
+        self._nodes, self._times = nodes, wanted[slice(*limits)]
+
+    @lazy
+    def _spots(self) -> np.ndarray:
+        return self._nodes.spots_at(self._times)
+
+    def __call__(self, times: np.ndarray) -> np.ndarray:
+        if (
+            np.min(times, initial=np.inf) >= self._nodes.time - SAME_TIME
+            or not np.isin(times, self._times).all()
+        ):
+            return self._nodes.spots_at(times)
+        return self._spots[self._times.searchsorted(times)]
+
+
+def constant(value: Any) -> Callable[..., Any]:
+    return lambda *_: value
+
+
+def _rows_at(times: np.ndarray, spots: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    return spots[times.searchsorted(np.subtract(wanted, SAME_TIME))]
+
+
+def screened(name: str, values: Any, shape: tuple[int, ...], today: Any = None) -> np.ndarray:
+    """A host's surfaces, with NaN for each sentinel and for every vol of a surface that is in percent."""
+    vols, limit = _shaped(name, values, shape), _HIGHEST_VOL
+    if today is not None and np.isfinite(today).any():
+        limit = min(max(_PERCENT_FACTOR * np.nanmedian(today), _PERCENT_FLOOR), limit)
+    if vols.min() > 0 and vols.max() <= limit:
+        return vols
+    high, usual = (each.sum(axis=(-2, -1)) for each in (vols > limit, (vols > 0) & (vols <= limit)))
+    if high.sum() > usual.sum():
+        raise InputError(f"{name} must be in decimals (0.2 is 20%), but most of it is above {limit:.2g}")
+    return np.where((vols > 0) & (vols <= _HIGHEST_VOL) & (high <= usual)[..., None, None], vols, np.nan)
+
+
+def _shaped(name: str, values: Any, shape: tuple[int, ...]) -> np.ndarray:
+    # A copy, since a host may reuse its arrays while a margin period is still open.
+    array = floats(name, values).copy()
+    if array.shape != shape:
+        raise InputError(f"{name} must be shaped {shape}, not {array.shape}")
+    return array
+
+
+def _positive(name: str, values: Any, shape: tuple[int, ...]) -> np.ndarray:
+    array = _shaped(name, values, shape)
+    if not ((array > 0) & (array < np.inf)).all():
+        raise InputError(f"{name} must be finite and above 0")
+    return array
+
+
+def _host_factors(name: str, values: Any, times: np.ndarray, first: np.ndarray) -> Factors:
+    later = _positive(name, values, (len(first), len(times) - 1)).T
+    return Factors(times, np.log(np.vstack([first, later]) / first))
+
+
+def _day0_factors(market: Market) -> tuple[Factors, Factors]:
+    ends = [
+        time for curve in (market.rate, market.dividend) if isinstance(curve, Curve) for time in curve.times
+    ]
+    times = np.unique([0, *ends, max(ends, default=0) + 1])
+    discount, growth = market.discount(times), market.forward(times) / market.spot
+    return Factors(times, np.log(discount)[:, None]), Factors(times, np.log(growth)[:, None])
