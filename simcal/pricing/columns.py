@@ -13,7 +13,7 @@ from simcal.kernels.simd import LANES, Pack, View, blank_rows, lanewise, padded
 from simcal.pricing import smiles
 from simcal.pricing.snapshot import Snapshot
 from simcal.scenarios.timeline import SAME_TIME
-from simcal.trades.trades import Digital
+from simcal.trades.vanillas import Digital
 
 _CHUNK = 32  # options that share a pass over the smiles
 _NOWHERE = np.empty((0, 0), np.float32)

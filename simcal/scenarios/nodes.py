@@ -102,8 +102,11 @@ class Nodes:
     @lazy
     def implied_vol(self) -> np.ndarray:
         """Float32 (path, expiry, strike) on the scenario's grid, anchored if the market has a surface."""
-        grid, anchor = self.scenario.grid, self.scenario.anchors.get(self.name)
-        vols = self.surface(grid)
+        return self.market_surface(self.scenario.grid)
+
+    def market_surface(self, grid: Grid) -> np.ndarray:
+        """`implied_vol` on any grid."""
+        anchor, vols = self.scenario.anchors.get(self.name), self.surface(grid)
         return anchor.carried(vols, grid, self.time, np.log(self.spot / self.forward)) if anchor else vols
 
     def model(self, row: int) -> Model:

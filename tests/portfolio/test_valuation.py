@@ -90,7 +90,7 @@ def test_a_daily_asian_on_its_last_days_by_calendar_dates(heston):
 def test_a_model_needs_a_grid_that_covers_its_trade(heston, known):
     long, longer = (sc.Portfolio([dataclasses.replace(ASIAN, expiry=t)], pricing=SMALL) for t in (3, 12))
     assert sc.Valuation(long, sc.Scenario(heston, [1]), known(heston)).day0.value > 0
-    for portfolio, grid in ((longer, "default"), (long, "paper")):
+    for portfolio, grid in ((longer, "default"), (long, sc.Grid([0.5, 1], z=[-1, 0, 1]))):
         with pytest.raises(sc.InputError, match=r"trade 'asian' runs for .* the grid's longest expiry"):
             sc.Valuation(portfolio, sc.Scenario(heston, [1], grid=grid), known(heston))
     too_far = sc.Pricer("p", expiry=1, price=lambda market: market.option(100, 5, "put"), payoff=abs)
