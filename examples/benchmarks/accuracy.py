@@ -18,8 +18,7 @@ import simcal as sc
 from simcal.calibration.monitor import excess_errors
 from simcal.calibration.objective import Objective
 from simcal.calibration.repricing import reference_vols
-from simcal.calibration.training_sets import BERGOMI_RANGES, HESTON_RANGES, surrogate_surfaces
-from simcal.models.base import Family
+from simcal.models.family import Family
 
 GRID = sc.Grid.of("default")
 FAMILIES = [(sc.Heston, "flat"), *itertools.product((sc.RoughBergomi, sc.Bergomi), ("flat", "piecewise"))]
@@ -127,9 +126,8 @@ def shipped(scale, data, random):
         sets |= {"SPX": spx_surface(data, grid)} if data else {}
         for model, curve in FAMILIES:
             family, calibrator = Family.of(model, curve, grid.expiries), sc.DirectNet(model, curve=curve)
-            ranges = HESTON_RANGES if model is sc.Heston else BERGOMI_RANGES
-            params = np.column_stack([random.uniform(*ranges[n.split("_")[0]], count) for n in family.names])
-            own, cells = surrogate_surfaces(family, params, grid).reshape(-1, *grid.shape), []
+            params = np.column_stack([random.uniform(*each.typical, count) for each in family.parameters])
+            own, cells = family.surrogate_surfaces(params, grid).reshape(-1, *grid.shape), []
             for label, vols in {"own": own[np.isfinite(own).all(axis=(1, 2))], **sets}.items():
                 fit = calibrator.fit(vols, grid)
                 excess = excess_errors(calibrator, vols, grid, fit.params, exact=model is sc.Heston)[
@@ -162,10 +160,15 @@ def hostile_surfaces(count, random):
 
 
 def hostile(scale, _data, random):
-    """The direct Heston net against a solver with 16 starts."""
-    for name, vols in hostile_surfaces(int(100_000 * scale), random).items():
-        fit, best = sc.DirectNet(sc.Heston).fit(vols, GRID), sc.Solver(sc.Heston, starts=16).fit(vols, GRID)
-        objective, answered = Objective.on_grid(vols, GRID), fit.status != sc.Status.FAILED
+    """The direct Heston net against a solver with 16 starts. With vega weights it takes its other route."""
+    cases = hostile_surfaces(int(100_000 * scale), random).items()
+    for weights, (name, vols) in itertools.product((None, "vega"), cases):
+        fit = sc.DirectNet(sc.Heston, weights=weights).fit(vols, GRID)
+        best, name = (
+            sc.Solver(sc.Heston, starts=16, weights=weights).fit(vols, GRID),
+            f"{weights or 'equal'}: {name}",
+        )
+        objective, answered = Objective.on_grid(vols, GRID, weights), fit.status != sc.Status.FAILED
         true = objective.fit_error(
             reference_vols(Family(sc.Heston), fit.params, objective.expiries, objective.log_strikes)
         )
@@ -199,7 +202,9 @@ def paper_heston(scale, data, _random):
     )
     z = grid.log_strikes(vols) / (vols[..., 5:6] * np.sqrt(grid.expiries)[:, None])
     fit = sc.Solver(sc.Heston).fit(np.where(abs(z) > 4, np.nan, vols), grid)
-    errors = 100 * (fit.params - params) / np.ptp(list(HESTON_RANGES.values()), axis=1)
+    errors = (
+        100 * (fit.params - params) / np.ptp([each.typical for each in Family(sc.Heston).parameters], axis=1)
+    )
     print(
         f"{len(errors)} rows: RMS {np.sqrt(np.mean(errors**2)):.5f}% of range, worst {abs(errors).max():.4f}%"
     )

@@ -63,4 +63,6 @@ results = {
 print(f"{len(rows)} options, priced by QuantLib's high-precision scheme")
 for name, (found, micros) in results.items():
     errors = 1e4 * abs(found - vol[rows])
-    print(f"{name}: {micros:.1f} us each; error {errors.mean():.3f} bp on average, {errors.max():.2f} at most")
+    print(
+        f"{name}: {micros:.1f} us each; error {errors.mean():.3f} bp on average, {errors.max():.2f} at most"
+    )

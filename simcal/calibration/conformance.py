@@ -97,7 +97,7 @@ def check_model(model: Model | type[Model], grid: Grid | str = "default") -> Non
     kind, grid = model if isinstance(model, type) else type(model), Grid.of(grid)
     family = Family.of(kind, "flat")
     world = family.usual() if isinstance(model, type) else model
-    expiries, surface = grid.arrays[0], functools.cache(lambda: world.surface(grid))
+    expiries, surface = grid.times, functools.cache(lambda: world.surface(grid))
 
     def same(first: Any, second: Any) -> bool:
         return np.allclose(first, second, rtol=0, atol=_SAME_VOL)

@@ -7,22 +7,35 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from simcal.calibration.direct_kernel import MISSED, UNFAMILIAR, Direct, confine, fit_surfaces
+from simcal.calibration.direct_kernel import (
+    MISSED,
+    UNFAMILIAR,
+    Direct,
+    confine,
+    direct_kernel,
+    fit_surfaces,
+    judge,
+)
 from simcal.calibration.objective import Objective
+from simcal.calibration.polish import Polisher
 from simcal.calibration.protocol import Fit, Status
-from simcal.calibration.repricing import measure_fit
-from simcal.calibration.settings import Configured, check_net, training_command
+from simcal.calibration.recalibration import checked_start
+from simcal.calibration.repricing import measure_fit, model_vols
+from simcal.calibration.settings import Configured, check_net
 from simcal.calibration.solver import Solver
 from simcal.calibration.space import Space
 from simcal.errors import InputError
-from simcal.kernels import dense
 from simcal.market.grid import NAMED, Grid
 from simcal.market.quotes import Quotes
 from simcal.models.base import Family, Model
+from simcal.models.learned import surrogate_in
 from simcal.nets.network import Network
-from simcal.nets.storage import load_net, shipped
+from simcal.nets.storage import SHIPPED, load_net, shipped
 
 SHIPPED_GRIDS = ("default", "long")
+_LONG = 3.0  # years; a grid that goes further starts from the long grid's net
+_USUAL = 24.0  # the sum of squares of the leading components that 99% of nodes stay below
+_FAR = 0.004  # of the vol level
 _STARTS = {MISSED: 2, UNFAMILIAR: 8}
 _PLAIN_ALLOWANCE = (
     10  # bp. A net that does not estimate the best error is trusted only where it fits this well.
@@ -37,15 +50,19 @@ class _Prepared(NamedTuple):
     net: Network
     space: Space
     kernel: Direct | None
+    """If the net was trained for this very job."""
     surrogate: Any
     weights: np.ndarray | None
     """One row for all surfaces, where the weights do not depend on them."""
+    polisher: Polisher | None
+    """None for a plain net, from vols straight to parameters."""
 
 
 class DirectNet(Configured):
     """A net that approximates the weighted best fit.
 
-    Nets for the default and long grids with equal weights are shipped; `net` is another from `train`, or its
+    On the default and long grids with equal weights, a shipped net answers in one pass. For any other job it
+    starts a few Gauss-Newton steps on the surface's own quotes. `net` is one from `train` for the job, or its
     file. `check=False` skips the check and the repairs. For the other options see `Configured`.
 
     >>> import simcal as sc
@@ -64,7 +81,9 @@ class DirectNet(Configured):
     ) -> None:
         super().__init__(model, **options)
         self.net, self.check = net if net is None or isinstance(net, Network) else load_net(net), bool(check)
-        self._solver = Solver(model, **options)
+        learned = self.net and surrogate_in(self.net)
+        self._solver = Solver(model, pricer=learned and "surrogate", **options)
+        self._learned = self._solver._learned = learned
         self._prepared: dict[Grid, _Prepared] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -74,27 +93,27 @@ class DirectNet(Configured):
         return {"net": self.net, "check": self.check}
 
     def _prepare(self, grid: Grid) -> _Prepared:
-        space, net = self.space(grid.expiries), self.net
-        if net is None and not self.model.is_built_in():
-            raise InputError(
-                f"no direct net is shipped for {self.model.__name__}: use sc.Solver, or sc.train one"
-            )
-        if net is None:
-            name = next((name for name in SHIPPED_GRIDS if NAMED[name].matches(grid)), None)
-            if name is None:
-                raise InputError(
-                    "direct nets are shipped only for the default and long grids. Use the solver, or make "
-                    f"a net with: {training_command('direct', space.family, grid, self.weights)}"
-                )
-            net = shipped(shipped_name(space.family, name))
-        check_net(net, "direct", space.family, grid, self.weights)
-        trained = Space.of(space.family, net.about.get("fixed"), net.about.get("bounds"))
-        held = {name: net.about[name] for name in ("fixed", "bounds") if net.about.get(name)}
-        if held and ((space.lower < trained.lower).any() or (space.upper > trained.upper).any()):
-            raise InputError(f"this net was trained with {held}: give the calibrator the same")
-        kernel = direct_kernel(net, space, grid) if "whitening" in net.arrays else None
-        weights = None if isinstance(self.weights, str) else self._weights(np.ones((1, *grid.shape)), grid)
-        self._prepared[grid] = _Prepared(net, space, kernel, space.family.surrogate(grid.expiries), weights)
+        space = self.space(grid.expiries)
+        if self.net is None:
+            net, family = _shipped_net(space.family, grid)
+            same_job = family == space.family and self.weights is None and not self.fixed
+            same_job = same_job and Grid(**net.about["grid"]).matches(grid)
+        else:
+            net, family, same_job = self.net, space.family, "whitening" in self.net.arrays
+            check_net(net, "direct", family, grid, self.weights)
+            trained = Space.of(family, net.about.get("fixed"), net.about.get("bounds"))
+            held = {name: net.about[name] for name in ("fixed", "bounds") if net.about.get(name)}
+            if held and ((space.lower < trained.lower).any() or (space.upper > trained.upper).any()):
+                raise InputError(f"this net was trained with {held}: give the calibrator the same")
+        surrogate = space.family.surrogate(grid.expiries)
+        self._prepared[grid] = _Prepared(
+            net,
+            space,
+            direct_kernel(net, space, grid, np.inf if self.net else _USUAL) if same_job else None,
+            surrogate,
+            None if isinstance(self.weights, str) else self._weights(np.ones((1, *grid.shape)), grid),
+            Polisher(net, family, space, grid, surrogate) if "whitening" in net.arrays else None,
+        )
         return self._prepared[grid]
 
     def _weights(self, vols: np.ndarray, grid: Grid) -> np.ndarray:
@@ -102,38 +121,66 @@ class DirectNet(Configured):
 
     def fit(self, vols: np.ndarray, grid: Grid, start: np.ndarray | None = None) -> Fit:
         grid = Grid.of(grid)
-        net, space, kernel, surrogate, weights = self._prepared.get(grid) or self._prepare(grid)
-        grid.check(vols)
+        job, vols = self._prepared.get(grid) or self._prepare(grid), grid.check(vols)
+        checked_start(start, len(vols), job.space.family)
         rows = np.ascontiguousarray(vols, np.float32).reshape(len(vols), grid.shape[0] * grid.shape[1])
-        if kernel is None:
-            fit, repairs = (
-                self._plain_fit(net(rows), vols, grid, space),
-                self.check,
-            )
+        if job.polisher is None:
+            fit, repairs = self._plain_fit(job.net(rows), vols, grid, job.space), self.check
+        elif job.kernel is None:
+            fit, repairs = job.polisher.fit(vols, self.weights), self.check
         else:
-            weights = self._weights(vols, grid) if weights is None else weights
-            params, errors, verdicts, repairs = fit_surfaces(kernel, surrogate, rows, weights, self.check)
-            fit = Fit(params, errors, verdicts)
-        if self.fixed or self.bounds:
-            confine(fit.params, space.lower, space.upper)  # float32 rounded them
+            fit, repairs = self._one_pass(job, rows, vols, grid)
+        if not self.check:
+            fit.fit_error[:], fit.status[:] = np.nan, Status.UNCHECKED
         for verdict, starts in _STARTS.items() if repairs else ():
             if len(nodes := np.flatnonzero(fit.status == verdict)):
-                repaired = _as_repair(self._solver.fit_from(vols[nodes], grid, fit.params[nodes], starts))
-                fit.params[nodes], fit.fit_error[nodes], fit.status[nodes] = repaired
+                _put(
+                    fit,
+                    nodes,
+                    _as_repair(self._solver.fit_from(vols[nodes], grid, fit.params[nodes], starts)),
+                )
         return fit
+
+    def _one_pass(self, job: _Prepared, rows: np.ndarray, vols: np.ndarray, grid: Grid) -> tuple[Fit, bool]:
+        """The net's own answers, and whether any is left for the solver."""
+        weights = self._weights(vols, grid) if job.weights is None else job.weights
+        params, errors, verdicts, doubts = fit_surfaces(
+            job.kernel, job.surrogate if self.check else None, rows, weights
+        )
+        fit = Fit(params, errors, verdicts)
+        confine(params, job.space.lower, job.space.upper)  # float32 rounded them
+        if self.check and job.surrogate is None:
+            priced = model_vols(job.space.family, params, grid.times, grid.log_strikes(vols))
+            judge(rows, priced.astype(np.float32).reshape(rows.shape), weights, errors, verdicts)
+        elif not (self.check and doubts):
+            return fit, False
+        nodes = np.flatnonzero(verdicts >= MISSED)
+        whole = ~np.isnan(rows[nodes]).any(axis=1)
+        assert job.polisher
+        if len(holed := nodes[~whole]):
+            _put(fit, holed, job.polisher.fit(vols[holed], self.weights))
+        # What a user's own net misses goes straight to the solver.
+        if len(missed := nodes[whole]) and self.net is None:
+            polished = _as_repair(job.polisher.fit(vols[missed], self.weights, verdicts[missed]))
+            # A fit that is still far above the net's estimate may lie in the wrong basin.
+            expected = fit_surfaces(job.kernel, None, rows[missed], weights)[1]
+            far = polished.fit_error - expected > _FAR * np.maximum(rows[missed].mean(axis=1), 0.2)
+            polished.status[far & (polished.status != UNFAMILIAR)] = MISSED
+            _put(fit, missed, polished)
+        return fit, True
 
     def _plain_fit(self, params: np.ndarray, vols: np.ndarray, grid: Grid, space: Space) -> Fit:
         """For a net from vols straight to parameters, such as the paper's."""
         confine(params, space.lower, space.upper)
         if not self.check:
-            return Fit(params, np.full(len(vols), np.nan), np.full(len(vols), Status.UNCHECKED, np.uint8))
+            return Fit(params, np.empty(len(vols)), np.empty(len(vols), np.uint8))
         fit = measure_fit(space.family, params, vols, grid, self.weights)
         fit.status[~(Objective.on_grid(vols, grid).in_bp(fit.fit_error) <= _PLAIN_ALLOWANCE)] = UNFAMILIAR
         return fit
 
     def fit_quotes(self, quotes: Quotes) -> Fit:
         """Quotes lie on no grid, so the solver fits them."""
-        return _as_repair(self._solver.fit_quotes(quotes))
+        return _as_repair(Solver(self.model, **self.options()).fit_quotes(quotes))
 
 
 def _as_repair(fit: Fit) -> Fit:
@@ -141,11 +188,14 @@ def _as_repair(fit: Fit) -> Fit:
     return fit
 
 
-def direct_kernel(net: Network, space: Space, grid: Grid) -> Direct:
-    expiries, strikes, atm = grid.arrays
-    whitening = dense.stacked([net.arrays["whitening"]], [net.arrays["offset"]], ["linear"])
-    box = np.array([space.lower, space.upper, space.power, space.shift], np.float32)
-    positions = np.repeat(np.arange(len(expiries)) * grid.shape[1] + atm, grid.shape[1])
-    scaled = (strikes * np.sqrt(expiries)[:, None] if atm >= 0 else strikes).astype(np.float32).ravel()
-    limits, pooled = net.arrays["limits"].astype(np.float32), space.pooled
-    return Direct(whitening, net.layers, box, limits, scaled, np.where(atm >= 0, positions, -1), pooled)
+def _put(fit: Fit, nodes: np.ndarray, new: Fit) -> None:
+    fit.params[nodes], fit.fit_error[nodes], fit.status[nodes] = new
+
+
+def _shipped_net(family: Family, grid: Grid) -> tuple[Network, Family]:
+    """The shipped net whose expiries suit the grid best, and the layout of its parameters."""
+    for name in SHIPPED_GRIDS[:: 1 if grid.expiries[-1] <= _LONG else -1]:
+        own = Family(family.model, NAMED[name].expiries if family.pieces else ())
+        if family.model.is_built_in() and (SHIPPED / f"{shipped_name(own, name)}.safetensors").exists():
+            return shipped(shipped_name(own, name)), own
+    raise InputError(f"no direct net is shipped for {family.model.__name__}: use sc.Solver, or sc.train one")

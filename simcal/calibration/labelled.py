@@ -10,7 +10,7 @@ import xarray as xr
 from simcal.calibration.objective import MAX_MEAN_VOL
 from simcal.calibration.recalibration import STATUS_ATTRS, Recalibration, Status, family_for, family_of
 from simcal.errors import InputError
-from simcal.market.grid import Grid
+from simcal.market.grid import AXES, Grid
 from simcal.market.quotes import Quotes
 from simcal.models.base import Model
 from simcal.models.catalogue import family_named
@@ -18,11 +18,11 @@ from simcal.models.family import Family
 
 
 def grid_of(vols: xr.DataArray) -> Grid:
-    """The grid of surfaces with the dimensions `expiry`, and `z` or `moneyness`."""
-    axis = "z" if "z" in vols.dims else "moneyness"
+    """The grid of surfaces with the dimensions `expiry`, and `z`, `moneyness` or `delta`."""
+    axis = next((name for name in AXES if name in vols.dims), "z")
     if not all(name in vols.dims and name in vols.coords for name in ("expiry", axis)):
         raise InputError(
-            f"surfaces need the dimensions expiry, and z or moneyness, each with coordinates, not {vols.dims}"
+            f"surfaces need the dimensions expiry and z, moneyness or delta, with labels, not {vols.dims}"
         )
     return Grid(vols["expiry"].values, **{axis: vols[axis].values})
 
@@ -41,7 +41,8 @@ def calibrate(calibrator: Any, vols: xr.DataArray | Quotes) -> xr.Dataset:
             f"{type(vols).__name__}; for NumPy arrays use fit(vols, grid)"
         )
     for name in ("expiry", "z", "moneyness"):
-        if name in vols.indexes and not vols.indexes[name].is_monotonic_increasing:
+        index = vols.indexes.get(name)
+        if index is not None and index.dtype.kind in "fiu" and not index.is_monotonic_increasing:
             if isinstance(getattr(calibrator, "weights", None), np.ndarray):
                 raise InputError(f"with an array of weights, {name} must be increasing")
             vols = vols.sortby(name)

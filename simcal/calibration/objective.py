@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from simcal.errors import InputError, floats, one_of
-from simcal.market.grid import Grid, at_the_money
+from simcal.errors import InputError, one_of
+from simcal.market.grid import Grid, at_the_money, unmasked
 from simcal.market.quotes import Quotes
 
 MAX_MEAN_VOL = 9.0  # a surface above this is taken to be in percent, and fails
@@ -23,7 +23,7 @@ def checked_weights(weights: Any) -> str | np.ndarray | None:
             if one_of("weights", weights or "equal", ("equal", "atm", "vega", "bid-ask")) == "equal"
             else weights
         )
-    array = floats("weights", weights)
+    array = unmasked("weights", weights, 0)
     if not (np.isfinite(array).all() and (array >= 0).all() and array.any()):
         raise InputError("weights must be finite numbers of at least 0, and not all 0")
     return array
@@ -43,9 +43,8 @@ class Objective:
 
     @classmethod
     def on_grid(cls, vols: np.ndarray, grid: Grid, weights: Any = None) -> Objective:
-        vols = np.ascontiguousarray(vols, float)
-        grid.check(vols)
-        return cls.weighted(grid.arrays[0], grid.log_strikes(vols), vols, weights)
+        vols = np.ascontiguousarray(grid.check(vols), float)
+        return cls.weighted(grid.times, grid.log_strikes(vols), vols, weights)
 
     @classmethod
     def on_quotes(cls, quotes: Quotes, weights: Any = None) -> Objective:
@@ -95,9 +94,8 @@ class Objective:
                 )
             weights = np.where(present, weights, 0.0)
             weights /= weights.sum(axis=(1, 2), keepdims=True)
-            sound = ~(vols <= 0).any(axis=(1, 2)) & (
-                np.nansum(vols, axis=(1, 2)) <= MAX_MEAN_VOL * present.sum(axis=(1, 2))
-            )
+            total = np.sum(vols, axis=(1, 2), where=present)
+            sound = ~(vols <= 0).any(axis=(1, 2)) & (total <= MAX_MEAN_VOL * present.sum(axis=(1, 2)))
         weights[~(sound & np.isfinite(weights).all(axis=(1, 2)))] = 0
         return cls(expiries, np.where(weights > 0, log_strikes, np.nan), vols, weights)
 

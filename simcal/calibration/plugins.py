@@ -11,6 +11,7 @@ import numpy as np
 
 from simcal.calibration.objective import BP, Objective
 from simcal.calibration.protocol import Calibrator, Fit, Status, family_of
+from simcal.calibration.recalibration import checked_start
 from simcal.calibration.repricing import measure_fit
 from simcal.calibration.settings import Configured
 from simcal.calibration.solver import Solver
@@ -55,7 +56,7 @@ class Frozen(Solver):
     def fit(self, vols: np.ndarray, grid: Grid, start: np.ndarray | None = None) -> Fit:
         if start is None:
             return super().fit(vols, grid)
-        return measure_fit(family_of(self, grid), start, vols, grid, self.weights, Status.FROZEN)
+        return measure_fit(family_of(self, Grid.of(grid)), start, vols, grid, self.weights, Status.FROZEN)
 
 
 class _NoValue(Exception):
@@ -81,7 +82,7 @@ class LeastSquares(Configured):
         return {"pricer": self.pricer}
 
     def fit(self, vols: np.ndarray, grid: Grid, start: np.ndarray | None = None) -> Fit:
-        return self._fit(Objective.on_grid(vols, grid, self.weights), start)
+        return self._fit(Objective.on_grid(vols, Grid.of(grid), self.weights), start)
 
     def fit_quotes(self, quotes: Quotes) -> Fit:
         return self._fit(Objective.on_quotes(quotes, self.weights), None)
@@ -90,7 +91,7 @@ class LeastSquares(Configured):
         space = self.space(objective.expiries)
         level = space.levels(objective)
         params, errors = space.starts(objective, level, 1)[:, 0], np.full(len(objective), np.nan)
-        if start is not None:
+        if (start := checked_start(start, len(objective), space.family)) is not None:
             params = np.where(np.isnan(start), params, np.clip(start, space.lower, space.upper))
         for row in np.flatnonzero(np.isfinite(level)):
             with contextlib.suppress(_NoValue):
@@ -149,9 +150,9 @@ class KerasCalibrator(Configured):
         return {"net": self.net, "before": self.before, "after": self.after}
 
     def fit(self, vols: np.ndarray, grid: Grid, start: np.ndarray | None = None) -> Fit:
-        if not grid.matches(self.grid):
+        if not (grid := Grid.of(grid)).matches(self.grid):
             raise InputError(f"this Keras model takes surfaces on {self.grid}, not on {grid}")
-        inputs = self.before(np.reshape(vols, (len(vols), grid.shape[0] * grid.shape[1])))
+        inputs = self.before(grid.check(vols).reshape((len(vols), grid.shape[0] * grid.shape[1])))
         return measure_fit(
             family_of(self, grid), self.after(np.asarray(self.net(inputs), float)), vols, grid, self.weights
         )

@@ -6,7 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from simcal.kernels import dense
-from simcal.kernels.levenberg import Descents, Search, descents, keep_best, step_bumped
+from simcal.kernels.bumping import bumped_points, step_bumped
+from simcal.kernels.levenberg import Descents, Search, descents, keep_best
+from simcal.models.family import Family
+from simcal.models.surrogate import surrogate_vols
+
+# In the search's coordinates. Each is about the square root of a pricer's relative noise.
+_BUMPS: dict[type, float] = {np.float32: 2e-3, np.float64: 1e-6}
 
 
 class GridPricer(NamedTuple):
@@ -28,8 +34,8 @@ class Bumped(NamedTuple):
 
     price: Callable[[np.ndarray, np.ndarray], np.ndarray]
     """Vols (row, point) from parameters (row, parameter) and log strikes (row, point)."""
-    bump: float
-    """In the search's coordinates: about the square root of the pricer's relative noise."""
+    precision: type
+    """Of its arguments and results."""
 
     def minimise(
         self,
@@ -55,17 +61,24 @@ class Bumped(NamedTuple):
         self, search: Search, state: Descents, targets: np.ndarray, strikes: np.ndarray, weights: np.ndarray
     ) -> None:
         """Run the searches of `state` to their ends."""
-        free, rows = np.flatnonzero(search.lower < search.upper), np.arange(len(targets))
+        rows, roots = np.arange(len(targets)), np.sqrt(weights)
+        strikes = np.ascontiguousarray(strikes, self.precision)
         while len(rows):
-            trials = state.trials[rows]
-            bumps = self.bump * (trials + state.scales[rows] * search.shift)
-            # Towards the farther bound, so that the model is never asked for a parameter outside them.
-            above, below = search.upper - trials, trials - search.lower
-            bumps = np.where(above > below, np.minimum(bumps, above), -np.minimum(bumps, below))[:, free]
-            points = trials[:, None].repeat(1 + len(free), axis=1)
-            points[:, 1 + np.arange(len(free)), free] += bumps
-            vols = self.price(
-                points.reshape(-1, trials.shape[1]), strikes[rows].repeat(1 + len(free), axis=0)
-            )
-            vols = np.ascontiguousarray(vols, float).reshape(len(rows), 1 + len(free), -1)
-            rows = step_bumped(search, state, rows, free, np.ascontiguousarray(bumps), vols, targets, weights)
+            points, repeated = bumped_points(search, state, rows, _BUMPS[self.precision], strikes)
+            values = self.price(points, repeated).reshape(repeated.shape)
+            rows = step_bumped(search, state, rows, points, values, targets, roots)
+
+
+def bumped_surrogate(surrogate: Any) -> Bumped:
+    def price(params: np.ndarray, strikes: np.ndarray) -> np.ndarray:
+        surrogate_vols(surrogate, params, strikes, False, strikes)
+        return strikes
+
+    return Bumped(price, np.float32)
+
+
+def bumped_reference(family: Family, expiries: np.ndarray) -> Bumped:
+    def price(params: np.ndarray, strikes: np.ndarray) -> np.ndarray:
+        return family.reference_vols(params, expiries, strikes.reshape(len(params), len(expiries), -1))
+
+    return Bumped(price, np.float64)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from simcal.errors import InputError
+from simcal.errors import InputError, floats
 from simcal.market.grid import Grid
 from simcal.models.family import Family
 
@@ -61,6 +61,14 @@ def family_for(calibrator: Any, expiries: Any) -> Family:
     return Family.of(calibrator.model, getattr(calibrator, "curve", None), expiries, named)
 
 
+def checked_start(start: Any, count: int, family: Family) -> Any:
+    if start is not None and (start := floats("start", start)).shape != (count, len(family.names)):
+        raise InputError(
+            f"start needs {', '.join(family.names)} for each of {count:,} surfaces, not shape {start.shape}"
+        )
+    return start
+
+
 class Recalibration:
     """Fits one block of paths date by date, in NumPy, with each path's latest fit as its start.
 
@@ -71,13 +79,13 @@ class Recalibration:
         self.calibrator, self.grid = calibrator, Grid.of(grid)
         self.family = family_of(calibrator, self.grid)
         self._size = len(self.family.names)
-        self.day0 = None if today is None else self._checked(self._surfaces(np.asarray(today)[None]), None)
+        self.day0 = None if today is None else self._checked(self.grid.check([today]), None)
         self.latest: np.ndarray | None = None
         """Each path's most recent parameters that did not fail, or else day 0's."""
 
     def step(self, vols: np.ndarray) -> Fit:
         """Fit the next date's surfaces (path, expiry, strike)."""
-        vols = self._surfaces(vols)
+        vols = self.grid.check(vols)
         if self.latest is None and self.day0 is not None:
             self.latest = np.repeat(self.day0.params, len(vols), axis=0)
         if self.latest is None:
@@ -89,11 +97,6 @@ class Recalibration:
         fit = self._isolated(vols, self.latest)
         self.latest = np.where((fit.status == Status.FAILED.value)[:, None], self.latest, fit.params)
         return fit
-
-    def _surfaces(self, vols: np.ndarray) -> np.ndarray:
-        vols = np.asarray(vols)
-        self.grid.check(vols)
-        return vols
 
     def _checked(self, vols: np.ndarray, start: np.ndarray | None) -> Fit:
         params, fit_error, status = self.calibrator.fit(vols, self.grid, start)

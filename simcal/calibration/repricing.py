@@ -7,7 +7,7 @@ import numpy as np
 from simcal.calibration.objective import Objective
 from simcal.calibration.protocol import Fit, Status
 from simcal.calibration.space import Space
-from simcal.errors import InputError
+from simcal.errors import InputError, floats
 from simcal.market.grid import Grid
 from simcal.models.base import Model
 from simcal.models.family import Family
@@ -53,7 +53,8 @@ def measure_fit(
     status: Status = Status.GOOD,
 ) -> Fit:
     """The `Fit` of given parameters (surface, parameter), by repricing. Those that cannot be priced fail."""
-    params, objective = np.array(params, float), Objective.on_grid(vols, grid, weights)
+    grid = Grid.of(grid)
+    params, objective = floats("params", params).copy(), Objective.on_grid(vols, grid, weights)
     family = model if isinstance(model, Family) else Family.of(model, None, grid.expiries)
     if params.shape[1:] != (len(family.names),) and family.has_curve and family is not model:
         family = Family.of(model, "piecewise", grid.expiries)

@@ -5,21 +5,31 @@ from __future__ import annotations
 import dataclasses
 import functools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from simcal.calibration.objective import Objective
-from simcal.calibration.pricers import Bumped, GridPricer
+from simcal.calibration.pricers import Bumped, bumped_reference, bumped_surrogate
 from simcal.calibration.repricing import model_vols, reference_vols
 from simcal.calibration.space import Space
 from simcal.kernels.levenberg import Search, minimise
 from simcal.kernels.simd import LANES
 from simcal.models.surrogate import surrogate_vols
 
-# Each is a resolution and a first damping. A float64 pricer that finishes a search starts next to the answer.
-SINGLE, _GRID_NET, _DOUBLE, _FINISH = (3e-6, 1e-3), (3e-6, 1e-4), (1e-9, 1e-3), (1e-9, 1e-7)
-SINGLE_BUMP, _DOUBLE_BUMP = 2e-3, 1e-6
+
+class Tuning(NamedTuple):
+    """See `kernels.levenberg.Search`."""
+
+    tolerance: float = 1e-5
+    resolution: float = 3e-6
+    damping: float = 1e-3
+    last_step: float = 0.0
+    trusted_step: float = 0.0
+
+
+_SINGLE, GRID_NET = Tuning(), Tuning(damping=1e-4)
+_BASIN = Tuning(tolerance=1e-4, resolution=5e-5, last_step=5e-4)  # when a float64 pricer will finish
 _CORRECTIONS = 2
 
 
@@ -44,14 +54,12 @@ class Best:
         starts: np.ndarray,
         sure: int,
         rows: Any = slice(None),
-        tolerance: float = 1e-5,
+        tuning: Tuning = _SINGLE,
         box: Any = None,
-        tuning: tuple[float, float] = SINGLE,
     ) -> None:
         """Search from `starts` (row, start, parameter). See `kernels.levenberg.minimise`."""
         objective, (lower, upper) = self.objective[rows], box or (self.space.lower, self.space.upper)
-        tuning = _GRID_NET if isinstance(pricer, GridPricer) else tuning
-        settings = Search(lower, upper, self.space.shift, tolerance, *tuning, sure)
+        settings = Search(lower, upper, self.space.shift, sure_starts=sure, **tuning._asdict())
         points = (_flat(part) for part in (objective.vols, objective.log_strikes, objective.weights))
         found = self.params[rows], self.errors[rows] ** 2, self.curvatures[rows]
         scales = self.space.scales(self.level[rows])
@@ -63,7 +71,7 @@ class Best:
         """On the model's surrogate, and then on its reference pricer if `exact` or where needed."""
         family, expiries = self.space.family, self.objective.expiries
         if (surrogate := family.surrogate(tuple(expiries.tolist()))) is None:
-            self.improve(self._reference(), starts, sure, tolerance=tolerance, tuning=_DOUBLE)
+            self.improve(self._reference(), starts, sure, tuning=Tuning(tolerance, 1e-9))
             return self
         # A pack holds a value and LANES - 1 derivatives.
         fast = (
@@ -71,27 +79,33 @@ class Best:
             if hasattr(surrogate, "jets") and len(family.names) < LANES
             else bumped_surrogate(surrogate)
         )
-        self.improve(fast, starts, sure)
         if family.slow_reference:
+            self.improve(fast, starts, sure)
             self._follow_limit(fast, starts[:, :1])
             if exact:
                 self._correct(fast)
             return self
+        if exact:
+            self.improve(bumped_surrogate(surrogate), starts, sure, tuning=_BASIN)
+        else:
+            self.improve(fast, starts, sure)
         rows = np.flatnonzero(np.isfinite(self.level) & (exact or self._near_edge(surrogate)))
+        lost = rows[np.isnan(self.errors[rows])]
+        if len(lost) and (wide := family.wide_surrogate(expiries)):
+            self.improve(bumped_surrogate(wide), starts[lost], sure, lost, _BASIN)
         if len(rows):
             later = np.where(np.isnan(self.errors[rows, None, None]), starts[rows], np.nan)
             starts = np.concatenate([self.params[rows, None], later], axis=1)
             self.params[rows] = self.errors[rows] = np.nan
-            self.improve(self._reference(), starts, sure + 1, rows, tolerance, tuning=_FINISH)
+            # It mostly starts next to its answer.
+            self.improve(
+                self._reference(), starts, sure + 1, rows, Tuning(tolerance, 1e-9, 1e-9, trusted_step=1e-4)
+            )
         return self
 
     def _reference(self) -> Any:
         family, expiries = self.space.family, self.objective.expiries
-
-        def price(params: np.ndarray, strikes: np.ndarray) -> np.ndarray:
-            return family.reference_vols(params, expiries, strikes.reshape(len(params), len(expiries), -1))
-
-        return family.exact_pricer(expiries) or Bumped(price, _DOUBLE_BUMP)
+        return family.exact_pricer(expiries) or bumped_reference(family, expiries)
 
     def _near_edge(self, surrogate: Any) -> np.ndarray:
         """Whether a fit is missing, or so near the surrogate's edge that it may be stuck there."""
@@ -123,15 +137,6 @@ class Best:
             moved.improve(surrogate, self.params[:, None], 1)
             self.params = moved.params
         self.errors = objective.fit_error(reference_vols(family, self.params, *points))
-
-
-def bumped_surrogate(surrogate: Any) -> Bumped:
-    def price(params: np.ndarray, strikes: np.ndarray) -> np.ndarray:
-        vols = strikes.astype(np.float32)
-        surrogate_vols(surrogate, params.astype(np.float32), vols, False, vols)
-        return vols
-
-    return Bumped(price, SINGLE_BUMP)
 
 
 def _flat(surfaces: np.ndarray) -> np.ndarray:

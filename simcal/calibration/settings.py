@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,8 @@ class Configured(Calibrator):
     (low, high). An optional parameter is fitted if either names it.
     """
 
+    _learned: Network | None = None
+
     def __init__(
         self,
         model: type[Model],
@@ -41,7 +44,7 @@ class Configured(Calibrator):
         self.space(np.arange(1.0, MAX_PIECES + 1))  # bad options fail here, not in a worker
 
     def space(self, expiries: Any) -> Space:
-        return Space.of(family_for(self, expiries), self.fixed, self.bounds)
+        return Space.of(replace(family_for(self, expiries), learned=self._learned), self.fixed, self.bounds)
 
     def options(self) -> dict[str, Any]:
         """The shared options, as plain values."""

@@ -29,9 +29,7 @@ def _direct_net(_work: Path, **job: object) -> Network:
 
 def recipes() -> dict[str, Callable[[Path], Network]]:
     families = [Family(model) for model in MODELS.values()]
-    makers: dict[str, Callable[[Path], Network]] = {
-        family.surrogate_name: family.train_surrogate for family in families if family.surrogate_name
-    }
+    makers = {name: make for family in families for name, make in family.surrogate_recipes().items()}
     for grid, family in itertools.product(SHIPPED_GRIDS, families):
         model = family.model
         for curve in dict.fromkeys([family.default_curve, *["piecewise"] * family.has_curve]):

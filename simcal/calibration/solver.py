@@ -11,7 +11,8 @@ import numpy as np
 from simcal.calibration.objective import Objective
 from simcal.calibration.pricers import GridPricer
 from simcal.calibration.protocol import Fit
-from simcal.calibration.search import Best
+from simcal.calibration.recalibration import checked_start
+from simcal.calibration.search import GRID_NET, Best
 from simcal.calibration.settings import Configured, check_net
 from simcal.calibration.space import Space
 from simcal.errors import InputError, whole_number
@@ -66,7 +67,8 @@ class Solver(Configured):
         space = self.space(grid.expiries)
         if isinstance(self.pricer, Network):
             space = _trained_box(self.pricer, space, grid)
-        fits = []
+        fits, vols = [], grid.check(vols)
+        start = checked_start(start, len(vols), space.family)
         for first in range(0, max(len(vols), 1), _BLOCK):
             rows = slice(first, first + _BLOCK)
             objective = Objective.on_grid(vols[rows], grid, self.weights)
@@ -93,14 +95,12 @@ class Solver(Configured):
         level = space.levels(objective)
         points = space.starts(objective, level, starts + _SPARE_STARTS * isinstance(self.pricer, str))
         if warm is not None:
-            if np.shape(warm) != points[:, 0].shape:
-                raise InputError(f"start needs {', '.join(space.family.names)} for each surface")
             first = np.where(np.isnan(warm), points[:, 0], warm)
             points = np.concatenate([first[:, None], points[:, :-1]], axis=1)
         points[np.isnan(level)] = np.nan
         best = Best(objective, space, level)
         if isinstance(self.pricer, Network):
-            best.improve(GridPricer(self.pricer.layers), points, starts)
+            best.improve(GridPricer(self.pricer.layers), points, starts, tuning=GRID_NET)
         else:
             best.solve(points, starts, self.pricer == "exact", tolerance)
         return space.fit(objective, best.params, best.errors, best.limited)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from simcal.calibration import direct_training, supervised, training_sets
+from simcal.calibration import direct_training, supervised, surrogate_learning, training_sets
 from simcal.calibration.direct import DirectNet
 from simcal.calibration.monitor import excess_errors
 from simcal.calibration.objective import BP, MAX_MEAN_VOL
@@ -21,13 +22,14 @@ from simcal.errors import InputError, floats, one_of, whole_number
 from simcal.market.grid import Grid
 from simcal.models.base import Family, Model
 from simcal.models.catalogue import find_model
+from simcal.models.learned import with_surrogate
 from simcal.nets import paper
 from simcal.nets.network import Network
 from simcal.nets.training import Progress, silent, tensorflow
 from simcal.scenarios.scenario import Scenario
 
 MAX_POINTS = 600
-_HELD_OUT = 2000
+_HELD_OUT, _HELD_OUT_IF_SLOW = 2000, 100
 
 
 def train(
@@ -52,7 +54,8 @@ def train(
 
     It learns from `data` = (params, surfaces) or else from `examples` generated surfaces, of which half come
     from `scenario` if there is one. recipe="paper" is Roeder and Dimitroff's direct net, or their two-step
-    pricer. Accuracy on rows held out of training is stored as `net.about["report"]`.
+    pricer. For a model with a slow pricer, a surrogate is learned first and kept in the net.
+    Accuracy on rows held out of training is stored as `net.about["report"]`.
     """
     solver = Solver(model, curve=curve, weights=weights, fixed=fixed, bounds=bounds)
     grid, random = Grid.of(grid), np.random.default_rng(whole_number("seed", seed, 0, 2**31 - 1))
@@ -64,7 +67,7 @@ def train(
         raise InputError(
             f"nets are trained on grids of 2 to {MAX_POINTS} points, not {math.prod(grid.shape):,}"
         )
-    if kind == "surrogate" and grid.axis == "z":
+    if kind == "surrogate" and grid.axis != "moneyness":
         raise InputError("a surrogate is trained on a moneyness grid; the shipped one serves every z grid")
     best_fit = job == ("direct", "simcal") and data is None
     if scenario is not None and not best_fit:
@@ -75,10 +78,18 @@ def train(
     count = whole_number("examples", examples or (usual.examples if best_fit else 80_000), 100, 5_000_000)
     steps = steps and whole_number("steps", steps, 1, 10**7)
     tensorflow()
+    held_out = _HELD_OUT
     about = job_record(kind, space.family, grid) | solver.options() | {"recipe": recipe, "seed": seed}
     if best_fit:
+        if surrogate_learning.is_slow(space.family, grid):
+            learned = surrogate_learning.learn_surrogate(
+                space, grid, count, steps or usual.steps, random, progress
+            )
+            space = dataclasses.replace(space, family=dataclasses.replace(space.family, learned=learned))
+            # Its report prices with the model itself.
+            held_out = _HELD_OUT_IF_SLOW
         vols = training_sets.surfaces(space.family, grid, count, scenario, random, progress)
-        held = vols[-min(_HELD_OUT, len(vols) // 10) :]
+        held = vols[-min(held_out, len(vols) // 10) :]
         fits = direct_training.solved(vols[: -len(held)], grid, space, solver.weights, progress)
         net = direct_training.fit_direct(
             fits,
@@ -89,6 +100,7 @@ def train(
             progress=progress,
         )
         net.about |= about
+        net = with_surrogate(net, space.family.learned) if space.family.learned else net
         net.about["report"] = _best_fit_report(DirectNet(model, net=net, **solver.options()), held, grid)
         return net
     params, vols = _checked(*(data or training_sets.own_surfaces(space, grid, count, random)), space, grid)

@@ -1,10 +1,10 @@
 """Surfaces to train direct nets on: nodes of all the models, their blends, bumps and noise."""
 
 import math
+from functools import partial
 
 import numpy as np
 
-from simcal.calibration.repricing import model_vols, reference_vols
 from simcal.calibration.space import Space
 from simcal.errors import InputError
 from simcal.market.grid import Grid
@@ -28,7 +28,9 @@ def _world_surfaces(family: Family, count: int, grid: Grid, random: np.random.Ge
         scenario = Scenario(family.random_world(random), times, seed=int(random.integers(2**62)))
         for step in scenario.steps(_NODES_PER_DATE):
             [nodes], [process] = step.nodes.values(), scenario.processes.values()
-            found.append(process.surrogate_surfaces(nodes.state, nodes.step, _NODES_PER_DATE, grid))
+            found.append(
+                grid.sample(partial(process.surrogate_surfaces, nodes.state, nodes.step, _NODES_PER_DATE))
+            )
     return np.concatenate(found).reshape(-1, math.prod(grid.shape))
 
 
@@ -73,9 +75,11 @@ def own_surfaces(
     params = random.uniform(
         np.where(given, space.lower, low), np.where(given, space.upper, high), (count, len(low))
     )
-    pricer, expiries = model_vols if family.slow_reference else reference_vols, grid.arrays[0]
-    atm = pricer(family, params, expiries, np.zeros((count, len(expiries), 1)))
-    vols = pricer(family, params, expiries, grid.log_strikes(np.broadcast_to(atm, (count, *grid.shape))))
+    vols = np.full((count, *grid.shape), np.nan)
+    if family.slow_reference:
+        vols[:] = family.surrogate_surfaces(params, grid).reshape(vols.shape)
+    if len(rows := np.flatnonzero(np.isnan(vols).any(axis=(1, 2)))):
+        vols[rows] = family.reference_surfaces(params[rows], grid)
     priced = np.isfinite(vols).all(axis=(1, 2))
     return params[priced], vols[priced]
 

@@ -7,8 +7,9 @@ lane. Functions that serve both take `jets`, which is None for the former.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import llvmlite.binding
+import numba
 import numpy as np
-from numba.core import codegen, config
 
 from simcal.kernels import vmath
 from simcal.kernels.algebra import Dual, value_of, where
@@ -18,9 +19,8 @@ from simcal.kernels.simd import LANES, Cell, Pack, View, lanewise, pack_rows, pa
 BLOCK = 8  # outputs whose weights are stored together
 ACTIVATIONS = ("linear", "silu", "elu", "selu", "hard_sigmoid")
 # Eight packs of sums fit the registers only with AVX-512. The bits are the same either way.
-_AT_ONCE = (
-    BLOCK if "+avx512f" in (vars(config)["CPU_FEATURES"] or codegen.get_host_cpu_features()) else BLOCK // 2
-)
+_FEATURES = vars(numba.config)["CPU_FEATURES"] or llvmlite.binding.get_host_cpu_features().flatten()
+_AT_ONCE = BLOCK if "+avx512f" in _FEATURES else BLOCK // 2
 
 
 class Layers(NamedTuple):
@@ -144,6 +144,14 @@ def _transpose(source: View, row: Pack, column: Pack, target: View) -> None:
         target[column + j, 0:] = pack
 
 
+@lanewise
+def _transpose_back(source: View, row: Pack, column: Pack, target: View) -> None:
+    if target[0, 0:].is_double:  # never reached, but compiled
+        return
+    for i, pack in enumerate(_transposed([source[column + j, 0:] for j in range(LANES)])):
+        target[row + i, column:] = pack
+
+
 @helper
 def gather(rows: np.ndarray, first: int, columns: np.ndarray) -> None:
     """Copy float32 rows from `first` on into the lanes of `columns`. The last row fills spare lanes."""
@@ -159,9 +167,15 @@ def gather(rows: np.ndarray, first: int, columns: np.ndarray) -> None:
 
 @helper
 def scatter(columns: np.ndarray, rows: np.ndarray, first: int) -> None:
-    for lane in range(min(LANES, len(rows) - first)):
-        for column in range(rows.shape[1]):
-            rows[first + lane, column] = columns[column, lane]
+    """The inverse of `gather`."""
+    count, width = rows.shape
+    if width >= LANES and first + LANES <= count and rows.itemsize == 4:
+        for column in range(0, width, LANES):
+            _transpose_back(columns, first, min(column, width - LANES), rows)
+    else:
+        for lane in range(min(LANES, count - first)):
+            for column in range(width):
+                rows[first + lane, column] = columns[column, lane]
 
 
 @lanewise

@@ -2,21 +2,23 @@
 
 A pricer is a named tuple whose class has a static method `jets(pricer, params, strikes, values, rows)`. It
 fills float64 `values`, and lane j + 1 of the float32 `rows` with their derivatives by parameter j. A point
-where a value is NaN is rejected. The search runs in x = ln(param / scale + shift), where one damping suits
-all.
+where a value is NaN is rejected. With `Search.last_step`, `rows` may be empty.
+The search runs in x = ln(param / scale + shift), where one damping suits all.
 """
 
 import math
 from typing import Any, NamedTuple
 
+import numba
 import numpy as np
 from numba.extending import overload
 
-from simcal.kernels.jit import OPTIONS, helper, kernel
+from simcal.kernels.jit import OPTIONS, kernel
 from simcal.kernels.simd import F64, LANES, LANES64, Cell, Pack, View, lanewise, pack_rows, span
 
-_MAX_EVALUATIONS = 300
 _LONGEST_STEP = 1.5
+# A helper that allocates nothing need not count references to its arrays, which would double its time.
+_uncounted: Any = numba.njit(**OPTIONS | {"no_cpython_wrapper": True, "_nrt": False})
 
 
 class Search(NamedTuple):
@@ -31,8 +33,12 @@ class Search(NamedTuple):
     """At the first step."""
     sure_starts: int
     """Later starts are tried only while the best fit is missing or on a bound."""
-    easing: float = 0.03
-    """Before a search ends, it tries this share of its damping again and again."""
+    last_step: float = 0.0
+    """A step that promises to lower the error by less than this share of the values is checked without
+    derivatives, and is the last if it keeps its promise."""
+    trusted_step: float = 0.0
+    """A step this short that leaves no error is taken unpriced: it is wrong by about its square."""
+    rounds: int = 300
 
 
 class Descents(NamedTuple):
@@ -49,10 +55,12 @@ class Descents(NamedTuple):
     figures: np.ndarray
     work: np.ndarray
     step: np.ndarray
+    spare: np.ndarray
 
 
 # The columns of `Descents.figures`. The cost is infinite until a trial has been priced.
-COST, ROUNDS, _PROMISED, _DAMPING, _GROWTH, _FLOOR, _CURVATURE, _FIGURES = range(8)
+# BLOCKED is the latest round whose trial had no price, and LAST whether the trial is a last step.
+COST, ROUNDS, BLOCKED, LAST, _PROMISED, _DAMPING, _GROWTH, _SQUARE, _CURVATURE, _FIGURES = range(10)
 
 
 def _jets(pricer: Any, params: Any, strikes: Any, values: Any, rows: Any) -> Any:
@@ -63,7 +71,7 @@ overload(_jets, jit_options=OPTIONS, strict=False)(_jets)
 
 
 @lanewise
-def _products(rows: View, weights: View, size: Pack, out: View) -> None:
+def products(rows: View, weights: View, size: Pack, out: View) -> None:
     """The first `size` rows of rows' W rows, summed in float64."""
     for first in span(size, 4):
         sums = [Cell(rows[0, 0:].astype(F64).like(0)) for _ in range(4)]
@@ -76,7 +84,24 @@ def _products(rows: View, weights: View, size: Pack, out: View) -> None:
                 out[first + j, half:] = total.value.shuffle(list(range(half, half + LANES64)))
 
 
-@helper
+@_uncounted
+def eliminate(work: np.ndarray, solution: np.ndarray) -> None:
+    """Solve the equations in `work` (row, column + right side) by Gauss's method, without pivoting."""
+    size = len(solution)
+    for i in range(size):
+        work[i, i] = 1 / work[i, i]
+        for j in range(i + 1, size):
+            factor = work[j, i] * work[i, i]
+            for k in range(np.uint64(i + 1), np.uint64(size + 1)):
+                work[j, k] -= factor * work[i, k]
+    for i in range(size - 1, -1, -1):
+        rest = work[i, size]
+        for j in range(i + 1, size):
+            rest -= work[i, j] * solution[j]
+        solution[i] = rest * work[i, i]
+
+
+@_uncounted
 def _damped_step(
     normal: np.ndarray, damping: float, room: np.ndarray, step: np.ndarray, work: np.ndarray
 ) -> float:
@@ -95,16 +120,9 @@ def _damped_step(
             for j in range(size):
                 work[i, j] = 0.0 if held[i] else normal[i + 1, j + 1]
             work[i, i] += 1.0 if held[i] else damping
-        for i in range(size):
-            for j in range(i + 1, size):
-                factor = work[j, i] / work[i, i]
-                for k in range(i + 1, size + 1):
-                    work[j, k] -= factor * work[i, k]
+        eliminate(work, step)
         worst, overshoot = -1, 1.0
         for i in range(size - 1, -1, -1):
-            for j in range(i + 1, size):
-                work[i, size] -= work[i, j] * step[j]
-            step[i] = work[i, size] / work[i, i]
             if not held[i] and abs(step[i]) > overshoot * abs(room[int(step[i] > 0), i]):
                 worst, overshoot = i, min(abs(step[i] / room[int(step[i] > 0), i]), 1e300)
         if worst < 0:
@@ -130,27 +148,38 @@ def descents(
         scales.copy(),
         np.zeros((count, size + 1, size + 1)),
         np.empty((count, 2, size)),
-        np.empty((count, _FIGURES)),
+        np.zeros((count, _FIGURES)),
         np.empty((size + 1, size + 1)),
+        np.zeros(size),
         np.zeros(size),
     )
     for row in range(count):
         square = 0.0
         for m in range(targets.shape[1]):
             square += weights[row, m] * targets[row, m] ** 2 if weights[row, m] > 0 else 0.0
-        restart(search, state, row, square)
+        figures = state.figures[row]
+        figures[COST], figures[BLOCKED], figures[_SQUARE] = np.inf, -np.inf, square
+        figures[_PROMISED], figures[_DAMPING], figures[_GROWTH] = 1.0, search.damping, 3.0
     return state
 
 
-@helper
-def restart(search: Search, state: Descents, row: int, mean_square: float) -> None:
-    """Begin a new search from the row's trial. `mean_square` is that of its targets."""
-    figures = state.figures[row]
-    figures[COST], figures[_PROMISED], figures[_DAMPING], figures[_GROWTH] = np.inf, 1.0, search.damping, 3.0
-    figures[_FLOOR], figures[_CURVATURE], figures[ROUNDS] = search.resolution**2 * mean_square, 0.0, 0
+@_uncounted
+def _longest(step: np.ndarray) -> float:
+    longest = 0.0
+    for each in step:
+        longest = max(longest, abs(each))
+    return longest
 
 
-@helper
+@_uncounted
+def _end_at_trial(state: Descents, row: int, cost: float) -> bool:
+    state.figures[row, COST] = cost
+    for i in range(state.params.shape[1]):
+        state.params[row, i] = state.trials[row, i]
+    return False
+
+
+@_uncounted
 def advance(search: Search, state: Descents, row: int, cost: float, fresh: np.ndarray) -> bool:
     """Take in the `cost` of the row's trial, and set its next trial. Returns whether there is one.
 
@@ -159,10 +188,18 @@ def advance(search: Search, state: Descents, row: int, cost: float, fresh: np.nd
     params, trial, scale = state.params[row], state.trials[row], state.scales[row]
     normal, room, figures = state.normals[row], state.rooms[row], state.figures[row]
     size, best, damping, step = len(params), figures[COST], figures[_DAMPING], state.step
+    if figures[LAST]:
+        figures[LAST] = False
+        # A gain above the promise is the sign of a long valley.
+        if not 0.75 < (best - cost) / figures[_PROMISED] < 1.1:
+            return True  # the same trial, with derivatives
+        return _end_at_trial(state, row, cost)
     figures[ROUNDS] += 1
     improved = cost < best
     for i in range(size):
         improved = improved and fresh[i + 1, i + 1] < np.inf
+    if math.isnan(cost) or (cost < best and not improved):
+        figures[BLOCKED] = figures[ROUNDS]
     if improved:
         if best < np.inf:
             damping *= max(0.1, 1 - (2 * min((best - cost) / figures[_PROMISED], 1.0) - 1) ** 3)
@@ -179,24 +216,33 @@ def advance(search: Search, state: Descents, row: int, cost: float, fresh: np.nd
         return False
     else:
         damping, figures[_GROWTH] = max(damping * figures[_GROWTH], 1e-12), 2 * figures[_GROWTH]
-    enough, curvature = search.tolerance * figures[COST] + figures[_FLOOR], figures[_CURVATURE]
+    enough = search.tolerance * figures[COST] + search.resolution**2 * figures[_SQUARE]
+    curvature = figures[_CURVATURE]
     promised = _damped_step(normal, damping * curvature, room, step, state.work)
     # Damping alone can make a step look pointless.
     while improved and 0 <= promised <= enough and damping > 1e-13:
-        damping *= search.easing
+        damping *= 0.03
         promised = _damped_step(normal, damping * curvature, room, step, state.work)
-    while damping < 1e9 and not (promised >= 0 and max(step.max(), -step.min()) <= _LONGEST_STEP):
+    while damping < 1e9 and not (promised >= 0 and _longest(step) <= _LONGEST_STEP):
         damping *= 3
         promised = _damped_step(normal, damping * curvature, room, step, state.work)
     figures[_DAMPING], figures[_PROMISED] = damping, promised
-    if not promised > enough or figures[ROUNDS] >= _MAX_EVALUATIONS:
+    if not promised > enough or figures[ROUNDS] >= search.rounds:
         return False
+    fall = math.sqrt(figures[COST]) - math.sqrt(max(figures[COST] - promised, 0.0))
+    if improved and fall < search.last_step * math.sqrt(figures[_SQUARE]):
+        # Damping must not be what makes the promise small.
+        figures[LAST] = (
+            _damped_step(normal, 0.03 * damping * curvature, room, state.spare, state.work) < 1.2 * promised
+        )
     for i in range(size):
         trial[i] = params[i] + (params[i] + scale[i] * search.shift[i]) * math.expm1(step[i])
         if step[i] <= room[0, i] or trial[i] < search.lower[i]:
             trial[i] = search.lower[i]
         elif step[i] >= room[1, i] or trial[i] > search.upper[i]:
             trial[i] = search.upper[i]
+    if improved and figures[COST] - promised <= enough and _longest(step) < search.trusted_step:
+        return _end_at_trial(state, row, max(figures[COST] - promised, 0.0))
     return True
 
 
@@ -220,37 +266,6 @@ def keep_best(
                 settled[row] &= (point[i] == search.lower[i]) == (point[i] == search.upper[i])
                 for j in range(len(point) + 1):
                     curvatures[row, j, i] = state.normals[at, j, i + 1]
-
-
-@kernel
-def step_bumped(
-    search: Search,
-    state: Descents,
-    rows: np.ndarray,
-    free: np.ndarray,
-    bumps: np.ndarray,
-    values: np.ndarray,
-    targets: np.ndarray,
-    weights: np.ndarray,
-) -> np.ndarray:
-    """Advance the searches in `rows`, and return those that go on.
-
-    `values` (row, 1 + free, point) are at each trial, and then with each `free` parameter moved by its bump.
-    """
-    size, going = state.params.shape[1], np.zeros(len(rows), np.bool_)
-    fresh, terms = np.empty((size + 1, size + 1)), np.zeros(size + 1)
-    for at, row in enumerate(rows):
-        fresh.fill(0.0)
-        for m in range(targets.shape[1]):
-            if weights[row, m] > 0:
-                terms[0] = values[at, 0, m] - targets[row, m]
-                for j, i in enumerate(free):
-                    terms[i + 1] = (values[at, j + 1, m] - values[at, 0, m]) / bumps[at, j]
-                for i in range(size + 1):
-                    for j in range(size + 1):
-                        fresh[i, j] += weights[row, m] * terms[i] * terms[j]
-        going[at] = advance(search, state, row, fresh[0, 0], fresh)
-    return rows[going]
 
 
 @kernel
@@ -281,7 +296,14 @@ def minimise(
                 continue
             state, going = descents(search, point, scales[own], targets[own], weights[own]), True
             while going:
-                _jets(pricer, state.trials[0], strikes[row], values, rows)
+                # Without rows, a pricer may skip the derivatives.
+                _jets(
+                    pricer,
+                    state.trials[0],
+                    strikes[row],
+                    values,
+                    rows[: 0 if state.figures[0, LAST] else count],
+                )
                 cost = 0.0
                 for m in range(count):
                     if weights[row, m] > 0:
@@ -290,7 +312,7 @@ def minimise(
                     else:
                         for lane in range(LANES):
                             rows[m, lane] = 0
-                if cost < state.figures[0, COST]:
-                    _products(rows, weights[row], size + 1, fresh)
+                if cost < state.figures[0, COST] and not state.figures[0, LAST]:
+                    products(rows, weights[row], size + 1, fresh)
                 going = advance(search, state, 0, cost, fresh)
             keep_best(search, state, np.full(1, row), params, costs, curvatures, settled)

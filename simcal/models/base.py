@@ -19,6 +19,7 @@ from simcal.models.family import Family
 from simcal.models.parameters import declared
 from simcal.models.process import Process
 from simcal.models.stepping import SteppedProcess
+from simcal.models.transform import characteristic_vols
 
 DEFINED: weakref.WeakValueDictionary[str, type[Model]] = weakref.WeakValueDictionary()
 """The latest model class of each identity."""
@@ -76,7 +77,7 @@ class Model:
 
     def implied_vol(self, expiry: ArrayLike, moneyness: ArrayLike) -> np.ndarray:
         """Black vols at expiries in years and moneyness = strike / forward, with NumPy broadcasting."""
-        raise InputError(f"{type(self).__name__} needs a method implied_vol or characteristic_function")
+        return characteristic_vols(self, *checked_points(expiry, moneyness)[:2])
 
     def characteristic_function(self, u: np.ndarray, expiry: ArrayLike) -> np.ndarray:
         """E exp(i u ln(spot / forward)) at complex `u` with -1 <= Im u <= 0. It may replace `implied_vol`."""
@@ -110,7 +111,9 @@ class Model:
 
     def surface(self, grid: Grid | str = "default") -> np.ndarray:
         """The day-0 implied vols on a grid, shaped (expiry, strike)."""
-        grid = Grid.of(grid)
+        return Grid.of(grid).sample(self._surface)
+
+    def _surface(self, grid: Grid) -> np.ndarray:
         expiries = np.array(grid.expiries)[:, None]
         atm = np.broadcast_to(self.implied_vol(expiries, 1.0), grid.shape)
         if np.isnan(atm).any():

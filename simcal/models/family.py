@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -18,6 +18,7 @@ from simcal.lazy import lazy
 from simcal.market.curves import Curve
 from simcal.market.grid import Grid
 from simcal.models.dynamics import Dynamics, lanes_of
+from simcal.models.learned import LearnedSurrogate
 from simcal.models.parameters import Parameter, declared
 from simcal.models.stepping import SteppedDynamics, moving_fields
 from simcal.models.surrogate import surrogate_vols
@@ -49,6 +50,8 @@ class Family:
     model: Any
     pieces: tuple[float, ...] = ()
     extra: tuple[str, ...] = ()
+    learned: Network | None = None
+    """A surrogate that `train` made for a user's model."""
 
     default_curve: ClassVar[str] = "flat"
     slow_reference: ClassVar[bool] = False
@@ -62,7 +65,7 @@ class Family:
         return object.__new__(getattr(model, "numerics", cls))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Family, (self.model, self.pieces, self.extra)
+        return Family, (self.model, self.pieces, self.extra, self.learned)
 
     @staticmethod
     def of(
@@ -173,7 +176,9 @@ class Family:
 
     def reference_surfaces(self, params: np.ndarray, grid: Grid) -> np.ndarray:
         """`reference_vols` on a grid, each surface at the strikes that its own ATM vols give."""
-        expiries = grid.arrays[0]
+        if grid.axis == "delta":
+            return grid.sample(functools.partial(self.reference_surfaces, params))
+        expiries = grid.times
         levels = self.reference_vols(params, expiries, np.zeros((len(params), len(expiries), 1)))
         log_strikes = np.array(grid.log_strikes(levels.repeat(grid.shape[1], axis=2)), order="C")
         return self.reference_vols(params, expiries, log_strikes)
@@ -188,6 +193,13 @@ class Family:
 
     def make_surrogate(self, expiries: np.ndarray) -> Any:
         """A fast float32 pricer on these expiries, as `models.surrogate` describes it, or None."""
+        if self.learned is None:
+            return None
+        shifts = np.array([each.shift for each in self.parameters], np.float32)
+        return LearnedSurrogate(self.learned.layers, expiries.astype(np.float32), shifts)
+
+    def wide_surrogate(self, expiries: np.ndarray) -> Any:
+        """A slower surrogate with a larger domain, or None."""
         return None
 
     @functools.lru_cache(64)  # noqa: B019 (families are few, small and equal by value)
@@ -196,14 +208,16 @@ class Family:
 
     def surrogate_surfaces(self, params: np.ndarray, grid: Grid) -> np.ndarray:
         """Flat float32 surfaces (row, point) of `params`, with NaN outside the surrogate's domain."""
-        _, strikes, atm = grid.arrays
-        vols = np.empty((len(params), strikes.size), np.float32)
-        if (surrogate := self.surrogate(grid.expiries)) is not None:
-            row = strikes.reshape(1, -1).astype(np.float32)
-            surrogate_vols(surrogate, params.astype(np.float32, "C"), row, atm >= 0, vols)
-        else:
-            vols[:] = self.reference_surfaces(params, grid).reshape(vols.shape)
-        return vols
+        if (surrogate := self.surrogate(grid.expiries)) is None:
+            return self.reference_surfaces(params, grid).astype(np.float32).reshape(len(params), -1)
+
+        def on(grid: Grid) -> np.ndarray:
+            _, strikes, atm = grid.arrays
+            vols, row = np.empty((len(params), strikes.size), np.float32), strikes.reshape(1, -1)
+            surrogate_vols(surrogate, params.astype(np.float32, "C"), row.astype(np.float32), atm >= 0, vols)
+            return vols.reshape(-1, *grid.shape)
+
+        return grid.sample(on).reshape(len(params), -1)
 
     def dynamics(self, params: np.ndarray) -> tuple[Dynamics, np.ndarray]:
         """Inner paths under fitted `params` (node, parameter), and their state with node i in lane i."""
@@ -246,6 +260,10 @@ class Family:
     def random_world(self, random: np.random.Generator) -> Any:
         """A scenario model whose nodes are unlike any surface of `random_params`, or None."""
         return None
+
+    def surrogate_recipes(self) -> dict[str, Callable[[Path], Network]]:
+        """By the name of each shipped surrogate, the function that makes it."""
+        return {self.surrogate_name: self.train_surrogate} if self.surrogate_name else {}
 
     def train_surrogate(self, work: Path) -> Network:
         """The shipped surrogate, from fixed seeds. Slow intermediate results may be kept in `work`."""

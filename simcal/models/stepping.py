@@ -87,7 +87,7 @@ class SteppedDynamics(Dynamics):
 
 def moving_fields(model: Any) -> tuple[str, ...]:
     """The fields that a model's `step` moves, after checking what it returns."""
-    result, fields = model.step(_INSTANT, np.zeros(1), np.zeros(1)), _fields_of(model)
+    result, fields = model.step(_INSTANT, np.zeros(1), np.zeros(1)), fields_of(model)
     name = type(model).__name__
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
         raise InputError(f"{name}.step must return the log return and a dict of the fields that move")
@@ -97,14 +97,14 @@ def moving_fields(model: Any) -> tuple[str, ...]:
     return tuple(result[1])
 
 
-def _fields_of(model: Any) -> dict[str, Any]:
+def fields_of(model: Any) -> dict[str, Any]:
     return {field.name: getattr(model, field.name) for field in dataclasses.fields(model) if field.init}
 
 
 class SteppedProcess(Process):
     def __init__(self, model: Any, times: np.ndarray) -> None:
         self.model, self.times = model, times
-        self.dynamics: SteppedDynamics = SteppedDynamics(type(model), moving_fields(model), _fields_of(model))
+        self.dynamics: SteppedDynamics = SteppedDynamics(type(model), moving_fields(model), fields_of(model))
 
     def start(self, tiles: int) -> np.ndarray:
         today = [getattr(self.model, name) for name in self.dynamics.rows]

@@ -20,7 +20,7 @@ from simcal.kernels import vmath
 from simcal.kernels.algebra import exp, log, value_of, where
 from simcal.kernels.dense import forward, gather, read, scatter, seeded, stored, workspace
 from simcal.kernels.jit import OPTIONS, kernel
-from simcal.kernels.simd import LANES, Pack, View, blank_rows, lanewise, pack_rows, span
+from simcal.kernels.simd import LANES, Cell, Pack, View, blank_rows, lanewise, pack_rows, span
 
 MAX_ATM_DEVIATION = 10.0  # ATM vol x sqrt(expiry)
 MAX_LOG_STRIKE = 40.0
@@ -77,12 +77,22 @@ def _smile(
         vols[i, 0:] = stored(level * exp(read(vols[i, 0:], jets)))
 
 
+@lanewise
+def _has_strikes(strikes: View, first: Pack, count: Pack) -> Pack:
+    found = Cell(strikes[0, 0:].like(0))
+    for i in span(count):
+        found.value = (abs(strikes[first + i, 0:]) >= 0).select(1, found.value)
+    return (found.value > 0).any()
+
+
 def _evaluate_net(
     surrogate: Any, params: np.ndarray, on_z: bool, vols: np.ndarray, work: np.ndarray, jets: Any
 ) -> None:
     count = len(vols) // len(surrogate.expiries)
     kept = blank_rows(2 + count)
     for expiry in range(len(surrogate.expiries)):
+        if not _has_strikes(vols, expiry * count, count):
+            continue
         _features(surrogate, params, expiry, work[0], kept, jets)
         outputs = forward(surrogate.layers, work, jets)
         _smile(surrogate, outputs, kept, expiry, on_z, vols[expiry * count : (expiry + 1) * count], jets)

@@ -23,10 +23,11 @@ def train_smiles(
     smiles: dict[str, np.ndarray],
     root_variance: np.ndarray,
     hidden: tuple[int, ...],
+    fading: float = 2,
     **settings: Any,
 ) -> Network:
     """Fit a net to smiles of expiry 1: `params`, and `log_strikes`, `deviations` and `errors` with ATM
-    first."""
+    first. Errors in the wings count for less, the larger `fading` is."""
     features = np.empty((len(root_variance), surrogate.FEATURES), np.float32)
     feature_rows(surrogate, smiles["params"], features)
     deviations, (low, high) = smiles["deviations"], surrogate.Z_RANGE
@@ -34,7 +35,7 @@ def train_smiles(
     known = np.isfinite(deviations) & (z > 1.02 * low) & (z < 1.02 * high)
     # Errors count in units of the ATM vol for z from -3 to 2, and ever less beyond.
     beyond = np.maximum(np.arcsinh(np.maximum(-z - 3, z - 2)), 0)
-    weights = np.minimum(deviations / deviations[:, :1], 1.3) / (1 + 2 * beyond)
+    weights = np.minimum(deviations / deviations[:, :1], 1.3) / (1 + fading * beyond)
     # A label's own error is correlated with its value, so it counts for less than its whole smile's.
     errors = np.where(known, smiles["errors"] / deviations[:, :1] * weights, 0)
     weights /= np.sqrt(1 + (errors / 0.015) ** 2 + (errors.mean(axis=1, keepdims=True) / 0.003) ** 2)
@@ -54,7 +55,7 @@ def train_smiles(
         knee = max(8 * noise, 1e-3)
         return knee**2 * (tf.sqrt(1 + (weight * (outputs[:, :1] + u * smile - wanted) / knee) ** 2) - 1) * 2e6
 
-    centre, spread = features.mean(axis=0), features.std(axis=0)
+    centre, spread = features.mean(axis=0), np.where(np.ptp(features, axis=0) > 0, features.std(axis=0), 1)
     labels += [features[:, :1], root_variance[:, None]]
     sizes = [*hidden, len(decay)]
     net = train_network((features - centre) / spread, labels, loss, sizes, **settings)

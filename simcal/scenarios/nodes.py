@@ -97,7 +97,9 @@ class Nodes:
 
     def surface(self, grid: Grid | str) -> np.ndarray:
         """The scenario model's implied vols on any grid, as float32 (path, expiry, strike)."""
-        return self.process.surfaces(self.state, self.step, len(self.paths), Grid.of(grid))
+        return Grid.of(grid).sample(
+            lambda on: self.process.surfaces(self.state, self.step, len(self.paths), on)
+        )
 
     @lazy
     def implied_vol(self) -> np.ndarray:
@@ -106,6 +108,8 @@ class Nodes:
 
     def market_surface(self, grid: Grid) -> np.ndarray:
         """`implied_vol` on any grid."""
+        if grid.axis == "delta":
+            return grid.sample(self.market_surface)
         anchor, vols = self.scenario.anchors.get(self.name), self.surface(grid)
         return anchor.carried(vols, grid, self.time, np.log(self.spot / self.forward)) if anchor else vols
 

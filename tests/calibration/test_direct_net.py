@@ -74,7 +74,7 @@ def test_hostile_surfaces_are_repaired_or_fail_and_spoil_no_other():
     vols[5] *= 100
     vols[6], vols[7, 0, 0], vols[8, 0, 0] = np.nan, -0.2, np.inf
     fit, best = sc.DirectNet(sc.Heston).fit(vols, GRID), sc.Solver(sc.Heston, starts=24).fit(vols, GRID)
-    expected = ["GOOD", *["REPAIRED"] * 4, *["FAILED"] * 4, "GOOD"]
+    expected = ["GOOD", "REPAIRED", "REPAIRED", "GOOD", "REPAIRED", *["FAILED"] * 4, "GOOD"]
     assert [sc.Status(code).name for code in fit.status] == expected
     assert fit.fit_error[1:5] == pytest.approx(best.fit_error[1:5], rel=1e-3)
     assert np.isnan(fit.params[5:9]).all()
@@ -106,13 +106,14 @@ def test_without_its_check_the_net_says_so():
     assert np.isnan(fit.fit_error).all()
 
 
-def test_a_net_refuses_other_grids_and_weights_and_names_the_command():
+def test_a_given_net_refuses_other_grids_and_weights_and_names_the_command():
+    net = SHIPPED / "direct-heston-default.safetensors"
     with pytest.raises(
         sc.InputError, match=r"simcal train --model heston --expiries=0\.5,1 --z=-1,0,1 --out"
     ):
-        sc.DirectNet(sc.Heston).fit(np.full((1, 2, 3), 0.2), sc.Grid([0.5, 1], z=[-1, 0, 1]))
-    with pytest.raises(sc.InputError, match="simcal train --model bergomi --grid default --weights vega"):
-        sc.DirectNet(sc.Bergomi, weights="vega").fit(nodes(WORLDS[0], 1), GRID)
+        sc.DirectNet(sc.Heston, net=net).fit(np.full((1, 2, 3), 0.2), sc.Grid([0.5, 1], z=[-1, 0, 1]))
+    with pytest.raises(sc.InputError, match="simcal train --model heston --grid default --weights vega"):
+        sc.DirectNet(sc.Heston, net=net, weights="vega").fit(nodes(WORLDS[0], 1), GRID)
     with pytest.raises(sc.InputError, match="trained for model = heston"):
         sc.DirectNet(sc.Bergomi, net=SHIPPED / "direct-heston-default.safetensors").fit(
             nodes(WORLDS[0], 1), GRID

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.stats import poisson
 from test_dynamics import Sabr
 
 import simcal as sc
@@ -145,3 +146,25 @@ def test_mistakes_in_a_model_are_named():
     ]:
         with pytest.raises(sc.InputError, match=message):
             mistake()
+
+
+@dataclass(frozen=True)
+class Merton(sc.Model):
+    vol: float = sc.parameter(0.01, 2, 0.2)
+    intensity: float = sc.parameter(0, 5, 0.5)
+    jump: float = sc.parameter(-0.5, 0.5, -0.1)
+
+    def characteristic_function(self, u, expiry):
+        def exponent(p):
+            return 0.5 * (self.vol * p) ** 2 + self.intensity * (np.exp(p * self.jump + 0.005 * p * p) - 1)
+
+        return np.exp(expiry * (exponent(1j * u) - 1j * u * exponent(1)))
+
+
+def test_a_characteristic_function_stands_in_for_implied_vol():
+    model, strikes, jumps = Merton(0.15, 0.8, -0.12), np.array([0.7, 1, 1.2]), np.arange(30)[:, None]
+    # Merton's series: Black prices, given the number of jumps.
+    forwards = np.exp(jumps * -0.115 - 0.8 * np.expm1(-0.115))
+    calls = sc.black_price(np.sqrt(0.15**2 + 0.01 * jumps), forwards, strikes, 1)
+    assert model.price(1, strikes) == pytest.approx((poisson.pmf(jumps, 0.8) * calls).sum(axis=0), abs=1e-9)
+    assert sc.check_model(model) is None

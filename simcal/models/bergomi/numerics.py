@@ -74,7 +74,7 @@ class BergomiNumerics(Family):
 
     def random_params(self, count: int, random: np.random.Generator) -> np.ndarray:
         """In the ranges of Roeder and Dimitroff's data sets, at any level."""
-        params = np.column_stack([random.uniform(*each.typical, size=count) for each in self.parameters])
+        params = np.column_stack([random.uniform(p.typical[0], p.typical[1], count) for p in self.parameters])
         curve = params[:, : self.names.index("eta")]
         curve[:] = curve[:, :1] * (curve / curve[:, :1]) ** np.minimum(random.uniform(0, 1.6, (count, 1)), 1)
         curve *= np.exp(random.normal(0, 0.7, (count, 1)))

@@ -1,5 +1,7 @@
 """Heston's fast pricers, and the parameters that its nets learn from."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +13,7 @@ from simcal.models.heston.dynamics import HestonDynamics
 from simcal.models.heston.fourier import implied_vols, mean_variance
 from simcal.models.heston.samples import sample_smiles
 from simcal.models.heston.surfaces import many_surfaces
-from simcal.models.heston.surrogate import HestonSurrogate
+from simcal.models.heston.surrogate import HestonSurrogate, WideHestonSurrogate
 from simcal.models.surrogate_training import UNTRAINED, log_uniform, train_smiles
 from simcal.nets.network import Network
 from simcal.nets.storage import shipped
@@ -26,7 +28,7 @@ class FourierPricer(NamedTuple):
     def jets(pricer: Any, params: Any, strikes: Any, values: Any, rows: Any) -> None:
         shape, jacobian = (
             (len(pricer.expiries), len(strikes) // len(pricer.expiries)),
-            np.empty((len(strikes), 5)),
+            np.empty((len(rows), 5)),
         )
         implied_vols(
             params,
@@ -36,14 +38,12 @@ class FourierPricer(NamedTuple):
             values.reshape(shape),
             jacobian,
         )
-        for i in range(len(strikes)):
+        for i in range(len(rows)):
             for j in range(5):
                 rows[i, j + 1] = jacobian[i, j]
 
 
 class HestonNumerics(Family):
-    surrogate_name = "heston"
-
     def reference_vols(self, params: np.ndarray, expiries: np.ndarray, log_strikes: np.ndarray) -> np.ndarray:
         return many_surfaces(params, expiries, log_strikes)
 
@@ -55,6 +55,9 @@ class HestonNumerics(Family):
 
     def dynamics(self, params: np.ndarray) -> tuple[Dynamics, np.ndarray]:
         return HestonDynamics(), lanes_of(params)
+
+    def wide_surrogate(self, expiries: np.ndarray) -> WideHestonSurrogate:
+        return WideHestonSurrogate(shipped("heston-wide").layers, expiries.astype(np.float32))
 
     def pushed(self, params: np.ndarray) -> np.ndarray:
         return params * [0.97, 1.02, 0.97, 1.03, 1]
@@ -77,9 +80,14 @@ class HestonNumerics(Family):
         )
         return np.column_stack([v0, kappa, theta, sigma, rho])
 
-    def train_surrogate(self, work: Path) -> Network:
-        smiles = sample_smiles(300_000, seed=0)
+    def surrogate_recipes(self) -> dict[str, Callable[[Path], Network]]:
+        return {"heston": self.train_surrogate, "heston-wide": partial(self.train_surrogate, wide=True)}
+
+    def train_surrogate(self, work: Path, wide: bool = False) -> Network:
+        smiles = sample_smiles(300_000, 0, wide)
         roots = np.sqrt([mean_variance.py_func(params, 1.0) for params in smiles["params"].astype(float)])
-        surrogate = HestonSurrogate(UNTRAINED, np.ones(1, np.float32))
-        settings = {"steps": 50_000, "seed": 0, "rate": 6e-3, "decay": 0.002}
-        return train_smiles(surrogate, smiles, roots, (40, 40, 40), **settings)
+        blank = (WideHestonSurrogate if wide else HestonSurrogate)(UNTRAINED, np.ones(1, np.float32))
+        width, fading, steps = (56, 0.3, 100_000) if wide else (40, 2, 50_000)
+        return train_smiles(
+            blank, smiles, roots, (width,) * 3, fading, steps=steps, seed=0, rate=6e-3, decay=0.002
+        )

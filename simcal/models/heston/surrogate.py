@@ -10,10 +10,8 @@ from simcal.kernels.dense import Layers
 from simcal.kernels.simd import Pack, View
 from simcal.models.surrogate import smile_jets
 
-MAX_SHARPNESS = 16.0  # the smile has a kink as the vol of vol grows and rho nears -1 or 1
 MAX_DECAY = 1000.0
 MAX_DEVIATION = 10.0
-MAX_RHO = 0.9991
 
 
 class _Arrays(NamedTuple):
@@ -26,6 +24,8 @@ class HestonSurrogate(_Arrays):
     FOCUS = (0.25, 1.3)
     TERMS = 23
     FEATURES = 10
+    MAX_SHARPNESS = 16.0  # the smile has a kink as the vol of vol grows and rho nears -1 or 1
+    MAX_RHO = 0.9991
     jets = staticmethod(smile_jets)
 
     def features(
@@ -44,8 +44,19 @@ class HestonSurrogate(_Arrays):
         sharpness = strength / across
         features = [strength / (1 + strength), log1p(strength), log1p(sharpness), rho, across, log1p(decay)]
         features += [kept, share, (share + 0.01).sqrt(), log1p(deviation)]
-        limits = zip((sharpness, decay, deviation), (MAX_SHARPNESS, MAX_DECAY, MAX_DEVIATION), strict=True)
-        inside = abs(value_of(rho)) <= MAX_RHO
+        limits = zip(
+            (sharpness, decay, deviation), (self.MAX_SHARPNESS, MAX_DECAY, MAX_DEVIATION), strict=True
+        )
+        inside = abs(value_of(rho)) <= self.MAX_RHO
         for number, limit in limits:
             inside &= value_of(number) <= limit
         return features, deviation, inside
+
+
+class WideHestonSurrogate(HestonSurrogate):
+    """A larger net for nodes whose variance is near 0: their smiles are sharp, and fixed strikes far out."""
+
+    Z_RANGE = (-400.0, 250.0)
+    TERMS = 31
+    MAX_SHARPNESS = 120.0
+    MAX_RHO = 0.98
