@@ -15,7 +15,7 @@ from simcal.errors import InputError
 from simcal.lazy import lazy
 from simcal.pricing.induction import Induction, Knot
 from simcal.pricing.inner import Basket
-from simcal.pricing.ledger import Ledger, Nodes, Prepared
+from simcal.pricing.ledger import MOST_STATE, Ledger, Nodes, Prepared
 from simcal.pricing.pilot import Pilot
 from simcal.pricing.regression import Regression
 from simcal.pricing.starts import Starts
@@ -90,7 +90,7 @@ class ContractValuer:
     @lazy
     def fixing_times(self) -> dict[str, np.ndarray]:
         """By underlying, the times at which the trades read its spot."""
-        times = defaultdict(list)
+        times = defaultdict[str, list[Any]](list)
         for each in self.prepared:
             for name in each.basket.names:
                 times[name] += [
@@ -176,7 +176,8 @@ def _unfitted(
         prepared.append(Prepared(program, basket, own, models, pricing, seed, {}))
         if program.has_rights and not prepared[-1].is_regressed:
             raise InputError(
-                f"trade {trade.id!r} has a right to end it, which needs regressions: pilot_paths is 0"
+                f"trade {trade.id!r} has a right to end it, and so needs regressions: `pilot_paths` above 0, "
+                f"and a state of at most {MOST_STATE} numbers"
             )
     return prepared
 

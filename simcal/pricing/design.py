@@ -25,7 +25,7 @@ from simcal.trades.expressions import Expression
 from simcal.trades.program import Bend, Program
 
 _SOONEST = 1 / 365  # no edge is taken to be nearer than this, in years
-_MOST_EDGES, _MOST_VOL_FACTORS, _MOST_NUMBERS = 3, 5, 8
+_MOST_EDGES, _MOST_VOL_FACTORS = 3, 5
 _APART = 0.4  # standard deviations between two edges with terms of their own
 _NEW = 0.03  # the share of a feature's spread that the earlier ones must leave unexplained
 _SAME_VOL = 2e-3
@@ -112,7 +112,7 @@ def lay_out(
         if not edges:
             edges.append(Edge(middle, -1, remaining, False, False))
     lengths = np.log(horizons(remaining))
-    kept = [each for each in numbers if each not in registers][:_MOST_NUMBERS]
+    kept = [each for each in numbers if each not in registers]
     layout = Layout(
         {"worst": 1.0, "best": -1.0}.get(trade.basket or "", 0.0) * (len(spots) > 1),
         np.array(registers, np.int64),
@@ -257,7 +257,7 @@ def choose_terms(
 
 def _whitened(rows: list[int], means: np.ndarray, covariance: np.ndarray) -> list[dict[int, float]]:
     """The entries of uncorrelated factors with unit variance, each with what one more of `rows` adds."""
-    rest, recipes, found = covariance[np.ix_(rows, rows)], np.eye(len(rows)), []
+    rest, recipes, found = covariance[np.ix_(rows, rows)], np.eye(len(rows)), list[dict[int, float]]()
     for i, row in enumerate(rows):
         if rest[i, i] > _NEW**2 * covariance[row, row] and len(found) < _MOST_VOL_FACTORS:
             recipe = recipes[i] / math.sqrt(rest[i, i])

@@ -164,9 +164,8 @@ class Induction:
         ]
         ended, living = (np.flatnonzero((registers[state.alive] > 0) == truth) for truth in (False, True))
         if totals and len(living):
-            registers[np.ix_([*totals, state.alive], ended)] = registers[
-                np.ix_([*totals, state.alive], living[ended % len(living)])
-            ]
+            for row in (*totals, state.alive):
+                registers[row, ended] = registers[row, living[ended % len(living)]]
 
     def fit_next(self) -> None:
         """Fit the latest knot that is waiting."""
@@ -223,7 +222,7 @@ class Induction:
         for truths in itertools.product((0.0, 1.0), repeat=len(state.conditions)):
             given = dict(zip(state.conditions, truths, strict=True)) | {state.alive: 1.0}
             given.pop(-1, None)
-            inner = np.empty((len(registers), self._count, LANES), np.float32)
+            inner: np.ndarray = np.empty((len(registers), self._count, LANES), np.float32)
             for register in (*program.held_at(knot.position), *range(program.registers, len(registers))):
                 inner[register] = given[register] if register in given else registers[register, :, None]
             inner = inner.reshape(len(inner), -1)
@@ -266,7 +265,7 @@ class Induction:
         if len(after) != len(given):
             return None
         # Registers change over a period, so only the number of true conditions can be compared.
-        kept = (sum(inner[register] for register in after) == sum(given.values())).astype(np.float32)
+        kept = (inner[after].sum(axis=0) == sum(given.values())).astype(np.float32)
         natural = np.all([registers[register] == truth for register, truth in given.items()], axis=0)
         reached = natural | (tile_means(kept[None])[0] > 0)
         return None if reached.all() else np.where(reached, np.float32(1), np.float32(1e-3))

@@ -157,7 +157,7 @@ def _pools(seed: int) -> tuple[np.ndarray, np.ndarray]:
     within = (random.permuted(np.indices(shape)[1], axis=1) + 0.5) / _STRATA_TILES
     depths = ndtri((np.arange(half) + within) / LANES)
     strata = random.permuted(depths / np.sqrt(np.mean(depths**2)), axis=2) * random.choice([-1, 1], shape)
-    return tuple(np.concatenate([x, -x], axis=-1, dtype=np.float32) for x in (plain, strata))
+    return np.concatenate([plain, -plain], -1), np.concatenate([strata, -strata], -1, dtype=np.float32)
 
 
 @lanewise

@@ -21,6 +21,8 @@ from simcal.trades.expressions import Expression
 from simcal.trades.portfolio import Pricing
 from simcal.trades.program import CASH, OPTION, VANILLA, Program
 
+MOST_STATE = 10
+"""The numbers and conditions that a regression can follow."""
 _OWN_SIMULATION = 8  # times the inner paths, for a node that the regression does not cover
 _MOST_SHIFT = 0.06  # of a node's rates from day 0's, up to which a regression on them is trusted
 
@@ -39,8 +41,9 @@ class Prepared(NamedTuple):
     @property
     def is_regressed(self) -> bool:
         program = self.program
-        opaque = len(program.pauses) and not program.has_rights
-        return bool(self.pricing.pilot_paths and program.needs_model and not opaque)
+        opaque = program.pauses and not program.has_rights
+        small = program.most_state <= MOST_STATE
+        return bool(self.pricing.pilot_paths and program.needs_model and small and not opaque)
 
 
 class Nodes:

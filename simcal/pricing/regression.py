@@ -89,7 +89,7 @@ def fit_weights(
     means = labels.mean(axis=1, keepdims=True)
     table[size:, :count] = labels - means
     found, solved = np.zeros((len(labels), size)), dict[int, np.ndarray]()
-    for output in np.flatnonzero(table[size:, :count].any(axis=1)):
+    for output in np.flatnonzero(table[size:, :count].any(axis=1)).tolist():
         if (key := id(weights[output])) not in solved:
             products = gram(table, weights[output])
             penalties = _ROUNDING * products.diagonal()[:size] + _PRIOR * (0.1 + degrees**2)

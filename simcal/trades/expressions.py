@@ -272,6 +272,8 @@ class ExpressionArray(np.ndarray):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         shaping: dict[str, Any] = {name: options[name] for name in ("axis", "keepdims") if name in options}
+        if ufunc is np.matmul and np.ndim(inputs[1]) == 1:
+            return (inputs[0] * inputs[1]).sum(axis=-1)
         if options.get("where", True) is not True or isinstance(options.get("initial"), numbers.Real):
             return NotImplemented
         return _elementwise(ufunc.__name__, method, inputs, shaping)

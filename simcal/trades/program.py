@@ -17,6 +17,7 @@ from simcal.errors import InputError
 from simcal.kernels import vmath
 from simcal.kernels.jit import kernel
 from simcal.kernels.simd import LANES, Pack, View, lanewise, span, when
+from simcal.lazy import lazy
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.trades.expressions import KINKS, Expression, operand
 from simcal.trades.script import Script
@@ -198,6 +199,13 @@ class Program:
             if register != alive and (node.earliest < time - moment or until > time + moment):
                 (state.conditions if node.is_condition else state.numbers).append(register)
         return state
+
+    @lazy
+    def most_state(self) -> int:
+        """The most numbers and conditions that are kept at any fixing, besides a basket's references."""
+        references = sum(type(each) is Expression for each in self.references)
+        states = (self.state(self.position_after(time), time) for time in self.fixing_times.tolist())
+        return max((len(each.conditions) + len(each.numbers) - references for each in states), default=0)
 
     def held_at(self, position: int) -> dict[int, Expression]:
         """By register, what has been computed and is still needed."""

@@ -127,4 +127,6 @@ class VarianceSwap(Scheduled):
     def terms(self, c: Script) -> None:
         levels = [c.level(time) for time in (c.start, *c.dates)]
         variance = self.realised_variance(sum(np.log(b / a) ** 2 for a, b in itertools.pairwise(levels)))
-        c.pay(c.expiry, np.minimum(variance, (self.cap or np.inf) ** 2) - self.strike**2)
+        c.pay(
+            c.expiry, (variance if self.cap is None else np.minimum(variance, self.cap**2)) - self.strike**2
+        )
