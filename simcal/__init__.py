@@ -70,6 +70,7 @@ _HOMES = {
     "Tarf": "trades.notes",
     "Contract": "trades.trades",
     "Script": "trades.script",
+    "roll": "trades.roll",
     "NettingSet": "trades.netting",
     "Collateral": "trades.netting",
     "Credit": "trades.netting",
@@ -91,6 +92,7 @@ _HOMES = {
     "compare": "simulation.comparison",
     # Files
     "read_quotes": "formats.quotes",
+    "read_fixings": "formats.fixings",
     "read_portfolio": "formats.portfolio",
     "check_arbitrage": "market.arbitrage",
     # Plots

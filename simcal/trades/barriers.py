@@ -63,16 +63,20 @@ class Watched(Scheduled):
     def knocks_in(self) -> bool:
         return self.kind.endswith("in")
 
+    def is_hit(self, low: Any, high: Any) -> Any:
+        """Whether a level that ranged from `low` to `high` hit the barrier."""
+        if self.kind.startswith("double"):
+            return (low <= self.barrier) | (high >= self.upper_barrier)
+        return high >= self.barrier if self.kind.startswith("up") else low <= self.barrier
+
     def hits(self, c: Script) -> Iterator[tuple[float, Any]]:
         """Each fixing, and the condition that the barrier is hit at it."""
         yield 0.0, self.knocked
-        lower = None if self.kind.startswith("up") else self.barrier
-        upper = self.barrier if self.kind.startswith("up") else self.upper_barrier
         before = c.start if self.basket and c.start > -SAME_TIME else c.dates[0]
         for date in c.dates:
             between = self.continuous and before < date
             low, high = (c.reach(before, date, up) if between else c.level(date) for up in (False, True))
-            yield date, (lower is not None and low <= lower) | (upper is not None and high >= upper)
+            yield date, self.is_hit(low, high)
             before = date
 
 

@@ -172,7 +172,7 @@ class Script:
         same = vanilla.option == option and (
             vanilla.strike == strike if numbers else vanilla.strike is strike
         )
-        if self.trade.basket or not same or (vanilla.quantity and not certain):
+        if self.trade.basket or self.expiry <= SAME_TIME or not same or (vanilla.quantity and not certain):
             self.pay(self.expiry, quantity * payoff)
         elif certain:
             self.vanilla = vanilla._replace(held=vanilla.held + quantity * self.alive[-1])

@@ -135,9 +135,10 @@ class Trade:
         return number(f"{name} (in years from day 0)", when, low, MAX_HORIZON, above=above)
 
     def _in_years(self, today: datetime.date | None) -> dict[str, Any]:
-        times = {"expiry": self._years("expiry", today, SAME_TIME, True)}
+        # A trade stays in the book until its last payment is made.
+        times = {"expiry": self._years("expiry", today, SAME_TIME - self.payment_lag_days / DAYS_PER_YEAR, True)}
         times["start"] = self._years("start", today, -MAX_HORIZON)
-        if times["start"] >= times["expiry"]:
+        if times["start"] >= times["expiry"] and (self.basket or isinstance(self, Scheduled)):
             raise InputError(f"start ({self.start}) must be before the expiry ({self.expiry})")
         if self.premium_date is not None:
             times["premium_date"] = self._years("premium_date", today, -MAX_HORIZON)
@@ -150,8 +151,9 @@ class Trade:
 
     @property
     def needs_model(self) -> bool:
-        """Whether it is valued under each node's model, since no surface gives its price."""
-        return not self.surface_prices_it or self.basket is not None
+        """Whether it is valued as a contract, since no surface gives its price."""
+        expired = type(self.expiry) is float and self.expiry <= SAME_TIME
+        return not self.surface_prices_it or self.basket is not None or expired
 
     @property
     def end(self) -> float:
