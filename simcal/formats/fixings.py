@@ -9,7 +9,11 @@ from simcal.errors import InputError
 from simcal.formats.sheets import PathLike
 from simcal.formats.table import key, read_table
 
-_DATES, _NAMES, _CLOSES = "date fixing_date day", "underlying name ticker symbol", "fixing close spot price value"
+_DATES, _NAMES, _CLOSES = (
+    "date fixing_date day",
+    "underlying name ticker symbol",
+    "fixing close spot price value",
+)
 
 
 def read_fixings(path: PathLike, *, sheet: str | None = None) -> pd.DataFrame:
@@ -18,7 +22,9 @@ def read_fixings(path: PathLike, *, sheet: str | None = None) -> pd.DataFrame:
     The file has a `date` column, and either a column for each underlying, or `underlying` and `fixing`.
     """
     titles = set(map(key, _DATES.split()))
-    table = read_table(path, lambda row: bool(titles & set(map(key, row))), "a column named 'date'", sheet=sheet)
+    table = read_table(
+        path, lambda row: bool(titles & set(map(key, row))), "a column named 'date'", sheet=sheet
+    )
     dates = table.need(_DATES)
     if (names := table.find(_NAMES)) is not None:
         columns = [(names.cells, table.need(_CLOSES))]

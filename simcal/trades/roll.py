@@ -60,11 +60,14 @@ def roll(trades: Iterable[Trade], fixings: Any, market: Market | Mapping[str, Ma
     """Work out each trade's past from `fixings`, which maps underlyings to their closes by date.
 
     A DataFrame with a row per date does, as `read_fixings` gives it. Day 0 is the market's `date`. A trade
-    that brings its own `past_fixings` keeps them. A right that a trade still in the book had is taken as unused.
+    that brings its own `past_fixings` keeps them. A right that a trade still in the book had is taken as
+    unused.
     """
     if not isinstance(market, Mapping):
         if len(names := list(fixings.keys())) != 1:
-            raise InputError(f"market must map each underlying to its Market, since there are fixings of {names}")
+            raise InputError(
+                f"market must map each underlying to its Market, since there are fixings of {names}"
+            )
         market = {names[0]: market}
     if (today := next((each.date for each in market.values() if each.date), None)) is None:
         raise InputError("past fixings need day 0: give the market a `date`")
@@ -92,7 +95,9 @@ def roll(trades: Iterable[Trade], fixings: Any, market: Market | Mapping[str, Ma
             rolled.events[trade.id] = "expired"
         else:
             knocked_out = isinstance(trade, Watched) and not trade.knocks_in
-            rolled.events[trade.id] = "called" if isinstance(trade, Autocallable) else "knocked out" if knocked_out else "ended"
+            rolled.events[trade.id] = (
+                "called" if isinstance(trade, Autocallable) else "knocked out" if knocked_out else "ended"
+            )
     return rolled
 
 

@@ -136,7 +136,9 @@ class Trade:
 
     def _in_years(self, today: datetime.date | None) -> dict[str, Any]:
         # A trade stays in the book until its last payment is made.
-        times = {"expiry": self._years("expiry", today, SAME_TIME - self.payment_lag_days / DAYS_PER_YEAR, True)}
+        times = {
+            "expiry": self._years("expiry", today, SAME_TIME - self.payment_lag_days / DAYS_PER_YEAR, True)
+        }
         times["start"] = self._years("start", today, -MAX_HORIZON)
         if times["start"] >= times["expiry"] and (self.basket or isinstance(self, Scheduled)):
             raise InputError(f"start ({self.start}) must be before the expiry ({self.expiry})")

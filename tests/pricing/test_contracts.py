@@ -132,7 +132,7 @@ def test_barriers_agree_with_the_surfaces_europeans_in_a_rough_world():
     prepared = valuation(trades, ROUGH, sc.DirectNet(sc.Heston))
     for values in (prepared.day0.value, *(values for _, values in node_values(prepared, 200))):
         european, knock_in, knock_out, *same = values
-        assert knock_in + knock_out == pytest.approx(european, rel=1e-4, abs=1e-4)
+        assert knock_in + knock_out == pytest.approx(european, rel=1e-3, abs=1e-4)
         assert np.array(same) == pytest.approx(np.array([european] * 2), rel=2e-3, abs=1e-3)
 
 

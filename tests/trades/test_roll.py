@@ -37,7 +37,9 @@ def test_what_has_ended_is_left_out_and_named():
 
 
 def test_a_payment_that_is_still_due_keeps_its_value():
-    late = sc.European("late", expiry="2024-06-28", strike=100, option="call", underlying="A", payment_lag_days=5)
+    late = sc.European(
+        "late", expiry="2024-06-28", strike=100, option="call", underlying="A", payment_lag_days=5
+    )
     world = sc.Heston(0.04, 1, 0.04, 0, 0)
     scenario = sc.Scenario(dict.fromkeys("AB", world), [0.1], market=MARKETS, correlation=np.eye(2))
     found = sc.Valuation(sc.Portfolio(sc.roll([late], CLOSES, MARKETS).trades), scenario).run(16)
