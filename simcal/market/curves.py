@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import datetime
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from simcal.errors import InputError, floats, increasing, number
-from simcal.market.dates import as_date
+from simcal.market.dates import as_date, years
 from simcal.market.surface import VolSurface
 
 
@@ -87,6 +88,9 @@ class Market:
     The spot is in `currency`, whose curve is `rate`. A `rate_model` (`HullWhite`) makes that stochastic.
     With `foreign`, the underlying is an FX rate: the spot is the price of one unit of that currency,
     `dividend` is its curve, and `foreign_rate_model` its model.
+
+    `cash_dividends` maps ex-dates to amounts. The spot is then a `pure` spot, which the model moves, plus the
+    value of the dividends to come (Buehler, "Volatility and dividends", 2010). It stays positive.
     """
 
     spot: float = 100.0
@@ -99,6 +103,7 @@ class Market:
     rate_model: Any = None
     foreign: str | None = None
     foreign_rate_model: Any = None
+    cash_dividends: Any = ()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "spot", number("spot", self.spot, 0, above=True))
@@ -118,6 +123,15 @@ class Market:
             raise InputError(f"an FX rate needs the `currency` that the price of {self.foreign} is in")
         if self.foreign_rate_model and not self.foreign:
             raise InputError("a foreign_rate_model needs the `foreign` currency of an FX rate")
+        object.__setattr__(self, "cash_dividends", _cash_dividends(self.cash_dividends, self.date))
+        if self.cash_dividends:
+            if self.foreign:
+                raise InputError("an FX rate pays no cash_dividends")
+            if (worth := float(self.dividends_ahead(0))) >= self.spot:
+                raise InputError(
+                    f"the cash_dividends are worth {worth:.6g} today, which the spot of {self.spot:g} cannot "
+                    "carry: the forward would not stay positive. Give distant ones as a `dividend` yield"
+                )
 
     @property
     def has_rate(self) -> bool:
@@ -135,11 +149,47 @@ class Market:
     def discount(self, time: ArrayLike) -> np.ndarray:
         return np.exp(-self.curve("rate").integral(time))
 
+    def _growth(self, time: ArrayLike) -> np.ndarray:
+        return np.exp(self.curve("rate").integral(time) - self.curve("dividend").integral(time))
+
+    def dividends_ahead(self, time: ArrayLike) -> np.ndarray:
+        """The value at `time` of the later cash dividends, on the day-0 curves. Each is gone on its date."""
+        if not self.cash_dividends:
+            return np.zeros(np.shape(time))
+        dates, amounts = np.transpose(self.cash_dividends)
+        left = np.append(np.cumsum((amounts / self._growth(dates))[::-1])[::-1], 0)
+        return left[dates.searchsorted(np.add(time, 1e-9), "right")] * self._growth(time)
+
+    @property
+    def pure(self) -> Market:
+        """The market of the spot less `dividends_ahead`."""
+        if not self.cash_dividends:
+            return self
+        return replace(self, spot=self.spot - float(self.dividends_ahead(0)), cash_dividends=())
+
     def forward(self, time: ArrayLike) -> np.ndarray:
-        return self.spot * np.exp(self.curve("rate").integral(time) - self.curve("dividend").integral(time))
+        return (self.spot - self.dividends_ahead(0)) * self._growth(time) + self.dividends_ahead(time)
 
     def expected_spot(self, time: ArrayLike) -> np.ndarray:
-        """The mean of the simulated spot."""
+        """The mean of the simulated spot, under deterministic rates in its own currency."""
         if self.drift is None:
             return self.forward(time)
-        return self.spot * np.exp(self.curve("drift").integral(time))
+        growth = np.exp(self.curve("drift").integral(time))
+        return (self.spot - self.dividends_ahead(0)) * growth + self.dividends_ahead(time)
+
+
+def _cash_dividends(given: Any, today: datetime.date | None) -> tuple[tuple[float, float], ...]:
+    """(years, amount) in order. Those up to day 0 have been paid."""
+    try:
+        pairs = [
+            (when, amount) for when, amount in (given.items() if isinstance(given, Mapping) else given or ())
+        ]
+    except (TypeError, ValueError):
+        raise InputError(
+            f"cash_dividends must map ex-dates to amounts, as in {{0.5: 2.0}}, not {given!r}"
+        ) from None
+    checked = [
+        (number("an ex-date", years("an ex-date", [when], today)[0]), number("a cash dividend", amount, 0))
+        for when, amount in pairs
+    ]
+    return tuple(sorted(pair for pair in checked if pair[0] > 1e-9 and pair[1] > 0))

@@ -59,6 +59,11 @@ class Process(abc.ABC):
         """Instantaneous variance (tile, LANES) at times[step]. `normals` add what the steps do not
         resolve."""
 
+    def spot_loading(self, state: np.ndarray, step: int) -> np.ndarray:
+        """The covariance (tile, LANES) of the next step's log return with the normal that drives the spot."""
+        variance = self.variance(state, step, np.zeros_like(state[:, 0]))
+        return np.sqrt(variance * float(self.times[step + 1] - self.times[step]))
+
     def mean_variance(self, state: np.ndarray, step: int, horizon: float) -> np.ndarray:
         """Each path's expected variance per year (tile, LANES) over the `horizon` years after times[step]."""
         return self.dynamics.mean_variance(state, float(self.times[step]), horizon)

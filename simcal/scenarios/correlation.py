@@ -129,10 +129,10 @@ class _Brownian:
 def _daily_returns(processes: Mapping[Any, Any], spot: float, second: float) -> np.ndarray:
     """(process, day x path), standardised by path. The drivers have these correlations with fixed ones."""
     mixing = np.array([[[level, np.sqrt(1 - level**2)]] * len(processes) for level in (spot, second)])
-    walk = Walk(processes, mixing, 0, np.empty(0, int))
+    walk = Walk(processes, mixing, 0, np.empty(0, int), {})
     start = walk.start(range(_PATHS), tuple(processes))
-    logs = walk.log_spots(start, np.arange(_DAYS + 1) / _DAYS, walk.cells(start))
-    returns = np.diff(np.array(list(logs.values())), axis=1).astype(float)
+    logs = walk.first_rows(start, np.arange(_DAYS + 1) / _DAYS, walk.cells(start))
+    returns = np.diff(np.concatenate(list(logs.values())), axis=1).astype(float)
     returns -= returns.mean(axis=1, keepdims=True)
     returns /= np.sqrt(np.einsum("udp,udp->up", returns, returns) * _PATHS + 1e-300)[:, None]
     return returns.reshape(len(processes), -1)

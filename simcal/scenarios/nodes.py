@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,13 +16,69 @@ from simcal.models.base import Model
 from simcal.models.dynamics import Dynamics
 from simcal.models.process import Process
 from simcal.scenarios.drivers import Cells
+from simcal.scenarios.rates import Economy, Rate
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.scenarios.walk import Position, Walk
 
 
+class Stretch(NamedTuple):
+    """A block of paths from the previous date to this one."""
+
+    walk: Walk
+    economy: Economy
+    start: Position
+    cells: Cells
+    previous_time: float
+    time: float
+    states: dict[Any, np.ndarray]
+    """On this date."""
+
+    def now(self, key: Any, row: int) -> np.ndarray:
+        return self.states[key][:, row].ravel()[: len(self.start.noise.paths)]
+
+    def checked(self, times: ArrayLike) -> np.ndarray:
+        times = floats("times", times).ravel()
+        if not ((times >= self.previous_time - SAME_TIME) & (times <= self.time + SAME_TIME)).all():
+            raise InputError(
+                f"this date knows the paths from year {self.previous_time:g} to {self.time:g} only"
+            )
+        return np.where(times < self.time - SAME_TIME, np.maximum(times, self.previous_time), self.time)
+
+    def first_rows(self, key: Any, times: np.ndarray) -> dict[Any, np.ndarray]:
+        """As `Walk.first_rows`, for a key and those that it depends on."""
+        keys = self.economy.needed([key])
+        if (times < self.time).any():
+            return self.walk.first_rows(self.start.only(keys), times, self.cells)
+        rows = {
+            each: np.array([self.now(each, row) for row in range(1 + isinstance(each, Rate))])
+            for each in keys
+        }
+        return {each: values[:, None].repeat(len(times), axis=1) for each, values in rows.items()}
+
+
+@dataclass(eq=False, repr=False)
+class RateNodes:
+    """One currency's Hull-White state x at one date: its short rate less the day-0 forward rate."""
+
+    _rate: Rate
+    _stretch: Stretch
+
+    @lazy
+    def state(self) -> np.ndarray:
+        return self._stretch.now(self._rate, 0).astype(float)
+
+    def at(self, times: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+        """x and its integral from day 0, each (time, path), at any times since the previous date."""
+        rows = self._stretch.first_rows(self._rate, self._stretch.checked(times))[self._rate].astype(float)
+        return rows[0], rows[1]
+
+
 @dataclass(eq=False, repr=False)
 class Nodes:
-    """One underlying at one date, on a block of paths. Arrays have the paths on their first axis."""
+    """One underlying at one date, on a block of paths. Arrays have the paths on their first axis.
+
+    With cash dividends, the model, its variance and its surfaces are those of `pure_spot`.
+    """
 
     scenario: Any
     name: str
@@ -32,11 +88,13 @@ class Nodes:
     step: int
     """The position of `time` in `process.times`."""
     state: np.ndarray
-    previous_time: float
-    _mean_spot: float
-    _walk: Walk
-    _previous: Position
-    _cells: Cells
+    _mean_pure_spot: float
+    _dividends: float
+    _stretch: Stretch
+
+    @property
+    def previous_time(self) -> float:
+        return self._stretch.previous_time
 
     @property
     def forward(self) -> float:
@@ -46,27 +104,35 @@ class Nodes:
     def _by_path(self, tiles: np.ndarray) -> np.ndarray:
         return tiles.ravel()[: len(self.paths)]
 
+    def _growth(self, times: np.ndarray) -> np.ndarray:
+        rows = self._stretch.first_rows(self.name, times)
+        logs = rows[self.name][0].astype(float)
+        for rate, sign in self._stretch.economy.accounts(self.name):
+            logs += sign * rows[rate][1]
+        return np.exp(logs, out=logs)
+
+    @lazy
+    def pure_spot(self) -> np.ndarray:
+        """The spot less the value of the cash dividends to come."""
+        return self._mean_pure_spot * self._growth(np.array([self.time]))[0]
+
     @lazy
     def spot(self) -> np.ndarray:
-        return self._mean_spot * np.exp(self._by_path(self.state[:, 0]), dtype=float)
+        return self.pure_spot + self._dividends if self._dividends else self.pure_spot
 
     def spots_at(self, times: ArrayLike) -> np.ndarray:
         """The spots (time, path) at any times from the previous date to this one.
 
         What a time gets does not depend on the others. Each call walks these steps again, so ask once.
         """
-        times = floats("times", times).ravel()
-        if not ((times >= self.previous_time - SAME_TIME) & (times <= self.time + SAME_TIME)).all():
-            raise InputError(
-                f"these nodes know the spots from year {self.previous_time:g} to {self.time:g} only"
-            )
-        spots, earlier = np.empty((len(times), len(self.paths))), times < self.time - SAME_TIME
+        times, market = self._stretch.checked(times), self.scenario.markets[self.name]
+        spots, earlier = np.empty((len(times), len(self.paths))), times < self.time
         spots[~earlier] = self.spot
         if earlier.any():
-            times = np.maximum(times[earlier], self.previous_time)
-            growth = np.exp(self._walk.log_spots(self._previous, times, self._cells)[self.name], dtype=float)
-            growth *= self.scenario.markets[self.name].expected_spot(times)[:, None]
-            spots[earlier] = growth
+            found = self._growth(times[earlier])
+            found *= market.pure.expected_spot(times[earlier])[:, None]
+            found += market.dividends_ahead(times[earlier])[:, None]
+            spots[earlier] = found
         return spots
 
     @property
@@ -84,7 +150,7 @@ class Nodes:
     def variance(self) -> np.ndarray:
         """The instantaneous variance."""
         moment = round(self.time * 2**25)  # in about seconds
-        fine = self._walk.fine_normals(self.name, self.paths, moment)
+        fine = self._stretch.walk.fine_normals(self.name, self.paths, moment)
         return self._by_path(self.process.variance(self.state, self.step, fine)).astype(float)
 
     def mean_variance(self, horizon: ArrayLike) -> np.ndarray:
@@ -111,7 +177,11 @@ class Nodes:
         if grid.axis == "delta":
             return grid.sample(self.market_surface)
         anchor, vols = self.scenario.anchors.get(self.name), self.surface(grid)
-        return anchor.carried(vols, grid, self.time, np.log(self.spot / self.forward)) if anchor else vols
+        if anchor is None:
+            return vols
+        return anchor.carried(
+            vols, grid, self.time, np.log(self.pure_spot / (self.forward - self._dividends))
+        )
 
     def model(self, row: int) -> Model:
         """The scenario model as seen from one of these nodes, with its own variance or curve."""
@@ -121,7 +191,7 @@ class Nodes:
         """The scenario model's inner steps, and a state with a lane for each of these nodes to start from."""
         state = aligned_copy(self.state)
         state[:, 0] = 0
-        return self._walk.processes[self.name].dynamics, state
+        return self._stretch.walk.processes[self.name].dynamics, state
 
 
 @dataclass(eq=False)
@@ -130,8 +200,11 @@ class Step:
 
     index: int
     time: float
-    discount: float
+    discount: Any
+    """In the base currency: a number, or one a path if its rate is stochastic."""
     nodes: dict[str, Nodes] = field(repr=False)
+    rates: dict[str | None, RateNodes] = field(default_factory=dict, repr=False)
+    """For each currency that has a rate model."""
 
     def __getitem__(self, name: str) -> Nodes:
         return self.nodes[one_of("underlying", name, self.nodes)]

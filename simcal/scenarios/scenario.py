@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from simcal.errors import InputError, increasing, one_of, whole_number
 from simcal.market.currencies import Currencies
-from simcal.market.curves import Market
+from simcal.market.curves import Market, currency_code
 from simcal.market.dates import years
 from simcal.market.grid import Grid
 from simcal.models.base import Model
@@ -18,7 +18,8 @@ from simcal.models.process import Process
 from simcal.scenarios import sobol, timeline
 from simcal.scenarios.anchor import Anchor
 from simcal.scenarios.correlation import driver_matrices, mixing_matrix
-from simcal.scenarios.nodes import Nodes, Step
+from simcal.scenarios.nodes import Nodes, RateNodes, Step, Stretch
+from simcal.scenarios.rates import Economy, Rate, RateProcess
 from simcal.scenarios.timeline import MAX_HORIZON, SAME_TIME
 from simcal.scenarios.walk import Walk
 
@@ -35,6 +36,9 @@ class Scenario:
     Matrices follow the order of the models. `correlation` is the expected sample correlation of daily log
     returns over the first year. `driver_correlation`, in its place, is that of the spots' Brownian motions.
     `vol_correlation` is that of the variances' Brownian motions.
+
+    Paths are risk-neutral in `currency`, by default the first market's. `rate_correlation` maps pairs such as
+    ("EUR", "SPX") or ("EUR", "USD") to the correlation of a stochastic rate's driver with another driver.
 
     >>> import simcal as sc
     >>> scenario = Scenario(sc.Heston(0.04, 1.5, 0.04, 0.5, -0.7), [0.5, 1.0], seed=1)
@@ -58,6 +62,8 @@ class Scenario:
         fixings: Any = (),
         driver_correlation: Any = None,
         vol_correlation: ArrayLike | None = None,
+        currency: str | None = None,
+        rate_correlation: Mapping[tuple[str, str], float] | None = None,
     ) -> None:
         self.models = dict(model) if isinstance(model, Mapping) else {DEFAULT_NAME: model}
         self.names = tuple(self.models)
@@ -69,8 +75,6 @@ class Scenario:
         if set(markets) != set(self.names) or not all(isinstance(m, Market) for m in markets.values()):
             raise InputError(f"market must be a Market, or map each of {list(self.names)} to one")
         self.markets = {name: markets[name] for name in self.names}
-        if not Currencies(self.markets, horizon=0).is_plain:
-            raise InputError("scenarios have one currency, with deterministic rates")
         dates = {each.date for each in self.markets.values()} - {None}
         if len(dates) > 1:
             raise InputError(f"the markets must share one date, not {sorted(map(str, dates))}")
@@ -84,19 +88,21 @@ class Scenario:
             raise InputError("fixings must be finite times or dates")
         self.fixing_times = wanted[wanted > SAME_TIME]
         self.step_times = timeline.step_times(self.times, self.steps_per_year)
-        self.discounts = self.markets[self.names[0]].discount(self.times)
-        for name, each in self.markets.items():
-            if not np.allclose(each.discount(self.times), self.discounts, rtol=1e-9, atol=0):
-                raise InputError(
-                    f"{name} and {self.names[0]} have different rates, but there is one currency "
-                    "(quanto is not modelled): give every market the same rate"
-                )
+        self.currencies = Currencies(self.markets, currency_code("currency", currency), self.times[-1])
+        self._rate = self.currencies[self.currencies.base].rate
+        self.discounts = np.exp(-self._rate.integral(self.times))
+        """On day 0, in the base currency."""
         self.processes: dict[str, Process] = {n: m.process(self.step_times) for n, m in self.models.items()}
         given = correlation, driver_correlation, vol_correlation
         self.driver_correlations = driver_matrices(self.processes, self.steps_per_year, *given)
         """The matrices of the spots' drivers, and of the second drivers, which are independent of those."""
         self.correlation, self.driver_correlation, self.vol_correlation = (
             None if each is None else np.asarray(each, float) for each in given
+        )
+        self.economy = Economy(self.currencies, self.driver_correlations, rate_correlation)
+        self.currency, self.rate_correlation = (
+            self.currencies.base,
+            rate_correlation and dict(rate_correlation),
         )
         self.anchors = {n: Anchor(m.surface, self.models[n]) for n, m in self.markets.items() if m.surface}
         self._walks: dict[int, Walk] = {}
@@ -108,7 +114,8 @@ class Scenario:
         """
         kept: dict[str, Any] = {"model": self.models, "market": self.markets, "fixings": self.fixing_times}
         kept |= {name: getattr(self, name) for name in ("times", "seed", "steps_per_year", "grid")}
-        if not any(name.endswith("correlation") for name in changes):
+        kept |= {"currency": self.currency, "rate_correlation": self.rate_correlation}
+        if not changes.keys() & {"correlation", "driver_correlation", "vol_correlation"}:
             kept["driver_correlation"] = self.driver_correlations
         varied = Scenario(**kept | changes)
         for name, anchor in self.anchors.items():
@@ -125,12 +132,17 @@ class Scenario:
         more = timeline.years_beyond(self.step_times, until)
         if more not in self._walks:
             times = timeline.continued(self.step_times, more, self.steps_per_year)
-            processes = {
-                name: each.branch(0, times) if more else each for name, each in self.processes.items()
+            processes: dict[Any, Any] = {
+                n: p.branch(0, times) if more else p for n, p in self.processes.items()
             }
-            knots = sobol.knot_steps(self.step_times, self.times)
-            mixing = np.array([mixing_matrix(matrix) for matrix in self.driver_correlations])
-            self._walks[more] = Walk(processes, mixing, self.seed, knots)
+            processes |= {rate: RateProcess(model, times) for rate, model in self.economy.models.items()}
+            self._walks[more] = Walk(
+                {key: processes[key] for key in self.economy.keys},
+                np.array([mixing_matrix(matrix) for matrix in self.economy.matrices]),
+                self.seed,
+                sobol.knot_steps(self.step_times, self.times),
+                self.economy.drifts,
+            )
         return self._walks[more]
 
     def today(self, paths: int | range = 1) -> Step:
@@ -155,18 +167,23 @@ class Scenario:
         return self._steps(path_range(paths), self.times_with(at), chosen, 0)
 
     def _steps(self, paths: range, times: np.ndarray, names: tuple[str, ...], first: int) -> Iterator[Step]:
-        walk, discounts = self._walk(times[-1]), self.markets[self.names[0]].discount(times).tolist()
+        walk, economy, base = self._walk(times[-1]), self.economy, Rate(self.currencies.base)
         steps, fractions = timeline.locate(walk.times, times)
-        means = {name: self.markets[name].expected_spot(times) for name in names}
-        previous, before = walk.start(paths, names), 0.0
+        discounts, markets = np.exp(-self._rate.integral(times)).tolist(), self.markets
+        means = {n: (markets[n].pure.expected_spot(times), markets[n].dividends_ahead(times)) for n in names}
+        previous, before = walk.start(paths, economy.needed([*names, *economy.models])), 0.0
         for i, (time, step) in enumerate(zip(times.tolist(), steps.tolist(), strict=True)):
-            position, cells, nodes = walk.moved(previous, step), walk.cells(previous), {}
-            parts = walk.within(position, time) if fractions[i] else {}
-            for name, state in position.states.items():
-                process, state = parts.get(name, (walk.processes[name], state))
-                now = process, 1 if parts else step, state, before, means[name][i]
-                nodes[name] = Nodes(self, name, time, paths, *now, walk, previous.only(name), cells)
-            yield Step(first + i, time, discounts[i], nodes)
+            position = walk.moved(previous, step)
+            processes, states = (
+                walk.within(position, time) if fractions[i] else (walk.processes, position.states)
+            )
+            stretch, nodes = Stretch(walk, economy, previous, walk.cells(previous), before, time, states), {}
+            for name, (mean, dividends) in means.items():
+                place = processes[name], 1 if fractions[i] else step, states[name]
+                nodes[name] = Nodes(self, name, time, paths, *place, mean[i], dividends[i], stretch)
+            discount = discounts[i] * (np.exp(-stretch.now(base, 1), dtype=float) if base in states else 1)
+            rates = {rate.currency: RateNodes(rate, stretch) for rate in economy.models}
+            yield Step(first + i, time, discount, nodes, rates)
             previous, before = position, time
 
 

@@ -33,6 +33,8 @@ def simulate(
     correlation: ArrayLike | None = None,
     driver_correlation: ArrayLike | None = None,
     vol_correlation: ArrayLike | None = None,
+    currency: str | None = None,
+    rate_correlation: Mapping[tuple[str, str], float] | None = None,
     calibrator: Calibrator | None = None,
     portfolio: Portfolio | None = None,
     steps_per_year: int = 250,
@@ -70,6 +72,8 @@ def simulate(
         correlation=correlation,
         driver_correlation=driver_correlation,
         vol_correlation=vol_correlation,
+        currency=currency,
+        rate_correlation=rate_correlation,
         steps_per_year=steps_per_year,
         grid=grid,
     )

@@ -68,7 +68,8 @@ class ScenarioJob(Job):
     def recipe(self) -> dict[str, Any]:
         names = ("models", "markets", "correlation", "times", "seed", "steps_per_year", "grid")
         settings = {
-            name: getattr(self.given, name) for name in (*names, "driver_correlation", "vol_correlation")
+            name: getattr(self.given, name)
+            for name in (*names, "driver_correlation", "vol_correlation", "currency", "rate_correlation")
         }
         settings |= {
             "paths": self.paths,

@@ -64,6 +64,12 @@ class BergomiProcess(Process):
         resolved = sum(weight * state[:, k] for k, weight in enumerate(matrix[:, 0])) + bias[0]
         return model.curve(time) * np.exp(resolved + np.sqrt(fine) * normals - 0.5 * fine)
 
+    def spot_loading(self, state: np.ndarray, step: int) -> np.ndarray:
+        length = float(self.dynamics.steps[step, 0])
+        p, _, s, b, along, across = paths.constants(self._factors.shape, length).tolist()
+        share = p * along + s * across * math.exp(-0.5 * b * b)
+        return share * np.sqrt(length * self.mean_variance(state, step, length))
+
     def mean_variance(self, state: np.ndarray, step: int, horizon: float) -> np.ndarray:
         steps = self.dynamics.steps
         if step < len(steps) and horizon == steps[step, 0]:  # what the next step itself uses
