@@ -191,7 +191,9 @@ def _table(sheet: Sheet, start: int, source: str, others: list[Rows]) -> Table:
     keep = filled.max(axis=0)
     for i in np.flatnonzero(filled[0] & (filled.sum(axis=0) == 1)):
         keep[i] = not columns[0][i].startswith("#")
-    is_header = np.logical_and.reduce([column == column[0] for column in columns])
+    repeats = np.sum([(column == column[0]) & bool(column[0]) for column in columns], axis=0)
+    is_header = (2 * repeats > filled.sum(axis=0)) & (repeats >= min(2, repeats[0]))
+    is_header[0] = True
     for i in np.flatnonzero(is_header[1:] & ~keep[:-1])[:1]:
         raise InputError(f"{source}, row {start + i + 2} starts a second table: keep one on each sheet")
     keep &= ~is_header  # files that were joined repeat their header

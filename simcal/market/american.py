@@ -3,7 +3,12 @@
 The exercise boundary B solves the fixed point "FP-B" of Andersen, Lake and Offengenden, "High-performance
 American option pricing" (2016). Only puts of strike 1 are priced: a call is the put with spot and strike, and
 rate and yield, swapped. Eight options run side by side.
+
+Cash dividends are escrowed: the spot less the value of those up to the expiry is lognormal. They break the
+boundary into pieces, so such options go to a binomial tree.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,7 +18,7 @@ from simcal.kernels.black import black_price, implied_vol
 from simcal.kernels.jit import kernel
 from simcal.kernels.simd import LANES64, Cell, Pack, View, lanewise, padded, span
 
-_NODES, _ROUNDS = 7, 6
+_NODES, _ROUNDS, _STEPS = 7, 6, 200
 # The boundary is held at Chebyshev points in sqrt(time to expiry / expiry). At expiry it is known.
 _ROOTS = (1 - np.cos(np.pi * np.arange(1, _NODES + 1) / _NODES)) / 2
 
@@ -89,6 +94,57 @@ def _premiums(options: np.ndarray, roots: np.ndarray, rule: np.ndarray, last: np
         _premium(options, i, depths, roots, rule, last, _ROUNDS)
 
 
+class Cash(NamedTuple):
+    """Cash dividends by ex-date, in years."""
+
+    times: np.ndarray = np.zeros(0)
+    amounts: np.ndarray = np.zeros(0)
+
+    def value(self, growth: ArrayLike, expiry: ArrayLike) -> np.ndarray:
+        """On day 0, of those up to `expiry`. `growth` is the rate less the yield."""
+        is_due = np.greater_equal.outer(expiry, self.times)
+        return (is_due * np.exp(-np.multiply.outer(growth, self.times))) @ self.amounts
+
+    def growth(self, spot: float, forward: ArrayLike, expiry: ArrayLike) -> np.ndarray:
+        """The rate less the yield at which `spot` has this forward."""
+        growth = np.log(np.divide(forward, spot)) / expiry
+        for _ in range(10 * bool(len(self.times))):
+            growth = np.log(forward / (spot - self.value(growth, expiry))) / expiry
+        return growth
+
+
+NO_CASH = Cash()
+
+
+@kernel
+def _tree_premiums(options: np.ndarray, times: np.ndarray, amounts: np.ndarray) -> np.ndarray:
+    """American less European on one tree, so that most of its error cancels."""
+    premiums, levels = np.empty(len(options)), np.empty(_STEPS + 1)
+    american, european = np.empty(_STEPS + 1), np.empty(_STEPS + 1)
+    for i in range(len(options)):
+        vol, pure, strike, expiry, rate, growth, sign = options[i]
+        step = expiry / _STEPS
+        move = vol * np.sqrt(step)
+        down, half = np.exp(growth * step - move) / np.cosh(move), 0.5 * np.exp(-rate * step)
+        levels[0], ratio = pure * down**_STEPS, np.exp(2 * move)
+        for j in range(_STEPS):
+            levels[j + 1] = levels[j] * ratio
+        for j in range(_STEPS + 1):
+            american[j] = european[j] = max(sign * (levels[j] - strike), 0.0)
+        for n in range(_STEPS - 1, -1, -1):
+            # At the step nearest to an ex-date, a call is exercised just before it and a put just after.
+            ahead, scale = 0.0, down ** (n - _STEPS)
+            for k in range(len(times)):
+                if max(n - 0.5 * sign, 0) * step < times[k] <= expiry or (n == 0 and times[k] <= expiry):
+                    ahead += amounts[k] * np.exp(-growth * max(times[k] - n * step, 0.0))
+            for j in range(n + 1):
+                european[j] = half * (european[j] + european[j + 1])
+                exercised = sign * (levels[j] * scale + ahead - strike)
+                american[j] = max(half * (american[j] + american[j + 1]), exercised)
+        premiums[i] = american[0] - european[0]
+    return premiums
+
+
 def _columns(*arrays: ArrayLike) -> list[np.ndarray]:
     return [np.array(each, float) for each in np.broadcast_arrays(*map(np.atleast_1d, arrays))]
 
@@ -101,8 +157,9 @@ def american_price(
     rate: ArrayLike,
     dividend: ArrayLike,
     call: ArrayLike,
+    cash: Cash = NO_CASH,
 ) -> np.ndarray:
-    """Prices under a continuous rate and dividend yield, with NumPy broadcasting.
+    """Prices under a continuous rate, a dividend yield and cash dividends, with NumPy broadcasting.
 
     >>> american_price(0.2, 36, 40, 1, 0.06, 0, call=False).round(3)
     array([4.487])
@@ -110,17 +167,21 @@ def american_price(
     vol, spot, strike, expiry, rate, dividend, call = _columns(
         vol, spot, strike, expiry, rate, dividend, call
     )
-    held, paid = np.where(call, (strike, spot), (spot, strike))
+    pure = spot - cash.value(rate - dividend, expiry)
+    held, paid = np.where(call, (strike, pure), (pure, strike))
     r, q = np.where(call, (dividend, rate), (rate, dividend)) * expiry
     price = np.exp(-r) * black_price(vol, held * np.exp(r - q), paid, expiry, False)
     # With q < r < 0 there are two boundaries. Raising both rates until r is 0 bounds that tiny premium.
     r, q = np.maximum(r, 0), q - np.minimum(r, 0)
-    if count := int((early := (r > 0) | (q < 0)).sum()):
+    if count := int((early := ((r > 0) | (q < 0)) & (pure == spot)).sum()):
         options = np.ones((4, padded(count, LANES64)))
         options[:, :count] = [each[early] for each in (r, q, vol**2 * expiry, np.log(held / paid))]
         _premiums(options, _ROOTS, _BOUNDARY_RULE, _PRICE_RULE)
         price[early] += paid[early] * np.maximum(options[3, :count], 0)
-    return np.maximum(price, paid - held)
+    if (rows := pure < spot).any():
+        options = np.column_stack([vol, pure, strike, expiry, rate, rate - dividend, 2 * call - 1])
+        price[rows] += _tree_premiums(options[rows], *cash)
+    return np.maximum(price, (spot - strike) * (2 * call - 1))
 
 
 def american_vol(
@@ -131,11 +192,13 @@ def american_vol(
     rate: ArrayLike,
     dividend: ArrayLike,
     call: ArrayLike,
+    cash: Cash = NO_CASH,
 ) -> np.ndarray:
     """The inverse of `american_price`. It is NaN where no vol gives the price, or where many do."""
     price, *terms = _columns(price, spot, strike, expiry, rate, dividend, call)
     spot, strike, expiry, rate, dividend, call = terms
-    growth, forward = np.exp(rate * expiry), spot * np.exp((rate - dividend) * expiry)
+    growth = np.exp(rate * expiry)
+    forward = (spot - cash.value(rate - dividend, expiry)) * np.exp((rate - dividend) * expiry)
 
     def as_european(prices: np.ndarray, rows: np.ndarray) -> np.ndarray:
         return implied_vol(prices * growth[rows], forward[rows], strike[rows], expiry[rows], call[rows])
@@ -148,7 +211,7 @@ def american_vol(
     vol = high = target[rows]
     low, before, miss_before = np.zeros((3, len(vol)))
     for attempt in range(40):
-        miss = as_european(american_price(vol, *(each[rows] for each in terms)), rows) - target[rows]
+        miss = as_european(american_price(vol, *(each[rows] for each in terms), cash=cash), rows) - target[rows]
         low, high = np.where(miss < 0, (vol, high), (low, vol))
         with np.errstate(all="ignore"):
             step = miss * ((vol - before) / (miss - miss_before) if attempt else 1)

@@ -9,7 +9,7 @@ import pandas as pd
 from simcal.errors import InputError, one_of
 from simcal.kernels.black import implied_vol, intrinsic_value
 from simcal.market import chain_checks, deltas, parity
-from simcal.market.american import american_vol
+from simcal.market.american import NO_CASH, Cash, american_vol
 
 _FAR = 20  # a vol this many times off the median is in another unit, or a placeholder
 _SHARES = {
@@ -51,7 +51,10 @@ class Chain:
     in_forwards                  whether prices are undiscounted shares of the forward, as for coins
     """
 
-    def __init__(self, rows: pd.DataFrame, spot: float | None, conventions: Conventions) -> None:
+    def __init__(self, rows: pd.DataFrame, spot: float | None, conventions: Conventions, cash: Cash = NO_CASH) -> None:
+        if len(cash.times) and spot is None:
+            raise InputError("cash dividends need the spot: give `spot` (--spot)")
+        self.cash = cash
         self.rows, self.spot, self.conventions = rows, spot, conventions
         self.forwards_follow_spot = False
         self.notes: list[str] = []
@@ -150,7 +153,7 @@ class Chain:
         # Beside quoted vols, prices may be old trades: they serve only where nothing else gives a forward.
         is_used = rows.is_price | (rows.forward.isna() & (self.spot is None))
         priced = rows[is_used & (rows.price > 0) & (rows.kind == "strike") & (rows.side != 0)]
-        pairs = parity.pairs_of(priced) if len(priced) else []
+        pairs = parity.pairs_of(priced, self.cash) if len(priced) else []
         if pairs:
             chain_checks.check_parity(pairs)
             implied = parity.european_forwards([each._replace(rate=0.0) for each in pairs])
@@ -271,8 +274,9 @@ class Chain:
         discount, is_call = rows.discount.fillna(1).to_numpy(), rows.side.to_numpy() > 0
         prices = rows[["bid", "ask", "mid"]].to_numpy().T
         if self.is_american and self.spot:
-            rate, dividend = -np.log([discount, discount * forward / self.spot]) / expiry
-            vols = american_vol(prices, self.spot, strike, expiry, rate, dividend, is_call)
+            rate = -np.log(discount) / expiry
+            dividend = rate - self.cash.growth(self.spot, forward, expiry)
+            vols = american_vol(prices, self.spot, strike, expiry, rate, dividend, is_call, self.cash)
         else:
             vols = implied_vol(prices / discount, forward, strike, expiry, is_call)
         rows[["bid", "ask", "mid"]] = np.where(rows.is_price, vols, prices).T

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from simcal.errors import InputError
-from simcal.market.american import american_price, american_vol
+from simcal.market.american import Cash, american_price, american_vol
 
 _PAIRS = 30
 _GOOD_RATE = 0.001  # the standard error up to which an expiry keeps its own rate
@@ -27,6 +27,7 @@ class Pairs(NamedTuple):
     put: np.ndarray
     forward: float
     rate: float
+    cash: Cash
 
     def take(self, rows: np.ndarray | slice) -> "Pairs":
         return self._replace(strike=self.strike[rows], call=self.call[rows], put=self.put[rows])
@@ -46,7 +47,7 @@ class Fit(NamedTuple):
     misses: np.ndarray
 
 
-def pairs_of(options: pd.DataFrame) -> list[Pairs]:
+def pairs_of(options: pd.DataFrame, cash: Cash) -> list[Pairs]:
     """From the columns expiry, strike, side (1 or -1), price, forward and discount."""
     prices = options.groupby(["expiry", "strike", "side"]).price.median().unstack().reindex(columns=[1, -1])
     stated, found = options.groupby("expiry")[["forward", "discount"]].median(), []
@@ -54,7 +55,7 @@ def pairs_of(options: pd.DataFrame) -> list[Pairs]:
         forward, discount = stated.loc[expiry]
         call, put = smile.to_numpy().T
         strike = smile.index.get_level_values(1).to_numpy()
-        pairs = Pairs(expiry, strike, call, put, forward, -np.log(discount) / expiry)
+        pairs = Pairs(expiry, strike, call, put, forward, -np.log(discount) / expiry, cash)
         # The median is not misled by a stale pair far away whose two prices happen to be equal.
         near = np.argsort(abs(call - put), kind="stable")[:5]
         found.append(
@@ -104,8 +105,8 @@ def _american(pairs: Pairs, spot: float | None) -> Fit:
         values[free] = guess
         forward, rate = level * np.exp(values[0]), values[1]
         today = spot or forward * np.exp(-rate * expiry)
-        terms = today, pairs.strike, expiry, rate, rate - np.log(forward / today) / expiry
-        found = american_price(american_vol(cheap, *terms, is_call), *terms, ~is_call)
+        terms = today, pairs.strike, expiry, rate, rate - pairs.cash.growth(today, forward, expiry)
+        found = american_price(american_vol(cheap, *terms, is_call, pairs.cash), *terms, ~is_call, pairs.cash)
         return np.nan_to_num((found - dear) / level, nan=0.01).clip(-1, 1)
 
     start, error = np.array([0.0, 0.03])[free], np.inf
