@@ -179,20 +179,18 @@ class _Book:
             kind = "european"
         takes = _fields_of(one_of("type", kind, TRADE_TYPES))
         is_basket = "basket" in cells
-        fields = self._parties(cells, is_basket, takes)
-        regular = _EVERY.fullmatch(str(cells.get("fixings")))
+        fields = self._parties(cells, is_basket, TRADE_TYPES[kind].on_underlying)
+        regular = {n: m for n in cells if n.endswith("fixings") and (m := _EVERY.fullmatch(str(cells[n])))}
         for name, cell in cells.items():
-            if regular and name == "fixings":
+            if name in regular:
                 continue
             try:
                 read = self.read_text if isinstance(cell, str) else self._read
                 fields[name] = read(name, cell, takes[name], is_basket) if name in takes else cell
             except InputError as error:
                 raise InputError(f"{name} {str(cell)[:60]!r} {error}") from None
-        if regular and "expiry" in fields:
-            fields["fixings"] = self.regular_dates(
-                fields.get("start", 0.0), fields["expiry"], *regular.groups()
-            )
+        for name, every in regular.items() if "expiry" in fields else ():
+            fields[name] = self.regular_dates(fields.get("start", 0.0), fields["expiry"], *every.groups())
         for name in _LEVELS:
             if "%" in str(cells.get(name)) and not (is_basket or _has_relative_strike(kind)):
                 raise InputError(f"{name} must be a level of the underlying, not a percentage")
@@ -202,7 +200,7 @@ class _Book:
             fields["quantity"] = sign * quantity
         return make_trade(kind, **fields)
 
-    def _parties(self, cells: dict[str, Any], is_basket: bool, takes: Mapping[str, _Takes]) -> dict[str, Any]:
+    def _parties(self, cells: dict[str, Any], is_basket: bool, on_underlying: bool) -> dict[str, Any]:
         """Takes the id, the underlyings and the netting set out of `cells`."""
         fields: dict[str, Any] = {"id": str(cells.pop("id"))} if "id" in cells else {}
         counterparty = str(cells.pop("counterparty", ""))
@@ -222,7 +220,7 @@ class _Book:
             parts = given if isinstance(given, list | tuple) else [given]
             names = [self.name("underlying", str(each).strip()) for each in parts if str(each).strip()]
             fields["underlying"] = names[0] if len(names) == 1 else names
-        elif len(self.known["underlying"]) > 1 and "underlying" in takes:
+        elif len(self.known["underlying"]) > 1 and on_underlying:
             one_of("underlying", None, self.known["underlying"])
         return fields
 
@@ -269,7 +267,7 @@ class _Book:
         if bool in allowed:
             return _FLAGS.get(key(cell), cell)
         if str in allowed and not (float in allowed and re.search(r"\d", cell)):
-            return cell.upper() if "currency" in name else _word(name, cell)
+            return cell.upper() if name in ("currency", "foreign") else _word(name, cell)
         return self.spelling.number(cell)
 
     def _items(self, cell: str, has_groups: bool) -> list[str]:

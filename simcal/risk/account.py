@@ -38,6 +38,8 @@ class Date(NamedTuple):
     values: np.ndarray
     initial_margin: np.ndarray | None
     tilt: np.ndarray | None
+    jumps: np.ndarray | None
+    collateral_fx: np.ndarray | None
 
 
 @dataclass(eq=False)
@@ -59,6 +61,10 @@ class Default:
     withheld: Flows
     exposure: np.ndarray
     """(side, ...): the close-out amount less `held`."""
+    fx: np.ndarray
+    """The price of a unit of collateral."""
+    jump: np.ndarray
+    """What an underlying's jump adds to the exposure, for CVA alone."""
 
 
 class Account:
@@ -114,20 +120,26 @@ class Account:
     def _call_margin(self, date: Date, net: np.ndarray) -> Default:
         group, margin = self.group, np.zeros_like(net)
         held = extra = np.zeros((2, *net.shape))
+        fx, jump = self._ones if date.collateral_fx is None else date.collateral_fx[0, group.sets], margin
+        unit = date.discount if date.collateral_fx is None else date.discount * fx
+        if date.jumps is not None:
+            before, after = date.jumps[:, group.sets] * date.discount
+            jump = after - unit * (group.due((net + before) / unit) - group.due(net / unit))
         if group.margined.any():
-            value = net / date.discount
-            due = value - np.clip(value, -group.own_threshold, group.threshold)
+            due = group.due(net / unit)
             self._balance = np.where(abs(due - self._balance) >= group.minimum_transfer, due, self._balance)
             on_top = group.independent + 0 * SIGNS
             if date.initial_margin is not None:
-                on_top = on_top + SIGNS * date.initial_margin[:, group.sets]
-            margin, extra = due * date.discount, (self._balance - due + on_top) * date.discount
+                on_top = on_top + SIGNS * date.initial_margin[:, group.sets] / fx
+            margin, extra = due * unit, (self._balance - due + on_top) * unit
             # Day 0's call is still open, where the balance is given.
             given = np.isfinite(group.balance) & (self._defaults == 0)
             running = date.time < group.maturities[:, None] - SAME_TIME  # all goes back with the last trade
-            held = (np.where(given, group.balance, self._balance) + on_top) * date.discount * running
+            held = (np.where(given, group.balance, self._balance) + on_top) * unit * running
         tilt = self._ones if date.tilt is None else date.tilt[group.sets]
-        return Default(self._defaults, date, net, margin, held, extra, tilt, date, net, self._none, held)
+        return Default(
+            self._defaults, date, net, margin, held, extra, tilt, date, net, self._none, held, fx, jump
+        )
 
     def _close(self, default: Default, date: Date, net: np.ndarray) -> Default:
         claim, flows = net, self._flows
@@ -135,6 +147,10 @@ class Account:
         if late.any():
             default.withheld, claim = flows.where(late), net.copy()
             add_rows(claim, self._homes(default.withheld), default.withheld.amounts)
+        if date.collateral_fx is not None and default.at.collateral_fx is not None:
+            sets = self.group.sets
+            gain = default.held * (date.collateral_fx[1, sets] / default.at.collateral_fx[1, sets] - 1)
+            default.held, default.extra = default.held + gain, default.extra + gain
         default.closed, default.closed_net, default.exposure = date, net, claim - default.held
         return default
 
@@ -163,6 +179,7 @@ class Account:
         masses = self.netting.date_masses[:, self.group.sets, default.index, None]
         if masses.any():
             signs, exposure = np.tile(SIGNS, (2, 1, 1)), np.tile(default.exposure, (2, 1, 1))
+            exposure[0] += default.jump
             slopes = masses * signs * (signs * exposure > 0)
             slopes[0] *= default.tilt
             self.adjustments += slopes * exposure
@@ -183,6 +200,8 @@ class Account:
             np.array([date.discount for date in dates]),
             (early.extra, late.extra),
             (early.tilt, late.tilt),
+            (early.fx, late.fx),
+            early.jump,
         )
         terms = bridge.Terms(group.margined, group.threshold[:, 0], group.own_threshold[:, 0], group.paid)
         payments = bridge.Payments(starts, flows.times, flows.amounts)

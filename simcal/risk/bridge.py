@@ -38,6 +38,10 @@ class Interval(NamedTuple):
     """At a and at b, (side, set, path): what is held beyond the required margin, against EPE and ENE."""
     tilts: tuple[np.ndarray, ...]
     """At a and at b, (set, path): the counterparty's default density relative to its mean."""
+    fx: tuple[np.ndarray, ...]
+    """At a and at b, (set, path): the price of a unit of collateral."""
+    jumps: np.ndarray
+    """(set, path): what an underlying's jump adds to the exposure of CVA."""
 
 
 class Terms(NamedTuple):
@@ -239,8 +243,10 @@ def integrate(
             if margined:
                 _blend(value, values, rows)
                 high, low = terms.threshold[s], -terms.own_threshold[s]
+                fx = interval.fx[nearer][s]
                 for p in range(paths):
-                    margin = value[p] - min(max(value[p], low * discount[p]), high * discount[p])
+                    unit = discount[p] * fx[p]
+                    margin = value[p] - min(max(value[p], low * unit), high * unit)
                     covered[p] = margin / value[p] if margin != 0 else 0.0
                     claim[p] -= margin
             for j in range(4):
@@ -248,10 +254,12 @@ def integrate(
                 if mass == 0:
                     continue
                 sign, held, total = 1.0 - 2 * side, extra[side, s], adjustments[j, s]
+                jump = interval.jumps[s]
                 for p in range(paths):
                     cost = sign * mass * (tilt[p] if j == 0 else 1.0)
-                    slope[p] = cost if sign * (claim[p] - held[p]) > 0 else 0.0
-                    total[p] += slope[p] * (claim[p] - held[p])
+                    exposure = claim[p] - held[p] + (jump[p] if j == 0 else 0.0)
+                    slope[p] = cost if sign * exposure > 0 else 0.0
+                    total[p] += slope[p] * exposure
                 for p in range(paths if margined else 0):
                     margined_slope[p] = -slope[p] * covered[p]
                 counts = -1.0 if j == 3 else 1.0  # FVA is FCA - FBA

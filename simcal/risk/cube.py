@@ -46,6 +46,13 @@ def exposure_from_cube(
         )
     held = [Trade(id, expiry=times[-1] + 1, netting_set=name) for id, name in trades.items()]
     portfolio = Portfolio(held, netting_sets, **settings)
+    for terms in portfolio.netting_sets:
+        if (terms.counterparty and terms.counterparty.is_dependent) or (
+            terms.collateral and terms.collateral.currency
+        ):
+            raise InputError(
+                f"a cube has no spots, so set {terms.id!r} can have no wrong-way risk or collateral currency"
+            )
     if discount is None and any(asked(portfolio, terms) for terms in portfolio.netting_sets):
         raise InputError("XVA needs `discount`: the discount factors, or 1 if the values are discounted")
     factors = floats("discount", 1.0 if discount is None else discount)

@@ -64,6 +64,10 @@ class Group:
         self._losses = np.array([1 - each.recovery if each else 0 for each in credits])
         self._hazards = _pieces([each.curve if each else _NO_RATE for each in credits])
 
+    def due(self, values: np.ndarray) -> np.ndarray:
+        """The variation margin that we are due to hold against `values` (set, path), in its own currency."""
+        return values - np.clip(values, -self.own_threshold, self.threshold)
+
     def masses(self, sets: Any, start: np.ndarray, stop: np.ndarray, growth: Any = 1.0) -> np.ndarray:
         """What a unit of discounted exposure costs from `start` to `stop`, for each adjustment in SIDES.
 

@@ -41,6 +41,10 @@ class Values:
     """(received or posted, netting set, path), not discounted."""
     tilt: np.ndarray | None = None
     """(netting set, path): the counterparty's default density relative to its mean."""
+    jumps: np.ndarray | None = None
+    """(2, netting set, path): what a jump at default adds to the value, just before it and after."""
+    collateral_fx: np.ndarray | None = None
+    """(2, netting set, path): the price of a unit of collateral, and the discounted value of a deposit."""
 
 
 def pfe_ranks(paths: int, quantile: float) -> tuple[int, int, int]:
@@ -84,7 +88,8 @@ class Tally:
     def add(self, today: Values) -> None:
         discount = np.full(len(self.paths), today.discount, float)
         values = np.require(today.values, float, "CW")
-        date, flows = Date(today.time, discount, values, today.initial_margin, today.tilt), None
+        links = today.tilt, today.jumps, today.collateral_fx
+        date, flows = Date(today.time, discount, values, today.initial_margin, *links), None
         if today.flows:
             trades, times, amounts = zip(*today.flows, strict=True)
             flows = Flows(np.array(trades, np.int64), np.array(times, float), np.array(amounts, float))

@@ -15,6 +15,7 @@ from simcal.risk.tally import Tally, Values
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.simulation.fits import Fits, Models
 from simcal.simulation.plan import Plan
+from simcal.simulation.wrong_way import Changes, WrongWayBlock
 
 
 class Block:
@@ -25,8 +26,9 @@ class Block:
         self.tally, self._fits = Tally(plan.netting, paths, run_paths), Fits(plan.calibration)
         valuers, self._bookings = plan.prepared
         self._valuers = [(grid, valuer.positions, valuer.block(paths)) for grid, valuer in valuers]
-        self._previous: tuple[float, Any, Any] = 0.0, 1.0, plan.source.curves(plan.names[0], 0.0)[0]
+        self._previous: tuple[float, Any, Any] = 0.0, 1.0, plan.source.rates.day0[None]
         """The latest date's time, discount factor and discount curve."""
+        self._wrong_way = WrongWayBlock(plan.wrong_way, len(paths))
         self.tally.add(self._today())
 
     def _today(self) -> Values:
@@ -35,7 +37,11 @@ class Block:
             if valuer.day0_outside.any():
                 outside = np.zeros((2, len(self.plan.underlyings), count)) if outside is None else outside
                 outside[:, valuer.positions] = valuer.day0_outside[..., None]
-        return Values(0.0, 1.0, self.plan.day0.value[:, None].repeat(count, axis=1), (), outside)
+        today = Values(0.0, 1.0, self.plan.day0.value[:, None].repeat(count, axis=1), (), outside)
+        today.jumps, today.collateral_fx = (
+            None if each is None else each.repeat(count, axis=2) for each in self.plan.links_today
+        )
+        return today
 
     @property
     def time(self) -> float:
@@ -66,13 +72,16 @@ class Block:
         flows += self._bookings.add(observed, self._previous[0], values)
         flows = self._discounted(flows, observed)
         date = Values(observed.time, observed.discount, values, flows, outside, observed.counts)
+        changes = Changes([(markets[grid], valuer) for grid, _, valuer in self._valuers], values.shape)
+        date.tilt, date.jumps = self._wrong_way.step(observed, changes)
+        date.collateral_fx = self.plan.denominations.collateral_fx(observed)
         self.tally.add(date)
         return date, models
 
     def _discounted(self, flows: list[Flow], market: MarketState) -> list[Flow]:
         """Discount each payment on the previous date's curve, scaled to match this date's discount factor."""
         (before, earlier, curve), factors = self._previous, {}
-        self._previous = market.time, market.discount, next(iter(market.underlyings.values())).discount
+        self._previous = market.time, market.discount, market.currencies[None].discount
         if flows:
             times = np.unique([flow.time for flow in flows])
             logs = np.log(earlier) + curve.log(np.append(times, market.time))

@@ -6,18 +6,24 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from simcal.pricing.conversion import in_base
 from simcal.pricing.valuer import Flow, MarketState
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.trades.trades import Trade
 
 
 class Bookings:
-    """For dated `trades` whose contracts are worth `day0`. A premium due by day 0 counts as paid.
+    """For dated `trades` whose contracts are worth `day0` in the base currency.
+
+    `currencies` are the trades' own, with None for the base. A premium due by day 0 counts as paid.
 
     The gap to a mark, discounted, runs off in a straight line until the expiry, and ends with the trade.
     """
 
-    def __init__(self, trades: Sequence[Trade], day0: np.ndarray, today: MarketState) -> None:
+    def __init__(
+        self, trades: Sequence[Trade], day0: np.ndarray, today: MarketState, currencies: Sequence[str | None]
+    ) -> None:
+        self._currencies = currencies
         self._premiums = [
             Flow(i, trade.premium_time, np.array(-trade.premium))
             for i, trade in enumerate(trades)
@@ -26,12 +32,14 @@ class Bookings:
         self._marked: list[tuple[int, float, bool]] = []
         unmarked = day0[:, None].copy()
         self.add(today, 0.0, unmarked)
-        self.gaps = np.array([np.nan if each.mark is None else each.mark for each in trades]) - unmarked[:, 0]
+        rates = {name: float(np.squeeze(today.fx(name))) for name in set(currencies)}
+        marks = np.array([each.mark for each in trades], float) * [rates[name] for name in currencies]
+        self.gaps = marks - unmarked[:, 0]
         """NaN for a trade without a mark."""
         marked = np.flatnonzero(np.isfinite(self.gaps)).tolist()
         self._marked = [(i, trades[i].end, trades[i].needs_model and day0[i] != 0) for i in marked]
         self.day0 = unmarked[:, 0]
-        self.day0[marked] = [trades[i].mark for i in marked]
+        self.day0[marked] = marks[marked]
 
     def add(self, market: MarketState, previous: float, values: np.ndarray) -> list[Flow]:
         """Add to the contracts' `values` (trade, path), and return the premiums paid since `previous`."""
@@ -39,10 +47,13 @@ class Bookings:
             if market.time < end - SAME_TIME:
                 gap = self.gaps[row] * (1 - market.time / end) / market.discount
                 values[row] += gap * (values[row] != 0) if may_end_early else gap
-        discount, paid = next(iter(market.underlyings.values())).discount, []
+        paid = []
         for flow in self._premiums:
             if flow.time > market.time + SAME_TIME:
-                values[flow.trade] += flow.amount * discount(flow.time)
+                name = self._currencies[flow.trade]
+                values[flow.trade] += (
+                    flow.amount * market.currencies[name].discount(flow.time) * market.fx(name)
+                )
             elif flow.time > previous + SAME_TIME:
                 paid.append(flow._replace(amount=np.full(values.shape[1], flow.amount)))
-        return paid
+        return in_base(paid, self._currencies, market)

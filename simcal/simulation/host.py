@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from simcal.calibration.protocol import Calibrator, Fit
 from simcal.errors import InputError, increasing, whole_number
+from simcal.market.currencies import Currencies
 from simcal.market.curves import Market
 from simcal.market.dates import years
 from simcal.market.grid import Grid
@@ -22,8 +23,9 @@ from simcal.scenarios.timeline import MAX_HORIZON, SAME_TIME
 from simcal.simulation.block import Block
 from simcal.simulation.fits import Fits
 from simcal.simulation.plan import Plan
-from simcal.simulation.sources import constant, screened
+from simcal.simulation.sources import constant, positive, screened
 from simcal.trades.portfolio import Portfolio
+from simcal.trades.swaps import Legs
 
 SAME_SPOT = 1e-6  # relative, and more than float32 rounds by
 _FAR_DEVIATIONS, _FAR_JUMP = 8.0, 0.5  # no first date lies this far from day 0 on every path
@@ -36,6 +38,8 @@ class Host(Plan):
     of the underlying. The host steps a `block` through `host.times`, which also has the close-out dates and
     the `extra_times`: further default dates, which make the integrals over time more exact. Trades on several
     underlyings need the `correlation` matrix of the pricing models' spot drivers, in the order of `market`.
+    Results are in `currency`, by default the first market's. `bond_tenors` are the years to maturity of each
+    step's `bonds`, by default the grid's expiries.
     With `pilot=False`, regressions wait for `fit_regressions` or for the first block.
     """
 
@@ -51,6 +55,8 @@ class Host(Plan):
         seed: int = 0,
         correlation: ArrayLike | None = None,
         extra_times: Any = (),
+        currency: str | None = None,
+        bond_tenors: Any = None,
         pilot: bool = True,
     ) -> None:
         markets = market if isinstance(market, Mapping) else {DEFAULT_NAME: market}
@@ -61,7 +67,13 @@ class Host(Plan):
         extra = years("extra_times", extra_times, date)
         extra = increasing("extra_times", extra, 0, MAX_HORIZON) if extra.size else extra
         seed = whole_number("seed", seed, 0, 2**63 - 1)
-        super().__init__(portfolio, markets, outputs, extra, Grid.of(grid), calibrator, seed)
+        named = any(each.currency for each in markets.values())
+        currencies = Currencies(markets, currency, outputs[-1] if named else 0)
+        super().__init__(portfolio, markets, currencies, outputs, extra, Grid.of(grid), calibrator, seed)
+        if bond_tenors is not None:
+            self.source.bond_tenors = increasing("bond_tenors", bond_tenors, 0, MAX_HORIZON, above=True)
+        swaps = [each for each in self.portfolio.trades if isinstance(each, Legs)]
+        self._longest_swap = max(swaps, key=lambda each: each.end, default=None)
         for trade in self.portfolio.trades:
             if calibrator is None and (trade.needs_model or portfolio.pricing.vanillas == "model"):
                 raise InputError(
@@ -102,6 +114,39 @@ class Host(Plan):
     def _describe(self) -> Any:
         return self.seed, self.grid, [each.tobytes() for each in self.surfaces.values()]
 
+    def fit_hazards(self, spots: Any) -> None:
+        """Make hazards with an elasticity keep their survival curves, on a sample of the host's paths.
+
+        `spots` is (path, time) on `times`, or a mapping of such arrays by the name of the underlying.
+        """
+        sample = {}
+        for name in self.wrong_way.unfitted:
+            given = self.source.pick("spots", spots, name)
+            sample[name] = positive("spots", given, (*np.shape(given)[:1], len(self.times)))
+        dates = self.times.searchsorted(self.netting.times[1:] - SAME_TIME)
+        self.wrong_way.fit({name: each[:, date] for name, each in sample.items()} for date in dates)
+
+    def _check_rates(self, time: float, given: Mapping[str, Any]) -> None:
+        swap, reach, bonds = self._longest_swap, self.source.bond_tenors[-1], given.get("bonds")
+        if bonds is not None and swap and swap.end > time + reach + SAME_TIME:
+            raise InputError(
+                f"trade {swap.id!r} has {swap.end - time:g} years to go, but the bonds reach {reach:g}: "
+                "give longer `bond_tenors`"
+            )
+        for name, currency in self.currencies.items():
+            is_base, has_bonds = name == self.currencies.base, isinstance(bonds, Mapping) and name in bonds
+            if is_base:
+                complete = given.get("discount") is not None and (has_bonds or np.ndim(bonds) == 2)
+            else:
+                complete = (
+                    has_bonds and isinstance(accounts := given.get("accounts"), Mapping) and name in accounts
+                )
+            if currency.model and not complete:
+                raise InputError(
+                    f"{name or 'the market'} has a rate model, so the host must give its `bonds` and its "
+                    f"`{'discount' if is_base else 'accounts'}` on each date"
+                )
+
     def fixings_before(self, date: int) -> np.ndarray:
         """The fixing times strictly between `times[date]` and the date before it."""
         return self.source.between(self.times[date])
@@ -116,6 +161,7 @@ class Host(Plan):
     def observed(self, date: int, paths: range, **arrays: Any) -> MarketState:
         """The market of `times[date]`, from the arguments of `HostBlock.step`."""
         state = self.source.of_arrays(float(self.times[date]), paths, self.surfaces, **arrays)
+        self._check_rates(state.time, arrays)
         for name, snapshot in state.underlyings.items() if date == 0 else ():
             market, time = self.markets[name], state.time
             far = _FAR_DEVIATIONS * np.nanmax(self.surfaces[name]) * np.sqrt(time) + _FAR_JUMP
@@ -142,17 +188,23 @@ class HostBlock(Block):
         fixings: Any = None,
         bonds: Any = None,
         forwards: Any = None,
+        accounts: Any = None,
     ) -> Values:
         """Value the date `self.time` from `spot` (path,) and `implied_vol` (path, expiry, strike).
 
         `discount` (a number or (path,)) discounts from this date to day 0. `fixings` (path, fixing) are the
-        spots at `host.fixings_before(self.date)`. `bonds` and `forwards` (path, expiry) are each node's
-        discount factors and forwards to the grid's expiries. What is left out follows the day-0 market. With
-        several underlyings, all but `discount` and `bonds` are mappings by name.
+        spots at `host.fixings_before(self.date)`. `bonds` (path, bond tenor) and `forwards` (path, expiry)
+        are each node's discount factors and forwards. What is left out follows the day-0 market. With several
+        underlyings, all but `discount` and `bonds` are mappings by name.
+
+        With several currencies, `bonds` is a mapping by currency. So is `accounts` (path,): for each currency
+        but the base, what a unit on day 0 has grown to at its overnight rate.
         """
         host, _ = self.plan, self.time
         given = {"discount": discount, "fixings": fixings, "bonds": bonds, "forwards": forwards}
-        market = host.observed(self.date, self.paths, spot=spot, implied_vol=implied_vol, **given)
+        market = host.observed(
+            self.date, self.paths, spot=spot, implied_vol=implied_vol, accounts=accounts, **given
+        )
         names = () if host.calibrator is None else host.markets
         values, models = self.advance(market, names)
         self.fits = {name: models.fit((name, host.grid)) for name in names}

@@ -27,6 +27,7 @@ from simcal.simulation.graph import lazy_run
 from simcal.simulation.host import SAME_SPOT, Host
 from simcal.simulation.job import Job
 from simcal.simulation.sources import Source
+from simcal.simulation.wrong_way import SAMPLE_PATHS
 from simcal.trades.portfolio import Portfolio
 
 _FEWEST = 128  # paths that a pilot needs
@@ -42,6 +43,7 @@ def evaluate(
     times: Any = None,
     seed: int = 0,
     correlation: ArrayLike | None = None,
+    currency: str | None = None,
     chunk_size: int | None = None,
 ) -> xr.Dataset:
     """Parameters, values and exposure on a host's scenarios, lazily and with the names that `simulate` gives.
@@ -49,14 +51,17 @@ def evaluate(
         implied_vol       (path, time, expiry, z or moneyness); `time` is in years or dates
         spot              (path, time), for a portfolio
         discount          (time) or (path, time), to day 0; optional, as are the rest
-        bonds, forwards   (path, time, expiry): each node's discount factors and forwards
+        bonds, forwards   (path, time, expiry): each node's discount factors and forwards;
+                          `bonds` may have the dimension `currency`, and `tenor` in place of `expiry`
+        accounts          (path, time, currency): what a unit on day 0 has grown to at the overnight rate
         fixings           (path, fixing_time): spots on contract dates that `time` lacks
 
     Several underlyings have the dimension `underlying`. The day-0 surface is the one at time 0, or else
     `day0_implied_vol`. A portfolio needs that and the day-0 `market`, whose curves stand in for what is left
     out. The day-0 spot is the one at time 0, or `day0_spot`, or else the market's. `times` are the output
     dates, where `time` also has close-out dates or fixings; its other dates refine the integrals over time.
-    `correlation` is that of `Host`. With path-dependent trades, the pilot paths are read and valued now.
+    `correlation` and `currency` are those of `Host`. With path-dependent trades, the pilot paths are read and
+    valued now.
     """
     if calibrator is None and portfolio is None:
         raise InputError("evaluate needs a calibrator, a portfolio or both")
@@ -93,18 +98,21 @@ def evaluate(
             "seed": seed,
             "correlation": correlation,
             "extra_times": extra,
+            "currency": currency,
+            "bond_tenors": scenarios.tenor.values if "tenor" in scenarios.coords else None,
         }
         plan = _Recorded(
             portfolio, outputs, market=markets, today=today, calibrator=calibrator, pilot=False, **options
         )
+        plan.given_currencies = scenarios.currency.values.tolist() if "currency" in scenarios.dims else []
     inputs = _inputs(scenarios, grid, plan, outputs)
     job = HostJob(len(inputs["implied_vol"]), outputs, date, grid, today, named, calibrator, plan)
-    job.inputs, job.source = inputs, Source(markets, grid, outputs)
+    job.inputs, job.source = inputs, Source(markets, grid, outputs, None, plan and plan.currencies)
     chunks = inputs["implied_vol"].chunks
     run = lazy_run(job, chunk_size or (chunks[0][0] if chunks and len(chunks[0]) > 1 else None), inputs)
     if plan:
         given = inputs["discount"][:, plan.outputs] if "discount" in inputs else None
-        run["discount"] = ("time", markets[names[0]].discount(outputs)) if given is None else given
+        run["discount"] = ("time", plan.source.rates.day0[None](outputs)[:, 0]) if given is None else given
     return run.assign_coords(path=scenarios.path) if "path" in scenarios.coords else run
 
 
@@ -160,8 +168,11 @@ def _inputs(scenarios: xr.Dataset, grid: Grid, plan: Any, outputs: np.ndarray) -
     inputs["spot"] = _ordered(dated.spot, "path", "time", "underlying")
     if "forwards" in dated:
         inputs["forwards"] = _ordered(dated.forwards, "path", "time", "underlying", "expiry")
-    for name, dims in (("discount", ("path", "time")), ("bonds", ("path", "time", "expiry"))):
+    tenor = "tenor" if "tenor" in dated.coords else "expiry"
+    for name, last in (("discount", ()), ("bonds", (tenor,)), ("accounts", ())):
         if name in dated:
+            by_currency = name == "accounts" or (name == "bonds" and "currency" in dated[name].dims)
+            dims = "path", "time", *["currency"] * by_currency, *last
             common = dated[name].isel(underlying=0, missing_dims="ignore")
             inputs[name] = _ordered(
                 common if "path" in common.dims else common.expand_dims(path=dated.sizes["path"]), *dims
@@ -191,14 +202,16 @@ def _ordered(array: xr.DataArray, *dims: str) -> xr.Variable:
 
 
 def _arrays(
-    inputs: Mapping[str, np.ndarray], date: int, names: Collection[str], fixed: slice
+    inputs: Mapping[str, np.ndarray], date: int, names: Collection[str], currencies: list[str], fixed: slice
 ) -> dict[str, Any]:
     """The arguments of `HostBlock.step`."""
     now: dict[str, Any] = {name: array[:, date] for name, array in inputs.items() if name != "fixings"}
     if fixed.stop > fixed.start:
         now["fixings"] = inputs["fixings"][:, fixed].swapaxes(1, 2)
-    for name in now.keys() - {"discount", "bonds"}:
-        now[name] = dict(zip(names, now[name].swapaxes(0, 1), strict=True))
+    for name, array in now.items():
+        if name != "discount" and (name != "bonds" or array.ndim == 3):
+            labels = currencies if name in ("bonds", "accounts") else names
+            now[name] = dict(zip(labels, array.swapaxes(0, 1), strict=True))
     return now
 
 
@@ -206,12 +219,15 @@ class _Recorded(Host):
     """A host whose paths are all known, so that its pilot is the first of them."""
 
     first_paths: Mapping[str, np.ndarray] = {}
+    given_currencies: list[str]
 
     def states(self, inputs: Mapping[str, np.ndarray], paths: range) -> Iterator[MarketState]:
         fixed = slice(0, 0)
         for date in range(len(self.times)):
             fixed = slice(fixed.stop, fixed.stop + len(self.fixings_before(date)))
-            yield self.observed(date, paths, **_arrays(inputs, date, self.markets, fixed))
+            yield self.observed(
+                date, paths, **_arrays(inputs, date, self.markets, self.given_currencies, fixed)
+            )
 
     def pilot(self, needs: set[Need]) -> Pilot:
         if not self.first_paths:
@@ -239,6 +255,10 @@ class HostJob(Job):
         ):
             first = xr.Dataset(inputs).isel(path=slice(count)).compute()
             plan.first_paths = {name: first[name].values for name in inputs}
+        if plan and plan.wrong_way.unfitted:
+            spots = inputs["spot"][:SAMPLE_PATHS]
+            chosen = [(i, name) for i, name in enumerate(plan.markets) if name in plan.wrong_way.unfitted]
+            plan.fit_hazards({name: spots[:, :, i].values for i, name in chosen})
         super().prepare(saved)
         if plan:
             plan.first_paths = {}

@@ -215,6 +215,8 @@ class Job(abc.ABC):
         if self.date is not None:
             run.coords["date"] = "time", calendar_dates(self.date, self.times)
             run.attrs["day0_date"] = str(self.date)
+        if self.plan and self.plan.currencies.base:
+            run.attrs["currency"] = self.plan.currencies.base
         for name, array in arrays.items():
             dims, _, attrs = self.variables[name]
             run[name] = ("path", "time", *dims), array, attrs

@@ -16,10 +16,13 @@ import numpy as np
 from simcal.calibration.protocol import Calibrator, Recalibration
 from simcal.errors import InputError, one_of
 from simcal.lazy import lazy
+from simcal.market.currencies import Currencies
 from simcal.market.curves import Market
 from simcal.market.grid import Grid
 from simcal.pricing.contracts import ContractValuer, simulated_day0
+from simcal.pricing.conversion import ForeignSettlement, InBaseCurrency
 from simcal.pricing.pilot import Need, Pilot
+from simcal.pricing.swaps import SwapValuer
 from simcal.pricing.valuer import MarketState, Valuer
 from simcal.pricing.vanillas import VanillaValuer
 from simcal.risk.exposure import Exposure
@@ -28,9 +31,12 @@ from simcal.risk.summary import Day0, summarise
 from simcal.risk.sums import Sums
 from simcal.scenarios.timeline import SAME_TIME, merged
 from simcal.simulation.bookings import Bookings
+from simcal.simulation.denominations import Denominations
 from simcal.simulation.fits import Calibration, Fits, OutputRecalibration, surfaces_on
 from simcal.simulation.sources import Source
+from simcal.simulation.wrong_way import Changes, WrongWay
 from simcal.trades.portfolio import Portfolio
+from simcal.trades.swaps import Legs
 from simcal.trades.vanillas import Pricer
 
 Arrays = dict[str, np.ndarray]
@@ -57,6 +63,7 @@ class Plan(abc.ABC):
         self,
         portfolio: Portfolio,
         markets: Mapping[str, Market],
+        currencies: Currencies,
         outputs: np.ndarray,
         extra_times: np.ndarray,
         grid: Grid,
@@ -69,9 +76,12 @@ class Plan(abc.ABC):
         if outputs[-1] <= SAME_TIME:
             raise InputError("a portfolio needs an output date after day 0")
         self.markets, self.grid, self.calibrator, self.seed = dict(markets), grid, calibrator, seed
-        base, date = next(iter(markets.values())), next((m.date for m in markets.values() if m.date), None)
-        self.portfolio = portfolio = portfolio.dated(date).with_hazards(base)
+        self.currencies, date = currencies, next((m.date for m in markets.values() if m.date), None)
+        base = Market(rate=currencies[currencies.base].rate, date=date)
+        portfolio = portfolio.dated(date).with_hazards(base)
         self.underlyings = [self._names_of(trade) for trade in portfolio.trades]
+        self.denominations = Denominations(portfolio, self.underlyings, markets, currencies)
+        self.portfolio = portfolio = self.denominations.portfolio
         self.profile_times = np.append(0, outputs[outputs > SAME_TIME])
         """Day 0 and the output dates."""
         defaults = self.profile_times
@@ -84,30 +94,42 @@ class Plan(abc.ABC):
         self.times = self.netting.dates[int(outputs[0] > SAME_TIME) :]
         """The dates to step through: the output dates, those that integrals add, and the close-out dates."""
         self.outputs = self.times.searchsorted(outputs - SAME_TIME)
-        fixings = defaultdict(list)
+        self.wrong_way = WrongWay(self.netting, markets)
+        fixings = defaultdict(list, {name: [np.empty(0)] for name in self.wrong_way.names})
+        fixings |= {name: list(times) for name, times in self.denominations.fixing_times.items()}
         for trade, names in zip(portfolio.trades, self.underlyings, strict=True):
             for name in names:
                 fixings[name].append(trade.fixing_times)
         fixing_times = {name: np.unique(np.concatenate(times)) for name, times in fixings.items()}
-        self.source = Source(self.markets, grid, self.netting.dates, fixing_times)
-        self.names = tuple(name for name in markets if name in fixings)
-        """The underlyings that have trades."""
+        self.source = Source(self.markets, grid, self.netting.dates, fixing_times, currencies)
+        self.names = tuple(name for name in markets if name in fixings) or tuple(markets)[:1]
+        """The underlyings that the book needs, and at least one."""
         self._regressions: dict[tuple[int, ...], Arrays] | None = None
         self._check_xva()
 
     def _names_of(self, trade: Any) -> tuple[str, ...]:
+        if not trade.on_underlying:
+            return ()
         names = trade.underlyings or (next(iter(self.markets)) if len(self.markets) == 1 else None,)
         for name in names:
             if name not in self.markets:
                 one_of(f"the underlying of trade {trade.id!r}", name, self.markets)
         return names
 
+    def _markets_of(self, rows: np.ndarray) -> list[str]:
+        """Those that some trades' values come from: their underlyings, FX rates and, for swaps, curves."""
+        names = {name for i in rows for name in self.underlyings[i]}
+        for trade, currency in ((self.portfolio.trades[i], self.denominations.trades[i]) for i in rows):
+            for each in (currency, getattr(trade, "foreign", None)):
+                names |= {pair for pair, _ in self.currencies[each or self.currencies.base].route}
+        return [name for name in self.markets if name in names] or list(self.markets)[:1]
+
     def _check_xva(self) -> None:
         portfolio = self.portfolio
         for terms, members in zip(portfolio.netting_sets, portfolio.members, strict=True):
             if not asked(portfolio, terms):
                 continue
-            for name in dict.fromkeys(name for i in members for name in self.underlyings[i]):
+            for name in self._markets_of(members):
                 if self.markets[name].drift is not None:
                     raise InputError(
                         f"XVA is a price, so it is refused on the real-world drift of {name}: "
@@ -143,6 +165,8 @@ class Plan(abc.ABC):
             alone, long_grid=long_grid, starts=starts, until=until, vanillas_read_model=from_model
         )
         for trade, names in zip(self.portfolio.trades, self.underlyings, strict=True):
+            if not names:
+                continue
             modelled = trade.needs_model or from_model or isinstance(trade, Pricer)
             grid = self.calibration.grid_for(trade.end)
             hosted = observed[names[0]].nodes is None
@@ -243,18 +267,36 @@ class Plan(abc.ABC):
         return valuer.to_arrays() | {"figures": np.array(figures)}
 
     @lazy
-    def vanillas(self) -> list[tuple[Grid, VanillaValuer]]:
+    def vanillas(self) -> list[tuple[Grid, Any]]:
         """The valuers of the trades that need no model, by the grid of the fits that they read."""
         calibration, groups = self.calibration, defaultdict(list)
         for i, trade in enumerate(self.portfolio.trades):
             if not trade.needs_model:
                 reads_fit = calibration.vanillas_read_model or isinstance(trade, Pricer)
-                groups[calibration.grid_for(trade.end * reads_fit * trade.needs_vols)].append(i)
-        return [(grid, self._vanillas(each, self.today(grid))) for grid, each in groups.items()]
+                groups[calibration.grid_for(trade.end * reads_fit * trade.needs_vols), self._kind(i)].append(
+                    i
+                )
+        return [(grid, self._vanillas(each, self.today(grid))) for (grid, _), each in groups.items()]
 
-    def _vanillas(self, positions: list[int], today: MarketState) -> VanillaValuer:
-        trades = [self.portfolio.trades[i] for i in positions]
-        return VanillaValuer(trades, positions, today, self.portfolio.pricing)
+    def _kind(self, row: int) -> tuple[bool, str | None]:
+        """Whether a trade is a swap, and the FX rate in whose foreign currency it settles, if any."""
+        abroad = row in self.denominations.settled_abroad
+        return isinstance(self.portfolio.trades[row], Legs), self.underlyings[row][0] if abroad else None
+
+    def _vanillas(self, positions: list[int], today: MarketState) -> Any:
+        """For trades of one kind, in their own currencies."""
+        trades: list[Any] = [self.portfolio.trades[i] for i in positions]
+        swaps, pair = self._kind(positions[0])
+        if swaps:
+            return SwapValuer(trades, positions, today, self.markets, self.netting.today)
+        usual = functools.partial(
+            VanillaValuer, positions=positions, today=today, pricing=self.portfolio.pricing
+        )
+        return (
+            ForeignSettlement(trades, pair, self.markets[pair].foreign, today, usual)
+            if pair
+            else usual(trades)
+        )
 
     def _vanilla_gaps(self) -> np.ndarray:
         """Day-0 values from the calibrated models' vols, less those from the surfaces."""
@@ -262,11 +304,14 @@ class Plan(abc.ABC):
         gaps = np.full(len(self.portfolio.trades), np.nan)
         fitted = {key for key, each in calibration.starts.items() if np.isfinite(each.day0.params).all()}  # type: ignore[union-attr]
         for i, trade in enumerate(self.portfolio.trades if fitted else ()):
-            key = self._key(self.underlyings[i][0], trade.end * trade.needs_vols)
-            if not trade.needs_model and key in fitted:
-                groups[key[1]].append(i)
+            if isinstance(trade, Legs):
+                gaps[i] = 0
+            elif not trade.needs_model:
+                key = self._key(self.underlyings[i][0], trade.end * trade.needs_vols)
+                if key in fitted:
+                    groups[key[1], self._kind(i)].append(i)
         models = replace(calibration, vanillas_read_model=False).on_day_0(self.observed_today())
-        for grid, each in groups.items():
+        for (grid, _), each in groups.items():
             model, market = (self._vanillas(each, models.market(grid, flag)).day0 for flag in (True, False))
             gaps[each] = model - market
         return gaps
@@ -286,7 +331,10 @@ class Plan(abc.ABC):
             figures[0, valuer.positions] = valuer.day0
         for batch, arrays in (self._regressions or {}).items():
             figures[:, batch] = arrays["figures"]
-        bookings = Bookings(self.portfolio.trades, figures[0], self.today())
+        today, currencies = self.today(), self.denominations.trades
+        rates = {name: float(np.squeeze(today.fx(name))) for name in set(currencies)}
+        figures *= [rates[name] for name in currencies]
+        bookings = Bookings(self.portfolio.trades, figures[0], today, currencies)
         return bookings, Day0(bookings.day0, *figures[1:], bookings.gaps)  # type: ignore[call-arg]
 
     @lazy
@@ -297,7 +345,17 @@ class Plan(abc.ABC):
         for batch, arrays in (self._regressions or {}).items():
             trades = [self.portfolio.trades[i] for i in batch]
             valuers.append((self.grid, ContractValuer.from_arrays(arrays, trades, batch, *rest)))  # type: ignore[arg-type]
+        if any(currencies := self.denominations.trades):
+            valuers = [(grid, InBaseCurrency(valuer, currencies, rest[0])) for grid, valuer in valuers]
         return Prepared(valuers, bookings)
+
+    @lazy
+    def links_today(self) -> tuple[np.ndarray | None, np.ndarray | None]:
+        """`Values.jumps` and `Values.collateral_fx` on day 0, for one path."""
+        links, valuers = self.wrong_way.links, self.prepared.valuers
+        blocks = [(self.today(grid), valuer.block(range(1))) for grid, valuer in valuers if links]
+        jumps = self.wrong_way.jumps(0, [1.0] * len(links), Changes(blocks, (len(self.underlyings), 1)))
+        return jumps, self.denominations.collateral_fx(self.observed_today())
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: each for name, each in self.__dict__.items() if name not in ("prepared", "vanillas")}
@@ -312,7 +370,9 @@ class Plan(abc.ABC):
         terms = [getattr(portfolio, name) for name in portfolio.__dataclass_fields__ if name != "trades"]
         markets = [each.forward(self.times).tobytes() for each in self.markets.values()]
         numbers = self.times.tobytes(), self.profile_times.tobytes(), self.day0.value.astype("f4").tobytes()
-        return _digest(trades, terms, markets, numbers, type(calibrator).__name__, self._describe())
+        return _digest(
+            trades, terms, markets, self.currencies, numbers, type(calibrator).__name__, self._describe()
+        )
 
     def _describe(self) -> Any:
         """What else tells this run's scenarios from another's."""

@@ -43,7 +43,7 @@ class ScenarioJob(Job):
         self.portfolio, self.given, self._source = (
             portfolio,
             given,
-            Source(given.markets, given.grid, given.times),
+            Source(given.markets, given.grid, given.times, None, given.currencies),
         )
         grid, day0 = given.grid, given.today()
         today = {name: None if calibrator is None else day0[name].implied_vol[0] for name in given.names}

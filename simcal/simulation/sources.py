@@ -8,14 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from simcal.errors import InputError, floats
+from simcal.errors import InputError, floats, one_of
 from simcal.lazy import lazy
-from simcal.market.curves import Curve, Market
+from simcal.market.currencies import Currencies
+from simcal.market.curves import Market
 from simcal.market.grid import Grid
 from simcal.pricing.snapshot import Factors, Snapshot
 from simcal.pricing.valuer import MarketState
 from simcal.scenarios.nodes import Nodes, Step
 from simcal.scenarios.timeline import SAME_TIME
+from simcal.simulation.node_curves import NodeCurves
 
 _HIGHEST_VOL = 10.0  # any above it is a sentinel
 _PERCENT_FACTOR, _PERCENT_FLOOR = 25.0, 2.0  # a surface this far above day 0's, and this high, is in percent
@@ -34,32 +36,32 @@ class Source:
         grid: Grid,
         dates: np.ndarray,
         fixing_times: Mapping[str, np.ndarray] | None = None,
+        currencies: Currencies | None = None,
     ) -> None:
         self.markets, self.grid, self.dates, self.fixing_times = markets, grid, dates, fixing_times or {}
-        self._curves = {name: _day0_factors(market) for name, market in markets.items()}
-
-    def curves(self, name: str, time: float) -> tuple[Factors, Factors]:
-        """The discount and growth factors from `time` on that the day-0 market implies."""
-        return self._curves[name][0].since(time), self._curves[name][1].since(time)
+        self.rates = NodeCurves(markets, currencies or Currencies(markets, horizon=0))
+        self.bond_tenors: Any = grid.expiries
+        """The years to maturity of a host's bonds."""
 
     def _index(self, time: float) -> int:
         return int(self.dates.searchsorted(time - SAME_TIME))
 
     def of_step(self, step: Step, names: Iterable[str] | None = None) -> MarketState:
-        underlyings = {}
+        underlyings, rates = {}, getattr(step, "rates", {})
         for name in step.nodes if names is None else names:
             nodes = step[name]
             underlyings[name] = Snapshot(
                 step.time,
                 nodes.paths,
                 nodes.spot,
-                *self.curves(name, step.time),
+                *self.rates.curves(name, step.time, rates),
                 self.grid,
                 functools.partial(getattr, nodes, "implied_vol"),
                 nodes=nodes,
                 spots_at=_Fixings(nodes, self.fixing_times.get(name, _NO_TIMES)),
             )
-        return MarketState(self._index(step.time), step.time, nodes.paths, step.discount, underlyings)
+        date = self._index(step.time), step.time, nodes.paths, step.discount
+        return MarketState(*date, underlyings, currencies=self.rates.states(step.time, rates))
 
     def between(self, time: float) -> np.ndarray:
         """The fixing times strictly between the valuation date `time` and the one before it."""
@@ -90,15 +92,25 @@ class Source:
         fixings: Any = None,
         bonds: Any = None,
         forwards: Any = None,
+        accounts: Any = None,
     ) -> MarketState:
         """From the arguments of `HostBlock.step`, checked. `today` are the day-0 surfaces, where known."""
         count, between, ends = len(paths), self.between(time), time + np.array([0, *self.grid.expiries])
+        base, maturities = self.rates.currencies.base, time + np.array([0, *self.bond_tenors])
         if discount is None:
-            discount = next(iter(self.markets.values())).discount(time)
-        discount = _positive("discount", discount, (count,) if np.ndim(discount) else ())
+            discount = self.rates.day0[base](time)[0]
+        discount = positive("discount", discount, (count,) if np.ndim(discount) else ())
+        bonds = {
+            name: _host_factors("bonds", each, maturities, np.ones(count))
+            for name, each in self._by_currency("bonds", bonds).items()
+        }
+        accounts = {
+            name: np.log(positive("accounts", each, (count,)))
+            for name, each in self._by_currency("accounts", accounts).items()
+        } | {base: -np.log(discount)}
         underlyings = {}
         for name in self.markets:
-            spots = _positive("spot", self.pick("spot", spot, name), (count,))
+            spots = positive("spot", self.pick("spot", spot, name), (count,))
             vols = self.pick("implied_vol", implied_vol, name)
             vols = screened("implied_vol", vols, (count, *self.grid.shape), today[name])
             if (fixed := self.pick("fixings", fixings, name)) is None and len(between):
@@ -106,21 +118,25 @@ class Source:
                     f"the trades fix {len(between)} times from {between[0]:g} to {between[-1]:g} years, "
                     "between the host's dates: pass those spots as `fixings`"
                 )
-            fixed = _positive(
+            fixed = positive(
                 "fixings", np.empty((count, 0)) if fixed is None else fixed, (count, len(between))
             )
-            discounts, growth = self.curves(name, time)
-            if bonds is not None:
-                own = _host_factors("bonds", bonds, ends, np.ones(count))
-                # The dividend yield stays, so the forwards move with the rates.
-                discounts, growth = own, Factors(ends, growth.log(ends) + discounts.log(ends) - own.logs)
+            discounts, growth = self.rates.host_curves(name, time, bonds)
             if forwards is not None:
                 growth = _host_factors("forwards", self.pick("forwards", forwards, name), ends, spots)
             known = functools.partial(_rows_at, np.append(between, time), np.vstack([fixed.T, spots]))
             underlyings[name] = Snapshot(
                 time, paths, spots, discounts, growth, self.grid, constant(vols), spots_at=known
             )
-        return MarketState(self._index(time), time, paths, discount, underlyings)
+        currencies = self.rates.host_states(time, bonds, accounts)
+        return MarketState(self._index(time), time, paths, discount, underlyings, currencies=currencies)
+
+    def _by_currency(self, what: str, given: Any) -> dict[str | None, Any]:
+        """An array alone is the base currency's."""
+        currencies = self.rates.currencies
+        if not isinstance(given, Mapping):
+            return {} if given is None else {currencies.base: given}
+        return {one_of(f"each currency of {what}", name, currencies): each for name, each in given.items()}
 
 
 class _Fixings:
@@ -172,7 +188,7 @@ def _shaped(name: str, values: Any, shape: tuple[int, ...]) -> np.ndarray:
     return array
 
 
-def _positive(name: str, values: Any, shape: tuple[int, ...]) -> np.ndarray:
+def positive(name: str, values: Any, shape: tuple[int, ...]) -> np.ndarray:
     array = _shaped(name, values, shape)
     if not ((array > 0) & (array < np.inf)).all():
         raise InputError(f"{name} must be finite and above 0")
@@ -180,14 +196,5 @@ def _positive(name: str, values: Any, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def _host_factors(name: str, values: Any, times: np.ndarray, first: np.ndarray) -> Factors:
-    later = _positive(name, values, (len(first), len(times) - 1)).T
+    later = positive(name, values, (len(first), len(times) - 1)).T
     return Factors(times, np.log(np.vstack([first, later]) / first))
-
-
-def _day0_factors(market: Market) -> tuple[Factors, Factors]:
-    ends = [
-        time for curve in (market.rate, market.dividend) if isinstance(curve, Curve) for time in curve.times
-    ]
-    times = np.unique([0, *ends, max(ends, default=0) + 1])
-    discount, growth = market.discount(times), market.forward(times) / market.spot
-    return Factors(times, np.log(discount)[:, None]), Factors(times, np.log(growth)[:, None])

@@ -23,6 +23,7 @@ from simcal.scenarios.scenario import MAX_PATHS, Scenario, path_range
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.simulation.block import Block
 from simcal.simulation.plan import Plan
+from simcal.simulation.wrong_way import SAMPLE_PATHS
 from simcal.trades.portfolio import Portfolio
 
 _BLOCK_VALUES = 2**22  # trades x paths in a block of a serial run
@@ -33,8 +34,8 @@ class Valuation(Plan):
     """A portfolio, prepared for a scenario whose `times` are the output dates. It is picklable.
 
     Step `valuation.scenario`: it has the same paths, on all the dates that exposure needs. Without a
-    calibrator, the scenario model itself values the trades. Regressions are fitted through `map`, which may be
-    that of a thread pool. With `pilot=False` that waits for `fit_regressions`, or for the first block.
+    calibrator, the scenario model itself values the trades. Regressions are fitted through `map`, which may
+    be that of a thread pool. With `pilot=False` that waits for `fit_regressions`, or for the first block.
 
     >>> import simcal as sc
     >>> scenario = sc.Scenario(sc.Heston(0.04, 1.5, 0.04, 0, 0), [0.5, 1], market=sc.Market(rate=0.0))
@@ -56,11 +57,16 @@ class Valuation(Plan):
             raise InputError(f"scenario must be a Scenario, not {scenario!r}")
         times, grid = scenario.times, scenario.grid
         extra = default_dates(np.append(0, times[times > SAME_TIME]))
+        markets = scenario.markets, scenario.currencies
         super().__init__(
-            portfolio, scenario.markets, times, extra, grid, calibrator, scenario.seed, scenario.scrambles
+            portfolio, *markets, times, extra, grid, calibrator, scenario.seed, scenario.scrambles
         )
         self.given, self.correlations = scenario, scenario.driver_correlations
         self._calibrate(Grid.of("long") if grid == Grid.of("default") else grid)
+        if names := self.wrong_way.unfitted:
+            steps = scenario.steps(SAMPLE_PATHS, at=self.netting.times, names=sorted(names))
+            due = (each for each in steps if abs(self.netting.times[1:] - each.time).min() <= SAME_TIME)
+            self.wrong_way.fit({name: step[name].spot for name in names} for step in due)
         if pilot:
             self.fit_regressions(map)
             self.prepared  # noqa: B018 (checks the trades)

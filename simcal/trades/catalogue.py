@@ -9,6 +9,7 @@ from simcal.errors import InputError, one_of
 from simcal.trades.barriers import Barrier, Touch
 from simcal.trades.exotics import American, Asian, Bermudan, Cliquet, ForwardStart
 from simcal.trades.notes import Accumulator, Autocallable, ReverseConvertible, Tarf
+from simcal.trades.swaps import CrossCurrencySwap, Leg, Swap, TotalReturnSwap
 from simcal.trades.trades import Trade
 from simcal.trades.vanillas import Digital, European, Forward, VarianceSwap
 
@@ -28,6 +29,10 @@ TRADE_TYPES: dict[str, type[Trade]] = {
     "reverse_convertible": ReverseConvertible,
     "accumulator": Accumulator,
     "tarf": Tarf,
+    "leg": Leg,
+    "swap": Swap,
+    "cross_currency_swap": CrossCurrencySwap,
+    "total_return_swap": TotalReturnSwap,
 }
 
 

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from simcal.errors import InputError, number, one_of
 from simcal.lazy import lazy
 from simcal.market.bootstrap import MAX_HAZARD, hazard_curve, needs_date
-from simcal.market.curves import Curve, Market
+from simcal.market.curves import Curve, Market, currency_code
 from simcal.market.dates import DAYS_PER_YEAR
 
 
@@ -23,6 +23,9 @@ class Credit:
     In place of `hazard`, `cds` maps maturities to par spreads, as `hazard_curve` takes them. A run finds
     their hazards with its own date and discount curve; outside a run the rate is 0.
 
+    For wrong-way risk, a counterparty's hazard is proportional to the spot of `underlying` to the power
+    `elasticity`, and that spot moves by the share `jump` at its default. The survival curve is kept.
+
     >>> round(float(Credit(hazard=0.02, recovery=0.4).survival(1.0)), 4)
     0.9802
     """
@@ -30,8 +33,17 @@ class Credit:
     hazard: float | Curve | None = None
     cds: Any = None
     recovery: float
+    underlying: str | None = None
+    elasticity: float = 0.0
+    jump: float = 0.0
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "elasticity", number("elasticity", self.elasticity, -20, 20))
+        object.__setattr__(
+            self, "jump", number("jump (-0.3 is a fall of 30%)", self.jump, -1, 10, above=True)
+        )
+        if not (self.underlying is None or isinstance(self.underlying, str)):
+            raise InputError(f"a credit's underlying must be one name, not {self.underlying!r}")
         object.__setattr__(self, "recovery", number("recovery (0.4 is 40%)", self.recovery, 0, 1))
         if (self.hazard is None) == (self.cds is None):
             raise InputError("a Credit needs either a `hazard` rate or `cds` spreads")
@@ -39,6 +51,10 @@ class Credit:
             object.__setattr__(self, "cds", tuple(self.cds.items()))
         if self.cds is None or not needs_date(self.cds):
             self.curve  # noqa: B018 (checks the input)
+
+    @property
+    def is_dependent(self) -> bool:
+        return bool(self.elasticity or self.jump)
 
     @lazy
     def curve(self) -> Curve:
@@ -73,7 +89,7 @@ class Funding:
 
 @dataclass(frozen=True, kw_only=True)
 class Collateral:
-    """A margin agreement in cash, which earns the discount rate.
+    """A margin agreement in cash.
 
     The counterparty posts what it owes above `threshold`, and we post above `own_threshold` (the same unless
     given; infinite for a one-way agreement). Calls below `minimum_transfer` are skipped. We hold
@@ -81,6 +97,8 @@ class Collateral:
     trades are closed out `margin_period_days` calendar days later. Cash flows due in between are "withheld",
     and so join the claim, or "paid". `balance` is the variation margin that we hold on day 0 (negative if
     posted), before that day's call. Without it, day 0's call has been met.
+
+    These amounts and the cash are in `currency`, by default the base currency, and earn its overnight rate.
     """
 
     threshold: float = 0.0
@@ -90,6 +108,7 @@ class Collateral:
     margin_period_days: float = 14.0
     flows: str = "withheld"
     balance: float | None = None
+    currency: str | None = None
 
     def __post_init__(self) -> None:
         if self.own_threshold is None:
@@ -103,6 +122,7 @@ class Collateral:
             number("balance", self.balance)
         if self.margin_period_days != 0:
             number("margin_period_days (0, or else days and not years)", self.margin_period_days, 0.5, 366)
+        currency_code("currency", self.currency)
         one_of("flows", self.flows, ("withheld", "paid"))
 
     def required(self, value: np.ndarray) -> np.ndarray:

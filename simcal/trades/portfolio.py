@@ -80,6 +80,8 @@ class Portfolio:
             check_kind(name, getattr(self, name), kind)
         number("quantile (0.975 is 97.5%)", self.quantile, 0, 1, above=True)
         one_of("integration", self.integration, ("trapezoid", "end-of-period"))
+        if self.own_credit and self.own_credit.is_dependent:
+            raise InputError("own_credit cannot have an elasticity or a jump: only a counterparty's can")
         if one_of("first_to_default", self.first_to_default, (True, False)) and not self.own_credit:
             raise InputError("first_to_default needs own_credit")
 

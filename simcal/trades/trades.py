@@ -13,6 +13,7 @@ import numpy as np
 
 from simcal.errors import InputError, floats, increasing, number, one_of, whole_number
 from simcal.lazy import lazy
+from simcal.market.curves import currency_code
 from simcal.market.dates import DAYS_PER_YEAR, as_date, years
 from simcal.scenarios.timeline import MAX_HORIZON, SAME_TIME
 from simcal.trades.script import Script
@@ -41,6 +42,11 @@ class Trade:
 
     Each payment is made `payment_lag_days` calendar days late. We pay `premium` (or receive it, if negative)
     on `premium_date`. `mark` is the front office's day-0 value. Both are for the whole quantity.
+
+    All its amounts are in `currency`: by default the one that its underlyings share, or else the base
+    currency. In another currency than an underlying's it is a quanto, which pays the same numbers in that
+    one. But a forward or European on an FX rate, in the rate's foreign currency, pays its usual payoff /
+    spot.
     """
 
     id: str = field(kw_only=False)
@@ -55,6 +61,8 @@ class Trade:
     premium: float = 0.0
     premium_date: When | None = None
     mark: float | None = None
+    currency: str | None = None
+    on_underlying: ClassVar[bool] = True
     needs_vols: ClassVar[bool] = True
     surface_prices_it: ClassVar[bool] = False
     names_its_underlyings: ClassVar[bool] = False
@@ -67,6 +75,7 @@ class Trade:
             self._number("quantity", -1e15, 1e15)
             self._number("payment_lag_days", 0, 366)
             self._number("premium")
+            currency_code("currency", self.currency)
             if self.mark is not None:
                 self._number("mark")
             if self.premium and self.premium_date is None:
