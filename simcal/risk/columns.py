@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from simcal.kernels.jit import kernel
-from simcal.risk.bridge import add_product
+from simcal.risk.blends import add_product
 from simcal.risk.netting import Members
 from simcal.risk.sums import accumulate
 

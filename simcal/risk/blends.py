@@ -1,0 +1,144 @@
+"""A netting set's gains at a default time t, from those at the default dates a and b on either side.
+
+Amounts are discounted to day 0. A trade's gain, its value plus its payments since a, is a martingale that is
+known at four times: a, a's close-out, b and b's close-out. At t it is taken as a blend of these whose weights
+give it the right mean and, for Brownian motion, the right law. docs/methods.md has the formulas.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from simcal.kernels.jit import helper
+from simcal.scenarios.timeline import SAME_TIME
+
+# A set's gains are added up in batches. Batch 0 has the trades that go on, and batch k those that are gone
+# after the set's k-th payment time, `ends[k - 1]`. These are a batch's rows; PAID is all that is paid then.
+EARLY, EARLY_CLOSE, LATE, LATE_CLOSE, PAID, ROWS = range(6)
+
+
+@helper
+def add_multiple(total: np.ndarray, factor: float, row: np.ndarray) -> None:
+    for p in range(len(total) if factor != 0 else 0):
+        total[p] += factor * row[p]
+
+
+@helper
+def add_product(total: np.ndarray, first: np.ndarray, second: np.ndarray) -> None:
+    for p in range(len(total)):
+        total[p] += first[p] * second[p]
+
+
+@helper
+def blend(total: np.ndarray, weights: np.ndarray, rows: np.ndarray) -> None:
+    total.fill(0)
+    for k in range(len(rows) - 1, -1, -1):  # what is gone cancels first, and so exactly
+        for row in range(ROWS):
+            add_multiple(total, weights[k, row], rows[k, row])
+
+
+@helper
+def _is_late(known: np.ndarray, ends: np.ndarray, t: float, middle: float) -> bool:
+    """Whether b's margin period serves: b is the nearer date, and no trade ends before its close-out."""
+    return t > (known[EARLY] + known[LATE]) / 2 and (len(ends) == 0 or ends[-1] <= middle)
+
+
+@helper
+def weigh(
+    known: np.ndarray,
+    period: float,
+    ends: np.ndarray,
+    t: float,
+    middle: float,
+    paid: bool,
+    claims: np.ndarray,
+    values: np.ndarray,
+) -> None:
+    """Set the weights (batch, row) of the close-out amount, and of the value before its `move` is taken off.
+
+    `middle` is a time near t that lies on its side of every payment.
+    """
+    a, b, elapsed = known[EARLY], known[LATE], max(t - known[EARLY], 0)
+    late = _is_late(known, ends, t, middle)
+    share = np.sqrt(elapsed / (b - a))
+    claims.fill(0)
+    if late:
+        claims[0, EARLY], claims[0, LATE], claims[0, LATE_CLOSE] = 1 - share, share - 1, 1
+    else:
+        claims[0, EARLY_CLOSE], claims[0, LATE_CLOSE] = 1 - share, share
+    for k in range(1, len(claims)):
+        end = ends[k - 1]
+        share = np.sqrt(elapsed / (end - period - a)) if end - t > period + SAME_TIME else 1.0
+        claims[k, EARLY_CLOSE], claims[k, LATE_CLOSE] = 1 - share, share
+        claims[k, PAID] = -1 if end <= middle else 0
+    for k in range(len(claims)):
+        for row in range(ROWS):
+            values[k, row] = claims[k, row]
+        if k and paid and middle < ends[k - 1] <= middle + period:  # nothing is left to claim
+            share = np.sqrt(elapsed / (ends[k - 1] - a))
+            values[k, EARLY], values[k, EARLY_CLOSE], values[k, LATE_CLOSE] = 1 - share, 0, share
+            claims[k, PAID] = -1
+        for row in range(EARLY, 0 if period else PAID, 2):  # a date is then its own close-out
+            claims[k, row] += claims[k, row + 1]
+            values[k, row] += values[k, row + 1]
+            claims[k, row + 1] = values[k, row + 1] = 0
+
+
+@helper
+def window(
+    known: np.ndarray, period: float, ends: np.ndarray, t: float, middle: float, paid: bool, sizes: np.ndarray
+) -> int:
+    """The row from which on, up to the next row, gains stand in for those of the margin period after t.
+
+    It is the nearest such window in which every trade that is alive at t has a gain. `sizes` (2, batch) get
+    the share of the window that each batch needs, and the factor that scales its gain where that is too short.
+    """
+    a, b, gone = known[EARLY], known[LATE], middle + period * paid
+    row = LATE if _is_late(known, ends, t, middle) else EARLY
+    if row == EARLY and t > a + (b - a) / 4 and period / 2 <= b - known[EARLY_CLOSE] <= 2 * period:
+        row = EARLY_CLOSE
+        for end in ends:
+            if end > gone and end - known[EARLY_CLOSE] < min(end - t, period) / 2:
+                row = EARLY
+    length = b - known[row] if row == EARLY_CLOSE else period
+    sizes[1] = np.sqrt(period / length)
+    for k in range(1, len(ends) + 1):
+        end, sizes[0, k] = ends[k - 1], 0
+        if end > gone:
+            needed = min(max(end - t, 0) / period, 1) / min((end - known[row]) / length, 1)
+            sizes[0, k] = min(needed, 1)
+            sizes[1, k] *= np.sqrt(max(needed, 1))
+    return row
+
+
+@helper
+def move(rows: np.ndarray, row: int, sizes: np.ndarray, total: np.ndarray, slopes: np.ndarray) -> None:
+    """The set's gain in the margin period, and its derivatives `slopes` (batch, path) by each batch's gain.
+
+    The period is cut where batches end. The parts are independent, so their gains add in quadrature: a
+    hedge counts for as long as both of its legs live.
+    """
+    net, signed, longer = np.empty(len(total)), np.zeros(len(total)), 1.0
+    total.fill(0)
+    for p in range(len(net)):
+        net[p] = sizes[1, 0] * (rows[0, row + 1, p] - rows[0, row, p])
+    for k in range(len(rows) - 1, -1, -1):
+        life, part = sizes[0, k] if k else 0.0, slopes[k]
+        for p in range(len(net)):
+            weighted = (longer - life) * net[p]
+            signed[p] += weighted
+            total[p] += weighted * net[p]
+            part[p] = weighted
+        for p in range(len(net) if life else 0):
+            net[p] += sizes[1, k] * (rows[k, row + 1, p] - rows[k, row, p])
+        longer = life
+    for p in range(len(total)):
+        total[p] = np.sqrt(total[p]) if signed[p] >= 0 else -np.sqrt(total[p])
+    # slopes[k] now holds the part that follows the end of batch k, and batch k was in all earlier ones.
+    signed.fill(0)
+    for k in range(len(rows)):
+        for p in range(len(total)):
+            earlier, signed[p] = signed[p], signed[p] + slopes[k, p]
+            slopes[k, p] = sizes[1, k] * earlier / total[p] if total[p] != 0 else 0.0
+    for p in range(len(total)):
+        slopes[0, p] = sizes[1, 0] * (signed[p] / total[p] if total[p] != 0 else 1.0)
