@@ -1,0 +1,162 @@
+"""What a surface prices, on simcal's own scenarios and on a host's."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from simcal.simulation.sources import Source
+
+import simcal as sc
+from simcal.pricing.vanillas import VanillaValuer
+
+MARKET = sc.Market(spot=100, rate=0.03, dividend=0.01)
+SPX_HESTON = sc.Heston(0.03075, 1.583, 0.06484, 0.7489, -0.718)
+ANDERSEN = sc.Heston(0.04, 0.5, 0.04, 1.0, -0.9)
+ROUGH = sc.RoughBergomi(xi=sc.Curve([0.5, 2], [0.04, 0.06]), eta=1.8, rho=-0.75, hurst=0.18)
+EARNINGS = sc.RoughBergomi(xi=sc.Curve([0.2, 0.22, 2], [0.06, 0.38, 0.06]), eta=1.0, rho=-0.5, hurst=0.1)
+
+
+def states(scenario, paths):
+    """Day 0, and then each date."""
+    source = Source(scenario.markets, scenario.grid, np.append(0, scenario.times))
+    return map(source.of_step, [scenario.today(), *scenario.steps(paths)])
+
+
+def valued(trades, scenario, paths):
+    """The day-0 values, and (date, trade, path) of discounted values plus payments so far."""
+    today, *later = states(scenario, paths)
+    valuer = VanillaValuer([trade.dated(None) for trade in trades], range(len(trades)), today, sc.Pricing())
+    block, market = valuer.block(later[0].paths), scenario.markets["underlying"]
+    paid, rows = np.zeros((len(trades), len(later[0].paths))), []
+    for state in later:
+        values = np.zeros_like(paid)
+        for flow in block.step(state, values):
+            paid[flow.trade] += flow.amount * market.discount(flow.time)
+        rows.append(paid + values * state.discount)
+    return valuer.day0, np.array(rows)
+
+
+def day0(trade, model, market=MARKET):
+    return sc.Valuation(sc.Portfolio([trade]), sc.Scenario(model, [trade.expiry], market=market)).day0.value[
+        0
+    ]
+
+
+@pytest.mark.parametrize(
+    ("model", "days", "strike", "option"),
+    [
+        (SPX_HESTON, 7, 95, "put"),
+        (SPX_HESTON, 7, 100, "call"),
+        (SPX_HESTON, 7, 103, "call"),
+        (ROUGH, 14, 90, "put"),
+        (ROUGH, 14, 105, "call"),
+        *((EARNINGS, days, 100, "call") for days in (55, 69, 77, 84)),
+    ],
+)
+def test_short_expiries_and_earnings_have_the_models_price(model, days, strike, option):
+    expiry = days / 365
+    forward = MARKET.forward(expiry)
+    price = day0(sc.European("e", expiry=expiry, strike=strike, option=option), model) / MARKET.discount(
+        expiry
+    )
+    vol = sc.implied_vol(price, forward, strike, expiry, option == "call")
+    assert vol == pytest.approx(model.implied_vol(expiry, strike / forward), abs=3e-4)
+
+
+@pytest.mark.parametrize("model", [SPX_HESTON, ANDERSEN, ROUGH, EARNINGS])
+def test_a_nodes_vols_are_its_own_models_at_any_expiry(model):
+    market = list(states(sc.Scenario(model, [0.1], market=MARKET), 6))[1].underlyings["underlying"]
+    models, z = [market.nodes.model(i) for i in range(6)], np.linspace(-3, 2, 11)[:, None]
+    for years in 7 / 365, 0.04, 0.09, 0.11, 0.13, 0.25, 1.4, 4.2, 9:
+        moneyness = np.exp(z * [each.implied_vol(years, 1) for each in models] * np.sqrt(years))
+        read = market.implied_vol(moneyness * market.forward(0.1 + years), 0.1 + years)
+        exact = np.transpose(
+            [each.implied_vol(years, m) for each, m in zip(models, moneyness.T, strict=True)]
+        )
+        assert np.sqrt(np.mean((read - exact) ** 2)) < 10e-4, years
+
+
+BOOK = [
+    sc.European("call", expiry=1.3, strike=105, option="call", quantity=3),
+    sc.European("put", expiry=0.4, strike=90, option="put", quantity=-2),
+    sc.Digital("digital", expiry=0.8, strike=95, option="put"),
+    sc.Forward("forward", expiry=0.9, strike=80),
+    sc.VarianceSwap("swap", expiry=1, strike=0.1, start=0.1, fixings=9),
+    sc.Pricer(
+        "own",
+        expiry=1.3,
+        price=lambda m: 3 * m.option(105, 1.3, "call"),
+        payoff=lambda s: 3 * (s - 105).clip(0),
+    ),
+]
+
+
+def test_each_type_is_a_martingale_and_a_pricer_sees_the_same_market():
+    today, later = valued(BOOK, sc.Scenario(SPX_HESTON, [0.25, 0.6, 1.5], market=MARKET), 2**14)
+    assert (abs(later.mean(axis=2) - today) < 3 * later.std(axis=2) / 2**7).all()
+    np.testing.assert_allclose(later[:, 5], later[:, 0], atol=2e-4, rtol=1e-5)
+
+
+def test_a_digital_is_the_limit_of_put_spreads():
+    low, high = (day0(sc.European("e", expiry=0.8, strike=k, option="put"), ROUGH) for k in (94.75, 95.25))
+    assert day0(BOOK[2], ROUGH) == pytest.approx((high - low) / 0.5, rel=1e-3)
+
+
+def test_a_value_depends_neither_on_the_book_nor_on_the_grid_or_block():
+    alone = valued(BOOK, sc.Scenario(ROUGH, [0.3, 0.85], market=MARKET), 40)
+    others = [sc.European(f"e{i}", expiry=0.2 * i, strike=70 + i, option="call") for i in range(1, 45)]
+    together = valued(
+        others + BOOK, sc.Scenario(ROUGH, [0.3, 0.85], market=MARKET, grid="paper"), range(21, 22)
+    )
+    np.testing.assert_array_equal(together[0][len(others) :], alone[0])
+    np.testing.assert_array_equal(together[1][:, len(others) :], alone[1][..., 21:22])
+
+
+def test_a_bumped_snapshot_gives_blacks_greeks():
+    market = next(states(sc.Scenario(sc.Heston(0.04, 1, 0.04, 0, 0), [1], market=MARKET), 1))
+    price = market.underlyings["underlying"].bumped(spot=1.1, vol=0.05).option(100, 1.0, "call")
+    assert price == pytest.approx(
+        MARKET.discount(1) * sc.black_price(0.25, 1.1 * MARKET.forward(1), 100, 1), rel=1e-5
+    )
+
+
+@pytest.mark.parametrize("strike", [-5, 0, np.nan])
+def test_a_pricer_that_asks_for_a_bad_strike_is_told(strike):
+    trade = sc.Pricer("own", expiry=1, price=lambda m: m.option(strike, 1, "put"), payoff=abs)
+    with pytest.raises(sc.InputError, match="strike must be"):
+        day0(trade, SPX_HESTON)
+
+
+@pytest.mark.parametrize("expiry", [1, 2, 5, 10])
+def test_a_daily_variance_swap_has_the_models_forward_variance(expiry):
+    swap, market = sc.VarianceSwap("v", expiry=expiry, strike=0), sc.Market(rate=0.0)
+    assert day0(swap, ROUGH, market) == pytest.approx(ROUGH.xi.integral(expiry) / expiry, rel=1e-3)
+    assert day0(swap, ANDERSEN, market) == pytest.approx(0.04, rel=1e-3)
+
+
+@pytest.mark.parametrize("model", [SPX_HESTON, ROUGH, sc.Bergomi(0.04, 2.0, -0.7, 3.0)])
+def test_sparse_fixings_have_the_squared_returns_of_the_nodes_smiles(model):
+    """At the start of a period its expected squared return is a strip of options, whatever the model."""
+    market = dataclasses.replace(MARKET, dividend=0.03)
+    snapshots = [
+        each.underlyings["underlying"]
+        for each in states(sc.Scenario(model, [0.25, 0.5, 0.75], market=market), 2**13)
+    ]
+    squares, k = 0.0, np.sinh(np.linspace(-1, 1, 401)[:, None] * [6.5]) / 100
+    for each in snapshots:
+        strikes, expiry = each.spot * np.exp(k), each.time + 0.25
+        prices = np.minimum(*(each.option(strikes, expiry, side) for side in ("call", "put")))
+        squares += np.trapezoid(2 * (1 - k) * prices / strikes / each.discount(expiry), k, axis=0).mean()
+    swap = sc.VarianceSwap("v", expiry=1, strike=0, fixings=4)
+    assert day0(swap, model, market) / market.discount(1) == pytest.approx(squares, rel=0.005)
+
+
+def test_a_host_is_told_how_much_of_a_variance_swap_is_extrapolated():
+    book, shares = sc.Portfolio([sc.VarianceSwap("v", expiry=1, strike=0)]), []
+    for z in np.arange(-5, 4) / 2, np.arange(-24, 9) / 2:
+        grid = sc.Grid([0.1, 0.5, 1], z=z)
+        host = sc.Host(book, [1.0], market=MARKET, today=SPX_HESTON.surface(grid), grid=grid)
+        shares.append(host.day0.outside[0, 0])
+    assert 0.1 < shares[0] < 0.3
+    assert shares[1] < 0.005
+    assert host.day0.value[0] == pytest.approx(day0(book.trades[0], SPX_HESTON), rel=0.005)
