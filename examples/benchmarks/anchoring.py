@@ -7,11 +7,11 @@ import sys
 import time
 
 import numpy as np
-from simcal.simulation.sources import Source
 
 import simcal as sc
 from simcal.formats.scenario_fit import fit_quotes
 from simcal.pricing.vanillas import VanillaValuer
+from simcal.simulation.sources import Source
 
 BP = 1e4
 
@@ -51,14 +51,12 @@ def rms(errors):
 
 def report_fits(quotes, fit):
     surface, near = fit.market.surface, quotes.select(z=(-2.5, 1.5))
-    print(
-        f"{surface}, {rms(surface.fitted - quotes.vol):.1f} bp RMS, in {seconds(lambda: sc.VolSurface.fit(quotes)):.2f} s"
-    )
+    spent = seconds(lambda: sc.VolSurface.fit(quotes))
+    print(f"{surface}, {rms(surface.fitted - quotes.vol):.1f} bp RMS, in {spent:.2f} s")
     errors = fit.model.implied_vol(near.expiry, near.strike / near.forward) - near.vol
     for low, high in (0, 0.08), (0.08, 2.1), (2.1, 50):
-        print(
-            f"Unanchored, {low} to {high} years: {rms(errors[(near.expiry > low) & (near.expiry <= high)]):.1f} bp RMS"
-        )
+        chosen = (near.expiry > low) & (near.expiry <= high)
+        print(f"Unanchored, {low} to {high} years: {rms(errors[chosen]):.1f} bp RMS")
     vols = next(sc.Scenario(fit.model, [5]).steps(8192)).implied_vol[:, 3, 5]
     print(f"0.9-year ATM vol at year 5; 5%, 50%, 95%: {np.quantile(vols, [0.05, 0.5, 0.95]).round(3)}")
 
@@ -73,16 +71,15 @@ def report_values(quotes, fit):
     vols = sc.implied_vol(
         today / market.discount(quotes.expiry), quotes.forward, quotes.strike, quotes.expiry, calls
     )
-    print(
-        f"Day 0: {np.mean((quotes.bid <= vols) & (vols <= quotes.ask)):.2%} inside their spreads, {rms(vols - quotes.vol):.1f} bp RMS"
-    )
+    inside = np.mean((quotes.bid <= vols) & (vols <= quotes.ask))
+    print(f"Day 0: {inside:.2%} inside their spreads, {rms(vols - quotes.vol):.1f} bp RMS")
     lasting, sizes, z = quotes.expiry > 0.08, abs(drift[0]), quotes.z
     print(f"A day later, from a month on: {np.mean(sizes[lasting] < 0.005):.1%} within 0.5% of their premium")
     for low, high in (-99, -8), (-8, -4), (-4, 1), (1, 2), (2, 99):
         if (chosen := lasting & (z > low) & (z <= high)).any():
             worst = sizes[chosen].max(), (sizes * today)[chosen].max() / market.spot * BP
             print(
-                f"  z {low} to {high}: at most {worst[0]:.2%} of the premium, and {worst[1]:.3f} bp of the spot"
+                f"  z {low} to {high}: up to {worst[0]:.2%} of the premium and {worst[1]:.3f} bp of the spot"
             )
     expiries = quotes.expiries[quotes.expiries > 0.08]
     puts = [
@@ -107,7 +104,8 @@ def report_nodes(fit):
     )
     print(
         f"{len(vols):,} anchored surfaces: {arbitrage.mean():.3%} with arbitrage. The direct net repairs "
-        f"{np.mean(direct.status == sc.Status.REPAIRED):.2%}, with a mean excess error of {BP * excess.mean():.2f} bp"
+        f"{np.mean(direct.status == sc.Status.REPAIRED):.2%}, "
+        f"with a mean excess error of {BP * excess.mean():.2f} bp"
     )
 
 
@@ -126,7 +124,7 @@ def report_speed(fit):
         given = source.of_step(next(scenario.steps(paths))), np.zeros((count, paths))
         spent = seconds(lambda: valuer.block(range(paths)).revalue(*given))  # noqa: B023
         print(
-            f"{count:,} Europeans on {len(set(expiries)):,} expiries: {spent / count / paths * 1e9:.1f} ns a cell"
+            f"{count:,} calls, {len(set(expiries)):,} expiries: {spent / count / paths * 1e9:.1f} ns a cell"
         )
 
 

@@ -19,15 +19,11 @@ _CHUNK = 32  # options that share a pass over the smiles
 _NOWHERE = np.empty((0, 0), np.float32)
 
 
-def pay_time(trade: Any) -> float:
-    return getattr(trade, "pay_time", trade.end)
-
-
 class Columns(abc.ABC):
     """Trades sorted by expiry. Those with the same expiry and payment date form a group."""
 
     def __init__(self, trades: Sequence[Any], rows: np.ndarray) -> None:
-        dates = [(trade.end, pay_time(trade)) for trade in trades]
+        dates = [(trade.end, trade.pay_time) for trade in trades]
         distinct, group = np.unique(dates, axis=0, return_inverse=True)
         self._order = np.argsort(group.ravel(), kind="stable")
         self._rows, self._group = rows[self._order], group.ravel()[self._order]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from simcal.errors import InputError
-from simcal.pricing.columns import Columns, Forwards, Options, pay_time
+from simcal.pricing.columns import Columns, Forwards, Options
 from simcal.pricing.valuer import Flow, MarketState
 from simcal.pricing.variance_swaps import Accrual
 from simcal.scenarios.timeline import SAME_TIME
@@ -20,7 +20,7 @@ from simcal.trades.vanillas import Digital, European, Forward, Pricer, VarianceS
 
 def handles(trade: Trade) -> bool:
     kinds = Forward | European | Digital | VarianceSwap | Pricer
-    return isinstance(trade, kinds) and not getattr(trade, "needs_model", False)
+    return isinstance(trade, kinds) and not trade.needs_model
 
 
 class VanillaValuer:
@@ -107,7 +107,7 @@ class VanillaBlock:
                 else:
                     payoff = trade.payoff(snapshot.spots_at(np.array([trade.end]))[0])
                 amount = self._whole(trade, payoff, f"payment a path at time {trade.end:g}")
-                self._owed.append((name, Flow(row, pay_time(trade), amount)))
+                self._owed.append((name, Flow(row, trade.pay_time, amount)))
         self._singles = [each for each in self._singles if each[2].end > market.time + SAME_TIME]
         self._time = market.time
 
@@ -118,7 +118,7 @@ class VanillaBlock:
             snapshot = market.underlyings[name]
             snapshot.outside[:] = 0
             if row in self._accruals:
-                unit = snapshot.discount(pay_time(trade)) * self._accruals[row].expected_payoff(snapshot)
+                unit = snapshot.discount(trade.pay_time) * self._accruals[row].expected_payoff(snapshot)
             else:
                 unit = trade.price(snapshot)
             values[row] = self._whole(trade, unit, f"value a path at time {market.time:g}")

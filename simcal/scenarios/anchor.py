@@ -20,7 +20,6 @@ from simcal.models.base import Model
 _STEP = 0.1
 _Z = _STEP * np.arange(-40, 18)  # where the ratio is tabulated, in today's z; it is flat beyond
 _BLUR = 0.8  # in z, times the fourth root of the share of an expiry's life that has passed
-_MARGIN = 0.15  # in z: how far past an expiry's quotes the surface counts as the market's
 
 
 class Anchor:
@@ -29,7 +28,7 @@ class Anchor:
     def __init__(self, surface: VolSurface, model: Model) -> None:
         self.surface, self.model, quotes = surface, model, surface.quotes
         z = quotes.padded(quotes.log_strike) / np.sqrt(surface.total_variance(quotes.expiries, 0.0))[:, None]
-        self._quoted = np.nanmin(z, axis=1) - _MARGIN, np.nanmax(z, axis=1) + _MARGIN
+        self._quoted = np.nanmin(z, axis=1), np.nanmax(z, axis=1)
         self._tables: dict[tuple[float, Grid], tuple[np.ndarray, np.ndarray]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -4,11 +4,11 @@ import pickle
 
 import numpy as np
 import pytest
-from simcal.simulation.sources import Source
 
 import simcal as sc
 from simcal.formats.scenario_fit import fit_quotes
 from simcal.pricing.vanillas import VanillaValuer
+from simcal.simulation.sources import Source
 
 
 def flat(vol):

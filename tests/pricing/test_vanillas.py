@@ -1,13 +1,11 @@
 """What a surface prices, on simcal's own scenarios and on a host's."""
 
-import dataclasses
-
 import numpy as np
 import pytest
-from simcal.simulation.sources import Source
 
 import simcal as sc
 from simcal.pricing.vanillas import VanillaValuer
+from simcal.simulation.sources import Source
 
 MARKET = sc.Market(spot=100, rate=0.03, dividend=0.01)
 SPX_HESTON = sc.Heston(0.03075, 1.583, 0.06484, 0.7489, -0.718)
@@ -135,20 +133,17 @@ def test_a_daily_variance_swap_has_the_models_forward_variance(expiry):
 
 
 @pytest.mark.parametrize("model", [SPX_HESTON, ROUGH, sc.Bergomi(0.04, 2.0, -0.7, 3.0)])
-def test_sparse_fixings_have_the_squared_returns_of_the_nodes_smiles(model):
-    """At the start of a period its expected squared return is a strip of options, whatever the model."""
-    market = dataclasses.replace(MARKET, dividend=0.03)
-    snapshots = [
-        each.underlyings["underlying"]
-        for each in states(sc.Scenario(model, [0.25, 0.5, 0.75], market=market), 2**13)
-    ]
-    squares, k = 0.0, np.sinh(np.linspace(-1, 1, 401)[:, None] * [6.5]) / 100
-    for each in snapshots:
-        strikes, expiry = each.spot * np.exp(k), each.time + 0.25
-        prices = np.minimum(*(each.option(strikes, expiry, side) for side in ("call", "put")))
-        squares += np.trapezoid(2 * (1 - k) * prices / strikes / each.discount(expiry), k, axis=0).mean()
-    swap = sc.VarianceSwap("v", expiry=1, strike=0, fixings=4)
-    assert day0(swap, model, market) / market.discount(1) == pytest.approx(squares, rel=0.005)
+def test_quarterly_fixings_have_what_the_paths_pay(model):
+    """A squared return x^2 less 2 (exp(x) - 1 - x), whose mean is the forward variance, has little noise."""
+    market = sc.Market(rate=0.0)
+    scenario = sc.Scenario(model, np.arange(5) / 4, market=market, steps_per_year=100)
+    x = np.diff(np.log([step.spot for step in scenario.steps(2**18)]), axis=0)
+    continuous = scenario.today()["underlying"].mean_variance(1.0)[0]
+    paid = continuous + np.mean(x**2 - 2 * (np.expm1(x) - x), axis=1).sum()
+    assert paid > 1.03 * continuous
+    assert day0(sc.VarianceSwap("v", expiry=1, strike=0, fixings=4), model, market) == pytest.approx(
+        paid, rel=0.005
+    )
 
 
 def test_a_host_is_told_how_much_of_a_variance_swap_is_extrapolated():
@@ -156,7 +151,14 @@ def test_a_host_is_told_how_much_of_a_variance_swap_is_extrapolated():
     for z in np.arange(-5, 4) / 2, np.arange(-24, 9) / 2:
         grid = sc.Grid([0.1, 0.5, 1], z=z)
         host = sc.Host(book, [1.0], market=MARKET, today=SPX_HESTON.surface(grid), grid=grid)
-        shares.append(host.day0.outside[0, 0])
+        block = host.block(1)
+        for _ in host.times:
+            block.step(
+                spot=[100.0],
+                implied_vol=SPX_HESTON.surface(grid)[None],
+                fixings=np.full((1, len(host.fixings_before(block.date))), 100.0),
+            )
+        shares.append(host.exposure(block.sums()).outside_strikes[0])
     assert 0.1 < shares[0] < 0.3
     assert shares[1] < 0.005
     assert host.day0.value[0] == pytest.approx(day0(book.trades[0], SPX_HESTON), rel=0.005)
