@@ -48,14 +48,16 @@ class Bumped(NamedTuple):
         *found: np.ndarray,
     ) -> None:
         """As `kernels.levenberg.minimise`."""
-        settled = np.zeros(len(targets), bool)
-        for attempt in range(starts.shape[1]):
-            usable = np.isfinite(starts[:, attempt]).all(axis=1)
-            rows = np.flatnonzero(usable & ~(settled & (attempt >= search.sure_starts)))
+        settled, usable = np.zeros(len(targets), bool), np.isfinite(starts).all(axis=2)
+        # The sure starts run together, which saves rounds, and each later one on its own.
+        for stop in range(min(search.sure_starts, starts.shape[1]), starts.shape[1] + 1):
+            first = stop - 1 if stop > search.sure_starts else 0
+            rows, attempts = np.nonzero(usable[:, first:stop] & ~settled[:, None])
             if len(rows):
-                state = descents(search, starts[rows, attempt], scales[rows], targets[rows], weights[rows])
-                self.descend(search, state, targets[rows], strikes[rows], weights[rows])
-                keep_best(search, state, rows, *found, settled)
+                own = targets[rows], weights[rows]
+                state = descents(search, starts[rows, first + attempts], scales[rows], *own)
+                self.descend(search, state, own[0], strikes[rows], own[1])
+                keep_best(search, state, rows.copy(), *found, settled)
 
     def descend(
         self, search: Search, state: Descents, targets: np.ndarray, strikes: np.ndarray, weights: np.ndarray

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import os
 from typing import Any
 
@@ -24,7 +25,7 @@ from simcal.nets.storage import load_net
 
 _SPARE_STARTS = 2
 _QUOTE_STARTS = 6
-_BLOCK = 1024  # surfaces whose working arrays are held at once
+_BLOCK = 2**17  # quotes times starts whose working arrays are held at once
 
 
 class Solver(Configured):
@@ -69,8 +70,9 @@ class Solver(Configured):
             space = _trained_box(self.pricer, space, grid)
         fits, vols = [], grid.check(vols)
         start = checked_start(start, len(vols), space.family)
-        for first in range(0, max(len(vols), 1), _BLOCK):
-            rows = slice(first, first + _BLOCK)
+        size = max(_BLOCK // (starts * math.prod(grid.shape)), 1)
+        for first in range(0, max(len(vols), 1), size):
+            rows = slice(first, first + size)
             objective = Objective.on_grid(vols[rows], grid, self.weights)
             fits.append(self.solve(objective, space, None if start is None else start[rows], starts))
         return Fit(*map(np.concatenate, zip(*fits, strict=True)))

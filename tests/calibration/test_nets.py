@@ -1,6 +1,5 @@
 """Running, storing and training nets. Training needs TensorFlow."""
 
-import json
 import pickle
 
 import numpy as np
@@ -9,6 +8,7 @@ import safetensors.numpy
 from typer.testing import CliRunner
 
 import simcal as sc
+from simcal.calibration.train import recovered
 from simcal.calibration.training_sets import own_surfaces
 from simcal.cli.main import app
 from simcal.nets.paper import direct_widths, zca
@@ -27,7 +27,9 @@ def test_a_saved_net_comes_back_whole(tmp_path):
     net = sc.load_net(SHIPPED / "direct-heston-default.safetensors")
     sc.save_net(net, file := tmp_path / "net.safetensors")
     assert net_hash(sc.load_net(file)) == net_hash(net)
-    assert sc.load_net(file).about["report"]["mean excess error, bp"] < 2
+    vols = sc.Heston(0.04, 1.5, 0.06, 0.5, -0.7).surface()[None]
+    fit = sc.DirectNet(sc.Heston, net=file, check=False).fit(vols, "default")
+    assert sc.Heston(*fit.params[0]).surface() == pytest.approx(vols[0], abs=5e-4)
     with pytest.raises(sc.InputError, match="exists"):
         sc.save_net(net, file)
 
@@ -112,9 +114,8 @@ def test_training_is_seeded(keras):
 @pytest.mark.parametrize("recipe", ["simcal", "paper"])
 @pytest.mark.parametrize("kind", ["direct", "surrogate"])
 def test_each_recipe_learns_from_files(keras, tmp_path, kind, recipe):
-    params, vols = own_surfaces(
-        sc.Solver(sc.RoughBergomi).space(SMALL.expiries), SMALL, 2000, np.random.default_rng(0)
-    )
+    space = sc.Solver(sc.RoughBergomi).space(SMALL.expiries)
+    params, vols = own_surfaces(space, SMALL, 2000, np.random.default_rng(0))
     titles = ",".join(f"maturity{t}_strike{k}" for t in SMALL.expiries for k in SMALL.strikes)
     files, out = [str(tmp_path / name) for name in ("params.csv", "vols.csv")], tmp_path / "net"
     np.savetxt(files[0], params[:, ::-1], delimiter=",", header="H,rho,nu,xi_0", comments="")
@@ -124,9 +125,9 @@ def test_each_recipe_learns_from_files(keras, tmp_path, kind, recipe):
     result = CliRunner().invoke(app, [*words.split(), "--files", *files, "--out", str(out)])
     assert result.exit_code == 0, result.exception
     net = sc.load_net(out)
-    assert net.about["report"]["parameter error, % of range"] < 12, json.dumps(
-        net.about["report"]
-    )  # guessing gives 29
+    fresh, surfaces = own_surfaces(space, SMALL, 200, np.random.default_rng(1))
+    errors = (recovered(net, surfaces) - fresh) / np.ptp(params, axis=0)
+    assert np.sqrt(np.mean(errors**2)) < 0.12  # guessing gives 0.29
     calibrator = (
         sc.DirectNet(sc.RoughBergomi, net=net) if kind == "direct" else sc.Solver(sc.RoughBergomi, pricer=out)
     )

@@ -43,6 +43,36 @@ def test_reference_implied_vols(shared):
         assert vol == pytest.approx(row.implied_vol, abs=1e-12)
 
 
+LEWIS = 0.01, 0.02, 4, 0.25, 1, -0.5
+# Rate, dividend, kappa, theta, sigma and rho; then v0, expiry, strike, whether it is a call, and the price at a
+# spot of 100. The figures are as the test suites of QuantLib and PyFENG list them for these authors.
+PUBLISHED = {
+    "Lewis, put": (LEWIS, 0.04, 1, 80, False, "7.958878113257"),
+    "Lewis, call": (LEWIS, 0.04, 1, 90, True, "20.93334900060"),
+    "Lewis, short wing": (LEWIS, 0.01, 0.01, 90, False, "4.518360359e-08"),
+    "Lewis, short": (LEWIS, 0.01, 0.01, 100, True, "0.46778267151"),
+    "Andersen, case II": ((0, 0, 0.3, 0.04, 0.9, -0.5), 0.04, 15, 100, True, "16.64922292"),
+    "Broadie and Kaya, 1": ((0.0319, 0, 6.21, 0.019, 0.61, -0.7), 0.010201, 1, 100, True, "6.80611331"),
+    "Broadie and Kaya, 2": ((0.05, 0, 2, 0.09, 1, -0.3), 0.09, 5, 100, True, "34.99975835"),
+    "Fang and Oosterlee": ((0, 0, 1.5768, 0.0398, 0.5751, -0.5711), 0.0175, 10, 100, True, "22.318945791"),
+    "Kahl and Jaeckel": ((0, 0, 1, 0.16, 2, -0.8), 0.16, 10, 200, True, "4.95212"),
+}
+
+
+@pytest.mark.parametrize("source", PUBLISHED)
+def test_published_prices(source):
+    (rate, dividend, *shape), v0, expiry, strike, call, printed = PUBLISHED[source]
+    forward = 100 * np.exp((rate - dividend) * expiry)
+    price = forward * np.exp(-rate * expiry) * sc.Heston(v0, *shape).price(expiry, strike / forward, call)
+    assert abs(price - float(printed)) <= 2 * 10.0 ** Decimal(printed).as_tuple().exponent
+
+
+def test_published_implied_vols():
+    """Forde's case, as QuantLib's test suite lists it."""
+    vols = sc.Heston(0.04, 1.15, 0.04, 0.2, -0.4).implied_vol(0.1, [0.8, 1, 1.1])
+    assert vols == pytest.approx([0.223607582004, 0.199067478947, 0.191182306789], abs=2e-12)
+
+
 def test_andersens_case_one():
     """Andersen (2008), table 2: ten years, strikes 100, 140 and 70."""
     prices = 100 * sc.Heston(0.04, 0.5, 0.04, 1, -0.9).price(10, [1, 1.4, 0.7])

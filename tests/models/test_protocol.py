@@ -168,3 +168,24 @@ def test_a_characteristic_function_stands_in_for_implied_vol():
     calls = sc.black_price(np.sqrt(0.15**2 + 0.01 * jumps), forwards, strikes, 1)
     assert model.price(1, strikes) == pytest.approx((poisson.pmf(jumps, 0.8) * calls).sum(axis=0), abs=1e-9)
     assert sc.check_model(model) is None
+
+
+@dataclass(frozen=True)
+class OneAtATime(Smile):
+    broadcasts = False
+
+    def implied_vol(self, expiry, moneyness):
+        return float(self.level) * moneyness ** float(self.skew)
+
+
+@pytest.mark.parametrize("model", [Smile, OneAtATime])
+def test_a_trained_net_gives_the_solvers_fits(model, tmp_path):
+    pytest.importorskip("tensorflow")
+    grid, file = sc.Grid([0.25, 1], delta=[-0.25, 0.5, 0.25]), tmp_path / "net.safetensors"
+    sc.save_net(net := sc.train(model, grid=grid, examples=3000, steps=1000), file)
+    assert ("surrogate" in net.about) == (model is OneAtATime)
+    vols = next(sc.Scenario(HESTON, [0.5], grid=grid).steps(40)).implied_vol
+    vols[0, 0, 0] = np.nan
+    fit, best = sc.DirectNet(model, net=file).fit(vols, grid), sc.Solver(model).fit(vols, grid)
+    assert (sc.measure_fit(model, fit.params, vols, grid).fit_error - best.fit_error).mean() < 2e-4
+    assert (fit.status == sc.Status.REPAIRED).mean() < 0.3

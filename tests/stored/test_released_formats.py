@@ -4,6 +4,7 @@ import math
 import tarfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import simcal as sc
@@ -39,3 +40,12 @@ def test_scenario_format_1():
     (terms,), (trade,) = file.portfolio.netting_sets, file.portfolio.trades
     assert (terms.collateral.own_threshold, terms.collateral.flows, trade.strike) == (math.inf, "paid", 95)
     assert terms.counterparty.survival(2) == pytest.approx(math.exp(-0.03))
+
+
+def test_a_direct_net_trained_by_0_1_0_gives_the_parameters_that_it_gave_there():
+    then, grid = np.load(HERE / "direct-net-format-1.npz"), sc.Grid([0.25, 1, 3], z=[-2, -1, 0, 1])
+    options = {"net": HERE / "direct-net-format-1.safetensors", "weights": "vega", "fixed": {"kappa": 2}}
+    fit = sc.DirectNet(sc.Heston, **options).fit(then["vols"], grid)
+    assert fit.params[2:] == pytest.approx(then["params"][2:], rel=1e-5)
+    # The first has a spike and the second a hole, so searches end them.
+    assert fit.params[:2] == pytest.approx(then["params"][:2], rel=5e-3)
