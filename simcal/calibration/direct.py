@@ -20,14 +20,15 @@ from simcal.calibration.objective import Objective
 from simcal.calibration.polish import Polisher
 from simcal.calibration.protocol import Fit, Status
 from simcal.calibration.recalibration import checked_start
-from simcal.calibration.repricing import measure_fit, model_vols
+from simcal.calibration.repricing import measure_fit
 from simcal.calibration.settings import Configured, check_net
 from simcal.calibration.solver import Solver
 from simcal.calibration.space import Space
 from simcal.errors import InputError
 from simcal.market.grid import NAMED, Grid
 from simcal.market.quotes import Quotes
-from simcal.models.base import Family, Model
+from simcal.models.base import Model
+from simcal.models.family import POINTS_AT_ONCE, Family
 from simcal.models.learned import surrogate_in
 from simcal.nets.network import Network
 from simcal.nets.storage import SHIPPED, load_net, shipped
@@ -150,8 +151,11 @@ class DirectNet(Configured):
         fit = Fit(params, errors, verdicts)
         confine(params, job.space.lower, job.space.upper)  # float32 rounded them
         if self.check and job.surrogate is None:
-            priced = model_vols(job.space.family, params, grid.times, grid.log_strikes(vols))
-            judge(rows, priced.astype(np.float32).reshape(rows.shape), weights, errors, verdicts)
+            priced, size = np.empty(vols.shape, np.float32), max(POINTS_AT_ONCE // rows.shape[1], 1)
+            for part in (slice(first, first + size) for first in range(0, len(rows), size)):
+                strikes = np.ascontiguousarray(grid.log_strikes(vols[part]), float)
+                priced[part] = job.space.family.reference_vols(params[part], grid.times, strikes)
+            judge(rows, priced.reshape(rows.shape), weights, errors, verdicts)
         elif not (self.check and doubts):
             return fit, False
         nodes = np.flatnonzero(verdicts >= MISSED)
@@ -159,8 +163,8 @@ class DirectNet(Configured):
         assert job.polisher
         if len(holed := nodes[~whole]):
             _put(fit, holed, job.polisher.fit(vols[holed], self.weights))
-        # What a user's own net misses goes straight to the solver.
-        if len(missed := nodes[whole]) and self.net is None:
+        # What a user's own net for a built-in model misses goes straight to the solver.
+        if len(missed := nodes[whole]) and (self.net is None or not self.model.is_built_in()):
             polished = _as_repair(job.polisher.fit(vols[missed], self.weights, verdicts[missed]))
             # A fit that is still far above the net's estimate may lie in the wrong basin.
             expected = fit_surfaces(job.kernel, None, rows[missed], weights)[1]

@@ -20,7 +20,7 @@ class Status(enum.IntEnum):
     GOOD = 1
     """The calibrator's own answer, accepted."""
     REPAIRED = 2
-    """The direct net was out of its depth, and the solver's fit stands in."""
+    """The direct net was out of its depth, and a search's fit stands in."""
     AT_BOUND = 3
     """An accepted or repaired fit with a parameter on one of its bounds."""
     FAILED = 4

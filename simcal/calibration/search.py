@@ -26,6 +26,7 @@ class Tuning(NamedTuple):
     damping: float = 1e-3
     last_step: float = 0.0
     trusted_step: float = 0.0
+    rounds: int = 300
 
 
 _SINGLE, GRID_NET = Tuning(), Tuning(damping=1e-4)
@@ -71,7 +72,9 @@ class Best:
         """On the model's surrogate, and then on its reference pricer if `exact` or where needed."""
         family, expiries = self.space.family, self.objective.expiries
         if (surrogate := family.surrogate(tuple(expiries.tolist()))) is None:
-            self.improve(self._reference(), starts, sure, tuning=Tuning(tolerance, 1e-9))
+            # Poor starts can take long to end, so only the best is followed to the end.
+            self.improve(self._reference(), starts, sure, tuning=_BASIN._replace(rounds=25))
+            self.improve(self._reference(), self.params[:, None], 1, tuning=Tuning(tolerance, 1e-9, 1e-6))
             return self
         # A pack holds a value and LANES - 1 derivatives.
         fast = (

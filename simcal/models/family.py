@@ -25,7 +25,7 @@ from simcal.models.surrogate import surrogate_vols
 from simcal.nets.network import Network
 
 USUAL_PIECES, MAX_PIECES = 12, 40
-_POINTS_AT_ONCE = 2**14  # so that the temporary arrays of a NumPy formula stay in the cache
+POINTS_AT_ONCE = 2**15  # so that the temporary arrays of a NumPy formula stay in the cache
 
 
 class Effort(NamedTuple):
@@ -160,7 +160,7 @@ class Family:
                     points = times[wanted[row]], np.exp(log_strikes[row][wanted[row]])
                     vols[row][wanted[row]] = self.accurate_vols(self.build(params[row]), *points)
         else:
-            size = max(_POINTS_AT_ONCE // max(vols[:1].size, 1), 1)
+            size = max(POINTS_AT_ONCE // max(vols[:1].size, 1), 1)
             for first in range(0, len(rows), size):
                 part = rows[first : first + size]
                 vols[part] = self._broadcast_vols(params[part], expiries, log_strikes[part])

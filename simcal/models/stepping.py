@@ -15,6 +15,8 @@ from simcal.models.dynamics import Dynamics, lanes_of
 from simcal.models.process import Process
 
 _INSTANT = 1e-6  # years
+_FEW_DAYS = 0.025
+_SMILE_Z = 2 * np.sinh(np.arange(-36, 29) / 12)
 _SLOPE_STEP = 1e-4  # of a characteristic function's argument
 
 
@@ -124,6 +126,29 @@ class SteppedProcess(Process):
 
     def variance(self, state: np.ndarray, step: int, normals: np.ndarray) -> np.ndarray:
         return self.dynamics.variance(state)
+
+    def mean_variance(self, state: np.ndarray, step: int, horizon: float) -> np.ndarray:
+        """Variance swaps are valued by this, so beyond a few days a formula's whole smile is used.
+
+        The fair variance is the mean of the implied variance over N(d2) (Gatheral, "The volatility surface").
+        """
+        if horizon < _FEW_DAYS or (self.model.broadcasts and self.model.defines("characteristic_function")):
+            return super().mean_variance(state, step, horizon)
+        from scipy.special import ndtr
+
+        grid = Grid([horizon], z=_SMILE_Z)
+        vols = self.surfaces(state, step, len(state) * LANES, grid).astype(float)
+        deviations = vols * np.sqrt(horizon)
+        below = ndtr(grid.log_strikes(vols) / deviations + 0.5 * deviations)[:, 0]
+        # Where a formula fails in a wing, or N(d2) turns back, the smile continues flat.
+        total, centre = np.zeros(len(vols)), _SMILE_Z.searchsorted(0)
+        for side, end in ((slice(centre, None), 1), (slice(centre, None, -1), 0)):
+            squares, masses = vols[:, 0, side] ** 2, np.diff(below[:, side]) * (2 * end - 1)
+            sound = np.logical_and.accumulate(masses >= 0, axis=1)
+            last = np.arange(len(vols)), sound.sum(axis=1)
+            total += np.sum(0.5 * (squares[:, 1:] + squares[:, :-1]) * masses, axis=1, where=sound)
+            total += squares[last] * abs(end - below[:, side][last])
+        return total.reshape(-1, LANES)
 
     def model_at(self, state: np.ndarray, step: int, path: int) -> Any:
         values = state[path // LANES, 1:, path % LANES].astype(float)

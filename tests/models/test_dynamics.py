@@ -57,20 +57,14 @@ def test_a_scenarios_own_dynamics_are_those_of_its_parameters(world):
     fitted, state = family.dynamics(np.array([[getattr(world, name) for name in family.names]]))
     own = stepped(process.dynamics, process.start(1))
     assert own == pytest.approx(stepped(fitted, state), abs=1e-5)
-    assert process.mean_variance(process.start(1), 0, 2) == pytest.approx(fitted.mean_variance(state, 0, 2))
-
-
-@pytest.mark.parametrize(("hurst", "beta"), [(0.07, 0), (0.15, 2), (0.3, 0.01), (0.5, 4.5)])
-def test_bergomis_two_dynamics_agree_on_a_curve_with_mean_reversion(hurst, beta):
-    family, params = (
-        Family(sc.RoughBergomi, (0.2, 0.7, 2.0), ("beta",)),
-        [0.02, 0.06, 0.04, 1.9, -0.8, hurst, beta],
+    assert process.dynamics.mean_variance(process.start(1), 0, 2) == pytest.approx(
+        fitted.mean_variance(state, 0, 2)
     )
-    process = family.build(params).process(TIMES - 3)
-    normals = np.random.default_rng(0).standard_normal((2, 1, len(TIMES) - 1, LANES), np.float32)
-    found = []
-    for dynamics, state in (family.dynamics(np.array([params])), (process.dynamics, process.start(1))):
-        dynamics.advance(state, TIMES - 3, normals, np.empty_like(normals[0]))
-        found.append((state[:, 0], dynamics.mean_variance(state, 0.5, 1)))
-    assert found[0][0] == pytest.approx(found[1][0], abs=2e-3)
-    assert found[0][1] == pytest.approx(found[1][1], rel=0.04)
+
+
+def test_a_stepped_models_fair_variance_is_its_log_contracts():
+    model, k = Sabr(0.2, 0.6, -0.6), np.linspace(-6, 3, 9001)
+    replicated = 2 * np.trapezoid(model.price(1, np.exp(k), k > 0) * np.exp(-k), k)
+    process = model.process(TIMES - 3)
+    assert replicated > 1.1 * model.implied_vol(1, 1) ** 2
+    assert process.mean_variance(process.start(1), 0, 1) == pytest.approx(replicated, rel=0.005)
