@@ -129,7 +129,7 @@ def evaluate(
 ) -> np.ndarray:
     """The terms' sums with each row of `weights`: float32 (output, path)."""
     described, out = described_rows(layout, features), np.zeros((len(weights), spots.shape[1]), np.float32)
-    rows, own = _work_rows(terms, described), blank_rows(3 * len(spots))
+    rows, own = _work_rows(terms, described), blank_rows(4 * len(spots))
     used = [output for output in range(len(weights)) if weights[output].any()]
     for at in range(0, spots.shape[1], WIDTH):
         describe_into(layout, spots, features, registers, at, np.int64(WIDTH), rows, own)

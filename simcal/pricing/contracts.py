@@ -223,18 +223,18 @@ class ContractBlock:
     def __init__(self, valuer: ContractValuer, paths: range) -> None:
         self._rows, self._times = valuer.positions.tolist(), valuer.fixing_times
         self._ledgers = [Ledger(each, paths) for each in valuer.prepared]
-        self._earlier: Nodes | None = None
+        self._time = 0.0
 
     def step(self, market: MarketState, values: np.ndarray) -> list[Flow]:
-        limits = np.array([self._earlier.market.time if self._earlier else 0.0, market.time]) + SAME_TIME
+        limits = np.array([self._time, market.time]) + SAME_TIME
         due = {
             name: times[slice(*times.searchsorted(limits, "right"))] for name, times in self._times.items()
         }
         nodes, flows = Nodes(market, due), []
         for row, ledger in zip(self._rows, self._ledgers, strict=True):
-            flows += [Flow(row, *payment) for payment in ledger.advance(nodes, self._earlier)]
+            flows += [Flow(row, *payment) for payment in ledger.advance(nodes)]
             values[row] = ledger.value(nodes)
-        self._earlier = nodes
+        self._time = market.time
         return flows
 
     def revalue(self, market: MarketState, values: np.ndarray) -> None:

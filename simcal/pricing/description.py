@@ -37,15 +37,21 @@ class Layout(NamedTuple):
     edge_rows: np.ndarray
     """(edge, 2): the feature that is its vol, and the register of its divisor or -1."""
     edges: np.ndarray
-    """(edge, 2): its log level, and 1 / (EDGE_WIDTH sqrt(years to it))."""
+    """(edge, 3): its log level, 1 / (EDGE_WIDTH sqrt(years to it)), and those years."""
+    rate_register: int
+    """If rates vary by node: the register of the interest rate's shift, which each growth rate's follows."""
+    years: float
+    """To the trade's last fixing."""
 
 
 def squashed(x: Pack, squash: Pack | float = 1.0) -> Pack:
     return x / (x * x * squash + 1).sqrt()
 
 
-def _distance(layout: Any, edge: Pack, registers: View, at: Pack, log_level: Pack, log_vol: Pack) -> Pack:
-    shift = Cell(log_level.like(layout.edges[edge, 0]))
+def _distance(
+    layout: Any, edge: Pack, registers: View, at: Pack, log_level: Pack, log_vol: Pack, growth: Pack
+) -> Pack:
+    shift = Cell(layout.edges[edge, 0] - growth * layout.edges[edge, 2])
     with when(layout.edge_rows[edge, 1] >= 0):
         shift.value += vmath.log(registers[layout.edge_rows[edge, 1], at:].at_least(_TINY))
     return (log_level - shift.value) * vmath.quick_exp(-log_vol) * layout.edges[edge, 1]
@@ -75,7 +81,7 @@ def _extreme_level(layout: Any, features: View, at: Pack, own: View, blank: Pack
 def _describe_pack(
     layout: Any, spots: View, features: View, registers: View, at: Pack, rows: View, lane: Pack, own: View
 ) -> None:
-    """`own` is (3 x underlying, LANES) for each one's log level, its weight, and a spare row."""
+    """`own` is (4 x underlying, LANES) for each one's log level, its weight, a spare row and its growth."""
     assets, count, blank = spots.shape[0], features.shape[1], spots[0, at:]
     first_edge = FEATURES + count + layout.numbers.shape[0] + (assets > 1).select(assets, 0)
     total = Cell(blank.like(0))
@@ -85,6 +91,9 @@ def _describe_pack(
             share.value /= registers[layout.reference_registers[asset], at:].at_least(_TINY)
         own[asset, 0:], own[assets + asset, 0:] = vmath.log(share.value), share.value
         total.value += share.value
+        own[3 * assets + asset, 0:] = 0
+        with when(layout.rate_register >= 0):
+            own[3 * assets + asset, 0:] = registers[layout.rate_register + 1 + asset, at:]
     several = abs(layout.side) > 0
     with when(several):
         # The first edge comes last, so that its weights are those that stay.
@@ -92,7 +101,10 @@ def _describe_pack(
             edge, nearest = layout.edges.shape[0] - 1 - back, Cell(blank.like(math.inf))
             for asset in span(assets):
                 log_vol = features[asset, layout.edge_rows[edge, 0], at:]
-                distance = _distance(layout, edge, registers, at, own[asset, 0:], log_vol) * layout.side
+                own_growth = own[3 * assets + asset, 0:]
+                distance = (
+                    _distance(layout, edge, registers, at, own[asset, 0:], log_vol, own_growth) * layout.side
+                )
                 own[2 * assets + asset, 0:], nearest.value = distance, nearest.value.at_most(distance)
             total.value, squares = blank.like(0), Cell(blank.like(0))
             for asset in span(assets):
@@ -123,8 +135,12 @@ def _describe_pack(
         for asset in span(assets):
             mean.value += own[assets + asset, 0:] * features[asset, feature, at:]
         rows[FEATURES + feature, lane:] = mean.value
-    vol = vmath.exp(rows[FEATURES, lane:])
-    for row, value in enumerate((1, log_level.value, level.value, vol, vol * vol, level.value * vol)):
+    vol, growth, forward = vmath.exp(rows[FEATURES, lane:]), Cell(blank.like(0)), Cell(level.value)
+    with when(layout.rate_register >= 0):
+        for asset in span(assets):
+            growth.value += own[assets + asset, 0:] * own[3 * assets + asset, 0:]
+        forward.value *= vmath.exp(growth.value * layout.years)
+    for row, value in enumerate((1, log_level.value, forward.value, vol, vol * vol, forward.value * vol)):
         rows[row, lane:] = value
     for i in span(layout.numbers.shape[0]):
         number = Cell(registers[layout.numbers[i, 0], at:])
@@ -134,7 +150,7 @@ def _describe_pack(
     with when(~several):
         for edge in span(layout.edges.shape[0]):
             log_vol = rows[FEATURES + layout.edge_rows[edge, 0], lane:]
-            distance = _distance(layout, edge, registers, at, log_level.value, log_vol)
+            distance = _distance(layout, edge, registers, at, log_level.value, log_vol, growth.value)
             rows[first_edge + 2 * edge, lane:], rows[first_edge + 2 * edge + 1, lane:] = (
                 squashed(distance),
                 0,
@@ -167,6 +183,6 @@ def describe(layout: Layout, spots: np.ndarray, features: np.ndarray, registers:
     """Float32 (row, path) from `spots` (underlying, path), `Models.features` and a program's registers."""
     rows = np.empty((described_rows(layout, features), spots.shape[1]), np.float32)
     describe_into(
-        layout, spots, features, registers, np.int64(0), spots.shape[1], rows, blank_rows(3 * len(spots))
+        layout, spots, features, registers, np.int64(0), spots.shape[1], rows, blank_rows(4 * len(spots))
     )
     return rows

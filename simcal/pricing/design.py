@@ -119,7 +119,9 @@ def lay_out(
         np.array(references, np.float32),
         np.array([(each, each in divisors) for each in kept], np.int64).reshape(-1, 2),
         np.array([(abs(lengths - math.log(e.years)).argmin(), e.divisor) for e in edges], np.int64),
-        np.array([(e.log_level, e.years**-0.5 / EDGE_WIDTH) for e in edges], np.float32),
+        np.array([(e.log_level, e.years**-0.5 / EDGE_WIDTH, e.years) for e in edges], np.float32),
+        program.registers if program.registers in numbers else -1,
+        float(np.float32(remaining)),
     )
     return layout, edges
 

@@ -30,12 +30,15 @@ from simcal.pricing.regression import (
     fit_weights,
     going_on,
     is_used,
+    rate_discount,
     trusted_range,
 )
 from simcal.pricing.starts import Period, Starts
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.trades.program import CASH, OPTION, VANILLA, Program, State
 
+_RATE_REACH = 4.0  # standard deviations of the starts' rates, up to which a node's are trusted
+_QUANTO_SPREAD = 0.015  # a quanto's growth rate moves with each node's vols
 _DENSE = 8 / 365  # years between fixings, below which a barrier cannot be passed by much
 
 
@@ -97,6 +100,10 @@ class Induction:
     def __init__(self, program: Program, starts: Starts, own: np.ndarray, other: np.ndarray) -> None:
         self.program, self._starts, self._parts = program, starts, part_count(program)
         end = len(program.times)
+        self._rate_spread = max(
+            starts.rate_spread(program.times[-1]),
+            _QUANTO_SPREAD * bool(getattr(program.trade, "currency", None)),
+        )
         times = np.concatenate([own, starts.times[starts.times > own[-1] + SAME_TIME]])
         chain = {Knot(program.position_after(time), time) for time in times.tolist()}
         chain |= {Knot(position, program.times[position], True) for position in program.pauses}
@@ -108,7 +115,9 @@ class Induction:
         numbers = max(len(self._states[knot].numbers) for knot in self._chain)
         # With one vol, one underlying and few fixings, there are few terms and little noise in the labels.
         sparse = len(program.fixing_times) * _DENSE < program.times[-1]
-        simple = sparse and len(program.names) == 1 and starts.alike(program.times[-1])
+        simple = (
+            sparse and not self._rate_spread and len(program.names) == 1 and starts.alike(program.times[-1])
+        )
         self._count = padded(starts.count // ((2 if numbers else 4) if simple else 1), GRAM_PATHS)
         self._follow_starts()
         self._outlook, self._later = Outlook(program), Knot(end, program.times[-1])
@@ -119,8 +128,8 @@ class Induction:
 
     def _state(self, knot: Knot) -> State:
         alive, conditions, numbers = self.program.state(knot.position, knot.time)
-        shifts = self._starts.rate_shifts
-        extra = range(self.program.registers, self.program.registers + (0 if shifts is None else len(shifts)))
+        first = self.program.registers
+        extra = range(first, first + (1 + len(self.program.names)) * bool(self._rate_spread))
         return State(alive, conditions[:MOST_CONDITIONS], [*extra, *numbers, *conditions[MOST_CONDITIONS:]])
 
     def _follow_starts(self) -> None:
@@ -137,8 +146,8 @@ class Induction:
         self._gap_rows[sorted(wanted)] = range(len(wanted))
         self._gaps = np.zeros((len(wanted), count), np.float32)
         registers = np.zeros((program.registers, count), np.float32)
-        if self._starts.rate_shifts is not None:
-            registers = np.concatenate([registers, self._starts.rate_shifts[:, :count]])
+        if self._rate_spread:
+            registers = np.concatenate([registers, self._starts.rate_shifts(self._rate_spread, count)])
         ones, position = np.ones((len(program.kinds), 2), np.float32), 0
         survivors, self._survivors = np.ones(count, np.float32), dict[Knot, np.ndarray]()
         self._nodes: dict[Knot, tuple[np.ndarray, np.ndarray]] = {}
@@ -194,18 +203,21 @@ class Induction:
         )
         each = [weights if mask is None else weights * mask for mask in reached]
         by_output = [one for one in each for _ in range(min(self._parts, VANILLA))] + [weights]
-        fitted = fit_weights(terms, degrees, description, labels, by_output)
-        conditions = np.array(state.conditions, np.int64)
         regression = Regression(
-            layout, terms, fitted, state.alive, conditions, self._signs(knot), trusted_range(features)
+            layout,
+            terms,
+            fit_weights(terms, degrees, description, labels / rate_discount(layout, registers), by_output),
+            state.alive,
+            np.array(state.conditions, np.int64),
+            np.array([program.cash_sign(knot.position), 1, 1][: self._parts], np.int64),
+            trusted_range(features),
+            float(np.float32(_RATE_REACH * self._rate_spread + 1e-6)),
+            int(knot in self._chain),
         )
         self.regressions[knot] = regression
         if knot in self._chain:
             self._later = knot
             self._measure(knot, regression, labels, spots, features, registers)
-
-    def _signs(self, knot: Knot) -> np.ndarray:
-        return np.array([self.program.cash_sign(knot.position), 1, 1][: self._parts], np.int64)
 
     def _labels(
         self, knot: Knot, state: State, spots: np.ndarray, registers: np.ndarray
@@ -213,7 +225,9 @@ class Induction:
         """(output, start), and for each combination of the conditions the starts that can really have it."""
         program, later = self.program, self._later
         first, stop = program.fixings_between(knot.position, later.position)
-        period = self._starts.period(knot.time, later.time, program.fixing_times[first:stop], self._count)
+        period = self._starts.period(
+            knot.time, later.time, program.fixing_times[first:stop], self._count, self._rate_spread
+        )
         fixings, dense = (
             _inner_spots(spots, period.growth),
             (stop - first) * _DENSE > later.time - knot.time > 0,

@@ -15,6 +15,7 @@ from simcal.pricing.inner import Basket, Models, horizons
 from simcal.pricing.nested import simulated_parts
 from simcal.pricing.pilot import by_path, rate_shifts
 from simcal.pricing.regression import Regression, going_on, is_used
+from simcal.pricing.snapshot import Factors
 from simcal.pricing.valuer import MarketState
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.trades.expressions import Expression
@@ -24,7 +25,6 @@ from simcal.trades.program import CASH, OPTION, VANILLA, Program
 MOST_STATE = 10
 """The numbers and conditions that a regression can follow."""
 _OWN_SIMULATION = 8  # times the inner paths, for a node that the regression does not cover
-_MOST_SHIFT = 0.06  # of a node's rates from day 0's, up to which a regression on them is trusted
 
 
 class Prepared(NamedTuple):
@@ -104,6 +104,8 @@ class Ledger:
             (self._program.registers + 1 + len(self._names), padded(len(paths), WIDTH)), "f4"
         )
         self._position, self._shifted = 0, False
+        self._earlier: Nodes | None = None
+        """The latest date that the trade would have in any book, or None for day 0."""
         self._owed: list[tuple[float, np.ndarray]] = []
         """Payments per unit that are fixed and not yet due."""
         vanilla = self._program.vanilla
@@ -135,29 +137,35 @@ class Ledger:
         self._owed += zip(places, amounts[:, : len(self._paths)], strict=True)
         self._position = stop
 
-    def advance(self, nodes: Nodes, earlier: Nodes | None) -> list[tuple[float, np.ndarray]]:
-        """Move on to the date of `nodes`, and return the payments made since that of `earlier`."""
+    def advance(self, nodes: Nodes) -> list[tuple[float, np.ndarray]]:
+        """Move on to the date of `nodes`, and return the payments made since the previous one."""
         program, time = self._program, nodes.market.time
         stop = program.position_after(time)
+        regression = self._prepared.regressions.get(Knot(stop, time))
+        is_own = bool(regression and regression.in_chain)
         for position in program.pauses_between(self._position, stop) if program.has_rights else ():
             self._run(position, nodes)
-            self._decide(position, nodes, earlier)
+            self._decide(position, nodes, is_own)
         self._run(stop, nodes)
+        self._earlier = nodes if is_own and program.has_rights else self._earlier
         due = sorted((each for each in self._owed if each[0] <= time + SAME_TIME), key=lambda each: each[0])
         self._owed = [each for each in self._owed if each[0] > time + SAME_TIME]
         return [(when, np.multiply(amount, self._trade.quantity, dtype=float)) for when, amount in due]
 
-    def _decide(self, position: int, nodes: Nodes, earlier: Nodes | None) -> None:
+    def _decide(self, position: int, nodes: Nodes, is_own_date: bool) -> None:
         """Use a right on the paths where that pays."""
         program, registers = self._program, self._registers
         node, time = program.node(position), program.times[position]
         regression = self._prepared.regressions[Knot(position, time, True)]
         spots = nodes.fixings(self._names, np.array([time]))[:, 0]
         remaining = program.times[-1] - time
-        if time >= nodes.market.time - SAME_TIME:
+        if is_own_date and time >= nodes.market.time - SAME_TIME:
+            self._set_rate_shifts(nodes.market)
             features = nodes.features(self._names, self._trade.end, remaining)[0]
         else:
-            features = self._moved_models(earlier, spots, time).features(remaining)
+            if self._earlier:
+                self._set_rate_shifts(self._earlier.market)
+            features = self._moved_models(self._earlier, spots, time).features(remaining)
         parts = regression.parts(spots, features, registers)
         discount = self._prepared.basket.curves[0].discount.since(time)
         amount = program.read(node.args[0], registers) * discount(
@@ -260,10 +268,7 @@ class Ledger:
         low, high = regression.limits
         if self._shifted or (extremes[0] < low).any() or (extremes[1] > high).any():
             beyond = ((features < low[..., None]) | (features > high[..., None])).any(axis=(0, 1))
-            fitted_on_rates = program.registers in regression.layout.numbers[:, 0]
-            beyond |= (
-                abs(self._registers[program.registers :]) > (_MOST_SHIFT if fitted_on_rates else 1e-5)
-            ).any(0)
+            beyond |= (abs(self._registers[program.registers :]) > regression.most_shift).any(axis=0)
             strays = np.flatnonzero(beyond[:count] * self._alive())
             market.counts["beyond_pilot" if program.has_rights else "inner_simulation"] += len(strays)
             if len(strays) and not program.has_rights:
@@ -278,10 +283,8 @@ class Ledger:
         rows = self._registers[self._program.registers :, : len(self._paths)]
         for asset, (name, curves) in enumerate(zip(self._names, self._prepared.basket.curves, strict=True)):
             nodes = market.underlyings[name]
-            if (
-                nodes.discount.times is not curves.discount.times
-                or nodes.growth.times is not curves.growth.times
-            ):
+            pairs = (nodes.discount, curves.discount), (nodes.growth, curves.growth)
+            if any(type(new) is not Factors or new.times is not old.times for new, old in pairs):
                 rate, rows[1 + asset] = rate_shifts(nodes, curves, self._trade.end)
                 rows[0], self._shifted = rows[0] if asset else rate, True
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import zlib
 from collections.abc import Callable, Collection, Iterable
@@ -19,7 +18,7 @@ from simcal.scenarios.timeline import SAME_TIME
 Need = tuple[str, float]
 """An underlying, and the expiry of a trade on it."""
 # How far a host's nodes are taken to stray from day 0, as standard deviations. Any beyond are simulated.
-_HOST_RATES, _HOST_LEVEL, _HOST_SHORT_END, _HOST_SKEW = 0.015, 0.45, 0.25, 0.3
+_HOST_RATES, _HOST_LEVEL, _HOST_SHORT_END, _HOST_SKEW = 0.025, 0.45, 0.25, 0.3
 
 
 class Track(NamedTuple):
@@ -29,8 +28,11 @@ class Track(NamedTuple):
     log_spots: list[np.ndarray]
     states: list[np.ndarray]
     """(path, row) each."""
+    rate_spreads: list[float]
+    """The root mean square of the nodes' interest and growth rates about those of day 0."""
 
-    def add(self, log_spots: np.ndarray, state: np.ndarray) -> None:
+    def add(self, log_spots: np.ndarray, state: np.ndarray, rate_spread: float = 0.0) -> None:
+        self.rate_spreads.append(rate_spread)
         self.log_spots.append(log_spots.astype(np.float32))
         self.states.append(by_path(state)[: len(log_spots)].copy())
 
@@ -42,8 +44,6 @@ class Pilot:
     times: np.ndarray
     """Those that do not depend on the book. Tracks are on these, until no trade needs them."""
     tracks: dict[Need, Track]
-    rate_spread: float
-    """The standard deviation of the nodes' interest and growth rates about those of day 0."""
 
     @classmethod
     def record(
@@ -53,19 +53,17 @@ class Pilot:
         states = iter(states)
         today = next(states)
         tracks, ends = _begin(today, needs)
-        spread = 0.0
         for market in states:
             if not shared[market.index]:
                 continue
             for name, expiry in ends:
                 nodes = market.underlyings[name]
-                tracks[name, expiry].add(np.log(nodes.spot), nodes.model(expiry)[1])
-                if market.index == np.flatnonzero(shared)[1]:
-                    moved = rate_shifts(nodes, today.underlyings[name], market.time + 1)
-                    spread = max(spread, _HOST_RATES * bool(max(abs(each).max() for each in moved) > 1e-7))
+                shifts = rate_shifts(nodes, today.underlyings[name], market.time + 1)
+                spread = round(max(float(np.sqrt(np.mean(each**2))) for each in shifts), 6)
+                tracks[name, expiry].add(np.log(nodes.spot), nodes.model(expiry)[1], spread)
             if not (ends := [need for need in ends if need[1] > market.time + SAME_TIME]):
                 break
-        return cls(dates, dates[shared], tracks, spread)
+        return cls(dates, dates[shared], tracks)
 
     @classmethod
     def around(
@@ -92,14 +90,10 @@ class Pilot:
             walk, vol = np.zeros(paths), float(middle.mean()) * np.exp(0.5 * _HOST_LEVEL * level.ravel())
             for before, time in itertools.pairwise(times):
                 walk += vol * np.sqrt(time - before) * random.standard_normal(paths)
-                track.add(np.log(market.forward(time)) + walk - 0.5 * vol**2 * time, state)
+                track.add(np.log(market.forward(time)) + walk - 0.5 * vol**2 * time, state, _HOST_RATES)
                 if time >= expiry - SAME_TIME:
                     break
-        return cls(dates, times, tracks, _HOST_RATES)
-
-    def only(self, names: Collection[str]) -> Pilot:
-        tracks = {need: track for need, track in self.tracks.items() if need[0] in names}
-        return dataclasses.replace(self, tracks=tracks)
+        return cls(dates, times, tracks)
 
 
 def _begin(today: MarketState, needs: Collection[Need]) -> tuple[dict[Need, Track], list[Need]]:
@@ -110,7 +104,7 @@ def _begin(today: MarketState, needs: Collection[Need]) -> tuple[dict[Need, Trac
         market = today.underlyings[name]
         model = market.model(expiry)
         if (name, id(model)) not in distinct:
-            track = Track(model[0], [], [])
+            track = Track(model[0], [], [], [])
             track.add(np.log(market.spot[:1]), model[1])
             distinct[name, id(model)] = model, track, (name, expiry)
         tracks[name, expiry] = distinct[name, id(model)][1]

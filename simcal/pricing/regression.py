@@ -34,12 +34,17 @@ class Regression(NamedTuple):
     """By part: 1 if it cannot be negative, -1 if it cannot be positive, and otherwise 0."""
     limits: np.ndarray
     """(2, underlying, feature): the range that is trusted."""
+    most_shift: float
+    """Of a node's rates from day 0's, up to which it is trusted."""
+    in_chain: int
+    """1 if its date does not depend on the rest of the book."""
 
     def parts(self, spots: np.ndarray, features: np.ndarray, registers: np.ndarray) -> np.ndarray:
         """Float32 (part, path), if the trade is alive."""
-        return self.choose(
-            basis.evaluate(self.layout, self.terms, self.weights, spots, features, registers), registers
-        )
+        outputs = basis.evaluate(self.layout, self.terms, self.weights, spots, features, registers)
+        if self.layout.rate_register >= 0:
+            outputs *= rate_discount(self.layout, registers)
+        return self.choose(outputs, registers)
 
     def choose(self, outputs: np.ndarray, registers: np.ndarray) -> np.ndarray:
         """Each path's own outputs, by its conditions."""
@@ -66,6 +71,13 @@ class Regression(NamedTuple):
         items: list[Any] = [each if each.ndim else each.item() for each in arrays]
         layout, rest = len(Layout._fields), len(Layout._fields) + len(Terms._fields)
         return cls(Layout(*items[:layout]), Terms(*items[layout:rest]), *items[rest:])
+
+
+def rate_discount(layout: Layout, registers: np.ndarray) -> Any:
+    """What a node's own rate does to a payment at the trade's end. The terms need not learn this factor."""
+    if layout.rate_register < 0:
+        return np.float32(1)
+    return np.exp(registers[layout.rate_register] * np.float32(-layout.years))
 
 
 def trusted_range(features: np.ndarray) -> np.ndarray:

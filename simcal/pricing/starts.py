@@ -8,6 +8,7 @@ day 0 throughout, and the residuals along these paths measure the error of the d
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from simcal.scenarios.timeline import SAME_TIME
 
 _WIDER = 1.3  # times the model's own moves
 _BEYOND = 1 / 12  # years between the times that are added past the run's last date
+_RATE_STEP = 0.005
 _SAME = 2e-3  # features with a smaller standard deviation tell no nodes apart
 
 
@@ -46,13 +48,10 @@ class Starts:
         self.times = times[: times.searchsorted(until - SAME_TIME) + 1]
         """Where the starts are laid out. Those in between are bridged."""
         self._lay_out(tracks, np.flatnonzero(kind < 4))
-        self.rate_shifts = None
-        """If the nodes' curves vary: (1 + underlying, start), of the interest rate and of each growth
-        rate."""
-        if pilot.rate_spread:
-            shifts = self._random("rates").standard_normal((1 + len(tracks), self.count), np.float32)
-            shifts[1:] = shifts[0] + 0.7 * shifts[1:]
-            self.rate_shifts = shifts * np.float32(pilot.rate_spread) * ~self.is_day0
+        self._tracks = tracks
+        shifts = self._random("rates").standard_normal((1 + len(tracks), self.count), np.float32)
+        shifts[1:] = 0.8 * shifts[0] + 0.6 * shifts[1:]
+        self._unit_shifts = shifts * ~self.is_day0
         self._cache: dict[Any, Any] = {}
 
     def _random(self, *keys: Any) -> np.random.Generator:
@@ -96,6 +95,17 @@ class Starts:
         last = self.times.searchsorted(until - SAME_TIME)
         return all(np.log(vols).std(axis=1).max() < _SAME for vols in self._vols[: last + 1])
 
+    def rate_spread(self, until: float) -> float:
+        """The standard deviation to give the starts' rates. Few values occur, so that trades share
+        periods."""
+        stop = self.times.searchsorted(until - SAME_TIME) + 1
+        seen = max(spread for track in self._tracks for spread in track.rate_spreads[:stop])
+        return _RATE_STEP * math.ceil(seen / _RATE_STEP - 1e-6)
+
+    def rate_shifts(self, spread: float, count: int) -> np.ndarray:
+        """Of the interest rate, and of each underlying's growth rate: (1 + underlying, start)."""
+        return self._unit_shifts[:, :count] * np.float32(spread)
+
     def forget(self) -> None:
         """Drop what the trades have shared so far."""
         self._cache.clear()
@@ -135,8 +145,8 @@ class Starts:
             self._cache[key] = Models.side_by_side(self._dynamics, self._rows_at(time, count), time)
         return self._cache[key]
 
-    def period(self, start: float, end: float, fixings: np.ndarray, count: int) -> Period:
-        if (key := (start, end, fixings.tobytes(), count)) not in self._cache:
+    def period(self, start: float, end: float, fixings: np.ndarray, count: int, rate_spread: float) -> Period:
+        if (key := (start, end, fixings.tobytes(), count, rate_spread)) not in self._cache:
             marks = np.append(fixings, end).clip(start, end)
             times, steps = self.basket.step_times(start, marks)
             models = Models.repeated(self._dynamics, self._rows_at(start, count), 1, start)
@@ -144,8 +154,8 @@ class Starts:
             normals = stratified_normals(self._seed, random, names, models.drivers, count, times)
             logs = models.advance(times, self.basket.mixed(normals), steps)
             logs += self.basket.log_growth(start, marks)
-            if self.rate_shifts is not None:
-                shifts = self.rate_shifts[1:, None, :count].repeat(LANES, axis=2)
+            if rate_spread:
+                shifts = self.rate_shifts(rate_spread, count)[1:, None].repeat(LANES, axis=2)
                 logs += shifts * (marks - start).astype(np.float32)[:, None]
             self._cache[key] = Period(np.exp(logs, out=logs), models)
         return self._cache[key]

@@ -255,7 +255,7 @@ class Plan(abc.ABC):
         (batch, pilots), pricing = task, self.portfolio.pricing
         trades, positions = [self.portfolio.trades[i] for i in batch], np.array(batch)
         tracks = {need: track for each in pilots for need, track in each.tracks.items()}
-        pilot = replace(pilots[0], tracks=tracks, rate_spread=max(each.rate_spread for each in pilots))
+        pilot = replace(pilots[0], tracks=tracks)
         shared = self.today(), self.netting.own_dates(positions), self.correlations, pricing, self.seed
         valuer = ContractValuer.prepare(trades, positions, pilot, *shared, every_date=self.every_date)
         true, observed = np.full((2, len(batch)), np.nan), self.observed_today()
