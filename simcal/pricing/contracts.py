@@ -26,7 +26,8 @@ from simcal.trades.program import Program
 from simcal.trades.trades import Trade
 
 _TOGETHER = 16  # trades that go back in step and share inner paths
-_DAY0_ROUNDS, _DAY0_NODES, _MOST_DAY0_PATHS = 16, 512, 2**22
+_DAY0_ROUNDS, _MOST_DAY0_PATHS = 16, 2**22
+_VALUE_NODES, _CHECK_NODES = 2048, 64  # day 0 gets the inner paths of this many nodes
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +63,7 @@ class ContractValuer:
             if each.is_regressed:
                 groups[tuple(id(pilot.tracks[name, trades[i].end]) for name in each.basket.names)].append(i)
             else:
-                values[:, i] = _simulated_today(each, today)
+                values[:, i] = _simulated_today(each, today, _VALUE_NODES)
         for group in groups.values():
             basket, until = prepared[group[0]].basket, max(prepared[i].program.times[-1] for i in group)
             tracks = [pilot.tracks[name, trades[group[0]].end] for name in basket.names]
@@ -196,12 +197,12 @@ def _induced_today(prepared: Prepared, induction: Induction, today: MarketState)
     return value, float(np.sqrt(max(errors.mean() ** 2 - noise, 0) + noise / 5))
 
 
-def _simulated_today(prepared: Prepared, today: MarketState) -> tuple[float, float]:
+def _simulated_today(prepared: Prepared, today: MarketState, size: int) -> tuple[float, float]:
     nodes = Nodes(today)
     ledger = Ledger(prepared, range(1))
     if not prepared.program.needs_model:
         return ledger.value(nodes)[0], 0.0
-    paths = min(_DAY0_NODES * prepared.pricing.inner_paths, _MOST_DAY0_PATHS) // _DAY0_ROUNDS
+    paths = min(size * prepared.pricing.inner_paths, _MOST_DAY0_PATHS) // _DAY0_ROUNDS
     rounds = ledger.simulated(nodes, np.zeros(1, int), paths, _DAY0_ROUNDS)
     spread = np.std([ledger.value(nodes, parts)[0] for parts in rounds], ddof=1)
     return ledger.value(nodes, rounds.mean(axis=0))[0], float(spread / np.sqrt(len(rounds)))
@@ -213,7 +214,7 @@ def simulated_day0(
     """Values and their standard errors (2, trade) by plain Monte Carlo. A trade with rights gets NaN."""
     regressed = dataclasses.replace(pricing, pilot_paths=pricing.pilot_paths or Pricing().pilot_paths)
     found = [
-        (np.nan, np.nan) if each.program.has_rights else _simulated_today(each, today)
+        (np.nan, np.nan) if each.program.has_rights else _simulated_today(each, today, _CHECK_NODES)
         for each in _unfitted(trades, today, correlations, regressed, seed)
     ]
     return np.array(found).reshape(-1, 2).T

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -68,8 +69,10 @@ class Outlook:
 
     def levels(self) -> tuple[list[Bend], list[Bend]]:
         """The bends at a level on the last date with any, and the next at each level, soonest first."""
-        soonest = reversed(self._next.values())
-        return self._last, [bend for bend, _ in zip(soonest, range(4 * _MOST_EDGES), strict=False)]
+        soonest = itertools.islice(reversed(self._next.values()), 4 * _MOST_EDGES)
+        # The order in which a script happens to name its levels must not matter.
+        last, near = (sorted(each, key=lambda bend: (bend.time, bend.level)) for each in (self._last, soonest))
+        return last, near
 
     def gaps(self) -> list[Bend]:
         """Of the other bends, the two last and the next."""

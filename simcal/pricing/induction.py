@@ -37,7 +37,7 @@ from simcal.pricing.starts import Period, Starts
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.trades.program import CASH, OPTION, VANILLA, Program, State
 
-_RATE_REACH = 4.0  # standard deviations of the starts' rates, up to which a node's are trusted
+_TRUSTED_RATES = 3.5  # standard deviations, a little inside what the starts cover
 _QUANTO_SPREAD = 0.015  # a quanto's growth rate moves with each node's vols
 _DENSE = 8 / 365  # years between fixings, below which a barrier cannot be passed by much
 
@@ -211,7 +211,7 @@ class Induction:
             np.array(state.conditions, np.int64),
             np.array([program.cash_sign(knot.position), 1, 1][: self._parts], np.int64),
             trusted_range(features),
-            float(np.float32(_RATE_REACH * self._rate_spread + 1e-6)),
+            float(np.float32(_TRUSTED_RATES * self._rate_spread + 1e-6)),
             int(knot in self._chain),
         )
         self.regressions[knot] = regression

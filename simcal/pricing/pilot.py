@@ -18,7 +18,7 @@ from simcal.scenarios.timeline import SAME_TIME
 Need = tuple[str, float]
 """An underlying, and the expiry of a trade on it."""
 # How far a host's nodes are taken to stray from day 0, as standard deviations. Any beyond are simulated.
-_HOST_RATES, _HOST_LEVEL, _HOST_SHORT_END, _HOST_SKEW = 0.025, 0.45, 0.25, 0.3
+_HOST_RATES, _HOST_LEVEL, _HOST_SHORT_END, _HOST_SKEW = 0.03, 0.45, 0.25, 0.3
 
 
 class Track(NamedTuple):

@@ -22,6 +22,7 @@ from simcal.scenarios.timeline import SAME_TIME
 
 _WIDER = 1.3  # times the model's own moves
 _BEYOND = 1 / 12  # years between the times that are added past the run's last date
+_RATE_REACH = 4.0  # standard deviations of the nodes' rates that the starts cover
 _RATE_STEP = 0.005
 _SAME = 2e-3  # features with a smaller standard deviation tell no nodes apart
 
@@ -49,8 +50,11 @@ class Starts:
         """Where the starts are laid out. Those in between are bridged."""
         self._lay_out(tracks, np.flatnonzero(kind < 4))
         self._tracks = tracks
-        shifts = self._random("rates").standard_normal((1 + len(tracks), self.count), np.float32)
-        shifts[1:] = 0.8 * shifts[0] + 0.6 * shifts[1:]
+        random, shape = self._random("rates"), (1 + len(tracks), self.count)
+        wide = random.uniform(-_RATE_REACH, _RATE_REACH, shape)
+        shifts = np.where(self.is_wide, wide, random.standard_normal(shape)).astype(np.float32)
+        # Most often, growth rates move with the interest rate.
+        shifts[1:] = np.where(kind % 2, shifts[1:], shifts[0] + 0.2 * shifts[1:])
         self._unit_shifts = shifts * ~self.is_day0
         self._cache: dict[Any, Any] = {}
 

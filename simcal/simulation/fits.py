@@ -154,6 +154,8 @@ class Models:
 
     def _model_surfaces(self, key: Key, grid: Grid, nodes: Any = slice(None)) -> np.ndarray:
         family, params = self._model(key)
+        if self._observed[key[0]].time == 0:  # the reference pricer, for the gap between the model and the market
+            return family.build(params[0]).surface(grid)[None].repeat(len(params), axis=0)[nodes]
         params, expiries = params[nodes], grid.arrays[0]
         atm = model_vols(family, params, expiries, np.zeros((len(params), len(expiries), 1)))
         return model_vols(family, params, expiries, grid.log_strikes(atm.repeat(grid.shape[1], axis=2)))

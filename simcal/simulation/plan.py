@@ -43,7 +43,6 @@ Arrays = dict[str, np.ndarray]
 Run = Callable[[Callable[[Any, Any], Any], list[Any]], Iterable[Any]]
 """`run(task, items)` gives `task(plan, item)` for each item in order, wherever it computes them."""
 _BATCH = 16  # trades that one task prepares
-_GAP_SHARE = 8  # the day-0 gap is a check, and gets this many times fewer paths than a value
 
 
 class Prepared(NamedTuple):
@@ -261,8 +260,7 @@ class Plan(abc.ABC):
         true, observed = np.full((2, len(batch)), np.nan), self.observed_today()
         if self.calibrator is not None and all(each.nodes for each in observed.underlyings.values()):
             world = replace(self.calibration, calibrator=None, starts={}).on_day_0(observed).market()
-            light = replace(pricing, inner_paths=max(pricing.inner_paths // _GAP_SHARE, 32))
-            true = simulated_day0(trades, world, self.correlations, light, self.seed)
+            true = simulated_day0(trades, world, self.correlations, pricing, self.seed)
         figures = valuer.day0, valuer.day0_error, valuer.day0 - true[0], np.hypot(valuer.day0_error, true[1])
         return valuer.to_arrays() | {"figures": np.array(figures)}
 

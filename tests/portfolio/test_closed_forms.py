@@ -139,7 +139,7 @@ def test_cva_delta_and_vega_in_the_black_scholes_limit(known):
 
 
 def test_two_assets_with_strong_leverage_correlate_at_0_8():
-    model = dataclasses.replace(BLACK, sigma=0.01, rho=-0.9)
+    model = dataclasses.replace(BLACK, sigma=0.001, rho=-0.9)
     trades = [sc.Forward(x, underlying=x, expiry=2, strike=100, quantity=q) for x, q in (("a", 1), ("b", -1))]
     scenario = sc.Scenario({"a": model, "b": model}, [1], correlation=[[1, 0.8], [0.8, 1]], steps_per_year=12)
     found = sc.Valuation(sc.Portfolio(trades), scenario).run(100_000)
