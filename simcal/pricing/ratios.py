@@ -28,13 +28,13 @@ class MarketRatios:
 
     def __init__(self, anchor: Anchor, market: Market) -> None:
         self._surface, self._model, self._market = anchor.surface, anchor.model, market
-        self._ladder = ladder_of(anchor.model, 0.0)
+        self._priced, self._ladder = anchor.priced, ladder_of(anchor.model, 0.0)
         self._smiles = functools.cache(self._smiles_in)
         self._table = functools.lru_cache(4096)(self._table_at)
         self.of_variance = functools.lru_cache(4096)(self._of_variance)
 
     def _smiles_in(self, bands: int) -> Smiles:
-        return self._ladder.smiles(lambda grid: self._model.surface(grid)[None], bands)
+        return self._ladder.smiles(lambda grid: self._priced.surface(grid)[None], bands)
 
     def on_day_0(self, expiry: float, strikes: np.ndarray) -> tuple[float, np.ndarray]:
         """The log ratio of variances at the money, and as (2, strike) with its slope in ln(strike)."""

@@ -25,20 +25,22 @@ _BLUR = 0.8  # in z, times the fourth root of the share of an expiry's life that
 class Anchor:
     """`model` is the one that is compared with `surface`. A bumped scenario keeps the unbumped anchor."""
 
-    def __init__(self, surface: VolSurface, model: Model) -> None:
+    def __init__(self, surface: VolSurface, model: Model, with_rates: Any = None) -> None:
+        self.priced = with_rates or model
+        """Gives the model's vols on day 0, with what stochastic rates add."""
         self.surface, self.model, quotes = surface, model, surface.quotes
         z = quotes.padded(quotes.log_strike) / np.sqrt(surface.total_variance(quotes.expiries, 0.0))[:, None]
         self._quoted = np.nanmin(z, axis=1), np.nanmax(z, axis=1)
         self._tables: dict[tuple[float, Grid], tuple[np.ndarray, np.ndarray]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Anchor, (self.surface, self.model)
+        return Anchor, (self.surface, self.model, self.priced)
 
     def _ratios(self, expiries: np.ndarray, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Today's ATM deviations, and the ratios at `z`. Past the quoted strikes the ratio stays as it is."""
         units, quoted = np.sqrt(self.surface.total_variance(expiries, 0.0)), self.surface.quotes.expiries
         moneyness = np.exp(units * np.clip(z, *(np.interp(expiries, quoted, end) for end in self._quoted)))
-        return units, self.surface.implied_vol(expiries, moneyness) / self.model.implied_vol(
+        return units, self.surface.implied_vol(expiries, moneyness) / self.priced.implied_vol(
             expiries, moneyness
         )
 
@@ -57,14 +59,14 @@ class Anchor:
     def _today(self, grid: Grid) -> np.ndarray:
         expiries = grid.arrays[0][:, None]
         units, ratios = self._ratios(expiries, np.zeros(1))
-        k = grid.log_strikes(np.broadcast_to(ratios * self.model.implied_vol(expiries, 1.0), grid.shape))
-        vols = self._ratios(expiries, k / units)[1] * self.model.implied_vol(expiries, np.exp(k))
+        k = grid.log_strikes(np.broadcast_to(ratios * self.priced.implied_vol(expiries, 1.0), grid.shape))
+        vols = self._ratios(expiries, k / units)[1] * self.priced.implied_vol(expiries, np.exp(k))
         return np.where(np.isfinite(vols), vols, self.surface.implied_vol(expiries, np.exp(k)))
 
     def carried(self, vols: np.ndarray, grid: Grid, time: float, log_moves: np.ndarray) -> np.ndarray:
         """The model's `vols` (path, expiry, strike), anchored. `log_moves` are ln(spot / day-0 forward)."""
         if time == 0:  # exactly the market's, but for what a bump has added to the model
-            return (vols * (self._today(grid) / self.model.surface(grid))).astype(np.float32)
+            return (vols * (self._today(grid) / self.priced.surface(grid))).astype(np.float32)
         expiries, strikes, atm = grid.arrays
         return _carry(vols, np.sqrt(expiries), strikes[0], atm, log_moves, *self._table(time, grid))
 

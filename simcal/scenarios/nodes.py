@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -162,10 +163,10 @@ class Nodes:
         return np.array(means, float).reshape(*horizons.shape, len(self.paths))
 
     def surface(self, grid: Grid | str) -> np.ndarray:
-        """The scenario model's implied vols on any grid, as float32 (path, expiry, strike)."""
-        return Grid.of(grid).sample(
-            lambda on: self.process.surfaces(self.state, self.step, len(self.paths), on)
-        )
+        """The scenario model's vols on any grid, with what rates add, as float32 (path, expiry, strike)."""
+        plain = functools.partial(self.process.surfaces, self.state, self.step, len(self.paths))
+        rates = self.scenario.rate_variances.get(self.name)
+        return Grid.of(grid).sample(plain if rates is None else lambda on: rates.added(plain, on, self.time))
 
     @lazy
     def implied_vol(self) -> np.ndarray:
@@ -191,7 +192,11 @@ class Nodes:
         """The scenario model's inner steps, and a state with a lane for each of these nodes to start from."""
         state = aligned_copy(self.state)
         state[:, 0] = 0
-        return self._stretch.walk.processes[self.name].dynamics, state
+        plain, rates = (
+            self._stretch.walk.processes[self.name].dynamics,
+            self.scenario.rate_variances.get(self.name),
+        )
+        return (plain, state) if rates is None else rates.dynamics(plain, state)
 
 
 @dataclass(eq=False)

@@ -19,6 +19,7 @@ from simcal.scenarios import sobol, timeline
 from simcal.scenarios.anchor import Anchor
 from simcal.scenarios.correlation import driver_matrices, mixing_matrix
 from simcal.scenarios.nodes import Nodes, RateNodes, Step, Stretch
+from simcal.scenarios.rate_variance import RateVariance
 from simcal.scenarios.rates import Economy, Rate, RateProcess
 from simcal.scenarios.timeline import MAX_HORIZON, SAME_TIME
 from simcal.scenarios.walk import Walk
@@ -104,7 +105,16 @@ class Scenario:
             self.currencies.base,
             rate_correlation and dict(rate_correlation),
         )
-        self.anchors = {n: Anchor(m.surface, self.models[n]) for n, m in self.markets.items() if m.surface}
+        self.rate_variances = {
+            name: RateVariance(each, self.economy, name, self.steps_per_year)
+            for name, each in self.models.items()
+            if self.economy.accounts(name)
+        }
+        self.anchors = {
+            name: Anchor(each.surface, self.models[name], self.rate_variances.get(name))
+            for name, each in self.markets.items()
+            if each.surface
+        }
         self._walks: dict[int, Walk] = {}
 
     def varied(self, **changes: Any) -> Scenario:
