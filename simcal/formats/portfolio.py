@@ -42,6 +42,9 @@ _FIELDS |= {key(title): name for name, titles in _ALIASES.items() for title in (
 _REMARKS = re.compile("(remark|comment|note|description|book|desk|trader|portfolio)s?")
 _OTHER_UNIT = re.compile(r"[(\[].*(000|thousand|million|month|week|day|\b(bps?|k|m[mn]?)\b)", re.IGNORECASE)
 _EVERY = re.compile(r"every +(\w+)(?: +(\S+))?", re.IGNORECASE)
+_CHOICES = {
+    f.name for kind in TRADE_TYPES.values() for f in dataclasses.fields(kind) if type(f.default) is str
+}
 _NAMES = ("id", "underlying", "netting_set", "counterparty")
 _LEVELS = ("strike", "barrier", "upper_barrier")
 _FLAGS = dict.fromkeys(["true", "yes", "y", "1"], True) | dict.fromkeys(["false", "no", "n", "0"], False)
@@ -124,6 +127,7 @@ def trades_from_rows(
     today: datetime.date | None = None,
     underlyings: Collection[str] = (),
     netting_sets: Collection[str] = (),
+    may_have_expired: bool = False,
 ) -> list[Trade]:
     """Trades from mappings of field to value, where text is read like a file's cell.
 
@@ -134,7 +138,7 @@ def trades_from_rows(
     """
     rows = list(rows)
     texts = [value for row in rows for value in row.values() if isinstance(value, str)]
-    book = _Book(Spelling([texts]), today, underlyings, netting_sets)
+    book = _Book(Spelling([texts]), today, underlyings, netting_sets, may_have_expired)
     for line, row in enumerate(rows, 1):
         book.add(row.items(), source, line)
     return book.trades
@@ -149,8 +153,10 @@ class _Book:
         today: datetime.date | None = None,
         underlyings: Collection[str] = (),
         netting_sets: Collection[str] = (),
+        may_have_expired: bool = False,
     ) -> None:
         self.spelling, self.today = spelling, today
+        self.checks_dates = bool(today or underlyings) and not may_have_expired
         self.known = {"underlying": underlyings, "netting_set": netting_sets}
         self.trades: list[Trade] = []
         self.rows_by_id: dict[str, int] = {}
@@ -163,7 +169,7 @@ class _Book:
     def add(self, row: Iterable[tuple[str, Any]], source: str, line: int) -> None:
         try:
             trade = self._trade(_cells(row))
-            if self.today or self.known["underlying"]:
+            if self.checks_dates:
                 trade.dated(self.today)
             if self.rows_by_id.setdefault(trade.id, line) != line:
                 raise InputError(f"the id {trade.id!r} is taken by row {self.rows_by_id[trade.id]}")
@@ -267,7 +273,8 @@ class _Book:
         if bool in allowed:
             return _FLAGS.get(key(cell), cell)
         if str in allowed and not (float in allowed and re.search(r"\d", cell)):
-            return cell.upper() if name in ("currency", "foreign") else _word(name, cell)
+            is_code = name in ("currency", "foreign")  # GBp is not GBP
+            return (cell.upper() if cell.islower() else cell) if is_code else _word(name, cell)
         return self.spelling.number(cell)
 
     def _items(self, cell: str, has_groups: bool) -> list[str]:
@@ -300,9 +307,8 @@ def _cells(row: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 def _is_empty(name: str | None, cell: str) -> bool:
     """NA may be a name, and "none" a choice."""
-    return not cell or (
-        cell.lower() in MISSING and name not in _NAMES and (name, cell.lower()) != ("last_gain", "none")
-    )
+    is_meant = name in _NAMES or (name in _CHOICES and cell.lower() == "none")
+    return not cell or (cell.lower() in MISSING and not is_meant)
 
 
 def _word(name: str, cell: Any) -> str:

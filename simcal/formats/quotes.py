@@ -17,6 +17,7 @@ from simcal.formats.quote_layouts import table_columns
 from simcal.formats.quote_ore import ORE_QUOTE, ore_columns
 from simcal.formats.quote_titles import STRIKES, Columns, choices
 from simcal.formats.sheets import PathLike, as_cell, is_text, read_bytes, text_of
+from simcal.market.american import Cash
 from simcal.market.chain import Chain, Conventions
 from simcal.market.curves import Curve, Market
 from simcal.market.dates import as_date
@@ -37,6 +38,7 @@ def read_quotes(
     spot: float | None = None,
     rate: float | Curve | None = None,
     dividend: float | Curve | None = None,
+    cash_dividends: Any = (),
     exercise: str | None = None,
     delta: str | None = None,
     atm: str | None = None,
@@ -49,8 +51,8 @@ def read_quotes(
     several in the file; `date` and `expiry` supply what it lacks. `spot`, `rate` and `dividend` (continuous
     decimals) replace the file's. A forward that the file states, or that put-call parity implies, is kept,
     and `market()` moves it with the spot. `exercise` is "european" or "american", and `delta`, `atm` and
-    `butterfly` are the conventions of quotes by delta. The result counts what was left out and notes what was
-    assumed: print it.
+    `butterfly` are the conventions of quotes by delta. `cash_dividends` are as in `Market`. The result counts
+    what was left out and notes what was assumed: print it.
     """
     Market(100 if spot is None else spot, rate or 0.0, dividend or 0.0)  # checks the three
     source = "the DataFrame" if isinstance(path, pd.DataFrame) else str(path)
@@ -72,7 +74,11 @@ def read_quotes(
         found = _rows(found, skips == "")
         rows = quote_rows.rows_of(found, today, spot, curves, notes)
         stated = {"exercise": exercise, "delta": delta, "atm": atm, "butterfly": butterfly}
-        chain = Chain(rows, spot, _conventions(found, rows, underlying, stated))
+        if cash_dividends and spot is None:
+            raise InputError(f"{source} has no spot, which cash dividends need: give `spot` (--spot)")
+        paid = Market(spot or 100, date=today, cash_dividends=cash_dividends).cash_dividends
+        cash = Cash(*np.reshape(paid, (-1, 2)).T.copy())
+        chain = Chain(rows, spot, _conventions(found, rows, underlying, stated), cash)
         if "unit" not in found:  # in ORE's files, the other rows are spots and curves
             chain.left_out = {str(k): int(n) for k, n in pd.Series(skips[skips != ""]).value_counts().items()}
         try:
@@ -87,10 +93,12 @@ def read_quotes(
         underlying=underlying,
         left_out=chain.left_out,
         notes=(*notes, *chain.notes),
+        cash_dividends=paid,
     )
     if (
         replaced is None
         or chain.forwards_follow_spot
+        or (paid and not replaced)
         or (quoted := quotes.spot_of_forwards(replaced, spot)) == spot
     ):
         return quotes

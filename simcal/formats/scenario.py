@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import datetime
 import os
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,13 +18,12 @@ from simcal.errors import InputError, number, whole_number
 from simcal.formats import scenario_schema as schema
 from simcal.formats.cells import Spelling
 from simcal.formats.quote_axes import years_of
-from simcal.formats.scenario_fit import QuoteFit, fit_quotes, model_class
-from simcal.formats.scenario_values import built, file_in, keywords, level
+from simcal.formats.scenario_fit import QuoteFit, model_class
+from simcal.formats.scenario_markets import underlyings
+from simcal.formats.scenario_values import at, file_in, keywords
 from simcal.market.calendars import schedule
-from simcal.market.curves import Market
 from simcal.market.dates import calendar_dates, tenor
-from simcal.models.base import Model
-from simcal.scenarios.scenario import DEFAULT_NAME, MAX_PATHS, Scenario
+from simcal.scenarios.scenario import MAX_PATHS, Scenario
 from simcal.scenarios.timeline import MAX_HORIZON, SAME_TIME
 from simcal.simulation.comparison import costs
 from simcal.simulation.graph import lazy_run
@@ -52,6 +49,8 @@ class ScenarioFile:
     keep: list[str] | None
     monitor: int
     sections: schema.ScenarioSection = dataclasses.field(repr=False)
+    events: dict[str, str] = dataclasses.field(default_factory=dict)
+    """What past fixings did to trades, by id, such as "expired" or "knocked in"."""
 
     @property
     def calibrator_name(self) -> str:
@@ -109,74 +108,36 @@ class ScenarioFile:
 def read_scenario(path: str | os.PathLike[str]) -> ScenarioFile:
     """Read a scenario file with the quotes and trades that it names, and fit its models to the quotes."""
     top, folder = schema.read_sections(path), Path(path).parent
-    with _at(str(path)):
-        if top.underlyings and (top.model or top.quotes or top.underlying):
-            raise InputError(
-                "with [underlyings], each one has its own model and quotes: remove those at the top"
-            )
+    with at(str(path)):
         paths = whole_number("paths", top.paths, 1, MAX_PATHS)
         calibrator = _calibrator(top.calibrator, folder) if top.calibrator else None
-        models, markets, fits = {}, {}, dict[str, QuoteFit]()
-        for given, section in (top.underlyings or {top.underlying or "": top}).items():
-            with _at(f"underlyings.{given}" if top.underlyings else ""):
-                model, market, fit = _underlying(given, section, top.market, folder)
-            name = given or (fit and fit.quotes.underlying) or DEFAULT_NAME
-            models[name], markets[name] = model, market
-            fits |= {name: fit} if fit else {}
+        found = underlyings(top, folder)
+        markets = {name: each.market for name, each in found.items()}
+        fits = {name: each.fit for name, each in found.items() if each.fit}
+        for name in top.currencies.keys() - {
+            code for m in markets.values() for code in (m.currency, m.foreign)
+        }:
+            raise InputError(f"currencies.{name}: no market has this `currency` or `foreign`")
         today = next((market.date for market in markets.values() if market.date), None)
-        with _at("times"):
+        with at("times"):
             times = _times(top.times, today)
         scenario = Scenario(
-            models,
+            {name: each.model for name, each in found.items()},
             times,
             seed=top.seed,
             market=markets,
             correlation=top.correlation,
             driver_correlation=top.driver_correlation,
             vol_correlation=top.vol_correlation,
+            currency=top.currency,
+            rate_correlation={(a, b): x for a, row in top.rate_correlation.items() for b, x in row.items()}
+            or None,
             steps_per_year=top.steps_per_year,
             grid=top.grid,
         )
-        with _at("portfolio"):
-            portfolio = _portfolio(top.portfolio, scenario, folder) if top.portfolio else None
-    return ScenarioFile(scenario, paths, calibrator, portfolio, fits, top.keep, top.monitor, top)
-
-
-@contextlib.contextmanager
-def _at(place: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{place}: {error}" if place else str(error)) from None
-
-
-def _underlying(
-    name: str, section: schema.UnderlyingSection, common: schema.MarketSection, folder: Path
-) -> tuple[Model, Market, QuoteFit | None]:
-    if section.model is None:
-        raise InputError("needs a [model] with a name, and its parameters or [quotes] to fit them to")
-    given = {key: value for each in (common, section.market) for key, value in each if value is not None}
-    for key in given.keys() & {"rate", "dividend", "drift"}:
-        with _at(f"market.{key}"):
-            given[key] = level(given[key], folder, given.get("date"))
-    with _at("market"):
-        market = Market(**given)
-    with _at("model"):
-        kind, params = model_class(section.model.name), section.model.model_extra
-        if section.quotes is None:
-            return built(kind, params, folder), market, None
-        if params:
-            raise InputError(
-                f"the quotes set the parameters: remove {', '.join(params)}, "
-                "or hold some with fixed = { name = value } under [quotes]"
-            )
-    with _at("quotes"):
-        options, drift = section.quotes.model_dump(exclude_none=True), given.pop("drift", None)
-        reading = {key: options.pop(key) for key in schema.ReadingSection.model_fields if key in options}
-        file = file_in(folder, options.pop("file"))
-        quotes = simcal.read_quotes(file, underlying=name or None, **reading, **given)
-        fit = fit_quotes(quotes, kind, rate=given.get("rate"), **options)
-    return fit.model, dataclasses.replace(fit.market, drift=drift), fit
+        with at("portfolio"):
+            portfolio, events = _portfolio(top.portfolio, scenario, folder) if top.portfolio else (None, {})
+    return ScenarioFile(scenario, paths, calibrator, portfolio, fits, top.keep, top.monitor, top, events)
 
 
 def _times(given: Any, today: datetime.date | None) -> list[float]:
@@ -232,11 +193,13 @@ def _calibrator(section: schema.CalibratorSection, folder: Path) -> Calibrator:
     for key in ("net", "pricer"):
         if options.get(key) not in (None, "exact", "surrogate"):
             options[key] = file_in(folder, str(options[key]))
-    with _at("calibrator"):
+    with at("calibrator"):
         return find_calibrator(_calibrator_name(section.name), model_class(section.model), **options)
 
 
-def _portfolio(section: schema.PortfolioSection, scenario: Scenario, folder: Path) -> Portfolio:
+def _portfolio(
+    section: schema.PortfolioSection, scenario: Scenario, folder: Path
+) -> tuple[Portfolio, dict[str, str]]:
     from simcal.formats.portfolio import read_trades, trades_from_rows
 
     sets = [
@@ -246,6 +209,7 @@ def _portfolio(section: schema.PortfolioSection, scenario: Scenario, folder: Pat
         "today": scenario.date,
         "underlyings": scenario.names,
         "netting_sets": list(section.netting_sets),
+        "may_have_expired": bool(section.fixings),
     }
     trades = (
         read_trades(file_in(folder, section.file), sheet=section.sheet, **context) if section.file else []
@@ -253,5 +217,12 @@ def _portfolio(section: schema.PortfolioSection, scenario: Scenario, folder: Pat
     trades += trades_from_rows(section.trades, **context)
     if not trades:
         raise InputError("needs a file of trades, or [[portfolio.trades]]")
-    names = ("own_credit", "funding", "pricing", "quantile", "integration")
-    return simcal.Portfolio(trades, sets, **{n: v for n, v in section if n in names and v is not None})
+    events: dict[str, str] = {}
+    if section.fixings:
+        trades, events = simcal.roll(
+            trades, simcal.read_fixings(file_in(folder, section.fixings)), scenario.markets
+        )
+        if not trades:
+            raise InputError(f"every trade has ended by {scenario.date}")
+    settings = {name: value for name, value in section if name not in schema.BOOK_KEYS and value is not None}
+    return simcal.Portfolio(trades, sets, **settings), events

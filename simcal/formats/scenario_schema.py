@@ -74,6 +74,16 @@ class MarketSection(Section):
     rate: Any = None
     dividend: Any = None
     drift: Any = None
+    cash_dividends: Any = None
+    currency: str | None = None
+    rate_model: Any = None
+    foreign: str | None = None
+    foreign_rate_model: Any = None
+
+
+class CurrencySection(Section):
+    rate: Any = None
+    rate_model: Any = None
 
 
 class ReadingSection(Section):
@@ -111,7 +121,12 @@ class NettingSetSection(Section):
     collateral: Annotated[Any, _terms("Collateral")] = None
 
 
+BOOK_KEYS = ("file", "sheet", "trades", "fixings", "netting_sets")
+"""The other keys of [portfolio] are keywords of `Portfolio`."""
+
+
 class PortfolioSection(Section):
+    fixings: str | None = None
     file: str | None = None
     sheet: str | None = None
     trades: list[dict[str, Any]] = []
@@ -134,6 +149,9 @@ class ScenarioSection(UnderlyingSection):
     correlation: Numbers = None
     driver_correlation: Numbers = None
     vol_correlation: Numbers = None
+    currency: str | None = None
+    currencies: dict[str, CurrencySection] = {}
+    rate_correlation: dict[str, dict[str, Number]] = {}
     calibrator: CalibratorSection | None = None
     portfolio: PortfolioSection | None = None
     monitor: Whole = 0

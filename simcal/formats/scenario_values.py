@@ -1,10 +1,11 @@
 """The values in a scenario file: numbers and words as people type them, curves, and tables of terms."""
 
+import contextlib
 import dataclasses
 import datetime
 import inspect
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +16,23 @@ from simcal.formats.cells import Spelling, key
 from simcal.formats.table import read_table
 from simcal.market.bootstrap import discount_curve, swap_curve, zero_curve
 from simcal.market.curves import Curve
+from simcal.market.rates import HullWhite
 
 _BOOTSTRAPS: dict[str, Callable[..., Curve]] = {
     "zero_rates": zero_curve,
     "discount_factors": discount_curve,
     "swap_rates": swap_curve,
 }
-_BY_MATURITY = ("cds",)
-_MATURITIES = "maturity tenor term date expiry years time"
+_MATURITIES = "maturity tenor term date ex_date expiry years time"
+
+
+@contextlib.contextmanager
+def at(place: str) -> Iterator[None]:
+    """Adds the place in the file to an error."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}" if place else str(error)) from None
 
 
 def lowered(
@@ -100,7 +110,7 @@ def by_maturity(quotes: Any, folder: Path) -> tuple[tuple[Any, Any], ...]:
     if isinstance(quotes, str):
         table = read_table(
             file_in(folder, quotes),
-            lambda row: len(row) > 1 and bool({*map(key, row)} & {*_MATURITIES.split()}),
+            lambda row: len(row) > 1 and bool({*map(key, row)} & {*map(key, _MATURITIES.split())}),
             "a column titled maturity, tenor or date, and one of values",
         )
         maturities = table.need(_MATURITIES)
@@ -155,10 +165,25 @@ def terms(kind: type, table: Any, folder: Path, today: datetime.date | None = No
 
 
 def _term(name: str, value: Any, folder: Path, today: datetime.date | None) -> Any:
-    try:
-        return by_maturity(value, folder) if name in _BY_MATURITY else level(value, folder, today)
-    except InputError as error:
-        raise InputError(f"{name}: {error}") from None
+    with at(name):
+        if name == "cds":
+            return by_maturity(value, folder)
+        return value if re.search("currency|underlying", name) else level(value, folder, today)
+
+
+def rate_model(table: Any, rate: Curve, folder: Path) -> HullWhite:
+    """From `reversion` and `vol`, or fitted to `swaption_vols` such as { 5Yx10Y = 0.009 }."""
+    if "swaption_vols" not in (given := lowered(table)):
+        return built(HullWhite, table, folder)
+    options = lowered(given, ("swaption_vols", "reversion", "piecewise", "every"), ["reversion"])
+    vols = {}
+    for written, vol in lowered(options.pop("swaption_vols")).items():
+        if len(parts := written.replace("_", "").split("x")) != 2:
+            raise InputError(
+                f"write a swaption as its expiry x the swap's length, as in 5Yx10Y, not {written!r}"
+            )
+        vols[_maturity(parts[0], Spelling([])), _maturity(parts[1], Spelling([]))] = numbers(vol)
+    return HullWhite.fit(vols, rate, **{name: numbers(value) for name, value in options.items()})
 
 
 def built(kind: type, table: Any, folder: Path, today: datetime.date | None = None) -> Any:

@@ -102,7 +102,7 @@ class Cash(NamedTuple):
 
     def value(self, growth: ArrayLike, expiry: ArrayLike) -> np.ndarray:
         """On day 0, of those up to `expiry`. `growth` is the rate less the yield."""
-        is_due = np.greater_equal.outer(expiry, self.times)
+        is_due = np.greater_equal.outer(np.add(expiry, 1e-9), self.times)
         return (is_due * np.exp(-np.multiply.outer(growth, self.times))) @ self.amounts
 
     def growth(self, spot: float, forward: ArrayLike, expiry: ArrayLike) -> np.ndarray:
@@ -135,7 +135,7 @@ def _tree_premiums(options: np.ndarray, times: np.ndarray, amounts: np.ndarray) 
             # At the step nearest to an ex-date, a call is exercised just before it and a put just after.
             ahead, scale = 0.0, down ** (n - _STEPS)
             for k in range(len(times)):
-                if max(n - 0.5 * sign, 0) * step < times[k] <= expiry or (n == 0 and times[k] <= expiry):
+                if (n - 0.5 * sign) * step * (n > 0) < times[k] <= expiry + 1e-9:
                     ahead += amounts[k] * np.exp(-growth * max(times[k] - n * step, 0.0))
             for j in range(n + 1):
                 european[j] = half * (european[j] + european[j + 1])
@@ -211,7 +211,9 @@ def american_vol(
     vol = high = target[rows]
     low, before, miss_before = np.zeros((3, len(vol)))
     for attempt in range(40):
-        miss = as_european(american_price(vol, *(each[rows] for each in terms), cash=cash), rows) - target[rows]
+        miss = (
+            as_european(american_price(vol, *(each[rows] for each in terms), cash=cash), rows) - target[rows]
+        )
         low, high = np.where(miss < 0, (vol, high), (low, vol))
         with np.errstate(all="ignore"):
             step = miss * ((vol - before) / (miss - miss_before) if attempt else 1)

@@ -51,9 +51,9 @@ class Chain:
     in_forwards                  whether prices are undiscounted shares of the forward, as for coins
     """
 
-    def __init__(self, rows: pd.DataFrame, spot: float | None, conventions: Conventions, cash: Cash = NO_CASH) -> None:
-        if len(cash.times) and spot is None:
-            raise InputError("cash dividends need the spot: give `spot` (--spot)")
+    def __init__(
+        self, rows: pd.DataFrame, spot: float | None, conventions: Conventions, cash: Cash = NO_CASH
+    ) -> None:
         self.cash = cash
         self.rows, self.spot, self.conventions = rows, spot, conventions
         self.forwards_follow_spot = False
@@ -138,13 +138,13 @@ class Chain:
             return
         if rows.forward.isna().any():
             self.forwards_follow_spot = True
-            if rows.dividend.isna().any():
+            if rows.dividend.isna().any() and not len(self.cash.times):
                 self.notes.append(
                     "Forwards come from the spot and the rate, with no dividends where none are given."
                 )
-            rows["forward"] = (
-                self.spot * np.exp(-rows.dividend.fillna(0) * rows.expiry) / rows.discount.fillna(1)
-            )
+            growth = -rows.dividend.fillna(0) - np.log(rows.discount.fillna(1)) / rows.expiry
+            paid = self.cash.value(growth.to_numpy(), rows.expiry.to_numpy())
+            rows["forward"] = (self.spot - paid) * np.exp(growth * rows.expiry)
         else:
             self.drop(chain_checks.far_from_spot(rows, self.spot), "forward far from the spot")
 

@@ -38,6 +38,8 @@ class Quotes:
     notes: tuple[str, ...] = ()
     quoted_spot: float | None = None
     """The spot that goes with `forward`, where `spot` replaces it."""
+    cash_dividends: tuple[tuple[float, float], ...] = ()
+    """(years, amount) of those that the forwards allow for. `market()` carries them."""
 
     def __post_init__(self) -> None:
         given = [floats(name, getattr(self, name)) for name in _COLUMNS]
@@ -141,8 +143,16 @@ class Quotes:
             known, zeros = np.isfinite(discounts), -np.log(discounts) / times
             rate = Curve.from_averages(times[known], zeros[known]) if known.any() else Market().rate
         carry, last = Curve.from_averages(times, np.log(forwards / quoted) / times), times[-1]
+        for _ in range(30 * bool(self.cash_dividends)):
+            # forward = growth x (spot - the dividends up to the expiry, each over its own growth)
+            dates, amounts = np.transpose(self.cash_dividends)
+            paid = (dates <= times[:, None] + 1e-9) @ (amounts * np.exp(-carry.integral(dates)))
+            carry = Curve.from_averages(times, np.log(forwards / (quoted - paid)) / times)
         later = (carry.integral(last) - carry.integral(last / 2)) / (last / 2)
         carry, rates = Curve([*times, 2 * last], [*carry.values, later]), Curve.of("rate", rate, -50, 50)
         knots = np.union1d(carry.times, rates.times)
         dividend = Curve(knots, rates(knots) - carry(knots))
-        return Market(spot, rate, dividend, date=self.date, surface=self.surface if anchor else None)
+        surface = self.surface if anchor else None
+        return Market(
+            spot, rate, dividend, date=self.date, surface=surface, cash_dividends=self.cash_dividends
+        )

@@ -19,7 +19,7 @@ FX = {"spot": 1.1, "rate": 0.05, "dividend": 0.02}
 SMILES = "T,ATM,25D RR,25D BF,RR10,BF10\n0.25,10,-1,0.3,-2,1\n3,14,2,0.5,4,1.6\n"
 
 
-def quantlib_american(vol, strike, days, rate, dividend, call):
+def quantlib_american(vol, strike, days, rate, dividend, call, cash=None):
     today = ql.Settings.instance().evaluationDate
     curves = (
         ql.YieldTermStructureHandle(ql.FlatForward(today, x, ql.Actual365Fixed())) for x in (dividend, rate)
@@ -31,6 +31,12 @@ def quantlib_american(vol, strike, days, rate, dividend, call):
     payoff = ql.PlainVanillaPayoff(ql.Option.Call if call else ql.Option.Put, float(strike))
     option = ql.VanillaOption(payoff, ql.AmericanExercise(today, today + int(days)))
     option.setPricingEngine(ql.QdFpAmericanEngine(process, ql.QdFpAmericanEngine.accurateScheme()))
+    if cash:
+        paid = ql.DividendVector([today + day for day in cash], list(cash.values()))
+        rest = 400, 200, 0, ql.FdmSchemeDesc.Douglas(), False, -ql.nullDouble()
+        option.setPricingEngine(
+            ql.FdBlackScholesVanillaEngine(process, paid, *rest, ql.FdBlackScholesVanillaEngine.Escrowed)
+        )
     return option.NPV()
 
 
@@ -68,6 +74,25 @@ def test_an_american_chain_shows_its_exercise_forwards_and_vols(rate, dividend, 
     np.testing.assert_allclose(quotes.vol, 0.3 - 0.1 * np.log(quotes.strike / 100), atol=1e-4)
     np.testing.assert_allclose(quotes.forward, 100 * np.exp((rate - dividend) * quotes.expiry), atol=0.005)
     np.testing.assert_allclose(quotes.discount, np.exp(-rate * quotes.expiry), atol=2e-4)
+
+
+def test_an_american_chain_with_cash_dividends():
+    cash = {40: 1.5, 131: 1.5, 222: 1.5}
+    table = pd.MultiIndex.from_product([[45, 240], range(88, 116, 4), [1, -1]]).to_frame(index=False)
+    table.columns = ["days", "strike", "type"]
+    table["price"] = [
+        quantlib_american(0.25, strike, days, 0.04, 0, side > 0, {d: x for d, x in cash.items() if d < days})
+        for days, strike, side in table.to_numpy()
+    ]
+    dividends = {day / 365: amount for day, amount in cash.items()}
+    quotes = sc.read_quotes(table, spot=100, cash_dividends=dividends)
+    exact = sc.Market(100, 0.04, cash_dividends=dividends).forward(quotes.expiry)
+    np.testing.assert_allclose(quotes.vol, 0.25, atol=5e-4)
+    np.testing.assert_allclose(quotes.forward, exact, atol=0.02)
+    market = quotes.market(anchor=False)
+    np.testing.assert_allclose(market.forward(quotes.expiry), quotes.forward, rtol=1e-12)
+    assert len(market.cash_dividends) == 3
+    assert abs(sc.read_quotes(table, spot=100, exercise="american").vol - 0.25).max() > 2e-3
 
 
 def calculator(sign, convention, vol, expiry):

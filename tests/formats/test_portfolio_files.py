@@ -1,4 +1,5 @@
 import contextlib
+import dataclasses
 import datetime
 import re
 
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 import simcal as sc
 from simcal.formats.portfolio import read_trades, trades_from_rows
+from simcal.trades.catalogue import TRADE_TYPES
 
 BOOK = """\
 id,type,netting_set,underlying,expiry,quantity,strike,option,barrier,kind,knocked,fixings,past_fixings
@@ -70,6 +72,45 @@ def test_a_workbook_as_a_portfolio(tmp_path):
     pd.read_csv(text).to_excel(book := tmp_path / "book.xlsx")
     sets = [sc.NettingSet("bank"), sc.NettingSet("fund")]
     assert sc.read_portfolio(book, sets, quantile=0.9) == sc.Portfolio(TRADES, sets, quantile=0.9)
+
+
+NOTES = """\
+id;type;underlying;basket;expiry;start;fixings;coupon (%);call_level;protection_level;past_fixings;knock_in;mark
+a;autocallable;A + B Index;Worst-of;3;-0,5;3;2 2,5 3;100% 90% 80%;60%;10,5 20;daily;(1.250,5)
+b;Reverse Convertible;A;;1;;2;4;;0,7;;6M 1Y;
+"""
+
+
+def test_baskets_and_schedules(read):
+    assert read(NOTES) == [
+        sc.Autocallable(
+            "a", underlying=["A", "B Index"], basket="worst", expiry=3, start=-0.5, fixings=3, knock_in="daily",
+            coupon=[0.02, 0.025, 0.03], call_level=[1, 0.9, 0.8], protection_level=0.6,
+            past_fixings=[[10.5, 20]], mark=-1250.5,
+        ),
+        sc.ReverseConvertible(
+            "b", underlying="A", expiry=1, fixings=2, coupon=0.04, protection_level=0.7, knock_in=[0.5, 1]
+        ),
+    ]  # fmt: skip
+
+
+NEEDED = {"expiry": 2, "strike": 1.1, "option": "put", "fixings": 4, "barrier": 0.9, "kind": "down-and-in"}
+NEEDED |= {"coupon": 0.02, "protection_level": 0.6, "target": 0.3, "start": 0.5, "fixed_rate": 0.03}
+
+
+@pytest.mark.parametrize("name", TRADE_TYPES)
+def test_every_field_of_every_type_can_be_booked(read, name):
+    fields = dataclasses.fields(TRADE_TYPES[name])[1:]
+    trade = TRADE_TYPES[name](
+        "a", **{f.name: NEEDED[f.name] for f in fields if f.default is dataclasses.MISSING}
+    )
+    cells = {field.name: value for field in fields if (value := getattr(trade, field.name)) != ()}
+    assert read(pd.DataFrame([{"id": "a", "type": name} | cells]).to_csv(index=False)) == [trade]
+
+
+def test_the_shared_step_down_note(shared):
+    (note,) = read_trades(shared / "quote_files" / "step_down_autocall.csv")
+    assert (note.call_level, note.memory) == ((1, 0.9, 0.8), True)
 
 
 def test_a_netting_set_has_one_counterparty(read):

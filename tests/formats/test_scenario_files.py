@@ -178,6 +178,50 @@ def test_quotes_under_the_users_titles(read):
     assert set(file.fits["underlying"].quotes.strike) == {90, 100, 110}
 
 
+def test_currencies_are_stated_once(read):
+    file = read(
+        f"""
+        paths = 10
+        times = [1]
+        currency = "EUR"
+        driver_correlation = [[1, 0.2], [0.2, 1]]
+        rate_correlation = {{ EUR.USD = 0.5, USD.SPX = "30%" }}
+        market.date = 2024-03-04
+        currencies.EUR = {{ rate = 0.03, rate_model = {{ reversion = 0.03, vol = 0.01 }} }}
+        [currencies.USD]
+        rate.zero_rates = {{ 1Y = 0.05, 10Y = 0.04 }}
+        rate_model = {{ reversion = 0.05, swaption_vols = {{ 1Yx9Y = 0.009, "5Y x 5Y" = 0.008 }} }}
+        [underlyings.SPX]
+        model = {{ {HESTON} }}
+        market = {{ currency = "USD", cash_dividends = "cash.csv" }}
+        [underlyings.USDEUR]
+        model.name = "heston"
+        quotes = "fx.csv"
+        market = {{ spot = 0.9, foreign = "USD" }}
+        """,
+        cash="Ex-date,Amount\n2024-02-15,1\n2024-05-16,2\n",
+        fx="tenor,ATM,25RR,25BF\n3M,8,0.5,0.2\n1Y,9,0.6,0.3\n",
+    )
+    spx, fx = file.scenario.markets.values()
+    assert (spx.currency, spx.cash_dividends, fx.currency, fx.rate) == ("USD", ((73 / 365, 2),), "EUR", 0.03)
+    assert (fx.dividend, fx.foreign_rate_model, fx.rate_model) == (
+        spx.rate,
+        spx.rate_model,
+        sc.HullWhite(0.03, 0.01),
+    )
+    assert spx.rate_model.swaption_vol(spx.rate, 5, 5) == pytest.approx(0.008)
+
+
+def test_past_fixings_roll_the_book(read):
+    file = read(
+        PLAIN.replace("seed = 3", 'underlying = "X"')
+        + '[portfolio]\nfile = "book.csv"\nfixings = "past.csv"',
+        book="id,type,expiry,strike,option,fixings\na,call,2023-12-15,1,,\nb,asian,2024-06-03,1,c,2023-12-01 2024-06-03",
+        past="date,X\n2023-12-01,4400\n",
+    )
+    assert (file.events, file.portfolio.trades[0].past_fixings) == ({"a": "expired"}, (4400,))
+
+
 def test_underlyings_share_the_market_and_trades_come_inline_and_from_a_file(read):
     file = read(
         f"""
