@@ -11,6 +11,7 @@ from scipy.optimize import isotonic_regression
 
 import simcal
 from simcal.market.curves import Curve, Market
+from simcal.market.pure import pure_quotes, pure_surface
 from simcal.market.quotes import Quotes
 from simcal.models.base import Model
 from simcal.models.catalogue import find_model
@@ -46,11 +47,15 @@ class QuoteFit:
     curves: str
     """How the market and the model continue past the quotes."""
     chain: Quotes
-    """All the quotes, fitted or not."""
+    """All the quotes, fitted or not. With cash dividends, these and `quotes` are on the pure spot."""
 
     def columns(self) -> dict[str, np.ndarray]:
         """For each of the chain's quotes. The model's vol is NaN at those that were not fitted."""
-        chain, surface, model_vol = self.chain, self.market.surface, np.full(len(self.chain), np.nan)
+        chain, surface, model_vol = (
+            self.chain,
+            self.market.surface and pure_surface(self.market),
+            np.full(len(self.chain), np.nan),
+        )
         keys, fitted = (each.expiry + 1j * each.strike for each in (chain, self.quotes))
         chosen = np.isin(keys, fitted)
         model_vol[chosen] = self.fit["model_vol"].values[fitted.searchsorted(keys[chosen])]
@@ -84,6 +89,8 @@ def fit_quotes(
     """
     from simcal.calibration.labelled import fitted_model
 
+    market = quotes.market(rate, anchor=anchor)
+    quotes = pure_quotes(quotes, market)
     chosen, stated = quotes.select(expiries=expiries, z=z), []
     if z is None and not all_quotes:
         chosen = chosen.where(_near_the_money(chosen), f"z outside [{_Z[0]:g}, {_Z[1]:g}]")
@@ -102,7 +109,7 @@ def fit_quotes(
     fit = simcal.Solver(model, **solver).calibrate(chosen)
     if follows_expiries and not any(name.startswith("xi") for name in held):
         fit = _levelled(fit, fitted_model(fit), chosen, solver.get("weights"))
-    fitted, market = fitted_model(fit), quotes.market(rate, anchor=anchor)
+    fitted = fitted_model(fit)
     return QuoteFit(
         chosen,
         ", ".join(stated) or "none",

@@ -11,7 +11,7 @@ import numpy as np
 from simcal.kernels.jit import kernel
 from simcal.kernels.simd import LANES, Pack, View, blank_rows, lanewise, padded
 from simcal.pricing import smiles
-from simcal.pricing.snapshot import Snapshot
+from simcal.pricing.snapshot import NEAR_ZERO, Snapshot
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.trades.vanillas import Digital
 
@@ -22,7 +22,7 @@ _NOWHERE = np.empty((0, 0), np.float32)
 class Columns(abc.ABC):
     """Trades sorted by expiry. Those with the same expiry and payment date form a group."""
 
-    def __init__(self, trades: Sequence[Any], rows: np.ndarray) -> None:
+    def __init__(self, trades: Sequence[Any], rows: np.ndarray, today: Snapshot) -> None:
         dates = [(trade.end, trade.pay_time) for trade in trades]
         distinct, group = np.unique(dates, axis=0, return_inverse=True)
         self._order = np.argsort(group.ravel(), kind="stable")
@@ -30,6 +30,7 @@ class Columns(abc.ABC):
         self._ends, self._pay_times = distinct.T.copy()
         self._starts = self._group.searchsorted(np.arange(len(distinct) + 1))
         self._strikes = self._sorted([trade.strike for trade in trades])
+        self._pure_strikes = self._strikes - today.dividends(self._ends)[self._group, 0]
         self._quantities = self._sorted([trade.quantity for trade in trades])
 
     def _sorted(self, column: list[Any]) -> np.ndarray:
@@ -74,11 +75,11 @@ class Forwards(Columns):
         terms = (
             self._rows[trades],
             self._group[trades] - groups.start,
-            self._strikes[trades],
+            self._pure_strikes[trades],
             self._quantities[trades],
         )
         curves = market.growth(self._ends[groups]), market.discount(self._pay_times[groups])
-        _value_forwards(*terms, np.array(market.spot, float), *curves, values)
+        _value_forwards(*terms, market.pure_spot, *curves, values)
 
 
 @kernel
@@ -118,7 +119,7 @@ class _Book(NamedTuple):
     terms: np.ndarray
     group_terms: np.ndarray
     spots: np.ndarray
-    """(2, padded paths): the spot and its logarithm."""
+    """(2, padded paths): the pure spot and its logarithm."""
     curves: np.ndarray
     """(3, group, LANES or padded paths): the log growth, the growth and the discount factor."""
 
@@ -136,17 +137,18 @@ class Options(Columns):
     """Europeans and digitals."""
 
     def __init__(self, trades: Sequence[Any], rows: np.ndarray, today: Snapshot) -> None:
-        super().__init__(trades, rows)
+        super().__init__(trades, rows, today)
         self._signs = self._sorted([1 if trade.option == "call" else -1 for trade in trades])
         self._digital = self._sorted([isinstance(trade, Digital) for trade in trades])
         self._spot, self._atm_anchors = float(today.spot[0]), np.zeros(len(self._ends))
-        anchors = np.zeros((2, len(trades)))
+        anchors, positive = (
+            np.zeros((2, len(trades))),
+            np.maximum(self._pure_strikes, NEAR_ZERO * self._strikes),
+        )
         if ratios := today.ratios:
             for i, members in enumerate(map(slice, self._starts[:-1], self._starts[1:])):
-                self._atm_anchors[i], anchors[:, members] = ratios.on_day_0(
-                    self._ends[i], self._strikes[members]
-                )
-        strikes = self._strikes, np.log(self._strikes / self._spot)
+                self._atm_anchors[i], anchors[:, members] = ratios.on_day_0(self._ends[i], positive[members])
+        strikes = self._pure_strikes, np.log(positive / self._spot)
         columns = *strikes, self._signs, self._quantities, self._digital, *anchors
         self._terms = np.column_stack(columns).astype(np.float32)
 
@@ -164,7 +166,7 @@ class Options(Columns):
             group_terms[_FACTOR:] = market.ratios.ageing(market.time, ends, self._atm_anchors[groups])
         log_growth = market.growth.log(ends)
         curves = _padded(log_growth, np.exp(log_growth), market.discount(self._pay_times[groups]))
-        spots = _padded(market.spot, np.log(market.spot / self._spot))
+        spots = _padded(market.pure_spot, np.log(market.pure_spot / self._spot))
         book = _Book(rows, group, self._terms[trades], group_terms, spots, curves)
         table, log_clocks = market.smiles_to(ends[-1]).table, np.log(market.clock(ends))
         _value_options(table, book, log_clocks, values, _NOWHERE if outside is None else outside[0])

@@ -24,10 +24,13 @@ _Z = np.sinh(np.linspace(-4.2, 3.2, 371))  # where the ratio is tabulated for st
 
 
 class MarketRatios:
-    """The model's variance is read from the ladder, as at the nodes, so day 0 is exactly the market's."""
+    """The model's variance is read from the ladder, as at the nodes, so day 0 is exactly the market's.
+
+    Strikes and vols are those of the pure spot.
+    """
 
     def __init__(self, anchor: Anchor, market: Market) -> None:
-        self._surface, self._model, self._market = anchor.surface, anchor.model, market
+        self._surface, self._model, self._market = anchor.surface, anchor.model, market.pure
         self._priced, self._ladder = anchor.priced, ladder_of(anchor.model, 0.0)
         self._smiles = functools.cache(self._smiles_in)
         self._table = functools.lru_cache(4096)(self._table_at)
@@ -68,7 +71,9 @@ class MarketRatios:
         process = self._model.process(np.array([0.0, end]))
         state, totals = process.start(1), np.zeros(2)
         for sign, time in ((1, end), (-1, start))[: 1 + (start > 0)]:
-            means = self._surface.fair_variance(time), process.mean_variance(state, 0, time)[0, 0]
+            # What stochastic rates add to the options' variance is no part of the spot's returns.
+            rates = self._priced.implied_vol(time, 1.0) ** 2 - self._model.implied_vol(time, 1.0) ** 2
+            means = self._surface.fair_variance(time) - rates, process.mean_variance(state, 0, time)[0, 0]
             totals += sign * time * np.array(means)
         return float(totals[0] / totals[1])
 

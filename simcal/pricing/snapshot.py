@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import numpy as np
 
 from simcal.errors import InputError, floats, one_of
+from simcal.kernels.black import implied_vol
 from simcal.lazy import lazy
+from simcal.market.curves import Market
 from simcal.market.grid import MAX_EXPIRY, Grid
 from simcal.pricing.ladder import Ladder, ladder_of
 from simcal.pricing.ratios import MarketRatios, ratios_of
 from simcal.pricing.smiles import Smiles
 from simcal.scenarios.nodes import Nodes
 from simcal.scenarios.timeline import SAME_TIME
+
+NEAR_ZERO = 1e-12  # the share of a spot or strike that stands for what the cash dividends leave nothing of
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +40,19 @@ class Factors:
 
     def since(self, time: float) -> Factors:
         return Factors(self.times, self.logs - self.log(time))
+
+
+@dataclass(frozen=True, eq=False)
+class Dividends:
+    """The value at a time of a market's later cash dividends, shaped (*time's shape, 1)."""
+
+    market: Market = field(default_factory=Market)
+
+    def __bool__(self) -> bool:
+        return bool(self.market.cash_dividends)
+
+    def __call__(self, time: Any) -> np.ndarray:
+        return self.market.dividends_ahead(time)[..., None]
 
 
 def _missing(_: Any) -> Any:
@@ -64,6 +81,8 @@ class Snapshot:
     model: Callable[[float], tuple[Any, np.ndarray]] = _missing
     """The `models.dynamics.Dynamics` and its state for a trade that ends at the given time."""
     named_params: Callable[[], dict[str, np.ndarray]] | None = None
+    dividends: Dividends = field(default_factory=Dividends)
+    """The spot is a pure spot plus these. `growth`, the smiles and the variances are the pure spot's."""
     vol_shift: Any = 0.0
     """Added to every vol: a number, or one for each of the grid's expiries."""
 
@@ -85,8 +104,12 @@ class Snapshot:
         moved._smiles = self._smiles
         return moved
 
+    @lazy
+    def pure_spot(self) -> np.ndarray:
+        return np.maximum(self.spot - self.dividends(self.time), NEAR_ZERO * self.spot)
+
     def forward(self, time: float) -> np.ndarray:
-        return self.spot * self.growth(time)
+        return self.pure_spot * self.growth(time) + self.dividends(time)
 
     @property
     def on_grid(self) -> bool:
@@ -144,27 +167,36 @@ class Snapshot:
     def below_grid(self, expiry: Any) -> np.ndarray:
         return self.on_grid & (np.asarray(expiry) - self.time < self.grid.expiries[0] - SAME_TIME)
 
-    def _read(self, strike: Any, expiry: float, option: str) -> tuple[np.ndarray, np.ndarray]:
+    def _read(self, strike: Any, expiry: float, option: str) -> np.ndarray:
+        """The undiscounted price, the probability of exercise and the pure spot's total variance."""
         sign = 1.0 if one_of("option", option, ("call", "put")) == "call" else -1.0
-        smiles, forward, strike = self.smiles_to(expiry), self.forward(expiry), floats("strike", strike)
+        smiles, strike = self.smiles_to(expiry), floats("strike", strike)
         if not (strike.min() > 0 and strike.max() < np.inf):
             raise InputError("a strike must be a finite number above 0")
-        shift = float(self.deviation_shift(expiry))
+        forward, net = self.pure_spot * self.growth(expiry), strike - self.dividends(expiry)
+        strike, shift = np.maximum(net, NEAR_ZERO * strike), float(self.deviation_shift(expiry))
         anchor = self.ratios.at(self.time, float(expiry), strike) if self.ratios else (0, 0)
         read = smiles.read(float(self.clock(expiry)), np.log(strike / forward), sign, anchor, shift)
         self._note_outside(read[3].reshape(-1, len(self.paths)).max(axis=0), expiry)
-        return forward, read
+        read[0] = forward * read[0] + (sign > 0) * (strike - net)
+        return read[:3]
 
     def implied_vol(self, strike: Any, expiry: float) -> np.ndarray:
-        return np.sqrt(self._read(strike, expiry, "call")[1][2] / (expiry - self.time))
+        """Black's vol for the whole `forward`."""
+        if not self.dividends(expiry).any():
+            return np.sqrt(self._read(strike, expiry, "call")[2] / (expiry - self.time))
+        forward, (call, put) = (
+            self.forward(expiry),
+            (self._read(strike, expiry, each)[0] for each in ("call", "put")),
+        )
+        return implied_vol(np.minimum(call, put), forward, strike, expiry - self.time, call < put)
 
     def option(self, strike: Any, expiry: float, option: str) -> np.ndarray:
         """The value on this date of a European "call" or "put". There may be a strike per path."""
-        forward, read = self._read(strike, expiry, option)
-        return self.discount(expiry) * forward * read[0]
+        return self.discount(expiry) * self._read(strike, expiry, option)[0]
 
     def digital(self, strike: Any, expiry: float, option: str) -> np.ndarray:
-        return self.discount(expiry) * self._read(strike, expiry, option)[1][1]
+        return self.discount(expiry) * self._read(strike, expiry, option)[1]
 
     def total_variances(self, expiries: np.ndarray, start: float = 0.0) -> np.ndarray:
         """(expiry, path): the fair variance to each of some rising expiries, times the years to go.

@@ -15,16 +15,11 @@ from simcal.pricing.variance_swaps import Accrual
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.trades.portfolio import Pricing
 from simcal.trades.trades import Trade
-from simcal.trades.vanillas import Digital, European, Forward, Pricer, VarianceSwap
-
-
-def handles(trade: Trade) -> bool:
-    kinds = Forward | European | Digital | VarianceSwap | Pricer
-    return isinstance(trade, kinds) and not trade.needs_model
+from simcal.trades.vanillas import Forward, Pricer, VarianceSwap
 
 
 class VanillaValuer:
-    """Dated `trades` that `handles` accepts, whose rows in the portfolio are `positions`.
+    """Dated `trades` that need no model, whose rows in the portfolio are `positions`.
 
     A trade's value depends on its own terms and the market, and on nothing else in the book.
     """
@@ -38,18 +33,16 @@ class VanillaValuer:
         """The row, underlying and terms of each variance swap and pricer."""
         groups: dict[tuple[str, bool], list[int]] = defaultdict(list)
         for i, (trade, row) in enumerate(zip(trades, self.positions.tolist(), strict=True)):
-            name = _underlying(trade, today)
+            name = next(iter(trade.underlyings or today.underlyings))
             if isinstance(trade, VarianceSwap):
-                self.accruals[row] = Accrual.on_day_0(trade, float(today.underlyings[name].spot[0]))
+                self.accruals[row] = Accrual.on_day_0(trade, today.underlyings[name])
             if isinstance(trade, VarianceSwap | Pricer):
                 self.singles.append((row, name, trade))
             else:
                 groups[name, isinstance(trade, Forward)].append(i)
         for (name, linear), members in groups.items():
             chosen = [trades[i] for i in members], self.positions[members]
-            self.columns.append(
-                (name, Forwards(*chosen) if linear else Options(*chosen, today.underlyings[name]))
-            )
+            self.columns.append((name, (Forwards if linear else Options)(*chosen, today.underlyings[name])))
         block, values = self.block(range(1)), np.zeros((self.positions.max(initial=-1) + 1, 1))
         block.step(today, values)
         self.day0, self.day0_error = values[self.positions, 0], np.zeros(len(trades))
@@ -57,11 +50,6 @@ class VanillaValuer:
 
     def block(self, paths: range) -> VanillaBlock:
         return VanillaBlock(self, paths)
-
-
-def _underlying(trade: Trade, today: MarketState) -> str:
-    name = getattr(trade, "underlyings", (trade.underlying,))
-    return name[0] if name and name[0] is not None else next(iter(today.underlyings))
 
 
 class VanillaBlock:

@@ -25,8 +25,13 @@ class Accrual(NamedTuple):
     squares: np.ndarray
 
     @classmethod
-    def on_day_0(cls, swap: VarianceSwap, spot: float) -> Accrual:
-        past = list(swap.past_fixings)
+    def on_day_0(cls, swap: VarianceSwap, today: Snapshot) -> Accrual:
+        if today.dividends(max(swap.fixing_times[0], 0)).any():
+            raise InputError(
+                f"variance swap {swap.id!r} is on a spot with cash dividends, which no formula covers: "
+                "state its `cap`, and it is simulated"
+            )
+        past, spot = list(swap.past_fixings), float(today.spot[0])
         before, due = swap.fixing_times.searchsorted([-SAME_TIME, SAME_TIME])
         if not before <= len(past) <= due:
             raise InputError(

@@ -13,6 +13,7 @@ from simcal.market.currencies import Currencies
 from simcal.market.curves import Market, currency_code
 from simcal.market.dates import years
 from simcal.market.grid import Grid
+from simcal.market.pure import pure_surface
 from simcal.models.base import Model
 from simcal.models.process import Process
 from simcal.scenarios import sobol, timeline
@@ -111,7 +112,7 @@ class Scenario:
             if self.economy.accounts(name)
         }
         self.anchors = {
-            name: Anchor(each.surface, self.models[name], self.rate_variances.get(name))
+            name: Anchor(pure_surface(each), self.models[name], self.rate_variances.get(name))
             for name, each in self.markets.items()
             if each.surface
         }
@@ -129,7 +130,7 @@ class Scenario:
             kept["driver_correlation"] = self.driver_correlations
         varied = Scenario(**kept | changes)
         for name, anchor in self.anchors.items():
-            if name in varied.anchors and varied.anchors[name].surface is anchor.surface:
+            if name in varied.anchors and varied.markets[name].surface is self.markets[name].surface:
                 varied.anchors[name] = anchor
         return varied
 

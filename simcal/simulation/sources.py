@@ -1,4 +1,4 @@
-"""Each date's market, from simcal's scenarios or from a host's arrays. The two differ here and nowhere else."""
+"""Each date's market, from simcal's scenarios or from a host's arrays. The two differ only here."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from simcal.lazy import lazy
 from simcal.market.currencies import Currencies
 from simcal.market.curves import Market
 from simcal.market.grid import Grid
-from simcal.pricing.snapshot import Factors, Snapshot
+from simcal.pricing.snapshot import Dividends, Factors, Snapshot
 from simcal.pricing.valuer import MarketState
 from simcal.scenarios.nodes import Nodes, Step
 from simcal.scenarios.timeline import SAME_TIME
@@ -58,6 +58,7 @@ class Source:
                 self.grid,
                 functools.partial(getattr, nodes, "implied_vol"),
                 nodes=nodes,
+                dividends=Dividends(self.markets[name]),
                 spots_at=_Fixings(nodes, self.fixing_times.get(name, _NO_TIMES)),
             )
         date = self._index(step.time), step.time, nodes.paths, step.discount
@@ -122,11 +123,22 @@ class Source:
                 "fixings", np.empty((count, 0)) if fixed is None else fixed, (count, len(between))
             )
             discounts, growth = self.rates.host_curves(name, time, bonds)
+            if (spots <= (cash := Dividends(self.markets[name]))(time)).any():
+                raise InputError(f"each spot of {name} must be above the value of its cash dividends to come")
             if forwards is not None:
-                growth = _host_factors("forwards", self.pick("forwards", forwards, name), ends, spots)
+                later = positive("forwards", self.pick("forwards", forwards, name), (count, len(ends) - 1))
+                growth = _host_factors("forwards", later - cash(ends[1:]).T, ends, spots - cash(time))
             known = functools.partial(_rows_at, np.append(between, time), np.vstack([fixed.T, spots]))
             underlyings[name] = Snapshot(
-                time, paths, spots, discounts, growth, self.grid, constant(vols), spots_at=known
+                time,
+                paths,
+                spots,
+                discounts,
+                growth,
+                self.grid,
+                constant(vols),
+                spots_at=known,
+                dividends=cash,
             )
         currencies = self.rates.host_states(time, bonds, accounts)
         return MarketState(self._index(time), time, paths, discount, underlyings, currencies=currencies)

@@ -1,5 +1,6 @@
 """Scenarios that start from today's quotes."""
 
+import dataclasses
 import pickle
 
 import numpy as np
@@ -124,3 +125,28 @@ def test_anchored_surfaces_are_sound_and_familiar_to_the_direct_net(shared, name
     vols = np.concatenate([step.implied_vol for step in scenario.steps(256)])
     assert np.any(sc.check_arbitrage(vols, scenario.grid), axis=(0, 2, 3)).mean() < 0.001
     assert np.mean(sc.DirectNet(sc.Heston).fit(vols, scenario.grid).status == sc.Status.REPAIRED) < 0.01
+
+
+def test_with_cash_dividends_day_0_is_still_the_markets():
+    quotes = quoted(sc.Heston(0.04, 1.5, 0.06, 0.7, -0.7))
+    market = sc.Market(rate=0.02, surface=quotes.surface, cash_dividends={0.2: 2.0, 1.2: 2.0, 4: 8.0})
+    moneyness, forwards = quotes.strike / 100, market.forward(quotes.expiry)
+    trades = options_on(sc.Quotes(quotes.expiry, moneyness * forwards, forwards, quotes.vol))
+    scenario = sc.Scenario(sc.RoughBergomi(0.07, 1.4, -0.7, 0.2), [3], market=market)
+    prices = sc.Valuation(sc.Portfolio(trades), scenario).day0.value / market.discount(quotes.expiry)
+    vols = sc.implied_vol(prices / forwards, 1, moneyness, quotes.expiry, moneyness > 1)
+    np.testing.assert_allclose(vols, quotes.vol, atol=2e-4)
+    snapshot = state(scenario.today(), scenario).underlyings["underlying"]
+    assert snapshot.implied_vol(market.forward(1), 1) == pytest.approx(
+        quotes.surface.implied_vol(1, 1), abs=2e-4
+    )
+
+
+@pytest.mark.parametrize("correlation", [-0.3, 0.3])
+def test_with_stochastic_rates_day_0_is_still_the_markets(spx, correlation):
+    quotes = spx.chain
+    market = dataclasses.replace(spx.market, currency="USD", rate_model=sc.HullWhite(0.03, 0.01))
+    scenario = sc.Scenario(spx.model, [5], market={"underlying": market}, rate_correlation={("USD", "underlying"): correlation})
+    prices = sc.Valuation(sc.Portfolio(options_on(quotes)), scenario).day0.value / market.discount(quotes.expiry)
+    vols = sc.implied_vol(prices, quotes.forward, quotes.strike, quotes.expiry, quotes.strike > quotes.forward)
+    assert np.mean((quotes.bid <= vols) & (vols <= quotes.ask)) > 0.997

@@ -1,5 +1,7 @@
 """What a surface prices, on simcal's own scenarios and on a host's."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -162,3 +164,40 @@ def test_a_host_is_told_how_much_of_a_variance_swap_is_extrapolated():
     assert 0.1 < shares[0] < 0.3
     assert shares[1] < 0.005
     assert host.day0.value[0] == pytest.approx(day0(book.trades[0], SPX_HESTON), rel=0.005)
+
+
+CASH = dataclasses.replace(MARKET, cash_dividends={0.3: 3.0, 0.85: 3.0, 2: 10.0})
+
+
+def test_with_cash_dividends_each_type_is_still_a_martingale():
+    deep = sc.European("deep", expiry=1, strike=5, option="call")
+    own = sc.Pricer(
+        "own deep", expiry=1, price=lambda m: m.option(5, 1, "call"), payoff=lambda spot: spot - 5
+    )
+    today, later = valued(
+        [*BOOK[:4], BOOK[5], deep, own], sc.Scenario(SPX_HESTON, [0.3, 0.6, 1.5], market=CASH), 2**14
+    )
+    assert (abs(later.mean(axis=2) - today) < 2 * later.std(axis=2) / 2**7).all()
+    np.testing.assert_allclose(
+        today[[4, 5, 6]], [today[0], *[CASH.discount(1) * (CASH.forward(1) - 5)] * 2], rtol=1e-5
+    )
+    with pytest.raises(sc.InputError, match="state its `cap`"):
+        day0(BOOK[4], SPX_HESTON, CASH)
+
+
+def test_cash_dividends_give_quantlibs_escrowed_price_on_a_host_too():
+    ql = pytest.importorskip("QuantLib")
+    today = ql.Settings.instance().evaluationDate = ql.Date(2, 1, 2025)
+    curves = [ql.YieldTermStructureHandle(ql.FlatForward(today, r, ql.Actual365Fixed())) for r in (0.0, 0.03)]
+    vol = ql.BlackVolTermStructureHandle(
+        ql.BlackConstantVol(today, ql.NullCalendar(), 0.2, ql.Actual365Fixed())
+    )
+    process = ql.BlackScholesMertonProcess(ql.QuoteHandle(ql.SimpleQuote(100)), *curves, vol)
+    option = ql.VanillaOption(ql.PlainVanillaPayoff(ql.Option.Put, 95), ql.EuropeanExercise(today + 365))
+    option.setPricingEngine(
+        ql.AnalyticDividendEuropeanEngine(process, ql.DividendVector([today + 146], [4.0]))
+    )
+    market, flat = sc.Market(rate=0.03, cash_dividends={0.4: 4.0}), sc.Heston(0.04, 1, 0.04, 0, 0)
+    put = sc.European("put", expiry=1, strike=95, option="put")
+    host = sc.Host(sc.Portfolio([put]), [1.0], market=market, today=flat.surface())
+    assert [day0(put, flat, market), host.day0.value[0]] == pytest.approx([option.NPV()] * 2, rel=1e-5)
