@@ -146,7 +146,13 @@ def test_with_cash_dividends_day_0_is_still_the_markets():
 def test_with_stochastic_rates_day_0_is_still_the_markets(spx, correlation):
     quotes = spx.chain
     market = dataclasses.replace(spx.market, currency="USD", rate_model=sc.HullWhite(0.03, 0.01))
-    scenario = sc.Scenario(spx.model, [5], market={"underlying": market}, rate_correlation={("USD", "underlying"): correlation})
-    prices = sc.Valuation(sc.Portfolio(options_on(quotes)), scenario).day0.value / market.discount(quotes.expiry)
-    vols = sc.implied_vol(prices, quotes.forward, quotes.strike, quotes.expiry, quotes.strike > quotes.forward)
+    scenario = sc.Scenario(
+        spx.model, [5], market={"underlying": market}, rate_correlation={("USD", "underlying"): correlation}
+    )
+    prices = sc.Valuation(sc.Portfolio(options_on(quotes)), scenario).day0.value / market.discount(
+        quotes.expiry
+    )
+    vols = sc.implied_vol(
+        prices, quotes.forward, quotes.strike, quotes.expiry, quotes.strike > quotes.forward
+    )
     assert np.mean((quotes.bid <= vols) & (vols <= quotes.ask)) > 0.997
