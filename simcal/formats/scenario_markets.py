@@ -52,8 +52,10 @@ def _stated(top: schema.ScenarioSection, own: schema.MarketSection, earlier: lis
     if usual and currency != usual:
         common = {key: value for key, value in common.items() if key not in ("rate", "rate_model")}
     abroad = keys(top.currencies.get(foreign or ""))
-    given: dict[str, Any] = {"date": each.date for each in earlier if each.date}
-    given |= {"rate": m.rate for m in earlier[::-1] if m.has_rate and m.currency == currency}
+    given: dict[str, Any] = {}
+    for market in earlier[::-1]:
+        given |= {"date": market.date} if market.date else {}
+        given |= {"rate": market.rate} if market.has_rate and market.currency == currency else {}
     given |= common | keys(top.currencies.get(currency or ""))
     given |= {"dividend" if key == "rate" else "foreign_rate_model": value for key, value in abroad.items()}
     return given | keys(own) | ({"currency": currency} if currency else {})
@@ -96,7 +98,7 @@ def _underlying(
         own = {key: value for key, value in terms.items() if key not in _OF_QUOTES}
         model, market = fit.model, dataclasses.replace(fit.market, **own)
         if "dividend" in terms:
-            # Where the stated yield gives the forwards, it also holds past the last expiry, as a foreign rate must.
+            # A stated yield that gives the forwards also holds past the last expiry, as a foreign rate must.
             stated, times = dataclasses.replace(market, dividend=terms["dividend"]), fit.chain.expiries
             market = stated if np.allclose(stated.forward(times), market.forward(times), 1e-9, 0) else market
     for key, table in rate_models.items():

@@ -136,6 +136,7 @@ class PortfolioSection(Section):
     pricing: Annotated[Any, _terms("Pricing")] = None
     quantile: Number | None = None
     integration: Word | None = None
+    first_to_default: bool | None = None
 
 
 class ScenarioSection(UnderlyingSection):

@@ -8,7 +8,7 @@ Cash dividends are escrowed: the spot less the value of those up to the expiry i
 boundary into pieces, so such options go to a binomial tree.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -211,9 +211,8 @@ def american_vol(
     vol = high = target[rows]
     low, before, miss_before = np.zeros((3, len(vol)))
     for attempt in range(40):
-        miss = (
-            as_european(american_price(vol, *(each[rows] for each in terms), cash=cash), rows) - target[rows]
-        )
+        arguments: list[Any] = [vol, *(each[rows] for each in terms), cash]
+        miss = as_european(american_price(*arguments), rows) - target[rows]
         low, high = np.where(miss < 0, (vol, high), (low, vol))
         with np.errstate(all="ignore"):
             step = miss * ((vol - before) / (miss - miss_before) if attempt else 1)

@@ -75,7 +75,7 @@ def test_a_workbook_as_a_portfolio(tmp_path):
 
 
 NOTES = """\
-id;type;underlying;basket;expiry;start;fixings;coupon (%);call_level;protection_level;past_fixings;knock_in;mark
+id;type;underlying;basket;expiry;start;fixings;coupon (%);calllevel;protectionlevel;pastfixings;knock_in;mark
 a;autocallable;A + B Index;Worst-of;3;-0,5;3;2 2,5 3;100% 90% 80%;60%;10,5 20;daily;(1.250,5)
 b;Reverse Convertible;A;;1;;2;4;;0,7;;6M 1Y;
 """
@@ -84,9 +84,9 @@ b;Reverse Convertible;A;;1;;2;4;;0,7;;6M 1Y;
 def test_baskets_and_schedules(read):
     assert read(NOTES) == [
         sc.Autocallable(
-            "a", underlying=["A", "B Index"], basket="worst", expiry=3, start=-0.5, fixings=3, knock_in="daily",
+            "a", underlying=["A", "B Index"], basket="worst", expiry=3, start=-0.5, fixings=3,
             coupon=[0.02, 0.025, 0.03], call_level=[1, 0.9, 0.8], protection_level=0.6,
-            past_fixings=[[10.5, 20]], mark=-1250.5,
+            past_fixings=[[10.5, 20]], mark=-1250.5, knock_in="daily",
         ),
         sc.ReverseConvertible(
             "b", underlying="A", expiry=1, fixings=2, coupon=0.04, protection_level=0.7, knock_in=[0.5, 1]
@@ -96,6 +96,7 @@ def test_baskets_and_schedules(read):
 
 NEEDED = {"expiry": 2, "strike": 1.1, "option": "put", "fixings": 4, "barrier": 0.9, "kind": "down-and-in"}
 NEEDED |= {"coupon": 0.02, "protection_level": 0.6, "target": 0.3, "start": 0.5, "fixed_rate": 0.03}
+NEEDED |= {"foreign": "USD", "fx_rate": 0.9}
 
 
 @pytest.mark.parametrize("name", TRADE_TYPES)

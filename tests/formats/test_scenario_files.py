@@ -188,6 +188,12 @@ def test_currencies_are_stated_once(read):
         rate_correlation = {{ EUR.USD = 0.5, USD.SPX = "30%" }}
         market.date = 2024-03-04
         currencies.EUR = {{ rate = 0.03, rate_model = {{ reversion = 0.03, vol = 0.01 }} }}
+        [portfolio]
+        first_to_default = true
+        own_credit = {{ hazard = 0.01, recovery = 0.4 }}
+        netting_sets.default.collateral.currency = "USD"
+        netting_sets.default.counterparty = {{ hazard = 0.02, recovery = 0.4, underlying="SPX", jump=-0.2 }}
+        trades = [{{ id = "a", type = "swap", expiry = 5, fixings = 5, fixed_rate = "3%", currency = "usd" }}]
         [currencies.USD]
         rate.zero_rates = {{ 1Y = 0.05, 10Y = 0.04 }}
         rate_model = {{ reversion = 0.05, swaption_vols = {{ 1Yx9Y = 0.009, "5Y x 5Y" = 0.008 }} }}
@@ -209,6 +215,9 @@ def test_currencies_are_stated_once(read):
         spx.rate_model,
         sc.HullWhite(0.03, 0.01),
     )
+    (terms,), (swap,) = file.portfolio.netting_sets, file.portfolio.trades
+    assert (terms.collateral.currency, terms.counterparty.underlying, swap.currency) == ("USD", "SPX", "USD")
+    assert file.portfolio.first_to_default
     assert spx.rate_model.swaption_vol(spx.rate, 5, 5) == pytest.approx(0.008)
 
 
@@ -216,7 +225,8 @@ def test_past_fixings_roll_the_book(read):
     file = read(
         PLAIN.replace("seed = 3", 'underlying = "X"')
         + '[portfolio]\nfile = "book.csv"\nfixings = "past.csv"',
-        book="id,type,expiry,strike,option,fixings\na,call,2023-12-15,1,,\nb,asian,2024-06-03,1,c,2023-12-01 2024-06-03",
+        book="id,type,expiry,strike,option,fixings\na,call,2023-12-15,1,,\n"
+        "b,asian,2024-06-03,1,c,2023-12-01 2024-06-03",
         past="date,X\n2023-12-01,4400\n",
     )
     assert (file.events, file.portfolio.trades[0].past_fixings) == ({"a": "expired"}, (4400,))
