@@ -167,7 +167,7 @@ class _Running:
         return logs + self._market.curve("dividend").integral(times)[:, None]
 
     def _dividends(self, since: float, until: float) -> list[tuple[float, float]]:
-        paid = getattr(self._market, "cash_dividends", None) or ()
+        paid = self._market.cash_dividends
         return [(time, cash) for time, cash in paid if max(since, 0) + SAME_TIME < time <= until + SAME_TIME]
 
     def advance(self, market: MarketState, since: float) -> tuple[np.ndarray, np.ndarray]:

@@ -147,12 +147,13 @@ class Account:
         if late.any():
             default.withheld, claim = flows.where(late), net.copy()
             add_rows(claim, self._homes(default.withheld), default.withheld.amounts)
-        if date.collateral_fx is not None and default.at.collateral_fx is not None:
-            sets = self.group.sets
-            gain = default.held * (date.collateral_fx[1, sets] / default.at.collateral_fx[1, sets] - 1)
-            default.held, default.extra = default.held + gain, default.extra + gain
+        if date.collateral_fx is not None:
+            default.held = default.held * (self._deposits(date) / self._deposits(default.at))
         default.closed, default.closed_net, default.exposure = date, net, claim - default.held
         return default
+
+    def _deposits(self, date: Date) -> np.ndarray:
+        return self._ones if date.collateral_fx is None else date.collateral_fx[1, self.group.sets]
 
     def _homes(self, flows: Flows) -> np.ndarray:
         return self.group.homes[self.group.ranks[flows.trades]]
@@ -201,6 +202,7 @@ class Account:
             (early.extra, late.extra),
             (early.tilt, late.tilt),
             (early.fx, late.fx),
+            tuple(map(self._deposits, dates)),
             early.jump,
         )
         terms = bridge.Terms(group.margined, group.threshold[:, 0], group.own_threshold[:, 0], group.paid)

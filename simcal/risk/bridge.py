@@ -43,6 +43,8 @@ class Interval(NamedTuple):
     """At a and at b, (set, path): the counterparty's default density relative to its mean."""
     fx: tuple[np.ndarray, ...]
     """At a and at b, (set, path): the price of a unit of collateral."""
+    deposits: tuple[np.ndarray, ...]
+    """Four of (set, path): the discounted value of a deposit of collateral: 1 in the base currency."""
     jumps: np.ndarray
     """(set, path): what an underlying's jump adds to the exposure of CVA."""
 
@@ -113,6 +115,7 @@ def integrate(
     claim, value, covered = np.empty(paths), np.empty(paths), np.empty(paths)
     slope, margined_slope, share = np.empty(paths), np.empty(paths), np.empty(paths)
     gains, batch, negative = np.empty((PAID, paths)), np.empty(paths, np.int64), -interval.discounts
+    grown = np.empty(paths)  # what a unit of collateral becomes in the margin period
     a, b, stride = interval.times[EARLY], interval.times[LATE], 1 if interval.period else 2
     for s in range(len(terms.paid)):
         first, stop = instants.starts[s], instants.starts[s + 1]
@@ -157,19 +160,23 @@ def integrate(
             for p in range(paths):
                 early = interval.discounts[EARLY, p]
                 discount[p] = early + elapsed * (interval.discounts[LATE, p] - early)
+            grown.fill(1)
             if margined:
                 blend(value, values, rows)
                 if interval.period:
                     moving = window(interval.times, interval.period, ends, t, middle, terms.paid[s], sizes)
                     move(rows, moving, sizes, share, move_slopes)
                     add_multiple(value, -1.0, share)
+                    before, after = interval.deposits[moving][s], interval.deposits[moving + 1][s]
+                    for p in range(paths):
+                        grown[p] = 1 + sizes[1, 0] * (after[p] / before[p] - 1)
                 high, low = terms.threshold[s], -terms.own_threshold[s]
                 fx = interval.fx[nearer][s]
                 for p in range(paths):
                     unit = discount[p] * fx[p]
                     margin = value[p] - min(max(value[p], low * unit), high * unit)
                     covered[p] = margin / value[p] if margin != 0 else 0.0
-                    claim[p] -= margin
+                    claim[p] -= margin * grown[p]
             for j in range(4):
                 mass, side, figure = instants.masses[j, q], j % 2, min(j, 2)
                 if mass == 0:
@@ -178,7 +185,7 @@ def integrate(
                 jump = interval.jumps[s]
                 for p in range(paths):
                     cost = sign * mass * (tilt[p] if j == 0 else 1.0)
-                    exposure = claim[p] - held[p] + (jump[p] if j == 0 else 0.0)
+                    exposure = claim[p] - held[p] * grown[p] + (jump[p] if j == 0 else 0.0)
                     slope[p] = cost if sign * exposure > 0 else 0.0
                     total[p] += slope[p] * exposure
                 for p in range(paths if margined else 0):
@@ -195,7 +202,7 @@ def integrate(
                         add_multiple(all_slopes[figure, k, moving], counts, share)
                         add_multiple(all_slopes[figure, k, moving + 1], -counts, share)
             for p in range(paths):
-                exposures[0, q, p] = max(claim[p] - extra[0, s, p], 0.0)
+                exposures[0, q, p] = max(claim[p] - extra[0, s, p] * grown[p], 0.0)
                 discount[p] = exposures[0, q, p] / discount[p]
 
         for rank in range(members.starts[s], members.starts[s + 1]):

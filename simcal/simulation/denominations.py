@@ -43,7 +43,7 @@ class Denominations:
         """Here a swap always names its currency, and any other trade only if it is a quanto."""
         self._sets, self._margins = len(portfolio.netting_sets), defaultdict(list)
         for i, terms in enumerate(portfolio.netting_sets):
-            asked = terms.collateral and terms.collateral.currency
+            asked = terms.collateral.currency if terms.collateral else None
             name = currencies.named(asked, f"the collateral of netting set {terms.id!r}")
             if name != currencies.base:
                 self._margins[name].append(i)
@@ -64,7 +64,7 @@ class Denominations:
                 raise InputError(f"both legs of {who} are in {currency}")
             others = {trade.foreign}
         if isinstance(trade, TotalReturnSwap):
-            dates = np.array([time for time, _ in getattr(self._markets[names[0]], "cash_dividends", ())])
+            dates = np.array([time for time, _ in self._markets[names[0]].cash_dividends])
             self.fixing_times[names[0]].append(dates[dates <= trade.end])
         if abroad and isinstance(trade, TotalReturnSwap | Pricer):
             raise InputError(f"{who} must be in its underlying's currency, {currencies.of[names[0]]}")

@@ -136,7 +136,9 @@ class Host(Plan):
         for name, currency in self.currencies.items():
             is_base, has_bonds = name == self.currencies.base, isinstance(bonds, Mapping) and name in bonds
             if is_base:
-                complete = given.get("discount") is not None and (has_bonds or np.ndim(bonds) == 2)
+                complete = given.get("discount") is not None and (
+                    has_bonds or not isinstance(bonds, Mapping | None)
+                )
             else:
                 complete = (
                     has_bonds and isinstance(accounts := given.get("accounts"), Mapping) and name in accounts

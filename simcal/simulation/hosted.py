@@ -107,7 +107,7 @@ def evaluate(
         plan.given_currencies = scenarios.currency.values.tolist() if "currency" in scenarios.dims else []
     inputs = _inputs(scenarios, grid, plan, outputs)
     job = HostJob(len(inputs["implied_vol"]), outputs, date, grid, today, named, calibrator, plan)
-    job.inputs, job.source = inputs, Source(markets, grid, outputs, None, plan and plan.currencies)
+    job.inputs, job.source = inputs, Source(markets, grid, outputs, None, plan.currencies if plan else None)
     chunks = inputs["implied_vol"].chunks
     run = lazy_run(job, chunk_size or (chunks[0][0] if chunks and len(chunks[0]) > 1 else None), inputs)
     if plan:

@@ -68,6 +68,8 @@ class Job(abc.ABC):
         self.variables: dict[str, Variable] = {}
         self.constants: dict[str, np.ndarray] = {}
         """The variables that are the same on every path, as (time, underlying)."""
+        self.readers: dict[str, Callable[[MarketState], Any]] = {}
+        """For the variables that belong to no underlying: their values (path, ...) on a date."""
         self.calibration: Calibration = (
             plan.calibration if plan else Calibration.alone(calibrator, grid, times, today)
         )
@@ -166,7 +168,9 @@ class Job(abc.ABC):
             if name in wanted
         }
         by_underlying = {
-            n: array if self.each else array[:, :, None] for n, array in out.items() if n != "value"
+            n: array if self.each else array[:, :, None]
+            for n, array in out.items()
+            if n != "value" and n not in self.readers
         }
         for name in self.constants.keys() & out:
             by_underlying.pop(name)[:] = self.constants[name]
@@ -192,6 +196,8 @@ class Job(abc.ABC):
             if is_output:
                 if "value" in out:
                     out["value"][:, column] = date.values.T
+                for name in self.readers.keys() & out:
+                    out[name][:, column] = self.readers[name](market)
                 column += 1
                 each_date()
         if PATH_CVA in wanted:

@@ -42,7 +42,7 @@ class NodeCurves:
     # On simcal's scenarios. `rates` are a step's, for each currency that has a model.
 
     def _moved(self, factors: Factors, time: float, rates: Mapping[Name, Any], powers: Any) -> Factors:
-        moves = tuple(
+        moves: Any = tuple(
             (n, self.currencies[name].model, rates[name].state) for n, name in powers if name in rates
         )
         return NodeFactors(factors.times, factors.logs, time, moves) if moves and time else factors

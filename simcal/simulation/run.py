@@ -48,6 +48,7 @@ def simulate(
 
         spot, forward, variance    (path, time)
         implied_vol                (path, time, expiry, z or moneyness)
+        discount, bonds, accounts  (path, time, ...), with stochastic rates
         params                     (path, time, param), with a `calibrator`
         fit_error, status          (path, time), with a `calibrator`
         value                      (path, time, trade), with a `portfolio`

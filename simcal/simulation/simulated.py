@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import hashlib
 import json
+import operator
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -23,6 +25,8 @@ from simcal.simulation.recipe import plain
 from simcal.simulation.sources import Source
 from simcal.simulation.valuation import Valuation
 from simcal.trades.portfolio import Portfolio
+
+BOND_TENORS = (0.25, 0.5, 1.0, 2.0, 3.0, 4.0, 5.0, 7.0, 10.0, 15.0, 20.0, 30.0)
 
 
 class ScenarioJob(Job):
@@ -58,6 +62,25 @@ class ScenarioJob(Job):
             "variance": Variable(self.each, np.float64, {"long_name": "instantaneous variance"}),
             "implied_vol": Variable((*self.each, "expiry", grid.axis), np.float32, {}),
         } | self.variables
+        if any(each.model for each in given.currencies.values()):
+            self._add_rates()
+
+    def _add_rates(self) -> None:
+        """Each node's curves, under the names that `evaluate` takes."""
+        names = list(self.given.currencies)
+        each = ("currency",) if len(names) > 1 else ()
+        self.coords |= {"tenor": list(BOND_TENORS), **dict.fromkeys(each, names)}
+        self.variables["discount"] = Variable((), np.float64, {})
+        self.variables["bonds"] = Variable(
+            (*each, "tenor"), np.float64, {"long_name": "node's discount factors"}
+        )
+        self.readers = {
+            "discount": operator.attrgetter("discount"),
+            "bonds": functools.partial(_bonds, names),
+        }
+        if each:
+            self.variables["accounts"] = Variable(each, np.float64, {"long_name": "bank account"})
+            self.readers["accounts"] = functools.partial(_accounts, names)
 
     def states(self, paths: range, valuing: bool, inputs: Mapping[str, np.ndarray]) -> Iterator[MarketState]:
         if valuing:
@@ -92,7 +115,10 @@ class ScenarioJob(Job):
     def dataset(self, arrays: Mapping[str, Any]) -> xr.Dataset:
         run = super().dataset(arrays).assign_attrs(recipe=json.dumps(self.recipe))
         run["expiry"].attrs["long_name"] = "years from the node's date"
-        run["discount"] = "time", self.given.discounts
+        if "discount" not in self.variables:
+            run["discount"] = "time", self.given.discounts
+        if self.given.currency:
+            run.attrs["currency"] = self.given.currency
         run["day0_spot"] = self.on_day_0("spot", [market.spot for market in self.given.markets.values()])
         if self.calibrator is not None:
             run["day0_implied_vol"] = self.on_day_0("implied_vol", list(self.today.values()))
@@ -104,6 +130,17 @@ class ScenarioJob(Job):
 
         sample = self.dataset(self.block(range(min(paths, self.paths)), ("implied_vol", "params")))
         return backtest(sample, self.calibrator, nodes=paths).drop_attrs(deep=False)
+
+
+def _bonds(names: list[str | None], market: MarketState) -> np.ndarray:
+    bonds = (market.currencies[name].discount(market.time + np.array(BOND_TENORS)) for name in names)
+    found = np.moveaxis(np.array(np.broadcast_arrays(*bonds)), -1, 0)
+    return found if len(names) > 1 else found[:, 0]
+
+
+def _accounts(names: list[str | None], market: MarketState) -> np.ndarray:
+    logs = (market.currencies[name].log_account_at(np.array([market.time]))[0] for name in names)
+    return np.exp(np.transpose(np.broadcast_arrays(*logs)))
 
 
 def _has_function(trade: Any) -> bool:

@@ -47,7 +47,7 @@ class Source:
         return int(self.dates.searchsorted(time - SAME_TIME))
 
     def of_step(self, step: Step, names: Iterable[str] | None = None) -> MarketState:
-        underlyings, rates = {}, getattr(step, "rates", {})
+        underlyings, rates = {}, step.rates
         for name in step.nodes if names is None else names:
             nodes = step[name]
             underlyings[name] = Snapshot(

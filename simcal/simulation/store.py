@@ -62,6 +62,7 @@ def save(
     folder = Path(store)
     asked = job.usual if keep is None else [keep] if isinstance(keep, str) else keep
     names = {one_of("each of keep", name, [*job.variables, "all"]) for name in asked}
+    names |= {"discount"} & job.variables.keys()
     kept = sorted(job.variables if "all" in names else names)
     size = sizes.block_size(job, kept, chunk_size, worker_count())
     sizes.check_memory_to_stream(job, kept, size)

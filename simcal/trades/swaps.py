@@ -116,7 +116,7 @@ class Legs(Scheduled):
         """Of all legs of a dated trade, with the start."""
         others = [getattr(self, name, None) or () for name in _SCHEDULES]
         return np.append(
-            self.start, np.concatenate([self.dates, *others]) + self.payment_lag_days / DAYS_PER_YEAR
+            self.schedule[0], np.concatenate([self.dates, *others]) + self.payment_lag_days / DAYS_PER_YEAR
         )
 
     def legs(self, today: datetime.date | None) -> list[Cash | Growth]:
