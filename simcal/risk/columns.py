@@ -5,11 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from simcal.kernels.jit import kernel
-from simcal.risk.blends import add_product
 from simcal.risk.netting import Members
 from simcal.risk.sums import accumulate
 
-VALUE, SIZE, GAIN, GAIN_SQUARE, TRADE_SUMS = range(5)
+VALUE, GAIN, GAIN_SQUARE, TRADE_SUMS = range(4)
+_TILE = 1024  # paths whose terms stay in the fastest cache
 
 
 @kernel
@@ -42,13 +42,16 @@ def allocate(
     slopes: np.ndarray,
     totals: np.ndarray,
 ) -> None:
-    """Add `amounts[rows[i]]` x `slopes[figure, sets[i]]`, summed over paths, to `totals[trades[i], figure]`."""
-    share = np.empty(amounts.shape[1])
+    """Add the sum over paths of `amounts[rows[i]]` x `slopes[f, sets[i]]` to `totals[trades[i], f]`."""
+    terms = np.empty(_TILE)
     for i in range(len(rows)):
-        for figure in range(len(slopes)):
-            share.fill(0)
-            add_product(share, slopes[figure, sets[i]], amounts[rows[i]])
-            accumulate(totals[trades[i], figure], share)
+        for first in range(0, amounts.shape[1], _TILE):
+            amount = amounts[rows[i], first : first + _TILE]
+            for figure in range(len(slopes)):
+                slope = slopes[figure, sets[i], first:]
+                for p in range(len(amount)):
+                    terms[p] = slope[p] * amount[p]
+                accumulate(totals[trades[i], figure], terms[: len(amount)])
 
 
 @kernel
@@ -56,15 +59,15 @@ def add_means(
     values: np.ndarray, discount: np.ndarray, paid: np.ndarray, trades: np.ndarray, totals: np.ndarray
 ) -> None:
     """Fill `totals` (trade, TRADE_SUMS, limb) for some `trades`. A gain is the value plus what was `paid`."""
-    terms = np.empty((TRADE_SUMS, len(discount)))
-    value, size, gain, square = terms[VALUE], terms[SIZE], terms[GAIN], terms[GAIN_SQUARE]
+    terms = np.empty((TRADE_SUMS, _TILE))
+    value, gain, square = terms[VALUE], terms[GAIN], terms[GAIN_SQUARE]
     for trade in trades:
-        value.fill(0)
-        add_product(value, discount, values[trade])
-        so_far = paid[trade]
-        for p in range(len(value)):
-            size[p], gain[p] = abs(value[p]), value[p] + so_far[p]
-        for p in range(len(value)):
-            square[p] = gain[p] * gain[p]
-        for figure in range(TRADE_SUMS):
-            accumulate(totals[trade, figure], terms[figure])
+        for first in range(0, len(discount), _TILE):
+            row, factor, so_far = values[trade, first : first + _TILE], discount[first:], paid[trade, first:]
+            for p in range(len(row)):
+                value[p] = factor[p] * row[p]
+            for p in range(len(row)):
+                gain[p] = value[p] + so_far[p]
+                square[p] = gain[p] * gain[p]
+            for figure in range(TRADE_SUMS):
+                accumulate(totals[trade, figure], terms[figure, : len(row)])

@@ -9,7 +9,7 @@ import numpy as np
 
 from simcal.errors import InputError
 from simcal.market.dates import basel_year
-from simcal.risk.columns import GAIN, SIZE, VALUE
+from simcal.risk.columns import GAIN, VALUE
 from simcal.risk.exposure import Exposure
 from simcal.risk.netting import ALLOCATED, SIDES, Netting, asked
 from simcal.risk.sums import Sums, as_float, mean_and_error
@@ -152,8 +152,8 @@ def _add_trades(netting: Netting, sums: Sums, figures: dict[str, Any], errors: d
     for names, total in ((("epe", "ene"), "trade_exposure"), (ALLOCATED, "trade_adjustments")):
         for name, shares in zip(names, as_float(totals[total]).T / sums.paths, strict=True):
             figures[f"trade_{name}"] = _allocated(netting, shares, figures[name])
-    size = as_float(totals["trades"][:, :, SIZE]).sum(axis=0)
-    for name, part in zip(("outside_strikes", "outside_expiries"), as_float(totals["outside"]), strict=True):
+    size, *outside = as_float(totals["outside"])
+    for name, part in zip(("outside_strikes", "outside_expiries"), outside, strict=True):
         figures[name], figures[f"total_{name}"] = (
             part / np.where(size, size, 1),
             part.sum() / (size.sum() or 1),

@@ -74,7 +74,7 @@ class Tally:
             "trades": blank(outputs, trades, TRADE_SUMS),
             "trade_exposure": blank(outputs, trades, 2),
             "trade_adjustments": blank(trades, len(ALLOCATED)),
-            "outside": blank(2, trades),
+            "outside": blank(3, trades),
         }
         shares = self._totals["trade_adjustments"]
         self.accounts = [Account(netting, group, len(paths), shares) for group in netting.groups]
@@ -119,9 +119,8 @@ class Tally:
         add_means(date.values, date.discount, self._paid, np.flatnonzero(changed), totals["trades"][column])
         totals["trades"][column, ~changed, GAIN:] = totals["trades"][column - 1, ~changed, GAIN:]
         if outside is not None:
-            totals["outside"] = added(
-                totals["outside"], exact_sum(abs(date.values * date.discount) * outside)
-            )
+            sizes = abs(date.values * date.discount)
+            totals["outside"] = added(totals["outside"], exact_sum(np.array([sizes, *(sizes * outside)])))
         if date.initial_margin is not None:
             totals["initial_margin"][:, column] = self._moments(date.initial_margin[0])
 

@@ -34,7 +34,7 @@ class Block:
     def _today(self) -> Values:
         count, outside = len(self.paths), None
         for _, valuer in self.plan.vanillas:
-            if valuer.day0_outside.any():
+            if self.plan.hosted:
                 outside = np.zeros((2, len(self.plan.underlyings), count)) if outside is None else outside
                 outside[:, valuer.positions] = valuer.day0_outside[..., None]
         today = Values(0.0, 1.0, self.plan.day0.value[:, None].repeat(count, axis=1), (), outside)

@@ -43,6 +43,8 @@ class Host(Plan):
     With `pilot=False`, regressions wait for `fit_regressions` or for the first block.
     """
 
+    hosted = True
+
     def __init__(
         self,
         portfolio: Portfolio,

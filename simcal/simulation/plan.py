@@ -56,6 +56,7 @@ class Plan(abc.ABC):
 
     every_date = True
     """Whether a trade is valued on close-out dates that only other netting sets have."""
+    hosted = False
     correlations: Any = None
 
     def __init__(
@@ -168,8 +169,7 @@ class Plan(abc.ABC):
                 continue
             modelled = trade.needs_model or from_model or isinstance(trade, Pricer)
             grid = self.calibration.grid_for(trade.end)
-            hosted = observed[names[0]].nodes is None
-            reads_grid = trade.needs_vols if hosted else trade.needs_model and calibrator is not None
+            reads_grid = trade.needs_vols if self.hosted else trade.needs_model and calibrator is not None
             if reads_grid and trade.end > grid.expiries[-1] + SAME_TIME:
                 raise InputError(
                     f"trade {trade.id!r} runs for {trade.end:g} years, but the grid's longest expiry is "
@@ -188,7 +188,7 @@ class Plan(abc.ABC):
         return self.calibration.on_day_0(self.observed_today()).market(grid, from_model)
 
     def recalibration(self, name: str) -> Recalibration:
-        """A fresh one for a block that steps through `times`, which starts from the day-0 fit."""
+        """A fresh one for a block that steps through `times`. It starts from the day-0 fit."""
         if self.calibrator is None:
             raise InputError("a recalibration needs a calibrator")
         start = self.calibration.starts[one_of("underlying", name, self.markets), self.grid]
@@ -258,7 +258,7 @@ class Plan(abc.ABC):
         shared = self.today(), self.netting.own_dates(positions), self.correlations, pricing, self.seed
         valuer = ContractValuer.prepare(trades, positions, pilot, *shared, every_date=self.every_date)
         true, observed = np.full((2, len(batch)), np.nan), self.observed_today()
-        if self.calibrator is not None and all(each.nodes for each in observed.underlyings.values()):
+        if self.calibrator is not None and not self.hosted:
             world = replace(self.calibration, calibrator=None, starts={}).on_day_0(observed).market()
             true = simulated_day0(trades, world, self.correlations, pricing, self.seed)
         figures = valuer.day0, valuer.day0_error, valuer.day0 - true[0], np.hypot(valuer.day0_error, true[1])

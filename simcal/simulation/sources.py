@@ -181,7 +181,8 @@ def _rows_at(times: np.ndarray, spots: np.ndarray, wanted: np.ndarray) -> np.nda
 
 def screened(name: str, values: Any, shape: tuple[int, ...], today: Any = None) -> np.ndarray:
     """A host's surfaces, with NaN for each sentinel and for every vol of a surface that is in percent."""
-    vols, limit = _shaped(name, values, shape), _HIGHEST_VOL
+    masked = np.ma.filled(values.astype(float), np.nan) if np.ma.isMaskedArray(values) else values
+    vols, limit = _shaped(name, masked, shape), _HIGHEST_VOL
     if today is not None and np.isfinite(today).any():
         limit = min(max(_PERCENT_FACTOR * np.nanmedian(today), _PERCENT_FLOOR), limit)
     if vols.min() > 0 and vols.max() <= limit:
