@@ -1,0 +1,132 @@
+"""The market as a trade in one currency sees it, so that no valuer needs to know of quantos."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from simcal.market.currencies import Currencies
+from simcal.market.rates import quadrature
+from simcal.pricing.snapshot import Factors, Snapshot
+from simcal.pricing.valuer import Flow, MarketState, Valuer
+
+_TENORS = np.array([0.25, 1, 2, 3, 5, 7, 10, 15, 20, 30, 50])
+
+
+@dataclass(frozen=True, eq=False)
+class _Adjusted(Factors):
+    """The factors of `base`, times those of its own `logs`."""
+
+    base: Factors
+
+    def log(self, time: Any) -> np.ndarray:
+        return self.base.log(time) + super().log(time)
+
+    def since(self, time: float) -> Factors:
+        return _Adjusted(self.times, self.logs - Factors.log(self, time), self.base.since(time))
+
+
+@dataclass(frozen=True, eq=False)
+class Viewpoint:
+    """Of trades that pay in `currency`, on the underlyings `names`, and end by the time `until`.
+
+    A payment in d on an underlying S that is priced in c is discounted on d's curve, and has the forward
+
+        F exp(-Cov(ln S(T), ln X(T))),   where X is the price of c in d.
+
+    The covariance comes from each node's ATM vols, the correlation of returns and the rates' own vols. Like
+    a node's fitted parameters, it is held fixed within the node.
+    """
+
+    currency: str | None
+    names: tuple[str, ...]
+    until: float
+    currencies: Currencies
+    correlation: Callable[[Any, Any], float]
+    """Between two underlyings' returns or currencies' rates. A rate is named as a 1-tuple."""
+
+    def __call__(self, market: MarketState) -> MarketState:
+        if self.currency == self.currencies.base and not self._abroad:
+            return market
+        paying = market.currencies[self.currency]
+        underlyings = dict(market.underlyings)
+        for name in self._abroad if market.time < self.until else ():
+            growth = self._growth(name, market)
+            underlyings[name] = dataclasses.replace(underlyings[name], growth=growth)
+        for name in self._abroad:
+            underlyings[name] = dataclasses.replace(underlyings[name], discount=paying.discount)
+        return dataclasses.replace(market, underlyings=underlyings, currencies={None: paying})
+
+    @functools.cached_property
+    def _abroad(self) -> list[str]:
+        return [name for name in self.names if self.currencies.of[name] != self.currency]
+
+    def _growth(self, name: str, market: MarketState) -> Factors:
+        own, time = market.underlyings[name], market.time
+        route = self.currencies.route(self.currencies.of[name], self.currency)
+        parts = [own, *(market.underlyings[pair] for pair in route)]
+        reach = min(each.grid.expiries[-1] if each.on_grid else _TENORS[-1] for each in parts)
+        tenors = np.unique(_TENORS[: _TENORS.searchsorted(self.until - time) + 1].clip(max=reach))
+        logs = np.zeros((1 + len(tenors), len(own.paths)))
+        for row, tenor in zip(logs[1:], tenors.tolist(), strict=True):
+            rates = self._rate_integrals(time, time + tenor)
+            ours = self._loadings(name, own, tenor, rates)
+            for pair, power in route.items():
+                theirs = self._loadings(pair, market.underlyings[pair], tenor, rates)
+                row -= power * self._covariance(ours, theirs, tenor, rates)
+        return _Adjusted(time + np.append(0, tenors), logs, own.growth)
+
+    def _rate_integrals(self, start: float, end: float) -> dict[Any, float]:
+        """Of each bond's vol, by rate, and of the product of two, by pair of rates."""
+        models = {(name,): each.model for name, each in self.currencies.items() if each.model}
+        if not models:
+            return {}
+        times, weights = quadrature(start, end, *models.values())
+        vols = {rate: model.bond_vol(times, end) for rate, model in models.items()}
+        products = {(a, b): float((weights * vols[a] * vols[b]).sum()) for a in vols for b in vols}
+        return products | {rate: float((weights * vol).sum()) for rate, vol in vols.items()}
+
+    def _loadings(self, name: str, nodes: Snapshot, tenor: float, rates: dict[Any, float]) -> dict[Any, Any]:
+        """What moves an underlying's forward: its own vol, and bonds with their signs."""
+        signs = Counter({(self.currencies.of[name],): 1})
+        signs.subtract((foreign,) for foreign in self.currencies.pairs.get(name, ())[:1])
+        bonds = {rate: sign for rate, sign in signs.items() if rate in rates}
+        total = nodes.atm_variance(nodes.time + tenor)
+        # total = vol^2 tenor + 2 vol cross + the bonds' own variance
+        cross = self._covariance({name: 1.0}, bonds, tenor, rates)
+        rest = np.maximum(cross**2 + tenor * (total - self._covariance(bonds, bonds, tenor, rates)), cross**2)
+        return {name: (np.sqrt(rest) - cross) / tenor, **bonds}
+
+    def _covariance(self, first: Any, second: Any, tenor: float, rates: dict[Any, float]) -> Any:
+        return sum(
+            x * y * self.correlation(a, b) * rates.get((a, b), rates.get(a, rates.get(b, tenor)))
+            for a, x in first.items()
+            for b, y in second.items()
+        )
+
+
+class Viewed:
+    """A valuer that was prepared on `viewpoint(today)`, and sees each later date in the same way."""
+
+    def __init__(self, valuer: Valuer, viewpoint: Viewpoint) -> None:
+        self.inner, self.viewpoint = valuer, viewpoint
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "inner":
+            raise AttributeError(name)
+        return getattr(self.inner, name)
+
+    def block(self, paths: range) -> Viewed:
+        return Viewed(self.inner.block(paths), self.viewpoint)  # type: ignore[arg-type]
+
+    def step(self, market: MarketState, values: np.ndarray) -> Sequence[Flow]:
+        return self.inner.step(self.viewpoint(market), values)  # type: ignore[attr-defined]
+
+    def revalue(self, market: MarketState, values: np.ndarray) -> None:
+        self.inner.revalue(self.viewpoint(market), values)  # type: ignore[attr-defined]
