@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -71,6 +72,12 @@ class Currencies(dict[str | None, Currency]):
     def is_plain(self) -> bool:
         """Whether there is one currency, with deterministic rates."""
         return len(self) == 1 and self[self.base].model is None
+
+    def route(self, currency: str | None, into: str | None) -> dict[str, int]:
+        """FX underlyings and their powers, whose product is the price of one currency in another."""
+        powers = Counter(dict(self[currency].route))
+        powers.subtract(dict(self[into].route))
+        return {name: power for name, power in powers.items() if power}
 
     def named(self, name: str | None, user: str) -> str | None:
         """The key of the currency that `user` asks for. None is the base currency."""

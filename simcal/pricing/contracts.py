@@ -96,7 +96,7 @@ class ContractValuer:
             for name in each.basket.names:
                 times[name] += [
                     each.program.fixing_times,
-                    [each.program.times[i] for i in each.program.pauses],
+                    [each.program.times[i] for i in each.program.decisions],
                 ]
         return {name: np.unique(np.concatenate(parts)) for name, parts in times.items()}
 
@@ -175,7 +175,7 @@ def _unfitted(
         own = {name: markets[name] for name in program.names}
         models = [today.underlyings[name].model(trade.end) for name in program.names]
         prepared.append(Prepared(program, basket, own, models, pricing, seed, {}))
-        if program.has_rights and not prepared[-1].is_regressed:
+        if program.decisions and not prepared[-1].is_regressed:
             raise InputError(
                 f"trade {trade.id!r} has a right to end it, and so needs regressions: `pilot_paths` above 0, "
                 f"and a state of at most {MOST_STATE} numbers"
@@ -214,7 +214,7 @@ def simulated_day0(
     """Values and their standard errors (2, trade) by plain Monte Carlo. A trade with rights gets NaN."""
     regressed = dataclasses.replace(pricing, pilot_paths=pricing.pilot_paths or Pricing().pilot_paths)
     found = [
-        (np.nan, np.nan) if each.program.has_rights else _simulated_today(each, today, _CHECK_NODES)
+        (np.nan, np.nan) if each.program.decisions else _simulated_today(each, today, _CHECK_NODES)
         for each in _unfitted(trades, today, correlations, regressed, seed)
     ]
     return np.array(found).reshape(-1, 2).T

@@ -32,6 +32,8 @@ class Layout(NamedTuple):
     reference_registers: np.ndarray
     references: np.ndarray
     """A spot counts relative to its reference times that register, if there is one (not -1)."""
+    powers: np.ndarray
+    """For a composite, whose level is the product of the underlyings to these powers. Otherwise empty."""
     numbers: np.ndarray
     """(number, 2): a register of the state, and whether it is described as level / register."""
     edge_rows: np.ndarray
@@ -75,6 +77,22 @@ def _extreme_level(layout: Any, features: View, at: Pack, own: View, blank: Pack
         mean.value += weight * own[asset, 0:] * layout.side
     soft = extreme.value - width * vmath.log(total.value)
     return soft * layout.side, mean.value / total.value - soft, squashed(near.value * layout.side - soft)
+
+
+def _product_level(
+    layout: Any, features: View, at: Pack, own: View, rows: View, row: Pack, lane: Pack
+) -> Pack:
+    """A composite's log level. Each underlying weighs by its variance, and its vol goes to a row from
+    `row`."""
+    assets, log_level, total = features.shape[0], Cell(own[0, 0:].like(0)), Cell(own[0, 0:].like(0))
+    for asset in span(assets):
+        log_level.value += own[asset, 0:] * layout.powers[asset]
+        rows[row + asset, lane:] = features[asset, 0, at:]
+        own[assets + asset, 0:] = vmath.quick_exp(2 * features[asset, 0, at:])
+        total.value += own[assets + asset, 0:]
+    for asset in span(assets):
+        own[assets + asset, 0:] = own[assets + asset, 0:] / total.value
+    return log_level.value
 
 
 @lanewise
@@ -124,6 +142,10 @@ def _describe_pack(
         log_level.value = vmath.log(level.value)
         for asset in span(assets):
             rows[first_edge - assets + asset, lane:] = own[asset, 0:]
+    composite = layout.powers.shape[0] > 0
+    with when(composite):
+        log_level.value = _product_level(layout, features, at, own, rows, first_edge - assets, lane)
+        level.value = vmath.exp(log_level.value)
     with when(several):
         log_level.value, crowding, gap = _extreme_level(
             layout, features, at, own, rows[first_edge + 1, lane:]
@@ -138,7 +160,10 @@ def _describe_pack(
     vol, growth, forward = vmath.exp(rows[FEATURES, lane:]), Cell(blank.like(0)), Cell(level.value)
     with when(layout.rate_register >= 0):
         for asset in span(assets):
-            growth.value += own[assets + asset, 0:] * own[3 * assets + asset, 0:]
+            weight = Cell(own[assets + asset, 0:])
+            with when(composite):
+                weight.value = layout.powers[asset]
+            growth.value += weight.value * own[3 * assets + asset, 0:]
         forward.value *= vmath.exp(growth.value * layout.years)
     for row, value in enumerate((1, log_level.value, forward.value, vol, vol * vol, forward.value * vol)):
         rows[row, lane:] = value

@@ -71,7 +71,9 @@ class Outlook:
         """The bends at a level on the last date with any, and the next at each level, soonest first."""
         soonest = itertools.islice(reversed(self._next.values()), 4 * _MOST_EDGES)
         # The order in which a script happens to name its levels must not matter.
-        last, near = (sorted(each, key=lambda bend: (bend.time, bend.level)) for each in (self._last, soonest))
+        last, near = (
+            sorted(each, key=lambda bend: (bend.time, bend.level)) for each in (self._last, soonest)
+        )
         return last, near
 
     def gaps(self) -> list[Bend]:
@@ -98,9 +100,12 @@ def lay_out(
     started = all(
         held >= 0 or type(r) is float for held, r in zip(registers, program.references, strict=True)
     )
-    if not started or (len(spots) > 1 and not trade.basket):
+    if not started or (len(spots) > 1 and not (trade.basket or trade.composite)):
         registers, references = [-1] * len(spots), spots.tolist()
+    powers = np.array((1, *trade.composite) if isinstance(trade.composite, tuple) else (), np.float32)
     middle = 0.0 if trade.basket or len(spots) > 1 else math.log(spots[0])
+    if len(powers):
+        middle = float((powers * np.log(spots)).sum())
     edges: list[Edge] = []
     divisors = set()
     for is_far, bends in zip((True, False), outlook.levels() if started else ([], []), strict=True):
@@ -120,6 +125,7 @@ def lay_out(
         {"worst": 1.0, "best": -1.0}.get(trade.basket or "", 0.0) * (len(spots) > 1),
         np.array(registers, np.int64),
         np.array(references, np.float32),
+        powers,
         np.array([(each, each in divisors) for each in kept], np.int64).reshape(-1, 2),
         np.array([(abs(lengths - math.log(e.years)).argmin(), e.divisor) for e in edges], np.int64),
         np.array([(e.log_level, e.years**-0.5 / EDGE_WIDTH, e.years) for e in edges], np.float32),

@@ -102,11 +102,11 @@ class Induction:
         end = len(program.times)
         self._rate_spread = max(
             starts.rate_spread(program.times[-1]),
-            _QUANTO_SPREAD * bool(getattr(program.trade, "currency", None)),
+            _QUANTO_SPREAD * bool(program.trade.currency),
         )
         times = np.concatenate([own, starts.times[starts.times > own[-1] + SAME_TIME]])
         chain = {Knot(program.position_after(time), time) for time in times.tolist()}
-        chain |= {Knot(position, program.times[position], True) for position in program.pauses}
+        chain |= {Knot(position, program.times[position], True) for position in program.decisions}
         self._chain = {knot for knot in chain if knot.position < end}
         others = {Knot(program.position_after(time), time) for time in other.tolist()}
         self.waiting = sorted(self._chain | {knot for knot in others if knot.position < end})

@@ -41,9 +41,8 @@ class Prepared(NamedTuple):
     @property
     def is_regressed(self) -> bool:
         program = self.program
-        opaque = program.pauses and not program.has_rights
         small = program.most_state <= MOST_STATE
-        return bool(self.pricing.pilot_paths and program.needs_model and small and not opaque)
+        return bool(self.pricing.pilot_paths and program.needs_model and small and not program.calls_python)
 
 
 class Nodes:
@@ -143,11 +142,16 @@ class Ledger:
         stop = program.position_after(time)
         regression = self._prepared.regressions.get(Knot(stop, time))
         is_own = bool(regression and regression.in_chain)
-        for position in program.pauses_between(self._position, stop) if program.has_rights else ():
+        for position in program.pauses_between(self._position, stop):
             self._run(position, nodes)
-            self._decide(position, nodes, is_own)
+            if (node := program.node(position)).op == "decide":
+                self._decide(position, nodes, is_own)
+            elif node.op == "interest":
+                (bond,) = nodes.market.currencies[None].log_bonds_at(*np.array(node.detail)[:2, None])
+                self._registers[program.codes[position, 1], : len(self._paths)] = np.expm1(-bond)
+                self._position = position + 1
         self._run(stop, nodes)
-        self._earlier = nodes if is_own and program.has_rights else self._earlier
+        self._earlier = nodes if is_own and program.decisions else self._earlier
         due = sorted((each for each in self._owed if each[0] <= time + SAME_TIME), key=lambda each: each[0])
         self._owed = [each for each in self._owed if each[0] > time + SAME_TIME]
         return [(when, np.multiply(amount, self._trade.quantity, dtype=float)) for when, amount in due]
@@ -235,7 +239,7 @@ class Ledger:
             price = price * market.discount(self._trade.pay_time) / market.discount(self._trade.end)
         if not quantity:
             return parts[CASH] + held * price
-        if program.only_exercise and program.has_rights:
+        if program.only_exercise and program.decisions:
             alive = self._alive()
             rights = going_on(program, parts) - quantity * parts[VANILLA]
             return alive * (rights + quantity * price) + held * price
@@ -270,8 +274,8 @@ class Ledger:
             beyond = ((features < low[..., None]) | (features > high[..., None])).any(axis=(0, 1))
             beyond |= (abs(self._registers[program.registers :]) > regression.most_shift).any(axis=0)
             strays = np.flatnonzero(beyond[:count] * self._alive())
-            market.counts["beyond_pilot" if program.has_rights else "inner_simulation"] += len(strays)
-            if len(strays) and not program.has_rights:
+            market.counts["beyond_pilot" if program.decisions else "inner_simulation"] += len(strays)
+            if len(strays) and not program.decisions:
                 parts[:, strays] = self.simulated(
                     nodes, strays, _OWN_SIMULATION * prepared.pricing.inner_paths
                 )[0]

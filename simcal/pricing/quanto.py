@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,7 +48,7 @@ class Viewpoint:
     names: tuple[str, ...]
     until: float
     currencies: Currencies
-    correlation: Callable[[Any, Any], float]
+    correlations: Mapping[tuple[Any, Any], float]
     """Between two underlyings' returns or currencies' rates. A rate is named as a 1-tuple."""
 
     def __call__(self, market: MarketState) -> MarketState:
@@ -97,7 +97,7 @@ class Viewpoint:
         signs = Counter({(self.currencies.of[name],): 1})
         signs.subtract((foreign,) for foreign in self.currencies.pairs.get(name, ())[:1])
         bonds = {rate: sign for rate, sign in signs.items() if rate in rates}
-        total = nodes.atm_variance(nodes.time + tenor)
+        total = nodes.implied_vol(nodes.forward(nodes.time + tenor), nodes.time + tenor) ** 2 * tenor
         # total = vol^2 tenor + 2 vol cross + the bonds' own variance
         cross = self._covariance({name: 1.0}, bonds, tenor, rates)
         rest = np.maximum(cross**2 + tenor * (total - self._covariance(bonds, bonds, tenor, rates)), cross**2)
@@ -105,7 +105,7 @@ class Viewpoint:
 
     def _covariance(self, first: Any, second: Any, tenor: float, rates: dict[Any, float]) -> Any:
         return sum(
-            x * y * self.correlation(a, b) * rates.get((a, b), rates.get(a, rates.get(b, tenor)))
+            x * y * self.correlations[a, b] * rates.get((a, b), rates.get(a, rates.get(b, tenor)))
             for a, x in first.items()
             for b, y in second.items()
         )

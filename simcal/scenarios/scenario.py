@@ -101,6 +101,8 @@ class Scenario:
         self.correlation, self.driver_correlation, self.vol_correlation = (
             None if each is None else np.asarray(each, float) for each in given
         )
+        self.return_correlation = self.driver_correlations[0] if correlation is None else self.correlation
+        """That of the drivers stands in for it where only they are given."""
         self.economy = Economy(self.currencies, self.driver_correlations, rate_correlation)
         self.currency, self.rate_correlation = (
             self.currencies.base,
@@ -129,6 +131,8 @@ class Scenario:
         if not changes.keys() & {"correlation", "driver_correlation", "vol_correlation"}:
             kept["driver_correlation"] = self.driver_correlations
         varied = Scenario(**kept | changes)
+        if "driver_correlation" in kept:
+            varied.return_correlation = self.return_correlation
         for name, anchor in self.anchors.items():
             if name in varied.anchors and varied.markets[name].surface is self.markets[name].surface:
                 varied.anchors[name] = anchor

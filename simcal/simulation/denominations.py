@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -80,10 +81,19 @@ class Denominations:
                     f"{who} is on {names[0]}, and only forwards and Europeans settle in {currency}: "
                     f"book it in {currencies.of[names[0]]}, or write a Contract"
                 )
-        if abroad:
-            raise InputError(f"{who} is in {currency} but an underlying is not, and quanto is not modelled")
+        if getattr(trade, "composite", False):
+            if not abroad or len(names) > 1 or names[0] in currencies.pairs:
+                raise InputError(
+                    f"{who} is a composite, so it needs one share that is not priced in {currency}"
+                )
+            route = currencies.route(currencies.of[names[0]], currency)
+            past = [(level, *[1.0] * len(route)) for level in trade.past_fixings]
+            changes: dict[str, Any] = {"composite": tuple(route.values()), "past_fixings": past}
+            trade = dataclasses.replace(trade, underlying=(*names, *route), **changes)
         if others or self.trades[-1]:
             payments = trade.payment_times if isinstance(trade, Legs) else [trade.pay_time]
+            if trade.needs_model:  # it may pay at any fixing
+                payments = np.append(payments, trade.fixing_times + (trade.pay_time - trade.end))
             payments = np.append(payments, trade.premium_time)
             for each in (currency, *others):
                 self._needs(each, payments if each == currency or not abroad else np.empty(0))

@@ -22,7 +22,7 @@ from simcal.scenarios.scenario import DEFAULT_NAME, path_range
 from simcal.scenarios.timeline import MAX_HORIZON, SAME_TIME
 from simcal.simulation.block import Block
 from simcal.simulation.fits import Fits
-from simcal.simulation.plan import Plan
+from simcal.simulation.plan import Plan, by_pair
 from simcal.simulation.sources import constant, positive, screened
 from simcal.trades.portfolio import Portfolio
 from simcal.trades.swaps import Legs
@@ -81,12 +81,14 @@ class Host(Plan):
                 raise InputError(
                     f"trade {trade.id!r} is valued under a model, so the host needs a calibrator"
                 )
-            if correlation is None and len(trade.underlyings) > 1:
+            quanto = trade.currency and not isinstance(trade, Legs)
+            if correlation is None and (len(trade.underlyings) > 1 or quanto):
                 raise InputError(
-                    f"trade {trade.id!r} has several underlyings, so the host needs a `correlation`"
+                    f"trade {trade.id!r} depends on several underlyings, so the host needs a `correlation`"
                 )
         mixing = np.eye(len(markets)) if correlation is None else mixing_matrix(correlation, tuple(markets))
         self.correlations = mixing @ mixing.T, np.eye(len(markets))
+        self.return_correlations = by_pair(tuple(markets), self.correlations[0])
         self.surfaces = {
             name: screened("today", self.source.pick("today", today, name), self.grid.shape)
             for name in markets

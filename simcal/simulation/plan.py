@@ -7,7 +7,7 @@ import functools
 import hashlib
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ from simcal.market.grid import Grid
 from simcal.pricing.contracts import ContractValuer, simulated_day0
 from simcal.pricing.conversion import ForeignSettlement, InBaseCurrency
 from simcal.pricing.pilot import Need, Pilot
+from simcal.pricing.quanto import Viewed, Viewpoint
 from simcal.pricing.swaps import SwapValuer
 from simcal.pricing.valuer import MarketState, Valuer
 from simcal.pricing.vanillas import VanillaValuer
@@ -58,6 +59,8 @@ class Plan(abc.ABC):
     """Whether a trade is valued on close-out dates that only other netting sets have."""
     hosted = False
     correlations: Any = None
+    return_correlations: Mapping[tuple[Any, Any], float]
+    """By pair of underlyings or rates."""
 
     def __init__(
         self,
@@ -82,6 +85,7 @@ class Plan(abc.ABC):
         self.underlyings = [self._names_of(trade) for trade in portfolio.trades]
         self.denominations = Denominations(portfolio, self.underlyings, markets, currencies)
         self.portfolio = portfolio = self.denominations.portfolio
+        self.underlyings = [self._names_of(trade) for trade in portfolio.trades]  # with composites' FX rates
         self.profile_times = np.append(0, outputs[outputs > SAME_TIME])
         """Day 0 and the output dates."""
         defaults = self.profile_times
@@ -224,7 +228,8 @@ class Plan(abc.ABC):
         groups = defaultdict(list)
         for i, trade in enumerate(self.portfolio.trades):
             if trade.needs_model:
-                groups[self.underlyings[i], self.calibration.grid_for(trade.end)].append(i)
+                grid, currency = self.calibration.grid_for(trade.end), self.denominations.trades[i]
+                groups[self.underlyings[i], grid, currency].append(i)
         size = min(_BATCH, math.ceil(sum(map(len, groups.values())) / workers))
         found = [
             part for each in groups.values() for part in np.array_split(each, math.ceil(len(each) / size))
@@ -255,12 +260,13 @@ class Plan(abc.ABC):
         trades, positions = [self.portfolio.trades[i] for i in batch], np.array(batch)
         tracks = {need: track for each in pilots for need, track in each.tracks.items()}
         pilot = replace(pilots[0], tracks=tracks)
-        shared = self.today(), self.netting.own_dates(positions), self.correlations, pricing, self.seed
+        view = self._viewpoint(batch)
+        shared = view(self.today()), self.netting.own_dates(positions), self.correlations, pricing, self.seed
         valuer = ContractValuer.prepare(trades, positions, pilot, *shared, every_date=self.every_date)
         true, observed = np.full((2, len(batch)), np.nan), self.observed_today()
         if self.calibrator is not None and not self.hosted:
             world = replace(self.calibration, calibrator=None, starts={}).on_day_0(observed).market()
-            true = simulated_day0(trades, world, self.correlations, pricing, self.seed)
+            true = simulated_day0(trades, view(world), self.correlations, pricing, self.seed)
         figures = valuer.day0, valuer.day0_error, valuer.day0 - true[0], np.hypot(valuer.day0_error, true[1])
         return valuer.to_arrays() | {"figures": np.array(figures)}
 
@@ -276,17 +282,30 @@ class Plan(abc.ABC):
                 )
         return [(grid, self._vanillas(each, self.today(grid))) for (grid, _), each in groups.items()]
 
-    def _kind(self, row: int) -> tuple[bool, str | None]:
-        """Whether a trade is a swap, and the FX rate in whose foreign currency it settles, if any."""
+    def _kind(self, row: int) -> tuple[bool, str | None, str | None]:
+        """Whether a trade is a swap, the FX rate in whose foreign currency it settles, and a quanto's
+        currency."""
         abroad = row in self.denominations.settled_abroad
-        return isinstance(self.portfolio.trades[row], Legs), self.underlyings[row][0] if abroad else None
+        trade = self.portfolio.trades[row]
+        swap = isinstance(trade, Legs)
+        return swap, self.underlyings[row][0] if abroad else None, None if swap else trade.currency
+
+    def _viewpoint(self, rows: Sequence[int]) -> Viewpoint:
+        """Of some trades in one currency."""
+        names = tuple(dict.fromkeys(name for i in rows for name in self.underlyings[i]))
+        currency = self.denominations.trades[rows[0]] or self.currencies.base
+        until = max(self.portfolio.trades[i].end for i in rows)
+        return Viewpoint(currency, names, until, self.currencies, self.return_correlations)
 
     def _vanillas(self, positions: list[int], today: MarketState) -> Any:
         """For trades of one kind, in their own currencies."""
         trades: list[Any] = [self.portfolio.trades[i] for i in positions]
-        swaps, pair = self._kind(positions[0])
+        swaps, pair, quanto = self._kind(positions[0])
         if swaps:
             return SwapValuer(trades, positions, today, self.markets, self.netting.today)
+        if quanto:
+            view = self._viewpoint(positions)
+            return Viewed(VanillaValuer(trades, positions, view(today), self.portfolio.pricing), view)
         usual = functools.partial(
             VanillaValuer, positions=positions, today=today, pricing=self.portfolio.pricing
         )
@@ -342,7 +361,9 @@ class Plan(abc.ABC):
         rest = self.today(), self.correlations, self.portfolio.pricing, self.seed
         for batch, arrays in (self._regressions or {}).items():
             trades = [self.portfolio.trades[i] for i in batch]
-            valuers.append((self.grid, ContractValuer.from_arrays(arrays, trades, batch, *rest)))  # type: ignore[arg-type]
+            view = self._viewpoint(batch)
+            valuer = ContractValuer.from_arrays(arrays, trades, batch, view(rest[0]), *rest[1:])
+            valuers.append((self.grid, Viewed(valuer, view)))
         if any(currencies := self.denominations.trades):
             valuers = [(grid, InBaseCurrency(valuer, currencies, rest[0])) for grid, valuer in valuers]
         return Prepared(valuers, bookings)
@@ -381,6 +402,10 @@ class Plan(abc.ABC):
         if sums.run != self.identity:
             raise InputError("these sums are of another run: portfolio, dates, markets or models differ")
         return summarise(self.netting, sums, self.day0)
+
+
+def by_pair(names: Sequence[str], matrix: Any) -> dict[tuple[Any, Any], float]:
+    return {(a, b): float(matrix[i][j]) for i, a in enumerate(names) for j, b in enumerate(names)}
 
 
 def _digest(*parts: Any) -> str:

@@ -22,7 +22,7 @@ from simcal.scenarios.nodes import Step
 from simcal.scenarios.scenario import MAX_PATHS, Scenario, path_range
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.simulation.block import Block
-from simcal.simulation.plan import Plan
+from simcal.simulation.plan import Plan, by_pair
 from simcal.simulation.wrong_way import SAMPLE_PATHS
 from simcal.trades.portfolio import Portfolio
 
@@ -62,6 +62,9 @@ class Valuation(Plan):
             portfolio, *markets, times, extra, grid, calibrator, scenario.seed, scenario.scrambles
         )
         self.given, self.correlations = scenario, scenario.driver_correlations
+        keys = scenario.economy.keys
+        self.return_correlations = {(a, b): scenario.economy.correlation(a, b) for a in keys for b in keys}
+        self.return_correlations |= by_pair(scenario.names, scenario.return_correlation)
         self._calibrate(Grid.of("long") if grid == Grid.of("default") else grid)
         if names := self.wrong_way.unfitted:
             steps = scenario.steps(SAMPLE_PATHS, at=self.netting.times, names=sorted(names))

@@ -38,7 +38,9 @@ _FUNCTIONS = {
     "exp": lambda a, b, c: vmath.exp(a),
     "sqrt": lambda a, b, c: a.sqrt(),
 }
-_CODES = {name: code for code, name in enumerate((*_FUNCTIONS, "spot", "emit", "decide", "python"))}
+_CODES = {
+    name: code for code, name in enumerate((*_FUNCTIONS, "spot", "emit", "decide", "python", "interest"))
+}
 _SPOT, _EMIT = _CODES["spot"], _CODES["emit"]
 SCRATCH = 3  # the first registers hold an operation's constant arguments
 _CHUNK = 512  # paths, whose registers stay in the cache
@@ -88,7 +90,8 @@ class Program:
         self.times = [node.known[0] for node in nodes]
         self._assemble(nodes)
         self._last_signed = _last_signed(nodes)
-        self.has_rights = any(nodes[position].op == "decide" for position in self.pauses)
+        self.decisions = [position for position in self.pauses if nodes[position].op == "decide"]
+        self.calls_python = any(nodes[position].op == "python" for position in self.pauses)
         later = self.kinds[self.outputs_between(self.position_after(0.0), len(nodes))]
         self.needs_model = bool((later <= OPTION).any())
         """Whether a payment is unknown on day 0, beyond an option that is held on every path."""
@@ -122,7 +125,7 @@ class Program:
         self._first_reads = [bisect.bisect_left(self.times, time) for time in fixings]
         self.bends: list[Bend] = []
         self.pauses: list[int] = []
-        """The positions of the decisions and Python calls, which the kernel does not run."""
+        """The positions of decisions, floating rates and Python calls, which the kernel does not run."""
         for i, node in enumerate(nodes):
             args = [self._registers[a.number] if type(a) is Expression else -1 for a in node.args]
             numbers = [0.0 if type(a) is Expression else a for a in node.args]
@@ -139,7 +142,7 @@ class Program:
                 self._holders[target][1].append(node)
             if node.op == "spot":
                 args = [node.detail, bisect.bisect_left(fixings, node.known[0])]
-            elif node.op in ("decide", "python"):
+            elif node.op in ("decide", "python", "interest"):
                 self.pauses.append(i)
             elif level := _bend_level(node):
                 self.bends.append(Bend(i, node.known[0], *level, -1))
@@ -250,7 +253,11 @@ class Program:
             if pause < stop:
                 node = self._nodes[pause]
                 given = [self.read(each, registers) for each in node.args]
-                registers[self.codes[pause, 1]] = node.detail(given) if node.op == "python" else 0
+                found = node.detail(given) if node.op == "python" else 0
+                if node.op == "interest":
+                    begins, ends, log_growth = node.detail
+                    found = np.expm1(log_growth + (0 if rate_shift is None else rate_shift * (ends - begins)))
+                registers[self.codes[pause, 1]] = found
             start = pause + 1
 
 

@@ -103,6 +103,8 @@ def roll(trades: Iterable[Trade], fixings: Any, market: Market | Mapping[str, Ma
 
 def _past(given: Any, trade: Any, history: _History, markets: Mapping[str, Market]) -> dict[str, Any]:
     """The fields `past_fixings` and, if there is a barrier, `knocked`, of the dated `trade`."""
+    if trade.composite:
+        return {}  # its fixings are in another currency than the closes, so it brings its own
     names = list(trade.underlyings) or list(markets)[:1]
     daily = isinstance(given, Scheduled) and given.fixings is None
     times = trade.schedule[trade.schedule < -SAME_TIME]

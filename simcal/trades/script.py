@@ -82,6 +82,8 @@ class Script:
 
     def spot(self, time: float, underlying: str | None = None) -> Any:
         """The fixing of an underlying, which need not be named if the trade has only one."""
+        if underlying is None and self.trade.composite:
+            return self._converted(self._fixing_time(time))
         if underlying is None and len(self.names) > 1:
             raise InputError(f"it has several underlyings, so `spot` needs one of {self.names}")
         asset = self.names.index(one_of("underlying", underlying, self.names)) if underlying else 0
@@ -93,6 +95,14 @@ class Script:
             node.known, node.earliest = (key[1], 0), key[1]
             node.line = Line() if len(self.names) == 1 and not self.trade.basket else None
         return self._spots[key]
+
+    def _converted(self, time: float) -> Any:
+        if time not in self._levels:
+            price = self.spot(time, self.names[0])
+            for name, power in zip(self.names[1:], self.trade.composite, strict=True):
+                price = price * self.spot(time, name) if power > 0 else price / self.spot(time, name)
+            self._levels[time] = _as_level(price)
+        return self._levels[time]
 
     def references(self) -> list[Any]:
         """What each underlying's spot is divided by in the trade's `level`."""
@@ -110,9 +120,7 @@ class Script:
                 level = sum(shares) / len(shares)
             else:
                 level = functools.reduce(self._pick, shares)
-            if type(level) is Expression:
-                level.line = Line()
-            self._levels[time] = level
+            self._levels[time] = _as_level(level)
         return self._levels[time]
 
     def _pick(self, a: Any, b: Any) -> Any:
@@ -127,17 +135,19 @@ class Script:
         first, last = self.level(before), self.level(time)
         high, low = _smooth(np.maximum(first, last)), _smooth(np.minimum(first, last))
         extreme = high * (high / low) ** _OVERSHOOT if upwards else low * (low / high) ** _OVERSHOOT
-        if type(extreme) is Expression:
-            extreme.line = Line()
-        return extreme
+        return _as_level(extreme)
 
-    def interest(self, start: float, end: float) -> float:
-        """What a unit earns at the floating rate. A period under way earns the rate of its remainder."""
+    def interest(self, start: float, end: float) -> Any:
+        """What a unit earns at the floating rate, fixed at `start`. A period under way earns today's."""
         if end <= SAME_TIME:
             return 0.0
         known = max(start, 0.0)
         growth = np.asarray(self._markets[0].discount(known) / self._markets[0].discount(end)).item()
-        return growth ** ((end - start) / (end - known)) - 1
+        if start <= SAME_TIME:
+            return growth ** ((end - start) / (end - known)) - 1
+        node = Expression("interest", (), detail=(start, end, math.log(growth)))
+        node.known, node.earliest = (start, 0), start
+        return node
 
     def pay(self, time: float, amount: Any) -> None:
         """Receive `amount` (pay it, if negative) at `time` plus the lag, unless the trade has ended."""
@@ -172,7 +182,13 @@ class Script:
         same = vanilla.option == option and (
             vanilla.strike == strike if numbers else vanilla.strike is strike
         )
-        if self.trade.basket or self.expiry <= SAME_TIME or not same or (vanilla.quantity and not certain):
+        if (
+            len(self.names) > 1
+            or self.trade.basket
+            or self.expiry <= SAME_TIME
+            or not same
+            or (vanilla.quantity and not certain)
+        ):
             self.pay(self.expiry, quantity * payoff)
         elif certain:
             self.vanilla = vanilla._replace(held=vanilla.held + quantity * self.alive[-1])
@@ -207,6 +223,13 @@ class Script:
         used.known, used.earliest = (time, self._decided), -math.inf
         self._pay(time, used * amount, False)
         self._end(used)
+
+
+def _as_level(level: Any) -> Any:
+    """Marks what stands for the trade's level at one fixing."""
+    if type(level) is Expression:
+        level.line = Line()
+    return level
 
 
 def _smooth(extreme: Any) -> Any:

@@ -46,7 +46,7 @@ class Trade:
     All its amounts are in `currency`: by default the one that its underlyings share, or else the base
     currency. In another currency than an underlying's it is a quanto, which pays the same numbers in that
     one. But a forward or European on an FX rate, in the rate's foreign currency, pays its usual payoff /
-    spot.
+    spot. A `composite` is on its underlying's price in `currency`, and so are its strikes and past fixings.
     """
 
     id: str = field(kw_only=False)
@@ -62,6 +62,7 @@ class Trade:
     premium_date: When | None = None
     mark: float | None = None
     currency: str | None = None
+    composite: bool = False
     on_underlying: ClassVar[bool] = True
     needs_vols: ClassVar[bool] = True
     surface_prices_it: ClassVar[bool] = False
@@ -98,7 +99,12 @@ class Trade:
                 )
             whole_number("the number of underlyings", len(names), 1, MAX_BASKET)
             self._set("underlying", names if len(names) > 1 else names[0])
-        if self.basket is not None or (len(self.underlyings) > 1 and not self.names_its_underlyings):
+        # A run adds the FX rates to a composite's underlyings, and puts their powers in place of the flag.
+        if not isinstance(self.composite, tuple):
+            self._flag("composite")
+            if self.composite and (self.basket or not self.on_underlying):
+                raise InputError("a composite is on one underlying, with no basket")
+        if self.basket or (len(self.underlyings) > 1 and not (self.names_its_underlyings or self.composite)):
             one_of("basket", self.basket, BASKETS)
         past: Any = self.past_fixings
         if isinstance(past, Mapping):
@@ -164,7 +170,7 @@ class Trade:
     def needs_model(self) -> bool:
         """Whether it is valued as a contract, since no surface gives its price."""
         expired = type(self.expiry) is float and self.expiry <= SAME_TIME
-        return not self.surface_prices_it or self.basket is not None or expired
+        return not self.surface_prices_it or self.basket is not None or expired or bool(self.composite)
 
     @property
     def end(self) -> float:

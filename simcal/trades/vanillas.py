@@ -88,8 +88,8 @@ class Pricer(Trade):
     def _check(self) -> None:
         if not (callable(self.price) and callable(self.payoff)):
             raise InputError("price and payoff must be functions")
-        if self.basket:
-            raise InputError("a Pricer has one underlying: for a basket, write a Contract")
+        if self.basket or self.composite:
+            raise InputError("a Pricer has one underlying: for a basket or a composite, write a Contract")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -32,7 +32,10 @@ def test_value_plus_paid_flows_is_a_martingale(heston, market, known, every_type
     assert (abs(found.drift) <= 3.5 * found.errors["drift"]).all()
     assert (found.errors["drift"] < 0.1).all()
     if calibrated:
-        assert (abs(found.day0_gap) <= 3.5 * found.errors["day0_gap"] + 1e-3).all()
+        # The market's variance swaps come from its forward variance, and the model's from its smiles.
+        replicated = np.array([isinstance(trade, sc.VarianceSwap) for trade in every_type])
+        assert (abs(found.day0_gap) <= 3.5 * found.errors["day0_gap"] + 1e-3)[~replicated].all()
+        assert (abs(found.day0_gap[replicated]) < 5e-4 * 100 * heston.v0).all()
 
 
 def test_a_frozen_model_shows_as_drift_and_a_wrong_one_as_a_gap(heston, market, every_type):
