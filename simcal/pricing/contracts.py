@@ -172,6 +172,8 @@ def _unfitted(
     for trade in trades:
         program = Program(trade, markets)
         basket = Basket.of(program.names, today.underlyings, correlations, pricing.inner_steps_per_year)
+        if isinstance(trade.composite, tuple):
+            basket = basket._replace(powers=trade.composite)
         own = {name: markets[name] for name in program.names}
         models = [today.underlyings[name].model(trade.end) for name in program.names]
         prepared.append(Prepared(program, basket, own, models, pricing, seed, {}))

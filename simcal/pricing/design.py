@@ -22,6 +22,7 @@ from simcal.pricing.description import (
 )
 from simcal.pricing.inner import horizons
 from simcal.pricing.least_squares import gram, ridge_solve
+from simcal.pricing.snapshot import Dividends
 from simcal.trades.expressions import Expression
 from simcal.trades.program import Bend, Program
 
@@ -90,8 +91,9 @@ def lay_out(
     numbers: list[int],
     spots: np.ndarray,
     vol: float,
+    dividends: Dividends,
 ) -> tuple[Layout, list[Edge]]:
-    """`spots` (underlying,) and `vol` are typical of the starts."""
+    """`spots` (underlying,) and `vol` are typical of the starts. `dividends` are the first underlying's."""
     trade, remaining = program.trade, max(program.times[-1] - time, _SOONEST)
     registers = [
         program.register_of(r, position) if type(r) is Expression else -1 for r in program.references
@@ -114,7 +116,10 @@ def lay_out(
             if (bend.divisor is None or divisor >= 0) and sum(
                 e.is_far == is_far for e in edges
             ) < _MOST_EDGES:
-                edge = Edge(math.log(bend.level), divisor, max(bend.time - time, _SOONEST), is_far)
+                level = bend.level
+                if dividends and divisor < 0 and len(spots) == 1:  # it is reached from higher up
+                    level += max(float((dividends(time) - dividends(bend.time))[0]), 0.0) / references[0]
+                edge = Edge(math.log(level), divisor, max(bend.time - time, _SOONEST), is_far)
                 edges += [edge] * all(_differ(edge, other, vol) for other in edges)
                 divisors.add(divisor)
         if not edges:

@@ -78,19 +78,18 @@ def tile_means(values: np.ndarray) -> np.ndarray:
 
 
 @lanewise
-def _grow(spots: View, growth: View, asset: Pack, time: Pack, out: View) -> None:
-    for start in span(spots.shape[1]):
-        out[asset, time, start * LANES :] = (
-            growth[asset, time, start * LANES :] * spots[asset, start]
-        ).at_least(1e-30)
+def _grow(pure_spots: View, growth: View, dividend: Pack, asset: Pack, time: Pack, out: View) -> None:
+    for start in span(pure_spots.shape[1]):
+        spots = growth[asset, time, start * LANES :] * pure_spots[asset, start] + dividend
+        out[asset, time, start * LANES :] = spots.at_least(1e-30)
 
 
 @kernel
-def _inner_spots(spots: np.ndarray, growth: np.ndarray) -> np.ndarray:
+def _inner_spots(pure_spots: np.ndarray, growth: np.ndarray, dividends: np.ndarray) -> np.ndarray:
     out = np.empty_like(growth)
     for asset in range(len(growth)):
         for time in range(growth.shape[1]):
-            _grow(spots, growth, asset, time, out)
+            _grow(pure_spots, growth, dividends[asset, time], asset, time, out)
     return out
 
 
@@ -102,7 +101,7 @@ class Induction:
         end = len(program.times)
         self._rate_spread = max(
             starts.rate_spread(program.times[-1]),
-            _QUANTO_SPREAD * bool(program.trade.currency),
+            _QUANTO_SPREAD * bool(program.trade.currency and not program.trade.composite),
         )
         times = np.concatenate([own, starts.times[starts.times > own[-1] + SAME_TIME]])
         chain = {Knot(program.position_after(time), time) for time in times.tolist()}
@@ -182,8 +181,11 @@ class Induction:
         state, (spots, registers) = self._states.pop(knot), self._nodes.pop(knot)
         features = self._starts.models(knot.time, count).features(program.times[-1] - knot.time)
         self._outlook.back_to(knot.position)
+        dividends = self._starts.basket.curves[0].dividends
         typical, vol = spots.mean(axis=1), float(np.exp(features[:, 0].mean()))
-        layout, edges = lay_out(program, self._outlook, knot.position, knot.time, state.numbers, typical, vol)
+        layout, edges = lay_out(
+            program, self._outlook, knot.position, knot.time, state.numbers, typical, vol, dividends
+        )
         description = describe(layout, spots, features, registers)
         # Labels' noise and a call's value grow with the level, and a few huge spots must not decide the fit.
         weights = 1 / (1 + (description[LEVEL] / (2 * description[LEVEL].mean())) ** 2)
@@ -229,7 +231,7 @@ class Induction:
             knot.time, later.time, program.fixing_times[first:stop], self._count, self._rate_spread
         )
         fixings, dense = (
-            _inner_spots(spots, period.growth),
+            _inner_spots(self._starts.basket.pure(spots, knot.time), period.growth, period.dividends),
             (stop - first) * _DENSE > later.time - knot.time > 0,
         )
         table, labels, reached = output_table(program, self._starts.basket, knot.time), [], []
@@ -295,7 +297,8 @@ class Induction:
     ) -> None:
         own = regression.choose(labels, registers)
         if knot.time <= SAME_TIME:
-            self.day0 = own[:, ~self._starts.is_wide[: self._count]].mean(axis=1, dtype=float)
+            at_day0 = self._starts.is_day0 if self._rate_spread else ~self._starts.is_wide
+            self.day0 = own[:, at_day0[: self._count]].mean(axis=1, dtype=float)
             return
         residuals = own - regression.parts(spots, features, registers)
         if regression.alive >= 0:

@@ -15,7 +15,7 @@ from simcal.kernels.jit import kernel
 from simcal.kernels.simd import LANES, Cell, Pack, View, aligned_copy, blank_rows, lanewise, padded, span
 from simcal.models.dynamics import Dynamics
 from simcal.pricing.basis import WIDTH
-from simcal.pricing.snapshot import Factors
+from simcal.pricing.snapshot import Dividends, Factors
 from simcal.scenarios.timeline import SAME_TIME
 
 _POOL_TILES, _STRATA_TILES, _STRATA_TABLES = 2**14, 2**12, 8
@@ -27,6 +27,8 @@ class Curves(NamedTuple):
 
     discount: Factors
     growth: Factors
+    """Of the pure spot: the spot less its `dividends`."""
+    dividends: Dividends
 
 
 class Basket(NamedTuple):
@@ -37,6 +39,8 @@ class Basket(NamedTuple):
     mixing: np.ndarray
     """Float32 (2, underlying, factor): turns independent normals into the spots' and the second drivers."""
     steps_per_year: int
+    powers: tuple[int, ...] = ()
+    """Of the FX rates that follow the first underlying, if the trade is on their product."""
 
     @classmethod
     def of(
@@ -48,7 +52,7 @@ class Basket(NamedTuple):
         matrices = np.asarray(correlations)[:, rows][:, :, rows] if len(names) > 1 else np.ones((2, 1, 1))
         values, vectors = np.linalg.eigh(matrices)
         mixing = (vectors * np.sqrt(values.clip(0))[:, None])[..., ::-1].astype(np.float32, order="C")
-        curves = [Curves(today[name].discount, today[name].growth) for name in names]
+        curves = [Curves(today[name].discount, today[name].growth, today[name].dividends) for name in names]
         return cls(tuple(names), curves, mixing, steps_per_year)
 
     def step_times(self, start: float, marks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -63,6 +67,26 @@ class Basket(NamedTuple):
     def log_growth(self, start: float, times: np.ndarray) -> np.ndarray:
         """Of the forwards: (underlying, time, 1)."""
         return np.array([each.growth.log(times) - each.growth.log(start) for each in self.curves], np.float32)
+
+    def dividends(self, times: Any) -> np.ndarray:
+        """The value of the later cash dividends: (underlying, *times' shape, 1)."""
+        return np.array([each.dividends(times) for each in self.curves], np.float32)
+
+    def pure(self, spots: np.ndarray, time: float) -> np.ndarray:
+        if not any(each.dividends for each in self.curves):
+            return spots
+        return np.maximum(spots - self.dividends(time), np.float32(1e-6) * spots)
+
+    def balance(self, moves: np.ndarray, width: int) -> np.ndarray:
+        """`Models.advance`'s moves, such that a composite is a martingale over each `width` paths in a row.
+
+        That takes the place of a quanto's drift, with the covariance that these very paths have.
+        """
+        if self.powers:
+            product = moves[0] + sum(power * each for power, each in zip(self.powers, moves[1:], strict=True))
+            means = np.exp(product).reshape(len(product), -1, width).mean(axis=2)
+            moves[0] -= np.log(means).repeat(width, axis=1)
+        return moves
 
     def mixed(self, normals: np.ndarray) -> np.ndarray:
         """Independent normals (underlying, driver, ...) with the first two drivers correlated."""

@@ -194,7 +194,8 @@ class Ledger:
         rows = [state[np.arange(count) % len(state)] for state in states]
         models = Models.side_by_side([dynamics for dynamics, _ in prepared.models], rows, start)
         times, last = prepared.basket.step_times(start, np.array([time]))
-        moves = np.log(spots / before) - prepared.basket.log_growth(start, times[-1:])[:, 0]
+        moves = np.log(prepared.basket.pure(spots, time) / prepared.basket.pure(before, start))
+        moves -= prepared.basket.log_growth(start, times[-1:])[:, 0]
         slopes = (
             moves
             * np.exp(-models.features(0.25)[:, 2])

@@ -61,12 +61,13 @@ def simulated_parts(
         np.negative(normals[:, :, :, 0], out=normals[:, :, :, 1])
         models = Models.repeated(dynamics, [rows[nodes] for rows in states], width // LANES, time)
         logs = models.advance(times, basket.mixed(normals.reshape(*shape[:2], -1, *shape[-2:])), steps)
-        logs += basket.log_growth(time, marks)
+        logs = basket.balance(logs, width) + basket.log_growth(time, marks)
         inner, shift = registers[:, nodes].repeat(width, axis=1), None
         if len(inner) > program.registers:
             shift = inner[program.registers]
             logs += inner[program.registers + 1 :, None] * (marks - time).astype(np.float32)[:, None]
-        fixings = np.maximum(np.exp(logs, out=logs) * spots[:, None, nodes].repeat(width, axis=2), 1e-30)
+        pure = basket.pure(spots, time)[:, None, nodes].repeat(width, axis=2)
+        fixings = np.maximum(np.exp(logs, out=logs) * pure + basket.dividends(marks), 1e-30)
         parts = np.zeros((part_count(program), inner.shape[1]), np.float32)
         program.run(position, len(program.times), inner, fixings, first, *table, parts, shift)
         means.append(parts.reshape(len(parts), len(batch), width).mean(axis=2, dtype=float))

@@ -26,6 +26,7 @@ class Track(NamedTuple):
 
     dynamics: Dynamics
     log_spots: list[np.ndarray]
+    """Without the value of cash dividends."""
     states: list[np.ndarray]
     """(path, row) each."""
     rate_spreads: list[float]
@@ -60,7 +61,7 @@ class Pilot:
                 nodes = market.underlyings[name]
                 shifts = rate_shifts(nodes, today.underlyings[name], market.time + 1)
                 spread = round(max(float(np.sqrt(np.mean(each**2))) for each in shifts), 6)
-                tracks[name, expiry].add(np.log(nodes.spot), nodes.model(expiry)[1], spread)
+                tracks[name, expiry].add(np.log(nodes.pure_spot), nodes.model(expiry)[1], spread)
             if not (ends := [need for need in ends if need[1] > market.time + SAME_TIME]):
                 break
         return cls(dates, dates[shared], tracks)
@@ -90,7 +91,11 @@ class Pilot:
             walk, vol = np.zeros(paths), float(middle.mean()) * np.exp(0.5 * _HOST_LEVEL * level.ravel())
             for before, time in itertools.pairwise(times):
                 walk += vol * np.sqrt(time - before) * random.standard_normal(paths)
-                track.add(np.log(market.forward(time)) + walk - 0.5 * vol**2 * time, state, _HOST_RATES)
+                track.add(
+                    np.log(market.pure_spot * market.growth(time)) + walk - 0.5 * vol**2 * time,
+                    state,
+                    _HOST_RATES,
+                )
                 if time >= expiry - SAME_TIME:
                     break
         return cls(dates, times, tracks)
@@ -105,7 +110,7 @@ def _begin(today: MarketState, needs: Collection[Need]) -> tuple[dict[Need, Trac
         model = market.model(expiry)
         if (name, id(model)) not in distinct:
             track = Track(model[0], [], [], [])
-            track.add(np.log(market.spot[:1]), model[1])
+            track.add(np.log(market.pure_spot[:1]), model[1])
             distinct[name, id(model)] = model, track, (name, expiry)
         tracks[name, expiry] = distinct[name, id(model)][1]
     return tracks, [need for *_, need in distinct.values()]

@@ -47,6 +47,8 @@ class Viewpoint:
     currency: str | None
     names: tuple[str, ...]
     until: float
+    is_composite: bool
+    """Then the trades convert prices themselves, and the forwards stay."""
     currencies: Currencies
     correlations: Mapping[tuple[Any, Any], float]
     """Between two underlyings' returns or currencies' rates. A rate is named as a 1-tuple."""
@@ -56,7 +58,7 @@ class Viewpoint:
             return market
         paying = market.currencies[self.currency]
         underlyings = dict(market.underlyings)
-        for name in self._abroad if market.time < self.until else ():
+        for name in self._abroad if market.time < self.until and not self.is_composite else ():
             growth = self._growth(name, market)
             underlyings[name] = dataclasses.replace(underlyings[name], growth=growth)
         for name in self._abroad:
@@ -97,7 +99,7 @@ class Viewpoint:
         signs = Counter({(self.currencies.of[name],): 1})
         signs.subtract((foreign,) for foreign in self.currencies.pairs.get(name, ())[:1])
         bonds = {rate: sign for rate, sign in signs.items() if rate in rates}
-        total = nodes.implied_vol(nodes.forward(nodes.time + tenor), nodes.time + tenor) ** 2 * tenor
+        total = nodes.atm_variance(nodes.time + tenor)
         # total = vol^2 tenor + 2 vol cross + the bonds' own variance
         cross = self._covariance({name: 1.0}, bonds, tenor, rates)
         rest = np.maximum(cross**2 + tenor * (total - self._covariance(bonds, bonds, tenor, rates)), cross**2)

@@ -191,6 +191,10 @@ class Snapshot:
         )
         return implied_vol(np.minimum(call, put), forward, strike, expiry - self.time, call < put)
 
+    def atm_variance(self, expiry: float) -> np.ndarray:
+        """The pure spot's implied variance at the forward, times the years to go."""
+        return self._read(self.forward(expiry), expiry, "call")[2]
+
     def option(self, strike: Any, expiry: float, option: str) -> np.ndarray:
         """The value on this date of a European "call" or "put". There may be a strike per path."""
         return self.discount(expiry) * self._read(strike, expiry, option)[0]

@@ -31,7 +31,9 @@ class Period(NamedTuple):
     """LANES inner paths from each start."""
 
     growth: np.ndarray
-    """Spot / the start's spot at the period's fixings and then at its end: (underlying, time, path)."""
+    """The pure spot / the start's, at the period's fixings and then at its end: (underlying, time, path)."""
+    dividends: np.ndarray
+    """At those times: (underlying, time)."""
     models: Models
     """At its end."""
 
@@ -123,7 +125,7 @@ class Starts:
         ):
             key = "spots", inside.tobytes(), count
             if key not in self._cache:
-                self._cache[key] = np.exp(self._bridge(date, inside, count))
+                self._cache[key] = np.exp(self._bridge(date, inside, count)) + self.basket.dividends(inside)
             parts.append(self._cache[key])
         return np.concatenate(parts, axis=1)
 
@@ -156,10 +158,10 @@ class Starts:
             models = Models.repeated(self._dynamics, self._rows_at(start, count), 1, start)
             random, names = self._random(start, end), len(self.basket.names)
             normals = stratified_normals(self._seed, random, names, models.drivers, count, times)
-            logs = models.advance(times, self.basket.mixed(normals), steps)
+            logs = self.basket.balance(models.advance(times, self.basket.mixed(normals), steps), LANES)
             logs += self.basket.log_growth(start, marks)
             if rate_spread:
                 shifts = self.rate_shifts(rate_spread, count)[1:, None].repeat(LANES, axis=2)
                 logs += shifts * (marks - start).astype(np.float32)[:, None]
-            self._cache[key] = Period(np.exp(logs, out=logs), models)
+            self._cache[key] = Period(np.exp(logs, out=logs), self.basket.dividends(marks)[..., 0], models)
         return self._cache[key]

@@ -86,6 +86,10 @@ class Denominations:
                 raise InputError(
                     f"{who} is a composite, so it needs one share that is not priced in {currency}"
                 )
+            if currencies[currency].model or currencies[currencies.of[names[0]]].model:
+                raise InputError(
+                    f"{who} is a composite, which is not valued with a rate model in either currency"
+                )
             route = currencies.route(currencies.of[names[0]], currency)
             past = [(level, *[1.0] * len(route)) for level in trade.past_fixings]
             changes: dict[str, Any] = {"composite": tuple(route.values()), "past_fixings": past}

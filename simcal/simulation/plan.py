@@ -229,7 +229,7 @@ class Plan(abc.ABC):
         for i, trade in enumerate(self.portfolio.trades):
             if trade.needs_model:
                 grid, currency = self.calibration.grid_for(trade.end), self.denominations.trades[i]
-                groups[self.underlyings[i], grid, currency].append(i)
+                groups[self.underlyings[i], grid, currency, trade.composite].append(i)
         size = min(_BATCH, math.ceil(sum(map(len, groups.values())) / workers))
         found = [
             part for each in groups.values() for part in np.array_split(each, math.ceil(len(each) / size))
@@ -295,7 +295,8 @@ class Plan(abc.ABC):
         names = tuple(dict.fromkeys(name for i in rows for name in self.underlyings[i]))
         currency = self.denominations.trades[rows[0]] or self.currencies.base
         until = max(self.portfolio.trades[i].end for i in rows)
-        return Viewpoint(currency, names, until, self.currencies, self.return_correlations)
+        composite = bool(self.portfolio.trades[rows[0]].composite)
+        return Viewpoint(currency, names, until, composite, self.currencies, self.return_correlations)
 
     def _vanillas(self, positions: list[int], today: MarketState) -> Any:
         """For trades of one kind, in their own currencies."""

@@ -1,4 +1,5 @@
-"""Quantos, composites and floating legs, against closed forms and against what the run's own paths pay."""
+"""Quantos, composites, cash dividends and floating legs, against closed forms and against what the run's own
+paths pay."""
 
 import numpy as np
 import pytest
@@ -61,11 +62,39 @@ def test_with_stochastic_rates_the_paths_pay_the_day_0_values():
         "swap", underlying="S", expiry=5, fixings=5, coupon=0.08, protection_level=0.7, funding_spread=0.01
     )
     forward = sc.Forward("forward", underlying="S", currency="EUR", expiry=5, strike=0)
-    found = sc.Valuation(sc.Portfolio([*trades(5), forward, swap]), scenario(rates=True, years=5)).run(32_768)
-    slack = np.append(0.003 * found.trade_value[:4, 0], 0.001 * 0.8)
+    found = sc.Valuation(sc.Portfolio([*trades(5)[:2], forward, swap]), scenario(rates=True, years=5)).run(
+        32_768
+    )
+    slack = np.append(0.003 * found.trade_value[:3, 0], 0.001 * 0.8)
     assert (abs(found.drift) <= slack[:, None] + 3 * found.errors["drift"]).all(), (
         found.drift / slack[:, None]
     )
+
+
+@pytest.mark.parametrize("option", ["call", "put"])
+def test_americans_with_cash_dividends_against_quantlibs_escrowed_model(option):
+    ql = pytest.importorskip("QuantLib")
+    today = ql.Settings.instance().evaluationDate = ql.Date(2, 1, 2023)
+    rate, none = (
+        ql.YieldTermStructureHandle(ql.FlatForward(today, r, ql.Actual365Fixed())) for r in (0.05, 0)
+    )
+    vol = ql.BlackVolTermStructureHandle(
+        ql.BlackConstantVol(today, ql.NullCalendar(), 0.25, ql.Actual365Fixed())
+    )
+    process = ql.BlackScholesMertonProcess(ql.QuoteHandle(ql.SimpleQuote(100)), none, rate, vol)
+    dividends = ql.DividendVector([today + 120, today + 300], [4.0, 4.0])
+    contract = ql.VanillaOption(
+        ql.PlainVanillaPayoff(1 if option == "call" else -1, 100), ql.AmericanExercise(today, today + 365)
+    )
+    scheme, escrowed = ql.FdmSchemeDesc.Douglas(), ql.FdBlackScholesVanillaEngine.Escrowed
+    contract.setPricingEngine(
+        ql.FdBlackScholesVanillaEngine(process, dividends, 730, 400, 0, scheme, False, -1e9, escrowed)
+    )
+    market = sc.Market(rate=0.05, cash_dividends={120 / 365: 4.0, 300 / 365: 4.0})
+    book = sc.Portfolio([sc.American("a", expiry=1, strike=100, option=option)])
+    found = sc.Valuation(book, sc.Scenario(flat(0.25), [0.5, 1], market=market)).run(8192)
+    assert found.trade_value[0, 0] == pytest.approx(contract.NPV(), rel=0.003)
+    assert abs(found.drift[0, -1]) < 0.003 * contract.NPV() + 3 * found.errors["drift"][0, -1]
 
 
 def test_a_floating_leg_with_its_notional_is_worth_par_at_each_reset():
