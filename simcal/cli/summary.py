@@ -46,10 +46,8 @@ def print_xva(exposure: xr.Dataset, currency: str | None, discounting: str, limi
         for name in findings.ADJUSTMENTS
         if name in totals
     ]
-    print(
-        f"Book, in {currency or 'the currency of the spot'}:",
-        ", ".join([*parts, f"value {amount(totals['value'])}"]),
-    )
+    parts.append(f"value {amount(totals['value'])}")
+    print(f"Book{f' in {currency}' if currency else ''}: {', '.join(parts)}")
     title = f"By netting set ({discounting}; +- is a standard error)"
     if limit and (count := figures.sizes["netting_set"]) > limit:
         key = "cva" if "cva" in figures else "peak_pfe"

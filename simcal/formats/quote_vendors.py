@@ -123,7 +123,9 @@ def _deribit(table: Table, columns: Columns) -> None:
         del columns["forward"]  # `underlying` may also name the future
     if "date" in columns:
         times = pd.Series(columns["date"].map(_instant, "datetime64[ms]"))
-        columns["date"].require(times.between("1900", "2200").to_numpy(), "is not a time: write it as YYYY-MM-DD HH:MM")
+        columns["date"].require(
+            times.between("1900", "2200").to_numpy(), "is not a time: write it as YYYY-MM-DD HH:MM"
+        )
         columns["date"] = columns["date"].holding(times.dt.strftime("%Y-%m-%d"))
         left = expiry + pd.Timedelta(hours=8) - times.groupby(times.dt.date).transform("max")
         columns["years"] = name.holding((left / pd.Timedelta(days=365)).map("{:.12f}".format), "years")

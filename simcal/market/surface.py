@@ -19,6 +19,10 @@ if TYPE_CHECKING:
 MID_TOLERANCE = 1e-3  # of vol: within this, a quote without a spread is met
 
 
+def meets(fitted: np.ndarray, vol: np.ndarray, bid: np.ndarray, ask: np.ndarray) -> np.ndarray:
+    return np.where(ask > bid, (bid <= fitted) & (fitted <= ask), abs(fitted - vol) <= MID_TOLERANCE)
+
+
 class VolSurface:
     """An arbitrage-free surface through a chain of quotes. Make one with `VolSurface.fit`.
 
@@ -106,9 +110,7 @@ class VolSurface:
     @property
     def met(self) -> np.ndarray:
         """Whether each quote's spread holds the surface. Without a spread, whether it is within 10 bp."""
-        quotes, fitted = self.quotes, self.fitted
-        inside = (quotes.bid <= fitted) & (fitted <= quotes.ask)
-        return np.where(quotes.ask > quotes.bid, inside, abs(fitted - quotes.vol) <= MID_TOLERANCE)
+        return meets(self.fitted, self.quotes.vol, self.quotes.bid, self.quotes.ask)
 
     @property
     def missed(self) -> pd.DataFrame:

@@ -11,6 +11,7 @@ import xarray as xr
 
 from simcal.calibration.objective import BP
 from simcal.calibration.protocol import Status
+from simcal.market.surface import meets
 from simcal.report.numbers import amount, duration, share, with_error
 from simcal.simulation.comparison import SCENARIO_MODEL
 
@@ -20,10 +21,12 @@ MAX_DRIFT = 0.02  # of a trade's size, beyond three standard errors
 MAX_NOISE = 0.05  # a standard error, as a share of the book's CVA
 MAX_RARE = 0.01  # repaired fits, and exposure that rests on extrapolation
 MAX_EXCESS_BP = 1.0
+MIN_MET = 0.9  # of the quotes; this one asks for attention below
 _FALLBACKS = {
     "previous_fit_nodes": "Nodes valued with their path's previous fit",
     "filled_surface_nodes": "Surfaces with missing vols filled in from the model",
     "inner_simulation_nodes": "Values from a node's own inner simulation",
+    "beyond_pilot_nodes": "Values at nodes beyond the regression's pilot",
 }
 
 
@@ -113,7 +116,25 @@ def comparison_tables(table: xr.Dataset, sign: str) -> Iterator[tuple[str, dict[
 
 def checks(run: xr.Dataset, exposure: xr.Dataset | None, status_counts: np.ndarray | None) -> list[Check]:
     """Everything that says how far the figures can be trusted. `status_counts` is by `Status`."""
-    return [*_fit_checks(run, status_counts), *(() if exposure is None else _valuation_checks(exposure))]
+    valuation = () if exposure is None else _valuation_checks(exposure)
+    return [*_quote_checks(run), *_fit_checks(run, status_counts), *valuation]
+
+
+def _quote_checks(run: xr.Dataset) -> Iterator[Check]:
+    if "quote_surface_vol" not in run:
+        return
+    for name, quotes in (
+        run[[n for n in run if str(n).startswith("quote_")]].compute().groupby("quote_underlying")
+    ):
+        if quotes["quote_surface_vol"].notnull().any():
+            met = meets(
+                *(quotes[f"quote_{each}"].values for each in ("surface_vol", "vol", "bid_vol", "ask_vol"))
+            )
+            advice = "The rest hold arbitrage or are stale: `surface.missed` lists them."
+            result = f"{met.sum():,} of {len(met):,}"
+            yield Check(
+                f"Quotes of {name} that the day-0 surface meets", result, advice * bool(met.mean() < MIN_MET)
+            )
 
 
 def _fit_checks(run: xr.Dataset, counts: np.ndarray | None) -> Iterator[Check]:
@@ -139,7 +160,7 @@ def quote_error_bp(run: xr.Dataset, name: str, underlying: str | None = None) ->
     gaps = (run[name] - run["quote_vol"]).values
     gaps = gaps if underlying is None else gaps[run["quote_underlying"].values == underlying]
     gaps = gaps[np.isfinite(gaps)]
-    return float(np.sqrt(np.mean(gaps**2)) / BP)
+    return float(np.sqrt(np.mean(gaps**2)) / BP) if len(gaps) else np.nan
 
 
 def trade_sizes(exposure: xr.Dataset) -> xr.DataArray:
@@ -172,6 +193,14 @@ def _valuation_checks(exposure: xr.Dataset) -> Iterator[Check]:
         worst = exposure[["day0_gap"]].isel(abs(exposure["day0_gap"]).argmax(["trade"]))
         result = f"{amount(worst['day0_gap'])} on {worst['trade'].item()}"
         yield Check("Largest gap between the pricing model's day-0 value and the surface's", result)
+    if "mark_gap" in exposure and (marked := exposure["mark_gap"].notnull()).any():
+        shares = abs(exposure["mark_gap"]) / trade_sizes(exposure)
+        worst = exposure[["mark_gap"]].isel(shares.fillna(-1).argmax(["trade"]))
+        result = (
+            f"{amount(worst['mark_gap'])} on {worst['trade'].item()}, of {int(marked.sum()):,} marked trades"
+        )
+        advice = "Check the trade's terms and its market." * bool(shares.max() > MAX_DRIFT)
+        yield Check("Largest gap between a mark and the day-0 value", result, advice)
     for name, where in (
         ("strikes", "beyond the grid's strikes"),
         ("expiries", "below the grid's first expiry"),

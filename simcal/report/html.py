@@ -150,6 +150,13 @@ def _market(parts: dict[str, xr.Dataset], name: str | None) -> Iterator[_Section
     of, own = f": {name}" * (name is not None), {"underlying": name}
     first = _Section(f"Day-0 fit{of}")
     if "quote_vol" in whole and (name is None or name in whole["quote_underlying"].values):
+        if "quote_surface_vol" in whole and np.isfinite(
+            error := findings.quote_error_bp(whole, "quote_surface_vol", name)
+        ):
+            surface = whole.assign(quote_model_vol=whole["quote_surface_vol"])
+            first.draw(
+                f"Day-0 surface against the quotes: {error:.1f} bp", plots.plot_quote_fit, surface, **own
+            )
         error = findings.quote_error_bp(whole, "quote_model_vol", name)
         caption = f"Scenario model against the quotes: {error:.1f} bp"
         first.draw(caption, plots.plot_quote_fit, whole, **own)
@@ -290,12 +297,14 @@ def _trades(exposure: xr.Dataset) -> _Section:
     count = exposure.sizes["trade"]
     trades = exposure.isel(trade=np.sort(np.argsort(-findings.trade_sizes(exposure).values)[:MAX_TRADES]))
     worst, last = trades.isel(time=abs(trades["drift"]).argmax("time")), trades.isel(time=-1)
+    has_marks = "mark_gap" in trades and bool(trades["mark_gap"].notnull().any())
     ended = last["trade_value"] == 0
     columns = {
         "trade": trades["trade"].values,
         "netting set": trades["trade_netting_set"].values,
         "day-0 value": _amounts(trades["trade_value"].isel(time=0)),
         **{name.upper(): _amounts(trades[f"trade_{name}"]) for name in ("cva", "dva", "fva")},
+        **({"mark less value": _amounts(trades["mark_gap"])} if has_marks else {}),
         "model gap": _amounts(trades["day0_gap"], trades["day0_gap_error"]),
         "mean payoff less value": _amounts(last["drift"].where(ended), last["drift_error"]),
         "largest drift": _amounts(worst["drift"], worst["drift_error"]),

@@ -198,8 +198,10 @@ def plot_smiles(
     return _legend(ax)
 
 
-def _plot_points(ax: Axes | None, expiry: Any, moneyness: Any, vol: Any, model_vol: Any) -> Axes:
-    ax = _axes(ax, f"{_MONEYNESS} (points: market, lines: model)", _VOL)
+def _plot_points(
+    ax: Axes | None, expiry: Any, moneyness: Any, vol: Any, model_vol: Any, points: str = "quotes"
+) -> Axes:
+    ax = _axes(ax, f"{_MONEYNESS} (points: {points}, lines: fit)", _VOL)
     for each, colour in _spread(np.unique(expiry)):
         rows = expiry == each
         ax.plot(
@@ -216,6 +218,7 @@ def plot_quote_fit(fit: xr.Dataset, ax: Axes | None = None, *, underlying: str |
         return _plot_points(ax, *(fit[name].values for name in names))
     owners = _variable(fit, "quote_underlying", None)
     rows = owners.values == _chosen("underlying", underlying, owners)
+    rows &= np.isfinite(fit["quote_model_vol"].values)
     return _plot_points(ax, *(fit[f"quote_{name}"].values[rows] for name in names))
 
 
@@ -238,7 +241,12 @@ def plot_day0_fit(run: xr.Dataset, ax: Axes | None = None, *, underlying: str | 
     expiries, log_strikes = grid.arrays[0], grid.log_strikes(vols.values)
     fitted = model_vols(family, params.values[None], expiries, log_strikes[None])[0]
     return _plot_points(
-        ax, np.broadcast_to(expiries[:, None], grid.shape), np.exp(log_strikes), vols.values, fitted
+        ax,
+        np.broadcast_to(expiries[:, None], grid.shape),
+        np.exp(log_strikes),
+        vols.values,
+        fitted,
+        "day-0 surface",
     )
 
 

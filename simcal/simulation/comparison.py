@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -15,7 +16,7 @@ import xarray as xr
 from simcal.calibration.plugins import Frozen
 from simcal.calibration.protocol import Calibrator, Recalibration, Status
 from simcal.errors import InputError
-from simcal.risk.sums import merged
+from simcal.risk.sums import mean_and_error, merged, moments
 from simcal.scenarios.scenario import Scenario
 from simcal.simulation import sizes
 from simcal.simulation.job import PATH_CVA, SUMS
@@ -52,9 +53,10 @@ def compare(
     for name, calibrator in entrants.items():
         job = ScenarioJob(scenario, paths, calibrator, _as_valued_by(calibrator, portfolio), named=True)
         outcomes[name] = _outcome(job, progress(name) if progress else None)
-    rows = []
-    for row, by_group in outcomes.values():
-        rows.append(row.assign(_cva(row, by_group, *outcomes[SCENARIO_MODEL])) if portfolio else row)
+    rows = [
+        _with_gaps(row, cva - outcomes[SCENARIO_MODEL][1], scenario.scrambles) if portfolio else row
+        for row, cva in outcomes.values()
+    ]
     table = xr.concat(rows, pd.Index(list(entrants), name="calibrator", dtype=object), data_vars="all")
     times = costs(job, {**calibrators, **(timed_only or {})})
     order = list(dict.fromkeys([*times["calibrator"].values.tolist(), *entrants]))
@@ -70,30 +72,32 @@ def _as_valued_by(calibrator: Calibrator | None, portfolio: Portfolio | None) ->
 
 
 def _outcome(job: ScenarioJob, progress: Progress | None) -> tuple[xr.Dataset, np.ndarray]:
-    """One row, and the mean CVA (netting set, group) of each independent group of paths."""
+    """One row, and the CVA (netting set, path)."""
     row, errors, counts = xr.Dataset(), [], np.zeros(len(Status))
     size = sizes.block_size(job, [name for name in _FITS if name in job.variables], None, worker_count())
+    shape = len(job.portfolio.netting_sets) if job.portfolio else 0, job.paths
+    sizes.check_memory(3 * 8 * math.prod(shape), "this comparison", "use fewer paths")
+    by_path = np.empty(shape)
     job.prepare()
-    ranges, groups = sizes.blocks(job.paths, size), min(job.given.scrambles, job.paths)
-    totals = np.zeros((groups, len(job.portfolio.netting_sets) if job.portfolio else 0))
 
     def counted(block: dict[str, Any]) -> Any:
         if "status" in block:
-            errors.append(np.nansum(block["fit_error"]))
+            errors.append(np.nansum(block["fit_error"], axis=(1, 2), dtype=float))
             counts[:] += np.bincount(block["status"].ravel(), minlength=len(Status))
         if PATH_CVA in block:
-            np.add.at(totals, np.array(block["paths"]) % groups, block[PATH_CVA].T)
+            by_path[:, block["paths"].start : block["paths"].stop] = block[PATH_CVA]
         return block.get(SUMS)
 
-    with streamed(_block, job, ranges, progress) as blocks:
+    with streamed(_block, job, sizes.blocks(job.paths, size), progress) as blocks:
         sums = merged(map(counted, blocks))
     if errors:
-        row["fit_error"] = sum(errors) / (counts.sum() - counts[Status.FAILED] or np.nan)
+        row["fit_error"] = math.fsum(np.concatenate(errors)) / (
+            counts.sum() - counts[Status.FAILED] or np.nan
+        )
         row["repaired"], row["failed"] = counts[[Status.REPAIRED, Status.FAILED]] / counts.sum()
     if sums is not None:
-        exposure = job.exposure(sums)
-        row = row.assign(cva=exposure.cva, cva_error=exposure.cva_error, peak_pfe=exposure.peak_pfe)
-    return row, totals.T / [len(range(group, job.paths, groups)) for group in range(groups)]
+        row = row.merge(job.exposure(sums)[["cva", "cva_error", "total_cva", "total_cva_error", "peak_pfe"]])
+    return row.drop_attrs(deep=False), by_path
 
 
 def _block(job: ScenarioJob, paths: range, each_date: Callable[[], None]) -> dict[str, Any]:
@@ -101,23 +105,16 @@ def _block(job: ScenarioJob, paths: range, each_date: Callable[[], None]) -> dic
     return job.block(paths, wanted, each_date=each_date) | {"paths": paths}
 
 
-def _cva(row: xr.Dataset, groups: np.ndarray, exact: xr.Dataset, exact_groups: np.ndarray) -> dict[str, Any]:
-    """Totals and gaps. Errors come from the scatter of the groups, so a gap's is that of paired paths."""
-    known, gap = row["cva"].notnull(), row["cva"] - exact["cva"]
-
-    def error(samples: np.ndarray) -> xr.DataArray:
-        by_set = xr.DataArray(samples, dims=("netting_set", "group")[-samples.ndim :])
-        return np.sqrt(by_set.var("group", ddof=1) / by_set.sizes["group"])  # type: ignore[return-value]
-
-    gaps = groups - exact_groups
-    return {
-        "cva_gap": gap,
-        "cva_gap_error": error(gaps).where(known),
-        "total_cva": row["cva"].sum(min_count=1),
-        "total_cva_error": error(groups[known.values].sum(axis=0)).where(known.any()),
-        "total_cva_gap": gap.sum(min_count=1),
-        "total_cva_gap_error": error(gaps[known.values].sum(axis=0)).where(known.any()),
-    }
+def _with_gaps(row: xr.Dataset, gaps: np.ndarray, scrambles: int) -> xr.Dataset:
+    """`gaps` (netting set, path) are CVA less the scenario model's. Their noise mostly cancels."""
+    paths, known = gaps.shape[1], row["cva"].notnull().values
+    for name, values in (("cva", gaps), ("total_cva", gaps[known].sum(axis=0))):
+        found = mean_and_error(
+            moments(np.nan_to_num(values), range(paths), scrambles), np.array([[0, paths]])
+        )
+        for suffix, figure in zip(("gap", "gap_error"), found, strict=True):
+            row[f"{name}_{suffix}"] = xr.DataArray(figure, row[name].coords).where(row[name].notnull())
+    return row
 
 
 def costs(job: ScenarioJob, calibrators: Mapping[str, Calibrator]) -> xr.Dataset:

@@ -62,7 +62,9 @@ class Calibration:
 
 def surfaces_on(grid: Grid, snapshot: Snapshot) -> np.ndarray:
     return (
-        snapshot.surfaces() if grid == snapshot.grid or not snapshot.nodes else snapshot.nodes.market_surface(grid)
+        snapshot.surfaces()
+        if grid == snapshot.grid or not snapshot.nodes
+        else snapshot.nodes.market_surface(grid)
     )
 
 

@@ -65,7 +65,7 @@ def test_from_init_to_a_report(simcal):
     text = simcal("run", "new/mine.toml", "--out", "run.zarr", "--paths", 100, "--monitor", 2)
     run = sc.open_run("run.zarr")
     assert "2,400 nodes" in text
-    assert float(re.match(r"Book, in .*: CVA ([\d.,]+)", text)[1].replace(",", "")) == pytest.approx(
+    assert float(re.match(r"Book in EUR: CVA ([\d.,]+)", text)[1].replace(",", "")) == pytest.approx(
         run.cva.values.sum(), rel=0.01
     )
     assert not re.search(r"\de[-+]\d", text)
