@@ -49,6 +49,7 @@ def compare(
             )
     table["seconds_per_step"] *= file.paths / count
     table.attrs |= {"dates": len(file.scenario.times), "paths_per_step": file.paths}
+    table.attrs["currency"] = file.scenario.currencies.base
     if as_json:
         terminal.print_json(_as_dict(table))
     else:
@@ -82,7 +83,8 @@ def _print(table: xr.Dataset) -> None:
 
     print(f"On the same {table.paths:,} paths x {table.dates:,} dates.")
     if sets := table.sizes.get("netting_set", 0):
-        print("Errors are against the scenario model's own values; +- is a standard error.")
+        money = f"Money is in {table.currency}. " if table.currency else ""
+        print(f"{money}Errors are against the scenario model's own values; +- is a standard error.")
     print(f"Times are on one core, and a step recalibrates {table.paths_per_step:,} paths.")
     if sets > _NETTING_SETS:
         print(

@@ -25,4 +25,4 @@ def init(
             with open(target, "xb") as file:
                 file.write((resources.files("simcal.cli") / "templates" / name).read_bytes())
             print(f"Wrote {target}")
-    print(f"Next: simcal run {scenario} --out run.zarr")
+    print(f"Next: simcal compare {scenario}, or simcal run {scenario} --out run.zarr")

@@ -97,6 +97,7 @@ class Grid:
 
     def log_strikes(self, vols: np.ndarray) -> np.ndarray:
         """ln(strike / forward) of surfaces (..., expiry, strike). A missing ATM vol comes from its smile."""
+        vols = np.asarray(vols)
         if self.axis == "delta":
             deviations = vols * np.sqrt(self.times)[:, None]
             return deviations * (0.5 * deviations - self.d1)

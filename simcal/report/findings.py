@@ -43,8 +43,7 @@ def recipe_of(run: xr.Dataset) -> dict[str, Any]:
 
 def currency_of(run: xr.Dataset) -> str | None:
     """The currency of the figures, if the run names one."""
-    markets = recipe_of(run).get("markets", {}).values()
-    return run.attrs.get("currency") or next((each.get("currency") for each in markets), None)
+    return run.attrs.get("currency") or None
 
 
 def netting_set_figures(exposure: xr.Dataset) -> xr.Dataset:

@@ -156,7 +156,9 @@ class Models:
 
     def _model_surfaces(self, key: Key, grid: Grid, nodes: Any = slice(None)) -> np.ndarray:
         family, params = self._model(key)
-        if self._observed[key[0]].time == 0:  # the reference pricer, for the gap between the model and the market
+        if (
+            self._observed[key[0]].time == 0
+        ):  # the reference pricer, for the gap between the model and the market
             return family.build(params[0]).surface(grid)[None].repeat(len(params), axis=0)[nodes]
         params, expiries = params[nodes], grid.arrays[0]
         atm = model_vols(family, params, expiries, np.zeros((len(params), len(expiries), 1)))
