@@ -43,14 +43,20 @@ def against_exact():
             print(f"{trade.id} {name}: within {gap:.3%} of the peak")
 
 
-def between_resets(ore, paths=16384):
-    theirs = pd.DataFrame(ore.run("refswap", "classic", 1, paths, step=73, years=10)["profile"])
-    found = run(TRADES[:1], np.arange(1, len(theirs)) / 5, 65536)
+def between_resets(ore, paths=4096):
+    """ORE fixes a period on its next date, so its dates are 5 days apart. Its errors are taken as ours."""
+    theirs = pd.DataFrame(ore.run("refswap", "classic", 1, paths, step=5, years=10)["profile"])
+    days = np.add.outer(np.arange(0, 3650, 365), [90, 180, 270, 360]).ravel()
+    found = run(TRADES[:1], days / 365, 65536)
     for name in ("epe", "ene"):
-        gaps = getattr(found, name)[0] - theirs[name.upper()].astype(float)
+        ours = getattr(found, name)[0, 1:]
+        gaps = ours - theirs[name.upper()].astype(float).values[days // 5]
+        errors = found.errors[name][0, 1:] * np.sqrt(1 + 65536 / paths)
         print(
-            f"every 73 days, {name}: within {abs(gaps).max() / getattr(found, name).max():.2%} of ORE's peak"
+            f"between resets, {name}: within {abs(gaps).max() / ours.max():.2%} of the peak of ORE's,",
+            end=" ",
         )
+        print(f"or {abs(gaps / errors).max():.1f} standard errors")
 
 
 def book(count, scattered):

@@ -58,8 +58,13 @@ class HullWhite:
 
     def log_bond_shift(self, time: ArrayLike, maturity: ArrayLike, state: np.ndarray) -> np.ndarray:
         """ln P(time, maturity) less its day-0 forward. The last axis is for the paths of `state`."""
+        level, slope = self.bond_terms(time, maturity)
+        return level + slope * state
+
+    def bond_terms(self, time: ArrayLike, maturity: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+        """`log_bond_shift` at a state of 0, and its slope."""
         loading = self.loading(np.subtract(maturity, time))[..., None]
-        return -loading * state - 0.5 * loading**2 * self.state_variance(time)[..., None]
+        return -0.5 * loading**2 * self.state_variance(time)[..., None], -loading
 
     def bond_vol(self, time: ArrayLike, maturity: ArrayLike) -> np.ndarray:
         """The vol at `time` of the bond that matures at `maturity`. The bond falls as the driver rises."""

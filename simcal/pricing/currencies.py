@@ -17,9 +17,8 @@ from simcal.pricing.snapshot import Factors
 class NodeFactors(Factors):
     """Factors from `time` on, where Hull-White states move the day-0 market's `logs`.
 
-    Each of `moves` is a power, a model and its states (path,). A discount factor has its currency's bonds to
-    the power 1. A growth factor has them to the power -1 and, for an FX rate, the foreign bonds to the power
-    1.
+    Each of `moves` is a power, a model and its states (path,). A discount factor holds its currency's bonds
+    to the power 1. A growth factor holds them to the power -1 and, for an FX rate, the foreign bonds too.
     """
 
     time: float
@@ -28,7 +27,9 @@ class NodeFactors(Factors):
     def log(self, time: Any) -> np.ndarray:
         logs = super().log(time)
         for power, model, state in self.moves:
-            logs = logs + power * model.log_bond_shift(self.time, time, state)
+            level, slope = model.bond_terms(self.time, time)
+            moved = power * slope * state
+            logs = np.add(moved, logs + power * level, out=moved)
         return logs
 
     def since(self, time: float) -> Factors:

@@ -23,7 +23,7 @@ from simcal.pricing.valuer import Flow, MarketState
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.trades.swaps import Cash, Legs, TotalReturnSwap
 
-_CHUNK = 2**15  # bonds x paths that are priced at once, so that they stay in the cache
+_CHUNK = 2**16  # bonds x paths that are priced at once, so that they stay in the cache
 _START, _END, _PAY = range(3)
 
 
@@ -213,7 +213,7 @@ class _Running:
 
 
 def _chunks(first: int, stop: int, paths: int) -> list[slice]:
-    size = max(_CHUNK // paths, 16)
+    size = max(_CHUNK // paths, 32)
     return [slice(start, min(start + size, stop)) for start in range(first, stop, size)]
 
 

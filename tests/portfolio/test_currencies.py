@@ -94,6 +94,21 @@ def test_a_running_period_follows_the_path(floating):
     )
 
 
+def test_a_swap_between_resets_matches_quadrature():
+    """In the measure of the bond to t, the states at the last reset s and at t are jointly normal."""
+    times = np.array([0.5, 3.9, 9.6])
+    found = exposure([reference("swap")], [*times, 10], 65536, integration="end-of-period").epe[0, 1:-1]
+    normals = norm.ppf((np.arange(500) + 0.5) / 500)
+    for t, s, ours in zip(times, np.floor(times), found, strict=True):
+        early, kept, ends = EUR.state_variance(s), np.exp(-0.03 * (t - s)), np.arange(s + 1, 11)
+        moves = np.sqrt(early) * normals[:, None]
+        state = (kept * moves + np.sqrt(EUR.state_variance(t) - kept**2 * early) * normals).ravel()
+        growth = np.exp(0.03 - EUR.log_bond_shift(s, s + 1, moves - early * EUR.loading(t - s))).repeat(500)
+        bonds = np.exp(-0.03 * ends[:, None] + EUR.log_bond_shift(t, ends, state))
+        value = 1e6 * (growth * bonds[0] - bonds[-1] - 0.03 * bonds.sum(axis=0))
+        assert ours == pytest.approx(np.maximum(value, 0).mean(), rel=0.005)
+
+
 def test_every_trade_is_a_martingale_in_the_base_currency():
     shares = dataclasses.replace(WORLD["market"]["SPX"], cash_dividends={0.4: 3, 1.5: 4})
     for market, book in ((WORLD["market"], BOOK), (WORLD["market"] | {"SPX": shares}, BOOK[4:5])):
