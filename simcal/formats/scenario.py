@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import datetime
+import functools
 import os
 import re
 from dataclasses import dataclass
@@ -121,9 +122,9 @@ def read_scenario(path: str | os.PathLike[str]) -> ScenarioFile:
         today = next((market.date for market in markets.values() if market.date), None)
         with at("times"):
             times = _times(top.times, today)
-        scenario = Scenario(
-            {name: each.model for name, each in found.items()},
-            times,
+        build = functools.partial(
+            Scenario,
+            times=times,
             seed=top.seed,
             market=markets,
             correlation=top.correlation,
@@ -135,6 +136,13 @@ def read_scenario(path: str | os.PathLike[str]) -> ScenarioFile:
             steps_per_year=top.steps_per_year,
             grid=top.grid,
         )
+        scenario = build({name: each.model for name, each in found.items()})
+        netted = [name for name in fits if name in scenario.rate_variances]
+        for _ in range(2 if netted else 0):  # what rates add depends a little on the model
+            for name in netted:
+                with at(name):
+                    fits[name] = fits[name].net_of(scenario.rate_variances[name])
+            scenario = build(scenario.models | {name: fits[name].model for name in netted})
         with at("portfolio"):
             portfolio, events = _portfolio(top.portfolio, scenario, folder) if top.portfolio else (None, {})
     return ScenarioFile(scenario, paths, calibrator, portfolio, fits, top.keep, top.monitor, top, events)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +12,7 @@ import numpy as np
 from scipy.optimize import isotonic_regression
 
 import simcal
+from simcal.errors import InputError
 from simcal.market.curves import Curve, Market
 from simcal.market.pure import pure_quotes, pure_surface
 from simcal.market.quotes import Quotes
@@ -48,6 +51,32 @@ class QuoteFit:
     """How the market and the model continue past the quotes."""
     chain: Quotes
     """All the quotes, fitted or not. With cash dividends, these and `quotes` are on the pure spot."""
+    fitter: Callable[[Quotes], xr.Dataset]
+
+    def net_of(self, with_rates: Any) -> QuoteFit:
+        """Fitted again to the quotes less what stochastic rates add, so that paths pay the market's prices.
+
+        `with_rates` gives this fit's vols with the rates included. The new `model_vol` includes them too.
+        """
+        from simcal.calibration.labelled import fitted_model
+
+        quotes, points = self.quotes, (self.quotes.expiry, self.quotes.strike / self.quotes.forward)
+        added = np.nan_to_num(with_rates.implied_vol(*points) - self.model.implied_vol(*points))
+        for i in np.flatnonzero(added > 0.5 * quotes.vol)[:1]:
+            raise InputError(
+                f"the stochastic rates alone give most of the quoted vol of {quotes.vol[i]:.2%} at "
+                f"{quotes.expiry[i]:.3g} years: lower their vol, or leave out the long expiries"
+            )
+        fit = self.fitter(
+            dataclasses.replace(
+                quotes, vol=quotes.vol - added, bid=quotes.bid - added, ask=quotes.ask - added
+            )
+        )
+        model = fitted_model(fit)
+        fit = fit.assign({name: fit[name] + added for name in ("vol", "model_vol") if name in fit})
+        return dataclasses.replace(
+            self, fit=fit, model=model, curves=_continuation(self.chain, self.market, model)
+        )
 
     def columns(self) -> dict[str, np.ndarray]:
         """For each of the chain's quotes. The model's vol is NaN at those that were not fitted."""
@@ -106,9 +135,9 @@ def fit_quotes(
         solver["bounds"] = {**(solver.get("bounds") or {}), "beta": (about["beta"].low, about["beta"].high)}
     follows_expiries = solver.get("curve") is None and Family.of(model).has_curve
     solver["curve"] = _PIECES if follows_expiries else solver.get("curve") or "flat"
-    fit = simcal.Solver(model, **solver).calibrate(chosen)
-    if follows_expiries and not any(name.startswith("xi") for name in held):
-        fit = _levelled(fit, fitted_model(fit), chosen, solver.get("weights"))
+    levels = follows_expiries and not any(name.startswith("xi") for name in held)
+    fitter = functools.partial(_fit, model, solver, levels)
+    fit = fitter(chosen)
     fitted = fitted_model(fit)
     return QuoteFit(
         chosen,
@@ -118,7 +147,15 @@ def fit_quotes(
         market,
         _continuation(quotes, market, fitted),
         quotes,
+        fitter,
     )
+
+
+def _fit(model: type[Model], solver: dict[str, Any], levels: bool, quotes: Quotes) -> xr.Dataset:
+    from simcal.calibration.labelled import fitted_model
+
+    fit = simcal.Solver(model, **solver).calibrate(quotes)
+    return _levelled(fit, fitted_model(fit), quotes, solver.get("weights")) if levels else fit
 
 
 def _near_the_money(quotes: Quotes) -> np.ndarray:

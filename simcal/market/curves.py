@@ -139,6 +139,12 @@ class Market:
 
     def curve(self, name: str) -> Curve:
         """The "rate", "dividend" or "drift"."""
+        kept = self.__dict__.setdefault("_curves", {})
+        if name not in kept:
+            kept[name] = self._checked_curve(name)
+        return kept[name]
+
+    def _checked_curve(self, name: str) -> Curve:
         # A number of 1 or more is a percentage; a curve implied from quotes may be steep for a few days.
         given = getattr(self, name)
         if isinstance(given, Curve) and (last := given.times[-1]) >= 0.5:

@@ -5,6 +5,7 @@ independent motions. Those are quasi-random on a few knots (`sobol`), and pseudo
 between the knots and within each step. Every number is keyed by the seed, the motion, the path and the step.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -56,6 +57,7 @@ class Drivers:
     def __init__(self, seed: int, mixing: np.ndarray, times: np.ndarray, knots: np.ndarray) -> None:
         self._seed, self._mixing, self._lengths = seed, mixing.astype(np.float32), np.diff(times)
         self._needs = [np.flatnonzero(row)[-1] + 1 for row in abs(self._mixing).sum(axis=0)]
+        self._chosen: dict[tuple[int, ...], np.ndarray] = {}
         self._moves = sobol.principal_moves(times[knots]) if len(knots) else np.empty((0, 0), np.float32)
         steps = np.arange(len(self._lengths))
         interval = np.searchsorted(knots, steps, "right")
@@ -72,7 +74,10 @@ class Drivers:
 
     def _weights(self, rows: list[int]) -> np.ndarray:
         """Without the last sources, where these rows do not need them."""
-        return np.ascontiguousarray(self._mixing[:, rows, : max(self._needs[row] for row in rows)])
+        if (key := tuple(rows)) not in self._chosen:
+            needed = max(self._needs[row] for row in rows)
+            self._chosen[key] = np.ascontiguousarray(self._mixing[:, rows, :needed])
+        return self._chosen[key]
 
     def normals(self, rows: list[int], noise: Noise, steps: range) -> tuple[np.ndarray, int]:
         """Float32 (2, row, tile, draw, LANES), and the draw at which `steps` start. `noise` moves on."""
@@ -123,7 +128,7 @@ class Drivers:
 
 
 def _blank(*shape: int) -> np.ndarray:
-    return blank_rows(int(np.prod(shape))).reshape(*shape, LANES)
+    return blank_rows(math.prod(shape)).reshape(*shape, LANES)
 
 
 @lanewise

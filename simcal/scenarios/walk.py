@@ -128,14 +128,15 @@ class Walk:
         """
         steps, fractions = locate(self.times, times)
         inside, count = np.flatnonzero(fractions), len(position.noise.paths)
-        stops, position = np.union1d(steps, steps[inside] + 1), position.copy()
-        bridged, shape = np.isin(stops, steps[inside]), (len(stops), padded(count) // LANES, LANES)
+        bridged, position = set(steps[inside].tolist()), position.copy()
+        stops = np.array(sorted({*steps.tolist(), *(step + 1 for step in bridged)}))
+        shape = len(stops), padded(count) // LANES, LANES
         ends = {key: np.empty((1 + isinstance(key, Rate), *shape), np.float32) for key in position.states}
         variances = {key: np.empty(shape, np.float32) for key in position.states}
         for key, tiles, i in self._visits(position, stops):
             state, step = position.states[key][tiles], int(stops[i])
             ends[key][:, i, tiles] = state[:, : len(ends[key])].swapaxes(0, 1)
-            if bridged[i]:
+            if step in bridged:
                 length = float(self.times[step + 1] - self.times[step])
                 variances[key][i, tiles] = length * self.processes[key].mean_variance(state, step, length)
         places = np.searchsorted(stops, steps)
@@ -144,7 +145,8 @@ class Walk:
             rows, at, steps = [self._rows[key] for key in found], places[inside], steps[inside]
             bridges = self._drivers.bridges(cells, rows, steps, fractions[inside])
             share, lengths = (
-                x.astype(np.float32)[:, None, None] for x in (fractions[inside], np.diff(self.times)[steps])
+                x.astype(np.float32)[:, None, None]
+                for x in (fractions[inside], self.times[steps + 1] - self.times[steps])
             )
             for key, bridge in zip(found, bridges, strict=True):
                 moves = share * (ends[key][:, at + 1] - ends[key][:, at])

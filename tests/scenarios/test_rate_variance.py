@@ -94,3 +94,18 @@ def test_an_anchored_scenario_still_starts_on_the_market():
     market = quotes.vol.reshape(3, 5)[1:, 1:4]
     assert scenario.today().implied_vol[0] == pytest.approx(market, abs=5e-4)
     assert next(scenario.steps(256, at=[0.001])).implied_vol.mean(axis=0) == pytest.approx(market, abs=15e-4)
+
+
+def test_a_scenario_file_fits_its_model_net_of_the_rates(tmp_path):
+    expiries, strikes = np.repeat([1.0, 3, 6, 10], 5), np.tile([0.6, 0.8, 1, 1.15, 1.3], 4)
+    vols = with_rates(ROUGH, 0.3).rate_variances["underlying"].implied_vol(expiries, strikes)
+    rows = "\n".join(f"{t},{k},1,{vol}" for t, k, vol in zip(expiries, strikes, vols, strict=True))
+    (tmp_path / "quotes.csv").write_text("expiry,strike,forward,vol\n" + rows)
+    (tmp_path / "scenario.toml").write_text(
+        "paths = 16\ntimes = [10]\nsteps_per_year = 25\nrate_correlation = { rate.underlying = 0.3 }\n"
+        'model = { name = "rough-bergomi" }\nquotes = "quotes.csv"\n'
+        "market = { spot = 1, rate = 0.0, rate_model = { reversion = 0.03, vol = 0.01 } }"
+    )
+    fitted = sc.read_scenario(tmp_path / "scenario.toml").scenario.models["underlying"]
+    assert vols[-3] - ROUGH.implied_vol(10, 1) > 0.015
+    assert fitted.implied_vol(10, STRIKES) == pytest.approx(ROUGH.implied_vol(10, STRIKES), abs=20e-4)
