@@ -14,12 +14,14 @@ os.environ.update(TF_NUM_INTRAOP_THREADS="1", TF_NUM_INTEROP_THREADS="1", TF_CPP
 
 import functools
 import time
+from pathlib import Path
 
 import numpy as np
 import speed_peers as peers
 
 import simcal as sc
 from simcal.calibration.training_sets import own_surfaces
+from simcal.formats.scenario_fit import fit_quotes
 
 ROUGH, HESTON = sc.RoughBergomi(0.04, 1.9, -0.9, 0.07), sc.Heston(0.04, 1.5, 0.04, 0.5, -0.7)
 GRID, MONTHS = sc.Grid.of("default"), np.arange(1, 61) / 12
@@ -129,7 +131,7 @@ def heston_calibration():
     (params, vols), (theirs, error) = heston_surfaces(), quantlib_calibration()
     ours, fit = timed(lambda: sc.Solver(sc.Heston).fit(vols, PAPER), len(vols))
     errors = f"(median parameter errors {np.median(abs(fit.params / params - 1)):.0e}, {error:.0e})"
-    show("exact Heston calibration", ours, "QuantLib", theirs, 200, errors)
+    show("exact Heston calibration", ours, "QuantLib", theirs, 700, errors)
 
 
 @functools.cache
@@ -180,14 +182,31 @@ def direct_nets():
     )
 
 
-def job(paths, workers):
-    run = sc.simulate(ROUGH, times=MONTHS, paths=paths, seed=1, calibrator=sc.DirectNet(sc.Heston))
+def anchored_world():
+    """The default fit to the quote file in SIMCAL_QUOTES, or else to that of `simcal init`."""
+    file = os.environ.get("SIMCAL_QUOTES") or Path(sc.__file__).parent / "cli/templates/example_quotes.csv"
+    fit = fit_quotes(sc.read_quotes(file), sc.RoughBergomi, curve="piecewise")
+    return fit.model, fit.market
+
+
+def job(paths, workers, world=ROUGH, market=None):
+    run = sc.simulate(
+        world, times=MONTHS, paths=paths, seed=1, market=market, calibrator=sc.DirectNet(sc.Heston)
+    )
     return run[["params", "fit_error", "status"]].compute(scheduler="threads", num_workers=workers)
 
 
 def whole_job():
     one, two = (timed(functools.partial(job, 20_000, workers), 1_200_000, 2)[0] for workers in (1, 2))
-    show("whole job per node", one, "one QuantLib calibration", quantlib_calibration()[0], 15_000)
+    show("whole job per node", one, "one QuantLib calibration", quantlib_calibration()[0], 35_000)
+    anchored = timed(functools.partial(job, 20_000, 1, *anchored_world()), 1_200_000, 2)[0]
+    show(
+        "the same, anchored to quotes",
+        anchored,
+        "one QuantLib calibration",
+        quantlib_calibration()[0],
+        25_000,
+    )
     show("whole job on two cores", two, "on one", one, 1.8)
 
     def stepped(paths):

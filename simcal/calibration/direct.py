@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import time
+import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,6 +39,7 @@ SHIPPED_GRIDS = ("default", "long")
 _LONG = 3.0  # years; a grid that goes further starts from the long grid's net
 _USUAL = 24.0  # the sum of squares of the leading components that 99% of nodes stay below
 _FAR = 0.004  # of the vol level
+_SLOW_SHARE, _TIMED = 0.1, 8  # of surfaces that the solver takes, and how many it is timed on
 _STARTS = {MISSED: 2, UNFAMILIAR: 8}
 _PLAIN_ALLOWANCE = (
     10  # bp. A net that does not estimate the best error is trusted only where it fits this well.
@@ -85,10 +88,11 @@ class DirectNet(Configured):
         learned = self.net and surrogate_in(self.net)
         self._solver = Solver(model, pricer=learned and "surrogate", **options)
         self._learned = self._solver._learned = learned
+        self._warned = False
         self._prepared: dict[Grid, _Prepared] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_prepared": {}}
+        return self.__dict__ | {"_prepared": {}, "_warned": False}
 
     def _own_options(self) -> dict[str, Any]:
         return {"net": self.net, "check": self.check}
@@ -133,14 +137,33 @@ class DirectNet(Configured):
             fit, repairs = self._one_pass(job, rows, vols, grid)
         if not self.check:
             fit.fit_error[:], fit.status[:] = np.nan, Status.UNCHECKED
-        for verdict, starts in _STARTS.items() if repairs else ():
-            if len(nodes := np.flatnonzero(fit.status == verdict)):
-                _put(
-                    fit,
-                    nodes,
-                    _as_repair(self._solver.fit_from(vols[nodes], grid, fit.params[nodes], starts)),
-                )
+        if repairs:
+            self._solve_the_rest(fit, vols, grid)
         return fit
+
+    def _solve_the_rest(self, fit: Fit, vols: np.ndarray, grid: Grid) -> None:
+        left = np.flatnonzero(fit.status >= MISSED)
+        verdicts, begun = fit.status[left], fit.params[left]
+
+        def solve(some: slice) -> None:
+            for verdict, starts in _STARTS.items():
+                if (chosen := verdicts[some] == verdict).any():
+                    nodes, start = left[some][chosen], begun[some][chosen]
+                    _put(fit, nodes, _as_repair(self._solver.fit_from(vols[nodes], grid, start, starts)))
+
+        if self._warned or len(left) < max(_SLOW_SHARE * len(vols), 2 * _TIMED):
+            return solve(slice(None))
+        self._warned = True
+        solve(slice(_TIMED))  # which may compile
+        clock = time.thread_time()
+        solve(slice(_TIMED, 2 * _TIMED))
+        seconds = (time.thread_time() - clock) / _TIMED * len(left) / len(vols)
+        warnings.warn(
+            f"{len(left) / len(vols):.0%} of these surfaces are beyond the direct net for {self.model.__name__} "
+            f"and go to the solver: expect about {1e6 * seconds:,.0f} s per million nodes on one core",
+            stacklevel=3,
+        )
+        solve(slice(2 * _TIMED, None))
 
     def _one_pass(self, job: _Prepared, rows: np.ndarray, vols: np.ndarray, grid: Grid) -> tuple[Fit, bool]:
         """The net's own answers, and whether any is left for the solver."""

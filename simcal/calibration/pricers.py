@@ -1,5 +1,6 @@
 """Pricers for the solver other than a model's own kernels: a net on one grid, and any function."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,12 +8,13 @@ import numpy as np
 
 from simcal.kernels import dense
 from simcal.kernels.bumping import bumped_points, step_bumped
+from simcal.kernels.jit import kernel
 from simcal.kernels.levenberg import Descents, Search, descents, keep_best
 from simcal.models.family import Family
 from simcal.models.surrogate import surrogate_vols
 
 # In the search's coordinates. Each is about the square root of a pricer's relative noise.
-_BUMPS: dict[type, float] = {np.float32: 2e-3, np.float64: 1e-6}
+_SINGLE_BUMP, _DOUBLE_BUMP = 2e-3, 1e-6
 
 
 class GridPricer(NamedTuple):
@@ -32,10 +34,8 @@ class GridPricer(NamedTuple):
 class Bumped(NamedTuple):
     """A pricer without derivatives, for any number of parameters. All rows are searched in step."""
 
-    price: Callable[[np.ndarray, np.ndarray], np.ndarray]
-    """Vols (row, point) from parameters (row, parameter) and log strikes (row, point)."""
-    precision: type
-    """Of its arguments and results."""
+    descend: Callable[[Search, Descents, np.ndarray, np.ndarray, np.ndarray], None]
+    """Runs searches to their ends, given their targets, log strikes and weights (row, point)."""
 
     def minimise(
         self,
@@ -59,28 +59,33 @@ class Bumped(NamedTuple):
                 self.descend(search, state, own[0], strikes[rows], own[1])
                 keep_best(search, state, rows.copy(), *found, settled)
 
-    def descend(
-        self, search: Search, state: Descents, targets: np.ndarray, strikes: np.ndarray, weights: np.ndarray
-    ) -> None:
-        """Run the searches of `state` to their ends."""
-        rows, roots = np.arange(len(targets)), np.sqrt(weights)
-        strikes = np.ascontiguousarray(strikes, self.precision)
-        while len(rows):
-            points, repeated = bumped_points(search, state, rows, _BUMPS[self.precision], strikes)
-            values = self.price(points, repeated).reshape(repeated.shape)
-            rows = step_bumped(search, state, rows, points, values, targets, roots)
+
+@kernel
+def _descend_surrogate(
+    surrogate: Any,
+    search: Search,
+    state: Descents,
+    targets: np.ndarray,
+    strikes: np.ndarray,
+    weights: np.ndarray,
+) -> None:
+    rows, roots, strikes = np.arange(len(targets)), np.sqrt(weights), strikes.astype(np.float32)
+    while len(rows):
+        points, vols = bumped_points(search, state, rows, _SINGLE_BUMP, strikes)
+        surrogate_vols(surrogate, points, vols, np.bool_(False), vols)
+        rows = step_bumped(search, state, rows, points, vols, targets, roots)
 
 
 def bumped_surrogate(surrogate: Any) -> Bumped:
-    def price(params: np.ndarray, strikes: np.ndarray) -> np.ndarray:
-        surrogate_vols(surrogate, params, strikes, False, strikes)
-        return strikes
-
-    return Bumped(price, np.float32)
+    return Bumped(functools.partial(_descend_surrogate, surrogate))
 
 
 def bumped_reference(family: Family, expiries: np.ndarray) -> Bumped:
-    def price(params: np.ndarray, strikes: np.ndarray) -> np.ndarray:
-        return family.reference_vols(params, expiries, strikes.reshape(len(params), len(expiries), -1))
+    def descend(search: Search, state: Descents, targets: Any, strikes: Any, weights: Any) -> None:
+        rows, roots = np.arange(len(targets)), np.sqrt(weights)
+        while len(rows):
+            points, repeated = bumped_points(search, state, rows, _DOUBLE_BUMP, strikes)
+            vols = family.reference_vols(points, expiries, repeated.reshape(len(points), len(expiries), -1))
+            rows = step_bumped(search, state, rows, points, vols.reshape(repeated.shape), targets, roots)
 
-    return Bumped(price, np.float64)
+    return Bumped(descend)

@@ -30,7 +30,9 @@ class Tuning(NamedTuple):
 
 
 _SINGLE, GRID_NET = Tuning(), Tuning(damping=1e-4)
-_BASIN = Tuning(tolerance=1e-4, resolution=5e-5, last_step=5e-4)  # when a float64 pricer will finish
+_BASIN = Tuning(
+    tolerance=1e-4, resolution=5e-5, last_step=5e-4, rounds=30
+)  # when a float64 pricer will finish
 _CORRECTIONS = 2
 
 
@@ -73,7 +75,7 @@ class Best:
         family, expiries = self.space.family, self.objective.expiries
         if (surrogate := family.surrogate(tuple(expiries.tolist()))) is None:
             # Poor starts can take long to end, so only the best is followed to the end.
-            self.improve(self._reference(), starts, sure, tuning=_BASIN._replace(rounds=25))
+            self.improve(self._reference(), starts, sure, tuning=_BASIN)
             self.improve(self._reference(), self.params[:, None], 1, tuning=Tuning(tolerance, 1e-9, 1e-6))
             return self
         # A pack holds a value and LANES - 1 derivatives.

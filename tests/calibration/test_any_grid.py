@@ -121,3 +121,14 @@ def test_surfaces_that_cannot_be_fitted_fail_alone():
 def test_bad_grids_are_named(expiries, strikes, message):
     with pytest.raises(sc.InputError, match=message):
         sc.Grid(expiries, **strikes)
+
+
+def test_a_slow_job_is_announced_once_with_its_cost():
+    vols = nodes(DEFAULT, 7, holes=0) * np.random.default_rng(0).lognormal(0, 0.15, (21, *DEFAULT.shape))
+    calibrator = sc.DirectNet(sc.Heston)
+    with pytest.warns(
+        UserWarning, match=r"100% .* go to the solver: expect about [\d,]+ s per million"
+    ) as caught:
+        first, second = calibrator.fit(vols, DEFAULT), calibrator.fit(vols, DEFAULT)
+    assert len(caught) == 1
+    assert (first.params == second.params).all()

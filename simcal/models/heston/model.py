@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from simcal.errors import number
+from simcal.errors import floats, number, together
 from simcal.kernels.simd import LANES
 from simcal.market.grid import Grid
 from simcal.models.base import Model, checked_points
@@ -53,13 +53,12 @@ class Heston(Model):
         return np.array([self.v0, self.kappa, self.theta, self.sigma, self.rho])
 
     def implied_vol(self, expiry: ArrayLike, moneyness: ArrayLike) -> np.ndarray:
-        expiries, log_strikes, shape = checked_points(expiry, moneyness)
-        points = np.empty((2, *shape))
-        points[0], points[1] = expiries, log_strikes
-        return surfaces.vols_at(self.params, points.reshape(2, -1)).reshape(points.shape[1:])[()]
-
-    def squared_return_excess(self, edges: np.ndarray, variances: np.ndarray) -> np.ndarray:
-        return returns.excess(edges, variances, self.params)
+        expiries, strikes = floats("expiry", expiry), floats("moneyness", moneyness)
+        points = np.empty((2, *together("expiry and moneyness", expiries, strikes)))
+        points[0], points[1] = expiries, strikes
+        if not len(vols := surfaces.vols_at(self.params, points.reshape(2, -1))):
+            checked_points(expiry, moneyness)  # which names the fault
+        return vols.reshape(points.shape[1:])[()]
 
     def process(self, times: np.ndarray) -> HestonProcess:
         return HestonProcess(self, times)

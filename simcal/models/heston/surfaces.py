@@ -11,6 +11,7 @@ import numpy as np
 from simcal.kernels.black import invert
 from simcal.kernels.jit import kernel
 from simcal.kernels.simd import LANES64
+from simcal.market.grid import MAX_EXPIRY
 from simcal.models.heston.fourier import implied_vols, log_prices, mean_variance
 
 TOLERANCE = 1e-10  # relative, of prices
@@ -20,8 +21,11 @@ TOP = 16.0  # the largest tabulated variance
 
 @kernel
 def vols_at(params: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """Implied vols at `points` = (expiries, log strikes), in any order."""
+    """Implied vols at `points` = (expiries, moneyness), in any order. Empty if a point is out of range."""
     count = points.shape[1]
+    for i in range(count):
+        if not (0 < points[0, i] <= MAX_EXPIRY and 0 < points[1, i] <= 1e300):
+            return np.empty(0)
     order = np.arange(count)
     for i in range(1, count):
         if points[0, i] < points[0, i - 1]:
@@ -29,7 +33,7 @@ def vols_at(params: np.ndarray, points: np.ndarray) -> np.ndarray:
             break
     work = np.full((4, (count + LANES64 - 1) // LANES64 * LANES64), np.nan)
     for i in range(count):
-        work[0, i] = points[1, order[i]]
+        work[0, i] = math.log(points[1, order[i]])
     first, no_gradient = 0, np.empty((0, 5))
     for i in range(1, count + 1):
         expiry = points[0, order[first]]
