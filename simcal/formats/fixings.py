@@ -29,7 +29,11 @@ def read_fixings(path: PathLike, *, sheet: str | None = None) -> pd.DataFrame:
     if (names := table.find(_NAMES)) is not None:
         columns = [(names.cells, table.need(_CLOSES))]
     else:
-        columns = [(each.title, each) for each in table.columns if each is not dates and each.title]
+        columns = [
+            (each.title, each)
+            for each in table.columns
+            if each is not dates and each.title and each.is_numeric
+        ]
     parts = []
     for name, column in columns:
         closes = column.numbers()

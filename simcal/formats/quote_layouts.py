@@ -94,7 +94,7 @@ def _lacking(names: set[str]) -> str:
 
 def _is_matrix(row: list[str], names: set[str]) -> bool:
     labels = [i for i, title in enumerate(row) if _LABEL.fullmatch(title)]
-    if len(labels) < 2 or labels[0] == 0:
+    if len(labels) < 2 or (labels[0] == 0 and not names & {*EXPIRIES}):
         return False
     corner = [title for title in row[: labels[0]] if title]
     return not corner or any(map(_axes, corner)) or bool(names & {*EXPIRIES})
@@ -144,9 +144,11 @@ def _from_matrix(table: Table, beside: Columns, value: str) -> Columns:
     if side is None or not body or not len(side.cells):
         raise InputError(f"{table.source} needs expiries beside its matrix; its header is {header_of(table)}")
     start, end = table.columns.index(body[0]), table.columns.index(body[-1])
-    known = {column.title for column in beside.values()}
+    known = {letters(column.title) for column in beside.values()}
     for i, column in enumerate(table.columns):
-        is_stray = column in others and column is not side and column.title not in known and column.title
+        is_stray = (
+            column in others and column is not side and letters(column.title) not in known and column.title
+        )
         if is_stray and start - 1 <= i <= end + 1 and column.cells[0][:1].isdigit():
             raise InputError(f"{table.source}: the title {column.title[:60]!r} is not a strike or an expiry")
     if any(len(column.cells) != len(side.cells) for column in beside.values()):

@@ -15,7 +15,7 @@ from simcal.formats import quote_rows
 from simcal.formats.cells import MISSING, letters
 from simcal.formats.quote_layouts import table_columns
 from simcal.formats.quote_ore import ORE_QUOTE, ore_columns
-from simcal.formats.quote_titles import STRIKES, Columns, choices
+from simcal.formats.quote_titles import EXPIRIES, STRIKES, VALUES, Columns, choices
 from simcal.formats.sheets import PathLike, as_cell, is_text, read_bytes, text_of
 from simcal.market.american import Cash
 from simcal.market.chain import Chain, Conventions
@@ -122,7 +122,10 @@ def _with_skips(columns: Columns) -> Columns:
     """With the column `skip`, which says why a row is no option on the underlying itself."""
     strike = next(columns[name] for name in (*STRIKES, "label") if name in columns)
     skips = columns.get("skip", strike.holding("")).cells
-    skips = np.where(strike.map(lambda cell: cell.lower() in MISSING, bool), "not an option", skips)
+    is_blank = np.all([columns[name].cells == "" for name in columns.keys() & {*EXPIRIES, *VALUES}], axis=0)
+    skips = np.where(
+        is_blank | strike.map(lambda cell: cell.lower() in MISSING, bool), "not an option", skips
+    )
     if "root" in columns:
         # After a split or a merger, a contract gets a digit on its root and delivers something else.
         roots = columns["root"].map(lambda root: _INDEX_ROOT.sub(r"\1", root))

@@ -114,7 +114,11 @@ def by_maturity(quotes: Any, folder: Path) -> tuple[tuple[Any, Any], ...]:
             "a column titled maturity, tenor or date, and one of values",
         )
         maturities = table.need(_MATURITIES)
-        others = [column for column in table.columns if column.title and column is not maturities]
+        others = [
+            column
+            for column in table.columns
+            if column.title and column is not maturities and column.is_numeric
+        ]
         if len(others) != 1:
             raise InputError(f"{table.source} needs one column of values beside {maturities.title!r}")
         values = others[0].numbers() / (1e4 if re.search(r"(?<![a-z])bps?\b", others[0].title.lower()) else 1)

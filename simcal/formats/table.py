@@ -79,6 +79,11 @@ class Column:
         return values[codes]
 
     @property
+    def is_numeric(self) -> bool:
+        """Whether any cell looks like a number, which tells a column of values from one of remarks."""
+        return any(re.match(r"\W*\d", cell) for cell in self.cells)
+
+    @property
     def titled_percent(self) -> bool:
         return bool(re.search("%|percent|pct", self.title.lower()))
 
@@ -218,7 +223,10 @@ def _table(sheet: Sheet, start: int, source: str, others: list[Rows]) -> Table:
 
 
 def _totals(columns: list[np.ndarray], filled: np.ndarray, keep: np.ndarray) -> list[int]:
-    """Rows that start with a word like "Total", hold only numbers, and lack a cell that all others have."""
+    """Rows of numbers after a word like "Total".
+
+    It might be a name, so the row must lack a cell that all others have, or stand under dates or tenors.
+    """
     rows, first = [], filled.argmax(axis=0)
     for i in np.unique(first[keep]):
         words = {cell for cell in set(columns[i]) if _TOTAL.fullmatch(cell)}
@@ -229,7 +237,11 @@ def _totals(columns: list[np.ndarray], filled: np.ndarray, keep: np.ndarray) -> 
     others = keep.copy()
     others[rows] = False
     always = filled[:, others].all(axis=1) & others.any()
-    return [i for i in rows if not filled[always, i].all()]
+    is_dated = {
+        i: others.any() and all(cell[:1].isdigit() for cell in set(columns[i][others]))
+        for i in {*first[rows]}
+    }
+    return [i for i in rows if is_dated[first[i]] or not filled[always, i].all()]
 
 
 def _cleaned(cells: np.ndarray) -> np.ndarray:

@@ -36,6 +36,8 @@ def column(text):
         ("a;b\n1.234,5;x\n1\xa0234,5;x\n1'234.5;x\n0,125;x", [1234.5, 1234.5, 1234.5, 0.125]),
         ("a,b\n20%,x\n\N{MINUS SIGN}1,x\n#N/A,x", [0.2, -1, np.nan]),
         ('a,b\n"(1,500.5)",x\n20-,x\n"1,20,000",x\n$3.5,x\n(2%),x', [-1500.5, -20, 120000, 3.5, -0.02]),
+        ("b,a\n6M,1\nb,a\n1Y,2\nTotal,3", [1, 2]),
+        ("b,a\nShell,1\nTotal,2", [1, 2]),
         ("A (%),b\n20,x\n20%,x", [0.2, 0.2]),
     ],
 )
@@ -66,6 +68,7 @@ def test_dates(cell):
         ("a,b\n13/04/2024,04/13/2024", "dates", "day first and with the month first"),
         ("a,b\n2024-02-30,x", "dates", "not a date"),
         ("a,b\n1,5,x", "numbers", "row 2 has more cells than the header"),
+        ("a,b\n1,2\n\na,b\n3,4", "numbers", "row 4 starts a second table"),
         ("a,A\n1,2", "numbers", "two columns named"),
         ("a,b\n", "numbers", "no rows"),
         ("", "numbers", "is empty"),
