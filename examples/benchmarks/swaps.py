@@ -47,11 +47,11 @@ def between_resets(ore, paths=4096):
     """ORE fixes a period on its next date, so its dates are 5 days apart. Its errors are taken as ours."""
     theirs = pd.DataFrame(ore.run("refswap", "classic", 1, paths, step=5, years=10)["profile"])
     days = np.add.outer(np.arange(0, 3650, 365), [90, 180, 270, 360]).ravel()
-    found = run(TRADES[:1], days / 365, 65536)
+    found = run(TRADES[:1], [*days / 365, 10], 65536)
     for name in ("epe", "ene"):
-        ours = getattr(found, name)[0, 1:]
+        ours = getattr(found, name)[0, 1:-1]
         gaps = ours - theirs[name.upper()].astype(float).values[days // 5]
-        errors = found.errors[name][0, 1:] * np.sqrt(1 + 65536 / paths)
+        errors = found.errors[name][0, 1:-1] * np.sqrt(1 + 65536 / paths)
         print(
             f"between resets, {name}: within {abs(gaps).max() / ours.max():.2%} of the peak of ORE's,",
             end=" ",

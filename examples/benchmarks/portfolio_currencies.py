@@ -1,0 +1,52 @@
+"""What three currencies with stochastic rates add to the time of the bank's book in portfolio_bank.py.
+
+A third of the underlyings move to dollars and a third to yen, so the worst-ofs become quantos. Two FX rates
+join them. With --small the book and the paths are a tenth, on the same 20 underlyings.
+"""
+
+import dataclasses
+import tempfile
+import time
+
+import numpy as np
+from portfolio_bank import arguments, stored
+from portfolio_book import parser
+
+import simcal as sc
+
+RATES = {"EUR": 0.03, "USD": 0.04, "JPY": 0.01}
+MODEL = sc.HullWhite(reversion=0.03, vol=0.01)
+
+
+def in_three_currencies(given):
+    homes = {name: list(RATES)[i % 3] for i, name in enumerate(given["model"])}
+    markets = {
+        name: dataclasses.replace(given["market"], currency=home, rate=RATES[home], rate_model=MODEL)
+        for name, home in homes.items()
+    }
+    pairs = {
+        f"{name}EUR": sc.Market(1, 0.03, RATES[name], currency="EUR", foreign=name) for name in ("USD", "JPY")
+    }
+    correlation = np.pad(given["correlation"], (0, 2), constant_values=-0.1)
+    correlation[-2:, -2:] = [[1, 0.4], [0.4, 1]]
+    return given | {
+        "model": given["model"] | dict.fromkeys(pairs, sc.Heston(0.01, 1.5, 0.01, 0.15, 0.1)),
+        "market": markets | pairs,
+        "correlation": correlation,
+        "rate_correlation": {("EUR", "USD"): 0.5, **{(home, name): 0.1 for name, home in homes.items()}},
+    }
+
+
+def seconds(paths, given):
+    with tempfile.TemporaryDirectory() as folder:
+        start = time.process_time()
+        stored(folder, paths, given)
+        return time.process_time() - start
+
+
+if __name__ == "__main__":
+    share = 10 if parser(__doc__).parse_args().small else 1
+    seconds(64, in_three_currencies(arguments(3, 20, 4, 1, 2, years=1)))
+    given = arguments(20, *(count // share for count in (9500, 400, 100, 200)))
+    one, three = (seconds(5000 // share, each) for each in (given, in_three_currencies(given)))
+    print(f"one currency {one:.1f} s, three with stochastic rates {three:.1f} s: {three / one - 1:+.0%}")
