@@ -64,6 +64,11 @@ class Process(abc.ABC):
         variance = self.variance(state, step, np.zeros_like(state[:, 0]))
         return np.sqrt(variance * float(self.times[step + 1] - self.times[step]))
 
+    @property
+    def spot_curvature(self) -> np.ndarray:
+        """A step's log return over `spot_loading` is the first normal, plus this quadratic form of both."""
+        return np.zeros((2, 2))
+
     def mean_variance(self, state: np.ndarray, step: int, horizon: float) -> np.ndarray:
         """Each path's expected variance per year (tile, LANES) over the `horizon` years after times[step]."""
         return self.dynamics.mean_variance(state, float(self.times[step]), horizon)

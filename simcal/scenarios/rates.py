@@ -18,6 +18,7 @@ from simcal.kernels.jit import kernel
 from simcal.kernels.simd import LANES, Pack, View, lanewise, pack_rows, span
 from simcal.market.currencies import Currencies
 from simcal.market.rates import HullWhite
+from simcal.models.process import Process
 
 _POINTS, _WEIGHTS = np.polynomial.legendre.leggauss(5)
 
@@ -102,11 +103,21 @@ class Economy:
         places = np.array([self.keys.index(name) for name in names])
         self.matrices[:, places[:, None], places] = drivers
         self._set_rate_correlations(rate_correlation)
-        self.drifts = {
-            key: [(name, -power * self.correlation(key, name)) for name, power in self._route(key)]
-            for key in self.keys
+
+    def drifts(self, processes: Mapping[str, Process]) -> dict[Any, list[tuple[str, float]]]:
+        """For each key, the FX rates whose spot loadings move its first normal, with their weights."""
+
+        def covariance(key: Any, fx: str) -> float:
+            """Of the two steps, over their loadings. Skewed steps covary beyond their drivers."""
+            both = self.matrices[:, self.keys.index(key), self.keys.index(fx)]
+            bends = (
+                0 if isinstance(key, Rate) else processes[key].spot_curvature * processes[fx].spot_curvature
+            )
+            return float(both[0] + 2 * np.sum(bends * np.outer(both, both)))
+
+        return {
+            key: [(fx, -power * covariance(key, fx)) for fx, power in self._route(key)] for key in self.keys
         }
-        """Each FX rate whose vol moves a key's driver, with its weight."""
 
     def _route(self, key: Any) -> tuple[tuple[str, int], ...]:
         return self.currencies[key.currency if isinstance(key, Rate) else self.currencies.of[key]].route

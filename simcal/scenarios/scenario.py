@@ -26,6 +26,7 @@ from simcal.scenarios.timeline import MAX_HORIZON, SAME_TIME
 from simcal.scenarios.walk import Walk
 
 MAX_PATHS = 2**31 - 1
+MAX_UNDERLYINGS = 300  # with a rate each, they use nearly all of Sobol's dimensions
 DEFAULT_NAME = "underlying"
 
 
@@ -73,6 +74,8 @@ class Scenario:
             raise InputError(
                 f"model must be a model with its parameters, such as sc.Heston(...), not {model!r}"
             )
+        if len(self.names) > MAX_UNDERLYINGS:
+            raise InputError(f"a scenario has at most {MAX_UNDERLYINGS} underlyings, not {len(self.names):,}")
         markets = market if isinstance(market, Mapping) else dict.fromkeys(self.names, market or Market())
         if set(markets) != set(self.names) or not all(isinstance(m, Market) for m in markets.values()):
             raise InputError(f"market must be a Market, or map each of {list(self.names)} to one")
@@ -156,7 +159,7 @@ class Scenario:
                 np.array([mixing_matrix(matrix) for matrix in self.economy.matrices]),
                 self.seed,
                 sobol.knot_steps(self.step_times, self.times),
-                self.economy.drifts,
+                self.economy.drifts(self.processes),
             )
         return self._walks[more]
 
@@ -176,6 +179,7 @@ class Scenario:
 
         `at` adds any further times or dates, and `names` picks some underlyings. Neither changes a path.
         """
+        names = [names] if isinstance(names, str) else names
         chosen = self.names if names is None else tuple(one_of("underlying", n, self.names) for n in names)
         if not chosen:
             raise InputError("names must hold at least one underlying")

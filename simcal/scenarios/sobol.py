@@ -43,7 +43,8 @@ def _directions(dimensions: int) -> np.ndarray:
     from scipy.stats import qmc
 
     # In Gray code order, point 2^(k + 1) - 1 is direction number k.
-    points = qmc.Sobol(dimensions, scramble=False).random_base2(_BITS)[2 ** np.arange(1, _BITS + 1) - 1].T
+    sequence = qmc.Sobol(dimensions, scramble=False).fast_forward(1)
+    points = np.vstack([sequence.fast_forward(2**k - 1).random(1) for k in range(_BITS)]).T
     digits = (points * 2**_BITS).astype(int)
     return np.ascontiguousarray(sum((digits >> (_BITS - 1 - k) & 1) << k for k in range(_BITS)), np.int32)
 

@@ -123,3 +123,16 @@ def test_cash_dividends_keep_the_forward_and_drop_the_spot():
 def test_bad_input_is_named(make, message):
     with pytest.raises(sc.InputError, match=message):
         make()
+
+
+@pytest.mark.parametrize("quote", [("EUR", "USD"), ("USD", "EUR")])
+def test_the_quanto_drift_counts_the_skew_within_rough_steps(quote):
+    rough = sc.RoughBergomi(0.04, 1.9, -0.9, 0.07)
+    markets = {
+        "a": sc.Market(1, 0.0, currency="USD"),
+        "fx": sc.Market(1, 0.0, currency=quote[0], foreign=quote[1]),
+    }
+    settings = {"market": markets, "currency": "EUR", "driver_correlation": [[1, 0.8], [0.8, 1]]}
+    step = next(sc.Scenario(dict.fromkeys(markets, rough), [0.5], **settings).steps(2**18))
+    dollar = step["fx"].spot ** (1 if quote[0] == "EUR" else -1)
+    assert [dollar.mean(), (dollar * step["a"].spot).mean()] == pytest.approx([1, 1], abs=7e-4)

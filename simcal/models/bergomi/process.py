@@ -13,7 +13,7 @@ from simcal.kernels.simd import LANES
 from simcal.market.curves import Curve
 from simcal.market.grid import MAX_EXPIRY, Grid
 from simcal.models.base import Process
-from simcal.models.bergomi import paths, reduced, volterra
+from simcal.models.bergomi import paths, reduced, scheme, volterra
 from simcal.models.bergomi.nodes import NodePricer
 from simcal.models.bergomi.paths import BergomiDynamics, Factors
 from simcal.models.bergomi.surrogate import DOMAIN
@@ -66,9 +66,13 @@ class BergomiProcess(Process):
 
     def spot_loading(self, state: np.ndarray, step: int) -> np.ndarray:
         length = float(self.dynamics.steps[step, 0])
-        p, _, s, b, along, across = paths.constants(self._factors.shape, length).tolist()
-        share = p * along + s * across * math.exp(-0.5 * b * b)
-        return share * np.sqrt(length * self.mean_variance(state, step, length))
+        linear = scheme.projections(paths.constants(self._factors.shape, length))[0]
+        return linear * np.sqrt(length * self.mean_variance(state, step, length))
+
+    @property
+    def spot_curvature(self) -> np.ndarray:
+        linear, quadratic = scheme.projections(paths.constants(self._factors.shape, self._step))
+        return quadratic / linear
 
     def mean_variance(self, state: np.ndarray, step: int, horizon: float) -> np.ndarray:
         steps = self.dynamics.steps

@@ -12,6 +12,10 @@ gives it the variance V. To first order in eta, c = b = a matches the return's s
 response to z. The factors on a below carry that to large eta; their constants are fitted to the pricer.
 """
 
+import math
+
+import numpy as np
+
 from simcal.kernels import vmath
 from simcal.kernels.simd import Pack
 
@@ -44,3 +48,12 @@ def log_return(constants: list[Pack], deviation: Pack, spot_normal: Pack, own_no
     width = 1 - 2 * c * linear
     log_mean = 0.5 * (linear * linear / width - vmath.log(width))
     return linear * z * (1 + c * z) - log_mean + rest * (y - 0.5 * rest)
+
+
+def projections(constants: np.ndarray) -> tuple[float, np.ndarray]:
+    """Of the log return over sqrt(V): its loading on the spot's normal, and its quadratic form of both."""
+    p, c, s, b, along, across = constants.tolist()
+    z, y, rest = np.array([along, across]), np.array([across, -along]), s * math.exp(-0.5 * b * b)
+    return p * along + rest * across, p * c * np.outer(z, z) + 0.5 * rest * b * (
+        np.outer(z, y) + np.outer(y, z)
+    )
