@@ -93,6 +93,10 @@ _HOMES = {
     "read_scenario": "formats.scenario",
     "open_run": "simulation.store",
     "exposure_of": "simulation.results",
+    "Stress": "simulation.stress",
+    "stress": "simulation.stress",
+    "value_at_risk": "simulation.value_at_risk",
+    "explain": "simulation.explain",
     "compare": "simulation.comparison",
     # Files
     "read_quotes": "formats.quotes",

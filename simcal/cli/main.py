@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from simcal.cli import calibrate, compare, exposure, init, report, run, train
+from simcal.cli import calibrate, compare, exposure, init, report, run, stress, train
 
 app = typer.Typer(
     help="Recalibrate a pricing model at every node of a Monte Carlo risk simulation.",
@@ -20,6 +20,9 @@ for command in (
     init.init,
     run.run,
     compare.compare,
+    stress.stress,
+    stress.var,
+    stress.explain,
     calibrate.calibrate,
     exposure.exposure,
     report.report,

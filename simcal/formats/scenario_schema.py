@@ -28,6 +28,18 @@ def _grid(value: Any) -> Grid:
     return Grid(**{name: numbers(each) for name, each in table.items()})
 
 
+def _stress(table: Any) -> Any:
+    shifts = lowered(table, simcal.Stress.__dataclass_fields__)
+    return simcal.Stress(
+        **{
+            field: {name: numbers(x) for name, x in shift.items()}
+            if isinstance(shift, dict)
+            else numbers(shift)
+            for field, shift in shifts.items()
+        }
+    )
+
+
 def _terms(name: str) -> BeforeValidator:
     """Builds the public class of that name."""
     return BeforeValidator(lambda table, info: built(getattr(simcal, name), table, info.context))
@@ -155,6 +167,7 @@ class ScenarioSection(UnderlyingSection):
     rate_correlation: dict[str, dict[str, Number]] = {}
     calibrator: CalibratorSection | None = None
     portfolio: PortfolioSection | None = None
+    stresses: dict[str, Annotated[Any, BeforeValidator(_stress)]] = {}
     monitor: Whole = 0
     keep: list[Word] | None = None
     chunk_size: Whole | None = None

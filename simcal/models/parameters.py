@@ -5,7 +5,10 @@ import functools
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from simcal.errors import InputError, number, one_of
+from simcal.market.curves import Curve
 
 Range = tuple[float, float]
 
@@ -81,6 +84,26 @@ def variance_parameter(start: float = 1.0, **options: Any) -> Any:
     """A `parameter` for a variance, which starts at `start` times the surface's own."""
     options = {"limits": (0, 100), "power": 2, "spread": (0.3, 2), **options}
     return parameter(1e-8, 100, start, **options)
+
+
+def with_vol_shift(model: Any, shift: float) -> Any:
+    """The model with `shift` added to the root of each of its variances or, if it has none, to its vols."""
+    changes: dict[str, Any] = {}
+    parameters = declared(type(model))[0]
+    power = max(about.power for about in parameters.values())
+    for name, about in parameters.items():
+        if about.power == power > 0:
+            level = getattr(model, name)
+            vols = np.power(level.values if isinstance(level, Curve) else level, 1 / about.power) + shift
+            if vols.min() < 0:
+                raise InputError(f"a vol shift of {shift:g} takes {name} below 0")
+            moved = vols**about.power
+            changes[name] = Curve(level.times, moved) if isinstance(level, Curve) else float(moved)
+    if not changes:
+        raise InputError(
+            f"{type(model).__name__} has no parameter with `power` 1 or 2, so its vols cannot be shifted"
+        )
+    return dataclasses.replace(model, **changes)
 
 
 def declared(model: Any) -> tuple[dict[str, Parameter], tuple[str, ...]]:

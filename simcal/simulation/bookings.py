@@ -18,10 +18,16 @@ class Bookings:
     `currencies` are the trades' own, with None for the base. A premium due by day 0 counts as paid.
 
     The gap to a mark, discounted, runs off in a straight line until the expiry, and ends with the trade.
+    `gaps` stand in for those that the marks give.
     """
 
     def __init__(
-        self, trades: Sequence[Trade], day0: np.ndarray, today: MarketState, currencies: Sequence[str | None]
+        self,
+        trades: Sequence[Trade],
+        day0: np.ndarray,
+        today: MarketState,
+        currencies: Sequence[str | None],
+        gaps: np.ndarray | None = None,
     ) -> None:
         self._currencies = currencies
         self._premiums = [
@@ -34,7 +40,8 @@ class Bookings:
         self.add(today, 0.0, unmarked)
         rates = {name: float(np.squeeze(today.fx(name))) for name in set(currencies)}
         marks = np.array([each.mark for each in trades], float) * [rates[name] for name in currencies]
-        self.gaps = marks - unmarked[:, 0]
+        marks = marks if gaps is None else unmarked[:, 0] + gaps
+        self.gaps = marks - unmarked[:, 0] if gaps is None else gaps
         """NaN for a trade without a mark."""
         marked = np.flatnonzero(np.isfinite(self.gaps)).tolist()
         self._marked = [(i, trades[i].end, trades[i].needs_model and day0[i] != 0) for i in marked]

@@ -58,6 +58,9 @@ class Plan(abc.ABC):
     every_date = True
     """Whether a trade is valued on close-out dates that only other netting sets have."""
     hosted = False
+    held_gaps: np.ndarray | None = None
+    """The gaps to the marks in another market, which a moved market keeps. Set it before any value is
+    read."""
     correlations: Any = None
     return_correlations: Mapping[tuple[Any, Any], float]
     """By pair of underlyings or rates."""
@@ -352,7 +355,7 @@ class Plan(abc.ABC):
         today, currencies = self.today(), self.denominations.trades
         rates = {name: float(np.squeeze(today.fx(name))) for name in set(currencies)}
         figures *= [rates[name] for name in currencies]
-        bookings = Bookings(self.portfolio.trades, figures[0], today, currencies)
+        bookings = Bookings(self.portfolio.trades, figures[0], today, currencies, self.held_gaps)
         return bookings, Day0(bookings.day0, *figures[1:], bookings.gaps)  # type: ignore[call-arg]
 
     @lazy

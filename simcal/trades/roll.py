@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import datetime
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from simcal.errors import InputError, floats
+from simcal.errors import InputError, floats, one_of
+from simcal.market.currencies import Currencies
 from simcal.market.curves import Market
 from simcal.market.dates import DAYS_PER_YEAR, as_date, years
 from simcal.scenarios.timeline import SAME_TIME
@@ -17,8 +19,11 @@ from simcal.trades.barriers import Watched
 from simcal.trades.notes import Autocallable
 from simcal.trades.program import OPTION, Program
 from simcal.trades.script import Script
+from simcal.trades.swaps import Legs
 from simcal.trades.trades import Contract, Scheduled, Trade
+from simcal.trades.vanillas import Pricer
 
+_DAILY_FIELDS = ("past_fixings", "knocked", "current_rate", "mark")
 _LONGEST_BREAK = 6  # days without a close that a daily schedule takes for holidays
 
 
@@ -73,22 +78,25 @@ def roll(trades: Iterable[Trade], fixings: Any, market: Market | Mapping[str, Ma
         raise InputError("past fixings need day 0: give the market a `date`")
     history, rolled = _History(fixings, today), Rolled([], {})
     for given in trades:
-        last_payment = years("expiry", given.expiry, today) + given.payment_lag_days / DAYS_PER_YEAR
-        if last_payment <= SAME_TIME:
+        if _is_paid(given, today):
             rolled.events[given.id] = "expired"
             continue
-        trade = given.dated(today)
-        if type(trade).terms is Trade.terms or trade.fixing_times[0] > -SAME_TIME <= float(trade.start):  # type: ignore[arg-type]
+        trade: Any = given.dated(today)
+        if isinstance(trade, Legs) or min(trade.fixing_times[0], trade.start) > -SAME_TIME:
             rolled.trades.append(given)
             continue
         try:
-            trade = dataclasses.replace(trade, **_past(given, trade, history, market))
+            past = _past(given, trade, history, market)
         except InputError as error:
             raise InputError(f"trade {trade.id!r}: {error}") from None
+        trade = dataclasses.replace(trade, **past)
+        if trade.composite or isinstance(trade, Pricer):
+            rolled.trades.append(dataclasses.replace(given, **past))
+            continue
         program = Program(trade, market)
         pays = (program.kinds <= OPTION).any() or (program.vanilla and program.vanilla.held)
-        if pays or (trade.premium and float(trade.premium_date) > SAME_TIME):  # type: ignore[arg-type]
-            rolled.trades.append(trade)
+        if pays or trade.premium_time > SAME_TIME:
+            rolled.trades.append(dataclasses.replace(given, **past))
             if getattr(trade, "knocked", False) and getattr(trade, "knocks_in", True):
                 rolled.events[trade.id] = "knocked in"
         elif trade.end <= SAME_TIME:
@@ -99,6 +107,52 @@ def roll(trades: Iterable[Trade], fixings: Any, market: Market | Mapping[str, Ma
                 "called" if isinstance(trade, Autocallable) else "knocked out" if knocked_out else "ended"
             )
     return rolled
+
+
+def _is_paid(trade: Trade, today: datetime.date | None) -> bool:
+    return bool(years("expiry", trade.expiry, today) + trade.payment_lag_days / DAYS_PER_YEAR <= SAME_TIME)
+
+
+def struck(trade: Trade, markets: Mapping[str, Market], currencies: Currencies) -> Trade:
+    """With today's spots for every fixing up to day 0 that it lacks, so that a move of the market spares
+    them."""
+    dated: Any = trade.dated(next((each.date for each in markets.values() if each.date), None))
+    if not trade.on_underlying:
+        return trade
+    names = [one_of(f"the underlying of trade {trade.id!r}", n, markets) for n in trade.underlyings]
+    spots = [markets[name].spot for name in names or list(markets)[:1]]
+    if trade.composite:
+        route = currencies.route(
+            currencies.of[(names or list(markets))[0]], trade.currency or currencies.base
+        )
+        spots = [spots[0] * math.prod(markets[pair].spot ** power for pair, power in route.items())]
+    if isinstance(trade, Legs | Watched):  # a barrier keeps watching, and only its start is a fixing to keep
+        due = int(dated.start <= SAME_TIME and bool(trade.basket or isinstance(trade, Legs)))
+    else:
+        due = int(dated.schedule.searchsorted(SAME_TIME))
+    missing = due - len(trade.past_fixings) // len(spots)
+    return (
+        dataclasses.replace(trade, past_fixings=[*trade.past_fixings, *spots * missing])
+        if missing > 0
+        else trade
+    )
+
+
+def aged(
+    trade: Trade, twin: Trade | None, markets: Mapping[str, Market], currencies: Currencies
+) -> Trade | None:
+    """On the markets' later date, had their spots stood still. A swap takes the past of its `twin` there."""
+    if _is_paid(trade, next((each.date for each in markets.values() if each.date), None)):
+        return None
+    return twin if twin and isinstance(trade, Legs) else struck(trade, markets, currencies)
+
+
+def same_contract(first: Trade, second: Trade) -> bool:
+    """Whether two bookings differ at most in their past and their mark."""
+    names = [field.name for field in dataclasses.fields(first) if not field.name.endswith(_DAILY_FIELDS)]
+    return type(first) is type(second) and all(
+        np.array_equal(getattr(first, name), getattr(second, name)) for name in names
+    )
 
 
 def _past(given: Any, trade: Any, history: _History, markets: Mapping[str, Market]) -> dict[str, Any]:

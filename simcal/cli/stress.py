@@ -1,0 +1,121 @@
+"""simcal stress, simcal var and simcal explain"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from simcal.cli.cluster import Scheduler, Workers, cluster
+from simcal.cli.run import Json, ScenarioPath
+
+Paths = Annotated[int | None, Option(min=1, metavar="N", help="In place of the file's number.")]
+
+
+@contextlib.contextmanager
+def _working(path: Path, workers: Any, scheduler: Any) -> Iterator[tuple[Any, Any]]:
+    """The scenario file, which must have a portfolio, and a maker of progress bars."""
+    from simcal.cli import terminal
+    from simcal.errors import InputError
+    from simcal.formats.scenario import read_scenario
+
+    with terminal.telling_of_compilation():
+        file = read_scenario(path)
+        if file.portfolio is None:
+            raise InputError(f"{path} needs a [portfolio]")
+        with cluster(workers, scheduler), terminal.progress_bars() as bars:
+            yield file, bars
+
+
+def _column(values: Any, errors: Any = None) -> list[str]:
+    from simcal.report.numbers import with_error
+
+    return [with_error(x, None if errors is None else errors[i], "+-") for i, x in enumerate(values)]
+
+
+def stress(
+    scenario: ScenarioPath,
+    paths: Paths = None,
+    as_json: Json = False,
+    workers: Workers = None,
+    scheduler: Scheduler = None,
+) -> None:
+    """Run the book under each of the file's [stresses], on the same random numbers."""
+    import simcal
+    from simcal.cli import terminal
+
+    with _working(scenario, workers, scheduler) as (file, bars):
+        if not (stresses := file.sections.stresses):
+            raise simcal.InputError(
+                f"{scenario} has no stresses: add one, such as [stresses.crash] with spot = -0.3"
+            )
+        book = {"portfolio": file.portfolio, "calibrator": file.calibrator}
+        table = simcal.stress(file.scenario, paths or file.paths, stresses, **book, progress=bars)
+    if as_json:
+        return terminal.print_json(table.to_dict())
+    for name in table["netting_set"].values.tolist():
+        own = table.sel(netting_set=name)
+        columns = {"stress": own["stress"].values.tolist(), "value": _column(own["value"].values)}
+        columns |= {
+            key.upper(): _column(own[key].values) for key in ("cva", "dva", "fva") if own[key].notnull().any()
+        }
+        if "CVA" in columns:
+            columns["change in CVA"] = _column(own["cva_change"].values, own["cva_change_error"].values)
+        terminal.print_table(f"Netting set {name}", columns | {"peak PFE": _column(own["peak_pfe"].values)})
+
+
+def var(
+    scenario: ScenarioPath,
+    days: Annotated[float, Option(help="The horizon, in calendar days.")] = 14,
+    quantile: Annotated[float, Option(help="Of the loss.")] = 0.99,
+    paths: Paths = None,
+    as_json: Json = False,
+    workers: Workers = None,
+    scheduler: Scheduler = None,
+) -> None:
+    """Value at risk and expected shortfall of the book, with recalibration."""
+    import simcal
+    from simcal.cli import terminal
+
+    with _working(scenario, workers, scheduler) as (file, bars):
+        options = {
+            "portfolio": file.portfolio,
+            "calibrator": file.calibrator,
+            "days": days,
+            "quantile": quantile,
+        }
+        table = simcal.value_at_risk(file.scenario, paths or file.paths, **options, progress=bars("paths"))
+    if as_json:
+        return terminal.print_json(table.to_dict())
+    columns = {"netting set": ["whole book", *table["netting_set"].values.tolist()]}
+    for title, name in (("value at risk", "var"), ("expected shortfall", "es")):
+        both = ([table[f"total_{each}"].item(), *table[each].values] for each in (name, f"{name}_error"))
+        columns[title] = _column(*both)
+    terminal.print_table(f"Loss over {days:g} days at {100 * quantile:g}%", columns)
+
+
+def explain(
+    old: Annotated[Path, Argument(help="The earlier scenario file.")],
+    new: Annotated[Path, Argument(help="The later one.")],
+    paths: Paths = None,
+    as_json: Json = False,
+    workers: Workers = None,
+    scheduler: Scheduler = None,
+) -> None:
+    """Split the change in CVA between two scenario files into time, spot, trades, vol, rates and credit."""
+    import simcal
+    from simcal.cli import terminal
+
+    with _working(new, workers, scheduler) as (file, bars):
+        table = simcal.explain(simcal.read_scenario(old), file, paths, progress=bars)
+    if as_json:
+        return terminal.print_json(table.to_dict())
+    ends = [_column([float(table[name].sum())]) for name in ("old_cva", "new_cva")]
+    parts = _column(table["total_change"].values, table["total_change_error"].values)
+    labels = ["old CVA", *table["part"].values.tolist(), "new CVA"]
+    terminal.print_table(
+        "The book's CVA; --json has each netting set", {"": labels, "CVA": ends[0] + parts + ends[1]}
+    )

@@ -1,0 +1,159 @@
+"""Stresses, value at risk, and the explanation of a change in CVA."""
+
+import json
+
+import numpy as np
+import pytest
+from scipy.stats import norm
+from typer.testing import CliRunner
+
+import simcal as sc
+from simcal.cli.main import app
+
+BLACK, HESTON = sc.Heston(0.04, 1, 0.04, 0, 0), sc.Heston(0.04, 1.5, 0.05, 0.5, -0.7)
+BANK = [sc.NettingSet("default", sc.Credit(hazard=0.02, recovery=0.4))]
+QUICK = sc.Pricing(pilot_paths=256)
+
+
+def test_a_stress_of_nothing_changes_no_bit():
+    trades = [
+        sc.Autocallable(
+            "n",
+            underlying=["a", "b"],
+            basket="worst",
+            expiry=0.5,
+            fixings=2,
+            coupon=0.02,
+            protection_level=0.7,
+            mark=0.97,
+        ),
+        sc.VarianceSwap("v", underlying="a", expiry=0.5, strike=0.2, fixings=10),
+    ]
+    scenario = sc.Scenario(
+        {"a": HESTON, "b": HESTON}, [0.5], market=sc.Market(rate=0.03), correlation=[[1, 0.5], [0.5, 1]]
+    )
+    stresses = {
+        "nothing": sc.Stress(),
+        "apart": sc.Stress(correlation=-0.4),
+        "steep": sc.Stress(skew={"a": -0.25}),
+    }
+    table = sc.stress(scenario, 256, stresses, portfolio=sc.Portfolio(trades, BANK, pricing=QUICK))
+    assert table.sel(stress="nothing", drop=True).identical(table.sel(stress="base", drop=True))
+    assert table.value.sel(stress="apart") < table.value.sel(stress="base")
+    assert table.cva_change.sel(stress="steep") != 0
+
+
+def test_stresses_move_the_market_and_leave_the_contracts_alone():
+    def cva(spot=100, vol=0.2, rate=0.03, hazard=0.02):
+        price = np.exp(-rate) * sc.black_price(vol, spot * np.exp(rate), 100, 1, False)
+        return price, price * 0.6 * -np.expm1(-hazard)
+
+    cases = {
+        "crash": (sc.Stress(spot=-0.2), cva(spot=80)),
+        "vols": (sc.Stress(vol=0.1), cva(vol=0.3)),
+        "rates": (sc.Stress(rates=0.02), cva(rate=0.05)),
+        "credit": (sc.Stress(credit={"default": 0.012}), cva(hazard=0.04)),
+    }
+    book = sc.Portfolio(
+        [sc.ForwardStart("struck today", start=0, expiry=1, option="put")], BANK, pricing=QUICK
+    )
+    scenario = sc.Scenario(BLACK, [1], market=sc.Market(rate=0.03), steps_per_year=12)
+    table = sc.stress(scenario, 4096, {name: case[0] for name, case in cases.items()}, portfolio=book)
+    expected = np.array([cva(), *(case[1] for case in cases.values())])
+    assert table.value[:, 0].values == pytest.approx(expected[:, 0], rel=1e-3)
+    assert table.cva[:, 0].values == pytest.approx(expected[:, 1], rel=5e-3)
+    with pytest.raises(sc.InputError, match="stress 'typo': each name in spot"):
+        sc.stress(scenario, 16, {"typo": sc.Stress(spot={"SPX": -0.1})}, portfolio=book)
+    with pytest.raises(sc.InputError, match="is a fall of 20%"):
+        sc.Stress(spot=-20)
+
+
+@pytest.mark.parametrize("expiry", [1, 0.01])
+def test_a_forwards_value_at_risk_and_shortfall(expiry):
+    book = sc.Portfolio([sc.Forward("f", expiry=expiry, strike=100, quantity=1000)], BANK)
+    scenario = sc.Scenario(BLACK, [2], market=sc.Market(rate=0, drift=0.05))
+    table = sc.value_at_risk(scenario, 32_768, portfolio=book)
+    years = min(expiry, 14 / 365)
+    spread, mean, z = 0.2 * years**0.5, 1e5 * np.exp(0.05 * years), norm.ppf(0.01)
+    assert table.total_var == pytest.approx(1e5 - mean * np.exp(spread * z - spread**2 / 2), rel=0.02)
+    assert table.total_es == pytest.approx(1e5 - mean * norm.cdf(z - spread) / 0.01, rel=0.02)
+    assert 0 < table.total_var_error < 0.02 * table.total_var
+
+
+FILE = """
+paths = 256
+times = [0.25, 0.6]
+underlying = "A"
+[model]
+name = "heston"
+v0 = {variance}
+kappa = 1.5
+theta = 0.05
+sigma = 0.5
+rho = -0.7
+[market]
+date = {date}
+spot = {spot}
+rate = {rate}
+[stresses.crash]
+spot = {{ A = -0.3 }}
+vol = 0.1
+[portfolio]
+fixings = "closes.csv"
+pricing = {{ pilot_paths = 128 }}
+netting_sets.default.counterparty = {{ hazard = {hazard}, recovery = 0.4 }}
+[[portfolio.trades]]
+id = "asian"
+type = "asian"
+start = 2024-01-02
+expiry = 2024-07-01
+fixings = [2024-01-04, 2024-07-01]
+strike = 100
+option = "call"
+[[portfolio.trades]]
+id = "put"
+type = "european"
+expiry = 2024-06-03
+strike = 100
+option = "put"
+quantity = {quantity}
+"""
+OLD = {"variance": 0.04, "date": "2024-01-02", "spot": 100, "rate": 0.03, "hazard": 0.02, "quantity": 1}
+CHANGES = {
+    "time": {"date": "2024-01-09"},
+    "spot": {"spot": 97},
+    "trades": {"quantity": 2},
+    "vol": {"variance": 0.06},
+    "rates": {"rate": 0.04},
+    "credit": {"hazard": 0.03},
+}
+
+
+def write(folder, name, changes):
+    (folder / "closes.csv").write_text("date,A\n2024-01-04,100\n")
+    (folder / name).write_text(FILE.format(**OLD | changes))
+    return str(folder / name)
+
+
+@pytest.mark.parametrize("part", CHANGES)
+def test_only_the_part_whose_input_changed_is_not_zero(tmp_path, part):
+    old, new = (
+        sc.read_scenario(write(tmp_path, n, c)) for n, c in (("a.toml", {}), ("b.toml", CHANGES[part]))
+    )
+    change = sc.explain(old, new).total_change.to_series()
+    assert list(change.index[change != 0]) == [part]
+
+
+def test_the_parts_add_up_and_the_commands_print_them(tmp_path):
+    everything = {key: value for each in CHANGES.values() for key, value in each.items()}
+    old, new = write(tmp_path, "old.toml", {}), write(tmp_path, "new.toml", everything)
+    runner = CliRunner()
+    table = json.loads(runner.invoke(app, ["explain", old, new, "--json"]).stdout)["data_vars"]
+    cvas = [sc.exposure_of(sc.read_scenario(path).simulate()).cva.item() for path in (old, new)]
+    assert sum(table["total_change"]["data"]) == pytest.approx(cvas[1] - cvas[0], rel=1e-9)
+    for command, words in (
+        (["explain", old, new], "credit"),
+        (["stress", new], "crash"),
+        (["var", new], "whole book"),
+    ):
+        assert words in runner.invoke(app, command, catch_exceptions=False).stdout
