@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 
@@ -27,7 +29,7 @@ def read_fixings(path: PathLike, *, sheet: str | None = None) -> pd.DataFrame:
     )
     dates = table.need(_DATES)
     if (names := table.find(_NAMES)) is not None:
-        columns = [(names.cells, table.need(_CLOSES))]
+        columns: list[tuple[Any, Any]] = [(names.cells, table.need(_CLOSES))]
     else:
         columns = [
             (each.title, each)

@@ -160,10 +160,10 @@ def _describe_pack(
     vol, growth, forward = vmath.exp(rows[FEATURES, lane:]), Cell(blank.like(0)), Cell(level.value)
     with when(layout.rate_register >= 0):
         for asset in span(assets):
-            weight = Cell(own[assets + asset, 0:])
+            part = Cell(own[assets + asset, 0:])
             with when(composite):
-                weight.value = layout.powers[asset]
-            growth.value += weight.value * own[3 * assets + asset, 0:]
+                part.value = layout.powers[asset]
+            growth.value += part.value * own[3 * assets + asset, 0:]
         forward.value *= vmath.exp(growth.value * layout.years)
     for row, value in enumerate((1, log_level.value, forward.value, vol, vol * vol, forward.value * vol)):
         rows[row, lane:] = value

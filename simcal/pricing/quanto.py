@@ -58,11 +58,10 @@ class Viewpoint:
             return market
         paying = market.currencies[self.currency]
         underlyings = dict(market.underlyings)
-        for name in self._abroad if market.time < self.until and not self.is_composite else ():
-            growth = self._growth(name, market)
-            underlyings[name] = dataclasses.replace(underlyings[name], growth=growth)
         for name in self._abroad:
-            underlyings[name] = dataclasses.replace(underlyings[name], discount=paying.discount)
+            stays = market.time >= self.until or self.is_composite
+            growth = underlyings[name].growth if stays else self._growth(name, market)
+            underlyings[name] = underlyings[name].changed(discount=paying.discount, growth=growth)
         return dataclasses.replace(market, underlyings=underlyings, currencies={None: paying})
 
     @functools.cached_property
@@ -76,12 +75,20 @@ class Viewpoint:
         reach = min(each.grid.expiries[-1] if each.on_grid else _TENORS[-1] for each in parts)
         tenors = np.unique(_TENORS[: _TENORS.searchsorted(self.until - time) + 1].clip(max=reach))
         logs = np.zeros((1 + len(tenors), len(own.paths)))
-        for row, tenor in zip(logs[1:], tenors.tolist(), strict=True):
-            rates = self._rate_integrals(time, time + tenor)
-            ours = self._loadings(name, own, tenor, rates)
-            for pair, power in route.items():
-                theirs = self._loadings(pair, market.underlyings[pair], tenor, rates)
-                row -= power * self._covariance(ours, theirs, tenor, rates)
+        # The longest comes first, since its smiles serve the others.
+        for row, tenor in reversed(list(enumerate(tenors.tolist(), 1))):
+            if (
+                key := (self.currency, tenor, *(each for each in parts if each is not own))
+            ) not in own.derived:
+                rates = self._rate_integrals(time, time + tenor)
+                ours = self._loadings(name, own, tenor, rates)
+                theirs = {
+                    pair: self._loadings(pair, market.underlyings[pair], tenor, rates) for pair in route
+                }
+                own.derived[key] = sum(
+                    n * self._covariance(ours, theirs[pair], tenor, rates) for pair, n in route.items()
+                )
+            logs[row] = -own.derived[key]
         return _Adjusted(time + np.append(0, tenors), logs, own.growth)
 
     def _rate_integrals(self, start: float, end: float) -> dict[Any, float]:
@@ -99,7 +106,9 @@ class Viewpoint:
         signs = Counter({(self.currencies.of[name],): 1})
         signs.subtract((foreign,) for foreign in self.currencies.pairs.get(name, ())[:1])
         bonds = {rate: sign for rate, sign in signs.items() if rate in rates}
-        total = nodes.atm_variance(nodes.time + tenor)
+        if tenor not in nodes.derived:
+            nodes.derived[tenor] = nodes.atm_variance(nodes.time + tenor)
+        total = nodes.derived[tenor]
         # total = vol^2 tenor + 2 vol cross + the bonds' own variance
         cross = self._covariance({name: 1.0}, bonds, tenor, rates)
         rest = np.maximum(cross**2 + tenor * (total - self._covariance(bonds, bonds, tenor, rates)), cross**2)
@@ -116,7 +125,7 @@ class Viewpoint:
 class Viewed:
     """A valuer that was prepared on `viewpoint(today)`, and sees each later date in the same way."""
 
-    def __init__(self, valuer: Valuer, viewpoint: Viewpoint) -> None:
+    def __init__(self, valuer: Any, viewpoint: Viewpoint) -> None:
         self.inner, self.viewpoint = valuer, viewpoint
 
     def __getattr__(self, name: str) -> Any:
@@ -125,10 +134,10 @@ class Viewed:
         return getattr(self.inner, name)
 
     def block(self, paths: range) -> Viewed:
-        return Viewed(self.inner.block(paths), self.viewpoint)  # type: ignore[arg-type]
+        return Viewed(self.inner.block(paths), self.viewpoint)
 
-    def step(self, market: MarketState, values: np.ndarray) -> Sequence[Flow]:
-        return self.inner.step(self.viewpoint(market), values)  # type: ignore[attr-defined]
+    def step(self, market: MarketState, values: np.ndarray) -> list[Flow]:
+        return self.inner.step(self.viewpoint(market), values)
 
     def revalue(self, market: MarketState, values: np.ndarray) -> None:
-        self.inner.revalue(self.viewpoint(market), values)  # type: ignore[attr-defined]
+        self.inner.revalue(self.viewpoint(market), values)

@@ -90,6 +90,8 @@ class Snapshot:
         self.outside = np.zeros((2, len(self.paths)))
         """How much of the latest value was read beyond a host's strikes, and below its shortest expiry."""
         self._smiles: dict[int, Smiles] = {}
+        self.derived: dict[Any, Any] = {}
+        """What valuers have worked out from this snapshot, for others to share."""
 
     @property
     def params(self) -> dict[str, np.ndarray]:
@@ -100,7 +102,11 @@ class Snapshot:
 
     def bumped(self, spot: float = 1.0, vol: Any = 0.0) -> Snapshot:
         """With the spot times a factor and the smiles moved along, and `vol` added as `vol_shift` is."""
-        moved = dataclasses.replace(self, spot=self.spot * spot, vol_shift=self.vol_shift + np.asarray(vol))
+        return self.changed(spot=self.spot * spot, vol_shift=self.vol_shift + np.asarray(vol))
+
+    def changed(self, **changes: Any) -> Snapshot:
+        """With other spots, curves or vol shifts, and the smiles that have been computed so far."""
+        moved = dataclasses.replace(self, **changes)
         moved._smiles = self._smiles
         return moved
 

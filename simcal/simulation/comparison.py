@@ -16,12 +16,10 @@ import xarray as xr
 from simcal.calibration.plugins import Frozen
 from simcal.calibration.protocol import Calibrator, Recalibration, Status
 from simcal.errors import InputError
-from simcal.risk.sums import mean_and_error, merged, moments
 from simcal.scenarios.scenario import Scenario
-from simcal.simulation import sizes
-from simcal.simulation.job import PATH_CVA, SUMS
+from simcal.simulation.paired import outcome, path_mean
 from simcal.simulation.simulated import ScenarioJob
-from simcal.simulation.workers import Progress, streamed, worker_count
+from simcal.simulation.workers import Progress
 from simcal.trades.portfolio import Portfolio
 
 SCENARIO_MODEL = "scenario model"
@@ -74,44 +72,28 @@ def _as_valued_by(calibrator: Calibrator | None, portfolio: Portfolio | None) ->
 def _outcome(job: ScenarioJob, progress: Progress | None) -> tuple[xr.Dataset, np.ndarray]:
     """One row, and the CVA (netting set, path)."""
     row, errors, counts = xr.Dataset(), [], np.zeros(len(Status))
-    size = sizes.block_size(job, [name for name in _FITS if name in job.variables], None, worker_count())
-    shape = len(job.portfolio.netting_sets) if job.portfolio else 0, job.paths
-    sizes.check_memory(3 * 8 * math.prod(shape), "this comparison", "use fewer paths")
-    by_path = np.empty(shape)
-    job.prepare()
 
-    def counted(block: dict[str, Any]) -> Any:
+    def count(block: dict[str, Any]) -> None:
         if "status" in block:
             errors.append(np.nansum(block["fit_error"], axis=(1, 2), dtype=float))
             counts[:] += np.bincount(block["status"].ravel(), minlength=len(Status))
-        if PATH_CVA in block:
-            by_path[:, block["paths"].start : block["paths"].stop] = block[PATH_CVA]
-        return block.get(SUMS)
 
-    with streamed(_block, job, sizes.blocks(job.paths, size), progress) as blocks:
-        sums = merged(map(counted, blocks))
+    exposure, by_path = outcome(job, progress, [name for name in _FITS if name in job.variables], count)
     if errors:
         row["fit_error"] = math.fsum(np.concatenate(errors)) / (
             counts.sum() - counts[Status.FAILED] or np.nan
         )
         row["repaired"], row["failed"] = counts[[Status.REPAIRED, Status.FAILED]] / counts.sum()
-    if sums is not None:
-        row = row.merge(job.exposure(sums)[["cva", "cva_error", "total_cva", "total_cva_error", "peak_pfe"]])
+    if exposure is not None:
+        row = row.merge(exposure[["cva", "cva_error", "total_cva", "total_cva_error", "peak_pfe"]])
     return row.drop_attrs(deep=False), by_path
-
-
-def _block(job: ScenarioJob, paths: range, each_date: Callable[[], None]) -> dict[str, Any]:
-    wanted = [name for name in (*_FITS, SUMS) if name in job.outputs] + [PATH_CVA] * bool(job.portfolio)
-    return job.block(paths, wanted, each_date=each_date) | {"paths": paths}
 
 
 def _with_gaps(row: xr.Dataset, gaps: np.ndarray, scrambles: int) -> xr.Dataset:
     """`gaps` (netting set, path) are CVA less the scenario model's. Their noise mostly cancels."""
-    paths, known = gaps.shape[1], row["cva"].notnull().values
+    known = row["cva"].notnull().values
     for name, values in (("cva", gaps), ("total_cva", gaps[known].sum(axis=0))):
-        found = mean_and_error(
-            moments(np.nan_to_num(values), range(paths), scrambles), np.array([[0, paths]])
-        )
+        found = path_mean(values, scrambles)
         for suffix, figure in zip(("gap", "gap_error"), found, strict=True):
             row[f"{name}_{suffix}"] = xr.DataArray(figure, row[name].coords).where(row[name].notnull())
     return row

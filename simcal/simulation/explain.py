@@ -13,7 +13,7 @@ from simcal.errors import InputError
 from simcal.market.currencies import Currencies
 from simcal.market.dates import DAYS_PER_YEAR
 from simcal.scenarios.scenario import Scenario
-from simcal.simulation.paired import outcome, standard_error
+from simcal.simulation.paired import outcome, path_mean
 from simcal.simulation.recipe import plain
 from simcal.simulation.simulated import ScenarioJob
 from simcal.simulation.workers import Progress
@@ -117,18 +117,18 @@ def explain(
     gaps: dict[str, float] = {}
 
     def cva(label: str, inputs: _Inputs, own_marks: bool) -> tuple[np.ndarray, np.ndarray]:
-        """By netting set: the figure, and its means by group of paths."""
+        """By netting set: the figure, and its value on each path."""
         scenario = Scenario(inputs.models, market=inputs.markets, **inputs.settings)
-        found = np.zeros(len(names)), np.zeros((len(names), min(scenario.scrambles, count)))
+        found = np.zeros(len(names)), np.zeros((len(names), count))
         if trades := inputs.book["trades"]:
             job = ScenarioJob(scenario, count, inputs.calibrator, Portfolio(**inputs.book))
             if not own_marks:
                 job.plan.held_gaps = np.array([gaps.get(trade.id, np.nan) for trade in trades])
-            exposure, groups = outcome(job, progress(label) if progress else None)
+            exposure, by_path = outcome(job, progress(label) if progress else None)
             if label == "old":
                 gaps.update(zip((trade.id for trade in trades), job.plan.day0.mark_gap, strict=True))
             rows = [names.index(name) for name in exposure["netting_set"].values.tolist()]
-            found[0][rows], found[1][rows] = exposure["cva"].values, groups
+            found[0][rows], found[1][rows] = exposure["cva"].values, by_path
         return found
 
     start = before = cva("old", first, True)
@@ -141,13 +141,14 @@ def explain(
             after = cva(part, inputs, own_marks)
             changes[part] = changes[part][0] + after[0] - before[0], changes[part][1] + after[1] - before[1]
             before, seen = after, recipe
-    figures, groups = (np.array([changes[part][i] for part in PARTS]) for i in (0, 1))
+    figures, by_path = (np.array([changes[part][i] for part in PARTS]) for i in (0, 1))
+    scrambles = new.scenario.scrambles
     variables = {
         "old_cva": ("netting_set", start[0]),
         "new_cva": ("netting_set", before[0]),
         "change": (("part", "netting_set"), figures),
-        "change_error": (("part", "netting_set"), 0 * figures + standard_error(groups)),
+        "change_error": (("part", "netting_set"), 0 * figures + path_mean(by_path, scrambles)[1]),
         "total_change": ("part", np.nansum(figures, axis=1)),
-        "total_change_error": ("part", standard_error(groups.sum(axis=1))),
+        "total_change_error": ("part", path_mean(np.nansum(by_path, axis=1), scrambles)[1]),
     }
     return xr.Dataset(variables, {"part": list(PARTS), "netting_set": names}, {"paths": count})

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from simcal.risk.sums import merged
+from simcal.risk.sums import mean_and_error, merged, moments
 from simcal.simulation import sizes
 from simcal.simulation.job import PATH_CVA, SUMS
 from simcal.simulation.simulated import ScenarioJob
@@ -17,8 +19,8 @@ from simcal.simulation.workers import Progress, streamed, worker_count
 class Outcome(NamedTuple):
     exposure: Any
     """The Dataset of figures, or None without a portfolio."""
-    groups: np.ndarray
-    """The mean CVA (netting set, group) of each independent group of paths."""
+    by_path: np.ndarray
+    """The CVA (netting set, path)."""
 
 
 def outcome(
@@ -29,31 +31,28 @@ def outcome(
 ) -> Outcome:
     """Run a job on dask's workers. `each_block` sees each block's `variables`."""
     size = sizes.block_size(job, variables, None, worker_count())
+    shape = len(job.portfolio.netting_sets) if job.portfolio else 0, job.paths
+    sizes.check_memory(3 * 8 * math.prod(shape), "this comparison", "use fewer paths")
+    by_path = np.empty(shape)
     job.prepare()
-    groups = min(job.given.scrambles, job.paths)
-    totals = np.zeros((groups, len(job.portfolio.netting_sets) if job.portfolio else 0))
     wanted = [*variables, *[SUMS, PATH_CVA] * bool(job.portfolio)]
 
     def counted(block: dict[str, Any]) -> Any:
         each_block(block)
         if PATH_CVA in block:
-            np.add.at(totals, np.array(block["paths"]) % groups, block[PATH_CVA].T)
+            by_path[:, block["paths"].start : block["paths"].stop] = block[PATH_CVA]
         return block.get(SUMS)
 
-    with streamed(_Task(wanted), job, sizes.blocks(job.paths, size), progress) as blocks:
+    with streamed(functools.partial(_block, wanted), job, sizes.blocks(job.paths, size), progress) as blocks:
         sums = merged(map(counted, blocks))
-    means = totals.T / [len(range(group, job.paths, groups)) for group in range(groups)]
-    return Outcome(None if sums is None else job.exposure(sums), means)
+    return Outcome(None if sums is None else job.exposure(sums), by_path)
 
 
-class _Task(NamedTuple):
-    wanted: list[str]
-
-    def __call__(self, job: ScenarioJob, paths: range, each_date: Callable[[], None]) -> dict[str, Any]:
-        return job.block(paths, self.wanted, each_date=each_date) | {"paths": paths}
+def _block(wanted: list[str], job: ScenarioJob, paths: range, each_date: Callable[[], None]) -> dict[str, Any]:
+    return job.block(paths, wanted, each_date=each_date) | {"paths": paths}
 
 
-def standard_error(groups: np.ndarray) -> np.ndarray:
-    """Of the mean over the last axis. One group has none."""
-    count = groups.shape[-1]
-    return np.sqrt(groups.var(axis=-1) / (count - 1 or np.nan))
+def path_mean(values: np.ndarray, scrambles: int) -> tuple[np.ndarray, np.ndarray]:
+    """The mean over the last axis, which has a run's paths in order, and its standard error."""
+    paths = values.shape[-1]
+    return mean_and_error(moments(np.nan_to_num(values), range(paths), scrambles), np.array([[0, paths]]))

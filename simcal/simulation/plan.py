@@ -361,7 +361,7 @@ class Plan(abc.ABC):
     @lazy
     def prepared(self) -> Prepared:
         """Each process builds this for itself, from arrays."""
-        bookings, valuers = self._booked[0], list[tuple[Grid, Valuer]](self.vanillas)
+        bookings, valuers = self._booked[0], list(self.vanillas)
         rest = self.today(), self.correlations, self.portfolio.pricing, self.seed
         for batch, arrays in (self._regressions or {}).items():
             trades = [self.portfolio.trades[i] for i in batch]

@@ -15,7 +15,7 @@ from simcal.errors import InputError, number, one_of
 from simcal.market.curves import Curve, Market
 from simcal.models.parameters import with_vol_shift
 from simcal.scenarios.scenario import Scenario
-from simcal.simulation.paired import outcome, standard_error
+from simcal.simulation.paired import outcome, path_mean
 from simcal.simulation.simulated import ScenarioJob
 from simcal.simulation.workers import Progress
 from simcal.trades.netting import Credit
@@ -66,13 +66,13 @@ class Stress:
     def scenario(self, base: Scenario) -> Scenario:
         """Anchored smiles move with the spot, and by as much as the model's do."""
         spots, vols, skews = (self._by_name(field, base.names) for field in ("spot", "vol", "skew"))
-        rates, models, markets = self._by_name("rates", list(base.currencies)), {}, {}
+        rates, models, markets = self._by_name("rates", list(base.currencies)), dict[str, Any](), {}
         for name, market in base.markets.items():
             models[name] = with_vol_shift(base.models[name], vols[name]) if vols[name] else base.models[name]
             if skews[name]:
                 if not hasattr(models[name], "rho"):
                     raise InputError(f"skew is added to rho, which the model of {name} lacks")
-                models[name] = replace(models[name], rho=models[name].rho + skews[name])  # type: ignore[attr-defined,call-arg]
+                models[name] = replace(models[name], rho=models[name].rho + skews[name])
             changes = _shifted(market, "rate", rates[base.currencies.of[name]])
             changes |= _shifted(market, "dividend", rates[market.foreign] if market.foreign else 0)
             markets[name] = replace(market, spot=market.spot * (1 + spots[name]), **changes)
@@ -82,7 +82,7 @@ class Stress:
         if not self.correlation or len(base.names) == 1:
             return {}
         key = "driver_correlation" if base.correlation is None else "correlation"
-        moved = base.return_correlation + self.correlation * (1 - np.eye(len(base.names)))
+        moved = np.asarray(base.return_correlation) + self.correlation * (1 - np.eye(len(base.names)))
         return {key: moved, "vol_correlation": base.vol_correlation}
 
     def portfolio(self, base: Portfolio, scenario: Scenario) -> Portfolio:
@@ -149,7 +149,7 @@ def stress(
         gaps, base = job.plan.day0.mark_gap if base is None else gaps, base or found
         row = found.exposure[["cva", "dva", "fva", "peak_pfe"]]
         values = [job.plan.day0.value[members].sum() for members in job.plan.portfolio.members]
-        errors = standard_error(found.groups - base.groups)
+        errors = path_mean(found.by_path - base.by_path, scenario.scrambles)[1]
         change = row["cva"] - base.exposure["cva"]
         rows.append(
             row.assign(value=("netting_set", values), cva_change=change, cva_change_error=0 * change + errors)

@@ -13,7 +13,7 @@ from simcal.errors import InputError, number, whole_number
 from simcal.market.dates import DAYS_PER_YEAR
 from simcal.scenarios.scenario import Scenario
 from simcal.simulation import sizes
-from simcal.simulation.paired import standard_error
+from simcal.simulation.paired import path_mean
 from simcal.simulation.simulated import ScenarioJob
 from simcal.simulation.workers import Progress, streamed, worker_count
 from simcal.trades.portfolio import Portfolio
@@ -52,9 +52,9 @@ def value_at_risk(
     job.prepare()
     with streamed(_losses, job, blocks, progress) as results:
         losses = np.concatenate(list(results), axis=1)
-    groups, variables = min(scenario.scrambles, paths), dict[str, Any]()
-    by_set = [_figures(each, quantile, groups) for each in losses]
-    for name, total in _figures(losses.sum(axis=0), quantile, groups).items():
+    scrambles, variables = scenario.scrambles, dict[str, Any]()
+    by_set = [_figures(each, quantile, scrambles) for each in losses]
+    for name, total in _figures(losses.sum(axis=0), quantile, scrambles).items():
         variables |= {name: ("netting_set", [each[name] for each in by_set]), f"total_{name}": total}
     names = [each.id for each in book.netting_sets]
     return xr.Dataset(variables, {"netting_set": names}, {"paths": paths, "days": days, "quantile": quantile})
@@ -72,9 +72,9 @@ def _losses(job: ScenarioJob, paths: range, each_date: Callable[[], None]) -> np
     return np.array([losses[members].sum(axis=0) for members in plan.portfolio.members])
 
 
-def _figures(losses: np.ndarray, quantile: float, groups: int) -> dict[str, float]:
+def _figures(losses: np.ndarray, quantile: float, scrambles: int) -> dict[str, float]:
     def error(samples: np.ndarray) -> float:
-        return float(standard_error(np.array([samples[group::groups].mean() for group in range(groups)])))
+        return float(path_mean(samples.astype(float), scrambles)[1])
 
     var = float(np.quantile(losses, quantile))
     spread, excess = error(losses > var), np.maximum(losses - var, 0) / (1 - quantile)

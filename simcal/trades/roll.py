@@ -163,6 +163,7 @@ def _past(given: Any, trade: Any, history: _History, markets: Mapping[str, Marke
     daily = isinstance(given, Scheduled) and given.fixings is None
     times = trade.schedule[trade.schedule < -SAME_TIME]
     found = {"past_fixings": trade.past_fixings or history.spots(names, times, daily)}
+    watched: Any
     if isinstance(trade, Autocallable) and trade.knock_in != "expiry":
         watched, daily = trade.knock_in, given.knock_in == "daily"
     elif isinstance(trade, Watched):
@@ -171,7 +172,7 @@ def _past(given: Any, trade: Any, history: _History, markets: Mapping[str, Marke
             watched = Scheduled(trade.id, expiry=given.expiry, start=given.start).dated(history.today).fixings
     else:
         return found
-    past = [time for time in watched if trade.start < time < -SAME_TIME]  # type: ignore[union-attr]
+    past = [time for time in watched if trade.start < time < -SAME_TIME]
     if trade.knocked or not past:
         return found
     relative = trade.basket or isinstance(trade, Autocallable)
