@@ -17,11 +17,12 @@ from simcal.simulation.comparison import SCENARIO_MODEL
 
 ADJUSTMENTS = ("cva", "dva", "fva", "mva")
 # A check asks for attention above these.
-MAX_DRIFT = 0.02  # of a trade's size, beyond three standard errors
+MAX_DRIFT = 0.02  # of a trade's size, beyond its Monte Carlo noise
 MAX_NOISE = 0.05  # a standard error, as a share of the book's CVA
 MAX_RARE = 0.01  # repaired fits, and exposure that rests on extrapolation
 MAX_EXCESS_BP = 1.0
 MIN_MET = 0.9  # of the quotes; this one asks for attention below
+_FALSE_ALARMS = 0.01  # the chance that noise alone makes any trade seem to drift on a date
 _FALLBACKS = {
     "previous_fit_nodes": "Nodes valued with their path's previous fit",
     "filled_surface_nodes": "Surfaces with missing vols filled in from the model",
@@ -169,15 +170,20 @@ def trade_sizes(exposure: xr.Dataset) -> xr.DataArray:
 
 
 def _drift(exposure: xr.Dataset) -> Check:
-    """Names the trade that drifts furthest beyond its Monte Carlo error, for its size."""
+    """Names the trade that drifts furthest beyond what noise and its size allow."""
+    from scipy.special import stdtrit
+
     sizes, exposure = trade_sizes(exposure), exposure.isel(time=slice(1, None))
-    shares = (abs(exposure["drift"]) - 3 * exposure["drift_error"].fillna(0)) / sizes.where(sizes > 0)
-    worst = exposure[["drift", "drift_error"]].isel(shares.fillna(-np.inf).argmax(shares.dims))
+    # Among many trades some lie far out by chance. The errors come from 16 groups of paths.
+    noise = -stdtrit(15, _FALSE_ALARMS / (2 * len(sizes))) * exposure["drift_error"].fillna(0)
+    # A nearly worthless option may pay on no path, and then shows no error.
+    excess = abs(exposure["drift"]) - noise - MAX_DRIFT * sizes.clip(min=0.1 * sizes.mean())
+    worst = exposure[["drift", "drift_error"]].isel(excess.argmax(excess.dims))
     result = f"{with_error(worst['drift'], worst['drift_error'], '+-')} on {worst['trade'].item()}"
-    if count := int((shares > MAX_DRIFT).any("time").sum()):
-        result += f"; {count:,} of {len(sizes):,} trades are above {MAX_DRIFT:.0%} of their size"
+    if count := int((excess > 0).any("time").sum()):
+        result += f"; {count:,} of {len(sizes):,} trades are beyond noise plus {MAX_DRIFT:.0%} of their size"
     advice = "The paths do not pay what the pricing model charges: that is model risk, or a real-world drift."
-    return Check("Drift of mean value plus paid flows from the day-0 value", result, advice * bool(count))
+    return Check("Drift of mean value plus paid flows from day 0's value", result, advice * bool(count))
 
 
 def _valuation_checks(exposure: xr.Dataset) -> Iterator[Check]:

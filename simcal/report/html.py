@@ -29,6 +29,7 @@ from simcal.simulation.store import open_run
 MAX_SECTIONS = 12
 """Underlyings, and netting sets, that get plots."""
 MAX_TRADES = 500
+_LISTED_MODELS = 3  # at the top of the page; more get a table
 _GENERATOR = "simcal report, format 1"
 
 
@@ -36,6 +37,8 @@ _GENERATOR = "simcal report, format 1"
 class _Section:
     title: str
     text: str = ""
+    link: str | None = None
+    """Its name in the page's menu, if that is not the title. Empty to leave it out."""
     figures: list[tuple[str, str]] = field(default_factory=list)
     tables: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
 
@@ -71,6 +74,7 @@ def write_report(
     sections = [] if exposure is None else [_totals(run, exposure)]
     sections += [_validation(small["all"], exposure), *_comparison(comparison)]
     sections += [] if exposure is None else [_netting_sets(run, exposure), _trades(exposure)]
+    sections += _models(run)
     sections += [each for name in names[:MAX_SECTIONS] for each in _market(small, name)]
     sections += _cost(small["all"])
     pages = jinja2.Environment(
@@ -81,9 +85,7 @@ def write_report(
         generator=_GENERATOR,
         facts=_facts(run),
         sections=[each for each in sections if each.figures or each.tables],
-        settings=json.dumps(
-            {n: json.loads(run.attrs[n]) for n in ("recipe", "versions") if n in run.attrs}, indent=1
-        ),
+        settings=_settings(run),
     )
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -128,7 +130,7 @@ def _facts(run: xr.Dataset) -> dict[str, str]:
         facts["Dates"] = f"{run.sizes['time']:,}, to {run['time'].values[-1]:.4g} years"
     if paths := run.sizes.get("path") or run.attrs.get("paths"):
         facts["Paths"] = f"{paths:,}"
-    for name, model in recipe.get("models", {}).items():
+    for name, model in models.items() if len(models := recipe.get("models", {})) <= _LISTED_MODELS else ():
         facts["Scenario model" + f" of {name}" * ("underlying" in run.dims)] = _call(model)
     if calibrator := recipe.get("calibrator"):
         facts["Calibrator"] = _call(
@@ -137,6 +139,20 @@ def _facts(run: xr.Dataset) -> dict[str, str]:
     if run.sizes.get("underlying", 0) > MAX_SECTIONS:
         facts["Underlyings"] = f"{run.sizes['underlying']:,}, of which the first {MAX_SECTIONS} are plotted"
     return {name: str(value) for name, value in facts.items() if value is not None}
+
+
+def _settings(run: xr.Dataset) -> str:
+    settings = {name: json.loads(run.attrs[name]) for name in ("recipe", "versions") if name in run.attrs}
+    portfolio = settings.get("recipe", {}).get("portfolio") or {}
+    if (count := len(portfolio.get("trades", ()))) > MAX_TRADES:
+        portfolio["trades"] = f"{count:,} trades, whose terms are in the run's attribute `recipe`"
+    return json.dumps(settings, indent=1)
+
+
+def _models(run: xr.Dataset) -> Iterator[_Section]:
+    if len(models := findings.recipe_of(run).get("models", {})) > _LISTED_MODELS:
+        columns = {"underlying": list(models), "model": [_call(model) for model in models.values()]}
+        yield _Section("Scenario models", tables=[("", columns)])
 
 
 def _call(settings: dict[str, Any]) -> str:
@@ -148,7 +164,7 @@ def _call(settings: dict[str, Any]) -> str:
 def _market(parts: dict[str, xr.Dataset], name: str | None) -> Iterator[_Section]:
     whole, fans = parts["all"], parts.get("fans", xr.Dataset())
     of, own = f": {name}" * (name is not None), {"underlying": name}
-    first = _Section(f"Day-0 fit{of}")
+    first = _Section(f"Day-0 fit{of}", link=name)
     if "quote_vol" in whole and (name is None or name in whole["quote_underlying"].values):
         if "quote_surface_vol" in whole and np.isfinite(
             error := findings.quote_error_bp(whole, "quote_surface_vol", name)
@@ -172,6 +188,7 @@ def _market(parts: dict[str, xr.Dataset], name: str | None) -> Iterator[_Section
 
     used = max(part.sizes.get("path", 0) for part in parts.values())
     scenarios = _Section(f"Scenarios{of}", f"Fans are quantiles over the first {used:,} paths.")
+    scenarios.link = name and ""
     if "spot" in fans:
         scenarios.draw("Spot", plots.plot_spot, fans, **own)
     if "atm" in parts:
@@ -179,7 +196,7 @@ def _market(parts: dict[str, xr.Dataset], name: str | None) -> Iterator[_Section
         scenarios.draw("Smiles along the first path", plots.plot_smiles, parts["path"], **own)
     yield scenarios
 
-    fits = _Section(f"Recalibration{of}", scenarios.text + " Status counts every path.")
+    fits = _Section(f"Recalibration{of}", scenarios.text + " Status counts every path.", scenarios.link)
     if "fit_error" in fans:
         fits.draw("Fit error by date", plots.plot_fit_error, fans, **own)
     if "status_counts" in whole:
@@ -274,14 +291,12 @@ def _netting_sets(run: xr.Dataset, exposure: xr.Dataset) -> _Section:
 
 
 def _terms(netting_sets: list[dict[str, Any]]) -> dict[str, list[str]]:
-    """From a recipe: a column for each term that any netting set has."""
+    """From a recipe: a column for each term that any netting set uses."""
     rows = [
         {"netting set": each["id"], **(each["counterparty"] or {}), **(each["collateral"] or {})}
         for each in netting_sets
     ]
-    names = dict.fromkeys(
-        name for row in rows for name, value in row.items() if name != "class" and value is not None
-    )
+    names = dict.fromkeys(name for row in rows for name, value in row.items() if name != "class" and value)
     return {name.replace("_", " "): [_term(row.get(name)) for row in rows] for name in names}
 
 
