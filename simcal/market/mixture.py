@@ -76,7 +76,7 @@ class _Lognormals:
         moments = exact * self.weights * np.exp(np.outer([0, 1], self.log_means))
         matrix = np.vstack([moments, rows, 0.05 * np.diff(np.eye(count), 2, axis=0)])
         targets = np.concatenate([[exact, exact], targets, np.zeros(count - 2)]) - least * matrix.sum(axis=1)
-        square = np.linalg.qr(np.column_stack([matrix, targets]), "r")
+        square = np.asarray(np.linalg.qr(np.column_stack([matrix, targets]), "r"))
         return least + nnls(square[:, :-1], square[:, -1], maxiter=50 * count)[0]
 
 

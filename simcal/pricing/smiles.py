@@ -188,8 +188,7 @@ def look_up(smile: View, axis: Any, k: Pack, anchor: tuple[Pack, Pack], found: V
     wanted = k * per_unit
     x = wanted.at_least(strikes[0]).at_most(strikes[last])
     # Each lane keeps the ends of the last interval that starts at or below it.
-    level = smile[0, 0:]
-    ends = [Cell(x.like(each)) for each in (x, x + 1, level, 0, level, 0)]
+    ends = [Cell(x.like(each)) for each in (x, x + 1, smile[0, 0:], 0, smile[0, 0:], 0)]
     for j in span(last):
         inside = x >= strikes[j]
         candidates = strikes[j], strikes[j + 1], *(smile[2 * j + i, 0:] for i in range(4))
@@ -258,6 +257,11 @@ def _read(table: Any, log_clock: float, given: np.ndarray, shift: float, sign: f
     return out
 
 
+def path_sums(rows: np.ndarray) -> np.ndarray:
+    """The sum over the first axis, in one order whatever the number of paths."""
+    return np.cumsum(rows, axis=0)[-1]
+
+
 class Smiles:
     """Complete surfaces `vols` (path, expiry, strike) on a grid. Times are readings of a clock.
 
@@ -299,9 +303,9 @@ class Smiles:
     def log_contract(self, clock: float) -> tuple[np.ndarray, np.ndarray]:
         """The fair total variance -2 E ln(spot / forward), and the share of it from beyond the strikes."""
         _, terms, beyond = self._strip(clock)
-        return np.asarray(sum(terms)), sum(terms * beyond) / sum(terms)
+        return path_sums(terms), path_sums(terms * beyond) / path_sums(terms)
 
     def squared_return_share(self, clock: float) -> np.ndarray:
         """E ln(spot / forward)^2 over the fair total variance."""
         k, terms, _ = self._strip(clock)
-        return sum(terms * (1 - k)) / sum(terms)
+        return path_sums(terms * (1 - k)) / path_sums(terms)

@@ -125,7 +125,7 @@ class Snapshot:
     @lazy
     def _ladder(self) -> Ladder:
         nodes = self.own_nodes
-        return ladder_of(nodes and nodes.scenario.models[nodes.name], self.time)
+        return ladder_of(nodes.scenario.models[nodes.name] if nodes else None, self.time)
 
     def _remaining(self, expiry: float) -> float:
         remaining, reach = float(expiry) - self.time, self.grid.expiries[-1] if self.on_grid else MAX_EXPIRY

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from simcal.errors import InputError
+from simcal.pricing.smiles import path_sums
 from simcal.pricing.snapshot import Snapshot
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.trades.vanillas import VarianceSwap
@@ -45,7 +46,7 @@ class Accrual(NamedTuple):
             return self
         earlier = np.broadcast_to(self.last, spots[:1].shape) if self.seen else spots[:1]
         returns = np.log(spots / np.concatenate([earlier, spots[:-1]]))
-        return Accrual(self.swap, self.seen + len(spots), spots[-1], self.squares + _sum(returns**2))
+        return Accrual(self.swap, self.seen + len(spots), spots[-1], self.squares + path_sums(returns**2))
 
     def advanced(self, market: Snapshot) -> Accrual:
         times = self.swap.fixing_times
@@ -83,17 +84,12 @@ class Accrual(NamedTuple):
             return first + means + (totals[1] - totals[0]) * (1 + _daily_excess(market))
         spans = known.searchsorted(edges[1:]) - 1
         variances, carries = np.maximum(variances[spans], 0) * lengths, carries[spans] * lengths
-        return first + _sum(variances * (1 - carries) + carries**2 + _excess(market, edges, variances))
-
-
-def _sum(rows: np.ndarray) -> np.ndarray:
-    """Over the first axis, in one order whatever the number of paths."""
-    return np.cumsum(rows, axis=0)[-1]
+        return first + path_sums(variances * (1 - carries) + carries**2 + _excess(market, edges, variances))
 
 
 def _by_formula(market: Snapshot, edges: np.ndarray, variances: np.ndarray) -> np.ndarray | None:
     nodes = market.own_nodes
-    return nodes and nodes.scenario.models[nodes.name].squared_return_excess(edges, variances)
+    return nodes.scenario.models[nodes.name].squared_return_excess(edges, variances) if nodes else None
 
 
 def _by_smile(market: Snapshot, length: float) -> np.ndarray:

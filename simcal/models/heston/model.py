@@ -89,6 +89,6 @@ class HestonProcess(Process):
         return surfaces.interpolate(self.model.params, variances, *_tabulated(self.model, grid), *grid.arrays)
 
 
-@functools.lru_cache(32)
+@functools.lru_cache(512)  # each underlying has its own grid and the bands of the pricing ladder
 def _tabulated(model: Heston, grid: Grid) -> tuple[np.ndarray, float]:
     return surfaces.tabulate(model.params, *grid.arrays)
