@@ -21,7 +21,7 @@ _Z = (-7, -5.2, -3.8, -2.7, -1.8, -1.1, -0.5, 0, 0.35, 0.7, 1.05, 1.45, 1.95, 2.
 _BANDS = ((0.005, 0.018, 0.055, 0.15, 0.4, 0.95, 2.1), (3.4, 5.25), (7.3, 10), (17, 30, MAX_EXPIRY))
 _JUMP = 2.0  # a forward variance that changes by this factor marks an event, such as earnings
 _EVENT_HORIZON, _MOST_KINKS = 1.0, 10  # later events are left to the clock
-_SOONEST = 1e-3
+_SOONEST = 1e-3  # years to the first kink
 
 
 class Ladder:
@@ -35,13 +35,13 @@ class Ladder:
         self._curve, self._time = curve, time
         lags, jumps = np.array(curve.times[:-1]) - time, abs(np.diff(np.log(curve.values))) > np.log(_JUMP)
         kinks = lags[jumps & (lags > _SOONEST) & (lags < _EVENT_HORIZON)][:_MOST_KINKS]
-        self._kinks, first = kinks, np.array(_BANDS[0])
-        if len(kinks):
-            apart = abs(np.log(first[:, None] / kinks)).min(axis=1) > 0.02
-            first = np.union1d(first[apart], kinks)
-            # A smile's shape moves fastest right after a kink, so the stretch to the next rung is halved.
-            after = first[first.searchsorted(kinks) + 1]
-            first = np.union1d(first, np.sqrt(kinks * after))
+        # A smile's shape moves as fast after a kink as after the node, so the rungs start afresh from each.
+        rungs, stops = np.array(_BANDS[0]), np.append(kinks, _BANDS[0][-1])
+        stretches = zip(np.append(0, kinks), stops, strict=True)
+        first = np.concatenate(
+            [[*(start + rungs[1.3 * rungs < stop - start]), stop] for start, stop in stretches]
+        )
+        self._kinks = kinks
         self._bands = [_band(tuple(first.tolist())), *map(_band, _BANDS[1:])]
         self._joined: dict[int, tuple[Grid, ExpiryAxis]] = {}
 

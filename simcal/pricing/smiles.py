@@ -61,10 +61,10 @@ class ExpiryAxis(NamedTuple):
             low = max([0, *(kink for kink in kinks if kink <= i)])
             high = min([count - 1, *(end for end in (*kinks, *ends) if end > i)])
             chosen = np.arange(max(min(i - 1, high - 3), low), high + 1)[:4]
-            # On uneven knots a cubic swings: leave out a point that is close to its neighbour.
-            gaps, length = np.diff(knots[chosen]), knots[i + 1] - knots[i]
-            close = gaps < 0.2 * length
-            chosen = chosen[~np.where(chosen < i, np.append(close, False), np.append(False, close))]
+            # On uneven knots a cubic swings: leave out an outer knot that is close to the next one inwards.
+            inner = np.where(chosen < i, chosen + 1, chosen - 1)
+            apart = abs(knots[chosen] - knots[inner]) > 0.2 * (knots[i + 1] - knots[i])
+            chosen = chosen[apart | (chosen == i) | (chosen == i + 1)]
             size = len(chosen)
             rows[i] = np.resize(chosen, 4)
             powers[i, :size, :size] = np.linalg.inv((knots[chosen, None] - knots[i]) ** np.arange(size)).T
