@@ -46,7 +46,7 @@ def drifts(trades, scenario, paths):
 
 
 def rms(errors):
-    return BP * np.sqrt(np.mean(np.square(errors))) if np.size(errors) else np.nan
+    return BP * np.sqrt(np.mean(np.square(errors)))
 
 
 def report_fits(quotes, fit):
@@ -55,8 +55,8 @@ def report_fits(quotes, fit):
     print(f"{surface}, {rms(surface.fitted - quotes.vol):.1f} bp RMS, in {spent:.2f} s")
     errors = fit.model.implied_vol(near.expiry, near.strike / near.forward) - near.vol
     for low, high in (0, 0.08), (0.08, 2.1), (2.1, 50):
-        chosen = (near.expiry > low) & (near.expiry <= high)
-        print(f"Unanchored, {low} to {high} years: {rms(errors[chosen]):.1f} bp RMS")
+        if (chosen := (near.expiry > low) & (near.expiry <= high)).any():
+            print(f"Unanchored, {low} to {high} years: {rms(errors[chosen]):.1f} bp RMS")
     vols = next(sc.Scenario(fit.model, [5]).steps(8192)).implied_vol[:, 3, 5]
     print(f"0.9-year ATM vol at year 5; 5%, 50%, 95%: {np.quantile(vols, [0.05, 0.5, 0.95]).round(3)}")
 
@@ -72,7 +72,8 @@ def report_values(quotes, fit):
         today / market.discount(quotes.expiry), quotes.forward, quotes.strike, quotes.expiry, calls
     )
     inside = np.mean((quotes.bid <= vols) & (vols <= quotes.ask))
-    print(f"Day 0: {inside:.2%} inside their spreads, {rms(vols - quotes.vol):.1f} bp RMS")
+    spreads = f", {inside:.2%} inside their spreads" * bool(np.isfinite(quotes.bid).any())
+    print(f"Day 0: {rms(vols - quotes.vol):.1f} bp RMS{spreads}")
     lasting, sizes, z = quotes.expiry > 0.08, abs(drift[0]), quotes.z
     print(f"A day later, from a month on: {np.mean(sizes[lasting] < 0.005):.1%} within 0.5% of their premium")
     for low, high in (-99, -8), (-8, -4), (-4, 1), (1, 2), (2, 99):

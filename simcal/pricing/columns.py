@@ -105,10 +105,9 @@ def _value_forwards(
             row[path] = quantity * factor[path] * (forward[path] - strike)
 
 
-# The columns of an option's terms. The anchor adds to its log variance, and has a slope in the log strike.
-_STRIKE, _LOG_STRIKE, _SIGN, _QUANTITY, _DIGITAL, _ANCHOR, _ANCHOR_SLOPE = range(7)
-# Those of a group: what is added to the deviation, and the factor on and addition to day 0's anchors.
-_SHIFT, _FACTOR, _ADDED = range(3)
+# The columns of an option's terms. From _ANCHOR on they are the four of `MarketRatios.terms`.
+_STRIKE, _LOG_STRIKE, _SIGN, _QUANTITY, _DIGITAL, _ANCHOR = range(6)
+_SHIFT, _AGEING = range(2)  # those of a group: what is added to the deviation, and `MarketRatios.ageing`
 
 
 class _Book(NamedTuple):
@@ -140,14 +139,11 @@ class Options(Columns):
         super().__init__(trades, rows, today)
         self._signs = self._sorted([1 if trade.option == "call" else -1 for trade in trades])
         self._digital = self._sorted([isinstance(trade, Digital) for trade in trades])
-        self._spot, self._atm_anchors = float(today.spot[0]), np.zeros(len(self._ends))
-        anchors, positive = (
-            np.zeros((2, len(trades))),
-            np.maximum(self._pure_strikes, NEAR_ZERO * self._strikes),
-        )
+        self._spot, anchors = float(today.spot[0]), np.zeros((4, len(trades)))
+        positive = np.maximum(self._pure_strikes, NEAR_ZERO * self._strikes)
         if ratios := today.ratios:
-            for i, members in enumerate(map(slice, self._starts[:-1], self._starts[1:])):
-                self._atm_anchors[i], anchors[:, members] = ratios.on_day_0(self._ends[i], positive[members])
+            for expiry, members in zip(self._ends, map(slice, self._starts, self._starts[1:]), strict=True):
+                anchors[:, members] = ratios.terms(expiry, positive[members])
         strikes = self._pure_strikes, np.log(positive / self._spot)
         columns = *strikes, self._signs, self._quantities, self._digital, *anchors
         self._terms = np.column_stack(columns).astype(np.float32)
@@ -160,10 +156,10 @@ class Options(Columns):
         self, market: Snapshot, groups: slice, trades: slice, values: np.ndarray, outside: Any
     ) -> None:
         ends, rows, group = self._ends[groups], self._rows[trades], self._group[trades] - groups.start
-        group_terms = np.zeros((3, len(ends)), np.float32)
+        group_terms = np.zeros((2, len(ends)), np.float32)
         group_terms[_SHIFT] = market.deviation_shift(ends)
         if market.ratios:
-            group_terms[_FACTOR:] = market.ratios.ageing(market.time, ends, self._atm_anchors[groups])
+            group_terms[_AGEING] = market.ratios.ageing(market.time, ends)
         log_growth = market.growth.log(ends)
         curves = _padded(log_growth, np.exp(log_growth), market.discount(self._pay_times[groups]))
         spots = _padded(market.pure_spot, np.log(market.pure_spot / self._spot))
@@ -178,8 +174,8 @@ class Options(Columns):
 def _look_up(smile: View, axis: Any, book: Any, i: Pack, lane: Pack, found: View, at: Pack) -> None:
     terms, group, column = book.terms, book.group[i], lane.at_most(book.curves.shape[2] - LANES)
     k = terms[i, _LOG_STRIKE] - book.spots[1, lane:] - book.curves[0, group, column:]
-    factor, added = book.group_terms[_FACTOR, group], book.group_terms[_ADDED, group]
-    anchor = factor * terms[i, _ANCHOR] + added, factor * terms[i, _ANCHOR_SLOPE]
+    ageing = book.group_terms[_AGEING, group]
+    anchor = [terms[i, _ANCHOR + j] + ageing * terms[i, _ANCHOR + 2 + j] for j in range(2)]
     smiles.look_up(smile, axis, k, anchor, found, at)
 
 

@@ -1,10 +1,10 @@
 """What anchors each option to today's surface: the market's variance over the model's, at its strike.
 
-A fixed ratio R would let an option's mean value drift at once, since the paths realise the model's variance:
-ln R must start to grow at the rate ln R / T to offset that. In the wings, where R is furthest from 1 and
-the drift is a large share of the premium, it does. After a share x of the option's life,
+A fixed ratio Q would let an option's mean value drift at once, since the paths realise the model's variance.
+Under Black's model, ln Q offsets that if it starts to grow by 1 - 1 / Q over the option's life. The wings are
+where Q is furthest from 1 and the drift a large share of the premium. So after a share x of that life,
 
-    ln R = ln R_atm + (1 + x (1 - x)) (ln R_strike - ln R_atm)
+    ln Q(x) = ln Q + x (1 - x) max(1 - Q_atm / Q, -1)
 """
 
 from __future__ import annotations
@@ -39,32 +39,31 @@ class MarketRatios:
     def _smiles_in(self, bands: int) -> Smiles:
         return self._ladder.smiles(lambda grid: self._priced.surface(grid)[None], bands)
 
-    def on_day_0(self, expiry: float, strikes: np.ndarray) -> tuple[float, np.ndarray]:
-        """The log ratio of variances at the money, and as (2, strike) with its slope in ln(strike)."""
+    def terms(self, expiry: float, strikes: np.ndarray) -> np.ndarray:
+        """(4, strike): ln Q and its slope in ln(strike), and what `ageing` times adds to each."""
         step = _STEP * np.sqrt(self._surface.total_variance(expiry, 0.0))
         k = np.append(0, np.log(strikes / self._market.forward(expiry))) + step * np.arange(-1, 2)[:, None]
         smiles, clock = self._smiles(self._ladder.bands_to(expiry)), self._ladder.clock(np.array(expiry))
         variances = smiles.read(float(clock), k.reshape(-1, 1))[2].reshape(k.shape)
-        below, at, above = np.log(self._surface.total_variance(expiry, k) / variances)
-        return at[0], np.array([at, (above - below) / (2 * step)])[:, 1:]
+        logs = np.log(self._surface.total_variance(expiry, k) / variances)
+        both = np.array([logs, np.maximum(1 - np.exp(logs[1, 0] - logs), -1)])[..., 1:]
+        return np.stack([both[:, 1], (both[:, 2] - both[:, 0]) / (2 * step)], axis=1).reshape(4, -1)
 
-    def ageing(self, time: float, expiries: Any, at_the_money: Any) -> tuple[np.ndarray, np.ndarray]:
-        """The factor on day 0's log ratios at `time`, and what is added to them."""
+    def ageing(self, time: float, expiries: Any) -> np.ndarray:
+        """x (1 - x), with x counted in the model's variance."""
         clocks = self._ladder.clock(np.append(time, expiries))
         lived = clocks[0] / clocks[1:]
-        return 1 + lived * (1 - lived), -lived * (1 - lived) * at_the_money
+        return lived * (1 - lived)
 
-    def _table_at(self, expiry: float) -> tuple[np.ndarray, float, np.ndarray]:
+    def _table_at(self, expiry: float) -> tuple[np.ndarray, np.ndarray]:
         k = _Z * min(np.sqrt(self._surface.total_variance(expiry, 0.0)), 1.0)
         strikes = self._market.forward(expiry) * np.exp(k)
-        return strikes, *self.on_day_0(expiry, strikes)
+        return strikes, self.terms(expiry, strikes)
 
-    def at(self, time: float, expiry: float, strikes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The log ratio and its slope at `time`, for strikes of any shape, from a fine table."""
-        known, at_the_money, rows = self._table(expiry)
-        factor, added = self.ageing(time, expiry, at_the_money)
-        logs, slopes = (factor * np.interp(strikes, known, row) for row in rows)
-        return logs + added, slopes
+    def at(self, time: float, expiry: float, strikes: np.ndarray) -> list[np.ndarray]:
+        """ln Q and its slope at `time`, for strikes of any shape, from a fine table."""
+        known, terms = self._table(expiry)
+        return [np.interp(strikes, known, row) for row in terms[:2] + self.ageing(time, expiry) * terms[2:]]
 
     def _of_variance(self, start: float, end: float) -> float:
         """The market's fair variance between two times over the model's."""

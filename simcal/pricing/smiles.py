@@ -181,7 +181,7 @@ def _wing(smile: View, axis: Any, unit: Pack, beyond: Pack) -> tuple[Pack, Pack]
     return points[0] + abs(beyond) * (final + (start - final) * fading), right.select(slope, -slope)
 
 
-def look_up(smile: View, axis: Any, k: Pack, anchor: tuple[Pack, Pack], found: View, at: Pack) -> None:
+def look_up(smile: View, axis: Any, k: Pack, anchor: Sequence[Pack], found: View, at: Pack) -> None:
     """found[at] = k, the log total variance there, its slope in k, and 1 beyond the strikes."""
     strikes, last = axis.strikes, axis.strikes.shape[0] - 1
     per_unit = smile[smile.shape[0] - 1, 0:]

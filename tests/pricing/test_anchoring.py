@@ -115,7 +115,7 @@ def test_spx_options_start_inside_their_spreads_and_stay_put_for_a_day(spx):
     drifts = abs(values.mean(axis=1, dtype=float) * step.discount / valuer.day0 - 1)
     lasting = quotes.expiry > 0.08
     assert drifts[lasting & (quotes.z > -4) & (quotes.z < 1)].max() < 0.005
-    assert np.mean(drifts[lasting] < 0.005) > 0.93
+    assert np.mean(drifts[lasting] < 0.005) > 0.96
 
 
 @pytest.mark.parametrize("name", ["spx_implied_vol_20230215", "dax_20020705"])
