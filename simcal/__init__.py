@@ -77,6 +77,7 @@ _HOMES = {
     "TotalReturnSwap": "trades.swaps",
     "NettingSet": "trades.netting",
     "Collateral": "trades.netting",
+    "VarMargin": "trades.netting",
     "Credit": "trades.netting",
     "Funding": "trades.netting",
     "Portfolio": "trades.portfolio",

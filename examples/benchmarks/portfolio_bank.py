@@ -21,14 +21,27 @@ KEEP = ["spot", "params", "fit_error", "status"]
 
 def exotic(i, random, names, **terms):
     years = terms["expiry"]
-    note = {"fixings": 4 * years, "coupon": 0.02, "coupon_level": 0.8, "protection_level": 0.65, "memory": True}
+    note = {
+        "fixings": 4 * years,
+        "coupon": 0.02,
+        "coupon_level": 0.8,
+        "protection_level": 0.65,
+        "memory": True,
+    }
     if len(names) > 1:
-        return sc.Autocallable(underlying=names, basket="worst", **note, **terms | {"quantity": 100 * terms["quantity"]})
+        return sc.Autocallable(
+            underlying=names, basket="worst", **note, **terms | {"quantity": 100 * terms["quantity"]}
+        )
     terms |= {"underlying": names[0]}
-    option, large = {"strike": random.uniform(90, 110), "fixings": 12 * years}, {"quantity": 100 * terms["quantity"]}
+    option, large = (
+        {"strike": random.uniform(90, 110), "fixings": 12 * years},
+        {"quantity": 100 * terms["quantity"]},
+    )
     return [
         lambda: sc.Autocallable(**note, **terms | large),
-        lambda: sc.Barrier(option="put", kind="down-and-in", barrier=random.uniform(60, 80), **option, **terms),
+        lambda: sc.Barrier(
+            option="put", kind="down-and-in", barrier=random.uniform(60, 80), **option, **terms
+        ),
         lambda: sc.Asian(option="call", **option, **terms),
         lambda: sc.Cliquet(fixings=4 * years, local_cap=0.05, global_floor=0, **terms | large),
     ][i % 4]()
@@ -106,8 +119,12 @@ if __name__ == "__main__":
             wall, processor = time.perf_counter(), time.process_time()
             run, disk = stored(folder, paths, given)
             wall, processor = time.perf_counter() - wall, time.process_time() - processor
-            print(f"{run.sizes['trade']:,} trades: CVA {float(run.total_cva):.3f} +- {float(run.total_cva_error):.3f}")
-            print(f"  {wall:.1f} s, {processor:.1f} s of this process's processor time, {disk / 2**30:.2f} GB of disk")
+            print(
+                f"{run.sizes['trade']:,} trades: CVA {float(run.total_cva):.3f} +- {float(run.total_cva_error):.3f}"
+            )
+            print(
+                f"  {wall:.1f} s, {processor:.1f} s of this process's processor time, {disk / 2**30:.2f} GB of disk"
+            )
             if chosen.workers:
                 elsewhere = sum(client.run(time.process_time).values()) - elsewhere
                 print(f"  {processor / (processor + elsewhere):.1%} of the work was in this process")

@@ -52,6 +52,10 @@ class Grid:
             raise InputError("a grid needs its strikes as z, as moneyness or as delta, and only one of them")
         if moneyness is not None:
             strikes = increasing("moneyness", moneyness, 0, 1e4, above=True)
+            if len(strikes) > 1 and strikes[0] > 5:
+                raise InputError(
+                    f"moneyness is strike / forward (1 is 100%), but the lowest is {strikes[0]:g}"
+                )
         elif delta is not None:
             strikes = _checked_deltas(delta)
         else:

@@ -38,7 +38,7 @@ def blend(total: np.ndarray, weights: np.ndarray, rows: np.ndarray) -> None:
 
 
 @helper
-def _is_late(known: np.ndarray, ends: np.ndarray, t: float, middle: float) -> bool:
+def is_late(known: np.ndarray, ends: np.ndarray, t: float, middle: float) -> bool:
     """Whether b's margin period serves: b is the nearer date, and no trade ends before its close-out."""
     return t > (known[EARLY] + known[LATE]) / 2 and (len(ends) == 0 or ends[-1] <= middle)
 
@@ -59,7 +59,7 @@ def weigh(
     `middle` is a time near t that lies on its side of every payment.
     """
     a, b, elapsed = known[EARLY], known[LATE], max(t - known[EARLY], 0)
-    late = _is_late(known, ends, t, middle)
+    late = is_late(known, ends, t, middle)
     share = np.sqrt(elapsed / (b - a))
     claims.fill(0)
     if late:
@@ -94,7 +94,7 @@ def window(
     the share of the window that each batch needs, and the factor that scales its gain where that is too short.
     """
     a, b, gone = known[EARLY], known[LATE], middle + period * paid
-    row = LATE if _is_late(known, ends, t, middle) else EARLY
+    row = LATE if is_late(known, ends, t, middle) else EARLY
     if row == EARLY and t > a + (b - a) / 4 and period / 2 <= b - known[EARLY_CLOSE] <= 2 * period:
         row = EARLY_CLOSE
         for end in ends:

@@ -16,6 +16,7 @@ from simcal.risk.blends import (
     add_multiple,
     add_product,
     blend,
+    is_late,
     move,
     weigh,
     window,
@@ -156,7 +157,9 @@ def integrate(
             blend(claim, claims, rows)
             elapsed, discount = (t - a) / (b - a), exposures[1, q]
             nearer = 1 if elapsed > 0.5 else 0
-            extra, tilt = interval.extras[nearer], interval.tilts[nearer][s]
+            # Initial margin covers the trades of its own date, so it goes with the margin period's move.
+            extra = interval.extras[1 if is_late(interval.times, ends, t, middle) else 0]
+            tilt = interval.tilts[nearer][s]
             for p in range(paths):
                 early = interval.discounts[EARLY, p]
                 discount[p] = early + elapsed * (interval.discounts[LATE, p] - early)

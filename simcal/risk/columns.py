@@ -27,9 +27,10 @@ def netted(values: np.ndarray, members: Members, time: float) -> np.ndarray:
 
 @kernel
 def add_rows(totals: np.ndarray, places: np.ndarray, rows: np.ndarray) -> None:
+    """Add each row to the total at its place, unless that is negative."""
     for i in range(len(rows)):
         total, row = totals[places[i]], rows[i]
-        for p in range(len(row)):
+        for p in range(len(row) if places[i] >= 0 else 0):
             total[p] += row[p]
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from simcal.lazy import lazy
 from simcal.market.curves import Curve
 from simcal.scenarios.timeline import SAME_TIME, merged
 from simcal.trades.netting import Collateral, NettingSet
@@ -142,6 +143,26 @@ class Netting:
             masses = group.masses(sets, spans[:, :-1], spans[:, 1:], growth)
             self.date_masses[:, group.sets, 1:] = masses if at_end else masses / 2
             self.date_masses[:, group.sets, :-1] += 0 if at_end else masses / 2
+
+    @lazy
+    def margin_masses(self) -> np.ndarray:
+        """(set, date): the weights of posted initial margin in MVA. A date's holds until its trades end."""
+        masses, times = self.date_masses[2].copy(), self.times
+        for group in self.groups if self.bridged else ():
+            ends, after = (
+                self.ends[group.members.trades],
+                times.searchsorted(self.ends[group.members.trades] - SAME_TIME),
+            )
+            counts, totals = np.zeros((2, len(group.sets), len(times) + 1))
+            np.add.at(counts, (group.homes, after), 1)
+            np.add.at(totals, (group.homes, after), ends)
+            spans = np.minimum(times, group.maturities[:, None])
+            start, stop, counts = spans[:, :-1], spans[:, 1:], counts[:, 1:-1]
+            switch = np.where(counts, totals[:, 1:-1] / np.maximum(counts, 1), (start + stop) / 2)
+            sets = np.arange(len(group.sets))[:, None]
+            masses[group.sets] = np.pad(group.masses(sets, start, switch)[2], [(0, 0), (0, 1)])
+            masses[group.sets, 1:] += group.masses(sets, switch, stop)[2]
+        return masses
 
     def own_dates(self, trades: np.ndarray) -> np.ndarray:
         """(trade, date): which `dates` each of `trades` would have in any book."""

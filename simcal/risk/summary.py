@@ -51,7 +51,7 @@ def summarise(netting: Netting, sums: Sums, day0: Day0 | None = None) -> Exposur
     _add_basel(netting, sums, discounts, figures, errors)
     for i, terms in enumerate(portfolio.netting_sets):
         wanted = asked(portfolio, terms)
-        wanted += ["fva"] * ("fca" in wanted)
+        wanted += ["fva", *["mva"] * bool(terms.initial_margin)] * ("fca" in wanted)
         for name in set(ADJUSTMENTS) - set(wanted):
             figures[name][i] = errors[name][i] = np.nan
     for name, mean, error in zip(ADJUSTMENTS, *mean_and_error(totals["book"], sums.ranges), strict=True):
@@ -94,7 +94,7 @@ def _add_valuation_errors(
 ) -> dict[str, np.ndarray]:
     """Take each trade's day-0 error as an independent shift of its value for as long as it lives.
 
-    It moves the exposure wherever there is any. Returns what that adds to each adjustment's error.
+    It moves any exposure that margin does not cover. Returns what that adds to each adjustment's error.
     """
     portfolio, outputs = netting.portfolio, netting.outputs
     alive = (value_errors**2)[:, None] * (netting.times < netting.ends[:, None] - SAME_TIME)
@@ -104,6 +104,7 @@ def _add_valuation_errors(
         zip(SIDES, (abs(netting.date_masses) * np.tile(moved, (2, 1, 1))).sum(axis=-1), strict=True)
     )
     shifts |= {"fva": shifts["fca"] + shifts["fba"], "epe": moved[0][:, outputs], "ene": moved[1][:, outputs]}
+    shift *= np.array([[terms.collateral is None] for terms in portfolio.netting_sets])
     shifts |= {"pfe": shift[:, outputs], "peak_pfe": shift[:, 0]}
     for name, each in shifts.items():
         errors[name] = np.hypot(errors[name], each)

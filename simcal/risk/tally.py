@@ -109,7 +109,7 @@ class Tally:
         totals, index, netting = self._totals, self._defaults, self.netting
         totals["discount"][index] = exact_sum(date.discount)
         if date.initial_margin is not None:
-            self._mva += netting.date_masses[2, :, index, None] * date.initial_margin[1] * date.discount
+            self._mva += netting.margin_masses[:, index, None] * date.initial_margin[1] * date.discount
         if (column := self._columns.get(index)) is None:
             return
         if not column:
@@ -130,7 +130,7 @@ class Tally:
     def _close(self, account: Account, default: Default) -> None:
         totals, sets = self._totals, account.group.sets
         slopes = SIGNS * (SIGNS * default.exposure > 0)
-        totals["exposed"][:, sets, default.index] = exact_sum(abs(slopes))
+        totals["exposed"][:, sets, default.index] = exact_sum(abs(slopes) * (default.margin == 0))
         self._tails[sets, default.index] = largest(default.exposure[0] / default.at.discount, self._keep)
         if (column := self._columns.get(default.index)) is not None:
             totals["exposure"][:, sets, column] = self._moments(slopes * default.exposure)

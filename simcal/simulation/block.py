@@ -14,8 +14,9 @@ from simcal.risk.sums import Sums
 from simcal.risk.tally import Tally, Values
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.simulation.fits import Fits, Models
+from simcal.simulation.greeks import Changes, Greeks
 from simcal.simulation.plan import Plan
-from simcal.simulation.wrong_way import Changes, WrongWayBlock
+from simcal.simulation.wrong_way import WrongWayBlock
 
 
 class Block:
@@ -29,6 +30,8 @@ class Block:
         self._previous: tuple[float, Any, Any] = 0.0, 1.0, plan.source.rates.day0[None]
         """The latest date's time, discount factor and discount curve."""
         self._wrong_way = WrongWayBlock(plan.wrong_way, len(paths))
+        self._changes: Changes | None = None
+        self._greeks: Greeks | None = None
         self.tally.add(self._today())
 
     def _today(self) -> Values:
@@ -41,7 +44,18 @@ class Block:
         today.jumps, today.collateral_fx = (
             None if each is None else each.repeat(count, axis=2) for each in self.plan.links_today
         )
+        if self.plan.margins.sets:
+            margin = self.plan.margins.amounts(self.plan.today(), self.plan.greeks_today)
+            today.initial_margin = margin.repeat(count, axis=2)
         return today
+
+    def greeks(self, vega: bool = True) -> Greeks:
+        """Of the latest date. Each Greek values the book again, and vega does so for each expiry."""
+        if self._changes is None:
+            return Greeks(*(each.repeat(len(self.paths), axis=0) for each in self.plan.greeks_today))  # type: ignore[union-attr]
+        if self._greeks is None or (vega and self._greeks.vega is None):
+            self._greeks = self.plan.bumps.greeks(self._changes, vega)
+        return self._greeks
 
     @property
     def time(self) -> float:
@@ -62,19 +76,23 @@ class Block:
         self.date += 1
         if observed.time <= SAME_TIME:
             return self._today(), models
-        markets = {grid: models.market(grid) for grid, *_ in self._valuers}
         values, flows, outside = np.zeros((len(self.plan.underlyings), len(self.paths))), [], None
+        self._changes = changes = Changes(
+            models, [(grid, each) for grid, _, each in self._valuers], values.shape
+        )
+        self._greeks = None
         for grid, positions, valuer in self._valuers:
-            flows += valuer.step(markets[grid], values)
+            flows += valuer.step(changes.markets[grid], values)
             if (shares := getattr(valuer, "outside", None)) is not None:
                 outside = np.zeros((2, *values.shape), np.float32) if outside is None else outside
                 outside[:, positions] = shares
         flows += self._bookings.add(observed, self._previous[0], values)
         flows = self._discounted(flows, observed)
         date = Values(observed.time, observed.discount, values, flows, outside, observed.counts)
-        changes = Changes([(markets[grid], valuer) for grid, _, valuer in self._valuers], values.shape)
         date.tilt, date.jumps = self._wrong_way.step(observed, changes)
         date.collateral_fx = self.plan.denominations.collateral_fx(observed)
+        if self.plan.margins.sets and self.plan.is_shared[observed.index]:
+            date.initial_margin = self.plan.margins.amounts(changes.market, self.greeks())
         self.tally.add(date)
         return date, models
 

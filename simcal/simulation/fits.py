@@ -111,7 +111,9 @@ class Models:
         valuing: bool = True,
     ) -> None:
         self._calibration, self._before, self._given = calibration, drivers, given
-        self._observed = market.underlyings
+        self._market, self._observed = market, market.underlyings
+        self._vols: dict[Key, np.ndarray] = {}
+        self._shifts: Mapping[str, np.ndarray] = {}
         self._fits: dict[Key, Fit] = {}
         self._dynamics: dict[Any, Any] = {}
         self.drivers: dict[Key, Recalibration] = {}
@@ -121,7 +123,6 @@ class Models:
         for name, snapshot in market.underlyings.items():
             if valuing and snapshot.nodes is None:
                 self.completed[name] = self._complete(name, surfaces[name], market)
-        self._market = market
 
     def fit(self, key: Key) -> Fit:
         if key not in self._fits:
@@ -131,9 +132,37 @@ class Models:
                 last = driver.latest if driver.latest is not None else driver.day0 and driver.day0.params
                 driver.latest = np.where(np.isfinite(fit.params).all(axis=1)[:, None], fit.params, last)  # type: ignore[arg-type]
             else:
-                fit = driver.step(surfaces_on(key[1], snapshot))
+                fit = driver.step(self._to_fit(*key))
             self._fits[key], self.drivers[key] = fit, driver
         return self._fits[key]
+
+    def _to_fit(self, name: str, grid: Grid) -> np.ndarray:
+        if (name, grid) not in self._vols:
+            self._vols[name, grid] = surfaces_on(grid, self._observed[name])
+        if name not in self._shifts:
+            return self._vols[name, grid]
+        vols = self._vols[name, grid].astype(float)
+        moved = vols + np.interp(grid.times, self._calibration.grid.times, self._shifts[name])[:, None]
+        if grid.axis != "moneyness" and grid.shape[1] > 1:  # the grid's strikes move with the vols
+            strikes = grid.log_strikes(vols)
+            slopes = np.nan_to_num(np.gradient(vols, axis=2) / np.gradient(strikes, axis=2))
+            moved += slopes * (grid.log_strikes(moved) - strikes)
+        return moved
+
+    def refitted(self, shifts: Mapping[str, np.ndarray]) -> Models:
+        """Fitted again from these fits, with some underlyings' vols shifted at the run's grid's expiries."""
+        again = Models(self._calibration, self._market, {**self._before, **self.drivers}, {}, {}, False)
+        again.completed, again._vols, again._shifts = self.completed, self._vols, shifts
+        return again
+
+    def shifted(self, snapshot: Snapshot, name: str, grid: Grid) -> Snapshot:
+        """The `snapshot` of the models that these were refitted from, with its shift and these fits."""
+        own = self._snapshot(name, grid, False)
+        if own.model_surfaces:
+            return own
+        moved = snapshot.bumped(vol=self._shifts[name])
+        moved.model, moved.named_params = own.model, own.named_params
+        return moved
 
     def _model(self, key: Key) -> tuple[Any, Any]:
         """The family, and each node's parameters: its own or, where that fit failed, its path's last good."""
@@ -187,17 +216,19 @@ class Models:
 
     def market(self, grid: Grid | None = None, from_model: bool = False) -> MarketState:
         """This date with its models. Pricers, and vanillas if `from_model`, read the fits on `grid`."""
-        calibration, underlyings = self._calibration, {}
-        for name, snapshot in self._observed.items():
-            changes: dict[str, Any] = {"model": functools.partial(self._dynamics_for, name)}
-            if name in self.completed:
-                changes["surfaces"] = constant(self.completed[name])
-            if (key := (name, grid or calibration.grid)) in self._before:
-                changes["named_params"] = functools.partial(self._named_params, key)
-                if from_model or calibration.vanillas_read_model:
-                    changes["model_surfaces"] = functools.partial(self._model_surfaces, key)
-            underlyings[name] = dataclasses.replace(snapshot, **changes)
+        grid = grid or self._calibration.grid
+        underlyings = {name: self._snapshot(name, grid, from_model) for name in self._observed}
         return dataclasses.replace(self._market, underlyings=underlyings)
+
+    def _snapshot(self, name: str, grid: Grid, from_model: bool) -> Snapshot:
+        changes: dict[str, Any] = {"model": functools.partial(self._dynamics_for, name)}
+        if name in self.completed:
+            changes["surfaces"] = constant(self.completed[name])
+        if (key := (name, grid)) in self._before:
+            changes["named_params"] = functools.partial(self._named_params, key)
+            if from_model or self._calibration.vanillas_read_model:
+                changes["model_surfaces"] = functools.partial(self._model_surfaces, key)
+        return dataclasses.replace(self._observed[name], **changes)
 
 
 def _checked(fit: Any, shape: tuple[int, int]) -> Fit:

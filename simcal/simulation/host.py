@@ -18,7 +18,7 @@ from simcal.pricing.pilot import Need, Pilot
 from simcal.pricing.valuer import MarketState
 from simcal.risk.tally import Values
 from simcal.scenarios.correlation import mixing_matrix
-from simcal.scenarios.scenario import DEFAULT_NAME, path_range
+from simcal.scenarios.scenario import DEFAULT_NAME, Scenario, path_range
 from simcal.scenarios.timeline import MAX_HORIZON, SAME_TIME
 from simcal.simulation.block import Block
 from simcal.simulation.fits import Fits
@@ -89,6 +89,7 @@ class Host(Plan):
         mixing = np.eye(len(markets)) if correlation is None else mixing_matrix(correlation, tuple(markets))
         self.correlations = mixing @ mixing.T, np.eye(len(markets))
         self.return_correlations = by_pair(tuple(markets), self.correlations[0])
+        self._correlated = correlation is not None
         self.surfaces = {
             name: screened("today", self.source.pick("today", today, name), self.grid.shape)
             for name in markets
@@ -113,7 +114,18 @@ class Host(Plan):
             return Fits(self.calibration).step(market).market().underlyings[name].model(0.0)
 
         paths = self.portfolio.pricing.pilot_paths
-        return Pilot.around(self.today(), self.netting.dates, self._shared, needs, fit, paths, self.seed)
+        return Pilot.around(self.today(), self.netting.dates, self.is_shared, needs, fit, paths, self.seed)
+
+    def scenario_to(self, time: float) -> Scenario:
+        """The host's own model is not known, so the day-0 fits stand in."""
+        if self.calibrator is None or (len(self.markets) > 1 and not self._correlated):
+            raise InputError(
+                "a host's VarMargin needs a calibrator and, for several underlyings, a `correlation`"
+            )
+        starts = {name: self.calibration.starts[name, self.grid] for name in self.markets}
+        models = {name: each.family.build(each.day0.params[0]) for name, each in starts.items()}  # type: ignore[union-attr]
+        options = {"seed": self.seed, "grid": self.grid, "currency": self.currencies.base}
+        return Scenario(models, [time], market=self.markets, driver_correlation=self.correlations, **options)  # type: ignore[arg-type]
 
     def _describe(self) -> Any:
         return self.seed, self.grid, [each.tobytes() for each in self.surfaces.values()]

@@ -233,7 +233,7 @@ class _Recorded(Host):
         if not self.first_paths:
             return super().pilot(needs)
         states = self.states(self.first_paths, range(len(self.first_paths["spot"])))
-        return self._recorded((each for each in states if self._shared[each.index]), needs)
+        return self._recorded((each for each in states if self.is_shared[each.index]), needs)
 
 
 class HostJob(Job):

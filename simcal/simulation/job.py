@@ -19,6 +19,7 @@ from simcal.risk.exposure import Exposure
 from simcal.risk.sums import Sums
 from simcal.simulation.block import Block
 from simcal.simulation.fits import Calibration, Fits
+from simcal.simulation.greeks import GREEKS
 from simcal.simulation.plan import Arrays
 from simcal.simulation.workers import mapped, worker_count
 
@@ -29,6 +30,7 @@ SUMS = "sums"
 """Asked of a block like a variable: its share of the exposure."""
 PATH_CVA = "path_cva"
 """Asked together with SUMS: each path's CVA, as (netting set, path)."""
+_OF_THE_BOOK = ("value", *GREEKS)
 # Of a path, while a date is worked on.
 _BYTES_PER_VOL, _BYTES_PER_TRADE, _BYTES_PER_SET, _BYTES_PER_FIXING = 32, 64, 400, 16
 _BYTES_PER_TRADE_DATE, _BYTES_PER_SET_DATE = 192, 2048  # of a block's sums
@@ -85,6 +87,11 @@ class Job(abc.ABC):
             plan.every_date = False
             self.coords["trade"] = [trade.id for trade in plan.portfolio.trades]
             self.variables["value"] = Variable(("trade",), np.float64, {"discounted": "no"})
+            self.coords["netting_set"] = [terms.id for terms in plan.portfolio.netting_sets]
+            self.coords["expiry"] = list(grid.expiries)
+            for name in GREEKS:
+                dims = (*each, "netting_set", *["expiry"] * (name == "vega"))
+                self.variables[name] = Variable(dims, np.float64, {"discounted": "no"})
 
     def prepare(self, saved: MutableMapping[str, Arrays] | None = None) -> None:
         """The slow work before the first block, on the workers. It waits until the run is known to fit."""
@@ -104,7 +111,7 @@ class Job(abc.ABC):
     @property
     def usual(self) -> list[str]:
         """The variables whose size does not grow with the portfolio."""
-        return [name for name in self.variables if name != "value"]
+        return [name for name in self.variables if name not in _OF_THE_BOOK]
 
     def shape(self, name: str, paths: int) -> tuple[int, ...]:
         return paths, *(len(self.coords[dim]) for dim in ("time", *self.variables[name].dims))
@@ -117,6 +124,8 @@ class Job(abc.ABC):
         if not self.plan:
             return surfaces
         portfolio, source = self.plan.portfolio, self.plan.source
+        if self.plan.margins.sets:  # the Greeks
+            surfaces += 32 * (self.grid.shape[0] + 2) * len(self.today) * len(portfolio.netting_sets)
         fixings = sum(np.diff(each.searchsorted(source.dates)).max() for each in source.fixing_times.values())
         # A margin period holds the values of every default date inside it.
         times, period = self.plan.netting.times, self.plan.netting.groups[-1].period
@@ -170,13 +179,13 @@ class Job(abc.ABC):
         by_underlying = {
             n: array if self.each else array[:, :, None]
             for n, array in out.items()
-            if n != "value" and n not in self.readers
+            if n not in _OF_THE_BOOK and n not in self.readers
         }
         for name in self.constants.keys() & out:
             by_underlying.pop(name)[:] = self.constants[name]
         if self.constants.keys() >= set(wanted):
             return out
-        book: Any = Block(self.plan, paths, self.paths) if "value" in wanted or SUMS in wanted else None
+        book: Any = Block(self.plan, paths, self.paths) if {*_OF_THE_BOOK, SUMS} & set(wanted) else None
         fits, column = Fits(self.calibration), 0
         fitted = list(self.today) if any(name in Fit._fields for name in wanted) else []
         for market in self.states(paths, book is not None, inputs or {}):
@@ -196,6 +205,9 @@ class Job(abc.ABC):
             if is_output:
                 if "value" in out:
                     out["value"][:, column] = date.values.T
+                for name in out.keys() & GREEKS:
+                    greek = getattr(book.greeks("vega" in out), name)
+                    out[name][:, column] = greek if self.each else greek[:, 0]
                 for name in self.readers.keys() & out:
                     out[name][:, column] = self.readers[name](market)
                 column += 1

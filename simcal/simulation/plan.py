@@ -30,12 +30,15 @@ from simcal.risk.exposure import Exposure
 from simcal.risk.netting import Netting, asked
 from simcal.risk.summary import Day0, summarise
 from simcal.risk.sums import Sums
+from simcal.scenarios.scenario import Scenario
 from simcal.scenarios.timeline import SAME_TIME, merged
 from simcal.simulation.bookings import Bookings
 from simcal.simulation.denominations import Denominations
 from simcal.simulation.fits import Calibration, Fits, OutputRecalibration, surfaces_on
+from simcal.simulation.greeks import Bumps, Changes, Greeks
+from simcal.simulation.margins import Margins
 from simcal.simulation.sources import Source
-from simcal.simulation.wrong_way import Changes, WrongWay
+from simcal.simulation.wrong_way import WrongWay
 from simcal.trades.portfolio import Portfolio
 from simcal.trades.swaps import Legs
 from simcal.trades.vanillas import Pricer
@@ -113,6 +116,19 @@ class Plan(abc.ABC):
         """The underlyings that the book needs, and at least one."""
         self._regressions: dict[tuple[int, ...], Arrays] | None = None
         self._check_xva()
+        random_rates = any(each.rate_model or each.foreign_rate_model for each in markets.values())
+        self.margins = Margins(portfolio, self.markets, self._reads, calibrator is not None, random_rates)
+
+    @property
+    def _reads(self) -> list[tuple[str, ...]]:
+        """The underlyings that each trade's value may depend on: its own, and FX rates that convert it."""
+        abroad = zip(self.portfolio.trades, self.denominations.trades, self.underlyings, strict=True)
+        pairs = tuple(name for name in self.names if name in self.currencies.pairs)
+        return [names + pairs * bool(trade.currency or currency) for trade, currency, names in abroad]
+
+    @lazy
+    def bumps(self) -> Bumps:
+        return Bumps(self.portfolio, list(self.markets), self._reads, self.calibrator is not None)
 
     def _names_of(self, trade: Any) -> tuple[str, ...]:
         if not trade.on_underlying:
@@ -161,6 +177,10 @@ class Plan(abc.ABC):
     def pilot(self, needs: set[Need]) -> Pilot:
         """A sample of the nodes that trades with these needs, all on one underlying, will meet."""
 
+    @abc.abstractmethod
+    def scenario_to(self, time: float) -> Scenario:
+        """How the markets move from day 0, with `time` as the only date."""
+
     def _calibrate(self, long_grid: Grid) -> None:
         """Fit day 0 on each grid that the trades need."""
         observed, calibrator = self.observed_today().underlyings, self.calibrator
@@ -204,7 +224,7 @@ class Plan(abc.ABC):
     # Preparation
 
     @lazy
-    def _shared(self) -> np.ndarray:
+    def is_shared(self) -> np.ndarray:
         """Which valuation dates every book has."""
         return np.isin(self.netting.dates, self.netting.times)
 
@@ -221,7 +241,7 @@ class Plan(abc.ABC):
                 if observed.index:
                     yield models.market()
 
-        return Pilot.record(fitted(), self.netting.dates, self._shared, needs)
+        return Pilot.record(fitted(), self.netting.dates, self.is_shared, needs)
 
     def _key(self, name: str, expiry: float) -> tuple[str, Grid]:
         return name, self.calibration.grid_for(expiry)
@@ -246,6 +266,7 @@ class Plan(abc.ABC):
     def prepare(self, run: Run, workers: int = 1, saved: MutableMapping[str, Arrays] | None = None) -> None:
         """Do the costly work through `run`, but for what is `saved` already. What is new is added to that."""
         saved = {} if saved is None else saved
+        self.margins.draw(self.scenario_to)
         keys = {batch: _digest(batch) for batch in self.batches(workers)}
         found = {batch: arrays for batch, key in keys.items() if (arrays := saved.get(key))}
         missing, needs = [batch for batch in keys if batch not in found], defaultdict[str, set[Need]](set)
@@ -372,12 +393,19 @@ class Plan(abc.ABC):
             valuers = [(grid, InBaseCurrency(valuer, currencies, rest[0])) for grid, valuer in valuers]
         return Prepared(valuers, bookings)
 
+    def changes_today(self) -> Changes:
+        blocks = [(grid, valuer.block(range(1))) for grid, valuer in self.prepared.valuers]
+        return Changes(self.calibration.on_day_0(self.observed_today()), blocks, (len(self.underlyings), 1))
+
+    @lazy
+    def greeks_today(self) -> Greeks:
+        return self.bumps.greeks(self.changes_today(), True)
+
     @lazy
     def links_today(self) -> tuple[np.ndarray | None, np.ndarray | None]:
         """`Values.jumps` and `Values.collateral_fx` on day 0, for one path."""
-        links, valuers = self.wrong_way.links, self.prepared.valuers
-        blocks = [(self.today(grid), valuer.block(range(1))) for grid, valuer in valuers if links]
-        jumps = self.wrong_way.jumps(0, [1.0] * len(links), Changes(blocks, (len(self.underlyings), 1)))
+        links = self.wrong_way.links
+        jumps = self.wrong_way.jumps(0, [1.0] * len(links), self.changes_today()) if links else None
         return jumps, self.denominations.collateral_fx(self.observed_today())
 
     def __getstate__(self) -> dict[str, Any]:

@@ -85,6 +85,9 @@ class Valuation(Plan):
         """On the output dates and on `times`."""
         return map(self.source.of_step, self.given.steps(paths, at=times, names=names))
 
+    def scenario_to(self, time: float) -> Scenario:
+        return self.given.varied(times=[time])
+
     def pilot(self, needs: set[Need]) -> Pilot:
         paths, names = range(self.portfolio.pricing.pilot_paths or 1), {name for name, _ in needs}
         return self._recorded(self.states(paths, self.netting.times[1:], names), needs)

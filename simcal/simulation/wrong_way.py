@@ -8,7 +8,6 @@ An underlying that jumps by the share J at default drifts by -J x hazard until t
 
 from __future__ import annotations
 
-import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -16,11 +15,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from simcal.errors import InputError, one_of
-from simcal.lazy import lazy
 from simcal.market.curves import Market
 from simcal.pricing.valuer import MarketState
 from simcal.risk.netting import Netting
 from simcal.scenarios.timeline import SAME_TIME
+from simcal.simulation.greeks import Changes
 from simcal.trades.netting import Credit
 
 SAMPLE_PATHS = 2**15
@@ -45,27 +44,6 @@ class _Link(NamedTuple):
     def shape(self, date: int, spot: np.ndarray) -> np.ndarray:
         logs = self.credit.elasticity * np.log(spot / self.forwards[date])
         return np.exp(np.clip(logs, -_MAX_EXPONENT, _MAX_EXPONENT))
-
-
-class Changes:
-    """How the values (trade, path) of some markets' valuer blocks change when a spot is multiplied."""
-
-    def __init__(self, blocks: Sequence[tuple[MarketState, Any]], shape: tuple[int, ...]) -> None:
-        self._blocks, self.shape = blocks, shape
-
-    def _values(self, name: str | None = None, factor: Any = 1.0) -> np.ndarray:
-        values = np.zeros(self.shape)
-        for market, block in self._blocks:
-            moved = {name: market.underlyings[name].bumped(spot=factor)} if name else {}
-            block.revalue(dataclasses.replace(market, underlyings={**market.underlyings, **moved}), values)
-        return values
-
-    @lazy
-    def _unmoved(self) -> np.ndarray:
-        return self._values()
-
-    def __call__(self, name: str, factor: Any) -> np.ndarray:
-        return self._values(name, factor) - self._unmoved
 
 
 class WrongWay:

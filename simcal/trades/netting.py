@@ -87,6 +87,16 @@ class Funding:
         return [Curve.of(f"{n} (0.01 is 1%)", getattr(self, n), -0.5, 0.5) for n in ("borrowing", "lending")]
 
 
+@dataclass(frozen=True)
+class VarMargin:
+    """Initial margin that covers this `quantile` of a netting set's change over the margin period."""
+
+    quantile: float = 0.99
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "quantile", number("quantile (0.99 is 99%)", self.quantile, 0.5, 0.999))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Collateral:
     """A margin agreement in cash.
@@ -97,6 +107,8 @@ class Collateral:
     trades are closed out `margin_period_days` calendar days later. Cash flows due in between are "withheld",
     and so join the claim, or "paid". `balance` is the variation margin that we hold on day 0 (negative if
     posted), before that day's call. Without it, day 0's call has been met.
+
+    `initial_margin`, a `VarMargin` or a `Simm`, is posted by both sides and is kept apart.
 
     These amounts and the cash are in `currency`, by default the base currency, and earn its overnight rate.
     """
@@ -109,6 +121,7 @@ class Collateral:
     flows: str = "withheld"
     balance: float | None = None
     currency: str | None = None
+    initial_margin: Any = None
 
     def __post_init__(self) -> None:
         if self.own_threshold is None:
@@ -123,6 +136,10 @@ class Collateral:
         if self.margin_period_days != 0:
             number("margin_period_days (0, or else days and not years)", self.margin_period_days, 0.5, 366)
         currency_code("currency", self.currency)
+        if not hasattr(self.initial_margin, "sensitivities") or isinstance(self.initial_margin, type):
+            check_kind("initial_margin (if not a Simm)", self.initial_margin, VarMargin)
+        if isinstance(self.initial_margin, VarMargin) and not self.margin_period_days:
+            raise InputError("a VarMargin covers the margin period, so margin_period_days must be above 0")
         one_of("flows", self.flows, ("withheld", "paid"))
 
     def required(self, value: np.ndarray) -> np.ndarray:
@@ -141,6 +158,10 @@ class NettingSet:
     def __post_init__(self) -> None:
         check_kind(f"the counterparty of netting set {self.id!r}", self.counterparty, Credit)
         check_kind(f"the collateral of netting set {self.id!r}", self.collateral, Collateral)
+
+    @property
+    def initial_margin(self) -> Any:
+        return self.collateral and self.collateral.initial_margin
 
     @property
     def margin_period(self) -> float:

@@ -1,0 +1,85 @@
+"""Dynamic initial margin on each default date, from that date's Greeks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from simcal.errors import InputError
+from simcal.market.curves import Market
+from simcal.pricing.valuer import MarketState
+from simcal.risk import var_margin
+from simcal.scenarios.scenario import Scenario
+from simcal.simulation.greeks import Greeks
+from simcal.trades.netting import VarMargin
+from simcal.trades.portfolio import Portfolio
+from simcal.trades.swaps import Legs
+
+
+class Margins:
+    """The netting sets that have initial margin. `reads` are the underlyings that each trade depends on."""
+
+    def __init__(
+        self,
+        portfolio: Portfolio,
+        markets: Mapping[str, Market],
+        reads: Sequence[Collection[str]],
+        fitted: bool,
+        random_rates: bool,
+    ) -> None:
+        self._markets, self._count = markets, len(portfolio.netting_sets)
+        self.sets: list[tuple[int, Any, list[str]]] = []
+        """Each one's position, terms and underlyings."""
+        self._draws: dict[float, dict[str, np.ndarray]] = {}
+        for i, (terms, members) in enumerate(zip(portfolio.netting_sets, portfolio.members, strict=True)):
+            if terms.initial_margin is None:
+                continue
+            trades, whose = (
+                [portfolio.trades[j] for j in members],
+                f"the initial margin of netting set {terms.id!r}",
+            )
+            if random_rates or any(isinstance(each, Legs) for each in trades):
+                raise InputError(
+                    f"{whose} has no rate deltas, so it is refused with swaps or stochastic rates"
+                )
+            for trade in (each for each in trades if each.needs_model and not fitted):
+                raise InputError(f"{whose} needs a calibrator, for the vega of trade {trade.id!r}")
+            read = {name for j in members for name in reads[j]}
+            self.sets.append((i, terms, [name for name in markets if name in read]))
+
+    def draw(self, scenario_to: Callable[[float], Scenario]) -> None:
+        """Sample the moves that `VarMargin` needs, from the scenario whose one date is a margin period."""
+        chosen = [
+            (terms.margin_period, names)
+            for _, terms, names in self.sets
+            if isinstance(terms.initial_margin, VarMargin)
+        ]
+        for period in {period for period, _ in chosen}:
+            names = sorted({name for each, names in chosen if each == period for name in names})
+            self._draws[period] = var_margin.draws(scenario_to(period), names)
+
+    def amounts(self, market: MarketState, greeks: Greeks) -> np.ndarray:
+        """(received or posted, netting set, path), not discounted."""
+        found, places, atm = np.zeros((2, self._count, len(market.paths))), list(self._markets), {}
+        for i, terms, names in self.sets:
+            model, parts = terms.initial_margin, []
+            for name in names:
+                nodes, own = market.underlyings[name], self._markets[name]
+                delta, gamma, vega = (each[:, places.index(name), i] for each in greeks)  # type: ignore[index]
+                if not isinstance(model, VarMargin):
+                    pair = own.foreign and f"{own.foreign}{own.currency}"
+                    parts += model.sensitivities(name, nodes.spot * delta, vega, nodes.grid.expiries, pair)
+                    continue
+                if name not in atm:
+                    atm[name] = var_margin.atm_vols(nodes.surfaces(), nodes.grid)
+                parts.append(
+                    var_margin.loadings(nodes.spot, atm[name], delta, gamma, vega, terms.margin_period)
+                )
+            if isinstance(model, VarMargin):
+                factors = np.vstack([self._draws[terms.margin_period][name] for name in names])
+                found[:, i] = var_margin.margin(np.hstack(parts), factors, model.quantile)
+            else:
+                found[0, i], found[1, i] = model.margin(parts)
+        return found
