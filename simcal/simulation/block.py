@@ -16,13 +16,17 @@ from simcal.scenarios.timeline import SAME_TIME
 from simcal.simulation.fits import Fits, Models
 from simcal.simulation.greeks import Changes, Greeks
 from simcal.simulation.plan import Plan
+from simcal.simulation.twins import TwinsBlock
 from simcal.simulation.wrong_way import WrongWayBlock
 
 
 class Block:
-    """A plan on one block of paths. `run_paths` is the size of the whole run, if that is known."""
+    """A plan on one block of paths. `run_paths` is the size of the whole run, if that is known.
 
-    def __init__(self, plan: Plan, paths: range, run_paths: int | None = None) -> None:
+    With `vega`, its `greeks` include that.
+    """
+
+    def __init__(self, plan: Plan, paths: range, run_paths: int | None = None, vega: bool = False) -> None:
         self.plan, self.paths, self.date = plan, paths, 0
         self.tally, self._fits = Tally(plan.netting, paths, run_paths), Fits(plan.calibration)
         valuers, self._bookings = plan.prepared
@@ -30,6 +34,7 @@ class Block:
         self._previous: tuple[float, Any, Any] = 0.0, 1.0, plan.source.rates.day0[None]
         """The latest date's time, discount factor and discount curve."""
         self._wrong_way = WrongWayBlock(plan.wrong_way, len(paths))
+        self._twins = TwinsBlock(plan, paths) if vega or plan.margins.sets else None
         self._changes: Changes | None = None
         self._greeks: Greeks | None = None
         self.tally.add(self._today())
@@ -45,17 +50,22 @@ class Block:
             None if each is None else each.repeat(count, axis=2) for each in self.plan.links_today
         )
         if self.plan.margins.sets:
-            margin = self.plan.margins.amounts(self.plan.today(), self.plan.greeks_today)
+            margin = self.plan.margins.amounts(self.plan.today(), self._found())
             today.initial_margin = margin.repeat(count, axis=2)
         return today
 
-    def greeks(self, vega: bool = True) -> Greeks:
-        """Of the latest date. Each Greek values the book again, and vega does so for each expiry."""
-        if self._changes is None:
-            return Greeks(*(each.repeat(len(self.paths), axis=0) for each in self.plan.greeks_today))  # type: ignore[union-attr]
-        if self._greeks is None or (vega and self._greeks.vega is None):
-            self._greeks = self.plan.bumps.greeks(self._changes, vega)
+    def _found(self) -> Greeks:
+        """On day 0 they are for one path."""
+        if self._greeks is None:
+            changes = self._changes or self.plan.changes_today()
+            self._greeks = self.plan.bumps.greeks(changes, self._twins.differences() if self._twins else None)
         return self._greeks
+
+    def greeks(self) -> Greeks:
+        """Of the latest date. They value the book again, three times for the spots and once for each expiry."""
+        delta, gamma, vega = self._found()
+        paths = np.zeros((len(self.paths), 1, 1))
+        return Greeks(delta + paths, gamma + paths, None if vega is None else vega + paths[..., None])
 
     @property
     def time(self) -> float:
@@ -74,11 +84,13 @@ class Block:
         """Take the next date. The underlyings in `fitting` are fitted even if no trade needs that."""
         models = self._fits.step(observed, fitting, given)
         self.date += 1
+        if self._twins:
+            self._twins.advance(observed)
         if observed.time <= SAME_TIME:
             return self._today(), models
         values, flows, outside = np.zeros((len(self.plan.underlyings), len(self.paths))), [], None
         self._changes = changes = Changes(
-            models, [(grid, each) for grid, _, each in self._valuers], values.shape
+            models, [(grid, each) for grid, _, each in self._valuers], values.shape, len(self.plan.vanillas)
         )
         self._greeks = None
         for grid, positions, valuer in self._valuers:
@@ -92,7 +104,7 @@ class Block:
         date.tilt, date.jumps = self._wrong_way.step(observed, changes)
         date.collateral_fx = self.plan.denominations.collateral_fx(observed)
         if self.plan.margins.sets and self.plan.is_shared[observed.index]:
-            date.initial_margin = self.plan.margins.amounts(changes.market, self.greeks())
+            date.initial_margin = self.plan.margins.amounts(changes.market, self._found())
         self.tally.add(date)
         return date, models
 

@@ -41,6 +41,8 @@ class Calibration:
     until: Mapping[Key, float]
     """How long trades need each fit."""
     vanillas_read_model: bool = False
+    shifts: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    """What is added to all vols of some underlyings, on every date."""
 
     @classmethod
     def alone(cls, calibrator: Any, grid: Grid, outputs: np.ndarray, today: Mapping[str, Any]) -> Calibration:
@@ -48,6 +50,14 @@ class Calibration:
         names = () if calibrator is None else today
         starts = {(name, grid): Recalibration(calibrator, grid, today[name]) for name in names}
         return cls(calibrator, grid, grid, outputs, today, starts, {})
+
+    def shifted(self, shifts: Mapping[str, float], today: MarketState) -> Calibration:
+        """For markets whose vols are all higher by `shifts`, day 0 included."""
+        starts = dict(self.starts)
+        for name, grid in (key for key in starts if key[0] in shifts):
+            vols = _shifted(surfaces_on(grid, today.underlyings[name]), grid, shifts[name] + 0 * grid.times)
+            starts[name, grid] = Recalibration(self.calibrator, grid, vols[0])
+        return dataclasses.replace(self, starts=starts, shifts=shifts)
 
     def grid_for(self, expiry: float) -> Grid:
         return self.grid if expiry <= self.grid.expiries[-1] + SAME_TIME else self.long_grid
@@ -66,6 +76,16 @@ def surfaces_on(grid: Grid, snapshot: Snapshot) -> np.ndarray:
         if grid == snapshot.grid or not snapshot.nodes
         else snapshot.nodes.market_surface(grid)
     )
+
+
+def _shifted(vols: np.ndarray, grid: Grid, shifts: np.ndarray) -> np.ndarray:
+    """With a shift for each expiry added at fixed moneyness. A vol that it would take to 0 is missing."""
+    moved = vols.astype(float) + shifts[:, None]
+    if grid.axis != "moneyness" and grid.shape[1] > 1:  # the grid's strikes move with the vols
+        strikes = grid.log_strikes(vols.astype(float))
+        slopes = np.nan_to_num(np.gradient(vols, axis=2) / np.gradient(strikes, axis=2))
+        moved += slopes * (grid.log_strikes(moved) - strikes)
+    return np.where(moved > 0, moved, np.nan)
 
 
 class Fits:
@@ -113,7 +133,7 @@ class Models:
         self._calibration, self._before, self._given = calibration, drivers, given
         self._market, self._observed = market, market.underlyings
         self._vols: dict[Key, np.ndarray] = {}
-        self._shifts: Mapping[str, np.ndarray] = {}
+        self._shifts: Mapping[str, Any] = calibration.shifts
         self._fits: dict[Key, Fit] = {}
         self._dynamics: dict[Any, Any] = {}
         self.drivers: dict[Key, Recalibration] = {}
@@ -141,13 +161,10 @@ class Models:
             self._vols[name, grid] = surfaces_on(grid, self._observed[name])
         if name not in self._shifts:
             return self._vols[name, grid]
-        vols = self._vols[name, grid].astype(float)
-        moved = vols + np.interp(grid.times, self._calibration.grid.times, self._shifts[name])[:, None]
-        if grid.axis != "moneyness" and grid.shape[1] > 1:  # the grid's strikes move with the vols
-            strikes = grid.log_strikes(vols)
-            slopes = np.nan_to_num(np.gradient(vols, axis=2) / np.gradient(strikes, axis=2))
-            moved += slopes * (grid.log_strikes(moved) - strikes)
-        return moved
+        given = self._calibration.grid.times
+        return _shifted(
+            self._vols[name, grid], grid, np.interp(grid.times, given, self._shifts[name] + 0 * given)
+        )
 
     def refitted(self, shifts: Mapping[str, np.ndarray]) -> Models:
         """Fitted again from these fits, with some underlyings' vols shifted at the run's grid's expiries."""
@@ -228,6 +245,8 @@ class Models:
             changes["named_params"] = functools.partial(self._named_params, key)
             if from_model or self._calibration.vanillas_read_model:
                 changes["model_surfaces"] = functools.partial(self._model_surfaces, key)
+        if name in self._calibration.shifts and "model_surfaces" not in changes:
+            changes["vol_shift"] = self._calibration.shifts[name]
         return dataclasses.replace(self._observed[name], **changes)
 
 

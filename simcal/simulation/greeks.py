@@ -2,6 +2,8 @@
 
 A spot bump moves the smiles along and leaves past fixings alone. A vol bump is added at fixed moneyness to
 one of the grid's expiries, fades linearly to its neighbours, and is followed by a new fit.
+
+Trades that need a model get their total vega from `twins`, and it is put at their remaining life.
 """
 
 from __future__ import annotations
@@ -20,22 +22,28 @@ from simcal.simulation.fits import Models
 from simcal.trades.portfolio import Portfolio
 
 SPOT_BUMP, VOL_BUMP = 0.01, 0.0005
+CONTRACT_BUMPS = -0.05, 0.1  # shares of day 0's vol, wide enough to drown the regressions' noise
 GREEKS = ("delta", "gamma", "vega")
 
 
 class Changes:
-    """One date's valuer `blocks`, each with the grid of its fits, valued again. Values are (trade, path)."""
+    """One date's valuer `blocks`, each with the grid of its fits, valued again. Values are (trade, path).
 
-    def __init__(self, models: Models, blocks: Sequence[tuple[Grid, Any]], shape: tuple[int, ...]) -> None:
-        self._models, self._blocks, self.shape = models, blocks, shape
+    The first `vanillas` blocks are those of trades that need no model.
+    """
+
+    def __init__(
+        self, models: Models, blocks: Sequence[tuple[Grid, Any]], shape: tuple[int, ...], vanillas: int
+    ) -> None:
+        self._models, self._blocks, self.shape, self._vanillas = models, blocks, shape, vanillas
         self.markets = {grid: models.market(grid) for grid in dict(blocks)}
         self.market = next(iter(self.markets.values()))
 
     def values(self, spots: Mapping[str, Any], vols: Mapping[str, np.ndarray]) -> np.ndarray:
-        """With `spots` multiplied, or with `vols` added at the grid's expiries."""
+        """With `spots` multiplied, or, for vanillas alone, with `vols` added at the grid's expiries."""
         values, markets = np.zeros(self.shape), {}
         refitted = self._models.refitted(vols) if vols else None
-        for grid, block in self._blocks:
+        for grid, block in self._blocks[: self._vanillas if vols else None]:
             if grid not in markets:
                 market = self.markets[grid]
                 moved = {name: market.underlyings[name].bumped(spot=factor) for name, factor in spots.items()}
@@ -66,6 +74,14 @@ class Greeks(NamedTuple):
     """Per unit of vol, with a last axis for the grid's expiries. NaN where a trade's model is not fitted."""
 
 
+class Difference(NamedTuple):
+    """Values (trade, path) where the vols of one group of underlyings are lower, and higher by `widths`."""
+
+    widths: Mapping[str, float]
+    low: np.ndarray
+    high: np.ndarray
+
+
 class Bumps:
     """Underlyings that share no trade are bumped together, and each trade's change goes to its own.
 
@@ -85,13 +101,17 @@ class Bumps:
         groups: list[list[str]] = []
         for name in (name for name in names if neighbours[name]):
             free = [group for group in groups if not neighbours[name].intersection(group)]
-            free[0].append(name) if free else groups.append([name])
-        self._groups = []
+            if free:
+                free[0].append(name)
+            else:
+                groups.append([name])
+        self._ends = np.array([trade.end for trade in portfolio.trades])
+        self.groups = []
         for group in groups:
             owners = np.array(
                 [max((self._names.index(n) for n in each if n in group), default=-1) for each in reads]
             )
-            self._groups.append((group, np.where(owners < 0, -1, owners * self._sets + homes)))
+            self.groups.append((group, np.where(owners < 0, -1, owners * self._sets + homes)))
         self._unknown = np.zeros((len(names), self._sets), bool)
         for trade, each, home in zip(portfolio.trades, reads, homes, strict=True):
             if trade.needs_model and not fitted:
@@ -102,13 +122,14 @@ class Bumps:
         add_rows(totals.reshape(-1, changes.shape[1]), places, changes)
         return totals.transpose(2, 0, 1)
 
-    def greeks(self, changes: Changes, with_vega: bool) -> Greeks:
-        """Delta and gamma are central differences, and vega is a forward one."""
+    def greeks(self, changes: Changes, twins: Sequence[Difference] | None) -> Greeks:
+        """Delta and gamma are central differences. Vega is found if `twins` are given."""
         paths, market = changes.shape[1], changes.market
         delta, gamma = np.zeros((2, paths, len(self._names), self._sets))
-        expiries = len(next(iter(market.underlyings.values())).grid.expiries)
-        vega = np.zeros((*delta.shape, expiries)) if with_vega else None
-        for group, places in self._groups:
+        times = next(iter(market.underlyings.values())).grid.times
+        expiries = len(times)
+        vega = np.zeros((*delta.shape, expiries)) if twins is not None else None
+        for group, places in self.groups:
             down, up = (
                 self._netted(changes.values(dict.fromkeys(group, 1 + step), {}) - changes.unmoved, places)
                 for step in (-SPOT_BUMP, SPOT_BUMP)
@@ -123,5 +144,14 @@ class Bumps:
                     moved = changes.values({}, dict.fromkeys(group, shift))
                     vega[..., expiry] += self._netted(moved - base, places) / VOL_BUMP
         if vega is not None:
+            for widths, low, high in twins or ():
+                places = next(places for group, places in self.groups if widths.keys() & group)
+                # A right may have been used in one of these markets and not in another.
+                alive = (changes.unmoved != 0) & (low != 0) & (high != 0) & np.isfinite(low)
+                slopes = np.where(alive, high - low, 0)
+                for expiry, hat in enumerate(np.eye(expiries)):
+                    shares = np.interp(self._ends - market.time, times, hat)
+                    moves = self._netted(slopes * shares[:, None], np.where(shares > 0, places, -1))
+                    vega[..., expiry] += moves / np.array([[widths.get(name, 1.0)] for name in self._names])
             vega[:, self._unknown] = np.nan
         return Greeks(delta, gamma, vega)

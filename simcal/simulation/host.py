@@ -169,12 +169,12 @@ class Host(Plan):
         """The fixing times strictly between `times[date]` and the date before it."""
         return self.source.between(self.times[date])
 
-    def block(self, paths: int | range, run_paths: int | None = None) -> HostBlock:
+    def block(self, paths: int | range, run_paths: int | None = None, *, vega: bool = False) -> HostBlock:
         """For a number of paths or a range of path numbers, out of `run_paths` in all if that is known.
 
         Blocks whose sums are to merge each need a range of their own.
         """
-        return HostBlock(self, path_range(paths), run_paths)
+        return HostBlock(self, path_range(paths), run_paths, vega)
 
     def observed(self, date: int, paths: range, **arrays: Any) -> MarketState:
         """The market of `times[date]`, from the arguments of `HostBlock.step`."""

@@ -185,7 +185,11 @@ class Job(abc.ABC):
             by_underlying.pop(name)[:] = self.constants[name]
         if self.constants.keys() >= set(wanted):
             return out
-        book: Any = Block(self.plan, paths, self.paths) if {*_OF_THE_BOOK, SUMS} & set(wanted) else None
+        book: Any = (
+            Block(self.plan, paths, self.paths, "vega" in wanted)
+            if {*_OF_THE_BOOK, SUMS} & set(wanted)
+            else None
+        )
         fits, column = Fits(self.calibration), 0
         fitted = list(self.today) if any(name in Fit._fields for name in wanted) else []
         for market in self.states(paths, book is not None, inputs or {}):
@@ -206,7 +210,7 @@ class Job(abc.ABC):
                 if "value" in out:
                     out["value"][:, column] = date.values.T
                 for name in out.keys() & GREEKS:
-                    greek = getattr(book.greeks("vega" in out), name)
+                    greek = getattr(book.greeks(), name)
                     out[name][:, column] = greek if self.each else greek[:, 0]
                 for name in self.readers.keys() & out:
                     out[name][:, column] = self.readers[name](market)

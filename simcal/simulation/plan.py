@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import copy
 import functools
 import hashlib
 import math
@@ -35,7 +36,7 @@ from simcal.scenarios.timeline import SAME_TIME, merged
 from simcal.simulation.bookings import Bookings
 from simcal.simulation.denominations import Denominations
 from simcal.simulation.fits import Calibration, Fits, OutputRecalibration, surfaces_on
-from simcal.simulation.greeks import Bumps, Changes, Greeks
+from simcal.simulation.greeks import CONTRACT_BUMPS, Bumps, Changes
 from simcal.simulation.margins import Margins
 from simcal.simulation.sources import Source
 from simcal.simulation.wrong_way import WrongWay
@@ -248,9 +249,9 @@ class Plan(abc.ABC):
 
     def batches(self, workers: int = 1) -> list[tuple[int, ...]]:
         """The trades that need a model, in groups that share inner paths."""
-        groups = defaultdict(list)
+        groups, shifts = defaultdict(list), self.calibration.shifts
         for i, trade in enumerate(self.portfolio.trades):
-            if trade.needs_model:
+            if trade.needs_model and (not shifts or shifts.keys() & self.underlyings[i]):
                 grid, currency = self.calibration.grid_for(trade.end), self.denominations.trades[i]
                 groups[self.underlyings[i], grid, currency, trade.composite].append(i)
         size = min(_BATCH, math.ceil(sum(map(len, groups.values())) / workers))
@@ -266,8 +267,11 @@ class Plan(abc.ABC):
     def prepare(self, run: Run, workers: int = 1, saved: MutableMapping[str, Arrays] | None = None) -> None:
         """Do the costly work through `run`, but for what is `saved` already. What is new is added to that."""
         saved = {} if saved is None else saved
-        self.margins.draw(self.scenario_to)
-        keys = {batch: _digest(batch) for batch in self.batches(workers)}
+        if self.margins.sets and not self.calibration.shifts:
+            self.margins.draw(self.scenario_to)
+            for i, twin in enumerate(self.twins):
+                twin.prepare(functools.partial(_run_on_twin, run, i), workers, saved)
+        keys = {batch: _digest(batch, self.calibration.shifts) for batch in self.batches(workers)}
         found = {batch: arrays for batch, key in keys.items() if (arrays := saved.get(key))}
         missing, needs = [batch for batch in keys if batch not in found], defaultdict[str, set[Need]](set)
         for i in (i for batch in missing for i in batch):
@@ -288,7 +292,7 @@ class Plan(abc.ABC):
         shared = view(self.today()), self.netting.own_dates(positions), self.correlations, pricing, self.seed
         valuer = ContractValuer.prepare(trades, positions, pilot, *shared, every_date=self.every_date)
         true, observed = np.full((2, len(batch)), np.nan), self.observed_today()
-        if self.calibrator is not None and not self.hosted:
+        if self.calibrator is not None and not self.hosted and not self.calibration.shifts:
             world = replace(self.calibration, calibrator=None, starts={}).on_day_0(observed).market()
             true = simulated_day0(trades, view(world), self.correlations, pricing, self.seed)
         figures = valuer.day0, valuer.day0_error, valuer.day0 - true[0], np.hypot(valuer.day0_error, true[1])
@@ -299,7 +303,7 @@ class Plan(abc.ABC):
         """The valuers of the trades that need no model, by the grid of the fits that they read."""
         calibration, groups = self.calibration, defaultdict(list)
         for i, trade in enumerate(self.portfolio.trades):
-            if not trade.needs_model:
+            if not trade.needs_model and not calibration.shifts:
                 reads_fit = calibration.vanillas_read_model or isinstance(trade, Pricer)
                 groups[calibration.grid_for(trade.end * reads_fit * trade.needs_vols), self._kind(i)].append(
                     i
@@ -345,7 +349,7 @@ class Plan(abc.ABC):
         calibration, groups = self.calibration, defaultdict(list)
         gaps = np.full(len(self.portfolio.trades), np.nan)
         fitted = {key for key, each in calibration.starts.items() if np.isfinite(each.day0.params).all()}  # type: ignore[union-attr]
-        for i, trade in enumerate(self.portfolio.trades if fitted else ()):
+        for i, trade in enumerate(self.portfolio.trades if fitted and not calibration.shifts else ()):
             if isinstance(trade, Legs):
                 gaps[i] = 0
             elif not trade.needs_model:
@@ -395,11 +399,29 @@ class Plan(abc.ABC):
 
     def changes_today(self) -> Changes:
         blocks = [(grid, valuer.block(range(1))) for grid, valuer in self.prepared.valuers]
-        return Changes(self.calibration.on_day_0(self.observed_today()), blocks, (len(self.underlyings), 1))
+        return Changes(
+            self.calibration.on_day_0(self.observed_today()),
+            blocks,
+            (len(self.underlyings), 1),
+            len(self.vanillas),
+        )
 
     @lazy
-    def greeks_today(self) -> Greeks:
-        return self.bumps.greeks(self.changes_today(), True)
+    def twins(self) -> list[Plan]:
+        """For each group of underlyings in `bumps`: its modelled trades, with vols lower and then higher."""
+        twins, today = [], self.observed_today()
+        modelled = {name for batch in self.batches() for name in self.underlyings[batch[0]]}
+        for group, _ in self.bumps.groups if self.calibrator is not None else ():
+            levels = {
+                name: float(np.nanmedian(self.calibration.today[name])) for name in group if name in modelled
+            }
+            for share in CONTRACT_BUMPS if levels else ():
+                twin = copy.copy(self)
+                twin.__dict__.pop("_booked", None)
+                shifts = {name: share * level for name, level in levels.items()}
+                twin.calibration, twin._regressions = self.calibration.shifted(shifts, today), None
+                twins.append(twin)
+        return twins
 
     @lazy
     def links_today(self) -> tuple[np.ndarray | None, np.ndarray | None]:
@@ -438,6 +460,14 @@ class Plan(abc.ABC):
 
 def by_pair(names: Sequence[str], matrix: Any) -> dict[tuple[Any, Any], float]:
     return {(a, b): float(matrix[i][j]) for i, a in enumerate(names) for j, b in enumerate(names)}
+
+
+def _run_on_twin(run: Run, position: int, task: Callable[[Plan, Any], Any], items: list[Any]) -> Any:
+    return run(functools.partial(_on_twin, position, task), items)
+
+
+def _on_twin(position: int, task: Callable[[Plan, Any], Any], plan: Plan, item: Any) -> Any:
+    return task(plan.twins[position], item)
 
 
 def _digest(*parts: Any) -> str:

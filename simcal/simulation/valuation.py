@@ -102,9 +102,9 @@ class Valuation(Plan):
             np.round(self.correlations, 9).tobytes(),
         )
 
-    def block(self, paths: int | range, run_paths: int | None = None) -> ScenarioBlock:
+    def block(self, paths: int | range, run_paths: int | None = None, *, vega: bool = False) -> ScenarioBlock:
         """For a number of paths or a range of path numbers, out of `run_paths` in all if that is known."""
-        return ScenarioBlock(self, path_range(paths), run_paths)
+        return ScenarioBlock(self, path_range(paths), run_paths, vega)
 
     def valued(self, paths: int | range, run_paths: int | None = None) -> ScenarioBlock:
         """A block after its last date."""

@@ -14,7 +14,7 @@ FLAT, MARKET = sc.Heston(0.04, 1, 0.04, 0, 0), sc.Market(rate=0.03)
 CALL = sc.European("call", expiry=1.5, strike=105, option="call")
 BANK, FUNDING = sc.Credit(hazard=0.02, recovery=0.4), sc.Funding(borrowing=0.01, lending=0)
 MARGINED = sc.Collateral(initial_margin=sc.VarMargin(quantile=0.99))
-SMALL = sc.Pricing(pilot_paths=512, inner_paths=64)
+SMALL = sc.Pricing()
 
 
 def black_greeks(spot, left):
@@ -35,9 +35,9 @@ def test_greeks_match_black_scholes():
 def test_a_contract_has_the_greeks_of_the_same_vanilla_through_its_fit(heston):
     twin = sc.Asian("twin", expiry=1.5, fixings=1, strike=105, option="call", netting_set="twin")
     book, options = sc.Portfolio([CALL, twin], pricing=SMALL), {"market": MARKET}
-    run = sc.simulate(heston, [0.5], 64, portfolio=book, calibrator=sc.Solver(sc.Heston), **options)
+    run = sc.simulate(heston, [0, 0.5], 64, portfolio=book, calibrator=sc.DirectNet(sc.Heston), **options)
     run = run[["delta", "vega"]].compute()
-    for greek in (run.delta, run.vega.sum("expiry")):
+    for greek in (run.delta[:, 1:], run.vega.sum("expiry")):
         vanilla, contract = greek.values.T
         assert np.sqrt(np.mean((contract - vanilla) ** 2) / np.mean(vanilla**2)) < 0.06
     unfitted = sc.simulate(heston, [0.5], 16, portfolio=book, **options).vega.isnull().all(["path", "expiry"])
@@ -62,14 +62,14 @@ def test_each_underlying_gets_its_own_greeks_whatever_the_chunks():
 def test_a_forwards_margin_and_mva_have_their_closed_forms():
     sets = [sc.NettingSet("default", BANK, MARGINED)]
     book = sc.Portfolio([sc.Forward("f", expiry=1, strike=100)], sets, funding=FUNDING)
-    found = sc.Valuation(book, sc.Scenario(FLAT, [0.5, 1], market=MARKET)).run(2048)
+    found = sc.Valuation(book, sc.Scenario(FLAT, [0.5, 1], market=MARKET)).run(4096)
     size = 0.2 * np.sqrt(14 / 365)
     up, down = (np.expm1(side * norm.ppf(0.99) * size - size**2 / 2) for side in (1, -1))
     assert_allclose(found.initial_margin[0], [100 * up, 100 * np.exp(0.015) * up, 0], rtol=0.005)
     assert_allclose(found.mva, -100 * down * 0.01 * quad(lambda t: np.exp(-0.02 * t), 0, 1)[0], rtol=0.005)
     beyond = 100 * float(sc.black_price(0.2, 1, 1 + up, 14 / 365, True))
-    assert_allclose(found.epe[0, :2], beyond, rtol=0.2)
-    assert found.cva < 1.2 * beyond * 0.6 * 0.02
+    assert (abs(found.epe[0, :2] - beyond) < 3 * found.errors["epe"][0, :2]).all()
+    assert_allclose(found.cva, beyond * 0.6 * -np.expm1(-0.02), rtol=0.12)
 
 
 def test_margin_covers_its_quantile_of_a_hedged_book_in_a_rough_world():
