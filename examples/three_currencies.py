@@ -1,4 +1,4 @@
-"""A euro worst-of note on shares in three currencies, with its hedges, from the files in three_currencies/."""
+"""A euro worst-of note on shares in three currencies, with its hedges, read from three_currencies/."""
 
 import dataclasses
 import sys

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from simcal.errors import InputError, number
+from simcal.lazy import lazy
 from simcal.market.curves import Curve
 from simcal.market.dates import tenor, tenor_years
 
@@ -40,7 +41,7 @@ class HullWhite:
         curve = Curve.of("the vol of rates (0.01 is 100 bp)", self.vol, 0, MAX_VOL)
         object.__setattr__(self, "vol", curve if isinstance(self.vol, Curve) else curve.values[0])
 
-    @property
+    @lazy
     def vol_curve(self) -> Curve:
         return self.vol if isinstance(self.vol, Curve) else Curve([1.0], [self.vol])
 
