@@ -103,6 +103,7 @@ _HOMES = {
     "read_quotes": "formats.quotes",
     "read_fixings": "formats.fixings",
     "read_portfolio": "formats.portfolio",
+    "write_day0_crif": "formats.crif",
     "check_arbitrage": "market.arbitrage",
     # Plots
     "write_report": "report.html",

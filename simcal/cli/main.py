@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from simcal.cli import calibrate, compare, exposure, init, report, run, stress, train
+from simcal.cli import calibrate, compare, crif, exposure, init, report, run, stress, train
 
 app = typer.Typer(
     help="Recalibrate a pricing model at every node of a Monte Carlo risk simulation.",
@@ -24,6 +24,7 @@ for command in (
     stress.var,
     stress.explain,
     calibrate.calibrate,
+    crif.crif,
     exposure.exposure,
     report.report,
     train.train,

@@ -7,6 +7,7 @@ import pandas as pd
 from simcal.errors import InputError
 from simcal.formats.table import PathLike, write_csv
 from simcal.risk.simm import Sensitivity, Simm
+from simcal.simulation.valuation import Valuation
 
 _TITLES = ("ProductClass", "RiskType", "Qualifier", "Bucket", "Label1", "Label2", "Amount")
 
@@ -20,3 +21,14 @@ def write_crif(sensitivities: Mapping[str, Iterable[Sensitivity]], simm: Simm, p
         write_csv(table, path)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error}") from None
+
+
+def write_day0_crif(valuation: Valuation, path: PathLike) -> dict[str, tuple[float, float]]:
+    """Write the day-0 sensitivities of the netting sets under SIMM. Returns each one's margin, both ways."""
+    sets = valuation.portfolio.netting_sets
+    if not any(isinstance(each.initial_margin, Simm) for each in sets):
+        raise InputError("a CRIF file needs a netting set whose initial_margin is a Simm, with its buckets")
+    found = valuation.margins.simm_rows(valuation.today(), valuation.block(1).greeks())
+    rows = {i: [row._replace(amount=row.amount.item()) for row in found[i]] for i in found}
+    write_crif({sets[i].id: rows[i] for i in rows}, sets[next(iter(rows))].initial_margin, path)
+    return {sets[i].id: sets[i].initial_margin.margin(rows[i]) for i in rows}

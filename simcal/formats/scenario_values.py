@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+import simcal
 from simcal.errors import InputError
 from simcal.formats.cells import Spelling, key
 from simcal.formats.table import read_table
@@ -172,7 +173,17 @@ def _term(name: str, value: Any, folder: Path, today: datetime.date | None) -> A
     with at(name):
         if name == "cds":
             return by_maturity(value, folder)
+        if name == "initial_margin":
+            return _initial_margin(value, folder)
         return value if re.search("currency|underlying", name) else level(value, folder, today)
+
+
+def _initial_margin(table: Any, folder: Path) -> Any:
+    """SIMM if the table names a calibration file, and otherwise a quantile."""
+    if "simm" not in lowered(table):
+        return built(simcal.VarMargin, table, folder)
+    options = lowered(table, ("simm", "buckets", "currency", "usd", "version"))
+    return simcal.Simm(file_in(folder, options.pop("simm")), **options)
 
 
 def rate_model(table: Any, rate: Curve, folder: Path) -> HullWhite:

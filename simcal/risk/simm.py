@@ -6,6 +6,7 @@ margin and S its net sensitivity.
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -86,10 +87,20 @@ class Simm:
                 f"SIMM's thresholds are in US dollars: give `usd`, the value of one in {currency}"
             )
         self.usd = number("usd", 1.0 if usd is None else usd, 0, above=True)
+        if not isinstance(buckets or {}, Mapping):
+            raise InputError(f"buckets must map underlyings to SIMM buckets, not {buckets!r}")
         self.buckets = {
             name: one_of(f"the SIMM bucket of {name!r}", str(bucket), EQUITY_BUCKETS)
             for name, bucket in (buckets or {}).items()
         }
+
+    def describe(self) -> dict[str, Any]:
+        """For a run's recipe, which must not hold the licensed parameters themselves."""
+        digest = hashlib.sha256(repr(self.parameters).encode()).hexdigest()[:16]
+        return {"parameters": digest, "buckets": self.buckets, "currency": self.currency, "usd": self.usd}
+
+    def __repr__(self) -> str:
+        return f"Simm({self.describe()})"
 
     def sensitivities(
         self, underlying: str, cash_delta: Any, vega: Any, expiries: Any, pair: str | None = None

@@ -11,6 +11,7 @@ from simcal.errors import InputError
 from simcal.market.curves import Market
 from simcal.pricing.valuer import MarketState
 from simcal.risk import var_margin
+from simcal.risk.simm import Sensitivity, Simm
 from simcal.scenarios.scenario import Scenario
 from simcal.simulation.greeks import Greeks
 from simcal.trades.netting import VarMargin
@@ -28,6 +29,7 @@ class Margins:
         reads: Sequence[Collection[str]],
         fitted: bool,
         random_rates: bool,
+        currency: str | None,
     ) -> None:
         self._markets, self._count = markets, len(portfolio.netting_sets)
         self.sets: list[tuple[int, Any, list[str]]] = []
@@ -46,6 +48,11 @@ class Margins:
                 )
             for trade in (each for each in trades if each.needs_model and not fitted):
                 raise InputError(f"{whose} needs a calibrator, for the vega of trade {trade.id!r}")
+            if isinstance(simm := terms.initial_margin, Simm) and currency not in (None, simm.currency):
+                raise InputError(
+                    f"{whose} is in {simm.currency}, and the book in {currency}: give Simm "
+                    f"currency={currency!r}, and as `usd` the value of a US dollar in it"
+                )
             read = {name for j in members for name in reads[j]}
             self.sets.append((i, terms, [name for name in markets if name in read]))
 
@@ -60,26 +67,37 @@ class Margins:
             names = sorted({name for each, names in chosen if each == period for name in names})
             self._draws[period] = var_margin.draws(scenario_to(period), names)
 
+    def simm_rows(self, market: MarketState, greeks: Greeks) -> dict[int, list[Sensitivity]]:
+        """The sensitivities of each netting set under SIMM, by its position."""
+        rows: dict[int, list[Sensitivity]] = {}
+        for i, terms, names in self.sets:
+            for name in names if isinstance(terms.initial_margin, Simm) else ():
+                nodes, own = market.underlyings[name], self._markets[name]
+                delta, _, vega = self._own(greeks, name, i)
+                pair = own.foreign and f"{own.foreign}{own.currency}"
+                rows.setdefault(i, []).extend(
+                    terms.initial_margin.sensitivities(name, nodes.spot * delta, vega, nodes.grid.times, pair)
+                )
+        return rows
+
+    def _own(self, greeks: Greeks, name: str, position: int) -> list[np.ndarray]:
+        return [each[:, list(self._markets).index(name), position] for each in greeks]  # type: ignore[index]
+
     def amounts(self, market: MarketState, greeks: Greeks) -> np.ndarray:
         """(received or posted, netting set, path), not discounted."""
-        found, places, atm = np.zeros((2, self._count, len(market.paths))), list(self._markets), {}
+        found, rows, atm = np.zeros((2, self._count, len(market.paths))), self.simm_rows(market, greeks), {}
         for i, terms, names in self.sets:
             model, parts = terms.initial_margin, []
+            if isinstance(model, Simm):
+                found[0, i], found[1, i] = model.margin(rows[i])
+                continue
             for name in names:
-                nodes, own = market.underlyings[name], self._markets[name]
-                delta, gamma, vega = (each[:, places.index(name), i] for each in greeks)  # type: ignore[index]
-                if not isinstance(model, VarMargin):
-                    pair = own.foreign and f"{own.foreign}{own.currency}"
-                    parts += model.sensitivities(name, nodes.spot * delta, vega, nodes.grid.expiries, pair)
-                    continue
+                nodes, (delta, gamma, vega) = market.underlyings[name], self._own(greeks, name, i)
                 if name not in atm:
                     atm[name] = var_margin.atm_vols(nodes.surfaces(), nodes.grid)
                 parts.append(
                     var_margin.loadings(nodes.spot, atm[name], delta, gamma, vega, terms.margin_period)
                 )
-            if isinstance(model, VarMargin):
-                factors = np.vstack([self._draws[terms.margin_period][name] for name in names])
-                found[:, i] = var_margin.margin(np.hstack(parts), factors, model.quantile)
-            else:
-                found[0, i], found[1, i] = model.margin(parts)
+            factors = np.vstack([self._draws[terms.margin_period][name] for name in names])
+            found[:, i] = var_margin.margin(np.hstack(parts), factors, model.quantile)
         return found

@@ -48,7 +48,9 @@ def outcome(
     return Outcome(None if sums is None else job.exposure(sums), by_path)
 
 
-def _block(wanted: list[str], job: ScenarioJob, paths: range, each_date: Callable[[], None]) -> dict[str, Any]:
+def _block(
+    wanted: list[str], job: ScenarioJob, paths: range, each_date: Callable[[], None]
+) -> dict[str, Any]:
     return job.block(paths, wanted, each_date=each_date) | {"paths": paths}
 
 

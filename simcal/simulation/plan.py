@@ -118,7 +118,9 @@ class Plan(abc.ABC):
         self._regressions: dict[tuple[int, ...], Arrays] | None = None
         self._check_xva()
         random_rates = any(each.rate_model or each.foreign_rate_model for each in markets.values())
-        self.margins = Margins(portfolio, self.markets, self._reads, calibrator is not None, random_rates)
+        self.margins = Margins(
+            portfolio, self.markets, self._reads, calibrator is not None, random_rates, self.currencies.base
+        )
 
     @property
     def _reads(self) -> list[tuple[str, ...]]:

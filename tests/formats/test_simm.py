@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from ore_inputs import parameters, run_ore, xml
+from scipy.stats import norm
 
 import simcal as sc
 from simcal.formats.crif import write_crif
@@ -183,3 +184,32 @@ def test_bad_input(file):
     file.write_text(calibration()[:-9])
     with pytest.raises(sc.InputError, match="cannot read"):
         sc.Simm(file)
+
+
+SCENARIO = """
+paths = 32
+times = [0.5, 1]
+model = { name = "heston", v0 = 0.04, kappa = 1, theta = 0.04, sigma = 0, rho = 0 }
+market = { rate = 0, currency = "EUR" }
+underlying = "A"
+[portfolio]
+trades = [{ id = "call", type = "call", expiry = 1, strike = 100, quantity = 1000 }]
+funding = { borrowing = 0.01, lending = 0 }
+[portfolio.netting_sets.default.collateral]
+initial_margin = { simm = "calibration.xml", buckets = { A = 11 }, currency = "EUR", usd = 0.9 }
+"""
+
+
+def test_a_runs_margin_and_crif_are_those_of_black_scholes_greeks(file):
+    (path := file.with_name("scenario.toml")).write_text(SCENARIO)
+    given = sc.read_scenario(path)
+    margins = sc.write_day0_crif(sc.Valuation(given.portfolio, given.scenario), path.with_name("crif.csv"))
+    amounts = pd.read_csv(path.with_name("crif.csv")).groupby("RiskType")["Amount"].sum()
+    np.testing.assert_allclose(amounts, [1000 * norm.cdf(0.1), 1000 * norm.pdf(0.1)], rtol=0.005)
+    run = given.simulate()[["initial_margin", "mva"]].compute()
+    assert run.initial_margin[0, 0] == pytest.approx(margins["default"][0])
+    assert margins["default"][0] > margins["default"][1]  # a bought option has curvature to receive
+    assert 0.5 < run.mva.item() / (0.01 * margins["default"][1]) < 1.5
+    path.write_text(SCENARIO.replace(', currency = "EUR", usd = 0.9', ""))
+    with pytest.raises(sc.InputError, match="in USD, and the book in EUR"):
+        sc.read_scenario(path).simulate()
