@@ -183,7 +183,11 @@ def _initial_margin(table: Any, folder: Path) -> Any:
     if "simm" not in lowered(table):
         return built(simcal.VarMargin, table, folder)
     options = lowered(table, ("simm", "buckets", "currency", "usd", "version"))
-    return simcal.Simm(file_in(folder, options.pop("simm")), **options)
+    if not isinstance(options.get("buckets", {}), dict):
+        raise InputError("buckets must be a table by underlying, as in { SPX = 11 }")
+    options |= {name: str(options[name]) for name in options.keys() & {"simm", "currency", "version"}}
+    file = file_in(folder, options.pop("simm"))
+    return simcal.Simm(file, **options | {"usd": numbers(options.get("usd"))})
 
 
 def rate_model(table: Any, rate: Curve, folder: Path) -> HullWhite:

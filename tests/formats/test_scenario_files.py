@@ -5,6 +5,7 @@ import pytest
 import xarray as xr
 from hypothesis import given
 from hypothesis import strategies as st
+from test_simm import calibration
 
 import simcal as sc
 
@@ -219,6 +220,21 @@ def test_currencies_are_stated_once(read):
     assert (terms.collateral.currency, terms.counterparty.underlying, swap.currency) == ("USD", "SPX", "USD")
     assert file.portfolio.first_to_default
     assert spx.rate_model.swaption_vol(spx.rate, 5, 5) == pytest.approx(0.008)
+
+
+def test_initial_margin(read):
+    text = f"""{PLAIN}[portfolio]
+        trades = [{{ id = "a", type = "forward", expiry = 1, strike = 1 }}]
+        netting_sets.default.collateral = {{ balance = 5, initial_margin = MARGIN }}"""
+
+    def collateral(margin, **files):
+        return read(text.replace("MARGIN", margin), **files).portfolio.netting_sets[0].collateral
+
+    assert collateral('{ quantile = "97.5%" }') == sc.Collateral(
+        balance=5, initial_margin=sc.VarMargin(0.975)
+    )
+    simm = collateral('{ simm = "simm.csv", buckets.SPX = 11 }', simm=calibration()).initial_margin
+    assert simm.buckets == {"SPX": "11"}
 
 
 def test_past_fixings_roll_the_book(read):
