@@ -1,6 +1,6 @@
 """Roeder and Dimitroff (arXiv 2007.03494): their two methods and simcal's, on their five kinds of data.
 
-    python examples/reproduce_paper.py [--data DIR] [--test-data DIR] [--json FILE]
+    python examples/reproduce_paper.py [--data DIR] [--test-data DIR] [--recipes NAME ...] [--json FILE]
 
 DIR holds PREFIX_parameter.csv.gz and PREFIX_volatilities.csv.gz for each prefix below. Without --data the
 sets are generated, at the sizes of the paper's Table 1. Without --test-data, 15% of the rows are kept for
@@ -19,7 +19,7 @@ import simcal as sc
 from simcal.calibration.repricing import reference_vols
 from simcal.calibration.supervised import range_error
 from simcal.calibration.train import in_model_order, recovered
-from simcal.calibration.training_sets import BERGOMI_RANGES, HESTON_RANGES, own_surfaces
+from simcal.calibration.training_sets import own_surfaces
 from simcal.formats.surfaces import read_training_set
 from simcal.nets.paper import zca
 
@@ -79,9 +79,9 @@ def draw(prefix, names, ranges, training_vols, params, nets, found, folder):
             ylabel="Point of the surface",
         )
     top.colorbar(image, ax=after)
-    steps, *losses = np.transpose(nets["paper_direct"].about["history"])
+    steps, *losses = np.transpose(next(iter(nets.values())).about["history"])
     loss.semilogy(steps, np.transpose(losses), label=["training", "validation"])
-    loss.set(title="The paper's direct net", xlabel="Step", ylabel="Mean squared error")
+    loss.set(title=f"Training {next(iter(nets))}", xlabel="Step", ylabel="Loss")
     for recipe, values in found.items():
         errors = 100 * (values - params) / np.diff(ranges, axis=0)
         density.hist(
@@ -104,8 +104,8 @@ def draw(prefix, names, ranges, training_vols, params, nets, found, folder):
 def reproduce(prefix, arguments):
     (model, curve, count, bounds), random = SETS[prefix], np.random.default_rng(0)
     space = sc.Solver(model, curve=curve, bounds=bounds).space(GRID.expiries)
-    usual = (HESTON_RANGES if model is sc.Heston else BERGOMI_RANGES) | bounds
-    ranges = np.array([usual[name.split("_")[0]] for name in space.family.names]).T
+    typical = zip(space.family.stems, space.family.parameters, strict=True)
+    ranges = np.array([bounds.get(stem, each.typical) for stem, each in typical]).T
     generated = not arguments.data
     params, vols = (
         own_surfaces(space, GRID, 300 if arguments.small else count, random)
@@ -115,11 +115,12 @@ def reproduce(prefix, arguments):
     used = len(params) if arguments.test_data else round(0.85 * len(params))
     test = read(arguments.test_data, prefix, model) if arguments.test_data else (params[used:], vols[used:])
     nets, found = {}, {}
-    for name, (kind, recipe) in RECIPES.items():
+    for name in arguments.recipes:
+        kind, recipe = RECIPES[name]
         rows, data = slice(None), (params[:used], vols[:used])
         if name == "simcal" and model is sc.Heston and not generated:
             rows, data = with_generated_heston(
-                *data, space.family, 300 if arguments.small else 100_000, random
+                *data, space.family, 300 if arguments.small else 200_000, random
             )
         grid, steps = (
             sc.Grid(np.array(GRID.expiries)[rows], moneyness=GRID.strikes),
@@ -140,6 +141,7 @@ if __name__ == "__main__":
     parser.add_argument("--json", type=Path)
     parser.add_argument("--figures", type=Path, default=Path("paper-figures"))
     parser.add_argument("--sets", nargs="+", choices=list(SETS))
+    parser.add_argument("--recipes", nargs="+", choices=list(RECIPES), default=list(RECIPES))
     parser.add_argument("--small", action="store_true", help="a quick trial on one set")
     arguments, results = parser.parse_args(), {}
     arguments.figures.mkdir(parents=True, exist_ok=True)

@@ -28,6 +28,9 @@ _HOMES = {
     "Heston": "models.heston.model",
     "RoughBergomi": "models.bergomi.model",
     "Bergomi": "models.bergomi.model",
+    "Bates": "models.bates.model",
+    "RoughHeston": "models.rough_heston.model",
+    "LocalVol": "models.local_vol.model",
     "Scenario": "scenarios.scenario",
     # Calibration
     "Calibrator": "calibration.protocol",

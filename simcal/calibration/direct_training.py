@@ -6,13 +6,14 @@ import numpy as np
 
 from simcal.calibration.direct_kernel import ERROR_FLOOR, REST_FLOOR
 from simcal.calibration.objective import Objective
-from simcal.calibration.search import Best
+from simcal.calibration.search import Best, Tuning
 from simcal.calibration.space import Space
 from simcal.market.grid import Grid
 from simcal.nets.network import Network
 from simcal.nets.training import Progress, train_network
 
 _BLOCK = 4096
+_LABELS = Tuning(3e-4, 3e-6, 1e-3)
 _LEADING = 32
 _RIDGE = 0.01  # directions of the log vols that are smaller than this are not amplified
 _PARAMETER_WEIGHT = 2e-3  # a unit error in a parameter's coordinate counts as this share of the vol
@@ -37,7 +38,11 @@ def solved(vols: np.ndarray, grid: Grid, space: Space, weights: Any, progress: P
     for first in range(0, len(vols), _BLOCK):
         rows = vols[first : first + _BLOCK]
         objective, level = Objective.on_grid(rows.reshape(-1, *grid.shape), grid, weights), level_of(rows)
-        best = Best(objective, space, level).solve(space.starts(objective, level, 2), 1, exact=False)
+        best, starts = Best(objective, space, level), space.starts(objective, level, 2)
+        if space.family.labels_from_surrogate:
+            best.improve(space.family.surrogate(grid.expiries), starts, 1, tuning=_LABELS)
+        else:
+            best.solve(starts, 1, exact=False)
         parts.append([part[best.errors > 0] for part in (rows, best.params, best.errors, best.curvatures)])
         progress("Solving", min((first + _BLOCK) / len(vols), 1))
     return Examples(*map(np.concatenate, zip(*parts, strict=True)))

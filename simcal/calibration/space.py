@@ -80,7 +80,10 @@ class Space:
         return np.where(enough, objective.mean(objective.vols), np.nan)
 
     def scales(self, level: np.ndarray) -> np.ndarray:
-        return np.where(self.power == 0, 1.0, np.where(self.power == 1, level[:, None], level[:, None] ** 2))
+        scales = np.where(self.power == 1, level[:, None], level[:, None] ** 2)
+        # A search reaches down to -shift x scale, which must lie below a negative upper bound.
+        least = -2 * self.upper / np.where(self.power == 0, 1, self.shift)
+        return np.where(self.power == 0, 1.0, np.maximum(scales, least))
 
     def starts(self, objective: Objective, level: np.ndarray, count: int) -> np.ndarray:
         """(surface, start, parameter): the usual start, then a fixed, evenly spread sequence."""

@@ -108,6 +108,8 @@ def train(
     box, pairs = (params.min(axis=0), params.max(axis=0)), (params[rows], vols[rows])
     settings = {"steps": steps, "seed": seed, "progress": progress}
     recipes = paper if recipe == "paper" else supervised
+    if job == ("direct", "simcal"):
+        settings["pieces"] = len(space.family.pieces)
     net = (recipes.fit_direct if kind == "direct" else recipes.fit_pricer)(*pairs, box, **settings)
     net.about |= about
     net.arrays |= {"lower": box[0], "upper": box[1]}
@@ -179,7 +181,8 @@ def _checked(params: Any, vols: Any, space: Space, grid: Grid) -> tuple[np.ndarr
 
 
 def _best_fit_report(calibrator: DirectNet, vols: np.ndarray, grid: Grid) -> dict[str, float]:
-    vols = vols.reshape(-1, *grid.shape)
+    few = calibrator.model.numerics.labels_from_surrogate  # each exact fit is slow
+    vols = vols.reshape(-1, *grid.shape)[: _HELD_OUT // 20 if few else None]
     fit, exact = calibrator.fit(vols, grid), not calibrator.model.numerics.slow_reference
     excess = excess_errors(calibrator, vols, grid, fit.params, exact=exact)["excess_error"]
     return {

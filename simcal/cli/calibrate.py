@@ -17,8 +17,12 @@ _LISTED_PIECES = 12
 
 def calibrate(
     file: Annotated[Path, typer.Argument(help="Quotes: CSV, Excel, Parquet or ORE market data.")],
-    model: Annotated[str, Option(help="heston, rough-bergomi or bergomi.")] = "heston",
-    curve: Annotated[str, Option(help="A Bergomi model's forward variance: flat or piecewise.")] = "flat",
+    model: Annotated[
+        str, Option(help="heston, bates, rough-heston, rough-bergomi, bergomi or local-vol.")
+    ] = "heston",
+    curve: Annotated[
+        str | None, Option(help="Forward variance: flat, or piecewise (local-vol's default).")
+    ] = None,
     weights: Annotated[str | None, Option(help="equal, atm, vega or bid-ask.")] = None,
     fix: Annotated[
         list[str] | None, Option(metavar="NAME=VALUE", help="Hold a parameter. Repeatable.")
@@ -68,6 +72,7 @@ def calibrate(
             butterfly=butterfly,
             sheet=sheet,
         )
+        curve = curve or kind.numerics.default_curve
         options: dict[str, Any] = {"curve": curve, "weights": weights, "fixed": fixed}
         options |= {"expiries": expiries, "z": z, "all_quotes": all_quotes}
         result = fit_quotes(quotes, kind, rate=rate, anchor=False, **options)

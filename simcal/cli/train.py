@@ -14,11 +14,11 @@ from simcal.cli.calibrate import held
 
 def train(
     out: Annotated[Path, Option(help="The net file to write, such as my.safetensors.")],
-    model: Annotated[str | None, Option(help="heston (the default), rough-bergomi or bergomi.")] = None,
+    model: Annotated[str | None, Option(help="As in `simcal calibrate`; heston by default.")] = None,
     kind: Annotated[str, Option(help="direct, or surrogate for the solver.")] = "direct",
     recipe: Annotated[str, Option(help="simcal, or paper for Roeder and Dimitroff's nets.")] = "simcal",
     curve: Annotated[
-        str | None, Option(help="A Bergomi model's forward variance: flat or piecewise.")
+        str | None, Option(help="Forward variance: flat, or piecewise (local-vol's default).")
     ] = None,
     grid: Annotated[str | None, Option(help="default, long or paper.")] = None,
     expiries: Annotated[
@@ -104,7 +104,7 @@ def train(
             job["weights"] = np.reshape(values, chosen.shape)
         elif weights:
             job["weights"] = weights
-        job["curve"] = job["curve"] or "flat"
+        job["curve"] = job["curve"] or family.numerics.default_curve
         bar = functools.cache(add_bar)
         job["progress"] = lambda stage, done: bar(stage)(round(1000 * done), 1000)
         net = training.train(family, examples=examples, steps=steps, seed=seed, **job)

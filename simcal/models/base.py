@@ -95,6 +95,11 @@ class Model:
 
     def process(self, times: np.ndarray) -> Process:
         """The model's paths on these step times."""
+        if self.is_built_in():
+            name = type(self).__name__
+            raise InputError(
+                f"{name} is a pricing model and drives no scenario: use it as sc.DirectNet(sc.{name})"
+            )
         return SteppedProcess(self, times)
 
     def squared_return_excess(self, edges: np.ndarray, variances: np.ndarray) -> np.ndarray | None:

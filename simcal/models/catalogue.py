@@ -6,13 +6,18 @@ from typing import Any
 
 from simcal.errors import InputError, one_of
 from simcal.models.base import DEFINED, Model
+from simcal.models.bates.model import Bates
 from simcal.models.bergomi.model import Bergomi, RoughBergomi
 from simcal.models.family import Family
 from simcal.models.heston.model import Heston
+from simcal.models.local_vol.model import LocalVol
 from simcal.models.parameters import declared
+from simcal.models.rough_heston.model import RoughHeston
 
 ENTRY_POINTS = "simcal.models"
-MODELS: dict[str, type[Model]] = {model.name: model for model in (Heston, RoughBergomi, Bergomi)}
+MODELS: dict[str, type[Model]] = {
+    model.name: model for model in (Heston, RoughBergomi, Bergomi, Bates, RoughHeston, LocalVol)
+}
 TRAINING_MIX = ((RoughBergomi, 0.42), (Bergomi, 0.13), (Heston, 0.23))
 """The shares of every direct net's training surfaces. The rest come from the model that it fits."""
 SAMPLE_WORLD = RoughBergomi(xi=0.04, eta=1.5, rho=-0.7, hurst=0.15)

@@ -2,9 +2,9 @@
 
 With k = ln(K / F), the integral of M(p) exp((1 - p) k) / (p (p - 1)) / (2 pi i) up a vertical line is the
 call if the line lies right of 1, and the put if it lies left of 0. Lines near the saddle point keep the
-relative error small in the wings (Lord and Kahl, 2007). A line is cut into panels that double in length, and a
-panel is halved until a Legendre series resolves it. The series is integrated against exp(-i k Im p) exactly,
-as in Filon's method, so slowly decaying moments and far strikes need few panels.
+relative error small in the wings (Lord and Kahl, 2007). A line is cut into panels that double in length, and
+one is halved until a Legendre series resolves it. The series is integrated against exp(-i k Im p) exactly, as
+in Filon's method, so slowly decaying moments and far strikes need few panels.
 """
 
 import math

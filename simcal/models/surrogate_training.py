@@ -18,6 +18,15 @@ def log_uniform(random: np.random.Generator, low: float, high: float, size: int 
     return np.exp(random.uniform(math.log(low), math.log(high), size))
 
 
+def root_variances(surrogate: Any, params: np.ndarray) -> np.ndarray:
+    """The deviation that a surrogate's net multiplies, for each row at expiry 1. NaN outside its domain."""
+    outputs = 1 + surrogate.TERMS
+    nothing = stacked([np.zeros((surrogate.FEATURES, outputs))], [np.zeros(outputs)], ["linear"])
+    found = np.zeros((len(params), 1), np.float32)
+    surrogate_vols(surrogate._replace(layers=nothing), params.astype(np.float32, "C"), found, True, found)
+    return found[:, 0].astype(float)
+
+
 def train_smiles(
     surrogate: Any,
     smiles: dict[str, np.ndarray],

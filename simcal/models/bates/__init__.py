@@ -1,0 +1,1 @@
+"""The Bates model: Heston with lognormal jumps."""

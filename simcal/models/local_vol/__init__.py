@@ -1,0 +1,1 @@
+"""Local vol on an SSVI surface."""

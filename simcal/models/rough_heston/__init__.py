@@ -1,0 +1,1 @@
+"""The rough Heston model."""
