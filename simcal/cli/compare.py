@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import json
-from itertools import islice
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
@@ -66,17 +63,6 @@ def _as_dict(table: xr.Dataset) -> dict[str, Any]:
     return table.attrs | columns | {"table": table.to_dict()}
 
 
-def read_comparison(path: Path) -> xr.Dataset:
-    import xarray as xr
-
-    from simcal.errors import InputError
-
-    try:
-        return xr.Dataset.from_dict(json.loads(path.read_bytes())["table"]).astype(float)
-    except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path} is not the output of `simcal compare --json`: {error}") from None
-
-
 def _print(table: xr.Dataset) -> None:
     from simcal.cli.terminal import print_table
     from simcal.report.findings import comparison_tables
@@ -90,6 +76,5 @@ def _print(table: xr.Dataset) -> None:
         print(
             f"These are the {_NETTING_SETS} of {sets:,} netting sets with the largest errors: --json has all."
         )
-        table = table.sortby(-abs(table["cva_gap"]).max("calibrator"))
-    for caption, columns in islice(comparison_tables(table, "+-"), 1 + _NETTING_SETS):
+    for caption, columns in comparison_tables(table, "+-", _NETTING_SETS):
         print_table(caption, columns)

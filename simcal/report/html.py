@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import base64
 import io
-import itertools
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,12 +22,15 @@ from simcal.calibration.protocol import Status
 from simcal.errors import InputError
 from simcal.report import findings, plots
 from simcal.report.numbers import amount, share, with_error
+from simcal.report.studies import Study, described
 from simcal.simulation.results import exposure_of
 from simcal.simulation.store import open_run
 
 MAX_SECTIONS = 12
 """Underlyings, and netting sets, that get plots."""
 MAX_TRADES = 500
+_GREEK_SETS = 3
+_GREEKS = {"delta": "per unit of spot", "gamma": "per unit of spot squared", "vega": "per unit of vol"}
 _LISTED_MODELS = 3  # at the top of the page; more get a table
 _GENERATOR = "simcal report, format 1"
 
@@ -54,16 +56,19 @@ def write_report(
     run: xr.Dataset | str | os.PathLike[str],
     out: str | os.PathLike[str],
     *,
-    comparison: xr.Dataset | None = None,
+    include: Iterable[Study] = (),
 ) -> Path:
     """Write the report of a run, or of its store. It replaces an earlier report, and no other file.
 
     Whatever the run lacks is left out. Fans use the first paths; status and exposure use all.
-    `comparison` is a result of `compare` to include.
+    `include` takes results of `compare`, `stress` and the like, or files of their commands' JSON.
     """
     out = Path(out)
     if out.exists() and not _is_report(out):
         raise InputError(f"{out} exists and is not a simcal report, so it is left alone: choose another name")
+    studies = [described(each) for each in include]
+    if isinstance(run, xr.Dataset):  # a lazy run's Greeks cost several runs
+        run = run.drop_vars([name for name in _GREEKS if name in run and run[name].chunks])
     title = "Simulation report" if isinstance(run, xr.Dataset) else f"Simulation report: {Path(run).name}"
     run = run if isinstance(run, xr.Dataset) else open_run(run)
     if "time" not in run.dims and "exposure_time" not in run.dims:
@@ -72,7 +77,8 @@ def write_report(
     small = _reduced(run.isel(underlying=slice(MAX_SECTIONS), missing_dims="ignore"))
     exposure = _exposure_of(small["all"])
     sections = [] if exposure is None else [_totals(run, exposure)]
-    sections += [_validation(small["all"], exposure), *_comparison(comparison)]
+    sections += [_validation(small["all"], exposure)]
+    sections += [_Section(heading, text, tables=tables) for heading, text, tables in studies]
     sections += [] if exposure is None else [_netting_sets(run, exposure), _trades(exposure)]
     sections += _models(run)
     sections += [each for name in names[:MAX_SECTIONS] for each in _market(small, name)]
@@ -112,6 +118,11 @@ def _reduced(run: xr.Dataset) -> dict[str, xr.Dataset]:
     if "path" in run.dims and "time" in run.dims:
         fans = [name for name in ("spot", "params", "fit_error") if name in run]
         parts["fans"] = plots.first_paths(run)[fans + [f"day0_{n}" for n in fans if f"day0_{n}" in run]]
+    if kept := [name for name in _GREEKS if name in run]:
+        greeks = plots.first_paths(run)[kept].isel(netting_set=slice(_GREEK_SETS))
+        parts["greeks"] = (
+            greeks.assign(vega=greeks["vega"].sum("expiry", skipna=False)) if "vega" in kept else greeks
+        )
     if "implied_vol" in run:
         vols = plots.first_paths(run)[[name for name in ("implied_vol", "day0_implied_vol") if name in run]]
         parts["atm"] = vols.map(plots.near_the_money, expiry=1.0)
@@ -210,6 +221,8 @@ def _market(parts: dict[str, xr.Dataset], name: str | None) -> Iterator[_Section
     for param in fans["param"].values.tolist() if "params" in fans else ():
         fits.draw(param, plots.plot_param, fans, param=param, **own)
     yield fits
+    if "greeks" in parts:
+        yield _greeks(parts["greeks"], name)
 
 
 def _cost(run: xr.Dataset) -> Iterator[_Section]:
@@ -256,16 +269,16 @@ def _validation(run: xr.Dataset, exposure: xr.Dataset | None) -> _Section:
     return section
 
 
-def _comparison(table: xr.Dataset | None) -> Iterator[_Section]:
-    if table is not None:
-        text = (
-            f"On the same {table.attrs['paths']:,} paths. Errors are against the scenario model's own values."
-        )
-        if table.sizes.get("netting_set", 0) > MAX_SECTIONS:
-            text += f" The {MAX_SECTIONS} netting sets with the largest errors are shown."
-            table = table.sortby(-abs(table["cva_gap"]).max("calibrator"))
-        tables = itertools.islice(findings.comparison_tables(table, "±"), 1 + MAX_SECTIONS)
-        yield _Section("Calibrators compared", text, tables=list(tables))
+def _greeks(greeks: xr.Dataset, name: str | None) -> _Section:
+    """Those that the run has kept, of its first netting sets."""
+    section = _Section("Greeks" + f": {name}" * (name is not None), link=name and "")
+    section.text = f"Quantiles over the first paths, for up to {_GREEK_SETS} netting sets. Not discounted."
+    for netting_set in greeks["netting_set"].values.tolist():
+        own = greeks.sel({"netting_set": netting_set} | ({} if name is None else {"underlying": name}))
+        for kind, values in own.items():
+            if values.fillna(0).any():
+                section.draw(f"{netting_set}: {kind}", plots.plot_fan, values, label=_GREEKS[str(kind)])
+    return section
 
 
 def _netting_sets(run: xr.Dataset, exposure: xr.Dataset) -> _Section:

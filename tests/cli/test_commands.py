@@ -123,12 +123,25 @@ def test_compare_freezes_the_smile_of_vanillas_and_reaches_the_report(simcal):
     assert table["cva_gap"]["direct"] == 0 != table["cva_gap"]["frozen"]
     assert table["fit_error"]["direct"] < 0.001 < table["fit_error"]["frozen"]
     simcal("run", "small.toml", "--out", "run.zarr")
-    simcal("report", "run.zarr", "--out", "report.html", "--comparison", "table.json")
+    simcal("report", "run.zarr", "--out", "report.html", "--include", "table.json")
     assert "error in CVA" in Path("report.html").read_text("utf-8")
-    assert "not the output" in simcal(
-        "report", "run.zarr", "--out", "a.html", "--comparison", "small.toml", fails=True
+    assert "as the --json output" in simcal(
+        "report", "run.zarr", "--out", "a.html", "--include", "small.toml", fails=True
     )
     assert re.search(r"scenario model +0\.\d+ \+- ", simcal("compare", "small.toml"))
+
+
+def test_a_report_includes_greeks_and_other_commands_results(simcal):
+    Path("small.toml").write_text(SCENARIO.replace("solver", "direct") + "[stresses.crash]\nspot = -0.3")
+    simcal("run", "small.toml", "--out", "run.zarr", "--keep", "delta,vega")
+    commands = {"stress": [], "var": [], "explain": ["small.toml"]}
+    for name, more in commands.items():
+        Path(name).write_text(simcal(name, "small.toml", *more, "--json"))
+    simcal("report", "run.zarr", "--out", "report.html", *(f"--include={name}" for name in commands))
+    page = Path("report.html").read_text("utf-8")
+    stressed = strict_json(Path("stress").read_text())["data_vars"]["peak_pfe"]["data"][1][0]
+    for text in (f">{stressed:.4g}<", "14 days at 99%", "total change", ": delta<", ": vega<"):
+        assert text in page
 
 
 @pytest.mark.parametrize(

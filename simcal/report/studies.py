@@ -1,0 +1,77 @@
+"""Results of other commands that a report can include: comparisons, stresses, sensitivities and so on."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import xarray as xr
+
+from simcal.errors import InputError
+from simcal.report.findings import comparison_tables
+from simcal.report.numbers import with_error
+
+Tables = list[tuple[str, dict[str, list[str]]]]
+Study = xr.Dataset | pd.DataFrame | str | os.PathLike[str]
+_MAX_TABLES, _MAX_ROWS = 12, 2000
+_CAPITALS = {"cva", "dva", "fva", "pfe", "var", "es"}
+
+
+def _loaded(study: Study) -> xr.Dataset | pd.DataFrame:
+    if isinstance(study, xr.Dataset | pd.DataFrame):
+        return study
+    try:
+        facts = json.loads(Path(study).read_bytes())
+        if "sensitivities" in facts:
+            return pd.DataFrame(facts["sensitivities"])
+        return xr.Dataset.from_dict(facts.get("table", facts)).astype(float)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"cannot read {study} as the --json output of a simcal command: {error}") from None
+
+
+def _table(frame: pd.DataFrame, labels: list[str]) -> Tables:
+    """The labels, then each figure that is known with its error."""
+    caption = f"The first {_MAX_ROWS:,} of {len(frame):,} rows" * (len(frame) > _MAX_ROWS)
+    frame = frame.head(_MAX_ROWS)
+    columns: dict[str, Any] = {name: frame[name].astype(str).tolist() for name in labels}
+    for name in frame.columns.drop(labels):
+        if not name.endswith("_error") and frame[name].notna().any():
+            pairs = zip(frame[name], frame.get(f"{name}_error", itertools.repeat(0)), strict=False)
+            columns[name] = [with_error(*pair) for pair in pairs]
+
+    def title(name: str) -> str:
+        return " ".join(word.upper() if word in _CAPITALS else word for word in name.split("_"))
+
+    return [(caption, {title(name): cells for name, cells in columns.items()})]
+
+
+def _along(table: xr.Dataset, *dims: str) -> Tables:
+    own = table[[name for name in table if set(table[name].dims) == set(dims)]]
+    return _table(own.to_dataframe(dims).reset_index(), list(dims))
+
+
+def described(study: Study) -> tuple[str, str, Tables]:
+    """A section's title, text and tables."""
+    found = _loaded(study)
+    if isinstance(found, pd.DataFrame):
+        if {"netting_set", "factor"} <= {*found}:
+            shown = found.drop(columns=["kind", "name", "tenor"], errors="ignore")
+            return "Sensitivities", "Per unit of each factor.", _table(shown, ["netting_set", "factor"])
+    elif {"fit_error", "seconds_per_step", "failed"} <= {*found}:
+        text = f"On the same {found.paths:,} paths. Errors are against the scenario model's own values."
+        if found.sizes.get("netting_set", 0) > _MAX_TABLES:
+            text += f" The {_MAX_TABLES} netting sets with the largest errors are shown."
+        return "Calibrators compared", text, list(comparison_tables(found, "±", _MAX_TABLES))
+    elif "stress" in found.dims:
+        return "Stresses", "On the same random numbers.", _along(found, "netting_set", "stress")
+    elif "total_var" in found:
+        book = pd.DataFrame([{name: each.item() for name, each in found.items() if not each.dims}])
+        text = f"The loss over {found.attrs['days']:g} days at {100 * found.attrs['quantile']:g}%."
+        return "Value at risk", text, _table(book, []) + _along(found, "netting_set")
+    elif "part" in found.dims:
+        return "Why CVA moved", "", _along(found, "part") + _along(found, "netting_set", "part")
+    raise InputError("a report includes only the results of compare, stress, risk, var and explain")
