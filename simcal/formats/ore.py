@@ -137,9 +137,8 @@ def _after_collateral(
     It is the close-out value over the default date's numeraire, less the margin on that date's discounted
     value. The independent amount counts towards the threshold.
     """
-    for terms in agreements.values():
-        if terms.initial_margin or terms.balance is not None or terms.currency:
-            raise InputError("initial_margin, balance and currency cannot be applied to a cube of values")
+    if any(each.initial_margin or each.balance is not None or each.currency for each in agreements.values()):
+        raise InputError("initial_margin, balance and currency cannot be applied to a cube of values")
     claims = net.values
     if any(terms.margin_period_days for terms in agreements.values()):
         if net.close_outs is None:

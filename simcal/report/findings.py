@@ -78,7 +78,7 @@ def titled(figures: xr.Dataset, quantile: float, sign: str) -> dict[str, list[st
 
 
 def comparison_tables(table: xr.Dataset, sign: str, limit: int) -> Iterator[tuple[str, dict[str, list[str]]]]:
-    """The result of `compare` as captions and columns of text: the book, then the `limit` worst netting sets."""
+    """`compare`'s result as captions and columns of text: the book, then the `limit` worst netting sets."""
     if table.sizes.get("netting_set", 0) > limit:
         table = table.sortby(-abs(table["cva_gap"]).max("calibrator")).head(netting_set=limit)
     rows = [table.sel(calibrator=name) for name in table["calibrator"].values]

@@ -199,7 +199,7 @@ def plot_smiles(
 
 
 def _plot_points(
-    ax: Axes | None, expiry: Any, moneyness: Any, vol: Any, model_vol: Any, points: str = "quotes"
+    ax: Axes | None, expiry: Any, moneyness: Any, vol: Any, model_vol: Any, *, points: str = "quotes"
 ) -> Axes:
     ax = _axes(ax, f"{_MONEYNESS} (points: {points}, lines: fit)", _VOL)
     for each, colour in _spread(np.unique(expiry)):
@@ -246,7 +246,7 @@ def plot_day0_fit(run: xr.Dataset, ax: Axes | None = None, *, underlying: str | 
         np.exp(log_strikes),
         vols.values,
         fitted,
-        "day-0 surface",
+        points="day-0 surface",
     )
 
 

@@ -6,7 +6,7 @@ import itertools
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import pandas as pd
 import xarray as xr
@@ -16,7 +16,7 @@ from simcal.report.findings import comparison_tables
 from simcal.report.numbers import with_error
 
 Tables = list[tuple[str, dict[str, list[str]]]]
-Study = xr.Dataset | pd.DataFrame | str | os.PathLike[str]
+Study: TypeAlias = xr.Dataset | pd.DataFrame | str | os.PathLike[str]
 _MAX_TABLES, _MAX_ROWS = 12, 2000
 _CAPITALS = {"cva", "dva", "fva", "pfe", "var", "es"}
 
