@@ -38,6 +38,9 @@ class Currencies(dict[str | None, Currency]):
         """The currency of each underlying."""
         self.pairs = {name: (m.foreign, m.currency) for name, m in markets.items() if m.foreign}
         """The foreign and the domestic currency of each FX underlying."""
+        self.with_curves = {self.of[name] for name, market in markets.items() if market.has_rate}
+        """Those whose curve some market gives. That of the others is 0."""
+        self.with_curves |= {m.foreign for m in markets.values() if m.foreign and m.has_dividend}
         stated: dict[str | None, list[tuple[str, Curve, Any]]] = {}
         for name, market in markets.items():
             stated.setdefault(self.of[name], []).append((name, market.curve("rate"), market.rate_model))

@@ -74,7 +74,7 @@ def currency_code(name: str, given: Any) -> str | None:
 
 
 class _Unstated(float):
-    """A rate that nobody gave. XVA refuses it."""
+    """A curve that nobody gave. It is 0, but XVA and swaps refuse it as a currency's."""
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class Market:
 
     spot: float = 100.0
     rate: float | Curve = _Unstated()  # noqa: RUF009
-    dividend: float | Curve = 0.0
+    dividend: float | Curve = _Unstated()  # noqa: RUF009
     drift: float | Curve | None = None
     date: datetime.date | None = None
     surface: VolSurface | None = None
@@ -136,6 +136,10 @@ class Market:
     @property
     def has_rate(self) -> bool:
         return not isinstance(self.rate, _Unstated)
+
+    @property
+    def has_dividend(self) -> bool:
+        return not isinstance(self.dividend, _Unstated)
 
     def curve(self, name: str) -> Curve:
         """The "rate", "dividend" or "drift"."""

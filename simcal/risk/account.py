@@ -122,9 +122,6 @@ class Account:
         held = extra = np.zeros((2, *net.shape))
         fx, jump = self._ones if date.collateral_fx is None else date.collateral_fx[0, group.sets], margin
         unit = date.discount if date.collateral_fx is None else date.discount * fx
-        if date.jumps is not None:
-            before, after = date.jumps[:, group.sets] * date.discount
-            jump = after - unit * (group.due((net + before) / unit) - group.due(net / unit))
         if group.margined.any():
             due = group.due(net / unit)
             self._balance = np.where(abs(due - self._balance) >= group.minimum_transfer, due, self._balance)
@@ -136,6 +133,11 @@ class Account:
             given = np.isfinite(group.balance) & (self._defaults == 0)
             running = date.time < group.maturities[:, None] - SAME_TIME  # all goes back with the last trade
             held = (np.where(given, group.balance, self._balance) + on_top) * unit * running
+        if date.jumps is not None:
+            changes, factors = date.jumps[:, :, group.sets]
+            before, after = changes * date.discount
+            called = unit * group.due((net + before) / (unit * factors[0]))
+            jump = after - (factors[1] * (called + extra[0]) - (margin + extra[0]))
         tilt = self._ones if date.tilt is None else date.tilt[group.sets]
         return Default(
             self._defaults, date, net, margin, held, extra, tilt, date, net, self._none, held, fx, jump

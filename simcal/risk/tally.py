@@ -42,7 +42,8 @@ class Values:
     tilt: np.ndarray | None = None
     """(netting set, path): the counterparty's default density relative to its mean."""
     jumps: np.ndarray | None = None
-    """(2, netting set, path): what a jump at default adds to the value, just before it and after."""
+    """(2, just before or after, netting set, path): what a jump at default adds to the value, and the factor
+    by which it moves the price of collateral."""
     collateral_fx: np.ndarray | None = None
     """(2, netting set, path): the price of a unit of collateral, and the discounted value of a deposit."""
 

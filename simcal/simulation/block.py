@@ -47,7 +47,7 @@ class Block:
                 outside[:, valuer.positions] = valuer.day0_outside[..., None]
         today = Values(0.0, 1.0, self.plan.day0.value[:, None].repeat(count, axis=1), (), outside)
         today.jumps, today.collateral_fx = (
-            None if each is None else each.repeat(count, axis=2) for each in self.plan.links_today
+            None if each is None else each.repeat(count, axis=-1) for each in self.plan.links_today
         )
         if self.plan.margins.sets:
             margin = self.plan.margins.amounts(self.plan.today(), self._found())

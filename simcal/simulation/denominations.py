@@ -64,6 +64,12 @@ class Denominations:
             if currencies.named(trade.foreign, f"the foreign leg of {who}") == currency:
                 raise InputError(f"both legs of {who} are in {currency}")
             others = {trade.foreign}
+        for each in ({currency} | others) - currencies.with_curves:
+            if isinstance(trade, Legs) or currency != currencies.base or abroad:
+                raise InputError(
+                    f"{who} needs the curve of {each or 'its currency'}, and no market gives it: "
+                    "state it as a `rate`, or as the `dividend` of its FX rate"
+                )
         if isinstance(trade, TotalReturnSwap):
             dates = np.array([time for time, _ in self._markets[names[0]].cash_dividends])
             self.fixing_times[names[0]].append(dates[dates <= trade.end])

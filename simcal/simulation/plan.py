@@ -105,7 +105,7 @@ class Plan(abc.ABC):
         self.times = self.netting.dates[int(outputs[0] > SAME_TIME) :]
         """The dates to step through: the output dates, those that integrals add, and the close-out dates."""
         self.outputs = self.times.searchsorted(outputs - SAME_TIME)
-        self.wrong_way = WrongWay(self.netting, markets)
+        self.wrong_way = WrongWay(self.netting, markets, currencies)
         fixings = defaultdict(list, {name: [np.empty(0)] for name in self.wrong_way.names})
         fixings |= {name: list(times) for name, times in self.denominations.fixing_times.items()}
         for trade, names in zip(portfolio.trades, self.underlyings, strict=True):

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from simcal.errors import InputError, one_of
+from simcal.market.currencies import Currencies
 from simcal.market.curves import Market
 from simcal.pricing.valuer import MarketState
 from simcal.risk.netting import Netting
@@ -49,8 +50,12 @@ class _Link(NamedTuple):
 class WrongWay:
     """The dependences of a run's netting sets. Those with an elasticity need `fit` before any block."""
 
-    def __init__(self, netting: Netting, markets: Mapping[str, Market]) -> None:
+    def __init__(self, netting: Netting, markets: Mapping[str, Market], currencies: Currencies) -> None:
         self.netting, times = netting, netting.times
+        agreements = (terms.collateral for terms in netting.portfolio.netting_sets)
+        self._routes = [
+            dict(currencies[getattr(each, "currency", None) or currencies.base].route) for each in agreements
+        ]
         users: dict[Credit, list[int]] = defaultdict(list)
         for i, terms in enumerate(netting.portfolio.netting_sets):
             if terms.counterparty and terms.counterparty.is_dependent:
@@ -88,7 +93,8 @@ class WrongWay:
         netting, portfolio = self.netting, self.netting.portfolio
         if not any(link.credit.jump for link in self.links):
             return None
-        found = np.zeros((2, len(portfolio.netting_sets), changes.shape[1]))
+        found = np.zeros((2, 2, len(portfolio.netting_sets), changes.shape[1]))
+        found[1] = 1
         start, stop = netting.times[[date, min(date + 1, len(netting.times) - 1)]]
         for link, drift in zip(self.links, drifts, strict=True):
             for side, factor in enumerate(
@@ -101,7 +107,8 @@ class WrongWay:
                     lives = np.clip(netting.ends[members], start, stop) - start
                     shares = lives / (lives.max() or 1) if netting.bridged else np.ones(len(members))
                     for member, share in zip(members, shares, strict=True):
-                        found[side, each] += share * moves[member]
+                        found[0, side, each] += share * moves[member]
+                    found[1, side, each] = factor ** self._routes[each].get(link.name, 0)
         return found
 
 

@@ -265,3 +265,9 @@ def test_swaps_come_from_files(tmp_path):
 def test_bad_trades_name_their_cause(kind, terms, message):
     with pytest.raises(sc.InputError, match=message):
         exposure([kind("x", expiry=1, **terms)], [1], 16)
+
+
+def test_a_currency_needs_a_stated_curve():
+    market = sc.Market(spot=0.9, rate=0.03, currency="EUR", foreign="USD")
+    with pytest.raises(sc.InputError, match="needs the curve of USD"):
+        exposure([sc.Leg("x", expiry=1, currency="USD")], [1], 16, market)

@@ -87,6 +87,15 @@ def test_hosts_fit_hazards_on_their_own_paths():
         sc.Host(portfolio, times, market=MARKET, today=own.implied_vol[0, 0].values).block(16)
 
 
+def test_a_devaluation_at_default_hits_collateral_in_that_currency():
+    """A euro bond is fully margined in lira, which lose 40% at default."""
+    market = sc.Market(spot=0.03, rate=0.0, dividend=0.2, currency="EUR", foreign="TRY")
+    bond = sc.Leg("bond", expiry=2, fixed_rate=0, exchange="final")
+    portfolio = book(bond, sc.Collateral(currency="TRY", margin_period_days=0), jump=-0.4)
+    found = sc.Valuation(portfolio, sc.Scenario(WORLD, [2], market=market, steps_per_year=12)).run(64)
+    assert found.cva[0] == pytest.approx(0.6 * 0.4 * (1 - PLAIN.survival(2)), rel=1e-6)
+
+
 def test_only_the_first_default_counts():
     bonds = [
         sc.Leg(name, expiry=5, fixed_rate=0, exchange="final", quantity=sign, netting_set=name)
