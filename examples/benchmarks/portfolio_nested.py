@@ -1,95 +1,107 @@
-"""Path-dependent trades in a rough Bergomi world with Heston pricing, against brute-force nested Monte Carlo.
+"""Contracts in a rough Bergomi world with Heston pricing: backward induction against nested Monte Carlo.
 
-The brute force shares only the Heston paths with simcal's valuation. Each node gets paths of its own, with
-a step per daily fixing, and the payoffs are written out again here, on whole histories. The nodes are not the
-pilot's. Both sides price a knocked-in barrier and a struck forward start under Heston, not from the surface.
+Both value the same nodes, which are not the pilot's. The nested paths run from each node to the expiry under
+its own fitted model. Each seed gives the regressions other inner paths. Errors include the nested paths' own
+noise.
 """
 
 import numpy as np
-from portfolio_book import MARKET, ROUGH, parser, path_dependent
+from portfolio_book import MARKET, ROUGH, lookback, parser
 
 import simcal as sc
-from simcal.kernels.random import by_path, normals
-from simcal.kernels.simd import LANES
+from simcal.pricing.induction import part_count
+from simcal.pricing.ledger import Nodes
+
+FIGURES = ("EPE", "PFE", "collateralised EPE", "collateralised PFE")
+MARGIN_PERIOD = 14 / 365
 
 
-def discounted_payoff(trade, spots):
-    """From spots (path, fixing) at all of a trade's fixings, discounted to day 0."""
-    last = spots[:, -1]
-    sign = 1 if getattr(trade, "option", None) == "call" else -1
-    match trade:
-        case sc.ForwardStart():
-            amount = np.maximum(sign * (last - trade.strike * spots[:, 0]), 0)
-        case sc.Cliquet():
-            returns = np.clip(spots[:, 1:] / spots[:, :-1] - 1, trade.local_floor, trade.local_cap)
-            amount = np.clip(returns.sum(axis=1), trade.global_floor, trade.global_cap)
-        case sc.Barrier():
-            hit = (spots <= trade.barrier if "down" in trade.kind else spots >= trade.barrier).any(axis=1)
-            amount = np.maximum(sign * (last - trade.strike), 0) * (hit if "-in" in trade.kind else ~hit)
-        case sc.Asian():
-            mean = np.exp(np.log(spots).mean(axis=1)) if trade.average == "geometric" else spots.mean(axis=1)
-            amount = np.maximum(sign * (mean - trade.strike), 0)
-        case sc.Payoff():
-            amount = trade.payoff(spots)
-    return amount * MARKET.discount(trade.expiry)
+def contracts(years):
+    months, weeks = 12 * years, 52 * years
+    one = {"expiry": years, "underlying": "A"}
+    call, put = (one | {"strike": 100, "option": option} for option in ("call", "put"))
+    three = {"expiry": years, "underlying": ["A", "B", "C"], "basket": "worst"}
+    note = {"fixings": 4 * years, "coupon": 0.02, "protection_level": 0.7}
+    watched = list(np.arange(1, weeks + 1) / 52)
+    return [
+        sc.Autocallable("autocallable", **one, **note),
+        sc.Autocallable(
+            "memory, weekly knock-in", coupon_level=0.8, memory=True, knock_in=watched, **one, **note
+        ),
+        sc.Barrier("up-and-out call", barrier=130, kind="up-and-out", fixings=weeks, **call),
+        sc.Barrier("down-and-in put", barrier=70, kind="down-and-in", fixings=weeks, **put),
+        sc.Touch("double no-touch", barrier=75, upper_barrier=130, kind="double-out", fixings=weeks, **one),
+        sc.Asian("Asian call", fixings=months, **call),
+        sc.Cliquet("cliquet", fixings=4 * years, local_floor=-0.05, local_cap=0.05, global_floor=0, **one),
+        sc.ForwardStart("forward start", start=years / 2, option="call", **one),
+        sc.Payoff("lookback", fixings=months, payoff=lookback, **one),
+        sc.VarianceSwap("capped variance swap", fixings=weeks, strike=0.1, cap=0.35, **one),
+        sc.Accumulator("accumulator", fixings=months, strike=80, barrier=115, **one),
+        sc.Tarf("TARF", fixings=months, strike=80, target=200, **one),
+        sc.Autocallable("worst-of autocallable", **three, **note),
+        sc.European("worst-of put", strike=0.9, option="put", **three),
+    ]
 
 
-def discounted_note(trade, spots, now):
-    """The payments after `now` of an autocallable with memory."""
-    levels, times = spots[:, 1:] / spots[:, :1], trade.fixing_times[1:]
-    called = levels >= trade.call_level
-    alive = np.cumsum(called, axis=1) - called == 0
-    earned = np.maximum.accumulate((levels >= trade.coupon_level) * np.arange(1, len(times) + 1), axis=1)
-    repaid = 1.0 * called
-    repaid[:, -1] = np.where(levels[:, -1] >= trade.protection_level, 1, levels[:, -1])
-    flows = alive * (trade.coupon * np.diff(earned, prepend=0) + repaid)
-    return (flows * MARKET.discount(times) * (times > now + 1e-9)).sum(axis=1)
-
-
-def brute_force(trades, times, now, history, spot, params, paths, seed):
-    """The value of each trade at one node, whose `history` holds the spot at the first of `times`."""
-    ahead = times[len(history) :]
-    process, steps = sc.Heston(*params).process(np.append(0, ahead - now)), range(len(ahead))
-    draws = [normals(seed, stream, range(paths), steps)[0] for stream in (0, 1)]
-    logs = np.empty((paths // LANES, len(ahead), LANES), np.float32)
-    process.advance(process.start(paths // LANES), steps, *draws, 0, logs)
-    spots, values = np.empty((len(times), paths), np.float32), []
-    spots[: len(history)] = history[:, None]
-    spots[len(history) :] = np.exp(by_path(logs, paths))
-    spots[len(history) :] *= (spot * MARKET.forward(ahead) / MARKET.forward(now)).astype(np.float32)[:, None]
-    for trade in trades:
-        own = spots[times.searchsorted(trade.fixing_times - 1e-9)].T
-        is_note = isinstance(trade, sc.Autocallable)
-        paid = discounted_note(trade, own, now) if is_note else discounted_payoff(trade, own)
-        values.append(trade.quantity * paid.mean() / MARKET.discount(now))
+def nested_values(block, market, paths):
+    """(trade, node), from the ledgers that the block has brought to this date."""
+    values, nodes = np.zeros((len(block.plan.underlyings), len(market.paths))), Nodes(market)
+    for _, rows, valuer in block._valuers:
+        for row, ledger in zip(rows, valuer.ledgers, strict=True):
+            parts = np.zeros((part_count(ledger.program), nodes.count))
+            alive = np.flatnonzero(np.broadcast_to(ledger.alive(), nodes.count))
+            parts[:, alive] = ledger.simulated(nodes, alive, paths)[0]
+            values[row] = ledger.value(nodes, parts)
     return values
 
 
-def errors(years, dates, nodes, inner_paths, calibrator):
-    """Relative errors of EPE and 97.5% PFE, (2, trade, date), and the trades' names."""
-    portfolio = sc.Portfolio(path_dependent(years), pricing=sc.Pricing(vanillas="model"))
-    valuation = sc.Valuation(portfolio, sc.Scenario(ROUGH, dates, market=MARKET, seed=1), calibrator)
-    paths, trades = range(10_000, 10_000 + nodes), valuation.portfolio.trades
-    block, recalibration = valuation.block(paths), valuation.recalibration("underlying")
-    times, history, found = np.append(0, valuation.fixing_times), np.full((nodes, 1), MARKET.spot), []
-    for step in valuation.scenario.steps(paths):
-        values = block.step(step, {"underlying": recalibration.step(step.implied_vol)}).values
-        history = np.hstack([history, step["underlying"].fixings])
-        each = enumerate(zip(history, step.spot, recalibration.latest, strict=True), step.index * nodes)
-        exact = np.transpose(
-            [brute_force(trades, times, step.time, *node, inner_paths, i) for i, node in each]
-        )
-        ours, theirs = (np.array([x.clip(0).mean(1), np.quantile(x, 0.975, axis=1)]) for x in (values, exact))
-        found.append(ours / theirs - 1)
-    return np.moveaxis(found, 0, -1), [trade.id for trade in trades]
+def followed(valuation, paths, times, inner_paths=0):
+    """At `times`, each trade's discounted value, and that plus its payments: (2, time, trade, node)."""
+    block, paid = valuation.block(paths), np.zeros((len(valuation.underlyings), len(paths)))
+    today = valuation.day0.value[:, None]
+    if inner_paths:
+        today = nested_values(valuation.block(1), valuation.today(), 256 * inner_paths)
+    found = [(today + paid, today + paid)]
+    for observed in valuation.states(paths, valuation.times, valuation.names):
+        date, models = block.advance(observed)
+        for flow in date.flows:
+            paid[flow.trade] += flow.amount
+        if np.isclose(date.time, times).any():
+            values = nested_values(block, models.market(), inner_paths) if inner_paths else date.values
+            found.append((values * date.discount, values * date.discount + paid))
+    return np.swapaxes(found, 0, 1)
+
+
+def figures(values, gains):
+    exposures = (np.maximum(each, 0) for each in (values[::2], gains[1::2] - gains[::2]))
+    return np.array([x for each in exposures for x in (each.mean(axis=2), np.quantile(each, 0.975, axis=2))])
+
+
+def errors(trades, dates, nodes, inner_paths, seeds):
+    """Relative errors (figure, seed, date, trade), on day 0 and on the `dates`, which are whole months."""
+    book = sc.Portfolio(trades, [sc.NettingSet("default", None, sc.Collateral())])
+    months = np.arange(1, round(12 * trades[0].expiry) + 1) / 12
+    names = sorted({name for trade in trades for name in trade.underlyings})
+    matrix = 0.5 + 0.5 * np.eye(len(names))
+    scenario = sc.Scenario(dict.fromkeys(names, ROUGH), months, market=MARKET, correlation=matrix, seed=1)
+    paths, times = range(10_000, 10_000 + nodes), np.add.outer([0, *dates], [0, MARGIN_PERIOD]).ravel()
+    found = []
+    for seed in range(seeds):
+        valuation = sc.Valuation(book, scenario, sc.DirectNet(sc.Heston), pilot=False)
+        valuation.seed = seed
+        found.append(figures(*followed(valuation, paths, times)))
+    return np.swapaxes(found / figures(*followed(valuation, paths, times, inner_paths)) - 1, 0, 1)
 
 
 if __name__ == "__main__":
-    small = parser(__doc__).parse_args().small
-    sizes = (1, [0.8], 100, 4096) if small else (2, [0.25, 0.7, 1.0, 1.45, 1.9], 1500, 8192)
-    table, names = errors(*sizes, sc.DirectNet(sc.Heston))
-    for label, rows in zip(("EPE", "PFE"), 100 * table, strict=True):
-        print(f"{label + ' error in % at':20}", *(f"{date:6.2f}" for date in sizes[1]))
-        for name, row in zip(names, rows, strict=True):
-            print(f"{name:20}", *(f"{error:6.2f}" for error in row))
-        print(f"largest {label} error: {abs(rows).max():.2f}%\n")
+    options = parser(__doc__)
+    options.add_argument("--seeds", type=int, default=8)
+    arguments = options.parse_args()
+    book = contracts(1 if arguments.small else 2)
+    sizes = (
+        ([0.75], 200, 1024, 1) if arguments.small else ([0.25, 11 / 12, 1.75], 1000, 4096, arguments.seeds)
+    )
+    table = 100 * errors(book, *sizes)
+    print(f"{'largest error in %':24}", *(f"{name:>20}" for name in FIGURES))
+    for trade, rows in zip(book, np.moveaxis(table, 3, 0), strict=True):
+        print(f"{trade.id:24}", *(f"{each.flat[abs(each).argmax()]:20.1f}" for each in rows))

@@ -225,7 +225,7 @@ def simulated_day0(
 class ContractBlock:
     def __init__(self, valuer: ContractValuer, paths: range) -> None:
         self._rows, self._times = valuer.positions.tolist(), valuer.fixing_times
-        self._ledgers = [Ledger(each, paths) for each in valuer.prepared]
+        self.ledgers = [Ledger(each, paths) for each in valuer.prepared]
         self._time = 0.0
 
     def step(self, market: MarketState, values: np.ndarray) -> list[Flow]:
@@ -234,7 +234,7 @@ class ContractBlock:
             name: times[slice(*times.searchsorted(limits, "right"))] for name, times in self._times.items()
         }
         nodes, flows = Nodes(market, due), []
-        for row, ledger in zip(self._rows, self._ledgers, strict=True):
+        for row, ledger in zip(self._rows, self.ledgers, strict=True):
             flows += [Flow(row, *payment) for payment in ledger.advance(nodes)]
             values[row] = ledger.value(nodes)
         self._time = market.time
@@ -243,5 +243,5 @@ class ContractBlock:
     def revalue(self, market: MarketState, values: np.ndarray) -> None:
         """Write the values of the latest step's date again, in a bumped market. Past fixings stay."""
         nodes = Nodes(market)
-        for row, ledger in zip(self._rows, self._ledgers, strict=True):
+        for row, ledger in zip(self._rows, self.ledgers, strict=True):
             values[row] = ledger.value(nodes)

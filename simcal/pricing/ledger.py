@@ -97,28 +97,28 @@ class Nodes:
 class Ledger:
     def __init__(self, prepared: Prepared, paths: range) -> None:
         self._prepared, self._paths = prepared, paths
-        self._program: Program = prepared.program
-        self._names, self._trade = prepared.basket.names, self._program.trade
+        self.program: Program = prepared.program
+        self._names, self._trade = prepared.basket.names, self.program.trade
         self._registers = np.zeros(
-            (self._program.registers + 1 + len(self._names), padded(len(paths), WIDTH)), "f4"
+            (self.program.registers + 1 + len(self._names), padded(len(paths), WIDTH)), "f4"
         )
         self._position, self._shifted = 0, False
         self._earlier: Nodes | None = None
         """The latest date that the trade would have in any book, or None for day 0."""
         self._owed: list[tuple[float, np.ndarray]] = []
         """Payments per unit that are fixed and not yet due."""
-        vanilla = self._program.vanilla
+        vanilla = self.program.vanilla
         sizes = np.array([1.0, vanilla.quantity if vanilla else 0, vanilla.held if vanilla else 0, 0])
-        self._weights = sizes[self._program.kinds, None].repeat(2, axis=1).astype(np.float32)
-        self._run(self._program.position_after(0.0), None)
+        self._weights = sizes[self.program.kinds, None].repeat(2, axis=1).astype(np.float32)
+        self._run(self.program.position_after(0.0), None)
 
     @property
     def is_settled(self) -> bool:
         """Whether every payment is known."""
-        return self._position == len(self._program.times)
+        return self._position == len(self.program.times)
 
     def _run(self, stop: int, nodes: Nodes | None) -> None:
-        program, start = self._program, self._position
+        program, start = self.program, self._position
         if stop <= start:
             return
         first, last = program.fixings_between(start, stop)
@@ -138,7 +138,7 @@ class Ledger:
 
     def advance(self, nodes: Nodes) -> list[tuple[float, np.ndarray]]:
         """Move on to the date of `nodes`, and return the payments made since the previous one."""
-        program, time = self._program, nodes.market.time
+        program, time = self.program, nodes.market.time
         stop = program.position_after(time)
         regression = self._prepared.regressions.get(Knot(stop, time))
         is_own = bool(regression and regression.in_chain)
@@ -158,7 +158,7 @@ class Ledger:
 
     def _decide(self, position: int, nodes: Nodes, is_own_date: bool) -> None:
         """Use a right on the paths where that pays."""
-        program, registers = self._program, self._registers
+        program, registers = self.program, self._registers
         node, time = program.node(position), program.times[position]
         regression = self._prepared.regressions[Knot(position, time, True)]
         spots = nodes.fixings(self._names, np.array([time]))[:, 0]
@@ -216,7 +216,7 @@ class Ledger:
             parts = self._parts(nodes) if parts is None else parts
             if parts is None:
                 return np.zeros(nodes.count)
-            total += self._on_surface(parts, market) if self._program.vanilla else parts[CASH]
+            total += self._on_surface(parts, market) if self.program.vanilla else parts[CASH]
         return total * self._trade.quantity
 
     def _on_surface(self, parts: np.ndarray, market: Any) -> np.ndarray:
@@ -225,7 +225,7 @@ class Ledger:
         The model says which share of the option will be paid, and the surface what the option is worth. For
         an option with exercise rights, the model says what those rights add.
         """
-        program = self._program
+        program = self.program
         assert program.vanilla
         strike, option, _, quantity, held = program.vanilla
         if type(strike) is Expression and program.register_of(strike, self._position) < 0:
@@ -241,26 +241,27 @@ class Ledger:
         if not quantity:
             return parts[CASH] + held * price
         if program.only_exercise and program.decisions:
-            alive = self._alive()
+            alive = self.alive()
             rights = going_on(program, parts) - quantity * parts[VANILLA]
             return alive * (rights + quantity * price) + held * price
         with np.errstate(all="ignore"):
             share = np.where(parts[OPTION] != 0, parts[OPTION] / parts[VANILLA], 0).clip(0, 1)
         return parts[CASH] + (quantity * share + held) * price
 
-    def _alive(self) -> Any:
-        register = self._program.alive_register(self._position)
+    def alive(self) -> Any:
+        """1 on the paths where the trade has not ended, and otherwise 0."""
+        register = self.program.alive_register(self._position)
         return self._registers[register, : len(self._paths)] if register >= 0 else 1.0
 
     def _parts(self, nodes: Nodes) -> np.ndarray | None:
         """(part, path), or None on a date for which no regression was asked."""
-        program, prepared, market, count = self._program, self._prepared, nodes.market, nodes.count
+        program, prepared, market, count = self.program, self._prepared, nodes.market, nodes.count
         if not program.needs_model:
             return np.zeros((1, count))
         self._set_rate_shifts(market)
         if not prepared.is_regressed:
             parts = np.zeros((part_count(program), count))
-            open_nodes = np.flatnonzero(np.broadcast_to(self._alive(), count))
+            open_nodes = np.flatnonzero(np.broadcast_to(self.alive(), count))
             if len(open_nodes):
                 parts[:, open_nodes] = self.simulated(nodes, open_nodes, prepared.pricing.inner_paths)[0]
             market.counts["inner_simulation"] += len(open_nodes)
@@ -274,7 +275,7 @@ class Ledger:
         if self._shifted or (extremes[0] < low).any() or (extremes[1] > high).any():
             beyond = ((features < low[..., None]) | (features > high[..., None])).any(axis=(0, 1))
             beyond |= (abs(self._registers[program.registers :]) > regression.most_shift).any(axis=0)
-            strays = np.flatnonzero(beyond[:count] * self._alive())
+            strays = np.flatnonzero(beyond[:count] * self.alive())
             market.counts["beyond_pilot" if program.decisions else "inner_simulation"] += len(strays)
             if len(strays) and not program.decisions:
                 parts[:, strays] = self.simulated(
@@ -285,7 +286,7 @@ class Ledger:
         return parts
 
     def _set_rate_shifts(self, market: MarketState) -> None:
-        rows = self._registers[self._program.registers :, : len(self._paths)]
+        rows = self._registers[self.program.registers :, : len(self._paths)]
         for asset, (name, curves) in enumerate(zip(self._names, self._prepared.basket.curves, strict=True)):
             nodes = market.underlyings[name]
             pairs = (nodes.discount, curves.discount), (nodes.growth, curves.growth)
@@ -298,11 +299,11 @@ class Ledger:
         prepared, market = self._prepared, nodes.market
         models = [nodes.models(name, self._trade.end) for name in self._names]
         return simulated_parts(
-            self._program,
+            self.program,
             prepared.basket,
             self._position,
             market.time,
-            self._registers[: None if self._shifted else self._program.registers, chosen],
+            self._registers[: None if self._shifted else self.program.registers, chosen],
             nodes.spots(self._names)[:, chosen],
             [each.dynamics[0] for each in models],
             [by_path(each.states[0])[chosen] for each in models],

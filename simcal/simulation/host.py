@@ -17,7 +17,7 @@ from simcal.market.grid import Grid
 from simcal.pricing.pilot import Need, Pilot
 from simcal.pricing.valuer import MarketState
 from simcal.risk.tally import Values
-from simcal.scenarios.correlation import mixing_matrix
+from simcal.scenarios.correlation import checked
 from simcal.scenarios.scenario import DEFAULT_NAME, Scenario, path_range
 from simcal.scenarios.timeline import MAX_HORIZON, SAME_TIME
 from simcal.simulation.block import Block
@@ -86,8 +86,12 @@ class Host(Plan):
                 raise InputError(
                     f"trade {trade.id!r} depends on several underlyings, so the host needs a `correlation`"
                 )
-        mixing = np.eye(len(markets)) if correlation is None else mixing_matrix(correlation, tuple(markets))
-        self.correlations = mixing @ mixing.T, np.eye(len(markets))
+        matrix = (
+            np.eye(len(markets))
+            if correlation is None
+            else checked("correlation", correlation, tuple(markets))
+        )
+        self.correlations = matrix, matrix
         self.return_correlations = by_pair(tuple(markets), self.correlations[0])
         self._correlated = correlation is not None
         self.surfaces = {

@@ -17,10 +17,15 @@ def benchmark(monkeypatch):
     return lambda name: importlib.import_module(f"portfolio_{name}")
 
 
-def test_against_brute_force_nested_monte_carlo(benchmark):
-    (epe, pfe), _ = benchmark("nested").errors(1, [0.8], 100, 4096, sc.DirectNet(sc.Heston))
-    assert abs(epe).max() < 0.01
-    assert abs(pfe).max() < 0.02
+def test_against_nested_monte_carlo(benchmark):
+    nested = benchmark("nested")
+    trades = [
+        each for each in nested.contracts(1) if each.id in ("autocallable", "down-and-in put", "Asian call")
+    ]
+    epe, pfe, *collateralised = abs(nested.errors(trades, [0.75], 400, 4096, seeds=1)).max(axis=(1, 2, 3))
+    assert epe < 0.01
+    assert pfe < 0.02
+    assert max(collateralised) < 0.05
 
 
 def test_the_direct_net_costs_little_against_the_solver(benchmark):

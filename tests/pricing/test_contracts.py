@@ -120,6 +120,17 @@ def test_worst_and_best_of_two_against_stulz(peer):
     )
 
 
+def test_a_hosts_worst_of_has_the_scenarios_value():
+    terms = {"underlying": ["a", "b"], "basket": "worst", "option": "put"}
+    book, matrix = sc.Portfolio([sc.European("w", expiry=0.5, strike=1, **terms)]), [[1, 0.5], [0.5, 1]]
+    markets, today = dict.fromkeys("ab", MARKET), dict.fromkeys("ab", BLACK.surface())
+    host = sc.Host(
+        book, [0.5], market=markets, today=today, calibrator=sc.DirectNet(sc.Heston), correlation=matrix
+    )
+    own = valuation(book.trades, {"a": BLACK, "b": BLACK}, correlation=matrix)
+    assert host.day0.value == pytest.approx(own.day0.value, rel=0.01)
+
+
 def test_barriers_agree_with_the_surfaces_europeans_in_a_rough_world():
     put = {"expiry": 1, "strike": 100, "option": "put"}
     trades = [
