@@ -13,6 +13,7 @@ from simcal.pricing.induction import part_count
 from simcal.pricing.ledger import Nodes
 
 FIGURES = ("EPE", "PFE", "collateralised EPE", "collateralised PFE")
+TAIL = np.linspace(0.96, 0.99, 31)  # one quantile of so few nodes would jump from node to node
 MARGIN_PERIOD = 14 / 365
 
 
@@ -74,7 +75,9 @@ def followed(valuation, paths, times, inner_paths=0):
 
 def figures(values, gains):
     exposures = (np.maximum(each, 0) for each in (values[::2], gains[1::2] - gains[::2]))
-    return np.array([x for each in exposures for x in (each.mean(axis=2), np.quantile(each, 0.975, axis=2))])
+    return np.array(
+        [x for each in exposures for x in (each.mean(axis=2), np.quantile(each, TAIL, axis=2).mean(axis=0))]
+    )
 
 
 def errors(trades, dates, nodes, inner_paths, seeds):

@@ -84,9 +84,7 @@ def speed():
             / np.diff(theirs)[0]
             / cells
         )
-        print(
-            f"a further trade of {name}: {our:.4f} us a cell, ORE {their:.2f}, {their / our:.1f} times as fast"
-        )
+        print(f"a further {name} trade: {our:.4f} us a cell, ORE {their:.2f}, {their / our:.1f} times")
 
 
 def accuracy(seeds=50):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -136,7 +137,7 @@ class ContractValuer:
     ) -> ContractValuer:
         prepared, items, done = _unfitted(trades, today, correlations, pricing, seed), [], 0
         for kind, dimensions, *sizes in arrays["shapes"].tolist():
-            size = int(np.prod(sizes[:dimensions]))
+            size = math.prod(sizes[:dimensions])
             items.append(
                 arrays["numbers"][done : done + size].astype(_KINDS[kind]).reshape(sizes[:dimensions])
             )

@@ -4,11 +4,32 @@ from __future__ import annotations
 
 import numpy as np
 
-from simcal.kernels.jit import kernel
+from simcal.kernels.jit import helper, kernel
 from simcal.kernels.simd import LANES, Cell, Pack, View, lanewise, span
 
 GRAM_PATHS = 512
 """`gram` takes a multiple of this."""
+
+
+@lanewise
+def _centre_row(rows: View, row: Pack, count: Pack) -> Pack:
+    total = Cell(rows[row, 0:].like(0))
+    for at in span(count, LANES):
+        total.value += rows[row, at:] - rows[row, 0]
+    mean = rows[row, 0] + total.value.sum() / count
+    for at in span(count, LANES):
+        rows[row, at:] -= mean
+    return mean
+
+
+@kernel
+def centre(rows: np.ndarray, count: int) -> np.ndarray:
+    """Take its mean from each row but the first, over `count` columns, so that float32 resolves what
+    varies."""
+    means = np.zeros(len(rows))
+    for row in range(1, len(rows)):
+        means[row] = _centre_row(rows, row, count)
+    return means
 
 
 @lanewise
@@ -43,20 +64,27 @@ def gram(rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return whole
 
 
+@helper
+def _eliminate(upper: np.ndarray, penalties: np.ndarray, factor: float) -> bool:
+    for i in range(len(upper)):
+        upper[i, i] += factor * penalties[i]
+    for i in range(len(upper)):
+        if not upper[i, i] > 0.5 * factor * penalties[i]:
+            return False
+        for j in range(i + 1, len(upper)):
+            share, tail, along = upper[i, j] / upper[i, i], upper[j, j:], upper[i, j:]
+            for k in range(len(tail)):
+                tail[k] -= share * along[k]
+    return True
+
+
 @kernel
 def ridge_solve(products: np.ndarray, size: int, penalties: np.ndarray) -> np.ndarray:
     """From `gram` of `size` terms and then some labels: the weights (label, term)."""
-    upper = products[:size].copy()
-    for i in range(size):
-        upper[i, i] += penalties[i]
-    for i in range(size):
-        # Rounding may leave a term that the earlier ones explain with no pivot. It then gets no weight.
-        if not upper[i, i] > 0.01 * penalties[i]:
-            upper[i, i] = np.inf
-        for j in range(i + 1, size):
-            factor, tail, along = upper[i, j] / upper[i, i], upper[j, j:], upper[i, j:]
-            for k in range(len(tail)):
-                tail[k] -= factor * along[k]
+    upper, factor = products[:size].copy(), 1.0
+    # Rounding may outweigh the penalties of terms that the others explain.
+    while not _eliminate(upper, penalties, factor) and factor < 1e9:
+        upper, factor = products[:size].copy(), 8 * factor
     weights = np.zeros((len(products) - size, size))
     for label in range(len(weights)):
         for i in range(size - 1, -1, -1):

@@ -10,12 +10,12 @@ import numpy as np
 from simcal.pricing import basis
 from simcal.pricing.basis import Terms
 from simcal.pricing.description import Layout
-from simcal.pricing.least_squares import gram, ridge_solve
+from simcal.pricing.least_squares import centre, gram, ridge_solve
 from simcal.trades.program import CASH, OPTION, VANILLA, Program
 
 MOST_CONDITIONS = 2
 """That get a regression for each of their combinations. Any more count as numbers."""
-_ROUNDING, _PRIOR = 2e-7, 2e-5  # penalties: a share of a term's sum of squares, and per start of unit weight
+_ROUNDING, _PRIOR = 1e-6, 2e-5  # penalties: a share of a term's sum of squares, and per start of unit weight
 _MARGIN = 0.5  # of the starts' range of a feature, beyond which a node is not trusted to the regression
 
 
@@ -98,8 +98,8 @@ def fit_weights(
     # Rows a power of two apart would fight over the same lines of the cache.
     table = np.empty((size + len(labels), count + 48), np.float32)
     basis.fill_terms(terms, description, table)
-    means = labels.mean(axis=1, keepdims=True)
-    table[size:, :count] = labels - means
+    table[size:, :count] = labels
+    means = centre(table, count)
     found, solved = np.zeros((len(labels), size)), dict[int, np.ndarray]()
     for output in np.flatnonzero(table[size:, :count].any(axis=1)).tolist():
         if (key := id(weights[output])) not in solved:
@@ -107,8 +107,9 @@ def fit_weights(
             penalties = _ROUNDING * products.diagonal()[:size] + _PRIOR * (0.1 + degrees**2)
             solved[key] = ridge_solve(products, size, penalties)
         found[output] = solved[key][output]
-    found[:, :1] += means
-    return found.astype(np.float32)
+    found = found.astype(np.float32)
+    found[:, 0] += means[size:] - (found[:, 1:] * means[1:size]).sum(axis=1)
+    return found
 
 
 def going_on(program: Program, parts: np.ndarray) -> np.ndarray:

@@ -22,7 +22,7 @@ def test_against_nested_monte_carlo(benchmark):
     trades = [
         each for each in nested.contracts(1) if each.id in ("autocallable", "down-and-in put", "Asian call")
     ]
-    epe, pfe, *collateralised = abs(nested.errors(trades, [0.75], 400, 4096, seeds=1)).max(axis=(1, 2, 3))
+    epe, pfe, *collateralised = abs(nested.errors(trades, [0.75], 1500, 2048, seeds=1)).max(axis=(1, 2, 3))
     assert epe < 0.01
     assert pfe < 0.02
     assert max(collateralised) < 0.05

@@ -2,6 +2,7 @@
 contract."""
 
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -129,6 +130,21 @@ def test_a_hosts_worst_of_has_the_scenarios_value():
     )
     own = valuation(book.trades, {"a": BLACK, "b": BLACK}, correlation=matrix)
     assert host.day0.value == pytest.approx(own.day0.value, rel=0.01)
+
+
+def test_day_0s_regression_follows_the_spot():
+    call = {"expiry": 1.5, "strike": 105, "option": "call"}
+    prepared = valuation(
+        [sc.European("e", **call), sc.Asian("a", fixings=1, **call)], HESTON, sc.DirectNet(sc.Heston)
+    )
+    today, values = prepared.today(), np.zeros((2, 1))
+    for factor in (0.95, 1, 1.01):
+        moved = replace(
+            today, underlyings={name: each.bumped(factor) for name, each in today.underlyings.items()}
+        )
+        for _, valuer in prepared.prepared.valuers:
+            valuer.block(range(1)).revalue(moved, values)
+        assert values[1] == pytest.approx(values[0], rel=0.004)
 
 
 def test_barriers_agree_with_the_surfaces_europeans_in_a_rough_world():
