@@ -38,7 +38,7 @@ from simcal.nets.storage import SHIPPED, load_net, shipped
 SHIPPED_GRIDS = ("default", "long")
 _LONG = 3.0  # years; a grid that goes further starts from the long grid's net
 _USUAL = 24.0  # the sum of squares of the leading components that 99% of nodes stay below
-_FAR = 0.004  # of the vol level
+_NEAR, _FAR = 0.00125, 0.004  # of the vol level
 _SLOW_SHARE, _TIMED = 0.1, 8  # of surfaces that the solver takes, and how many it is timed on
 _STARTS = {MISSED: 2, UNFAMILIAR: 8}
 _PLAIN_ALLOWANCE = (
@@ -86,7 +86,8 @@ class DirectNet(Configured):
         super().__init__(model, **options)
         self.net, self.check = net if net is None or isinstance(net, Network) else load_net(net), bool(check)
         learned = self.net and surrogate_in(self.net)
-        self._solver = Solver(model, pricer=learned and "surrogate", **options)
+        slow = learned or model.numerics.slow_exact_fits
+        self._solver = Solver(model, pricer="surrogate" if slow else None, **options)
         self._learned = self._solver._learned = learned
         self._warned = False
         self._prepared: dict[Grid, _Prepared] = {}
@@ -192,6 +193,9 @@ class DirectNet(Configured):
             # A fit that is still far above the net's estimate may lie in the wrong basin.
             expected = fit_surfaces(job.kernel, None, rows[missed], weights)[1]
             far = polished.fit_error - expected > _FAR * np.maximum(rows[missed].mean(axis=1), 0.2)
+            # A search that ran out of rounds in a flat valley is done if it has reached that estimate.
+            near = polished.fit_error - expected < _NEAR * np.maximum(rows[missed].mean(axis=1), 0.2)
+            polished.status[near & (polished.status == MISSED)] = Status.REPAIRED
             polished.status[far & (polished.status != UNFAMILIAR)] = MISSED
             _put(fit, missed, polished)
         return fit, True

@@ -39,7 +39,7 @@ def solved(vols: np.ndarray, grid: Grid, space: Space, weights: Any, progress: P
         rows = vols[first : first + _BLOCK]
         objective, level = Objective.on_grid(rows.reshape(-1, *grid.shape), grid, weights), level_of(rows)
         best, starts = Best(objective, space, level), space.starts(objective, level, 2)
-        if space.family.labels_from_surrogate:
+        if space.family.slow_exact_fits:
             best.improve(space.family.surrogate(grid.expiries), starts, 1, tuning=_LABELS)
         else:
             best.solve(starts, 1, exact=False)

@@ -181,7 +181,7 @@ def _checked(params: Any, vols: Any, space: Space, grid: Grid) -> tuple[np.ndarr
 
 
 def _best_fit_report(calibrator: DirectNet, vols: np.ndarray, grid: Grid) -> dict[str, float]:
-    few = calibrator.model.numerics.labels_from_surrogate  # each exact fit is slow
+    few = calibrator.model.numerics.slow_exact_fits
     vols = vols.reshape(-1, *grid.shape)[: _HELD_OUT // 20 if few else None]
     fit, exact = calibrator.fit(vols, grid), not calibrator.model.numerics.slow_reference
     excess = excess_errors(calibrator, vols, grid, fit.params, exact=exact)["excess_error"]

@@ -56,8 +56,8 @@ class Family:
     default_curve: ClassVar[str] = "flat"
     slow_reference: ClassVar[bool] = False
     """Whether the reference pricer is too slow or noisy to search on. It then corrects a surrogate's fit."""
-    labels_from_surrogate: ClassVar[bool] = False
-    """Whether a direct net's examples skip the reference pricer even at the surrogate's edge."""
+    slow_exact_fits: ClassVar[bool] = False
+    """Whether exact fits are so slow that a direct net takes its examples and repairs from the surrogate."""
     surrogate_name: ClassVar[str | None] = None
     """Of the shipped net that `train_surrogate` makes."""
     domain: ClassVar[str] = ""

@@ -82,6 +82,18 @@ def test_inner_paths_have_their_own_parameters(smile_gaps, inner_spots):
         assert smile_gaps(family.build(row), 0.25, spots).max() < 15
 
 
+@pytest.mark.parametrize("xi", [0.005, 0.04])
+def test_the_spot_loading_is_the_steps_covariance(xi):
+    process = dataclasses.replace(MODEL, xi=xi).process(np.array([0, 0.004]))
+    state, normals = (
+        process.start(2**14),
+        np.random.default_rng(0).standard_normal((2, 2**14, 1, 16), np.float32),
+    )
+    loading = process.spot_loading(state, 0)[0, 0]
+    process.advance(state, range(1), *normals, 0, np.empty((2**14, 0, 16), np.float32))
+    assert np.mean(state[:, 0] * normals[0, :, 0]) == pytest.approx(loading, rel=0.02)
+
+
 def test_a_curve_that_the_variance_cannot_follow_is_refused():
     steep = dataclasses.replace(MODEL, xi=sc.Curve([0.5, 2], [0.09, 0.03]))
     with pytest.raises(sc.InputError, match="falls faster"):

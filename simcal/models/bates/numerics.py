@@ -16,7 +16,7 @@ from simcal.nets.storage import shipped
 
 
 class BatesNumerics(Family):
-    labels_from_surrogate = True
+    slow_exact_fits = True
     surrogate_name = "bates"
 
     def reference_vols(self, params: np.ndarray, expiries: np.ndarray, log_strikes: np.ndarray) -> np.ndarray:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 from typing import Any
 
@@ -15,7 +16,7 @@ from simcal.market.curves import Curve
 from simcal.market.grid import MAX_EXPIRY, Grid
 from simcal.models.process import Process
 from simcal.models.rough_heston.curves import basis_totals, cell_lags
-from simcal.models.rough_heston.paths import FACTORS, RoughHestonDynamics, exponentials
+from simcal.models.rough_heston.paths import FACTORS, RoughHestonDynamics, exponentials, starting_state
 from simcal.models.rough_heston.surrogate import RoughHestonSurrogate
 from simcal.models.surrogate import surrogate_vols
 from simcal.nets.storage import shipped
@@ -23,6 +24,7 @@ from simcal.nets.storage import shipped
 _DAY = 1 / 250
 _PILOT_PATHS, _PILOT_STEPS = 2048, 300
 _MOST_ADDED = 0.015  # of the total variance: 15 bp of a vol of 20%
+_LEVELS = np.geomspace(1e-5, 10, 256)
 _FLOOR = 1e-6  # of the day-0 curve. A variance that has stayed at 0 leaves a curve that rounds below it.
 
 
@@ -71,6 +73,14 @@ class RoughHestonProcess(Process):
         """The mean of the node's curve over the next day. A rough variance itself has no usable value."""
         return self.mean_variance(state, step, _DAY)
 
+    def spot_loading(self, state: np.ndarray, step: int) -> np.ndarray:
+        length, model = float(self.times[step + 1] - self.times[step]), self.model
+        variance = self.mean_variance(state, step, length)
+        shares = _loading_shares((model.sigma, model.rho, model.hurst, model.kappa), round(length, 9))
+        return np.sqrt(variance * length) * np.interp(np.log(variance), np.log(_LEVELS), shares).astype(
+            np.float32
+        )
+
     def model_at(self, state: np.ndarray, step: int, path: int) -> Any:
         base, time = self.model.curve, self.times[step]
         ends = np.union1d(
@@ -99,3 +109,21 @@ class RoughHestonProcess(Process):
         params[:, -4:] = model.sigma, model.rho, model.hurst, model.kappa
         surrogate_vols(surrogate, params, strikes.reshape(1, -1).astype(np.float32), atm >= 0, vols)
         return vols.reshape(count, *grid.shape)
+
+
+@functools.lru_cache(64)
+def _loading_shares(shape: tuple[float, ...], length: float) -> np.ndarray:
+    """A step's covariance with the spot's normal over its deviation, at each of the variances `_LEVELS`.
+
+    It is below 1, since the step is skewed, and most where the variance is low.
+    """
+    points, weights = np.polynomial.hermite_e.hermegauss(LANES)
+    spot, own = np.meshgrid(points, points)
+    normals = np.tile(np.array([spot, own], np.float32)[:, :, None], (1, len(_LEVELS), 1, 1))
+    ladder = starting_state(np.column_stack([_LEVELS, np.tile(shape, (len(_LEVELS), 1))]))
+    state = by_path(ladder, len(_LEVELS)).T.repeat(LANES, axis=0)[..., None].repeat(LANES, axis=2)
+    RoughHestonDynamics().advance(state, np.array([0, length]), normals, np.empty_like(normals[0]))
+    moves = state[:, 0].reshape(-1, LANES, LANES)
+    return (moves * spot * np.outer(weights, weights)).sum(axis=(1, 2)) / (
+        2 * np.pi * np.sqrt(_LEVELS * length)
+    )
