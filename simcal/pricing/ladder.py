@@ -18,7 +18,15 @@ from simcal.pricing.smiles import ExpiryAxis, Smiles
 from simcal.scenarios.timeline import SAME_TIME
 
 _Z = (-7, -5.2, -3.8, -2.7, -1.8, -1.1, -0.5, 0, 0.35, 0.7, 1.05, 1.45, 1.95, 2.6, 3.4, 4.5)
-_BANDS = ((0.005, 0.018, 0.055, 0.15, 0.4, 0.95, 2.1), (3.4, 5.25), (7.3, 10), (17, 30, MAX_EXPIRY))
+_BANDS = (
+    (0.005, 0.018, 0.055, 0.15, 0.4, 0.95, 2.1),
+    (3.4, 5.25),
+    (7.3, 10),
+    (14,),
+    (20,),
+    (30,),
+    (MAX_EXPIRY,),
+)
 _JUMP = 2.0  # a forward variance that changes by this factor marks an event, such as earnings
 _EVENT_HORIZON, _MOST_KINKS = 1.0, 10  # later events are left to the clock
 _SOONEST = 1e-3  # years to the first kink

@@ -7,18 +7,20 @@ is no part of a later market, and would give a calm node butterfly arbitrage.
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
 
+from simcal.kernels.dense import gather, scatter
 from simcal.kernels.jit import helper, kernel
+from simcal.kernels.simd import LANES, Pack, View, blank_rows, lanewise, span, when
 from simcal.market.grid import MAX_EXPIRY, Grid
 from simcal.market.surface import VolSurface
 from simcal.models.base import Model
 
 _STEP = 0.1
 _Z = _STEP * np.arange(-40, 18)  # where the ratio is tabulated, in today's z; it is flat beyond
+_FORWARD = float(-_Z[0] / _STEP)  # its place in the table
 _BLUR = 0.8  # in z, times the fourth root of the share of an expiry's life that has passed
 
 
@@ -67,57 +69,90 @@ class Anchor:
         """The model's `vols` (path, expiry, strike), anchored. `log_moves` are ln(spot / day-0 forward)."""
         if time == 0:  # exactly the market's, but for what a bump has added to the model
             return (vols * (self._today(grid) / self.priced.surface(grid))).astype(np.float32)
-        expiries, strikes, atm = grid.arrays
-        return _carry(vols, np.sqrt(expiries), strikes[0], atm, log_moves, *self._table(time, grid))
+        (expiries, strikes, atm), (steps, ratios) = grid.arrays, self._table(time, grid)
+        given = (
+            vols.reshape(len(vols), -1),
+            log_moves[:, None],
+            strikes[0],
+            np.sqrt(expiries),
+            1 / steps,
+            ratios,
+        )
+        return _carry(atm, *(np.ascontiguousarray(each, np.float32) for each in given)).reshape(vols.shape)
+
+
+@lanewise
+def _centre(moves: View, per_step: Pack, places: View, row: Pack) -> None:
+    places[row, 0:] = moves[0, 0:] * per_step + _FORWARD
+
+
+@lanewise
+def _restate(
+    smile: View, strikes: View, atm: Pack, moves: View, root: Pack, per_step: Pack, places: View, out: View
+) -> None:
+    """The model's vols at the anchored strikes, and their places in the table.
+
+    The last row of `places` holds the ratio at the money. On a z grid it stretches the strikes, whose vols
+    then come from a parabola through the grid's three nearest, continued linearly.
+    """
+    count = strikes.shape[0]
+    stretch = (atm >= 0).select(places[count, 0:], 1)
+    unit = per_step * (atm >= 0).select(smile[atm.at_least(0), 0:] * stretch * root, 1)
+    for j in span(count):
+        places[j, 0:] = moves[0, 0:] * per_step + _FORWARD + strikes[j] * unit
+        out[j, 0:] = smile[j, 0:]
+        with when((atm >= 0) & (count > 2)):
+            middle = j.at_least(1).at_most(count - 2)
+            (a, b, c), vols = (
+                (strikes[middle + i] for i in (-1, 0, 1)),
+                [smile[middle + i, 0:] for i in (-1, 0, 1)],
+            )
+            before, after = (vols[1] - vols[0]) * (1 / (b - a)), (vols[2] - vols[1]) * (1 / (c - b))
+            z, bend = strikes[j] * stretch, (after - before) * (1 / (c - a))
+            inside = z.at_least(a).at_most(c)
+            vol = vols[1] + (inside - b) * (before + bend * (inside - a))
+            out[j, 0:] = (vol + (before + bend * (2 * inside - a - b)) * (z - inside)).at_least(0.5 * vol)
 
 
 @helper
-def _ratio(ratios: np.ndarray, steps_from_forward: float) -> float:
-    place = min(max(steps_from_forward - _Z[0] / _STEP, 0.0), len(ratios) - 1.000001)
-    i = int(place) if math.isfinite(place) else 0
-    return ratios[i] + (place - i) * (ratios[i + 1] - ratios[i])
+def _look_up(ratios: np.ndarray, places: np.ndarray) -> None:
+    """Replace each place in the table by the ratio there."""
+    flat, last = places.reshape(-1), np.float32(len(ratios) - 1.001)
+    for i in range(len(flat)):
+        place = min(flat[i], last) if flat[i] > 0 else np.float32(0)
+        below = np.uint32(place)
+        flat[i] = ratios[below] + (place - np.float32(below)) * (ratios[below + np.uint32(1)] - ratios[below])
 
 
-@helper
-def _vol_at(smile: np.ndarray, strikes: np.ndarray, per_gap: np.ndarray, j: int, z: float) -> float:
-    """On a parabola through the three strikes nearest to `z`, sought from j. Linear past the ends."""
-    last = len(strikes) - 1
-    while j < last and 2 * z > strikes[j] + strikes[j + 1]:
-        j += 1
-    while j > 0 and 2 * z < strikes[j] + strikes[j - 1]:
-        j -= 1
-    if last < 2:
-        return smile[j]
-    j = min(max(j, 1), last - 1)
-    before, after = (smile[j] - smile[j - 1]) * per_gap[0, j], (smile[j + 1] - smile[j]) * per_gap[0, j + 1]
-    bend, inside = (after - before) * per_gap[1, j], min(max(z, strikes[0]), strikes[last])
-    slope = before + bend * (2 * inside - strikes[j] - strikes[j - 1])
-    vol = smile[j] + (inside - strikes[j]) * (before + bend * (inside - strikes[j - 1]))
-    return max(vol + slope * (z - inside), 0.5 * vol)
+@lanewise
+def _scale(vols: View, ratios: View) -> None:
+    for j in span(vols.shape[0]):
+        vols[j, 0:] *= ratios[j, 0:]
 
 
 @kernel
 def _carry(
-    vols: np.ndarray,
-    roots: np.ndarray,
-    strikes: np.ndarray,
     atm: int,
+    vols: np.ndarray,
     log_moves: np.ndarray,
-    steps: np.ndarray,
+    strikes: np.ndarray,
+    roots: np.ndarray,
+    per_steps: np.ndarray,
     ratios: np.ndarray,
 ) -> np.ndarray:
-    out, per_gap = np.empty_like(vols), np.zeros((2, len(strikes)))
-    for j in range(1, len(strikes)):
-        per_gap[0, j] = 1 / (strikes[j] - strikes[j - 1])
-        per_gap[1, j] = 1 / (strikes[min(j + 1, len(strikes) - 1)] - strikes[j - 1])
-    for expiry in range(len(roots)):
-        table, per_step = ratios[expiry], 1 / steps[expiry]
-        for path in range(len(vols)):
-            smile, centre = vols[path, expiry], log_moves[path] * per_step
-            # On a z grid the anchored ATM vol sets the strikes, so they are not quite the model's.
-            stretch = _ratio(table, centre) if atm >= 0 else 1.0
-            unit = per_step * (smile[atm] * stretch * roots[expiry] if atm >= 0 else 1.0)
-            for j in range(len(strikes)):
-                vol = _vol_at(smile, strikes, per_gap, j, strikes[j] * stretch)
-                out[path, expiry, j] = vol * _ratio(table, centre + strikes[j] * unit)
+    """Float32 `vols` are (path, expiry x strike). The other arrays after `strikes` are by expiry."""
+    out, count = np.empty_like(vols), len(strikes)
+    own, anchored = blank_rows(vols.shape[1]), blank_rows(vols.shape[1])
+    moves, places = blank_rows(1), blank_rows(count + 1)
+    for first in range(0, len(vols), LANES):
+        gather(vols, first, own)
+        gather(log_moves, first, moves)
+        for expiry in range(len(roots)):
+            smile, target = own[expiry * count :], anchored[expiry * count : (expiry + 1) * count]
+            _centre(moves, per_steps[expiry], places, count)
+            _look_up(ratios[expiry], places[count:])
+            _restate(smile, strikes, atm, moves, roots[expiry], per_steps[expiry], places, target)
+            _look_up(ratios[expiry], places[:count])
+            _scale(target, places)
+        scatter(anchored, out, first)
     return out
