@@ -44,7 +44,7 @@ class _Compiling(event.Listener):
     def on_start(self, _: event.Event) -> None:
         if not self.told:
             self.told = True
-            note("Compiling for this machine. That takes up to a minute, and is kept for later runs.")
+            note("Compiling for this machine. That takes about a minute, and is kept for later runs.")
 
     def on_end(self, _: event.Event) -> None:
         pass
