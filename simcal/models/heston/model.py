@@ -60,6 +60,9 @@ class Heston(Model):
             checked_points(expiry, moneyness)  # which names the fault
         return vols.reshape(points.shape[1:])[()]
 
+    def squared_return_excess(self, edges: np.ndarray, variances: np.ndarray) -> np.ndarray:
+        return returns.excess(edges, variances, self.params)
+
     def process(self, times: np.ndarray) -> HestonProcess:
         return HestonProcess(self, times)
 
