@@ -67,12 +67,22 @@ def whitened(vols: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     values, vectors = np.linalg.eigh(np.cov(logs.T))
     matrix = (vectors / np.sqrt(np.maximum(values, 0) + _RIDGE**2))[:, ::-1]
     offset = -logs.mean(axis=0) @ matrix
-    components, leading = logs @ matrix + offset, min(_LEADING, len(matrix) - 1)
-    sums = np.array([(part**2).sum(axis=1) for part in np.split(components, [leading], axis=1)])
-    inputs = np.column_stack(
-        [components[:, :leading], np.log(sums[1] / (len(matrix) - leading) + REST_FLOOR)]
-    )
-    return inputs, {"whitening": matrix, "offset": offset, "limits": np.quantile(sums, 0.9997, axis=1)}
+    arrays = {"whitening": matrix, "offset": offset}
+    return net_inputs(vols, arrays), arrays | {
+        "limits": np.quantile(_components(vols, arrays)[1], 0.9997, axis=1)
+    }
+
+
+def _components(vols: np.ndarray, arrays: dict[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """The leading components, and the sums of squares of those and of the rest."""
+    components = np.log(vols, dtype=float) @ arrays["whitening"] + arrays["offset"]
+    parts = np.split(components, [min(_LEADING, components.shape[1] - 1)], axis=1)
+    return parts[0], np.array([(part**2).sum(axis=1) for part in parts])
+
+
+def net_inputs(vols: np.ndarray, arrays: dict[str, np.ndarray]) -> np.ndarray:
+    leading, sums = _components(vols, arrays)
+    return np.column_stack([leading, np.log(sums[1] / (vols.shape[1] - leading.shape[1]) + REST_FLOOR)])
 
 
 def fit_direct(

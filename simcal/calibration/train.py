@@ -15,6 +15,7 @@ from simcal.calibration.direct import DirectNet
 from simcal.calibration.monitor import excess_errors
 from simcal.calibration.objective import BP, MAX_MEAN_VOL
 from simcal.calibration.protocol import FIT_OPTIONS, Status
+from simcal.calibration.refining import refined
 from simcal.calibration.settings import job_record
 from simcal.calibration.solver import Solver
 from simcal.calibration.space import Space
@@ -99,6 +100,10 @@ def train(
             seed=seed,
             progress=progress,
         )
+        if usual.refining:
+            net = _refined(
+                net, space, grid, solver.weights, scenario, count, steps or usual.refining, seed, progress
+            )
         net.about |= about
         net = with_surrogate(net, space.family.learned) if space.family.learned else net
         net.about["report"] = _best_fit_report(DirectNet(model, net=net, **solver.options()), held, grid)
@@ -124,6 +129,23 @@ def train(
             np.sqrt(np.mean((net(params[held]) - vols[held]) ** 2)) / BP
         )
     return net
+
+
+def _refined(
+    net: Network,
+    space: Space,
+    grid: Grid,
+    weights: Any,
+    scenario: Scenario | None,
+    count: int,
+    steps: int,
+    seed: int,
+    progress: Progress,
+) -> Network:
+    """Its surfaces need no solving, so there are more of them."""
+    random = np.random.default_rng([seed, 1])
+    vols = training_sets.surfaces(space.family, grid, 3 * count, scenario, random, progress)
+    return refined(net, vols, grid, space, weights, steps=steps, seed=seed, progress=progress)
 
 
 def recovered(net: Network, vols: np.ndarray, model: type[Model] | None = None) -> np.ndarray:

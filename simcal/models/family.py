@@ -34,6 +34,8 @@ class Effort(NamedTuple):
     examples: int
     steps: int
     width: int
+    refining: int = 0
+    """Steps of `calibration.refining`, for a model whose surrogate is a shipped net."""
 
 
 @dataclass(frozen=True)

@@ -83,18 +83,23 @@ def train_network(
     batch: int = 512,
     rate: float = 1e-2,
     decay: float = 0.005,
+    start: Network | None = None,
     progress: Progress = silent,
 ) -> Network:
     """Fit a SiLU net with hidden and output `sizes` by minimising the mean of `loss(tf, outputs, *labels)`.
 
-    Inputs should be of order 1. The last twentieth of the rows only picks the best weights and stops early;
-    `about["history"]` lists the (step, training loss, validation loss) seen.
+    The weights begin as those of `start`, or at random. Inputs should be of order 1. The last twentieth of
+    the rows only picks the best weights and stops early; `about["history"]` lists the (step, training loss,
+    validation loss) seen.
     """
     tf, random = tensorflow(), np.random.default_rng(seed)
     layers: list[_SoapLayer] = []
     for fan_in, fan_out in itertools.pairwise([inputs.shape[1], *sizes]):
         spread = (0.1 if len(layers) == len(sizes) - 1 else 1.0) / np.sqrt(fan_in)
-        layers.append(_SoapLayer(tf, spread * random.standard_normal((fan_in + 1, fan_out))))
+        initial = spread * random.standard_normal((fan_in + 1, fan_out))
+        if start is not None:
+            initial = np.vstack([start.matrices[len(layers)], start.biases[len(layers)]])
+        layers.append(_SoapLayer(tf, initial))
     used = len(inputs) - max(len(inputs) // 20, 1)
     columns = [np.asarray(column, np.float32) for column in (inputs, *labels)]
     training = [tf.constant(column[:used]) for column in columns]

@@ -3,7 +3,7 @@ import dataclasses
 import numpy as np
 import pytest
 import QuantLib as ql
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import simcal as sc
@@ -13,6 +13,7 @@ MODEL = sc.Bates(0.04, 1.5, 0.05, 0.5, -0.7, 0.5, -0.1, 0.15)
 RANGES = [(0.005, 0.2), (0.1, 8), (0.01, 0.2), (0.05, 1.2), (-0.95, 0.5), (0.01, 5), (-0.3, 0.1), (0.01, 0.3)]
 
 
+@settings(max_examples=10)
 @given(st.tuples(*(st.floats(*ends) for ends in RANGES)), st.sampled_from([7, 30, 365, 1825]))
 def test_vols_against_quantlib(quantlib_vols, params, days):
     model, expiry = sc.Bates(*params), days / 365

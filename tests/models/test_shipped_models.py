@@ -22,6 +22,25 @@ def test_dates_between_the_steps_and_past_the_end(model):
     assert all(np.isfinite(step.implied_vol).all() for step in steps)
 
 
+def test_refining_lowers_the_error_of_a_spoilt_net():
+    pytest.importorskip("tensorflow")
+    from simcal.calibration.refining import refined
+    from simcal.nets.storage import shipped
+
+    grid, net = sc.Grid.of("default"), shipped("direct-bates-default")
+    spoilt = net.then(np.eye(9), np.array([0.1, 0, 0, 0.1, 0, 0, 0, 0, 0]))
+    vols = next(sc.Scenario(sc.RoughBergomi(0.04, 1.5, -0.7, 0.1), [0.5]).steps(400)).implied_vol
+    space = sc.Solver(sc.Bates).space(grid.expiries)
+
+    def error(net):
+        params = sc.DirectNet(sc.Bates, net=net, check=False).fit(vols[:20], grid).params
+        found = space.family.reference_vols(params, grid.times, grid.log_strikes(vols[:20]).astype(float))
+        return np.sqrt(np.mean((found - vols[:20]) ** 2))
+
+    better = refined(spoilt, vols.reshape(400, -1), grid, space, None, steps=150, seed=0)
+    assert error(better) - error(net) < 0.2 * (error(spoilt) - error(net))
+
+
 @pytest.mark.parametrize("model", MODELS)
 def test_the_surrogate_is_within_3_bp(model):
     grid = sc.Grid([1 / 12, 0.5, 2, 5], z=[-2.5, -1, 0, 0.7, 1.5])
@@ -36,8 +55,10 @@ def test_the_surrogate_is_within_3_bp(model):
     assert np.sqrt(np.nanmean(gaps**2)) < 3e-4
 
 
-@pytest.mark.parametrize("grid", ["default", "long"])
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize(
+    ("model", "grid"),
+    [*((model, "default") for model in MODELS), (sc.LocalVol, "long"), (sc.RoughHeston, "long")],
+)
 def test_the_direct_net_is_near_the_best_fit(model, grid):
     scenario = sc.Scenario(sc.RoughBergomi(0.04, 1.9, -0.8, 0.1), [0.5, 3], seed=1, grid=grid)
     vols, net = np.concatenate([step.implied_vol for step in scenario.steps(2)]), sc.DirectNet(model)

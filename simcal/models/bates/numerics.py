@@ -34,7 +34,7 @@ class BatesNumerics(Family):
 
     @property
     def effort(self) -> Effort:
-        return Effort(70_000, 25_000, 96)
+        return Effort(70_000, 25_000, 96, refining=12_000)
 
     def random_params(self, count: int, random: np.random.Generator) -> np.ndarray:
         """Jumps that carry a small to a large share of the variance, from rare crashes to frequent steps."""
