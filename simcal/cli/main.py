@@ -21,6 +21,7 @@ for command in (
     run.run,
     compare.compare,
     stress.stress,
+    stress.risk,
     stress.var,
     stress.explain,
     calibrate.calibrate,

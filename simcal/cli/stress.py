@@ -1,4 +1,4 @@
-"""simcal stress, simcal var and simcal explain"""
+"""simcal stress, simcal risk, simcal var and simcal explain"""
 
 from __future__ import annotations
 
@@ -65,6 +65,41 @@ def stress(
         if "CVA" in columns:
             columns["change in CVA"] = _column(own["cva_change"].values, own["cva_change_error"].values)
         terminal.print_table(f"Netting set {name}", columns | {"peak PFE": _column(own["peak_pfe"].values)})
+
+
+def risk(
+    scenario: ScenarioPath,
+    factors: Annotated[
+        str | None, Option(metavar="A,B", help="Some of spot, vol, vega, credit, rate and correlation.")
+    ] = None,
+    out: Annotated[Path | None, Option(metavar="FILE.csv", help="Write the whole table here.")] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace what --out holds.")] = False,
+    paths: Paths = None,
+    as_json: Json = False,
+) -> None:
+    """Sensitivities of CVA, DVA and FVA by netting set, per unit of each factor."""
+    import simcal
+    from simcal.cli import terminal
+    from simcal.formats.table import write_csv
+    from simcal.simulation.sensitivities import KINDS
+    from simcal.simulation.workers import thread_pool
+
+    if out and out.exists() and not overwrite:
+        raise simcal.InputError(f"{out} exists: choose another name, or replace it with --overwrite")
+    with _working(scenario, None, None) as (file, bars), thread_pool() as pool:
+        valuation = simcal.Valuation(file.portfolio, file.scenario, file.calibrator, map=pool.map)
+        kinds = (factors or "").replace(",", " ").split() or KINDS
+        options = {"map": pool.map, "factors": kinds, "progress": bars("factors")}
+        table = simcal.cva_sensitivities(valuation, paths or file.paths, **options).table_of(kinds)
+    if out:
+        write_csv(table, out)
+    if as_json:
+        return terminal.print_json({"sensitivities": table.to_dict("records")})
+    for name, rows in table.groupby("netting_set", sort=False):
+        columns = {"factor": rows["factor"].tolist()}
+        for key in (key for key in ("cva", "dva", "fva") if rows[key].notna().any()):
+            columns[key.upper()] = _column(rows[key].to_numpy(), rows[f"{key}_error"].to_numpy())
+        terminal.print_table(f"Netting set {name}, per unit of each factor", columns)
 
 
 def var(

@@ -44,6 +44,17 @@ def is_late(known: np.ndarray, ends: np.ndarray, t: float, middle: float) -> boo
 
 
 @helper
+def _bridge(known: np.ndarray, end: float, time: float, weights: np.ndarray) -> None:
+    """Weights for the gain at a `time` after a's close-out, from the known ones on either side of it."""
+    before, after = EARLY_CLOSE, LATE_CLOSE
+    if known[EARLY_CLOSE] < known[LATE] < end - SAME_TIME:
+        before, after = (EARLY_CLOSE, LATE) if time < known[LATE] else (LATE, LATE_CLOSE)
+    passed, length = max(time - known[before], 0), min(known[after], end) - known[before]
+    share = np.sqrt(passed / length) if passed < length - SAME_TIME else 1.0
+    weights[before], weights[after] = 1 - share, share
+
+
+@helper
 def weigh(
     known: np.ndarray,
     period: float,
@@ -65,18 +76,18 @@ def weigh(
     if late:
         claims[0, EARLY], claims[0, LATE], claims[0, LATE_CLOSE] = 1 - share, share - 1, 1
     else:
-        claims[0, EARLY_CLOSE], claims[0, LATE_CLOSE] = 1 - share, share
+        _bridge(known, np.inf, t + period, claims[0])
     for k in range(1, len(claims)):
         end = ends[k - 1]
-        share = np.sqrt(elapsed / (end - period - a)) if end - t > period + SAME_TIME else 1.0
-        claims[k, EARLY_CLOSE], claims[k, LATE_CLOSE] = 1 - share, share
+        _bridge(known, end, t + period if end > middle else np.inf, claims[k])
         claims[k, PAID] = -1 if end <= middle else 0
     for k in range(len(claims)):
         for row in range(ROWS):
             values[k, row] = claims[k, row]
         if k and paid and middle < ends[k - 1] <= middle + period:  # nothing is left to claim
             share = np.sqrt(elapsed / (ends[k - 1] - a))
-            values[k, EARLY], values[k, EARLY_CLOSE], values[k, LATE_CLOSE] = 1 - share, 0, share
+            values[k].fill(0)
+            values[k, EARLY], values[k, LATE_CLOSE] = 1 - share, share
             claims[k, PAID] = -1
         for row in range(EARLY, 0 if period else PAID, 2):  # a date is then its own close-out
             claims[k, row] += claims[k, row + 1]
@@ -98,7 +109,7 @@ def window(
     if row == EARLY and t > a + (b - a) / 4 and period / 2 <= b - known[EARLY_CLOSE] <= 2 * period:
         row = EARLY_CLOSE
         for end in ends:
-            if end > gone and end - known[EARLY_CLOSE] < min(end - t, period) / 2:
+            if end > gone and end - known[EARLY_CLOSE] < min(end - t, period) / 2 + SAME_TIME:
                 row = EARLY
     length = b - known[row] if row == EARLY_CLOSE else period
     sizes[1] = np.sqrt(period / length)

@@ -109,7 +109,7 @@ class Fits:
         live = [
             key for key, until in calibration.until.items() if valuing and market.time <= until + SAME_TIME
         ]
-        for key in dict.fromkeys([*live, *((name, calibration.grid) for name in names)]):
+        for key in dict.fromkeys([*live, *known, *((name, calibration.grid) for name in names)]):
             if key in self._drivers and key[0] in market.underlyings:
                 failed = ~np.isfinite(models.fit(key).params).all(axis=1)
                 market.counts["previous_fit"] += int(failed.sum()) * (key in live)

@@ -87,7 +87,9 @@ class Plan(abc.ABC):
             raise InputError("a portfolio needs an output date after day 0")
         self.markets, self.grid, self.calibrator, self.seed = dict(markets), grid, calibrator, seed
         self.currencies, date = currencies, next((m.date for m in markets.values() if m.date), None)
-        base = Market(rate=currencies[currencies.base].rate, date=date)
+        self.booked = portfolio
+        """As it was given."""
+        self.base_market = base = Market(rate=currencies[currencies.base].rate, date=date)
         portfolio = portfolio.dated(date).with_hazards(base)
         self.underlyings = [self._names_of(trade) for trade in portfolio.trades]
         self.denominations = Denominations(portfolio, self.underlyings, markets, currencies)
@@ -119,11 +121,11 @@ class Plan(abc.ABC):
         self._check_xva()
         random_rates = any(each.rate_model or each.foreign_rate_model for each in markets.values())
         self.margins = Margins(
-            portfolio, self.markets, self._reads, calibrator is not None, random_rates, self.currencies.base
+            portfolio, self.markets, self.reads, calibrator is not None, random_rates, self.currencies.base
         )
 
     @property
-    def _reads(self) -> list[tuple[str, ...]]:
+    def reads(self) -> list[tuple[str, ...]]:
         """The underlyings that each trade's value may depend on: its own, and FX rates that convert it."""
         abroad = zip(self.portfolio.trades, self.denominations.trades, self.underlyings, strict=True)
         pairs = tuple(name for name in self.names if name in self.currencies.pairs)
@@ -131,7 +133,7 @@ class Plan(abc.ABC):
 
     @lazy
     def bumps(self) -> Bumps:
-        return Bumps(self.portfolio, list(self.markets), self._reads, self.calibrator is not None)
+        return Bumps(self.portfolio, list(self.markets), self.reads, self.calibrator is not None)
 
     def _names_of(self, trade: Any) -> tuple[str, ...]:
         if not trade.on_underlying:
@@ -285,6 +287,16 @@ class Plan(abc.ABC):
             found[batch] = saved[keys[batch]] = arrays
         self._regressions = {batch: found[batch] for batch in keys}
 
+    @property
+    def is_prepared(self) -> bool:
+        return self._regressions is not None
+
+    def adopt(self, other: Plan) -> None:
+        """Take the regressions of a prepared plan that has the same trades, dates and markets."""
+        self._regressions, self.margins = other._regressions, other.margins
+        if self.margins.sets:
+            self.twins = other.twins
+
     def _regressed(self, task: tuple[tuple[int, ...], list[Pilot]]) -> Arrays:
         (batch, pilots), pricing = task, self.portfolio.pricing
         trades, positions = [self.portfolio.trades[i] for i in batch], np.array(batch)
@@ -370,7 +382,7 @@ class Plan(abc.ABC):
 
     @lazy
     def _booked(self) -> tuple[Bookings, Day0]:
-        if self._regressions is None:
+        if not self.is_prepared:
             self.fit_regressions()
         figures = np.zeros((4, len(self.portfolio.trades)))
         figures[2] = self._vanilla_gaps()

@@ -140,9 +140,6 @@ class ScenarioBlock(Block):
             raise InputError(
                 f"this block needs the step of valuation.scenario at {self.time:g} on {self.paths}"
             )
-        for name, fit in (fits or {}).items():
-            if (rows := len(fit.params)) != len(self.paths):
-                raise InputError(f"the fit of {name!r} has {rows:,} rows, for {len(self.paths):,} paths")
         return self.advance(plan.source.of_step(step, plan.names), (), fits)[0]
 
 

@@ -36,7 +36,7 @@ def valuation():
 
 @pytest.fixture(scope="module")
 def run():
-    return simulate().compute()
+    return simulate().drop_vars(["delta", "gamma", "vega"]).compute()
 
 
 def test_exposure_has_the_bits_of_a_serial_run(run, valuation):
@@ -81,6 +81,27 @@ def test_a_resumed_store_keeps_the_exposure(run, tmp_path, monkeypatch):
     stored = simulate(store=tmp_path, keep=[])
     xr.testing.assert_equal(sc.exposure_of(stored), sc.exposure_of(run))
     assert not [name for name in stored if "path" in stored[name].dims]
+
+
+def test_a_resume_keeps_the_regressions_and_a_finished_store_needs_none(run, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        fill_the_disk(patch, 8)
+        with pytest.raises(sc.InputError, match="No space"):
+            simulate(store=tmp_path, keep=["spot"])
+    (tmp_path / "spot/c/0/0").write_bytes(b"")  # its block is computed again, and counted once
+    monkeypatch.setattr(Valuation, "pilot", lambda *_: pytest.fail("prepared again"))
+    for _ in range(2):
+        stored = simulate(store=tmp_path, keep=["spot"])
+        xr.testing.assert_equal(sc.exposure_of(stored), sc.exposure_of(run))
+
+
+def test_compare_takes_several_underlyings():
+    trades = [sc.Forward(name, underlying=name, expiry=0.1, strike=100) for name in "ab"]
+    scenario = sc.Scenario({"a": HESTON, "b": HESTON}, [0.1], market=MARKET, correlation=np.eye(2))
+    table = sc.compare(
+        scenario, 32, {"mine": Smoother()}, portfolio=sc.Portfolio(trades, [sc.NettingSet("default", CREDIT)])
+    )
+    assert table.cva[0] == table.cva[1] > 0
 
 
 def test_a_run_that_cannot_fit_is_refused_before_the_pilot(tmp_path):
@@ -142,9 +163,9 @@ def scenarios(valuation):
 @pytest.mark.parametrize("chunks", [None, {"path": 50, "time": 3}])
 def test_a_hosts_dataset_gives_the_results_of_the_same_paths(run, scenarios, chunks):
     given = scenarios.chunk(chunks) if chunks else scenarios
-    hosted = sc.evaluate(
-        given, calibrator=Smoother(), portfolio=PORTFOLIO, market=MARKET, times=TIMES
-    ).compute()
+    hosted = sc.evaluate(given, calibrator=Smoother(), portfolio=PORTFOLIO, market=MARKET, times=TIMES)[
+        ["params", "value", "epe", "pfe", "cva"]
+    ].compute()
     xr.testing.assert_allclose(hosted.params, run.params, rtol=1e-6)
     for name in ("value", "epe", "pfe", "cva"):
         margined = {"netting_set": "margined"} if name != "value" else {"trade": ["forward", "asian"]}

@@ -1,0 +1,87 @@
+"""Mistakes in a host's input are refused or counted."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import simcal as sc
+
+CALL = sc.European("call", expiry=1, strike=100, option="call")
+BOOK = sc.Portfolio([CALL])
+
+
+def test_the_day_0_spot_comes_from_the_dataset(heston):
+    market, book = sc.Market(spot=5000, rate=0.03), sc.Portfolio([dataclasses.replace(CALL, strike=5000)])
+    given = sc.simulate(heston, [0, 0.5], 32, market=market)[["spot", "implied_vol"]].compute()
+    stated, unstated = (
+        sc.evaluate(given, portfolio=book, market=each).epe for each in (market, sc.Market(rate=0.03))
+    )
+    assert stated.equals(unstated)
+    with pytest.raises(sc.InputError, match="has the spot 4000, but the scenarios start at 5000"):
+        sc.evaluate(given, portfolio=book, market=sc.Market(spot=4000))
+    with pytest.raises(sc.InputError, match="no paths"):
+        sc.evaluate(given.isel(path=slice(0)), portfolio=book, market=market)
+    block = sc.Host(book, [0.5], market=sc.Market(), today=heston.surface()).block(32)
+    with pytest.raises(sc.InputError, match="give the market the host's day-0 spot"):
+        block.step(given.spot[:, 1], given.implied_vol[:, 1])
+
+
+@pytest.mark.parametrize("fitted", [False, True])
+def test_a_surface_in_percent_or_with_a_sentinel_takes_a_counted_fallback(heston, fitted):
+    calibrator = sc.Solver(sc.Heston) if fitted else None
+    host = sc.Host(BOOK, [0.5], market=sc.Market(), today=heston.surface(), calibrator=calibrator)
+    vols = np.ma.array(np.tile(heston.surface(), (6, 1, 1)))
+    vols[0] *= 100
+    vols[1, 2, 5], vols[2, 2, 5], vols[3, 1, 5] = 9999, -1, np.ma.masked
+    date = host.block(6).step([100.0] * 6, vols)
+    assert_allclose(date.values, date.values[0, -1], rtol=2e-3)
+    assert date.counts["filled_surface"] == 4
+
+
+def test_sums_merge_within_one_run_and_for_different_paths(heston):
+    def valuation(quantity=1.0, times=(0.5,), seed=0):
+        book = sc.Portfolio([dataclasses.replace(CALL, quantity=quantity)])
+        return sc.Valuation(book, sc.Scenario(heston, times, seed=seed, steps_per_year=4))
+
+    first = valuation().sums(8)
+    assert valuation().exposure(first + valuation().sums(range(8, 20))).paths == 20
+    with pytest.raises(sc.InputError, match="both sums hold path 7"):
+        first + valuation().sums(range(7, 20))
+    for other in (valuation(quantity=2), valuation(times=(0.4,)), valuation(seed=1)):
+        with pytest.raises(sc.InputError, match="different runs"):
+            first + other.sums(range(8, 20))
+        with pytest.raises(sc.InputError, match="another run"):
+            other.exposure(first)
+
+
+def test_a_hosts_results_do_not_depend_on_the_order_of_blocks(heston, known):
+    asian = sc.Asian("asian", expiry=1, fixings=2, strike=100, option="call")
+    book, step = (
+        sc.Portfolio([asian], pricing=sc.Pricing(pilot_paths=128)),
+        next(sc.Scenario(heston, [0.5]).steps(40)),
+    )
+
+    def values(*blocks):
+        host = sc.Host(book, [0.5], market=sc.Market(), today=heston.surface(), calibrator=known(heston))
+        found = {
+            each.start: host.block(each).step(step.spot[each], step.implied_vol[each]).values
+            for each in blocks
+        }
+        return np.hstack([found[start] for start in sorted(found)])
+
+    assert (values(range(3), range(3, 40)) == values(range(3, 40), range(3))).all()
+
+
+def test_empty_blocks_wrong_fits_and_percent_moneyness_are_refused(heston, known):
+    host = sc.Host(BOOK, [0.5], market=sc.Market(), today=heston.surface())
+    for paths in (0, range(0), range(5, 2)):
+        with pytest.raises(sc.InputError, match="paths must be"):
+            host.block(paths)
+    valuation = sc.Valuation(BOOK, sc.Scenario(heston, [0.01]), known(heston))
+    step = next(valuation.scenario.steps(5))
+    with pytest.raises(sc.InputError, match="a row for each of the block's paths"):
+        valuation.block(5).step(step, {"underlying": known(heston).fit(step.implied_vol[:4], valuation.grid)})
+    with pytest.raises(sc.InputError, match="1 is 100%"):
+        sc.Grid([1], moneyness=[80, 100, 120])
