@@ -134,7 +134,7 @@ def move(rows: np.ndarray, row: int, sizes: np.ndarray, total: np.ndarray, slope
     for p in range(len(net)):
         net[p] = sizes[1, 0] * (rows[0, row + 1, p] - rows[0, row, p])
     for k in range(len(rows) - 1, -1, -1):
-        life, part = sizes[0, k] if k else 0.0, slopes[k]
+        life, part = min(sizes[0, k], longer) if k else 0.0, slopes[k]
         for p in range(len(net)):
             weighted = (longer - life) * net[p]
             signed[p] += weighted
