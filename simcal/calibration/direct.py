@@ -160,7 +160,7 @@ class DirectNet(Configured):
         solve(slice(_TIMED, 2 * _TIMED))
         seconds = (time.thread_time() - clock) / _TIMED * len(left) / len(vols)
         warnings.warn(
-            f"{len(left) / len(vols):.0%} of these surfaces are beyond the direct net for {self.model.__name__} "
+            f"{len(left) / len(vols):.0%} of the surfaces are beyond the net for {self.model.__name__} "
             f"and go to the solver: expect about {1e6 * seconds:,.0f} s per million nodes on one core",
             stacklevel=3,
         )
