@@ -14,7 +14,7 @@ import simcal as sc
 from simcal.calibration.monitor import excess_errors
 
 ROUGH = sc.RoughBergomi(0.04, 1.9, -0.9, 0.07)
-DATES, PATHS, SAMPLE = [0.25, 0.5, 1, 2, 3, 5], 1024, 500
+DATES, PATHS, SAMPLE = [0.25, 0.5, 1, 2, 3, 5], 512, 300
 GRIDS = {
     "z, 7 x 6": sc.Grid(["2W", "1M", "3M", "6M", "1Y", "2Y", "3Y"], z=[-2, -1.2, -0.5, 0, 0.6, 1.2]),
     "delta, 8 x 5": sc.Grid(
@@ -78,7 +78,8 @@ def worlds():
         sc.Heston(0.04, 1.5, 0.04, 0.5, -0.7),
         sc.Heston(0.04, 0.5, 0.04, 1, -0.9),
     ):
-        for name in ("default", "paper"):
+        # From eta 3, many nodes have the paper's strikes hundreds of deviations away, and take milliseconds.
+        for name in ("default", "paper")[: 1 if getattr(world, "eta", 0) >= 3 else 2]:
             show(f"{world}, {name}", sc.DirectNet(sc.Heston), nodes(world, name), sc.Grid.of(name))
 
 

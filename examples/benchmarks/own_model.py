@@ -39,6 +39,6 @@ if __name__ == "__main__":
             start = time.process_time()
             net = sc.train(model)
             print(f"{time.process_time() - start:.0f} s to train {net}", flush=True)
-            any_grid.SAMPLE = 500 if model is Sabr else 50
+            any_grid.SAMPLE = 300 if model is Sabr else 50
             for world in (any_grid.ROUGH, sc.Heston(0.04, 1.5, 0.04, 0.5, -0.7), Sabr(0.2, 0.6, -0.6)):
                 any_grid.show(world, sc.DirectNet(model, net=net), any_grid.nodes(world, grid), grid)

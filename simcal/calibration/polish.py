@@ -15,13 +15,13 @@ from simcal.market.grid import Grid, at_the_money
 from simcal.models.family import Family
 from simcal.nets.network import Network
 
-_BLOCK = 2**16  # quotes whose working arrays are held at once
-# At 20% vol: a search ends 0.1% of its error, or 0.04 bp, from the best, or with a step worth under 5 bp.
+_BLOCK = 2**15  # quotes whose working arrays are held at once
+# At 20% vol: a search ends 0.1% of its error, or 0.04 bp, from the best, or with a step worth under 8 bp.
 _TUNING: dict[str, Any] = {
     "tolerance": 2e-3,
     "resolution": 2e-5,
     "damping": 1e-5,
-    "last_step": 2.5e-3,
+    "last_step": 4e-3,
     "rounds": 40,
 }
 _REPAIR: dict[str, Any] = {"tolerance": 1e-4, "last_step": 5e-4}  # rare, so it may take longer
@@ -83,7 +83,7 @@ class Polisher:
         scales = space.scales(level)
         for pricer, reach in self._pricers:
             # The model's own ATM vol may be lower than the surface's, and its z further out.
-            inside = ~((z < 0.7 * reach[0]) | (z > 0.7 * reach[1])).any(axis=1) if reach else True
+            inside = ~((z < 0.85 * reach[0]) | (z > 0.85 * reach[1])).any(axis=1) if reach else True
             if not len(rows := np.flatnonzero(waiting & inside)):
                 continue
             own = targets[rows], weights[rows]

@@ -15,6 +15,7 @@ from simcal.models.surrogate import surrogate_vols
 
 # In the search's coordinates. Each is about the square root of a pricer's relative noise.
 _SINGLE_BUMP, _DOUBLE_BUMP = 2e-3, 1e-6
+_UNDER_WAY = 96  # searches at a time, whose arrays stay in the cache
 
 
 class GridPricer(NamedTuple):
@@ -69,8 +70,10 @@ def _descend_surrogate(
     strikes: np.ndarray,
     weights: np.ndarray,
 ) -> None:
-    rows, roots, strikes = np.arange(len(targets)), np.sqrt(weights), strikes.astype(np.float32)
-    while len(rows):
+    rows, begun, roots, strikes = np.arange(0), 0, np.sqrt(weights), strikes.astype(np.float32)
+    while len(rows) or begun < len(targets):
+        joining = min(_UNDER_WAY - len(rows), len(targets) - begun)
+        rows, begun = np.append(rows, np.arange(begun, begun + joining)), begun + joining
         points, vols = bumped_points(search, state, rows, _SINGLE_BUMP, strikes)
         surrogate_vols(surrogate, points, vols, np.bool_(False), vols)
         rows = step_bumped(search, state, rows, points, vols, targets, roots)

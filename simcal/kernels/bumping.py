@@ -3,7 +3,7 @@
 import numpy as np
 
 from simcal.kernels.jit import kernel
-from simcal.kernels.levenberg import LAST, Descents, Search, advance
+from simcal.kernels.levenberg import LAST, Descents, Search, advance, uncounted
 from simcal.kernels.simd import LANES64, Cell, Pack, View, lanewise, span
 
 
@@ -15,21 +15,33 @@ def bumped_points(
 
     Each trial is followed by a copy for each free parameter, moved by `bump` in the search's coordinates.
     """
-    free, size = np.flatnonzero(search.lower < search.upper), len(search.lower)
+    free = np.flatnonzero(search.lower < search.upper)
     count = len(rows) * (1 + len(free))
-    points, repeated = (
-        np.empty((count, size), strikes.dtype),
-        np.empty((count, strikes.shape[1]), strikes.dtype),
-    )
+    points = np.empty((count, len(search.lower)), strikes.dtype)
+    repeated = np.empty((count, strikes.shape[1]), strikes.dtype)
+    count = _fill_points(search, state, rows, free, bump, strikes, points, repeated)
+    return points[:count], repeated[:count]
+
+
+@uncounted
+def _fill_points(
+    search: Search,
+    state: Descents,
+    rows: np.ndarray,
+    free: np.ndarray,
+    bump: float,
+    strikes: np.ndarray,
+    points: np.ndarray,
+    repeated: np.ndarray,
+) -> int:
     at = 0
     for row in rows:
         trial, own = state.trials[row], strikes[row]
         for job in range(1 if state.figures[row, LAST] else 1 + len(free)):
-            for i in range(size):
+            for i in range(len(trial)):
                 points[at, i] = trial[i]
-            copy = repeated[at]
             for m in range(len(own)):
-                copy[m] = own[m]
+                repeated[at, m] = own[m]
             if job:
                 # Towards the farther bound, so that the model is never asked for a parameter outside them.
                 i = free[job - 1]
@@ -37,7 +49,7 @@ def bumped_points(
                 above, below = search.upper[i] - trial[i], trial[i] - search.lower[i]
                 points[at, i] += min(move, 0.5 * above) if above > below else -min(move, 0.5 * below)
             at += 1
-    return points[:at], repeated[:at]
+    return at
 
 
 @lanewise
@@ -46,6 +58,36 @@ def _dot(terms: View, first: Pack, second: Pack) -> Pack:
     for m in span(terms.shape[1], LANES64):
         total.value += terms[first, m:] * terms[second, m:]
     return total.value.sum()
+
+
+@uncounted
+def _normal_equations(
+    free: np.ndarray,
+    points: np.ndarray,
+    values: np.ndarray,
+    at: int,
+    jobs: int,
+    targets: np.ndarray,
+    roots: np.ndarray,
+    row: int,
+    terms: np.ndarray,
+    fresh: np.ndarray,
+) -> None:
+    """The cost in fresh[0, 0] and the rest as `advance` takes it, from `jobs` rows of values from `at` on."""
+    for m in range(targets.shape[1]):
+        term = (values[at, m] - targets[row, m]) * roots[row, m]
+        terms[0, m] = term if roots[row, m] > 0 else 0.0
+    fresh[0, 0] = _dot(terms, 0, 0)
+    for job in range(1, jobs):
+        i = free[job - 1]
+        scale = 1 / np.float64(points[at + job, i] - points[at, i])
+        scale = scale if abs(scale) < np.inf else 0.0  # bounds closer than the pricer resolves
+        for m in range(targets.shape[1]):
+            term = (values[at + job, m] - values[at, m]) * roots[row, m] * scale
+            terms[job, m] = term if roots[row, m] > 0 else 0.0
+        for other in range(job + 1):
+            j = free[other - 1] + 1 if other else 0
+            fresh[j, i + 1] = fresh[i + 1, j] = _dot(terms, job, other)
 
 
 @kernel
@@ -67,18 +109,7 @@ def step_bumped(
     terms = np.zeros((1 + len(free), (count + LANES64 - 1) // LANES64 * LANES64))
     for position, row in enumerate(rows):
         jobs = 1 if state.figures[row, LAST] else 1 + len(free)
-        base, target, root, term = values[at], targets[row], roots[row], terms[0]
-        for m in range(count):
-            term[m] = (base[m] - target[m]) * root[m] if root[m] > 0 else 0.0
-        for job in range(1, jobs):
-            i, moved, term = free[job - 1], values[at + job], terms[job]
-            scale = 1 / np.float64(points[at + job, i] - points[at, i])
-            scale = scale if abs(scale) < np.inf else 0.0  # bounds closer than the pricer resolves
-            for m in range(count):
-                term[m] = (moved[m] - base[m]) * root[m] * scale if root[m] > 0 else 0.0
-            for other in range(job + 1):
-                j = free[other - 1] + 1 if other else 0
-                fresh[j, i + 1] = fresh[i + 1, j] = _dot(terms, job, other)
-        going[position] = advance(search, state, row, _dot(terms, 0, 0), fresh)
+        _normal_equations(free, points, values, at, jobs, targets, roots, row, terms, fresh)
+        going[position] = advance(search, state, row, fresh[0, 0], fresh)
         at += jobs
     return rows[going]

@@ -17,8 +17,9 @@ from simcal.kernels.jit import OPTIONS, kernel
 from simcal.kernels.simd import F64, LANES, LANES64, Cell, Pack, View, lanewise, pack_rows, span
 
 _LONGEST_STEP = 1.5
+_LEFT = 0.03  # of `Search.last_step`, which a last step may leave
 # A helper that allocates nothing need not count references to its arrays, which would double its time.
-_uncounted: Any = numba.njit(**OPTIONS | {"no_cpython_wrapper": True, "_nrt": False})
+uncounted: Any = numba.njit(**OPTIONS | {"no_cpython_wrapper": True, "_nrt": False})
 
 
 class Search(NamedTuple):
@@ -84,7 +85,7 @@ def products(rows: View, weights: View, size: Pack, out: View) -> None:
                 out[first + j, half:] = total.value.shuffle(list(range(half, half + LANES64)))
 
 
-@_uncounted
+@uncounted
 def eliminate(work: np.ndarray, solution: np.ndarray) -> None:
     """Solve the equations in `work` (row, column + right side) by Gauss's method, without pivoting."""
     size = len(solution)
@@ -101,7 +102,7 @@ def eliminate(work: np.ndarray, solution: np.ndarray) -> None:
         solution[i] = rest * work[i, i]
 
 
-@_uncounted
+@uncounted
 def _damped_step(
     normal: np.ndarray, damping: float, room: np.ndarray, step: np.ndarray, work: np.ndarray
 ) -> float:
@@ -163,7 +164,7 @@ def descents(
     return state
 
 
-@_uncounted
+@uncounted
 def _longest(step: np.ndarray) -> float:
     longest = 0.0
     for each in step:
@@ -171,7 +172,7 @@ def _longest(step: np.ndarray) -> float:
     return longest
 
 
-@_uncounted
+@uncounted
 def _end_at_trial(state: Descents, row: int, cost: float) -> bool:
     state.figures[row, COST] = cost
     for i in range(state.params.shape[1]):
@@ -179,7 +180,7 @@ def _end_at_trial(state: Descents, row: int, cost: float) -> bool:
     return False
 
 
-@_uncounted
+@uncounted
 def advance(search: Search, state: Descents, row: int, cost: float, fresh: np.ndarray) -> bool:
     """Take in the `cost` of the row's trial, and set its next trial. Returns whether there is one.
 
@@ -190,8 +191,10 @@ def advance(search: Search, state: Descents, row: int, cost: float, fresh: np.nd
     size, best, damping, step = len(params), figures[COST], figures[_DAMPING], state.step
     if figures[LAST]:
         figures[LAST] = False
-        # A gain above the promise is the sign of a long valley.
-        if not 0.75 < (best - cost) / figures[_PROMISED] < 1.1:
+        # Along the step, a gain of `kept` times the promise leaves (kept - 1)^2 / (2 - kept) of it to gain.
+        kept = (best - cost) / figures[_PROMISED]
+        left = (math.sqrt(best) - math.sqrt(cost)) * (kept - 1) ** 2 / (kept * (2 - kept))
+        if not (0 < kept < 2 and left < _LEFT * search.last_step * math.sqrt(figures[_SQUARE])):
             return True  # the same trial, with derivatives
         return _end_at_trial(state, row, cost)
     figures[ROUNDS] += 1
