@@ -39,7 +39,7 @@ SHIPPED_GRIDS = ("default", "long")
 _LONG = 3.0  # years; a grid that goes further starts from the long grid's net
 _USUAL = 24.0  # the sum of squares of the leading components that 99% of nodes stay below
 _NEAR, _FAR = 0.00125, 0.004  # of the vol level
-_SLOW_SHARE, _TIMED = 0.1, 8  # of surfaces that the solver takes, and how many it is timed on
+_SLOW_SHARE, _TIMED = 0.03, 8  # of surfaces that the solver takes, and how many it is timed on
 _STARTS = {MISSED: 2, UNFAMILIAR: 8}
 _PLAIN_ALLOWANCE = (
     10  # bp. A net that does not estimate the best error is trusted only where it fits this well.

@@ -7,7 +7,7 @@ import numpy as np
 from simcal.calibration.direct_kernel import MISSED, UNFAMILIAR, confine, direct_kernel, fit_surfaces
 from simcal.calibration.objective import Objective
 from simcal.calibration.pricers import Bumped, bumped_reference, bumped_surrogate
-from simcal.calibration.recalibration import Fit
+from simcal.calibration.recalibration import Fit, Status
 from simcal.calibration.regridding import Regridding
 from simcal.calibration.space import Space
 from simcal.kernels.levenberg import BLOCKED, COST, ROUNDS, Search, descents
@@ -25,6 +25,7 @@ _TUNING: dict[str, Any] = {
     "rounds": 40,
 }
 _REPAIR: dict[str, Any] = {"tolerance": 1e-4, "last_step": 5e-4}  # rare, so it may take longer
+_AS_GOOD_AS_EXACT = 3e-4  # a bound then costs nothing, as in the net's own check
 _RECENT = 4  # rounds. A search that met the surrogate's edge this close to its end may be stuck there.
 _EXACT_ENOUGH = 5  # bp. No other start could do much better than this.
 # A surface with larger components, or with more left beyond them, may have better fits far from the net's.
@@ -96,6 +97,7 @@ class Polisher:
         familiar &= known & ((weights > 0).sum(axis=1) >= _QUOTES_PER_PARAMETER * free)
         fit = space.fit(objective, params, errors)
         exact = errors < _EXACT_ENOUGH * 1e-4 * np.maximum(level / 0.25, 1)
+        fit.status[(fit.status == Status.AT_BOUND) & (errors <= _AS_GOOD_AS_EXACT)] = Status.GOOD
         fit.status[waiting & ~exact] = MISSED
         fit.status[np.isfinite(level) & ~(familiar | exact)] = UNFAMILIAR
         return fit
