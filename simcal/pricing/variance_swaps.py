@@ -87,11 +87,6 @@ class Accrual(NamedTuple):
         return first + path_sums(variances * (1 - carries) + carries**2 + _excess(market, edges, variances))
 
 
-def _by_formula(market: Snapshot, edges: np.ndarray, variances: np.ndarray) -> np.ndarray | None:
-    nodes = market.own_nodes
-    return nodes.scenario.models[nodes.name].squared_return_excess(edges, variances) if nodes else None
-
-
 def _by_smile(market: Snapshot, length: float) -> np.ndarray:
     """The excess over the variance, if every period of this length had the smile that it has now."""
     horizon = market.time + length
@@ -100,11 +95,15 @@ def _by_smile(market: Snapshot, length: float) -> np.ndarray:
 
 def _excess(market: Snapshot, edges: np.ndarray, variances: np.ndarray) -> np.ndarray:
     """By how much E x^2 exceeds V in each period. With a skew, large returns are mostly falls, so it does."""
-    known = _by_formula(market, edges - market.time, variances)
+    model = market.own_nodes.scenario.models[market.own_nodes.name] if market.own_nodes else None
+    known = None if model is None else model.squared_return_excess(edges - market.time, variances)
     return variances * _by_smile(market, np.diff(edges).max()) if known is None else known
 
 
 def _daily_excess(market: Snapshot) -> np.ndarray | float:
-    """Over the variance. Daily fixings count as continuous, which leaves only what a model's jumps add."""
-    diffuses = market.own_nodes is None or _by_formula(market, np.arange(2.0), np.ones((1, 1))) is not None
-    return 0.0 if diffuses else _by_smile(market, _DAILY)
+    """Over the variance. Daily fixings count as continuous, so there is none for a built-in model.
+
+    A user's model states the variance of the log contract, which its jumps may set apart.
+    """
+    nodes = market.own_nodes
+    return _by_smile(market, _DAILY) if nodes and not nodes.scenario.models[nodes.name].is_built_in() else 0.0

@@ -203,3 +203,12 @@ def test_cash_dividends_give_quantlibs_escrowed_price_on_a_host_too():
     put = sc.European("put", expiry=1, strike=95, option="put")
     host = sc.Host(sc.Portfolio([put]), [1.0], market=market, today=flat.surface())
     assert [day0(put, flat, market), host.day0.value[0]] == pytest.approx([option.NPV()] * 2, rel=1e-5)
+
+
+def test_variance_swaps_count_each_jump_once():
+    """Without vol of vol the log returns' mean and variance are Merton's."""
+    model, market = sc.Bates(0.04, 1, 0.04, 0, 0, 0.5, -0.12, 0.12), sc.Market(rate=0.0)
+    variance, mean = 0.04 + 0.5 * 2 * 0.12**2, -0.02 + 0.5 * (-0.12 - np.expm1(-0.12 + 0.12**2 / 2))
+    for fixings in 252, 2:
+        swap = sc.VarianceSwap("v", expiry=1, strike=0, fixings=fixings)
+        assert day0(swap, model, market) == pytest.approx(variance + mean**2 / fixings, rel=1e-4)

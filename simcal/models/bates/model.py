@@ -18,7 +18,7 @@ from simcal.models.bates.numerics import BatesNumerics
 from simcal.models.characteristic import by_smile
 from simcal.models.dynamics import lanes_of
 from simcal.models.family import Family
-from simcal.models.heston import surfaces
+from simcal.models.heston import returns, surfaces
 from simcal.models.heston.model import Heston, HestonProcess
 from simcal.models.parameters import parameter, variance_parameter
 
@@ -65,6 +65,13 @@ class Bates(Model):
             return smile_vols(np.tile(self.params, (len(expiries), 1)), expiries, log_strikes)
 
         return by_smile(price, *checked_points(expiry, moneyness)[:2])
+
+    def squared_return_excess(self, edges: np.ndarray, variances: np.ndarray) -> np.ndarray:
+        """Heston's for the diffusion, and what the compensated jumps add to the square of the mean."""
+        counts, mean, spread = self.intensity * np.diff(edges)[:, None], self.jump_mean, self.jump_vol**2
+        diffusive = np.maximum(variances - counts * (mean**2 + spread), 0)
+        drift = counts * (mean - np.expm1(mean + spread / 2))
+        return returns.excess(edges, diffusive, self.params[:5]) + drift * (drift - diffusive)
 
     def process(self, times: np.ndarray) -> BatesProcess:
         return BatesProcess(self, times)
