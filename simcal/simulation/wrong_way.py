@@ -8,6 +8,7 @@ An underlying that jumps by the share J at default drifts by -J x hazard until t
 
 from __future__ import annotations
 
+import copy
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -87,6 +88,15 @@ class WrongWay:
                 link.levels[date] = _level(alive[i] * np.ones_like(shape), shape, end - start)
                 alive[i] = alive[i] * np.exp(-link.levels[date] * shape)
         self.unfitted = set()
+
+    def with_spot(self, name: str, factor: float) -> WrongWay:
+        """For the same paths from a multiplied spot. Survival curves stay, as credit has its own bumps."""
+        moved = copy.copy(self)
+        moved.links = [
+            link._replace(forwards=link.forwards * factor) if link.name == name else link
+            for link in self.links
+        ]
+        return moved
 
     def jumps(self, date: int, drifts: Sequence[Any], changes: Changes) -> np.ndarray | None:
         """`Values.jumps`, where each link's spot has drifted by a factor while its counterparty lived."""
