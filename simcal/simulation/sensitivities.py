@@ -181,6 +181,7 @@ class _Bumps:
         moved = copy.copy(base)
         moved.given, moved.prepared = scenario, base.prepared
         moved.__dict__.pop("links_today", None)
+        moved.wrong_way = base.wrong_way.with_spot(name, 1 + size / market.spot)
         values = base.day0.value + base.changes_today()(name, 1 + size / market.spot)[:, 0]
         moved.day0 = base.day0._replace(value=values)
         return moved

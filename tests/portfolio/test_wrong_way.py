@@ -96,6 +96,11 @@ def test_a_devaluation_at_default_hits_collateral_in_that_currency():
     assert found.cva[0] == pytest.approx(0.6 * 0.4 * (1 - PLAIN.survival(2)), rel=1e-6)
 
 
+def test_a_spot_bump_leaves_survival_alone():
+    bond = sc.Leg("bond", expiry=2, fixed_rate=0, exchange="final")
+    assert abs(sc.cva_sensitivities(valuation(book(bond, elasticity=-2)), 64).delta).max() < 1e-9
+
+
 def test_only_the_first_default_counts():
     bonds = [
         sc.Leg(name, expiry=5, fixed_rate=0, exchange="final", quantity=sign, netting_set=name)
