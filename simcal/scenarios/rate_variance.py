@@ -108,6 +108,8 @@ class RateVariance:
     def added(self, vols_on: Callable[[Grid], np.ndarray], grid: Grid, time: float) -> np.ndarray:
         """Nodes' surfaces (path, expiry, strike) with rates, from a function that gives them without."""
         expiries, strikes, atm = grid.arrays
+        if all(len(model.vol_curve.times) == 1 for model in self._models):
+            time = 0.0  # constant vols add the same on every date
         if (time, grid) not in self._kept:
             terms, misses_at = self._terms(time, expiries)
             self._kept[time, grid] = (
