@@ -24,6 +24,7 @@ from simcal.trades.program import CASH, OPTION, VANILLA, Program
 
 MOST_STATE = 10
 """The numbers and conditions that a regression can follow."""
+_ALMOST_NOTHING = 1e-20
 _OWN_SIMULATION = 8  # times the inner paths, for a node that the regression does not cover
 
 
@@ -217,6 +218,9 @@ class Ledger:
             if parts is None:
                 return np.zeros(nodes.count)
             total += self._on_surface(parts, market) if self.program.vanilla else parts[CASH]
+            # A value of exactly 0 tells the run that a trade has ended.
+            holds_option = self.program.vanilla and self.program.vanilla.held
+            total += _ALMOST_NOTHING * (1.0 if holds_option else self.alive())
         return total * self._trade.quantity
 
     def _on_surface(self, parts: np.ndarray, market: Any) -> np.ndarray:

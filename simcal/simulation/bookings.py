@@ -44,7 +44,7 @@ class Bookings:
         self.gaps = marks - unmarked[:, 0] if gaps is None else gaps
         """NaN for a trade without a mark."""
         marked = np.flatnonzero(np.isfinite(self.gaps)).tolist()
-        self._marked = [(i, trades[i].end, trades[i].needs_model and day0[i] != 0) for i in marked]
+        self._marked = [(i, trades[i].end, trades[i].needs_model) for i in marked]
         self.day0 = unmarked[:, 0]
         self.day0[marked] = marks[marked]
 

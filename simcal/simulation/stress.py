@@ -20,7 +20,7 @@ from simcal.simulation.simulated import ScenarioJob
 from simcal.simulation.workers import Progress
 from simcal.trades.netting import Credit
 from simcal.trades.portfolio import Portfolio
-from simcal.trades.roll import struck
+from simcal.trades.roll import struck, watching_from_tomorrow
 
 BASE = "base"
 Shift = float | Mapping[str, float]
@@ -85,7 +85,7 @@ class Stress:
         moved = np.asarray(base.return_correlation) + self.correlation * (1 - np.eye(len(base.names)))
         return {key: moved, "vol_correlation": base.vol_correlation}
 
-    def portfolio(self, base: Portfolio, scenario: Scenario) -> Portfolio:
+    def portfolio(self, base: Portfolio, scenario: Scenario, stressed: Scenario) -> Portfolio:
         """With day 0's fixings taken from the unstressed `scenario`, so that no contract is struck again."""
         spreads = self._by_name("credit", [each.id for each in base.netting_sets])
         sets = [
@@ -93,6 +93,7 @@ class Stress:
             for each in base.netting_sets
         ]
         trades = [struck(trade, scenario.markets, scenario.currencies) for trade in base.trades]
+        trades = [watching_from_tomorrow(trade, scenario.markets, stressed.markets) for trade in trades]
         return replace(base, trades=trades, netting_sets=sets)
 
 
@@ -136,9 +137,8 @@ def stress(
     jobs = {BASE: ScenarioJob(scenario, paths, calibrator, portfolio)}
     for name, each in stresses.items():
         try:
-            jobs[name] = ScenarioJob(
-                each.scenario(scenario), paths, calibrator, each.portfolio(portfolio, scenario)
-            )
+            moved = each.scenario(scenario)
+            jobs[name] = ScenarioJob(moved, paths, calibrator, each.portfolio(portfolio, scenario, moved))
         except InputError as error:
             raise InputError(f"stress {name!r}: {error}") from None
     rows, gaps, base = [], None, None

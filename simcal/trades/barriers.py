@@ -16,6 +16,7 @@ from simcal.trades.trades import TRADING_DAYS, Scheduled
 from simcal.trades.vanillas import Option
 
 BARRIER_KINDS = ("down-and-out", "down-and-in", "up-and-out", "up-and-in", "double-out", "double-in")
+_LONGEST_LOOK = 5.5 / 365
 _LEAST_LOOKS = 128  # at a continuous barrier, whose error falls as one over their number
 
 
@@ -48,16 +49,26 @@ class Watched(Scheduled):
             self._number("upper_barrier", self.barrier, above=True)
 
     def _usual_fixings(self, start: float, expiry: float, today: datetime.date | None) -> np.ndarray:
-        if not self.continuous:
+        if not self.continuous or expiry <= SAME_TIME:
             return super()._usual_fixings(start, expiry, today)
         first = max(start, 0.0)
         looks = np.linspace(first, expiry, max(_LEAST_LOOKS, round((expiry - first) * TRADING_DAYS)) + 1)
         return looks[looks > start] if self.basket else looks
 
+    def _in_years(self, today: datetime.date | None) -> dict[str, Any]:
+        found = super()._in_years(today)
+        looks = np.array([found["start"], *found["fixings"], found["expiry"]]).clip(0)
+        if self.continuous and np.diff(looks).max() > _LONGEST_LOOK:
+            raise InputError(
+                "a continuous barrier needs no `fixings`, or else ones that are at most 5 days apart"
+            )
+        return found
+
     def _dates(self) -> list[float]:
-        """Without those before day 0, unless `past_fixings` has them."""
-        told = len(self.past_fixings) > (max(len(self.underlyings), 1) if self.basket else 0)
-        return [time for time in super()._dates() if told or time > -SAME_TIME]
+        """Without those before day 0 and the expiry, unless `past_fixings` has them."""
+        least = bool(self.basket) + (self.end < -SAME_TIME)
+        told = len(self.past_fixings) > least * max(len(self.underlyings), 1)
+        return [time for time in super()._dates() if told or time > -SAME_TIME or time == self.end]
 
     @property
     def knocks_in(self) -> bool:
@@ -71,7 +82,7 @@ class Watched(Scheduled):
 
     def hits(self, c: Script) -> Iterator[tuple[float, Any]]:
         """Each fixing, and the condition that the barrier is hit at it."""
-        yield 0.0, self.knocked
+        yield -np.inf, self.knocked  # too long ago for any payment to be due
         before = c.start if self.basket and c.start > -SAME_TIME else c.dates[0]
         for date in c.dates:
             between = self.continuous and before < date
@@ -98,7 +109,7 @@ class Barrier(Option, Watched):
         if self.knocks_in:
             c.pay_option(self.strike, self.option)
         for date, hit in self.hits(c):
-            if self.rebate and not self.knocks_in and date > SAME_TIME:
+            if self.rebate and not self.knocks_in:
                 c.pay(date, self.rebate * hit)
             c.end(hit)
         c.pay_option(self.strike, self.option, -1.0 if self.knocks_in else 1.0)

@@ -13,7 +13,7 @@ import numpy as np
 
 from simcal.errors import InputError, number, one_of
 from simcal.scenarios.timeline import SAME_TIME
-from simcal.trades.expressions import Expression, ExpressionArray, clip, operand
+from simcal.trades.expressions import Expression, ExpressionArray, Known, clip, operand
 from simcal.trades.script import Script, intrinsic
 from simcal.trades.trades import Schedule, Scheduled, When
 from simcal.trades.vanillas import Option
@@ -148,7 +148,7 @@ class Payoff(Scheduled):
     def terms(self, c: Script) -> None:
         levels = [operand(c.level(time)) for time in (c.start, *c.dates)]
         symbols = np.empty((1, len(levels)), object)
-        symbols[0] = levels
+        symbols[0] = [Known(each) if type(each) is float else each for each in levels]
         try:
             (amount,) = np.asarray(self.payoff(symbols.view(ExpressionArray)), object)
             amount = operand(amount.item() if isinstance(amount, np.ndarray) and not amount.ndim else amount)

@@ -29,37 +29,10 @@ class Line(NamedTuple):
     divisor: Expression | None = None
 
 
-class Expression:
-    """A number or a condition that becomes known along a path.
+class _Symbol:
+    """The operators of a contract's numbers."""
 
-    It takes `+ - * / **`, comparisons, `& | ~`, and NumPy's `maximum`, `minimum`, `where`, `clip`, `abs`,
-    `log`, `exp` and `sqrt`. A condition counts as 1 or 0.
-    """
-
-    __slots__ = ("args", "detail", "earliest", "is_condition", "known", "line", "number", "op")
-
-    def __init__(self, op: str, args: tuple[Any, ...], is_condition: bool = False, detail: Any = None):
-        self.op, self.args, self.is_condition, self.detail = op, args, is_condition, detail
-        self.number, self.line = next(_counter), None
-        self.known, self.earliest = (-math.inf, 0), math.inf
-        for arg in args:
-            if type(arg) is Expression:
-                self.known, self.earliest = max(self.known, arg.known), min(self.earliest, arg.earliest)
-
-    known: tuple[float, int]
-    """The time when it is known, and how many rights to end the trade were decided before then."""
-    earliest: float
-    """The time of the first fixing that it depends on."""
-    line: Line | None
-
-    def __bool__(self) -> bool:
-        raise InputError(
-            "a contract's `if`, `and`, `or`, `not`, `max` and `min` cannot depend on a spot, which "
-            "differs by path: use np.where, &, |, ~, np.maximum and np.minimum"
-        )
-
-    def __float__(self) -> float:
-        raise InputError("a spot is not one number: use NumPy's log, exp and sqrt, not those of `math`")
+    __slots__ = ()
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if ufunc.__name__ not in FUNCTIONS or method != "__call__" or options:
@@ -95,16 +68,71 @@ class Expression:
     def __and__(self, other: Any) -> Any: return both(self, other)
     def __or__(self, other: Any) -> Any: return either(self, other)
     def __invert__(self) -> Any: return negate(self)
-    def __hash__(self) -> int: return self.number
     # fmt: on
     __rand__, __ror__ = __and__, __or__
+
+
+class Expression(_Symbol):
+    """A number or a condition that becomes known along a path.
+
+    It takes `+ - * / **`, comparisons, `& | ~`, and NumPy's `maximum`, `minimum`, `where`, `clip`, `abs`,
+    `log`, `exp` and `sqrt`. A condition counts as 1 or 0.
+    """
+
+    __slots__ = ("args", "detail", "earliest", "is_condition", "known", "line", "number", "op")
+
+    def __init__(self, op: str, args: tuple[Any, ...], is_condition: bool = False, detail: Any = None):
+        self.op, self.args, self.is_condition, self.detail = op, args, is_condition, detail
+        self.number, self.line = next(_counter), None
+        self.known, self.earliest = (-math.inf, 0), math.inf
+        for arg in args:
+            if type(arg) is Expression:
+                self.known, self.earliest = max(self.known, arg.known), min(self.earliest, arg.earliest)
+
+    known: tuple[float, int]
+    """The time when it is known, and how many rights to end the trade were decided before then."""
+    earliest: float
+    """The time of the first fixing that it depends on."""
+    line: Line | None
+
+    def __bool__(self) -> bool:
+        raise InputError(
+            "a contract's `if`, `and`, `or`, `not`, `max` and `min` cannot depend on a spot, which "
+            "differs by path: use np.where, &, |, ~, np.maximum and np.minimum"
+        )
+
+    def __float__(self) -> float:
+        raise InputError("a spot is not one number: use NumPy's log, exp and sqrt, not those of `math`")
+
+    def __hash__(self) -> int:
+        return self.number
+
+
+class Known(_Symbol):
+    """A number or a condition that is known on day 0. It works like an `Expression`, and in `if` too."""
+
+    __slots__ = ("is_condition", "value")
+
+    def __init__(self, value: Any) -> None:
+        self.value, self.is_condition = float(value), isinstance(value, bool | np.bool_)
+
+    def __bool__(self) -> bool:
+        return bool(self.value)
+
+    def __float__(self) -> float:
+        return self.value
+
+    def __repr__(self) -> str:
+        return repr(self.value)
 
 
 def operand(value: Any) -> Any:
     """An expression as it is, or a number as a float."""
     if type(value) is Expression or type(value) is float:
         return value
-    if isinstance(value, numbers.Real | np.bool_) or (isinstance(value, np.ndarray) and not value.ndim):
+    if isinstance(value, Known | numbers.Real | np.bool_) or (
+        isinstance(value, np.ndarray) and not value.ndim
+    ):
         return float(value)
     raise InputError(f"a contract computes with numbers and spots, not with {value!r:.60}")
 
@@ -116,7 +144,7 @@ def _operation(on_numbers: Callable[..., Any]) -> Callable[[Callable[..., Any]],
         @functools.wraps(build)
         def apply(*args: Any) -> Any:
             args = tuple(map(operand, args))
-            return build(*args) if Expression in map(type, args) else on_numbers(*args)
+            return build(*args) if Expression in map(type, args) else Known(on_numbers(*args))
 
         return apply
 
@@ -149,7 +177,7 @@ def subtract(a: Any, b: Any) -> Any:
 def multiply(a: Any, b: Any) -> Any:
     a, b = (b, a) if type(a) is float else (a, b)
     if type(b) is float:
-        return a if b == 1 else _with_line(Expression("multiply", (a, b)), a, b, 0.0) if b else np.float64(0)
+        return a if b == 1 else _with_line(Expression("multiply", (a, b)), a, b, 0.0) if b else Known(0.0)
     return Expression("multiply", (a, b), a.is_condition and b.is_condition)
 
 
@@ -204,13 +232,13 @@ def _condition(value: Any) -> Any:
 @_operation(np.logical_and)
 def both(a: Any, b: Any) -> Any:
     a, b = map(_condition, (b, a) if type(a) is float else (a, b))
-    return (a if b else np.False_) if type(b) is float else Expression("multiply", (a, b), True)
+    return (a if b else Known(False)) if type(b) is float else Expression("multiply", (a, b), True)
 
 
 @_operation(np.logical_or)
 def either(a: Any, b: Any) -> Any:
     a, b = map(_condition, (b, a) if type(a) is float else (a, b))
-    return (np.True_ if b else a) if type(b) is float else Expression("max", (a, b), True)
+    return (Known(True) if b else a) if type(b) is float else Expression("max", (a, b), True)
 
 
 @_operation(np.logical_not)
@@ -276,7 +304,10 @@ class ExpressionArray(np.ndarray):
             return (inputs[0] * inputs[1]).sum(axis=-1)
         if options.get("where", True) is not True or isinstance(options.get("initial"), numbers.Real):
             return NotImplemented
-        return _elementwise(ufunc.__name__, method, inputs, shaping)
+        found = _elementwise(ufunc.__name__, method, inputs, shaping)
+        for target in options.get("out", ()):
+            target[...] = found
+        return found
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
         if function is np.where:
@@ -284,8 +315,10 @@ class ExpressionArray(np.ndarray):
         found = super().__array_function__(function, types, args, options)
         return found.view(ExpressionArray) if isinstance(found, np.ndarray) else found
 
-    def astype(self, *_: Any, **__: Any) -> Any:
-        return self
+    def astype(self, kind: Any, *_: Any, **__: Any) -> Any:
+        if np.dtype(kind).kind != "f" and not all(getattr(each, "is_condition", False) for each in self.flat):
+            raise TypeError("only conditions keep their values as whole numbers")
+        return self.copy()
 
 
 def _elementwise(name: str, method: str, inputs: Any, options: dict[str, Any]) -> Any:

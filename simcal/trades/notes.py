@@ -12,6 +12,7 @@ import numpy as np
 from simcal.errors import one_of
 from simcal.lazy import lazy
 from simcal.scenarios.timeline import SAME_TIME
+from simcal.trades.expressions import Known
 from simcal.trades.script import Script
 from simcal.trades.trades import Schedule, Scheduled, When
 
@@ -67,9 +68,7 @@ class Autocallable(Scheduled):
     def _in_years(self, today: datetime.date | None) -> dict[str, Any]:
         found = super()._in_years(today)
         if self.knock_in != "expiry":
-            fixings = None if self.knock_in == "daily" else self.knock_in
-            watched = Scheduled(self.id, expiry=self.expiry, start=self.start, fixings=fixings)
-            found["knock_in"] = watched._in_years(today)["fixings"]
+            found["knock_in"] = self.days(today, None if self.knock_in == "daily" else self.knock_in)
         return found
 
     @lazy
@@ -78,18 +77,18 @@ class Autocallable(Scheduled):
 
     @lazy
     def _watched(self) -> list[float]:
-        """The days to come on which it may knock in. One that is also a fixing has that fixing's time."""
+        """The days on which it may knock in: those to come, and past fixings. A fixing keeps its own time."""
         times = np.array([self.end] if self.knock_in == "expiry" else self.knock_in)
         nearest = self.schedule[
             self.schedule.searchsorted(times - SAME_TIME).clip(max=len(self.schedule) - 1)
         ]
-        return np.where(abs(nearest - times) <= SAME_TIME, nearest, times)[times > -SAME_TIME].tolist()
+        is_fixing = abs(nearest - times) <= SAME_TIME
+        return np.where(is_fixing, nearest, times)[is_fixing | (times > -SAME_TIME)].tolist()
 
     def terms(self, c: Script) -> None:
         principal = 1.0 if self.funding_spread is None else 0.0
-        knocked: Any = np.bool_(self.knocked)
-        past = [date for date in c.dates if date < 0 and self.knock_in != "expiry"]
-        for day in past + self._watched:
+        knocked: Any = Known(self.knocked)
+        for day in self._watched:
             knocked = knocked | (c.performance(day) < self.protection_level)
         schedules = (self.by_date(name, c.dates) for name in ("coupon", "coupon_level", "call_level"))
         missed = 0.0
@@ -97,12 +96,12 @@ class Autocallable(Scheduled):
             [c.start, *c.dates], c.dates, *schedules, strict=False
         ):
             performance, owed = c.performance(date), missed + coupon
-            due = performance >= coupon_level if coupon_level else np.True_
+            due = performance >= coupon_level if coupon_level else Known(True)
             c.pay(date, owed * due)
             missed = owed * ~due if self.memory else 0.0
             if self.funding_spread is not None:
                 c.pay(date, -c.interest(before, date) - self.funding_spread * (date - before))
-            called = np.False_ if call_level is None else performance >= call_level
+            called = Known(False) if call_level is None else performance >= call_level
             c.pay(date, principal * called)
             c.end(called)
             if self.issuer_call and date < c.expiry:
@@ -181,7 +180,7 @@ class Tarf(_Geared):
         one_of("last_gain", self.last_gain, ("capped", "full", "none"))
 
     def terms(self, c: Script) -> None:
-        room: Any = np.float64(self.target)
+        room: Any = Known(self.target)
         for date, gain, loss in self.gains_and_losses(c):
             reached = gain >= room
             last = {"capped": room, "full": gain, "none": 0.0}[self.last_gain]

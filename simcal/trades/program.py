@@ -43,6 +43,7 @@ _CODES = {
 }
 _SPOT, _EMIT = _CODES["spot"], _CODES["emit"]
 SCRATCH = 3  # the first registers hold an operation's constant arguments
+_MANY_FIXINGS, _WEEKEND = 100, 4 / 365
 _CHUNK = 512  # paths, whose registers stay in the cache
 CASH, OPTION, VANILLA, GAP = range(4)
 """What an output is: a payment, the part of the script's option that is paid, that option's whole payoff, or
@@ -66,7 +67,7 @@ class State(NamedTuple):
     """Where this is 0, nothing more is paid. It is -1 if there is no such register."""
     conditions: list[int]
     numbers: list[int]
-    """Without those that only carry a spot over from one day to the next."""
+    """Without what follows from the present spots, and without yesterday's level among many daily ones."""
 
 
 class Program:
@@ -195,10 +196,11 @@ class Program:
 
     def state(self, position: int, time: float) -> State:
         alive = self.alive_register(position)
-        state, moment = State(alive, [], []), 4 / 365
+        state, daily = State(alive, [], []), len(self.fixing_times) > _MANY_FIXINGS
         for register, node in self.held_at(position).items():
             last = self._last_use[node.number]
             until = self.times[last] if last < len(self.times) else math.inf
+            moment = _WEEKEND if daily and node.line else SAME_TIME
             if register != alive and (node.earliest < time - moment or until > time + moment):
                 (state.conditions if node.is_condition else state.numbers).append(register)
         return state

@@ -82,7 +82,8 @@ def roll(trades: Iterable[Trade], fixings: Any, market: Market | Mapping[str, Ma
             rolled.events[given.id] = "expired"
             continue
         trade: Any = given.dated(today)
-        if isinstance(trade, Legs) or min(trade.fixing_times[0], trade.start) > -SAME_TIME:
+        first = trade.fixings[:1] if isinstance(trade, Watched) else trade.fixing_times[:1]  # type: ignore[index]
+        if isinstance(trade, Legs) or min([*first, trade.start]) > -SAME_TIME:
             rolled.trades.append(given)
             continue
         try:
@@ -169,25 +170,46 @@ def _past(given: Any, trade: Any, history: _History, markets: Mapping[str, Marke
     elif isinstance(trade, Watched):
         watched = trade.fixings
         if daily:  # a continuous barrier has no fixings in the past
-            watched = Scheduled(trade.id, expiry=given.expiry, start=given.start).dated(history.today).fixings
+            watched = given.days(history.today)
     else:
         return found
-    past = [time for time in watched if trade.start < time < -SAME_TIME]
+    relative = trade.basket or isinstance(trade, Autocallable)
+    past = [time for time in watched if time < -SAME_TIME and (time > trade.start or not relative)]
     if trade.knocked or not past:
         return found
-    relative = trade.basket or isinstance(trade, Autocallable)
-    first = np.reshape(found["past_fixings"], (-1, len(names)))[:1] if relative else np.ones((1, 1))
+    rows, spots = np.reshape(found["past_fixings"], (-1, len(names))), history.spots(names, past, daily)
     probe = Contract(
         trade.id,
         expiry=1.0,
-        start=trade.start,
+        start=trade.start if relative else past[0] - 1,
         fixings=past,
         underlying=names,
         basket=trade.basket,
-        past_fixings=np.vstack([first, history.spots(names, past, daily)]),  # type: ignore[arg-type]
+        past_fixings=np.vstack([rows[:1] if relative else [[1.0]], spots]),  # type: ignore[arg-type]
         script=print,
     )
-    performances = np.array(list(map(Script(probe, markets).performance, past)))
+    levels = np.array([float(each) for each in map(Script(probe, markets).performance, past)])
     if isinstance(trade, Autocallable):
-        return found | {"knocked": bool(performances.min() < trade.protection_level)}
-    return found | {"knocked": bool(trade.is_hit(performances.min(), performances.max()))}
+        return found | {"knocked": bool(levels.min() < trade.protection_level)}
+    hits = np.flatnonzero(trade.is_hit(levels, levels))
+    if not len(hits) or past[hits[0]] + trade.pay_time - trade.end <= SAME_TIME:
+        return found | {"knocked": bool(len(hits))}
+    # What the hit pays is still due, so the trade keeps that one fixing.
+    expired = past[hits[0]] < trade.end - SAME_TIME < -2 * SAME_TIME
+    kept = [*rows[: bool(trade.basket)], spots[hits[0]], *rows[len(rows) - expired :]]
+    return {"fixings": (past[hits[0]],), "continuous": False, "past_fixings": np.array(kept)}
+
+
+def watching_from_tomorrow(trade: Trade, markets: Mapping[str, Market], moved: Mapping[str, Market]) -> Trade:
+    """Without day 0's look at a barrier that only the `moved` spots hit, since day 0's payments are gone."""
+    if not isinstance(trade, Watched) or trade.composite:
+        return trade
+    dated = trade.dated(next((each.date for each in markets.values() if each.date), None))
+    if not (today := [time for time in dated.dates if abs(time) <= SAME_TIME]):
+        return trade
+    before, after = (Script(dated, each).level(today[0]) for each in (markets, moved))
+    if dated.is_hit(before, before) or not dated.is_hit(after, after):
+        return trade
+    return dataclasses.replace(
+        dated, fixings=[time for time in dated.dates if time != today[0]] or [dated.end]
+    )

@@ -45,7 +45,7 @@ class Script:
     """What a contract's function gets. Times are years from day 0, and amounts are per unit of the trade.
 
     The function runs once, from the trade's start to its end. Spots are symbols, and any Python variable that
-    holds something made from them is the trade's state. Past fixings are plain numbers.
+    holds something made from them is the trade's state. Past fixings work alike, and in `if` too.
     """
 
     def __init__(self, trade: Any, markets: Mapping[str, Any]) -> None:
@@ -63,7 +63,7 @@ class Script:
             [np.asarray(each.spot).item() for each in self._markets]
         )
         self._levels: dict[float, Any] = {}
-        self._decided = 0
+        self._decided, self._last_fixed = 0, 0.0
         self.payments: list[Payment] = []
         self.alive: list[Any] = [1.0]
         """The condition that the trade has not ended, after each step that may end it."""
@@ -139,12 +139,10 @@ class Script:
 
     def interest(self, start: float, end: float) -> Any:
         """What a unit earns at the floating rate, fixed at `start`. A period under way earns today's."""
-        if end <= SAME_TIME:
-            return 0.0
-        known = max(start, 0.0)
-        growth = np.asarray(self._markets[0].discount(known) / self._markets[0].discount(end)).item()
+        discount, first = self._markets[0].discount, max(start, 0.0)
+        growth = np.asarray(discount(first) / discount(first + end - start)).item()
         if start <= SAME_TIME:
-            return growth ** ((end - start) / (end - known)) - 1
+            return growth - 1
         node = Expression("interest", (), detail=(start, end, math.log(growth)))
         node.known, node.earliest = (start, 0), start
         return node
@@ -164,6 +162,8 @@ class Script:
         paid = time + self.trade.payment_lag_days / DAYS_PER_YEAR
         if paid > SAME_TIME and not any(type(part) is float and part == 0 for part in (amount, alive)):
             self.payments.append(Payment(paid, amount, alive, is_option))
+            fixed = [part.known[0] for part in (amount, alive) if type(part) is Expression]
+            self._last_fixed = max([self._last_fixed, *fixed])
 
     def pay_option(self, strike: Any, option: str, quantity: float = 1.0) -> None:
         """Receive a European's payoff on the level at the expiry, unless the trade has ended.
@@ -220,6 +220,11 @@ class Script:
         used = Expression("decide", (operand(amount), self.alive[-1]), True, side)
         if used.known[0] > time + SAME_TIME:
             raise InputError(f"its right at {time:g} years depends on a fixing at {used.known[0]:g}")
+        if self._last_fixed > time + SAME_TIME:
+            raise InputError(
+                f"it pays an amount that fixes at {self._last_fixed:g} years before it gives a right at "
+                f"{time:g}: state the terms in the order of time, or book that payment as a trade of its own"
+            )
         used.known, used.earliest = (time, self._decided), -math.inf
         self._pay(time, used * amount, False)
         self._end(used)

@@ -16,6 +16,7 @@ from simcal.lazy import lazy
 from simcal.market.curves import currency_code
 from simcal.market.dates import DAYS_PER_YEAR, as_date, years
 from simcal.scenarios.timeline import MAX_HORIZON, SAME_TIME
+from simcal.trades.expressions import Known
 from simcal.trades.script import Script
 
 When = float | datetime.date | str
@@ -197,6 +198,11 @@ class Trade:
         """Every time at which the trade looks at a spot."""
         return self.schedule
 
+    def days(self, today: datetime.date | None, fixings: Any = None) -> tuple[float, ...]:
+        """Some `fixings` within its life in years, or else every trading day."""
+        life = {"start": self.start, "expiry": self.expiry, "payment_lag_days": self.payment_lag_days}
+        return Scheduled(self.id, fixings=fixings, **life)._in_years(today)["fixings"]  # type: ignore[arg-type]
+
     def known_fixings(self, spots: Sequence[float]) -> dict[tuple[int, float], Any]:
         """Those up to day 0, whose `spots` are given, by the underlying's position and the time."""
         count, times = len(spots), self.schedule
@@ -210,7 +216,7 @@ class Trade:
         today = self.fixing_times[abs(self.fixing_times) <= SAME_TIME].tolist()
         rows = dict.fromkeys(today, np.array(spots, float))
         rows |= zip(times.tolist(), np.reshape(self.past_fixings, (-1, count)), strict=False)
-        return {(asset, time): spot for time, row in rows.items() for asset, spot in enumerate(row)}
+        return {(asset, time): Known(spot) for time, row in rows.items() for asset, spot in enumerate(row)}
 
     def terms(self, c: Script) -> None:
         """What a unit pays, in the contract language."""

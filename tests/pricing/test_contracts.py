@@ -147,6 +147,21 @@ def test_day_0s_regression_follows_the_spot():
         assert values[1] == pytest.approx(values[0], rel=0.004)
 
 
+def test_a_few_days_of_state_count():
+    trades, days = (
+        [sc.Asian("a", expiry=5 / 365, fixings=5, strike=100, option="call")],
+        np.array([2, 4]) / 365,
+    )
+    regressed, plain = (valuation(trades, times=days, pricing=sc.Pricing(pilot_paths=n)) for n in (2048, 0))
+    assert regressed.day0.value == pytest.approx(plain.day0.value, rel=0.005)
+
+
+def test_a_marks_gap_stays_on_paths_where_a_live_option_is_worthless():
+    terms = {"expiry": 1, "fixings": 4, "strike": 120, "option": "call"}
+    found = valuation([sc.Asian("marked", mark=3, **terms), sc.Asian("plain", **terms)]).run(512).trade_value
+    assert found[0] - found[1] == pytest.approx((3 - found[1, 0]) * np.linspace(1, 0, 5), rel=1e-4, abs=1e-6)
+
+
 def test_barriers_agree_with_the_surfaces_europeans_in_a_rough_world():
     put = {"expiry": 1, "strike": 100, "option": "put"}
     trades = [

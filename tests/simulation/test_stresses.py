@@ -68,6 +68,18 @@ def test_stresses_move_the_market_and_leave_the_contracts_alone():
         sc.Stress(spot=-20)
 
 
+@pytest.mark.parametrize("continuous", [False, True])
+def test_a_crash_pays_what_it_triggers_and_ends_what_it_knocks_out(continuous):
+    terms = {"start": -0.25, "expiry": 0.25, "barrier": 80, "continuous": continuous}
+    trades = [
+        sc.Touch("touch", kind="down-and-in", pay_at_hit=True, netting_set="touch", **terms),
+        sc.Barrier("out", kind="down-and-out", strike=100, option="call", netting_set="out", **terms),
+    ]
+    scenario, book = sc.Scenario(BLACK, [0.25], market=sc.Market(rate=0)), sc.Portfolio(trades, pricing=QUICK)
+    table = sc.stress(scenario, 64, {"crash": sc.Stress(spot=-0.3)}, portfolio=book)
+    assert table.value.sel(stress="crash").values == pytest.approx([1, 0], abs=1e-3)
+
+
 @pytest.mark.parametrize("expiry", [1, 0.01])
 def test_a_forwards_value_at_risk_and_shortfall(expiry):
     book = sc.Portfolio([sc.Forward("f", expiry=expiry, strike=100, quantity=1000)], BANK)

@@ -36,6 +36,28 @@ def test_what_has_ended_is_left_out_and_named():
     assert np.sum(np.diff(np.log(variance.past_fixings)) ** 2) == pytest.approx(np.log(0.9) ** 2)
 
 
+def test_barriers_without_a_start_and_within_their_lag():
+    out = {"strike": 100, "option": "call", "underlying": "A", "barrier": 105, "kind": "up-and-out"}
+    trades = [
+        sc.Barrier("no start", expiry="2025-01-02", fixings=["2024-04-02", "2024-10-02"], **out),
+        sc.Barrier("rebate due", **LIFE, fixings=["2024-06-28"], rebate=5, payment_lag_days=5, **out),
+        sc.Barrier(
+            "payoff due",
+            start="2024-04-02",
+            expiry="2024-06-28",
+            payment_lag_days=5,
+            **out | {"barrier": 120},
+        ),
+        sc.Barrier("both", start="2024-06-26", expiry="2024-06-28", payment_lag_days=5, rebate=3, **out),
+    ]
+    rolled = sc.roll(trades, CLOSES, MARKETS)
+    assert rolled.events == {"no start": "knocked out"}
+    scenario = sc.Scenario({"A": sc.Heston(0.04, 1, 0.04, 0, 0)}, [0.1], market=MARKETS["A"])
+    assert sc.Valuation(sc.Portfolio(rolled.trades), scenario).day0.value == pytest.approx(
+        [5, 10, 3], rel=1e-3
+    )
+
+
 def test_a_payment_that_is_still_due_keeps_its_value():
     late = sc.European(
         "late", expiry="2024-06-28", strike=100, option="call", underlying="A", payment_lag_days=5

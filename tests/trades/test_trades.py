@@ -201,6 +201,52 @@ def test_payments_along_a_path_whatever_the_dates(trade, path, expected, stops):
     assert payments(trade, path, stops) == pytest.approx(expected, rel=2e-6, abs=1e-7)
 
 
+LATE = {"start": -1, "expiry": -1 / 365, "payment_lag_days": 5}
+SEASONED = {"start": -0.5, "expiry": 0.5, "fixings": [-0.25, 0.5], "coupon": 0, "protection_level": 0.7}
+HIT = {"start": -0.25, "expiry": 0.25, "barrier": 100, "payment_lag_days": 2}
+
+
+def in_place(spots):
+    gain = spots[:, -1] - 100
+    np.maximum(gain, 0, out=gain)
+    return gain
+
+
+def count_of_past(c):
+    c.pay(c.expiry, (c.spot(c.start) > 90) + (2 * c.spot(c.dates[0]) > 90) - (c.spot(c.start) > 200))
+
+
+@pytest.mark.parametrize(
+    ("trade", "total"),
+    [
+        (
+            sc.Autocallable("t", **LATE, fixings=1, past_fixings=[100, 50], coupon=0, protection_level=0.7),
+            0.5,
+        ),
+        (sc.Autocallable("t", **SEASONED, past_fixings=[90, 60], knock_in=[0.5]), 1),
+        (sc.Autocallable("t", **SEASONED, past_fixings=[90, 60], knock_in=[-0.25, 0.5]), 7 / 9),
+        (sc.Touch("t", **HIT, fixings=2, kind="up-and-in", knocked=True, pay_at_hit=True), 0),
+        (sc.Barrier("t", **HIT, fixings=2, kind="up-and-out", strike=90, option="call", rebate=5), 5),
+        (
+            sc.Barrier(
+                "t", **LATE, barrier=80, kind="down-and-out", strike=90, option="call", past_fixings=[97]
+            ),
+            7,
+        ),
+        (sc.Payoff("t", expiry=1, fixings=4, payoff=lambda s: (s[:, -1] / 50).astype(int)), 1),
+        (sc.Payoff("t", expiry=1, fixings=4, payoff=in_place), 0),
+        (
+            sc.Contract(
+                "t", start=-0.5, expiry=0.5, fixings=[-0.25], past_fixings=[100, 60], script=count_of_past
+            ),
+            2,
+        ),
+    ],
+)
+def test_the_past_and_what_is_still_due(trade, total):
+    assert sum(payments(trade, PATH)) == pytest.approx(total)
+
+
 def test_daily_fixings_are_weekdays_or_252_a_year():
     today = sc.Market(date="2024-01-05").date  # a Friday
     by_date = sc.VarianceSwap("t", expiry="2024-01-15", strike=0.2).dated(today)
@@ -219,6 +265,7 @@ def test_daily_fixings_are_weekdays_or_252_a_year():
         ("european", CALL | {"underlying": PAIR, "basket": "worst"}, "share of the start"),
         ("european", CALL | {"premium": 3}, "premium_date"),
         ("autocallable", NOTE | {"call_level": [1, 0.9]}, "call_level has 2 numbers, but there are 4"),
+        ("touch", TOUCH | {"kind": "up-and-in", "continuous": True}, "at most 5 days apart"),
         ("touch", TOUCH | {"kind": "double-in"}, "upper_barrier"),
         ("cliquet", {"expiry": 1, "fixings": 2, "local_cap": 5}, "0.05 is 5%"),
         ("cliquet", {"expiry": 1, "fixings": 2, "global_cap": 20}, "0.05 is 5%"),
@@ -269,6 +316,7 @@ def test_bad_portfolios_are_refused():
         (lambda c: c.pay(1, c.spot(0.3)), "not among its fixings"),
         (lambda c: c.pay(2, 1), "after its expiry"),
         (lambda c: c.end(c.spot(1)), "take conditions"),
+        (lambda c: (c.pay(1, c.spot(1)), c.issuer_may_end(0.5, 5)), "in the order of time"),
         (lambda c: c.holder_may_end(0.5, c.spot(1)), "right at 0.5 years depends"),
     ],
 )
