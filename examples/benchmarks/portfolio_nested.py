@@ -102,7 +102,7 @@ if __name__ == "__main__":
     arguments = options.parse_args()
     book = contracts(1 if arguments.small else 2)
     sizes = (
-        ([0.75], 200, 1024, 1) if arguments.small else ([0.25, 11 / 12, 1.75], 1000, 4096, arguments.seeds)
+        ([0.75], 200, 1024, 1) if arguments.small else ([0.25, 11 / 12, 1.75], 1000, 2048, arguments.seeds)
     )
     table = 100 * errors(book, *sizes)
     print(f"{'largest error in %':24}", *(f"{name:>20}" for name in FIGURES))

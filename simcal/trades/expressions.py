@@ -315,8 +315,8 @@ class ExpressionArray(np.ndarray):
         found = super().__array_function__(function, types, args, options)
         return found.view(ExpressionArray) if isinstance(found, np.ndarray) else found
 
-    def astype(self, kind: Any, *_: Any, **__: Any) -> Any:
-        if np.dtype(kind).kind != "f" and not all(getattr(each, "is_condition", False) for each in self.flat):
+    def astype(self, dtype: Any, *_: Any, **__: Any) -> Any:
+        if np.dtype(dtype).kind != "f" and not all(getattr(each, "is_condition", False) for each in self.flat):
             raise TypeError("only conditions keep their values as whole numbers")
         return self.copy()
 
