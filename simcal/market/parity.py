@@ -112,7 +112,7 @@ def _american(pairs: Pairs, spot: float | None) -> Fit:
     start, error = np.array([0.0, 0.03])[free], np.inf
     if free.any():
         settings = {"loss": "soft_l1", "f_scale": 2e-4, "xtol": 1e-6, "ftol": 1e-5, "max_nfev": 20}
-        fit = least_squares(misses, start, bounds=(-1, 1), gtol=None, **settings)
+        fit = least_squares(misses, start, bounds=(-1, 1), gtol=1e-15, **settings)
         start = fit.x
         if free[1] and len(cheap) >= free.sum() and np.linalg.det(curvature := fit.jac.T @ fit.jac) > 0:
             error = _noise(pairs, fit.fun * level) / level * np.sqrt(np.linalg.inv(curvature)[-1, -1])
