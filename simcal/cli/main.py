@@ -3,6 +3,8 @@
 import atexit
 import gc
 import sys
+import warnings
+from typing import Any
 
 import typer
 
@@ -33,10 +35,15 @@ for command in (
     app.command()(command)
 
 
+def _plain_warning(message: Warning | str, *_: Any, **__: Any) -> str:
+    return f"Warning: {message}\n"
+
+
 def main() -> None:
     # Collecting among the libraries' objects, as they load and at exit, is a fifth of a small run's time.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
+    warnings.formatwarning = _plain_warning
     try:
         app(prog_name="simcal")
     except Exception as error:

@@ -10,6 +10,7 @@ import typer
 from typer import Option
 
 from simcal.cli.calibrate import held
+from simcal.cli.run import Json
 
 
 def train(
@@ -44,6 +45,7 @@ def train(
     steps: Annotated[int | None, Option(help="Of the optimiser.")] = None,
     seed: int = 0,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an existing file.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Train a direct net or a surrogate for your own grid, weights, bounds, scenario or data.
 
@@ -53,7 +55,7 @@ def train(
 
     from simcal.calibration import train as training
     from simcal.calibration.protocol import FIT_OPTIONS
-    from simcal.cli.terminal import progress_bars, telling_of_compilation
+    from simcal.cli.terminal import note, print_json, progress_bars, telling_of_compilation
     from simcal.errors import InputError
     from simcal.formats.scenario import read_scenario
     from simcal.formats.scenario_fit import model_class
@@ -109,7 +111,11 @@ def train(
         job["progress"] = lambda stage, done: bar(stage)(round(1000 * done), 1000)
         net = training.train(family, examples=examples, steps=steps, seed=seed, **job)
     save_net(net, out, overwrite=overwrite)
-    print(f"{net}\nSaved as {out}. Use it as the `{'net' if kind == 'direct' else 'pricer'}` option.")
+    if as_json:
+        print_json(net.about)
+    else:
+        print(net)
+    note(f"Saved as {out}. Use it as the `{'net' if kind == 'direct' else 'pricer'}` option.")
 
 
 def _numbers(option: str, text: str) -> list[float]:

@@ -135,12 +135,20 @@ def test_a_report_includes_greeks_and_other_commands_results(simcal):
     Path("small.toml").write_text(SCENARIO.replace("solver", "direct") + "[stresses.crash]\nspot = -0.3")
     simcal("run", "small.toml", "--out", "run.zarr", "--keep", "delta,vega")
     commands = {"stress": [], "var": ["--paths", 100], "explain": ["small.toml"]}
+    commands["risk"] = ["--factors", "spot"]
     for name, more in commands.items():
         Path(name).write_text(simcal(name, "small.toml", *more, "--json"))
     simcal("report", "run.zarr", "--out", "report.html", *(f"--include={name}" for name in commands))
     page = Path("report.html").read_text("utf-8")
     stressed = strict_json(Path("stress").read_text())["data_vars"]["peak_pfe"]["data"][1][0]
-    for text in (f">{stressed:#.4g}<", "14 days at 99%", "total change", ": delta<", ": vega<"):
+    for text in (
+        f">{stressed:#.4g}<",
+        "14 days at 99%",
+        "total change",
+        ">spot underlying<",
+        ": delta<",
+        ": vega<",
+    ):
         assert text in page
 
 
