@@ -112,7 +112,7 @@ def train(
         net = training.train(family, examples=examples, steps=steps, seed=seed, **job)
     save_net(net, out, overwrite=overwrite)
     if as_json:
-        print_json(net.about)
+        print_json(net.about.get("report", {}))
     else:
         print(net)
     note(f"Saved as {out}. Use it as the `{'net' if kind == 'direct' else 'pricer'}` option.")

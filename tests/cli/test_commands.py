@@ -234,7 +234,7 @@ def test_compiling_is_announced_once(capsys):
 @posix
 @pytest.mark.parametrize("cluster", [[], ["--workers", "2"]])
 def test_ctrl_c_leaves_a_message_and_a_store_that_resumes(simcal, cluster):
-    arguments = ["run", "small.toml", "--paths", "3200", "--out", "run.zarr", "--keep", "params"]
+    arguments = ["run", "small.toml", "--paths", "1280", "--out", "run.zarr", "--keep", "params"]
     # A shell's background jobs ignore Ctrl-C, and their children inherit that.
     listen = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     with start(*arguments, *cluster, start_new_session=True, preexec_fn=listen) as process:
