@@ -77,10 +77,10 @@ def pricers(scale, _arguments, random):
     print(f"Bates against QuantLib, {len(gaps)} models: worst {max(gaps):.5f} bp")
     for model in [sc.RoughHeston(0.04, 0.3, -0.7, 0.03), ROUGH[0], sc.RoughHeston(0.06, 0.4, -0.6, 0.3, 1)]:
         vols, at = points(model)
-        ours = timed(lambda: model.implied_vol(WIDE.arrays[0][:, None], at[1]))[1]  # noqa: B023
+        ours = timed(lambda: model.implied_vol(WIDE.arrays[0][:, None], at[1]), 30)[1]  # noqa: B023
         converged = quantlib_vols(model, *at, 1024, 192)
         for steps in (16, 32, 64, 128, 256, 512):
-            found, theirs = timed(lambda: quantlib_vols(model, *at, steps, 128), 1)  # noqa: B023
+            found, theirs = timed(lambda: quantlib_vols(model, *at, steps, 128))  # noqa: B023
             if abs(found - converged).max() < 0.5e-4:
                 break
         print(
