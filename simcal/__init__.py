@@ -90,6 +90,7 @@ _HOMES = {
     "exposure_from_cube": "risk.cube",
     "Valuation": "simulation.valuation",
     "Host": "simulation.host",
+    "what_if": "simulation.what_if",
     "cva_sensitivities": "simulation.sensitivities",
     # Runs
     "simulate": "simulation.run",

@@ -119,12 +119,9 @@ if __name__ == "__main__":
             wall, processor = time.perf_counter(), time.process_time()
             run, disk = stored(folder, paths, given)
             wall, processor = time.perf_counter() - wall, time.process_time() - processor
-            print(
-                f"{run.sizes['trade']:,} trades: CVA {float(run.total_cva):.3f} +- {float(run.total_cva_error):.3f}"
-            )
-            print(
-                f"  {wall:.1f} s, {processor:.1f} s of this process's processor time, {disk / 2**30:.2f} GB of disk"
-            )
+            cva, error = float(run.total_cva), float(run.total_cva_error)
+            print(f"{run.sizes['trade']:,} trades: CVA {cva:.3f} +- {error:.3f}")
+            print(f"  {wall:.1f} s, {processor:.1f} s of processor time here, {disk / 2**30:.2f} GB of disk")
             if chosen.workers:
                 elsewhere = sum(client.run(time.process_time).values()) - elsewhere
                 print(f"  {processor / (processor + elsewhere):.1%} of the work was in this process")

@@ -37,8 +37,15 @@ def figures(times, paths):
         for name, terms in AGREEMENTS.items():
             sets.append(sc.NettingSet(f"{book}, {name}", BANK, terms))
             for i, (days, quantity, kind) in enumerate(rows):
-                fields = {"expiry": days / 365, "strike": 100, "quantity": quantity, "netting_set": sets[-1].id}
-                trades.append(kind(f"{sets[-1].id} {i}", **fields, **{} if kind is sc.Forward else {"option": "call"}))
+                fields = {
+                    "expiry": days / 365,
+                    "strike": 100,
+                    "quantity": quantity,
+                    "netting_set": sets[-1].id,
+                }
+                trades.append(
+                    kind(f"{sets[-1].id} {i}", **fields, **{} if kind is sc.Forward else {"option": "call"})
+                )
     scenario = sc.Scenario(sc.Heston(0.04, 1, 0.04, 0, 0), times, market=MARKET, steps_per_year=12)
     found = sc.Valuation(sc.Portfolio(trades, sets), scenario).run(paths)
     return np.reshape([found.cva, found.basel_eepe, found.peak_pfe], (3, len(BOOKS), -1))
@@ -47,7 +54,9 @@ def figures(times, paths):
 if __name__ == "__main__":
     paths = 512 if parser(__doc__).parse_args().small else 32_768
     daily = figures(np.arange(1, 366) / 365, paths)
-    errors = np.max([abs(figures(times, paths) / daily - 1) for times in ([1], np.arange(1, 13) / 12)], axis=0)
+    errors = np.max(
+        [abs(figures(times, paths) / daily - 1) for times in ([1], np.arange(1, 13) / 12)], axis=0
+    )
     print(f"{'CVA / EEPE / peak PFE, %':25}", *(f"{name:>18}" for name in AGREEMENTS))
     for book, rows in zip(BOOKS, errors.transpose(1, 2, 0), strict=True):
         print(f"{book:25}", *(f"{' / '.join(f'{100 * x:.1f}' for x in row):>18}" for row in rows))

@@ -34,7 +34,9 @@ def last_greeks(paths, pricing):
 
 def exceedances(paths):
     """By netting set: the lowest and highest share over the dates and the two sides."""
-    straddle = [sc.European(kind, **CALL | {"option": kind}, netting_set="straddle") for kind in ("call", "put")]
+    straddle = [
+        sc.European(kind, **CALL | {"option": kind}, netting_set="straddle") for kind in ("call", "put")
+    ]
     terms = sc.Collateral(initial_margin=sc.VarMargin())
     sets = [sc.NettingSet(name, None, terms) for name in ("autocallable", "straddle")]
     book = sc.Portfolio([TRADES[0], *straddle], sets, integration="end-of-period")
@@ -47,8 +49,14 @@ def exceedances(paths):
             gains[flow.trade] += flow.amount
         gains, margin = np.array([gains[0], gains[1:].sum(axis=0)]), before.initial_margin * before.discount
         alive = np.array([before.values[0] != 0, np.ones(paths, bool)])
-        shares += [((side * gains > each) * alive).sum(1) / alive.sum(1) for side, each in zip((1, -1), margin, strict=True)]
-    return {each.id: (low, high) for each, low, high in zip(sets, np.min(shares, 0), np.max(shares, 0), strict=True)}
+        shares += [
+            ((side * gains > each) * alive).sum(1) / alive.sum(1)
+            for side, each in zip((1, -1), margin, strict=True)
+        ]
+    return {
+        each.id: (low, high)
+        for each, low, high in zip(sets, np.min(shares, 0), np.max(shares, 0), strict=True)
+    }
 
 
 def seconds(variables, paths):

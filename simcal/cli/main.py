@@ -24,6 +24,7 @@ for command in (
     compare.compare,
     stress.stress,
     stress.risk,
+    stress.whatif,
     stress.var,
     stress.explain,
     calibrate.calibrate,

@@ -1,4 +1,4 @@
-"""simcal stress, simcal risk, simcal var and simcal explain"""
+"""simcal stress, simcal risk, simcal whatif, simcal var and simcal explain"""
 
 from __future__ import annotations
 
@@ -100,6 +100,53 @@ def risk(
         for key in (key for key in ("cva", "dva", "fva") if rows[key].notna().any()):
             columns[key.upper()] = _column(rows[key].to_numpy(), rows[f"{key}_error"].to_numpy())
         terminal.print_table(f"Netting set {name}, per unit of each factor", columns)
+
+
+def whatif(
+    store: Annotated[Path, Argument(metavar="RUN.zarr", help="A stored run with a portfolio.")],
+    trades: Annotated[Path | None, Argument(help="New trades. One with a known id replaces the old.")] = None,
+    unwind: Annotated[str, Option(metavar="A,B", help="The ids of trades to take out.")] = "",
+    scenario: Annotated[
+        Path | None, Option(metavar="FILE", help="The run's scenario file, if it has moved.")
+    ] = None,
+    as_json: Json = False,
+    workers: Workers = None,
+    scheduler: Scheduler = None,
+) -> None:
+    """The change in each figure from new or unwound trades. Only their netting sets are valued again."""
+    import simcal
+    from simcal.cli import terminal
+    from simcal.formats.portfolio import read_trades
+
+    run = simcal.open_run(store, verify=False)
+    if not (scenario := scenario or run.attrs.get("scenario_file")):
+        raise simcal.InputError(f"{store} names no scenario file with a portfolio: give --scenario")
+    with _working(Path(scenario), workers, scheduler) as (file, bars):
+        terms = file.sections.portfolio.netting_sets
+        known = {"today": file.scenario.date, "underlyings": file.scenario.names, "netting_sets": list(terms)}
+        new = read_trades(trades, **known) if trades else []
+        table = simcal.what_if(
+            run,
+            file.scenario,
+            new,
+            portfolio=file.portfolio,
+            calibrator=file.calibrator,
+            netting_sets=[
+                simcal.NettingSet(id, each.counterparty, each.collateral) for id, each in terms.items()
+            ]
+            or [simcal.NettingSet(each.netting_set) for each in new],
+            unwind=[id.strip() for id in unwind.split(",") if id.strip()],
+            progress=bars("paths"),
+        )
+    if as_json:
+        return terminal.print_json(table.to_dict())
+    titles = {"peak_pfe": "peak PFE", "basel_eepe": "EEPE"}
+    for name in table["netting_set"].values.tolist():
+        own = table.sel(netting_set=name)
+        columns = {
+            titles.get(key, key.upper()): _column(own[key].values) for key in own if own[key].notnull().all()
+        }
+        terminal.print_table(f"Netting set {name}", {"": own["case"].values.tolist()} | columns)
 
 
 def var(

@@ -52,6 +52,7 @@ class ScenarioFile:
     sections: schema.ScenarioSection = dataclasses.field(repr=False)
     events: dict[str, str] = dataclasses.field(default_factory=dict)
     """What past fixings did to trades, by id, such as "expired" or "knocked in"."""
+    path: Path | None = None
 
     @property
     def calibrator_name(self) -> str:
@@ -88,7 +89,8 @@ class ScenarioFile:
                 self._quotes(),
                 costs(job, {name: self.rival(name) for name in timed}),
             ]
-            return xr.merge(parts + ([job.monitored(self.monitor)] if self.monitor else []))
+            found = xr.merge(parts + ([job.monitored(self.monitor)] if self.monitor else []))
+            return found.assign_attrs(scenario_file=str(self.path)) if self.path and self.portfolio else found
 
         return save(
             job, store, extras, keep=self.keep, chunk_size=chunk_size, overwrite=overwrite, progress=progress
@@ -145,7 +147,18 @@ def read_scenario(path: str | os.PathLike[str]) -> ScenarioFile:
             scenario = build(scenario.models | {name: fits[name].model for name in netted})
         with at("portfolio"):
             portfolio, events = _portfolio(top.portfolio, scenario, folder) if top.portfolio else (None, {})
-    return ScenarioFile(scenario, paths, calibrator, portfolio, fits, top.keep, top.monitor, top, events)
+    return ScenarioFile(
+        scenario,
+        paths,
+        calibrator,
+        portfolio,
+        fits,
+        top.keep,
+        top.monitor,
+        top,
+        events,
+        Path(path).absolute(),
+    )
 
 
 def _times(given: Any, today: datetime.date | None) -> list[float]:

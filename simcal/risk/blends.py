@@ -102,7 +102,7 @@ def window(
     """The row from which on, up to the next row, gains stand in for those of the margin period after t.
 
     It is the nearest such window in which every trade that is alive at t has a gain. `sizes` (2, batch) get
-    the share of the window that each batch needs, and the factor that scales its gain where that is too short.
+    the share of the window that each batch needs, and the factor that scales its gain to that length.
     """
     a, b, gone = known[EARLY], known[LATE], middle + period * paid
     row = LATE if is_late(known, ends, t, middle) else EARLY

@@ -33,7 +33,7 @@ class Instants(NamedTuple):
     sets: np.ndarray
     times: np.ndarray
     middles: np.ndarray
-    """Of the stretch without a payment that each lies in. This tells just before a payment from just after."""
+    """Of the stretch without a payment that each lies in. This tells before a payment from after it."""
     lengths: np.ndarray
     """The years that each stands for. Those at a stretch's ends stand for none: they look for peaks."""
     masses: np.ndarray

@@ -26,7 +26,7 @@ _MAGNITUDE = 2**63 - 1
 
 
 @helper
-def _add(total: np.ndarray, level: int, high: int, middle: int, low: int) -> None:
+def _add(total: np.ndarray, level: Any, high: Any, middle: Any, low: Any) -> None:
     for _ in range(min(level - total[0], 3)):
         total[1], total[2], total[3] = 0, total[1], total[2]
     for _ in range(min(total[0] - level, 3)):
@@ -40,7 +40,7 @@ def _add(total: np.ndarray, level: int, high: int, middle: int, low: int) -> Non
 @helper
 def accumulate(total: np.ndarray, values: np.ndarray) -> None:
     """Add the contiguous float64 `values` to one total."""
-    largest = 0
+    largest: Any = 0
     for i in range(len(values)):
         largest = max(largest, np.float64(values[i]).view(np.int64) & _MAGNITUDE)
     level = max((largest >> 52) // _WIDTH, _LOWEST)
@@ -49,7 +49,7 @@ def accumulate(total: np.ndarray, values: np.ndarray) -> None:
     if level > _HIGHEST or largest == 0:
         return
     first, second, third = _ROUNDERS[level], _ROUNDERS[level - 1], _ROUNDERS[level - 2]
-    high = middle = low = 0
+    high = middle = low = np.int64(0)
     for i in range(len(values)):
         rounded = values[i] + first
         high += np.float64(rounded).view(np.int64) - np.float64(first).view(np.int64)
@@ -91,7 +91,7 @@ def blank(*shape: int) -> np.ndarray:
 
 
 def _summed(values: np.ndarray, first_path: int, groups: int, columns: int) -> np.ndarray:
-    totals, rows = blank(*values.shape[:-1], columns), np.require(values, float, "CW")
+    totals, rows = blank(*values.shape[:-1], columns), np.require(values, float, ["C", "W"])
     _sum_groups(rows.reshape(-1, values.shape[-1]), first_path, groups, totals.reshape(-1, columns, LIMBS))
     return totals
 

@@ -88,7 +88,7 @@ class Tally:
 
     def add(self, today: Values) -> None:
         discount = np.full(len(self.paths), today.discount, float)
-        values = np.require(today.values, float, "CW")
+        values = np.require(today.values, float, ["C", "W"])
         links = today.tilt, today.jumps, today.collateral_fx
         date, flows = Date(today.time, discount, values, today.initial_margin, *links), None
         if today.flows:

@@ -62,7 +62,7 @@ class Block:
         return self._greeks
 
     def greeks(self) -> Greeks:
-        """Of the latest date. They value the book again, three times for the spots and once for each expiry."""
+        """Of the latest date. They value the book again: three times for spots, and once an expiry."""
         delta, gamma, vega = self._found()
         paths = np.zeros((len(self.paths), 1, 1))
         return Greeks(delta + paths, gamma + paths, None if vega is None else vega + paths[..., None])

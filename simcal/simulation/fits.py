@@ -29,7 +29,7 @@ Key = tuple[str, Grid]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Calibration:
-    """What the fits of all blocks start from. A trade that outlasts `grid` takes its model from `long_grid`."""
+    """What the fits of all blocks start from. A trade that outlasts `grid` is fitted on `long_grid`."""
 
     calibrator: Calibrator | None
     grid: Grid
@@ -211,7 +211,7 @@ class Models:
         return model_vols(family, params, expiries, grid.log_strikes(atm.repeat(grid.shape[1], axis=2)))
 
     def _complete(self, name: str, earlier: np.ndarray, market: MarketState) -> np.ndarray:
-        """Take missing vols from the node's model or else from its path's last surface, moved to its level."""
+        """Take missing vols from the node's model, or else its path's last surface, moved to its level."""
         snapshot = self._observed[name]
         vols = snapshot.surfaces()
         if not len(nodes := np.flatnonzero(np.isnan(vols).any(axis=(1, 2)))):

@@ -190,7 +190,7 @@ class Host(Plan):
             distances = abs(np.log(snapshot.spot / market.forward(time)))
             if distances.min() > far if time > SAME_TIME else distances.max() > SAME_SPOT:
                 raise InputError(
-                    f"the market of {name} has the spot {market.spot:g}, but the host's spots at time {time:g} "
+                    f"the market of {name} has the spot {market.spot:g}, but the spots at time {time:g} "
                     f"are near {np.median(snapshot.spot):g}: give the market the host's day-0 spot"
                 )
         return state

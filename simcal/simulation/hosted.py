@@ -138,13 +138,14 @@ def _with_spots(scenarios: xr.Dataset, markets: dict[str, Market]) -> dict[str, 
             found[name] = market.spot
         elif market.spot != Market.spot:
             raise InputError(
-                f"the market of {name} has the spot {market.spot:g}, but the scenarios start at {found[name]:g}"
+                f"the market of {name} has the spot {market.spot:g}, "
+                f"but the scenarios start at {found[name]:g}"
             )
     return {name: dataclasses.replace(market, spot=found[name]) for name, market in markets.items()}
 
 
 def _extra_times(times: np.ndarray, outputs: np.ndarray, portfolio: Portfolio) -> np.ndarray:
-    """The nearest to the default dates that simcal would choose, of the `times` whose close-outs are there too."""
+    """Of the `times` that have their close-outs, those nearest to simcal's own default dates."""
     known = pd.Index(times)
     for period in {each.margin_period for each in getattr(portfolio, "netting_sets", ())}:
         times = times[

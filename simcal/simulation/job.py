@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -20,7 +20,6 @@ from simcal.risk.sums import Sums
 from simcal.simulation.block import Block
 from simcal.simulation.fits import Calibration, Fits
 from simcal.simulation.greeks import GREEKS
-from simcal.simulation.plan import Arrays
 from simcal.simulation.workers import mapped, worker_count
 
 if TYPE_CHECKING:
@@ -93,7 +92,7 @@ class Job(abc.ABC):
                 dims = (*each, "netting_set", *["expiry"] * (name == "vega"))
                 self.variables[name] = Variable(dims, np.float64, {"discounted": "no"})
 
-    def prepare(self, saved: MutableMapping[str, Arrays] | None = None) -> None:
+    def prepare(self, saved: Any = None) -> None:
         """The slow work before the first block, on the workers. It waits until the run is known to fit."""
         if self.plan:
             self.plan.prepare(lambda task, items: mapped(task, self.plan, items), worker_count(), saved)
@@ -227,7 +226,7 @@ class Job(abc.ABC):
             plan.exposure(sums) if sums else Exposure.blank(plan.portfolio, plan.profile_times)
         ).to_dataset()
         exposure = exposure.rename(time="exposure_time", discount="exposure_discount")
-        return exposure.assign_attrs(paths=self.paths, exposure_variables=" ".join(exposure))
+        return exposure.assign_attrs(paths=self.paths, exposure_variables=" ".join(map(str, exposure)))
 
     def dataset(self, arrays: Mapping[str, Any]) -> xr.Dataset:
         """Label `arrays`, which start at path 0, and add what does not depend on the path."""

@@ -253,7 +253,7 @@ class _Bumps:
         def moved(pair: tuple[int, int], size: float) -> Valuation:
             matrix = np.array(given)
             matrix[pair] = matrix[pair[::-1]] = matrix[pair] + size
-            if np.ndim(scenario.driver_correlation) == 3:
+            if scenario.driver_correlation is not None and scenario.driver_correlation.ndim == 3:
                 return self._rerun(
                     scenario.varied(driver_correlation=[matrix, scenario.driver_correlations[1]])
                 )

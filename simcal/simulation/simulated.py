@@ -89,17 +89,7 @@ class ScenarioJob(Job):
 
     @lazy
     def recipe(self) -> dict[str, Any]:
-        names = ("models", "markets", "correlation", "times", "seed", "steps_per_year", "grid")
-        settings = {
-            name: getattr(self.given, name)
-            for name in (*names, "driver_correlation", "vol_correlation", "currency", "rate_correlation")
-        }
-        settings |= {
-            "paths": self.paths,
-            "calibrator": self.calibrator,
-            "portfolio": self.portfolio,
-        }
-        return plain(settings | {"nets": shipped_hashes()})
+        return recipe_of(self.given, self.paths, self.calibrator, self.portfolio)
 
     def fingerprint(self) -> str:
         """Of the first path, so that a changed plug-in, net or library is noticed under the same recipe."""
@@ -130,6 +120,20 @@ class ScenarioJob(Job):
 
         sample = self.dataset(self.block(range(min(paths, self.paths)), ("implied_vol", "params")))
         return backtest(sample, self.calibrator, nodes=paths).drop_attrs(deep=False)
+
+
+def recipe_of(scenario: Scenario, paths: int, calibrator: Any, portfolio: Any) -> dict[str, Any]:
+    names = ("models", "markets", "correlation", "times", "seed", "steps_per_year", "grid")
+    settings = {
+        name: getattr(scenario, name)
+        for name in (*names, "driver_correlation", "vol_correlation", "currency", "rate_correlation")
+    }
+    settings |= {
+        "paths": paths,
+        "calibrator": calibrator,
+        "portfolio": portfolio,
+    }
+    return plain(settings | {"nets": shipped_hashes()})
 
 
 def _bonds(names: list[str | None], market: MarketState) -> np.ndarray:

@@ -170,7 +170,7 @@ def _fill(
     saved = _Saved(folder, checksums[_HEADER])
     job.prepare(saved)
     stored = saved.get(_SUMS)
-    total, waiting = stored and Sums.from_arrays(stored), list[Sums]()
+    total, waiting = Sums.from_arrays(stored) if stored else None, list[Sums]()
     counted = {block for block in blocks if not job.plan or (total and total.holds(block))}
     missing = [block for block in blocks if block not in counted or not saved.is_done(block.start // size)]
     due = 0.0

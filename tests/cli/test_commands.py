@@ -275,3 +275,21 @@ def test_a_failed_write_leaves_a_message_and_a_store_that_resumes(simcal):
 def test_benchmarks_at_a_small_size(script, outcome):
     command = [sys.executable, ROOT / "examples" / "benchmarks" / f"{script}.py", "--small"]
     assert outcome in subprocess.check_output(command, env=ENVIRONMENT, text=True)
+
+
+def test_whatif_equals_a_full_run_and_risk_writes_its_table(simcal):
+    simcal("run", "small.toml", "--out", "run.zarr")
+    Path("new.csv").write_text("id,type,expiry,strike,netting_set\ncall,call,0.7,105,[/b]:smile:\n")
+    found = json.loads(simcal("whatif", "run.zarr", "new.csv", "--json"))["data_vars"]["cva"]["data"]
+    Path("more.toml").write_text(SCENARIO.replace("[portfolio]", '[portfolio]\nfile = "new.csv"'))
+    before, after = (
+        sc.open_run("run.zarr").cva.values[0],
+        sc.read_scenario("more.toml").simulate().cva.values[0],
+    )
+    np.testing.assert_allclose(np.ravel(found), [before, after, after - before], rtol=1e-12)
+    assert re.search(r"after +0\b", simcal("whatif", "run.zarr", "--unwind", "put"))
+    assert "differs from this scenario in portfolio" in simcal(
+        "whatif", "run.zarr", "new.csv", "--scenario", "more.toml", fails=True
+    )
+    assert "spot underlying" in simcal("risk", "small.toml", "--factors", "spot", "--out", "risk.csv")
+    assert Path("risk.csv").read_text().startswith("netting_set,factor,kind,name,tenor,cva,cva_error")
