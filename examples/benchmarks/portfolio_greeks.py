@@ -76,5 +76,6 @@ if __name__ == "__main__":
         print(f"{trade.id}: RMS error of delta {delta:.1%}, of total vega {vega:.1%}")
     for name, (low, high) in exceedances(paths).items():
         print(f"{name}: margin exceeded on {low:.1%} to {high:.1%} of the live paths")
+    seconds(["cva", "vega"], 16)  # this compiles
     plain, spots, every = (seconds(["cva", *more], paths) for more in ([], ["delta"], ["delta", "vega"]))
     print(f"delta and gamma take {spots / plain:.1f} runs, and with vega {every / plain:.1f}")
