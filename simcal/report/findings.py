@@ -197,8 +197,8 @@ def _valuation_checks(exposure: xr.Dataset) -> Iterator[Check]:
         )
     yield _drift(exposure)
     if exposure["day0_gap"].notnull().any():
-        worst = exposure[["day0_gap"]].isel(abs(exposure["day0_gap"]).argmax(["trade"]))
-        result = f"{amount(worst['day0_gap'])} on {worst['trade'].item()}"
+        worst = exposure[["day0_gap", "day0_gap_error"]].isel(abs(exposure["day0_gap"]).argmax(["trade"]))
+        result = f"{with_error(worst['day0_gap'], worst['day0_gap_error'], '+-')} on {worst['trade'].item()}"
         yield Check("Largest gap between the pricing model's day-0 value and the surface's", result)
     if "mark_gap" in exposure and (marked := exposure["mark_gap"].notnull()).any():
         shares = abs(exposure["mark_gap"]) / trade_sizes(exposure)

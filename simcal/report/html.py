@@ -283,7 +283,9 @@ def _greeks(greeks: xr.Dataset, name: str | None) -> _Section:
 
 def _netting_sets(run: xr.Dataset, exposure: xr.Dataset) -> _Section:
     section = _Section(
-        "Netting sets", "PFE and Basel EEPE are not discounted; the rest is. A band is two standard errors."
+        "Netting sets",
+        "PFE and Basel EEPE are not discounted; the rest is. Peak PFE may lie between the plotted dates. "
+        "A band is two standard errors.",
     )
     figures = findings.netting_set_figures(exposure)
     figures = figures.sortby(-figures["cva" if "cva" in figures else "peak_pfe"])
@@ -309,7 +311,8 @@ def _terms(netting_sets: list[dict[str, Any]]) -> dict[str, list[str]]:
         {"netting set": each["id"], **(each["counterparty"] or {}), **(each["collateral"] or {})}
         for each in netting_sets
     ]
-    names = dict.fromkeys(name for row in rows for name, value in row.items() if name != "class" and value)
+    used = (name for row in rows for name, value in row.items() if value or name == "threshold")
+    names = [name for name in dict.fromkeys(used) if name != "class"]
     return {name.replace("_", " "): [_term(row.get(name)) for row in rows] for name in names}
 
 
