@@ -31,6 +31,7 @@ _EXACT_ENOUGH = 5  # bp. No other start could do much better than this.
 # A surface with larger components, or with more left beyond them, may have better fits far from the net's.
 _FAMILIAR = np.array([60, 0.05])
 _QUOTES_PER_PARAMETER = 2
+_HIGH_VOL = 3.0  # above this, bounds on variances make basins of their own
 
 
 class Polisher:
@@ -95,6 +96,7 @@ class Polisher:
             waiting[rows] = (rounds - blocked <= _RECENT) | (rounds >= search.rounds)
         free = (space.lower < space.upper).sum()
         familiar &= known & ((weights > 0).sum(axis=1) >= _QUOTES_PER_PARAMETER * free)
+        familiar &= level < _HIGH_VOL
         fit = space.fit(objective, params, errors)
         exact = errors < _EXACT_ENOUGH * 1e-4 * np.maximum(level / 0.25, 1)
         fit.status[(fit.status == Status.AT_BOUND) & (errors <= _AS_GOOD_AS_EXACT)] = Status.GOOD

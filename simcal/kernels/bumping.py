@@ -80,7 +80,7 @@ def _normal_equations(
     fresh[0, 0] = _dot(terms, 0, 0)
     for job in range(1, jobs):
         i = free[job - 1]
-        scale = 1 / np.float64(points[at + job, i] - points[at, i])
+        scale = 1.0 / (points[at + job, i] - points[at, i])
         scale = scale if abs(scale) < np.inf else 0.0  # bounds closer than the pricer resolves
         for m in range(targets.shape[1]):
             term = (values[at + job, m] - values[at, m]) * roots[row, m] * scale

@@ -44,8 +44,8 @@ def test_reference_implied_vols(shared):
 
 
 LEWIS = 0.01, 0.02, 4, 0.25, 1, -0.5
-# Rate, dividend, kappa, theta, sigma and rho; then v0, expiry, strike, whether it is a call, and the price at a
-# spot of 100. The figures are as the test suites of QuantLib and PyFENG list them for these authors.
+# Rate, dividend, kappa, theta, sigma and rho; then v0, expiry, strike, whether it is a call, and the price
+# at a spot of 100. The figures are as the test suites of QuantLib and PyFENG list them for these authors.
 PUBLISHED = {
     "Lewis, put": (LEWIS, 0.04, 1, 80, False, "7.958878113257"),
     "Lewis, call": (LEWIS, 0.04, 1, 90, True, "20.93334900060"),
