@@ -182,7 +182,7 @@ class OneAtATime(Smile):
 def test_a_trained_net_gives_the_solvers_fits(model, tmp_path):
     pytest.importorskip("tensorflow")
     grid, file = sc.Grid([0.25, 1], delta=[-0.25, 0.5, 0.25]), tmp_path / "net.safetensors"
-    sc.save_net(net := sc.train(model, grid=grid, examples=3000, steps=1000), file)
+    sc.save_net(net := sc.train(model, grid=grid, examples=2000, steps=600), file)
     assert ("surrogate" in net.about) == (model is OneAtATime)
     vols = next(sc.Scenario(HESTON, [0.5], grid=grid).steps(40)).implied_vol
     vols[0, 0, 0] = np.nan
