@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -205,7 +206,8 @@ def _checked(params: Any, vols: Any, space: Space, grid: Grid) -> tuple[np.ndarr
 def _best_fit_report(calibrator: DirectNet, vols: np.ndarray, grid: Grid) -> dict[str, float]:
     few = calibrator.model.numerics.slow_exact_fits
     vols = vols.reshape(-1, *grid.shape)[: _HELD_OUT // 20 if few else None]
-    fit, exact = calibrator.fit(vols, grid), not calibrator.model.numerics.slow_reference
+    with warnings.catch_warnings(action="ignore"):  # about repairs, which the report counts
+        fit, exact = calibrator.fit(vols, grid), not calibrator.model.numerics.slow_reference
     excess = excess_errors(calibrator, vols, grid, fit.params, exact=exact)["excess_error"]
     return {
         "held-out surfaces": len(vols),
