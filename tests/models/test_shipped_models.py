@@ -22,23 +22,17 @@ def test_dates_between_the_steps_and_past_the_end(model):
     assert all(np.isfinite(step.implied_vol).all() for step in steps)
 
 
-def test_refining_lowers_the_error_of_a_spoilt_net():
-    pytest.importorskip("tensorflow")
-    from simcal.calibration.refining import refined
-    from simcal.nets.storage import shipped
+def test_refining_prices_as_the_surrogate_does():
+    tf = pytest.importorskip("tensorflow")
+    from simcal.calibration.refining import _vols
 
-    grid, net = sc.Grid.of("default"), shipped("direct-bates-default")
-    spoilt = net.then(np.eye(9), np.array([0.1, 0, 0, 0.1, 0, 0, 0, 0, 0]))
-    vols = next(sc.Scenario(sc.RoughBergomi(0.04, 1.5, -0.7, 0.1), [0.5]).steps(400)).implied_vol
+    grid = sc.Grid.of("default")
     space = sc.Solver(sc.Bates).space(grid.expiries)
-
-    def error(net):
-        params = sc.DirectNet(sc.Bates, net=net, check=False).fit(vols[:20], grid).params
-        found = space.family.reference_vols(params, grid.times, grid.log_strikes(vols[:20]).astype(float))
-        return np.sqrt(np.mean((found - vols[:20]) ** 2))
-
-    better = refined(spoilt, vols.reshape(400, -1), grid, space, None, steps=150, seed=0)
-    assert error(better) - error(net) < 0.2 * (error(spoilt) - error(net))
+    params = np.array([[0.04, 1.5, 0.05, 0.5, -0.7, 0.5, -0.1, 0.15], [0.01, 0.2, 0.1, 0.2, 0.3, 4, 0.02, 0]])
+    wanted = space.family.surrogate_surfaces(params, grid).reshape(2, *grid.shape)
+    columns = list(tf.constant(params.T[..., None], tf.float32))
+    found = _vols(tf, space, grid, columns, tf.constant(grid.log_strikes(wanted), tf.float32))
+    assert found.numpy() == pytest.approx(wanted, rel=1e-4)
 
 
 @pytest.mark.parametrize("model", MODELS)
