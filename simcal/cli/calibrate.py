@@ -53,9 +53,10 @@ def calibrate(
     """
     from simcal.cli.terminal import print_json, telling_of_compilation
     from simcal.formats.quotes import read_quotes
-    from simcal.formats.scenario_fit import fit_quotes, model_class
+    from simcal.formats.scenario_fit import fit_quotes
+    from simcal.models.catalogue import find_model
 
-    kind, fixed = model_class(model), dict(map(held, fix or ()))
+    kind, fixed = find_model(model), dict(map(held, fix or ()))
     with telling_of_compilation():
         quotes = read_quotes(
             file,

@@ -58,13 +58,13 @@ def train(
     from simcal.cli.terminal import note, print_json, progress_bars, telling_of_compilation
     from simcal.errors import InputError
     from simcal.formats.scenario import read_scenario
-    from simcal.formats.scenario_fit import model_class
     from simcal.formats.surfaces import read_training_set
     from simcal.market.grid import Grid
+    from simcal.models.catalogue import find_model
     from simcal.nets.storage import check_target, save_net
 
     check_target(out, overwrite)
-    family, grids = model_class(model or "heston"), [Grid.of(grid)] if grid else []
+    family, grids = find_model(model or "heston"), [Grid.of(grid)] if grid else []
     job: dict[str, Any] = {
         "kind": kind,
         "recipe": recipe,

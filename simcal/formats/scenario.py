@@ -19,11 +19,13 @@ from simcal.errors import InputError, number, whole_number
 from simcal.formats import scenario_schema as schema
 from simcal.formats.cells import Spelling
 from simcal.formats.quote_axes import years_of
-from simcal.formats.scenario_fit import QuoteFit, model_class
+from simcal.formats.scenario_fit import QuoteFit
 from simcal.formats.scenario_markets import underlyings
 from simcal.formats.scenario_values import at, file_in, keywords
 from simcal.market.calendars import schedule
+from simcal.market.curves import day0_of
 from simcal.market.dates import calendar_dates, tenor
+from simcal.models.catalogue import find_model
 from simcal.scenarios.scenario import MAX_PATHS, Scenario
 from simcal.scenarios.timeline import MAX_HORIZON, SAME_TIME
 from simcal.simulation.comparison import costs
@@ -66,7 +68,7 @@ class ScenarioFile:
         if self.calibrator is not None and name == self.calibrator_name:
             return self.calibrator
         options = {key: value for key, value in (own.model_extra or {}).items() if key in FIT_OPTIONS}
-        return find_calibrator(name, model_class(own.model), **options)
+        return find_calibrator(name, find_model(own.model), **options)
 
     def simulate(
         self,
@@ -121,7 +123,7 @@ def read_scenario(path: str | os.PathLike[str]) -> ScenarioFile:
             code for m in markets.values() for code in (m.currency, m.foreign)
         }:
             raise InputError(f"currencies.{name}: no market has this `currency` or `foreign`")
-        today = next((market.date for market in markets.values() if market.date), None)
+        today = day0_of(markets)
         with at("times"):
             times = _times(top.times, today)
         build = functools.partial(
@@ -215,7 +217,7 @@ def _calibrator(section: schema.CalibratorSection, folder: Path) -> Calibrator:
         if options.get(key) not in (None, "exact", "surrogate"):
             options[key] = file_in(folder, str(options[key]))
     with at("calibrator"):
-        return find_calibrator(_calibrator_name(section.name), model_class(section.model), **options)
+        return find_calibrator(_calibrator_name(section.name), find_model(section.model), **options)
 
 
 def _portfolio(

@@ -17,7 +17,6 @@ from simcal.market.curves import Curve, Market
 from simcal.market.pure import pure_quotes, pure_surface
 from simcal.market.quotes import Quotes
 from simcal.models.base import Model
-from simcal.models.catalogue import find_model
 from simcal.models.family import Family
 from simcal.models.parameters import declared
 
@@ -32,10 +31,6 @@ _NEAR = 0.5  # in z: the width of the bell that weights the quotes which set an 
 _LEAST_VARIANCE = 0.1  # of the coarse curve's, to which quotes that conflict may push a forward variance
 
 Range = tuple[float, float] | None
-
-
-def model_class(name: str) -> type[Model]:
-    return find_model(name)
 
 
 @dataclass(frozen=True)

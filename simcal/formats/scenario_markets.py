@@ -9,10 +9,11 @@ import numpy as np
 import simcal
 from simcal.errors import InputError
 from simcal.formats import scenario_schema as schema
-from simcal.formats.scenario_fit import QuoteFit, fit_quotes, model_class
+from simcal.formats.scenario_fit import QuoteFit, fit_quotes
 from simcal.formats.scenario_values import at, built, by_maturity, file_in, level, rate_model
 from simcal.market.curves import Market
 from simcal.models.base import Model
+from simcal.models.catalogue import find_model
 from simcal.scenarios.scenario import DEFAULT_NAME
 
 _OF_QUOTES = ("date", "spot", "rate", "dividend", "cash_dividends")
@@ -84,7 +85,7 @@ def _underlying(
             **{key: value for key, value in terms.items() if not section.quotes or key != "cash_dividends"}
         )
     with at("model"):
-        kind, params = model_class(section.model.name), section.model.model_extra
+        kind, params = find_model(section.model.name), section.model.model_extra
         if section.quotes is None:
             model = built(kind, params, folder)
         elif params:

@@ -71,11 +71,6 @@ class Currencies(dict[str | None, Currency]):
             routes[new] = (*routes[known], (name, power))
         return routes
 
-    @property
-    def is_plain(self) -> bool:
-        """Whether there is one currency, with deterministic rates."""
-        return len(self) == 1 and self[self.base].model is None
-
     def route(self, currency: str | None, into: str | None) -> dict[str, int]:
         """FX underlyings and their powers, whose product is the price of one currency in another."""
         powers = Counter(dict(self[currency].route))

@@ -188,6 +188,11 @@ class Market:
         return (self.spot - self.dividends_ahead(0)) * growth + self.dividends_ahead(time)
 
 
+def day0_of(markets: Mapping[str, Market]) -> datetime.date | None:
+    """The date of the first market that has one."""
+    return next((market.date for market in markets.values() if market.date), None)
+
+
 def _cash_dividends(given: Any, today: datetime.date | None) -> tuple[tuple[float, float], ...]:
     """(years, amount) in order. Those up to day 0 have been paid."""
     try:

@@ -104,14 +104,6 @@ class ContractValuer:
     def block(self, paths: range) -> ContractBlock:
         return ContractBlock(self, paths)
 
-    def value_today(self, today: MarketState, base: MarketState) -> np.ndarray:
-        """The day-0 values at other spots than `base`'s. Day 0's fixings and the regressions stay."""
-        found = np.zeros((2, len(self.prepared)))
-        for values, market in zip(found, (today, base), strict=True):
-            nodes = Nodes(market)
-            values[:] = [Ledger(each, range(1)).value(nodes)[0] for each in self.prepared]
-        return self.day0 + found[0] - found[1]
-
     def to_arrays(self) -> dict[str, np.ndarray]:
         """All that `prepare` found, in four flat arrays."""
         knots = [(i, *knot) for i, each in enumerate(self.prepared) for knot in each.regressions]

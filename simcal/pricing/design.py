@@ -52,7 +52,7 @@ class Outlook:
     """What lies ahead in a program. Call `back_to` with ever earlier positions."""
 
     def __init__(self, program: Program) -> None:
-        self._program, self._waiting = program, list(program.bends)
+        self._waiting = list(program.bends)
         self._next: dict[tuple[float, int], Bend] = {}
         self._last: list[Bend] = []
         self._gaps: list[Bend] = []

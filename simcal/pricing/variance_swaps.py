@@ -57,8 +57,7 @@ class Accrual(NamedTuple):
         """Per unit of variance notional. After the last fixing it is the payoff."""
         swap, times = self.swap, self.swap.fixing_times
         squares = self.squares + (self._to_come(market) if self.seen < len(times) else 0)
-        length = (len(times) - 1) / swap.periods_per_year if swap.periods_per_year else times[-1] - times[0]
-        return squares / length - swap.strike**2
+        return swap.realised_variance(squares) - swap.strike**2
 
     def _to_come(self, market: Snapshot) -> np.ndarray:
         """A period's log return is a + m + x: `a` has accrued, `m` is the carry, and x has the mean -V / 2.

@@ -12,7 +12,7 @@ import numpy as np
 
 from simcal.errors import InputError, floats, one_of
 from simcal.market.currencies import Currencies
-from simcal.market.curves import Market
+from simcal.market.curves import Market, day0_of
 from simcal.market.dates import DAYS_PER_YEAR, as_date, years
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.trades.barriers import Watched
@@ -74,7 +74,7 @@ def roll(trades: Iterable[Trade], fixings: Any, market: Market | Mapping[str, Ma
                 f"market must map each underlying to its Market, since there are fixings of {names}"
             )
         market = {names[0]: market}
-    if (today := next((each.date for each in market.values() if each.date), None)) is None:
+    if (today := day0_of(market)) is None:
         raise InputError("past fixings need day 0: give the market a `date`")
     history, rolled = _History(fixings, today), Rolled([], {})
     for given in trades:
@@ -117,7 +117,7 @@ def _is_paid(trade: Trade, today: datetime.date | None) -> bool:
 def struck(trade: Trade, markets: Mapping[str, Market], currencies: Currencies) -> Trade:
     """With today's spots for every fixing up to day 0 that it lacks, so that a move of the market spares
     them."""
-    dated: Any = trade.dated(next((each.date for each in markets.values() if each.date), None))
+    dated: Any = trade.dated(day0_of(markets))
     if not trade.on_underlying:
         return trade
     names = [one_of(f"the underlying of trade {trade.id!r}", n, markets) for n in trade.underlyings]
@@ -143,7 +143,7 @@ def aged(
     trade: Trade, twin: Trade | None, markets: Mapping[str, Market], currencies: Currencies
 ) -> Trade | None:
     """On the markets' later date, had their spots stood still. A swap takes the past of its `twin` there."""
-    if _is_paid(trade, next((each.date for each in markets.values() if each.date), None)):
+    if _is_paid(trade, day0_of(markets)):
         return None
     return twin if twin and isinstance(trade, Legs) else struck(trade, markets, currencies)
 
@@ -204,7 +204,7 @@ def watching_from_tomorrow(trade: Trade, markets: Mapping[str, Market], moved: M
     """Without day 0's look at a barrier that only the `moved` spots hit, since day 0's payments are gone."""
     if not isinstance(trade, Watched) or trade.composite:
         return trade
-    dated = trade.dated(next((each.date for each in markets.values() if each.date), None))
+    dated = trade.dated(day0_of(markets))
     if not (today := [time for time in dated.dates if abs(time) <= SAME_TIME]):
         return trade
     before, after = (Script(dated, each).level(today[0]) for each in (markets, moved))
