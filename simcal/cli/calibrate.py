@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Option
 
+from simcal.cli.options import Json, fixed_parameter
+
 if TYPE_CHECKING:
     from simcal.formats.scenario_fit import QuoteFit
 
@@ -44,7 +46,7 @@ def calibrate(
     rate: Annotated[float | None, Option(help="Continuous, in decimals; in place of the file's.")] = None,
     dividend: Annotated[float | None, Option(help="A yield, likewise.")] = None,
     sheet: Annotated[str | None, Option(help="The sheet of a workbook.")] = None,
-    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Fit a model to a file of option quotes.
 
@@ -56,11 +58,11 @@ def calibrate(
     from simcal.formats.scenario_fit import fit_quotes
     from simcal.models.catalogue import find_model
 
-    kind, fixed = find_model(model), dict(map(held, fix or ()))
+    kind, fixed = find_model(model), dict(map(fixed_parameter, fix or ()))
     with telling_of_compilation():
         quotes = read_quotes(
             file,
-            columns=dict(map(_titled, column or ())),
+            columns=dict(map(_column_title, column or ())),
             date=date,
             underlying=underlying,
             expiry=expiry,
@@ -83,24 +85,15 @@ def calibrate(
         print_fit(result, file.name, "--expiries, --z or --all-quotes")
 
 
-def _titled(text: str) -> tuple[str, str]:
+def _column_title(text: str) -> tuple[str, str]:
     name, _, title = text.partition("=")
     if not title:
         raise typer.BadParameter(f"write NAME=TITLE, as in strike=K, not {text!r}", param_hint="--column")
     return name, title
 
 
-def held(text: str) -> tuple[str, float]:
-    name, _, value = text.partition("=")
-    try:
-        return name.strip(), float(value)
-    except ValueError:
-        raise typer.BadParameter(
-            f"write NAME=VALUE, as in kappa=2, not {text!r}", param_hint="--fix"
-        ) from None
-
-
 def fit_facts(result: QuoteFit) -> dict[str, Any]:
+    """A fit to quotes as plain data, for `--json` and for `print_fit`."""
     from simcal.calibration.protocol import Status
 
     quotes, fit = result.quotes, result.fit

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from simcal.cli.cluster import Scheduler, Workers, cluster
-from simcal.cli.run import Json, ScenarioPath
+from simcal.cli.options import Json, ScenarioPath, names_in
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -35,7 +35,7 @@ def compare(
 
     with terminal.telling_of_compilation():
         file = read_scenario(scenario)
-        names = (calibrators or "").replace(",", " ").split()
+        names = names_in(calibrators)
         if not names:
             names = [file.calibrator_name, "direct", "frozen"] + ["solver"] * (file.portfolio is None)
         entrants, count = {name: file.rival(name) for name in names}, paths or min(file.paths, _PATHS)

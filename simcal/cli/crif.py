@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from simcal.cli.run import Json, ScenarioPath
+from simcal.cli.options import Json, ScenarioPath, refuse_existing
 
 
 def crif(
@@ -19,8 +19,7 @@ def crif(
     from simcal.cli import terminal
     from simcal.report.numbers import amount
 
-    if out.exists() and not overwrite:
-        raise simcal.InputError(f"{out} exists: choose another name, or replace it with --overwrite")
+    refuse_existing(out, overwrite)
     with terminal.telling_of_compilation():
         file = simcal.read_scenario(scenario)
         if file.portfolio is None:

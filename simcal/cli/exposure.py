@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from simcal.cli.run import Json
+from simcal.cli.options import Json
 
 Pair = tuple[float, float] | None
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import typer
 
-from simcal.cli import calibrate, compare, crif, exposure, init, report, run, stress, train
+from simcal.cli import calibrate, compare, crif, exposure, init, report, run, studies, train
 
 app = typer.Typer(
     help="Recalibrate a pricing model at every node of a Monte Carlo risk simulation.",
@@ -22,11 +22,11 @@ for command in (
     init.init,
     run.run,
     compare.compare,
-    stress.stress,
-    stress.risk,
-    stress.whatif,
-    stress.var,
-    stress.explain,
+    studies.stress,
+    studies.risk,
+    studies.whatif,
+    studies.var,
+    studies.explain,
     calibrate.calibrate,
     crif.crif,
     exposure.exposure,

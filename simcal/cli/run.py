@@ -12,20 +12,19 @@ import typer
 from typer import Option
 
 from simcal.cli.cluster import Scheduler, Workers, cluster
-
-ScenarioPath = Annotated[Path, typer.Argument(help="A scenario file, such as `simcal init` writes.")]
-Json = Annotated[bool, Option("--json", help="Print the figures as JSON, and nothing else.")]
+from simcal.cli.options import Json, Paths, ScenarioPath, names_in, refuse_existing
 
 
-class _Found:
+class _ResumedProgress:
     """Passes progress on, and notes the share that the store held at the start."""
 
     def __init__(self, bar: Callable[[int, int], None]) -> None:
         self.bar = bar
-        self.share: float | None = None
+        self.share_at_start: float | None = None
 
     def __call__(self, done: int, total: int) -> None:
-        self.share = done / total if self.share is None else self.share
+        if self.share_at_start is None:
+            self.share_at_start = done / total
         self.bar(done, total)
 
 
@@ -33,10 +32,11 @@ def run(
     scenario: ScenarioPath,
     out: Annotated[Path | None, Option(metavar="RUN.zarr", help="Store the run here, or resume it.")] = None,
     keep: Annotated[
-        str | None, Option(metavar="A,B", help="The variables to store. By default, all but `value`.")
+        str | None,
+        Option(metavar="A,B", help="The variables to store. By default, all but `value` and Greeks."),
     ] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace what --out and --cube hold.")] = False,
-    paths: Annotated[int | None, Option(min=1, metavar="N", help="In place of the file's number.")] = None,
+    paths: Paths = None,
     monitor: Annotated[
         int | None,
         Option(min=0, metavar="PATHS", help="Back-test this many paths against the reference solver."),
@@ -62,11 +62,10 @@ def run(
         start = time.perf_counter()
         if keep is not None and out is None:
             raise InputError("--keep needs --out")
-        if cube and cube.exists() and not overwrite:
-            raise InputError(f"{cube} exists: choose another name, or replace it with --overwrite")
+        refuse_existing(cube, overwrite)
         with terminal.telling_of_compilation(), contextlib.ExitStack() as stack:
             file = read_scenario(scenario)
-            kept = file.keep if keep is None else keep.replace(",", " ").split()
+            kept = file.keep if keep is None else names_in(keep)
             if out is None:
                 kept = ["spot", *["params", "fit_error", "status"] * (file.calibrator is not None)]
             if cube:
@@ -77,11 +76,11 @@ def run(
             file = dataclasses.replace(file, keep=kept, paths=paths or file.paths, monitor=monitor)
             store = out or stack.enter_context(tempfile.TemporaryDirectory(prefix="simcal-"))
             with cluster(workers, scheduler), terminal.progress_bars() as bar:
-                found = _Found(bar("Simulating"))
-                result = file.simulate(store, overwrite=overwrite, progress=found)
-            if found.share:
+                progress = _ResumedProgress(bar("Simulating"))
+                result = file.simulate(store, overwrite=overwrite, progress=progress)
+            if share := progress.share_at_start:
                 terminal.note(
-                    f"{out} held {found.share:.0%} of this run already. --overwrite repeats a finished run."
+                    f"{out} held {share:.0%} of this run already. --overwrite repeats a finished run."
                 )
             # Left to choose, dask would take a third of a second to import distributed.
             stack.enter_context(dask.config.set(scheduler=dask.threaded.get))

@@ -9,8 +9,7 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from simcal.cli.calibrate import held
-from simcal.cli.run import Json
+from simcal.cli.options import Json, fixed_parameter
 
 
 def train(
@@ -69,7 +68,7 @@ def train(
         "kind": kind,
         "recipe": recipe,
         "curve": curve,
-        "fixed": dict(map(held, fix or ())),
+        "fixed": dict(map(fixed_parameter, fix or ())),
     }
     job["bounds"] = {
         name.strip(): _numbers("--bound", ends) for name, _, ends in (b.partition("=") for b in bound or ())

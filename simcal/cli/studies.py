@@ -1,4 +1,4 @@
-"""simcal stress, simcal risk, simcal whatif, simcal var and simcal explain"""
+"""The commands that value a book again after a change: stress, risk, whatif, var and explain."""
 
 from __future__ import annotations
 
@@ -10,14 +10,12 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from simcal.cli.cluster import Scheduler, Workers, cluster
-from simcal.cli.run import Json, ScenarioPath
-
-Paths = Annotated[int | None, Option(min=1, metavar="N", help="In place of the file's number.")]
+from simcal.cli.options import Json, Paths, ScenarioPath, names_in, refuse_existing
 
 
 @contextlib.contextmanager
-def _working(path: Path, workers: Any, scheduler: Any) -> Iterator[tuple[Any, Any]]:
-    """The scenario file, which must have a portfolio, and a maker of progress bars."""
+def _opened_book(path: Path, workers: Any, scheduler: Any) -> Iterator[tuple[Any, Any]]:
+    """Read a scenario file with a portfolio, and start any cluster. Gives the file and `progress_bars`."""
     from simcal.cli import terminal
     from simcal.errors import InputError
     from simcal.formats.scenario import read_scenario
@@ -30,7 +28,7 @@ def _working(path: Path, workers: Any, scheduler: Any) -> Iterator[tuple[Any, An
             yield file, bars
 
 
-def _column(values: Any, errors: Any = None) -> list[str]:
+def _amounts(values: Any, errors: Any = None) -> list[str]:
     from simcal.report.numbers import with_error
 
     return [with_error(x, None if errors is None else errors[i], "+-") for i, x in enumerate(values)]
@@ -47,7 +45,7 @@ def stress(
     import simcal
     from simcal.cli import terminal
 
-    with _working(scenario, workers, scheduler) as (file, bars):
+    with _opened_book(scenario, workers, scheduler) as (file, bars):
         if not (stresses := file.sections.stresses):
             raise simcal.InputError(
                 f"{scenario} has no stresses: add one, such as [stresses.crash] with spot = -0.3"
@@ -58,13 +56,15 @@ def stress(
         return terminal.print_json(table.to_dict())
     for name in table["netting_set"].values.tolist():
         own = table.sel(netting_set=name)
-        columns = {"stress": own["stress"].values.tolist(), "value": _column(own["value"].values)}
+        columns = {"stress": own["stress"].values.tolist(), "value": _amounts(own["value"].values)}
         columns |= {
-            key.upper(): _column(own[key].values) for key in ("cva", "dva", "fva") if own[key].notnull().any()
+            key.upper(): _amounts(own[key].values)
+            for key in ("cva", "dva", "fva")
+            if own[key].notnull().any()
         }
         if "CVA" in columns:
-            columns["change in CVA"] = _column(own["cva_change"].values, own["cva_change_error"].values)
-        terminal.print_table(f"Netting set {name}", columns | {"peak PFE": _column(own["peak_pfe"].values)})
+            columns["change in CVA"] = _amounts(own["cva_change"].values, own["cva_change_error"].values)
+        terminal.print_table(f"Netting set {name}", columns | {"peak PFE": _amounts(own["peak_pfe"].values)})
 
 
 def risk(
@@ -84,11 +84,10 @@ def risk(
     from simcal.simulation.sensitivities import KINDS
     from simcal.simulation.workers import thread_pool
 
-    if out and out.exists() and not overwrite:
-        raise simcal.InputError(f"{out} exists: choose another name, or replace it with --overwrite")
-    with _working(scenario, None, None) as (file, bars), thread_pool() as pool:
+    refuse_existing(out, overwrite)
+    with _opened_book(scenario, None, None) as (file, bars), thread_pool() as pool:
         valuation = simcal.Valuation(file.portfolio, file.scenario, file.calibrator, map=pool.map)
-        kinds = (factors or "").replace(",", " ").split() or KINDS
+        kinds = names_in(factors) or KINDS
         options = {"map": pool.map, "factors": kinds, "progress": bars("factors")}
         table = simcal.cva_sensitivities(valuation, paths or file.paths, **options).table_of(kinds)
     if out:
@@ -98,7 +97,7 @@ def risk(
     for name, rows in table.groupby("netting_set", sort=False):
         columns = {"factor": rows["factor"].tolist()}
         for key in (key for key in ("cva", "dva", "fva") if rows[key].notna().any()):
-            columns[key.upper()] = _column(rows[key].to_numpy(), rows[f"{key}_error"].to_numpy())
+            columns[key.upper()] = _amounts(rows[key].to_numpy(), rows[f"{key}_error"].to_numpy())
         terminal.print_table(f"Netting set {name}, per unit of each factor", columns)
 
 
@@ -121,7 +120,7 @@ def whatif(
     run = simcal.open_run(store, verify=False)
     if not (scenario := scenario or run.attrs.get("scenario_file")):
         raise simcal.InputError(f"{store} names no scenario file with a portfolio: give --scenario")
-    with _working(Path(scenario), workers, scheduler) as (file, bars):
+    with _opened_book(Path(scenario), workers, scheduler) as (file, bars):
         terms = file.sections.portfolio.netting_sets
         known = {"today": file.scenario.date, "underlyings": file.scenario.names, "netting_sets": list(terms)}
         new = read_trades(trades, **known) if trades else []
@@ -144,7 +143,7 @@ def whatif(
     for name in table["netting_set"].values.tolist():
         own = table.sel(netting_set=name)
         columns = {
-            titles.get(key, key.upper()): _column(own[key].values) for key in own if own[key].notnull().all()
+            titles.get(key, key.upper()): _amounts(own[key].values) for key in own if own[key].notnull().all()
         }
         terminal.print_table(f"Netting set {name}", {"": own["case"].values.tolist()} | columns)
 
@@ -162,7 +161,7 @@ def var(
     import simcal
     from simcal.cli import terminal
 
-    with _working(scenario, workers, scheduler) as (file, bars):
+    with _opened_book(scenario, workers, scheduler) as (file, bars):
         options = {
             "portfolio": file.portfolio,
             "calibrator": file.calibrator,
@@ -175,7 +174,7 @@ def var(
     columns = {"netting set": ["whole book", *table["netting_set"].values.tolist()]}
     for title, name in (("value at risk", "var"), ("expected shortfall", "es")):
         both = ([table[f"total_{each}"].item(), *table[each].values] for each in (name, f"{name}_error"))
-        columns[title] = _column(*both)
+        columns[title] = _amounts(*both)
     terminal.print_table(f"Loss over {days:g} days at {100 * quantile:g}%", columns)
 
 
@@ -191,12 +190,12 @@ def explain(
     import simcal
     from simcal.cli import terminal
 
-    with _working(new, workers, scheduler) as (file, bars):
+    with _opened_book(new, workers, scheduler) as (file, bars):
         table = simcal.explain(simcal.read_scenario(old), file, paths, progress=bars)
     if as_json:
         return terminal.print_json(table.to_dict())
-    ends = [_column([float(table[name].sum())]) for name in ("old_cva", "new_cva")]
-    parts = _column(table["total_change"].values, table["total_change_error"].values)
+    ends = [_amounts([float(table[name].sum())]) for name in ("old_cva", "new_cva")]
+    parts = _amounts(table["total_change"].values, table["total_change_error"].values)
     labels = ["old CVA", *table["part"].values.tolist(), "new CVA"]
     terminal.print_table(
         "The book's CVA; --json has each netting set", {"": labels, "CVA": ends[0] + parts + ends[1]}
