@@ -10,7 +10,7 @@ from portfolio_book import MARKET, ROUGH, lookback, parser
 
 import simcal as sc
 from simcal.pricing.induction import part_count
-from simcal.pricing.ledger import Nodes
+from simcal.pricing.ledger import PaddedMarket
 
 FIGURES = ("EPE", "PFE", "collateralised EPE", "collateralised PFE")
 TAIL = np.linspace(0.96, 0.99, 31)  # one quantile of so few nodes would jump from node to node
@@ -46,7 +46,7 @@ def contracts(years):
 
 def nested_values(block, market, paths):
     """(trade, node), from the ledgers that the block has brought to this date."""
-    values, nodes = np.zeros((len(block.plan.underlyings), len(market.paths))), Nodes(market)
+    values, nodes = np.zeros((len(block.plan.underlyings), len(market.paths))), PaddedMarket(market)
     for _, rows, valuer in block._valuers:
         for row, ledger in zip(rows, valuer.ledgers, strict=True):
             parts = np.zeros((part_count(ledger.program), nodes.count))

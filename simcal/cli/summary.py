@@ -54,7 +54,7 @@ def print_xva(exposure: xr.Dataset, currency: str | None, discounting: str, limi
         key = "cva" if "cva" in figures else "peak_pfe"
         figures = figures.sortby(-figures[key]).head(netting_set=limit)
         title += f". These are the largest {limit} of {count:,}: --verbose shows all"
-    print_table(title, findings.titled(figures, exposure.attrs["quantile"], "+-"))
+    print_table(title, findings.netting_set_columns(figures, exposure.attrs["quantile"], "+-"))
 
 
 class Summary:

@@ -85,7 +85,7 @@ def table_columns(
         columns["expiry"] = like.holding(expiry, "`expiry`")
     if lacks := _lacking({*columns}):
         raise InputError(f"{source} needs {lacks}; its header is {header_of(table)}")
-    return _stated(table, like) | columns
+    return _stated_outside(table, like) | columns
 
 
 def _lacking(names: set[str]) -> str:
@@ -187,7 +187,7 @@ def _from_symbols(columns: Columns) -> Columns:
     return {}
 
 
-def _stated(table: Table, like: Column) -> Columns:
+def _stated_outside(table: Table, like: Column) -> Columns:
     """Day 0 and the spot, where they stand after or under a label, above the table or on another sheet."""
     found: dict[str, set[str]] = {"date": set(), "spot": set()}
     for rows in table.around:

@@ -17,7 +17,7 @@ _SETTLED_AT_THE_OPEN = ["SPX", "NDX", "RUT", "DJX", "VIX", "VIXW"]
 _TRADING_DAY = 6.5 / 24
 
 
-def _known(column: Column, name: str) -> np.ndarray:
+def _checked_numbers(column: Column, name: str) -> np.ndarray:
     """Numbers that may be missing, but must otherwise be sensible. Vendors write a missing spot as 0."""
     values = column.numbers()
     if name.startswith(("rate", "dividend")):
@@ -38,7 +38,7 @@ def _unit(columns: Columns) -> np.ndarray | float:
 
 def spot_of(columns: Columns) -> float | None:
     for column in (columns[name] for name in ("spot", "stated_spot") if name in columns):
-        if np.isfinite(spots := _known(column, "spot") * _unit(columns)).any():
+        if np.isfinite(spots := _checked_numbers(column, "spot") * _unit(columns)).any():
             spot = float(np.nanmedian(spots))
             column.require(~(abs(spots / spot - 1) > _SAME), f"is not the others' {spot:g}")
             return spot
@@ -52,7 +52,9 @@ def curves_of(columns: Columns, today: datetime.date | None, spot: float | None)
         if (column := columns.get(f"{name}_pillar")) is None or not (given := column.cells != "").any():
             continue
         times = quote_axes.expiries(columns["expiry"][given], "years", today, [])
-        values = _known(column[given], name) * (1 if name == "dividend" else columns["unit"][given].numbers())
+        values = _checked_numbers(column[given], name) * (
+            1 if name == "dividend" else columns["unit"][given].numbers()
+        )
         points = pd.Series(values, times)[times > 0].dropna().groupby(level=0).mean()
         if len(points) and name == "dividend":
             curves[name] = Curve.from_averages(points.index, points)
@@ -77,7 +79,7 @@ def rows_of(
             rows[name] = curves[name].integral(rows.expiry) / rows.expiry
         else:
             is_used = name in columns and not (name == "discount" and "rate" in curves)
-            rows[name] = _known(columns[name], name) if is_used else np.nan
+            rows[name] = _checked_numbers(columns[name], name) if is_used else np.nan
     if "forward" in columns:
         gaps = abs(rows.forward / rows.groupby("expiry").forward.transform("median") - 1).to_numpy()
         columns["forward"].require(~(gaps > _SAME), "is not the forward on the expiry's other rows")

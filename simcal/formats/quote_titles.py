@@ -180,8 +180,10 @@ def named_columns(table: Table, chosen: Mapping[str, Choice], vendor: Mapping[st
     found = {column: role for column, role in roles.items() if role}
     sides = [side for side in _SIDES if any(role.side == side for role in found.values())]
     if not sides:
-        return _best(found, chosen, "")
-    parts = [_best(found, chosen, side) | {"type": table.columns[0].holding(side, "type")} for side in sides]
+        return _best_ranked(found, chosen, "")
+    parts = [
+        _best_ranked(found, chosen, side) | {"type": table.columns[0].holding(side, "type")} for side in sides
+    ]
     return {name: stacked([part[name] for part in parts]) for name in parts[0] if name in parts[-1]}
 
 
@@ -190,7 +192,7 @@ def _title_above(column: Column) -> str:
     return column.above if role and role.name in ("forward", "rate", "dividend", "discount") else ""
 
 
-def _best(roles: Mapping[Column, _Role], chosen: Mapping[str, Choice], side: str) -> Columns:
+def _best_ranked(roles: Mapping[Column, _Role], chosen: Mapping[str, Choice], side: str) -> Columns:
     columns, best = dict[str, Column](), dict[str, _Role]()
     for column, role in sorted(roles.items(), key=lambda item: (item[1].rank, not item[1].side)):
         if role.side not in ("", side):

@@ -150,7 +150,7 @@ def _fit(model: type[Model], solver: dict[str, Any], levels: bool, quotes: Quote
     from simcal.calibration.labelled import fitted_model
 
     fit = simcal.Solver(model, **solver).calibrate(quotes)
-    return _levelled(fit, fitted_model(fit), quotes, solver.get("weights")) if levels else fit
+    return _with_piece_per_expiry(fit, fitted_model(fit), quotes, solver.get("weights")) if levels else fit
 
 
 def _near_the_money(quotes: Quotes) -> np.ndarray:
@@ -166,7 +166,7 @@ def _even_in_root_time(quotes: Quotes) -> np.ndarray:
     return ((np.gradient(np.sqrt(expiries)) if len(expiries) > 1 else 1) / counts)[rows]
 
 
-def _levelled(fit: xr.Dataset, model: Any, quotes: Quotes, weights: Any) -> xr.Dataset:
+def _with_piece_per_expiry(fit: xr.Dataset, model: Any, quotes: Quotes, weights: Any) -> xr.Dataset:
     """The fit with a piece of forward variance per expiry, set so that each is met at the money.
 
     The paths then pay what the market charges across every event, which a few long pieces smear.

@@ -33,7 +33,7 @@ def underlyings(top: schema.ScenarioSection, folder: Path) -> dict[str, Underlyi
     # Quotes come first, since they may bring the date and the rate that the others share.
     for name, section in sorted(sections.items(), key=lambda item: item[1].quotes is None):
         with at(f"underlyings.{name}" if top.underlyings else ""):
-            given = _stated(top, section.market, [each.market for each in found.values()])
+            given = _market_keys(top, section.market, [each.market for each in found.values()])
             found[name] = _underlying(name, section, given, folder)
     fits = {name: found[name].fit for name in sections}
     return {
@@ -41,7 +41,9 @@ def underlyings(top: schema.ScenarioSection, folder: Path) -> dict[str, Underlyi
     }
 
 
-def _stated(top: schema.ScenarioSection, own: schema.MarketSection, earlier: list[Market]) -> dict[str, Any]:
+def _market_keys(
+    top: schema.ScenarioSection, own: schema.MarketSection, earlier: list[Market]
+) -> dict[str, Any]:
     """A market's keys: its own, then its currencies', then the top [market]'s, then an earlier market's."""
 
     def keys(section: schema.Section | None) -> dict[str, Any]:

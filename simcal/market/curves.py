@@ -178,6 +178,7 @@ class Market:
         return replace(self, spot=self.spot - float(self.dividends_ahead(0)), cash_dividends=())
 
     def forward(self, time: ArrayLike) -> np.ndarray:
+        """(spot - D(0)) x exp(the integral of rate - dividend) + D(time), with D = `dividends_ahead`."""
         return (self.spot - self.dividends_ahead(0)) * self._growth(time) + self.dividends_ahead(time)
 
     def expected_spot(self, time: ArrayLike) -> np.ndarray:

@@ -35,7 +35,7 @@ _PIECES = 14  # of a sketch
 _STIFFNESS = 10.0 ** np.arange(4, -3, -1)  # the candidates for a sketch; a tie goes to the stiffest
 
 
-class _Unsound(Exception):
+class _NoImpliedVol(Exception):
     """A mixture has prices that no vol gives."""
 
 
@@ -58,7 +58,7 @@ def fit_splines(quotes: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         try:
             w = np.array([_completed(k, *each, caution) for each in zip(ordered, smiles, strict=True)])
             times, w = _continued(expiries, k, w, caution)
-        except _Unsound:
+        except _NoImpliedVol:
             continue
         times, w = _bridged(times, k, _rising_splines(k, w)(k).T)
         spline = _rising_splines(k, w)
@@ -182,7 +182,7 @@ def _completed(k: np.ndarray, sketch: np.ndarray, smile: Smile, caution: int) ->
     w = closest_mixture(k, sketch, smile, caution)
     known = np.flatnonzero(np.isfinite(w))
     if len(known) < 3 or np.ptp(known) >= len(known):
-        raise _Unsound
+        raise _NoImpliedVol
     edges = np.arange(len(k)).clip(known[0], known[-1])
     first, final = (
         np.gradient(each[known], k[known], edge_order=2)[edges - known[0]] for each in (w, sketch)
@@ -191,7 +191,7 @@ def _completed(k: np.ndarray, sketch: np.ndarray, smile: Smile, caution: int) ->
     final = np.sign(beyond) * np.minimum(final * np.sign(beyond), _steepest(w[edges], k[edges]))
     w = _wing(w[edges], final, beyond, k[edges]) + (first - final) * reach * np.tanh(beyond / reach)
     if not (w > 0).all():
-        raise _Unsound
+        raise _NoImpliedVol
     return w
 
 

@@ -16,7 +16,7 @@ from simcal.errors import InputError
 from simcal.lazy import lazy
 from simcal.pricing.induction import Induction, Knot
 from simcal.pricing.inner import Basket
-from simcal.pricing.ledger import MOST_STATE, Ledger, Nodes, Prepared
+from simcal.pricing.ledger import MOST_STATE, Ledger, PaddedMarket, PreparedContract
 from simcal.pricing.pilot import Pilot
 from simcal.pricing.regression import Regression
 from simcal.pricing.starts import Starts
@@ -35,7 +35,7 @@ _VALUE_NODES, _CHECK_NODES = 2048, 64  # day 0 gets the inner paths of this many
 class ContractValuer:
     """A `Valuer`. A trade's values depend on its own terms and dates, and not on the trades beside it."""
 
-    prepared: list[Prepared]
+    prepared: list[PreparedContract]
     positions: np.ndarray
     day0: np.ndarray
     day0_error: np.ndarray
@@ -156,7 +156,8 @@ _KINDS = [np.dtype(kind) for kind in (np.float32, np.float64, np.int64)]
 
 def _unfitted(
     trades: Sequence[Trade], today: MarketState, correlations: Any, pricing: Pricing, seed: int
-) -> list[Prepared]:
+) -> list[PreparedContract]:
+    """Each trade traced into its program, with no regressions yet."""
     markets = {
         name: SimpleNamespace(spot=each.spot[:1], discount=each.discount)
         for name, each in today.underlyings.items()
@@ -169,7 +170,7 @@ def _unfitted(
             basket = basket._replace(powers=trade.composite)
         own = {name: markets[name] for name in program.names}
         models = [today.underlyings[name].model(trade.end) for name in program.names]
-        prepared.append(Prepared(program, basket, own, models, pricing, seed, {}))
+        prepared.append(PreparedContract(program, basket, own, models, pricing, seed, {}))
         if program.decisions and not prepared[-1].is_regressed:
             raise InputError(
                 f"trade {trade.id!r} has a right to end it, and so needs regressions: `pilot_paths` above 0, "
@@ -178,9 +179,11 @@ def _unfitted(
     return prepared
 
 
-def _induced_today(prepared: Prepared, induction: Induction, today: MarketState) -> tuple[float, float]:
+def _induced_today(
+    prepared: PreparedContract, induction: Induction, today: MarketState
+) -> tuple[float, float]:
     """The value, and its error: the mean and the noise of the residuals along day 0's paths."""
-    nodes = Nodes(today)
+    nodes = PaddedMarket(today)
     ledger, parts = Ledger(prepared, range(1)), induction.day0[:, None]
     value = ledger.value(nodes, parts)[0]
     batches = induction.residuals.reshape(len(parts), _DAY0_ROUNDS, -1).mean(axis=2).T
@@ -192,8 +195,9 @@ def _induced_today(prepared: Prepared, induction: Induction, today: MarketState)
     return value, float(np.sqrt(max(errors.mean() ** 2 - noise, 0) + noise / 5))
 
 
-def _simulated_today(prepared: Prepared, today: MarketState, size: int) -> tuple[float, float]:
-    nodes = Nodes(today)
+def _simulated_today(prepared: PreparedContract, today: MarketState, size: int) -> tuple[float, float]:
+    """The day-0 value and its standard error by plain Monte Carlo, on the inner paths of `size` nodes."""
+    nodes = PaddedMarket(today)
     ledger = Ledger(prepared, range(1))
     if not prepared.program.needs_model:
         return ledger.value(nodes)[0], 0.0
@@ -216,6 +220,8 @@ def simulated_day0(
 
 
 class ContractBlock:
+    """A `ValuerBlock` with one ledger for each contract."""
+
     def __init__(self, valuer: ContractValuer, paths: range) -> None:
         self._rows, self._times = valuer.positions.tolist(), valuer.fixing_times
         self.ledgers = [Ledger(each, paths) for each in valuer.prepared]
@@ -226,7 +232,7 @@ class ContractBlock:
         due = {
             name: times[slice(*times.searchsorted(limits, "right"))] for name, times in self._times.items()
         }
-        nodes, flows = Nodes(market, due), []
+        nodes, flows = PaddedMarket(market, due), []
         for row, ledger in zip(self._rows, self.ledgers, strict=True):
             flows += [Flow(row, *payment) for payment in ledger.advance(nodes)]
             values[row] = ledger.value(nodes)
@@ -235,6 +241,6 @@ class ContractBlock:
 
     def revalue(self, market: MarketState, values: np.ndarray) -> None:
         """Write the values of the latest step's date again, in a bumped market. Past fixings stay."""
-        nodes = Nodes(market)
+        nodes = PaddedMarket(market)
         for row, ledger in zip(self._rows, self.ledgers, strict=True):
             values[row] = ledger.value(nodes)

@@ -27,9 +27,9 @@ from simcal.pricing.least_squares import GRAM_PATHS
 from simcal.pricing.regression import (
     MOST_CONDITIONS,
     Regression,
+    continuation_value,
     fit_weights,
-    going_on,
-    is_used,
+    is_exercised,
     rate_discount,
     trusted_range,
 )
@@ -264,7 +264,9 @@ class Induction:
             amount = program.read(node.args[0], inner) * np.float32(
                 discount.since(later.time)(later.time + lag)[0]
             )
-            used = is_used(node.detail, amount, going_on(program, regression.signed(parts.copy())))
+            used = is_exercised(
+                node.detail, amount, continuation_value(program, regression.signed(parts.copy()))
+            )
             parts[CASH] = np.where(used, amount, parts[CASH])
             parts[OPTION:VANILLA] *= ~used
         if regression.alive >= 0:

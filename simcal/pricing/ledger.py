@@ -14,7 +14,7 @@ from simcal.pricing.induction import Knot, part_count
 from simcal.pricing.inner import Basket, Models, horizons
 from simcal.pricing.nested import simulated_parts
 from simcal.pricing.pilot import by_path, rate_shifts
-from simcal.pricing.regression import Regression, going_on, is_used
+from simcal.pricing.regression import Regression, continuation_value, is_exercised
 from simcal.pricing.snapshot import Factors
 from simcal.pricing.valuer import MarketState
 from simcal.scenarios.timeline import SAME_TIME
@@ -23,12 +23,14 @@ from simcal.trades.portfolio import Pricing
 from simcal.trades.program import CASH, OPTION, VANILLA, Program
 
 MOST_STATE = 10
-"""The numbers and conditions that a regression can follow."""
+"""The most numbers and conditions in a state that a regression can follow."""
 _ALMOST_NOTHING = 1e-20
 _OWN_SIMULATION = 8  # times the inner paths, for a node that the regression does not cover
 
 
-class Prepared(NamedTuple):
+class PreparedContract(NamedTuple):
+    """All that is settled about one contract before the paths."""
+
     program: Any
     basket: Basket
     today: dict[str, Any]
@@ -46,7 +48,7 @@ class Prepared(NamedTuple):
         return bool(self.pricing.pilot_paths and program.needs_model and small and not program.calls_python)
 
 
-class Nodes:
+class PaddedMarket:
     """One date's market as padded float32 arrays, each made once for all trades."""
 
     def __init__(self, market: MarketState, due: dict[str, np.ndarray] | None = None) -> None:
@@ -96,7 +98,9 @@ class Nodes:
 
 
 class Ledger:
-    def __init__(self, prepared: Prepared, paths: range) -> None:
+    """One contract on one block of paths. Call `advance` and then `value` on each date in turn."""
+
+    def __init__(self, prepared: PreparedContract, paths: range) -> None:
         self._prepared, self._paths = prepared, paths
         self.program: Program = prepared.program
         self._names, self._trade = prepared.basket.names, self.program.trade
@@ -104,7 +108,7 @@ class Ledger:
             (self.program.registers + 1 + len(self._names), padded(len(paths), WIDTH)), "f4"
         )
         self._position, self._shifted = 0, False
-        self._earlier: Nodes | None = None
+        self._earlier: PaddedMarket | None = None
         """The latest date that the trade would have in any book, or None for day 0."""
         self._owed: list[tuple[float, np.ndarray]] = []
         """Payments per unit that are fixed and not yet due."""
@@ -118,7 +122,7 @@ class Ledger:
         """Whether every payment is known."""
         return self._position == len(self.program.times)
 
-    def _run(self, stop: int, nodes: Nodes | None) -> None:
+    def _run(self, stop: int, nodes: PaddedMarket | None) -> None:
         program, start = self.program, self._position
         if stop <= start:
             return
@@ -137,7 +141,7 @@ class Ledger:
         self._owed += zip(places, amounts[:, : len(self._paths)], strict=True)
         self._position = stop
 
-    def advance(self, nodes: Nodes) -> list[tuple[float, np.ndarray]]:
+    def advance(self, nodes: PaddedMarket) -> list[tuple[float, np.ndarray]]:
         """Move on to the date of `nodes`, and return the payments made since the previous one."""
         program, time = self.program, nodes.market.time
         stop = program.position_after(time)
@@ -157,7 +161,7 @@ class Ledger:
         self._owed = [each for each in self._owed if each[0] > time + SAME_TIME]
         return [(when, np.multiply(amount, self._trade.quantity, dtype=float)) for when, amount in due]
 
-    def _decide(self, position: int, nodes: Nodes, is_own_date: bool) -> None:
+    def _decide(self, position: int, nodes: PaddedMarket, is_own_date: bool) -> None:
         """Use a right on the paths where that pays."""
         program, registers = self.program, self._registers
         node, time = program.node(position), program.times[position]
@@ -176,10 +180,10 @@ class Ledger:
         amount = program.read(node.args[0], registers) * discount(
             time + self._trade.payment_lag_days / DAYS_PER_YEAR
         )
-        used = is_used(node.detail, amount, going_on(program, regression.signed(parts)))
+        used = is_exercised(node.detail, amount, continuation_value(program, regression.signed(parts)))
         registers[program.codes[position, 1]], self._position = used, position + 1
 
-    def _moved_models(self, earlier: Nodes | None, spots: np.ndarray, time: float) -> Models:
+    def _moved_models(self, earlier: PaddedMarket | None, spots: np.ndarray, time: float) -> Models:
         """Between two dates: the earlier date's models, driven along a straight line to `spots`.
 
         The later date's models would let the holder see ahead, and the earlier ones as they are would miss
@@ -207,8 +211,11 @@ class Ledger:
         models.advance(times, normals, last[:0])
         return models
 
-    def value(self, nodes: Nodes, parts: np.ndarray | None = None) -> np.ndarray:
-        """For the whole quantity. `parts` stand in for the regression's."""
+    def value(self, nodes: PaddedMarket, parts: np.ndarray | None = None) -> np.ndarray:
+        """quantity x (the discounted payments that are fixed and not yet due + the value of the rest).
+
+        `parts`, if given, stand in for the regression's.
+        """
         market = nodes.market.underlyings[self._names[0]]
         total = np.zeros(nodes.count)
         for time, amount in self._owed:
@@ -226,14 +233,19 @@ class Ledger:
     def _on_surface(self, parts: np.ndarray, market: Any) -> np.ndarray:
         """The value with the contract's option priced by the node's surface.
 
-        The model says which share of the option will be paid, and the surface what the option is worth. For
-        an option with exercise rights, the model says what those rights add.
+        The model says which share of the option will be paid, and the surface gives its `price`:
+
+            CASH + (quantity x OPTION / VANILLA + held) x price
+
+        For an option with exercise rights, the model says what those rights add:
+
+            alive x (continuation value - quantity x VANILLA + quantity x price) + held x price
         """
         program = self.program
         assert program.vanilla
         strike, option, _, quantity, held = program.vanilla
         if type(strike) is Expression and program.register_of(strike, self._position) < 0:
-            return going_on(program, parts)
+            return continuation_value(program, parts)
         strikes = (
             program.read(strike, self._registers)[: len(self._paths)]
             if type(strike) is Expression
@@ -246,7 +258,7 @@ class Ledger:
             return parts[CASH] + held * price
         if program.only_exercise and program.decisions:
             alive = self.alive()
-            rights = going_on(program, parts) - quantity * parts[VANILLA]
+            rights = continuation_value(program, parts) - quantity * parts[VANILLA]
             return alive * (rights + quantity * price) + held * price
         with np.errstate(all="ignore"):
             share = np.where(parts[OPTION] != 0, parts[OPTION] / parts[VANILLA], 0).clip(0, 1)
@@ -257,7 +269,7 @@ class Ledger:
         register = self.program.alive_register(self._position)
         return self._registers[register, : len(self._paths)] if register >= 0 else 1.0
 
-    def _parts(self, nodes: Nodes) -> np.ndarray | None:
+    def _parts(self, nodes: PaddedMarket) -> np.ndarray | None:
         """(part, path), or None on a date for which no regression was asked."""
         program, prepared, market, count = self.program, self._prepared, nodes.market, nodes.count
         if not program.needs_model:
@@ -298,7 +310,7 @@ class Ledger:
                 rate, rows[1 + asset] = rate_shifts(nodes, curves, self._trade.end)
                 rows[0], self._shifted = rows[0] if asset else rate, True
 
-    def simulated(self, nodes: Nodes, chosen: np.ndarray, paths: int, rounds: int = 1) -> np.ndarray:
+    def simulated(self, nodes: PaddedMarket, chosen: np.ndarray, paths: int, rounds: int = 1) -> np.ndarray:
         """The parts (round, part, node) of some nodes, by nested Monte Carlo."""
         prepared, market = self._prepared, nodes.market
         models = [nodes.models(name, self._trade.end) for name in self._names]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,13 +14,13 @@ import numpy as np
 from simcal.market.currencies import Currencies
 from simcal.market.rates import quadrature
 from simcal.pricing.snapshot import Factors, Snapshot
-from simcal.pricing.valuer import Flow, MarketState, Valuer
+from simcal.pricing.valuer import Flow, MarketState
 
 _TENORS = np.array([0.25, 1, 2, 3, 5, 7, 10, 15, 20, 30, 50])
 
 
 @dataclass(frozen=True, eq=False)
-class _Adjusted(Factors):
+class _QuantoFactors(Factors):
     """The factors of `base`, times those of its own `logs`."""
 
     base: Factors
@@ -29,12 +29,12 @@ class _Adjusted(Factors):
         return self.base.log(time) + super().log(time)
 
     def since(self, time: float) -> Factors:
-        return _Adjusted(self.times, self.logs - Factors.log(self, time), self.base.since(time))
+        return _QuantoFactors(self.times, self.logs - Factors.log(self, time), self.base.since(time))
 
 
 @dataclass(frozen=True, eq=False)
 class Viewpoint:
-    """Of trades that pay in `currency`, on the underlyings `names`, and end by the time `until`.
+    """Restates a market for trades that pay in `currency`, are on `names`, and end by the time `until`.
 
     A payment in d on an underlying S that is priced in c is discounted on d's curve, and has the forward
 
@@ -89,10 +89,10 @@ class Viewpoint:
                     n * self._covariance(ours, theirs[pair], tenor, rates) for pair, n in route.items()
                 )
             logs[row] = -own.derived[key]
-        return _Adjusted(time + np.append(0, tenors), logs, own.growth)
+        return _QuantoFactors(time + np.append(0, tenors), logs, own.growth)
 
     def _rate_integrals(self, start: float, end: float) -> dict[Any, float]:
-        """Of each bond's vol, by rate, and of the product of two, by pair of rates."""
+        """Time integrals of each bond's vol, keyed by its rate, and of two vols' product, keyed by both."""
         models = {(name,): each.model for name, each in self.currencies.items() if each.model}
         if not models:
             return {}

@@ -14,14 +14,17 @@ from simcal.pricing.least_squares import centre, gram, ridge_solve
 from simcal.trades.program import CASH, OPTION, VANILLA, Program
 
 MOST_CONDITIONS = 2
-"""That get a regression for each of their combinations. Any more count as numbers."""
+"""Each combination of this many conditions gets its own regression. Any further ones count as numbers."""
 _ROUNDING, _PRIOR = 1e-6, 2e-5  # penalties: a share of a term's sum of squares, and per start of unit weight
 _MARGIN = 0.5  # of the starts' range of a feature, beyond which a node is not trusted to the regression
 
 
 class Regression(NamedTuple):
-    """It gives the *parts* of a value per unit: CASH and, if there is an option on some paths, OPTION and
-    VANILLA. Amounts that are already fixed are not in them."""
+    """Gives the *parts* of a trade's value per unit, without the amounts that are already fixed.
+
+    CASH is the value of its plain payments. A trade that pays a European on some paths has two more parts:
+    OPTION, that European's value on those paths alone, and VANILLA, its value on all paths.
+    """
 
     layout: Layout
     terms: Terms
@@ -35,9 +38,9 @@ class Regression(NamedTuple):
     limits: np.ndarray
     """(2, underlying, feature): the range that is trusted."""
     most_shift: float
-    """Of a node's rates from day 0's, up to which it is trusted."""
+    """How far a node's rates may lie from day 0's for the regression to be trusted."""
     in_chain: int
-    """1 if its date does not depend on the rest of the book."""
+    """1 if earlier regressions rest on this one. Its date is then one that the trade has in any book."""
 
     def parts(self, spots: np.ndarray, features: np.ndarray, registers: np.ndarray) -> np.ndarray:
         """Float32 (part, path), if the trade is alive."""
@@ -57,7 +60,7 @@ class Regression(NamedTuple):
         return np.concatenate([own, outputs[-1:]]) if common else own
 
     def signed(self, parts: np.ndarray) -> np.ndarray:
-        """With 0 where a fit has crossed it and the payments cannot."""
+        """Set a part to 0, in place, where the fit gives it a sign that its payments cannot have."""
         for part, sign in zip(parts, self.signs.tolist(), strict=False):
             if sign:
                 (np.maximum if sign > 0 else np.minimum)(part, 0, out=part)
@@ -74,7 +77,7 @@ class Regression(NamedTuple):
 
 
 def rate_discount(layout: Layout, registers: np.ndarray) -> Any:
-    """What a node's own rate does to a payment at the trade's end. The terms need not learn this factor."""
+    """exp(-the node's rate shift x years to the trade's end). Labels are fitted without this factor."""
     if layout.rate_register < 0:
         return np.float32(1)
     return np.exp(registers[layout.rate_register] * np.float32(-layout.years))
@@ -112,8 +115,11 @@ def fit_weights(
     return found
 
 
-def going_on(program: Program, parts: np.ndarray) -> np.ndarray:
-    """What the model says a trade is worth if a right to end it is not used."""
+def continuation_value(program: Program, parts: np.ndarray) -> np.ndarray:
+    """What the model says a trade is worth if a right to end it is not used: CASH + quantity x OPTION.
+
+    An option with exercise rights is worth at least the European, quantity x VANILLA.
+    """
     if len(parts) == 1:
         return parts[CASH]
     assert program.vanilla
@@ -121,5 +127,6 @@ def going_on(program: Program, parts: np.ndarray) -> np.ndarray:
     return np.maximum(value, program.vanilla.quantity * parts[VANILLA]) if program.only_exercise else value
 
 
-def is_used(side: float, amount: Any, going_on: np.ndarray) -> np.ndarray:
-    return amount > going_on if side > 0 else amount < going_on
+def is_exercised(side: float, amount: Any, continuation: np.ndarray) -> np.ndarray:
+    """The holder (`side` 1) ends the trade if `amount` is worth more, and the issuer (-1) if it is less."""
+    return amount > continuation if side > 0 else amount < continuation

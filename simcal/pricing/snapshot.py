@@ -115,6 +115,7 @@ class Snapshot:
         return np.maximum(self.spot - self.dividends(self.time), NEAR_ZERO * self.spot)
 
     def forward(self, time: float) -> np.ndarray:
+        """pure spot x growth + the value at `time` of the cash dividends after it."""
         return self.pure_spot * self.growth(time) + self.dividends(time)
 
     @property
@@ -206,6 +207,7 @@ class Snapshot:
         return self.discount(expiry) * self._read(strike, expiry, option)[0]
 
     def digital(self, strike: Any, expiry: float, option: str) -> np.ndarray:
+        """The value on this date of 1 paid if the option ends in the money, with the skew's part."""
         return self.discount(expiry) * self._read(strike, expiry, option)[1]
 
     def total_variances(self, expiries: np.ndarray, start: float = 0.0) -> np.ndarray:

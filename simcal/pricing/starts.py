@@ -39,6 +39,8 @@ class Period(NamedTuple):
 
 
 class Starts:
+    """The starts of all trades on one basket. What one trade simulates from them is kept for the others."""
+
     def __init__(
         self, pilot: Pilot, tracks: Sequence[Track], basket: Basket, until: float, paths: int, seed: int
     ):
@@ -102,8 +104,7 @@ class Starts:
         return all(np.log(vols).std(axis=1).max() < _SAME for vols in self._vols[: last + 1])
 
     def rate_spread(self, until: float) -> float:
-        """The standard deviation to give the starts' rates. Few values occur, so that trades share
-        periods."""
+        """The standard deviation of the starts' rates. It is rounded up, so that trades share periods."""
         stop = self.times.searchsorted(until - SAME_TIME) + 1
         seen = max(spread for track in self._tracks for spread in track.rate_spreads[:stop])
         return _RATE_STEP * math.ceil(seen / _RATE_STEP - 1e-6)
@@ -113,7 +114,7 @@ class Starts:
         return self._unit_shifts[:, :count] * np.float32(spread)
 
     def forget(self) -> None:
-        """Drop what the trades have shared so far."""
+        """Free the inner paths and spots that were kept for the trades to share."""
         self._cache.clear()
 
     def spots(self, times: np.ndarray, count: int) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The seam between a run's loop and the code that values trades."""
+"""What a run's loop hands to the code that values trades, and what it expects back."""
 
 from __future__ import annotations
 

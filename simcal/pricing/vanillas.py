@@ -53,6 +53,8 @@ class VanillaValuer:
 
 
 class VanillaBlock:
+    """A `ValuerBlock` for the trades of a `VanillaValuer`."""
+
     def __init__(self, valuer: VanillaValuer, paths: range) -> None:
         self._valuer, self._paths, self._time = valuer, paths, 0.0
         self._accruals, self._singles = dict(valuer.accruals), list(valuer.singles)
@@ -80,6 +82,7 @@ class VanillaBlock:
         self._write(market, values, None)
 
     def _fix(self, market: MarketState) -> None:
+        """Take in the fixings since the previous date, and note what the trades that expired will pay."""
         for name, columns in self._valuer.columns:
             if fixed := columns.payoffs(market.underlyings[name], self._time):
                 rows, times, amounts = fixed
@@ -94,7 +97,7 @@ class VanillaBlock:
                     payoff = self._accruals.pop(row).expected_payoff(snapshot)
                 else:
                     payoff = trade.payoff(snapshot.spots_at(np.array([trade.end]))[0])
-                amount = self._whole(trade, payoff, f"payment a path at time {trade.end:g}")
+                amount = self._times_quantity(trade, payoff, f"payment a path at time {trade.end:g}")
                 self._owed.append((name, Flow(row, trade.pay_time, amount)))
         self._singles = [each for each in self._singles if each[2].end > market.time + SAME_TIME]
         self._time = market.time
@@ -109,14 +112,14 @@ class VanillaBlock:
                 unit = snapshot.discount(trade.pay_time) * self._accruals[row].expected_payoff(snapshot)
             else:
                 unit = trade.price(snapshot)
-            values[row] = self._whole(trade, unit, f"value a path at time {market.time:g}")
+            values[row] = self._times_quantity(trade, unit, f"value a path at time {market.time:g}")
             if outside is not None:
                 outside[:, row] = snapshot.outside
         for name, flow in self._owed:
             values[flow.trade] = market.underlyings[name].discount(flow.time) * flow.amount
 
-    def _whole(self, trade: Trade, unit: Any, what: str) -> np.ndarray:
-        """For the trade's whole quantity, and on every path."""
+    def _times_quantity(self, trade: Trade, unit: Any, what: str) -> np.ndarray:
+        """quantity x `unit` on every path. A user's pricer may give anything, so `unit` is checked."""
         unit, count = np.asarray(unit), len(self._paths)
         if (
             unit.dtype.kind not in "biuf"

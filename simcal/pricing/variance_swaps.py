@@ -54,7 +54,7 @@ class Accrual(NamedTuple):
         return self._after(market.spots_at(due)) if len(due) else self
 
     def expected_payoff(self, market: Snapshot) -> np.ndarray:
-        """Per unit of variance notional. After the last fixing it is the payoff."""
+        """E[realised variance] - strike^2, per unit of variance notional and not discounted."""
         swap, times = self.swap, self.swap.fixing_times
         squares = self.squares + (self._to_come(market) if self.seen < len(times) else 0)
         return swap.realised_variance(squares) - swap.strike**2
@@ -87,7 +87,7 @@ class Accrual(NamedTuple):
 
 
 def _by_smile(market: Snapshot, length: float) -> np.ndarray:
-    """The excess over the variance, if every period of this length had the smile that it has now."""
+    """E x^2 / V - 1 for a period of this length, from the smile that the node has for that expiry."""
     horizon = market.time + length
     return market.smiles_to(horizon).squared_return_share(float(market.clock(horizon))) - 1
 
@@ -100,7 +100,7 @@ def _excess(market: Snapshot, edges: np.ndarray, variances: np.ndarray) -> np.nd
 
 
 def _daily_excess(market: Snapshot) -> np.ndarray | float:
-    """Over the variance. Daily fixings count as continuous, so there is none for a built-in model.
+    """E x^2 / V - 1 for daily fixings. They count as continuous, so it is 0 for a built-in model.
 
     A user's model states the variance of the log contract, which its jumps may set apart.
     """

@@ -59,12 +59,12 @@ def netting_set_figures(exposure: xr.Dataset) -> xr.Dataset:
 
 
 def book_totals(exposure: xr.Dataset) -> dict[str, float]:
-    """Sums over the netting sets. Where a run has no error of a total, the sum of errors bounds it."""
+    """The book's totals. Each error is the run's own or else, as a bound, the sets' sum."""
     figures = netting_set_figures(exposure).drop_vars(["peak_epe", "peak_pfe", "eepe"])
     return {str(name): float(exposure.get(f"total_{name}", figures[name].sum())) for name in figures}
 
 
-def titled(figures: xr.Dataset, quantile: float, sign: str) -> dict[str, list[str]]:
+def netting_set_columns(figures: xr.Dataset, quantile: float, sign: str) -> dict[str, list[str]]:
     """`netting_set_figures` as columns of text."""
     columns = {"netting set": figures["netting_set"].values.tolist()}
     columns["value"] = [amount(each) for each in figures["value"].values]

@@ -22,7 +22,7 @@ from simcal.calibration.protocol import Status
 from simcal.errors import InputError
 from simcal.report import findings, plots
 from simcal.report.numbers import amount, share, with_error
-from simcal.report.studies import Study, described
+from simcal.report.studies import Study, study_section
 from simcal.simulation.results import exposure_of
 from simcal.simulation.store import open_run
 
@@ -66,7 +66,7 @@ def write_report(
     out = Path(out)
     if out.exists() and not _is_report(out):
         raise InputError(f"{out} exists and is not a simcal report, so it is left alone: choose another name")
-    studies = [described(each) for each in include]
+    studies = [study_section(each) for each in include]
     if isinstance(run, xr.Dataset):  # a lazy run's Greeks cost several runs
         run = run.drop_vars([name for name in _GREEKS if name in run and run[name].chunks])
     title = "Simulation report" if isinstance(run, xr.Dataset) else f"Simulation report: {Path(run).name}"
@@ -74,14 +74,14 @@ def write_report(
     if "time" not in run.dims and "exposure_time" not in run.dims:
         raise InputError("a report needs the Dataset of a run, which has the dimension `time`")
     names = run["underlying"].values.tolist() if "underlying" in run.dims else [None]
-    small = _reduced(run.isel(underlying=slice(MAX_SECTIONS), missing_dims="ignore"))
+    small = _page_data(run.isel(underlying=slice(MAX_SECTIONS), missing_dims="ignore"))
     exposure = _exposure_of(small["all"])
     sections = [] if exposure is None else [_totals(run, exposure)]
     sections += [_validation(small["all"], exposure)]
     sections += [_Section(heading, text, tables=tables) for heading, text, tables in studies]
     sections += [] if exposure is None else [_netting_sets(run, exposure), _trades(exposure)]
     sections += _models(run)
-    sections += [each for name in names[:MAX_SECTIONS] for each in _market(small, name)]
+    sections += [each for name in names[:MAX_SECTIONS] for each in _underlying_sections(small, name)]
     sections += _cost(small["all"])
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader("simcal.report", ""), autoescape=True, trim_blocks=True
@@ -109,7 +109,7 @@ def _is_report(path: Path) -> bool:
     return not start or b'content="simcal report' in start
 
 
-def _reduced(run: xr.Dataset) -> dict[str, xr.Dataset]:
+def _page_data(run: xr.Dataset) -> dict[str, xr.Dataset]:
     """All that the page shows, from one pass over the run: of all paths, of the first ones, and of path 0."""
     fixed = run.drop_dims("path", errors="ignore")
     parts = {
@@ -142,9 +142,9 @@ def _facts(run: xr.Dataset) -> dict[str, str]:
     if paths := run.sizes.get("path") or run.attrs.get("paths"):
         facts["Paths"] = f"{paths:,}"
     for name, model in models.items() if len(models := recipe.get("models", {})) <= _LISTED_MODELS else ():
-        facts["Scenario model" + f" of {name}" * ("underlying" in run.dims)] = _call(model)
+        facts["Scenario model" + f" of {name}" * ("underlying" in run.dims)] = _as_constructor(model)
     if calibrator := recipe.get("calibrator"):
-        facts["Calibrator"] = _call(
+        facts["Calibrator"] = _as_constructor(
             {n: calibrator[n] for n in ("class", "model", "weights") if calibrator.get(n)}
         )
     if run.sizes.get("underlying", 0) > MAX_SECTIONS:
@@ -162,17 +162,18 @@ def _settings(run: xr.Dataset) -> str:
 
 def _models(run: xr.Dataset) -> Iterator[_Section]:
     if len(models := findings.recipe_of(run).get("models", {})) > _LISTED_MODELS:
-        columns = {"underlying": list(models), "model": [_call(model) for model in models.values()]}
+        columns = {"underlying": list(models), "model": [_as_constructor(model) for model in models.values()]}
         yield _Section("Scenario models", tables=[("", columns)])
 
 
-def _call(settings: dict[str, Any]) -> str:
+def _as_constructor(settings: dict[str, Any]) -> str:
+    """An object of a recipe as text, such as Heston(v0=0.04, ...)."""
     shown = {float: amount, dict: lambda _: "curve", list: lambda _: "array"}
     values = (f"{n}={shown.get(type(v), str)(v)}" for n, v in settings.items() if n != "class")
     return f"{settings.get('class')}({', '.join(values)})"
 
 
-def _market(parts: dict[str, xr.Dataset], name: str | None) -> Iterator[_Section]:
+def _underlying_sections(parts: dict[str, xr.Dataset], name: str | None) -> Iterator[_Section]:
     whole, fans = parts["all"], parts.get("fans", xr.Dataset())
     of, own = f": {name}" * (name is not None), {"underlying": name}
     first = _Section(f"Day-0 fit{of}", link=name)
@@ -270,7 +271,7 @@ def _validation(run: xr.Dataset, exposure: xr.Dataset | None) -> _Section:
 
 
 def _greeks(greeks: xr.Dataset, name: str | None) -> _Section:
-    """Those that the run has kept, of its first netting sets."""
+    """Fans of the Greeks that the run has kept, for its first netting sets."""
     section = _Section("Greeks" + f": {name}" * (name is not None), link=name and "")
     section.text = f"Quantiles over the first paths, for up to {_GREEK_SETS} netting sets. Not discounted."
     for netting_set in greeks["netting_set"].values.tolist():
@@ -289,7 +290,7 @@ def _netting_sets(run: xr.Dataset, exposure: xr.Dataset) -> _Section:
     )
     figures = findings.netting_set_figures(exposure)
     figures = figures.sortby(-figures["cva" if "cva" in figures else "peak_pfe"])
-    columns = findings.titled(figures, exposure.attrs["quantile"], "±")
+    columns = findings.netting_set_columns(figures, exposure.attrs["quantile"], "±")
     section.tables.append(("Largest first. A dash is an adjustment whose inputs were not given.", columns))
     terms = {
         each["id"]: each for each in (findings.recipe_of(run).get("portfolio") or {}).get("netting_sets", ())
@@ -318,7 +319,7 @@ def _terms(netting_sets: list[dict[str, Any]]) -> dict[str, list[str]]:
 
 def _term(value: Any) -> str:
     if isinstance(value, dict):
-        return "curve" if value.get("class") == "Curve" else _call(value)
+        return "curve" if value.get("class") == "Curve" else _as_constructor(value)
     if isinstance(value, list):
         return "curve"
     return "-" if value is None else value if isinstance(value, str) else f"{value:,.10g}"

@@ -31,7 +31,7 @@ _STATUS_COLOURS = {"GOOD": "C0", "REPAIRED": "C1", "AT_BOUND": "C4", "FAILED": "
 
 
 def first_paths(values: Any) -> Any:
-    """The paths that quantiles are taken from. Paths are independent, so the first are a fair sample."""
+    """The paths that quantiles are taken from. Any first paths are a fair sample of a run."""
     return values.isel(path=slice(min(MAX_PATHS, _MAX_NODES // values.sizes["time"])))
 
 
@@ -69,7 +69,7 @@ def _legend(ax: Axes) -> Axes:
     return ax
 
 
-def _spread(values: np.ndarray) -> list[tuple[Any, Any]]:
+def _few_with_colours(values: np.ndarray) -> list[tuple[Any, Any]]:
     """A few of the values from first to last, each with a colour."""
     chosen = values[np.unique(np.linspace(0, len(values) - 1, _SMILES).round().astype(int))]
     return list(zip(chosen, colormaps["viridis"](np.linspace(0, 0.85, len(chosen))), strict=True))
@@ -190,7 +190,7 @@ def plot_smiles(
     vols = vols.isel(path=whole_number("path", path, 0, vols.sizes["path"] - 1))
     vols = vols.sel(expiry=[expiry], method="nearest").compute()
     ax, grid = _axes(ax, _MONEYNESS, f"{vols['expiry'].item():.3g}-year {_VOL}"), grid_of(vols)
-    for time, colour in _spread(vols["time"].values):
+    for time, colour in _few_with_colours(vols["time"].values):
         smile = vols.sel(time=time).values
         ax.plot(
             np.exp(grid.log_strikes(smile))[0], 100 * smile[0], ".-", color=colour, label=f"year {time:.3g}"
@@ -202,7 +202,7 @@ def _plot_points(
     ax: Axes | None, expiry: Any, moneyness: Any, vol: Any, model_vol: Any, *, points: str = "quotes"
 ) -> Axes:
     ax = _axes(ax, f"{_MONEYNESS} (points: {points}, lines: fit)", _VOL)
-    for each, colour in _spread(np.unique(expiry)):
+    for each, colour in _few_with_colours(np.unique(expiry)):
         rows = expiry == each
         ax.plot(
             moneyness[rows], 100 * vol[rows], "o", color=colour, alpha=0.5, ms=2 if rows.sum() > 40 else 4

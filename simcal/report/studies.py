@@ -54,7 +54,7 @@ def _along(table: xr.Dataset, *dims: str) -> Tables:
     return _table(own.to_dataframe(dims).reset_index(), list(dims))
 
 
-def described(study: Study) -> tuple[str, str, Tables]:
+def study_section(study: Study) -> tuple[str, str, Tables]:
     """A section's title, text and tables."""
     found = _loaded(study)
     if isinstance(found, pd.DataFrame):

@@ -160,7 +160,7 @@ def _measured(
 def _solved(
     processes: Mapping[str, Process], steps_per_year: int, target: np.ndarray, second: Any, tied: bool
 ) -> np.ndarray:
-    """C. If the vols' correlation is `tied` down, D differs from it."""
+    """The C that gives returns the correlation `target`. `tied` says that vol_correlation was given."""
     names, size = tuple(processes), len(target)
     levels = np.union1d(_SPOT_LEVELS, -_SPOT_LEVELS) if tied or target.min() < 0 else _SPOT_LEVELS
     pairs = list(itertools.product(levels, _SECOND_LEVELS) if tied else zip(levels, levels, strict=True))

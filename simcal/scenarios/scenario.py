@@ -96,7 +96,7 @@ class Scenario:
         self.currencies = Currencies(self.markets, currency_code("currency", currency), self.times[-1])
         self._rate = self.currencies[self.currencies.base].rate
         self.discounts = np.exp(-self._rate.integral(self.times))
-        """On day 0, in the base currency."""
+        """The day-0 discount factor of each date, in the base currency."""
         self.processes: dict[str, Process] = {n: m.process(self.step_times) for n, m in self.models.items()}
         given = correlation, driver_correlation, vol_correlation
         self.driver_correlations = driver_matrices(self.processes, self.steps_per_year, *given)
@@ -105,7 +105,7 @@ class Scenario:
             None if each is None else np.asarray(each, float) for each in given
         )
         self.return_correlation = self.driver_correlations[0] if correlation is None else self.correlation
-        """That of the drivers stands in for it where only they are given."""
+        """The correlation of returns. Where only the drivers' is given, that stands in."""
         self.economy = Economy(self.currencies, self.driver_correlations, rate_correlation)
         self.currency, self.rate_correlation = (
             self.currencies.base,

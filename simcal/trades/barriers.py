@@ -65,7 +65,7 @@ class Watched(Scheduled):
         return found
 
     def _dates(self) -> list[float]:
-        """Without those before day 0 and the expiry, unless `past_fixings` has them."""
+        """Past looks are left out unless `past_fixings` has them, since `knocked` says what they saw."""
         least = bool(self.basket) + (self.end < -SAME_TIME)
         told = len(self.past_fixings) > least * max(len(self.underlyings), 1)
         return [time for time in super()._dates() if told or time > -SAME_TIME or time == self.end]

@@ -98,7 +98,10 @@ class Asian(Option, Scheduled):
 
 @dataclass(frozen=True, kw_only=True)
 class Cliquet(Scheduled):
-    """Pays the sum of the returns between fixings, each within the local limits, within the global ones."""
+    """Pays clip(the sum of clip(return, local_floor, local_cap), global_floor, global_cap) at the expiry.
+
+    Each return is from one fixing to the next.
+    """
 
     fixings: int | Sequence[When] = field()
     local_floor: Schedule | None = None

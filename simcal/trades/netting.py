@@ -54,11 +54,12 @@ class Credit:
 
     @property
     def is_dependent(self) -> bool:
+        """Whether the default depends on the market, which is wrong-way risk."""
         return bool(self.elasticity or self.jump)
 
     @lazy
     def curve(self) -> Curve:
-        """Of the hazard rate."""
+        """The hazard rate by time."""
         if self.cds is None:
             return Curve.of("hazard (0.02 is 2% a year)", self.hazard, 0, MAX_HAZARD)
         return hazard_curve(self.cds, self.recovery)
@@ -70,6 +71,7 @@ class Credit:
         return replace(self, hazard=hazard_curve(self.cds, self.recovery, market.rate, market.date), cds=None)
 
     def survival(self, time: ArrayLike) -> np.ndarray:
+        """The probability of no default by `time`: exp(-the integral of the hazard rate)."""
         return np.exp(-self.curve.integral(time))
 
 
@@ -143,7 +145,7 @@ class Collateral:
         one_of("flows", self.flows, ("withheld", "paid"))
 
     def required(self, value: np.ndarray) -> np.ndarray:
-        """The variation margin that we are due to hold against a netting set's value."""
+        """The variation margin that we are due at a value V: V - clip(V, -own_threshold, threshold)."""
         return value - np.clip(value, -self.own_threshold, self.threshold)  # type: ignore[operator]
 
 

@@ -25,8 +25,9 @@ class Pricing:
     """How trades are valued.
 
     What a surface prices is read from the node's "surface", or from its calibrated "model" (`vanillas`).
-    Path-dependent trades are regressed on `pilot_paths` nodes a date with `inner_paths` inner paths each.
-    With `pilot_paths=0` there is no regression: each node has its own inner simulation.
+    Path-dependent trades are valued by backward induction, from up to 2 x `pilot_paths` starts a date.
+    `inner_paths` sizes the nested simulations of nodes that no regression covers. With `pilot_paths=0` there
+    is no regression, and every node has one.
     """
 
     vanillas: str = "surface"

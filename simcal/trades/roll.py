@@ -115,8 +115,7 @@ def _is_paid(trade: Trade, today: datetime.date | None) -> bool:
 
 
 def struck(trade: Trade, markets: Mapping[str, Market], currencies: Currencies) -> Trade:
-    """With today's spots for every fixing up to day 0 that it lacks, so that a move of the market spares
-    them."""
+    """The trade with today's spots as its missing fixings up to day 0, so that a stress cannot move them."""
     dated: Any = trade.dated(day0_of(markets))
     if not trade.on_underlying:
         return trade
@@ -142,7 +141,10 @@ def struck(trade: Trade, markets: Mapping[str, Market], currencies: Currencies) 
 def aged(
     trade: Trade, twin: Trade | None, markets: Mapping[str, Market], currencies: Currencies
 ) -> Trade | None:
-    """On the markets' later date, had their spots stood still. A swap takes the past of its `twin` there."""
+    """The trade on the later date of `markets`, had their spots stood still, or None if it has been paid.
+
+    `twin` is its booking on that later date. A swap is replaced by it, since its past rates are not in spots.
+    """
     if _is_paid(trade, day0_of(markets)):
         return None
     return twin if twin and isinstance(trade, Legs) else struck(trade, markets, currencies)
@@ -186,7 +188,7 @@ def _past(given: Any, trade: Any, history: _History, markets: Mapping[str, Marke
         underlying=names,
         basket=trade.basket,
         past_fixings=np.vstack([rows[:1] if relative else [[1.0]], spots]),  # type: ignore[arg-type]
-        script=print,
+        script=print,  # never run: only the levels are read
     )
     levels = np.array([float(each) for each in map(Script(probe, markets).performance, past)])
     if isinstance(trade, Autocallable):
@@ -201,7 +203,10 @@ def _past(given: Any, trade: Any, history: _History, markets: Mapping[str, Marke
 
 
 def watching_from_tomorrow(trade: Trade, markets: Mapping[str, Market], moved: Mapping[str, Market]) -> Trade:
-    """Without day 0's look at a barrier that only the `moved` spots hit, since day 0's payments are gone."""
+    """The trade without day 0's look at its barrier, if only the `moved` spots hit it.
+
+    A hit on day 0 would count as paid already, and its rebate would be lost. It is hit at its next look.
+    """
     if not isinstance(trade, Watched) or trade.composite:
         return trade
     dated = trade.dated(day0_of(markets))

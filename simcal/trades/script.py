@@ -36,9 +36,9 @@ class Vanilla(NamedTuple):
     option: str
     payoff: Any
     quantity: float = 0.0
-    """Of it that is paid on some paths."""
+    """The number of options that are paid only where the trade has not ended."""
     held: float = 0.0
-    """Of it that is paid on every path."""
+    """The number that are paid on every path."""
 
 
 class Script:

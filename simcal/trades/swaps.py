@@ -146,7 +146,11 @@ class Legs(Scheduled):
         fixings: Any = None,
         day_count: str | None = None,
     ) -> list[Cash | Growth]:
-        """A fixed or floating leg, whose terms are the fields that start with `prefix`."""
+        """A fixed or floating leg, whose terms are the fields that start with `prefix`.
+
+        With N the period's notional, a fixed period pays N x accrual x fixed rate, and a floating one pays
+        N x (the index's growth - 1 + accrual x spread). An exchange pays back each fall in N.
+        """
         currency = getattr(self, "foreign" if prefix else "currency")
         (starts, ends, shares), day_count = self._periods(fixings), day_count or self.day_count
         paid, notionals = ends + self.payment_lag_days / DAYS_PER_YEAR, notional * shares

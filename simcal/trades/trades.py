@@ -180,7 +180,7 @@ class Trade:
 
     @property
     def pay_time(self) -> float:
-        """Of the contract's last payment."""
+        """The time of the contract's last payment."""
         return self.end + self.payment_lag_days / DAYS_PER_YEAR
 
     @property
@@ -199,12 +199,12 @@ class Trade:
         return self.schedule
 
     def days(self, today: datetime.date | None, fixings: Any = None) -> tuple[float, ...]:
-        """Some `fixings` within its life in years, or else every trading day."""
+        """`fixings` in years or, without any, every trading day of the trade's life."""
         life = {"start": self.start, "expiry": self.expiry, "payment_lag_days": self.payment_lag_days}
         return Scheduled(self.id, fixings=fixings, **life)._in_years(today)["fixings"]  # type: ignore[arg-type]
 
     def known_fixings(self, spots: Sequence[float]) -> dict[tuple[int, float], Any]:
-        """Those up to day 0, whose `spots` are given, by the underlying's position and the time."""
+        """The fixings up to day 0, by (the underlying's position, time). `spots` are those of day 0."""
         count, times = len(spots), self.schedule
         before, due = times.searchsorted([-SAME_TIME, SAME_TIME])
         if len(self.past_fixings) % count or not before <= len(self.past_fixings) // count <= due:
@@ -293,6 +293,7 @@ class Scheduled(Trade):
 
 
 def daily(start: float, expiry: float, today: datetime.date | None) -> np.ndarray:
+    """The times after `start` up to `expiry`: weekdays if `today` is known, and otherwise 252 a year."""
     per_year = DAYS_PER_YEAR if today else TRADING_DAYS
     days = np.arange(math.floor(start * per_year + 1e-6) + 1, math.ceil(expiry * per_year - 1e-6))
     if today:
