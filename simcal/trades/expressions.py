@@ -316,7 +316,9 @@ class ExpressionArray(np.ndarray):
         return found.view(ExpressionArray) if isinstance(found, np.ndarray) else found
 
     def astype(self, dtype: Any, *_: Any, **__: Any) -> Any:
-        if np.dtype(dtype).kind != "f" and not all(getattr(each, "is_condition", False) for each in self.flat):
+        if np.dtype(dtype).kind != "f" and not all(
+            getattr(each, "is_condition", False) for each in self.flat
+        ):
             raise TypeError("only conditions keep their values as whole numbers")
         return self.copy()
 
