@@ -20,7 +20,7 @@ MAX_BLOCKS = 200_000
 # Below the first, Python's cost per date shows. Above the second, a date's arrays leave the cache.
 _SMALL, _LARGE = 256, 4096
 _BLOCK_BYTES = 2**26
-_BOOK_BYTES = 2**29  # a block's Python cost grows with the book, so a book's blocks may be larger
+_BOOK_BYTES = 2**30  # a block's Python cost grows with the book, so a book's blocks may be larger
 _ANY_CONTAINER_BYTES = 2**28
 
 
@@ -28,7 +28,7 @@ def block_size(job: Job, kept: Collection[str], chunk_size: int | None, workers:
     """The user's chunk size, or one that is cheap in time and memory and keeps the workers evenly busy."""
     paths, bytes_per_path = job.paths, job.bytes_per_path(kept)
     if chunk_size is None:
-        budget = min(_BLOCK_BYTES + 4 * job.sums_bytes(0), _BOOK_BYTES)
+        budget = min(_BLOCK_BYTES + 8 * job.sums_bytes(0), _BOOK_BYTES)
         affordable = budget // (bytes_per_path + job.working_bytes_per_path())
         count = math.ceil(paths / max(min(affordable, _LARGE), 1))
         count = max(count, min(padded(count, workers), paths // _SMALL))
