@@ -18,7 +18,7 @@ def test_each_factor_of_a_bought_call():
         [call], [sc.NettingSet("default", BANK)], funding=sc.Funding(borrowing=0.01, lending=0)
     )
     scenario = sc.Scenario(FLAT, [2], market=sc.Market(rate=0.03), steps_per_year=12)
-    table = sc.cva_sensitivities(sc.Valuation(book, scenario), 512).table.set_index("factor")
+    table = sc.cva_sensitivities(sc.Valuation(book, scenario), 4096).table.set_index("factor")
     d1 = (math.log(100 / 105) + 0.05 * 2) / (0.2 * math.sqrt(2))
     cash = 105 * math.exp(-0.06) * norm.cdf(d1 - 0.2 * math.sqrt(2))
     price, vega = 100 * norm.cdf(d1) - cash, 100 * norm.pdf(d1) * math.sqrt(2)
