@@ -68,7 +68,9 @@ def followed(valuation, paths, times, inner_paths=0):
         for flow in date.flows:
             paid[flow.trade] += flow.amount
         if np.isclose(date.time, times).any():
-            values = nested_values(block, models.market(), inner_paths) if inner_paths else date.values
+            # Later dates share their noise with their close-out dates, which day 0 cannot.
+            size = inner_paths * (8 if len(found) == 1 else 1)
+            values = nested_values(block, models.market(), size) if inner_paths else date.values
             found.append((values * date.discount, values * date.discount + paid))
     return np.swapaxes(found, 0, 1)
 

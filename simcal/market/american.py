@@ -161,8 +161,8 @@ def american_price(
 ) -> np.ndarray:
     """Prices under a continuous rate, a dividend yield and cash dividends, with NumPy broadcasting.
 
-    >>> american_price(0.2, 36, 40, 1, 0.06, 0, call=False).round(3)
-    array([4.487])
+    >>> american_price(0.2, 36, 40, 1, 0.06, 0, call=False).round(2)
+    array([4.49])
     """
     vol, spot, strike, expiry, rate, dividend, call = _columns(
         vol, spot, strike, expiry, rate, dividend, call

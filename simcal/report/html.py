@@ -68,7 +68,7 @@ def write_report(
         raise InputError(f"{out} exists and is not a simcal report, so it is left alone: choose another name")
     studies = [study_section(each) for each in include]
     if isinstance(run, xr.Dataset):  # a lazy run's Greeks cost several runs
-        run = run.drop_vars([name for name in _GREEKS if name in run and run[name].chunks])
+        run = run.drop_vars([name for name in _GREEKS if name in run.data_vars and run[name].chunks])
     title = "Simulation report" if isinstance(run, xr.Dataset) else f"Simulation report: {Path(run).name}"
     run = run if isinstance(run, xr.Dataset) else open_run(run)
     if "time" not in run.dims and "exposure_time" not in run.dims:
@@ -118,7 +118,7 @@ def _page_data(run: xr.Dataset) -> dict[str, xr.Dataset]:
     if "path" in run.dims and "time" in run.dims:
         fans = [name for name in ("spot", "params", "fit_error") if name in run]
         parts["fans"] = plots.first_paths(run)[fans + [f"day0_{n}" for n in fans if f"day0_{n}" in run]]
-    if kept := [name for name in _GREEKS if name in run]:
+    if kept := [name for name in _GREEKS if name in run.data_vars]:
         greeks = plots.first_paths(run)[kept].isel(netting_set=slice(_GREEK_SETS))
         parts["greeks"] = (
             greeks.assign(vega=greeks["vega"].sum("expiry", skipna=False)) if "vega" in kept else greeks

@@ -106,10 +106,14 @@ def plot_spot(run: xr.Dataset, ax: Axes | None = None, *, underlying: str | None
     return _fan(run, "spot", ax, underlying, "spot (currency units)", lambda spot: spot)
 
 
+_AT_THE_MONEY = {"z": 0.0, "moneyness": 1.0, "delta": 0.5}
+
+
 def near_the_money(vols: xr.DataArray, expiry: float) -> xr.DataArray:
     """The grid point nearest to the forward and to `expiry`, with its dimensions kept."""
-    point = {"expiry": [expiry]} | ({"z": [0.0]} if "z" in vols.dims else {"moneyness": [1.0]})
-    return vols.sel(point, method="nearest")
+    axis = next(name for name in _AT_THE_MONEY if name in vols.dims)
+    nearest = int(abs(abs(vols[axis].values) - _AT_THE_MONEY[axis]).argmin())
+    return vols.sel(expiry=[expiry], method="nearest").isel({axis: [nearest]})
 
 
 def plot_atm_vol(

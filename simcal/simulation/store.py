@@ -63,7 +63,9 @@ def save(
     asked = job.usual if keep is None else [keep] if isinstance(keep, str) else keep
     names = {one_of("each of keep", name, [*job.variables, "all"]) for name in asked}
     names |= {"discount"} & job.variables.keys()
-    kept = sorted(job.variables if "all" in names else names)
+    if "all" in names:  # Greeks cost further runs, so they are kept only by name
+        names = names - {"all"} | {*job.usual, *{"value"} & job.variables.keys()}
+    kept = sorted(names)
     size = sizes.block_size(job, kept, chunk_size, worker_count())
     sizes.check_memory_to_stream(job, kept, size)
     if overwrite or not (folder / _ROOT).exists():
