@@ -85,7 +85,7 @@ def refined(
     def loss(
         tf: Any, outputs: Any, old: Any, scales: Any, level: Any, wanted: Any, strikes: Any, shares: Any
     ) -> Any:
-        outputs, params = outputs * spread + centre, []
+        outputs, params = outputs * spread + centre, list[Any]()
         for i, (shift, low, high) in enumerate(
             np.column_stack([space.shift, space.lower, space.upper]).tolist()
         ):
