@@ -2,9 +2,12 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from hypothesis.internal.conjecture import providers
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+# Hypothesis also draws the constants of whatever has been imported, which changes with the order of tests.
+providers._get_local_constants = providers.Constants
 
 
 @pytest.fixture(scope="session")

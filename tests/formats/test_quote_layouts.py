@@ -22,8 +22,9 @@ def assert_is(quotes, m, vol=1e-7, forward=1e-4):
 MARKETS = st.builds(
     market,
     spot=st.sampled_from([50.0, 400.0, 5000.0]),
-    rate=st.floats(-0.01, 0.08),
-    dividend=st.floats(0, 0.04),
+    # At a few bp, prices cannot say whether they are American, and the forward is open by as little.
+    rate=st.integers(-1, 8).map(lambda percent: percent / 100),
+    dividend=st.integers(0, 4).map(lambda percent: percent / 100),
     level=st.floats(0.2, 0.6),
     skew=st.floats(-0.3, 0.1),
 )

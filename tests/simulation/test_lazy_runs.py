@@ -92,7 +92,9 @@ def test_bits_do_not_depend_on_chunks_workers_or_the_number_of_paths(chunk_size,
 
 def test_a_mapping_adds_an_underlying_dimension():
     models = {"A": HESTON, "B": sc.Heston(0.09, 1, 0.09, 0.3, -0.5)}
-    run = sc.simulate(models, [0.02], 4000, correlation=[[1, 0.8], [0.8, 1]], calibrator=Smoother()).compute()
+    run = sc.simulate(
+        models, [0.02], 4000, driver_correlation=[[1, 0.8], [0.8, 1]], calibrator=Smoother()
+    ).compute()
     assert run.params.dims == ("path", "time", "underlying", "param")
     assert np.corrcoef(np.log(run.spot[:, 0]).T)[0, 1] == pytest.approx(0.8, abs=0.03)
     np.testing.assert_allclose(run.day0_params.sel(param="v0"), [0.04, 0.09], atol=0.003)
