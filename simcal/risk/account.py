@@ -186,7 +186,8 @@ class Account:
             slopes = masses * signs * (signs * exposure > 0)
             slopes[0] *= default.tilt
             self.adjustments += slopes * exposure
-            self.allocate(default, np.array([*slopes[:2], slopes[2] - slopes[3]]), self._shares)
+            if len(self._shares):
+                self.allocate(default, np.array([*slopes[:2], slopes[2] - slopes[3]]), self._shares)
 
     def _integrate(self, early: Default, late: Default) -> tuple[Instants, np.ndarray]:
         group, dates = self.group, (early.at, early.closed, late.at, late.closed)
@@ -194,7 +195,7 @@ class Account:
         starts = group.ranks[flows.trades].searchsorted(np.arange(len(group.homes) + 1))
         paying = events(len(group.sets), self._homes(flows), flows.times, early.at.time, late.closed.time)
         between = instants(group, early.at.time, late.at.time, paying)
-        exposures = np.empty((2, len(between.times), early.net.shape[1]))
+        exposures = np.empty((2, len(between.times) if len(self._shares) else 1, early.net.shape[1]))
         interval = bridge.Interval(
             np.array([date.time for date in dates]),
             group.period,

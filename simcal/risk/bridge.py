@@ -108,7 +108,9 @@ def integrate(
     shares: np.ndarray,
 ) -> None:
     """Write `exposures` (discounted or not, instant, path), and add the interval's part to `adjustments`
-    (adjustment, set, path) and to the totals `shares` (trade, CVA or DVA or FVA, limb)."""
+    (adjustment, set, path) and to the totals `shares` (trade, CVA or DVA or FVA, limb). Without any
+    `shares`, only the adjustments are found."""
+    in_full = len(shares) > 0
     paths, most = interval.discounts.shape[1], np.diff(events.starts).max() + 1
     all_rows, all_slopes = np.empty((most, ROWS, paths)), np.empty((3, most, ROWS, paths))
     all_claims, all_values = np.empty((most, ROWS)), np.empty((most, ROWS))
@@ -120,7 +122,7 @@ def integrate(
     a, b, stride = interval.times[EARLY], interval.times[LATE], 1 if interval.period else 2
     for s in range(len(terms.paid)):
         first, stop = instants.starts[s], instants.starts[s + 1]
-        if first == stop:
+        if first == stop or not (in_full or instants.masses[:, first:stop].any()):
             continue
         ends = events.times[events.starts[s] : events.starts[s + 1]]
         rows, claims, values = (
@@ -146,16 +148,18 @@ def integrate(
 
         # slopes[figure, batch, row] is the derivative of CVA, DVA or FVA by that row.
         masses = instants.masses[:, first:stop]
-        wanted = (masses[0].any(), masses[1].any(), masses[2:].any())
+        wanted = (in_full and masses[0].any(), in_full and masses[1].any(), in_full and masses[2:].any())
         for figure in range(3):
             if wanted[figure]:
                 all_slopes[figure, : len(rows)].fill(0)
         for q in range(first, stop):
+            if not (in_full or instants.lengths[q]):
+                continue
             t, margined = instants.times[q], terms.margined[s]
             middle, moving = instants.middles[q], 0
             weigh(interval.times, interval.period, ends, t, middle, terms.paid[s], claims, values)
             blend(claim, claims, rows)
-            elapsed, discount = (t - a) / (b - a), exposures[1, q]
+            elapsed, discount = (t - a) / (b - a), exposures[1, q * in_full]
             nearer = 1 if elapsed > 0.5 else 0
             # Initial margin covers the trades of its own date, so it goes with the margin period's move.
             extra = interval.extras[1 if is_late(interval.times, ends, t, middle) else 0]
@@ -191,6 +195,8 @@ def integrate(
                     exposure = claim[p] - held[p] * grown[p] + (jump[p] if j == 0 else 0.0)
                     slope[p] = cost if sign * exposure > 0 else 0.0
                     total[p] += slope[p] * exposure
+                if not in_full:
+                    continue
                 for p in range(paths if margined else 0):
                     margined_slope[p] = -slope[p] * covered[p]
                 counts = -1.0 if j == 3 else 1.0  # FVA is FCA - FBA
@@ -204,10 +210,12 @@ def integrate(
                         add_product(share, margined_slope, move_slopes[k])
                         add_multiple(all_slopes[figure, k, moving], counts, share)
                         add_multiple(all_slopes[figure, k, moving + 1], -counts, share)
-            for p in range(paths):
+            for p in range(paths if in_full else 0):
                 exposures[0, q, p] = max(claim[p] - extra[0, s, p] * grown[p], 0.0)
                 discount[p] = exposures[0, q, p] / discount[p]
 
+        if not in_full:
+            continue
         for rank in range(members.starts[s], members.starts[s + 1]):
             if payments.starts[rank] < payments.starts[rank + 1]:
                 trade = members.trades[rank]

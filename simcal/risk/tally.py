@@ -58,14 +58,20 @@ def pfe_ranks(paths: int, quantile: float) -> tuple[int, int, int]:
 class Tally:
     """Takes in each of `netting.dates` in order, for a block of `paths`.
 
-    `run_paths`, the size of the whole run, lets it drop the exposures that PFE cannot need.
+    `run_paths`, the size of the whole run, lets it drop the exposures that PFE cannot need. With
+    `by_path_only` it serves `by_path` alone, with the same bits, and skips the work for `sums`.
     """
 
-    def __init__(self, netting: Netting, paths: range, run_paths: int | None = None) -> None:
+    def __init__(
+        self, netting: Netting, paths: range, run_paths: int | None = None, *, by_path_only: bool = False
+    ) -> None:
         self.netting, self.paths, portfolio = netting, paths, netting.portfolio
         self._keep = run_paths - pfe_ranks(run_paths, portfolio.quantile)[0] if run_paths else 2**31
         sets, trades = len(portfolio.netting_sets), len(portfolio.trades)
         outputs, defaults = len(netting.outputs), len(netting.times)
+        self._by_path_only = by_path_only
+        if by_path_only:
+            trades = outputs = defaults = 0
         self._totals = {
             "exposure": blank(2, sets, outputs, netting.scrambles + 1),
             "collateral": blank(sets, outputs),
@@ -94,23 +100,28 @@ class Tally:
         if today.flows:
             trades, times, amounts = zip(*today.flows, strict=True)
             flows = Flows(np.array(trades, np.int64), np.array(times, float), np.array(amounts, float))
-            add_rows(self._paid, flows.trades, flows.amounts)
+            if not self._by_path_only:
+                add_rows(self._paid, flows.trades, flows.amounts)
         self._counts += [today.counts.get(name, 0) for name in COUNTS]
         for account in self.accounts:
             for default, between, exposures in account.step(date, flows):
+                if self._by_path_only:
+                    continue
                 self._close(account, default)
                 if between:
                     self._look_between(account, between, exposures)
         times = self.netting.times
         if self._defaults < len(times) and today.time >= times[self._defaults] - SAME_TIME:
-            self._report(date, today.outside)
+            if date.initial_margin is not None:
+                masses = self.netting.margin_masses[:, self._defaults, None]
+                self._mva += masses * date.initial_margin[1] * discount
+            if not self._by_path_only:
+                self._report(date, today.outside)
             self._defaults += 1
 
     def _report(self, date: Date, outside: np.ndarray | None) -> None:
         totals, index, netting = self._totals, self._defaults, self.netting
         totals["discount"][index] = exact_sum(date.discount)
-        if date.initial_margin is not None:
-            self._mva += netting.margin_masses[:, index, None] * date.initial_margin[1] * date.discount
         if (column := self._columns.get(index)) is None:
             return
         if not column:
@@ -157,6 +168,8 @@ class Tally:
 
     def sums(self, run: str = "") -> Sums:
         """After the last date. Only sums with the same `run` merge."""
+        if self._by_path_only:
+            raise InputError("a tally that is `by_path_only` keeps no sums")
         if not all(account.finished for account in self.accounts):
             raise InputError(
                 "exposure needs every output date and close-out date, and some are still to come"

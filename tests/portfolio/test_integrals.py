@@ -12,6 +12,7 @@ from scipy.integrate import quad
 from scipy.stats import norm
 
 import simcal as sc
+from simcal.risk.tally import ADJUSTMENTS, Tally, Values
 
 FLAT, MARKET, BANK = sc.Heston(0.04, 1, 0.04, 0, 0), sc.Market(rate=0.0), sc.Credit(hazard=0.02, recovery=0.4)
 AGREEMENTS = {
@@ -180,3 +181,26 @@ def test_other_trades_change_no_value():
         for trades in (own, [*others, *own[::-1]])
     )
     assert together.sel(trade=alone.trade, netting_set=["default"]).equals(alone)
+
+
+@pytest.mark.parametrize("integration", ["trapezoid", "end-of-period"])
+def test_a_tally_by_path_only_gives_the_same_adjustments(integration):
+    agreements = AGREEMENTS | {"transfer": sc.Collateral(minimum_transfer=2, margin_period_days=9)}
+    trades = [
+        sc.Forward(f"{name} {days}", expiry=days / 365, strike=100, quantity=quantity, netting_set=name)
+        for name in agreements
+        for days, quantity in ((20, 1), (45, -2), (110, 1))
+    ]
+    sets = [sc.NettingSet(name, BANK, terms) for name, terms in agreements.items()]
+    options = {"own_credit": BANK, "funding": sc.Funding(borrowing=0.01, lending=0.003)}
+    book = sc.Portfolio(trades, sets, integration=integration, **options)
+    valuation = sc.Valuation(book, sc.Scenario(FLAT, [0.1, 1 / 3], market=sc.Market(rate=0.03)))
+    full, cheap = valuation.block(50), Tally(valuation.netting, range(50), by_path_only=True)
+    cheap.add(Values(0.0, 1.0, valuation.day0.value[:, None].repeat(50, axis=1)))
+    for step in valuation.scenario.steps(50):
+        cheap.add(full.step(step))
+    assert cheap.by_path("cva").any(axis=1).all()
+    for name in ADJUSTMENTS:
+        assert_array_equal(cheap.by_path(name), full.tally.by_path(name))
+    with pytest.raises(sc.InputError, match="keeps no sums"):
+        cheap.sums()
