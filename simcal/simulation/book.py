@@ -16,6 +16,7 @@ from simcal.lazy import lazy
 from simcal.market.currencies import Currencies
 from simcal.market.curves import Market
 from simcal.market.grid import Grid
+from simcal.pricing.pilot import Need, Pilot
 from simcal.pricing.valuer import MarketState
 from simcal.risk.netting import Netting, asked
 from simcal.scenarios.timeline import SAME_TIME, merged
@@ -33,6 +34,11 @@ class Book(abc.ABC):
     """A checked portfolio with its dates, its markets and its day-0 fits."""
 
     hosted = False
+    every_date = True
+    """Whether a trade is valued on close-out dates that only other netting sets have."""
+    correlations: Any = None
+    return_correlations: Mapping[tuple[Any, Any], float]
+    """By pair of underlyings or rates."""
 
     def __init__(
         self,
@@ -141,6 +147,15 @@ class Book(abc.ABC):
     @abc.abstractmethod
     def observed_today(self) -> MarketState:
         """Day 0 as its source gives it, without models."""
+
+    @abc.abstractmethod
+    def pilot(self, needs: set[Need]) -> Pilot:
+        """A sample of the nodes that trades with these needs, all on one underlying, will meet."""
+
+    @lazy
+    def is_shared(self) -> np.ndarray:
+        """Which valuation dates every book has."""
+        return np.isin(self.netting.dates, self.netting.times)
 
     def _calibrate(self, long_grid: Grid) -> None:
         """Fit day 0 on each grid that the trades need."""

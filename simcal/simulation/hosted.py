@@ -26,6 +26,7 @@ from simcal.scenarios.scenario import DEFAULT_NAME
 from simcal.simulation.graph import lazy_run
 from simcal.simulation.host import SAME_SPOT, Host
 from simcal.simulation.job import Job
+from simcal.simulation.regressions import batches, record_pilot
 from simcal.simulation.sources import Source
 from simcal.simulation.wrong_way import SAMPLE_PATHS
 from simcal.trades.portfolio import Portfolio
@@ -234,7 +235,7 @@ class _Recorded(Host):
         if not self.first_paths:
             return super().pilot(needs)
         states = self.states(self.first_paths, range(len(self.first_paths["spot"])))
-        return self._recorded((each for each in states if self.is_shared[each.index]), needs)
+        return record_pilot(self, (each for each in states if self.is_shared[each.index]), needs)
 
 
 class HostJob(Job):
@@ -251,7 +252,7 @@ class HostJob(Job):
         inputs, self.inputs, plan = self.inputs, {}, self.plan
         if (
             plan
-            and plan.batches()
+            and batches(plan)
             and (count := min(plan.portfolio.pricing.pilot_paths, self.paths)) >= _FEWEST
         ):
             first = xr.Dataset(inputs).isel(path=slice(count)).compute()

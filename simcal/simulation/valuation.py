@@ -23,6 +23,7 @@ from simcal.scenarios.scenario import MAX_PATHS, Scenario, path_range
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.simulation.block import Block
 from simcal.simulation.plan import Plan, by_pair
+from simcal.simulation.regressions import record_pilot
 from simcal.simulation.wrong_way import SAMPLE_PATHS
 from simcal.trades.portfolio import Portfolio
 
@@ -90,7 +91,7 @@ class Valuation(Plan):
 
     def pilot(self, needs: set[Need]) -> Pilot:
         paths, names = range(self.portfolio.pricing.pilot_paths or 1), {name for name, _ in needs}
-        return self._recorded(self.states(paths, self.netting.times[1:], names), needs)
+        return record_pilot(self, self.states(paths, self.netting.times[1:], names), needs)
 
     def _describe(self) -> Any:
         given = self.given

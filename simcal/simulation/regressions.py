@@ -1,0 +1,89 @@
+"""Fits the regressions of a book's trades that need a model, in batches that any worker can take."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from simcal.pricing.contracts import ContractValuer, simulated_day0
+from simcal.pricing.pilot import Need, Pilot
+from simcal.pricing.valuer import MarketState
+from simcal.simulation.book import Book
+from simcal.simulation.fits import Fits
+from simcal.simulation.identity import digest
+from simcal.simulation.valuers import viewpoint
+
+Arrays = dict[str, np.ndarray]
+Batch = tuple[int, ...]
+"""The rows of some trades that share inner paths."""
+Regressions = dict[Batch, Arrays]
+Run = Callable[[Callable[[Any, Any], Any], list[Any]], Iterable[Any]]
+"""`run(task, items)` gives `task(book, item)` for each item in order, wherever it computes them."""
+_BATCH = 16  # trades that one task prepares
+
+
+def batches(book: Book, workers: int = 1) -> list[Batch]:
+    """The trades that need a model, largest batch first."""
+    groups, shifts = defaultdict(list), book.calibration.shifts
+    for row, trade in enumerate(book.portfolio.trades):
+        if trade.needs_model and (not shifts or shifts.keys() & book.underlyings[row]):
+            grid, currency = book.calibration.grid_for(trade.end), book.denominations.trades[row]
+            groups[book.underlyings[row], grid, currency, trade.composite].append(row)
+    size = min(_BATCH, math.ceil(sum(map(len, groups.values())) / workers))
+    found = [part for each in groups.values() for part in np.array_split(each, math.ceil(len(each) / size))]
+    return sorted((tuple(part.tolist()) for part in found), key=len, reverse=True)
+
+
+def fit_batches(book: Book, run: Run, workers: int, saved: MutableMapping[str, Arrays]) -> Regressions:
+    """Fit through `run` all that is not `saved` already, and add it to that."""
+    keys = {batch: digest(batch, book.calibration.shifts) for batch in batches(book, workers)}
+    found = {batch: arrays for batch, key in keys.items() if (arrays := saved.get(key))}
+    missing, needs = [batch for batch in keys if batch not in found], defaultdict[str, set[Need]](set)
+    for row in (row for batch in missing for row in batch):
+        for name in book.underlyings[row]:
+            needs[name].add((name, book.portfolio.trades[row].end))
+    pilots = dict(zip(needs, run(type(book).pilot, list(needs.values())), strict=True))
+    tasks = [(batch, [pilots[name] for name in book.underlyings[batch[0]]]) for batch in missing]
+    for batch, arrays in zip(missing, run(_fit_batch, tasks), strict=True):
+        found[batch] = saved[keys[batch]] = arrays
+    return {batch: found[batch] for batch in keys}
+
+
+def _fit_batch(book: Book, task: tuple[Batch, list[Pilot]]) -> Arrays:
+    """The regressions, and as "figures" day 0's value, its gap to the scenario model's, and their errors."""
+    (batch, pilots), pricing = task, book.portfolio.pricing
+    trades, rows = [book.portfolio.trades[row] for row in batch], np.array(batch)
+    pilot = replace(pilots[0], tracks={need: track for each in pilots for need, track in each.tracks.items()})
+    view = viewpoint(book, batch)
+    shared = view(book.today()), book.netting.own_dates(rows), book.correlations, pricing, book.seed
+    valuer = ContractValuer.prepare(trades, rows, pilot, *shared, every_date=book.every_date)
+    true = np.full((2, len(batch)), np.nan)
+    if book.calibrator is not None and not book.hosted and not book.calibration.shifts:
+        unfitted = replace(book.calibration, calibrator=None, starts={})
+        world = unfitted.on_day_0(book.observed_today()).market()
+        true = simulated_day0(trades, view(world), book.correlations, pricing, book.seed)
+    figures = valuer.day0, valuer.day0_error, valuer.day0 - true[0], np.hypot(valuer.day0_error, true[1])
+    return valuer.to_arrays() | {"figures": np.array(figures)}
+
+
+def record_pilot(book: Book, states: Iterator[MarketState], needs: set[Need]) -> Pilot:
+    """From the pilot paths' observed `states` on the dates that every book has."""
+    calibration = book.calibration
+    keys = {(name, calibration.grid_for(expiry)) for name, expiry in needs}
+    fits = Fits(
+        replace(calibration, until={key: end for key, end in calibration.until.items() if key in keys})
+    )
+
+    def fitted() -> Iterator[MarketState]:
+        yield book.today()
+        for observed in states if book.portfolio.pricing.pilot_paths else ():
+            models = fits.step(observed)
+            if observed.index:
+                yield models.market()
+
+    return Pilot.record(fitted(), book.netting.dates, book.is_shared, needs)
