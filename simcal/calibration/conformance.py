@@ -78,6 +78,7 @@ def check_calibrator(calibrator: Any, grid: Grid | str = "default") -> None:
 
 
 def _enforce(name: str, rules: dict[str, Callable[[], Any]]) -> None:
+    """Try every rule, and raise one error that lists those that fail or raise."""
     broken = []
     for rule, holds in rules.items():
         try:
@@ -96,7 +97,7 @@ def check_model(model: Model | type[Model], grid: Grid | str = "default") -> Non
     """
     kind, grid = model if isinstance(model, type) else type(model), Grid.of(grid)
     family = Family.of(kind, "flat")
-    world = family.usual() if isinstance(model, type) else model
+    world = family.starting_model() if isinstance(model, type) else model
     expiries, surface = grid.times, functools.cache(lambda: world.surface(grid))
 
     def same(first: Any, second: Any) -> bool:
@@ -109,7 +110,7 @@ def check_model(model: Model | type[Model], grid: Grid | str = "default") -> Non
         return same(flat, surface().ravel()[::-1]) and same(one, surface()[-1, 0])
 
     def takes_array_fields() -> bool:
-        usual = np.array([getattr(family.usual(), name) for name in family.names])
+        usual = np.array([getattr(family.starting_model(), name) for name in family.names])
         rows = np.array([usual, 0.95 * usual + 0.05 * np.array([p.typical[1] for p in family.parameters])])
         strikes = np.tile([-0.05, 0, 0.05], (2, len(expiries), 1))
         alone = [family.build(row).implied_vol(expiries[:, None], np.exp(strikes[0, 0])) for row in rows]

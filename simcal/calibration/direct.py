@@ -12,9 +12,9 @@ import numpy as np
 from simcal.calibration.direct_kernel import (
     MISSED,
     UNFAMILIAR,
-    Direct,
+    DirectArrays,
     confine,
-    direct_kernel,
+    direct_arrays,
     fit_surfaces,
     judge,
 )
@@ -23,7 +23,7 @@ from simcal.calibration.polish import Polisher
 from simcal.calibration.protocol import Fit, Status
 from simcal.calibration.recalibration import checked_start
 from simcal.calibration.repricing import measure_fit
-from simcal.calibration.settings import Configured, check_net
+from simcal.calibration.settings import BuiltInCalibrator, check_net
 from simcal.calibration.solver import Solver
 from simcal.calibration.space import Space
 from simcal.errors import InputError
@@ -38,23 +38,24 @@ from simcal.nets.storage import SHIPPED, load_net, shipped
 SHIPPED_GRIDS = ("default", "long")
 _LONG = 3.0  # years; a grid that goes further starts from the long grid's net
 _USUAL = 24.0  # the sum of squares of the leading components that 99% of nodes stay below
-_NEAR, _FAR = 0.00125, 0.004  # of the vol level
-_SLOW_SHARE, _TIMED = 0.03, 8  # of surfaces that the solver takes, and how many it is timed on
-_STARTS = {MISSED: 2, UNFAMILIAR: 8}
-_PLAIN_ALLOWANCE = (
-    10  # bp. A net that does not estimate the best error is trusted only where it fits this well.
-)
+_NEAR, _FAR = 0.00125, 0.004  # a fit error's gap to the net's estimate of the best, over the vol level
+_SLOW_SHARE = 0.03  # if the solver must take more of the surfaces than this, a warning gives the cost
+_TIMED = 8  # surfaces on which that cost is measured
+_STARTS = {MISSED: 2, UNFAMILIAR: 8}  # the solver's starts, by the net's verdict
+_PLAIN_ALLOWANCE = 10  # bp. A net without an estimate of the best error must fit this well.
 
 
 def shipped_name(family: Family, grid_name: str) -> str:
     return f"direct-{family.model.name}{'-piecewise' * bool(family.pieces)}-{grid_name}"
 
 
-class _Prepared(NamedTuple):
+class _Job(NamedTuple):
+    """All that a `DirectNet` prepares once for a grid."""
+
     net: Network
     space: Space
-    kernel: Direct | None
-    """If the net was trained for this very job."""
+    kernel: DirectArrays | None
+    """None unless the net was trained for this very grid, curve and weights."""
     surrogate: Any
     weights: np.ndarray | None
     """One row for all surfaces, where the weights do not depend on them."""
@@ -62,12 +63,13 @@ class _Prepared(NamedTuple):
     """None for a plain net, from vols straight to parameters."""
 
 
-class DirectNet(Configured):
+class DirectNet(BuiltInCalibrator):
     """A net that approximates the weighted best fit.
 
     On the default and long grids with equal weights, a shipped net answers in one pass. For any other job it
     starts a few Gauss-Newton steps on the surface's own quotes. `net` is one from `train` for the job, or its
-    file. `check=False` skips the check and the repairs. For the other options see `Configured`.
+    file. `check=False` skips the check and the repairs. `curve`, `weights`, `fixed` and `bounds` are as for
+    `Solver`.
 
     >>> import simcal as sc
     >>> vols = sc.RoughBergomi(xi=0.04, eta=1.9, rho=-0.9, hurst=0.07).surface()
@@ -90,7 +92,7 @@ class DirectNet(Configured):
         self._solver = Solver(model, pricer="surrogate" if slow else None, **options)
         self._learned = self._solver._learned = learned
         self._warned = False
-        self._prepared: dict[Grid, _Prepared] = {}
+        self._prepared: dict[Grid, _Job] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_prepared": {}, "_warned": False}
@@ -98,7 +100,7 @@ class DirectNet(Configured):
     def _own_options(self) -> dict[str, Any]:
         return {"net": self.net, "check": self.check}
 
-    def _prepare(self, grid: Grid) -> _Prepared:
+    def _prepare(self, grid: Grid) -> _Job:
         space = self.space(grid.expiries)
         if self.net is None:
             net, family = _shipped_net(space.family, grid)
@@ -112,10 +114,10 @@ class DirectNet(Configured):
             if held and ((space.lower < trained.lower).any() or (space.upper > trained.upper).any()):
                 raise InputError(f"this net was trained with {held}: give the calibrator the same")
         surrogate = space.family.surrogate(grid.expiries)
-        self._prepared[grid] = _Prepared(
+        self._prepared[grid] = _Job(
             net,
             space,
-            direct_kernel(net, space, grid, np.inf if self.net else _USUAL) if same_job else None,
+            direct_arrays(net, space, grid, np.inf if self.net else _USUAL) if same_job else None,
             surrogate,
             None if isinstance(self.weights, str) else self._weights(np.ones((1, *grid.shape)), grid),
             Polisher(net, family, space, grid, surrogate) if "whitening" in net.arrays else None,
@@ -143,6 +145,7 @@ class DirectNet(Configured):
         return fit
 
     def _solve_the_rest(self, fit: Fit, vols: np.ndarray, grid: Grid) -> None:
+        """Replace, in place, each fit whose status is still MISSED or UNFAMILIAR by the solver's."""
         left = np.flatnonzero(fit.status >= MISSED)
         verdicts, begun = fit.status[left], fit.params[left]
 
@@ -166,7 +169,7 @@ class DirectNet(Configured):
         )
         solve(slice(2 * _TIMED, None))
 
-    def _one_pass(self, job: _Prepared, rows: np.ndarray, vols: np.ndarray, grid: Grid) -> tuple[Fit, bool]:
+    def _one_pass(self, job: _Job, rows: np.ndarray, vols: np.ndarray, grid: Grid) -> tuple[Fit, bool]:
         """The net's own answers, and whether any is left for the solver."""
         weights = self._weights(vols, grid) if job.weights is None else job.weights
         params, errors, verdicts, doubts = fit_surfaces(
@@ -192,9 +195,10 @@ class DirectNet(Configured):
             polished = _as_repair(job.polisher.fit(vols[missed], self.weights, verdicts[missed]))
             # A fit that is still far above the net's estimate may lie in the wrong basin.
             expected = fit_surfaces(job.kernel, None, rows[missed], weights)[1]
-            far = polished.fit_error - expected > _FAR * np.maximum(rows[missed].mean(axis=1), 0.2)
+            gap, level = polished.fit_error - expected, np.maximum(rows[missed].mean(axis=1), 0.2)
+            far = gap > _FAR * level
             # A search that ran out of rounds in a flat valley is done if it has reached that estimate.
-            near = polished.fit_error - expected < _NEAR * np.maximum(rows[missed].mean(axis=1), 0.2)
+            near = gap < _NEAR * level
             polished.status[near & (polished.status == MISSED)] = Status.REPAIRED
             polished.status[far & (polished.status != UNFAMILIAR)] = MISSED
             _put(fit, missed, polished)

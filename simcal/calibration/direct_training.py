@@ -6,20 +6,22 @@ import numpy as np
 
 from simcal.calibration.direct_kernel import ERROR_FLOOR, REST_FLOOR
 from simcal.calibration.objective import Objective
-from simcal.calibration.search import Best, Tuning
+from simcal.calibration.search import BestFits, Tuning
 from simcal.calibration.space import Space
 from simcal.market.grid import Grid
 from simcal.nets.network import Network
 from simcal.nets.training import Progress, train_network
 
 _BLOCK = 4096
-_LABELS = Tuning(3e-4, 3e-6, 1e-3)
-_LEADING = 32
+_LABELS = Tuning(tolerance=3e-4)
+_LEADING = 32  # principal components that the net sees
 _RIDGE = 0.01  # directions of the log vols that are smaller than this are not amplified
 _PARAMETER_WEIGHT = 2e-3  # a unit error in a parameter's coordinate counts as this share of the vol
 
 
 class Examples(NamedTuple):
+    """Surfaces with their best fits."""
+
     vols: np.ndarray
     """(row, point)."""
     params: np.ndarray
@@ -29,16 +31,17 @@ class Examples(NamedTuple):
 
 
 def level_of(vols: np.ndarray) -> np.ndarray:
+    """The geometric mean of each flat surface."""
     return np.exp(np.log(vols, dtype=float).mean(axis=1))
 
 
-def solved(vols: np.ndarray, grid: Grid, space: Space, weights: Any, progress: Progress) -> Examples:
+def solved_examples(vols: np.ndarray, grid: Grid, space: Space, weights: Any, progress: Progress) -> Examples:
     """Flat surfaces with their best fits. Those without one are left out."""
     parts = []
     for first in range(0, len(vols), _BLOCK):
         rows = vols[first : first + _BLOCK]
         objective, level = Objective.on_grid(rows.reshape(-1, *grid.shape), grid, weights), level_of(rows)
-        best, starts = Best(objective, space, level), space.starts(objective, level, 2)
+        best, starts = BestFits(objective, space, level), space.starts(objective, level, 2)
         if space.family.slow_exact_fits:
             best.improve(space.family.surrogate(grid.expiries), starts, 1, tuning=_LABELS)
         else:
@@ -68,9 +71,8 @@ def whitened(vols: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     matrix = (vectors / np.sqrt(np.maximum(values, 0) + _RIDGE**2))[:, ::-1]
     offset = -logs.mean(axis=0) @ matrix
     arrays = {"whitening": matrix, "offset": offset}
-    return net_inputs(vols, arrays), arrays | {
-        "limits": np.quantile(_components(vols, arrays)[1], 0.9997, axis=1)
-    }
+    limits = np.quantile(_components(vols, arrays)[1], 0.9997, axis=1)  # of a familiar surface
+    return net_inputs(vols, arrays), arrays | {"limits": limits}
 
 
 def _components(vols: np.ndarray, arrays: dict[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
@@ -94,16 +96,18 @@ def fit_direct(
     seed: int,
     progress: Progress,
 ) -> Network:
-    """The loss is the excess error and the distance to the best fit's surface, both to second order."""
+    """Train a direct net on the excess error and the distance to the best fit's surface, without repricing.
+
+    If the net misses the best coordinates by m, the squared error rises by about m'(2 slope + bowl m), where
+    `slope` and `bowl` are r'WJ and J'WJ at the best fit. The slope is 0 unless that fit is on a bound.
+    """
     inputs, arrays = whitened(examples.vols)
     level, (targets, change) = level_of(examples.vols), _coordinates(examples, space)
     errors, curvatures = examples.errors / level, examples.curvatures / level[:, None, None] ** 2
     slopes, bowls = curvatures[:, :1] @ change, change.transpose(0, 2, 1) @ curvatures[:, 1:] @ change
     targets = np.column_stack([targets, np.log(errors + ERROR_FLOOR)])
-    centre, spread = (
-        targets.mean(axis=0).astype(np.float32),
-        np.maximum(targets.std(axis=0), 1e-6).astype(np.float32),
-    )
+    centre = targets.mean(axis=0).astype(np.float32)
+    spread = np.maximum(targets.std(axis=0), 1e-6).astype(np.float32)
     # Past a bound on which the best fit lies, the answer is put back on it.
     floors, caps = (
         np.where(examples.params == end, 0, sign * 1e3) for end, sign in ((space.lower, -1), (space.upper, 1))

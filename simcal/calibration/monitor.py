@@ -21,8 +21,11 @@ _STARTS = 4
 def excess_errors(
     calibrator: Any, vols: np.ndarray, grid: Grid, params: np.ndarray, *, exact: bool = True
 ) -> dict[str, np.ndarray]:
-    """For each surface, in scaled bp, by the reference pricer or the surrogate: the `excess_error` of
-    `params` over the best fit, their `distance` from its surface, and the `best_error`."""
+    """How far each surface's `params` are from its best fit, in scaled bp.
+
+    `excess_error` is their fit error less the `best_error`, and `distance` the root mean square gap between
+    the two model surfaces. Prices come from the reference pricer if `exact`, and else from the surrogate.
+    """
     options = {name: getattr(calibrator, name) for name in FIT_OPTIONS if hasattr(calibrator, name)}
     solver = Solver(calibrator.model, pricer="exact" if exact else "surrogate", starts=_STARTS, **options)
     objective, family = Objective.on_grid(vols, grid, solver.weights), solver.space(grid.expiries).family

@@ -18,11 +18,8 @@ BP = 1e-4
 def checked_weights(weights: Any) -> str | np.ndarray | None:
     """None for equal weights, the name of a rule, or an array."""
     if weights is None or isinstance(weights, str):
-        return (
-            None
-            if one_of("weights", weights or "equal", ("equal", "atm", "vega", "bid-ask")) == "equal"
-            else weights
-        )
+        rule = one_of("weights", weights or "equal", ("equal", "atm", "vega", "bid-ask"))
+        return None if rule == "equal" else rule
     array = unmasked("weights", weights, 0)
     if not (np.isfinite(array).all() and (array >= 0).all() and array.any()):
         raise InputError("weights must be finite numbers of at least 0, and not all 0")
@@ -68,17 +65,16 @@ class Objective:
     def weighted(
         cls, expiries: np.ndarray, log_strikes: np.ndarray, vols: np.ndarray, rule: Any
     ) -> Objective:
+        """`rule` is None for equal weights, an array, "atm" for exp(-z^2 / 2), or "vega" for Black's vega.
+
+        A surface with a vol of 0 or less, or a mean vol above MAX_MEAN_VOL, gets no weight at all.
+        """
         roots, present = np.sqrt(expiries)[:, None], ~np.isnan(vols)
         with np.errstate(all="ignore"):
             if not isinstance(rule, str):
                 weights = 1.0 if rule is None else rule
-                if (
-                    any(
-                        n not in (1, size)
-                        for n, size in zip(np.shape(weights)[::-1], vols.shape[:0:-1], strict=False)
-                    )
-                    or np.ndim(weights) > 2
-                ):
+                sizes = zip(np.shape(weights)[::-1], vols.shape[:0:-1], strict=False)
+                if np.ndim(weights) > 2 or any(given not in (1, wanted) for given, wanted in sizes):
                     raise InputError(
                         f"weights must broadcast to the grid's {vols.shape[1:]}, not {np.shape(weights)}"
                     )
@@ -111,6 +107,7 @@ class Objective:
         return np.where(self.weights.any(axis=(1, 2)), total, np.nan)
 
     def fit_error(self, model_vols: np.ndarray) -> np.ndarray:
+        """sqrt(the sum of weight (model vol - vol)^2), for each surface."""
         return np.sqrt(self.mean((model_vols - self.vols) ** 2))
 
     def in_bp(self, errors: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ from simcal.calibration.objective import BP, Objective
 from simcal.calibration.protocol import Calibrator, Fit, Status, family_of
 from simcal.calibration.recalibration import checked_start
 from simcal.calibration.repricing import measure_fit
-from simcal.calibration.settings import Configured
+from simcal.calibration.settings import BuiltInCalibrator
 from simcal.calibration.solver import Solver
 from simcal.calibration.space import Space
 from simcal.errors import InputError, one_of
@@ -32,8 +32,10 @@ _BUILT_IN = {
 
 
 def find_calibrator(name: str, model: type[Model], **options: Any) -> Calibrator:
-    """A built-in calibrator, or one that an installed package lists under the entry points
-    `simcal.calibrators`."""
+    """A calibrator of `model` by name, made with these options.
+
+    The name is a built-in one, or one that a package lists under the entry points `simcal.calibrators`.
+    """
     points = {
         key: importlib.metadata.EntryPoint(key, value, ENTRY_POINTS) for key, value in _BUILT_IN.items()
     }
@@ -63,11 +65,11 @@ class _NoValue(Exception):
     """A pricer gave NaN, which fails that surface alone."""
 
 
-class LeastSquares(Configured):
+class LeastSquares(BuiltInCalibrator):
     """SciPy's `least_squares`, one surface at a time, around any Python pricer.
 
     `pricer(params, expiry, moneyness)` returns vols for flat arrays of points. The default is the model's
-    own.
+    own. The other options are those of `Solver`.
     """
 
     def __init__(
@@ -124,11 +126,10 @@ class LeastSquares(Configured):
         return float(np.linalg.norm(found.fun)) * BP
 
 
-class KerasCalibrator(Configured):
+class KerasCalibrator(BuiltInCalibrator):
     """A user's own Keras model from flat surfaces (surface, expiry x strike) on `grid` to parameters.
 
-    A plain stack of dense layers is copied, and runs without TensorFlow.
-    `before` and `after` transform its
+    A plain stack of dense layers is copied, and runs without TensorFlow. `before` and `after` transform its
     inputs and outputs. Its answers are measured by repricing, and are not repaired.
     """
 

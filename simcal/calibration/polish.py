@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from simcal.calibration.direct_kernel import MISSED, UNFAMILIAR, confine, direct_kernel, fit_surfaces
+from simcal.calibration.direct_kernel import MISSED, UNFAMILIAR, confine, direct_arrays, fit_surfaces
 from simcal.calibration.objective import Objective
-from simcal.calibration.pricers import Bumped, bumped_reference, bumped_surrogate
+from simcal.calibration.pricers import BumpedPricer, bumped_reference, bumped_surrogate
 from simcal.calibration.recalibration import Fit, Status
 from simcal.calibration.regridding import Regridding
 from simcal.calibration.space import Space
@@ -35,16 +35,17 @@ _HIGH_VOL = 3.0  # above this, bounds on variances make basins of their own
 
 
 class Polisher:
-    """Fits in `space` to surfaces on `grid`, from a net whose own parameters are those of `family`."""
+    """Fits surfaces on `grid` within `space`, starting from a net whose own parameters are `family`'s."""
 
     def __init__(self, net: Network, family: Family, space: Space, grid: Grid, surrogate: Any) -> None:
         self.space, self.grid = space, grid
         self._regridding = Regridding.of(net, grid)
-        self._net = direct_kernel(net, Space.of(family, None, None), Grid(**net.about["grid"]))
+        self._net = direct_arrays(net, Space.of(family, None, None), Grid(**net.about["grid"]))
         self._transfer = _transfer(family, space.family)
         self._search = Search(space.lower, space.upper, space.shift, sure_starts=1, **_TUNING)
         wide = space.family.wide_surrogate(grid.times)
-        self._pricers: list[tuple[Bumped, Any]] = [(bumped_reference(space.family, grid.times), None)]
+        # Tried in turn, each with the range of z beyond which it leaves a surface to the next.
+        self._pricers: list[tuple[BumpedPricer, Any]] = [(bumped_reference(space.family, grid.times), None)]
         if surrogate is not None:
             self._pricers = [(bumped_surrogate(surrogate), wide and surrogate.Z_RANGE)]
             self._pricers += [(bumped_surrogate(wide), None)] if wide else []
@@ -75,6 +76,7 @@ class Polisher:
         return params, (figures <= _FAMILIAR).all(axis=1), z
 
     def _fit(self, objective: Objective, search: Search, known: Any) -> Fit:
+        """`known` is False for surfaces that a net's own check has found unfamiliar."""
         space, level = self.space, self.space.levels(objective)
         params, familiar, z = self._starts(objective)
         errors, waiting = np.full(len(level), np.nan), np.isfinite(level) & np.isfinite(params).all(axis=1)

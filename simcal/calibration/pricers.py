@@ -26,13 +26,13 @@ class GridPricer(NamedTuple):
     @staticmethod
     def jets(pricer: Any, params: Any, strikes: Any, values: Any, rows: Any) -> None:
         work = dense.workspace(pricer.layers)
-        dense.copy_rows(dense.seeded(params), work[0], len(params))
+        dense.copy_rows(dense.as_jets(params), work[0], len(params))
         dense.copy_rows(dense.forward(pricer.layers, work, True), rows, len(rows))
         for i in range(len(rows)):
             values[i] = rows[i, 0]
 
 
-class Bumped(NamedTuple):
+class BumpedPricer(NamedTuple):
     """A pricer without derivatives, for any number of parameters. All rows are searched in step."""
 
     descend: Callable[[Search, Descents, np.ndarray, np.ndarray, np.ndarray], None]
@@ -79,11 +79,11 @@ def _descend_surrogate(
         rows = step_bumped(search, state, rows, points, vols, targets, roots)
 
 
-def bumped_surrogate(surrogate: Any) -> Bumped:
-    return Bumped(functools.partial(_descend_surrogate, surrogate))
+def bumped_surrogate(surrogate: Any) -> BumpedPricer:
+    return BumpedPricer(functools.partial(_descend_surrogate, surrogate))
 
 
-def bumped_reference(family: Family, expiries: np.ndarray) -> Bumped:
+def bumped_reference(family: Family, expiries: np.ndarray) -> BumpedPricer:
     def descend(search: Search, state: Descents, targets: Any, strikes: Any, weights: Any) -> None:
         rows, roots = np.arange(len(targets)), np.sqrt(weights)
         while len(rows):
@@ -91,4 +91,4 @@ def bumped_reference(family: Family, expiries: np.ndarray) -> Bumped:
             vols = family.reference_vols(points, expiries, repeated.reshape(len(points), len(expiries), -1))
             rows = step_bumped(search, state, rows, points, vols.reshape(repeated.shape), targets, roots)
 
-    return Bumped(descend)
+    return BumpedPricer(descend)

@@ -57,11 +57,13 @@ def family_of(calibrator: Any, grid: Grid) -> Family:
 
 
 def family_for(calibrator: Any, expiries: Any) -> Family:
+    """As `family_of`, for any list of expiries."""
     named = [name for option in ("fixed", "bounds") for name in getattr(calibrator, option, None) or ()]
     return Family.of(calibrator.model, getattr(calibrator, "curve", None), expiries, named)
 
 
 def checked_start(start: Any, count: int, family: Family) -> Any:
+    """`start` as floats (surface, parameter), or None."""
     if start is not None and (start := floats("start", start)).shape != (count, len(family.names)):
         raise InputError(
             f"start needs {', '.join(family.names)} for each of {count:,} surfaces, not shape {start.shape}"
@@ -99,6 +101,7 @@ class Recalibration:
         return fit
 
     def _checked(self, vols: np.ndarray, start: np.ndarray | None) -> Fit:
+        """The calibrator's fit, with its shapes checked. A row whose parameters are not finite fails."""
         params, fit_error, status = self.calibrator.fit(vols, self.grid, start)
         fit = Fit(np.asarray(params, float), np.asarray(fit_error, float), np.asarray(status, np.uint8))
         shapes = (len(vols), self._size), (len(vols),), (len(vols),)
@@ -114,17 +117,18 @@ class Recalibration:
         )
 
     def _isolated(self, vols: np.ndarray, start: np.ndarray) -> Fit:
-        """A numerical error in a plug-in, which has already fitted once, fails only the node that caused
-        it."""
+        """`_checked`, halving the block until a plug-in's numerical error fails only the node that caused it.
+
+        An error in the first fit is raised, since it more likely means that the plug-in is broken.
+        """
         try:
             return self._checked(vols, start)
         except InputError:
             raise
         except (ArithmeticError, ValueError, RuntimeError):
-            if len(vols) == 1:
-                return Fit(
-                    np.full_like(start, np.nan), np.full(1, np.nan), np.full(1, Status.FAILED, np.uint8)
-                )
+            if (count := len(vols)) <= 1:
+                failed = np.full(count, Status.FAILED, np.uint8)
+                return Fit(np.full_like(start, np.nan), np.full(count, np.nan), failed)
         half = len(vols) // 2
         halves = self._isolated(vols[:half], start[:half]), self._isolated(vols[half:], start[half:])
         return Fit(*map(np.concatenate, zip(*halves, strict=True)))

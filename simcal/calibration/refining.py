@@ -23,6 +23,7 @@ from simcal.nets.training import tensorflow, train_network
 
 
 def _lifted(function: Any) -> Any:
+    """`function` of tensors, as a function of `_Tensor`s."""
     return lambda *numbers: _Tensor(function(*(getattr(each, "tensor", each) for each in numbers)))
 
 
@@ -76,23 +77,17 @@ def refined(
     before = net(inputs)
     centre, spread = before.mean(axis=0).astype(np.float32), (before.std(axis=0) + 1e-3).astype(np.float32)
     objective = Objective.on_grid(vols.reshape(-1, *grid.shape), grid, weights)
-    rates = {
-        i: space.family.names.index(each.pooled_with)
-        for i, each in enumerate(space.family.parameters)
-        if each.pooled_with
-    }
+    box, pooled = np.column_stack([space.shift, space.lower, space.upper]).tolist(), space.pooled
 
     def loss(
         tf: Any, outputs: Any, old: Any, scales: Any, level: Any, wanted: Any, strikes: Any, shares: Any
     ) -> Any:
         outputs, params = outputs * spread + centre, list[Any]()
-        for i, (shift, low, high) in enumerate(
-            np.column_stack([space.shift, space.lower, space.upper]).tolist()
-        ):
+        for i, (shift, low, high) in enumerate(box):
             value = scales[:, i : i + 1] * (tf.exp(tf.minimum(outputs[:, i : i + 1], 12)) - shift)
-            params.append(
-                tf.clip_by_value(value * (1 + 1 / params[rates[i]]) if i in rates else value, low, high)
-            )
+            if pooled[i] >= 0:
+                value = value * (1 + 1 / params[pooled[i]])
+            params.append(tf.clip_by_value(value, low, high))
         gaps = (_vols(tf, space, grid, params, strikes) - wanted) / level[:, None, None]
         best = tf.exp(old[:, -1])
         excess = tf.sqrt(tf.reduce_sum(shares * gaps**2, (1, 2)) + 1e-9) - (best - ERROR_FLOOR)

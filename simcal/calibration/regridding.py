@@ -12,7 +12,7 @@ import numpy as np
 
 from simcal.calibration.objective import Objective
 from simcal.kernels.jit import kernel
-from simcal.kernels.levenberg import eliminate, products
+from simcal.kernels.levenberg import eliminate, weighted_products
 from simcal.kernels.simd import LANES, Pack, View, aligned_copy, lanewise, pack_rows
 from simcal.market.grid import Grid
 from simcal.nets.network import Network
@@ -51,8 +51,10 @@ class Regridding(NamedTuple):
         )
 
     def __call__(self, objective: Objective, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Flat float32 surfaces on the net's grid, and for each (surface, 2): the sum of squares of its
-        components, and the root mean square of what they leave of its log vols."""
+        """Flat float32 surfaces on the net's grid, and two measures (surface, 2) of how unusual each is.
+
+        These are the sum of squares of its components, and the root mean square of the log vols' residuals.
+        """
         with np.errstate(all="ignore"):
             logs, figures = _completed(self, np.log(objective.vols, dtype=np.float32), z)
             return np.exp(logs), figures
@@ -66,6 +68,7 @@ def _interpolate(table: View, expiry: Pack, column: Pack, share: Pack, rows: Vie
 
 @kernel
 def _completed(regridding: Regridding, logs: np.ndarray, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`Regridding.__call__` on log vols: a ridge regression for each surface's components."""
     (count, expiries, strikes), knots, basis = logs.shape, regridding.strikes, regridding.basis
     found, figures = np.empty((count, basis.shape[1]), np.float32), np.empty((count, 2))
     rows, weights = pack_rows(expiries * strikes), np.empty(expiries * strikes)
@@ -84,7 +87,7 @@ def _completed(regridding: Regridding, logs: np.ndarray, z: np.ndarray) -> tuple
                 rows[used, 0] = logs[surface, e, k] - rows[used, 0]
                 weights[used] = regridding.trust[e] / (1 + 4 * beyond * beyond)
                 used, total = used + 1, total + weights[used]
-        products(rows[:used], weights, _COMPONENTS + 1, normal)
+        weighted_products(rows[:used], weights, _COMPONENTS + 1, normal)
         for i in range(_COMPONENTS):
             work[i, _COMPONENTS] = normal[0, i + 1]
             for j in range(_COMPONENTS):

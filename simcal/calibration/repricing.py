@@ -57,6 +57,7 @@ def measure_fit(
     params, objective = floats("params", params).copy(), Objective.on_grid(vols, grid, weights)
     family = model if isinstance(model, Family) else Family.of(model, None, grid.expiries)
     if params.shape[1:] != (len(family.names),) and family.has_curve and family is not model:
+        # A model class does not say which curve the parameters have, but their number does.
         family = Family.of(model, "piecewise", grid.expiries)
     if params.shape != (len(vols), len(family.names)):
         raise InputError(

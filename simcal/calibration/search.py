@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from simcal.calibration.objective import Objective
-from simcal.calibration.pricers import Bumped, bumped_reference, bumped_surrogate
+from simcal.calibration.pricers import BumpedPricer, bumped_reference, bumped_surrogate
 from simcal.calibration.repricing import model_vols, reference_vols
 from simcal.calibration.space import Space
 from simcal.kernels.levenberg import Search, minimise
@@ -29,20 +29,20 @@ class Tuning(NamedTuple):
     rounds: int = 300
 
 
-_SINGLE, GRID_NET = Tuning(), Tuning(damping=1e-4)
-_BASIN = Tuning(
-    tolerance=1e-4, resolution=5e-5, last_step=5e-4, rounds=30
-)  # when a float64 pricer will finish
-_CORRECTIONS = 2
+_FLOAT32, GRID_NET = Tuning(), Tuning(damping=1e-4)
+# Enough to find the right basin, where a float64 pricer will finish.
+_BASIN = Tuning(tolerance=1e-4, resolution=5e-5, last_step=5e-4, rounds=30)
+_CORRECTIONS = 2  # rounds of `BestFits._correct`
 
 
 @dataclass(eq=False)
-class Best:
+class BestFits:
     """The best fit so far to each surface of an objective. NaN where there is none."""
 
     objective: Objective
     space: Space
     level: np.ndarray
+    """Each surface's mean vol, which scales its vols and variances. See `Space.scales`."""
 
     def __post_init__(self) -> None:
         count, size = len(self.objective), len(self.space.lower)
@@ -57,21 +57,24 @@ class Best:
         starts: np.ndarray,
         sure: int,
         rows: Any = slice(None),
-        tuning: Tuning = _SINGLE,
+        tuning: Tuning = _FLOAT32,
         box: Any = None,
     ) -> None:
-        """Search from `starts` (row, start, parameter). See `kernels.levenberg.minimise`."""
+        """Search for the surfaces in `rows` from `starts` (row, start, parameter), and keep what is better.
+
+        The first `sure` starts are always tried. `box` replaces the bounds. See `kernels.levenberg.minimise`.
+        """
         objective, (lower, upper) = self.objective[rows], box or (self.space.lower, self.space.upper)
         settings = Search(lower, upper, self.space.shift, sure_starts=sure, **tuning._asdict())
         points = (_flat(part) for part in (objective.vols, objective.log_strikes, objective.weights))
         found = self.params[rows], self.errors[rows] ** 2, self.curvatures[rows]
         scales = self.space.scales(self.level[rows])
-        search = pricer.minimise if isinstance(pricer, Bumped) else functools.partial(minimise, pricer)
+        search = pricer.minimise if isinstance(pricer, BumpedPricer) else functools.partial(minimise, pricer)
         search(settings, *points, scales, np.ascontiguousarray(np.clip(starts, lower, upper)), *found)
         self.params[rows], self.errors[rows], self.curvatures[rows] = found[0], np.sqrt(found[1]), found[2]
 
-    def solve(self, starts: np.ndarray, sure: int, exact: bool, tolerance: float = 1e-6) -> Best:
-        """On the model's surrogate, and then on its reference pricer if `exact` or where needed."""
+    def solve(self, starts: np.ndarray, sure: int, exact: bool, tolerance: float = 1e-6) -> BestFits:
+        """Search on the model's surrogate, and then on its reference pricer if `exact` or near its edge."""
         family, expiries = self.space.family, self.objective.expiries
         if (surrogate := family.surrogate(tuple(expiries.tolist()))) is None:
             # Poor starts can take long to end, so only the best is followed to the end.
@@ -114,31 +117,37 @@ class Best:
 
     def _near_edge(self, surrogate: Any) -> np.ndarray:
         """Whether a fit is missing, or so near the surrogate's edge that it may be stuck there."""
-        pushed, strikes = self.space.family.pushed(self.params), _flat(self.objective.log_strikes)
+        pushed, strikes = self.space.family.towards_edge(self.params), _flat(self.objective.log_strikes)
         vols = (1.02 * strikes).astype(np.float32)
         surrogate_vols(surrogate, pushed.astype(np.float32), vols, False, vols)
         return (np.isnan(vols) & ~np.isnan(strikes)).any(axis=1)
 
     def _follow_limit(self, surrogate: Any, first: np.ndarray) -> None:
-        """Search again in `Family.boxes` where a fit is missing, or has met a curved limit."""
+        """Search again in `Family.boxes_inside_limit` where a fit is missing, or has met a curved limit."""
         space, expiry = self.space, self.objective.expiries[-1]
         stuck = np.isnan(self.errors) | space.family.at_limit(self.params, expiry)
         rows = np.flatnonzero(stuck & np.isfinite(self.level))
         if not len(rows):
             return
-        for box in space.family.boxes(space.lower, space.upper, expiry):
+        for box in space.family.boxes_inside_limit(space.lower, space.upper, expiry):
             starts = np.concatenate([self.params[rows, None], first[rows]], axis=1)
             self.improve(surrogate, starts, 1, rows, box=box)
         self.improve(surrogate, self.params[rows, None], 1, rows)
         self.limited = space.family.at_limit(self.params, expiry)
 
     def _correct(self, surrogate: Any) -> None:
-        """The reference pricer's gap to the surrogate moves the targets, round after round."""
+        """Turn a surrogate's best fit into the reference pricer's, at one reference surface a round.
+
+        The gap between the two pricers changes slowly with the parameters. So the surrogate is fitted again
+        to the targets less the gap at the latest fit.
+        """
         objective, family = self.objective, self.space.family
         points = objective.expiries, objective.log_strikes
         for _ in range(_CORRECTIONS):
             gap = reference_vols(family, self.params, *points) - model_vols(family, self.params, *points)
-            moved = Best(dataclasses.replace(objective, vols=objective.vols - gap), self.space, self.level)
+            moved = BestFits(
+                dataclasses.replace(objective, vols=objective.vols - gap), self.space, self.level
+            )
             moved.improve(surrogate, self.params[:, None], 1)
             self.params = moved.params
         self.errors = objective.fit_error(reference_vols(family, self.params, *points))

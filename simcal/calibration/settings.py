@@ -1,4 +1,4 @@
-"""The options that simcal's own calibrators share."""
+"""The base class of simcal's own calibrators, and the check that a net suits their job."""
 
 from __future__ import annotations
 
@@ -20,12 +20,8 @@ from simcal.nets.network import Network
 from simcal.nets.storage import net_hash
 
 
-class Configured(Calibrator):
-    """`curve` is "flat", "piecewise" for a forward variance per expiry (up to 12), or a number of pieces.
-
-    `weights` are equal, "atm", "vega", "bid-ask" or an array. `fixed` maps names to values, and `bounds` to
-    (low, high). An optional parameter is fitted if either names it.
-    """
+class BuiltInCalibrator(Calibrator):
+    """Holds the options that simcal's own calibrators share. `Solver` describes them."""
 
     _learned: Network | None = None
 
@@ -44,6 +40,7 @@ class Configured(Calibrator):
         self.space(np.arange(1.0, MAX_PIECES + 1))  # bad options fail here, not in a worker
 
     def space(self, expiries: Any) -> Space:
+        """The parameters and their bounds, for surfaces with these expiries."""
         return Space.of(replace(family_for(self, expiries), learned=self._learned), self.fixed, self.bounds)
 
     def options(self) -> dict[str, Any]:
@@ -82,13 +79,10 @@ def training_command(kind: str, family: Family, grid: Grid, weights: Any = None)
     else:
         for option, values in job_record(kind, family, grid)["grid"].items():
             words.append(f"--{option}={','.join(f'{value:.8g}' for value in values)}")
-    if weights is not None:
-        words += [
-            "--weights",
-            weights
-            if isinstance(weights, str)
-            else ",".join(f"{w:.8g}" for w in np.broadcast_to(weights, grid.shape).flat),
-        ]
+    if isinstance(weights, str):
+        words += ["--weights", weights]
+    elif weights is not None:
+        words += ["--weights", ",".join(f"{w:.8g}" for w in np.broadcast_to(weights, grid.shape).flat)]
     return " ".join([*words, "--out my.safetensors"])
 
 

@@ -15,8 +15,8 @@ from pathlib import Path
 from simcal.calibration.direct import SHIPPED_GRIDS, shipped_name
 from simcal.calibration.train import train
 from simcal.market.grid import NAMED
-from simcal.models.base import Family
 from simcal.models.catalogue import MODELS
+from simcal.models.family import Family
 from simcal.nets.network import Network
 from simcal.nets.storage import SHIPPED, save_net
 
@@ -28,6 +28,7 @@ def _direct_net(_work: Path, **job: object) -> Network:
 
 
 def recipes() -> dict[str, Callable[[Path], Network]]:
+    """By the name of each shipped net, the function that makes it, given the work folder."""
     families = [Family(model) for model in MODELS.values()]
     makers = {name: make for family in families for name, make in family.surrogate_recipes().items()}
     for grid, family in itertools.product(SHIPPED_GRIDS, families):

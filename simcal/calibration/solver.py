@@ -13,8 +13,8 @@ from simcal.calibration.objective import Objective
 from simcal.calibration.pricers import GridPricer
 from simcal.calibration.protocol import Fit
 from simcal.calibration.recalibration import checked_start
-from simcal.calibration.search import GRID_NET, Best
-from simcal.calibration.settings import Configured, check_net
+from simcal.calibration.search import GRID_NET, BestFits
+from simcal.calibration.settings import BuiltInCalibrator, check_net
 from simcal.calibration.space import Space
 from simcal.errors import InputError, whole_number
 from simcal.market.grid import Grid
@@ -23,17 +23,20 @@ from simcal.models.base import Model
 from simcal.nets.network import Network
 from simcal.nets.storage import load_net
 
-_SPARE_STARTS = 2
+_SPARE_STARTS = 2  # tried only while the best fit is missing or on a bound
 _QUOTE_STARTS = 6
 _BLOCK = 2**17  # quotes times starts whose working arrays are held at once
 
 
-class Solver(Configured):
+class Solver(BuiltInCalibrator):
     """The weighted best fit, by Levenberg-Marquardt.
 
     `pricer` is "exact", "surrogate" (the default where the exact pricer is slow), or a surrogate net from
     `train`, or its file. The best of `starts` searches is kept; the first is warm where a start is given.
-    For the other options see `Configured`.
+
+    `curve` is "flat", "piecewise" for a forward variance per expiry (up to 12), or a number of pieces.
+    `weights` are "equal", "atm", "vega", "bid-ask" or an array. `fixed` maps names to values, and `bounds` to
+    (low, high). An optional parameter is fitted if either names it.
 
     >>> import simcal as sc
     >>> vols = sc.Heston(0.04, 1.5, 0.06, 0.5, -0.7).surface()
@@ -65,6 +68,7 @@ class Solver(Configured):
         return self.fit_from(vols, Grid.of(grid), start, self.starts)
 
     def fit_from(self, vols: np.ndarray, grid: Grid, start: np.ndarray | None, starts: int) -> Fit:
+        """As `fit`, with the number of `starts` given."""
         space = self.space(grid.expiries)
         if isinstance(self.pricer, Network):
             space = _trained_box(self.pricer, space, grid)
@@ -94,13 +98,14 @@ class Solver(Configured):
         starts: int,
         tolerance: float = 1e-6,
     ) -> Fit:
+        """Fit an objective's surfaces. Each row of `warm` that is not NaN is that surface's first start."""
         level = space.levels(objective)
         points = space.starts(objective, level, starts + _SPARE_STARTS * isinstance(self.pricer, str))
         if warm is not None:
             first = np.where(np.isnan(warm), points[:, 0], warm)
             points = np.concatenate([first[:, None], points[:, :-1]], axis=1)
         points[np.isnan(level)] = np.nan
-        best = Best(objective, space, level)
+        best = BestFits(objective, space, level)
         if isinstance(self.pricer, Network):
             best.improve(GridPricer(self.pricer.layers), points, starts, tuning=GRID_NET)
         else:

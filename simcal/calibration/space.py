@@ -18,6 +18,8 @@ from simcal.models.family import Family
 
 @dataclass(frozen=True, eq=False)
 class Space:
+    """A family's bounds, and the coordinates ln(param / level^power + shift) that searches and nets use."""
+
     family: Family
     lower: np.ndarray
     upper: np.ndarray
@@ -80,6 +82,7 @@ class Space:
         return np.where(enough, objective.mean(objective.vols), np.nan)
 
     def scales(self, level: np.ndarray) -> np.ndarray:
+        """(surface, parameter): the surface's `level` to each parameter's power."""
         scales = np.where(self.power == 1, level[:, None], level[:, None] ** 2)
         # A search reaches down to -shift x scale, which must lie below a negative upper bound.
         least = -2 * self.upper / np.where(self.power == 0, 1, self.shift)
@@ -88,10 +91,8 @@ class Space:
     def starts(self, objective: Objective, level: np.ndarray, count: int) -> np.ndarray:
         """(surface, start, parameter): the usual start, then a fixed, evenly spread sequence."""
         parameters = self.family.parameters
-        usual, (low, high) = (
-            np.array([p.start for p in parameters]),
-            np.array([p.spread for p in parameters]).T,
-        )
+        usual = np.array([p.start for p in parameters])
+        low, high = np.array([p.spread for p in parameters]).T
         # Multiples of square roots of primes fill the cube evenly. All pieces of a curve move together.
         axes = np.maximum(np.arange(len(usual)) - max(len(self.family.pieces) - 1, 0), 0)
         places = (np.arange(1, count)[:, None] * np.sqrt(_primes(len(usual)))[axes]) % 1
@@ -102,7 +103,7 @@ class Space:
         for i, each in enumerate(parameters):
             if each.expiry is not None:
                 scales[:, i] = variances[:, each.expiry] ** (each.power / 2)
-        if pieces := self.family.pieces:
+        if pieces := self.family.pieces:  # each starts from its ATM forward variance
             levels = variances[:, np.searchsorted(objective.expiries, pieces)]
             forward = np.diff(levels * pieces, prepend=0) / np.diff(pieces, prepend=0)
             scales[:, : len(pieces)] = np.maximum(forward, 0.1 * levels)
@@ -110,6 +111,7 @@ class Space:
 
 
 def _primes(count: int) -> list[int]:
+    """At least `count` different primes, one for each axis of the starts."""
     primes = [13, 2, 11, 3, 7, 5]
     for candidate in itertools.count(17):
         if len(primes) >= count:

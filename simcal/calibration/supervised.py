@@ -31,7 +31,7 @@ def _fit(inputs: np.ndarray, targets: np.ndarray, width: int, knee: float = 0.01
 
 
 def fit_direct(params: np.ndarray, vols: np.ndarray, box: Any, pieces: int = 0, **settings: Any) -> Network:
-    """The first `pieces` parameters are a curve."""
+    """A net from surfaces to parameters, of which the first `pieces` are a curve."""
     ridge = max(0.03 * min(_SMALL_SET / len(vols), 1) ** 2, 1e-4)
     if pieces > 1 and len(vols) < _ENOUGH_FOR_CURVES:
         settings["steps"], ridge = settings["steps"] or _FILLED_STEPS, _FILLED_RIDGE
@@ -91,6 +91,7 @@ def _filled_in(
 
 
 def fit_pricer(params: np.ndarray, vols: np.ndarray, box: Any, **settings: Any) -> Network:
+    """A net from parameters to surfaces."""
     unit, middle, centre = np.maximum(box[1] - box[0], 1e-12) / 3, (box[1] + box[0]) / 2, vols.mean(axis=0)
     net = _fit((params - middle) / unit, (vols - centre) / vols.std(), 48, **settings)
     return net.after(np.diag(1 / unit), -middle / unit).then(vols.std() * np.eye(len(centre)), centre)

@@ -53,7 +53,9 @@ def learn_surrogate(
     rough = trained(family.random_params(count // 4, random), steps // 4)
     guide = dataclasses.replace(space, family=dataclasses.replace(family, learned=rough))
     vols = training_sets.surfaces(guide.family, grid, min(count, 5000), None, random, progress)
-    fits = random.choice(direct_training.solved(vols, grid, guide, None, progress).params, count - count // 3)
+    fits = random.choice(
+        direct_training.solved_examples(vols, grid, guide, None, progress).params, count - count // 3
+    )
     near = (fits + space.shift) * np.exp(0.1 * random.standard_normal(fits.shape)) - space.shift
     return trained(np.concatenate([near, family.random_params(count // 3, random)]), steps)
 

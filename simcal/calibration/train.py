@@ -22,8 +22,9 @@ from simcal.calibration.solver import Solver
 from simcal.calibration.space import Space
 from simcal.errors import InputError, floats, one_of, whole_number
 from simcal.market.grid import Grid
-from simcal.models.base import Family, Model
+from simcal.models.base import Model
 from simcal.models.catalogue import find_model
+from simcal.models.family import Family
 from simcal.models.learned import with_surrogate
 from simcal.nets import paper
 from simcal.nets.network import Network
@@ -51,20 +52,17 @@ def train(
     seed: int = 0,
     progress: Progress = silent,
 ) -> Network:
-    """Train a net for `DirectNet(net=...)`, or with kind="surrogate" for `Solver(pricer=...)`. Needs
-    TensorFlow.
+    """Train a net for `DirectNet(net=...)`, or with kind="surrogate" for `Solver(pricer=...)`.
 
     It learns from `data` = (params, surfaces) or else from `examples` generated surfaces, of which half come
     from `scenario` if there is one. recipe="paper" is Roeder and Dimitroff's direct net, or their two-step
     pricer. For a model with a slow pricer, a surrogate is learned first and kept in the net.
-    Accuracy on rows held out of training is stored as `net.about["report"]`.
+    Accuracy on rows held out of training is stored as `net.about["report"]`. It needs TensorFlow.
     """
     solver = Solver(model, curve=curve, weights=weights, fixed=fixed, bounds=bounds)
     grid, random = Grid.of(grid), np.random.default_rng(whole_number("seed", seed, 0, 2**31 - 1))
-    space, job = (
-        solver.space(grid.expiries),
-        (one_of("kind", kind, ("direct", "surrogate")), one_of("recipe", recipe, ("simcal", "paper"))),
-    )
+    space = solver.space(grid.expiries)
+    job = (one_of("kind", kind, ("direct", "surrogate")), one_of("recipe", recipe, ("simcal", "paper")))
     if not 2 <= math.prod(grid.shape) <= MAX_POINTS:
         raise InputError(
             f"nets are trained on grids of 2 to {MAX_POINTS} points, not {math.prod(grid.shape):,}"
@@ -76,8 +74,8 @@ def train(
         raise InputError("a scenario serves only simcal's own direct net, without data files")
     if data is not None and examples:
         raise InputError("examples counts generated surfaces, so it does not go with your own data")
-    usual = space.family.effort
-    count = whole_number("examples", examples or (usual.examples if best_fit else 80_000), 100, 5_000_000)
+    size = space.family.training_size
+    count = whole_number("examples", examples or (size.examples if best_fit else 80_000), 100, 5_000_000)
     steps = steps and whole_number("steps", steps, 1, 10**7)
     tensorflow()
     held_out = _HELD_OUT
@@ -85,25 +83,25 @@ def train(
     if best_fit:
         if surrogate_learning.is_slow(space.family, grid):
             learned = surrogate_learning.learn_surrogate(
-                space, grid, count, steps or usual.steps, random, progress
+                space, grid, count, steps or size.steps, random, progress
             )
             space = dataclasses.replace(space, family=dataclasses.replace(space.family, learned=learned))
             # Its report prices with the model itself.
             held_out = _HELD_OUT_IF_SLOW
         vols = training_sets.surfaces(space.family, grid, count, scenario, random, progress)
         held = vols[-min(held_out, len(vols) // 10) :]
-        fits = direct_training.solved(vols[: -len(held)], grid, space, solver.weights, progress)
+        fits = direct_training.solved_examples(vols[: -len(held)], grid, space, solver.weights, progress)
         net = direct_training.fit_direct(
             fits,
             space,
-            hidden=(usual.width,) * 3,
-            steps=steps or usual.steps,
+            hidden=(size.width,) * 3,
+            steps=steps or size.steps,
             seed=seed,
             progress=progress,
         )
-        if usual.refining:
+        if size.refining:
             net = _refined(
-                net, space, grid, solver.weights, scenario, count, steps or usual.refining, seed, progress
+                net, space, grid, solver.weights, scenario, count, steps or size.refining, seed, progress
             )
         net.about |= about
         net = with_surrogate(net, space.family.learned) if space.family.learned else net
@@ -143,7 +141,7 @@ def _refined(
     seed: int,
     progress: Progress,
 ) -> Network:
-    """Its surfaces need no solving, so there are more of them."""
+    """The second stage of training, on three times as many surfaces, since these need no solving."""
     random = np.random.default_rng([seed, 1])
     vols = training_sets.surfaces(space.family, grid, 3 * count, scenario, random, progress)
     return refined(net, vols, grid, space, weights, steps=steps, seed=seed, progress=progress)
@@ -187,7 +185,7 @@ def in_model_order(
 
 
 def _checked(params: Any, vols: Any, space: Space, grid: Grid) -> tuple[np.ndarray, np.ndarray]:
-    """Parameters and flat surfaces."""
+    """The user's parameters (row, parameter) and flat surfaces, after checking them."""
     params, vols, names = floats("params", params), floats("surfaces", vols), space.family.names
     if params.shape[1:] != (len(names),) or vols.shape != (len(params), *grid.shape) or len(params) < 100:
         raise InputError(
@@ -204,6 +202,7 @@ def _checked(params: Any, vols: Any, space: Space, grid: Grid) -> tuple[np.ndarr
 
 
 def _best_fit_report(calibrator: DirectNet, vols: np.ndarray, grid: Grid) -> dict[str, float]:
+    """A new net's accuracy, with its check and repairs, on surfaces that it has not seen."""
     few = calibrator.model.numerics.slow_exact_fits
     vols = vols.reshape(-1, *grid.shape)[: _HELD_OUT // 20 if few else None]
     with warnings.catch_warnings(action="ignore"):  # about repairs, which the report counts

@@ -59,12 +59,14 @@ class Complex(_Field):
         return self.real * other.real - self.imag * other.imag
 
     def norm(self) -> Pack:
+        """The squared modulus."""
         return self.real * self.real + self.imag * self.imag
 
     def inverse(self) -> Complex:
         return Complex(self.real, -self.imag) * (1 / self.norm())
 
     def sqrt(self) -> Complex:
+        """The principal root. Its larger part comes first, so that nothing cancels."""
         large = (0.5 * (self.norm().sqrt() + abs(self.real))).sqrt()
         small, right = 0.5 * self.imag / large, self.real >= 0
         signed_large = (self.imag < 0).select(-large, large)
@@ -148,6 +150,7 @@ exp, expm1, log, log1p = map(_elementary, ("exp", "expm1", "log", "log1p"))
 
 
 def value_of(x: Any) -> Any:
+    """A dual number's value, or a plain number itself."""
     return x.value if isinstance(x, Dual) else x
 
 

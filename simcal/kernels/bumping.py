@@ -34,6 +34,7 @@ def _fill_points(
     points: np.ndarray,
     repeated: np.ndarray,
 ) -> int:
+    """Fill the arrays of `bumped_points`, and return how many rows are used. A last step needs no bumps."""
     at = 0
     for row in rows:
         trial, own = state.trials[row], strikes[row]
@@ -73,7 +74,10 @@ def _normal_equations(
     terms: np.ndarray,
     fresh: np.ndarray,
 ) -> None:
-    """The cost in fresh[0, 0] and the rest as `advance` takes it, from `jobs` rows of values from `at` on."""
+    """Fill `fresh` as `advance` takes it, with the cost in [0, 0].
+
+    Row `at` of `points` and `values` is the trial, and the next `jobs` - 1 rows are its bumped copies.
+    """
     for m in range(targets.shape[1]):
         term = (values[at, m] - targets[row, m]) * roots[row, m]
         terms[0, m] = term if roots[row, m] > 0 else 0.0

@@ -1,7 +1,7 @@
 """Dense layers on LANES columns at a time, without BLAS, so that bits never depend on the batch.
 
-The columns are either LANES separate inputs, or one input in lane 0 with a partial derivative in each other
-lane. Functions that serve both take `jets`, which is None for the former.
+The columns are either LANES separate inputs, or "jets": one input in lane 0, with a partial derivative in
+each other lane. Functions that serve both take `jets`, which is None for the former and True for the latter.
 """
 
 from collections.abc import Callable
@@ -37,6 +37,7 @@ def blocked(matrix: np.ndarray, bias: np.ndarray) -> np.ndarray:
 
 
 def stacked(matrices: list[np.ndarray], biases: list[np.ndarray], activations: list[str]) -> Layers:
+    """The layers of a net, packed for the kernels, from its (input, output) matrices."""
     weights = [blocked(*pair) for pair in zip(matrices, biases, strict=True)]
     offsets = np.cumsum([0, *map(len, weights[:-1])])
     plan = [
@@ -47,10 +48,12 @@ def stacked(matrices: list[np.ndarray], biases: list[np.ndarray], activations: l
 
 
 def read(pack: Pack, jets: Any) -> Any:
+    """A stored pack as a number to compute with: itself, or a `Dual` if it holds jets."""
     return pack if jets is None else Dual.unpack(pack)
 
 
 def stored(number: Any) -> Pack:
+    """The inverse of `read`."""
     return number.pack() if isinstance(number, Dual) else number
 
 
@@ -81,7 +84,7 @@ def _silu(x: Any) -> Any:
 
 
 def _hard_sigmoid(x: Any) -> Any:
-    """The paper's, which is not Keras 3's."""
+    """0.2 x + 0.5 clipped to [0, 1], as in Roeder and Dimitroff's net. Keras 3 uses the slope 1/6."""
     return where(value_of(x) > 2.5, x * 0 + 1, where(value_of(x) < -2.5, x * 0, x * 0.2 + 0.5))
 
 
@@ -90,6 +93,7 @@ _FUNCTIONS = (_silu, _elu, lambda x: _elu(x, 1.0507009873554805, 1.6732632423543
 
 @lanewise
 def apply_layer(layers: Any, layer: Pack, inputs: View, outputs: View, jets: Any) -> None:
+    """outputs = activation(inputs @ matrix + bias), on (row, LANES). The bias adds to no derivative."""
     offset, count, size, activation = (layers.plan[layer, j] for j in range(4))
     unit = inputs[0, 0:].like([1] + [int(jets is None)] * (LANES - 1))
     for first in span(size, BLOCK):
@@ -111,7 +115,7 @@ def workspace(layers: Layers, rows: int = 0) -> np.ndarray:
 
 
 @helper
-def seeded(inputs: np.ndarray) -> np.ndarray:
+def as_jets(inputs: np.ndarray) -> np.ndarray:
     """One vector as jets (input, LANES), with lane i + 1 for the derivative by input i."""
     lanes = pack_rows(len(inputs))
     for i in range(len(inputs)):
@@ -130,6 +134,7 @@ def forward(layers: Layers, work: np.ndarray, jets: Any) -> np.ndarray:
 
 
 def _transposed(packs: list[Pack]) -> list[Pack]:
+    """The transpose of LANES packs, by interleaving their halves log2(LANES) times."""
     half = LANES // 2
     low = [lane // 2 + LANES * (lane % 2) for lane in range(LANES)]
     for _ in range(LANES.bit_length() - 1):

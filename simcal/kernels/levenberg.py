@@ -3,7 +3,13 @@
 A pricer is a named tuple whose class has a static method `jets(pricer, params, strikes, values, rows)`. It
 fills float64 `values`, and lane j + 1 of the float32 `rows` with their derivatives by parameter j. A point
 where a value is NaN is rejected. With `Search.last_step`, `rows` may be empty.
-The search runs in x = ln(param / scale + shift), where one damping suits all.
+
+With r the values less their targets, W the weights and J = dr / dx, the cost is r'Wr and a step solves
+
+    (J'WJ + damping trace(J'WJ) I) step = -J'Wr,   in x = ln(param / scale + shift).
+
+In these coordinates one damping suits all parameters. It follows the share of its promised gain that a step
+achieves (Madsen, Nielsen and Tingleff, "Methods for non-linear least squares problems", 2004).
 """
 
 import math
@@ -16,13 +22,15 @@ from numba.extending import overload
 from simcal.kernels.jit import OPTIONS, kernel
 from simcal.kernels.simd import F64, LANES, LANES64, Cell, Pack, View, lanewise, pack_rows, span
 
-_LONGEST_STEP = 1.5
-_LEFT = 0.03  # of `Search.last_step`, which a last step may leave
+_LONGEST_STEP = 1.5  # in any one coordinate
+_LEFT = 0.03  # a last step may leave this share of `Search.last_step` still to gain
 # A helper that allocates nothing need not count references to its arrays, which would double its time.
 uncounted: Any = numba.njit(**OPTIONS | {"no_cpython_wrapper": True, "_nrt": False})
 
 
 class Search(NamedTuple):
+    """The bounds and coordinates of a search, and the rules that end it."""
+
     lower: np.ndarray
     upper: np.ndarray
     shift: np.ndarray
@@ -31,9 +39,9 @@ class Search(NamedTuple):
     resolution: float
     """or less than the square of this share of the values."""
     damping: float
-    """At the first step."""
+    """The damping of the first step."""
     sure_starts: int
-    """Later starts are tried only while the best fit is missing or on a bound."""
+    """This many starts are always tried. Later ones only while the best fit is missing or on a bound."""
     last_step: float = 0.0
     """A step that promises to lower the error by less than this share of the values is checked without
     derivatives, and is the last if it keeps its promise."""
@@ -54,17 +62,22 @@ class Descents(NamedTuple):
     rooms: np.ndarray
     """How far x may move down and up."""
     figures: np.ndarray
+    """Each search's running numbers, in the columns named below."""
     work: np.ndarray
+    """This and the next two are scratch space, shared by all rows."""
     step: np.ndarray
     spare: np.ndarray
 
 
 # The columns of `Descents.figures`. The cost is infinite until a trial has been priced.
 # BLOCKED is the latest round whose trial had no price, and LAST whether the trial is a last step.
+# _PROMISED is the fall in cost that the trial should bring, _GROWTH the damping's factor if it brings none,
+# _SQUARE the weighted sum of the squared targets, and _CURVATURE the trace of J'WJ.
 COST, ROUNDS, BLOCKED, LAST, _PROMISED, _DAMPING, _GROWTH, _SQUARE, _CURVATURE, _FIGURES = range(10)
 
 
 def _jets(pricer: Any, params: Any, strikes: Any, values: Any, rows: Any) -> Any:
+    """Lets a kernel call the static method `jets` of its pricer's class."""
     return pricer.instance_class.jets
 
 
@@ -72,8 +85,8 @@ overload(_jets, jit_options=OPTIONS, strict=False)(_jets)
 
 
 @lanewise
-def products(rows: View, weights: View, size: Pack, out: View) -> None:
-    """The first `size` rows of rows' W rows, summed in float64."""
+def weighted_products(rows: View, weights: View, size: Pack, out: View) -> None:
+    """out[i, j] = the sum over m of weights[m] rows[m, i] rows[m, j], for i below `size`, in float64."""
     for first in span(size, 4):
         sums = [Cell(rows[0, 0:].astype(F64).like(0)) for _ in range(4)]
         for m in span(rows.shape[0]):
@@ -174,6 +187,7 @@ def _longest(step: np.ndarray) -> float:
 
 @uncounted
 def _end_at_trial(state: Descents, row: int, cost: float) -> bool:
+    """Accept the trial as the answer. Returns False, as `advance` does when a search is over."""
     state.figures[row, COST] = cost
     for i in range(state.params.shape[1]):
         state.params[row, i] = state.trials[row, i]
@@ -259,7 +273,10 @@ def keep_best(
     curvatures: np.ndarray,
     settled: np.ndarray,
 ) -> None:
-    """Copy each finished search to its one of `rows` if it is better. It is `settled` off the bounds."""
+    """Copy each finished search to its row of the results, if it beats what is there.
+
+    A row is `settled` if its best fit has no free parameter on a bound.
+    """
     for at, row in enumerate(rows):
         cost, point = state.figures[at, COST], state.params[at]
         if cost < np.inf and not cost >= costs[row]:
@@ -316,6 +333,6 @@ def minimise(
                         for lane in range(LANES):
                             rows[m, lane] = 0
                 if cost < state.figures[0, COST] and not state.figures[0, LAST]:
-                    products(rows, weights[row], size + 1, fresh)
+                    weighted_products(rows, weights[row], size + 1, fresh)
                 going = advance(search, state, 0, cost, fresh)
             keep_best(search, state, np.full(1, row), params, costs, curvatures, settled)

@@ -60,6 +60,7 @@ class Model:
 
     @classmethod
     def defines(cls, method: str) -> bool:
+        """Whether the class has its own version of one of `Model`'s methods."""
         return getattr(cls, method) is not getattr(Model, method)
 
     @classmethod
@@ -136,12 +137,12 @@ def _drop_shortcuts(model: Any) -> None:
     changes |= {name for each in own for name in vars(each).get("__annotations__", ())}
     if parent is None or not changes - {"name"}:
         return
-    lost = ["numerics", "squared_return_excess", "process", "step"] + ["implied_vol"] * (
-        "characteristic_function" in defined
-    )
-    for name in lost + ["characteristic_function"] * ("implied_vol" in defined):
-        if name not in defined:
-            setattr(model, name, getattr(Model, name))
+    lost = {"numerics", "squared_return_excess", "process", "step"}
+    # A new pricer of either kind also replaces the parent's pricer of the other kind.
+    if defined & (pricers := {"implied_vol", "characteristic_function"}):
+        lost |= pricers
+    for name in lost - defined:
+        setattr(model, name, getattr(Model, name))
 
 
 def _is_built_in(kind: type) -> bool:

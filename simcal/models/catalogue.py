@@ -48,7 +48,7 @@ def find_model(name: str) -> type[Model]:
     return model
 
 
-def identified(identity: str) -> type[Model]:
+def _model_with_identity(identity: str) -> type[Model]:
     """The class with this `Model.identity`. A stored name never causes an import, except of entry points."""
     if identity not in DEFINED:
         for point in _installed().values():
@@ -64,7 +64,7 @@ def family_named(names: Sequence[str], attrs: Mapping[str, Any]) -> Family:
     Format 1 stored no model's name. Its models are the built-in ones, whose parameters' names differ.
     """
     pieces = tuple(attrs.get("pieces", ()))
-    for model in [identified(attrs["model"])] if "model" in attrs else MODELS.values():
+    for model in [_model_with_identity(attrs["model"])] if "model" in attrs else MODELS.values():
         family = Family(model, pieces, tuple(name for name in declared(model)[1] if name in names))
         if family.names == tuple(names):
             return family

@@ -5,6 +5,8 @@ call if the line lies right of 1, and the put if it lies left of 0. Lines near t
 relative error small in the wings (Lord and Kahl, 2007). A line is cut into panels that double in length, and
 one is halved until a Legendre series resolves it. The series is integrated against exp(-i k Im p) exactly, as
 in Filon's method, so slowly decaying moments and far strikes need few panels.
+
+A "ladder" lists a smile's candidate lines by where they cross the real axis, and a "rung" is one of them.
 """
 
 import math
@@ -51,10 +53,8 @@ def deviations(
             units = 1 / np.sqrt(-8 * at_half)  # of Black's model, for which ln M(1/2) = -variance / 8
             logs = at_half
             for side in (-units * _RUNGS, 1 + units * _RUNGS) if wings else ():
-                ladder, logs = (
-                    np.hstack([ladder, side]),
-                    np.hstack([logs, _on_axis(log_moments, smiles, side)]),
-                )
+                ladder = np.hstack([ladder, side])
+                logs = np.hstack([logs, _on_axis(log_moments, smiles, side)])
             strikes = log_strikes[smiles]
             found = _log_prices(log_moments, smiles, strikes, ladder, logs, units[:, 0], tolerance)
             if wings:
@@ -89,9 +89,8 @@ def _on_axis(log_moments: LogMoments, smiles: np.ndarray, ladder: np.ndarray) ->
 
 def _heights(strikes: np.ndarray, ladder: np.ndarray, logs: np.ndarray) -> np.ndarray:
     """The log of the integrand on the real axis, (smile, rung, strike)."""
-    heights = (logs - np.log(abs(ladder * (ladder - 1))))[..., None] + (1 - ladder[..., None]) * strikes[
-        :, None
-    ]
+    at_the_money = logs - np.log(abs(ladder * (ladder - 1)))
+    heights = at_the_money[..., None] + (1 - ladder[..., None]) * strikes[:, None]
     return np.where(np.isnan(heights), np.inf, heights)
 
 

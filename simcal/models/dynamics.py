@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import abc
+from collections.abc import Callable
 
 import numpy as np
 
-from simcal.kernels.simd import LANES, pack_rows, padded
+from simcal.kernels.simd import LANES, Cell, Pack, View, pack_rows, padded, span
 
 
 class Dynamics(abc.ABC):
@@ -53,3 +54,15 @@ def lanes_of(columns: np.ndarray) -> np.ndarray:
     filled = columns[np.minimum(np.arange(count), len(columns) - 1)]
     state[:, 1:] = filled.reshape(len(state), LANES, rows - 1).transpose(0, 2, 1)
     return state
+
+
+def curve_integral(level: Callable[[Pack], Pack], edges: View, start: Pack, length: Pack) -> Pack:
+    """In kernels: the integral over `length` years from `start` of a curve that is flat between `edges`.
+
+    `level(i)` gives each lane's value on piece i.
+    """
+    total = Cell(start.like(0))
+    for piece in span(edges.shape[0] - 1):
+        overlap = (edges[piece + 1] - start).at_most(length) - (edges[piece] - start).at_least(0)
+        total.value += level(piece) * overlap.at_least(0)
+    return total.value

@@ -28,14 +28,15 @@ USUAL_PIECES, MAX_PIECES = 12, 40
 POINTS_AT_ONCE = 2**15  # so that the temporary arrays of a NumPy formula stay in the cache
 
 
-class Effort(NamedTuple):
+class TrainingSize(NamedTuple):
     """The size of a direct net's training run."""
 
     examples: int
     steps: int
     width: int
+    """Units in each of the three hidden layers."""
     refining: int = 0
-    """Steps of `calibration.refining`, for a model whose surrogate is a shipped net."""
+    """Further steps by `calibration.refining`, which needs a surrogate that is a shipped net."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Family:
     slow_exact_fits: ClassVar[bool] = False
     """Whether exact fits are so slow that a direct net takes its examples and repairs from the surrogate."""
     surrogate_name: ClassVar[str | None] = None
-    """Of the shipped net that `train_surrogate` makes."""
+    """The name of the shipped net that `train_surrogate` makes."""
     domain: ClassVar[str] = ""
     """Where fits are possible, for messages."""
 
@@ -75,10 +76,11 @@ class Family:
     def of(
         model: Any, curve: str | int | None = None, expiries: ArrayLike = (), named: Iterable[str] = ()
     ) -> Family:
-        """`curve` is "flat", a largest number of pieces, or "piecewise" for USUAL_PIECES.
+        """The family of a model class, for surfaces with these `expiries`.
 
-        There is a piece per expiry if that is allowed, or else they are evenly spread in sqrt(time).
-        Optional parameters are included if they are among `named`.
+        `curve` is "flat", a largest number of pieces, or "piecewise" for USUAL_PIECES. There is a piece per
+        expiry if that is allowed, or else they are evenly spread in sqrt(time). Optional parameters are
+        included if they are among `named`.
         """
         if not (isinstance(model, type) and hasattr(model, "numerics")):
             raise InputError(f"the model to fit must be a class, such as sc.Heston, not {model!r}")
@@ -109,7 +111,7 @@ class Family:
 
     @lazy
     def stems(self) -> tuple[str, ...]:
-        """The model's field for each entry of the vector."""
+        """The name of the model's field for each entry of the vector: xi for each of xi_1, xi_2, ..."""
         parameters, optional = declared(self.model)
         fitted = [name for name in parameters if name not in optional or name in self.extra]
         return (*fitted[:1] * max(len(self.pieces), 1), *fitted[1:])
@@ -144,7 +146,7 @@ class Family:
             fields[self.stems[0]] = Curve(self.pieces, values[:count])
         return self.model(**fields)
 
-    def usual(self) -> Any:
+    def starting_model(self) -> Any:
         """The model with its parameters' starts, for a surface at 20% vol."""
         return self.build([min(max(p.start * 0.2**p.power, p.low), p.high) for p in self.parameters])
 
@@ -208,6 +210,7 @@ class Family:
 
     @functools.lru_cache(64)  # noqa: B019 (families are few, small and equal by value)
     def surrogate(self, expiries: tuple[float, ...]) -> Any:
+        """`make_surrogate`, cached."""
         return self.make_surrogate(np.array(expiries))
 
     def surrogate_surfaces(self, params: np.ndarray, grid: Grid) -> np.ndarray:
@@ -231,13 +234,13 @@ class Family:
                 + " and a flat curve" * bool(self.pieces)
             )
         # A field that is not fitted may still move, from its default.
-        rows = tuple(dict.fromkeys([*self.names, *moving_fields(self.usual())]))
+        rows = tuple(dict.fromkeys([*self.names, *moving_fields(self.starting_model())]))
         columns = [np.broadcast_to(self.column(params, name), len(params)) for name in rows]
         return SteppedDynamics(self.model, rows, {}), lanes_of(np.column_stack(columns))
 
     # The edge of the surrogate's domain
 
-    def pushed(self, params: np.ndarray) -> np.ndarray:
+    def towards_edge(self, params: np.ndarray) -> np.ndarray:
         """`params` moved a few percent towards that edge. If they cross it, the reference pricer goes on."""
         return params
 
@@ -245,15 +248,20 @@ class Family:
         """Whether each row is held back by a curved limit of the domain, for expiries up to `expiry`."""
         return np.zeros(len(params), bool)
 
-    def boxes(self, lower: np.ndarray, upper: np.ndarray, expiry: float) -> Iterator[tuple[Any, Any]]:
-        """Bounds that form a staircase inside that limit. A search stalls on a curve, but not on a box."""
+    def boxes_inside_limit(
+        self, lower: np.ndarray, upper: np.ndarray, expiry: float
+    ) -> Iterator[tuple[Any, Any]]:
+        """(lower, upper) bounds that form a staircase just inside that limit.
+
+        A search stalls where it meets a curved limit, but it can slide along the side of a box.
+        """
         return iter(())
 
     # Training
 
     @property
-    def effort(self) -> Effort:
-        return Effort(130_000, 30_000, 112) if self.pieces else Effort(80_000, 12_000, 96)
+    def training_size(self) -> TrainingSize:
+        return TrainingSize(130_000, 30_000, 112) if self.pieces else TrainingSize(80_000, 12_000, 96)
 
     def random_params(self, count: int, random: np.random.Generator) -> np.ndarray:
         """Rows of parameters whose surfaces a direct net should know."""

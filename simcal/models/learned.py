@@ -50,6 +50,7 @@ def with_surrogate(net: Network, surrogate: Network) -> Network:
 
 
 def surrogate_in(net: Network) -> Network | None:
+    """The surrogate that `with_surrogate` put in a direct net, or None."""
     if not (activations := net.about.get("surrogate")):
         return None
     layers = [net.arrays[f"{_PREFIX}{i}"] for i in range(len(activations))]

@@ -108,7 +108,7 @@ def with_vol_shift(model: Any, shift: float) -> Any:
 
 def declared(model: Any) -> tuple[dict[str, Parameter], tuple[str, ...]]:
     """A model class's parameters by name, and the names of the optional ones."""
-    return _declared(model)
+    return _declared(model)  # the cache's own signature would refuse a class
 
 
 @functools.lru_cache(256)

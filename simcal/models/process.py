@@ -47,17 +47,18 @@ class Process(abc.ABC):
         skipped: int,
         record: np.ndarray,
     ) -> None:
-        """Take `steps` in place, and write row 0 after each to `record` (tile, step, LANES) unless it is
-        empty.
+        """Take `steps` in place. Unless `record` (tile, step, LANES) is empty, it gets row 0 after each.
 
-        Normals are as `kernels.random.normals` returns them. `spot_normals` drive the whole spot, and
-        `own_normals` the part of the variance that is independent of it.
+        Normals are (tile, draw, LANES), and the first step uses draw `skipped`. `spot_normals` drive the
+        whole spot, and `own_normals` the part of the variance that is independent of it.
         """
 
     @abc.abstractmethod
     def variance(self, state: np.ndarray, step: int, normals: np.ndarray) -> np.ndarray:
-        """Instantaneous variance (tile, LANES) at times[step]. `normals` add what the steps do not
-        resolve."""
+        """The instantaneous variance (tile, LANES) at times[step].
+
+        `normals` draw the part of it that moves too fast for the steps to resolve, if there is any.
+        """
 
     def spot_loading(self, state: np.ndarray, step: int) -> np.ndarray:
         """The covariance (tile, LANES) of the next step's log return with the normal that drives the spot."""
@@ -88,5 +89,6 @@ class Process(abc.ABC):
 
 @lanewise
 def keep_log_spot(state: View, record: View, tile: Pack, step: Pack) -> None:
+    """Copy a tile's log spot to `record`, unless that is empty."""
     with when(record.shape[1] > 0):
         record[tile, step, 0:] = state[tile, 0, 0:]

@@ -37,6 +37,7 @@ class SteppedDynamics(Dynamics):
         self.model, self.rows, self.constants = model, rows, dict(constants)
 
     def fields(self, state: np.ndarray) -> dict[str, Any]:
+        """The model's fields, with an array (tile, LANES) for each that moves."""
         return self.constants | {name: state[:, i].astype(float) for i, name in enumerate(self.rows, 1)}
 
     def advance(self, state: np.ndarray, times: np.ndarray, normals: Any, record: np.ndarray) -> None:
@@ -58,11 +59,14 @@ class SteppedDynamics(Dynamics):
         return (up - down) ** 2 / (4 * _INSTANT)
 
     def _has_formula(self) -> bool:
+        """Whether `implied_vol` is the model's own, and prices many paths in one call."""
         return self.model.broadcasts and self.model.defines("implied_vol")
 
     def mean_variance(self, state: np.ndarray, time: float, horizon: float) -> np.ndarray:
-        """Exact from a characteristic function. Otherwise the ATM implied variance stands in, or today's
-        variance if that cannot be had on arrays."""
+        """From a characteristic function it is exact: -2 E ln(spot / forward) / horizon.
+
+        Otherwise the ATM implied variance stands in, or the instantaneous one if the vols take no arrays.
+        """
         model, one = with_fields(self.model, self.fields(state)), np.ones((len(state), LANES))
         if self.model.broadcasts and self.model.defines("characteristic_function"):
             mean_log = model.characteristic_function(one * (_SLOPE_STEP + 0j), horizon).imag / _SLOPE_STEP
@@ -100,10 +104,13 @@ def moving_fields(model: Any) -> tuple[str, ...]:
 
 
 def fields_of(model: Any) -> dict[str, Any]:
+    """A model's constructor arguments, by name."""
     return {field.name: getattr(model, field.name) for field in dataclasses.fields(model) if field.init}
 
 
 class SteppedProcess(Process):
+    """A scenario driven by a model's `step`. The state holds the fields that it moves."""
+
     def __init__(self, model: Any, times: np.ndarray) -> None:
         self.model, self.times = model, times
         self.dynamics: SteppedDynamics = SteppedDynamics(type(model), moving_fields(model), fields_of(model))

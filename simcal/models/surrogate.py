@@ -1,8 +1,12 @@
 """Per-smile surrogates: one small net serves every expiry and level of a model.
 
-From scale-free features the net gives ln(ATM vol / root mean variance), and a Chebyshev series for
-ln(vol / ATM vol) in a stretched z. Both are multiplied by the first feature, which vanishes with the vol of
-vol, so the Black-Scholes limit is exact. Outside the domain a vol is NaN.
+From scale-free features the net gives a level a and the coefficients c of a Chebyshev series:
+
+    ATM vol x sqrt(expiry) = deviation exp(gate a),   vol = ATM vol exp(gate u sum of c_n T_n(place)).
+
+`deviation` is about the root of the expected total variance, and u and `place` are the `coordinates` of z.
+The `gate` is the first feature. It vanishes with the vol of vol, so the Black-Scholes limit is exact. Outside
+the domain a vol is NaN.
 
 A model's surrogate is a named tuple with `layers`, `expiries`, the class constants `Z_RANGE`, `FOCUS`,
 `TERMS` and `FEATURES`, and a traced method `features(params, expiry_index, read) -> (features, deviation,
@@ -18,7 +22,7 @@ from numba.extending import overload
 
 from simcal.kernels import vmath
 from simcal.kernels.algebra import exp, log, value_of, where
-from simcal.kernels.dense import forward, gather, read, scatter, seeded, stored, workspace
+from simcal.kernels.dense import as_jets, forward, gather, read, scatter, stored, workspace
 from simcal.kernels.jit import OPTIONS, kernel
 from simcal.kernels.simd import LANES, Cell, Pack, View, blank_rows, lanewise, pack_rows, span
 
@@ -27,16 +31,18 @@ MAX_LOG_STRIKE = 40.0
 
 
 def coordinates(surrogate: Any, z: Any, asinh: Any, sqrt: Any) -> tuple[Any, Any]:
-    """A stretched z that is 0 at the money, and its place in [-1, 1]. The series resolves FOCUS best."""
+    """u, a stretched z that is 0 at the money, and its place in [-1, 1] over the surrogate's Z_RANGE.
+
+    FOCUS is the z that the series resolves best, and how strongly the coordinate zooms in on it.
+    """
     centre, zoom = surrogate.FOCUS
     u = asinh((z - centre) * zoom)
     low, high = (
         end / math.sqrt(9 + end * end)
         for end in np.arcsinh(np.subtract(surrogate.Z_RANGE, centre) * zoom).tolist()
     )
-    return u + math.asinh(centre * zoom), u / sqrt(u * u + 9) * (2 / (high - low)) - (high + low) / (
-        high - low
-    )
+    stretched = u + math.asinh(centre * zoom)
+    return stretched, u / sqrt(u * u + 9) * (2 / (high - low)) - (high + low) / (high - low)
 
 
 def _asinh(x: Any) -> Any:
@@ -46,6 +52,7 @@ def _asinh(x: Any) -> Any:
 
 @lanewise
 def _features(surrogate: Any, params: View, expiry: Pack, inputs: View, kept: View, jets: Any) -> None:
+    """Fill the net's `inputs`. `kept` gets the gate, and the deviation or NaN outside the domain."""
     features, deviation, inside = surrogate.features(params, expiry, lambda pack: read(pack, jets))
     for row, feature in enumerate(features):
         inputs[row, 0:] = stored(feature)
@@ -79,6 +86,7 @@ def _smile(
 
 @lanewise
 def _has_strikes(strikes: View, first: Pack, count: Pack) -> Pack:
+    """Whether any of `count` rows from `first` on holds a strike that is not NaN."""
     found = Cell(strikes[0, 0:].like(0))
     for i in span(count):
         found.value = (abs(strikes[first + i, 0:]) >= 0).select(1, found.value)
@@ -99,8 +107,10 @@ def _evaluate_net(
 
 
 def evaluate(surrogate: Any, params: Any, on_z: Any, vols: Any, work: Any, jets: Any) -> Any:
-    """In kernels: turn `vols` (expiry x strike, LANES) from z or log strikes into vols. `params` is
-    (row, LANES)."""
+    """In kernels: replace the z or log strikes in `vols` (expiry x strike, LANES) by their vols.
+
+    `params` is (row, LANES), and `work` a `dense.workspace`.
+    """
     return getattr(surrogate.instance_class, "evaluate", _evaluate_net)
 
 
@@ -108,8 +118,8 @@ overload(evaluate, jit_options=OPTIONS, strict=False)(evaluate)
 
 
 def smile_jets(pricer: Any, params: Any, strikes: Any, values: Any, rows: Any) -> None:
-    """See `kernels.levenberg`."""
-    lanes = seeded(params)
+    """A surrogate's vols and their derivatives by the parameters, as `kernels.levenberg` asks for them."""
+    lanes = as_jets(params)
     for i in range(len(strikes)):
         for lane in range(LANES):
             rows[i, lane] = strikes[i]
@@ -133,6 +143,7 @@ def surrogate_vols(
 
 @kernel
 def feature_rows(surrogate: Any, params: np.ndarray, features: np.ndarray) -> None:
+    """Fill `features` (row, feature) with the net's inputs at the first expiry, for training."""
     lanes, inputs, more = pack_rows(params.shape[1]), pack_rows(features.shape[1]), pack_rows(2)
     for first in range(0, len(params), LANES):
         gather(params, first, lanes)

@@ -1,6 +1,8 @@
 """Training the per-smile surrogates."""
 
 import math
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,20 @@ UNTRAINED = stacked([np.eye(1)], [np.zeros(1)], ["linear"])
 
 def log_uniform(random: np.random.Generator, low: float, high: float, size: int | None = None) -> Any:
     return np.exp(random.uniform(math.log(low), math.log(high), size))
+
+
+def mixture(random: np.random.Generator, share: float, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Each entry from `first` with probability `share`, and otherwise from `second`."""
+    return np.where(random.random(len(first)) < share, first, second)
+
+
+def kept_smiles(file: Path, sample: Callable[[], dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    """The smiles in `file`, which are sampled if it is missing. So an interrupted run loses little."""
+    if not file.exists():
+        partial = file.with_name("partial.npz")
+        np.savez(partial, allow_pickle=False, **sample())
+        partial.replace(file)
+    return dict(np.load(file))
 
 
 def root_variances(surrogate: Any, params: np.ndarray) -> np.ndarray:
@@ -35,8 +51,12 @@ def train_smiles(
     fading: float = 2,
     **settings: Any,
 ) -> Network:
-    """Fit a net to smiles of expiry 1: `params`, and `log_strikes`, `deviations` and `errors` with ATM
-    first. Errors in the wings count for less, the larger `fading` is."""
+    """Fit a surrogate's net to smiles of expiry 1.
+
+    `smiles` holds `params` (row, parameter), and `log_strikes`, `deviations` and their standard `errors`
+    (row, strike), with the ATM strike first. `root_variance` is the deviation that the net's level
+    multiplies. Errors in the wings count for less, the larger `fading` is.
+    """
     features = np.empty((len(root_variance), surrogate.FEATURES), np.float32)
     feature_rows(surrogate, smiles["params"], features)
     deviations, (low, high) = smiles["deviations"], surrogate.Z_RANGE
@@ -51,10 +71,11 @@ def train_smiles(
     noise = float(np.nanmedian(smiles["errors"] / deviations))
     targets = np.log(deviations / root_variance[:, None])
     labels = [np.where(known, column, 0) for column in (smiles["log_strikes"], targets, weights)]
-    decay = 1 / (1 + np.arange(-1, surrogate.TERMS).clip(0) / 2)
+    # Higher terms of the series are smaller, so the net's outputs are scaled to match.
+    term_sizes = 1 / (1 + np.arange(-1, surrogate.TERMS).clip(0) / 2)
 
     def loss(tf: Any, outputs: Any, strikes: Any, wanted: Any, weight: Any, gate: Any, root: Any) -> Any:
-        outputs = outputs * decay.astype(np.float32) * gate
+        outputs = outputs * term_sizes.astype(np.float32) * gate
         u, x = coordinates(surrogate, strikes / (root * tf.exp(wanted[:, :1])), tf.asinh, tf.sqrt)
         basis = [tf.ones_like(x), x]
         while len(basis) < surrogate.TERMS:
@@ -66,9 +87,9 @@ def train_smiles(
 
     centre, spread = features.mean(axis=0), np.where(np.ptp(features, axis=0) > 0, features.std(axis=0), 1)
     labels += [features[:, :1], root_variance[:, None]]
-    sizes = [*hidden, len(decay)]
+    sizes = [*hidden, len(term_sizes)]
     net = train_network((features - centre) / spread, labels, loss, sizes, **settings)
-    net = net.after(np.diag(1 / spread), -centre / spread).then(np.diag(decay), 0 * decay)
+    net = net.after(np.diag(1 / spread), -centre / spread).then(np.diag(term_sizes), 0 * term_sizes)
     held = slice(-len(z) // 20, None)
     found = np.empty_like(deviations[held])
     surrogate_vols(

@@ -16,9 +16,8 @@ def from_keras(model: Any) -> Any:
     names = [getattr(getattr(layer, "activation", None), "__name__", "") for layer in layers]
     # Keras's hard sigmoid has another slope than the paper's.
     known = all(name in ACTIVATIONS and name != "hard_sigmoid" for name in names)
-    if not (
-        type(model).__name__ == "Sequential" and known and all(type(x).__name__ == "Dense" for x in layers)
-    ):
+    all_dense = all(type(layer).__name__ == "Dense" for layer in layers)
+    if not (type(model).__name__ == "Sequential" and known and all_dense):
         return model
     matrices = [np.asarray(layer.kernel) for layer in layers]
     biases = [np.asarray(layer.bias) if layer.use_bias else np.zeros(layer.units) for layer in layers]

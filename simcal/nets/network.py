@@ -14,7 +14,10 @@ from simcal.kernels import dense
 
 
 def expanded(vols: np.ndarray) -> np.ndarray:
-    """Logs suit a surface's shape, and squares its forward variances. The factor puts them on one scale."""
+    """A net's inputs from flat surfaces: ln(vol) beside 10 vol^2.
+
+    Logs suit a surface's shape, and squares its forward variances. The factor puts them on one scale.
+    """
     with np.errstate(all="ignore"):
         return np.hstack([np.log(vols), 10 * vols * vols])
 
@@ -40,6 +43,7 @@ class Network:
 
     @property
     def size(self) -> int:
+        """The number of weights and biases."""
         return sum(part.size for part in self.matrices + self.biases)
 
     @functools.cached_property
@@ -49,7 +53,8 @@ class Network:
     def __call__(self, inputs: ArrayLike) -> np.ndarray:
         """(row, output) from (row, input), computed in float32.
 
-        The inputs are first replaced by `expanded` ones if `about["expanded"]`, and lose `arrays["centre"]`.
+        The inputs are first replaced by `expanded` ones if `about["expanded"]`, and `arrays["centre"]` is
+        subtracted if there is one.
         """
         inputs = expanded(np.asarray(inputs)) if self.about.get("expanded") else inputs
         rows = np.ascontiguousarray(inputs, np.float32)
@@ -62,10 +67,8 @@ class Network:
     def after(self, matrix: np.ndarray, bias: np.ndarray) -> Network:
         """This net applied to inputs @ matrix + bias, at no extra cost."""
         first = self.matrices[0].astype(float)
-        matrices, biases = (
-            [matrix @ first, *self.matrices[1:]],
-            [bias @ first + self.biases[0], *self.biases[1:]],
-        )
+        matrices = [matrix @ first, *self.matrices[1:]]
+        biases = [bias @ first + self.biases[0], *self.biases[1:]]
         return Network(matrices, biases, self.activations, self.arrays, self.about)
 
     def then(self, matrix: np.ndarray, bias: np.ndarray) -> Network:

@@ -16,7 +16,7 @@ _BATCH, _EPOCHS, _PATIENCE = 256, 1000, 50
 
 
 def zca(vols: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The matrix and offset that whiten rows while keeping their axes."""
+    """The matrix and offset of ZCA whitening, which decorrelates columns without rotating them."""
     values, vectors = np.linalg.eigh(np.cov(vols.T))
     matrix = vectors / np.sqrt(np.maximum(values, 1e-14 * values[-1])) @ vectors.T
     return matrix, -vols.mean(axis=0) @ matrix
@@ -41,8 +41,10 @@ def fit_direct(params: np.ndarray, vols: np.ndarray, box: Any, **settings: Any) 
 
 
 def fit_pricer(params: np.ndarray, vols: np.ndarray, box: Any, **settings: Any) -> Network:
-    """ELU layers of 30 from parameters in [-1, 1] to standardised vols: three for five parameters, else
-    four."""
+    """The net from parameters in [-1, 1] to standardised vols.
+
+    It has ELU layers of 30 units: three for a model of five parameters, and otherwise four.
+    """
     half, middle = np.maximum(box[1] - box[0], 1e-12) / 2, (box[1] + box[0]) / 2
     layers = [(30, "elu")] * (3 if params.shape[1] == 5 else 4) + [(vols.shape[1], "linear")]
     net = _fit((params - middle) / half, (vols - vols.mean(axis=0)) / vols.std(axis=0), layers, **settings)
@@ -63,14 +65,12 @@ def _fit(
     functions = {"hard_sigmoid": lambda x: tf.clip_by_value(0.2 * x + 0.5, 0, 1)}
     model = keras.Sequential([keras.Input(inputs.shape[1:])])
     for i, (width, name) in enumerate(layers):
-        initial = (keras.initializers.LecunNormal if name == "selu" else keras.initializers.GlorotUniform)(
-            seed + i
-        )
+        initial = keras.initializers.LecunNormal if name == "selu" else keras.initializers.GlorotUniform
         model.add(
             keras.layers.Dense(
                 width,
                 functions.get(name, name),
-                kernel_initializer=initial,
+                kernel_initializer=initial(seed + i),
                 kernel_regularizer=keras.regularizers.L2(1e-6),
             )
         )
@@ -91,9 +91,8 @@ def _fit(
             adam.apply(tape.gradient(penalised, model.trainable_variables))
             return i + 1, total + value / batches.shape[0]
 
-        return tf.while_loop(lambda i, _: i < batches.shape[0], step, (0, 0.0))[1], error(
-            tf.range(used, len(inputs))
-        )
+        training_error = tf.while_loop(lambda i, _: i < batches.shape[0], step, (0, 0.0))[1]
+        return training_error, error(tf.range(used, len(inputs)))
 
     batches, history = math.ceil(used / _BATCH), []
     epochs = math.ceil(steps / batches) if steps else _EPOCHS

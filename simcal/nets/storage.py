@@ -38,6 +38,7 @@ def net_hash(net: Network) -> str:
 
 
 def check_target(path: Path, overwrite: bool) -> None:
+    """Refuse a path that `save_net` could not write, so that a command can fail before it trains."""
     if path.is_dir() or (path.exists() and not overwrite):
         raise InputError(f"{path} exists: choose another name, or ask to overwrite a file")
     if not os.access(path.parent, os.W_OK):
@@ -45,6 +46,7 @@ def check_target(path: Path, overwrite: bool) -> None:
 
 
 def save_net(net: Network, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+    """Write a net. The file appears whole or not at all."""
     check_target(path := Path(path), overwrite)
     tensors, header = _contents(net)
     metadata = {"simcal_net": str(FORMAT_VERSION), "header": header, "sha256": _checksum(tensors, header)}
@@ -54,16 +56,15 @@ def save_net(net: Network, path: str | os.PathLike[str], *, overwrite: bool = Fa
 
 
 def load_net(path: str | os.PathLike[str]) -> Network:
+    """Read a net that `save_net` wrote. A damaged file or another format is refused."""
     if not Path(path).is_file():
         raise InputError(f"there is no net file {path}")
     if (size := Path(path).stat().st_size) > MAX_BYTES:
         raise InputError(f"{path} has {size:,} bytes, and a net file at most {MAX_BYTES:,}")
     try:
         with safetensors.safe_open(path, "np") as file:
-            metadata, tensors = (
-                file.metadata() or {},
-                {name: file.get_tensor(name) for name in file.offset_keys()},
-            )
+            metadata = file.metadata() or {}
+            tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
     except (safetensors.SafetensorError, TypeError) as error:
         raise InputError(f"{path} is truncated, or is not a simcal net file: {error}") from None
     if (version := metadata.get("simcal_net")) != str(FORMAT_VERSION):
@@ -83,6 +84,7 @@ def load_net(path: str | os.PathLike[str]) -> Network:
 
 @functools.cache
 def shipped(name: str) -> Network:
+    """The net of this name that comes with simcal."""
     return load_net(SHIPPED / f"{name}.safetensors")
 
 

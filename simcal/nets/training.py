@@ -17,7 +17,7 @@ from simcal.nets.network import Network
 Progress = Callable[[str, float], None]
 """Called with the name of a stage and the share of it that is done."""
 _ROUND = 25  # steps between updates of the eigenbases
-_CHECKS = 50
+_CHECKS = 50  # of the validation loss, over a whole run
 _PATIENCE = 15  # checks without a better validation loss
 
 
@@ -49,20 +49,21 @@ class _SoapLayer:
         return self.tf.nn.bias_add(inputs @ self.weights[:-1], self.weights[-1])
 
     def descend(self, gradient: Any, rate: Any, decay: float) -> None:
+        """One Adam step in the eigenbases, with weight `decay`."""
         tf, (left, right) = self.tf, self.bases
         self.momentum.assign(0.95 * self.momentum + 0.05 * gradient)
-        turned, drift = (
+        rotated, momentum = (
             tf.matmul(left, each, transpose_a=True) @ right for each in (gradient, self.momentum)
         )
-        self.square.assign(0.99 * self.square + 0.01 * turned**2)
-        step = tf.clip_by_value(drift / (tf.sqrt(self.square) + 1e-12), -1.0, 1.0)
+        self.square.assign(0.99 * self.square + 0.01 * rotated**2)
+        step = tf.clip_by_value(momentum / (tf.sqrt(self.square) + 1e-12), -1.0, 1.0)
         self.weights.assign_sub(
             rate * (tf.matmul(left @ step, right, transpose_b=True) + decay * self.weights)
         )
         for covariance, rows in zip(self.covariances, (gradient, tf.transpose(gradient)), strict=True):
             covariance.assign(0.99 * covariance + 0.01 * tf.matmul(rows, rows, transpose_b=True))
 
-    def turn(self) -> None:
+    def update_bases(self) -> None:
         """One power iteration on each eigenbasis, with the squares kept in the order of the eigenvalues."""
         tf = self.tf
         for axis, (covariance, basis) in enumerate(zip(self.covariances, self.bases, strict=True)):
@@ -127,12 +128,13 @@ def train_network(
 
         total = tf.while_loop(lambda i, _: i < _ROUND, body, (0, 0.0), parallel_iterations=1)[1]
         for layer in layers:
-            layer.turn()
+            layer.update_bases()
         return total / _ROUND
 
     rounds = max(steps // _ROUND, 1)
     history: list[tuple[int, float, float]] = []
     for done in range(1, rounds + 1):
+        # The step size rises over 12 rounds, and falls to 0 over the last 80% of the run.
         step_size = rate * min(done / 12, 1, 1.25 * (1 - (done - 0.9) / rounds))
         picks = random.integers(used, size=(_ROUND, batch))
         seen = run_round(training, tf.constant(picks), tf.constant(step_size, tf.float32))

@@ -78,3 +78,20 @@ def test_scipy_runs_on_a_users_pricer():
     grid, held = sc.Grid.of("paper"), {"kappa": 1, "theta": 0.04, "sigma": 0.5}
     fit = sc.LeastSquares(sc.Heston, pricer=pricer, fixed=held).fit(0.3 - 0.04 * grid.arrays[1][None], grid)
     assert fit.params[0] == pytest.approx([0.09, 1, 0.04, 0.5, -0.4], rel=1e-5)
+
+
+def test_a_plug_in_that_raises_on_no_surfaces_does_not_hang_an_empty_block():
+    class Stacking(Level):
+        def fit(self, vols, grid, start=None):
+            return super().fit(np.stack(list(vols)), grid)
+
+    fit = sc.Recalibration(Stacking(), GRID, ROUGH.surface()).step(np.empty((0, *GRID.shape)))
+    assert [part.shape for part in fit] == [(0, 5), (0,), (0,)]
+
+
+def test_a_fit_may_take_every_kappa_that_the_model_takes():
+    model = sc.Heston(0.04, 400, 0.06, 5, -0.7)
+    vols = model.surface()[None]
+    assert sc.measure_fit(sc.Heston, model.params[None], vols, GRID).fit_error[0] < 2e-4
+    fit = sc.Solver(sc.Heston, fixed={"kappa": 400}).fit(vols, GRID)
+    assert fit.params[0] == pytest.approx(model.params, rel=1e-2)

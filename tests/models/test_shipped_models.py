@@ -17,7 +17,7 @@ def test_the_protocol_is_kept(model):
 
 @pytest.mark.parametrize("model", MODELS[:2])
 def test_dates_between_the_steps_and_past_the_end(model):
-    steps = list(sc.Scenario(Family(model).usual(), [1.0], seed=1).steps(4096, at=[0.7012, 1.3]))
+    steps = list(sc.Scenario(Family(model).starting_model(), [1.0], seed=1).steps(4096, at=[0.7012, 1.3]))
     assert [step.spot.mean() / step.forward for step in steps] == pytest.approx([1] * len(steps), abs=0.01)
     assert all(np.isfinite(step.implied_vol).all() for step in steps)
 

@@ -1,5 +1,9 @@
 """Bates vols from the moments: Heston's, times those of compensated compound Poisson jumps.
 
+With m = jump_mean and s = jump_vol (Bates, "Jumps and stochastic volatility", 1996),
+
+    ln M(p) = Heston's + intensity T (exp(p m + p^2 s^2 / 2) - 1 - p (exp(m + s^2 / 2) - 1)).
+
 A row of `params` is (v0, kappa, theta, sigma, rho, intensity, jump_mean, jump_vol).
 """
 
@@ -20,7 +24,8 @@ def _add_jumps(params: View, expiry: Pack, work: View, first: Pack) -> None:
     """Replace a pack of p, whose parts are the rows of `work`, by ln M(p)."""
     p = Complex(work[0, first:], work[1, first:])
     diffusion, finite = log_moment(params, expiry, p)
-    count, mean, half_variance = params[5] * expiry, params[6], 0.5 * params[7] * params[7]
+    intensity, mean, vol = (params[row] for row in range(5, 8))
+    count, half_variance = intensity * expiry, 0.5 * vol * vol
     power = p * (p * half_variance + mean)
     jumps = (power.expm1() - p * vmath.expm1(mean + half_variance)) * count
     real, imag = ((count > 0).select(part, 0) for part in (jumps.real, jumps.imag))

@@ -16,7 +16,7 @@ _INTENSITY, _MEAN, _VOL = 6, 7, 8  # rows of a state that holds its own paramete
 
 
 @helper
-def _mixed(word: np.uint64) -> np.uint64:
+def _splitmix(word: np.uint64) -> np.uint64:
     word += np.uint64(0x9E3779B97F4A7C15)
     word = (word ^ (word >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     word = (word ^ (word >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -25,6 +25,7 @@ def _mixed(word: np.uint64) -> np.uint64:
 
 @helper
 def _uniform(word: np.uint64) -> float:
+    """A number strictly between 0 and 1, from the top 52 bits."""
     return (np.int64(word >> np.uint64(12)) + 0.5) * 2.0**-52
 
 
@@ -34,10 +35,10 @@ def _jump(word: np.uint64, expected: float, mean: float, vol: float) -> float:
     # Arrivals are an exponential time apart.
     count, clock = 0, -math.log1p(-_uniform(word))
     while clock < expected:
-        word = _mixed(word)
+        word = _splitmix(word)
         count, clock = count + 1, clock - math.log(_uniform(word))
-    word = _mixed(word)
-    normal = math.sqrt(-2 * math.log(_uniform(word))) * math.cos(2 * math.pi * _uniform(_mixed(word)))
+    word = _splitmix(word)
+    normal = math.sqrt(-2 * math.log(_uniform(word))) * math.cos(2 * math.pi * _uniform(_splitmix(word)))
     return count * mean + math.sqrt(count) * vol * normal
 
 
@@ -56,7 +57,7 @@ def add_jumps(
     """
     drifts, keys = np.empty(LANES), np.empty(len(times) - 1, np.uint64)
     for i in range(len(keys)):
-        keys[i] = _mixed(np.uint64(times[i] * 2.0**24 + 0.5))
+        keys[i] = _splitmix(np.uint64(times[i] * 2.0**24 + 0.5))
     for tile in range(len(state)):
         own = params[min(tile, len(params) - 1)]
         for lane in range(LANES if tile < len(params) else 0):
@@ -64,10 +65,8 @@ def add_jumps(
         for lane in range(LANES):
             intensity, total = own[_INTENSITY, lane], 0.0
             for i in range(len(keys)):
-                length, word = (
-                    times[i + 1] - times[i],
-                    _mixed(keys[i] ^ np.uint64(bits[tile, skipped + i, lane])),
-                )
+                length = times[i + 1] - times[i]
+                word = _splitmix(keys[i] ^ np.uint64(bits[tile, skipped + i, lane]))
                 total += drifts[lane] * length
                 if _uniform(word) < intensity * length:
                     total += _jump(word, intensity * length, own[_MEAN, lane], own[_VOL, lane])
@@ -77,13 +76,14 @@ def add_jumps(
 
 
 class BatesDynamics(HestonDynamics):
-    """Heston's rows, then intensity, jump_mean and jump_vol, unless all paths `share` one model's eight."""
+    """Heston's steps with jumps added. In a state, intensity, jump_mean and jump_vol follow Heston's rows."""
 
     def advance(self, state: np.ndarray, times: np.ndarray, normals: np.ndarray, record: np.ndarray) -> None:
         super().advance(state, times, normals, record)
         add_jumps(state, self._params(state), times, normals[1].view(np.uint32), 0, record)
 
     def _jump_variance(self, state: np.ndarray) -> np.ndarray:
+        """The variance that jumps add in a year: intensity (jump_mean^2 + jump_vol^2)."""
         params = self._params(state)
         return params[:, _INTENSITY] * (params[:, _MEAN] ** 2 + params[:, _VOL] ** 2)
 
@@ -93,8 +93,6 @@ class BatesDynamics(HestonDynamics):
     def shape(self, state: np.ndarray, time: float, horizon: float) -> list[np.ndarray]:
         features = super().shape(state, time, horizon)
         if features:
-            share = self._jump_variance(state) / (
-                self.mean_variance(state, time, horizon) + np.float32(1e-12)
-            )
-            features.insert(1, share)
+            total = self.mean_variance(state, time, horizon) + np.float32(1e-12)
+            features.insert(1, self._jump_variance(state) / total)
         return features

@@ -18,7 +18,7 @@ from simcal.models.bates.numerics import BatesNumerics
 from simcal.models.characteristic import by_smile
 from simcal.models.dynamics import lanes_of
 from simcal.models.family import Family
-from simcal.models.heston import returns, surfaces
+from simcal.models.heston import surfaces
 from simcal.models.heston.model import Heston, HestonProcess
 from simcal.models.parameters import parameter, variance_parameter
 
@@ -60,6 +60,10 @@ class Bates(Model):
     def params(self) -> np.ndarray:
         return np.array(astuple(self))
 
+    @property
+    def _diffusion(self) -> Heston:
+        return Heston(self.v0, self.kappa, self.theta, self.sigma, self.rho)
+
     def implied_vol(self, expiry: ArrayLike, moneyness: ArrayLike) -> np.ndarray:
         def price(expiries: np.ndarray, log_strikes: np.ndarray) -> np.ndarray:
             return smile_vols(np.tile(self.params, (len(expiries), 1)), expiries, log_strikes)
@@ -71,7 +75,7 @@ class Bates(Model):
         counts, mean, spread = self.intensity * np.diff(edges)[:, None], self.jump_mean, self.jump_vol**2
         diffusive = np.maximum(variances - counts * (mean**2 + spread), 0)
         drift = counts * (mean - np.expm1(mean + spread / 2))
-        return returns.excess(edges, diffusive, self.params[:5]) + drift * (drift - diffusive)
+        return self._diffusion.squared_return_excess(edges, diffusive) + drift * (drift - diffusive)
 
     def process(self, times: np.ndarray) -> BatesProcess:
         return BatesProcess(self, times)
@@ -81,7 +85,7 @@ class BatesProcess(HestonProcess):
     """Heston's state, steps and table of surfaces over the variance, with the jumps added."""
 
     def __init__(self, model: Bates, times: np.ndarray) -> None:
-        super().__init__(Heston(*model.params[:5]), times)
+        super().__init__(model._diffusion, times)
         self.model, self.dynamics = model, BatesDynamics(model.params)
         self._params = lanes_of(model.params[None])
 
@@ -108,6 +112,7 @@ class BatesProcess(HestonProcess):
 
 
 def _surfaces(model: Bates, variances: np.ndarray, grid: Grid) -> np.ndarray:
+    """The model's surfaces with v0 set to each of `variances`."""
     params = np.tile(model.params, (len(variances), 1))
     params[:, 0] = variances
     return Family(Bates).reference_surfaces(params, grid)

@@ -1,5 +1,6 @@
 """Bates's fast pricers, and the parameters that its nets learn from."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -8,9 +9,9 @@ from simcal.models.bates.fourier import smile_vols
 from simcal.models.bates.jumps import BatesDynamics
 from simcal.models.bates.surrogate import BatesSurrogate
 from simcal.models.dynamics import Dynamics, lanes_of
-from simcal.models.family import Effort, Family
+from simcal.models.family import Family, TrainingSize
 from simcal.models.smile_labels import labelled_smiles
-from simcal.models.surrogate_training import UNTRAINED, log_uniform, root_variances, train_smiles
+from simcal.models.surrogate_training import UNTRAINED, log_uniform, mixture, root_variances, train_smiles
 from simcal.nets.network import Network
 from simcal.nets.storage import shipped
 
@@ -29,19 +30,16 @@ class BatesNumerics(Family):
     def dynamics(self, params: np.ndarray) -> tuple[Dynamics, np.ndarray]:
         return BatesDynamics(), lanes_of(params)
 
-    def pushed(self, params: np.ndarray) -> np.ndarray:
+    def towards_edge(self, params: np.ndarray) -> np.ndarray:
         return params * [0.97, 1.02, 0.97, 1.03, 1, 1.02, 1.02, 1.02]
 
     @property
-    def effort(self) -> Effort:
-        return Effort(70_000, 25_000, 96, refining=12_000)
+    def training_size(self) -> TrainingSize:
+        return TrainingSize(70_000, 25_000, 96, refining=12_000)
 
     def random_params(self, count: int, random: np.random.Generator) -> np.ndarray:
         """Jumps that carry a small to a large share of the variance, from rare crashes to frequent steps."""
-
-        def either(share: float, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-            return np.where(random.random(count) < share, first, second)
-
+        either = partial(mixture, random)
         level = np.clip(np.exp(random.normal(np.log(0.18), 0.8, count)), 0.008, 2)
         v0 = np.exp(either(0.75, random.normal(-0.5, 0.5, count), random.normal(-2, 1.8, count)))
         kappa = either(0.8, np.exp(random.normal(0.4, 0.9, count)), log_uniform(random, 1e-3, 100, count))

@@ -18,6 +18,10 @@ class BatesSurrogate(HestonSurrogate):
     def features(
         self: Any, params: View, index: Pack, read: Callable[[Pack], Any]
     ) -> tuple[list[Any], Any, Pack]:
+        """`count` is the expected number of jumps, and `size` the root mean square of one.
+
+        `reach` is that size in deviations of the smile, and `share` the jumps' part of the ATM variance.
+        """
         diffusion, spread, inside = HestonSurrogate.features(self, params, index, read)
         intensity, mean, vol = (read(params[row, 0:]) for row in range(5, 8))
         count, base = intensity * self.expiries[index], spread * spread

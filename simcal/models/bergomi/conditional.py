@@ -3,6 +3,12 @@
 Given those normals the spot is lognormal, so each path pays Black's price (Romano and Touzi, 1997). Strikes
 that few paths reach are priced again with the normals shifted to the most likely way of reaching them
 (Glasserman, Heidelberger and Shahabuddin, 1999).
+
+With s the spot's deviation over a step and x the step's normal, Black's formula gets
+
+    ln(forward) = sum of rho s (x - rho s / 2),   variance = sum of (1 - rho^2) s^2.
+
+A payoff's "rarity" is its mean square over its squared mean: about one path in that many pays.
 """
 
 import math
@@ -15,8 +21,8 @@ from simcal.kernels.dense import BLOCK, products
 from simcal.kernels.jit import helper, kernel
 from simcal.kernels.simd import LANES, LANES64, Cell, Pack, View, lanewise, span
 
-_RARE = 25.0  # a payoff's mean square over its squared mean, above which a shift is tried
-# A payoff is a F N(b d1) + c K N(d d2), with these (a, b, c, d).
+_RARE = 25.0  # the rarity above which a shift is tried
+# A payoff is a F N(b d1) + c K N(d d2), with these (a, b, c, d). _LESSER pays min(spot, strike).
 _CALL, _PUT, _LESSER = (1.0, 1.0, -1.0, 1.0), (-1.0, -1.0, 1.0, -1.0), (1.0, -1.0, 1.0, 1.0)
 
 
@@ -31,8 +37,11 @@ class Scheme(NamedTuple):
 
 
 @lanewise
-def _tile(blocks: View, table: View, normals: View, tile: Pack, out: View) -> None:
-    """The log forward, the remaining variance and shift . normals. `table` is (level, rho, shift) by step."""
+def _simulate_tile(blocks: View, table: View, normals: View, tile: Pack, out: View) -> None:
+    """Fill `out` with each path's log forward, remaining deviation, and sum of shift x normal.
+
+    `table` is (level, rho, shift) by step.
+    """
     steps, zero = normals.shape[1], normals[tile, 0, 0:].like(0)
     log_forward, remaining, moved = Cell(zero), Cell(zero), Cell(zero)
     for first in span(steps, BLOCK):
@@ -61,7 +70,7 @@ def _simulate(
     for batch in range(len(paths)):
         own = normals[batch]
         for first in range(0, paths.shape[2], LANES):
-            _tile(scheme.blocks, table, own, first // LANES, out)
+            _simulate_tile(scheme.blocks, table, own, first // LANES, out)
             for lane in range(LANES):
                 paths[batch, 0, first + lane] = out[0, lane]
                 paths[batch, 1, first + lane] = max(out[1, lane], 1e-14)
@@ -114,7 +123,7 @@ def _estimate(paths: np.ndarray, log_strike: float, payoff: Any, scale: float, o
 
 
 @helper
-def _distance(scheme: Scheme, shift: np.ndarray, log_strike: float, gradient: np.ndarray) -> float:
+def _d2_and_gradient(scheme: Scheme, shift: np.ndarray, log_strike: float, gradient: np.ndarray) -> float:
     """Black's d2 on the path whose normals are `shift`, and its gradient."""
     sizes, log_forward, variance = scheme.levels.copy(), 0.0, 0.0
     for i in range(len(shift)):
@@ -137,12 +146,12 @@ def _distance(scheme: Scheme, shift: np.ndarray, log_strike: float, gradient: np
 
 
 @helper
-def _aim(scheme: Scheme, shift: np.ndarray, log_strike: float) -> float:
+def _most_likely_shift(scheme: Scheme, shift: np.ndarray, log_strike: float) -> float:
     """Move `shift` to minimise |shift|^2 + d2^2 by damped Gauss-Newton steps, and return the minimum."""
     gradient, direction, trial = np.empty(len(shift)), np.zeros(len(shift)), shift.copy()
     best, length = np.inf, 1.0
     for _ in range(150):
-        d2 = _distance(scheme, trial, log_strike, gradient)
+        d2 = _d2_and_gradient(scheme, trial, log_strike, gradient)
         cost, along, steepness = d2 * d2, 0.0, 1.0
         for i in range(len(shift)):
             cost, along = cost + trial[i] ** 2, along + gradient[i] * trial[i]
@@ -190,7 +199,7 @@ def log_prices(scheme: Scheme, normals: np.ndarray, log_weights: np.ndarray, log
             rarities[i] = rarity
             if rarity < _RARE:
                 continue
-            scale, apart = k - 0.5 * _aim(scheme, shift, k), 0.0
+            scale, apart = k - 0.5 * _most_likely_shift(scheme, shift, k), 0.0
             for j in range(steps):
                 apart += (shift[j] - used[j]) ** 2
             if apart > 0.25:

@@ -10,7 +10,7 @@ from simcal.kernels.jit import kernel
 from simcal.kernels.simd import LANES, Cell, Pack, View, blank_rows, lanewise, span
 from simcal.models.bergomi import scheme, volterra
 from simcal.models.bergomi.scheme import CONSTANTS
-from simcal.models.dynamics import Dynamics, lanes_of
+from simcal.models.dynamics import Dynamics, curve_integral, lanes_of
 
 # After these rows of a state come each factor's rate, weight and value, the lower triangle of the factors'
 # covariance, and the pieces of the curve.
@@ -18,7 +18,9 @@ _AGE, _ETA, _RHO, _HURST, _BETA, _FACTORS = range(1, 7)
 # Every lane carries its covariance, so the factors are few. They follow the kernel from a day to ten years.
 _RATIO, _STEP, _MEMORY = 4.5, 1 / 150, 12.0
 _RATES = _RATIO ** np.arange(-2.0, 6)
-_CELLS = np.array([0, 0.03, 0.15, 0.45, 1])  # of a horizon
+_HORIZON_CUTS = np.array(
+    [0, 0.03, 0.15, 0.45, 1]
+)  # a mean variance is summed over these shares of its horizon
 
 
 @functools.cache
@@ -43,17 +45,15 @@ def _exponentials(
 
 
 def fitted_dynamics(family: Any, params: np.ndarray) -> tuple[Dynamics, np.ndarray]:
-    """See `Family.dynamics`."""
+    """`Family.dynamics` for the Bergomi family. Each path starts with its factors at 0."""
     zeros = np.zeros(len(params))
-    shape = [zeros + family.column(params, name) for name in ("eta", "rho", "hurst", "beta")]
-    rates, weights = _exponentials(shape[2], shape[3], "hurst" in family.names, "beta" in family.names)
+    eta, rho, hurst, beta = (zeros + family.column(params, name) for name in ("eta", "rho", "hurst", "beta"))
+    rates, weights = _exponentials(hurst, beta, "hurst" in family.names, "beta" in family.names)
     count = rates.shape[1]
-    factors = np.stack([rates, shape[0][:, None] * weights, 0 * rates], axis=2).reshape(len(params), -1)
-    covariance, curve = (
-        np.zeros((len(params), count * (count + 1) // 2)),
-        params[:, : family.names.index("eta")],
-    )
-    state = lanes_of(np.column_stack([zeros, *shape, factors, covariance, curve]))
+    factors = np.stack([rates, eta[:, None] * weights, 0 * rates], axis=2).reshape(len(params), -1)
+    covariance = np.zeros((len(params), count * (count + 1) // 2))
+    curve = params[:, : family.names.index("eta")]
+    state = lanes_of(np.column_stack([zeros, eta, rho, hurst, beta, factors, covariance, curve]))
     return FittedDynamics(count, family.pieces), state
 
 
@@ -65,7 +65,7 @@ class FittedDynamics(Dynamics):
         _advance(state, self._count, self._knots, np.diff(times).astype(np.float32), normals, record)
 
     def mean_variance(self, state: np.ndarray, time: float, horizon: float) -> np.ndarray:
-        edges = (horizon * _CELLS).astype(np.float32)
+        edges = (horizon * _HORIZON_CUTS).astype(np.float32)
         return _total_variance(state, self._count, self._knots, edges) / np.float32(horizon)
 
     def shape(self, state: np.ndarray, time: float, horizon: float) -> list[np.ndarray]:
@@ -76,27 +76,31 @@ class FittedDynamics(Dynamics):
 
 
 def _factor(state: View, k: Pack) -> list[Pack]:
+    """Factor k's rate, weight and value."""
     return [state[3 * k + (_FACTORS + j), 0:] for j in range(3)]
 
 
 def _covariance_row(count: Pack, k: Pack) -> Pack:
+    """The state's row where row k of the lower triangle begins, with `count` factors."""
     return 3 * count + _FACTORS + ((k * (k + 1)) >> 1)
 
 
 def _expected_variance(state: View, count: Pack, knots: View, filters: View, lag: Any, length: Pack) -> Pack:
-    """The total over a period that starts `lag` from now."""
+    """The total variance expected over a period that starts `lag` from now.
+
+    With y the factors, C their covariance and w their weights in that period, it is the fitted curve's total
+    times exp(w'y - w'Cw / 2).
+    """
     start, curve = state[_AGE, 0:] + lag, _covariance_row(count, count)
-    total, exponent = Cell(start.like(0)), Cell(start.like(0))
-    for i in span(knots.shape[0] - 1):
-        overlap = (knots[i + 1] - start).at_most(length) - (knots[i] - start).at_least(0)
-        total.value += state[curve + i, 0:] * overlap.at_least(0)
+    total = curve_integral(lambda piece: state[curve + piece, 0:], knots, start, length)
+    exponent = Cell(start.like(0))
     for k in span(count):
         row, loading = _covariance_row(count, k), filters[3 * k, 0:]
         centred = Cell(_factor(state, k)[2] - 0.5 * loading * state[row + k, 0:])
         for j in span(k):
             centred.value -= filters[3 * j, 0:] * state[row + j, 0:]
         exponent.value += loading * centred.value
-    return total.value * vmath.exp(exponent.value)
+    return total * vmath.exp(exponent.value)
 
 
 @lanewise

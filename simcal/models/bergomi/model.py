@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from simcal.errors import InputError, number, one_of, whole_number
 from simcal.interrupts import interruptible
 from simcal.market.curves import Curve
-from simcal.models.base import Model, checked_points
+from simcal.models.base import checked_points
 from simcal.models.bergomi import montecarlo, returns
 from simcal.models.bergomi.numerics import BergomiNumerics
 from simcal.models.bergomi.process import BergomiProcess
@@ -23,6 +23,7 @@ from simcal.models.bergomi.surrogate import (
     BergomiSurrogate,
     moment_weights,
 )
+from simcal.models.curve_model import CurveModel
 from simcal.models.family import Family
 from simcal.models.parameters import parameter, variance_parameter
 from simcal.models.surrogate import surrogate_vols
@@ -37,17 +38,21 @@ class MonteCarloVols(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class BergomiFamily(Model):
+class BergomiFamily(CurveModel):
+    """`xi` is the forward variance, `eta` the vol of variance, and `rho` its correlation with the spot."""
+
     xi: float | Curve = variance_parameter(1.1, curve=True, typical=(0.01, 0.16))
     eta: float = parameter(0, MAX_ETA, 1.5, shift=0.5, spread=(0.3, 3.5), typical=(0.3, 4), aliases=("nu",))
     rho: float = parameter(-0.999, 0, -0.65, limits=(-1, 0), shift=2, spread=(-0.95, -0.1), typical=(-1, 0))
     broadcasts: ClassVar[bool] = False
     numerics: ClassVar[type[Family]] = BergomiNumerics
+    _highest_xi: ClassVar[float] = np.inf  # a node's curve may have exploded
     if TYPE_CHECKING:
         hurst = 0.5
         beta = 0.0
 
     def __post_init__(self) -> None:
+        # Monte Carlo prices a wider range than the surrogate, whose limits the parameters declare for fits.
         if not isinstance(self.xi, Curve):
             object.__setattr__(self, "xi", number("xi (a variance)", self.xi, 0, 100, above=True))
         self.curve  # noqa: B018 (checks the curve)
@@ -60,11 +65,6 @@ class BergomiFamily(Model):
         }
         for name, (label, low, high) in limits.items():
             object.__setattr__(self, name, number(label, getattr(self, name), low, high))
-
-    @property
-    def curve(self) -> Curve:
-        """The day-0 forward variance."""
-        return Curve.of("xi", self.xi, 0, np.inf, above=True)
 
     def squared_return_excess(self, edges: np.ndarray, variances: np.ndarray) -> np.ndarray:
         return returns.excess(edges, variances, self.eta, self.rho, self.hurst, self.beta)
@@ -102,12 +102,8 @@ class BergomiFamily(Model):
         """
         expiries, log_strikes = np.broadcast_arrays(*checked_points(expiry, moneyness)[:2])
         one_of("steps", steps, [2**n for n in range(5, 13)])
-        batch = (
-            1
-            << (
-                whole_number("paths", paths, 1024, _MAX_DRAWS // steps) // montecarlo.BATCHES - 1
-            ).bit_length()
-        )
+        paths = whole_number("paths", paths, 1024, _MAX_DRAWS // steps)
+        batch = 1 << (paths // montecarlo.BATCHES - 1).bit_length()
         found = np.empty((2, expiries.size))
         for time, points in zip(*_smiles(expiries), strict=True):
             shape = montecarlo.Shape(self.eta * time**self.hurst, self.rho, self.hurst, self.beta * time)
@@ -134,8 +130,12 @@ def _smiles(expiries: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
 
 @dataclass(frozen=True)
 class RoughBergomi(BergomiFamily):
-    """The kernel sqrt(2H) t^(H - 1/2), with mean reversion at rate `beta`. `xi` is a variance or a
-    `Curve`."""
+    """Rough Bergomi (Bayer, Friz and Gatheral, "Pricing under rough volatility", 2016).
+
+    v(t) = xi(t) exp(eta Y(t) - eta^2 Var Y(t) / 2), where Y(t) is the integral of sqrt(2H) (t - s)^(H - 1/2)
+    dW(s), H is `hurst`, and W has correlation `rho` with the spot's driver. With `beta` above 0, Y reverts
+    to 0 at that rate. The forward variance `xi` is a number or a `Curve`.
+    """
 
     hurst: float = parameter(
         MIN_HURST, 0.5, 0.15, shift=0.1, spread=(0.03, 0.48), typical=(0.025, 0.5), aliases=("h",)
@@ -145,7 +145,11 @@ class RoughBergomi(BergomiFamily):
 
 @dataclass(frozen=True)
 class Bergomi(BergomiFamily):
-    """One factor, with the kernel exp(-beta t). `xi` is a variance or a `Curve`."""
+    """Bergomi's one-factor model ("Smile dynamics II", 2005).
+
+    v(t) = xi(t) exp(eta Y(t) - eta^2 Var Y(t) / 2), where dY = -beta Y dt + dW, and W has correlation `rho`
+    with the spot's driver. The forward variance `xi` is a number or a `Curve`.
+    """
 
     beta: float = parameter(0, MAX_BETA, 2, shift=0.5, spread=(0.2, 11), typical=(0, 10))
     hurst: ClassVar[float] = 0.5  # type: ignore[misc]

@@ -19,7 +19,7 @@ from simcal.market.curves import Curve
 from simcal.models.bergomi import conditional, volterra
 
 BATCHES = 8
-MAX_STRENGTH = 6.0
+MAX_STRENGTH = 6.0  # the largest `Shape.strength` that is priced
 _SPREAD = 1.4  # of the bridge's first normal, which is weighted back: more paths reach the wings
 
 
@@ -48,7 +48,7 @@ class Draws(NamedTuple):
 
 
 def edges(steps: int) -> np.ndarray:
-    """Steps are short at first, where a node's curve is steep."""
+    """The times of the steps, from 0 to 1. Steps are short at first, where a node's curve is steep."""
     return np.linspace(0, 1, steps + 1) ** 2
 
 
@@ -61,7 +61,7 @@ def cell_totals(curve: Curve, start: float, expiries: np.ndarray, steps: int) ->
 
 @functools.lru_cache(4)
 def draws(steps: int, paths: int, seed: int, batches: int = BATCHES) -> Draws:
-    """`steps` and `paths` (per batch) are powers of two."""
+    """The normals of `batches` independent scrambles. `steps` and `paths` (per batch) are powers of two."""
     from scipy.special import ndtri
     from scipy.stats import qmc
 
@@ -71,10 +71,8 @@ def draws(steps: int, paths: int, seed: int, batches: int = BATCHES) -> Draws:
     for batch in range(batches):
         normals = iter(ndtri(qmc.Sobol(steps, rng=random).random(paths).T + 2.0**-31))
         motion, first = np.zeros((steps + 1, paths)), next(normals)
-        motion[-1], log_weights[batch] = (
-            _SPREAD * first,
-            math.log(_SPREAD) - 0.5 * (_SPREAD**2 - 1) * first**2,
-        )
+        motion[-1] = _SPREAD * first
+        log_weights[batch] = math.log(_SPREAD) - 0.5 * (_SPREAD**2 - 1) * first**2
         for gap in steps >> np.arange(1, steps.bit_length()):
             for i in range(steps - gap, 0, -2 * gap):
                 before, after = times[i] - times[i - gap], times[i + gap] - times[i]
@@ -121,6 +119,7 @@ def smile(shape: Shape, totals: np.ndarray, log_strikes: np.ndarray, numbers: Dr
         others = (shares[..., None] * (1 - np.eye(batches))).sum(axis=2) / (batches - 1)
         means = np.concatenate([shares.mean(axis=2, keepdims=True), others], axis=2)
         fine, coarse = deviation_of(strikes[:, None], top + np.log(means))
+        # Richardson's extrapolation in ln(vol), for an error of order H + 1/2.
         deviations = fine * (fine / coarse) ** (1 / (2 ** (shape.hurst + 0.5) - 1))
         found = np.array([deviations[:, 0], deviations[:, 1:].std(axis=1) * math.sqrt(batches - 1)])
     found[:, ~np.isfinite(results[0][1] + results[1][1] + found[1])] = np.nan

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +16,12 @@ from simcal.models.bergomi.samples import sample_smiles
 from simcal.models.bergomi.surrogate import CELLS, DOMAIN, MAX_EXPIRY, BergomiSurrogate, moment_weights
 from simcal.models.dynamics import Dynamics
 from simcal.models.family import Family
-from simcal.models.surrogate_training import UNTRAINED, log_uniform, train_smiles
+from simcal.models.surrogate_training import UNTRAINED, kept_smiles, log_uniform, train_smiles
 from simcal.nets.network import Network
 from simcal.nets.storage import shipped
 
-_STAIRS = 16
-_NEAR_LIMIT = 0.97
+_STAIRS = 16  # boxes along the limit on eta
+_NEAR_LIMIT = 0.97  # a fit whose eta is above this share of its limit is held back by it
 _SHARDS, _SHARD_SIZE = 48, 5000
 
 
@@ -50,13 +51,16 @@ class BergomiNumerics(Family):
         return BergomiSurrogate(layers, expiries.astype(np.float32), moments, np.array(given, np.float32))
 
     def _largest_eta(self, params: np.ndarray, expiry: float) -> Any:
+        """The eta at which each row's `Shape.strength` at `expiry` reaches what Monte Carlo can price."""
         hurst, beta = self.column(params, "hurst"), self.column(params, "beta")
         return MAX_STRENGTH / Shape(expiry**hurst, 0, hurst, beta * expiry).strength
 
     def at_limit(self, params: np.ndarray, expiry: float) -> np.ndarray:
         return self.column(params, "eta") >= _NEAR_LIMIT * self._largest_eta(params, expiry)
 
-    def boxes(self, lower: np.ndarray, upper: np.ndarray, expiry: float) -> Iterator[tuple[Any, Any]]:
+    def boxes_inside_limit(
+        self, lower: np.ndarray, upper: np.ndarray, expiry: float
+    ) -> Iterator[tuple[Any, Any]]:
         # The limit falls as hurst grows and rises with beta. The stairs run along hurst if it is fitted.
         rough = "hurst" in self.names
         eta, along = self.names.index("eta"), self.names.index("hurst" if rough else "beta")
@@ -92,12 +96,10 @@ class BergomiNumerics(Family):
         return self.model(xi, random.uniform(0.6, 2.9), rho, hurst, beta)
 
     def train_surrogate(self, work: Path) -> Network:
-        files = [work / f"bergomi-smiles-{seed}.npz" for seed in range(_SHARDS)]
-        for seed, file in enumerate(files):
-            if not file.exists():
-                np.savez(work / "partial.npz", allow_pickle=False, **sample_smiles(_SHARD_SIZE, seed))
-                (work / "partial.npz").replace(file)
-        shards = [dict(np.load(file)) for file in files]
+        shards = [
+            kept_smiles(work / f"bergomi-smiles-{seed}.npz", partial(sample_smiles, _SHARD_SIZE, seed))
+            for seed in range(_SHARDS)
+        ]
         smiles = {name: np.concatenate([shard[name] for shard in shards]) for name in shards[0]}
         lengths = np.diff(edges(CELLS))
         moments = moment_weights(np.array([[lengths], [lengths]]), np.eye(CELLS)[None])

@@ -23,7 +23,7 @@ from simcal.models.bergomi.scheme import CONSTANTS
 from simcal.models.dynamics import Dynamics
 from simcal.models.process import keep_log_spot
 
-_TOGETHER = 4
+_TOGETHER = 4  # tiles that are stepped at once
 _CHECKPOINT = 32  # steps between stored covariances
 _CELL_GROWTH = 0.3  # of ln(lag + step), over each cell of a forward variance integral
 
@@ -64,7 +64,7 @@ class BergomiDynamics(Dynamics):
         return np.column_stack([np.diff(times), np.log(totals) - 0.5 * spreads])
 
     def covariance(self, time: float) -> np.ndarray:
-        """Of the factors. Past the end of `times`, steps go on at their usual length."""
+        """The factors' covariance at `time`. Past the end of `times`, steps go on at their usual length."""
         step = max(int(np.searchsorted(self._times, time + 1e-9, "right")) - 1, 0)
         checkpoint, rest = step // _CHECKPOINT, max(time - self._times[step], 0)
         count = math.ceil(rest / self.factors.step - 1e-6) if step == len(self.steps) else int(rest > 1e-9)
@@ -100,6 +100,7 @@ class BergomiDynamics(Dynamics):
 
 @helper
 def _mean_decay(x: float) -> float:
+    """(1 - exp(-x)) / x."""
     return -math.expm1(-x) / x if x > 0 else 1.0
 
 
@@ -114,6 +115,7 @@ def _loadings(factors: Factors, lag: float, length: float) -> np.ndarray:
 
 @helper
 def _spread(covariance: np.ndarray, loadings: np.ndarray) -> float:
+    """The variance of the factors' sum with these `loadings`."""
     total = 0.0
     for k, j in np.ndindex(covariance.shape):
         total += loadings[k] * covariance[k, j] * loadings[j]
@@ -188,7 +190,11 @@ def constants(shape: np.ndarray, length: float) -> np.ndarray:
 def _step(
     state: View, row: View, spot_normals: View, own_normals: View, first: Pack, draw: Pack, count: Pack
 ) -> None:
-    """For _TOGETHER tiles, which share the row's loads. The last tile stands in for missing ones."""
+    """One step of _TOGETHER tiles from `first` on. The last tile stands in for missing ones.
+
+    `row` holds the step's constants, its log deviation where the factors are 0, and each factor's weight,
+    decay and loading on the normal.
+    """
     fixed = [row[j] for j in range(CONSTANTS)]
     tiles = [(first + j).at_most(state.shape[0] - 1) for j in range(_TOGETHER)]
     normals = [(spot_normals[tile, draw, 0:], own_normals[tile, draw, 0:]) for tile in tiles]

@@ -12,11 +12,11 @@ import numpy as np
 from simcal.kernels.simd import LANES
 from simcal.market.curves import Curve
 from simcal.market.grid import MAX_EXPIRY, Grid
-from simcal.models.base import Process
 from simcal.models.bergomi import paths, reduced, scheme, volterra
 from simcal.models.bergomi.nodes import NodePricer
 from simcal.models.bergomi.paths import BergomiDynamics, Factors
 from simcal.models.bergomi.surrogate import DOMAIN
+from simcal.models.process import Process
 
 _SMALL_SAMPLE = {"paths": 2048, "steps": 64}
 _SECONDS_A_SMILE = 0.02
@@ -55,11 +55,10 @@ class BergomiProcess(Process):
         paths.advance(state, self.dynamics.steps[steps.start : steps.stop], self._factors, *draws)
 
     def variance(self, state: np.ndarray, step: int, normals: np.ndarray) -> np.ndarray:
-        model, time, (matrix, bias) = (
-            self.model,
-            self.times[step],
-            self.dynamics.bend(self.times[step], np.zeros(1)),
-        )
+        model = self.model
+        time = self.times[step]
+        matrix, bias = self.dynamics.bend(time, np.zeros(1))
+        # The variance of eta Y that the factors lack, since it comes from moves faster than a step.
         fine = max(model.eta**2 * volterra.variance(time, model.hurst, model.beta) + 2 * bias[0], 0)
         resolved = sum(weight * state[:, k] for k, weight in enumerate(matrix[:, 0])) + bias[0]
         return model.curve(time) * np.exp(resolved + np.sqrt(fine) * normals - 0.5 * fine)

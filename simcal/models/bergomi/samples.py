@@ -13,7 +13,7 @@ _POOL, _BATCHES, _PATHS = 48, 4, 1024
 _BANDS = np.arcsinh([-110, -30, -11, -5.5, -3.2, -2.2, -1.4, -0.7, 0, 0.5, 0.9, 1.3, 1.7, 2.3, 4, 9, 25, 66])
 
 
-def _model(random: np.random.Generator) -> tuple[float, float, float, float, float]:
+def _random_model(random: np.random.Generator) -> tuple[float, float, float, float, float]:
     """eta, rho, hurst, beta and an expiry, a little beyond the surrogate's domain."""
     kind = random.random()
     hurst = 0.5 if kind < 0.27 else min(0.018 + 0.5 * random.random() ** 1.6, 0.5)
@@ -52,7 +52,7 @@ def sample_smiles(count: int, seed: int) -> dict[str, np.ndarray]:
     random, lengths = np.random.default_rng(seed), np.diff(montecarlo.edges(CELLS))
     rows: list[tuple[np.ndarray, ...]] = []
     while len(rows) < count:
-        eta, rho, hurst, beta, expiry = _model(random)
+        eta, rho, hurst, beta, expiry = _random_model(random)
         shape = Shape(eta * expiry**hurst, rho, hurst, beta * expiry)
         if shape.strength > 1.05 * montecarlo.MAX_STRENGTH:
             continue

@@ -36,6 +36,7 @@ def step_constants(eta: Pack, rho: Pack, hurst: Pack, beta: Pack, length: Pack) 
 
 
 def variance_normal(constants: list[Pack], spot_normal: Pack, own_normal: Pack) -> Pack:
+    """z, the normal that moves the variance."""
     return constants[4] * spot_normal + constants[5] * own_normal
 
 
@@ -51,9 +52,11 @@ def log_return(constants: list[Pack], deviation: Pack, spot_normal: Pack, own_no
 
 
 def projections(constants: np.ndarray) -> tuple[float, np.ndarray]:
-    """Of the log return over sqrt(V): its loading on the spot's normal, and its quadratic form of both."""
+    """The log return over sqrt(V), expanded to second order in the step's two normals.
+
+    Returns its loading on the spot's normal, and the matrix of its quadratic part.
+    """
     p, c, s, b, along, across = constants.tolist()
     z, y, rest = np.array([along, across]), np.array([across, -along]), s * math.exp(-0.5 * b * b)
-    return p * along + rest * across, p * c * np.outer(z, z) + 0.5 * rest * b * (
-        np.outer(z, y) + np.outer(y, z)
-    )
+    quadratic = p * c * np.outer(z, z) + 0.5 * rest * b * (np.outer(z, y) + np.outer(y, z))
+    return p * along + rest * across, quadratic

@@ -20,8 +20,8 @@ from simcal.models.surrogate import smile_jets
 CELLS = 128
 MIN_HURST, MAX_ETA, MAX_BETA, MAX_EXPIRY, MAX_DEVIATION = 0.02, 5.0, 12.0, 10.0, 20.0
 MIN_EVENNESS = 0.15  # the mean of sqrt(xi) over the root of the mean of xi
-_SLACK = 1.0001
-_LEAST_TRAINED, _TYPICAL_LAG = 0.018, 0.07  # of hurst; as a share of the expiry
+_SLACK = 1.0001  # so that a parameter on its limit stays inside after rounding
+_LEAST_TRAINED, _TYPICAL_LAG = 0.018, 0.07  # the net's lowest hurst; a lag as a share of the expiry
 DOMAIN = (
     f"eta to {MAX_ETA:g}, beta to {MAX_BETA:g}, expiries to {MAX_EXPIRY:g} years, "
     f"eta T^H / (1 + 2 beta T)^H to {MAX_STRENGTH:g}, ATM vol x sqrt(T) to 10 and z from -100 to 60"
@@ -39,7 +39,11 @@ _AREAS = [(hats * np.diff(edges(CELLS))).sum(axis=1).tolist() for hats in HATS]
 
 
 def moment_weights(totals: np.ndarray, basis: np.ndarray) -> np.ndarray:
-    """For a curve whose `cell_totals` are `totals` times a mix of `basis` (expiry, cell, basis function)."""
+    """Each basis function's share of the averages under the hats: (expiry, basis function, hat).
+
+    The curve is one whose `cell_totals` are `totals`, times a weighted sum of `basis` (expiry, cell,
+    basis function).
+    """
     parts = [
         np.einsum("ehc,ecb->ebh", hats * total[:, None], basis)
         for hats, total in zip(HATS, totals, strict=True)
@@ -47,7 +51,7 @@ def moment_weights(totals: np.ndarray, basis: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(np.concatenate(parts, axis=2), np.float32)
 
 
-def _roughest(eta: Any, rho: Any, hurst: Any, expiry: Pack) -> tuple[Any, Any, Any]:
+def _with_trained_hurst(eta: Any, rho: Any, hurst: Any, expiry: Pack) -> tuple[Any, Any, Any]:
     """Parameters with the same smile, whose hurst the net has seen.
 
     Near hurst 0 all kernels have almost one shape, and what is faster than the lags that matter only lowers
@@ -67,6 +71,7 @@ class _Arrays(NamedTuple):
     layers: Layers
     expiries: np.ndarray
     moments: np.ndarray
+    """From `moment_weights`."""
     given: np.ndarray
     """Hurst and beta, or NaN for one that is among the params."""
 
@@ -96,7 +101,7 @@ class BergomiSurrogate(_Arrays):
         hurst, beta = (
             where(self.given[i] >= 0, free * 0 + self.given[i], free) for i, free in enumerate((third, last))
         )
-        eta, rho, hurst = _roughest(eta, rho, hurst, expiry)
+        eta, rho, hurst = _with_trained_hurst(eta, rho, hurst, expiry)
         total, decay = sum(moments[1:full], moments[0]), beta * expiry
         deviation, strength = total.sqrt(), eta * exp(hurst * (plain_log(expiry) - log1p(2 * decay)))
         evenness = sum(moments[full + 1 :], moments[full]) / deviation

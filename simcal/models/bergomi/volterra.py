@@ -31,7 +31,7 @@ def average_decay(x: np.ndarray) -> np.ndarray:
 
 
 def integral(time: np.ndarray, hurst: float, beta: float) -> np.ndarray:
-    """Of K from 0 to `time`."""
+    """The integral of K from 0 to `time`."""
     order = hurst + 0.5
     rough = math.sqrt(2 * hurst) / order * time**order
     return rough * _damping(order + 1, beta * time) if beta else rough

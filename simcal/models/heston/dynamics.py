@@ -13,8 +13,10 @@ _TINY = 1e-8
 
 
 class HestonDynamics(Dynamics):
-    """A state's rows are log spot and variance, then kappa, theta, sigma and rho unless all paths `share`
-    the five parameters of one model."""
+    """A state's rows are the log spot, the variance, kappa, theta, sigma and rho.
+
+    If all paths `share` one model's parameters, the state needs only the first two.
+    """
 
     def __init__(self, share: np.ndarray | None = None) -> None:
         self._shared = None if share is None else lanes_of(share[None])
@@ -26,10 +28,10 @@ class HestonDynamics(Dynamics):
         _advance(state, self._params(state), np.diff(times).astype(np.float32), normals, record)
 
     def mean_variance(self, state: np.ndarray, time: float, horizon: float) -> np.ndarray:
-        return _described(state, self._params(state), np.float32(horizon), 1)[0]
+        return _features(state, self._params(state), np.float32(horizon), 1)[0]
 
     def shape(self, state: np.ndarray, time: float, horizon: float) -> list[np.ndarray]:
-        features = _described(state, self._params(state), np.float32(horizon), 4)
+        features = _features(state, self._params(state), np.float32(horizon), 4)
         # With shared parameters, the variance alone tells paths apart.
         return list(features[1:]) if self._shared is None else []
 
@@ -65,8 +67,9 @@ def _advance(
 
 
 @lanewise
-def _describe(state: View, params: View, tile: Pack, source: Pack, horizon: Pack, out: View) -> None:
+def _fill_features(state: View, params: View, tile: Pack, source: Pack, horizon: Pack, out: View) -> None:
     kappa, theta, sigma, rho = (params[source, row, 0:] for row in range(2, 6))
+    # The mean variance is v kept + theta (1 - kept), with kept = (1 - exp(-kappa T)) / (kappa T).
     decay = (kappa * horizon).at_least(_TINY)
     kept = -vmath.expm1(-decay) / decay
     gained = (decay < 0.02).select(decay * (1 / 2 - decay * (1 / 6)), 1 - kept)
@@ -79,9 +82,9 @@ def _describe(state: View, params: View, tile: Pack, source: Pack, horizon: Pack
 
 
 @kernel
-def _described(state: np.ndarray, params: np.ndarray, horizon: float, rows: int) -> np.ndarray:
+def _features(state: np.ndarray, params: np.ndarray, horizon: float, rows: int) -> np.ndarray:
     """The mean variance, and with 4 `rows` the shape, as (row, tile, LANES)."""
     out = blank_rows(rows * len(state)).reshape(rows, len(state), LANES)
     for tile in range(len(state)):
-        _describe(state, params, tile, min(tile, len(params) - 1), horizon, out)
+        _fill_features(state, params, tile, min(tile, len(params) - 1), horizon, out)
     return out

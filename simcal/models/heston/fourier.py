@@ -30,7 +30,13 @@ _NODE_ROWS = 6 + 2 * 5
 
 
 def _exponents(p: Complex, beta: Any, sigma2: Any, expiry: Pack) -> tuple[Any, Any]:
-    """ln M(p) = kappa theta A + v0 B, in a form without cancellation as sigma or kappa go to 0."""
+    """A and B of ln M(p) = kappa theta A + v0 B, without cancellation as sigma or kappa go to 0.
+
+    With beta = kappa - rho sigma p, d = sqrt(beta^2 - sigma^2 p (p - 1)) and T the expiry,
+
+        root = (beta - d) / sigma^2,   elapsed = (1 - exp(-d T)) / d,   y = sigma^2 root elapsed / 2,
+        A = root (T - elapsed ln(1 + y) / y),   B = p (p - 1) elapsed / (2 (1 + y)).
+    """
     m = p * (p - 1)
     d = (beta * beta - sigma2 * m).sqrt()
     forward = value_of(beta).real >= 0
@@ -41,6 +47,7 @@ def _exponents(p: Complex, beta: Any, sigma2: Any, expiry: Pack) -> tuple[Any, A
 
 
 def _unpacked(params: View, p: Complex) -> tuple[Pack, Pack, Pack, Pack, Pack, Complex]:
+    """The five parameters as packs, and beta."""
     v0, kappa, theta, sigma, rho = (p.real.like(params[i]) for i in range(5))
     sigma = sigma.at_least(1e-20)
     return v0, kappa, theta, sigma, rho, kappa - p * (rho * sigma)
@@ -154,15 +161,18 @@ def _accumulate(nodes: View, members: View, count: Pack, slopes: Pack, tolerance
 
 @lanewise
 def _total(sums: View, member: Pack, row: Pack, odd_sign: Pack) -> Pack:
+    """One of a strike's sums over its nodes. With `odd_sign` -1, what half the nodes would miss."""
     lanes = sums[member, row, 0:]
     return (lanes * (lanes.like([0, 1] * (LANES64 // 2)) > 0).select(odd_sign, 1)).sum()
 
 
 @helper
 def mean_variance(params: np.ndarray, expiry: float) -> float:
-    decay = params[1] * expiry
+    """The expected variance per year up to `expiry`."""
+    v0, kappa, theta = params[0], params[1], params[2]
+    decay = kappa * expiry
     share = -math.expm1(-decay) / decay if decay > 0 else 1.0
-    return params[0] * share + params[2] * (1 - share)
+    return v0 * share + theta * (1 - share)
 
 
 @kernel
@@ -182,10 +192,13 @@ def log_prices(
     work = np.empty((count * _ROWS + _NODE_ROWS + 2, LANES64))
     ladder, nodes = work[:2], work[2 : 2 + _NODE_ROWS]
     sums = work[2 + _NODE_ROWS :].reshape(count, _ROWS, LANES64)
-    members = np.empty((5, count))  # strike, scale and position of a contour's members; key; tries
+    # For the strikes on the current contour: log strike, log scale and position. For all: key and tries.
+    members = np.empty((5, count))
     keys, tries = members[3], members[4]
     variance = mean_variance(params, expiry) * expiry
-    drift = params[4] * (params[0] + params[1] * params[2] * expiry) / max(params[3], 1e-20)
+    v0, kappa, theta, sigma, rho = params[0], params[1], params[2], params[3], params[4]
+    drift = rho * (v0 + kappa * theta * expiry) / max(sigma, 1e-20)  # the contour bends by its sum with k
+    # Strikes with the same key share a contour: same side, same bend, similar distance. -1 means done.
     for i in range(count):
         k = log_strikes[i]
         out[i], tries[i] = np.nan, 0

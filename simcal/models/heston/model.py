@@ -20,19 +20,19 @@ from simcal.models.heston.numerics import HestonNumerics
 from simcal.models.parameters import parameter, variance_parameter
 from simcal.models.process import Process
 
-_LIMITS = {"v0": (0, 100), "kappa": (0, 1000), "theta": (0, 100), "sigma": (0, 50), "rho": (-1, 1)}
-
 
 @dataclass(frozen=True)
 class Heston(Model):
     """dv = kappa (theta - v) dt + sigma sqrt(v) dW, where W has correlation rho with the spot's driver.
+
+    `v0` is today's variance (Heston, "A closed-form solution for options with stochastic volatility", 1993).
 
     >>> round(float(Heston(v0=0.04, kappa=1.5, theta=0.04, sigma=0, rho=-0.7).implied_vol(1.0, 1.2)), 8)
     0.2
     """
 
     v0: float = variance_parameter(expiry=0, typical=(1e-4, 0.04), aliases=("xi0",))
-    kappa: float = parameter(1e-3, 100, 2, limits=(0, 100), shift=0.05, spread=(0.1, 40), typical=(1, 10))
+    kappa: float = parameter(1e-3, 100, 2, limits=(0, 1000), shift=0.05, spread=(0.1, 40), typical=(1, 10))
     theta: float = variance_parameter(expiry=-1, shift=0.02, typical=(0.01, 0.2), pooled_with="kappa")
     sigma: float = parameter(
         1e-6, 50, 3, limits=(0, 50), power=1, shift=0.3, spread=(0.5, 25), typical=(0.01, 1)
@@ -44,8 +44,7 @@ class Heston(Model):
     numerics: ClassVar[type[Family]] = HestonNumerics
 
     def __post_init__(self) -> None:
-        for name, (low, high) in _LIMITS.items():
-            self.__dict__[name] = number(name, self.__dict__[name], low, high)
+        super().__post_init__()
         number("v0 + kappa theta", self.v0 + self.kappa * self.theta, 0, above=True)
 
     @property
@@ -68,6 +67,8 @@ class Heston(Model):
 
 
 class HestonProcess(Process):
+    """A state's rows are the log spot and the variance."""
+
     def __init__(self, model: Heston, times: np.ndarray) -> None:
         self.model, self.times = model, times
         self._table = paths.step_table(model.params, times)

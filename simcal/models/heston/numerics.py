@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from simcal.models.dynamics import Dynamics, lanes_of
-from simcal.models.family import Effort, Family
+from simcal.models.family import Family, TrainingSize
 from simcal.models.heston.dynamics import HestonDynamics
 from simcal.models.heston.fourier import implied_vols, mean_variance
 from simcal.models.heston.samples import sample_smiles
@@ -22,14 +22,14 @@ _SOLVER_TOLERANCE = 1e-8  # of prices; vols come out several digits better
 
 
 class FourierPricer(NamedTuple):
+    """The reference pricer with its analytic derivatives, as `kernels.levenberg` takes it."""
+
     expiries: np.ndarray
 
     @staticmethod
     def jets(pricer: Any, params: Any, strikes: Any, values: Any, rows: Any) -> None:
-        shape, jacobian = (
-            (len(pricer.expiries), len(strikes) // len(pricer.expiries)),
-            np.empty((len(rows), 5)),
-        )
+        shape = (len(pricer.expiries), len(strikes) // len(pricer.expiries))
+        jacobian = np.empty((len(rows), 5))
         implied_vols(
             params,
             pricer.expiries,
@@ -59,15 +59,15 @@ class HestonNumerics(Family):
     def wide_surrogate(self, expiries: np.ndarray) -> WideHestonSurrogate:
         return WideHestonSurrogate(shipped("heston-wide").layers, expiries.astype(np.float32))
 
-    def pushed(self, params: np.ndarray) -> np.ndarray:
+    def towards_edge(self, params: np.ndarray) -> np.ndarray:
         return params * [0.97, 1.02, 0.97, 1.03, 1]
 
     @property
-    def effort(self) -> Effort:
-        return Effort(150_000, 20_000, 96)
+    def training_size(self) -> TrainingSize:
+        return TrainingSize(150_000, 20_000, 96)
 
     def random_params(self, count: int, random: np.random.Generator) -> np.ndarray:
-        """As fits and nodes have them."""
+        """Parameters like those of fits and of nodes, including a v0 near 0."""
         theta, kappa = log_uniform(random, 0.06, 0.7, count) ** 2, log_uniform(random, 0.08, 25, count)
         v0 = theta * np.exp(random.normal(-0.7, 1.8, count)) * (random.random(count) > 0.08) + 1e-8
         rho = np.where(

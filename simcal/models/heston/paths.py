@@ -1,5 +1,11 @@
-"""Andersen's quadratic-exponential scheme with martingale correction ("Efficient simulation of the Heston
-stochastic volatility model", 2008), arranged so that float32 holds up as sigma goes to 0."""
+"""Andersen's quadratic-exponential scheme with martingale correction.
+
+See "Efficient simulation of the Heston stochastic volatility model" (2008). The next variance has the exact
+conditional mean and variance. With psi = variance / mean^2, it is the square of a shifted normal up to
+psi = 1.5, and beyond that 0 or an exponential. The log return is `loading` times the variance's surprise,
+plus an independent normal, less what makes the spot a martingale. The terms are arranged so that float32
+holds up as sigma goes to 0.
+"""
 
 import numpy as np
 
@@ -38,7 +44,10 @@ def step_table(params: np.ndarray, times: np.ndarray) -> np.ndarray:
 
 
 def quadratic_exponential(constants: list[Pack], v: Pack, whole: Pack, own: Pack) -> tuple[Pack, Pack]:
-    """The log return and the new variance, from the normals of the whole spot and of the variance's rest."""
+    """The log return and the new variance.
+
+    The normal `whole` drives the whole spot, and `own` the part of the variance that is independent of it.
+    """
     pull, theta, per_variance, base, loading, half_step, rho, rest = constants
     z, across = rho * whole + rest * own, rest * whole - rho * own
     mean, spread = (v + (theta - v) * pull).at_least(1e-18), v * per_variance + base
@@ -56,6 +65,7 @@ def quadratic_exponential(constants: list[Pack], v: Pack, whole: Pack, own: Pack
     u = scaled * q
     inside, outside = Cell(-2 * u), Cell(2 * scaled * u * stay / (1 - 2 * u) - u)
     weight = Cell(v.like(-0.5))
+    # The exponential branch, where the variance survives with probability `alive`.
     wide = psi > 1.5
     with when(wide.any()):
         alive = 2 / (psi + 1)

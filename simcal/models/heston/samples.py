@@ -1,10 +1,12 @@
 """Random Heston smiles from the Fourier pricer, for training the surrogate."""
 
+from functools import partial
+
 import numpy as np
 
 from simcal.models.heston.surfaces import surface
 from simcal.models.heston.surrogate import HestonSurrogate, WideHestonSurrogate
-from simcal.models.surrogate_training import log_uniform
+from simcal.models.surrogate_training import log_uniform, mixture
 
 # Each smile has one strike in each band of z. Its ATM strike comes on top.
 _BANDS = np.arcsinh(
@@ -16,11 +18,12 @@ _WIDE_BANDS = np.arcsinh(
 
 
 def sample_smiles(count: int, seed: int, wide: bool = False) -> dict[str, np.ndarray]:
-    """Rows of params, log strikes, deviations and their (zero) errors, at expiry 1."""
-    random = np.random.default_rng(seed)
+    """Rows of params, log strikes, deviations and their (zero) errors, at expiry 1.
 
-    def either(share: float, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        return np.where(random.random(count) < share, first, second)
+    They are drawn in the terms of `HestonSurrogate.features`, so that they fill its domain.
+    """
+    random = np.random.default_rng(seed)
+    either = partial(mixture, random)
 
     def uniform(low: float = 0, high: float = 1) -> np.ndarray:
         return random.uniform(low, high, count)

@@ -15,7 +15,7 @@ from simcal.market.grid import MAX_EXPIRY
 from simcal.models.heston.fourier import implied_vols, log_prices, mean_variance
 
 TOLERANCE = 1e-10  # relative, of prices
-_SPACING = 0.08
+_SPACING = 0.08  # of the table, in ln(v + shift)
 TOP = 16.0  # the largest tabulated variance
 
 
@@ -49,7 +49,7 @@ def vols_at(params: np.ndarray, points: np.ndarray) -> np.ndarray:
 
 @kernel
 def surface(params: np.ndarray, expiries: np.ndarray, strikes: np.ndarray, atm: int) -> np.ndarray:
-    """Vols on `Grid.arrays`."""
+    """One model's vols (expiry, strike), on a grid given as `Grid.arrays`."""
     log_strikes, vols, no_jacobian = strikes.copy(), np.empty(strikes.shape), np.empty((0, 5))
     if atm >= 0:
         level = np.zeros((len(expiries), 1))
@@ -76,6 +76,7 @@ def tabulated_variances(params: np.ndarray, first_expiry: float) -> tuple[np.nda
 def tabulate(
     params: np.ndarray, expiries: np.ndarray, strikes: np.ndarray, atm: int
 ) -> tuple[np.ndarray, float]:
+    """The flat surface at each of `tabulated_variances`, and their shift."""
     node, (variances, shift) = params.copy(), tabulated_variances(params, expiries[0])
     table = np.empty((len(variances), strikes.size), np.float32)
     for i in range(len(table)):
@@ -95,6 +96,7 @@ def interpolate(
     strikes: np.ndarray,
     atm: int,
 ) -> np.ndarray:
+    """Surfaces (path, expiry, strike) at `variances`, by Lagrange's cubic through four rows of `table`."""
     out, node = np.empty((len(variances), strikes.size), np.float32), params.copy()
     for path, variance in enumerate(variances):
         position = math.log1p(variance / shift) / _SPACING

@@ -14,13 +14,13 @@ import numpy as np
 from simcal.kernels import vmath
 from simcal.kernels.jit import kernel
 from simcal.kernels.simd import I64, Cell, Pack, View, blank_rows, lanewise, span, when
-from simcal.models.dynamics import Dynamics, lanes_of
+from simcal.models.dynamics import Dynamics, curve_integral, lanes_of
 from simcal.models.local_vol.ssvi import curvature, local_rate, smile, smile_terms
 from simcal.models.process import keep_log_spot
 
-# A state's rows are the log spot, these, and the curve. The surface stays as it was fitted, so a path keeps
-# its log moneyness on it, its years since the fit, and theta there.
-_MONEYNESS, _AGE, _THETA, _ETA, _RHO, _GAMMA = range(1, 7)
+# A state's rows are the log spot and these, with the curve's pieces from _CURVE on. The surface stays as it
+# was fitted, so a path keeps its log moneyness on it, its years since the fit, and theta there.
+_MONEYNESS, _AGE, _THETA, _ETA, _RHO, _GAMMA, _CURVE = range(1, 8)
 _TOGETHER = 4  # a step waits on the one before, so several tiles take turns
 _ITERATIONS = 5
 _LONG = 0.008  # years. A longer step is taken in two halves, with the second driver as their bridge.
@@ -29,12 +29,8 @@ _TINY = 1e-14
 
 
 def _curve_total(state: View, tile: Pack, edges: View, start: Pack, length: Pack) -> Pack:
-    """The integral over `length` years from `start` of the curve whose pieces are the state's last rows."""
-    count, total = edges.shape[0] - 1, Cell(start.like(0))
-    for piece in span(count):
-        overlap = (edges[piece + 1] - start).at_most(length) - (edges[piece] - start).at_least(0)
-        total.value += state[tile, state.shape[1] - count + piece, 0:] * overlap.at_least(0)
-    return total.value
+    """The integral of each path's own curve over `length` years from `start`."""
+    return curve_integral(lambda piece: state[tile, piece + _CURVE, 0:], edges, start, length)
 
 
 def _shape(state: View, tile: Pack) -> list[Pack]:
@@ -101,7 +97,7 @@ def _advance(
 
 
 @lanewise
-def _describe(state: View, tile: Pack, edges: View, horizon: Pack, out: View) -> None:
+def _fill_features(state: View, tile: Pack, edges: View, horizon: Pack, out: View) -> None:
     k, age, theta = (state[tile, row, 0:] for row in (_MONEYNESS, _AGE, _THETA))
     eta, rho, gamma = _shape(state, tile)
     gained = _curve_total(state, tile, edges, age, horizon).at_least(_TINY)
@@ -114,17 +110,18 @@ def _describe(state: View, tile: Pack, edges: View, horizon: Pack, out: View) ->
 
 
 @kernel
-def _described(state: np.ndarray, edges: np.ndarray, horizon: float) -> np.ndarray:
+def _features(state: np.ndarray, edges: np.ndarray, horizon: float) -> np.ndarray:
     """The mean variance, the local skew, the smile's curvature and rho, as (4, tile, LANES)."""
     out = blank_rows(4 * len(state)).reshape(4, len(state), -1)
     for tile in range(len(state)):
-        _describe(state, tile, edges, horizon, out)
+        _fill_features(state, tile, edges, horizon, out)
     return out
 
 
-def starting_state(params: np.ndarray) -> np.ndarray:
-    """From rows of the curve's pieces, eta, rho and gamma."""
-    return lanes_of(np.column_stack([np.zeros((len(params), 3)), params[:, -3:], params[:, :-3]]))
+def starting_state(xi: np.ndarray, eta: np.ndarray, rho: np.ndarray, gamma: np.ndarray) -> np.ndarray:
+    """Paths at the money on the day of their fit. `xi` is (path, piece), and the others (path,)."""
+    moneyness = age = theta = np.zeros(len(xi))
+    return lanes_of(np.column_stack([moneyness, age, theta, eta, rho, gamma, xi]))
 
 
 class LocalVolDynamics(Dynamics):
@@ -136,7 +133,7 @@ class LocalVolDynamics(Dynamics):
 
     def mean_variance(self, state: np.ndarray, time: float, horizon: float) -> np.ndarray:
         """An estimate: the local variance halfway to the horizon, averaged over where the path may be."""
-        return _described(state, self._edges, np.float32(max(horizon, 1e-6)))[0]
+        return _features(state, self._edges, np.float32(max(horizon, 1e-6)))[0]
 
     def shape(self, state: np.ndarray, time: float, horizon: float) -> list[np.ndarray]:
-        return list(_described(state, self._edges, np.float32(max(horizon, 1e-6)))[1:])
+        return list(_features(state, self._edges, np.float32(max(horizon, 1e-6)))[1:])

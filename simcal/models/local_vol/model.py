@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from simcal.market.curves import Curve
-from simcal.models.base import Model, checked_points
+from simcal.models.base import checked_points
+from simcal.models.curve_model import CurveModel
 from simcal.models.dynamics import Dynamics
-from simcal.models.family import Effort, Family
+from simcal.models.family import Family, TrainingSize
 from simcal.models.local_vol import ssvi
 from simcal.models.local_vol.dynamics import LocalVolDynamics, starting_state
 from simcal.models.parameters import parameter, variance_parameter
@@ -19,6 +20,7 @@ from simcal.models.surrogate_training import UNTRAINED, log_uniform
 
 
 def _vols(theta: np.ndarray, shape: ArrayLike, expiry: np.ndarray, log_strike: np.ndarray) -> np.ndarray:
+    """SSVI's vols, from the ATM total variance `theta` and `shape` = (eta, rho, gamma)."""
     eta, rho, gamma = np.asarray(shape)
     phi = ssvi.curvature(theta, eta, rho, gamma, ssvi.NUMPY)[0]
     return np.sqrt(theta / expiry * ssvi.smile(phi * log_strike, rho, ssvi.NUMPY)[0])
@@ -27,14 +29,21 @@ def _vols(theta: np.ndarray, shape: ArrayLike, expiry: np.ndarray, log_strike: n
 class LocalVolNumerics(Family):
     default_curve = "piecewise"
 
+    def _split(self, params: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The curve (row, piece), and eta, rho and gamma as (3, row)."""
+        first = self.names.index("eta")
+        return params[:, :first], params.T[first:]
+
     def _spans(self, expiries: np.ndarray) -> np.ndarray:
+        """(expiry, piece): the years of each piece of the curve before each expiry."""
         edges = np.array([0, *self.pieces[:-1], np.inf])
         return np.diff(np.minimum(edges, expiries[:, None]))
 
     def reference_vols(self, params: np.ndarray, expiries: np.ndarray, log_strikes: np.ndarray) -> np.ndarray:
-        theta = (params[:, None, :-3] * self._spans(expiries)).sum(axis=2, keepdims=True)
+        xi, shape = self._split(params)
+        theta = (xi[:, None] * self._spans(expiries)).sum(axis=2, keepdims=True)
         with np.errstate(all="ignore"):
-            return _vols(theta, params.T[-3:, :, None, None], expiries[:, None], log_strikes)
+            return _vols(theta, shape[..., None, None], expiries[:, None], log_strikes)
 
     def make_surrogate(self, expiries: np.ndarray) -> ssvi.SsviPricer:
         return ssvi.SsviPricer(
@@ -42,15 +51,16 @@ class LocalVolNumerics(Family):
         )
 
     def dynamics(self, params: np.ndarray) -> tuple[Dynamics, np.ndarray]:
-        return LocalVolDynamics(self.pieces), starting_state(params)
+        xi, shape = self._split(params)
+        return LocalVolDynamics(self.pieces), starting_state(xi, *shape)
 
     @property
-    def effort(self) -> Effort:
-        return Effort(80_000, 15_000, 96)
+    def training_size(self) -> TrainingSize:
+        return TrainingSize(80_000, 15_000, 96)
 
     def random_params(self, count: int, random: np.random.Generator) -> np.ndarray:
         """Curves at any level, with smiles of every strength that is free of arbitrage."""
-        steps = random.standard_normal((count, len(self.names) - 3)) * random.uniform(0, 0.4, (count, 1))
+        steps = random.standard_normal((count, self.names.index("eta"))) * random.uniform(0, 0.4, (count, 1))
         xi = log_uniform(random, 0.06, 0.7, count)[:, None] ** 2 * np.exp(np.cumsum(steps, axis=1))
         gamma, rho = random.uniform(0.1, 0.7, count), 0.6 - 1.55 * np.sqrt(random.random(count))
         eta = log_uniform(random, 0.2, 3, count) * (0.5 * xi.mean(axis=1)) ** (gamma - 0.5)
@@ -58,7 +68,7 @@ class LocalVolNumerics(Family):
 
 
 @dataclass(frozen=True)
-class LocalVol(Model):
+class LocalVol(CurveModel):
     """An SSVI surface, with the local vol that reprices it. It is free of arbitrage for all its parameters.
 
     `xi` is the ATM forward variance, a number or a `Curve`: its integral to an expiry is the ATM total
@@ -77,15 +87,6 @@ class LocalVol(Model):
     gamma: float = parameter(0, 1, 0.4, shift=1, spread=(0.1, 0.7), typical=(0.2, 0.6))
     broadcasts: ClassVar[bool] = False
     numerics: ClassVar[type[Family]] = LocalVolNumerics
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.curve  # noqa: B018 (checks the curve)
-
-    @property
-    def curve(self) -> Curve:
-        """The ATM forward variance."""
-        return Curve.of("xi (a variance)", self.xi, 0, 100, above=True)
 
     def implied_vol(self, expiry: ArrayLike, moneyness: ArrayLike) -> np.ndarray:
         expiries, log_strikes, _ = checked_points(expiry, moneyness)

@@ -38,7 +38,7 @@ TRACED = Functions(
 
 
 def curvature(theta: Any, eta: Any, rho: Any, gamma: Any, functions: Functions = TRACED) -> tuple[Any, Any]:
-    """phi, and -d ln phi / d ln theta."""
+    """phi, and its `fall`: -d ln phi / d ln theta."""
     law, bend = functions.power(theta, 2 * gamma), 0.25 * (1 + functions.absolute(rho)) * theta
     total = law + eta * eta * bend * (1 + bend)
     return eta / functions.sqrt(total), (gamma * law + eta * eta * bend * (0.5 + bend)) / total

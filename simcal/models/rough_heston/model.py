@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from simcal.market.curves import Curve
-from simcal.models.base import Model, checked_points
+from simcal.models.base import checked_points
 from simcal.models.characteristic import by_smile
+from simcal.models.curve_model import CurveModel
 from simcal.models.family import Family
 from simcal.models.parameters import parameter, variance_parameter
 from simcal.models.rough_heston.curves import curve_totals
@@ -21,7 +22,7 @@ from simcal.models.rough_heston.surrogate import MAX_RHO, MIN_HURST
 
 
 @dataclass(frozen=True)
-class RoughHeston(Model):
+class RoughHeston(CurveModel):
     """v(t) = xi(t) + the integral of K(t - s) (kappa (xi - v) ds + sigma sqrt(v) dW).
 
     K(t) = t^(H - 1/2) / Gamma(H + 1/2), and W has correlation rho with the spot's driver. The forward
@@ -53,15 +54,6 @@ class RoughHeston(Model):
     )
     broadcasts: ClassVar[bool] = False
     numerics: ClassVar[type[Family]] = RoughHestonNumerics
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.curve  # noqa: B018 (checks the curve)
-
-    @property
-    def curve(self) -> Curve:
-        """The day-0 forward variance."""
-        return Curve.of("xi (a variance)", self.xi, 0, 100, above=True)
 
     def implied_vol(self, expiry: ArrayLike, moneyness: ArrayLike) -> np.ndarray:
         return by_smile(self._smiles, *checked_points(expiry, moneyness)[:2])

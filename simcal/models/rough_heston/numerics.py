@@ -8,12 +8,12 @@ import numpy as np
 from simcal.errors import InputError
 from simcal.market.curves import Curve
 from simcal.models.dynamics import Dynamics
-from simcal.models.family import Effort, Family
+from simcal.models.family import Family, TrainingSize
 from simcal.models.rough_heston.curves import cell_lags, curve_totals
 from simcal.models.rough_heston.paths import RoughHestonDynamics, starting_state
 from simcal.models.rough_heston.samples import sample_smiles
 from simcal.models.rough_heston.surrogate import DOMAIN, EDGES, RoughHestonSurrogate
-from simcal.models.surrogate_training import UNTRAINED, log_uniform, train_smiles
+from simcal.models.surrogate_training import UNTRAINED, kept_smiles, log_uniform, train_smiles
 from simcal.nets.network import Network
 from simcal.nets.storage import shipped
 
@@ -34,12 +34,13 @@ class RoughHestonNumerics(Family):
                 "to value path-dependent trades, RoughHeston needs a flat curve: a fitted piecewise one may "
                 "fall faster than its variance can, and then no paths reprice its vols"
             )
-        kappa = np.broadcast_to(self.column(params, "kappa"), len(params))
-        return RoughHestonDynamics(), starting_state(np.column_stack([params[:, :4], kappa]))
+        names = "xi", "sigma", "rho", "hurst", "kappa"
+        columns = [np.broadcast_to(self.column(params, name), len(params)) for name in names]
+        return RoughHestonDynamics(), starting_state(np.column_stack(columns))
 
     @property
-    def effort(self) -> Effort:
-        return Effort(70_000, 15_000, 96) if self.pieces else Effort(60_000, 10_000, 80)
+    def training_size(self) -> TrainingSize:
+        return TrainingSize(70_000, 15_000, 96) if self.pieces else TrainingSize(60_000, 10_000, 80)
 
     def random_params(self, count: int, random: np.random.Generator) -> np.ndarray:
         """The typical ranges at any level, with a vol of vol in proportion."""
@@ -56,11 +57,7 @@ class RoughHestonNumerics(Family):
         return self.model(level**2, level * random.uniform(0.6, 3), random.uniform(-0.9, -0.3), hurst, kappa)
 
     def train_surrogate(self, work: Path) -> Network:
-        file = work / "rough-heston-smiles.npz"
-        if not file.exists():
-            np.savez(work / "partial.npz", allow_pickle=False, **sample_smiles(150_000, seed=0))
-            (work / "partial.npz").replace(file)
-        smiles = dict(np.load(file))
+        smiles = kept_smiles(work / "rough-heston-smiles.npz", lambda: sample_smiles(150_000, seed=0))
         surrogate = RoughHestonSurrogate.of(UNTRAINED, np.ones(1), np.eye(len(EDGES) - 1)[None])
         roots = np.sqrt(smiles["params"][:, : len(EDGES) - 1].sum(axis=1, dtype=float))
         settings = {"steps": 45_000, "seed": 0, "rate": 6e-3, "decay": 0.002}

@@ -65,6 +65,11 @@ def _decays(x: Pack) -> tuple[Pack, Pack, Pack]:
 
 @lanewise
 def _prepare(params: View, tile: Pack, length: Pack, constants: View, slot: Pack) -> None:
+    """Fill `constants` from row `slot` on for a step of this `length`.
+
+    They are xi, Heston's step constants, and for each factor its decay, its mean decay over the step, and its
+    loading on the variance's shock.
+    """
     weights = [params[tile, _WEIGHTS + k, 0:] for k in range(FACTORS)]
     decays = [_decays(params[tile, _RATES + k, 0:] * length) for k in range(FACTORS)]
     terms = [weight * decay[2] for weight, decay in zip(weights, decays, strict=True)]
@@ -140,7 +145,8 @@ def _means(state: np.ndarray, params: np.ndarray, horizon: float) -> np.ndarray:
 def starting_state(params: np.ndarray) -> np.ndarray:
     """Paths with parameters of their own, from rows of a flat xi, sigma, rho, hurst and kappa."""
     zeros = np.zeros((len(params), FACTORS))
-    return lanes_of(np.hstack([zeros, params[:, :3], *exponentials(params[:, 3], params[:, 4])]))
+    xi, sigma, rho, hurst, kappa = params.T
+    return lanes_of(np.column_stack([zeros, xi, sigma, rho, *exponentials(hurst, kappa)]))
 
 
 class RoughHestonDynamics(Dynamics):
@@ -154,6 +160,7 @@ class RoughHestonDynamics(Dynamics):
         return state if self._shared is None else self._shared
 
     def _levels(self, times: np.ndarray) -> np.ndarray:
+        """The shared curve's mean between each two `times`. It is 0 for paths with an xi of their own."""
         return (np.diff(self._curve.integral(times)) / np.diff(times)).astype(np.float32)
 
     def advance(self, state: np.ndarray, times: np.ndarray, normals: np.ndarray, record: np.ndarray) -> None:

@@ -42,17 +42,19 @@ class RoughHestonProcess(Process):
         return RoughHestonProcess(self.model, times)
 
     def check_curve(self) -> None:
-        """Refuse a curve that falls too fast. A variance near 0 cannot follow a fall, and is held at 0, so
-        the paths would have more variance than the curve. A pilot run measures how much."""
+        """Refuse a curve that falls too fast.
+
+        A variance near 0 cannot follow a fall, and is held at 0, so the paths would have more variance than
+        the curve. A pilot run measures how much.
+        """
         curve, tiles = self.model.curve, _PILOT_PATHS // LANES
         if not any(np.diff(curve.values) < 0):
             return
         times = np.unique(np.append(self.times[:: len(self.times) // _PILOT_STEPS + 1], self.times[-1]))
         state, record, added = self.start(tiles), np.empty((tiles, 0, LANES), np.float32), 0.0
         for step, (start, end) in enumerate(itertools.pairwise(times)):
-            added -= np.minimum(self.dynamics.signed_mean(state, start, end - start), 0).mean() * (
-                end - start
-            )
+            shortfall = np.minimum(self.dynamics.signed_mean(state, start, end - start), 0)
+            added -= shortfall.mean() * (end - start)
             if added > _MOST_ADDED * curve.integral(end):
                 raise InputError(
                     f"before {end:.3g} years, xi falls faster than a rough Heston variance with sigma "
@@ -77,9 +79,8 @@ class RoughHestonProcess(Process):
         length, model = float(self.times[step + 1] - self.times[step]), self.model
         variance = self.mean_variance(state, step, length)
         shares = _loading_shares((model.sigma, model.rho, model.hurst, model.kappa), round(length, 9))
-        return np.sqrt(variance * length) * np.interp(np.log(variance), np.log(_LEVELS), shares).astype(
-            np.float32
-        )
+        share = np.interp(np.log(variance), np.log(_LEVELS), shares).astype(np.float32)
+        return np.sqrt(variance * length) * share
 
     def model_at(self, state: np.ndarray, step: int, path: int) -> Any:
         base, time = self.model.curve, self.times[step]
@@ -105,8 +106,9 @@ class RoughHestonProcess(Process):
         totals = basis_totals(model.curve, self.times[step], self._rates, cell_lags(expiries))
         surrogate = RoughHestonSurrogate.of(shipped("rough-heston").layers, expiries, totals)
         params, vols = np.empty((count, FACTORS + 5), np.float32), np.empty((count, strikes.size), np.float32)
-        params[:, 0], params[:, 1:-4] = 1, by_path(state[:, 1:], count).T
-        params[:, -4:] = model.sigma, model.rho, model.hurst, model.kappa
+        # A node's curve is the day-0 curve with weight 1, plus each factor's exponential.
+        params[:, 0], params[:, 1 : 1 + FACTORS] = 1, by_path(state[:, 1:], count).T
+        params[:, 1 + FACTORS :] = model.sigma, model.rho, model.hurst, model.kappa
         surrogate_vols(surrogate, params, strikes.reshape(1, -1).astype(np.float32), atm >= 0, vols)
         return vols.reshape(count, *grid.shape)
 
@@ -124,6 +126,6 @@ def _loading_shares(shape: tuple[float, ...], length: float) -> np.ndarray:
     state = by_path(ladder, len(_LEVELS)).T.repeat(LANES, axis=0)[..., None].repeat(LANES, axis=2)
     RoughHestonDynamics().advance(state, np.array([0, length]), normals, np.empty_like(normals[0]))
     moves = state[:, 0].reshape(-1, LANES, LANES)
-    return (moves * spot * np.outer(weights, weights)).sum(axis=(1, 2)) / (
-        2 * np.pi * np.sqrt(_LEVELS * length)
-    )
+    # Gauss-Hermite quadrature over both normals, whose weights add up to 2 pi.
+    sums = (moves * spot * np.outer(weights, weights)).sum(axis=(1, 2))
+    return sums / (2 * np.pi * np.sqrt(_LEVELS * length))

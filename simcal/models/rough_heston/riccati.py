@@ -35,7 +35,7 @@ class _Grid(NamedTuple):
     speeds: np.ndarray
     """du / d(coordinate) on the coarser one."""
     antiderivatives: Any
-    """Of the coarser grid's cardinal splines, by coordinate."""
+    """The integrals of the coarser grid's cardinal splines, as functions of the coordinate."""
 
 
 @functools.cache
@@ -89,11 +89,15 @@ def _weights(depth: int, alpha: float) -> tuple[np.ndarray, np.ndarray]:
 def _march(
     shape: View, weights: View, stride: Pack, totals: View, points: View, past: View, out: View
 ) -> None:
-    """`out` = the sum of g at every `stride`-th node times `totals`, for ORDER `points` (part, point)."""
+    """Solve the equation for ORDER values of p, given as `points` (real or imaginary part, value).
+
+    `out` gets the sum of g times `totals` over every `stride`-th node. `past` holds g - kappa h at the nodes
+    solved so far. A real p whose moment has exploded gives NaN.
+    """
     sigma, rho, kappa = shape[0], shape[1], shape[2]
     packs = range(0, ORDER, LANES64)
-    points_ = [Complex(points[0, at:], points[1, at:]) for at in packs]
-    levels, slopes = [p * (p - 1) * 0.5 for p in points_], [p * (rho * sigma) - kappa for p in points_]
+    powers = [Complex(points[0, at:], points[1, at:]) for at in packs]
+    levels, slopes = [p * (p - 1) * 0.5 for p in powers], [p * (rho * sigma) - kappa for p in powers]
     for at, level in zip(packs, levels, strict=True):
         past[0, 0, at:], past[0, 1, at:] = level.real, level.imag
         out[0, at:], out[1, at:] = level.real * totals[0], level.imag * totals[0]
@@ -105,7 +109,7 @@ def _march(
                 for part, cell in enumerate(cells):
                     cell.value += past[j, part, at:] * weights[i, j]
         own, total = weights[i, i], (i & (stride - 1)).equals(0).select(totals[i >> (stride - 1)], 0)
-        for at, p, level, slope, cells in zip(packs, points_, levels, slopes, sums, strict=True):
+        for at, p, level, slope, cells in zip(packs, powers, levels, slopes, sums, strict=True):
             known = Complex(cells[0].value, cells[1].value)
             constant, linear = known + level * own, 1 - slope * own
             discriminant = linear * linear - constant * (2 * own * sigma * sigma)
@@ -126,6 +130,7 @@ def _log_moments(
     smiles: np.ndarray,
     p: np.ndarray,
 ) -> np.ndarray:
+    """ln M(p) on both grids, extrapolated by Richardson's rule for an error of second order."""
     out, work, past = np.empty_like(p), np.empty((3, 2, ORDER)), np.empty((len(fine), 2, ORDER))
     for i, smile in enumerate(smiles):
         for j in range(ORDER):

@@ -10,7 +10,7 @@ from simcal.models.rough_heston.paths import FACTORS, RoughHestonDynamics, expon
 from simcal.models.rough_heston.riccati import smile_deviations
 from simcal.models.rough_heston.surrogate import EDGES, MAX_DECAY, MAX_RHO, MAX_SHARPNESS
 from simcal.models.smile_labels import labelled_smiles
-from simcal.models.surrogate_training import log_uniform
+from simcal.models.surrogate_training import log_uniform, mixture
 
 _GROUP = 128  # smiles that share a Hurst exponent, and so the pricer's weights
 _STEPS = 100
@@ -44,16 +44,14 @@ def _curves(hurst: float, random: np.random.Generator) -> np.ndarray:
     for row in np.flatnonzero(random.random(_GROUP) < 0.35):
         ends = np.sort(random.random(random.integers(1, 10)))
         logs = random.standard_normal(len(ends) + 1) * log_uniform(random, 0.1, 2)
-        totals[row] *= np.exp(np.cumsum(0.6 * logs) if random.random() < 0.5 else logs)[
-            np.searchsorted(ends, middles)
-        ]
+        levels = np.exp(np.cumsum(0.6 * logs) if random.random() < 0.5 else logs)
+        totals[row] *= levels[np.searchsorted(ends, middles)]
     return totals / totals.sum(axis=1, keepdims=True)
 
 
 def _group(random: np.random.Generator) -> dict[str, np.ndarray]:
-    def either(share: float, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        return np.where(random.random(_GROUP) < share, first, second)
-
+    """Smiles that share a Hurst exponent, drawn in the terms of `RoughHestonSurrogate.features`."""
+    either = functools.partial(mixture, random)
     draw = functools.partial(log_uniform, random, size=_GROUP)
     hurst = float(np.clip(-0.005 + 0.54 * random.random() ** 1.5, 0.008, 0.5))
     rho = (

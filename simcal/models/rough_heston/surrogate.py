@@ -22,7 +22,7 @@ DOMAIN = (
 )
 EDGES = np.sin(np.linspace(0, np.pi / 2, 65)) ** 2
 """The cells on which a curve is held, as shares of the expiry."""
-_SLACK = 1.0001
+_SLACK = 1.0001  # so that a parameter on its limit stays inside after rounding
 
 
 def _averages() -> np.ndarray:
@@ -60,6 +60,7 @@ class RoughHestonSurrogate(_Arrays):
     def features(
         self: Any, params: View, index: Pack, read: Callable[[Pack], Any]
     ) -> tuple[list[Any], Any, Pack]:
+        """As Heston's, with `clock` = T^(H + 1/2) in place of T, and the curve's averages over its total."""
         size, cells = self.moments.shape[1], [Cell(params[0, 0:].like(0)) for _ in _AVERAGES.T]
         for i in span(size):
             for j, cell in enumerate(cells):
