@@ -28,7 +28,7 @@ def write_day0_crif(valuation: Valuation, path: PathLike) -> dict[str, tuple[flo
     sets = valuation.portfolio.netting_sets
     if not any(isinstance(each.initial_margin, Simm) for each in sets):
         raise InputError("a CRIF file needs a netting set whose initial_margin is a Simm, with its buckets")
-    found = valuation.margins.simm_rows(valuation.today(), valuation.block(1).greeks())
+    found = valuation.block(1).simm_rows()
     rows = {i: [row._replace(amount=row.amount.item()) for row in found[i]] for i in found}
     write_crif({sets[i].id: rows[i] for i in rows}, sets[next(iter(rows))].initial_margin, path)
     return {sets[i].id: sets[i].initial_margin.margin(rows[i]) for i in rows}

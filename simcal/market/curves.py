@@ -209,3 +209,9 @@ def _cash_dividends(given: Any, today: datetime.date | None) -> tuple[tuple[floa
         for when, amount in pairs
     ]
     return tuple(sorted(pair for pair in checked if pair[0] > 1e-9 and pair[1] > 0))
+
+
+def tenor_shares(years: np.ndarray, tenors: ArrayLike) -> np.ndarray:
+    """(*years' shape, tenor): a linear split between the two nearest tenors, or all to the end one."""
+    knots = np.asarray(tenors, float)
+    return np.stack([np.interp(years, knots, hat) for hat in np.eye(len(knots))], axis=-1)

@@ -223,7 +223,7 @@ class ContractBlock:
     """A `ValuerBlock` with one ledger for each contract."""
 
     def __init__(self, valuer: ContractValuer, paths: range) -> None:
-        self._rows, self._times = valuer.positions.tolist(), valuer.fixing_times
+        self.rows, self._times = valuer.positions.tolist(), valuer.fixing_times
         self.ledgers = [Ledger(each, paths) for each in valuer.prepared]
         self._time = 0.0
 
@@ -233,7 +233,7 @@ class ContractBlock:
             name: times[slice(*times.searchsorted(limits, "right"))] for name, times in self._times.items()
         }
         nodes, flows = PaddedMarket(market, due), []
-        for row, ledger in zip(self._rows, self.ledgers, strict=True):
+        for row, ledger in zip(self.rows, self.ledgers, strict=True):
             flows += [Flow(row, *payment) for payment in ledger.advance(nodes)]
             values[row] = ledger.value(nodes)
         self._time = market.time
@@ -242,5 +242,5 @@ class ContractBlock:
     def revalue(self, market: MarketState, values: np.ndarray) -> None:
         """Write the values of the latest step's date again, in a bumped market. Past fixings stay."""
         nodes = PaddedMarket(market)
-        for row, ledger in zip(self._rows, self.ledgers, strict=True):
+        for row, ledger in zip(self.rows, self.ledgers, strict=True):
             values[row] = ledger.value(nodes)

@@ -30,19 +30,19 @@ class InBaseCurrency:
 
 class _InBaseBlock:
     def __init__(self, valuer: InBaseCurrency, inner: Any) -> None:
-        self._valuer, self._inner = valuer, inner
+        self._valuer, self.inner = valuer, inner
 
     @property
     def outside(self) -> np.ndarray | None:
-        return getattr(self._inner, "outside", None)
+        return getattr(self.inner, "outside", None)
 
     def step(self, market: MarketState, values: np.ndarray) -> list[Flow]:
-        flows = self._inner.step(market, values)
+        flows = self.inner.step(market, values)
         self._convert(market, values)
         return in_base(flows, self._valuer.currencies, market)
 
     def revalue(self, market: MarketState, values: np.ndarray) -> None:
-        self._inner.revalue(market, values)
+        self.inner.revalue(market, values)
         self._convert(market, values)
 
     def _convert(self, market: MarketState, values: np.ndarray) -> None:
@@ -94,15 +94,15 @@ class ForeignSettlement:
 
 class _ForeignBlock:
     def __init__(self, valuer: ForeignSettlement, inner: Any) -> None:
-        self._valuer, self._inner = valuer, inner
+        self._valuer, self.inner = valuer, inner
         self._owed: list[Flow] = []
 
     @property
     def outside(self) -> np.ndarray | None:
-        return self._inner.outside
+        return self.inner.outside
 
     def step(self, market: MarketState, values: np.ndarray) -> list[Flow]:
-        if fixed := self._inner.step(market, values):
+        if fixed := self.inner.step(market, values):
             spots = market.underlyings[self._valuer.pair].spots_at(np.array([flow.time for flow in fixed]))
             for (row, _, amount), spot in zip(fixed, spots, strict=True):
                 self._owed.append(Flow(row, self._valuer.trades[row].pay_time, amount / spot))
@@ -112,7 +112,7 @@ class _ForeignBlock:
         return paid
 
     def revalue(self, market: MarketState, values: np.ndarray) -> None:
-        self._inner.revalue(market, values)
+        self.inner.revalue(market, values)
         self._convert(market, values)
 
     def _convert(self, market: MarketState, values: np.ndarray) -> None:

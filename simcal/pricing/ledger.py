@@ -122,6 +122,10 @@ class Ledger:
         """Whether every payment is known."""
         return self._position == len(self.program.times)
 
+    def use(self, regressions: dict[Knot, Regression]) -> None:
+        """From now on, read other regressions of the same contract."""
+        self._prepared = self._prepared._replace(regressions=regressions)
+
     def _run(self, stop: int, nodes: PaddedMarket | None) -> None:
         program, start = self.program, self._position
         if stop <= start:

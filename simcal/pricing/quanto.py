@@ -13,23 +13,10 @@ import numpy as np
 
 from simcal.market.currencies import Currencies
 from simcal.market.rates import quadrature
-from simcal.pricing.snapshot import Factors, Snapshot
+from simcal.pricing.snapshot import Factors, MovedFactors, Snapshot
 from simcal.pricing.valuer import Flow, MarketState
 
 _TENORS = np.array([0.25, 1, 2, 3, 5, 7, 10, 15, 20, 30, 50])
-
-
-@dataclass(frozen=True, eq=False)
-class _QuantoFactors(Factors):
-    """The factors of `base`, times those of its own `logs`."""
-
-    base: Factors
-
-    def log(self, time: Any) -> np.ndarray:
-        return self.base.log(time) + super().log(time)
-
-    def since(self, time: float) -> Factors:
-        return _QuantoFactors(self.times, self.logs - Factors.log(self, time), self.base.since(time))
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,7 +76,7 @@ class Viewpoint:
                     n * self._covariance(ours, theirs[pair], tenor, rates) for pair, n in route.items()
                 )
             logs[row] = -own.derived[key]
-        return _QuantoFactors(time + np.append(0, tenors), logs, own.growth)
+        return MovedFactors(time + np.append(0, tenors), logs, own.growth)
 
     def _rate_integrals(self, start: float, end: float) -> dict[Any, float]:
         """Time integrals of each bond's vol, keyed by its rate, and of two vols' product, keyed by both."""

@@ -43,6 +43,19 @@ class Factors:
 
 
 @dataclass(frozen=True, eq=False)
+class MovedFactors(Factors):
+    """The factors of `base`, times those of its own `logs`."""
+
+    base: Factors
+
+    def log(self, time: Any) -> np.ndarray:
+        return self.base.log(time) + super().log(time)
+
+    def since(self, time: float) -> Factors:
+        return MovedFactors(self.times, self.logs - Factors.log(self, time), self.base.since(time))
+
+
+@dataclass(frozen=True, eq=False)
 class Dividends:
     """The value at a time of a market's later cash dividends, shaped (*time's shape, 1)."""
 

@@ -11,14 +11,14 @@ from __future__ import annotations
 
 import datetime
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from simcal.errors import InputError
 from simcal.kernels.jit import kernel
-from simcal.market.curves import Market
+from simcal.market.curves import Market, tenor_shares
 from simcal.pricing.valuer import Flow, MarketState
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.trades.swaps import Cash, Legs, TotalReturnSwap
@@ -44,6 +44,17 @@ class _Terms:
     def add(self, values: np.ndarray, columns: np.ndarray, prices: np.ndarray) -> None:
         """Add to the trades' `values` the `prices` (column, path or 1) of some keys."""
         _add_terms(values, self._rows, self._weights, self._firsts, columns, np.ascontiguousarray(prices))
+
+    def add_slopes(
+        self,
+        totals: np.ndarray,
+        homes: np.ndarray,
+        columns: np.ndarray,
+        prices: np.ndarray,
+        slopes: np.ndarray,
+    ) -> None:
+        """Add to `totals` (home, tenor, path) the `prices` times their log `slopes` (column, tenor)."""
+        _add_slopes(totals, homes[self._rows], self._weights, self._firsts, columns, prices, slopes)
 
     def flows(self, columns: np.ndarray, amounts: np.ndarray) -> list[Flow]:
         """What the trades receive, if these keys pay `amounts` (column, path)."""
@@ -75,6 +86,36 @@ def _add_terms(
             else:
                 for path in range(len(row)):
                     row[path] += weight * price[path]
+
+
+@kernel
+def _add_slopes(
+    totals: np.ndarray,
+    homes: np.ndarray,
+    weights: np.ndarray,
+    firsts: np.ndarray,
+    columns: np.ndarray,
+    prices: np.ndarray,
+    slopes: np.ndarray,
+) -> None:
+    for i in range(len(columns)):
+        price = prices[i]
+        for tenor in range(totals.shape[1]):
+            for term in range(firsts[columns[i]], firsts[columns[i] + 1] if slopes[i, tenor] != 0 else 0):
+                total, weight = totals[homes[term], tenor], weights[term] * slopes[i, tenor]
+                for path in range(len(total) if weight != 0 else 0):
+                    total[path] += weight * price[path]
+
+
+class _Prices(NamedTuple):
+    """What some `columns` of `terms` are worth in their legs' currency."""
+
+    terms: _Terms
+    columns: np.ndarray
+    prices: np.ndarray
+    """(column, path or 1)."""
+    bonds: list[tuple[np.ndarray, Any]]
+    """The maturities of the bonds that each price is proportional to, with their powers."""
 
 
 class _Group(NamedTuple):
@@ -138,7 +179,7 @@ def legs_of(trade: Legs, date: datetime.date | None, spot: float) -> list[Any]:
         raise InputError(f"trade {trade.id!r}: {error}") from None
 
 
-class _Running:
+class RunningPeriods:
     """The periods of one index that have begun and are not paid, with the log of their growth on each path.
 
     While a period accrues, that lacks the log of the index on the current date.
@@ -198,18 +239,19 @@ class _Running:
         """From day 0's one path to a block's."""
         self._logs = self._logs.repeat(count, axis=1)
 
-    def add(self, market: MarketState, fx: Any, values: np.ndarray) -> None:
+    def prices(self, market: MarketState, paths: int) -> Iterator[_Prices]:
         curve, now = market.currencies[self._currency].discount, np.array([market.time])
         if self._index != "term" and len(self._columns):
             spots = market.underlyings[self._name].spot[None] if self._index == "equity" else None
             index = self._log_index(market, market.time, now, spots)
-        for chunk in _chunks(0, len(self._columns), values.shape[1]):
+        for chunk in _chunks(0, len(self._columns), paths):
             _, ends, pay_times = self.terms.keys[self._columns[chunk]].T
             logs = self._logs[chunk] + curve.log(pay_times)
-            if self._index != "term":
-                accruing = ends > market.time + SAME_TIME
+            accruing = (ends > market.time + SAME_TIME) & (self._index != "term")
+            if accruing.any():
                 logs[accruing] += index - curve.log(ends[accruing])
-            self.terms.add(values, self._columns[chunk], np.exp(logs, out=logs) * fx)
+            bonds = [(pay_times, 1.0), (ends, -1.0 * accruing)]
+            yield _Prices(self.terms, self._columns[chunk], np.exp(logs, out=logs), bonds)
 
 
 def _chunks(first: int, stop: int, paths: int) -> list[slice]:
@@ -222,7 +264,7 @@ class SwapBlock:
         self._valuer, self._time, self._count = valuer, 0.0, len(paths)
         self._running = [
             [
-                _Running(terms, index, group.currency, name, name and valuer.markets[name])
+                RunningPeriods(terms, index, group.currency, name, name and valuer.markets[name])
                 for (index, name), terms in group.periods.items()
             ]
             for group in valuer.groups
@@ -253,18 +295,35 @@ class SwapBlock:
     def revalue(self, market: MarketState, values: np.ndarray) -> None:
         """Write the values of the latest step's date, perhaps in a bumped market. Past fixings stay."""
         values[self._valuer.positions] = 0
+        for group, each in self._prices(market, values.shape[1]):
+            fx = market.fx(group.currency, group.into)
+            each.terms.add(values, each.columns, each.prices * fx if np.ndim(fx) else each.prices)
+
+    def add_rate_deltas(
+        self, market: MarketState, tenors: np.ndarray, homes: np.ndarray, totals: Mapping[Any, np.ndarray]
+    ) -> None:
+        """Add each trade's derivatives by the zero rates at `tenors`, in the base currency, to its home.
+
+        `totals` are (home, tenor, path) by currency. A bond with y years to go has d ln P = -y x the tenor's
+        share of y.
+        """
+        for group, each in self._prices(market, len(market.paths)):
+            years = ((times - market.time, power) for times, power in each.bonds)
+            slopes: Any = sum(-(power * y)[:, None] * tenor_shares(y, tenors) for y, power in years)
+            prices = each.prices * (market.fx(group.currency) * np.ones(len(market.paths)))
+            each.terms.add_slopes(totals[group.currency], homes, each.columns, prices, slopes)
+
+    def _prices(self, market: MarketState, paths: int) -> Iterator[tuple[_Group, _Prices]]:
         for group, running in zip(self._valuer.groups, self._running, strict=True):
             curve, keys = market.currencies[group.currency].discount, group.ahead.keys
-            fx = market.fx(group.currency, group.into)
             first = int(keys[:, _START].searchsorted(market.time + SAME_TIME, "right"))
-            for chunk in _chunks(first, len(keys), values.shape[1]):
+            for chunk in _chunks(first, len(keys), paths):
                 starts, ends, pay_times = keys[chunk].T
                 logs = curve.log(starts)
                 if (lagged := ends != pay_times).any():
                     logs[lagged] += curve.log(pay_times[lagged]) - curve.log(ends[lagged])
-                prices = np.exp(logs, out=logs)
-                group.ahead.add(
-                    values, np.arange(chunk.start, chunk.stop), prices * fx if np.ndim(fx) else prices
-                )
-            for each in running:
-                each.add(market, fx, values)
+                bonds = [(starts, 1.0), (pay_times, 1.0 * lagged), (ends, -1.0 * lagged)]
+                columns = np.arange(chunk.start, chunk.stop)
+                yield group, _Prices(group.ahead, columns, np.exp(logs, out=logs), bonds)
+            for periods in running:
+                yield from ((group, each) for each in periods.prices(market, paths))

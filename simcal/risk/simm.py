@@ -16,12 +16,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from simcal.errors import InputError, floats, number, one_of
+from simcal.market.curves import tenor_shares
 from simcal.market.dates import DAYS_PER_YEAR
 from simcal.risk.simm_parameters import SimmParameters
 
 _MARGIN_PERIOD = 14 / DAYS_PER_YEAR
 TENORS = {"2w": _MARGIN_PERIOD, "1m": 1 / 12, "3m": 0.25, "6m": 0.5}
 TENORS |= {f"{years}y": float(years) for years in (1, 2, 3, 5, 10, 15, 20, 30)}
+_YEARS = np.array(list(TENORS.values()))
 RESIDUAL = "Residual"
 EQUITY_BUCKETS = (*map(str, range(1, 13)), RESIDUAL)
 _VOLATILITY_INDICES = "12"  # the equity bucket that has no curvature
@@ -103,31 +105,60 @@ class Simm:
         return f"Simm({self.describe()})"
 
     def sensitivities(
-        self, underlying: str, cash_delta: Any, vega: Any, expiries: Any, pair: str | None = None
+        self,
+        underlying: str,
+        cash_delta: Any,
+        vega: Any,
+        expiries: Any,
+        pair: str | None = None,
+        product_class: str = "RatesFX",
     ) -> list[Sensitivity]:
         """The rows for one underlying's Greeks: spot x delta, and vega (..., expiry) per unit of vol.
 
         Vega is split linearly between SIMM's two nearest tenors. An FX rate gives its `pair`, such as
-        "EURUSD" for the dollars that a euro costs; any other underlying needs an entry in `buckets`.
+        "EURUSD" for the dollars that a euro costs, and the `product_class` of the trades; any other
+        underlying needs an entry in `buckets`.
         """
         cash_delta, vega = floats("delta", cash_delta), floats("vega", vega)
         if pair:
             rows = [
-                Sensitivity("RatesFX", "Risk_FX", currency, "", "", "", sign * 0.01 * cash_delta)
+                Sensitivity(product_class, "Risk_FX", currency, "", "", "", sign * 0.01 * cash_delta)
                 for currency, sign in ((pair[:3], 1), (pair[3:], -1))
             ]
-            vol = Sensitivity("RatesFX", "Risk_FXVol", pair, "", "", "", 0.0)
+            vol = Sensitivity(product_class, "Risk_FXVol", pair, "", "", "", 0.0)
         elif bucket := self.buckets.get(underlying):
             rows = [Sensitivity("Equity", "Risk_Equity", underlying, bucket, "", "", 0.01 * cash_delta)]
             vol = rows[0]._replace(risk_type="Risk_EquityVol")
         else:
             raise InputError(f"SIMM needs the bucket of {underlying!r}, as in buckets={{{underlying!r}: 11}}")
-        for tenor, unit in zip(TENORS, np.eye(len(TENORS)), strict=True):
-            shares = np.interp(expiries, list(TENORS.values()), unit)
+        for tenor, shares in zip(TENORS, tenor_shares(expiries, _YEARS).T, strict=True):
             if shares.any():
                 amount = sum(0.01 * shares[i] * vega[..., i] for i in np.flatnonzero(shares))
                 rows.append(vol._replace(label1=tenor, amount=amount))
         return rows
+
+    def rate_sensitivities(
+        self,
+        currency: str,
+        zero_deltas: np.ndarray,
+        bonds: Callable[[np.ndarray], np.ndarray],
+        product_class: str,
+    ) -> list[Sensitivity]:
+        """The rows for one currency's `zero_deltas` (node, tenor), per unit of the zero rates at `TENORS`.
+
+        `bonds(years)` are the nodes' discount factors (year, node). The rows are by par rates, as ISDA asks.
+        """
+        if not zero_deltas.any():
+            return []
+        bucket, amounts = (
+            self.parameters.group("InterestRate/RiskWeights", currency),
+            _by_par_rates(zero_deltas, bonds),
+        )
+        return [
+            Sensitivity(product_class, "Risk_IRCurve", currency, bucket, tenor, "OIS", 1e-4 * amount)
+            for tenor, amount in zip(TENORS, amounts, strict=True)
+            if amount.any()
+        ]
 
     def margin(self, sensitivities: Iterable[Sensitivity]) -> tuple[Any, Any]:
         """The margin that we receive and the margin that we post, each shaped like the amounts.
@@ -277,6 +308,32 @@ class Simm:
         if kind == "InterestRate":
             return total / self.parameters("InterestRate/RiskWeights/HistoricalVolatilityRatio") ** 2
         return total
+
+
+def _by_par_rates(zero_deltas: np.ndarray, bonds: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    """(tenor, node): the sizes in par swaps that have the same `zero_deltas`, times their annuities.
+
+    The swap to T pays yearly, or once if T is shorter. With A = sum(accrual P(t)), its rate is
+
+        c = (1 - P(T)) / A,   so   dc / dz_j = (T P(T) share_j(T) + c sum(accrual t P(t) share_j(t))) / A.
+
+    That is 0 for tenors beyond T, so the longest swap is solved for first.
+    """
+    found = zero_deltas.T.copy()
+    for k in reversed(range(np.flatnonzero(found.any(axis=1))[-1] + 1)):
+        accrual = min(_YEARS[k], 1.0)
+        times = accrual * np.arange(1, round(_YEARS[k] / accrual) + 1)
+        prices = bonds(times)
+        annuity = accrual * sum(prices)
+        payments = (1 - prices[-1]) / annuity * accrual * prices
+        payments[-1] += prices[-1]
+        shares = times[:, None] * tenor_shares(times, _YEARS)[:, : k + 1]
+        slopes: Any = (
+            sum(share[:, None] * each for share, each in zip(shares, payments, strict=True)) / annuity
+        )
+        found[k] /= slopes[k]
+        found[:k] -= found[k] * slopes[:k]
+    return found
 
 
 def _ratio(first: Any, second: Any) -> Any:

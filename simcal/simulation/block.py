@@ -10,12 +10,14 @@ import numpy as np
 from simcal.calibration.protocol import Fit
 from simcal.errors import InputError
 from simcal.pricing.valuer import Flow, MarketState
+from simcal.risk.simm import Sensitivity
 from simcal.risk.sums import Sums
 from simcal.risk.tally import Tally, Values
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.simulation.fits import Fits, Models
-from simcal.simulation.greeks import Changes, Greeks
+from simcal.simulation.greeks import Changes, Greeks, Valued
 from simcal.simulation.plan import Plan
+from simcal.simulation.rate_deltas import rate_deltas
 from simcal.simulation.twins import TwinsBlock
 from simcal.simulation.wrong_way import WrongWayBlock
 
@@ -30,7 +32,7 @@ class Block:
         self.plan, self.paths, self.date = plan, paths, 0
         self.tally, self._fits = Tally(plan.netting, paths, run_paths), Fits(plan.calibration)
         valuers, self._bookings = plan.prepared
-        self._valuers = [(grid, valuer.positions, valuer.block(paths)) for grid, valuer in valuers]
+        self._valuers = [Valued(grid, valuer.positions, valuer.block(paths)) for grid, valuer in valuers]
         self._previous: tuple[float, Any, Any] = 0.0, 1.0, plan.source.rates.day0[None]
         """The latest date's time, discount factor and discount curve."""
         self._wrong_way = WrongWayBlock(plan.wrong_way, len(paths))
@@ -50,22 +52,43 @@ class Block:
             None if each is None else each.repeat(count, axis=-1) for each in self.plan.links_today
         )
         if self.plan.margins.sets:
-            margin = self.plan.margins.amounts(self.plan.today(), self._found())
-            today.initial_margin = margin.repeat(count, axis=2)
+            today.initial_margin = self._margin().repeat(count, axis=2)
         return today
 
+    def _latest(self) -> Changes:
+        """Day 0 has one path."""
+        self._changes = self._changes or self.plan.changes_today()
+        return self._changes
+
     def _found(self) -> Greeks:
-        """On day 0 they are for one path."""
+        """By home, and without rate deltas."""
         if self._greeks is None:
-            changes = self._changes or self.plan.changes_today()
+            changes = self._latest()
             self._greeks = self.plan.bumps.greeks(changes, self._twins.differences() if self._twins else None)
         return self._greeks
 
-    def greeks(self) -> Greeks:
-        """Of the latest date. They value the book again: three times for spots, and once an expiry."""
-        delta, gamma, vega = self._found()
-        paths = np.zeros((len(self.paths), 1, 1))
-        return Greeks(delta + paths, gamma + paths, None if vega is None else vega + paths[..., None])
+    def greek(self, name: str) -> Any:
+        """One field of `greeks`."""
+        if name == "rate_delta":
+            found = rate_deltas(self.plan, self._latest(), range(len(self.plan.underlyings)))
+        elif (found := getattr(self._found(), name)) is None:
+            return None
+        return self.plan.bumps.by_set(np.broadcast_to(found, (len(self.paths), *found.shape[1:])))
+
+    def greeks(self, rates: bool = False) -> Greeks:
+        """Of the latest date, for which the book is valued again. With `rates` they include `rate_delta`."""
+        return Greeks(*(self.greek(name) for name in Greeks._fields if rates or name != "rate_delta"))
+
+    def simm_rows(self) -> dict[int, list[Sensitivity]]:
+        """The latest date's sensitivities of each netting set under SIMM, by its position."""
+        plan, changes = self.plan, self._latest()
+        if not plan.margins.simm_trades:
+            return {}
+        greeks = self._found()._replace(rate_delta=rate_deltas(plan, changes, plan.margins.simm_trades))
+        return plan.margins.simm_rows(changes.market, greeks, plan.bumps.second_homes)
+
+    def _margin(self) -> np.ndarray:
+        return self.plan.margins.amounts(self._latest().market, self._found(), self.simm_rows())
 
     @property
     def time(self) -> float:
@@ -89,9 +112,7 @@ class Block:
         if observed.time <= SAME_TIME:
             return self._today(), models
         values, flows, outside = np.zeros((len(self.plan.underlyings), len(self.paths))), [], None
-        self._changes = changes = Changes(
-            models, [(grid, each) for grid, _, each in self._valuers], values.shape, len(self.plan.vanillas)
-        )
+        self._changes = changes = Changes(models, self._valuers, self._bookings, values.shape)
         self._greeks = None
         for grid, positions, valuer in self._valuers:
             flows += valuer.step(changes.markets[grid], values)
@@ -99,12 +120,12 @@ class Block:
                 outside = np.zeros((2, *values.shape), np.float32) if outside is None else outside
                 outside[:, positions] = shares
         flows += self._bookings.add(observed, self._previous[0], values)
-        flows = self._discounted(flows, observed)
+        flows, changes.unmoved = self._discounted(flows, observed), values
         date = Values(observed.time, observed.discount, values, flows, outside, observed.counts)
         date.tilt, date.jumps = self._wrong_way.step(observed, changes)
         date.collateral_fx = self.plan.denominations.collateral_fx(observed)
         if self.plan.margins.sets and self.plan.is_shared[observed.index]:
-            date.initial_margin = self.plan.margins.amounts(changes.market, self._found())
+            date.initial_margin = self._margin()
         self.tally.add(date)
         return date, models
 

@@ -89,10 +89,7 @@ class Book(abc.ABC):
         self.names = tuple(name for name in markets if name in fixings) or tuple(markets)[:1]
         """The underlyings that the book needs, and at least one."""
         self._check_xva()
-        random_rates = any(each.rate_model or each.foreign_rate_model for each in markets.values())
-        self.margins = Margins(
-            portfolio, self.markets, self.reads, calibrator is not None, random_rates, self.currencies.base
-        )
+        self.margins = Margins(portfolio, self.markets, self.reads, calibrator is not None, currencies)
 
     @property
     def reads(self) -> list[tuple[str, ...]]:
@@ -103,7 +100,9 @@ class Book(abc.ABC):
 
     @lazy
     def bumps(self) -> Bumps:
-        return Bumps(self.portfolio, list(self.markets), self.reads, self.calibrator is not None)
+        on_equity = np.array([bool(set(names) - self.currencies.pairs.keys()) for names in self.underlyings])
+        fits = self.calibrator is not None, self.calibration.vanillas_read_model
+        return Bumps(self.portfolio, list(self.markets), self.reads, on_equity, *fits)
 
     def _names_of(self, trade: Any) -> tuple[str, ...]:
         if not trade.on_underlying:

@@ -175,7 +175,8 @@ class Models:
     def shifted(self, snapshot: Snapshot, name: str, grid: Grid) -> Snapshot:
         """The `snapshot` of the models that these were refitted from, with its shift and these fits."""
         own = self._snapshot(name, grid, False)
-        if own.model_surfaces:
+        # A frozen model follows no vols, so its own are shifted.
+        if own.model_surfaces and not getattr(self._calibration.calibrator, "keeps_start", False):
             return own
         moved = snapshot.bumped(vol=self._shifts[name])
         moved.model, moved.named_params = own.model, own.named_params

@@ -1,7 +1,8 @@
 """Greeks at every node, by valuing a date again in bumped markets.
 
 A spot bump moves the smiles along and leaves past fixings alone. A vol bump is added at fixed moneyness to
-one of the grid's expiries, fades linearly to its neighbours, and is followed by a new fit.
+one of the grid's expiries, fades linearly to its neighbours, and is followed by a new fit. Trades that read
+one vol are bumped at all expiries at once, and that same fading splits their vega.
 
 Trades that need a model get their total vega from `twins`, and it is put at their remaining life.
 """
@@ -10,58 +11,105 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from simcal.kernels.jit import kernel
 from simcal.lazy import lazy
+from simcal.market.curves import tenor_shares
 from simcal.market.grid import Grid
+from simcal.pricing.snapshot import Snapshot
+from simcal.pricing.valuer import MarketState
 from simcal.risk.columns import add_rows
+from simcal.risk.simm import Simm
+from simcal.simulation.bookings import Bookings
 from simcal.simulation.fits import Models
 from simcal.trades.portfolio import Portfolio
+from simcal.trades.trades import Trade
+from simcal.trades.vanillas import Digital, European, Forward
 
 SPOT_BUMP, VOL_BUMP = 0.01, 0.0005
 CONTRACT_BUMPS = -0.05, 0.1  # shares of day 0's vol, wide enough to drown the regressions' noise
-GREEKS = ("delta", "gamma", "vega")
+GREEKS = ("delta", "gamma", "vega", "rate_delta")
+
+
+class Valued(NamedTuple):
+    """A valuer's block, with the grid of the fits that it reads and the rows of its trades."""
+
+    grid: Grid
+    rows: np.ndarray
+    block: Any
+
+
+def reads_one_vol(trade: Trade) -> bool:
+    """Whether a trade is read from the surface at its own expiry alone. A quanto's drift reads other vols."""
+    return isinstance(trade, Forward | European | Digital) and not (trade.needs_model or trade.currency)
 
 
 class Changes:
-    """One date's valuer `blocks`, each with the grid of its fits, valued again. Values are (trade, path).
-
-    The first `vanillas` blocks are those of trades that need no model.
-    """
+    """One date's valuer `blocks` and bookings, valued again. Values are (trade, path)."""
 
     def __init__(
-        self, models: Models, blocks: Sequence[tuple[Grid, Any]], shape: tuple[int, ...], vanillas: int
+        self, models: Models, blocks: Sequence[Valued], bookings: Bookings, shape: tuple[int, ...]
     ) -> None:
-        self._models, self._blocks, self.shape, self._vanillas = models, blocks, shape, vanillas
-        self.markets = {grid: models.market(grid) for grid in dict(blocks)}
+        self.models, self.blocks, self.bookings, self.shape = models, blocks, bookings, shape
+        self.markets = {grid: models.market(grid) for grid in dict.fromkeys(each.grid for each in blocks)}
         self.market = next(iter(self.markets.values()))
 
-    def values(self, spots: Mapping[str, Any], vols: Mapping[str, np.ndarray]) -> np.ndarray:
-        """With `spots` multiplied, or, for vanillas alone, with `vols` added at the grid's expiries."""
+    def revalued(
+        self, blocks: Sequence[Valued], move: Callable[[MarketState, Grid], MarketState]
+    ) -> np.ndarray:
+        """The values of some blocks' trades, in the markets that `move` makes of this date's."""
         values, markets = np.zeros(self.shape), {}
-        refitted = self._models.refitted(vols) if vols else None
-        for grid, block in self._blocks[: self._vanillas if vols else None]:
-            if grid not in markets:
-                market = self.markets[grid]
-                moved = {name: market.underlyings[name].bumped(spot=factor) for name, factor in spots.items()}
-                moved |= {name: refitted.shifted(market.underlyings[name], name, grid) for name in vols}  # type: ignore[union-attr]
-                # Fallbacks in a bumped market are not counted.
-                markets[grid] = dataclasses.replace(
-                    market, underlyings={**market.underlyings, **moved}, counts=Counter()
-                )
+        for grid in dict.fromkeys(each.grid for each in (*blocks, self.blocks[0])):
+            # Fallbacks in a bumped market are not counted.
+            markets[grid] = dataclasses.replace(move(self.markets[grid], grid), counts=Counter())
+        for grid, _, block in blocks:
             block.revalue(markets[grid], values)
+        self.bookings.add(markets[self.blocks[0].grid], self.market.time, values)
         return values
+
+    def with_spots(self, factors: Mapping[str, Any]) -> np.ndarray:
+        def move(market: MarketState, _: Grid) -> MarketState:
+            return _replaced(market, {n: market.underlyings[n].bumped(spot=f) for n, f in factors.items()})
+
+        return self.revalued(self.blocks, move)
+
+    def with_vols(self, shifts: Mapping[str, np.ndarray], chosen: np.ndarray) -> np.ndarray:
+        """Of the `chosen` trades, with `shifts` added at the grid's expiries. Fits follow, if read."""
+        refitted = self.models.refitted(shifts)
+
+        def move(market: MarketState, grid: Grid) -> MarketState:
+            return _replaced(market, {n: refitted.shifted(market.underlyings[n], n, grid) for n in shifts})
+
+        return self.revalued([each for each in self.blocks if chosen[each.rows].any()], move)
 
     @lazy
     def unmoved(self) -> np.ndarray:
-        return self.values({}, {})
+        return self.with_spots({})
 
     def __call__(self, name: str, factor: Any) -> np.ndarray:
         """The change when one spot is multiplied."""
-        return self.values({name: factor}, {}) - self.unmoved
+        return self.with_spots({name: factor}) - self.unmoved
+
+
+def _replaced(market: MarketState, moved: Mapping[str, Snapshot]) -> MarketState:
+    return dataclasses.replace(market, underlyings={**market.underlyings, **moved})
+
+
+@kernel
+def add_changes(
+    totals: np.ndarray, places: np.ndarray, shares: np.ndarray, after: np.ndarray, before: np.ndarray
+) -> None:
+    """Add shares[trade, k] x (after - before) to totals[places[trade], k], unless that place is negative."""
+    for trade in range(len(places)):
+        new, old = after[trade], before[trade]
+        for k in range(shares.shape[1] if places[trade] >= 0 else 0):
+            total, share = totals[places[trade], k], shares[trade, k]
+            for path in range(len(total) if share != 0 else 0):
+                total[path] += share * (new[path] - old[path])
 
 
 class Greeks(NamedTuple):
@@ -72,6 +120,8 @@ class Greeks(NamedTuple):
     gamma: np.ndarray
     vega: np.ndarray | None
     """Per unit of vol, with a last axis for the grid's expiries. NaN where a trade's model is not fitted."""
+    rate_delta: np.ndarray | None = None
+    """(path, currency, netting set, rate tenor): per unit of the continuously compounded zero rate."""
 
 
 class Difference(NamedTuple):
@@ -85,16 +135,34 @@ class Difference(NamedTuple):
 class Bumps:
     """Underlyings that share no trade are bumped together, and each trade's change goes to its own.
 
-    `reads` are the underlyings that each trade's value depends on, out of `names`.
+    `reads` are the underlyings that each trade's value depends on, out of `names`. Trades add up in *homes*.
+    The first are the netting sets, and a set under SIMM has one more, for those that are not `on_equity`.
     """
 
     def __init__(
-        self, portfolio: Portfolio, names: Sequence[str], reads: Sequence[Collection[str]], fitted: bool
+        self,
+        portfolio: Portfolio,
+        names: Sequence[str],
+        reads: Sequence[Collection[str]],
+        on_equity: np.ndarray,
+        fitted: bool,
+        vanillas_read_model: bool,
     ) -> None:
         self._names, self._sets = list(names), len(portfolio.netting_sets)
         homes, neighbours = np.empty(len(reads), np.int64), {name: set[str]() for name in names}
-        for i, members in enumerate(portfolio.members):
+        self.second_homes: dict[int, int] = {}
+        """By the position of each netting set under SIMM."""
+        for i, (terms, members) in enumerate(zip(portfolio.netting_sets, portfolio.members, strict=True)):
             homes[members] = i
+            if isinstance(terms.initial_margin, Simm):
+                homes[members] = np.where(on_equity[members], i, self._sets)
+                self.second_homes[i], self._sets = self._sets, self._sets + 1
+        self.homes, self.home_count = homes, self._sets
+        self._one_vol = np.array(
+            [reads_one_vol(each) and not vanillas_read_model for each in portfolio.trades]
+        )
+        on_surface = np.array([each.needs_vols and not each.needs_model for each in portfolio.trades])
+        self._one_vol, self._many_vols = on_surface & self._one_vol, on_surface & ~self._one_vol
         for together in set(map(frozenset, reads)):
             for name in together:
                 neighbours[name] |= together
@@ -122,27 +190,53 @@ class Bumps:
         add_rows(totals.reshape(-1, changes.shape[1]), places, changes)
         return totals.transpose(2, 0, 1)
 
+    def netted_changes(
+        self, after: np.ndarray, before: np.ndarray, places: np.ndarray, shares: np.ndarray | None = None
+    ) -> np.ndarray:
+        """(path, underlying, home, k): each trade's change, times its `shares` (trade, k) or else 1."""
+        shares = np.ones((len(places), 1)) if shares is None else shares
+        totals = np.zeros((len(self._names), self._sets, shares.shape[1], after.shape[1]))
+        add_changes(totals.reshape(-1, *totals.shape[2:]), places, shares, after, before)
+        return totals.transpose(3, 0, 1, 2)
+
+    def by_set(self, greek: np.ndarray) -> np.ndarray:
+        """From homes to netting sets, on the third axis."""
+        found = greek[:, :, : self._sets - len(self.second_homes)].copy()
+        found[:, :, list(self.second_homes)] += greek[:, :, list(self.second_homes.values())]
+        return found
+
+    def _add_surface_vega(self, vega: np.ndarray, changes: Changes, group: list[str], places: Any) -> None:
+        """Of the trades that need no model."""
+        times = next(iter(changes.market.underlyings.values())).grid.times
+        if (chosen := self._one_vol & (places >= 0)).any():
+            moved = changes.with_vols(dict.fromkeys(group, VOL_BUMP + 0 * times), chosen)
+            shares = tenor_shares(self._ends - changes.market.time, times) / VOL_BUMP
+            vega += self.netted_changes(moved, changes.unmoved, np.where(chosen, places, -1), shares)
+        if (chosen := self._many_vols & (places >= 0)).any():
+            # A solver moves on a little from its own answer, so the base is fitted again too.
+            base, own = (
+                changes.with_vols(dict.fromkeys(group, 0 * times), chosen),
+                np.where(chosen, places, -1),
+            )
+            for expiry, shift in enumerate(VOL_BUMP * np.eye(len(times))):
+                moved = changes.with_vols(dict.fromkeys(group, shift), chosen)
+                vega[..., expiry] += self.netted_changes(moved, base, own)[..., 0] / VOL_BUMP
+
     def greeks(self, changes: Changes, twins: Sequence[Difference] | None) -> Greeks:
-        """Delta and gamma are central differences. Vega is found if `twins` are given."""
+        """By home. Delta and gamma are central differences. Vega is found if `twins` are given."""
         paths, market = changes.shape[1], changes.market
         delta, gamma = np.zeros((2, paths, len(self._names), self._sets))
         times = next(iter(market.underlyings.values())).grid.times
         expiries = len(times)
         vega = np.zeros((*delta.shape, expiries)) if twins is not None else None
         for group, places in self.groups:
-            down, up = (
-                self._netted(changes.values(dict.fromkeys(group, 1 + step), {}) - changes.unmoved, places)
-                for step in (-SPOT_BUMP, SPOT_BUMP)
-            )
+            moved = (changes.with_spots(dict.fromkeys(group, 1 + step)) for step in (-SPOT_BUMP, SPOT_BUMP))
+            down, up = (self.netted_changes(each, changes.unmoved, places)[..., 0] for each in moved)
             for name in group:
                 i, width = self._names.index(name), SPOT_BUMP * market.underlyings[name].spot[:, None]
                 delta[:, i], gamma[:, i] = (up - down)[:, i] / (2 * width), (up + down)[:, i] / width**2
             if vega is not None:
-                # A solver moves on a little from its own answer, so the base is fitted again too.
-                base = changes.values({}, dict.fromkeys(group, np.zeros(expiries)))
-                for expiry, shift in enumerate(VOL_BUMP * np.eye(expiries)):
-                    moved = changes.values({}, dict.fromkeys(group, shift))
-                    vega[..., expiry] += self._netted(moved - base, places) / VOL_BUMP
+                self._add_surface_vega(vega, changes, group, places)
         if vega is not None:
             for widths, low, high in twins or ():
                 places = next(places for group, places in self.groups if widths.keys() & group)

@@ -20,6 +20,7 @@ from simcal.risk.sums import Sums
 from simcal.simulation.block import Block
 from simcal.simulation.fits import Calibration, Fits
 from simcal.simulation.greeks import GREEKS
+from simcal.simulation.rate_deltas import RATE_TENORS
 from simcal.simulation.workers import mapped, worker_count
 
 if TYPE_CHECKING:
@@ -88,8 +89,12 @@ class Job(abc.ABC):
             self.variables["value"] = Variable(("trade",), np.float64, {"discounted": "no"})
             self.coords["netting_set"] = [terms.id for terms in plan.portfolio.netting_sets]
             self.coords["expiry"] = list(grid.expiries)
+            by_currency = ("currency",) if len(plan.currencies) > 1 else ()
+            self.coords |= {name: list(plan.currencies) for name in by_currency}
+            self.coords["rate_tenor"] = list(RATE_TENORS)
             for name in GREEKS:
                 dims = (*each, "netting_set", *["expiry"] * (name == "vega"))
+                dims = (*by_currency, "netting_set", "rate_tenor") if name == "rate_delta" else dims
                 self.variables[name] = Variable(dims, np.float64, {"discounted": "no"})
 
     def prepare(self, saved: Any = None) -> None:
@@ -124,7 +129,8 @@ class Job(abc.ABC):
             return surfaces
         portfolio, source = self.plan.portfolio, self.plan.source
         if self.plan.margins.sets:  # the Greeks
-            surfaces += 32 * (self.grid.shape[0] + 2) * len(self.today) * len(portfolio.netting_sets)
+            greeks = (self.grid.shape[0] + 2) * len(self.today) + len(RATE_TENORS) * len(self.plan.currencies)
+            surfaces += 32 * greeks * self.plan.bumps.home_count
         fixings = sum(np.diff(each.searchsorted(source.dates)).max() for each in source.fixing_times.values())
         # A margin period holds the values of every default date inside it.
         times, period = self.plan.netting.times, self.plan.netting.groups[-1].period
@@ -209,8 +215,7 @@ class Job(abc.ABC):
                 if "value" in out:
                     out["value"][:, column] = date.values.T
                 for name in out.keys() & GREEKS:
-                    greek = getattr(book.greeks(), name)
-                    out[name][:, column] = greek if self.each else greek[:, 0]
+                    out[name][:, column] = book.greek(name).reshape(out[name][:, column].shape)
                 for name in self.readers.keys() & out:
                     out[name][:, column] = self.readers[name](market)
                 column += 1

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from simcal.errors import InputError
+from simcal.market.currencies import Currencies
 from simcal.market.curves import Market
 from simcal.pricing.valuer import MarketState
 from simcal.risk import var_margin
@@ -28,9 +30,11 @@ class Margins:
         markets: Mapping[str, Market],
         reads: Sequence[Collection[str]],
         fitted: bool,
-        random_rates: bool,
-        currency: str | None,
+        currencies: Currencies,
     ) -> None:
+        self._currencies, currency = currencies, currencies.base
+        self.simm_trades: set[int] = set()
+        """The rows of the trades under SIMM."""
         self._markets, self._count = markets, len(portfolio.netting_sets)
         self.sets: list[tuple[int, Any, list[str]]] = []
         """Each one's position, terms and underlyings."""
@@ -42,7 +46,11 @@ class Margins:
                 [portfolio.trades[j] for j in members],
                 f"the initial margin of netting set {terms.id!r}",
             )
-            if random_rates or any(isinstance(each, Legs) for each in trades):
+            if isinstance(terms.initial_margin, Simm):
+                self.simm_trades.update(members.tolist())
+            elif any(each.model for each in currencies.values()) or any(
+                isinstance(each, Legs) for each in trades
+            ):
                 raise InputError(
                     f"{whose} has no rate deltas, so it is refused with swaps or stochastic rates"
                 )
@@ -67,25 +75,36 @@ class Margins:
             names = sorted({name for each, names in chosen if each == period for name in names})
             self._draws[period] = var_margin.draws(scenario_to(period), names)
 
-    def simm_rows(self, market: MarketState, greeks: Greeks) -> dict[int, list[Sensitivity]]:
-        """The sensitivities of each netting set under SIMM, by its position."""
-        rows: dict[int, list[Sensitivity]] = {}
-        for i, terms, names in self.sets:
-            for name in names if isinstance(terms.initial_margin, Simm) else ():
-                nodes, own = market.underlyings[name], self._markets[name]
-                delta, _, vega = self._own(greeks, name, i)
-                pair = own.foreign and f"{own.foreign}{own.currency}"
-                rows.setdefault(i, []).extend(
-                    terms.initial_margin.sensitivities(name, nodes.spot * delta, vega, nodes.grid.times, pair)
-                )
-        return rows
+    def simm_rows(
+        self, market: MarketState, greeks: Any, second_homes: Mapping[int, int]
+    ) -> dict[int, list[Sensitivity]]:
+        """By position, the sensitivities of each netting set under SIMM, from `Greeks` by home."""
+        found: dict[int, list[Sensitivity]] = {}
+        for i, terms, names in (each for each in self.sets if each[0] in second_homes):
+            simm, rows = terms.initial_margin, found.setdefault(i, [])
+            for product, home in (("Equity", i), ("RatesFX", second_homes[i])):
+                for name in names:
+                    nodes, own, at = (
+                        market.underlyings[name],
+                        self._markets[name],
+                        list(self._markets).index(name),
+                    )
+                    delta, vega = nodes.spot * greeks.delta[:, at, home], greeks.vega[:, at, home]
+                    pair = own.foreign and f"{own.foreign}{own.currency}"
+                    rows += simm.sensitivities(name, delta, vega, nodes.grid.times, pair, product)
+                for at, currency in enumerate(self._currencies):
+                    bonds = functools.partial(_bonds, market, currency)
+                    deltas = greeks.rate_delta[:, at, home]
+                    rows += simm.rate_sensitivities(currency or simm.currency, deltas, bonds, product)
+            found[i] = [row for row in rows if row.amount.any()]
+        return found
 
     def _own(self, greeks: Greeks, name: str, position: int) -> list[np.ndarray]:
-        return [each[:, list(self._markets).index(name), position] for each in greeks]  # type: ignore[index]
+        return [each[:, list(self._markets).index(name), position] for each in greeks[:3]]  # type: ignore[index]
 
-    def amounts(self, market: MarketState, greeks: Greeks) -> np.ndarray:
+    def amounts(self, market: MarketState, greeks: Greeks, rows: Any) -> np.ndarray:
         """(received or posted, netting set, path), not discounted."""
-        found, rows, atm = np.zeros((2, self._count, len(market.paths))), self.simm_rows(market, greeks), {}
+        found, atm = np.zeros((2, self._count, len(market.paths))), {}
         for i, terms, names in self.sets:
             model, parts = terms.initial_margin, []
             if isinstance(model, Simm):
@@ -101,3 +120,7 @@ class Margins:
             factors = np.vstack([self._draws[terms.margin_period][name] for name in names])
             found[:, i] = var_margin.margin(np.hstack(parts), factors, model.quantile)
         return found
+
+
+def _bonds(market: MarketState, currency: str | None, years: np.ndarray) -> np.ndarray:
+    return market.currencies[currency].discount(market.time + years)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +12,8 @@ import numpy as np
 from simcal.market.currencies import Currencies, Currency
 from simcal.market.curves import Curve, Market
 from simcal.pricing.currencies import CurrencyState, NodeFactors
-from simcal.pricing.snapshot import Factors
+from simcal.pricing.snapshot import Factors, MovedFactors
+from simcal.pricing.valuer import MarketState
 
 Name = str | None
 
@@ -38,6 +40,27 @@ class NodeCurves:
         """The currencies whose bonds an underlying's growth factor holds."""
         foreign = self.currencies.pairs.get(name, ())[:1]
         return [(-1, self.currencies.of[name]), *((1, each) for each in foreign)]
+
+    def shifted(self, market: MarketState, shifts: Mapping[Name, Factors]) -> MarketState:
+        """With some currencies' bonds multiplied by factors. Spots and dividend yields stay."""
+
+        def moved(factors: Factors, powers: Any) -> Factors:
+            for power, shift in ((power, shifts[name]) for power, name in powers if name in shifts):
+                factors = MovedFactors(shift.times, power * shift.logs, factors)
+            return factors
+
+        underlyings = {
+            name: each.changed(
+                discount=moved(each.discount, [(1, self.currencies.of[name])]),
+                growth=moved(each.growth, self._powers(name)),
+            )
+            for name, each in market.underlyings.items()
+        }
+        states = {
+            name: dataclasses.replace(state, discount=moved(state.discount, [(1, name)]))
+            for name, state in ((name, market.currencies[name]) for name in self.currencies)
+        }
+        return dataclasses.replace(market, underlyings=underlyings, currencies=self._with_base(states))
 
     # On simcal's scenarios. `rates` are a step's, for each currency that has a model.
 

@@ -22,8 +22,9 @@ from simcal.scenarios.scenario import Scenario
 from simcal.simulation.book import Book
 from simcal.simulation.bookings import Bookings
 from simcal.simulation.day0 import value_day0
-from simcal.simulation.greeks import CONTRACT_BUMPS, Changes
+from simcal.simulation.greeks import CONTRACT_BUMPS, Changes, Valued
 from simcal.simulation.identity import run_identity
+from simcal.simulation.rate_regressions import fit_rate_regressions
 from simcal.simulation.regressions import Arrays, Regressions, Run, batches, fit_batches
 from simcal.simulation.valuers import contract_valuer, vanilla_valuers
 
@@ -60,6 +61,8 @@ class Plan(Book):
             for i, twin in enumerate(self.twins):
                 twin.prepare(functools.partial(_run_on_twin, run, i), workers, saved)
         self._regressions = fit_batches(self, run, workers, saved)
+        if self.margins.simm_trades and not self.calibration.shifts:
+            fit_rate_regressions(self, self.margins.simm_trades, run)
 
     @property
     def is_prepared(self) -> bool:
@@ -68,6 +71,7 @@ class Plan(Book):
     def adopt(self, other: Plan) -> None:
         """Take the regressions of a prepared plan that has the same trades, dates and markets."""
         self._regressions, self.margins = other._regressions, other.margins
+        self.rate_regressions = other.rate_regressions
         if self.margins.sets:
             self.twins = other.twins
 
@@ -99,13 +103,15 @@ class Plan(Book):
         return Prepared(valuers, bookings)
 
     def changes_today(self) -> Changes:
-        blocks = [(grid, valuer.block(range(1))) for grid, valuer in self.prepared.valuers]
-        return Changes(
-            self.calibration.on_day_0(self.observed_today()),
-            blocks,
-            (len(self.underlyings), 1),
-            len(self.vanillas),
-        )
+        valuers, bookings = self.prepared
+        blocks = [Valued(grid, valuer.positions, valuer.block(range(1))) for grid, valuer in valuers]
+        models = self.calibration.on_day_0(self.observed_today())
+        return Changes(models, blocks, bookings, (len(self.underlyings), 1))
+
+    @lazy
+    def rate_regressions(self) -> dict[int, Any]:
+        """By row, those that have been fitted so far for rate deltas."""
+        return {}
 
     @lazy
     def twins(self) -> list[Plan]:

@@ -17,6 +17,7 @@ from simcal.pricing.swaps import SwapValuer
 from simcal.pricing.valuer import MarketState
 from simcal.pricing.vanillas import VanillaValuer
 from simcal.simulation.book import Book
+from simcal.simulation.greeks import reads_one_vol
 from simcal.trades.swaps import Legs
 from simcal.trades.vanillas import Pricer
 
@@ -28,13 +29,15 @@ class VanillaKind(NamedTuple):
     settling_pair: str | None
     """The FX rate in whose foreign currency the trade settles."""
     quanto_currency: str | None
+    reads_one_vol: bool
+    """Whether its value depends on the vols at its own expiry alone, so that one bump gives its vega."""
 
     @classmethod
     def of(cls, book: Book, row: int) -> VanillaKind:
         trade = book.portfolio.trades[row]
         pair = book.underlyings[row][0] if row in book.denominations.settled_abroad else None
         is_swap = isinstance(trade, Legs)
-        return cls(is_swap, pair, None if is_swap else trade.currency)
+        return cls(is_swap, pair, None if is_swap else trade.currency, reads_one_vol(trade))
 
 
 def vanilla_valuers(book: Book) -> list[tuple[Grid, Any]]:

@@ -118,10 +118,10 @@ def random_rows(nodes):
     return rows
 
 
-@pytest.mark.parametrize(("currency", "usd"), [("USD", 1.0), ("BRL", 5.0)])
-def test_margin_at_nodes_is_ores_on_the_same_crif(file, currency, usd):
-    simm, rows, folder = sc.Simm(file, currency=currency, usd=usd), random_rows(6), file.parent
-    by_node = {f"node{i}": [row._replace(amount=row.amount[i]) for row in rows] for i in range(6)}
+def ores_margin(file, simm, rows, nodes):
+    """(received or posted, node) in dollars, from a CRIF file with a portfolio for each node."""
+    folder, currency = file.parent, simm.currency
+    by_node = {f"node{i}": [row._replace(amount=row.amount[i]) for row in rows] for i in range(nodes)}
     write_crif(by_node, simm, folder / "crif.csv")
     setup = {"asofDate": "2024-01-15", "inputPath": ".", "outputPath": ".", "logFile": "log.txt"}
     setup |= {"marketDataFile": "market", "fixingDataFile": "", "marketConfigFile": "todays"}
@@ -143,8 +143,59 @@ def test_margin_at_nodes_is_ores_on_the_same_crif(file, currency, usd):
         "ProductClass == RiskClass == MarginType == 'All' and `#Portfolio` != 'All'"
     )
     theirs = report.pivot(index="SimmSide", columns="#Portfolio", values="InitialMargin")
-    assert theirs.shape == (2, 6)
-    np.testing.assert_allclose(np.divide(simm.margin(rows), usd), theirs.loc[["Call", "Post"]], rtol=1e-7)
+    assert theirs.shape == (2, nodes)
+    return theirs.loc[["Call", "Post"]].values
+
+
+@pytest.mark.parametrize(("currency", "usd"), [("USD", 1.0), ("BRL", 5.0)])
+def test_margin_at_nodes_is_ores_on_the_same_crif(file, currency, usd):
+    simm, rows = sc.Simm(file, currency=currency, usd=usd), random_rows(6)
+    np.testing.assert_allclose(np.divide(simm.margin(rows), usd), ores_margin(file, simm, rows, 6), rtol=1e-7)
+
+
+def test_a_runs_margin_for_equity_fx_and_rates_is_ores_on_day_0_and_at_nodes(file):
+    rates, model = sc.HullWhite(reversion=0.03, vol=0.01), sc.Heston(0.04, 1.5, 0.04, 0.5, -0.6)
+    euro = {"rate": 0.02, "rate_model": rates, "currency": "EUR"}
+    markets = {
+        "EURUSD": sc.Market(
+            spot=1.1, rate=0.04, rate_model=rates, currency="USD", foreign="EUR", dividend=0.02
+        ),
+        "A": sc.Market(**euro),
+    }
+    trades = [
+        sc.European("put", underlying="A", expiry=2, strike=95, option="put", quantity=-1e6),
+        sc.European("call", underlying="EURUSD", expiry=1.5, strike=1.1, option="call", quantity=1e8),
+        sc.Swap("swap", expiry=7, fixings=7, fixed_rate=0.03, quantity=2e8, currency="EUR"),
+        sc.CrossCurrencySwap("xccy", expiry=4, fixed_rate=0.04, quantity=1e8, foreign="EUR", fx_rate=1.1),
+    ]
+    simm = sc.Simm(file, buckets={"A": 5})
+    terms = [sc.NettingSet("default", None, sc.Collateral(initial_margin=simm))]
+    scenario = sc.Scenario(dict.fromkeys(markets, model), [0, 0.7], market=markets, correlation=np.eye(2))
+    valuation = sc.Valuation(sc.Portfolio(trades, terms, integration="end-of-period"), scenario)
+    block = valuation.block(4)
+    for step in valuation.scenario.steps(4):
+        ours = block.step(step).initial_margin
+        if step.time in (0, 0.7):
+            rows, nodes = block.simm_rows()[0], 4 if step.time else 1
+            np.testing.assert_allclose(ours[:, 0, :nodes], ores_margin(file, simm, rows, nodes), rtol=1e-7)
+    equity, rest = ({row[1:3] for row in rows if row[0] == each} for each in ("Equity", "RatesFX"))
+    both = {("Risk_IRCurve", "EUR"), ("Risk_FX", "EUR"), ("Risk_FX", "USD")}
+    assert equity == both | {("Risk_Equity", "A"), ("Risk_EquityVol", "A")}
+    assert rest == both | {("Risk_IRCurve", "USD"), ("Risk_FXVol", "EURUSD")}
+
+
+def test_a_par_swaps_crif_is_its_annuity_at_its_own_tenor(file):
+    bonds = np.exp(-0.03 * np.arange(1, 11))
+    par = (1 - bonds[-1]) / bonds.sum()
+    swap = sc.Swap("swap", expiry=10, fixings=10, fixed_rate=par, floating="overnight", quantity=1e6)
+    simm = sc.Simm(file)
+    book = sc.Portfolio([swap], [sc.NettingSet("default", None, sc.Collateral(initial_margin=simm))])
+    scenario = sc.Scenario(sc.Heston(0.04, 1, 0.04, 0, 0), [1], market=sc.Market(rate=0.03))
+    margins = sc.write_day0_crif(sc.Valuation(book, scenario), file.with_name("crif.csv"))
+    amounts = pd.read_csv(file.with_name("crif.csv")).set_index("Label1")["Amount"]
+    np.testing.assert_allclose(amounts, 100 * bonds.sum() * (amounts.index == "10y"), atol=1e-6)
+    weight = simm.parameters("InterestRate/RiskWeights/Delta/Weight", "1", "10y")
+    np.testing.assert_allclose(margins["default"], weight * 100 * bonds.sum())
 
 
 def test_one_delta_is_its_risk_weight_times_its_concentration(file):
@@ -205,7 +256,8 @@ def test_a_runs_margin_and_crif_are_those_of_black_scholes_greeks(file):
     given = sc.read_scenario(path)
     margins = sc.write_day0_crif(sc.Valuation(given.portfolio, given.scenario), path.with_name("crif.csv"))
     amounts = pd.read_csv(path.with_name("crif.csv")).groupby("RiskType")["Amount"].sum()
-    np.testing.assert_allclose(amounts, [1000 * norm.cdf(0.1), 1000 * norm.pdf(0.1)], rtol=0.005)
+    exact = 1000 * norm.cdf(0.1), 1000 * norm.pdf(0.1), 10 * norm.cdf(-0.1)
+    np.testing.assert_allclose(amounts, exact, rtol=0.005)
     run = given.simulate()[["initial_margin", "mva"]].compute()
     assert run.initial_margin[0, 0] == pytest.approx(margins["default"][0])
     assert margins["default"][0] > margins["default"][1]  # a bought option has curvature to receive
