@@ -88,7 +88,7 @@ def risk(
     with _opened_book(scenario, None, None) as (file, bars), thread_pool() as pool:
         valuation = simcal.Valuation(file.portfolio, file.scenario, file.calibrator, map=pool.map)
         kinds = names_in(factors) or KINDS
-        options = {"map": pool.map, "factors": kinds, "progress": bars("factors")}
+        options = {"map": pool.map, "factors": kinds, "progress": bars("dates")}
         table = simcal.cva_sensitivities(valuation, paths or file.paths, **options).table_of(kinds)
     if out:
         write_csv(table, out)

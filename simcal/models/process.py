@@ -20,6 +20,8 @@ class Process(abc.ABC):
     times: np.ndarray
     dynamics: Dynamics
     """Steps inner paths under this same model, from copies of the nodes' states with row 0 set to 0."""
+    smiles_follow_spot = False
+    """Whether a node's surface is the same whatever its row 0."""
 
     @abc.abstractmethod
     def start(self, tiles: int) -> np.ndarray:

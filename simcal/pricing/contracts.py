@@ -89,6 +89,14 @@ class ContractValuer:
                     values[:, i] = _induced_today(prepared[i], induction, today)
         return cls(prepared, np.asarray(positions), *values)
 
+    def moved(self, today: MarketState, correlations: Any) -> ContractValuer:
+        """The same trades traced in another market. They start with these regressions and day-0 values."""
+        first, trades = self.prepared[0], [each.program.trade for each in self.prepared]
+        prepared = _unfitted(trades, today, correlations, first.pricing, first.seed)
+        for new, old in zip(prepared, self.prepared, strict=True):
+            new.regressions.update(old.regressions)
+        return dataclasses.replace(self, prepared=prepared)
+
     @lazy
     def fixing_times(self) -> dict[str, np.ndarray]:
         """By underlying, the times at which the trades read its spot."""

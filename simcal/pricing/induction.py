@@ -55,6 +55,11 @@ def part_count(program: Program) -> int:
     return 3 if program.vanilla and program.vanilla.quantity else 1
 
 
+def start_weights(description: np.ndarray) -> np.ndarray:
+    """Labels' noise and a call's value grow with the level, and a few huge spots must not decide the fit."""
+    return 1 / (1 + (description[LEVEL] / (2 * description[LEVEL].mean())) ** 2)
+
+
 def output_table(program: Program, basket: Basket, time: float) -> tuple[np.ndarray, np.ndarray]:
     """The `rows` and `weights` with which `Program.run` adds up a value's parts, discounted to `time`."""
     discount = basket.curves[0].discount
@@ -187,8 +192,7 @@ class Induction:
             program, self._outlook, knot.position, knot.time, state.numbers, typical, vol, dividends
         )
         description = describe(layout, spots, features, registers)
-        # Labels' noise and a call's value grow with the level, and a few huge spots must not decide the fit.
-        weights = 1 / (1 + (description[LEVEL] / (2 * description[LEVEL].mean())) ** 2)
+        weights = start_weights(description)
         gaps = self._gaps[self._gap_rows[[bend.output for bend in self._outlook.gaps()]]]
         labels, reached = self._labels(knot, state, spots, registers)
         if not (np.isfinite(labels).all() and np.isfinite(description).all()):
@@ -203,8 +207,7 @@ class Induction:
             np.nan_to_num(gaps, nan=0, posinf=0, neginf=0),
             weights,
         )
-        each = [weights if mask is None else weights * mask for mask in reached]
-        by_output = [one for one in each for _ in range(min(self._parts, VANILLA))] + [weights]
+        by_output = self.output_weights(weights, reached)
         regression = Regression(
             layout,
             terms,
@@ -220,6 +223,12 @@ class Induction:
         if knot in self._chain:
             self._later = knot
             self._measure(knot, regression, labels, spots, features, registers)
+
+    def output_weights(self, weights: np.ndarray, reached: list[np.ndarray | None]) -> list[np.ndarray]:
+        """The starts' weights for each row of the labels."""
+        each = [weights if mask is None else weights * mask for mask in reached]
+        own = [one for one in each for _ in range(min(self._parts, VANILLA))]
+        return own + [weights] * (self._parts > VANILLA)
 
     def _labels(
         self, knot: Knot, state: State, spots: np.ndarray, registers: np.ndarray

@@ -77,24 +77,25 @@ class PaddedMarket:
         return out
 
     def models(self, name: str, expiry: float) -> Models:
-        model = self.market.underlyings[name].model(expiry)
-        if (key := (name, id(model))) not in self._cache:
-            self._cache[key] = Models([model[0]], [model[1]], self.market.time), model
-        return self._cache[key][0]
+        nodes = self.market.underlyings[name]
+        if id(model := nodes.model(expiry)) not in nodes.from_models:
+            nodes.from_models[id(model)] = Models([model[0]], [model[1]], self.market.time), model
+        return nodes.from_models[id(model)][0]
 
     def features(
         self, names: tuple[str, ...], expiry: float, remaining: float
     ) -> tuple[np.ndarray, np.ndarray]:
         """`Models.features`, and their lowest and highest values (2, underlying, feature)."""
         models = [self.models(name, expiry) for name in names]
-        if (key := (*map(id, models), horizons(remaining))) not in self._cache:
+        known = self.market.underlyings[names[0]].from_models if len(names) == 1 else self._cache
+        if (key := (*models, horizons(remaining))) not in known:
             tables = [each.features(remaining)[0] for each in models]
             table = np.zeros((len(tables), max(map(len, tables)), padded(self.count, WIDTH)), np.float32)
             for target, source in zip(table, tables, strict=True):
                 target[: len(source), : self.count] = source[:, : self.count]
             table[..., self.count :] = table[..., :1]
-            self._cache[key] = table, np.array([table.min(axis=2), table.max(axis=2)])
-        return self._cache[key]
+            known[key] = table, np.array([table.min(axis=2), table.max(axis=2)])
+        return known[key]
 
 
 class Ledger:

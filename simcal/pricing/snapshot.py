@@ -105,6 +105,8 @@ class Snapshot:
         self._smiles: dict[int, Smiles] = {}
         self.derived: dict[Any, Any] = {}
         """What valuers have worked out from this snapshot, for others to share."""
+        self.from_models: dict[Any, Any] = {}
+        """The same for what depends on the nodes' models alone, and so holds for other spots and curves."""
 
     @property
     def params(self) -> dict[str, np.ndarray]:
@@ -120,7 +122,7 @@ class Snapshot:
     def changed(self, **changes: Any) -> Snapshot:
         """With other spots, curves or vol shifts, and the smiles that have been computed so far."""
         moved = dataclasses.replace(self, **changes)
-        moved._smiles = self._smiles
+        moved._smiles, moved._ladder, moved.from_models = self._smiles, self._ladder, self.from_models
         return moved
 
     @lazy

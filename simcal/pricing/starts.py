@@ -8,6 +8,7 @@ day 0 throughout, and the residuals along these paths measure the error of the d
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -97,6 +98,16 @@ class Starts:
             self._logs.append(logs.astype(np.float32).reshape(shape))
             self._rows.append(rows)
             self._vols.append(np.exp(models.features(0.25)[:, 2]))
+
+    def moved(self, basket: Basket, models: Sequence[tuple[Any, np.ndarray]]) -> Starts:
+        """The same starts in another market, where each underlying has these dynamics and day-0 state."""
+        moved = copy.copy(self)
+        moved.basket, moved._dynamics, moved._cache = basket, [dynamics for dynamics, _ in models], {}
+        moved._rows = [
+            [by_path(state)[:1].repeat(self.count, axis=0) for _, state in models],
+            *self._rows[1:],
+        ]
+        return moved
 
     def alike(self, until: float) -> bool:
         """Whether all starts have the same vols, as under Black-Scholes."""

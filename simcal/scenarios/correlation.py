@@ -63,6 +63,18 @@ def mixing_matrix(matrix: np.ndarray) -> np.ndarray:
     return lower / np.linalg.norm(lower, axis=1, keepdims=True)
 
 
+def mixing_near(mixing: np.ndarray, row: int, correlations: np.ndarray) -> np.ndarray:
+    """`mixing`, with one row turned as little as gives it these `correlations` with the other rows."""
+    others, wanted = np.delete(mixing, row, axis=0), np.delete(correlations, row)
+    inverse, moved = np.linalg.pinv(others, 1e-6), mixing.copy()
+    shared, free = inverse @ wanted, np.eye(len(mixing)) - inverse @ others
+    own = free @ mixing[row]
+    if np.linalg.norm(own) < 1e-6:  # the other rows explain it all, so any unused source will do
+        own = free[free.diagonal().argmax()]
+    moved[row] = shared + own / np.linalg.norm(own) * np.sqrt(max(1 - shared @ shared, 0))
+    return moved.round(9)  # the last bits of a matrix product depend on the number of threads
+
+
 def driver_matrices(
     processes: Mapping[str, Process], steps_per_year: int, returns: Any, drivers: Any, vols: Any
 ) -> tuple[np.ndarray, np.ndarray]:

@@ -23,7 +23,7 @@ from simcal.scenarios.nodes import Nodes, RateNodes, Step, Stretch
 from simcal.scenarios.rate_variance import RateVariance
 from simcal.scenarios.rates import Economy, Rate, RateProcess
 from simcal.scenarios.timeline import MAX_HORIZON, SAME_TIME
-from simcal.scenarios.walk import Walk
+from simcal.scenarios.walk import Walk, branch
 
 MAX_PATHS = 2**31 - 1
 MAX_UNDERLYINGS = 300  # with a rate each, they use nearly all of Sobol's dimensions
@@ -107,6 +107,8 @@ class Scenario:
         self.return_correlation = self.driver_correlations[0] if correlation is None else self.correlation
         """The correlation of returns. Where only the drivers' is given, that stands in."""
         self.economy = Economy(self.currencies, self.driver_correlations, rate_correlation)
+        self.mixing = np.array([mixing_matrix(matrix) for matrix in self.economy.matrices])
+        """As `Drivers` takes it. Any other root of the same matrices gives paths with the same law."""
         self.currency, self.rate_correlation = (
             self.currencies.base,
             rate_correlation and dict(rate_correlation),
@@ -136,6 +138,9 @@ class Scenario:
         varied = Scenario(**kept | changes)
         if "driver_correlation" in kept:
             varied.return_correlation = self.return_correlation
+        if np.array_equal(varied.step_times, self.step_times):  # a process keeps what its surfaces need
+            same = [name for name, model in varied.models.items() if model is self.models.get(name)]
+            varied.processes |= {name: self.processes[name] for name in same}
         for name, anchor in self.anchors.items():
             if name in varied.anchors and varied.markets[name].surface is self.markets[name].surface:
                 varied.anchors[name] = anchor
@@ -151,12 +156,12 @@ class Scenario:
         if more not in self._walks:
             times = timeline.continued(self.step_times, more, self.steps_per_year)
             processes: dict[Any, Any] = {
-                n: p.branch(0, times) if more else p for n, p in self.processes.items()
+                n: branch(p, 0, times) if more else p for n, p in self.processes.items()
             }
             processes |= {rate: RateProcess(model, times) for rate, model in self.economy.models.items()}
             self._walks[more] = Walk(
                 {key: processes[key] for key in self.economy.keys},
-                np.array([mixing_matrix(matrix) for matrix in self.economy.matrices]),
+                self.mixing,
                 self.seed,
                 sobol.knot_steps(self.step_times, self.times),
                 self.economy.drifts(self.processes),

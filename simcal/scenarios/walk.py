@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import weakref
 from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -15,6 +16,15 @@ from simcal.scenarios.timeline import locate
 
 _WIDEST = 8192  # paths that move together
 _BATCH = 2**17  # normals of one driver that are drawn at once, so that they stay in the cache
+_BRANCHES = weakref.WeakKeyDictionary[Any, dict[tuple[int, bytes], Any]]()
+
+
+def branch(process: Any, step: int, times: np.ndarray) -> Any:
+    """`Process.branch`, made once for all blocks and for all scenarios that share the process."""
+    known = _BRANCHES.setdefault(process, {})
+    if (key := (step, times.tobytes())) not in known:
+        known[key] = process.branch(step, times)
+    return known[key]
 
 
 class Position(NamedTuple):
@@ -49,10 +59,6 @@ class Walk:
         self.processes, self.times = processes, next(iter(processes.values())).times
         self._drivers, self._drifts = Drivers(seed, mixing, self.times, knots), drifts
         self._rows = {key: row for row, key in enumerate(processes)}
-        self._parts: dict[tuple[Any, float], Any] = {}
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_parts": {}}
 
     def start(self, paths: range, keys: Iterable[Any]) -> Position:
         states = {key: self.processes[key].start(padded(len(paths)) // LANES) for key in keys}
@@ -172,10 +178,8 @@ class Walk:
         normals = np.ascontiguousarray((share * whole[:, :, :, skipped] + bridges) / np.sqrt(share))[
             :, :, :, None
         ]
-        for key in position.states:
-            if (key, time) not in self._parts:
-                self._parts[key, time] = self.processes[key].branch(step, np.array([self.times[step], time]))
-        processes, states = {key: self._parts[key, time] for key in position.states}, position.copy().states
+        ends, states = np.array([self.times[step], time]), position.copy().states
+        processes = {key: branch(self.processes[key], step, ends) for key in states}
         for _ in self._take(processes, states, range(1), normals, 0, ()):
             pass
         for key, found in self.first_rows(position, np.array([time]), cells[0]).items():

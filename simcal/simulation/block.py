@@ -9,6 +9,7 @@ import numpy as np
 
 from simcal.calibration.protocol import Fit
 from simcal.errors import InputError
+from simcal.market.grid import Grid
 from simcal.pricing.valuer import Flow, MarketState
 from simcal.risk.simm import Sensitivity
 from simcal.risk.sums import Sums
@@ -28,9 +29,21 @@ class Block:
     With `vega`, its `greeks` include that.
     """
 
-    def __init__(self, plan: Plan, paths: range, run_paths: int | None = None, vega: bool = False) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        paths: range,
+        run_paths: int | None = None,
+        vega: bool = False,
+        *,
+        tally: Tally | None = None,
+        fits: Any = None,
+    ) -> None:
         self.plan, self.paths, self.date = plan, paths, 0
-        self.tally, self._fits = Tally(plan.netting, paths, run_paths), Fits(plan.calibration)
+        self.tally, self._fits = (
+            tally or Tally(plan.netting, paths, run_paths),
+            fits or Fits(plan.calibration),
+        )
         valuers, self._bookings = plan.prepared
         self._valuers = [Valued(grid, valuer.positions, valuer.block(paths)) for grid, valuer in valuers]
         self._previous: tuple[float, Any, Any] = 0.0, 1.0, plan.source.rates.day0[None]
@@ -96,6 +109,11 @@ class Block:
         if self.date == len(self.plan.times):
             raise InputError(f"this block has already had all of its {self.date} dates")
         return float(self.plan.times[self.date])
+
+    def market(self, grid: Grid) -> MarketState:
+        """The latest date after day 0 as its valuers saw it, with the smiles that they have computed."""
+        assert self._changes
+        return self._changes.markets[grid]
 
     def sums(self) -> Sums:
         """After the last date: this block's part of the exposure."""

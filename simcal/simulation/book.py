@@ -34,6 +34,8 @@ class Book(abc.ABC):
     """A checked portfolio with its dates, its markets and its day-0 fits."""
 
     hosted = False
+    scatters_pilot = False
+    """Whether the regressions must also hold for surfaces that no node has."""
     every_date = True
     """Whether a trade is valued on close-out dates that only other netting sets have."""
     correlations: Any = None

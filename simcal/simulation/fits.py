@@ -18,6 +18,8 @@ from simcal.calibration.protocol import Calibrator, Fit, Recalibration
 from simcal.calibration.repricing import model_vols
 from simcal.errors import InputError
 from simcal.market.grid import Grid
+from simcal.models.dynamics import Dynamics
+from simcal.pricing.corrections import DescribedAs
 from simcal.pricing.snapshot import Snapshot
 from simcal.pricing.valuer import MarketState
 from simcal.scenarios.timeline import SAME_TIME
@@ -43,6 +45,8 @@ class Calibration:
     vanillas_read_model: bool = False
     shifts: Mapping[str, float] = dataclasses.field(default_factory=dict)
     """What is added to all vols of some underlyings, on every date."""
+    described_by: Mapping[str, Dynamics] = dataclasses.field(default_factory=dict)
+    """Without a calibrator: the model whose regression features stand in for an underlying's own."""
 
     @classmethod
     def alone(cls, calibrator: Any, grid: Grid, outputs: np.ndarray, today: Mapping[str, Any]) -> Calibration:
@@ -194,7 +198,9 @@ class Models:
             family, params = self._model(key)
             self._dynamics[key] = family.dynamics(params)
         elif key not in self._dynamics:
-            self._dynamics[key] = self._observed[name].nodes.dynamics()  # type: ignore[union-attr]
+            dynamics, state = self._observed[name].nodes.dynamics()  # type: ignore[union-attr]
+            other = self._calibration.described_by.get(name)
+            self._dynamics[key] = DescribedAs(dynamics, other) if other else dynamics, state
         return self._dynamics[key]
 
     def _named_params(self, key: Key) -> dict[str, np.ndarray]:

@@ -56,7 +56,10 @@ class Changes:
     ) -> None:
         self.models, self.blocks, self.bookings, self.shape = models, blocks, bookings, shape
         self.markets = {grid: models.market(grid) for grid in dict.fromkeys(each.grid for each in blocks)}
-        self.market = next(iter(self.markets.values()))
+
+    @property
+    def market(self) -> MarketState:
+        return self.markets[self.blocks[0].grid]
 
     def revalued(
         self, blocks: Sequence[Valued], move: Callable[[MarketState, Grid], MarketState]

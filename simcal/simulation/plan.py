@@ -14,6 +14,7 @@ from simcal.errors import InputError
 from simcal.lazy import lazy
 from simcal.market.grid import Grid
 from simcal.pricing.conversion import InBaseCurrency
+from simcal.pricing.quanto import Viewed
 from simcal.pricing.valuer import Valuer
 from simcal.risk.exposure import Exposure
 from simcal.risk.summary import Day0, summarise
@@ -25,7 +26,7 @@ from simcal.simulation.day0 import value_day0
 from simcal.simulation.greeks import CONTRACT_BUMPS, Changes, Valued
 from simcal.simulation.identity import run_identity
 from simcal.simulation.rate_regressions import fit_rate_regressions
-from simcal.simulation.regressions import Arrays, Regressions, Run, batches, fit_batches
+from simcal.simulation.regressions import Arrays, Batch, Regressions, Run, batches, fit_batches
 from simcal.simulation.valuers import contract_valuer, vanilla_valuers
 
 
@@ -78,7 +79,24 @@ class Plan(Book):
     @lazy
     def vanillas(self) -> list[tuple[Grid, Any]]:
         """The valuers of the trades that need no model, by the grid of the fits that they read."""
-        return vanilla_valuers(self)
+        return vanilla_valuers(self, range(len(self.underlyings)))
+
+    @lazy
+    def contracts(self) -> dict[Batch, Viewed]:
+        """The valuers of the trades that need a model."""
+        if not self.is_prepared:
+            self.fit_regressions()
+        return {
+            batch: contract_valuer(self, batch, each) for batch, each in (self._regressions or {}).items()
+        }
+
+    def take_valuers(
+        self, base: Plan, vanillas: list[tuple[Grid, Any]], contracts: dict[Batch, Viewed]
+    ) -> None:
+        """Value only the trades that these do, with the premiums and marks of `base`."""
+        for name in ("prepared", "links_today"):
+            self.__dict__.pop(name, None)
+        self.vanillas, self.contracts, self._booked = vanillas, contracts, base._booked
 
     @lazy
     def day0(self) -> Day0:
@@ -94,9 +112,8 @@ class Plan(Book):
     @lazy
     def prepared(self) -> Prepared:
         """Each process builds this for itself, from arrays."""
-        bookings, valuers = self._booked[0], list(self.vanillas)
-        for batch, arrays in (self._regressions or {}).items():
-            valuers.append((self.grid, contract_valuer(self, batch, arrays)))
+        bookings = self._booked[0]
+        valuers = [*self.vanillas, *((self.grid, each) for each in self.contracts.values())]
         if any(currencies := self.denominations.trades):
             today = self.today()
             valuers = [(grid, InBaseCurrency(valuer, currencies, today)) for grid, valuer in valuers]
@@ -138,7 +155,8 @@ class Plan(Book):
         return jumps, self.denominations.collateral_fx(self.observed_today())
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: each for name, each in self.__dict__.items() if name not in ("prepared", "vanillas")}
+        valuers = "prepared", "vanillas", "contracts"
+        return {name: each for name, each in self.__dict__.items() if name not in valuers}
 
     # Results
 

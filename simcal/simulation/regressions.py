@@ -16,6 +16,7 @@ from simcal.pricing.valuer import MarketState
 from simcal.simulation.book import Book
 from simcal.simulation.fits import Fits
 from simcal.simulation.identity import digest
+from simcal.simulation.scatter import ScatteringRecalibration
 from simcal.simulation.valuers import viewpoint
 
 Arrays = dict[str, np.ndarray]
@@ -43,27 +44,41 @@ def fit_batches(book: Book, run: Run, workers: int, saved: MutableMapping[str, A
     """Fit through `run` all that is not `saved` already, and add it to that."""
     keys = {batch: digest(batch, book.calibration.shifts) for batch in batches(book, workers)}
     found = {batch: arrays for batch, key in keys.items() if (arrays := saved.get(key))}
-    missing, needs = [batch for batch in keys if batch not in found], defaultdict[str, set[Need]](set)
-    for row in (row for batch in missing for row in batch):
-        for name in book.underlyings[row]:
-            needs[name].add((name, book.portfolio.trades[row].end))
-    pilots = dict(zip(needs, run(type(book).pilot, list(needs.values())), strict=True))
-    tasks = [(batch, [pilots[name] for name in book.underlyings[batch[0]]]) for batch in missing]
-    for batch, arrays in zip(missing, run(_fit_batch, tasks), strict=True):
+    missing = [batch for batch in keys if batch not in found]
+    tasks = list(pilot_of(book, missing, run).items())
+    for batch, arrays in zip(missing, run(fit_batch, tasks), strict=True):
         found[batch] = saved[keys[batch]] = arrays
     return {batch: found[batch] for batch in keys}
 
 
-def _fit_batch(book: Book, task: tuple[Batch, list[Pilot]]) -> Arrays:
+def pilot_of(book: Book, chosen: list[Batch], run: Run) -> dict[Batch, Pilot]:
+    """For each batch, the pilot of its underlyings. Each of those is recorded once."""
+    needs, found = defaultdict[str, set[Need]](set), {}
+    for row in (row for batch in chosen for row in batch):
+        for name in book.underlyings[row]:
+            needs[name].add((name, book.portfolio.trades[row].end))
+    pilots = dict(zip(needs, run(type(book).pilot, list(needs.values())), strict=True))
+    for batch in chosen:
+        own = [pilots[name] for name in book.underlyings[batch[0]]]
+        found[batch] = replace(
+            own[0], tracks={need: one for each in own for need, one in each.tracks.items()}
+        )
+    return found
+
+
+def fit_batch(book: Book, task: tuple[Batch, Pilot]) -> Arrays:
     """The regressions, and as "figures" day 0's value, its gap to the scenario model's, and their errors."""
-    (batch, pilots), pricing = task, book.portfolio.pricing
+    (batch, pilot), pricing = task, book.portfolio.pricing
     trades, rows = [book.portfolio.trades[row] for row in batch], np.array(batch)
-    pilot = replace(pilots[0], tracks={need: track for each in pilots for need, track in each.tracks.items()})
     view = viewpoint(book, batch)
     shared = view(book.today()), book.netting.own_dates(rows), book.correlations, pricing, book.seed
     valuer = ContractValuer.prepare(trades, rows, pilot, *shared, every_date=book.every_date)
     true = np.full((2, len(batch)), np.nan)
-    if book.calibrator is not None and not book.hosted and not book.calibration.shifts:
+    if (
+        book.calibrator is not None
+        and not book.hosted
+        and not (book.calibration.shifts or book.scatters_pilot)
+    ):
         unfitted = replace(book.calibration, calibrator=None, starts={})
         world = unfitted.on_day_0(book.observed_today()).market()
         true = simulated_day0(trades, view(world), book.correlations, pricing, book.seed)
@@ -75,9 +90,10 @@ def record_pilot(book: Book, states: Iterator[MarketState], needs: set[Need]) ->
     """From the pilot paths' observed `states` on the dates that every book has."""
     calibration = book.calibration
     keys = {(name, calibration.grid_for(expiry)) for name, expiry in needs}
-    fits = Fits(
-        replace(calibration, until={key: end for key, end in calibration.until.items() if key in keys})
-    )
+    until, starts = {key: end for key, end in calibration.until.items() if key in keys}, calibration.starts
+    if book.scatters_pilot:
+        starts = {key: ScatteringRecalibration(each, book.seed, key[0]) for key, each in starts.items()}
+    fits = Fits(replace(calibration, until=until, starts=starts))
 
     def fitted() -> Iterator[MarketState]:
         yield book.today()

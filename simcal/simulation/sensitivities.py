@@ -1,44 +1,34 @@
-"""Sensitivities of CVA, DVA and FVA, by central differences on common random numbers."""
+"""Sensitivities of CVA, DVA and FVA, by differences on common random numbers."""
 
 from __future__ import annotations
 
-import copy
 import functools
 import itertools
-from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+import math
+from collections.abc import Callable, Collection, Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from simcal.errors import InputError, number, one_of
+from simcal.kernels.simd import padded
 from simcal.lazy import lazy
-from simcal.market.curves import Curve
-from simcal.models.parameters import with_vol_shift
 from simcal.risk.netting import ALLOCATED, asked
 from simcal.risk.sums import added, mean_and_error, moments
-from simcal.scenarios.scenario import Scenario
-from simcal.scenarios.timeline import SAME_TIME
+from simcal.simulation import sizes
+from simcal.simulation.factors import KINDS, Factor, factors_of
+from simcal.simulation.lockstep import changes_by_path
+from simcal.simulation.moves import Map, Move, open_to_vols, prepared
 from simcal.simulation.valuation import Valuation
-from simcal.trades.netting import Credit
-from simcal.trades.portfolio import Portfolio
 
 if TYPE_CHECKING:
     import pandas as pd
 
-KINDS = ("spot", "vol", "vega", "credit", "rate", "correlation")
-_TENORS = np.array([0.25, 0.5, 1, 2, 3, 5, 7, 10, 15, 20, 30, 60])
-_CREDIT_BUMP, _RATE_BUMP, _CORRELATION_BUMP = 1e-4, 2e-3, 0.02
-
-
-class _Factor(NamedTuple):
-    kind: str
-    name: str
-    tenor: float
-    moved: Callable[[float], Valuation]
-    """The valuation with this much added to the factor."""
-    down: float
-    up: float
+Progress = Callable[[int, int], None]
+_BYTES = 2**31  # for all the moved markets that are stepped together
+_BYTES_PER_TRADE, _BYTES_PER_SET = 32, 320  # in each of them, on a path: a few dates are open at once
+_FEWEST_PATHS, _EFFICIENT_PATHS, _MOST_PATHS = 128, 1024, 8192  # Python's cost per date shows on few
+_FEWEST_MOVES = 16  # each group of moves costs one run of the base market too
 
 
 class Sensitivities:
@@ -47,9 +37,10 @@ class Sensitivities:
     `delta` is per unit of spot, and `vega` per unit of vol, so a vol point is a hundredth of it.
     """
 
-    def __init__(self, factors: list[_Factor], valuation: Valuation, paths: int) -> None:
+    def __init__(self, factors: list[Factor], valuation: Valuation, paths: int) -> None:
         self._factors, self._valuation, self._paths = factors, valuation, paths
         portfolio, self._slopes = valuation.portfolio, dict[int, np.ndarray]()
+        """By the factor's position: (mean or error, CVA or DVA or FVA, netting set)."""
         self.underlying = valuation.given.names
         self.netting_set = tuple(terms.id for terms in portfolio.netting_sets)
         given = [asked(portfolio, terms) for terms in portfolio.netting_sets]
@@ -57,29 +48,8 @@ class Sensitivities:
             [[1 if name in each else np.nan for each in given] for name in ("cva", "dva", "fca")]
         )
 
-    def _slope(self, position: int, map: Any = map) -> np.ndarray:
-        """(mean or error, CVA or DVA or FVA, netting set)."""
-        if position not in self._slopes:
-            factor, valuation = self._factors[position], self._valuation
-            sides = [factor.moved(size) if size else valuation for size in (factor.down, factor.up)]
-            for side in (each for each in sides if not each.is_prepared):
-                side.fit_regressions(map)
-
-            def change(block: range) -> np.ndarray:
-                low, high = (each.valued(block, self._paths).tally for each in sides)
-                changes = np.array([high.by_path(name) - low.by_path(name) for name in ALLOCATED])
-                return moments(changes / (factor.up - factor.down), block, valuation.given.scrambles)
-
-            totals = functools.reduce(added, map(change, valuation.blocks(self._paths)))
-            self._slopes[position] = (
-                np.array(mean_and_error(totals, np.array([[0, self._paths]]))) * self._known
-            )
-        return self._slopes[position]
-
     def _by_underlying(self, kind: str, part: int) -> np.ndarray:
-        return np.array(
-            [self._slope(i)[part, 0] for i, each in enumerate(self._factors) if each.kind == kind]
-        )
+        return np.array([self._slopes[i][part, 0] for i in self.find([kind])])
 
     delta = property(lambda self: self._by_underlying("spot", 0))
     delta_error = property(lambda self: self._by_underlying("spot", 1))
@@ -91,14 +61,25 @@ class Sensitivities:
         """A row for each netting set and factor."""
         return self.table_of(KINDS)
 
-    def find(self, kinds: Collection[str], map: Any = map, progress: Any = None) -> list[int]:
-        """Compute the factors of some kinds, at two runs each, and return their positions."""
+    def find(self, kinds: Collection[str], map: Map = map, progress: Progress | None = None) -> list[int]:
+        """Compute the factors of some kinds, and return their positions."""
         wanted = {one_of("each kind of factor", kind, KINDS) for kind in kinds}
         chosen = [i for i, each in enumerate(self._factors) if each.kind in wanted]
-        for done, i in enumerate(chosen, 1):
-            self._slope(i, map)
+        moves = {move for i in chosen if i not in self._slopes for move in self._factors[i].weights}
+        # A factor whose moves are among these comes for free.
+        missing = {i: each for i, each in enumerate(self._factors) if moves >= each.weights.keys()}
+        base, done = self._valuation, itertools.count(1)
+        most, blocks = _sizes(base, len(moves), self._paths)
+        groups = list(_groups(missing, most))
+        dates = len(groups) * len(blocks) * len(base.times)
+
+        def each_date() -> None:
             if progress:
-                progress(done, len(chosen))
+                progress(next(done), dates)
+
+        for group in groups:
+            slopes = _slopes(base, list(group.values()), blocks, map, each_date)
+            self._slopes |= zip(group, slopes * self._known, strict=True)
         return chosen
 
     def table_of(self, kinds: Collection[str]) -> pd.DataFrame:
@@ -107,15 +88,51 @@ class Sensitivities:
 
         rows = []
         for i in self.find(kinds):
-            kind, name, tenor = self._factors[i][:3]
-            label = f"{kind} {name}" + (f" {tenor:g}y" if np.isfinite(tenor) else "")
-            by_set = self._slope(i).transpose(2, 1, 0).reshape(len(self.netting_set), -1)
-            rows += [
-                (id, label, kind, name, tenor, *each)
-                for id, each in zip(self.netting_set, by_set, strict=True)
-            ]
+            factor = self._factors[i]
+            by_set = self._slopes[i].transpose(2, 1, 0).reshape(len(self.netting_set), -1)
+            labelled = zip(self.netting_set, by_set, strict=True)
+            rows += [(id, factor.label, *factor[:3], *each) for id, each in labelled]
         figures = [name + suffix for name in ALLOCATED for suffix in ("", "_error")]
         return pd.DataFrame(rows, columns=["netting_set", "factor", "kind", "name", "tenor", *figures])
+
+
+def _sizes(base: Valuation, moves: int, paths: int) -> tuple[int, list[range]]:
+    """How many moves are stepped together, and on which blocks of paths."""
+    affordable = _BYTES // (
+        _BYTES_PER_TRADE * len(base.underlyings) + _BYTES_PER_SET * len(base.portfolio.members)
+    )
+    most = max(affordable // min(paths, _EFFICIENT_PATHS), _FEWEST_MOVES)
+    size = np.clip(affordable // max(min(most, moves), 1), _FEWEST_PATHS, _MOST_PATHS)
+    return most, sizes.blocks(paths, padded(math.ceil(paths / math.ceil(paths / size))))
+
+
+def _groups(factors: dict[int, Factor], most: int) -> Iterator[dict[int, Factor]]:
+    """Runs of factors with at most `most` moves between them, or else with those of one."""
+    group, moves = dict[int, Factor](), set[Move]()
+    for position, factor in factors.items():
+        if group and len(moves | factor.weights.keys()) > max(most, len(moves)):
+            yield group
+            group, moves = {}, set()
+        group[position] = factor
+        moves |= factor.weights.keys()
+    if group:
+        yield group
+
+
+def _slopes(
+    base: Valuation, factors: list[Factor], blocks: list[range], map: Map, each_date: Callable[[], None]
+) -> np.ndarray:
+    """(factor, mean or error, CVA or DVA or FVA, netting set)."""
+    moves = list(dict.fromkeys(move for factor in factors for move in factor.weights))
+    moved = prepared(base, moves, map)
+
+    def totals(paths: range) -> np.ndarray:
+        changes = dict(zip(moves, changes_by_path(base, moved, paths, map, each_date), strict=True))
+        slopes = [sum(weight * changes[move] for move, weight in each.weights.items()) for each in factors]
+        return moments(np.array(slopes), paths, base.given.scrambles)
+
+    found = functools.reduce(added, (totals(each) for each in blocks))
+    return np.stack(mean_and_error(found, np.array([[0, blocks[-1].stop]])), axis=1)
 
 
 def cva_sensitivities(
@@ -124,14 +141,14 @@ def cva_sensitivities(
     *,
     spot_bump: float = 0.01,
     vol_bump: float = 0.005,
-    map: Callable[..., Iterable[Any]] = map,
+    map: Map = map,
     factors: Collection[str] = ("spot", "vol"),
-    progress: Callable[[int, int], None] | None = None,
+    progress: Progress | None = None,
 ) -> Sensitivities:
     """Sensitivities to the kinds of `factors`. The other KINDS are found on one thread, when they are read.
 
-    `spot_bump` is a share of the spot. Strikes, barriers and day 0's fixings stay. Regressions and blocks of
-    paths go through `map`, which may be that of a thread pool.
+    `spot_bump` is a share of the spot. Strikes, barriers and day 0's fixings stay. The moved markets go
+    through `map`, which may be that of a thread pool.
     """
     number("spot_bump", spot_bump, 0, 0.5, above=True)
     number("vol_bump", vol_bump, 0, 0.5, above=True)
@@ -140,155 +157,7 @@ def cva_sensitivities(
     if not any(asked(valuation.portfolio, terms) for terms in valuation.portfolio.netting_sets):
         raise InputError("CVA sensitivities need a netting set with a counterparty")
     valuation.blocks(paths)
-    bumps = _Bumps(valuation)
-    every = bumps.spots(spot_bump), bumps.vols(vol_bump), bumps.credit(), bumps.rates(), bumps.correlations()
-    found = Sensitivities(list(itertools.chain(*every)), valuation, paths)
+    valuation = open_to_vols(valuation, map)
+    found = Sensitivities(factors_of(valuation, spot_bump, vol_bump), valuation, paths)
     found.find(factors, map, progress)
     return found
-
-
-class _Bumps:
-    """The factors of a valuation. Curves are cut at `_TENORS`, up to the last payment."""
-
-    def __init__(self, valuation: Valuation) -> None:
-        self._base, self._scenario = valuation, valuation.given
-        tenors = _TENORS[
-            : _TENORS.searchsorted(valuation.portfolio.last_payments.max() - SAME_TIME) + 1
-        ].tolist()
-        self._expiries = list(itertools.pairwise([0.0, *tenors]))
-        self._periods = list(itertools.pairwise([0.0, *(tenors[2:] or tenors[-1:])]))
-
-    def _rerun(self, scenario: Scenario, portfolio: Portfolio | None = None) -> Valuation:
-        """A marked trade keeps its gap. In the same scenario the regressions stay too."""
-        base = self._base
-        moved = Valuation(portfolio or base.booked, scenario, base.calibrator, pilot=False)
-        moved.held_gaps = base.day0.mark_gap
-        if scenario is self._scenario:
-            moved.adopt(base)
-        return moved
-
-    def spots(self, share: float) -> Iterator[_Factor]:
-        for name, market in self._scenario.markets.items():
-            size = share * market.spot
-            yield _Factor("spot", name, np.nan, functools.partial(self._with_spot, name), -size, size)
-
-    def _with_spot(self, name: str, size: float) -> Valuation:
-        """The trades' day-0 state and the regressions stay: a value is the same function of the spot."""
-        base, market = self._base, self._base.markets[name]
-        scenario = self._scenario.varied(
-            market=base.markets | {name: replace(market, spot=market.spot + size)}
-        )
-        moved = copy.copy(base)
-        moved.given, moved.prepared = scenario, base.prepared
-        moved.__dict__.pop("links_today", None)
-        moved.wrong_way = base.wrong_way.with_spot(name, 1 + size / market.spot)
-        values = base.day0.value + base.changes_today()(name, 1 + size / market.spot)[:, 0]
-        moved.day0 = base.day0._replace(value=values)
-        return moved
-
-    def vols(self, size: float) -> Iterator[_Factor]:
-        def with_model(name: str, change: Callable[[float], Any], bump: float) -> Valuation:
-            return self._rerun(self._scenario.varied(model=self._scenario.models | {name: change(bump)}))
-
-        for name, model in self._scenario.models.items():
-            level = functools.partial(with_model, name, functools.partial(with_vol_shift, model))
-            yield _Factor("vol", name, np.nan, level, -size, size)
-            if not hasattr(model, "xi"):
-                continue
-            for i, (_, expiry) in enumerate(self._expiries):
-                change = functools.partial(_with_vol_at, model, self._expiries[i : i + 2])
-                yield _Factor("vega", name, expiry, functools.partial(with_model, name, change), -size, size)
-
-    def credit(self) -> Iterator[_Factor]:
-        """All counterparties move at once, since each netting set feels its own alone."""
-        portfolio = self._base.booked
-
-        def moved(own: bool, period: tuple[float, float], size: float) -> Valuation:
-            solved = portfolio.with_hazards(self._base.base_market)
-            if own:
-                return self._rerun(
-                    self._scenario, replace(solved, own_credit=_wider(solved.own_credit, period, size))
-                )
-            sets = [
-                replace(each, counterparty=_wider(each.counterparty, period, size))
-                for each in solved.netting_sets
-            ]
-            return self._rerun(self._scenario, replace(solved, netting_sets=sets))
-
-        sides = {
-            "counterparty": any(each.counterparty for each in portfolio.netting_sets),
-            "own": portfolio.own_credit,
-        }
-        for name, period in itertools.product(
-            [name for name, given in sides.items() if given], self._periods
-        ):
-            # One-sided, since a hazard may be 0. The adjustments are nearly linear in it.
-            yield _Factor(
-                "credit", name, period[1], functools.partial(moved, name == "own", period), 0, _CREDIT_BUMP
-            )
-
-    def rates(self) -> Iterator[_Factor]:
-        scenario = self._scenario
-
-        def moved(currency: str | None, period: tuple[float, float], size: float) -> Valuation:
-            markets = {}
-            for name, market in scenario.markets.items():
-                fields = ["rate"] * (scenario.currencies.of[name] == currency)
-                fields += ["dividend"] * (market.foreign is not None and market.foreign == currency)
-                changes: dict[str, Any] = {each: _raised(market.curve(each), period, size) for each in fields}
-                markets[name] = replace(market, **changes)
-            return self._rerun(scenario.varied(market=markets))
-
-        for currency, period in itertools.product(scenario.currencies, self._periods):
-            change = functools.partial(moved, currency, period)
-            yield _Factor("rate", currency or "base", period[1], change, -_RATE_BUMP, _RATE_BUMP)
-
-    def correlations(self) -> Iterator[_Factor]:
-        """Of the pairs that meet in a netting set, in the matrix that the scenario was given."""
-        scenario, base = self._scenario, self._base
-        key = "driver_correlation" if scenario.correlation is None else "correlation"
-        given = scenario.driver_correlations[0] if scenario.correlation is None else scenario.correlation
-        room = min(_CORRELATION_BUMP, 0.5 * np.linalg.eigvalsh(given)[0])
-
-        def moved(pair: tuple[int, int], size: float) -> Valuation:
-            matrix = np.array(given)
-            matrix[pair] = matrix[pair[::-1]] = matrix[pair] + size
-            if scenario.driver_correlation is not None and scenario.driver_correlation.ndim == 3:
-                return self._rerun(
-                    scenario.varied(driver_correlation=[matrix, scenario.driver_correlations[1]])
-                )
-            return self._rerun(scenario.varied(**{key: matrix}, vol_correlation=scenario.vol_correlation))
-
-        reads = base.reads
-        held = [{name for i in members for name in reads[i]} for members in base.portfolio.members]
-        for (i, first), (j, second) in itertools.combinations(enumerate(scenario.names), 2):
-            if room > 1e-4 and any({first, second} <= each for each in held):  # else no move keeps it valid
-                yield _Factor(
-                    "correlation", f"{first}/{second}", np.nan, functools.partial(moved, (i, j)), -room, room
-                )
-
-
-def _raised(curve: Curve, period: tuple[float, float], size: float) -> Curve:
-    times = np.union1d(curve.times, [time for time in period if time])
-    times = np.append(times, times[-1] + 1)
-    return Curve(times, curve(times) + size * ((times > period[0]) & (times <= period[1])))
-
-
-def _wider(credit: Credit | None, period: tuple[float, float], spread: float) -> Credit | None:
-    if credit is None or credit.recovery == 1:
-        return credit
-    return replace(credit, hazard=_raised(credit.curve, period, spread / (1 - credit.recovery)))
-
-
-def _with_vol_at(model: Any, periods: list[tuple[float, float]], size: float) -> Any:
-    """The variance swap's vol rises at the end of the first period, and stays at the end of the second."""
-    curve, expiry = Curve.of("xi", model.xi, 0, np.inf), periods[0][1]
-    total = float(curve.integral(expiry))
-    more = (np.sqrt(total / expiry) + size) ** 2 * expiry - total
-    for sign, period in zip((1, -1), periods, strict=False):
-        curve = _raised(curve, period, sign * more / (period[1] - period[0]))
-    if min(curve.values) <= 0:
-        raise InputError(
-            f"a vol_bump of {abs(size):g} at {expiry:g} years takes the forward variance below 0"
-        )
-    return replace(model, xi=curve)

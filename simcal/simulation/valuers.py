@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,11 +40,11 @@ class VanillaKind(NamedTuple):
         return cls(is_swap, pair, None if is_swap else trade.currency, reads_one_vol(trade))
 
 
-def vanilla_valuers(book: Book) -> list[tuple[Grid, Any]]:
-    """Of all trades that need no model, each with the grid of the fits that it reads."""
+def vanilla_valuers(book: Book, among: Iterable[int]) -> list[tuple[Grid, Any]]:
+    """Of those of some trades that need no model, each with the grid of the fits that it reads."""
     calibration, groups = book.calibration, defaultdict(list)
-    for row, trade in enumerate(book.portfolio.trades):
-        if not trade.needs_model and not calibration.shifts:
+    for row in among:
+        if not (trade := book.portfolio.trades[row]).needs_model and not calibration.shifts:
             reads_fit = calibration.vanillas_read_model or isinstance(trade, Pricer)
             grid = calibration.grid_for(trade.end * reads_fit * trade.needs_vols)
             groups[grid, VanillaKind.of(book, row)].append(row)

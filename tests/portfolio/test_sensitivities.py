@@ -1,12 +1,18 @@
 """A bought option's CVA is its price times the expected loss, so each sensitivity has a closed form."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from scipy.stats import norm
 
 import simcal as sc
+from simcal.simulation import sensitivities
+from simcal.simulation.factors import KINDS, factors_of
+from simcal.simulation.lockstep import changes_by_path
+from simcal.simulation.moves import prepared
 
 BANK, FLAT = sc.Credit(hazard=0.02, recovery=0.4), sc.RoughBergomi(xi=0.04, eta=0.01, rho=0, hurst=0.3)
 LOSS = 0.6 * -math.expm1(-0.02 * 2)
@@ -45,3 +51,116 @@ def test_correlation_lowers_the_cva_of_a_spread():
     # The exposure grows like sqrt(1 - correlation).
     assert row.cva == pytest.approx(-valuation.run(2048).cva[0] / (2 * 0.5), rel=0.03)
     assert (row.factor, row.cva_error < 0.03 * -row.cva) == ("correlation a/b", True)
+
+
+def scenario_of(world):
+    rough = sc.RoughBergomi(xi=0.04, eta=1.5, rho=-0.7, hurst=0.1)
+    fx = sc.Market(spot=0.9, rate=0.03, dividend=0.04, currency="EUR", foreign="USD")
+    markets = {"FX": fx, "a": sc.Market(rate=0.03, currency="EUR"), "b": sc.Market(rate=0.04, currency="USD")}
+    models = {"FX": sc.Heston(0.01, 1, 0.01, 0.1, 0), "a": rough, "b": rough}
+    if world == "stochastic rates":
+        markets = {
+            name: replace(each, rate_model=sc.HullWhite(0.03, 0.01)) if each.currency == "EUR" else each
+            for name, each in markets.items()
+        }
+    if world == "anchored":
+        expiry, moneyness = (each.ravel() for each in np.meshgrid([0.1, 0.5, 1], np.linspace(0.8, 1.2, 9)))
+        forward = markets["a"].forward(expiry)
+        vols = sc.Heston(0.05, 1, 0.05, 0.5, -0.5).implied_vol(expiry, moneyness)
+        quotes = sc.Quotes(expiry, moneyness * forward, forward, vols)
+        markets["a"] = replace(markets["a"], surface=sc.VolSurface.fit(quotes))
+    if world == "other models":
+        models |= {"a": sc.RoughHeston(0.04, 0.3, -0.7, 0.1), "b": sc.Heston(0.04, 1, 0.04, 0.5, -0.7)}
+    correlation = [[1, 0.2, -0.3], [0.2, 1, 0.5], [-0.3, 0.5, 1]]
+    return sc.Scenario(models, [0.2, 0.4], market=markets, driver_correlation=correlation, steps_per_year=50)
+
+
+@pytest.mark.parametrize(
+    "world", ["plain", "stochastic rates", "anchored", "other models", "wrong way", "initial margin"]
+)
+def test_a_move_that_borrows_from_the_base_market_equals_a_whole_run(world):
+    put = {"expiry": 0.4, "strike": 95, "option": "put"}
+    trades = [
+        sc.European("a", underlying="a", netting_set="margined", premium=2, premium_date=0.3, **put),
+        sc.European("b", underlying="b", netting_set="margined", quantity=-1, mark=-3, **put),
+        sc.European("quanto", underlying="b", currency="EUR", **put),
+        sc.Forward("forward", underlying="a", expiry=0.27, strike=100, quantity=-1),
+        sc.Swap("swap", expiry=0.4, fixings=2, fixed_rate=0.03, quantity=1000, currency="USD"),
+    ]
+    jump = {"jump": -0.2, "underlying": "a"} if world == "wrong way" else {}
+    margin = sc.VarMargin(0.6) if world == "initial margin" else None
+    terms = sc.Collateral(threshold=1, currency="USD", initial_margin=margin)
+    sets = [sc.NettingSet("default", replace(BANK, **jump)), sc.NettingSet("margined", BANK, terms)]
+    book = sc.Portfolio(trades, sets, own_credit=sc.Credit(cds={1: 0.01}, recovery=0.4))
+    base = sc.Valuation(book, scenario_of(world))
+    factors = [each for each in factors_of(base, 0.01, 0.005) if each.kind != "spot"]
+    moves = list(dict.fromkeys(move for each in factors for move in each.weights))
+    found = changes_by_path(base, prepared(base, moves), range(48), map, lambda: None).mean(axis=-1)
+    before = base.run(48)
+    for move, changes in zip(moves, found, strict=True):
+        whole = sc.Valuation(move.portfolio() if move.portfolio else book, move.scenario(), pilot=False)
+        whole.held_gaps = base.day0.mark_gap
+        after = whole.run(48)
+        expected = [after.cva - before.cva, after.dva - before.dva]
+        assert np.any(expected)
+        np.testing.assert_allclose(changes[:2], expected, rtol=2e-3, atol=2e-8)
+
+
+@pytest.mark.parametrize("model", [FLAT, sc.RoughHeston(0.04, 0.002, 0, 0.3)])
+def test_rates_and_vols_by_tenor_reach_a_regressed_trade(model):
+    """The log of a geometric average is normal, and each period counts by the fixings that follow it."""
+    asian = sc.Asian("Asian", expiry=2, fixings=8, strike=100, option="call", average="geometric")
+    scenario = sc.Scenario(model, [2], market=sc.Market(rate=0.03), steps_per_year=12)
+    valuation = sc.Valuation(sc.Portfolio([asian], [sc.NettingSet("default", BANK)]), scenario)
+    table = sc.cva_sensitivities(valuation, 4096, factors=()).table_of(["vol", "vega", "rate"])
+    later, ends = np.arange(8, 0, -1) / 8, np.arange(1, 9) / 4
+
+    def cva(rates=0.0, variances=0.0):
+        rate, variance = (0.03 + rates + 0 * ends) / 4, (0.04 + variances + 0 * ends) / 4
+        mean, spread = later @ (rate - variance / 2), math.sqrt(later**2 @ variance)
+        call = math.exp(mean + spread**2 / 2) * norm.cdf(mean / spread + spread) - norm.cdf(mean / spread)
+        return LOSS * 100 * math.exp(-rate.sum()) * call
+
+    def spread_over(start, stop):
+        return ((ends > start) & (ends <= stop)) / (stop - start)
+
+    tenors, step = [0, 0.25, 0.5, 1, 2, 3], 1e-6
+    bumps = [{"variances": 0.4 * step}]
+    for before, tenor, after in zip(tenors, tenors[1:], tenors[2:], strict=False):
+        shape = spread_over(before, tenor) - spread_over(tenor, after)
+        bumps.append({"variances": 0.4 * step * tenor * shape})
+    bumps += [{"rates": step * spread_over(year, year + 1)} for year in (0, 1)]
+    expected = np.array([(cva(**each) - cva()) / step for each in bumps])
+    np.testing.assert_allclose(table.cva, expected, rtol=0.03, atol=0.005 * expected[0])
+
+
+def test_correlation_reaches_a_regressed_basket():
+    """The worse of two shares is the first, less Margrabe's option to exchange it for the second."""
+    worst = sc.European("worst", underlying=["a", "b"], basket="worst", expiry=2, strike=0.01, option="call")
+    scenario = sc.Scenario(
+        dict.fromkeys("ab", sc.Heston(0.04, 1, 0.04, 0, 0)),
+        [2],
+        market=sc.Market(rate=0.0),
+        driver_correlation=0.5 + 0.5 * np.eye(2),
+        steps_per_year=12,
+    )
+    valuation = sc.Valuation(sc.Portfolio([worst], [sc.NettingSet("default", BANK)]), scenario)
+    row = sc.cva_sensitivities(valuation, 4096, factors=()).table_of(["correlation"]).iloc[0]
+    spread = math.sqrt(2 * 0.08 * (1 - 0.5))
+    assert row.cva == pytest.approx(LOSS * norm.pdf(spread / 2) * 0.08 / spread, rel=0.03)
+
+
+def test_groups_blocks_and_threads_change_no_bit(monkeypatch):
+    note = sc.Autocallable("note", underlying="a", expiry=0.4, fixings=2, coupon=0.02, protection_level=0.8)
+    book = sc.Portfolio([note], [sc.NettingSet("default", BANK, sc.Collateral())])
+    valuation, steps = sc.Valuation(book, scenario_of("plain"), sc.DirectNet(sc.Heston)), []
+    together = sc.cva_sensitivities(valuation, 200, factors=()).table
+    for name, value in (("_BYTES", 1), ("_FEWEST_MOVES", 3)):
+        monkeypatch.setattr(sensitivities, name, value)
+    with ThreadPoolExecutor(2) as pool:
+        options = {"map": pool.map, "progress": lambda *each: steps.append(each)}
+        apart = sc.cva_sensitivities(valuation, 200, factors=KINDS, **options).table
+    assert apart.equals(together)
+    assert steps[-1] == (len(steps), len(steps))
+    assert len(steps) > 4 * len(valuation.times)
+    assert not together.cva[together.name == "b"].any()

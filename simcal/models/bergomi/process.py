@@ -24,6 +24,8 @@ _MOST_KEPT = 1024  # dates x grids, at about 30 kB each
 
 
 class BergomiProcess(Process):
+    smiles_follow_spot = True
+
     def __init__(self, model: Any, times: np.ndarray, parent: BergomiDynamics | None = None) -> None:
         self.model, self.times = model, times
         if parent is None:

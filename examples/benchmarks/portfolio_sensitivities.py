@@ -1,0 +1,120 @@
+"""The cost of all CVA sensitivities in runs, and with --check their errors against central bumps.
+
+The book is a small bank's: vanillas, single-name exotics and worst-ofs on five rough Bergomi underlyings, in
+four netting sets of which two have collateral. The direct net fits Heston. A run includes its regressions.
+The check bumps the scenario and runs it again whole, which takes two runs a factor.
+"""
+
+import dataclasses
+import time
+
+import numpy as np
+from portfolio_bank import arguments
+from portfolio_book import parser
+
+import simcal as sc
+from simcal.simulation.paired import path_mean
+
+SPOT, VOL, SPREAD, RATE, CORRELATION = 0.01, 0.005, 1e-4, 2e-3, 0.02
+VOL_TENORS, TENORS = [0, 0.25, 0.5, 1, 2, 3, 5], [0, 1, 2, 3, 5]
+
+
+def valued(underlyings, sizes, years):
+    given = arguments(underlyings, *sizes, 4, years=years)
+    book = dataclasses.replace(given.pop("portfolio"), own_credit=sc.Credit(hazard=0.01, recovery=0.4))
+    calibrator = given.pop("calibrator")
+    return sc.Valuation(book, sc.Scenario(**given), calibrator)
+
+
+def cost(underlyings, sizes, years, paths):
+    start = time.process_time()
+    valuation = valued(underlyings, sizes, years)
+    valuation.run(paths)
+    middle = time.process_time()
+    table = sc.cva_sensitivities(valuation, paths, factors=()).table
+    run, seconds = middle - start, time.process_time() - middle
+    print(
+        f"{underlyings} underlyings, {sum(sizes)} trades, {years} years, {paths} paths: a run takes {run:.1f} s, and",
+        f"{len(table)} sensitivities to {table.factor.nunique()} factors {seconds:.1f} s, or {seconds / run:.1f} runs",
+    )
+    return valuation, table
+
+
+def stepped(level, tenors, rises):
+    """A flat curve, with `rises` by the end of the period that they are added to."""
+    return sc.Curve([*tenors[1:], 99], [level + rises.get(each, 0) for each in [*tenors[1:], 99]])
+
+
+def bumped(valuation, row, sign):
+    """The valuation with the row's factor moved up or down, and the size of that move."""
+    book, scenario, name, tenor = valuation.booked, valuation.given, row["name"], row.tenor
+    models, markets, changes = dict(scenario.models), dict(scenario.markets), {}
+    if row.kind == "vol":
+        size = VOL
+        models[name] = dataclasses.replace(models[name], xi=(models[name].xi ** 0.5 + sign * size) ** 2)
+    elif row.kind == "vega":
+        size, xi, at = VOL, models[name].xi, VOL_TENORS.index(tenor)
+        more = ((xi**0.5 + sign * size) ** 2 - xi) * tenor
+        rises = {tenor: more / (tenor - VOL_TENORS[at - 1])}
+        if tenor < book.last_payments.max():
+            rises[VOL_TENORS[at + 1]] = -more / (VOL_TENORS[at + 1] - tenor)
+        else:
+            rises = dict.fromkeys([*VOL_TENORS[at:], 99], rises[tenor])
+        models[name] = dataclasses.replace(models[name], xi=stepped(xi, VOL_TENORS, rises))
+    elif row.kind == "rate":
+        size = RATE
+        for key, each in markets.items():
+            markets[key] = dataclasses.replace(each, rate=stepped(each.rate, TENORS, {tenor: sign * size}))
+    elif row.kind == "correlation":
+        size, (i, j) = CORRELATION, (scenario.names.index(each) for each in name.split("/"))
+        changes["correlation"] = matrix = scenario.correlation.copy()
+        matrix[i, j] = matrix[j, i] = matrix[i, j] + sign * size
+    elif row.kind == "spot":
+        size, stress = SPOT * markets[name].spot, sc.Stress(spot={name: sign * SPOT})
+        markets = stress.scenario(scenario).markets
+        book = stress.portfolio(book, scenario, stress.scenario(scenario))
+    else:
+        size, credit = SPREAD, book.netting_sets[0].counterparty
+        wider = sc.Credit(hazard=stepped(credit.hazard, TENORS, {tenor: sign * size / 0.6}), recovery=0.4)
+        sets = [dataclasses.replace(each, counterparty=wider) for each in book.netting_sets]
+        book = dataclasses.replace(book, netting_sets=sets)
+    return sc.Valuation(
+        book, scenario.varied(model=models, market=markets, **changes), valuation.calibrator
+    ), size
+
+
+def check(valuation, table, paths):
+    """Each kind of factor against central bumps. Our own credit does not enter CVA."""
+    table, means, errors = table[table["name"] != "own"].copy(), [], []
+    for _, rows in table.groupby("factor", sort=False):
+        sides = [bumped(valuation, rows.iloc[0], sign) for sign in (-1, 1)]
+        down, up = (each.valued(paths).tally.by_path("cva") / (2 * size) for each, size in sides)
+        for found, figure in zip(
+            (means, errors), path_mean(up - down, valuation.given.scrambles), strict=True
+        ):
+            found += figure.tolist()
+    table["bumped"], table["joint"] = means, np.hypot(errors, table.cva_error)
+    for kind, rows in table.groupby("kind", sort=False):
+        gaps = abs(rows.cva - rows.bumped)
+        near = [(gaps <= np.maximum(0.03 * abs(rows.bumped), n * rows.joint)).sum() for n in (1, 2, 3)]
+        sizes = [np.linalg.norm(each) / np.linalg.norm(rows.bumped) for each in (gaps, rows.joint)]
+        print(
+            f"{kind}: of {len(rows)}, {', '.join(map(str, near))} are within 3% or 1, 2, 3 joint errors.",
+            "RMS gap {:.1%}, joint error {:.1%}".format(*sizes),
+        )
+    return table
+
+
+if __name__ == "__main__":
+    options = parser(__doc__)
+    options.add_argument("--check", action="store_true", help="compare with bumps, on a three-year book")
+    chosen = options.parse_args()
+    sc.cva_sensitivities(valued(3, (8, 4, 1), 1), 16, factors=["vol", "rate"])  # this compiles
+    if chosen.check:
+        case = (3, (8, 1, 0), 1, 64) if chosen.small else (5, (100, 8, 2), 3, 2048)
+        check(*cost(*case), case[-1])
+    elif chosen.small:
+        cost(3, (8, 1, 0), 1, 64)
+    else:
+        for case in (5, (200, 16, 4), 5, 2048), (10, (200, 16, 4), 5, 2048), (5, (200, 16, 4), 5, 8192):
+            cost(*case)
