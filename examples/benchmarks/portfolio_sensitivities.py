@@ -34,8 +34,9 @@ def cost(underlyings, sizes, years, paths):
     table = sc.cva_sensitivities(valuation, paths, factors=()).table
     run, seconds = middle - start, time.process_time() - middle
     print(
-        f"{underlyings} underlyings, {sum(sizes)} trades, {years} years, {paths} paths: a run takes {run:.1f} s, and",
-        f"{len(table)} sensitivities to {table.factor.nunique()} factors {seconds:.1f} s, or {seconds / run:.1f} runs",
+        f"{underlyings} underlyings, {sum(sizes)} trades, {years} years, {paths} paths:",
+        f"a run takes {run:.1f} s, and {len(table)} sensitivities to {table.factor.nunique()} factors",
+        f"{seconds:.1f} s, or {seconds / run:.1f} runs",
     )
     return valuation, table
 

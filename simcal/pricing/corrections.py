@@ -63,7 +63,7 @@ def correct(
     own_dates: np.ndarray,
 ) -> None:
     """Correct the regressions of each of `moves` in place. `own_dates` are as `ContractValuer.prepare`'s."""
-    groups = defaultdict(list)
+    groups = defaultdict[tuple[int, ...], list[int]](list)
     for i, each in enumerate(contracts):
         if each.is_regressed:
             groups[tuple(id(pilot.tracks[name, each.program.trade.end]) for name in each.basket.names)] += [i]
@@ -81,8 +81,8 @@ def correct(
             base.follow([move.contracts[i] for move in moves], moved_starts, [move.until for move in moves])
             corrections.append(base)
         for time in starts.times[::-1]:
-            for each in (starts, *moved_starts):
-                each.forget()
+            for kept in (starts, *moved_starts):
+                kept.forget()
             for correction in corrections:
                 while correction.waiting and correction.waiting[-1].time >= time:
                     correction.fit_next()

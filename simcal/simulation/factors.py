@@ -90,7 +90,8 @@ def _vols(scenario: Scenario, size: float, tenors: list[float]) -> Iterator[Fact
     def shifted(name: str, shift: float) -> Move:
         return move(name, with_vol_shift(scenario.models[name], shift), math.inf)
 
-    for name, model in scenario.models.items():
+    models: dict[str, Any] = scenario.models
+    for name, model in models.items():
         if not hasattr(model, "xi"):
             yield Factor("vol", name, np.nan, _central(functools.partial(shifted, name), size))
             continue
@@ -152,7 +153,7 @@ def _correlations(base: Valuation) -> Iterator[Factor]:
             continue
         matrix = np.array(given)
         matrix[i, j] = matrix[j, i] = matrix[i, j] + size
-        changes = {key: matrix, "vol_correlation": scenario.vol_correlation}
+        changes: dict[str, Any] = {key: matrix, "vol_correlation": scenario.vol_correlation}
         if scenario.driver_correlation is not None and scenario.driver_correlation.ndim == 3:
             changes = {"driver_correlation": [matrix, scenario.driver_correlations[1]]}
         varied = functools.partial(_with_one_driver_moved, scenario, second, changes)
