@@ -20,7 +20,7 @@ from simcal.pricing.ledger import MOST_STATE, Ledger, PaddedMarket, PreparedCont
 from simcal.pricing.pilot import Pilot
 from simcal.pricing.regression import Regression
 from simcal.pricing.starts import Starts
-from simcal.pricing.valuer import Flow, MarketState
+from simcal.pricing.valuer import DateRole, Flow, MarketState
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.trades.portfolio import Pricing
 from simcal.trades.program import Program
@@ -53,11 +53,13 @@ class ContractValuer:
         seed: int,
         every_date: bool = True,
     ) -> ContractValuer:
-        """`own_dates` (trade, date) marks the valuation dates that a trade would have in a book of its own.
+        """`own_dates` (trade, date) gives the `DateRole` of each valuation date.
 
-        Without `every_date` it is worth 0 on the others, which saves their regressions. `correlations` are
-        those of the spots' drivers and of the second drivers, in the order of `today.underlyings`.
+        Without `every_date` a trade is worth 0 on other sets' close-out dates, which saves their regressions.
+        `correlations` are those of the spots' drivers and of the second drivers, in the order of
+        `today.underlyings`.
         """
+        also_valued = (own_dates == DateRole.ADDED) | ((own_dates == DateRole.OTHER_SET) & every_date)
         prepared = _unfitted(trades, today, correlations, pricing, seed)
         groups, values = defaultdict(list), np.zeros((2, len(trades)))
         for i, each in enumerate(prepared):
@@ -74,8 +76,8 @@ class ContractValuer:
                     i: Induction(
                         prepared[i].program,
                         starts,
-                        pilot.dates[own_dates[i]],
-                        pilot.dates[~own_dates[i] & every_date],
+                        pilot.dates[own_dates[i] == DateRole.FIXED],
+                        pilot.dates[also_valued[i]],
                     )
                     for i in group[first : first + _TOGETHER]
                 }

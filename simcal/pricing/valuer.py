@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -39,6 +40,19 @@ class MarketState:
                 spots = pair.spot if times is None else pair.spots_at(times)
                 price = price * spots if power > 0 else price / spots
         return price
+
+
+class DateRole(enum.IntEnum):
+    """What a valuation date is to a trade that needs regressions."""
+
+    NONE = -1
+    """Only other netting sets need it, for their own trades' sake. The trade is not valued there."""
+    OTHER_SET = 0
+    """The close-out date of a shared date, under another netting set's margin period."""
+    FIXED = 1
+    """The trade has it in any book, so its values on earlier dates may rest on this one's."""
+    ADDED = 2
+    """The trade's netting set needs it."""
 
 
 class Flow(NamedTuple):

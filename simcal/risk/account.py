@@ -11,8 +11,9 @@ import numpy as np
 from simcal.errors import InputError
 from simcal.risk import bridge
 from simcal.risk.columns import add_rows, allocate, netted
-from simcal.risk.instants import Instants, events, instants
+from simcal.risk.instants import Instants, both_ends, events, instants
 from simcal.risk.netting import SIDES, Group, Netting
+from simcal.risk.transfers import CallTerms, Known, call_between
 from simcal.scenarios.timeline import SAME_TIME
 
 SIGNS = np.array([1.0, -1.0])[:, None, None]  # of the two sides: what we are owed, and what we owe
@@ -21,13 +22,14 @@ SIGNS = np.array([1.0, -1.0])[:, None, None]  # of the two sides: what we are ow
 class Flows(NamedTuple):
     """Payments as columns."""
 
-    trades: np.ndarray
+    ranks: np.ndarray
+    """Of the trades, in their group."""
     times: np.ndarray
     amounts: np.ndarray
     """(payment, path), discounted to day 0."""
 
     def where(self, chosen: np.ndarray) -> Flows:
-        return Flows(self.trades[chosen], self.times[chosen], self.amounts[chosen])
+        return Flows(self.ranks[chosen], self.times[chosen], self.amounts[chosen])
 
 
 class Date(NamedTuple):
@@ -68,59 +70,94 @@ class Default:
 
 
 class Account:
-    """The netting sets of one `Group`."""
+    """The netting sets of one `Group` on a block of `paths`.
 
-    def __init__(self, netting: Netting, group: Group, paths: int, shares: np.ndarray) -> None:
-        self.netting, self.group, self._shares = netting, group, shares
-        self.adjustments = np.zeros((len(SIDES), len(group.sets), paths))
-        self._none = Flows(np.empty(0, np.int64), np.empty(0), np.empty((0, paths)))
+    It adds each trade's share of the adjustments to the totals `shares`, unless that has no rows.
+    """
+
+    def __init__(self, netting: Netting, group: Group, paths: range, shares: np.ndarray) -> None:
+        self.netting, self.group, self._paths, self._shares = netting, group, paths, shares
+        self.adjustments = np.zeros((len(SIDES), len(group.sets), len(paths)))
+        self._none = Flows(np.empty(0, np.int64), np.empty(0), np.empty((0, len(paths))))
         self._flows = self._none
         """Since the latest default that is closed out."""
-        self._balance = np.nan_to_num(group.balance)
-        self._ones = np.ones((len(group.sets), paths))
+        self._balance = np.nan_to_num(group.balance).repeat(len(paths), axis=1)
+        self._call_terms = CallTerms(
+            group.threshold[:, 0], group.own_threshold[:, 0], group.minimum_transfer[:, 0]
+        )
+        self._known: list[Known] = []
+        """Under a minimum transfer: the latest default date and the close-out dates since."""
+        self._ones = np.ones((len(group.sets), len(paths)))
         self._open: list[Default] = []
         self._previous: Default | None = None
         self._defaults = 0
+        # Nothing is left to follow after the first date without trades.
+        self._count = min(
+            int(group.times.searchsorted(group.maturities.max() - SAME_TIME)) + 1, len(group.times)
+        )
 
     @property
-    def finished(self) -> bool:
-        return self._defaults == len(self.netting.times) and not self._open
+    def next_time(self) -> float:
+        """The next date that it must `step` to, or infinity after the last."""
+        return min(self._next_default, self._next_close_out)
 
-    def step(self, date: Date, flows: Flows | None) -> Iterator[tuple[Default, Instants | None, np.ndarray]]:
-        """Take in a date. Yield each default that is closed out on it, with the instants since the default
-        before and their exposures (discounted or not, instant, path)."""
-        group, times = self.group, self.netting.times
-        if flows is not None:
-            own = flows.where(group.ranks[flows.trades] >= 0)
-            self._flows = Flows(*map(np.concatenate, zip(self._flows, own, strict=True)))
-        opens = self._defaults < len(times) and date.time >= times[self._defaults] - SAME_TIME
-        if not (opens or self._closes(date)):
-            return
+    @property
+    def _next_default(self) -> float:
+        return self.group.times[self._defaults] if self._defaults < self._count else np.inf
+
+    @property
+    def _next_close_out(self) -> float:
+        return self.group.close_outs[self._open[0].index] if self._open else np.inf
+
+    def receive(self, flows: Flows) -> None:
+        """Take in its trades' payments, before the step to the date that they come with."""
+        if self.next_time < np.inf:
+            self._flows = Flows(*map(np.concatenate, zip(self._flows, flows, strict=True)))
+
+    def step(self, date: Date) -> Iterator[tuple[Default, Instants | None, np.ndarray]]:
+        """Take in the date at `next_time`. Yield each default that is closed out on it, with the instants
+        since the default before and their exposures (discounted or not, instant, path)."""
+        group = self.group
+        if group.has_own_dates:
+            date = date._replace(values=date.values[group.members.trades])
         net = netted(date.values, group.members, date.time - SAME_TIME) * date.discount
         if not np.isfinite(net).all():
-            trade = group.portfolio.trades[int(np.isfinite(date.values).all(axis=1).argmin())]
+            rank = np.isfinite(date.values[group.members.rows]).all(axis=1).argmin()
+            trade = group.portfolio.trades[group.members.trades[rank]]
             raise InputError(f"trade {trade.id!r} needs one finite value a path at time {date.time:g}")
-        if opens:
+        if self.netting.bridged and group.minimum_transfer.any():
+            self._known.append(Known(date.time, net, date.discount * self._fx(date)))
+        if date.time >= self._next_default - SAME_TIME:
+            self._call_since_last_default()
             self._open.append(self._call_margin(date, net))
             self._defaults += 1
-        while self._closes(date):
+        while date.time >= self._next_close_out - SAME_TIME:
             default, earlier = self._close(self._open.pop(0), date, net), self._previous
             if not self.netting.bridged:
-                self._weigh(default)
-            if earlier and self.netting.bridged:
-                yield default, *self._integrate(earlier, default)
-            else:
+                self._weigh(default, self.netting.date_masses[:, group.sets, default.index])
+            if not (earlier and self.netting.bridged):
                 yield default, None, np.empty(0)
+            elif group.averaged[earlier.index]:
+                yield default, *self._average(earlier, default)
+            else:
+                yield default, *self._integrate(earlier, default)
             self._flows = self._flows.where(self._flows.times > default.at.time + SAME_TIME)
             self._previous = default
 
-    def _closes(self, date: Date) -> bool:
-        return bool(self._open) and date.time >= self.group.close_outs[self._open[0].index] - SAME_TIME
+    def _call_since_last_default(self) -> None:
+        if len(self._known) > 1:
+            flows = self._flows.where(self._flows.times > self._known[0].time + SAME_TIME)
+            payments = self._homes(flows), flows.times, flows.amounts
+            call_between(self._balance, self._call_terms, self._known, payments, self._paths, self._defaults)
+        self._known = self._known[-1:]
+
+    def _fx(self, date: Date) -> np.ndarray:
+        return self._ones if date.collateral_fx is None else date.collateral_fx[0, self.group.sets]
 
     def _call_margin(self, date: Date, net: np.ndarray) -> Default:
         group, margin = self.group, np.zeros_like(net)
         held = extra = np.zeros((2, *net.shape))
-        fx, jump = self._ones if date.collateral_fx is None else date.collateral_fx[0, group.sets], margin
+        fx, jump = self._fx(date), margin
         unit = date.discount if date.collateral_fx is None else date.discount * fx
         if group.margined.any():
             due = group.due(net / unit)
@@ -158,7 +195,7 @@ class Account:
         return self._ones if date.collateral_fx is None else date.collateral_fx[1, self.group.sets]
 
     def _homes(self, flows: Flows) -> np.ndarray:
-        return self.group.homes[self.group.ranks[flows.trades]]
+        return self.group.homes[flows.ranks]
 
     def allocate(self, default: Default, slopes: np.ndarray, totals: np.ndarray) -> None:
         """Add each trade's marginal (Euler) share of figures whose derivatives by the exposure are `slopes`.
@@ -166,33 +203,42 @@ class Account:
         A trade adds its claim to the exposure, less the share of its value that margin covers.
         """
         group, at, closed = self.group, default.at, default.closed
-        live = group.members.ends[group.members.trades] > at.time
-        trades, homes = group.members.trades[live], group.homes[live]
-        allocate(closed.values, trades, trades, homes, slopes * closed.discount, totals)
+        rows, trades, homes = group.members.rows, group.members.trades, group.homes
+        live = group.members.ends > at.time
+        allocate(closed.values, rows[live], trades[live], homes[live], slopes * closed.discount, totals)
         if group.margined.any():
             covered = np.divide(default.margin, default.net, out=0 * default.net, where=default.margin != 0)
-            trades, homes = trades[group.margined[homes]], homes[group.margined[homes]]
-            allocate(at.values, trades, trades, homes, -slopes * covered * at.discount, totals)
-        if len(payers := default.withheld.trades):
+            live &= group.margined[homes]
+            allocate(
+                at.values, rows[live], trades[live], homes[live], -slopes * covered * at.discount, totals
+            )
+        if len(payers := trades[default.withheld.ranks]):
             rows, homes = np.arange(len(payers)), self._homes(default.withheld)
             allocate(default.withheld.amounts, rows, payers, homes, slopes, totals)
 
-    def _weigh(self, default: Default) -> None:
-        """Add a default date's own part of the adjustments, where nothing between dates counts."""
-        masses = self.netting.date_masses[:, self.group.sets, default.index, None]
+    def _weigh(self, default: Default, masses: np.ndarray) -> None:
+        """Add a default date's exposure to the adjustments, with the `masses` (adjustment, set)."""
         if masses.any():
             signs, exposure = np.tile(SIGNS, (2, 1, 1)), np.tile(default.exposure, (2, 1, 1))
             exposure[0] += default.jump
-            slopes = masses * signs * (signs * exposure > 0)
+            slopes = masses[..., None] * signs * (signs * exposure > 0)
             slopes[0] *= default.tilt
             self.adjustments += slopes * exposure
             if len(self._shares):
                 self.allocate(default, np.array([*slopes[:2], slopes[2] - slopes[3]]), self._shares)
 
+    def _average(self, early: Default, late: Default) -> tuple[Instants, np.ndarray]:
+        between = both_ends(self.group, early.at.time, late.at.time)
+        exposures = np.empty((2, len(between.times), len(self._paths)))
+        for end, default in enumerate((early, late)):
+            self._weigh(default, between.masses[:, end::2])
+            exposures[0, end::2] = np.maximum(default.exposure[0], 0)
+        return between, exposures
+
     def _integrate(self, early: Default, late: Default) -> tuple[Instants, np.ndarray]:
         group, dates = self.group, (early.at, early.closed, late.at, late.closed)
-        flows = self._flows.where(np.lexsort((self._flows.times, group.ranks[self._flows.trades])))
-        starts = group.ranks[flows.trades].searchsorted(np.arange(len(group.homes) + 1))
+        flows = self._flows.where(np.lexsort((self._flows.times, self._flows.ranks)))
+        starts = flows.ranks.searchsorted(np.arange(len(group.homes) + 1))
         paying = events(len(group.sets), self._homes(flows), flows.times, early.at.time, late.closed.time)
         between = instants(group, early.at.time, late.at.time, paying)
         exposures = np.empty((2, len(between.times) if len(self._shares) else 1, early.net.shape[1]))

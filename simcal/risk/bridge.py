@@ -135,7 +135,7 @@ def integrate(
             add_multiple(rows[0, row], 1.0, interval.nets[row][s])
         for rank in range(members.starts[s], members.starts[s + 1]):
             if payments.starts[rank] < payments.starts[rank + 1]:
-                trade = members.trades[rank]
+                trade = members.rows[rank]
                 _follow(interval, trade, payments, rank, events, gains, batch)
                 for row in range(0, PAID, stride):
                     share.fill(0)
@@ -218,7 +218,7 @@ def integrate(
             continue
         for rank in range(members.starts[s], members.starts[s + 1]):
             if payments.starts[rank] < payments.starts[rank + 1]:
-                trade = members.trades[rank]
+                trade = members.rows[rank]
                 _follow(interval, trade, payments, rank, events, gains, batch)
                 for figure in range(3):
                     if wanted[figure]:
@@ -230,17 +230,17 @@ def integrate(
                             add_product(
                                 share, all_slopes[figure, events.of_flow[i] + 1, PAID], payments.amounts[i]
                             )
-                        accumulate(shares[trade, figure], share)
+                        accumulate(shares[members.trades[rank], figure], share)
         for figure in range(3):
             for row in range(0, PAID if wanted[figure] else 0, stride):
                 for p in range(paths):
                     all_slopes[figure, 0, row, p] *= interval.discounts[row, p]
         for rank in range(members.starts[s], members.starts[s + 1]):
-            trade = members.trades[rank]
-            if payments.starts[rank] == payments.starts[rank + 1] and members.ends[trade] > a:
+            trade = members.rows[rank]
+            if payments.starts[rank] == payments.starts[rank + 1] and members.ends[rank] > a:
                 for figure in range(3):
                     if wanted[figure]:
                         share.fill(0)
                         for row in range(0, PAID, stride):
                             add_product(share, all_slopes[figure, 0, row], interval.values[row][trade])
-                        accumulate(shares[trade, figure], share)
+                        accumulate(shares[members.trades[rank], figure], share)

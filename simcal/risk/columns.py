@@ -18,9 +18,9 @@ def netted(values: np.ndarray, members: Members, time: float) -> np.ndarray:
     nets = np.zeros((len(members.starts) - 1, values.shape[1]))
     for s in range(len(nets)):
         net = nets[s]
-        for trade in members.trades[members.starts[s] : members.starts[s + 1]]:
-            row = values[trade]
-            for p in range(len(net) if members.ends[trade] > time else 0):
+        for rank in range(members.starts[s], members.starts[s + 1]):
+            row = values[members.rows[rank]]
+            for p in range(len(net) if members.ends[rank] > time else 0):
                 net[p] += row[p]
     return nets
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from simcal.risk.dates import BASEL_YEAR
 from simcal.risk.netting import Group
 from simcal.scenarios.timeline import SAME_TIME
 
-BASEL_YEAR = 1.0
 _MOST_EVENTS = 12  # per netting set and interval; more are rounded to this many evenly spaced times
 _APART = 4 * SAME_TIME
 # Gauss's two-point rule after t = sin^2: exact for a line, and within 0.1% for a square root at either end.
@@ -88,6 +88,20 @@ def instants(group: Group, start: float, stop: float, paying: Events) -> Instant
         sets,
         low + _PLACES[place] * (high - low),
         middle,
+        ends - begins,
+        group.masses(sets, begins, ends),
+    )
+
+
+def both_ends(group: Group, start: float, stop: float) -> Instants:
+    """For the trapezoid rule: each set has the interval's ends, which stand for half of it each."""
+    sets, halves = np.repeat(np.arange(len(group.sets)), 2), np.linspace(start, stop, 3)
+    begins, ends = np.tile(halves[:2], len(group.sets)), np.tile(halves[1:], len(group.sets))
+    return Instants(
+        np.arange(0, len(sets) + 1, 2),
+        sets,
+        np.tile([start, stop], len(group.sets)),
+        np.full(len(sets), halves[1]),
         ends - begins,
         group.masses(sets, begins, ends),
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,8 @@ import numpy as np
 
 from simcal.lazy import lazy
 from simcal.market.curves import Curve
+from simcal.pricing.valuer import DateRole
+from simcal.risk.dates import SetDates
 from simcal.scenarios.timeline import SAME_TIME, merged
 from simcal.trades.netting import Collateral, NettingSet
 from simcal.trades.portfolio import Portfolio
@@ -27,29 +30,40 @@ def asked(portfolio: Portfolio, terms: NettingSet) -> list[str]:
 
 
 class Members(NamedTuple):
-    """For kernels: the trades of set s are `trades[starts[s] : starts[s + 1]]`."""
+    """For kernels: the trades of set s have the *ranks* `starts[s] : starts[s + 1]`. Arrays are by rank."""
 
-    trades: np.ndarray
     starts: np.ndarray
+    trades: np.ndarray
+    """The positions in the portfolio."""
+    rows: np.ndarray
+    """The rows in the values that the group keeps."""
     ends: np.ndarray
-    """When each of the portfolio's trades makes its last payment."""
+    """When each makes its last payment."""
 
 
 class Group:
-    """The netting sets that share a margin period, and so their close-out dates. Arrays are by set."""
+    """Netting sets with the same default dates and the same margin period. Arrays are by set.
 
-    def __init__(self, portfolio: Portfolio, sets: np.ndarray, ends: np.ndarray, times: np.ndarray) -> None:
+    `shared` are the default dates of every set, which are among the group's own `dates`.
+    """
+
+    def __init__(self, portfolio: Portfolio, sets: np.ndarray, dates: SetDates, shared: np.ndarray) -> None:
         self.portfolio, self.sets = portfolio, sets
+        self.times, self.averaged = dates
+        self.shared_places = np.full(len(self.times), -1)
+        """Each date's position among the shared ones, or -1."""
+        self.shared_places[self.times.searchsorted(shared)] = np.arange(len(shared))
         terms, members = [portfolio.netting_sets[i] for i in sets], [portfolio.members[i] for i in sets]
-        self.members = Members(np.concatenate(members), np.cumsum([0, *map(len, members)]), ends)
-        self.ranks = np.full(len(ends), -1)
-        """Each trade's place in `members.trades`, or -1."""
-        self.ranks[self.members.trades] = np.arange(len(self.members.trades))
-        self.homes = np.repeat(np.arange(len(sets)), np.diff(self.members.starts))
-        """The set of each of `members.trades`."""
-        self.maturities = np.array([ends[each].max() for each in members])
+        trades, starts = np.concatenate(members), np.cumsum([0, *map(len, members)])
+        self.has_own_dates = len(self.times) > len(shared)
+        """It then keeps its own trades' values alone, since many groups would hold on to many dates."""
+        rows = np.arange(len(trades)) if self.has_own_dates else trades
+        self.members = Members(starts, trades, rows, portfolio.last_payments[trades])
+        self.homes = np.repeat(np.arange(len(sets)), np.diff(starts))
+        """The set of each rank."""
+        self.maturities = np.maximum.reduceat(self.members.ends, starts[:-1])
         self.period = terms[0].margin_period
-        self.close_outs = times + self.period * (times < self.maturities.max() - SAME_TIME)
+        self.close_outs = self.times + self.period * (self.times < self.maturities.max() - SAME_TIME)
         agreements = [each.collateral or _NO_TERMS for each in terms]
 
         def column(name: str) -> np.ndarray:
@@ -105,10 +119,11 @@ def _pieces(curves: Sequence[Curve]) -> np.ndarray:
 
 
 class Netting:
-    """A dated `portfolio` with its default dates `times`, which start at 0 and hold the `output_times`.
+    """A dated `portfolio` with the shared default dates `times`, which start at 0 and hold `output_times`.
 
-    `discounts` are the day-0 curve's factors at `times`. Without `knows_flows`, as for a cube of values,
-    exposure between two dates is their average. Path p is in the independent group p % `scrambles`.
+    `set_dates` are each netting set's, where some have more. `discounts` are the day-0 curve's factors at
+    `times`. Without `knows_flows`, as for a cube of values, exposure between two dates is their average.
+    Path p is in the independent group p % `scrambles`.
     """
 
     def __init__(
@@ -118,6 +133,7 @@ class Netting:
         output_times: np.ndarray,
         discounts: np.ndarray,
         *,
+        set_dates: Sequence[SetDates] = (),
         scrambles: int = 1,
         knows_flows: bool = True,
         today: datetime.date | None = None,
@@ -126,16 +142,27 @@ class Netting:
         self.outputs = times.searchsorted(output_times - SAME_TIME)
         """The positions in `times` of day 0 and the output dates."""
         self.ends = portfolio.last_payments
-        periods = np.array([each.margin_period for each in portfolio.netting_sets])
-        self.groups = [
-            Group(portfolio, np.flatnonzero(periods == period), self.ends, times)
-            for period in np.unique(periods)
-        ]
-        self.dates = merged(times, np.concatenate([group.close_outs for group in self.groups]))
-        """The default dates and their close-out dates."""
+        set_dates = set_dates or [SetDates(times, np.zeros(len(times) - 1, bool))] * len(portfolio.members)
+        alike = defaultdict(list)
+        for i, (terms, dates) in enumerate(zip(portfolio.netting_sets, set_dates, strict=True)):
+            alike[terms.margin_period, dates.times.tobytes(), dates.averaged.tobytes()].append(i)
+        self.groups = [Group(portfolio, np.array(sets), set_dates[sets[0]], times) for sets in alike.values()]
+        self.group_of, self.rank_of = np.empty((2, len(self.ends)), np.int64)
+        """Each trade's group, and its rank there."""
+        self.dates = times
+        """All default dates and their close-out dates."""
+        for i, group in enumerate(self.groups):
+            self.group_of[group.members.trades] = i
+            self.rank_of[group.members.trades] = np.arange(len(group.homes))
+        # A trade's values on the shared dates and their close-outs must not move by rounding with the rest.
+        for more in (
+            [group.close_outs[group.shared_places >= 0] for group in self.groups],
+            [np.append(group.times, group.close_outs) for group in self.groups],
+        ):
+            self.dates = merged(self.dates, np.concatenate(more))
         at_end = portfolio.integration == "end-of-period"
         self.bridged = knows_flows and not at_end
-        self.date_masses = np.zeros((len(SIDES), len(periods), len(times)))
+        self.date_masses = np.zeros((len(SIDES), len(set_dates), len(times)))
         """The weights of the default dates in each adjustment, where nothing between them counts."""
         for group in self.groups:
             spans = np.minimum(times, group.maturities[:, None])
@@ -149,10 +176,8 @@ class Netting:
         """(set, date): the weights of posted initial margin in MVA. A date's holds until its trades end."""
         masses, times = self.date_masses[2].copy(), self.times
         for group in self.groups if self.bridged else ():
-            ends, after = (
-                self.ends[group.members.trades],
-                times.searchsorted(self.ends[group.members.trades] - SAME_TIME),
-            )
+            ends = group.members.ends
+            after = times.searchsorted(ends - SAME_TIME)
             counts, totals = np.zeros((2, len(group.sets), len(times) + 1))
             np.add.at(counts, (group.homes, after), 1)
             np.add.at(totals, (group.homes, after), ends)
@@ -164,12 +189,28 @@ class Netting:
             masses[group.sets, 1:] += group.masses(sets, switch, stop)[2]
         return masses
 
-    def own_dates(self, trades: np.ndarray) -> np.ndarray:
-        """(trade, date): which `dates` each of `trades` would have in any book."""
-        own = np.zeros((len(trades), len(self.dates)), bool)
-        own[:, self.dates.searchsorted(self.times - SAME_TIME)] = True
+    @lazy
+    def needs_initial_margin(self) -> np.ndarray:
+        """Which `dates` are shared default dates, or those of a netting set with initial margin."""
+        needed, terms = np.isin(self.dates, self.times), self.portfolio.netting_sets
         for group in self.groups:
-            close_outs = self.dates.searchsorted(group.close_outs - SAME_TIME)
-            for i in np.flatnonzero(group.ranks[trades] >= 0):
-                own[i, close_outs[self.times < self.ends[trades[i]] - SAME_TIME]] = True
-        return own
+            if any(terms[i].initial_margin for i in group.sets):
+                needed[self._places(group.times)] = True
+        return needed
+
+    def own_dates(self, trades: np.ndarray) -> np.ndarray:
+        """(trade, date): what each of `dates` is to each of `trades`, as a `DateRole`."""
+        usual = np.full(len(self.dates), DateRole.NONE, np.int8)
+        for group in self.groups:
+            usual[self._places(group.close_outs[group.shared_places >= 0])] = DateRole.OTHER_SET
+        roles = np.tile(usual, (len(trades), 1))
+        for own, trade in zip(roles, trades, strict=True):
+            group = self.groups[self.group_of[trade]]
+            close_outs = self._places(group.close_outs)
+            own[self._places(group.times)] = own[close_outs] = DateRole.ADDED
+            in_any_book = (group.shared_places >= 0) & (group.times < self.ends[trade] - SAME_TIME)
+            own[self._places(self.times)] = own[close_outs[in_any_book]] = DateRole.FIXED
+        return roles
+
+    def _places(self, times: np.ndarray) -> np.ndarray:
+        return self.dates.searchsorted(times - SAME_TIME)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,7 +14,8 @@ from simcal.errors import InputError
 from simcal.pricing.valuer import Flow
 from simcal.risk.account import SIGNS, Account, Date, Default, Flows
 from simcal.risk.columns import GAIN, TRADE_SUMS, add_means, add_rows
-from simcal.risk.instants import BASEL_YEAR, Instants
+from simcal.risk.dates import BASEL_YEAR
+from simcal.risk.instants import Instants
 from simcal.risk.netting import ALLOCATED, SIDES, Netting
 from simcal.risk.sums import Sums, added, blank, exact_sum, largest, moments
 from simcal.scenarios.timeline import SAME_TIME
@@ -21,6 +23,7 @@ from simcal.scenarios.timeline import SAME_TIME
 # What is counted per node. A node whose fit failed keeps its path's latest good parameters, or else day 0's.
 COUNTS = ("previous_fit", "filled_surface", "inner_simulation", "beyond_pilot")
 ADJUSTMENTS = (*SIDES, "fva", "mva")
+_MISSED = 1e-6  # years, by which a date is surely a later one
 
 
 @dataclass(eq=False)
@@ -84,7 +87,11 @@ class Tally:
             "outside": blank(3, trades),
         }
         shares = self._totals["trade_adjustments"]
-        self.accounts = [Account(netting, group, len(paths), shares) for group in netting.groups]
+        self.accounts = [Account(netting, group, paths, shares) for group in netting.groups]
+        self._waiting = [(np.inf, -1), *((0.0, position) for position in range(len(self.accounts)))]
+        """A heap of each account's next date."""
+        heapq.heapify(self._waiting)
+        self._latest: list[Any] = [None] * 3
         self._columns = {int(index): column for column, index in enumerate(netting.outputs)}
         self._tails = np.zeros((sets, defaults, min(len(paths), self._keep)))
         self._paid, self._mva = np.zeros((trades, len(paths))), np.zeros((sets, len(paths)))
@@ -95,21 +102,28 @@ class Tally:
     def add(self, today: Values) -> None:
         discount = np.full(len(self.paths), today.discount, float)
         values = np.require(today.values, float, ["C", "W"])
-        links = today.tilt, today.jumps, today.collateral_fx
-        date, flows = Date(today.time, discount, values, today.initial_margin, *links), None
+        # What is given on the shared default dates alone holds until the next of them.
+        given = today.initial_margin, today.tilt, today.jumps
+        self._latest = [old if new is None else new for old, new in zip(self._latest, given, strict=True)]
+        initial_margin, tilt, jumps = self._latest
+        date = Date(today.time, discount, values, initial_margin, tilt, jumps, today.collateral_fx)
         if today.flows:
-            trades, times, amounts = zip(*today.flows, strict=True)
-            flows = Flows(np.array(trades, np.int64), np.array(times, float), np.array(amounts, float))
-            if not self._by_path_only:
-                add_rows(self._paid, flows.trades, flows.amounts)
+            self._pay(today.flows)
         self._counts += [today.counts.get(name, 0) for name in COUNTS]
-        for account in self.accounts:
-            for default, between, exposures in account.step(date, flows):
-                if self._by_path_only:
-                    continue
-                self._close(account, default)
-                if between:
+        due = []
+        while self._waiting[0][0] <= today.time + SAME_TIME:
+            time, position = heapq.heappop(self._waiting)
+            if time < today.time - _MISSED:
+                raise InputError(f"exposure needs the values at time {time:g} before those at {today.time:g}")
+            due.append(position)
+        for position in sorted(due):
+            account = self.accounts[position]
+            for default, between, exposures in account.step(date):
+                if not self._by_path_only:
+                    self._close(account, default)
+                if between and not self._by_path_only:
                     self._look_between(account, between, exposures)
+            heapq.heappush(self._waiting, (account.next_time, position))
         times = self.netting.times
         if self._defaults < len(times) and today.time >= times[self._defaults] - SAME_TIME:
             if date.initial_margin is not None:
@@ -118,6 +132,16 @@ class Tally:
             if not self._by_path_only:
                 self._report(date, today.outside)
             self._defaults += 1
+
+    def _pay(self, flows: Sequence[Flow]) -> None:
+        trades = np.array([flow.trade for flow in flows], np.int64)
+        times = np.array([flow.time for flow in flows], float)
+        amounts = np.array([flow.amount for flow in flows], float)
+        if not self._by_path_only:
+            add_rows(self._paid, trades, amounts)
+        ranked, groups = Flows(self.netting.rank_of[trades], times, amounts), self.netting.group_of[trades]
+        for position in np.unique(groups):
+            self.accounts[position].receive(ranked.where(groups == position))
 
     def _report(self, date: Date, outside: np.ndarray | None) -> None:
         totals, index, netting = self._totals, self._defaults, self.netting
@@ -141,10 +165,14 @@ class Tally:
 
     def _close(self, account: Account, default: Default) -> None:
         totals, sets = self._totals, account.group.sets
+        tails = largest(default.exposure[0] / default.at.discount, self._keep)
+        if (index := account.group.shared_places[default.index]) < 0:
+            self._peaks.append((sets, tails.astype(np.float32)))
+            return
         slopes = SIGNS * (SIGNS * default.exposure > 0)
-        totals["exposed"][:, sets, default.index] = exact_sum(abs(slopes) * (default.margin == 0))
-        self._tails[sets, default.index] = largest(default.exposure[0] / default.at.discount, self._keep)
-        if (column := self._columns.get(default.index)) is not None:
+        totals["exposed"][:, sets, index] = exact_sum(abs(slopes) * (default.margin == 0))
+        self._tails[sets, index] = tails
+        if (column := self._columns.get(index)) is not None:
             totals["exposure"][:, sets, column] = self._moments(slopes * default.exposure)
             totals["collateral"][sets, column] = exact_sum(default.held[0])
             account.allocate(default, slopes, totals["trade_exposure"][column])
@@ -170,7 +198,7 @@ class Tally:
         """After the last date. Only sums with the same `run` merge."""
         if self._by_path_only:
             raise InputError("a tally that is `by_path_only` keeps no sums")
-        if not all(account.finished for account in self.accounts):
+        if self._waiting[0][0] < np.inf or self._defaults < len(self.netting.times):
             raise InputError(
                 "exposure needs every output date and close-out date, and some are still to come"
             )

@@ -142,7 +142,7 @@ class Block:
         date = Values(observed.time, observed.discount, values, flows, outside, observed.counts)
         date.tilt, date.jumps = self._wrong_way.step(observed, changes)
         date.collateral_fx = self.plan.denominations.collateral_fx(observed)
-        if self.plan.margins.sets and self.plan.is_shared[observed.index]:
+        if self.plan.margins.sets and self.plan.netting.needs_initial_margin[observed.index]:
             date.initial_margin = self._margin()
         self.tally.add(date)
         return date, models

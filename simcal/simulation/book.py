@@ -18,6 +18,8 @@ from simcal.market.curves import Market
 from simcal.market.grid import Grid
 from simcal.pricing.pilot import Need, Pilot
 from simcal.pricing.valuer import MarketState
+from simcal.risk.dates import SetDates, set_dates
+from simcal.risk.lumps import Booked
 from simcal.risk.netting import Netting, asked
 from simcal.scenarios.timeline import SAME_TIME, merged
 from simcal.simulation.denominations import Denominations
@@ -75,8 +77,15 @@ class Book(abc.ABC):
             defaults = merged(defaults, extra_times[extra_times < defaults[-1]])
             needed = np.append(0, defaults[:-1]) < portfolio.last_payments.max() - SAME_TIME
             defaults = np.union1d(self.profile_times, defaults[needed])
-        options = {"scrambles": scrambles, "today": date}
-        self.netting = Netting(portfolio, defaults, self.profile_times, base.discount(defaults), **options)  # type: ignore[arg-type]
+        self.netting = Netting(
+            portfolio,
+            defaults,
+            self.profile_times,
+            base.discount(defaults),
+            set_dates=self._set_dates(defaults),
+            scrambles=scrambles,
+            today=date,
+        )
         self.times = self.netting.dates[int(outputs[0] > SAME_TIME) :]
         """The dates to step through: the output dates, those that integrals add, and the close-out dates."""
         self.outputs = self.times.searchsorted(outputs - SAME_TIME)
@@ -105,6 +114,23 @@ class Book(abc.ABC):
         on_equity = np.array([bool(set(names) - self.currencies.pairs.keys()) for names in self.underlyings])
         fits = self.calibrator is not None, self.calibration.vanillas_read_model
         return Bumps(self.portfolio, list(self.markets), self.reads, on_equity, *fits)
+
+    def has_times(self, times: np.ndarray) -> np.ndarray:
+        """Which of some further times the scenarios can be stepped to."""
+        return np.full(len(times), not self.hosted)
+
+    def _set_dates(self, shared: np.ndarray) -> list[SetDates]:
+        """Each netting set's default dates. ORE's sums are on the shared ones alone."""
+        portfolio = self.portfolio
+        if portfolio.integration == "end-of-period":
+            return []
+        base = self.currencies.base
+        currencies = [each or base for each in self.denominations.trades]
+        booked = list(map(Booked, portfolio.trades, self.underlyings, currencies))
+        return [
+            set_dates(terms, [booked[i] for i in members], base, shared, self.has_times)
+            for terms, members in zip(portfolio.netting_sets, portfolio.members, strict=True)
+        ]
 
     def _names_of(self, trade: Any) -> tuple[str, ...]:
         if not trade.on_underlying:

@@ -103,7 +103,14 @@ def evaluate(
             "bond_tenors": scenarios.tenor.values if "tenor" in scenarios.coords else None,
         }
         plan = _Recorded(
-            portfolio, outputs, market=markets, today=today, calibrator=calibrator, pilot=False, **options
+            scenarios.time.values,
+            portfolio,
+            outputs,
+            market=markets,
+            today=today,
+            calibrator=calibrator,
+            pilot=False,
+            **options,
         )
         plan.given_currencies = scenarios.currency.values.tolist() if "currency" in scenarios.dims else []
     inputs = _inputs(scenarios, grid, plan, outputs)
@@ -222,6 +229,13 @@ class _Recorded(Host):
 
     first_paths: Mapping[str, np.ndarray] = {}
     given_currencies: list[str]
+
+    def __init__(self, recorded_times: np.ndarray, *arguments: Any, **options: Any) -> None:
+        self._recorded_times = pd.Index(recorded_times)
+        super().__init__(*arguments, **options)
+
+    def has_times(self, times: np.ndarray) -> np.ndarray:
+        return self._recorded_times.get_indexer(pd.Index(times), method="nearest", tolerance=_SAME_TIME) >= 0
 
     def states(self, inputs: Mapping[str, np.ndarray], paths: range) -> Iterator[MarketState]:
         fixed = slice(0, 0)

@@ -133,7 +133,7 @@ class Job(abc.ABC):
             surfaces += 32 * greeks * self.plan.bumps.home_count
         fixings = sum(np.diff(each.searchsorted(source.dates)).max() for each in source.fixing_times.values())
         # A margin period holds the values of every default date inside it.
-        times, period = self.plan.netting.times, self.plan.netting.groups[-1].period
+        times, period = self.plan.netting.times, max(each.period for each in self.plan.netting.groups)
         held = (times.searchsorted(times + period) - np.arange(len(times))).max()
         trades = (_BYTES_PER_TRADE + 8 * max(held - 2, 0)) * len(portfolio.trades)
         return int(
@@ -148,13 +148,17 @@ class Job(abc.ABC):
         trades, sets = len(portfolio.trades), len(portfolio.netting_sets)
         tail = min(paths, math.ceil(self.paths * (1 - portfolio.quantile) + math.sqrt(self.paths)))
         payments = min(sum(len(each.schedule) for each in portfolio.trades), 12 * sets * len(netting.times))
+        added = sum(len(each.sets) * (len(each.times) - len(netting.times)) for each in netting.groups)
         means = (_BYTES_PER_TRADE_DATE * trades + _BYTES_PER_SET_DATE * sets) * len(netting.outputs)
-        return means + 8 * tail * (sets * len(netting.times) + payments)
+        return means + 8 * tail * (sets * len(netting.times) + payments + added)
 
     def prepared_bytes(self) -> int:
         """Roughly the size of the regressions, which every process holds."""
         trades = self.plan.portfolio.trades if self.plan else ()
-        knots = sum(int(self.plan.times.searchsorted(each.end)) + 1 for each in trades if each.needs_model)
+        knots = 0
+        for row in (row for row, trade in enumerate(trades) if trade.needs_model):
+            group = self.plan.netting.groups[self.plan.netting.group_of[row]]
+            knots += int(np.union1d(group.times, group.close_outs).searchsorted(trades[row].end)) + 1
         return _BYTES_PER_REGRESSION * knots
 
     def pilot_bytes(self) -> int:

@@ -156,7 +156,8 @@ def hosted(valuation):
 def test_a_host_with_the_same_scenarios_gets_the_same_exposure(valuation):
     host = hosted(valuation)
     block, reused = host.block(400), np.empty(400)
-    for step in valuation.scenario.steps(400):
+    scenario = valuation.given.varied(fixings=valuation.scenario.fixing_times)
+    for step in scenario.steps(400, at=host.times):
         reused[:], nodes = step.spot, step["underlying"]
         fixings = nodes.fixings[:, np.isin(nodes.fixing_times, host.fixings_before(block.date))]
         block.step(reused, step.implied_vol, discount=np.full(400, step.discount), fixings=fixings)

@@ -59,7 +59,7 @@ def test_exposure_and_parameters_together_fit_each_node_once(valuation):
     lazy = simulate(calibrator=(calibrator := Smoother()))
     before = calibrator.fitted
     lazy[["params", "epe", "cva"]].compute(scheduler="sync")
-    assert calibrator.fitted - before == 200 * len(valuation.times)
+    assert calibrator.fitted - before == 200 * sum(valuation.times <= 1)  # no trade needs a later fit
 
 
 def test_exposure_is_reduced_without_the_cube():
