@@ -2,7 +2,6 @@ import dataclasses
 from decimal import Decimal
 
 import numpy as np
-import pandas as pd
 import pytest
 import QuantLib as ql
 from hypothesis import given
@@ -11,7 +10,6 @@ from hypothesis import strategies as st
 import simcal as sc
 from simcal.models.heston.fourier import implied_vols
 
-NAMES = ["v0", "kappa", "theta", "sigma", "rho"]
 models = st.builds(
     sc.Heston,
     st.floats(0.002, 0.5),
@@ -22,61 +20,74 @@ models = st.builds(
 )
 
 
-def test_reference_prices_to_their_printed_digits(shared):
-    for row in pd.read_csv(shared / "reference/heston_vanilla.csv", dtype={"price": str}).itertuples():
-        model, forward = (
-            sc.Heston(*(getattr(row, n) for n in NAMES)),
-            row.spot * np.exp((row.r - row.q) * row.T),
-        )
-        price = (
-            forward * np.exp(-row.r * row.T) * model.price(row.T, row.strike / forward, row.type == "call")
-        )
-        printed = float(row.price) - 1.6e-8 * (row.case == "fang_oosterlee_1")  # its known error
-        # Some rows print up to 48 digits, far more than float64 holds.
-        rounding = min(2e-12, 1e-10 * printed)
-        assert abs(price - printed) <= max(10.0 ** Decimal(row.price).as_tuple().exponent, rounding), row
-
-
-def test_reference_implied_vols(shared):
-    for row in pd.read_csv(shared / "reference/heston_implied_vols.csv").itertuples():
-        vol = sc.Heston(*(getattr(row, n) for n in NAMES)).implied_vol(row.T, row.strike / row.forward)
-        assert vol == pytest.approx(row.implied_vol, abs=1e-12)
-
-
-LEWIS = 0.01, 0.02, 4, 0.25, 1, -0.5
-# Rate, dividend, kappa, theta, sigma and rho; then v0, expiry, strike, whether it is a call, and the price
-# at a spot of 100. The figures are as the test suites of QuantLib and PyFENG list them for these authors.
-PUBLISHED = {
-    "Lewis, put": (LEWIS, 0.04, 1, 80, False, "7.958878113257"),
-    "Lewis, call": (LEWIS, 0.04, 1, 90, True, "20.93334900060"),
-    "Lewis, short wing": (LEWIS, 0.01, 0.01, 90, False, "4.518360359e-08"),
-    "Lewis, short": (LEWIS, 0.01, 0.01, 100, True, "0.46778267151"),
-    "Andersen, case II": ((0, 0, 0.3, 0.04, 0.9, -0.5), 0.04, 15, 100, True, "16.64922292"),
-    "Broadie and Kaya, 1": ((0.0319, 0, 6.21, 0.019, 0.61, -0.7), 0.010201, 1, 100, True, "6.80611331"),
-    "Broadie and Kaya, 2": ((0.05, 0, 2, 0.09, 1, -0.3), 0.09, 5, 100, True, "34.99975835"),
-    "Fang and Oosterlee": ((0, 0, 1.5768, 0.0398, 0.5751, -0.5711), 0.0175, 10, 100, True, "22.318945791"),
-    "Kahl and Jaeckel": ((0, 0, 1, 0.16, 2, -0.8), 0.16, 10, 200, True, "4.95212"),
+# By author, as the test suites of QuantLib and PyFENG list them: (rate, dividend, expiry), Heston's
+# parameters, and prices at a spot of 100. Lewis's 48 digits are cut to 16.
+PUBLISHED_PRICES = {
+    "Lewis, one year": ((0.01, 0.02, 1), (0.04, 4, 0.25, 1, -0.5), [
+        (80, "put", "7.9588781132567682"), (80, "call", "26.774758743998854"),
+        (90, "put", "12.017966707346304"), (90, "call", "20.933349000596710"),
+        (100, "put", "17.055270961270109"), (100, "call", "16.070154917028834"),
+        (110, "put", "23.017825898442800"), (110, "call", "12.132211516709844"),
+        (120, "put", "29.811026202682471"), (120, "call", "9.0249134834578356"),
+    ]),
+    "Lewis, 0.01 years": ((0.01, 0.02, 0.01), (0.01, 4, 0.25, 1, -0.5), [
+        (90, "put", "4.51836035868617e-08"), (95, "put", "0.000461954855653851"),
+        (100, "put", "0.477781171629504"), (100, "call", "0.467782671512844"),
+        (105, "call", "2.5274478231947e-06"), (110, "call", "1.29932760052624e-13"),
+    ]),
+    "Andersen, case I": ((0, 0, 10), (0.04, 0.5, 0.04, 1, -0.9), [
+        (60, "call", "44.32997507"), (70, "call", "35.8497697"),
+        (100, "call", "13.08467014"), (140, "call", "0.29577444"),
+    ]),
+    "Andersen, case II": ((0, 0, 15), (0.04, 0.3, 0.04, 0.9, -0.5), [
+        (60, "call", "45.287"), (100, "call", "16.64922292"),
+        (140, "call", "5.138"),
+    ]),
+    "van Haastrecht and Pelsser": ((0.05, 0, 5), (0.09, 1, 0.09, 1, -0.3), [
+        (60, "call", "56.575"), (100, "call", "33.597"),
+        (140, "call", "18.157"),
+    ]),
+    "Broadie and Kaya, 1": ((0.0319, 0, 1), (0.010201, 6.21, 0.019, 0.61, -0.7), [
+        (100, "call", "6.80611331"),
+    ]),
+    "Broadie and Kaya, 2": ((0.05, 0, 5), (0.09, 2, 0.09, 1, -0.3), [(100, "call", "34.99975835")]),
+    "Fang and Oosterlee, one year": ((0, 0, 1), (0.0175, 1.5768, 0.0398, 0.5751, -0.5711), [
+        (100, "call", "5.785155450"),
+    ]),
+    "Fang and Oosterlee, ten years": ((0, 0, 10), (0.0175, 1.5768, 0.0398, 0.5751, -0.5711), [
+        (100, "call", "22.318945791"),
+    ]),
+    "Kahl and Jaeckel": ((0, 0, 10), (0.16, 1, 0.16, 2, -0.8), [(200, "call", "4.95212")]),
+    "QuantLib's test of its COS engine": ((0.15, 0.07, 1), (0.1, 4, 0.22, 1.8, -0.75), [
+        (120, "call", "9.364410588426075"), (250, "call", "0.01036797658132471"),
+        (80, "put", "5.319092971836708"), (10, "put", "0.01032681906278383"),
+    ]),
+    "Andersen, case III": ((0, 0, 5), (0.09, 1, 0.09, 1, -0.3), [(100, "call", "21.795287742473523")]),
+}  # fmt: skip
+# Forde's case, as QuantLib's test suite lists it: by expiry, at strikes from 80% to 120% of the forward.
+PUBLISHED_VOLS = {
+    0.1: [0.22360758200372, 0.21023988547031, 0.19906747894716, 0.19118230678920, 0.18721342919371],
+    1: [0.21272759209532, 0.20286528150875, 0.19479398358152, 0.18872591728968, 0.18470857955412],
+    5: [0.20077227130455, 0.19721753043236, 0.19422330237842, 0.19169321140157, 0.18955229722897],
+    10: [0.19858306216443, 0.19668274423923, 0.19504202313542, 0.19361036434471, 0.19235028278865],
 }
 
 
-@pytest.mark.parametrize("source", PUBLISHED)
-def test_published_prices(source):
-    (rate, dividend, *shape), v0, expiry, strike, call, printed = PUBLISHED[source]
-    forward = 100 * np.exp((rate - dividend) * expiry)
-    price = forward * np.exp(-rate * expiry) * sc.Heston(v0, *shape).price(expiry, strike / forward, call)
-    assert abs(price - float(printed)) <= 2 * 10.0 ** Decimal(printed).as_tuple().exponent
+@pytest.mark.parametrize("source", PUBLISHED_PRICES)
+def test_published_prices_to_their_printed_digits(source):
+    (rate, dividend, expiry), params, prices = PUBLISHED_PRICES[source]
+    forward, model = 100 * np.exp((rate - dividend) * expiry), sc.Heston(*params)
+    for strike, option, text in prices:
+        price = forward * np.exp(-rate * expiry) * model.price(expiry, strike / forward, option == "call")
+        printed = float(text) - 1.6e-8 * (source == "Fang and Oosterlee, one year")  # its known error
+        rounding = min(2e-12, 1e-10 * printed)  # some have more digits than float64 resolves
+        assert abs(price - printed) <= max(10.0 ** Decimal(text).as_tuple().exponent, rounding), strike
 
 
-def test_published_implied_vols():
-    """Forde's case, as QuantLib's test suite lists it."""
-    vols = sc.Heston(0.04, 1.15, 0.04, 0.2, -0.4).implied_vol(0.1, [0.8, 1, 1.1])
-    assert vols == pytest.approx([0.223607582004, 0.199067478947, 0.191182306789], abs=2e-12)
-
-
-def test_andersens_case_one():
-    """Andersen (2008), table 2: ten years, strikes 100, 140 and 70."""
-    prices = 100 * sc.Heston(0.04, 0.5, 0.04, 1, -0.9).price(10, [1, 1.4, 0.7])
-    assert prices == pytest.approx([13.085, 0.296, 35.850], abs=5e-4)
+@pytest.mark.parametrize("expiry", PUBLISHED_VOLS)
+def test_published_implied_vols(expiry):
+    vols = sc.Heston(0.04, 1.15, 0.04, 0.2, -0.4).implied_vol(expiry, [0.8, 0.9, 1, 1.1, 1.2])
+    assert vols == pytest.approx(PUBLISHED_VOLS[expiry], abs=1e-12)
 
 
 def quantlib_prices(model, days, strikes, tolerance):

@@ -1,7 +1,7 @@
 """The whole chain against closed forms, QuantLib and published tables."""
 
-import csv
 import dataclasses
+import itertools
 import math
 
 import numpy as np
@@ -234,18 +234,41 @@ def test_barriers_against_quantlib(quantlib, heston, known, kind, option, barrie
     assert found.value_error[1] < 0.006 * expected
 
 
-def test_asians_against_published_tables(shared, known):
-    with (shared / "reference" / "heston_asian.csv").open() as file:
-        rows = list(csv.DictReader(file))
-    for case in dict.fromkeys(row["case"] for row in rows):
-        chosen, trades = [row for row in rows if row["case"] == case], []
-        for i, row in enumerate(chosen):
-            expiry, count = float(row["T"]), round(float(row["T"]) * 100)
-            fixings = int(row["fixings"]) or list((np.arange(count) + 0.5) / 100)
-            terms = {"strike": float(row["strike"]), "option": "call", "average": row["average"]}
-            trades.append(sc.Asian(str(i), expiry=expiry, fixings=fixings, **terms))
-        model = sc.Heston(*(float(row[name]) for name in ("v0", "kappa", "theta", "sigma", "rho")))
-        found = day_0(trades, model, sc.Market(rate=float(row["r"])), known, 128)
-        slack = (0.03 if case == "zeng_kwok" else 0.01) + 3 * found.value_error
-        assert (abs(found.value - [float(row["call"]) for row in chosen]) < slack).all()
-        assert found.value_error.max() < 0.06
+# Asian calls under Heston at a spot of 100, by expiry, as QuantLib's test suite lists them.
+# Kim and Wee's tables 1 and 4 are for a continuous geometric average, at strikes from 90 to 110 by 5.
+KIM_AND_WEE = {
+    sc.Heston(0.09, 1.15, 0.348, 0.39, -0.64): {
+        0.2: [10.6571, 6.5871, 3.4478, 1.4552, 0.4724],
+        1.5: [16.5030, 13.7625, 11.3374, 9.2245, 7.4122],
+        3: [20.5102, 18.3060, 16.2895, 14.4531, 12.7882],
+    },
+    sc.Heston(0.09, 2, 0.09, 1, -0.3): {
+        0.2: [10.6425, 6.4362, 3.1578, 1.1936, 0.3609],
+        1.5: [14.9955, 11.6707, 8.7767, 6.3818, 4.5118],
+        3: [18.1219, 15.2009, 12.5707, 10.2539, 8.2611],
+    },
+}
+# Zeng and Kwok's are for the arithmetic average of 120 months, by strike.
+ZENG_AND_KWOK = {60: 42.5990, 80: 29.3698, 100: 18.2360, 120: 10.0565, 140: 4.9609}
+
+
+def assert_asians_match(trades, prices, model, rate, known, accuracy):
+    found = day_0(trades, model, sc.Market(rate=rate), known, 128)
+    assert (abs(found.value - prices) < accuracy + 3 * found.value_error).all()
+    assert found.value_error.max() < 0.06
+
+
+@pytest.mark.parametrize("model", KIM_AND_WEE)
+def test_geometric_asians_against_kim_and_wee(known, model):
+    trades = []
+    for expiry, strike in itertools.product(KIM_AND_WEE[model], range(90, 111, 5)):
+        fixings = list((np.arange(round(expiry * 100)) + 0.5) / 100)
+        terms = {"strike": strike, "option": "call", "average": "geometric"}
+        trades.append(sc.Asian(str(len(trades)), expiry=expiry, fixings=fixings, **terms))
+    assert_asians_match(trades, np.ravel(list(KIM_AND_WEE[model].values())), model, 0.05, known, 0.01)
+
+
+def test_arithmetic_asians_against_zeng_and_kwok(known):
+    trades = [sc.Asian(str(k), expiry=10, fixings=120, strike=k, option="call") for k in ZENG_AND_KWOK]
+    model = sc.Heston(0.0175, 1.5768, 0.0398, 0.5751, -0.5711)
+    assert_asians_match(trades, list(ZENG_AND_KWOK.values()), model, 0.03, known, 0.03)

@@ -3,10 +3,8 @@
 import dataclasses
 import datetime
 import itertools
-import pathlib
 
 import numpy as np
-import pandas as pd
 import pytest
 import xarray as xr
 from scipy.stats import norm
@@ -14,7 +12,6 @@ from scipy.stats import norm
 import simcal as sc
 from simcal.market.rates import quadrature
 
-EXACT = pathlib.Path(__file__).parents[3] / "shared/data/exposure"
 EUR, USD = sc.HullWhite(0.03, 0.01), sc.HullWhite(0.05, 0.012)
 FIXED_RATES = sc.Market(spot=0.9, rate=0.03, dividend=0.04, currency="EUR", foreign="USD")
 FX = dataclasses.replace(FIXED_RATES, rate_model=EUR, foreign_rate_model=USD)
@@ -26,6 +23,25 @@ REFERENCE = {
     "xccy_swap": (
         sc.CrossCurrencySwap,
         {"fixed_rate": 0.03, "quantity": 9e5, "foreign": "USD", "fx_rate": 0.9, "exchange": "final"},
+    ),
+}
+# Their EPE and ENE at 0 to 10 years, and their CVA, computed exactly (for the swap, by Jamshidian).
+# ORE 1.8.17 on 65,536 paths is within 0.16% of each profile.
+EXACT = {
+    "swap": (
+        [3868, 28656, 34761, 36331, 35202, 32173, 27695, 22060, 15471, 8079, 0],
+        [0, 25228, 31762, 33747, 33022, 30384, 26286, 21019, 14787, 7743, 0],
+        2678.49,
+    ),
+    "fx_forward": (
+        [3225, 40532, 55512, 66239, 74639, 81481, 87170, 91958, 96021, 99490, 0],
+        [0, 37307, 52287, 63013, 71414, 78256, 83945, 88733, 92796, 96265, 0],
+        7518.01,
+    ),
+    "xccy_swap": (
+        [3481, 44288, 56830, 64182, 68899, 72025, 74117, 75520, 76467, 77127, 0],
+        [0, 49894, 70914, 86166, 98236, 108194, 116626, 123904, 130283, 135957, 0],
+        6644.66,
     ),
 }
 SEASONED = {"start": -0.1, "current_rate": 0.02}
@@ -69,14 +85,13 @@ def reference(name):
     return kind(name, expiry=10, **terms)
 
 
-@pytest.mark.skipif(not EXACT.exists(), reason="needs the shared data")
 def test_profiles_match_the_exact_ones():
     found = exposure(map(reference, REFERENCE), np.arange(1, 11), 65536, integration="end-of-period")
     for i, name in enumerate(REFERENCE):
-        exact = pd.read_csv(EXACT / f"{name}.csv")
-        for ours, wanted in ((found.epe[i], exact.exact_epe), (found.ene[i], exact.exact_ene)):
-            np.testing.assert_allclose(ours, wanted, atol=0.005 * wanted.max())
-    np.testing.assert_allclose(found.cva, pd.read_csv(EXACT / "cva.csv").exact_cva, rtol=0.003)
+        epe, ene, cva = EXACT[name]
+        for ours, wanted in ((found.epe[i], epe), (found.ene[i], ene)):
+            np.testing.assert_allclose(ours, wanted, atol=0.005 * max(wanted))
+        assert found.cva[i] == pytest.approx(cva, rel=0.003)
 
 
 @pytest.mark.parametrize("floating", ["term", "overnight"])
