@@ -73,7 +73,12 @@ def job_record(kind: str, family: Family, grid: Grid) -> dict[str, Any]:
 def training_command(kind: str, family: Family, grid: Grid, weights: Any = None) -> str:
     """The command that makes a net for a job."""
     words = ["simcal train --model", family.model.name, *(["--kind", kind] if kind != "direct" else [])]
-    words += ["--curve piecewise"] if family.pieces else []
+    if family.pieces:
+        curves: list[Any] = ["piecewise", *range(1, MAX_PIECES + 1)]
+        same = (c for c in curves if Family.of(family.model, c, grid.expiries).pieces == family.pieces)
+        words += ["--curve", str(next(same))]
+    elif family.default_curve != "flat":
+        words += ["--curve", "flat"]
     if name := next((name for name, named in NAMED.items() if named.matches(grid)), None):
         words += ["--grid", name]
     else:

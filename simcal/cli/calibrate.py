@@ -126,19 +126,15 @@ def print_fit(result: QuoteFit, source: str | None, how_to_filter: str) -> None:
         result.curves,
     ]
     if surface := result.market.surface:
-        met, within = (
-            surface.met,
-            "inside their spreads" if (surface.quotes.ask > surface.quotes.bid).any() else "within 10 bp",
-        )
+        met = surface.met
+        within = "inside their spreads" if (surface.quotes.ask > surface.quotes.bid).any() else "within 10 bp"
         lines.insert(
             2, f"Anchored to a surface that meets {met.sum():,} of all {len(met):,} quotes {within}."
         )
     if len(times := facts.get("xi_times", ())) > _LISTED_PIECES:
-        levels, rest = (values := list(facts["params"].values()))[: len(times)], values[len(times) :]
-        lines[0] = ", ".join(
-            f"{name} {value:.5g}"
-            for name, value in zip(list(facts["params"])[len(times) :], rest, strict=True)
-        )
+        params = list(facts["params"].items())
+        levels = [value for _, value in params[: len(times)]]
+        lines[0] = ", ".join(f"{name} {value:.5g}" for name, value in params[len(times) :])
         lines[0] += f"; xi has {len(times)} pieces, from {min(levels):.3g} to {max(levels):.3g}"
     elif times:
         lines.insert(

@@ -18,14 +18,16 @@ def train(
     kind: Annotated[str, Option(help="direct, or surrogate for the solver.")] = "direct",
     recipe: Annotated[str, Option(help="simcal, or paper for Roeder and Dimitroff's nets.")] = "simcal",
     curve: Annotated[
-        str | None, Option(help="Forward variance: flat, or piecewise (local-vol's default).")
+        str | None,
+        Option(help="Forward variance: flat, piecewise (local-vol's default), or a number of pieces."),
     ] = None,
     grid: Annotated[str | None, Option(help="default, long or paper.")] = None,
     expiries: Annotated[
         str | None, Option(metavar="A,B,...", help="Your own grid's expiries, in years,")
     ] = None,
     z: Annotated[str | None, Option(metavar="A,B,...", help="with its strikes as z")] = None,
-    moneyness: Annotated[str | None, Option(metavar="A,B,...", help="or as strike / forward.")] = None,
+    moneyness: Annotated[str | None, Option(metavar="A,B,...", help="or as strike / forward")] = None,
+    delta: Annotated[str | None, Option(metavar="A,B,...", help="or as deltas, negative for puts.")] = None,
     weights: Annotated[
         str | None, Option(help="atm, vega, or one number for each point, expiry first.")
     ] = None,
@@ -67,17 +69,17 @@ def train(
     job: dict[str, Any] = {
         "kind": kind,
         "recipe": recipe,
-        "curve": curve,
+        "curve": int(curve) if curve and curve.isdecimal() else curve,
         "fixed": dict(map(fixed_parameter, fix or ())),
     }
     job["bounds"] = {
         name.strip(): _numbers("--bound", ends) for name, _, ends in (b.partition("=") for b in bound or ())
     }
     with telling_of_compilation(), progress_bars() as add_bar:
-        if expiries or z or moneyness:
+        if expiries or z or moneyness or delta:
             strikes = {
                 name: _numbers(f"--{name}", text)
-                for name, text in (("z", z), ("moneyness", moneyness))
+                for name, text in (("z", z), ("moneyness", moneyness), ("delta", delta))
                 if text
             }
             grids.append(Grid(_numbers("--expiries", expiries or ""), **strikes))

@@ -38,7 +38,7 @@ def letters(title: str) -> str:
 
 @functools.lru_cache(1024)
 def key(title: str) -> str:
-    """`letters` of what stands outside brackets, if anything does."""
+    """A title as it is matched: the `letters` outside its brackets, or else all of them."""
     outside = re.sub(r"\([^()]*\)|\[[^\[\]]*\]", "", unicodedata.normalize("NFKC", title))
     return letters(outside) or letters(title)
 

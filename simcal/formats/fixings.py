@@ -11,11 +11,9 @@ from simcal.errors import InputError
 from simcal.formats.sheets import PathLike
 from simcal.formats.table import key, read_table
 
-_DATES, _NAMES, _CLOSES = (
-    "date fixing_date day",
-    "underlying name ticker symbol",
-    "fixing close spot price value",
-)
+_DATES = "date fixing_date day"
+_NAMES = "underlying name ticker symbol"
+_CLOSES = "fixing close spot price value"
 
 
 def read_fixings(path: PathLike, *, sheet: str | None = None) -> pd.DataFrame:

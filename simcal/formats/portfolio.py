@@ -57,27 +57,29 @@ _WORDS: dict[str, dict[str, str]] = {
 _SIGNS = {"buy": 1, "long": 1, "sell": -1, "short": -1}
 
 
-class _Takes(NamedTuple):
+class _FieldTypes(NamedTuple):
     """The types that a field's annotation allows: alone, and as the items of a list."""
 
     one: frozenset[Any]
     items: frozenset[Any] = frozenset()
 
 
-def _options(hint: Any) -> frozenset[Any]:
+def _alternatives(hint: Any) -> frozenset[Any]:
     is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
     return frozenset(typing.get_args(hint) if is_union else [hint])
 
 
 @functools.cache
-def _fields_of(name: str) -> dict[str, _Takes]:
+def _fields_of(name: str) -> dict[str, _FieldTypes]:
     """A trade's annotations say how its cells are read, so a new trade needs no code here."""
     kind = TRADE_TYPES[name]
     hints, found = typing.get_type_hints(kind), {}
     for field in dataclasses.fields(kind):
-        options = _options(hints[field.name])
+        options = _alternatives(hints[field.name])
         lists = [each for each in options if typing.get_origin(each) is Sequence]
-        found[field.name] = _Takes(options, _options(typing.get_args(lists[0])[0]) if lists else frozenset())
+        found[field.name] = _FieldTypes(
+            options, _alternatives(typing.get_args(lists[0])[0]) if lists else frozenset()
+        )
     return found
 
 
@@ -108,7 +110,7 @@ def read_trades(path: PathLike, *, sheet: str | None = None, **context: Any) -> 
     for column in columns:
         if _OTHER_UNIT.search(column.title) and key(column.title) in _FIELDS:
             raise InputError(f"{path}: write {column.title!r} in plain units, and times as tenors such as 6M")
-    titles, book = [column.title for column in columns], _Book(table.columns[0].spelling, **context)
+    titles, book = [column.title for column in columns], _TradeReader(table.columns[0].spelling, **context)
     cells = [
         column.map(lambda cell: re.sub(r"(?<=\d)(?![\d.,]| ?%)", "%", cell))
         if column.titled_percent
@@ -138,13 +140,13 @@ def trades_from_rows(
     """
     rows = list(rows)
     texts = [value for row in rows for value in row.values() if isinstance(value, str)]
-    book = _Book(Spelling([texts]), today, underlyings, netting_sets, may_have_expired)
+    book = _TradeReader(Spelling([texts]), today, underlyings, netting_sets, may_have_expired)
     for line, row in enumerate(rows, 1):
         book.add(row.items(), source, line)
     return book.trades
 
 
-class _Book:
+class _TradeReader:
     """Turns rows into trades, and checks them against each other."""
 
     def __init__(
@@ -252,7 +254,8 @@ class _Book:
         dates = schedule(first, last, every, calendar=calendar or "weekends")
         return (*(day for day in dates[:-1] if day < last), expiry)
 
-    def _read(self, name: str, cell: Any, takes: _Takes, is_basket: bool) -> Any:
+    def _read(self, name: str, cell: Any, takes: _FieldTypes, is_basket: bool) -> Any:
+        """One cell as the value of a field, which may be a list."""
         if isinstance(cell, str):
             if int in takes.one and re.fullmatch(r"\d{1,4}([.,]0)?", cell):
                 return int(self.spelling.number(cell))
@@ -266,6 +269,7 @@ class _Book:
         return values[0] if len(values) == 1 and float in takes.one else values
 
     def _one(self, name: str, cell: Any, allowed: frozenset[Any]) -> Any:
+        """A single value as the first of the `allowed` types that it can be."""
         if not isinstance(cell, str):
             return cell
         if datetime.date in allowed:
@@ -278,6 +282,7 @@ class _Book:
         return self.spelling.number(cell)
 
     def _items(self, cell: str, has_groups: bool) -> list[str]:
+        """A cell split into the items of a list."""
         cell = cell.strip("[]").replace(" %", "%")
         if not has_groups and re.search("[;|]|[A-Za-z]{3} ", cell):
             items = re.split("[;|]", cell)
@@ -312,6 +317,7 @@ def _is_empty(name: str | None, cell: str) -> bool:
 
 
 def _word(name: str, cell: Any) -> str:
+    """A choice as simcal spells it, such as "call" for C."""
     return _WORDS.get(name, {}).get(key(str(cell)), str(cell).lower())
 
 

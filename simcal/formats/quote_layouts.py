@@ -21,7 +21,7 @@ from simcal.formats.quote_titles import (
     stacked,
     usual_role,
 )
-from simcal.formats.quote_vendors import VENDORS, Vendor, parts
+from simcal.formats.quote_vendors import VENDORS, Vendor, groups_of
 from simcal.formats.table import Column, Table, find_tables, only_table
 
 _LABEL = re.compile(r"[+-]?\d.{0,24}|atm.{0,4}|dns|(rr|bf|fly).?\d.{0,3}|[a-z]{3,9} \d\d?,? \d{4}", re.I)
@@ -72,9 +72,8 @@ def table_columns(
         vendor.adapt(table, columns)
     except KeyError as name:
         raise InputError(f"{source} looks like {vendor.name}, but has no column for {name}") from None
-    if not (columns.keys() & {*STRIKES, "contract"} and columns.keys() & VALUES) and _is_matrix(
-        header, {*columns}
-    ):
+    has_quote_a_row = columns.keys() & {*STRIKES, "contract"} and columns.keys() & VALUES
+    if not has_quote_a_row and _is_matrix(header, {*columns}):
         columns = _from_matrices({str(name): each for name, each in by_part.items()}, columns, notes)
     else:
         only_table(tables, source)
@@ -93,6 +92,7 @@ def _lacking(names: set[str]) -> str:
 
 
 def _is_matrix(row: list[str], names: set[str]) -> bool:
+    """Whether a header lists strikes or expiries, after a corner. `names` are the roles of its titles."""
     labels = [i for i, title in enumerate(row) if _LABEL.fullmatch(title)]
     if len(labels) < 2 or (labels[0] == 0 and not names & {*EXPIRIES}):
         return False
@@ -134,6 +134,7 @@ def _from_matrices(tables: dict[str, Table], beside: Columns, notes: list[str]) 
 
 
 def _from_matrix(table: Table, beside: Columns, value: str) -> Columns:
+    """One matrix as a long table, with its cells named `value` and the columns `beside` it repeated."""
     body = [column for column in table.columns if _LABEL.fullmatch(column.title)]
     others = [column for column in table.columns if not _LABEL.fullmatch(column.title)]
     corners = sorted((column for column in others if _axes(column.title)), key=lambda c: -len(_axes(c.title)))
@@ -177,7 +178,7 @@ def _from_symbols(columns: Columns) -> Columns:
         if name not in columns:
             continue
         symbols = columns[name]
-        found = parts(symbols, r"(?:O:)?(\w{1,8}?) *(\d{6})([CP])([\d.]{1,8})")
+        found = groups_of(symbols, r"(?:O:)?(\w{1,8}?) *(\d{6})([CP])([\d.]{1,8})")
         if (found[0] != "").any() and ((found[0] == "") == (symbols.cells == "")).all():
             cells = {"root": found[0].str.upper(), "expiry": "20" + found[1], "type": found[2]}
             if (found[3].str.len() == 8).all():

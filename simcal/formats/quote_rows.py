@@ -37,6 +37,7 @@ def _unit(columns: Columns) -> np.ndarray | float:
 
 
 def spot_of(columns: Columns) -> float | None:
+    """The file's one spot, from a column or from outside the table, or None."""
     for column in (columns[name] for name in ("spot", "stated_spot") if name in columns):
         if np.isfinite(spots := _checked_numbers(column, "spot") * _unit(columns)).any():
             spot = float(np.nanmedian(spots))
@@ -71,7 +72,7 @@ def rows_of(
     curves: dict[str, Curve],
     notes: list[str],
 ) -> pd.DataFrame:
-    """`curves` replace the columns of their names."""
+    """The table that `Chain` describes. `curves` replace the columns of their names."""
     rows = pd.DataFrame({"expiry": _expiries(columns, today, notes)})
     rows["side"] = quote_axes.sides(columns["type"]) if "type" in columns else 0.0
     for name in ("forward", "discount", "rate", "dividend"):
@@ -110,9 +111,8 @@ def _expiries(columns: Columns, today: datetime.date | None, notes: list[str]) -
         at_open = columns["am_settlement"].numbers() == 1
     else:
         at_open = np.isin(columns["root"].cells, _SETTLED_AT_THE_OPEN)
-    notes += ["Options that settle at the open expire 6.5 hours before those at the close."] * bool(
-        at_open.any()
-    )
+    if at_open.any():
+        notes.append("Options that settle at the open expire 6.5 hours before those at the close.")
     # Until 2015, US options that were settled on a Friday bore Saturday's date.
     is_saturday = (today.weekday() + np.round(years * DAYS_PER_YEAR)) % 7 == 5
     return years - ((is_saturday & (today.year <= 2015)) + at_open * _TRADING_DAY) / DAYS_PER_YEAR
@@ -156,6 +156,7 @@ def _values(columns: Columns, rows: pd.DataFrame, notes: list[str]) -> dict[str,
 
 
 def _vol_scale(column: Column, values: np.ndarray, is_level: np.ndarray, notes: list[str]) -> float:
+    """0.01 if a column's plain numbers are percentages, and else 1. If they could be either, it raises."""
     signed = column.map(lambda cell: "%" in cell, bool)
     if (
         column.titled_percent

@@ -69,6 +69,8 @@ class Choice(NamedTuple):
 
 
 class _Role(NamedTuple):
+    """What a column holds. Of two with one name the lower `rank` wins. `side` is "call", "put" or empty."""
+
     name: str
     rank: int
     side: str = ""
@@ -92,6 +94,7 @@ def choices(mapping: Any) -> dict[str, Choice]:
 
 
 def usual_role(title: str) -> _Role | None:
+    """What a title means without a vendor or a user's mapping. A remark in brackets may change that."""
     if role := _USUAL.get(letters(title)):
         return _Role(*role)
     if not (role := _USUAL.get(key(title))):
@@ -145,6 +148,7 @@ def role_of(title: str, chosen: Mapping[str, Choice], vendor: Mapping[str, str])
 
 
 def stacked(parts: Sequence[Column], title: str | None = None) -> Column:
+    """Columns joined end to end."""
     cells, rows = np.concatenate([p.cells for p in parts]), np.concatenate([p.rows for p in parts])
     return dataclasses.replace(parts[0], title=title or parts[0].title, cells=cells, rows=rows)
 
@@ -193,6 +197,7 @@ def _title_above(column: Column) -> str:
 
 
 def _best_ranked(roles: Mapping[Column, _Role], chosen: Mapping[str, Choice], side: str) -> Columns:
+    """For calls, puts or both (`side`): the best-ranked column of each name."""
     columns, best = dict[str, Column](), dict[str, _Role]()
     for column, role in sorted(roles.items(), key=lambda item: (item[1].rank, not item[1].side)):
         if role.side not in ("", side):

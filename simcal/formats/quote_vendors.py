@@ -15,7 +15,9 @@ from simcal.formats.table import Column, Table
 
 
 class Vendor(NamedTuple):
-    """`adapt` changes the named columns in place. Besides the names in TITLES it may set these:
+    """A vendor's layout. `titles` replace the usual ones, by the names in TITLES.
+
+    `adapt` changes the named columns in place. Besides the names in TITLES it may set these:
 
     skip        why a row is left out, or nothing
     in_coins    anything, where prices are undiscounted shares of the forward
@@ -32,7 +34,7 @@ class Vendor(NamedTuple):
         return all(found & {*map(letters, mark.split("|"))} for mark in self.marks.split())
 
 
-def parts(column: Column, pattern: str) -> pd.DataFrame:
+def groups_of(column: Column, pattern: str) -> pd.DataFrame:
     """The groups of `pattern` in each cell. All are empty where it does not match."""
     return pd.Series(column.cells, dtype=object).str.extract(f"^{pattern}$", re.IGNORECASE).fillna("")
 
@@ -40,7 +42,7 @@ def parts(column: Column, pattern: str) -> pd.DataFrame:
 def _cboe_download(table: Table, columns: Columns) -> None:
     """The spot and the time stand above the header. Before 2019 the strike was only in the description."""
     contract, above = columns["contract"], [row for row in table.around[0] if any(row)]
-    old = parts(
+    old = groups_of(
         contract, r"\d\d \w+ (?P<k>[\d.]+) \((?P<root>[A-Z]+\d?)(\d\d)(\d\d)([A-X])[\d.]+(?P<venue>-\w)?\)"
     )
     if (old.k != "").all():
@@ -84,7 +86,7 @@ def _bloomberg_surface(table: Table, columns: Columns) -> None:
 def _bloomberg_monitor(table: Table, columns: Columns) -> None:
     """Tickers read SPX 4/19/24 C4400. A row such as "19-Apr-24 (46d); ..." heads each expiry."""
     ticker = columns["contract"]
-    found = parts(ticker, r"(\w+)(?: [A-Z]{2})? (\d\d?/\d\d?/\d\d) ([CP])[\d.,]+(?: \w+)?")
+    found = groups_of(ticker, r"(\w+)(?: [A-Z]{2})? (\d\d?/\d\d?/\d\d) ([CP])[\d.,]+(?: \w+)?")
     expiry = pd.to_datetime(found[1], format="%m/%d/%y", errors="coerce")
     ticker.require(
         (expiry.notna() | (columns["strike"].cells == "")).to_numpy(),
@@ -94,7 +96,7 @@ def _bloomberg_monitor(table: Table, columns: Columns) -> None:
         (found[0] + expiry.dt.strftime("%y%m%d") + found[2] + "0").fillna("")
     )
     columns["type"] = ticker.holding(found[2])
-    days = pd.to_numeric(parts(ticker, r"[^(]*\((\d{1,5}) ?[a-z]\).*")[0], errors="coerce")
+    days = pd.to_numeric(groups_of(ticker, r"[^(]*\((\d{1,5}) ?[a-z]\).*")[0], errors="coerce")
     for date in (expiry.shift(-1) - pd.to_timedelta(days, "D")).dropna()[:1]:
         columns["stated_date"] = ticker.holding(str(date.date()))
 
@@ -109,7 +111,7 @@ def _instant(cell: str) -> Any:
 def _deribit(table: Table, columns: Columns) -> None:
     """Instruments read BTC-19APR24-60000-C, and expire at 08:00 UTC. Those on a pair are priced in cash."""
     name = columns.pop("contract")
-    found = parts(name, r"(\w+)-(\d\d?[A-Z]{3}\d\d)-([\dd]+)-([CP])")
+    found = groups_of(name, r"(\w+)-(\d\d?[A-Z]{3}\d\d)-([\dd]+)-([CP])")
     expiry = pd.to_datetime(found[1], format="%d%b%y", errors="coerce")
     columns |= {
         "underlying": name.holding(found[0]),

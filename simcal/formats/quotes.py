@@ -17,7 +17,7 @@ from simcal.formats.quote_layouts import table_columns
 from simcal.formats.quote_ore import ORE_QUOTE, ore_columns
 from simcal.formats.quote_titles import EXPIRIES, STRIKES, VALUES, Columns, choices
 from simcal.formats.sheets import PathLike, as_cell, is_text, read_bytes, text_of
-from simcal.market.american import Cash
+from simcal.market.american import CashDividends
 from simcal.market.chain import Chain, Conventions
 from simcal.market.curves import Curve, Market
 from simcal.market.dates import as_date
@@ -64,6 +64,7 @@ def read_quotes(
             found = table_columns(data, source, sheet, choices(columns or {}), as_cell(expiry) or None, notes)
         found, underlying = _one_underlying(_with_skips(found), underlying)
         found, today = _one_date(found, None if date is None else as_date(date), notes)
+        # None if the user gave no spot, and otherwise the file's, or 0.
         replaced, spot = spot and _own_spot(found), spot or quote_rows.spot_of(found)
         given = {"rate": rate, "dividend": dividend}
         curves = quote_rows.curves_of(found, today, spot)
@@ -77,7 +78,7 @@ def read_quotes(
         if cash_dividends and spot is None:
             raise InputError(f"{source} has no spot, which cash dividends need: give `spot` (--spot)")
         paid = Market(spot or 100, date=today, cash_dividends=cash_dividends).cash_dividends
-        cash = Cash(*np.reshape(paid, (-1, 2)).T.copy())
+        cash = CashDividends(*np.reshape(paid, (-1, 2)).T.copy())
         chain = Chain(rows, spot, _conventions(found, rows, underlying, stated), cash)
         if "unit" not in found:  # in ORE's files, the other rows are spots and curves
             chain.left_out = {str(k): int(n) for k, n in pd.Series(skips[skips != ""]).value_counts().items()}

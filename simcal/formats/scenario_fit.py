@@ -35,9 +35,12 @@ Range = tuple[float, float] | None
 
 @dataclass(frozen=True)
 class QuoteFit:
+    """A model fitted to a chain of quotes, with the market that goes with it."""
+
     quotes: Quotes
     """Those that were fitted."""
     filter: str
+    """How they were chosen, in words."""
     fit: xr.Dataset
     model: Model
     market: Market
@@ -47,6 +50,7 @@ class QuoteFit:
     chain: Quotes
     """All the quotes, fitted or not. With cash dividends, these and `quotes` are on the pure spot."""
     fitter: Callable[[Quotes], xr.Dataset]
+    """Fits other quotes with the same settings."""
 
     def net_of(self, with_rates: Any) -> QuoteFit:
         """Fitted again to the quotes less what stochastic rates add, so that paths pay the market's prices.
@@ -75,11 +79,9 @@ class QuoteFit:
 
     def columns(self) -> dict[str, np.ndarray]:
         """For each of the chain's quotes. The model's vol is NaN at those that were not fitted."""
-        chain, surface, model_vol = (
-            self.chain,
-            self.market.surface and pure_surface(self.market),
-            np.full(len(self.chain), np.nan),
-        )
+        chain = self.chain
+        surface = self.market.surface and pure_surface(self.market)
+        model_vol = np.full(len(self.chain), np.nan)
         keys, fitted = (each.expiry + 1j * each.strike for each in (chain, self.quotes))
         chosen = np.isin(keys, fitted)
         model_vol[chosen] = self.fit["model_vol"].values[fitted.searchsorted(keys[chosen])]
@@ -130,7 +132,7 @@ def fit_quotes(
         solver["bounds"] = {**(solver.get("bounds") or {}), "beta": (about["beta"].low, about["beta"].high)}
     follows_expiries = solver.get("curve") is None and Family.of(model).has_curve
     solver["curve"] = _PIECES if follows_expiries else solver.get("curve") or "flat"
-    levels = follows_expiries and not any(name.startswith("xi") for name in held)
+    levels = follows_expiries and not any(name.startswith(next(iter(about))) for name in held)
     fitter = functools.partial(_fit, model, solver, levels)
     fit = fitter(chosen)
     fitted = fitted_model(fit)
@@ -175,15 +177,19 @@ def _with_piece_per_expiry(fit: xr.Dataset, model: Any, quotes: Quotes, weights:
 
     expiries, rows = np.unique(quotes.expiry, return_inverse=True)
     moneyness, bell = quotes.strike / quotes.forward, np.exp(-0.5 * (quotes.z / _NEAR) ** 2) + 1e-9
-    lengths, totals = np.diff(expiries, prepend=0), model.xi.integral(expiries)
+    stem = Family.of(type(model)).stems[0]
+    lengths, totals = np.diff(expiries, prepend=0), getattr(model, stem).integral(expiries)
     floors, vols = np.cumsum(_LEAST_VARIANCE * np.diff(totals, prepend=0)), fit["model_vol"].values
     for _ in range(4):
         misses = np.bincount(rows, bell * np.log(quotes.vol / vols)) / np.bincount(rows, bell)
         totals = floors + isotonic_regression(totals * np.exp(2 * misses) - floors).x.clip(0)
-        model = dataclasses.replace(model, xi=Curve(expiries, np.diff(totals, prepend=0) / lengths))
+        curve = Curve(expiries, np.diff(totals, prepend=0) / lengths)
+        model = dataclasses.replace(model, **{stem: curve})
         vols = model.implied_vol(quotes.expiry, moneyness)
-    names = [f"xi_{i + 1}" for i in range(len(expiries))] + fit["param"].values[len(fit.pieces) :].tolist()
-    params = np.append(model.xi.values, fit["params"].values[len(fit.pieces) :])
+    names = [f"{stem}_{i + 1}" for i in range(len(expiries))] + fit["param"].values[
+        len(fit.pieces) :
+    ].tolist()
+    params = np.append(curve.values, fit["params"].values[len(fit.pieces) :])
     error = Objective.on_quotes(quotes, weights).fit_error(quotes.padded(vols)[None])[0]
     attrs = fit["params"].attrs | {"pieces": expiries.tolist()}
     changed = {"params": ("param", params, attrs), "model_vol": ("quote", vols), "fit_error": error}
@@ -196,6 +202,7 @@ def _with_piece_per_expiry(fit: xr.Dataset, model: Any, quotes: Quotes, weights:
 
 
 def _continuation(quotes: Quotes, market: Market, model: Model) -> str:
+    """`QuoteFit.curves`: what is assumed past the last quote, in words."""
     last = quotes.expiry[-1]
     rate, dividend = (Curve.of("a rate", each, -50, 50)(last + 1) for each in (market.rate, market.dividend))
     text = (

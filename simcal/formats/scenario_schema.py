@@ -14,7 +14,7 @@ import simcal
 from simcal.errors import InputError
 from simcal.formats.scenario_values import built, date_of, lowered, numbers, whole, word
 from simcal.formats.sheets import PathLike, read_bytes, text_of
-from simcal.market.grid import Grid
+from simcal.market.grid import AXES, Grid
 
 FORMAT = 1
 MAX_BYTES = 10 * 10**6
@@ -24,8 +24,8 @@ MAX_DEPTH = 32
 def _grid(value: Any) -> Grid:
     if not isinstance(value, dict):
         return Grid.of(word(value))
-    table = lowered(value, ("expiries", "z", "moneyness"), ["expiries"])
-    return Grid(**{name: numbers(each) for name, each in table.items()})
+    table = lowered(value, ("expiries", *AXES), ["expiries"])
+    return Grid(**{name: numbers(each, tenors=name == "expiries") for name, each in table.items()})
 
 
 def _stress(table: Any) -> Any:

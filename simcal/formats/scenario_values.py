@@ -17,6 +17,7 @@ from simcal.formats.cells import Spelling, key
 from simcal.formats.table import read_table
 from simcal.market.bootstrap import discount_curve, swap_curve, zero_curve
 from simcal.market.curves import Curve
+from simcal.market.dates import tenor
 from simcal.market.rates import HullWhite
 
 _BOOTSTRAPS: dict[str, Callable[..., Curve]] = {
@@ -55,10 +56,12 @@ def lowered(
     return result
 
 
-def numbers(value: Any) -> Any:
-    """Numbers that were written as text, such as "2%" or "0,02", also within lists."""
+def numbers(value: Any, tenors: bool = False) -> Any:
+    """Numbers that were written as text, such as "2%" or "0,02", also within lists. `tenors` may stay."""
     if isinstance(value, list):
-        return [numbers(item) for item in value]
+        return [numbers(item, tenors) for item in value]
+    if tenors and tenor(value):
+        return value
     if not (isinstance(value, str) and re.search(r"\d", value)):
         return word(value)
     try:
@@ -88,6 +91,7 @@ def date_of(value: Any) -> datetime.date:
 
 
 def file_in(folder: Path, written: str) -> Path:
+    """A path as it is written in a scenario file, which may be relative to that file's `folder`."""
     return folder / Path(written.replace("\\", "/")).expanduser()
 
 
@@ -206,5 +210,5 @@ def rate_model(table: Any, rate: Curve, folder: Path) -> HullWhite:
 
 
 def built(kind: type, table: Any, folder: Path, today: datetime.date | None = None) -> Any:
-    """A dataclass, which checks its own values."""
+    """An object of the dataclass `kind`, from a table of its fields. It checks its own values."""
     return kind(**terms(kind, table, folder, today))

@@ -64,6 +64,7 @@ class Column:
         ) from None
 
     def require(self, good: np.ndarray, problem: str) -> None:
+        """Refuse the first cell that is not `good`, naming its row and the `problem`."""
         if not good.all():
             self.refuse(good.argmin(), problem)
 
@@ -191,6 +192,7 @@ def listed(titles: Iterable[str]) -> str:
 
 
 def _table(sheet: Sheet, start: int, source: str, others: list[Rows]) -> Table:
+    """The table whose header is row `start`, without blank rows, comments, repeated headers and totals."""
     columns = [_cleaned(cells) for cells in sheet.columns(start)]
     filled = np.array([column != "" for column in columns])
     keep = filled.max(axis=0)

@@ -94,14 +94,14 @@ def _premiums(options: np.ndarray, roots: np.ndarray, rule: np.ndarray, last: np
         _premium(options, i, depths, roots, rule, last, _ROUNDS)
 
 
-class Cash(NamedTuple):
+class CashDividends(NamedTuple):
     """Cash dividends by ex-date, in years."""
 
     times: np.ndarray = np.zeros(0)
     amounts: np.ndarray = np.zeros(0)
 
     def value(self, growth: ArrayLike, expiry: ArrayLike) -> np.ndarray:
-        """On day 0, of those up to `expiry`. `growth` is the rate less the yield."""
+        """The day-0 value of the dividends up to `expiry`. `growth` is the rate less the yield."""
         is_due = np.greater_equal.outer(np.add(expiry, 1e-9), self.times)
         return (is_due * np.exp(-np.multiply.outer(growth, self.times))) @ self.amounts
 
@@ -113,12 +113,15 @@ class Cash(NamedTuple):
         return growth
 
 
-NO_CASH = Cash()
+NO_CASH = CashDividends()
 
 
 @kernel
 def _tree_premiums(options: np.ndarray, times: np.ndarray, amounts: np.ndarray) -> np.ndarray:
-    """American less European on one tree, so that most of its error cancels."""
+    """The early exercise premium of each row of `options`, on a binomial tree.
+
+    It is the American less the European on the same tree, so that most of the tree's error cancels.
+    """
     premiums, levels = np.empty(len(options)), np.empty(_STEPS + 1)
     american, european = np.empty(_STEPS + 1), np.empty(_STEPS + 1)
     for i in range(len(options)):
@@ -157,7 +160,7 @@ def american_price(
     rate: ArrayLike,
     dividend: ArrayLike,
     call: ArrayLike,
-    cash: Cash = NO_CASH,
+    cash: CashDividends = NO_CASH,
 ) -> np.ndarray:
     """Prices under a continuous rate, a dividend yield and cash dividends, with NumPy broadcasting.
 
@@ -192,7 +195,7 @@ def american_vol(
     rate: ArrayLike,
     dividend: ArrayLike,
     call: ArrayLike,
-    cash: Cash = NO_CASH,
+    cash: CashDividends = NO_CASH,
 ) -> np.ndarray:
     """The inverse of `american_price`. It is NaN where no vol gives the price, or where many do."""
     price, *terms = _columns(price, spot, strike, expiry, rate, dividend, call)

@@ -9,7 +9,7 @@ import numpy as np
 
 from simcal.errors import InputError, floats, number
 from simcal.kernels.black import black_price, implied_vol
-from simcal.market.grid import Grid
+from simcal.market.grid import AXES, Grid
 from simcal.market.quotes import Quotes
 
 _BLOCK = 2**16  # vols checked at once, which bounds the memory
@@ -38,7 +38,7 @@ def check_arbitrage(vols: Any, grid: Grid | str | None = None, *, tolerance: flo
 
     - `Quotes`, sold at the bid and bought at the ask where they have those. The result is by quote.
     - An array (..., expiry, strike) on `grid`. The result is an `Arbitrage` of that shape.
-    - A DataArray with the dimensions expiry and z or moneyness. The result is a Dataset, lazy if it is.
+    - A DataArray with the axes expiry and z, moneyness or delta. The result is a Dataset, lazy if it is.
 
     >>> check_arbitrage([[0.3, 0.3], [0.1, 0.1]], Grid([1, 4], moneyness=[0.9, 1]), tolerance=0)
     calendar arbitrage at 2 of 4 vols, the largest 1,000.0 bp of vol
@@ -66,9 +66,9 @@ def _of_quotes(quotes: Quotes, tolerance: float) -> Arbitrage:
 def _of_labelled(vols: Any, tolerance: float) -> Any:
     import xarray as xr
 
-    axis = "z" if "z" in vols.dims else "moneyness"
+    axis = next((name for name in AXES if name in vols.dims), "z")
     if not (isinstance(vols, xr.DataArray) and {"expiry", axis} <= set(vols.dims) & set(vols.coords)):
-        raise InputError("vols must be a DataArray with the coordinates expiry, and z or moneyness")
+        raise InputError("vols must be a DataArray with the coordinates expiry, and z, moneyness or delta")
     grid, core = Grid(vols.expiry.values, **{axis: vols[axis].values}), ["expiry", axis]
     sizes = xr.apply_ufunc(
         lambda block: tuple(_of_surfaces(block, grid, tolerance)),
@@ -94,7 +94,7 @@ def _of_surfaces(vols: np.ndarray, grid: Grid, tolerance: float) -> Arbitrage:
         log_strikes = np.where(np.isnan(block), np.nan, grid.log_strikes(block))
         order = np.argsort(log_strikes, axis=-1)  # moves the holes to the end of each smile
         log_strikes, block = _at(log_strikes, order), _at(block, order)
-        found = _sizes(grid.arrays[0], log_strikes, block - tolerance, block + tolerance)
+        found = _sizes(grid.times, log_strikes, block - tolerance, block + tolerance)
         np.put_along_axis(sizes[:, start : start + step], order[None], found, -1)
     return Arbitrage(*sizes.reshape(2, *vols.shape))
 
@@ -104,7 +104,10 @@ def _at(values: np.ndarray, positions: np.ndarray) -> np.ndarray:
 
 
 def _sizes(expiries: np.ndarray, log_strikes: np.ndarray, sold: np.ndarray, bought: np.ndarray) -> np.ndarray:
-    """(kind, ..., expiry, strike), from smiles with increasing strikes and NaN after their end."""
+    """How far each vol that can be `sold` is above its ceilings, which come from those that can be `bought`.
+
+    The result is (kind, ..., expiry, strike). Smiles have increasing strikes, and NaN after their end.
+    """
     times = expiries[:, None]
     with np.errstate(all="ignore"):
         ceilings = (
@@ -138,9 +141,8 @@ def _butterfly_ceiling(times: np.ndarray, log_strikes: np.ndarray, vols: np.ndar
     lower = np.concatenate([edge, strikes[..., :-1]], -1)
     upper = np.concatenate([strikes[..., 1:], edge + np.nan], -1)
     time_value = black_price(vols, 1.0, strikes, times, call)
-    lower_price = np.concatenate([edge, time_value[..., :-1]], -1) + np.maximum(
-        (1 - lower) * (2 * call - 1), 0
-    )
+    lower_price = np.concatenate([edge, time_value[..., :-1]], -1)
+    lower_price += np.maximum((1 - lower) * (2 * call - 1), 0)
     upper_price = np.roll(time_value, -1, -1) + np.maximum((1 - upper) * (2 * call - 1), 0)
     share = (strikes - lower) / (upper - lower)
     cover = np.where(

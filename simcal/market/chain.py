@@ -9,7 +9,7 @@ import pandas as pd
 from simcal.errors import InputError, one_of
 from simcal.kernels.black import implied_vol, intrinsic_value
 from simcal.market import chain_checks, deltas, parity
-from simcal.market.american import NO_CASH, Cash, american_vol
+from simcal.market.american import NO_CASH, CashDividends, american_vol
 
 _FAR = 20  # a vol this many times off the median is in another unit, or a placeholder
 _SHARES = {
@@ -39,7 +39,9 @@ class Conventions:
 
 
 class Chain:
-    """`rows` holds one quote each, with NaN for what is not stated:
+    """A table of quotes that `to_vols` cleans and converts in place.
+
+    `rows` holds one quote each, with NaN for what is not stated:
 
     expiry, side                 years; 1 for a call, -1 for a put, or 0
     kind, strike                 what `strike` is: a "strike", a key of _SHARES, a "delta", "risk reversal" or
@@ -52,7 +54,7 @@ class Chain:
     """
 
     def __init__(
-        self, rows: pd.DataFrame, spot: float | None, conventions: Conventions, cash: Cash = NO_CASH
+        self, rows: pd.DataFrame, spot: float | None, conventions: Conventions, cash: CashDividends = NO_CASH
     ) -> None:
         self.cash = cash
         self.rows, self.spot, self.conventions = rows, spot, conventions
@@ -62,6 +64,7 @@ class Chain:
         self.is_american = False
 
     def drop(self, bad: Any, reason: str) -> pd.DataFrame:
+        """Leave out the `bad` rows, count them under `reason`, and return the rest."""
         if count := int(bad.sum()):
             self.left_out[reason] = self.left_out.get(reason, 0) + count
             self.rows = self.rows[~bad].copy()
@@ -149,6 +152,7 @@ class Chain:
             self.drop(chain_checks.far_from_spot(rows, self.spot), "forward far from the spot")
 
     def _use_pairs(self) -> None:
+        """Find the exercise style, and missing forwards and rates, from calls and puts at one strike."""
         rows, given = self.rows, self.conventions
         # Beside quoted vols, prices may be old trades: they serve only where nothing else gives a forward.
         is_used = rows.is_price | (rows.forward.isna() & (self.spot is None))
@@ -202,6 +206,7 @@ class Chain:
         )
 
     def _find_strikes(self) -> None:
+        """Turn every kind of relative strike and delta into an absolute strike."""
         rows, spot = self.rows, self.spot or np.nan
         rows["kind"], rows["basis"] = self._kinds(), self._bases()
         if (rows.is_price & (rows.basis != "")).any():
@@ -221,6 +226,7 @@ class Chain:
         self.drop(~((rows.strike > 0) & np.isfinite(rows.strike / rows.forward)), "no strike has this delta")
 
     def _moneyness(self, rows: pd.DataFrame) -> np.ndarray:
+        """Strike / forward of rows that are not given by an absolute strike."""
         deviation, spot = rows.mid * np.sqrt(rows.expiry), (self.spot or np.nan) / rows.forward
         by_kind = {
             "moneyness": rows.strike,
@@ -260,6 +266,7 @@ class Chain:
         rows.loc[spreads.index, ["bid", "ask"]] = np.nan
 
     def _invert(self) -> None:
+        """Replace prices by their implied vols, and leave out those that have none."""
         rows = self.rows
         floor = intrinsic_value(rows.forward, rows.strike, rows.side > 0) * rows.discount.fillna(1)
         if self.is_american:

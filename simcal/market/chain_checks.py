@@ -49,7 +49,7 @@ def check_strikes(rows: pd.DataFrame) -> None:
 
 
 def check_bounds(rows: pd.DataFrame, intrinsic: pd.Series) -> None:
-    """`rows` are prices. Stale ones may miss their bounds a little, but not by a factor."""
+    """Refuse prices that miss their bounds by a factor. Stale ones may miss them a little."""
     deep = intrinsic > 0.02 * rows.forward
     if deep.sum() > 1 and (rows.mid < 0.25 * intrinsic)[deep].mean() > 0.5:
         raise InputError(
@@ -61,10 +61,9 @@ def check_bounds(rows: pd.DataFrame, intrinsic: pd.Series) -> None:
 
 
 def check_implied(rows: pd.DataFrame) -> None:
-    """`rows` have `mid` vols, and the `price`s that gave them."""
-    time_value = rows.price - np.maximum(rows.side * (rows.forward - rows.strike), 0) * rows.discount.fillna(
-        1
-    )
+    """Refuse vols that prices in the wrong unit would give. `rows` have `mid` vols, and their `price`s."""
+    intrinsic = np.maximum(rows.side * (rows.forward - rows.strike), 0) * rows.discount.fillna(1)
+    time_value = rows.price - intrinsic
     share = time_value / time_value.groupby(rows.expiry).transform("max")
     centre = rows.mid[share == 1].groupby(rows.expiry).median()
     if centre.median() > 5:

@@ -59,6 +59,7 @@ class Currencies(dict[str | None, Currency]):
             self[currency] = Currency(currency, *_agreed(currency, stated[currency], horizon), route)
 
     def _routes(self) -> dict[str | None, tuple[tuple[str, int], ...]]:
+        """Each currency's `route`, by following the FX rates outwards from the base."""
         routes: dict[str | None, tuple[tuple[str, int], ...]] = {self.base: ()}
         left = dict(self.pairs)
         while name := next((name for name, pair in left.items() if routes.keys() & pair), None):
@@ -91,6 +92,7 @@ class Currencies(dict[str | None, Currency]):
 def _agreed(
     currency: str | None, stated: list[tuple[str, Curve, Any]], horizon: float
 ) -> tuple[Curve, HullWhite | None]:
+    """A currency's one curve and rate model, from the (market, curve, model) of all that state them."""
     first, curve, _ = stated[0]
     for name, other, _ in stated[1:]:
         times = np.minimum([*curve.times, *other.times, horizon], horizon)

@@ -19,7 +19,7 @@ _COARSE, _FINE = 0.085, 0.055  # that spacing; vols without spreads leave no roo
 _SPARE = 4  # lognormals beyond each end of the fitted range
 _LEAST = 0.03  # of Black's density; with it, smiles between expiries keep a positive density too
 _INNER = 0.6  # the share of a spread that the fit aims for
-_SLACK = 0.02  # by this share of itself the sketch may be missed, and by this share of its tolerance a mid
+_SLACK = 0.02  # the sketch may be missed by this share of itself, and a mid by this share of its tolerance
 _ROUNDS = 6
 
 

@@ -11,9 +11,9 @@ import numpy as np
 import pandas as pd
 
 from simcal.errors import InputError
-from simcal.market.american import Cash, american_price, american_vol
+from simcal.market.american import CashDividends, american_price, american_vol
 
-_PAIRS = 30
+_PAIRS = 30  # the most of one expiry that are used
 _GOOD_RATE = 0.001  # the standard error up to which an expiry keeps its own rate
 _RATE_DRIFT = 0.003  # how far apart the zero rates of expiries a year apart may be
 
@@ -27,7 +27,7 @@ class Pairs(NamedTuple):
     put: np.ndarray
     forward: float
     rate: float
-    cash: Cash
+    cash: CashDividends
 
     def take(self, rows: np.ndarray | slice) -> "Pairs":
         return self._replace(strike=self.strike[rows], call=self.call[rows], put=self.put[rows])
@@ -39,15 +39,18 @@ class Pairs(NamedTuple):
         return self.take(rows[:: -(-len(rows) // _PAIRS)])
 
 
-class Fit(NamedTuple):
+class ParityFit(NamedTuple):
+    """The forward and the zero rate that one expiry's pairs imply."""
+
     forward: float
     rate: float
     rate_error: float
     """The standard error, which is infinite if the pairs give no sensible rate."""
     misses: np.ndarray
+    """By pair, in units of price."""
 
 
-def pairs_of(options: pd.DataFrame, cash: Cash) -> list[Pairs]:
+def pairs_of(options: pd.DataFrame, cash: CashDividends) -> list[Pairs]:
     """From the columns expiry, strike, side (1 or -1), price, forward and discount."""
     prices = options.groupby(["expiry", "strike", "side"]).price.median().unstack().reindex(columns=[1, -1])
     stated, found = options.groupby("expiry")[["forward", "discount"]].median(), []
@@ -79,7 +82,8 @@ def _noise(pairs: Pairs, misses: np.ndarray) -> float:
     return max(float(np.std(misses)), 1e-6 * pairs.strike.mean())
 
 
-def _european(pairs: Pairs) -> Fit:
+def _european(pairs: Pairs) -> ParityFit:
+    """The rate comes from the slope of call - put, and the forward is the pairs' median."""
     pairs = pairs.take(slice(_PAIRS))
     rate = -np.log(slope(pairs)) / pairs.expiry if np.isnan(pairs.rate) else pairs.rate
     implied = pairs.strike + (pairs.call - pairs.put) * np.exp(rate * pairs.expiry)
@@ -87,11 +91,14 @@ def _european(pairs: Pairs) -> Fit:
     misses = (implied - forward) * np.exp(-rate * pairs.expiry)
     lever = pairs.strike - (pairs.strike.mean() if len(implied) > 1 else forward)
     error = _noise(pairs, misses) / (np.linalg.norm(lever) * pairs.expiry)
-    return Fit(forward, rate, error if abs(rate) < 1 else np.inf, misses)
+    return ParityFit(forward, rate, error if abs(rate) < 1 else np.inf, misses)
 
 
-def _american(pairs: Pairs, spot: float | None) -> Fit:
-    """Without a spot, there are no dividends."""
+def _american(pairs: Pairs, spot: float | None) -> ParityFit:
+    """The forward and the rate at which the cheaper option's vol reprices the dearer one at each strike.
+
+    Without a spot, there are no dividends.
+    """
     from scipy.optimize import least_squares
 
     pairs, expiry = pairs.spread_out(), pairs.expiry
@@ -117,7 +124,7 @@ def _american(pairs: Pairs, spot: float | None) -> Fit:
         if free[1] and len(cheap) >= free.sum() and np.linalg.det(curvature := fit.jac.T @ fit.jac) > 0:
             error = _noise(pairs, fit.fun * level) / level * np.sqrt(np.linalg.inv(curvature)[-1, -1])
     found = misses(start) * level
-    return Fit(level * np.exp(values[0]), values[1], error if abs(values[1]) < 0.99 else np.inf, found)
+    return ParityFit(level * np.exp(values[0]), values[1], error if abs(values[1]) < 0.99 else np.inf, found)
 
 
 def looks_american(expiries: list[Pairs], spot: float | None) -> bool | None:
@@ -136,8 +143,11 @@ def looks_american(expiries: list[Pairs], spot: float | None) -> bool | None:
     return True if european > 2 * american else False if american > 2 * european else None
 
 
-def _pooled(expiries: list[Pairs], fit: Callable[[Pairs], Fit]) -> pd.DataFrame:
-    """An expiry that says little about the rate takes a mean of all, favouring the precise and near."""
+def _pooled(expiries: list[Pairs], fit: Callable[[Pairs], ParityFit]) -> pd.DataFrame:
+    """Each expiry's `forward` and `discount` by `fit`.
+
+    An expiry that says little about its rate takes a mean of all, which favours the precise and the near.
+    """
     fits = [fit(each) for each in expiries]
     rates, errors = np.array([(each.rate, each.rate_error) for each in fits]).T
     times = np.array([each.expiry for each in expiries])

@@ -136,9 +136,9 @@ class Quotes:
         times, first = np.unique(self.expiry, return_index=True)
         forwards, discounts = self.forward[first], self.discount[first]
         spot = number("spot", self.spot or forwards[0] if spot is None else spot, 0, above=True)
-        quoted = (
-            self.quoted_spot or self.spot or (self.spot_of_forwards(spot) if spot != forwards[0] else spot)
-        )
+        quoted = self.quoted_spot or self.spot
+        if not quoted:
+            quoted = spot if spot == forwards[0] else self.spot_of_forwards(spot)
         if rate is None:
             known, zeros = np.isfinite(discounts), -np.log(discounts) / times
             rate = Curve.from_averages(times[known], zeros[known]) if known.any() else Market().rate

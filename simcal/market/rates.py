@@ -50,7 +50,7 @@ class HullWhite:
         return _decayed(self.reversion, np.asarray(years, float))
 
     def state_variance(self, time: ArrayLike) -> np.ndarray:
-        """y(time)."""
+        """y(time): the integral of vol(s)^2 exp(-2 a (time - s)) up to `time`."""
         time = np.asarray(time, float)[..., None]
         ends, vols = (self.vol.times[:-1], self.vol.values) if isinstance(self.vol, Curve) else ((), self.vol)
         starts, stops = np.minimum([0, *ends], time), np.minimum([*ends, np.inf], time)
@@ -149,6 +149,7 @@ def quadrature(start: float, end: float, *models: HullWhite) -> tuple[np.ndarray
 
 
 def _decayed(rate: float, years: np.ndarray) -> np.ndarray:
+    """(1 - exp(-rate years)) / rate."""
     return -np.expm1(-rate * years) / rate if abs(rate) > 1e-12 else years
 
 

@@ -20,6 +20,7 @@ MID_TOLERANCE = 1e-3  # of vol: within this, a quote without a spread is met
 
 
 def meets(fitted: np.ndarray, vol: np.ndarray, bid: np.ndarray, ask: np.ndarray) -> np.ndarray:
+    """Whether each `fitted` vol is inside its quote's spread or, without one, within MID_TOLERANCE."""
     return np.where(ask > bid, (bid <= fitted) & (fitted <= ask), abs(fitted - vol) <= MID_TOLERANCE)
 
 
@@ -87,13 +88,18 @@ class VolSurface:
 
     def surface(self, grid: Grid | str = "default") -> np.ndarray:
         """The implied vols on a grid, shaped (expiry, strike)."""
-        grid = Grid.of(grid)
-        expiries = grid.arrays[0][:, None]
+        return Grid.of(grid).sample(self._surface)
+
+    def _surface(self, grid: Grid) -> np.ndarray:
+        expiries = grid.times[:, None]
         atm = np.broadcast_to(self.implied_vol(expiries, 1.0), grid.shape)
         return np.sqrt(self.total_variance(expiries, grid.log_strikes(atm)) / expiries)
 
     def fair_variance(self, expiry: float) -> float:
-        """The variance per year that a strip of this surface's options replicates."""
+        """The variance per year that a strip of this surface's options replicates.
+
+        It is 2 / expiry times the integral over K of the out-of-the-money price / K^2, on a forward of 1.
+        """
         unit = float(self.implied_vol(expiry, 1.0)) * np.sqrt(expiry)
         points, weights = np.polynomial.legendre.leggauss(64)
         reach = np.arcsinh(self._knots[-1] / unit)
@@ -125,6 +131,7 @@ class VolSurface:
 def _total_variance(
     expiries: np.ndarray, knots: np.ndarray, coefficients: np.ndarray, times: np.ndarray, strikes: np.ndarray
 ) -> np.ndarray:
+    """The spline at each (time, log strike), with its coefficients blended between two expiries."""
     found, points = np.empty(len(times)), np.empty(4)
     later, piece = 0, 3
     for i, time in enumerate(times):

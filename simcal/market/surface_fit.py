@@ -56,11 +56,13 @@ def fit_splines(quotes: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     smiles = [smile.scaled(np.interp(smile.k, k, move)) for smile, move in zip(smiles, moves, strict=True)]
     for caution in range(_CAUTIONS):
         try:
-            w = np.array([_completed(k, *each, caution) for each in zip(ordered, smiles, strict=True)])
-            times, w = _continued(expiries, k, w, caution)
+            w = np.array(
+                [_mixture_with_wings(k, *each, caution) for each in zip(ordered, smiles, strict=True)]
+            )
+            times, w = _with_later_expiries(expiries, k, w, caution)
         except _NoImpliedVol:
             continue
-        times, w = _bridged(times, k, _rising_splines(k, w)(k).T)
+        times, w = _with_bridging_expiries(times, k, _rising_splines(k, w)(k).T)
         spline = _rising_splines(k, w)
         if _least_density(k, spline, np.linspace(0, 1, 6)).min() > 0:
             return times, spline.t, np.ascontiguousarray(spline.c.T)
@@ -85,11 +87,14 @@ def _least_density(k: np.ndarray, spline: BSpline, shares: np.ndarray) -> np.nda
 
 
 def _sound_between(k: np.ndarray, w: np.ndarray) -> np.ndarray:
+    """For each two neighbouring smiles, whether a straight line in w between them keeps a density."""
     return _least_density(k, make_interp_spline(k, w.T, k=3), np.array([0.1, 0.3, 0.6])) > _MARGIN
 
 
-def _bridged(expiries: np.ndarray, k: np.ndarray, w: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """With more expiries wherever a straight line in w between two smiles holds butterfly arbitrage.
+def _with_bridging_expiries(
+    expiries: np.ndarray, k: np.ndarray, w: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Add expiries wherever a straight line in w between two smiles holds butterfly arbitrage.
 
     A straight line in prices holds none, but fattens the tails. So only as much of it as needed is mixed in.
     """
@@ -177,7 +182,7 @@ def _wing(w: Any, slope: Any, beyond: np.ndarray, edge: Any) -> np.ndarray:
     return w + np.where(change > 0, change, room * np.expm1(np.minimum(change, 0) / room))
 
 
-def _completed(k: np.ndarray, sketch: np.ndarray, smile: Smile, caution: int) -> np.ndarray:
+def _mixture_with_wings(k: np.ndarray, sketch: np.ndarray, smile: Smile, caution: int) -> np.ndarray:
     """w of the closest mixture, with wings whose slope settles from the mixture's to the sketch's."""
     w = closest_mixture(k, sketch, smile, caution)
     known = np.flatnonzero(np.isfinite(w))
@@ -208,10 +213,10 @@ def _in_calendar_order(expiries: np.ndarray, smiles: list[Smile], k: np.ndarray,
     return np.exp(logs)
 
 
-def _continued(
+def _with_later_expiries(
     expiries: np.ndarray, k: np.ndarray, w: np.ndarray, caution: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """With more expiries, each twice the one before, up to MAX_EXPIRY. The smile keeps its shape in z.
+    """Add expiries, each twice the one before, up to MAX_EXPIRY. The smile keeps its shape in z.
 
     ATM variance grows at its mean rate over the second half of the quoted range.
     """
@@ -227,5 +232,5 @@ def _continued(
             continue
         stretch = min(np.sqrt(level / atm[-1]), most)
         sketch = stretch**2 * (np.interp(k / stretch, k, smile) - atm[-1]) + level
-        rows.append(_completed(k, np.maximum(sketch, rows[-1]), NO_QUOTES, caution))
+        rows.append(_mixture_with_wings(k, np.maximum(sketch, rows[-1]), NO_QUOTES, caution))
     return np.append(expiries, later), np.vstack([w, *rows[1:]])

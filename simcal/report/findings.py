@@ -13,6 +13,7 @@ from simcal.calibration.objective import BP
 from simcal.calibration.protocol import Status
 from simcal.market.surface import meets
 from simcal.report.numbers import amount, duration, share, with_error
+from simcal.scenarios.sobol import SCRAMBLES
 from simcal.simulation.comparison import SCENARIO_MODEL
 
 ADJUSTMENTS = ("cva", "dva", "fva", "mva")
@@ -176,8 +177,8 @@ def _drift(exposure: xr.Dataset) -> Check:
     from scipy.special import stdtrit
 
     sizes, exposure = trade_sizes(exposure), exposure.isel(time=slice(1, None))
-    # Among many trades some lie far out by chance. The errors come from 16 groups of paths.
-    noise = -stdtrit(15, _FALSE_ALARMS / (2 * len(sizes))) * exposure["drift_error"].fillna(0)
+    # Among many trades some lie far out by chance. The errors come from a few groups of paths.
+    noise = -stdtrit(SCRAMBLES - 1, _FALSE_ALARMS / (2 * len(sizes))) * exposure["drift_error"].fillna(0)
     # A nearly worthless option may pay on no path, and then shows no error.
     excess = abs(exposure["drift"]) - noise - MAX_DRIFT * sizes.clip(min=0.1 * sizes.mean())
     worst = exposure[["drift", "drift_error"]].isel(excess.argmax(excess.dims))

@@ -17,8 +17,8 @@ from simcal.calibration.labelled import grid_of
 from simcal.calibration.protocol import Status
 from simcal.calibration.repricing import model_vols
 from simcal.errors import InputError, one_of, whole_number
-from simcal.models.base import Family
 from simcal.models.catalogue import family_named
+from simcal.models.family import Family
 from simcal.report.numbers import amount
 from simcal.simulation.results import exposure_of
 
@@ -134,9 +134,8 @@ def plot_atm_vol(
 def plot_param(run: xr.Dataset, ax: Axes | None = None, *, param: str, underlying: str | None = None) -> Axes:
     """The fan of one calibrated parameter."""
     one_of("param", param, _variable(run, "params", underlying)["param"].values.tolist())
-    units = dict.fromkeys(["v0", "theta", "xi"], "variance per year") | dict.fromkeys(
-        ["kappa", "beta"], "per year"
-    )
+    units = dict.fromkeys(["v0", "theta", "xi"], "variance per year")
+    units |= dict.fromkeys(["kappa", "beta"], "per year")
     units |= dict.fromkeys(["sigma", "eta"], "vol of variance") | {"rho": "correlation", "hurst": "exponent"}
     label = f"{param} ({unit})" if (unit := units.get(param.split("_")[0])) else param
     return _fan(run, "params", ax, underlying, label, lambda params: params.sel(param=param))
@@ -242,7 +241,7 @@ def plot_day0_fit(run: xr.Dataset, ax: Axes | None = None, *, underlying: str | 
     if (family := calibrated_family(run)) is None:
         raise InputError("the day-0 fit needs its model: import or install it first")
     grid = grid_of(vols)
-    expiries, log_strikes = grid.arrays[0], grid.log_strikes(vols.values)
+    expiries, log_strikes = grid.times, grid.log_strikes(vols.values)
     fitted = model_vols(family, params.values[None], expiries, log_strikes[None])[0]
     return _plot_points(
         ax,

@@ -42,9 +42,8 @@ class Anchor:
         """Today's ATM deviations, and the ratios at `z`. Past the quoted strikes the ratio stays as it is."""
         units, quoted = np.sqrt(self.surface.total_variance(expiries, 0.0)), self.surface.quotes.expiries
         moneyness = np.exp(units * np.clip(z, *(np.interp(expiries, quoted, end) for end in self._quoted)))
-        return units, self.surface.implied_vol(expiries, moneyness) / self.priced.implied_vol(
-            expiries, moneyness
-        )
+        market_vols = self.surface.implied_vol(expiries, moneyness)
+        return units, market_vols / self.priced.implied_vol(expiries, moneyness)
 
     def _table(self, time: float, grid: Grid) -> tuple[np.ndarray, np.ndarray]:
         """For the grid's expiries after `time`: the table's step in log strike, and the ratios at `_Z`."""
@@ -59,6 +58,7 @@ class Anchor:
         return self._tables[time, grid]
 
     def _today(self, grid: Grid) -> np.ndarray:
+        """The anchored surface on day 0: the market's, continued past its quotes by the last ratio."""
         expiries = grid.arrays[0][:, None]
         units, ratios = self._ratios(expiries, np.zeros(1))
         k = grid.log_strikes(np.broadcast_to(ratios * self.priced.implied_vol(expiries, 1.0), grid.shape))
@@ -83,6 +83,7 @@ class Anchor:
 
 @lanewise
 def _centre(moves: View, per_step: Pack, places: View, row: Pack) -> None:
+    """Set places[row] to where each node's own forward lies in the table."""
     places[row, 0:] = moves[0, 0:] * per_step + _FORWARD
 
 
@@ -103,10 +104,8 @@ def _restate(
         out[j, 0:] = smile[j, 0:]
         with when((atm >= 0) & (count > 2)):
             middle = j.at_least(1).at_most(count - 2)
-            (a, b, c), vols = (
-                (strikes[middle + i] for i in (-1, 0, 1)),
-                [smile[middle + i, 0:] for i in (-1, 0, 1)],
-            )
+            a, b, c = (strikes[middle + i] for i in (-1, 0, 1))
+            vols = [smile[middle + i, 0:] for i in (-1, 0, 1)]
             before, after = (vols[1] - vols[0]) * (1 / (b - a)), (vols[2] - vols[1]) * (1 / (c - b))
             z, bend = strikes[j] * stretch, (after - before) * (1 / (c - a))
             inside = z.at_least(a).at_most(c)

@@ -12,8 +12,11 @@ _SIMPSON = ((0, 1 / 6), (0.5, 4 / 6), (1, 1 / 6))
 
 
 class DynamicsWithRates(Dynamics):
-    """Inner paths keep their node's curve. Instead, a time t after the node, the spot gets the further vol of
-    a bond with t to run. Under a constant vol of rates, every expiry's forward then has its true variance.
+    """A model's inner paths, with the variance of rates but not their moves.
+
+    An inner path keeps its node's curve. To make up for that, at a time t after the node the spot also gets
+    the vol of a bond with t to run. Under a constant vol of rates, every expiry's forward then has its true
+    variance.
 
     A state is the model's, with one more row for t. `with_spot` and `among` are the correlations of the
     rates, each signed as it moves the forward.
@@ -22,12 +25,10 @@ class DynamicsWithRates(Dynamics):
     def __init__(
         self, plain: Dynamics, models: Sequence[HullWhite], with_spot: np.ndarray, among: np.ndarray
     ) -> None:
-        self._plain, self._models, self._with_spot, self._among = (
-            plain,
-            models,
-            with_spot.tolist(),
-            among.tolist(),
-        )
+        self._plain = plain
+        self._models = models
+        self._with_spot = with_spot.tolist()
+        self._among = among.tolist()
         self.drivers = plain.drivers + 1
 
     @staticmethod
@@ -41,9 +42,8 @@ class DynamicsWithRates(Dynamics):
             reversion = model.reversion or 1e-9
             vols.append(np.expm1(-reversion * ages) * np.float32(model.vol_curve(times) / -reversion))
         variance = sum(a * b * self._among[i][j] for i, a in enumerate(vols) for j, b in enumerate(vols))
-        return np.asarray(variance), np.asarray(
-            sum(vol * rho for vol, rho in zip(vols, self._with_spot, strict=True))
-        )
+        along = sum(vol * rho for vol, rho in zip(vols, self._with_spot, strict=True))
+        return np.asarray(variance), np.asarray(along)
 
     def advance(self, state: np.ndarray, times: np.ndarray, normals: np.ndarray, record: np.ndarray) -> None:
         lengths, middles = np.diff(times).astype(np.float32)[:, None], 0.5 * (times[1:] + times[:-1])[:, None]

@@ -42,22 +42,21 @@ _LEAST_HITS = 50  # pilot paths beyond a strike; with fewer, the nearest strike 
 
 
 class RateVariance:
-    """For one underlying. It also stands in for the model on day 0, with rates included in its vols."""
+    """The vols of one underlying with rates included: at nodes by `added`, and on day 0 as a model's."""
 
     def __init__(self, model: Model, economy: Economy, name: str, steps_per_year: int) -> None:
         self.model, self._steps_per_year = model, min(steps_per_year, _MOST_STEPS)
         rates, signs = zip(*economy.accounts(name), strict=True)
         self._models = [economy.models[rate] for rate in rates]
         self._with_spot = np.array([economy.correlation(rate, name) for rate in rates]) * signs
-        self._among = np.array([[economy.correlation(a, b) for a in rates] for b in rates]) * np.outer(
-            signs, signs
-        )
+        among = np.array([[economy.correlation(a, b) for a in rates] for b in rates])
+        self._among = among * np.outer(signs, signs)
         self._kept: dict[tuple[float, Grid], tuple[np.ndarray, np.ndarray]] = {}
 
     def dynamics(self, plain: Dynamics, state: np.ndarray) -> tuple[Dynamics, np.ndarray]:
-        return DynamicsWithRates(plain, self._models, self._with_spot, self._among), DynamicsWithRates.start(
-            state
-        )
+        """A model's inner paths and their state, with the variance of rates added."""
+        with_rates = DynamicsWithRates(plain, self._models, self._with_spot, self._among)
+        return with_rates, with_rates.start(state)
 
     def _moments(self, time: float, expiry: float) -> tuple[float, float, float]:
         """u, c, and R's loading on the tilt of the spot's driver: how much of its move came early."""
@@ -166,6 +165,7 @@ def _measured_misses(logs: np.ndarray, known: np.ndarray, correlation: float) ->
 def _with_rates(
     deviation: float, u: float, c: float, share: float, first: float, second: float, third: float
 ) -> float:
+    """The rule above, corrected by its measured miss, whose three coefficients come last."""
     miss = share * (1 - share) * (first + share * (second + share * third))
     return math.sqrt(deviation * (deviation + 2 * c) + u) * (1 + miss)
 
@@ -222,7 +222,10 @@ def _added_on_strikes(
     terms: np.ndarray,
     tables: np.ndarray,
 ) -> np.ndarray:
-    """Without rates the same z lies at a nearby strike, whose vol is read off a straight line."""
+    """Add rates on a grid of fixed strikes. `levels` (path, expiry) are the ATM vols without them.
+
+    Without rates the same z lies at a nearby strike, whose vol is read off a straight line.
+    """
     out, middle = np.empty_like(vols), np.searchsorted(strikes, 0.0)
     for path, e in np.ndindex(levels.shape):
         atm, size = levels[path, e] * roots[e], math.sqrt(terms[e, 0])

@@ -46,13 +46,12 @@ class RateProcess:
         def integrals(values: np.ndarray) -> np.ndarray:
             return np.add.reduceat((values * halves * _WEIGHTS).sum(axis=-1), firsts, axis=-1)
 
-        drifts, loadings = (
-            integrals(kept * model.state_variance(points)),
-            integrals(kept * vols) / np.sqrt(lengths),
-        )
+        drifts = integrals(kept * model.state_variance(points))
+        loadings = integrals(kept * vols) / np.sqrt(lengths)
         rests = np.sqrt(np.maximum(integrals((kept * vols) ** 2) - loadings**2, 0))
         rests[0] *= -np.sign(model.reversion)  # since x + reversion x its integral follows the driver alone
         pulls = np.expm1(-model.reversion * lengths), model.loading(lengths)
+        # A step adds pull x + drift + loading x first normal + rest x second normal to each of the two rows.
         self._table = np.ascontiguousarray(np.concatenate([pulls, drifts, loadings, rests]).T, np.float32)
         self._variances = integrals(vols**2) / lengths
 
@@ -127,10 +126,10 @@ class Economy:
 
     def accounts(self, name: str) -> list[tuple[Rate, int]]:
         """The stochastic rates at which an underlying grows, with their signs."""
-        both = [
-            (self.currencies.of[name], 1),
-            *[(pair[0], -1) for pair in [self.currencies.pairs.get(name)] if pair],
-        ]
+        both = [(self.currencies.of[name], 1)]
+        if name in self.currencies.pairs:
+            foreign, _ = self.currencies.pairs[name]
+            both.append((foreign, -1))
         return [(Rate(currency), sign) for currency, sign in both if Rate(currency) in self.models]
 
     def needed(self, wanted: list[Any]) -> list[Any]:

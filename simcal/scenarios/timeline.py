@@ -29,6 +29,7 @@ def continued(times: np.ndarray, years: int, steps_per_year: int) -> np.ndarray:
 
 
 def years_beyond(times: np.ndarray, time: float) -> int:
+    """The whole years by which `times` must be `continued` to reach `time`."""
     return max(math.ceil(time - times[-1] - SAME_TIME), 0)
 
 

@@ -16,7 +16,7 @@ from simcal.trades.trades import TRADING_DAYS, Scheduled
 from simcal.trades.vanillas import Option
 
 BARRIER_KINDS = ("down-and-out", "down-and-in", "up-and-out", "up-and-in", "double-out", "double-in")
-_LONGEST_LOOK = 5.5 / 365
+_LONGEST_LOOK = 5.5 / 365  # the longest gap between two looks at a continuous barrier
 _LEAST_LOOKS = 128  # at a continuous barrier, whose error falls as one over their number
 
 

@@ -111,17 +111,23 @@ class Cliquet(Scheduled):
 
     def _check(self) -> None:
         super()._check()
-        for scope, most in (("local", 1), ("global", 10)):
-            limits = {side: getattr(self, f"{scope}_{side}") for side in ("floor", "cap")}
-            for side in [side for side, limit in limits.items() if limit is not None]:
-                (self._schedule if scope == "local" else self._number)(name := f"{scope}_{side}", -math.inf)
-                for limit in np.ravel(getattr(self, name)).tolist():
-                    if abs(limit) >= most and limit != -1:
-                        raise InputError(
-                            f"{name} is a return (0.05 is 5%) below {most} in size, not {limit:g}"
-                        )
-            if None not in limits.values() and np.ndim(limits["floor"]) + np.ndim(limits["cap"]) < 2:
-                number(f"{scope}_cap", float(np.min(limits["cap"])), float(np.max(limits["floor"])))
+        for scope, check, most in (("local", self._schedule, 1), ("global", self._number, 10)):
+            floors, caps = (self._limits(f"{scope}_{side}", check, most) for side in ("floor", "cap"))
+            # A single number goes with each entry of a schedule.
+            pairs = zip(floors, caps, strict=True) if len(floors) == len(caps) else ()
+            for floor, cap in itertools.product(floors, caps) if 1 in (len(floors), len(caps)) else pairs:
+                number(f"{scope}_cap", cap, floor)
+
+    def _limits(self, name: str, check: Callable[[str, float], None], most: int) -> list[float]:
+        """The checked numbers of a floor or a cap. There are none if it is not given."""
+        if getattr(self, name) is None:
+            return []
+        check(name, -math.inf)
+        limits = np.ravel(getattr(self, name)).tolist()
+        for limit in limits:
+            if abs(limit) >= most and limit != -1:
+                raise InputError(f"{name} is a return (0.05 is 5%) below {most} in size, not {limit:g}")
+        return limits
 
     def terms(self, c: Script) -> None:
         levels = itertools.pairwise(c.level(time) for time in (c.start, *c.dates))

@@ -138,7 +138,7 @@ def operand(value: Any) -> Any:
 
 
 def _operation(on_numbers: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """What is already known, such as a past fixing, is worked out at once."""
+    """Decorates an operation. If no argument depends on the path, `on_numbers` works it out at once."""
 
     def decorate(build: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(build)
@@ -152,6 +152,7 @@ def _operation(on_numbers: Callable[..., Any]) -> Callable[[Callable[..., Any]],
 
 
 def _with_line(node: Expression, source: Expression, factor: float, shift: float) -> Expression:
+    """`node`, which is source x factor + shift, with the `Line` that follows from the source's."""
     if line := source.line:
         node.line = Line(line.slope * factor, line.offset * factor + shift, line.divisor)
     return node

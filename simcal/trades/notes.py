@@ -79,9 +79,8 @@ class Autocallable(Scheduled):
     def _watched(self) -> list[float]:
         """The days on which it may knock in: those to come, and past fixings. A fixing keeps its own time."""
         times = np.array([self.end] if self.knock_in == "expiry" else self.knock_in)
-        nearest = self.schedule[
-            self.schedule.searchsorted(times - SAME_TIME).clip(max=len(self.schedule) - 1)
-        ]
+        places = self.schedule.searchsorted(times - SAME_TIME).clip(max=len(self.schedule) - 1)
+        nearest = self.schedule[places]
         is_fixing = abs(nearest - times) <= SAME_TIME
         return np.where(is_fixing, nearest, times)[is_fixing | (times > -SAME_TIME)].tolist()
 
@@ -111,8 +110,11 @@ class Autocallable(Scheduled):
 
 @dataclass(frozen=True, kw_only=True)
 class ReverseConvertible(Autocallable):
-    """A barrier reverse convertible: an `Autocallable` that is never called by itself, pays each coupon
-    whatever the spot, and is watched daily."""
+    """A barrier reverse convertible.
+
+    It is an `Autocallable` that is never called by itself, pays each coupon whatever the spot, and is watched
+    daily.
+    """
 
     call_level: Schedule | None = None
     knock_in: str | Sequence[When] = "daily"
@@ -134,6 +136,7 @@ class _Geared(Scheduled):
         self._number("gearing", 0, 100)
 
     def gains_and_losses(self, c: Script) -> list[tuple[float, Any, Any]]:
+        """For each fixing: its time, the forward's gain (0 or more), and its geared loss (0 or less)."""
         side = 1.0 if self.option == "call" else -1.0
         strikes = zip(c.dates, self.by_date("strike", c.dates), strict=True)
         moves = [(date, side * (c.level(date) - strike)) for date, strike in strikes]

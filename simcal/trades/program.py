@@ -109,6 +109,7 @@ class Program:
         return [Expression("emit", (operand(amount), 0.0), detail=rest) for amount, *rest in found]
 
     def _assemble(self, nodes: list[Expression]) -> None:
+        """Give each operation a register, reusing freed ones, and build the kernel's tables."""
         self._position = {node.number: i for i, node in enumerate(nodes)}
         self._last_use = {
             arg.number: i for i, node in enumerate(nodes) for arg in node.args if type(arg) is Expression
@@ -166,6 +167,7 @@ class Program:
         return len(self._holders)
 
     def position_after(self, time: float) -> int:
+        """The position once everything that is known at `time` has been computed."""
         return bisect.bisect_right(self.times, time + SAME_TIME)
 
     def position_of(self, value: Any) -> float:
@@ -173,6 +175,7 @@ class Program:
         return self._position.get(value.number, math.inf) if type(value) is Expression else -1
 
     def outputs_between(self, start: int, stop: int) -> slice:
+        """The outputs that the operations from `start` to `stop` produce."""
         return slice(*(bisect.bisect_left(self.output_positions, each) for each in (start, stop)))
 
     def register_of(self, value: Expression, position: int) -> int:
@@ -190,11 +193,13 @@ class Program:
         return self.pauses[bisect.bisect_left(self.pauses, start) : bisect.bisect_left(self.pauses, stop)]
 
     def alive_register(self, position: int) -> int:
+        """The register of the condition that all later payments depend on, or -1 if there is none."""
         known = bisect.bisect_left(self._alive_positions, position) - 1
         gate = self._alive[min(self._gates[self.outputs_between(0, position).stop], known)]
         return self.register_of(gate, position) if type(gate) is Expression else -1
 
     def state(self, position: int, time: float) -> State:
+        """What a path must remember at a position, for regressions of its value at `time`."""
         alive = self.alive_register(position)
         state, daily = State(alive, [], []), len(self.fixing_times) > _MANY_FIXINGS
         for register, node in self.held_at(position).items():
@@ -317,6 +322,10 @@ def _needed(outputs: list[Expression]) -> list[Expression]:
 def _operate(
     codes: View, constants: View, i: Pack, registers: View, spots: View, tables: Any, first: Pack, count: Pack
 ) -> None:
+    """Run operation i on `count` paths from `first` on.
+
+    A row of `codes` is the operation, its target and three source registers, where -1 means a constant.
+    """
     first_fixing, rows, weights, shift, out = tables
     code, target = codes[i, 0], codes[i, 1]
     places = []

@@ -35,6 +35,8 @@ class Rolled(NamedTuple):
 
 
 class _History:
+    """Past closes by underlying, in days from day 0."""
+
     def __init__(self, fixings: Any, today: datetime.date) -> None:
         self.today, self._closes = today, {}
         for name, column in fixings.items():

@@ -97,6 +97,7 @@ class Script:
         return self._spots[key]
 
     def _converted(self, time: float) -> Any:
+        """A composite's fixing: the spot times the FX rates that lead to the trade's currency."""
         if time not in self._levels:
             price = self.spot(time, self.names[0])
             for name, power in zip(self.names[1:], self.trade.composite, strict=True):
@@ -214,6 +215,7 @@ class Script:
         self._right(time, amount, -1.0)
 
     def _right(self, time: float, amount: Any, side: float) -> None:
+        """A right to end the trade for `amount`. `side` is 1 for the holder's, and -1 for the issuer's."""
         if time <= SAME_TIME or (type(self.alive[-1]) is float and not self.alive[-1]):
             return  # a trade that is still in the book was not ended in the past
         time, self._decided = self._fixing_time(time), self._decided + 1
@@ -245,5 +247,6 @@ def _smooth(extreme: Any) -> Any:
 
 
 def intrinsic(level: Any, strike: Any, option: str) -> Any:
+    """max(level - strike, 0) for a call, and max(strike - level, 0) for a put."""
     call = one_of("option", option, ("call", "put")) == "call"
     return np.maximum(level - strike if call else strike - level, 0.0)

@@ -128,10 +128,8 @@ class Legs(Scheduled):
         ends = (
             self.dates if fixings is None else [t for t in fixings if t < self.end - SAME_TIME] + [self.end]
         )
-        starts, shares = (
-            np.array([self.start, *ends[:-1]]),
-            np.array(self.by_date("amortisation", self.dates)),
-        )
+        starts = np.array([self.start, *ends[:-1]])
+        shares = np.array(self.by_date("amortisation", self.dates))
         steps = np.array(self.dates[:-1])[np.diff(shares) != 0]
         if len(steps) and abs(steps[:, None] - starts).min(axis=1).max() > SAME_TIME:
             raise InputError("the notional may change only where the periods of both legs end")
@@ -183,6 +181,7 @@ class Legs(Scheduled):
 def _accruals(
     starts: np.ndarray, ends: np.ndarray, day_count: str, today: datetime.date | None
 ) -> np.ndarray:
+    """Each period's year fraction under the day count."""
     if day_count in ("ACT/365", "ACT/360"):
         return (ends - starts) * DAYS_PER_YEAR / int(day_count[-3:])
     if today is None:

@@ -65,9 +65,12 @@ class Trade:
     currency: str | None = None
     composite: bool = False
     on_underlying: ClassVar[bool] = True
+    """False for a trade on rates alone."""
     needs_vols: ClassVar[bool] = True
     surface_prices_it: ClassVar[bool] = False
+    """Whether a node's forwards and vols give its value, with no paths."""
     names_its_underlyings: ClassVar[bool] = False
+    """Whether its terms read several underlyings by name, and so need no `basket`."""
 
     def __post_init__(self) -> None:
         try:

@@ -134,3 +134,18 @@ def test_each_recipe_learns_from_files(keras, tmp_path, kind, recipe):
     assert calibrator.fit(ROUGH.surface(SMALL)[None], SMALL).fit_error < (
         10e-4 if kind == "direct" else 30e-4
     )
+
+
+@pytest.mark.parametrize(("model", "curve"), [(sc.Heston, "flat"), (sc.LocalVol, "flat"), (sc.Bergomi, 2)])
+def test_the_command_in_a_refusal_trains_for_that_job(model, curve, monkeypatch, tmp_path):
+    grid, jobs = sc.Grid([0.25, 1, 2, 3], delta=[-0.25, 0.5, 0.25]), []
+    net = sc.load_net(SHIPPED / "direct-heston-default.safetensors")
+    with pytest.raises(sc.InputError, match="simcal train") as refusal:
+        sc.DirectNet(model, curve=curve, net=net).fit(np.full((1, *grid.shape), 0.2), grid)
+    monkeypatch.setattr(
+        "simcal.calibration.train.train",
+        lambda model, **job: jobs.append((model, job["curve"], job["grid"])) or net,
+    )
+    monkeypatch.chdir(tmp_path)
+    result = CliRunner().invoke(app, str(refusal.value).partition("with: simcal ")[2])
+    assert jobs == [(model, curve, grid)], result.output

@@ -1,13 +1,15 @@
+import dataclasses
 import datetime
 
 import numpy as np
 import pytest
 import xarray as xr
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from test_simm import calibration
 
 import simcal as sc
+from simcal.formats.scenario_fit import fit_quotes
 
 HESTON = 'name = "heston", v0 = 0.04, kappa = 1.5, theta = 0.06, sigma = 0.5, rho = -0.7'
 PLAIN = f"""paths = 40
@@ -121,6 +123,7 @@ def test_a_mistake_is_named(read, old, new, message):
         ['""', '"x"', "-1", "nan", "true", "[]", "[[1], 2]", "{}", "{ a = 1 }", "[{}]", "12:00:00"]
     ),
 )
+@example("calibrator", "{}")  # one that is valid, which few draws are
 def test_any_value_gives_a_scenario_or_a_clear_error(read, key, value):
     try:
         file = read(f"{key} = {value}\n{PLAIN}")
@@ -285,3 +288,21 @@ def test_a_model_fitted_to_spx_has_its_forwards_and_a_piecewise_curve(read, shar
     assert (
         (run.quote_bid_vol <= run.quote_surface_vol) & (run.quote_surface_vol <= run.quote_ask_vol)
     ).mean() > 0.99
+
+
+def test_a_grid_of_tenors_and_deltas(read):
+    file = read('grid = { expiries = ["3M", 1], delta = [-0.25, "50%", 0.25] }\n' + PLAIN)
+    assert file.scenario.grid == sc.Grid([0.25, 1], delta=[-0.25, 0.5, 0.25])
+
+
+def test_a_curve_of_any_name_is_fitted_to_quotes():
+    @dataclasses.dataclass(frozen=True)
+    class Levels(sc.Model):
+        variance: float = sc.parameter(1e-4, 1, 1, power=2, curve=True)
+
+        def implied_vol(self, expiry, moneyness):
+            total = sc.Curve.of("variance", self.variance, 0, 1).integral(expiry)
+            return np.sqrt(total / expiry) * np.ones_like(moneyness)
+
+    quotes = sc.Quotes(expiry=[[1], [2]], strike=[90, 100, 110], forward=100, vol=[[0.2], [0.25]])
+    assert fit_quotes(quotes, Levels, anchor=False).model.variance.values == pytest.approx([0.04, 0.085])

@@ -99,3 +99,11 @@ def test_a_smile_without_its_atm_vol_is_still_checked():
     vols = sc.Heston(0.04, 1.5, 0.04, 0.5, -0.7).surface()
     vols[3, 2], vols[3, 5] = 2 * vols[3, 2], np.nan
     assert sc.check_arbitrage(vols, "default").butterfly[3, 2] > 0.1
+
+
+@pytest.mark.parametrize("deltas", [[0.75, 0.5, 0.25], [0.25, 0.5, 0.75]])
+def test_surfaces_by_delta_in_either_order(deltas):
+    vols = xr.DataArray([[0.2, 0.3, 0.2], [0.4, 0.4, 0.4]], {"expiry": [0.5, 1], "delta": deltas})
+    found = sc.check_arbitrage(vols)
+    assert (found.butterfly > 0).values.tolist() == [[False, True, False], [False] * 3]
+    assert not found.calendar.any()

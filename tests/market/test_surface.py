@@ -148,3 +148,8 @@ def test_another_spot_moves_the_forwards(tmp_path, stated):
 def test_bad_input_is_named(make, message):
     with pytest.raises(sc.InputError, match=message):
         make()
+
+
+def test_the_surface_on_a_grid_of_deltas():
+    grid = sc.Grid([0.25, 1], delta=[-0.1, -0.25, 0.5, 0.25, 0.1])
+    assert quoted(HESTON).surface.surface(grid) == pytest.approx(HESTON.surface(grid), abs=3e-4)

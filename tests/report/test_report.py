@@ -146,7 +146,9 @@ def test_a_missing_variable_is_named(store, ax):
 
 def test_a_run_on_a_grid_of_deltas_has_a_report(tmp_path):
     grid = sc.Grid([0.5, 1], delta=[-0.1, -0.25, 0.5, 0.25, 0.1])
-    run = sc.simulate(sc.Heston(0.04, 1.5, 0.04, 0.5, -0.7), [0.5, 1], 32, grid=grid)
-    sc.write_report(run, tmp_path / "report.html")
-    assert "<img" in (text := (tmp_path / "report.html").read_text()) or "<svg" in text
+    run = sc.simulate(
+        sc.Heston(0.04, 1.5, 0.04, 0.5, -0.7), [0.5, 1], 32, grid=grid, calibrator=sc.DirectNet(sc.Heston)
+    )
+    page = sc.write_report(run, tmp_path / "report.html").read_text("utf-8")
+    assert "Pricing model against the day-0 surface" in page
     assert sc.plot_atm_vol(run).has_data()

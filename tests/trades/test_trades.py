@@ -286,6 +286,7 @@ def test_daily_fixings_are_weekdays_or_252_a_year():
         ("forward_start", CALL | {"start": 0.5}, "share of the spot"),
         ("variance_swap", {"expiry": 1, "strike": 20}, "0.2 is 20%"),
         ("cliquet", {"expiry": 1, "fixings": 2, "local_floor": 0.1, "local_cap": 0}, "local_cap"),
+        ("cliquet", {"expiry": 1, "fixings": 2, "local_floor": [0, 0.1], "local_cap": [0.2, 0]}, "local_cap"),
     ],
 )
 def test_bad_trades_are_refused_by_name(kind, fields, message):
