@@ -26,6 +26,7 @@ from simcal.pricing.ledger import PreparedContract
 from simcal.pricing.pilot import Pilot
 from simcal.pricing.regression import Regression, fit_weights, rate_discount
 from simcal.pricing.starts import Starts
+from simcal.pricing.valuer import DateRole
 from simcal.scenarios.timeline import SAME_TIME
 
 PILOT_PATHS = 256
@@ -76,7 +77,8 @@ def correct(
         corrections = []
         for i in group:
             others = np.array(sorted({knot.time for knot in contracts[i].regressions if not knot.decides}))
-            base = _Correction(contracts[i].program, starts, pilot.dates[own_dates[i]], others)
+            chain = pilot.dates[own_dates[i] == DateRole.FIXED]
+            base = _Correction(contracts[i].program, starts, chain, others)
             base.regressions = contracts[i].regressions
             base.follow([move.contracts[i] for move in moves], moved_starts, [move.until for move in moves])
             corrections.append(base)
