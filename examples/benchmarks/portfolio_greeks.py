@@ -1,4 +1,4 @@
-"""Node Greeks against nested Monte Carlo, their cost, and how often a 99% VarMargin is exceeded.
+"""Node Greeks against nested Monte Carlo, and their cost.
 
 The world is rough Bergomi, and the direct net fits Heston. Nested Monte Carlo takes the same bumps.
 """
@@ -32,33 +32,6 @@ def last_greeks(paths, pricing):
     return np.array([greeks.delta[:, 0], greeks.vega[:, 0].sum(axis=-1)])
 
 
-def exceedances(paths):
-    """By netting set: the lowest and highest share over the dates and the two sides."""
-    straddle = [
-        sc.European(kind, **CALL | {"option": kind}, netting_set="straddle") for kind in ("call", "put")
-    ]
-    terms = sc.Collateral(initial_margin=sc.VarMargin())
-    sets = [sc.NettingSet(name, None, terms) for name in ("autocallable", "straddle")]
-    book = sc.Portfolio([TRADES[0], *straddle], sets, integration="end-of-period")
-    valuation = sc.Valuation(book, sc.Scenario(ROUGH, np.arange(1, 7) / 5, market=MARKET), NET)
-    block, shares = valuation.block(paths), []
-    dates = [block.step(step) for step in valuation.scenario.steps(paths)]
-    for before, after in (dates[at : at + 2] for at in valuation.outputs):
-        gains = after.values * after.discount - before.values * before.discount
-        for flow in after.flows:
-            gains[flow.trade] += flow.amount
-        gains, margin = np.array([gains[0], gains[1:].sum(axis=0)]), before.initial_margin * before.discount
-        alive = np.array([before.values[0] != 0, np.ones(paths, bool)])
-        shares += [
-            ((side * gains > each) * alive).sum(1) / alive.sum(1)
-            for side, each in zip((1, -1), margin, strict=True)
-        ]
-    return {
-        each.id: (low, high)
-        for each, low, high in zip(sets, np.min(shares, 0), np.max(shares, 0), strict=True)
-    }
-
-
 def seconds(variables, paths):
     book = sc.Portfolio(TRADES, [sc.NettingSet(trade.id, BANK) for trade in TRADES])
     start = time.process_time()
@@ -74,8 +47,6 @@ if __name__ == "__main__":
     errors = np.sqrt(((last_greeks(nodes, sc.Pricing()) - nested) ** 2).mean(1) / (nested**2).mean(1))
     for trade, (delta, vega) in zip(TRADES, errors.T, strict=True):
         print(f"{trade.id}: RMS error of delta {delta:.1%}, of total vega {vega:.1%}")
-    for name, (low, high) in exceedances(paths).items():
-        print(f"{name}: margin exceeded on {low:.1%} to {high:.1%} of the live paths")
     seconds(["cva", "vega"], 16)  # this compiles
     plain, spots, every = (seconds(["cva", *more], paths) for more in ([], ["delta"], ["delta", "vega"]))
     print(f"delta and gamma take {spots / plain:.1f} runs, and with vega {every / plain:.1f}")

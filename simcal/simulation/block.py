@@ -49,7 +49,7 @@ class Block:
         self._previous: tuple[float, Any, Any] = 0.0, 1.0, plan.source.rates.day0[None]
         """The latest date's time, discount factor and discount curve."""
         self._wrong_way = WrongWayBlock(plan.wrong_way, len(paths))
-        self._twins = TwinsBlock(plan, paths) if vega or plan.margins.sets else None
+        self._twins = TwinsBlock(plan, paths) if vega or plan.margins.simm_trades else None
         self._changes: Changes | None = None
         self._greeks: Greeks | None = None
         self.tally.add(self._today())
@@ -65,7 +65,7 @@ class Block:
             None if each is None else each.repeat(count, axis=-1) for each in self.plan.links_today
         )
         if self.plan.margins.sets:
-            today.initial_margin = self._margin().repeat(count, axis=2)
+            today.initial_margin = self._margin(self.plan.day0.value[:, None].copy()).repeat(count, axis=2)
         return today
 
     def _latest(self) -> Changes:
@@ -100,8 +100,15 @@ class Block:
         greeks = self._found()._replace(rate_delta=rate_deltas(plan, changes, plan.margins.simm_trades))
         return plan.margins.simm_rows(changes.market, greeks, plan.bumps.second_homes)
 
-    def _margin(self) -> np.ndarray:
-        return self.plan.margins.amounts(self._latest().market, self._found(), self.simm_rows())
+    def _margin(self, values: np.ndarray) -> np.ndarray:
+        """(received or posted, netting set, path), not discounted, where the trades are worth `values`."""
+        plan, sets = self.plan, self.plan.portfolio.netting_sets
+        found = np.zeros((2, len(sets), values.shape[1]))
+        for i, rows in self.simm_rows().items():
+            found[0, i], found[1, i] = sets[i].initial_margin.margin(rows)
+        for ladder in plan.margins.ladders:
+            ladder.add_margins(plan, self._latest(), values, found)
+        return found
 
     @property
     def time(self) -> float:
@@ -143,7 +150,7 @@ class Block:
         date.tilt, date.jumps = self._wrong_way.step(observed, changes)
         date.collateral_fx = self.plan.denominations.collateral_fx(observed)
         if self.plan.margins.sets and self.plan.netting.needs_initial_margin[observed.index]:
-            date.initial_margin = self._margin()
+            date.initial_margin = self._margin(values)
         self.tally.add(date)
         return date, models
 

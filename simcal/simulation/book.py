@@ -100,7 +100,7 @@ class Book(abc.ABC):
         self.names = tuple(name for name in markets if name in fixings) or tuple(markets)[:1]
         """The underlyings that the book needs, and at least one."""
         self._check_xva()
-        self.margins = Margins(portfolio, self.markets, self.reads, calibrator is not None, currencies)
+        self.margins = Margins(portfolio, self.reads, calibrator is not None, currencies)
 
     @property
     def reads(self) -> list[tuple[str, ...]]:

@@ -172,9 +172,13 @@ class Models:
 
     def refitted(self, shifts: Mapping[str, np.ndarray]) -> Models:
         """Fitted again from these fits, with some underlyings' vols shifted at the run's grid's expiries."""
-        again = Models(self._calibration, self._market, {**self._before, **self.drivers}, {}, {}, False)
+        again = self.following(self._market)
         again.completed, again._vols, again._shifts = self.completed, self._vols, shifts
         return again
+
+    def following(self, market: MarketState) -> Models:
+        """The fits of another complete `market` of these paths, which start from these."""
+        return Models(self._calibration, market, {**self._before, **self.drivers}, {}, {}, False)
 
     def shifted(self, snapshot: Snapshot, name: str, grid: Grid) -> Snapshot:
         """The `snapshot` of the models that these were refitted from, with its shift and these fits."""

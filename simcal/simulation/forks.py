@@ -2,24 +2,35 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
+from simcal.pricing.contracts import ContractBlock
 from simcal.pricing.ledger import Ledger
 from simcal.pricing.swaps import RunningPeriods
 
 
-def forked(part: Any) -> Any:
+def forked_for(block: Any, rows: Collection[int]) -> Any:
+    """A fork that need value only the trades in `rows`."""
+    fork = _forked(block)
+    if isinstance(contracts := innermost(fork), ContractBlock):
+        kept = [each for each in zip(contracts.rows, contracts.ledgers, strict=True) if each[0] in rows]
+        contracts.rows, contracts.ledgers = [row for row, _ in kept], [ledger for _, ledger in kept]
+    return fork
+
+
+def _forked(part: Any) -> Any:
     """A block with a state of its own. What was prepared for it is immutable, and so is shared."""
     if type(part) is list:
-        return [forked(each) for each in part]
+        return [_forked(each) for each in part]
     if isinstance(part, dict | np.ndarray):
         return part.copy()
     if not (hasattr(type(part), "revalue") or isinstance(part, Ledger | RunningPeriods)):
         return part
     fork = object.__new__(type(part))
-    vars(fork).update({name: forked(each) for name, each in vars(part).items()})
+    vars(fork).update({name: _forked(each) for name, each in vars(part).items()})
     return fork
 
 

@@ -20,6 +20,7 @@ from simcal.risk.sums import Sums
 from simcal.simulation.block import Block
 from simcal.simulation.fits import Calibration, Fits
 from simcal.simulation.greeks import GREEKS
+from simcal.simulation.margin_ladder import LOADS
 from simcal.simulation.rate_deltas import RATE_TENORS
 from simcal.simulation.workers import mapped, worker_count
 
@@ -128,7 +129,8 @@ class Job(abc.ABC):
         if not self.plan:
             return surfaces
         portfolio, source = self.plan.portfolio, self.plan.source
-        if self.plan.margins.sets:  # the Greeks
+        surfaces += 4 * LOADS * sum(len(names) for *_, names in self.plan.margins.sets)
+        if self.plan.margins.simm_trades:  # the Greeks
             greeks = (self.grid.shape[0] + 2) * len(self.today) + len(RATE_TENORS) * len(self.plan.currencies)
             surfaces += 32 * greeks * self.plan.bumps.home_count
         fixings = sum(np.diff(each.searchsorted(source.dates)).max() for each in source.fixing_times.values())

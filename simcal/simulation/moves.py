@@ -65,7 +65,7 @@ class Moved:
         plan.adopt(base)
         if move.names:
             plan.margins = margins
-            margins.draw(plan.scenario_to)
+            margins.draw(plan)
         self._has_new_states = self._moves_own_pricing and bool(base.contracts) and self._states_differ(plan)
         if self._moves_own_pricing and not self._has_new_states:
             today = base.today().underlyings

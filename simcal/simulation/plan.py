@@ -57,8 +57,9 @@ class Plan(Book):
     def prepare(self, run: Run, workers: int = 1, saved: MutableMapping[str, Arrays] | None = None) -> None:
         """Do the costly work through `run`, but for what is `saved` already. What is new is added to that."""
         saved = {} if saved is None else saved
-        if self.margins.sets and not self.calibration.shifts:
-            self.margins.draw(self.scenario_to)
+        if not self.calibration.shifts:
+            self.margins.draw(self)
+        if self.margins.simm_trades and not self.calibration.shifts:
             for i, twin in enumerate(self.twins):
                 twin.prepare(functools.partial(_run_on_twin, run, i), workers, saved)
         self._regressions = fit_batches(self, run, workers, saved)
@@ -73,7 +74,7 @@ class Plan(Book):
         """Take the regressions of a prepared plan that has the same trades, dates and markets."""
         self._regressions, self.margins = other._regressions, other.margins
         self.rate_regressions = other.rate_regressions
-        if self.margins.sets:
+        if self.margins.simm_trades:
             self.twins = other.twins
 
     @lazy

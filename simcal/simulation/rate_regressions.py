@@ -16,7 +16,7 @@ import numpy as np
 
 from simcal.pricing.contracts import ContractValuer
 from simcal.simulation.book import Book
-from simcal.simulation.forks import forked, innermost
+from simcal.simulation.forks import forked_for, innermost
 from simcal.simulation.regressions import Batch, Run
 from simcal.simulation.valuers import viewpoint
 
@@ -62,11 +62,8 @@ def open_to_rates(plan: Any, rows: Collection[int], block: Any) -> Any:
     """A fork of a valuer's block, in which the trades in `rows` can be valued on other curves."""
     with _FITTING:
         fit_rate_regressions(plan, rows, lambda task, items: map(functools.partial(task, plan), items))
-    fork = forked(block)
-    contracts = innermost(fork)
-    kept = [each for each in zip(contracts.rows, contracts.ledgers, strict=True) if each[0] in rows]
-    contracts.rows, contracts.ledgers = [row for row, _ in kept], [ledger for _, ledger in kept]
-    for row, ledger in kept:
+    contracts = innermost(fork := forked_for(block, rows))
+    for row, ledger in zip(contracts.rows, contracts.ledgers, strict=True):
         if row in plan.rate_regressions:
             ledger.use(plan.rate_regressions[row])
     return fork

@@ -1,19 +1,13 @@
-"""Greeks at the nodes, and the initial margin that follows from them."""
-
-import dataclasses
+"""Greeks at the nodes."""
 
 import numpy as np
-import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy.integrate import quad
 from scipy.stats import norm
 
 import simcal as sc
 
 FLAT, MARKET = sc.Heston(0.04, 1, 0.04, 0, 0), sc.Market(rate=0.03)
 CALL = sc.European("call", expiry=1.5, strike=105, option="call")
-BANK, FUNDING = sc.Credit(hazard=0.02, recovery=0.4), sc.Funding(borrowing=0.01, lending=0)
-MARGINED = sc.Collateral(initial_margin=sc.VarMargin(quantile=0.99))
 SMALL = sc.Pricing()
 
 
@@ -59,42 +53,11 @@ def test_each_underlying_gets_its_own_greeks_whatever_the_chunks():
     assert_array_equal(whole, cut)
 
 
-def test_a_forwards_margin_and_mva_have_their_closed_forms():
-    sets = [sc.NettingSet("default", BANK, MARGINED)]
-    book = sc.Portfolio([sc.Forward("f", expiry=1, strike=100)], sets, funding=FUNDING)
-    found = sc.Valuation(book, sc.Scenario(FLAT, [0.5, 1], market=MARKET)).run(4096)
-    size = 0.2 * np.sqrt(14 / 365)
-    up, down = (np.expm1(side * norm.ppf(0.99) * size - size**2 / 2) for side in (1, -1))
-    assert_allclose(found.initial_margin[0], [100 * up, 100 * np.exp(0.015) * up, 0], rtol=0.005)
-    assert_allclose(found.mva, -100 * down * 0.01 * quad(lambda t: np.exp(-0.02 * t), 0, 1)[0], rtol=0.005)
-    beyond = 100 * float(sc.black_price(0.2, 1, 1 + up, 14 / 365, True))
-    assert (abs(found.epe[0, :2] - beyond) < 3 * found.errors["epe"][0, :2]).all()
-    assert_allclose(found.cva, beyond * 0.6 * -np.expm1(-0.02), rtol=0.12)
-
-
-def test_margin_covers_its_quantile_of_a_hedged_book_in_a_rough_world():
-    world, strike = sc.RoughBergomi(xi=0.04, eta=1.9, rho=-0.8, hurst=0.1), 103
-    options = [dataclasses.replace(CALL, id=kind, option=kind, strike=strike) for kind in ("call", "put")]
-    book = sc.Portfolio(options, [sc.NettingSet("default", None, MARGINED)], integration="end-of-period")
-    valuation = sc.Valuation(book, sc.Scenario(world, [0.25, 0.75], market=MARKET))
-    block = valuation.block(4096)
-    dates = [block.step(step) for step in valuation.scenario.steps(4096)]
-    for at in valuation.outputs:
-        before, after = (date.values.sum(axis=0) * date.discount for date in dates[at : at + 2])
-        for side, margin in zip((1, -1), dates[at].initial_margin[:, 0], strict=True):
-            assert 0.005 < np.mean(side * (after - before) > margin) < 0.02
-
-
-def test_margin_is_refused_where_its_greeks_are_not_known(heston):
-    asian = sc.Asian("asian", expiry=1, fixings=2, strike=100, option="call")
-    for trade, message in (
-        (asian, "needs a calibrator"),
-        (sc.Swap("s", expiry=1, fixed_rate=0, fixings=1), "rate deltas"),
-    ):
-        with pytest.raises(sc.InputError, match=message):
-            sc.Valuation(
-                sc.Portfolio([trade], [sc.NettingSet("default", None, MARGINED)]),
-                sc.Scenario(heston, [1], market=MARKET),
-            )
-    with pytest.raises(sc.InputError, match="margin_period_days must be above 0"):
-        sc.Collateral(initial_margin=sc.VarMargin(), margin_period_days=0)
+def test_one_bump_gives_the_vega_by_expiry_that_a_bump_of_each_expiry_gives(heston):
+    same = sc.Pricer(
+        "same", expiry=1.5, price=lambda m: m.option(105, 1.5, "call"), payoff=np.abs, netting_set="pricer"
+    )
+    run = sc.simulate(heston, [0, 0.5], 16, market=MARKET, portfolio=sc.Portfolio([CALL, same]))
+    once, each = run.vega.transpose("netting_set", ...).values
+    assert_allclose(once, each, atol=0.002 * each.max())
+    assert (once[:, 1, 3:5].mean(axis=0) > 5).all()

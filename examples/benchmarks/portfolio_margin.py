@@ -1,0 +1,120 @@
+"""How often a 99% VarMargin is exceeded on each date, a forward's margin, and what Greeks and margin cost.
+
+The world is rough Bergomi, and the direct net fits Heston.
+"""
+
+import dataclasses
+import time
+
+import numpy as np
+from portfolio_book import BANK, MARKET, ROUGH, parser, vanillas
+from scipy.stats import norm
+
+import simcal as sc
+
+NET, MARGINED = sc.DirectNet(sc.Heston), sc.Collateral(initial_margin=sc.VarMargin())
+ROUNDING = 1e-4  # of float32 values near 100: where a call is certain, the gain equals the margin
+HEDGED = {
+    "hedged straddle": [sc.European(kind, expiry=2.5, strike=100, option=kind) for kind in ("call", "put")],
+    "hedged 40 options": vanillas(40, 3),
+}
+NOTE = {"expiry": 2, "protection_level": 0.7, "quantity": 100}
+NOTES = {
+    "autocallable": [sc.Autocallable("half-yearly", fixings=4, coupon=0.04, **NOTE)],
+    "memory autocallable": [
+        sc.Autocallable(
+            "quarterly", fixings=8, coupon=0.02, call_level=1.05, coupon_level=0.8, memory=True, **NOTE
+        )
+    ],
+}
+DATES = {
+    "monthly": np.arange(1, 24) / 12,
+    "every 23 days": np.arange(23, 730, 23) / 365,
+    "a week before a fixing": np.arange(1, 9) / 4 - 7 / 365,
+}
+
+
+def stepped(books, scenario, paths, terms):
+    """The valuation, and each date's values with the block. Each of `books` is a netting set."""
+    trades = [dataclasses.replace(each, netting_set=name) for name in books for each in books[name]]
+    book = sc.Portfolio(
+        trades, [sc.NettingSet(name, None, terms) for name in books], integration="end-of-period"
+    )
+    valuation = sc.Valuation(book, scenario, NET)
+    block = valuation.block(paths)
+    return valuation, ((block.step(step), block) for step in valuation.scenario.steps(paths))
+
+
+def with_hedges(books, scenario, paths):
+    """Each book with shares that undo its delta, on every path and date."""
+    deltas = [block.greeks().delta[:, 0] for _, block in stepped(books, scenario, paths, None)[1]]
+
+    def hedge(position):
+        def price(market):
+            date = scenario.times.searchsorted(market.time + 1e-9) - 1
+            reinvested = np.exp(MARKET.dividend * (market.time - scenario.times[date]))
+            return -deltas[date][market.paths, position] * market.spot * reinvested * (date >= 0)
+
+        return sc.Pricer(f"hedge {position}", expiry=2.5, price=price, payoff=lambda spot: 0 * spot)
+
+    return {name: [*trades, hedge(i)] for i, (name, trades) in enumerate(books.items())}
+
+
+def exceedances(times, paths, seed):
+    """By netting set, (date, side): the share of the live paths whose gain or loss is beyond the margin."""
+    scenario = sc.Scenario(ROUGH, times, market=MARKET, seed=seed)
+    books = with_hedges(HEDGED, scenario, paths) | NOTES
+    valuation, steps = stepped(books, scenario, paths, MARGINED)
+    dates, shares = [values for values, _ in steps], {name: [] for name in books}
+    for before, after in (dates[at : at + 2] for at in valuation.outputs):
+        gains = after.values * after.discount - before.values * before.discount
+        for flow in after.flows:
+            gains[flow.trade] += flow.amount
+        for i, (name, members) in enumerate(zip(books, valuation.portfolio.members, strict=True)):
+            gain, alive = gains[members].sum(axis=0), before.values[members].any(axis=0)
+            beyond = [gain, -gain] > before.initial_margin[:, i] * before.discount + ROUNDING
+            shares[name].append(beyond[:, alive].mean(axis=1))
+    return {name: np.array(each) for name, each in shares.items()}
+
+
+def forward_errors(paths):
+    """Of the margin received on day 0 and after half a year, and of MVA, under Black-Scholes."""
+    funding, terms = sc.Funding(borrowing=0.01, lending=0), [sc.NettingSet("default", BANK, MARGINED)]
+    book = sc.Portfolio([sc.Forward("forward", expiry=1, strike=100)], terms, funding=funding)
+    scenario = sc.Scenario(sc.Heston(0.04, 1, 0.04, 0, 0), np.arange(1, 13) / 12, market=sc.Market(rate=0.03))
+    found, size = sc.Valuation(book, scenario).run(paths), 0.2 * np.sqrt(14 / 365)
+    up, down = (100 * np.expm1(side * norm.ppf(0.99) * size - size**2 / 2) for side in (1, -1))
+    exact = up, up * np.exp(0.015), -down * 0.01 * -np.expm1(-0.02) / 0.02
+    return np.divide([*found.initial_margin[0, [0, 6]], found.mva[0]], exact) - 1
+
+
+def seconds(trades, variables, paths, terms=None):
+    book, start = sc.Portfolio(trades, [sc.NettingSet("default", BANK, terms)]), time.process_time()
+    run = sc.simulate(ROUGH, np.arange(1, 25) / 12, paths, market=MARKET, calibrator=NET, portfolio=book)
+    run[["cva", *variables]].compute(scheduler="sync")
+    return time.process_time() - start
+
+
+def costs(paths):
+    swaps = [sc.Swap(f"swap {i}", expiry=2 - i / 200, fixings=4, fixed_rate=0.03) for i in range(200)]
+    greeks, note = ["delta", "gamma", "vega", "rate_delta"], NOTES["autocallable"]
+    books = {"10 options": vanillas(10, 2), "1,000 options": vanillas(1000, 2), "200 swaps": swaps}
+    for name, trades in (books | {"an autocallable": note}).items():
+        asked = greeks[-1:] if trades is note else greeks
+        cases = ([], None), (asked, None), ([], sc.Collateral()), ([], MARGINED)
+        seconds(trades[:2], asked, 16, MARGINED)  # this compiles
+        plain, every, collateral, margin = (seconds(trades, more, paths, terms) for more, terms in cases)
+        print(f"{name}: {every / plain:.1f} runs with {asked}, {margin / collateral:.1f} with VarMargin")
+
+
+if __name__ == "__main__":
+    options = parser(__doc__)
+    options.add_argument("--seed", type=int, default=7)
+    given = options.parse_args()
+    for dates, times in DATES.items():
+        for name, shares in exceedances(times, 512 if given.small else 16_384, given.seed).items():
+            rise, fall = (f"{each.min():.2%} to {each.max():.2%}" for each in shares.T)
+            print(f"{dates}, {name}: received margin exceeded on {rise}, posted on {fall}")
+    errors = ", ".join(f"{each:+.2%}" for each in forward_errors(4096))
+    print(f"a forward's margin on day 0, after half a year, and MVA: off by {errors}")
+    costs(256 if given.small else 4096)

@@ -1,0 +1,148 @@
+"""VarMargin against closed forms, and against the changes that the run's own paths then have."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.integrate import quad
+from scipy.stats import norm
+
+import simcal as sc
+
+FLAT, MARKET = sc.Heston(0.04, 1, 0.04, 0, 0), sc.Market(rate=0.03)
+ROUGH = sc.RoughBergomi(xi=0.04, eta=1.9, rho=-0.8, hurst=0.1)
+RATES = sc.HullWhite(reversion=0.03, vol=0.01)
+BANK, FUNDING = sc.Credit(hazard=0.02, recovery=0.4), sc.Funding(borrowing=0.01, lending=0)
+MARGINED, PERIOD = sc.Collateral(initial_margin=sc.VarMargin(quantile=0.99)), 14 / 365
+NOTE = sc.Autocallable("note", expiry=1.5, fixings=3, coupon=0.04, protection_level=0.7, quantity=100)
+
+
+def book_of(*sets, terms=MARGINED):
+    trades = [dataclasses.replace(each, netting_set=str(i)) for i, own in enumerate(sets) for each in own]
+    netting_sets = [sc.NettingSet(str(i), None, terms) for i in range(len(sets))]
+    return sc.Portfolio(trades, netting_sets, integration="end-of-period")
+
+
+def dates_of(valuation, paths):
+    block = valuation.block(paths)
+    return [block.step(step) for step in valuation.scenario.steps(paths)]
+
+
+def exceeded(valuation, paths):
+    """(output date, netting set, side): the share of the live paths whose change is beyond the margin."""
+    dates, shares = dates_of(valuation, paths), []
+    for before, after in (dates[at : at + 2] for at in valuation.outputs):
+        gains = after.values * after.discount - before.values * before.discount
+        for flow in after.flows:
+            gains[flow.trade] += flow.amount
+        for i, members in enumerate(valuation.portfolio.members):
+            gain, alive = gains[members].sum(axis=0), before.values[members].any(axis=0)
+            beyond = [gain, -gain] > before.initial_margin[:, i] * before.discount + 1e-4
+            shares.append(beyond[:, alive].mean(axis=1))
+    return np.reshape(shares, (len(valuation.outputs), -1, 2))
+
+
+def assert_covered(shares):
+    assert ((shares > 0.005) & (shares < 0.02)).all(), shares
+
+
+def test_a_forwards_margin_and_mva_have_their_closed_forms():
+    sets = [sc.NettingSet("default", BANK, MARGINED)]
+    book = sc.Portfolio([sc.Forward("f", expiry=1, strike=100)], sets, funding=FUNDING)
+    found = sc.Valuation(book, sc.Scenario(FLAT, [0.5, 1], market=MARKET)).run(4096)
+    size = 0.2 * np.sqrt(PERIOD)
+    up, down = (np.expm1(side * norm.ppf(0.99) * size - size**2 / 2) for side in (1, -1))
+    assert_allclose(found.initial_margin[0], [100 * up, 100 * np.exp(0.015) * up, 0], rtol=0.005)
+    assert_allclose(found.mva, -100 * down * 0.01 * quad(lambda t: np.exp(-0.02 * t), 0, 1)[0], rtol=0.005)
+    beyond = 100 * float(sc.black_price(0.2, 1, 1 + up, PERIOD, True))
+    assert (abs(found.epe[0, :2] - beyond) < 3 * found.errors["epe"][0, :2]).all()
+    assert_allclose(found.cva, beyond * 0.6 * -np.expm1(-0.02), rtol=0.12)
+
+
+def test_a_bonds_margin_is_the_quantile_of_hull_whites_lognormal_price():
+    bond = sc.Leg("bond", expiry=10, fixings=1, fixed_rate=0, exchange="final")
+    scenario = sc.Scenario(FLAT, [2], market=sc.Market(rate=0.03, rate_model=RATES))
+    valuation = sc.Valuation(book_of([bond]), scenario)
+    date = dates_of(valuation, 16)[valuation.outputs[0]]
+    size = RATES.loading(8 - PERIOD) * np.sqrt(RATES.state_variance(PERIOD))
+    exact = abs(np.expm1(np.array([1, -1]) * norm.ppf(0.99) * size - size**2 / 2))
+    assert_allclose(date.initial_margin[:, 0], exact[:, None] * date.values, rtol=0.005)
+
+
+def test_margin_covers_options_and_an_autocallable_in_a_rough_world():
+    options = [sc.European(kind, expiry=1.5, strike=103, option=kind) for kind in ("call", "put")]
+    scenario = sc.Scenario(
+        ROUGH, [0.2, 0.4, 0.7, 0.98], market=MARKET
+    )  # the note fixes a week after the last
+    shares = exceeded(sc.Valuation(book_of(options, [NOTE]), scenario, sc.DirectNet(sc.Heston)), 8192)
+    assert_covered(shares[:, 0])
+    assert_covered(shares[:, 1, 1])
+    # The note's gain has a ceiling, beside which the regressions' errors move a single date's share.
+    assert_covered(shares[:, 1, 0].mean())
+
+
+def test_margin_covers_the_hedge_that_an_option_leaves_when_it_expires_inside_the_period():
+    call = sc.European("call", expiry=0.51, strike=20, option="call")
+    hedge = sc.Forward("hedge", expiry=1, strike=100, quantity=-1)
+    assert_covered(
+        exceeded(sc.Valuation(book_of([call, hedge]), sc.Scenario(FLAT, [0.5], market=MARKET)), 8192)
+    )
+
+
+def test_margin_covers_swaps_in_two_currencies_with_stochastic_rates():
+    euro = {"currency": "EUR", "rate": 0.03, "rate_model": RATES}
+    usdeur = sc.Market(spot=0.9, foreign="USD", dividend=0.04, foreign_rate_model=RATES, **euro)
+    swaps = [
+        sc.Swap(name, expiry=5, fixed_rate=0.03, quantity=quantity, currency=name)
+        for name, quantity in (("EUR", 100), ("USD", -100))
+    ]
+    across = sc.CrossCurrencySwap("xccy", expiry=5, fixed_rate=0.03, quantity=90, foreign="USD", fx_rate=0.9)
+    resetting = sc.Swap("resetting", expiry=2, fixings=2, fixed_rate=0.03, quantity=100)
+    world = {"USDEUR": sc.Heston(0.01, 1.5, 0.01, 0.15, 0.1)}
+    scenario = sc.Scenario(world, [0.5, 0.98], market=usdeur, rate_correlation={("EUR", "USD"): 0.7})
+    assert_covered(exceeded(sc.Valuation(book_of(swaps, [across], [resetting]), scenario), 8192))
+
+
+def test_margin_changes_no_value_and_depends_on_no_other_set_or_path(heston):
+    mine = [
+        dataclasses.replace(NOTE, underlying="A"),
+        sc.VarianceSwap("variance", underlying="A", expiry=1, fixings=4, strike=0.2),
+        sc.TotalReturnSwap("return", underlying="A", expiry=1, fixings=4, floating="overnight"),
+    ]
+    others = [sc.European(name, underlying=name, expiry=0.51, strike=100, option="put") for name in "AB"]
+    scenario = sc.Scenario(dict.fromkeys("AB", heston), [0.49, 0.7], market=MARKET, correlation=np.eye(2))
+    partly = book_of(mine, others)
+    partly = dataclasses.replace(partly, netting_sets=[partly.netting_sets[0], sc.NettingSet("1")])
+    books = book_of(mine, terms=sc.Collateral()), book_of(mine), book_of(mine, others), partly
+    plain, *margined = (
+        dates_of(sc.Valuation(book, scenario, sc.DirectNet(sc.Heston)), paths)
+        for book, paths in zip(books, (40, 40, range(5, 40), range(21, 40)), strict=True)
+    )
+    for at, (unmargined, alone, *beside) in enumerate(zip(plain, *margined, strict=True)):
+        assert_array_equal(alone.values, unmargined.values)
+        for each in beside if at in (1, 3) else ():
+            margin = each.initial_margin[:, 0]
+            assert margin.any()
+            assert_array_equal(margin, alone.initial_margin[:, 0, -margin.shape[1] :])
+
+
+def test_a_hosts_margin_is_that_of_the_same_scenarios(heston):
+    market, net = sc.Market(rate=0.03, rate_model=RATES), sc.DirectNet(sc.Heston)
+    book = book_of(
+        [sc.European("put", expiry=1, strike=95, option="put")], [sc.Swap("s", expiry=2, fixed_rate=0.03)]
+    )
+    own = sc.simulate(heston, [0.5], 256, market=market, portfolio=book, calibrator=net).initial_margin
+    paths = sc.simulate(heston, [0, PERIOD, 0.5, 0.5 + PERIOD], 256, market=market)
+    hosted = sc.evaluate(paths, portfolio=book, calibrator=net, market=market, times=[0.5]).initial_margin
+    assert_allclose(hosted, own, rtol=0.05)
+
+
+def test_margin_is_refused_where_its_moves_are_not_known(heston):
+    with pytest.raises(sc.InputError, match="needs a calibrator"):
+        sc.Valuation(book_of([NOTE]), sc.Scenario(heston, [1], market=MARKET))
+    book, today = book_of([sc.Swap("s", expiry=1, fixed_rate=0)]), heston.surface("default")
+    with pytest.raises(sc.InputError, match="a `rate_model`"):
+        sc.Host(book, [1], market=MARKET, today=today, calibrator=sc.DirectNet(sc.Heston))
+    with pytest.raises(sc.InputError, match="margin_period_days must be above 0"):
+        sc.Collateral(initial_margin=sc.VarMargin(), margin_period_days=0)
