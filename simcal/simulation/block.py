@@ -155,13 +155,20 @@ class Block:
         return date, models
 
     def _discounted(self, flows: list[Flow], market: MarketState) -> list[Flow]:
-        """Discount each payment on the previous date's curve, scaled to match this date's discount factor."""
+        """Discount each payment by its path's bank account.
+
+        A host has none between its dates. There the previous date's curve stands in, scaled to match this
+        date's discount factor.
+        """
         (before, earlier, curve), factors = self._previous, {}
         self._previous = market.time, market.discount, market.currencies[None].discount
         if flows:
             times = np.unique([flow.time for flow in flows])
-            logs = np.log(earlier) + curve.log(np.append(times, market.time))
-            shares = (times[:, None] - before) / (market.time - before)
-            found = np.exp(logs[:-1] + shares * (np.log(market.discount) - logs[-1]))
+            if self.plan.hosted:
+                logs = np.log(earlier) + curve.log(np.append(times, market.time))
+                shares = (times[:, None] - before) / (market.time - before)
+                found = np.exp(logs[:-1] + shares * (np.log(market.discount) - logs[-1]))
+            else:
+                found = np.exp(-market.currencies[None].log_account_at(times))
             factors = dict(zip(times.tolist(), found, strict=True))
         return [Flow(trade, time, amount * factors[time]) for trade, time, amount in flows]
