@@ -1,20 +1,27 @@
-"""Time, memory and disk for a bank's book, stored with its spots, fits and exposure.
+"""Time, memory and disk for a bank's book, stored with its spots, fits and exposure; then a what-if.
 
 It has 9,500 vanillas and forwards, 400 single-name exotics and 100 worst-ofs to five years, on 20 rough
 Bergomi underlyings, in 200 netting sets of which half have collateral. The direct net fits Heston on
-5,000 paths x 60 dates. A small run compiles first.
+5,000 paths x 60 dates. A small run compiles first. The scenario file and the trades are written beside the
+store. The what-if adds a five-year autocallable to a netting set without collateral, and to one with it.
 """
 
 import contextlib
+import dataclasses
+import json
 import resource
+import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 from portfolio_book import BANK, MARKET, parser
 
 import simcal as sc
+from simcal.trades.catalogue import TRADE_TYPES
 
 KEEP = ["spot", "params", "fit_error", "status"]
 
@@ -79,50 +86,121 @@ def arguments(underlyings, *sizes, years=5):
     }
 
 
-def stored(folder, paths, given):
+def write_trades(path, trades):
+    types, rows = {kind: name for name, kind in TRADE_TYPES.items()}, []
+    for trade in trades:
+        cells = {"type": types[type(trade)]}
+        for field in dataclasses.fields(trade):
+            if (value := getattr(trade, field.name)) != field.default or field.name == "quantity":
+                cells[field.name] = " ".join(value) if isinstance(value, tuple) else str(value)
+        rows.append(cells)
+    pd.DataFrame(rows).to_csv(path, index=False)
+
+
+def scenario_file(store, given):
+    """Write `arguments` as files beside the store, and read them."""
+    write_trades(store.with_suffix(".csv"), given["portfolio"].trades)
+    lines = [
+        f"paths = {given['paths']}",
+        f"times = {given['times'].tolist()}",
+        f"correlation = {given['correlation'].tolist()}",
+        f"keep = {KEEP}",
+        f"market = {{ spot = {MARKET.spot}, rate = {MARKET.rate}, dividend = {MARKET.dividend} }}",
+        "calibrator = { name = 'direct' }",
+        f"portfolio.file = '{store.stem}.csv'",
+    ]
+    for name, model in given["model"].items():
+        terms = ", ".join(f"{key} = {getattr(model, key)}" for key in ("xi", "eta", "rho", "hurst"))
+        lines.append(f"underlyings.{name}.model = {{ name = 'rough-bergomi', {terms} }}")
+    for each in given["portfolio"].netting_sets:
+        table = f"portfolio.netting_sets.'{each.id}'"
+        lines.append(f"{table}.counterparty = {{ hazard = {BANK.hazard}, recovery = {BANK.recovery} }}")
+        lines += [f"{table}.collateral = {{}}"] * bool(each.collateral)
+    store.with_suffix(".toml").write_text("\n".join(lines) + "\n")
+    return sc.read_scenario(store.with_suffix(".toml"))
+
+
+def size(folder):
+    return sum(each.stat().st_size for each in folder.rglob("*") if each.is_file()) / 2**30
+
+
+def stored(store, file):
     """The run, and the most that its store held."""
     most, write = 0, Path.replace
 
-    def measured(part, file):
+    def measured(part, target):
         nonlocal most
-        if file.suffix == ".npz" or file.name == "zarr.json":
-            most = max(most, sum(each.stat().st_size for each in Path(folder).rglob("*") if each.is_file()))
-        return write(part, file)
+        if target.suffix == ".zst" or target == store / "zarr.json":
+            most = max(most, size(store))
+        return write(part, target)
 
     Path.replace = measured
     try:
-        return sc.simulate(paths=paths, store=folder, keep=KEEP, overwrite=True, **given), most
+        return file.simulate(store, overwrite=True), most
     finally:
         Path.replace = write
+
+
+def timed(function, *given, **options):
+    wall = time.perf_counter()
+    return function(*given, **options), time.perf_counter() - wall
+
+
+def what_if(store):
+    """Time the command, start-up included, and the function. Compare with the netting set valued again."""
+    file, run = sc.read_scenario(store.with_suffix(".toml")), sc.open_run(store, verify=False)
+    book, trades = {"portfolio": file.portfolio, "calibrator": file.calibrator}, store.with_suffix(".new.csv")
+    for home in ("set 0", "set 1"):
+        terms = {"id": "new", "netting_set": home, "quantity": 1.0, "expiry": 5}
+        note = exotic(0, np.random.default_rng(0), file.scenario.names[-1:], **terms)
+        write_trades(trades, [note])
+        again, slow = timed(sc.what_if, run.drop_encoding(), file.scenario, [note], **book)
+        table, function = timed(sc.what_if, run, file.scenario, [note], **book)
+        line = [sys.executable, "-m", "simcal", "whatif", store, trades, "--json"]
+        printed, command = timed(subprocess.check_output, line)
+        assert json.loads(printed)["data_vars"]["cva"]["data"] == table.cva.values.tolist()
+        error = float(abs(table / again - 1).sel(case="after").to_dataarray().max())
+        print(f"what-if in {home}: {command:.1f} s by the command, {function:.1f} s by sc.what_if")
+        print(f"  valuing the set again takes {slow:.1f} s, and no figure differs by more than {error:.0e}")
 
 
 if __name__ == "__main__":
     options = parser(__doc__)
     options.add_argument("--workers", type=int, help="on a local cluster of this many processes")
     options.add_argument("--vanillas", action="store_true", help="time 10,000 and 100,000 vanillas instead")
-    options.add_argument("--store", help="keep the run here")
+    options.add_argument("--store", type=Path, help="keep the run here")
+    options.add_argument("--what-if", action="store_true", help="time only that, on an earlier --store")
     chosen = options.parse_args()
+    if chosen.what_if:
+        sys.exit(what_if(chosen.store) if chosen.store else "--what-if needs --store")
     with contextlib.ExitStack() as stack:
-        folder = chosen.store or stack.enter_context(tempfile.TemporaryDirectory())
+        store = chosen.store or Path(stack.enter_context(tempfile.TemporaryDirectory()), "bank.zarr")
         if chosen.workers:
             from distributed import Client
 
             local = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
             client = stack.enter_context(Client(n_workers=chosen.workers, **local))
-        stored(folder, 64, arguments(3, 20, 4, 1, 2, years=1))
+        stored(store, scenario_file(store, arguments(3, 20, 4, 1, 2, years=1) | {"paths": 64}))
         cases = [(3, 950, 8, 2, 20) if chosen.small else (20, 9500, 400, 100, 200)]
         if chosen.vanillas:
             cases = [(1, count // (10 if chosen.small else 1), 0, 0, 200) for count in (10_000, 100_000)]
         for case in cases:
-            given, paths = arguments(*case), 1000 if chosen.small or chosen.vanillas else 5000
+            paths = 1000 if chosen.small or chosen.vanillas else 5000
+            file = scenario_file(store, arguments(*case) | {"paths": paths})
             elsewhere = sum(client.run(time.process_time).values()) if chosen.workers else 0
-            wall, processor = time.perf_counter(), time.process_time()
-            run, disk = stored(folder, paths, given)
-            wall, processor = time.perf_counter() - wall, time.process_time() - processor
+            processor = time.process_time()
+            (run, disk), wall = timed(stored, store, file)
+            processor = time.process_time() - processor
             cva, error = float(run.total_cva), float(run.total_cva_error)
             print(f"{run.sizes['trade']:,} trades: CVA {cva:.3f} +- {error:.3f}")
-            print(f"  {wall:.1f} s, {processor:.1f} s of processor time here, {disk / 2**30:.2f} GB of disk")
+            print(f"  {wall:.1f} s, {processor:.1f} s of processor time here")
+            parts = (
+                f"{size(store):.2f} GB at the end, of which {size(store / 'netted'):.2f} GB are netted values"
+            )
+            print(f"  at most {disk:.2f} GB of disk; {parts}")
             if chosen.workers:
                 elsewhere = sum(client.run(time.process_time).values()) - elsewhere
                 print(f"  {processor / (processor + elsewhere):.1%} of the work was in this process")
-    print(f"peak memory {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.2f} GB (on Linux)")
+        print(f"peak memory {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.2f} GB (on Linux)")
+        if not chosen.vanillas:
+            what_if(store)

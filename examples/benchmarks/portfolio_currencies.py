@@ -9,7 +9,7 @@ import tempfile
 import time
 
 import numpy as np
-from portfolio_bank import arguments, stored
+from portfolio_bank import KEEP, arguments
 from portfolio_book import parser
 
 import simcal as sc
@@ -40,7 +40,7 @@ def in_three_currencies(given):
 def seconds(paths, given):
     with tempfile.TemporaryDirectory() as folder:
         start = time.process_time()
-        stored(folder, paths, given)
+        sc.simulate(paths=paths, store=folder, keep=KEEP, **given)
         return time.process_time() - start
 
 

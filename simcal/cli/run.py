@@ -74,6 +74,7 @@ def run(
                 kept = ["all"] if kept is None else [*kept, "value"]
             monitor = file.monitor if monitor is None else monitor
             file = dataclasses.replace(file, keep=kept, paths=paths or file.paths, monitor=monitor)
+            file = file if out else dataclasses.replace(file, what_if=False)
             store = out or stack.enter_context(tempfile.TemporaryDirectory(prefix="simcal-"))
             with cluster(workers, scheduler), terminal.progress_bars() as bar:
                 progress = _ResumedProgress(bar("Simulating"))

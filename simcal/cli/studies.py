@@ -112,7 +112,7 @@ def whatif(
     workers: Workers = None,
     scheduler: Scheduler = None,
 ) -> None:
-    """The change in each figure from new or unwound trades. Only their netting sets are valued again."""
+    """The change in each figure from new or unwound trades. The rest of the book is not valued again."""
     import simcal
     from simcal.cli import terminal
     from simcal.formats.portfolio import read_trades
@@ -137,6 +137,8 @@ def whatif(
             unwind=[id.strip() for id in unwind.split(",") if id.strip()],
             progress=bars("paths"),
         )
+    if again := table.attrs["revalued"]:
+        terminal.note(f"The store's netted values could not serve, so all of {', '.join(again)} was valued.")
     if as_json:
         return terminal.print_json(table.to_dict())
     titles = {"peak_pfe": "peak PFE", "basel_eepe": "EEPE"}

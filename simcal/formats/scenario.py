@@ -55,6 +55,7 @@ class ScenarioFile:
     events: dict[str, str] = dataclasses.field(default_factory=dict)
     """What past fixings did to trades, by id, such as "expired" or "knocked in"."""
     path: Path | None = None
+    what_if: bool = True
 
     @property
     def calibrator_name(self) -> str:
@@ -95,7 +96,14 @@ class ScenarioFile:
             return found.assign_attrs(scenario_file=str(self.path)) if self.path and self.portfolio else found
 
         return save(
-            job, store, extras, keep=self.keep, chunk_size=chunk_size, overwrite=overwrite, progress=progress
+            job,
+            store,
+            extras,
+            keep=self.keep,
+            chunk_size=chunk_size,
+            overwrite=overwrite,
+            what_if=self.what_if,
+            progress=progress,
         )
 
     def _quotes(self) -> xr.Dataset:
@@ -160,6 +168,7 @@ def read_scenario(path: str | os.PathLike[str]) -> ScenarioFile:
         top,
         events,
         Path(path).absolute(),
+        top.what_if,
     )
 
 

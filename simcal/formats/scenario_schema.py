@@ -170,6 +170,7 @@ class ScenarioSection(UnderlyingSection):
     stresses: dict[str, Annotated[Any, BeforeValidator(_stress)]] = {}
     monitor: Whole = 0
     keep: list[Word] | None = None
+    what_if: bool = True
     chunk_size: Whole | None = None
     format: Whole = FORMAT
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -29,6 +29,7 @@ from simcal.simulation.margins import Margins
 from simcal.simulation.sources import Source
 from simcal.simulation.wrong_way import WrongWay
 from simcal.trades.portfolio import Portfolio
+from simcal.trades.trades import Trade
 from simcal.trades.vanillas import Pricer
 
 
@@ -40,6 +41,8 @@ class Book(abc.ABC):
     """Whether the regressions must also hold for surfaces that no node has."""
     every_date = True
     """Whether a trade is valued on close-out dates that only other netting sets have."""
+    unvalued: Collection[str] = ()
+    """The ids of the trades that only give the book its dates, since their values come from a store."""
     correlations: Any = None
     return_correlations: Mapping[tuple[Any, Any], float]
     """By pair of underlyings or rates."""
@@ -93,7 +96,7 @@ class Book(abc.ABC):
         fixings = defaultdict(list, {name: [np.empty(0)] for name in self.wrong_way.names})
         fixings |= {name: list(times) for name, times in self.denominations.fixing_times.items()}
         for trade, names in zip(portfolio.trades, self.underlyings, strict=True):
-            for name in names:
+            for name in names if trade.id not in self.unvalued else ():
                 fixings[name].append(trade.fixing_times)
         fixing_times = {name: np.unique(np.concatenate(times)) for name, times in fixings.items()}
         self.source = Source(self.markets, grid, self.netting.dates, fixing_times, currencies)
@@ -101,6 +104,11 @@ class Book(abc.ABC):
         """The underlyings that the book needs, and at least one."""
         self._check_xva()
         self.margins = Margins(portfolio, self.reads, calibrator is not None, currencies)
+
+    @property
+    def trades_to_value(self) -> list[tuple[int, Trade]]:
+        """With their rows."""
+        return [each for each in enumerate(self.portfolio.trades) if each[1].id not in self.unvalued]
 
     @property
     def reads(self) -> list[tuple[str, ...]]:
@@ -195,7 +203,7 @@ class Book(abc.ABC):
             alone, long_grid=long_grid, starts=starts, until=until, vanillas_read_model=from_model
         )
         for trade, names in zip(self.portfolio.trades, self.underlyings, strict=True):
-            if not names:
+            if not names or trade.id in self.unvalued:
                 continue
             modelled = trade.needs_model or from_model or isinstance(trade, Pricer)
             grid = self.calibration.grid_for(trade.end)

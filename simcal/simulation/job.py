@@ -17,6 +17,7 @@ from simcal.market.grid import Grid
 from simcal.pricing.valuer import MarketState
 from simcal.risk.exposure import Exposure
 from simcal.risk.sums import Sums
+from simcal.risk.tally import Tally
 from simcal.simulation.block import Block
 from simcal.simulation.fits import Calibration, Fits
 from simcal.simulation.greeks import GREEKS
@@ -180,6 +181,7 @@ class Job(abc.ABC):
         wanted: Collection[str],
         inputs: Mapping[str, np.ndarray] | None = None,
         each_date: Callable[[], None] = lambda: None,
+        tally: Tally | None = None,
     ) -> dict[str, Any]:
         """The `wanted` outputs. All stages run date by date, so only one date's surfaces are alive."""
         out: dict[str, Any] = {
@@ -197,7 +199,7 @@ class Job(abc.ABC):
         if self.constants.keys() >= set(wanted):
             return out
         book: Any = (
-            Block(self.plan, paths, self.paths, "vega" in wanted)
+            Block(self.plan, paths, self.paths, "vega" in wanted, tally=tally)
             if {*_OF_THE_BOOK, SUMS} & set(wanted)
             else None
         )

@@ -80,7 +80,7 @@ class Plan(Book):
     @lazy
     def vanillas(self) -> list[tuple[Grid, Any]]:
         """The valuers of the trades that need no model, by the grid of the fits that they read."""
-        return vanilla_valuers(self, range(len(self.underlyings)))
+        return vanilla_valuers(self, (row for row, _ in self.trades_to_value))
 
     @lazy
     def contracts(self) -> dict[Batch, Viewed]:

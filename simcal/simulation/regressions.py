@@ -31,7 +31,7 @@ _BATCH = 16  # trades that one task prepares
 def batches(book: Book, workers: int = 1) -> list[Batch]:
     """The trades that need a model, largest batch first."""
     groups, shifts = defaultdict(list), book.calibration.shifts
-    for row, trade in enumerate(book.portfolio.trades):
+    for row, trade in book.trades_to_value:
         if trade.needs_model and (not shifts or shifts.keys() & book.underlyings[row]):
             grid, currency = book.calibration.grid_for(trade.end), book.denominations.trades[row]
             groups[book.underlyings[row], grid, currency, trade.composite].append(row)

@@ -43,6 +43,7 @@ def simulate(
     store: str | os.PathLike[str] | None = None,
     keep: Collection[str] | None = None,
     overwrite: bool = False,
+    what_if: bool = True,
 ) -> xr.Dataset:
     """Paths, a surface at every node and a calibrator's fit to it, as a lazy Dataset in chunks of paths.
 
@@ -57,6 +58,7 @@ def simulate(
     A mapping of models, with their `correlation`, adds the dimension `underlying` after `time`. Each access
     computes again, so select what you need and compute that once. With `store`, the run is computed now into
     that Zarr folder, or resumed there; `keep` names the variables to hold (by default, all but `value`).
+    With `what_if`, it also holds the netted values that make `sc.what_if` quick.
 
     >>> import simcal as sc
     >>> run = simulate(sc.Heston(0.04, 1.5, 0.04, 0.5, -0.7), times=[0.5, 1.0], paths=1000, seed=1)
@@ -84,4 +86,12 @@ def simulate(
     from simcal.simulation.store import save
 
     timed = {} if calibrator is None else {type(calibrator).__name__: calibrator}
-    return save(job, store, lambda: costs(job, timed), keep=keep, chunk_size=chunk_size, overwrite=overwrite)
+    return save(
+        job,
+        store,
+        lambda: costs(job, timed),
+        keep=keep,
+        chunk_size=chunk_size,
+        overwrite=overwrite,
+        what_if=what_if,
+    )

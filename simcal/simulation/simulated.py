@@ -7,7 +7,7 @@ import functools
 import hashlib
 import json
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -29,8 +29,18 @@ from simcal.trades.portfolio import Portfolio
 BOND_TENORS = (0.25, 0.5, 1.0, 2.0, 3.0, 4.0, 5.0, 7.0, 10.0, 15.0, 20.0, 30.0)
 
 
+class _PartialValuation(Valuation):
+    def __init__(self, unvalued: Collection[str], *arguments: Any) -> None:
+        self.unvalued = frozenset(unvalued)
+        super().__init__(*arguments, pilot=False)
+
+
 class ScenarioJob(Job):
-    """A run on the scenario `given`."""
+    """A run on the scenario `given`.
+
+    The trades with the ids `unvalued` are worth 0. Such a job is for exposure alone, and steps only the
+    underlyings that the other trades need.
+    """
 
     def __init__(
         self,
@@ -40,17 +50,19 @@ class ScenarioJob(Job):
         portfolio: Portfolio | None = None,
         *,
         named: bool = False,
+        unvalued: Collection[str] = (),
     ) -> None:
         paths, plan = whole_number("paths", paths, 1, MAX_PATHS), None
         if portfolio is not None:
-            plan = Valuation(portfolio, given, calibrator, pilot=False)
+            plan = _PartialValuation(unvalued, portfolio, given, calibrator)
         self.portfolio, self.given, self._source = (
             portfolio,
             given,
             Source(given.markets, given.grid, given.times, None, given.currencies),
         )
         grid, day0 = given.grid, given.today()
-        today = {name: None if calibrator is None else day0[name].implied_vol[0] for name in given.names}
+        names = plan.names if plan and unvalued else given.names
+        today = {name: None if calibrator is None else day0[name].implied_vol[0] for name in names}
         super().__init__(paths, given.times, given.date, grid, today, named, calibrator, plan)
         self.coords |= {"expiry": list(grid.expiries), grid.axis: list(grid.strikes)}
         self.constants["forward"] = np.transpose(
@@ -84,7 +96,7 @@ class ScenarioJob(Job):
 
     def states(self, paths: range, valuing: bool, inputs: Mapping[str, np.ndarray]) -> Iterator[MarketState]:
         if valuing:
-            return self.plan.states(paths, self.plan.times, self.given.names)
+            return self.plan.states(paths, self.plan.times, self.today)
         return map(self._source.of_step, self.given.steps(paths))
 
     @lazy

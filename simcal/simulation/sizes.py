@@ -55,10 +55,11 @@ def check_memory(needed: float, purpose: str, remedy: str) -> None:
     _check(needed, free, "memory", purpose, remedy)
 
 
-def check_memory_to_stream(job: Job, kept: Collection[str], size: int) -> None:
+def check_memory_to_stream(job: Job, kept: Collection[str], size: int, more_per_path: int = 0) -> None:
     """A block is held as arrays and as files, and one more waits to be written."""
     threads = 1 if active_client() else min(local_threads(), math.ceil(job.paths / size))
-    block = size * (3 * job.bytes_per_path(kept) + job.working_bytes_per_path()) + job.sums_bytes(size)
+    per_path = 3 * job.bytes_per_path(kept) + job.working_bytes_per_path() + more_per_path
+    block = size * per_path + job.sums_bytes(size)
     check_memory(
         max((threads + 1) * block + 3 * job.sums_bytes(job.paths), job.pilot_bytes())
         + 2 * job.prepared_bytes(),
@@ -67,11 +68,12 @@ def check_memory_to_stream(job: Job, kept: Collection[str], size: int) -> None:
     )
 
 
-def check_disk(needed: float, folder: Path) -> None:
+def check_disk(needed: float, folder: Path, remedy: str = "") -> None:
     """What `folder` holds already is reused or replaced."""
     existing = next(parent for parent in (folder, *folder.absolute().parents) if parent.exists())
-    free = shutil.disk_usage(existing).free + sum(file.stat().st_size for file in folder.glob("*/c/**/0"))
-    _check(needed, free, "disk", str(folder), "keep fewer variables, use fewer paths, or free some space")
+    held = sum(file.stat().st_size for files in ("*/c/**/0", "netted/*") for file in folder.glob(files))
+    remedy += "keep fewer variables, use fewer paths, or free some space"
+    _check(needed, shutil.disk_usage(existing).free + held, "disk", str(folder), remedy)
 
 
 def _check(needed: float, free: int, resource: str, purpose: str, remedy: str) -> None:

@@ -2,10 +2,15 @@
 
 simcal.json     the format version, the recipe and the chunk size; written first
 NAME/c/...      chunks, encoded by the workers and written by the one process that holds `lock`
-blocks/N.npz    block N's checksums; written after its chunks
-blocks/*.npz    the trades' regressions, and the sums of the blocks so far: plain arrays, for a resume
+netted/N        block N's rows of netted values, for `what_if`
+netted/index    what those rows hold
+netted/run.json which run they are of
+blocks/N.zst    block N's checksums; written after its chunks
+blocks/*.zst    the trades' regressions, and the sums of the blocks so far: plain arrays, for a resume
 checksums.json  of every file of the finished run
 zarr.json       written last, so that no Zarr reader opens an unfinished store
+
+Format 1 has no `netted`, and compresses nothing.
 """
 
 from __future__ import annotations
@@ -21,6 +26,7 @@ import warnings
 import zipfile
 import zlib
 from collections.abc import Callable, Collection, Iterator
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -29,21 +35,26 @@ import filelock
 import numpy as np
 import xarray as xr
 import zarr
-from zarr.codecs import Crc32cCodec
+from zarr.codecs import BloscCodec, Crc32cCodec
 from zarr.storage import MemoryStore
 
 from simcal.errors import InputError, one_of
 from simcal.risk.sums import Sums, merged
-from simcal.simulation import sizes
+from simcal.scenarios.scenario import Scenario
+from simcal.simulation import netted, sizes
 from simcal.simulation.job import SUMS
+from simcal.simulation.pages import ZSTD, decompressed, read_rows
 from simcal.simulation.recipe import versions
 from simcal.simulation.simulated import ScenarioJob
 from simcal.simulation.workers import Progress, streamed, worker_count
 
-FORMAT = 1
+FORMAT = 2
 _HEADER, _BLOCKS, _CHECKSUMS, _ROOT, _LOCK = "simcal.json", "blocks", "checksums.json", "zarr.json", "lock"
 _COSTS = "costs.json"  # outside the arrays, whose bits are the same in every repeat
+_NETTED, _INDEX, _ORIGIN = "netted", "netted/index", "netted/run.json"
 _SUMS = "sums"
+_COMPRESSED = ("forward", "params", "fit_error", "status")  # constants, or mostly of float32's precision
+_SAME_SPOT = 1e-4  # paths are float32, and their last bits depend on the machine
 _SAVING_SHARE = 20  # the sums are saved as often as takes this small a part of the time
 _OVERWRITE = "choose another place, or replace it with --overwrite (overwrite=True in Python)"
 
@@ -56,6 +67,7 @@ def save(
     keep: Collection[str] | None = None,
     chunk_size: int | None = None,
     overwrite: bool = False,
+    what_if: bool = True,
     progress: Progress | None = None,
 ) -> xr.Dataset:
     """Compute what the store lacks, and open it. `extras` makes small results to keep with the run."""
@@ -67,10 +79,11 @@ def save(
         names = names - {"all"} | {*job.usual, *{"value"} & job.variables.keys()}
     kept = sorted(names)
     size = sizes.block_size(job, kept, chunk_size, worker_count())
-    sizes.check_memory_to_stream(job, kept, size)
+    rows = netted.bytes_per_path(job.plan.netting) if job.plan and what_if else 0
+    sizes.check_memory_to_stream(job, kept, size, rows)
     if overwrite or not (folder / _ROOT).exists():
-        needed = job.bytes_per_path(kept) * (job.paths + size) + 2 * job.sums_bytes(job.paths)
-        sizes.check_disk(needed + job.prepared_bytes(), folder)
+        needed = (job.bytes_per_path(kept) + rows) * (job.paths + size) + 2 * job.sums_bytes(job.paths)
+        sizes.check_disk(needed + job.prepared_bytes(), folder, "turn `what_if` off, " * bool(rows))
     recipe = job.recipe | {"keep": kept, "results of the first path": job.fingerprint()}
     if _is_finished(folder, recipe, overwrite):
         if progress:
@@ -82,7 +95,7 @@ def save(
             if not _is_finished(folder, recipe, overwrite):
                 if not _can_resume(folder, recipe):
                     _start(folder, {"format": FORMAT, "recipe": recipe, "chunk_size": size})
-                _fill(job, folder, kept, _header(folder)["chunk_size"], summary, progress)
+                _fill(job, folder, kept, bool(rows), _header(folder)["chunk_size"], summary, progress)
     except OSError as error:
         if not str(error.filename).startswith(str(folder)):
             raise
@@ -103,7 +116,64 @@ def open_run(store: str | os.PathLike[str], *, verify: bool = True) -> xr.Datase
         for name in _changed(folder, _read_json(folder, _CHECKSUMS)):
             raise _damaged(folder, name)
     run = xr.open_zarr(folder, consolidated=True)
-    return run.merge(xr.Dataset.from_dict(_read_json(folder, _COSTS)), combine_attrs="override")
+    run = run.merge(xr.Dataset.from_dict(_read_json(folder, _COSTS)), combine_attrs="override")
+    run.encoding["source"] = str(folder.absolute())
+    return run
+
+
+class StoredRows:
+    """The netted rows of a finished run, in blocks of `size` paths."""
+
+    def __init__(self, folder: Path, size: int, paths: int) -> None:
+        self._folder, self._size, self._paths = folder, size, paths
+        try:
+            self.entries = netted.Entries(**_unpacked((folder / _INDEX).read_bytes()))
+        except (OSError, ValueError, TypeError):
+            raise _damaged(folder, _INDEX) from None
+
+    @classmethod
+    def of(cls, run: xr.Dataset) -> StoredRows | None:
+        """None unless the store that `run` was opened from has rows, and still holds that run."""
+        if "source" not in run.encoding or not ((folder := Path(run.encoding["source"])) / _ORIGIN).is_file():
+            return None
+        origin = _read_json(folder, _ORIGIN)
+        if any(_changed(folder, {_ORIGIN: _read_json(folder, _CHECKSUMS).get(_ORIGIN)})):
+            raise _damaged(folder, _ORIGIN)
+        if origin["recipe"] != zlib.crc32(run.attrs["recipe"].encode()):
+            return None
+        return cls(folder, origin["chunk_size"], run.attrs["paths"])
+
+    def read(self, rows: np.ndarray, paths: range) -> np.ndarray:
+        """(row, path), for increasing `rows`."""
+        parts = []
+        for first in range(paths.start // self._size * self._size, paths.stop, self._size):
+            name = f"{_NETTED}/{first // self._size}"
+            try:
+                block = read_rows(self._folder / name, rows, min(self._size, self._paths - first))
+            except (OSError, ValueError, IndexError):
+                raise _damaged(self._folder, name) from None
+            parts.append(block[:, max(paths.start - first, 0) : paths.stop - first])
+        return np.concatenate(parts, axis=1, dtype=float)
+
+
+def is_outdated(run: xr.Dataset, scenario: Scenario) -> bool:
+    """Whether another version of simcal stored `run`, or `scenario` now has other paths, as after a change
+    to a plug-in."""
+    if "simcal_format" not in run.attrs:
+        return False
+    if (run.attrs["simcal_format"], json.loads(run.attrs["versions"])["simcal"]) != (
+        FORMAT,
+        version("simcal"),
+    ):
+        return True
+    then, now = json.loads(run.attrs["last_spots"]), _last_spots(scenario)
+    return len(then) != len(now) or not np.allclose(then, now, rtol=_SAME_SPOT, atol=0)
+
+
+def _last_spots(scenario: Scenario) -> list[float]:
+    """Of the first path."""
+    *_, last = scenario.steps(1)
+    return [float(nodes.spot[0]) for nodes in last.nodes.values()]
 
 
 def _header(folder: Path) -> dict[str, Any]:
@@ -112,9 +182,9 @@ def _header(folder: Path) -> dict[str, Any]:
             f"{folder} is not a simcal run" if folder.exists() else f"there is no run at {folder}"
         )
     header = _read_json(folder, _HEADER)
-    if header.get("format") != FORMAT:
+    if header.get("format") not in range(1, FORMAT + 1):
         raise InputError(
-            f"{folder} has format {header.get('format')!r}, and this simcal reads format {FORMAT}"
+            f"{folder} has format {header.get('format')!r}, and this simcal reads formats up to {FORMAT}"
         )
     if not (isinstance(header.get("recipe"), dict) and isinstance(header.get("chunk_size"), int)):
         raise _damaged(folder, _HEADER)
@@ -139,7 +209,8 @@ def _is_finished(folder: Path, recipe: dict[str, Any], overwrite: bool) -> bool:
 
 def _can_resume(folder: Path, recipe: dict[str, Any]) -> bool:
     with contextlib.suppress(InputError):
-        return _header(folder)["recipe"] == recipe and not (folder / _ROOT).exists()
+        header = _header(folder)
+        return (header["format"], header["recipe"]) == (FORMAT, recipe) and not (folder / _ROOT).exists()
     return False
 
 
@@ -159,30 +230,40 @@ def _start(folder: Path, header: dict[str, Any]) -> None:
     for name in (_ROOT, _CHECKSUMS, _COSTS):  # the root first: an interruption leaves an unfinished run
         (folder / name).unlink(missing_ok=True)
     for entry in list(folder.iterdir()):
-        if entry.name == _BLOCKS or (entry.is_dir() and set(os.listdir(entry)) <= {"c", _ROOT}):
+        if entry.name in (_BLOCKS, _NETTED) or (entry.is_dir() and set(os.listdir(entry)) <= {"c", _ROOT}):
             shutil.rmtree(entry)
     _write(folder, {_HEADER: json.dumps(header, indent=1).encode()})
 
 
 def _fill(
-    job: ScenarioJob, folder: Path, kept: list[str], size: int, summary: xr.Dataset, progress: Progress | None
+    job: ScenarioJob,
+    folder: Path,
+    kept: list[str],
+    with_rows: bool,
+    size: int,
+    summary: xr.Dataset,
+    progress: Progress | None,
 ) -> None:
     blocks = sizes.blocks(job.paths, size)
     checksums = {_HEADER: zlib.crc32((folder / _HEADER).read_bytes())}
     saved = _Saved(folder, checksums[_HEADER])
+    if not with_rows:  # an interrupted run may have had them
+        shutil.rmtree(folder / _NETTED, ignore_errors=True)
     job.prepare(saved)
     stored = saved.get(_SUMS)
     total, waiting = Sums.from_arrays(stored) if stored else None, list[Sums]()
     counted = {block for block in blocks if not job.plan or (total and total.holds(block))}
-    missing = [block for block in blocks if block not in counted or not saved.is_done(block.start // size)]
+    missing = [
+        block for block in blocks if block not in counted or not saved.is_done(block.start // size, with_rows)
+    ]
     due = 0.0
-    with streamed(functools.partial(_encoded, kept, size), job, missing, progress) as results:
+    with streamed(functools.partial(_encoded, kept, with_rows, size), job, missing, progress) as results:
         for block in missing:
             files, sums = next(results)
             saved[str(block.start // size)] = {"checksums": np.array(json.dumps(_write(folder, files)))}
             waiting += [] if block in counted else [sums]
             del files, sums
-            if waiting and (start := time.monotonic()) >= due:
+            if waiting and block != missing[-1] and (start := time.monotonic()) >= due:
                 total, waiting = merged([*waiting, total]), []
                 saved[_SUMS] = total.to_arrays()
                 due = start + _SAVING_SHARE * (time.monotonic() - start)
@@ -193,6 +274,9 @@ def _fill(
     timings = summary[[name for name in summary if "calibrator" in summary[name].dims]].drop_attrs()
     files = _skeleton(job, kept, size, summary.drop_dims(timings.dims))
     files[_COSTS] = json.dumps(timings.to_dict()).encode()
+    if with_rows:
+        recipe = zlib.crc32(json.dumps(job.recipe).encode())
+        files[_ORIGIN] = json.dumps({"recipe": recipe, "chunk_size": size}).encode()
     checksums |= {name: zlib.crc32(data) for name, data in files.items()}
     root = files.pop(_ROOT)
     _write(folder, files | {_CHECKSUMS: json.dumps(checksums).encode(), _ROOT: root})
@@ -200,11 +284,15 @@ def _fill(
 
 
 def _encoded(
-    kept: list[str], size: int, job: ScenarioJob, block: range, each_date: Callable[[], None]
-) -> tuple[dict[str, bytes], Sums | None]:
+    kept: list[str], with_rows: bool, size: int, job: ScenarioJob, block: range, each_date: Callable[[], None]
+) -> tuple[dict[str, Any], Sums | None]:
     """One block's chunk files, and its sums."""
-    arrays = job.block(block, [name for name in job.outputs if name in (*kept, SUMS)], each_date=each_date)
-    files: dict[str, bytes] = {}
+    wanted, files = [name for name in job.outputs if name in (*kept, SUMS)], dict[str, Any]()
+    recorder = netted.Recorder(job.plan.netting, block, job.paths) if with_rows else None
+    arrays = job.block(block, wanted, each_date=each_date, tally=recorder)
+    if recorder:
+        rows, entries = recorder.finish()
+        files |= {f"{_NETTED}/{block.start // size}": rows, _INDEX: _packed(entries._asdict())}
     for name in kept:
         values, memory = arrays.pop(name), dict[str, Any]()
         array = zarr.create_array(
@@ -220,9 +308,10 @@ def _encoded(
 
 
 def _encoding(job: ScenarioJob, name: str, size: int) -> dict[str, Any]:
-    # Simulated numbers hardly compress. A lost chunk reads as NaN, or as the status "not computed".
+    # A lost chunk reads as NaN, or as the status "not computed".
     blank = np.nan if np.dtype(job.variables[name].dtype).kind == "f" else 0
-    return {"chunks": job.shape(name, size), "compressors": [Crc32cCodec()], "fill_value": blank}
+    codecs = [BloscCodec(cname="lz4", clevel=5, shuffle="shuffle")] if name in _COMPRESSED else []
+    return {"chunks": job.shape(name, size), "compressors": [*codecs, Crc32cCodec()], "fill_value": blank}
 
 
 def _skeleton(job: ScenarioJob, kept: list[str], size: int, summary: xr.Dataset) -> dict[str, bytes]:
@@ -234,6 +323,8 @@ def _skeleton(job: ScenarioJob, kept: list[str], size: int, summary: xr.Dataset)
     }
     run = job.dataset(unwritten).merge(summary, compat="equals", combine_attrs="no_conflicts")
     run.attrs |= {"simcal_format": FORMAT, "versions": json.dumps(versions())}
+    if job.plan:
+        run.attrs["last_spots"] = json.dumps(_last_spots(job.given))
     for name in [name for name, variable in run.variables.items() if variable.dtype.kind == "U"]:
         run[name] = run[name].astype(object)  # Zarr 3 specifies only strings of variable length
     memory: dict[str, Any] = {}
@@ -266,31 +357,42 @@ class _Saved:
 
     def get(self, name: str) -> dict[str, np.ndarray] | None:
         try:
-            with (
-                open(self._folder / _BLOCKS / f"{name}.npz", "rb") as file,
-                np.load(file, allow_pickle=False) as archive,
-            ):
-                arrays = dict(archive)  # this tests each array's checksum
+            arrays = _unpacked((self._folder / _BLOCKS / f"{name}.zst").read_bytes())
             return arrays if arrays.pop("header") == self._header else None
-        except (OSError, ValueError, KeyError, EOFError, NotImplementedError, zipfile.BadZipFile):
+        except (OSError, ValueError, KeyError):
             return None
 
     def __setitem__(self, name: str, arrays: dict[str, Any]) -> None:
-        content = io.BytesIO()
-        np.savez(content, header=self._header, **arrays)
-        _write(self._folder, {f"{_BLOCKS}/{name}.npz": content.getbuffer()})
+        _write(self._folder, {f"{_BLOCKS}/{name}.zst": _packed({"header": self._header, **arrays})})
 
     def checksums(self, block: int) -> dict[str, int] | None:
         marker = self.get(str(block))
         return marker and json.loads(marker["checksums"].item())  # type: ignore[return-value]
 
-    def is_done(self, block: int) -> bool:
+    def is_done(self, block: int, with_rows: bool) -> bool:
         """A block whose files were damaged, as by a power cut, is computed again."""
         checksums = self.checksums(block)
-        return checksums is not None and not any(_changed(self._folder, checksums))
+        if checksums is None or (with_rows and _INDEX not in checksums):
+            return False
+        return not any(_changed(self._folder, checksums))
 
 
-def _changed(folder: Path, checksums: dict[str, int]) -> Iterator[str]:
+def _packed(arrays: dict[str, Any]) -> bytes:
+    content = io.BytesIO()
+    np.savez(content, **arrays)
+    return ZSTD.encode(content.getbuffer())
+
+
+def _unpacked(content: bytes) -> dict[str, np.ndarray]:
+    """Raises ValueError if it is damaged."""
+    try:
+        with np.load(io.BytesIO(decompressed(content)), allow_pickle=False) as archive:
+            return dict(archive)
+    except (EOFError, NotImplementedError, zipfile.BadZipFile) as error:
+        raise ValueError(str(error)) from None
+
+
+def _changed(folder: Path, checksums: dict[str, Any]) -> Iterator[str]:
     for name, checksum in checksums.items():
         if not (folder / name).is_file() or zlib.crc32((folder / name).read_bytes()) != checksum:
             yield name

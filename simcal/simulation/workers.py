@@ -40,6 +40,11 @@ def worker_count() -> int:
     return max(sum(client.nthreads().values()), 1) if client else local_threads()
 
 
+def in_this_process() -> contextlib.AbstractContextManager[Any]:
+    """Inside it, work goes to local threads even if there is a cluster."""
+    return dask.config.set(scheduler="threads") if active_client() else contextlib.nullcontext()
+
+
 @contextlib.contextmanager
 def thread_pool() -> Iterator[ThreadPoolExecutor]:
     """After an error or an interrupt, the tasks that have not started never do."""

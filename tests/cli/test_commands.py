@@ -286,7 +286,7 @@ def test_whatif_equals_a_full_run_and_risk_writes_its_table(simcal):
         sc.open_run("run.zarr").cva.values[0],
         sc.read_scenario("more.toml").simulate().cva.values[0],
     )
-    np.testing.assert_allclose(np.ravel(found), [before, after, after - before], rtol=1e-12)
+    np.testing.assert_allclose(np.ravel(found), [before, after, after - before], rtol=1e-7)  # of float32 rows
     assert re.search(r"after +0\b", simcal("whatif", "run.zarr", "--unwind", "put"))
     assert "differs from this scenario in portfolio" in simcal(
         "whatif", "run.zarr", "new.csv", "--scenario", "more.toml", fails=True

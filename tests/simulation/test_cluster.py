@@ -3,6 +3,7 @@
 import os
 import signal
 import uuid
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -92,6 +93,21 @@ def test_exposure_from_a_cluster_has_the_bits_of_one_thread(client, tmp_path):
             xr.testing.assert_equal(
                 sc.exposure_of(simulate(Smoother(), portfolio=book, store=store)), expected
             )
+
+
+def test_what_if_with_a_cluster_has_the_bits_of_one_thread(client, tmp_path):
+    asian = sc.Asian("asian", expiry=1, fixings=4, strike=100, option="put")
+    trades = [asian, sc.Forward("hedge", expiry=0.7, strike=100)]
+    book = sc.Portfolio(trades, pricing=sc.Pricing(pilot_paths=128, inner_paths=32))
+
+    def amended(store):
+        run = sc.simulate(HESTON, TIMES, 640, portfolio=book, store=store)
+        return sc.what_if(run, sc.Scenario(HESTON, TIMES), [replace(asian, strike=110)], portfolio=book)
+
+    expected = amended(tmp_path / "here")
+    with client.as_current():
+        xr.testing.assert_identical(amended(tmp_path / "there"), expected)
+    assert expected.revalued == []
 
 
 def test_the_command_uses_a_scheduler_by_its_address(client, tmp_path):

@@ -129,6 +129,13 @@ def test_overwriting_leaves_the_users_files_in_a_store(store):
     assert (store / "notes" / "report.html").read_text() == "mine"
 
 
+def test_an_unfinished_store_of_an_earlier_format_starts_again(unfinished):
+    header = unfinished / "simcal.json"
+    header.write_text(header.read_text().replace('"format": 2', '"format": 1'))
+    xr.testing.assert_equal(simulate(unfinished).params, simulate().params)
+    assert json.loads(header.read_text())["format"] == 2
+
+
 def test_an_altered_chunk_size_does_not_mix_blocks(unfinished):
     header = unfinished / "simcal.json"
     header.write_text(header.read_text().replace('"chunk_size": 16', '"chunk_size": 17'))
@@ -167,8 +174,8 @@ def test_damage_gets_a_clear_error(store, name, damage):
 
 def test_a_newer_format_is_refused(store):
     simulate(store)
-    (store / "simcal.json").write_text('{"format": 2}')
-    with pytest.raises(sc.InputError, match="has format 2"):
+    (store / "simcal.json").write_text('{"format": 3}')
+    with pytest.raises(sc.InputError, match="has format 3"):
         sc.open_run(store)
 
 

@@ -8,20 +8,74 @@ import numpy as np
 import pytest
 
 import simcal as sc
+from simcal.simulation.store import StoredRows
 
 HERE = Path(__file__).parent
 
 
-def test_run_format_1(tmp_path):
-    with tarfile.open(HERE / "run-format-1.tar.gz") as archive:
+def opened(name, folder):
+    with tarfile.open(HERE / f"{name}.tar.gz") as archive:
         for member in (each for each in archive if each.isfile()):
-            (tmp_path / member.name).parent.mkdir(parents=True, exist_ok=True)
-            (tmp_path / member.name).write_bytes(archive.extractfile(member).read())
-    run = sc.open_run(tmp_path).compute()
+            (folder / member.name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / member.name).write_bytes(archive.extractfile(member).read())
+    return sc.open_run(folder).compute()
+
+
+def test_run_format_1(tmp_path):
+    run = opened("run-format-1", tmp_path)
     assert len(run) == 60
     assert (run.spot[3, 1], run.params[0, 0, 1]) == (102.80876121734464, 1.5030535459518433)
     assert run.cva.item() == 0.07825318942688154
     assert "0.078" in sc.write_report(tmp_path, tmp_path / "report.html").read_text("utf-8")
+
+
+@pytest.mark.parametrize(
+    ("name", "cva"), [("run-format-1-of-0.2.0", 0.012339235487695653), ("run-format-2", 0.012515927770184917)]
+)
+def test_later_runs(tmp_path, name, cva):
+    run = opened(name, tmp_path)
+    assert (run.spot[3, 1], run.params[20, 0, 1], run.cva.item()) == (
+        81.9714448066549,
+        1.5020304918289185,
+        cva,
+    )
+
+
+def test_netted_values_format_2(tmp_path):
+    stored = StoredRows.of(opened("run-format-2", tmp_path))
+    rows = stored.read(np.unique(stored.entries.row), range(32))
+    assert (rows.shape, rows.sum()) == ((57, 32), pytest.approx(9180.258914751292, rel=1e-12))
+
+
+PUT = sc.European("put", expiry=1, strike=95, option="put")
+HEDGE = sc.Forward("hedge", expiry=0.6, strike=100, quantity=0.5)
+
+
+@pytest.mark.parametrize(
+    ("name", "trades", "collateral"),
+    [
+        ("run-format-1", [PUT], None),
+        ("run-format-1-of-0.2.0", [PUT, HEDGE], sc.Collateral(threshold=1)),
+    ],
+)
+def test_what_if_compares_like_with_like_on_an_earlier_release(tmp_path, name, trades, collateral):
+    run, new = opened(name, tmp_path), sc.European("new", expiry=1, strike=105, option="call")
+    world = {
+        "model": sc.Heston(0.04, 1.5, 0.06, 0.6, -0.7),
+        "times": [0.5, 1],
+        "market": sc.Market(rate=0.02),
+    }
+    terms = [sc.NettingSet("default", sc.Credit(hazard=0.02, recovery=0.4), collateral)]
+    books = [
+        {"portfolio": sc.Portfolio(each, terms), "calibrator": sc.DirectNet(sc.Heston)}
+        for each in (trades, [*trades, new])
+    ]
+    expected = [sc.simulate(**world, paths=run.attrs["paths"], **each).cva.values[0] for each in books]
+    assert sc.what_if(run, sc.Scenario(**world), [new], **books[0]).cva[:2, 0].values == pytest.approx(
+        expected, rel=1e-12
+    )
+    with pytest.raises(sc.InputError, match="differs from this scenario in markets"):
+        sc.what_if(run, sc.Scenario(**world | {"market": sc.Market(rate=0.03)}), [new], **books[0])
 
 
 def test_net_format_1():
