@@ -76,6 +76,8 @@ def risk(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace what --out holds.")] = False,
     paths: Paths = None,
     as_json: Json = False,
+    workers: Workers = None,
+    scheduler: Scheduler = None,
 ) -> None:
     """Sensitivities of CVA, DVA and FVA by netting set, per unit of each factor."""
     import simcal
@@ -85,8 +87,8 @@ def risk(
     from simcal.simulation.workers import thread_pool
 
     refuse_existing(out, overwrite)
-    with _opened_book(scenario, None, None) as (file, bars), thread_pool() as pool:
-        valuation = simcal.Valuation(file.portfolio, file.scenario, file.calibrator, map=pool.map)
+    with _opened_book(scenario, workers, scheduler) as (file, bars), thread_pool() as pool:
+        valuation = simcal.Valuation(file.portfolio, file.scenario, file.calibrator, pilot=False)
         kinds = names_in(factors) or KINDS
         options = {"map": pool.map, "factors": kinds, "progress": bars("dates")}
         table = simcal.cva_sensitivities(valuation, paths or file.paths, **options).table_of(kinds)

@@ -114,9 +114,9 @@ def _vols(scenario: Scenario, size: float, tenors: list[float]) -> Iterator[Fact
 
 def _credit(base: Valuation, periods: list[Period]) -> Iterator[Factor]:
     """All counterparties move at once, since each netting set feels its own alone."""
+    solved = base.booked.with_hazards(base.base_market)
 
     def wider(own: bool, period: Period) -> Portfolio:
-        solved = base.booked.with_hazards(base.base_market)
         if own:
             return replace(solved, own_credit=_wider(solved.own_credit, period))
         sets = [replace(each, counterparty=_wider(each.counterparty, period)) for each in solved.netting_sets]
@@ -124,7 +124,7 @@ def _credit(base: Valuation, periods: list[Period]) -> Iterator[Factor]:
 
     given = any(each.counterparty for each in base.booked.netting_sets), base.booked.own_credit
     for name, period in itertools.product(itertools.compress(("counterparty", "own"), given), periods):
-        move = Move(lambda: base.given, portfolio=functools.partial(wider, name == "own", period))
+        move = Move(_varied(base.given), portfolio=functools.partial(wider, name == "own", period))
         yield Factor("credit", name, period[1], {move: 1 / _CREDIT_BUMP})
 
 

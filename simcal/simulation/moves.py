@@ -123,16 +123,6 @@ def _run_on(plan: Valuation, map: Map) -> Any:
     return lambda task, items: map(functools.partial(task, plan), items)
 
 
-def open_to_vols(base: Valuation, map: Map = map) -> Valuation:
-    """`base` with regressions that hold for the surfaces around the nodes' own."""
-    if base.calibrator is None or not any(trade.needs_model for trade in base.portfolio.trades):
-        return base
-    scattered = Valuation(base.booked, base.given, base.calibrator, pilot=False)
-    scattered.scatters_pilot, scattered.every_date = True, False
-    scattered.fit_regressions(map)
-    return scattered
-
-
 def prepared(base: Valuation, moves: Sequence[Move], map: Map = map) -> list[Moved]:
     before = base.changes_today().unmoved[:, 0]
     found = [Moved(base, move) for move in moves]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING
@@ -18,13 +17,13 @@ from simcal.risk.sums import added, mean_and_error, moments
 from simcal.simulation import sizes
 from simcal.simulation.factors import KINDS, Factor, factors_of
 from simcal.simulation.lockstep import changes_by_path
-from simcal.simulation.moves import Map, Move, open_to_vols, prepared
+from simcal.simulation.moves import Map, Move, prepared
 from simcal.simulation.valuation import Valuation
+from simcal.simulation.workers import Progress, active_client, mapped, worker_count
 
 if TYPE_CHECKING:
     import pandas as pd
 
-Progress = Callable[[int, int], None]
 _BYTES = 2**31  # for all the moved markets that are stepped together
 _BYTES_PER_TRADE, _BYTES_PER_SET = 32, 320  # in each of them, on a path: a few dates are open at once
 _FEWEST_PATHS, _EFFICIENT_PATHS, _MOST_PATHS = 128, 1024, 8192  # Python's cost per date shows on few
@@ -68,18 +67,24 @@ class Sensitivities:
         moves = {move for i in chosen if i not in self._slopes for move in self._factors[i].weights}
         # A factor whose moves are among these comes for free.
         missing = {i: each for i, each in enumerate(self._factors) if moves >= each.weights.keys()}
-        base, done = self._valuation, itertools.count(1)
+        base, done = self._valuation, 0
         most, blocks = _sizes(base, len(moves), self._paths)
         groups = list(_groups(missing, most))
-        dates = len(groups) * len(blocks) * len(base.times)
+        tasks, dates = [list(each.values()) for each in groups], len(blocks) * len(base.times)
 
-        def each_date() -> None:
+        def count(more: int = 1) -> None:
+            nonlocal done
+            done += more
             if progress:
-                progress(next(done), dates)
+                progress(done, len(groups) * dates)
 
-        for group in groups:
-            slopes = _slopes(base, list(group.values()), blocks, map, each_date)
+        remote = bool(active_client())
+        options = {"blocks": blocks} if remote else {"blocks": blocks, "map": map, "each_date": count}
+        task = functools.partial(_slopes, **options)  # type: ignore[arg-type]
+        found = mapped(task, base, tasks) if remote else (task(base, each) for each in tasks)
+        for group, slopes in zip(groups, found, strict=True):
             self._slopes |= zip(group, slopes * self._known, strict=True)
+            count(dates * remote)
         return chosen
 
     def table_of(self, kinds: Collection[str]) -> pd.DataFrame:
@@ -96,12 +101,26 @@ class Sensitivities:
         return pd.DataFrame(rows, columns=["netting_set", "factor", "kind", "name", "tenor", *figures])
 
 
+def _open_to_vols(valuation: Valuation, map: Map) -> Valuation:
+    """Prepared, and with regressions that hold for the surfaces around the nodes' own."""
+    if valuation.calibrator is not None and any(trade.needs_model for trade in valuation.portfolio.trades):
+        valuation = Valuation(valuation.booked, valuation.given, valuation.calibrator, pilot=False)
+        valuation.scatters_pilot, valuation.every_date = True, False
+    if not valuation.is_prepared and active_client():
+        valuation.prepare(lambda task, items: mapped(task, valuation, items), worker_count())
+    elif not valuation.is_prepared:
+        valuation.fit_regressions(map)
+    return valuation
+
+
 def _sizes(base: Valuation, moves: int, paths: int) -> tuple[int, list[range]]:
     """How many moves are stepped together, and on which blocks of paths."""
     affordable = _BYTES // (
         _BYTES_PER_TRADE * len(base.underlyings) + _BYTES_PER_SET * len(base.portfolio.members)
     )
     most = max(affordable // min(paths, _EFFICIENT_PATHS), _FEWEST_MOVES)
+    if active_client():  # each worker takes a group
+        most = min(most, math.ceil(moves / worker_count()) + 1)
     size = np.clip(affordable // max(min(most, moves), 1), _FEWEST_PATHS, _MOST_PATHS)
     return most, sizes.blocks(paths, padded(math.ceil(paths / math.ceil(paths / size))))
 
@@ -120,7 +139,11 @@ def _groups(factors: dict[int, Factor], most: int) -> Iterator[dict[int, Factor]
 
 
 def _slopes(
-    base: Valuation, factors: list[Factor], blocks: list[range], map: Map, each_date: Callable[[], None]
+    base: Valuation,
+    factors: list[Factor],
+    blocks: list[range],
+    map: Map = map,
+    each_date: Callable[[], None] = lambda: None,
 ) -> np.ndarray:
     """(factor, mean or error, CVA or DVA or FVA, netting set)."""
     moves = list(dict.fromkeys(move for factor in factors for move in factor.weights))
@@ -148,7 +171,7 @@ def cva_sensitivities(
     """Sensitivities to the kinds of `factors`. The other KINDS are found on one thread, when they are read.
 
     `spot_bump` is a share of the spot. Strikes, barriers and day 0's fixings stay. The moved markets go
-    through `map`, which may be that of a thread pool.
+    through `map`, which may be that of a thread pool, or to the dask cluster if one is active.
     """
     number("spot_bump", spot_bump, 0, 0.5, above=True)
     number("vol_bump", vol_bump, 0, 0.5, above=True)
@@ -157,7 +180,7 @@ def cva_sensitivities(
     if not any(asked(valuation.portfolio, terms) for terms in valuation.portfolio.netting_sets):
         raise InputError("CVA sensitivities need a netting set with a counterparty")
     valuation.blocks(paths)
-    valuation = open_to_vols(valuation, map)
+    valuation = _open_to_vols(valuation, map)
     found = Sensitivities(factors_of(valuation, spot_bump, vol_bump), valuation, paths)
     found.find(factors, map, progress)
     return found

@@ -123,3 +123,14 @@ def test_the_command_uses_a_scheduler_by_its_address(client, tmp_path):
         assert CliRunner().invoke(app, arguments).exit_code == 0
     assert len(stream.data) >= 4
     xr.testing.assert_equal(sc.open_run(tmp_path / "run").spot, sc.simulate(HESTON, [1], 64).spot)
+
+
+def test_sensitivities_are_the_same_on_a_cluster(client):
+    note = sc.Autocallable("note", expiry=0.5, fixings=2, coupon=0.02, protection_level=0.8)
+    book = sc.Portfolio([note], [sc.NettingSet("default", sc.Credit(hazard=0.02, recovery=0.4))])
+    scenario = sc.Scenario(sc.RoughBergomi(0.04, 1.5, -0.7, 0.1), [0.5], market=sc.Market(rate=0.02))
+    valuation = sc.Valuation(book, scenario, sc.DirectNet(sc.Heston), pilot=False)
+    with client.as_current(), get_task_stream(client) as tasks:
+        remote = sc.cva_sensitivities(valuation, 64, factors=()).table
+    assert sum("unsealed" in each["key"] for each in tasks.data) >= 4  # the pilot, a batch and two groups
+    assert remote.equals(sc.cva_sensitivities(valuation, 64, factors=()).table)
