@@ -1,10 +1,11 @@
-"""How often a 99% VarMargin is exceeded on each date, a forward's margin, and what Greeks and margin cost.
+"""How often a 99% VarMargin is exceeded, its closed forms, the example book's, and the cost of Greeks.
 
 The world is rough Bergomi, and the direct net fits Heston.
 """
 
 import dataclasses
 import time
+from pathlib import Path
 
 import numpy as np
 from portfolio_book import BANK, MARKET, ROUGH, parser, vanillas
@@ -60,21 +61,76 @@ def with_hedges(books, scenario, paths):
     return {name: [*trades, hedge(i)] for i, (name, trades) in enumerate(books.items())}
 
 
+def period_changes(valuation, dates):
+    """On each output date: its values, and each trade's discounted change over the margin period."""
+    for at in valuation.outputs:
+        close_out = valuation.times.searchsorted(
+            valuation.times[at] + MARGINED.margin_period_days / 365 - 1e-9
+        )
+        if close_out < len(dates):
+            before, after = dates[at], dates[close_out]
+            gains = after.values * after.discount - before.values * before.discount
+            for flow in (flow for date in dates[at + 1 : close_out + 1] for flow in date.flows):
+                gains[flow.trade] += flow.amount
+            yield before, gains
+
+
 def exceedances(times, paths, seed):
     """By netting set, (date, side): the share of the live paths whose gain or loss is beyond the margin."""
     scenario = sc.Scenario(ROUGH, times, market=MARKET, seed=seed)
     books = with_hedges(HEDGED, scenario, paths) | NOTES
     valuation, steps = stepped(books, scenario, paths, MARGINED)
-    dates, shares = [values for values, _ in steps], {name: [] for name in books}
-    for before, after in (dates[at : at + 2] for at in valuation.outputs):
-        gains = after.values * after.discount - before.values * before.discount
-        for flow in after.flows:
-            gains[flow.trade] += flow.amount
+    shares = {name: [] for name in books}
+    for date, gains in period_changes(valuation, [values for values, _ in steps]):
         for i, (name, members) in enumerate(zip(books, valuation.portfolio.members, strict=True)):
-            gain, alive = gains[members].sum(axis=0), before.values[members].any(axis=0)
-            beyond = [gain, -gain] > before.initial_margin[:, i] * before.discount + ROUNDING
+            gain, alive = gains[members].sum(axis=0), date.values[members].any(axis=0)
+            beyond = [gain, -gain] > date.initial_margin[:, i] * date.discount + ROUNDING
             shares[name].append(beyond[:, alive].mean(axis=1))
     return {name: np.array(each) for name, each in shares.items()}
+
+
+def coverage(paths, seed):
+    for dates, times in DATES.items():
+        for name, shares in exceedances(times, paths, seed).items():
+            rise, fall = (f"{each.min():.2%} to {each.max():.2%}" for each in shares.T)
+            inside = f"{((shares >= 0.005) & (shares <= 0.02)).sum()} of {shares.size} from 0.5% to 2%"
+            print(f"{dates}, {name}: received margin exceeded on {rise}, posted on {fall}; {inside}")
+
+
+def example_book(paths):
+    """The example's netting set `Bank` with a VarMargin, against the scenario model's own changes."""
+    file = sc.read_scenario(next((Path(sc.__file__).parent / "cli" / "templates").glob("*.toml")))
+    trades = [each for each in file.portfolio.trades if each.netting_set == "Bank"]
+    (bank,) = (each for each in file.portfolio.netting_sets if each.id == "Bank")
+
+    def run(calibrator):
+        margin = sc.VarMargin() if calibrator else None
+        terms = dataclasses.replace(
+            bank, collateral=dataclasses.replace(bank.collateral, initial_margin=margin)
+        )
+        # An engine that freezes its model has no surface at a node either.
+        pricing = sc.Pricing(vanillas="model") if isinstance(calibrator, sc.Frozen) else sc.Pricing()
+        book = dataclasses.replace(file.portfolio, trades=trades, netting_sets=[terms], pricing=pricing)
+        valuation = sc.Valuation(book, file.scenario, calibrator)
+        block = valuation.block(paths)
+        dates = [block.step(step) for step in valuation.scenario.steps(paths)]
+        return valuation.exposure(block.sums()), list(period_changes(valuation, dates))
+
+    true = run(None)[1]
+    for name in ("direct", "frozen"):
+        found, own = run(file.rival(name))
+        margins = ", ".join(f"{each:,.0f}" for each in found.initial_margin[0, [0, 6, 12]])
+        print(f"{name}: margin received on day 0, in 6 and in 12 months {margins}")
+        print(f"  MVA {found.mva[0]:,.0f} +- {found.errors['mva'][0]:,.0f}")
+        for whose, changes in (("its own", own), ("the scenario model's", true)):
+            beyond = [
+                (np.outer([1, -1], gains.sum(axis=0)) > date.initial_margin[:, 0] * date.discount + 1)[
+                    :, date.values.any(axis=0)
+                ]
+                for (date, _), (_, gains) in zip(own, changes, strict=True)
+            ]
+            rise, fall = np.hstack(beyond).mean(axis=1)
+            print(f"  {whose} changes exceed the margin received on {rise:.1%}, and posted on {fall:.1%}")
 
 
 def forward_errors(paths):
@@ -108,13 +164,17 @@ def costs(paths):
 
 
 if __name__ == "__main__":
-    options = parser(__doc__)
-    options.add_argument("--seed", type=int, default=7)
+    options, parts = parser(__doc__), ("coverage", "forward", "example", "costs")
+    options.add_argument("--only", choices=parts)
+    options.add_argument("--seed", type=int, default=7, help="of the coverage")
     given = options.parse_args()
-    for dates, times in DATES.items():
-        for name, shares in exceedances(times, 512 if given.small else 16_384, given.seed).items():
-            rise, fall = (f"{each.min():.2%} to {each.max():.2%}" for each in shares.T)
-            print(f"{dates}, {name}: received margin exceeded on {rise}, posted on {fall}")
-    errors = ", ".join(f"{each:+.2%}" for each in forward_errors(4096))
-    print(f"a forward's margin on day 0, after half a year, and MVA: off by {errors}")
-    costs(256 if given.small else 4096)
+    parts, scale = [given.only] if given.only else parts, 1 if given.small else 16
+    if "coverage" in parts:
+        coverage(1024 * scale, given.seed)
+    if "forward" in parts:
+        errors = ", ".join(f"{each:+.2%}" for each in forward_errors(4096))
+        print(f"a forward's margin on day 0, after half a year, and MVA: off by {errors}")
+    if "example" in parts:
+        example_book(128 * scale)
+    if "costs" in parts:
+        costs(256 * scale)
