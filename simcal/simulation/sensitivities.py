@@ -78,13 +78,14 @@ class Sensitivities:
             if progress:
                 progress(done, len(groups) * dates)
 
-        remote = bool(active_client())
-        options = {"blocks": blocks} if remote else {"blocks": blocks, "map": map, "each_date": count}
-        task = functools.partial(_slopes, **options)  # type: ignore[arg-type]
-        found = mapped(task, base, tasks) if remote else (task(base, each) for each in tasks)
+        if remote := bool(active_client()):
+            found = mapped(functools.partial(_slopes, blocks=blocks), base, tasks)
+        else:
+            found = (_slopes(base, each, blocks, map, count) for each in tasks)
         for group, slopes in zip(groups, found, strict=True):
             self._slopes |= zip(group, slopes * self._known, strict=True)
-            count(dates * remote)
+            if remote:
+                count(dates)
         return chosen
 
     def table_of(self, kinds: Collection[str]) -> pd.DataFrame:
