@@ -18,9 +18,10 @@ from simcal.kernels.simd import LANES, Cell, Pack, View, blank_rows, lanewise, s
 ONE, LOG_LEVEL, LEVEL, VOL, VARIANCE, LEVEL_VOL, FEATURES = range(7)
 """The first rows of a description. Then come the models' features, the state, each underlying's log level if
 there are several (for their worst or best, the last two say how near the others are), and two rows for each
-edge: the squashed distance, and how many underlyings are near it."""
-EDGE_WIDTH = 2.5  # standard deviations, at which a distance is squashed to 0.71
+edge: the squashed distance, and how many underlyings are near it or else the smoothed |log distance|."""
+EDGE_WIDTH = 1.5  # standard deviations, at which a distance is squashed to 0.71
 _SOFTNESS = 1.8  # of the worst of several distances: it gives the mean of three at a correlation of a half
+_ROUNDED = (0.8 / EDGE_WIDTH) ** 2  # the mean size of a standard normal, in edge widths and squared
 _TINY = 1e-30
 
 
@@ -176,10 +177,9 @@ def _describe_pack(
         for edge in span(layout.edges.shape[0]):
             log_vol = rows[FEATURES + layout.edge_rows[edge, 0], lane:]
             distance = _distance(layout, edge, registers, at, log_level.value, log_vol, growth.value)
-            rows[first_edge + 2 * edge, lane:], rows[first_edge + 2 * edge + 1, lane:] = (
-                squashed(distance),
-                0,
-            )
+            width = vmath.quick_exp(log_vol) / layout.edges[edge, 1]
+            rows[first_edge + 2 * edge, lane:] = squashed(distance)
+            rows[first_edge + 2 * edge + 1, lane:] = width * (distance * distance + _ROUNDED).sqrt()
 
 
 @helper

@@ -31,6 +31,8 @@ _MOST_EDGES, _MOST_VOL_FACTORS = 3, 5
 _APART = 0.4  # standard deviations between two edges with terms of their own
 _NEW = 0.03  # the share of a feature's spread that the earlier ones must leave unexplained
 _SAME_VOL = 2e-3
+_GAP_WIDTH = 2.5  # as EDGE_WIDTH, for an edge that is only forecast
+_BOUND = 0.98  # the expectile of a gap that stands for the most that it can be
 _ROOM = 3.0  # standard deviations, towards which a vol factor is squashed
 # The highest degree of an edge's polynomials beside each other factor: for a far edge, and for a near one.
 _DEGREES = {
@@ -205,7 +207,8 @@ def choose_terms(
 
     `gaps` (bend, start) are how far each start's own path will end from some bends that lie at no fixed
     level, such as an average's from its strike. Their best linear forecast from the description gives further
-    edges.
+    edges. The first gap gets one more, where it would be if the path went as far as its short tail lets
+    it, as when every later return of a cliquet is capped. That edge does not widen with the vol.
     """
     table = np.concatenate([description, gaps])
     means = (table * weights).sum(axis=1, dtype=float) / weights.sum(dtype=float)
@@ -250,14 +253,20 @@ def choose_terms(
         build.plain += crowd
 
     for row, is_far in level_edges:
-        add_edge(row, is_far, standard([row + 1]))
+        add_edge(row, is_far, standard([row + 1] if layout.side else []))
     forecasters = [LOG_LEVEL, LEVEL, VOL, VARIANCE, *range(state_rows.start, first_edge)]
-    forecasters += [row for (row, _), edge in zip(level_edges, edges, strict=True) if edge.divisor >= 0]
+    for (row, _), edge in zip(level_edges, edges, strict=True):
+        forecasters += [row, row + 1] if edge.divisor >= 0 else []  # these shape a capped or floored return
     forecasters = [row for row in forecasters if varies[row]]
     for gap in range(len(description), len(table)):
         if varies[gap] and forecasters:
-            entries, over = _forecast(gap, forecasters, table, means, covariance, description, weights)
-            add_edge(build.factor(entries, 1.0, over), True, [])
+            rows = [*forecasters, gap]
+            forecast = _Forecast(rows, table[rows], means[rows], covariance[np.ix_(rows, rows)])
+            width, over = _error_width(forecast, description, weights)
+            add_edge(build.factor(forecast.entries(width), 1.0, over), True, [])
+            if gap == len(description):
+                bound = _short_tail(forecast, description[VOL], weights)
+                add_edge(build.factor(bound.entries(width * means[over]), 1.0), True, [])
     for row in numbers:
         build.family(build.factor({row: 0.5}, 1.0), [(ONE, 4), *((each, 2) for each in level + shapes[:1])])
     for row in shapes[:1]:
@@ -284,26 +293,37 @@ def _whitened(rows: list[int], means: np.ndarray, covariance: np.ndarray) -> lis
     return found
 
 
-def _forecast(
-    gap: int,
-    rows: list[int],
-    centred: np.ndarray,
-    means: np.ndarray,
-    covariance: np.ndarray,
-    description: np.ndarray,
-    weights: np.ndarray,
-) -> tuple[dict[int, float], int]:
-    """The entries of a gap's linear forecast in units of EDGE_WIDTH times its error, and the row that this
-    error grows with."""
-    products = covariance[np.ix_([*rows, gap], [*rows, gap])]
-    (slopes,) = ridge_solve(products, len(rows), 1e-5 * products.diagonal())
-    errors = centred[gap] - (slopes.astype(np.float32)[:, None] * centred[rows]).sum(axis=0)
-    sizes = abs(errors) + np.float32(1e-3 * math.sqrt(covariance[gap, gap]))
+class _Forecast:
+    """The best linear forecast of the last of some `rows` from the others. `centred` lacks their `means`."""
+
+    def __init__(self, rows: list[int], centred: np.ndarray, means: np.ndarray, covariance: np.ndarray):
+        self.rows, self.centred, self.means = rows, centred, means
+        self.spread = math.sqrt(covariance[-1, -1])
+        (self._slopes,) = ridge_solve(covariance, len(rows) - 1, 1e-5 * covariance.diagonal())
+        self.errors = centred[-1] - (self._slopes.astype(np.float32)[:, None] * centred[:-1]).sum(axis=0)
+
+    def entries(self, width: float) -> dict[int, float]:
+        """Of the factor forecast / width."""
+        entries = dict(zip(self.rows, (self._slopes / width).tolist(), strict=False))
+        return entries | {ONE: float(self.means[-1] - (self._slopes * self.means[:-1]).sum()) / width}
+
+
+def _error_width(forecast: _Forecast, description: np.ndarray, weights: np.ndarray) -> tuple[float, int]:
+    """The row that a forecast's error grows with, after _GAP_WIDTH times the error per unit of that row."""
+    sizes = abs(forecast.errors) + np.float32(1e-3 * forecast.spread)
     candidates = description[[VOL, LEVEL_VOL]].clip(1e-12)
     scales = (sizes * weights / candidates).sum(axis=1) / weights.sum()
     likeliest = int((np.log(scales) + (np.log(candidates) * weights).sum(axis=1) / weights.sum()).argmin())
-    width = EDGE_WIDTH * math.sqrt(math.pi / 2) * float(scales[likeliest])
-    entries = dict(zip(rows, (slopes / width).tolist(), strict=True))
-    return entries | {ONE: float(means[gap] - (slopes * means[rows]).sum()) / width}, (VOL, LEVEL_VOL)[
-        likeliest
-    ]
+    return _GAP_WIDTH * math.sqrt(math.pi / 2) * float(scales[likeliest]), (VOL, LEVEL_VOL)[likeliest]
+
+
+def _short_tail(forecast: _Forecast, vols: np.ndarray, weights: np.ndarray) -> _Forecast:
+    """The forecast of an extreme expectile, on the side away from the skew, by reweighted least squares."""
+    long_side = np.sign(((forecast.errors / vols).astype(float) ** 3).mean())
+    for _ in range(3):
+        tilted = weights * np.where(forecast.errors * long_side < 0, _BOUND, 1 - _BOUND).astype(np.float32)
+        shifts = (forecast.centred * tilted).sum(axis=1) / tilted.sum()
+        centred = forecast.centred - shifts[:, None]
+        covariance = gram(centred, tilted) / tilted.sum(dtype=float)
+        forecast = _Forecast(forecast.rows, centred, forecast.means + shifts, covariance)
+    return forecast
