@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -21,6 +22,7 @@ from simcal.pricing.pilot import Pilot
 from simcal.pricing.regression import Regression
 from simcal.pricing.starts import Starts
 from simcal.pricing.valuer import DateRole, Flow, MarketState
+from simcal.pricing.vega import VegaInduction, VegaRegressions
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.trades.portfolio import Pricing
 from simcal.trades.program import Program
@@ -59,36 +61,14 @@ class ContractValuer:
         `correlations` are those of the spots' drivers and of the second drivers, in the order of
         `today.underlyings`.
         """
-        also_valued = (own_dates == DateRole.ADDED) | ((own_dates == DateRole.OTHER_SET) & every_date)
         prepared = _unfitted(trades, today, correlations, pricing, seed)
-        groups, values = defaultdict(list), np.zeros((2, len(trades)))
+        values = np.zeros((2, len(trades)))
         for i, each in enumerate(prepared):
-            if each.is_regressed:
-                groups[tuple(id(pilot.tracks[name, trades[i].end]) for name in each.basket.names)].append(i)
-            else:
+            if not each.is_regressed:
                 values[:, i] = _simulated_today(each, today, _VALUE_NODES)
-        for group in groups.values():
-            basket, until = prepared[group[0]].basket, max(prepared[i].program.times[-1] for i in group)
-            tracks = [pilot.tracks[name, trades[group[0]].end] for name in basket.names]
-            starts = Starts(pilot, tracks, basket, until, pricing.pilot_paths, seed)
-            for first in range(0, len(group), _TOGETHER):
-                inductions = {
-                    i: Induction(
-                        prepared[i].program,
-                        starts,
-                        pilot.dates[own_dates[i] == DateRole.FIXED],
-                        pilot.dates[also_valued[i]],
-                    )
-                    for i in group[first : first + _TOGETHER]
-                }
-                for time in starts.times[::-1]:
-                    starts.forget()
-                    for induction in inductions.values():
-                        while induction.waiting and induction.waiting[-1].time >= time:
-                            induction.fit_next()
-                for i, induction in inductions.items():
-                    prepared[i] = prepared[i]._replace(regressions=induction.regressions)
-                    values[:, i] = _induced_today(prepared[i], induction, today)
+        for i, induction in _inductions(prepared, pilot, own_dates, every_date):
+            prepared[i] = prepared[i]._replace(regressions=induction.regressions)
+            values[:, i] = _induced_today(prepared[i], induction, today)
         return cls(prepared, np.asarray(positions), *values)
 
     def moved(self, today: MarketState, correlations: Any) -> ContractValuer:
@@ -189,6 +169,61 @@ def _unfitted(
     return prepared
 
 
+def _inductions(
+    prepared: Sequence[PreparedContract], pilot: Pilot, own_dates: np.ndarray, every_date: bool
+) -> Iterator[tuple[int, Any]]:
+    """Each regressed trade's number and finished induction, which is for vega if the pilot is `shifted`."""
+    groups, kind = defaultdict(list), VegaInduction if pilot.shifted else Induction
+    also_valued = (own_dates == DateRole.ADDED) | ((own_dates == DateRole.OTHER_SET) & every_date)
+    needs = [[(name, each.program.trade.end) for name in each.basket.names] for each in prepared]
+    for i, each in enumerate(prepared):
+        if each.is_regressed:
+            groups[tuple(id(pilot.tracks[need]) for need in needs[i])].append(i)
+    for group in groups.values():
+        first, until = prepared[group[0]], max(prepared[i].program.times[-1] for i in group)
+        shared = first.basket, until, first.pricing.pilot_paths, first.seed
+        sides = [
+            Starts(pilot, [tracks[need] for need in needs[group[0]]], *shared)
+            for tracks in (pilot.tracks, pilot.shifted)
+            if tracks
+        ]
+        for together in (group[i : i + _TOGETHER] for i in range(0, len(group), _TOGETHER)):
+            inductions = {
+                i: kind(
+                    prepared[i].program,
+                    sides,
+                    pilot.dates[own_dates[i] == DateRole.FIXED],
+                    pilot.dates[also_valued[i]],
+                )
+                for i in together
+            }
+            for time in sides[0].times[::-1]:
+                for starts in sides:
+                    starts.forget()
+                for induction in inductions.values():
+                    while induction.waiting and induction.waiting[-1].time >= time:
+                        induction.fit_next()
+            yield from inductions.items()
+
+
+def vega_regressions(
+    trades: Sequence[Trade],
+    pilot: Pilot,
+    today: MarketState,
+    own_dates: np.ndarray,
+    correlations: Any,
+    pricing: Pricing,
+    seed: int,
+    every_date: bool,
+) -> list[VegaRegressions]:
+    """From a pilot with `shifted` tracks. The other arguments are those of `ContractValuer.prepare`."""
+    prepared = _unfitted(trades, today, correlations, pricing, seed)
+    found = [VegaRegressions({}, {}) for _ in trades]
+    for i, induction in _inductions(prepared, pilot, own_dates, every_date):
+        found[i] = VegaRegressions(induction.regressions, induction.timings)
+    return found
+
+
 def _induced_today(
     prepared: PreparedContract, induction: Induction, today: MarketState
 ) -> tuple[float, float]:
@@ -254,3 +289,34 @@ class ContractBlock:
         nodes = PaddedMarket(market)
         for row, ledger in zip(self.rows, self.ledgers, strict=True):
             values[row] = ledger.value(nodes)
+
+
+class VegaBlock:
+    """Stands in for a `ContractBlock` on its latest date, and values its trades by their vega regressions.
+
+    The first market that it is given fills its rows of `horizons` and `uncovered` (trade, path). No node is
+    simulated until `simulates` is set, and then those that were uncovered in that first market are.
+    """
+
+    def __init__(
+        self,
+        block: ContractBlock,
+        regressions: Mapping[int, VegaRegressions],
+        horizons: np.ndarray,
+        uncovered: np.ndarray,
+    ) -> None:
+        self._ledgers = {row: copy.copy(each) for row, each in zip(block.rows, block.ledgers, strict=True)}
+        for row, ledger in self._ledgers.items():
+            ledger.use(regressions[row].values)
+        self._regressions, self._horizons, self._uncovered = regressions, horizons, uncovered
+        self.simulates, self._is_first = False, True
+
+    def revalue(self, market: MarketState, values: np.ndarray) -> None:
+        nodes = PaddedMarket(market)
+        for row, ledger in self._ledgers.items():
+            ledger.simulated_nodes = self._uncovered[row] & self.simulates
+            values[row] = ledger.value(nodes)
+            if self._is_first:
+                self._horizons[row] = ledger.vega_horizon(nodes, self._regressions[row].timings)
+                self._uncovered[row] = ledger.uncovered(nodes) & (not ledger.program.decisions)
+        self._is_first = False

@@ -78,7 +78,7 @@ def correct(
         for i in group:
             others = np.array(sorted({knot.time for knot in contracts[i].regressions if not knot.decides}))
             chain = pilot.dates[own_dates[i] == DateRole.FIXED]
-            base = _Correction(contracts[i].program, starts, chain, others)
+            base = _Correction(contracts[i].program, [starts], chain, others)
             base.regressions = contracts[i].regressions
             base.follow([move.contracts[i] for move in moves], moved_starts, [move.until for move in moves])
             corrections.append(base)
@@ -119,7 +119,7 @@ class _Correction(Induction):
         """The starts' description, their labels less `regression`, and which starts each output can reach."""
         spots, registers = self._nodes[knot]
         features = self._starts.models(knot.time, self._count).features(self.program.times[-1] - knot.time)
-        labels, reached = self._labels(knot, self._states[knot], spots, registers)
+        labels, reached, _ = self._labels(self._starts, knot, self._states[knot], spots, registers)
         layout, terms, weights = regression[:3]
         fitted = basis.evaluate(layout, terms, weights, spots, features, registers)
         residuals = labels / rate_discount(layout, registers) - fitted

@@ -31,6 +31,7 @@ _MOST_EDGES, _MOST_VOL_FACTORS = 3, 5
 _APART = 0.4  # standard deviations between two edges with terms of their own
 _NEW = 0.03  # the share of a feature's spread that the earlier ones must leave unexplained
 _SAME_VOL = 2e-3
+_FAINT = 1e-3  # and the least spread, since a fit's own noise must not become a factor
 _GAP_WIDTH = 2.5  # as EDGE_WIDTH, for an edge that is only forecast
 _BOUND = 0.98  # the expectile of a gap that stands for the most that it can be
 _ROOM = 3.0  # standard deviations, towards which a vol factor is squashed
@@ -284,7 +285,7 @@ def _whitened(rows: list[int], means: np.ndarray, covariance: np.ndarray) -> lis
     """The entries of uncorrelated factors with unit variance, each with what one more of `rows` adds."""
     rest, recipes, found = covariance[np.ix_(rows, rows)], np.eye(len(rows)), list[dict[int, float]]()
     for i, row in enumerate(rows):
-        if rest[i, i] > _NEW**2 * covariance[row, row] and len(found) < _MOST_VOL_FACTORS:
+        if rest[i, i] > max(_NEW**2 * covariance[row, row], _FAINT**2) and len(found) < _MOST_VOL_FACTORS:
             recipe = recipes[i] / math.sqrt(rest[i, i])
             entries = {r: weight for r, weight in zip(rows, recipe.tolist(), strict=True) if weight}
             found.append(entries | {ONE: -float((recipe * means[rows]).sum())})

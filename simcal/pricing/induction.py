@@ -12,6 +12,7 @@ Roy, 2001). Values on neighbouring dates agree by construction, which collateral
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -35,7 +36,7 @@ from simcal.pricing.regression import (
 )
 from simcal.pricing.starts import Period, Starts
 from simcal.scenarios.timeline import SAME_TIME
-from simcal.trades.program import CASH, OPTION, VANILLA, Program, State
+from simcal.trades.program import CASH, VANILLA, Program, State
 
 _TRUSTED_RATES = 3.5  # standard deviations, a little inside what the starts cover
 _QUANTO_SPREAD = 0.015  # a quanto's growth rate moves with each node's vols
@@ -49,6 +50,38 @@ class Knot(NamedTuple):
     time: float
     decides: bool = False
     """The program's next operation is a right to end the trade."""
+
+
+class Arrival(NamedTuple):
+    """The inner paths of one period at its end. Arrays are (..., path)."""
+
+    spots: np.ndarray
+    features: np.ndarray
+    registers: np.ndarray
+    survival: np.ndarray
+    """The period's discount factor where the trade goes on, and otherwise 0."""
+
+
+class Sample(NamedTuple):
+    """What one knot's regression is fitted to."""
+
+    descriptions: list[np.ndarray]
+    labels: list[np.ndarray]
+    """(output, start). Both are for the starts, and then for their partners if they have any."""
+    weights: np.ndarray
+    reached: list[np.ndarray | None]
+    arrivals: list[Arrival | None]
+    """Both are for each combination of the conditions. The last period has None."""
+    degrees: np.ndarray
+    rate_discount: np.ndarray
+
+    def solve(
+        self, blank: Regression, labels: np.ndarray, weights: list[np.ndarray], paired: bool = False
+    ) -> np.ndarray:
+        description = np.hstack(self.descriptions)
+        return fit_weights(
+            blank.terms, self.degrees, description, labels / self.rate_discount, weights, paired
+        )
 
 
 def part_count(program: Program) -> int:
@@ -101,7 +134,9 @@ def _inner_spots(pure_spots: np.ndarray, growth: np.ndarray, dividends: np.ndarr
 class Induction:
     """One trade. Its `own` dates form the chain. Each `other` date gets a fit that nothing rests on."""
 
-    def __init__(self, program: Program, starts: Starts, own: np.ndarray, other: np.ndarray) -> None:
+    def __init__(self, program: Program, sides: Sequence[Starts], own: np.ndarray, other: np.ndarray) -> None:
+        """`sides` are the starts, and then any partners: the same starts with other models."""
+        starts, self._sides = sides[0], sides
         self.program, self._starts, self._parts = program, starts, part_count(program)
         end = len(program.times)
         self._rate_spread = max(
@@ -119,9 +154,8 @@ class Induction:
         numbers = max(len(self._states[knot].numbers) for knot in self._chain)
         # With one vol, one underlying and few fixings, there are few terms and little noise in the labels.
         sparse = len(program.fixing_times) * _DENSE < program.times[-1]
-        simple = (
-            sparse and not self._rate_spread and len(program.names) == 1 and starts.alike(program.times[-1])
-        )
+        one_vol = len(program.names) == 1 and all(each.alike(program.times[-1]) for each in self._sides)
+        simple = sparse and one_vol and not self._rate_spread
         self._count = padded(starts.count // ((2 if numbers else 4) if simple else 1), GRAM_PATHS)
         self._follow_starts()
         self._outlook, self._later = Outlook(program), Knot(end, program.times[-1])
@@ -184,66 +218,75 @@ class Induction:
         """Fit the latest knot that is waiting."""
         program, knot, count = self.program, self.waiting.pop(), self._count
         state, (spots, registers) = self._states.pop(knot), self._nodes.pop(knot)
-        features = self._starts.models(knot.time, count).features(program.times[-1] - knot.time)
+        features = [
+            each.models(knot.time, count).features(program.times[-1] - knot.time) for each in self._sides
+        ]
         self._outlook.back_to(knot.position)
         dividends = self._starts.basket.curves[0].dividends
-        typical, vol = spots.mean(axis=1), float(np.exp(features[:, 0].mean()))
+        typical, vol = spots.mean(axis=1), float(np.exp(features[0][:, 0].mean()))
         layout, edges = lay_out(
             program, self._outlook, knot.position, knot.time, state.numbers, typical, vol, dividends
         )
-        description = describe(layout, spots, features, registers)
-        weights = start_weights(description)
+        descriptions = [describe(layout, spots, each, registers) for each in features]
+        weights = start_weights(descriptions[0])
         gaps = self._gaps[self._gap_rows[[bend.output for bend in self._outlook.gaps()]]]
-        labels, reached = self._labels(knot, state, spots, registers)
-        if not (np.isfinite(labels).all() and np.isfinite(description).all()):
+        labels, reached, arrivals = self._labels(self._starts, knot, state, spots, registers)
+        all_labels = [
+            labels,
+            *(self._labels(each, knot, state, spots, registers)[0] for each in self._sides[1:]),
+        ]
+        if not all(np.isfinite(each).all() for each in (*all_labels, *descriptions)):
             raise InputError(
                 f"trade {program.trade.id!r} pays or keeps what is not finite after year {knot.time:g}"
             )
+        sides = len(self._sides)
+        gaps = np.tile(np.nan_to_num(gaps, nan=0, posinf=0, neginf=0), sides)
         terms, degrees = choose_terms(
-            layout,
-            edges,
-            features.shape[1],
-            description,
-            np.nan_to_num(gaps, nan=0, posinf=0, neginf=0),
-            weights,
+            layout, edges, features[0].shape[1], np.hstack(descriptions), gaps, np.tile(weights, sides)
         )
-        by_output = self.output_weights(weights, reached)
-        regression = Regression(
+        blank = Regression(
             layout,
             terms,
-            fit_weights(terms, degrees, description, labels / rate_discount(layout, registers), by_output),
+            np.empty(0),
             state.alive,
             np.array(state.conditions, np.int64),
             np.array([program.cash_sign(knot.position), 1, 1][: self._parts], np.int64),
-            trusted_range(features),
+            trusted_range(np.concatenate(features, axis=2)),
             float(np.float32(_TRUSTED_RATES * self._rate_spread + 1e-6)),
             int(knot in self._chain),
         )
-        self.regressions[knot] = regression
+        discount = np.tile(rate_discount(layout, registers), sides if layout.rate_register >= 0 else 1)
+        sample = Sample(descriptions, all_labels, weights, reached, arrivals, degrees, discount)
+        self.regressions[knot] = regression = self._fit(knot, blank, sample)
         if knot in self._chain:
             self._later = knot
-            self._measure(knot, regression, labels, spots, features, registers)
+            self._measure(knot, regression, labels, spots, features[0], registers)
+
+    def _fit(self, knot: Knot, blank: Regression, sample: Sample) -> Regression:
+        """`blank` with its weights."""
+        weights = self.output_weights(sample.weights, sample.reached)
+        return blank._replace(weights=sample.solve(blank, sample.labels[0], weights))
 
     def output_weights(self, weights: np.ndarray, reached: list[np.ndarray | None]) -> list[np.ndarray]:
-        """The starts' weights for each row of the labels."""
+        """The starts' weights for each output. Outputs with the same weights get the same array."""
         each = [weights if mask is None else weights * mask for mask in reached]
-        own = [one for one in each for _ in range(min(self._parts, VANILLA))]
-        return own + [weights] * (self._parts > VANILLA)
+        return [one for one in each for _ in range(min(self._parts, VANILLA))] + [weights] * (
+            self._parts > VANILLA
+        )
 
     def _labels(
-        self, knot: Knot, state: State, spots: np.ndarray, registers: np.ndarray
-    ) -> tuple[np.ndarray, list[np.ndarray | None]]:
-        """(output, start), and for each combination of the conditions the starts that can really have it."""
+        self, starts: Starts, knot: Knot, state: State, spots: np.ndarray, registers: np.ndarray
+    ) -> tuple[np.ndarray, list[np.ndarray | None], list[Arrival | None]]:
+        """(output, start), and for each combination of the conditions: the starts that can really have it,
+        and where its inner paths arrive."""
         program, later = self.program, self._later
         first, stop = program.fixings_between(knot.position, later.position)
-        period = self._starts.period(
+        period = starts.period(
             knot.time, later.time, program.fixing_times[first:stop], self._count, self._rate_spread
         )
-        fixings, dense = (
-            _inner_spots(self._starts.basket.pure(spots, knot.time), period.growth, period.dividends),
-            (stop - first) * _DENSE > later.time - knot.time > 0,
-        )
-        table, labels, reached = output_table(program, self._starts.basket, knot.time), [], []
+        fixings = _inner_spots(starts.basket.pure(spots, knot.time), period.growth, period.dividends)
+        dense = starts is self._starts and (stop - first) * _DENSE > later.time - knot.time > 0
+        table, labels, reached, arrivals = output_table(program, starts.basket, knot.time), [], [], []
         for truths in itertools.product((0.0, 1.0), repeat=len(state.conditions)):
             given = dict(zip(state.conditions, truths, strict=True)) | {state.alive: 1.0}
             given.pop(-1, None)
@@ -252,36 +295,47 @@ class Induction:
                 inner[register] = given[register] if register in given else registers[register, :, None]
             inner = inner.reshape(len(inner), -1)
             shift = inner[program.registers] if len(inner) > program.registers else None
-            parts = np.zeros((self._parts, inner.shape[1]), np.float32)
+            parts, arrival = np.zeros((self._parts, inner.shape[1]), np.float32), None
             program.run(knot.position, later.position, inner, fixings, first, *table, parts, shift)
             if later in self.regressions:
-                parts += self._value_at_end(knot, period, fixings, inner, shift)
+                arrival = self._add_value_at_end(parts, knot, period, fixings, inner, shift)
             labels += list(tile_means(parts))
             reached.append(self._reached(given, registers, inner) if dense and given else None)
+            arrivals.append(arrival)
         own = [row for i, row in enumerate(labels) if i % self._parts != VANILLA]
-        return np.array(own + labels[VANILLA : self._parts]), reached
+        return np.array(own + labels[VANILLA : self._parts]), reached, arrivals
 
-    def _value_at_end(
-        self, knot: Knot, period: Period, fixings: np.ndarray, inner: np.ndarray, shift: np.ndarray | None
-    ) -> np.ndarray:
-        program, later, discount = self.program, self._later, self._starts.basket.curves[0].discount
-        regression = self.regressions[later]
+    def _add_value_at_end(
+        self,
+        total: np.ndarray,
+        knot: Knot,
+        period: Period,
+        fixings: np.ndarray,
+        inner: np.ndarray,
+        shift: np.ndarray | None,
+    ) -> Arrival:
+        program, later, curve = self.program, self._later, self._starts.basket.curves[0].discount
+        regression, spots = self.regressions[later], np.ascontiguousarray(fixings[:, -1])
         features = period.models.features(program.times[-1] - later.time)
-        parts = regression.parts(np.ascontiguousarray(fixings[:, -1]), features, inner)
+        parts = regression.parts(spots, features, inner)
+        discount = np.float32(np.exp(curve.log(later.time) - curve.log(knot.time))[0])
+        if shift is not None:
+            discount = discount * np.exp(shift * np.float32(knot.time - later.time))
+        alive = inner[regression.alive] if regression.alive >= 0 else np.float32(1)
+        survival = np.broadcast_to(alive * discount, inner.shape[1])
         if later.decides:
             node, lag = program.node(later.position), program.trade.payment_lag_days / DAYS_PER_YEAR
             amount = program.read(node.args[0], inner) * np.float32(
-                discount.since(later.time)(later.time + lag)[0]
+                curve.since(later.time)(later.time + lag)[0]
             )
-            used = is_exercised(
-                node.detail, amount, continuation_value(program, regression.signed(parts.copy()))
-            )
-            parts[CASH] = np.where(used, amount, parts[CASH])
-            parts[OPTION:VANILLA] *= ~used
-        if regression.alive >= 0:
-            parts[:VANILLA] *= inner[regression.alive]
-        parts *= np.float32(np.exp(discount.log(later.time) - discount.log(knot.time))[0])
-        return parts if shift is None else parts * np.exp(shift * np.float32(knot.time - later.time))
+            continuation = continuation_value(program, regression.signed(parts.copy()))
+            used = is_exercised(node.detail, amount, continuation)
+            total[CASH] += np.where(used, amount * survival, 0)
+            survival = survival * ~used
+        parts[:VANILLA] *= survival
+        parts[VANILLA:] *= discount
+        total += parts
+        return Arrival(spots, features, inner, survival)
 
     def _reached(
         self, given: dict[int, float], registers: np.ndarray, inner: np.ndarray

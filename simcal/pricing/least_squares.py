@@ -33,6 +33,20 @@ def centre(rows: np.ndarray, count: int) -> np.ndarray:
 
 
 @lanewise
+def _pair_up(rows: View, row: Pack, pairs: Pack) -> None:
+    for at in span(pairs, LANES):
+        first, second = rows[row, at:], rows[row, pairs + at :]
+        rows[row, at:], rows[row, pairs + at :] = (first + second) * 0.5, second - first
+
+
+@kernel
+def to_means_and_differences(rows: np.ndarray, pairs: int) -> None:
+    """In place, of the columns i and `pairs` + i."""
+    for row in range(len(rows)):
+        _pair_up(rows, row, pairs)
+
+
+@lanewise
 def _gram_block(rows: View, weights: View, top: Pack, left: Pack, first: Pack, out: View) -> None:
     last = rows.shape[0] - 1
     sides = [[(start + i).at_most(last) for i in range(4)] for start in (top, left)]

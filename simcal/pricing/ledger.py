@@ -17,6 +17,7 @@ from simcal.pricing.pilot import by_path, rate_shifts
 from simcal.pricing.regression import Regression, continuation_value, is_exercised
 from simcal.pricing.snapshot import Factors
 from simcal.pricing.valuer import MarketState
+from simcal.pricing.vega import vega_horizon
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.trades.expressions import Expression
 from simcal.trades.portfolio import Pricing
@@ -109,6 +110,8 @@ class Ledger:
             (self.program.registers + 1 + len(self._names), padded(len(paths), WIDTH)), "f4"
         )
         self._position, self._shifted = 0, False
+        self.simulated_nodes: np.ndarray | None = None
+        """If given, a mask of the nodes to value by nested Monte Carlo, in place of those `uncovered`."""
         self._earlier: PaddedMarket | None = None
         """The latest date that the trade would have in any book, or None for day 0."""
         self._owed: list[tuple[float, np.ndarray]] = []
@@ -276,35 +279,56 @@ class Ledger:
 
     def _parts(self, nodes: PaddedMarket) -> np.ndarray | None:
         """(part, path), or None on a date for which no regression was asked."""
-        program, prepared, market, count = self.program, self._prepared, nodes.market, nodes.count
+        program, prepared, count = self.program, self._prepared, nodes.count
         if not program.needs_model:
             return np.zeros((1, count))
-        self._set_rate_shifts(market)
-        if not prepared.is_regressed:
-            parts = np.zeros((part_count(program), count))
-            open_nodes = np.flatnonzero(np.broadcast_to(self.alive(), count))
-            if len(open_nodes):
-                parts[:, open_nodes] = self.simulated(nodes, open_nodes, prepared.pricing.inner_paths)[0]
-            market.counts["inner_simulation"] += len(open_nodes)
-            return parts
-        if (regression := prepared.regressions.get(Knot(self._position, market.time))) is None:
-            return None
-        features, extremes = nodes.features(self._names, self._trade.end, program.times[-1] - market.time)
-        parts = regression.parts(nodes.spots(self._names), features, self._registers)[:, :count]
-        regression.signed(parts[:1])
-        low, high = regression.limits
-        if self._shifted or (extremes[0] < low).any() or (extremes[1] > high).any():
-            beyond = ((features < low[..., None]) | (features > high[..., None])).any(axis=(0, 1))
-            beyond |= (abs(self._registers[program.registers :]) > regression.most_shift).any(axis=0)
-            strays = np.flatnonzero(beyond[:count] * self.alive())
-            market.counts["beyond_pilot" if program.decisions else "inner_simulation"] += len(strays)
-            if len(strays) and not program.decisions:
-                parts[:, strays] = self.simulated(
-                    nodes, strays, _OWN_SIMULATION * prepared.pricing.inner_paths
-                )[0]
-        if regression.alive >= 0:
-            parts[:VANILLA] *= self._registers[regression.alive, :count]
+        self._set_rate_shifts(nodes.market)
+        parts, paths = np.zeros((part_count(program), count)), prepared.pricing.inner_paths
+        if prepared.is_regressed:
+            if (regression := prepared.regressions.get(self._knot(nodes))) is None:
+                return None
+            parts, paths = self._read(regression, nodes), _OWN_SIMULATION * paths
+            regression.signed(parts[:1])
+        chosen = np.flatnonzero(
+            self.uncovered(nodes) if self.simulated_nodes is None else self.simulated_nodes
+        )
+        nodes.market.counts["beyond_pilot" if program.decisions else "inner_simulation"] += len(chosen)
+        if len(chosen) and not program.decisions:
+            parts[:, chosen] = self.simulated(nodes, chosen, paths)[0]
         return parts
+
+    def _knot(self, nodes: PaddedMarket) -> Knot:
+        return Knot(self._position, nodes.market.time)
+
+    def _features(self, nodes: PaddedMarket) -> tuple[np.ndarray, np.ndarray]:
+        return nodes.features(self._names, self._trade.end, self.program.times[-1] - nodes.market.time)
+
+    def _read(self, regression: Regression, nodes: PaddedMarket) -> np.ndarray:
+        parts = regression.parts(nodes.spots(self._names), self._features(nodes)[0], self._registers)
+        if regression.alive >= 0:
+            parts[:VANILLA] *= self._registers[regression.alive]
+        return parts[:, : nodes.count]
+
+    def uncovered(self, nodes: PaddedMarket) -> np.ndarray:
+        """A mask of the nodes where the trade is alive, and no regression is to be trusted."""
+        beyond = np.full(nodes.count, not self._prepared.is_regressed)
+        if regression := self._prepared.regressions.get(self._knot(nodes)):
+            (features, extremes), (low, high) = self._features(nodes), regression.limits
+            if not (self._shifted or (extremes[0] < low).any() or (extremes[1] > high).any()):
+                return beyond
+            outside = ((features < low[..., None]) | (features > high[..., None])).any(axis=(0, 1))
+            outside |= (abs(self._registers[self.program.registers :]) > regression.most_shift).any(axis=0)
+            beyond = outside[: nodes.count]
+        return beyond & (self.alive() != 0) & self.program.needs_model & (not self.is_settled)
+
+    def vega_horizon(self, nodes: PaddedMarket, timings: dict[Knot, Regression]) -> Any:
+        """Years to the expiry at which the vega counts. Without a timing it is the remaining life."""
+        time, fixings = nodes.market.time, self.program.fixing_times
+        if (timing := timings.get(self._knot(nodes))) is None:
+            return self._trade.end - time
+        self._set_rate_shifts(nodes.market)
+        soonest = min(fixings[fixings > time + SAME_TIME], default=self._trade.end)
+        return vega_horizon(self._read(timing, nodes), soonest - time, self._trade.end - time)
 
     def _set_rate_shifts(self, market: MarketState) -> None:
         rows = self._registers[self.program.registers :, : len(self._paths)]

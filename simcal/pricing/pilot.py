@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import zlib
-from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,9 +31,12 @@ class Track(NamedTuple):
     """(path, row) each."""
     rate_spreads: list[float]
     """The root mean square of the nodes' interest and growth rates about those of day 0."""
+    vol_shifts: list[np.ndarray]
+    """(path,) each: what was added to all vols of the surfaces that `states` were fitted to."""
 
     def add(self, log_spots: np.ndarray, state: np.ndarray, rate_spread: float = 0.0) -> None:
         self.rate_spreads.append(rate_spread)
+        self.vol_shifts.append(np.zeros(len(log_spots), np.float32))
         self.log_spots.append(log_spots.astype(np.float32))
         self.states.append(by_path(state)[: len(log_spots)].copy())
 
@@ -45,6 +48,15 @@ class Pilot:
     times: np.ndarray
     """Those that do not depend on the book. Tracks are on these, until no trade needs them."""
     tracks: dict[Need, Track]
+    shifted: dict[Need, Track] = field(default_factory=dict)
+    """For vega: the same nodes with other models, of which day 0 has several."""
+
+    @classmethod
+    def joined(cls, pilots: Sequence[Pilot]) -> Pilot:
+        """Of several underlyings."""
+        tracks = {need: track for each in pilots for need, track in each.tracks.items()}
+        shifted = {need: track for each in pilots for need, track in each.shifted.items()}
+        return cls(pilots[0].dates, pilots[0].times, tracks, shifted)
 
     @classmethod
     def record(
@@ -109,7 +121,7 @@ def _begin(today: MarketState, needs: Collection[Need]) -> tuple[dict[Need, Trac
         market = today.underlyings[name]
         model = market.model(expiry)
         if (name, id(model)) not in distinct:
-            track = Track(model[0], [], [], [])
+            track = Track(model[0], [], [], [], [])
             track.add(np.log(market.pure_spot[:1]), model[1])
             distinct[name, id(model)] = model, track, (name, expiry)
         tracks[name, expiry] = distinct[name, id(model)][1]

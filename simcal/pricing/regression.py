@@ -10,7 +10,7 @@ import numpy as np
 from simcal.pricing import basis
 from simcal.pricing.basis import Terms
 from simcal.pricing.description import Layout
-from simcal.pricing.least_squares import centre, gram, ridge_solve
+from simcal.pricing.least_squares import centre, gram, ridge_solve, to_means_and_differences
 from simcal.trades.program import CASH, OPTION, VANILLA, Program
 
 MOST_CONDITIONS = 2
@@ -95,14 +95,21 @@ def fit_weights(
     description: np.ndarray,
     labels: np.ndarray,
     weights: Sequence[np.ndarray],
+    paired: bool = False,
 ) -> np.ndarray:
-    """Least squares of each row of `labels` with its own `weights`."""
+    """Least squares of each row of `labels` with its own `weights`.
+
+    If `paired`, the second half of the starts are partners of the first. The first half of the weights are
+    then those of the pairs' means, and the second those of their differences.
+    """
     size, count = len(degrees), description.shape[1]
     # Rows a power of two apart would fight over the same lines of the cache.
     table = np.empty((size + len(labels), count + 48), np.float32)
     basis.fill_terms(terms, description, table)
     table[size:, :count] = labels
     means = centre(table, count)
+    if paired:
+        to_means_and_differences(table, count // 2)
     found, solved = np.zeros((len(labels), size)), dict[int, np.ndarray]()
     for output in np.flatnonzero(table[size:, :count].any(axis=1)).tolist():
         if (key := id(weights[output])) not in solved:

@@ -68,35 +68,34 @@ class Starts:
 
     def _lay_out(self, tracks: Sequence[Track], fresh: np.ndarray) -> None:
         random, shape = self._random("starts"), (len(tracks), self.count)
-        rows = [track.states[0].repeat(self.count, axis=0) for track in tracks]
+        rows = [track.states[0][np.arange(self.count) % len(track.states[0])] for track in tracks]
+        shifts = np.array([np.resize(track.vol_shifts[0], self.count) for track in tracks], np.float32)
         models = Models.side_by_side(self._dynamics, rows, 0.0)
         self._vols = [np.exp(models.features(0.25)[:, 2])]
         years = 0.25 ** random.uniform(1, 3.5, self.count) * self.is_wide
         scatter = self.basket.mixed(random.standard_normal((len(tracks), 1, self.count), np.float32))[:, 0]
         logs = np.array([track.log_spots[0] for track in tracks]) + scatter * self._vols[0] * np.sqrt(years)
-        self._logs, self._rows = [logs.astype(np.float32)], [rows]
+        self._logs, self._rows, self._vol_shifts = [logs.astype(np.float32)], [rows], [shifts]
         for date, (before, time) in enumerate(zip(self.times, self.times[1:], strict=False), 1):
             steps, last = self.basket.step_times(before, np.array([time]))
             draws = len(tracks), models.drivers, self.count // LANES, len(steps) - 1, LANES
             normals = self.basket.mixed(self._random(float(time)).standard_normal(draws, np.float32))
             moves = models.advance(steps, normals, last)[:, 0] * np.where(self.is_wide, _WIDER, 1)
             logs = self._logs[-1] + moves + self.basket.log_growth(before, steps[-1:])[:, 0]
-            rows = [by_path(state) for state in models.states]
+            rows, shifts = [by_path(state) for state in models.states], shifts.copy()
             if date < len(tracks[0].states):
                 # Ages stay spread evenly over the time so far.
                 chance = self._random("age", float(time)).random(self.count)
                 renewed = np.flatnonzero(self.is_wide & (chance < (time - before) / time))
                 for asset, track in enumerate(tracks):
-                    known = len(track.states[date])
-                    nodes = np.arange(len(fresh)) % known
-                    logs[asset, fresh], rows[asset][fresh] = (
-                        track.log_spots[date][nodes],
-                        track.states[date][nodes],
-                    )
-                    rows[asset][renewed] = track.states[date][renewed % known]
+                    nodes = np.append(np.arange(len(fresh)), renewed) % len(track.states[date])
+                    logs[asset, fresh] = track.log_spots[date][nodes[: len(fresh)]]
+                    rows[asset][np.append(fresh, renewed)] = track.states[date][nodes]
+                    shifts[asset, np.append(fresh, renewed)] = track.vol_shifts[date][nodes]
                 models = Models.side_by_side(self._dynamics, rows, float(time))
             self._logs.append(logs.astype(np.float32).reshape(shape))
             self._rows.append(rows)
+            self._vol_shifts.append(shifts)
             self._vols.append(np.exp(models.features(0.25)[:, 2]))
 
     def moved(self, basket: Basket, models: Sequence[tuple[Any, np.ndarray]]) -> Starts:
@@ -123,6 +122,10 @@ class Starts:
     def rate_shifts(self, spread: float, count: int) -> np.ndarray:
         """Of the interest rate, and of each underlying's growth rate: (1 + underlying, start)."""
         return self._unit_shifts[:, :count] * np.float32(spread)
+
+    def vol_shifts(self, time: float, count: int) -> np.ndarray:
+        """Of the surfaces that the starts' models were fitted to: (underlying, start)."""
+        return self._vol_shifts[self.times.searchsorted(time - SAME_TIME)][:, :count]
 
     def forget(self) -> None:
         """Free the inner paths and spots that were kept for the trades to share."""

@@ -15,11 +15,11 @@ from simcal.risk.simm import Sensitivity
 from simcal.risk.sums import Sums
 from simcal.risk.tally import Tally, Values
 from simcal.scenarios.timeline import SAME_TIME
+from simcal.simulation.contract_vega import ContractVega
 from simcal.simulation.fits import Fits, Models
 from simcal.simulation.greeks import Changes, Greeks, Valued
 from simcal.simulation.plan import Plan
 from simcal.simulation.rate_deltas import rate_deltas
-from simcal.simulation.twins import TwinsBlock
 from simcal.simulation.wrong_way import WrongWayBlock
 
 
@@ -49,7 +49,7 @@ class Block:
         self._previous: tuple[float, Any, Any] = 0.0, 1.0, plan.source.rates.day0[None]
         """The latest date's time, discount factor and discount curve."""
         self._wrong_way = WrongWayBlock(plan.wrong_way, len(paths))
-        self._twins = TwinsBlock(plan, paths) if vega or plan.margins.simm_trades else None
+        self._contract_vega = ContractVega(plan) if vega or plan.margins.simm_trades else None
         self._changes: Changes | None = None
         self._greeks: Greeks | None = None
         self.tally.add(self._today())
@@ -77,7 +77,7 @@ class Block:
         """By home, and without rate deltas."""
         if self._greeks is None:
             changes = self._latest()
-            self._greeks = self.plan.bumps.greeks(changes, self._twins.differences() if self._twins else None)
+            self._greeks = self.plan.bumps.greeks(changes, self._contract_vega)
         return self._greeks
 
     def greek(self, name: str) -> Any:
@@ -132,8 +132,6 @@ class Block:
         """Take the next date. The underlyings in `fitting` are fitted even if no trade needs that."""
         models = self._fits.step(observed, fitting, given)
         self.date += 1
-        if self._twins:
-            self._twins.advance(observed)
         if observed.time <= SAME_TIME:
             return self._today(), models
         values, flows, outside = np.zeros((len(self.plan.underlyings), len(self.paths))), [], None

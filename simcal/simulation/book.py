@@ -184,8 +184,11 @@ class Book(abc.ABC):
         """Day 0 as its source gives it, without models."""
 
     @abc.abstractmethod
-    def pilot(self, needs: set[Need]) -> Pilot:
-        """A sample of the nodes that trades with these needs, all on one underlying, will meet."""
+    def pilot(self, needs: set[Need], shifted: bool = False) -> Pilot:
+        """A sample of the nodes that trades with these needs, all on one underlying, will meet.
+
+        With `shifted` it also has their models under shifted vols.
+        """
 
     @lazy
     def is_shared(self) -> np.ndarray:

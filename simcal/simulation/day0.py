@@ -40,7 +40,7 @@ def _vanilla_gaps(book: Book) -> np.ndarray:
     calibration, groups = book.calibration, defaultdict(list)
     gaps = np.full(len(book.portfolio.trades), np.nan)
     fitted = {key for key, each in calibration.starts.items() if np.isfinite(each.day0.params).all()}  # type: ignore[union-attr]
-    for row, trade in book.trades_to_value if fitted and not calibration.shifts else ():
+    for row, trade in book.trades_to_value if fitted else ():
         if isinstance(trade, Legs):
             gaps[row] = 0
         elif not trade.needs_model:

@@ -43,8 +43,6 @@ class Calibration:
     until: Mapping[Key, float]
     """How long trades need each fit."""
     vanillas_read_model: bool = False
-    shifts: Mapping[str, float] = dataclasses.field(default_factory=dict)
-    """What is added to all vols of some underlyings, on every date."""
     described_by: Mapping[str, Dynamics] = dataclasses.field(default_factory=dict)
     """Without a calibrator: the model whose regression features stand in for an underlying's own."""
 
@@ -54,14 +52,6 @@ class Calibration:
         names = () if calibrator is None else today
         starts = {(name, grid): Recalibration(calibrator, grid, today[name]) for name in names}
         return cls(calibrator, grid, grid, outputs, today, starts, {})
-
-    def shifted(self, shifts: Mapping[str, float], today: MarketState) -> Calibration:
-        """For markets whose vols are all higher by `shifts`, day 0 included."""
-        starts = dict(self.starts)
-        for name, grid in (key for key in starts if key[0] in shifts):
-            vols = _shifted(surfaces_on(grid, today.underlyings[name]), grid, shifts[name] + 0 * grid.times)
-            starts[name, grid] = Recalibration(self.calibrator, grid, vols[0])
-        return dataclasses.replace(self, starts=starts, shifts=shifts)
 
     def grid_for(self, expiry: float) -> Grid:
         return self.grid if expiry <= self.grid.expiries[-1] + SAME_TIME else self.long_grid
@@ -82,9 +72,9 @@ def surfaces_on(grid: Grid, snapshot: Snapshot) -> np.ndarray:
     )
 
 
-def _shifted(vols: np.ndarray, grid: Grid, shifts: np.ndarray) -> np.ndarray:
-    """With a shift for each expiry added at fixed moneyness. A vol that it would take to 0 is missing."""
-    moved = vols.astype(float) + shifts[:, None]
+def shifted_vols(vols: np.ndarray, grid: Grid, shifts: np.ndarray) -> np.ndarray:
+    """With `shifts` (expiry,) or (path, 1) added at fixed moneyness. A vol that they take to 0 is missing."""
+    moved = vols.astype(float) + shifts[..., None]
     if grid.axis != "moneyness" and grid.shape[1] > 1:  # the grid's strikes move with the vols
         strikes = grid.log_strikes(vols.astype(float))
         slopes = np.nan_to_num(np.gradient(vols, axis=2) / np.gradient(strikes, axis=2))
@@ -137,7 +127,7 @@ class Models:
         self._calibration, self._before, self._given = calibration, drivers, given
         self._market, self._observed = market, market.underlyings
         self._vols: dict[Key, np.ndarray] = {}
-        self._shifts: Mapping[str, Any] = calibration.shifts
+        self._shifts: Mapping[str, Any] = {}
         self._fits: dict[Key, Fit] = {}
         self._dynamics: dict[Any, Any] = {}
         self.drivers: dict[Key, Recalibration] = {}
@@ -160,18 +150,28 @@ class Models:
             self._fits[key], self.drivers[key] = fit, driver
         return self._fits[key]
 
+    @property
+    def has_given_fits(self) -> bool:
+        return bool(self._given)
+
+    def surfaces(self, key: Key) -> np.ndarray:
+        """As they were observed."""
+        if key not in self._vols:
+            self._vols[key] = surfaces_on(key[1], self._observed[key[0]])
+        return self._vols[key]
+
     def _to_fit(self, name: str, grid: Grid) -> np.ndarray:
-        if (name, grid) not in self._vols:
-            self._vols[name, grid] = surfaces_on(grid, self._observed[name])
-        if name not in self._shifts:
-            return self._vols[name, grid]
-        given = self._calibration.grid.times
-        return _shifted(
-            self._vols[name, grid], grid, np.interp(grid.times, given, self._shifts[name] + 0 * given)
-        )
+        if (shifts := self._shifts.get(name)) is None:
+            return self.surfaces((name, grid))
+        if shifts.ndim == 1:
+            shifts = np.interp(grid.times, self._calibration.grid.times, shifts)
+        return shifted_vols(self.surfaces((name, grid)), grid, shifts)
 
     def refitted(self, shifts: Mapping[str, np.ndarray]) -> Models:
-        """Fitted again from these fits, with some underlyings' vols shifted at the run's grid's expiries."""
+        """Fitted again from these fits, with some underlyings' vols shifted.
+
+        A shift is given for each of the run's grid's expiries, or else as (path, 1).
+        """
         again = self.following(self._market)
         again.completed, again._vols, again._shifts = self.completed, self._vols, shifts
         return again
@@ -195,17 +195,20 @@ class Models:
         self.fit(key)
         return self.drivers[key].family, self.drivers[key].latest
 
-    def _dynamics_for(self, name: str, expiry: float) -> Any:
-        fitted = self._calibration.calibrator is not None
-        key = name, self._calibration.grid_for(expiry * fitted)
-        if key not in self._dynamics and fitted:
+    def dynamics(self, key: Key) -> Any:
+        """The `Dynamics` of the fitted model, or else of the scenario model, and its state at these nodes."""
+        if key not in self._dynamics and self._calibration.calibrator is not None:
             family, params = self._model(key)
             self._dynamics[key] = family.dynamics(params)
         elif key not in self._dynamics:
-            dynamics, state = self._observed[name].nodes.dynamics()  # type: ignore[union-attr]
-            other = self._calibration.described_by.get(name)
+            dynamics, state = self._observed[key[0]].nodes.dynamics()  # type: ignore[union-attr]
+            other = self._calibration.described_by.get(key[0])
             self._dynamics[key] = DescribedAs(dynamics, other) if other else dynamics, state
         return self._dynamics[key]
+
+    def _dynamics_for(self, name: str, expiry: float) -> Any:
+        fitted = self._calibration.calibrator is not None
+        return self.dynamics((name, self._calibration.grid_for(expiry * fitted)))
 
     def _named_params(self, key: Key) -> dict[str, np.ndarray]:
         family, params = self._model(key)
@@ -256,8 +259,6 @@ class Models:
             changes["named_params"] = functools.partial(self._named_params, key)
             if from_model or self._calibration.vanillas_read_model:
                 changes["model_surfaces"] = functools.partial(self._model_surfaces, key)
-        if name in self._calibration.shifts and "model_surfaces" not in changes:
-            changes["vol_shift"] = self._calibration.shifts[name]
         return dataclasses.replace(self._observed[name], **changes)
 
 

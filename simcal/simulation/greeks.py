@@ -4,7 +4,7 @@ A spot bump moves the smiles along and leaves past fixings alone. A vol bump is 
 one of the grid's expiries, fades linearly to its neighbours, and is followed by a new fit. Trades that read
 one vol are bumped at all expiries at once, and that same fading splits their vega.
 
-Trades that need a model get their total vega from `twins`, and it is put at their remaining life.
+Trades that need a model get their vega from `contract_vega`.
 """
 
 from __future__ import annotations
@@ -22,7 +22,6 @@ from simcal.market.curves import tenor_shares
 from simcal.market.grid import Grid
 from simcal.pricing.snapshot import Snapshot
 from simcal.pricing.valuer import MarketState
-from simcal.risk.columns import add_rows
 from simcal.risk.simm import Simm
 from simcal.simulation.bookings import Bookings
 from simcal.simulation.fits import Models
@@ -31,7 +30,6 @@ from simcal.trades.trades import Trade
 from simcal.trades.vanillas import Digital, European, Forward
 
 SPOT_BUMP, VOL_BUMP = 0.01, 0.0005
-CONTRACT_BUMPS = -0.05, 0.1  # shares of day 0's vol, wide enough to drown the regressions' noise
 GREEKS = ("delta", "gamma", "vega", "rate_delta")
 
 
@@ -127,14 +125,6 @@ class Greeks(NamedTuple):
     """(path, currency, netting set, rate tenor): per unit of the continuously compounded zero rate."""
 
 
-class Difference(NamedTuple):
-    """Values (trade, path) where the vols of one group of underlyings are lower, and higher by `widths`."""
-
-    widths: Mapping[str, float]
-    low: np.ndarray
-    high: np.ndarray
-
-
 class Bumps:
     """Underlyings that share no trade are bumped together, and each trade's change goes to its own.
 
@@ -188,11 +178,6 @@ class Bumps:
             if trade.needs_model and not fitted:
                 self._unknown[[self._names.index(name) for name in each], home] = True
 
-    def _netted(self, changes: np.ndarray, places: np.ndarray) -> np.ndarray:
-        totals = np.zeros((len(self._names), self._sets, changes.shape[1]))
-        add_rows(totals.reshape(-1, changes.shape[1]), places, changes)
-        return totals.transpose(2, 0, 1)
-
     def netted_changes(
         self, after: np.ndarray, before: np.ndarray, places: np.ndarray, shares: np.ndarray | None = None
     ) -> np.ndarray:
@@ -225,30 +210,24 @@ class Bumps:
                 moved = changes.with_vols(dict.fromkeys(group, shift), chosen)
                 vega[..., expiry] += self.netted_changes(moved, base, own)[..., 0] / VOL_BUMP
 
-    def greeks(self, changes: Changes, twins: Sequence[Difference] | None) -> Greeks:
-        """By home. Delta and gamma are central differences. Vega is found if `twins` are given."""
+    def greeks(self, changes: Changes, contracts: Callable[..., None] | None) -> Greeks:
+        """By home. Delta and gamma are central differences. Vega needs `contracts`, a `ContractVega`."""
         paths, market = changes.shape[1], changes.market
         delta, gamma = np.zeros((2, paths, len(self._names), self._sets))
         times = next(iter(market.underlyings.values())).grid.times
         expiries = len(times)
-        vega = np.zeros((*delta.shape, expiries)) if twins is not None else None
+        vega = np.zeros((*delta.shape, expiries)) if contracts else None
         for group, places in self.groups:
             moved = (changes.with_spots(dict.fromkeys(group, 1 + step)) for step in (-SPOT_BUMP, SPOT_BUMP))
             down, up = (self.netted_changes(each, changes.unmoved, places)[..., 0] for each in moved)
             for name in group:
                 i, width = self._names.index(name), SPOT_BUMP * market.underlyings[name].spot[:, None]
                 delta[:, i], gamma[:, i] = (up - down)[:, i] / (2 * width), (up + down)[:, i] / width**2
-            if vega is not None:
+            if vega is not None and contracts:
                 self._add_surface_vega(vega, changes, group, places)
+                by_place = np.zeros((len(self._names) * self._sets, expiries, paths))
+                contracts(by_place, changes, group, places)
+                vega += by_place.reshape(*delta.shape[1:], expiries, paths).transpose(3, 0, 1, 2)
         if vega is not None:
-            for widths, low, high in twins or ():
-                places = next(places for group, places in self.groups if widths.keys() & group)
-                # A right may have been used in one of these markets and not in another.
-                alive = (changes.unmoved != 0) & (low != 0) & (high != 0) & np.isfinite(low)
-                slopes = np.where(alive, high - low, 0)
-                for expiry, hat in enumerate(np.eye(expiries)):
-                    shares = np.interp(self._ends - market.time, times, hat)
-                    moves = self._netted(slopes * shares[:, None], np.where(shares > 0, places, -1))
-                    vega[..., expiry] += moves / np.array([[widths.get(name, 1.0)] for name in self._names])
             vega[:, self._unknown] = np.nan
         return Greeks(delta, gamma, vega)

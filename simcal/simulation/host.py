@@ -23,6 +23,7 @@ from simcal.scenarios.timeline import MAX_HORIZON, SAME_TIME
 from simcal.simulation.block import Block
 from simcal.simulation.fits import Fits
 from simcal.simulation.plan import Plan, by_pair
+from simcal.simulation.shifted_fits import ShiftedPilot
 from simcal.simulation.sources import constant, positive, screened
 from simcal.trades.portfolio import Portfolio
 from simcal.trades.swaps import Legs
@@ -108,17 +109,22 @@ class Host(Plan):
         vols = {name: each[None] for name, each in self.surfaces.items()}
         return self.source.of_arrays(0.0, range(1), self.surfaces, spots, vols)
 
-    def pilot(self, needs: set[Need]) -> Pilot:
+    def pilot(self, needs: set[Need], shifted: bool = False) -> Pilot:
         """A host's paths are not known ahead, so these nodes are spread widely around day 0."""
+        partners = ShiftedPilot(self, needs) if shifted else None
 
         def fit(name: str, vols: np.ndarray) -> Any:
             market = self.observed_today()
             market.underlyings[name].surfaces = constant(vols)
             market.underlyings = {name: market.underlyings[name]}
-            return Fits(self.calibration).step(market).market().underlyings[name].model(0.0)
+            models = Fits(self.calibration).step(market)
+            if partners:
+                partners.add(models, 0.0)
+            return models.dynamics((name, self.grid))
 
         paths = self.portfolio.pricing.pilot_paths
-        return Pilot.around(self.today(), self.netting.dates, self.is_shared, needs, fit, paths, self.seed)
+        pilot = Pilot.around(self.today(), self.netting.dates, self.is_shared, needs, fit, paths, self.seed)
+        return partners.attached(pilot) if partners else pilot
 
     def scenario_to(self, time: float) -> Scenario:
         """The host's own model is not known, so the day-0 fits stand in."""

@@ -245,11 +245,11 @@ class _Recorded(Host):
                 date, paths, **_arrays(inputs, date, self.markets, self.given_currencies, fixed)
             )
 
-    def pilot(self, needs: set[Need]) -> Pilot:
+    def pilot(self, needs: set[Need], shifted: bool = False) -> Pilot:
         if not self.first_paths:
-            return super().pilot(needs)
+            return super().pilot(needs, shifted)
         states = self.states(self.first_paths, range(len(self.first_paths["spot"])))
-        return record_pilot(self, (each for each in states if self.is_shared[each.index]), needs)
+        return record_pilot(self, (each for each in states if self.is_shared[each.index]), needs, shifted)
 
 
 class HostJob(Job):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import copy
 import functools
 from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ from simcal.market.grid import Grid
 from simcal.pricing.conversion import InBaseCurrency
 from simcal.pricing.quanto import Viewed
 from simcal.pricing.valuer import Valuer
+from simcal.pricing.vega import VegaRegressions
 from simcal.risk.exposure import Exposure
 from simcal.risk.summary import Day0, summarise
 from simcal.risk.sums import Sums
@@ -23,10 +23,10 @@ from simcal.scenarios.scenario import Scenario
 from simcal.simulation.book import Book
 from simcal.simulation.bookings import Bookings
 from simcal.simulation.day0 import value_day0
-from simcal.simulation.greeks import CONTRACT_BUMPS, Changes, Valued
+from simcal.simulation.greeks import Changes, Valued
 from simcal.simulation.identity import run_identity
 from simcal.simulation.rate_regressions import fit_rate_regressions
-from simcal.simulation.regressions import Arrays, Batch, Regressions, Run, batches, fit_batches
+from simcal.simulation.regressions import Arrays, Batch, Regressions, Run, fit_batches, fit_vega_batches
 from simcal.simulation.valuers import contract_valuer, vanilla_valuers
 
 
@@ -43,6 +43,7 @@ class Plan(Book):
     """The gaps to the marks in another market, which a moved market keeps. Set it before any value is
     read."""
     _regressions: Regressions | None = None
+    _vega_regressions: dict[int, VegaRegressions] | None = None
 
     @abc.abstractmethod
     def scenario_to(self, time: float) -> Scenario:
@@ -57,14 +58,18 @@ class Plan(Book):
     def prepare(self, run: Run, workers: int = 1, saved: MutableMapping[str, Arrays] | None = None) -> None:
         """Do the costly work through `run`, but for what is `saved` already. What is new is added to that."""
         saved = {} if saved is None else saved
-        if not self.calibration.shifts:
-            self.margins.draw(self)
-        if self.margins.simm_trades and not self.calibration.shifts:
-            for i, twin in enumerate(self.twins):
-                twin.prepare(functools.partial(_run_on_twin, run, i), workers, saved)
+        self.margins.draw(self)
         self._regressions = fit_batches(self, run, workers, saved)
-        if self.margins.simm_trades and not self.calibration.shifts:
+        if self.margins.simm_trades:
+            self.fit_vega_regressions(run, workers)
             fit_rate_regressions(self, self.margins.simm_trades, run)
+
+    def fit_vega_regressions(self, run: Run | None = None, workers: int = 1) -> dict[int, VegaRegressions]:
+        """By row. They are fitted on the first call: through `run`, or else here."""
+        if self._vega_regressions is None:
+            run = run or (lambda task, items: [task(self, each) for each in items])
+            self._vega_regressions = fit_vega_batches(self, run, workers)
+        return self._vega_regressions
 
     @property
     def is_prepared(self) -> bool:
@@ -74,8 +79,7 @@ class Plan(Book):
         """Take the regressions of a prepared plan that has the same trades, dates and markets."""
         self._regressions, self.margins = other._regressions, other.margins
         self.rate_regressions = other.rate_regressions
-        if self.margins.simm_trades:
-            self.twins = other.twins
+        self._vega_regressions = other._vega_regressions
 
     @lazy
     def vanillas(self) -> list[tuple[Grid, Any]]:
@@ -132,23 +136,6 @@ class Plan(Book):
         return {}
 
     @lazy
-    def twins(self) -> list[Plan]:
-        """For each group of underlyings in `bumps`: its modelled trades, with vols lower and then higher."""
-        twins, today = [], self.observed_today()
-        modelled = {name for batch in batches(self) for name in self.underlyings[batch[0]]}
-        for group, _ in self.bumps.groups if self.calibrator is not None else ():
-            levels = {
-                name: float(np.nanmedian(self.calibration.today[name])) for name in group if name in modelled
-            }
-            for share in CONTRACT_BUMPS if levels else ():
-                twin = copy.copy(self)
-                twin.__dict__.pop("_booked", None)
-                shifts = {name: share * level for name, level in levels.items()}
-                twin.calibration, twin._regressions = self.calibration.shifted(shifts, today), None
-                twins.append(twin)
-        return twins
-
-    @lazy
     def links_today(self) -> tuple[np.ndarray | None, np.ndarray | None]:
         """`Values.jumps` and `Values.collateral_fx` on day 0, for one path."""
         links = self.wrong_way.links
@@ -179,11 +166,3 @@ class Plan(Book):
 
 def by_pair(names: Sequence[str], matrix: Any) -> dict[tuple[Any, Any], float]:
     return {(a, b): float(matrix[i][j]) for i, a in enumerate(names) for j, b in enumerate(names)}
-
-
-def _run_on_twin(run: Run, position: int, task: Callable[[Plan, Any], Any], items: list[Any]) -> Any:
-    return run(functools.partial(_on_twin, position, task), items)
-
-
-def _on_twin(position: int, task: Callable[[Plan, Any], Any], plan: Plan, item: Any) -> Any:
-    return task(plan.twins[position], item)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
@@ -10,14 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from simcal.pricing.contracts import ContractValuer, simulated_day0
+from simcal.pricing.contracts import ContractValuer, simulated_day0, vega_regressions
 from simcal.pricing.pilot import Need, Pilot
 from simcal.pricing.valuer import MarketState
+from simcal.pricing.vega import VegaRegressions
 from simcal.simulation.book import Book
 from simcal.simulation.fits import Fits
 from simcal.simulation.identity import digest
 from simcal.simulation.scatter import ScatteringRecalibration
+from simcal.simulation.shifted_fits import ShiftedPilot
 from simcal.simulation.valuers import viewpoint
+from simcal.trades.portfolio import Pricing
 
 Arrays = dict[str, np.ndarray]
 Batch = tuple[int, ...]
@@ -30,9 +34,9 @@ _BATCH = 16  # trades that one task prepares
 
 def batches(book: Book, workers: int = 1) -> list[Batch]:
     """The trades that need a model, largest batch first."""
-    groups, shifts = defaultdict(list), book.calibration.shifts
+    groups = defaultdict(list)
     for row, trade in book.trades_to_value:
-        if trade.needs_model and (not shifts or shifts.keys() & book.underlyings[row]):
+        if trade.needs_model:
             grid, currency = book.calibration.grid_for(trade.end), book.denominations.trades[row]
             groups[book.underlyings[row], grid, currency, trade.composite].append(row)
     size = min(_BATCH, math.ceil(sum(map(len, groups.values())) / workers))
@@ -42,7 +46,7 @@ def batches(book: Book, workers: int = 1) -> list[Batch]:
 
 def fit_batches(book: Book, run: Run, workers: int, saved: MutableMapping[str, Arrays]) -> Regressions:
     """Fit through `run` all that is not `saved` already, and add it to that."""
-    keys = {batch: digest(batch, book.calibration.shifts) for batch in batches(book, workers)}
+    keys = {batch: digest(batch) for batch in batches(book, workers)}
     found = {batch: arrays for batch, key in keys.items() if (arrays := saved.get(key))}
     missing = [batch for batch in keys if batch not in found]
     tasks = list(pilot_of(book, missing, run).items())
@@ -51,34 +55,46 @@ def fit_batches(book: Book, run: Run, workers: int, saved: MutableMapping[str, A
     return {batch: found[batch] for batch in keys}
 
 
-def pilot_of(book: Book, chosen: list[Batch], run: Run) -> dict[Batch, Pilot]:
+def fit_vega_batches(book: Book, run: Run, workers: int) -> dict[int, VegaRegressions]:
+    """By row. Without a calibrator no model follows the vols, and there are none."""
+    chosen = batches(book, workers) if book.calibrator is not None else []
+    found = run(_fit_vega_batch, list(pilot_of(book, chosen, run, shifted=True).items()))
+    return {
+        row: each
+        for batch, fits in zip(chosen, found, strict=True)
+        for row, each in zip(batch, fits, strict=True)
+    }
+
+
+def pilot_of(book: Book, chosen: list[Batch], run: Run, shifted: bool = False) -> dict[Batch, Pilot]:
     """For each batch, the pilot of its underlyings. Each of those is recorded once."""
-    needs, found = defaultdict[str, set[Need]](set), {}
+    needs = defaultdict[str, set[Need]](set)
     for row in (row for batch in chosen for row in batch):
         for name in book.underlyings[row]:
             needs[name].add((name, book.portfolio.trades[row].end))
-    pilots = dict(zip(needs, run(type(book).pilot, list(needs.values())), strict=True))
-    for batch in chosen:
-        own = [pilots[name] for name in book.underlyings[batch[0]]]
-        found[batch] = replace(
-            own[0], tracks={need: one for each in own for need, one in each.tracks.items()}
-        )
-    return found
+    task = functools.partial(type(book).pilot, shifted=shifted)
+    pilots = dict(zip(needs, run(task, list(needs.values())), strict=True))
+    return {batch: Pilot.joined([pilots[name] for name in book.underlyings[batch[0]]]) for batch in chosen}
+
+
+def _settings(book: Book, batch: Batch) -> tuple[MarketState, np.ndarray, Any, Pricing, int, bool]:
+    """The arguments of `ContractValuer.prepare` that follow the pilot."""
+    today, own_dates = viewpoint(book, batch)(book.today()), book.netting.own_dates(np.array(batch))
+    return today, own_dates, book.correlations, book.portfolio.pricing, book.seed, book.every_date
+
+
+def _fit_vega_batch(book: Book, task: tuple[Batch, Pilot]) -> list[VegaRegressions]:
+    batch, pilot = task
+    return vega_regressions([book.portfolio.trades[row] for row in batch], pilot, *_settings(book, batch))
 
 
 def fit_batch(book: Book, task: tuple[Batch, Pilot]) -> Arrays:
     """The regressions, and as "figures" day 0's value, its gap to the scenario model's, and their errors."""
     (batch, pilot), pricing = task, book.portfolio.pricing
-    trades, rows = [book.portfolio.trades[row] for row in batch], np.array(batch)
-    view = viewpoint(book, batch)
-    shared = view(book.today()), book.netting.own_dates(rows), book.correlations, pricing, book.seed
-    valuer = ContractValuer.prepare(trades, rows, pilot, *shared, every_date=book.every_date)
+    trades, view = [book.portfolio.trades[row] for row in batch], viewpoint(book, batch)
+    valuer = ContractValuer.prepare(trades, np.array(batch), pilot, *_settings(book, batch))
     true = np.full((2, len(batch)), np.nan)
-    if (
-        book.calibrator is not None
-        and not book.hosted
-        and not (book.calibration.shifts or book.scatters_pilot)
-    ):
+    if book.calibrator is not None and not book.hosted and not book.scatters_pilot:
         unfitted = replace(book.calibration, calibrator=None, starts={})
         world = unfitted.on_day_0(book.observed_today()).market()
         true = simulated_day0(trades, view(world), book.correlations, pricing, book.seed)
@@ -86,7 +102,7 @@ def fit_batch(book: Book, task: tuple[Batch, Pilot]) -> Arrays:
     return valuer.to_arrays() | {"figures": np.array(figures)}
 
 
-def record_pilot(book: Book, states: Iterator[MarketState], needs: set[Need]) -> Pilot:
+def record_pilot(book: Book, states: Iterator[MarketState], needs: set[Need], shifted: bool) -> Pilot:
     """From the pilot paths' observed `states` on the dates that every book has."""
     calibration = book.calibration
     keys = {(name, calibration.grid_for(expiry)) for name, expiry in needs}
@@ -94,12 +110,16 @@ def record_pilot(book: Book, states: Iterator[MarketState], needs: set[Need]) ->
     if book.scatters_pilot:
         starts = {key: ScatteringRecalibration(each, book.seed, key[0]) for key, each in starts.items()}
     fits = Fits(replace(calibration, until=until, starts=starts))
+    partners = ShiftedPilot(book, needs) if shifted else None
 
     def fitted() -> Iterator[MarketState]:
         yield book.today()
         for observed in states if book.portfolio.pricing.pilot_paths else ():
             models = fits.step(observed)
+            if partners and observed.index and book.is_shared[observed.index]:
+                partners.add(models, observed.time)
             if observed.index:
                 yield models.market()
 
-    return Pilot.record(fitted(), book.netting.dates, book.is_shared, needs)
+    pilot = Pilot.record(fitted(), book.netting.dates, book.is_shared, needs)
+    return partners.attached(pilot) if partners else pilot

@@ -89,9 +89,9 @@ class Valuation(Plan):
     def scenario_to(self, time: float) -> Scenario:
         return self.given.varied(times=[time])
 
-    def pilot(self, needs: set[Need]) -> Pilot:
+    def pilot(self, needs: set[Need], shifted: bool = False) -> Pilot:
         paths, names = range(self.portfolio.pricing.pilot_paths or 1), {name for name, _ in needs}
-        return record_pilot(self, self.states(paths, self.netting.times[1:], names), needs)
+        return record_pilot(self, self.states(paths, self.netting.times[1:], names), needs, shifted)
 
     def _describe(self) -> Any:
         given = self.given

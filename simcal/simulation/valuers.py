@@ -44,7 +44,7 @@ def vanilla_valuers(book: Book, among: Iterable[int]) -> list[tuple[Grid, Any]]:
     """Of those of some trades that need no model, each with the grid of the fits that it reads."""
     calibration, groups = book.calibration, defaultdict(list)
     for row in among:
-        if not (trade := book.portfolio.trades[row]).needs_model and not calibration.shifts:
+        if not (trade := book.portfolio.trades[row]).needs_model:
             reads_fit = calibration.vanillas_read_model or isinstance(trade, Pricer)
             grid = calibration.grid_for(trade.end * reads_fit * trade.needs_vols)
             groups[grid, VanillaKind.of(book, row)].append(row)

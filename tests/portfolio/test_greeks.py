@@ -33,7 +33,7 @@ def test_a_contract_has_the_greeks_of_the_same_vanilla_through_its_fit(heston):
     run = run[["delta", "vega"]].compute()
     for greek in (run.delta[:, 1:], run.vega.sum("expiry")):
         vanilla, contract = greek.values.T
-        assert np.sqrt(np.mean((contract - vanilla) ** 2) / np.mean(vanilla**2)) < 0.06
+        assert np.sqrt(np.mean((contract - vanilla) ** 2) / np.mean(vanilla**2)) < 0.03
     unfitted = sc.simulate(heston, [0.5], 16, portfolio=book, **options).vega.isnull().all(["path", "expiry"])
     assert unfitted.values.tolist() == [[False, True]]
 
