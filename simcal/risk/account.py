@@ -1,22 +1,22 @@
-"""Follows netting sets on a block of paths: margin calls, close-outs, and integrals over the default time."""
+"""Follows netting sets on a block of paths: defaults, close-outs, and integrals over the default time."""
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from simcal.errors import InputError
 from simcal.risk import bridge
+from simcal.risk.batches import Payments, Trades
+from simcal.risk.collateral import SIGNS, Balances, Held, jump_exposure
 from simcal.risk.columns import add_rows, allocate, netted
-from simcal.risk.instants import Instants, both_ends, events, instants
+from simcal.risk.instants import Instants, both_ends, inner_instants, payment_events
 from simcal.risk.netting import SIDES, Group, Netting
-from simcal.risk.transfers import CallTerms, Known, call_between
+from simcal.risk.transfers import NetValue
 from simcal.scenarios.timeline import SAME_TIME
-
-SIGNS = np.array([1.0, -1.0])[:, None, None]  # of the two sides: what we are owed, and what we owe
 
 
 class Flows(NamedTuple):
@@ -33,7 +33,7 @@ class Flows(NamedTuple):
 
 
 class Date(NamedTuple):
-    """The book on one date."""
+    """The book on one date, with fields as in `Values`."""
 
     time: float
     discount: np.ndarray
@@ -44,29 +44,38 @@ class Date(NamedTuple):
     collateral_fx: np.ndarray | None
 
 
-@dataclass(eq=False)
-class Default:
+class Default(NamedTuple):
     """A default on one date. Arrays end in (set, path), and amounts are discounted."""
 
-    index: int
-    at: Date
+    place: int
+    """Among the group's default dates."""
+    date: Date
     net: np.ndarray
-    margin: np.ndarray
-    """The variation margin that is due."""
-    held: np.ndarray
-    """(side, ...): the collateral that counts against each side's exposure."""
-    extra: np.ndarray
-    """(side, ...): how far that exceeds the margin that is due, once this date's call is met."""
+    held: Held
     tilt: np.ndarray
-    closed: Date
-    closed_net: np.ndarray
-    withheld: Flows
-    exposure: np.ndarray
-    """(side, ...): the close-out amount less `held`."""
-    fx: np.ndarray
-    """The price of a unit of collateral."""
     jump: np.ndarray
     """What an underlying's jump adds to the exposure, for CVA alone."""
+
+
+class CloseOut(NamedTuple):
+    """The end of a default's margin period."""
+
+    default: Default
+    date: Date
+    net: np.ndarray
+    withheld: Flows
+    collateral: np.ndarray
+    """(side, set, path): what was held at the default, as it has grown since."""
+    exposure: np.ndarray
+    """(side, set, path): net + withheld payments - collateral."""
+
+
+class Between(NamedTuple):
+    """Exposure since the default date before."""
+
+    instants: Instants
+    exposures: np.ndarray
+    """(discounted or not, instant, path): the positive part."""
 
 
 class Account:
@@ -76,25 +85,17 @@ class Account:
     """
 
     def __init__(self, netting: Netting, group: Group, paths: range, shares: np.ndarray) -> None:
-        self.netting, self.group, self._paths, self._shares = netting, group, paths, shares
+        self.netting, self.group, self._shares = netting, group, shares
         self.adjustments = np.zeros((len(SIDES), len(group.sets), len(paths)))
-        self._none = Flows(np.empty(0, np.int64), np.empty(0), np.empty((0, len(paths))))
-        self._flows = self._none
+        self._balances = Balances(group, paths, daily=netting.bridged)
+        self._flows = Flows(np.empty(0, np.int64), np.empty(0), np.empty((0, len(paths))))
         """Since the latest default that is closed out."""
-        self._balance = np.nan_to_num(group.balance).repeat(len(paths), axis=1)
-        self._call_terms = CallTerms(
-            group.threshold[:, 0], group.own_threshold[:, 0], group.minimum_transfer[:, 0]
-        )
-        self._known: list[Known] = []
-        """Under a minimum transfer: the latest default date and the close-out dates since."""
         self._ones = np.ones((len(group.sets), len(paths)))
-        self._open: list[Default] = []
-        self._previous: Default | None = None
-        self._defaults = 0
         # Nothing is left to follow after the first date without trades.
-        self._count = min(
-            int(group.times.searchsorted(group.maturities.max() - SAME_TIME)) + 1, len(group.times)
-        )
+        last = group.times.searchsorted(group.maturities.max() - SAME_TIME)
+        self._to_come = deque(enumerate(group.times[: last + 1].tolist()))
+        self._open = deque[Default]()
+        self._previous: CloseOut | None = None
 
     @property
     def next_time(self) -> float:
@@ -103,159 +104,143 @@ class Account:
 
     @property
     def _next_default(self) -> float:
-        return self.group.times[self._defaults] if self._defaults < self._count else np.inf
+        return self._to_come[0][1] if self._to_come else np.inf
 
     @property
     def _next_close_out(self) -> float:
-        return self.group.close_outs[self._open[0].index] if self._open else np.inf
+        return self.group.close_outs[self._open[0].place] if self._open else np.inf
 
     def receive(self, flows: Flows) -> None:
         """Take in its trades' payments, before the step to the date that they come with."""
         if self.next_time < np.inf:
             self._flows = Flows(*map(np.concatenate, zip(self._flows, flows, strict=True)))
 
-    def step(self, date: Date) -> Iterator[tuple[Default, Instants | None, np.ndarray]]:
-        """Take in the date at `next_time`. Yield each default that is closed out on it, with the instants
-        since the default before and their exposures (discounted or not, instant, path)."""
+    def step(self, date: Date) -> Iterator[tuple[CloseOut, Between | None]]:
+        """Take in the date at `next_time`, and yield what is closed out on it."""
         group = self.group
         if group.has_own_dates:
             date = date._replace(values=date.values[group.members.trades])
-        net = netted(date.values, group.members, date.time - SAME_TIME) * date.discount
-        if not np.isfinite(net).all():
-            rank = np.isfinite(date.values[group.members.rows]).all(axis=1).argmin()
-            trade = group.portfolio.trades[group.members.trades[rank]]
-            raise InputError(f"trade {trade.id!r} needs one finite value a path at time {date.time:g}")
-        if self.netting.bridged and group.minimum_transfer.any():
-            self._known.append(Known(date.time, net, date.discount * self._fx(date)))
+        unit = date.discount if date.collateral_fx is None else date.discount * self._fx(date)
+        value = NetValue(date.time, self._net(date), unit)
+        self._balances.see(value)
         if date.time >= self._next_default - SAME_TIME:
-            self._call_since_last_default()
-            self._open.append(self._call_margin(date, net))
-            self._defaults += 1
+            self._open.append(self._default(self._to_come.popleft()[0], date, value))
         while date.time >= self._next_close_out - SAME_TIME:
-            default, earlier = self._close(self._open.pop(0), date, net), self._previous
+            default, earlier, between = self._open.popleft(), self._previous, None
+            self._previous = closed = self._close(default, date, value.net)
             if not self.netting.bridged:
-                self._weigh(default, self.netting.date_masses[:, group.sets, default.index])
-            if not (earlier and self.netting.bridged):
-                yield default, None, np.empty(0)
-            elif group.averaged[earlier.index]:
-                yield default, *self._average(earlier, default)
-            else:
-                yield default, *self._integrate(earlier, default)
-            self._flows = self._flows.where(self._flows.times > default.at.time + SAME_TIME)
-            self._previous = default
+                self._add_costs(closed, self.netting.date_costs[:, group.sets, default.place])
+            elif earlier:
+                between = (self._average if group.averaged[default.place - 1] else self._bridge)(
+                    earlier, closed
+                )
+            self._flows = self._flows.where(self._flows.times > default.date.time + SAME_TIME)
+            if self.next_time == np.inf:
+                self._previous = None
+            yield closed, between
 
-    def _call_since_last_default(self) -> None:
-        if len(self._known) > 1:
-            flows = self._flows.where(self._flows.times > self._known[0].time + SAME_TIME)
-            payments = self._homes(flows), flows.times, flows.amounts
-            call_between(self._balance, self._call_terms, self._known, payments, self._paths, self._defaults)
-        self._known = self._known[-1:]
+    def _net(self, date: Date) -> np.ndarray:
+        members = self.group.members
+        net = netted(date.values, members, date.time - SAME_TIME) * date.discount
+        if not np.isfinite(net).all():
+            rank = np.isfinite(date.values[members.rows]).all(axis=1).argmin()
+            trade = self.group.portfolio.trades[members.trades[rank]]
+            raise InputError(f"trade {trade.id!r} needs one finite value a path at time {date.time:g}")
+        return net
 
     def _fx(self, date: Date) -> np.ndarray:
         return self._ones if date.collateral_fx is None else date.collateral_fx[0, self.group.sets]
 
-    def _call_margin(self, date: Date, net: np.ndarray) -> Default:
-        group, margin = self.group, np.zeros_like(net)
-        held = extra = np.zeros((2, *net.shape))
-        fx, jump = self._fx(date), margin
-        unit = date.discount if date.collateral_fx is None else date.discount * fx
-        if group.margined.any():
-            due = group.due(net / unit)
-            self._balance = np.where(abs(due - self._balance) >= group.minimum_transfer, due, self._balance)
-            on_top = group.independent + 0 * SIGNS
-            if date.initial_margin is not None:
-                on_top = on_top + SIGNS * date.initial_margin[:, group.sets] / fx
-            margin, extra = due * unit, (self._balance - due + on_top) * unit
-            # Day 0's call is still open, where the balance is given.
-            given = np.isfinite(group.balance) & (self._defaults == 0)
-            running = date.time < group.maturities[:, None] - SAME_TIME  # all goes back with the last trade
-            held = (np.where(given, group.balance, self._balance) + on_top) * unit * running
-        if date.jumps is not None:
-            changes, factors = date.jumps[:, :, group.sets]
-            before, after = changes * date.discount
-            called = unit * group.due((net + before) / (unit * factors[0]))
-            jump = after - (factors[1] * (called + extra[0]) - (margin + extra[0]))
-        tilt = self._ones if date.tilt is None else date.tilt[group.sets]
-        return Default(
-            self._defaults, date, net, margin, held, extra, tilt, date, net, self._none, held, fx, jump
-        )
-
-    def _close(self, default: Default, date: Date, net: np.ndarray) -> Default:
-        claim, flows = net, self._flows
-        late = (flows.times > default.at.time + SAME_TIME) & ~self.group.paid[self._homes(flows)]
-        if late.any():
-            default.withheld, claim = flows.where(late), net.copy()
-            add_rows(claim, self._homes(default.withheld), default.withheld.amounts)
-        if date.collateral_fx is not None:
-            default.held = default.held * (self._deposits(date) / self._deposits(default.at))
-        default.closed, default.closed_net, default.exposure = date, net, claim - default.held
-        return default
-
     def _deposits(self, date: Date) -> np.ndarray:
         return self._ones if date.collateral_fx is None else date.collateral_fx[1, self.group.sets]
 
-    def _homes(self, flows: Flows) -> np.ndarray:
-        return self.group.homes[flows.ranks]
+    def _default(self, place: int, date: Date, value: NetValue) -> Default:
+        group, flows, jump = self.group, self._flows, np.zeros_like(value.net)
+        initial = None if date.initial_margin is None else date.initial_margin[:, group.sets] / self._fx(date)
+        held = self._balances.call(value, initial, (group.homes[flows.ranks], flows.times, flows.amounts))
+        if date.jumps is not None:
+            changes, fx = date.jumps[:, :, group.sets]
+            jump = jump_exposure(group, value, held, changes * date.discount, fx)
+        tilt = self._ones if date.tilt is None else date.tilt[group.sets]
+        return Default(place, date, value.net, held, tilt, jump)
 
-    def allocate(self, default: Default, slopes: np.ndarray, totals: np.ndarray) -> None:
-        """Add each trade's marginal (Euler) share of figures whose derivatives by the exposure are `slopes`.
+    def _close(self, default: Default, date: Date, net: np.ndarray) -> CloseOut:
+        group, flows, claim, collateral = self.group, self._flows, net, default.held.total
+        is_paid = group.terms.paid[group.homes[flows.ranks]]
+        withheld = flows.where((flows.times > default.date.time + SAME_TIME) & ~is_paid)
+        if len(withheld.times):
+            claim = net.copy()
+            add_rows(claim, group.homes[withheld.ranks], withheld.amounts)
+        if date.collateral_fx is not None:
+            collateral = collateral * (self._deposits(date) / self._deposits(default.date))
+        return CloseOut(default, date, net, withheld, collateral, claim - collateral)
 
-        A trade adds its claim to the exposure, less the share of its value that margin covers.
+    def allocate(self, closed: CloseOut, slopes: np.ndarray, totals: np.ndarray) -> None:
+        """Add each trade's marginal (Euler) share of figures whose derivatives by the exposure are `slopes`:
+
+        slope x (its value at the close-out + its withheld payments - R(V) / V x its value at the default)
         """
-        group, at, closed = self.group, default.at, default.closed
+        group, default, withheld = self.group, closed.default, closed.withheld
         rows, trades, homes = group.members.rows, group.members.trades, group.homes
-        live = group.members.ends > at.time
-        allocate(closed.values, rows[live], trades[live], homes[live], slopes * closed.discount, totals)
-        if group.margined.any():
-            covered = np.divide(default.margin, default.net, out=0 * default.net, where=default.margin != 0)
-            live &= group.margined[homes]
-            allocate(
-                at.values, rows[live], trades[live], homes[live], -slopes * covered * at.discount, totals
-            )
-        if len(payers := trades[default.withheld.ranks]):
-            rows, homes = np.arange(len(payers)), self._homes(default.withheld)
-            allocate(default.withheld.amounts, rows, payers, homes, slopes, totals)
+        live = group.members.ends > default.date.time
+        by_value = slopes * closed.date.discount
+        allocate(closed.date.values, rows[live], trades[live], homes[live], by_value, totals)
+        if (live := live & group.terms.margined[homes]).any():
+            due = default.held.due
+            covered = np.divide(due, default.net, out=np.zeros_like(due), where=due != 0)
+            by_value = -slopes * covered * default.date.discount
+            allocate(default.date.values, rows[live], trades[live], homes[live], by_value, totals)
+        if len(payers := withheld.ranks):
+            allocate(withheld.amounts, np.arange(len(payers)), trades[payers], homes[payers], slopes, totals)
 
-    def _weigh(self, default: Default, masses: np.ndarray) -> None:
-        """Add a default date's exposure to the adjustments, with the `masses` (adjustment, set)."""
-        if masses.any():
-            signs, exposure = np.tile(SIGNS, (2, 1, 1)), np.tile(default.exposure, (2, 1, 1))
-            exposure[0] += default.jump
-            slopes = masses[..., None] * signs * (signs * exposure > 0)
-            slopes[0] *= default.tilt
+    def _add_costs(self, closed: CloseOut, costs: np.ndarray) -> None:
+        """Add cost x max(+-exposure, 0) to each adjustment, for the `costs` (adjustment, set) of one date."""
+        if costs.any():
+            signs, exposure = np.concatenate([SIGNS] * 2), np.concatenate([closed.exposure] * 2)
+            exposure[bridge.CVA] += closed.default.jump
+            slopes = costs[..., None] * signs * (signs * exposure > 0)
+            slopes[bridge.CVA] *= closed.default.tilt
             self.adjustments += slopes * exposure
             if len(self._shares):
-                self.allocate(default, np.array([*slopes[:2], slopes[2] - slopes[3]]), self._shares)
+                slopes[bridge.FVA] = slopes[bridge.FCA] - slopes[bridge.FBA]
+                self.allocate(closed, slopes[: bridge.FVA + 1], self._shares)
 
-    def _average(self, early: Default, late: Default) -> tuple[Instants, np.ndarray]:
-        between = both_ends(self.group, early.at.time, late.at.time)
-        exposures = np.empty((2, len(between.times), len(self._paths)))
-        for end, default in enumerate((early, late)):
-            self._weigh(default, between.masses[:, end::2])
-            exposures[0, end::2] = np.maximum(default.exposure[0], 0)
-        return between, exposures
+    def _average(self, early: CloseOut, late: CloseOut) -> Between:
+        """The trapezoid rule."""
+        instants = both_ends(self.group, early.default.date.time, late.default.date.time)
+        exposures = np.empty((2, len(instants.times), self._ones.shape[1]))
+        for end, closed in enumerate((early, late)):
+            self._add_costs(closed, instants.costs[:, end::2])
+            exposures[0, end::2] = positive = np.maximum(closed.exposure[0], 0)
+            exposures[1, end::2] = positive / closed.default.date.discount
+        return Between(instants, exposures)
 
-    def _integrate(self, early: Default, late: Default) -> tuple[Instants, np.ndarray]:
-        group, dates = self.group, (early.at, early.closed, late.at, late.closed)
+    def _bridge(self, early: CloseOut, late: CloseOut) -> Between:
+        group, a, b = self.group, early.default, late.default
+        dates = a.date, early.date, b.date, late.date
         flows = self._flows.where(np.lexsort((self._flows.times, self._flows.ranks)))
+        payers = group.homes[flows.ranks]
+        events, places = payment_events(len(group.sets), payers, flows.times, a.date.time, late.date.time)
         starts = flows.ranks.searchsorted(np.arange(len(group.homes) + 1))
-        paying = events(len(group.sets), self._homes(flows), flows.times, early.at.time, late.closed.time)
-        between = instants(group, early.at.time, late.at.time, paying)
-        exposures = np.empty((2, len(between.times) if len(self._shares) else 1, early.net.shape[1]))
-        interval = bridge.Interval(
-            np.array([date.time for date in dates]),
-            group.period,
-            tuple(date.values for date in dates),
-            (early.net, early.closed_net, late.net, late.closed_net),
-            np.array([date.discount for date in dates]),
-            (early.extra, late.extra),
-            (early.tilt, late.tilt),
-            (early.fx, late.fx),
-            tuple(map(self._deposits, dates)),
-            early.jump,
+        trades = Trades(
+            group.members,
+            Payments(starts, flows.times, flows.amounts, places + 1),
+            times=np.array([date.time for date in dates]),
+            stride=1 if group.period else 2,
+            values=tuple(date.values for date in dates),
+            nets=(a.net, early.net, b.net, late.net),
+            discounts=np.array([date.discount for date in dates]),
         )
-        terms = bridge.Terms(group.margined, group.threshold[:, 0], group.own_threshold[:, 0], group.paid)
-        payments = bridge.Payments(starts, flows.times, flows.amounts)
-        results = exposures, self.adjustments, self._shares
-        bridge.integrate(interval, group.members, terms, payments, paying, between, *results)
-        return between, exposures
+        links = bridge.Links(
+            excess=(a.held.excess, b.held.excess),
+            tilts=(a.tilt, b.tilt),
+            fx=(self._fx(a.date), self._fx(b.date)),
+            deposits=tuple(map(self._deposits, dates)),
+            jump=a.jump,
+        )
+        instants = inner_instants(group, a.date.time, b.date.time, events)
+        exposures = np.empty((2, len(instants.times) if len(self._shares) else 0, self._ones.shape[1]))
+        bridge.integrate(
+            trades, links, group.terms, events, instants, exposures, self.adjustments, self._shares
+        )
+        return Between(instants, exposures)

@@ -12,8 +12,8 @@ import numpy as np
 from simcal.kernels.jit import helper
 from simcal.scenarios.timeline import SAME_TIME
 
-# A set's gains are added up in batches. Batch 0 has the trades that go on, and batch k those that are gone
-# after the set's k-th payment time, `ends[k - 1]`. These are a batch's rows; PAID is all that is paid then.
+# The rows of one of the `batches`: its gains at the four known times, and all that is paid at its own time.
+# That is `ends[k - 1]` for batch k.
 EARLY, EARLY_CLOSE, LATE, LATE_CLOSE, PAID, ROWS = range(6)
 
 
@@ -44,8 +44,11 @@ def is_late(known: np.ndarray, ends: np.ndarray, t: float, middle: float) -> boo
 
 
 @helper
-def _bridge(known: np.ndarray, end: float, time: float, weights: np.ndarray) -> None:
-    """Weights for the gain at a `time` after a's close-out, from the known ones on either side of it."""
+def _weigh_neighbours(known: np.ndarray, end: float, time: float, weights: np.ndarray) -> None:
+    """Weights for the gain at a `time` after a's close-out, from the known ones on either side of it:
+
+    G(time) = G(u) + sqrt((time - u) / (v - u)) (G(v) - G(u)), where v is the batch's `end` at the latest.
+    """
     before, after = EARLY_CLOSE, LATE_CLOSE
     if known[EARLY_CLOSE] < known[LATE] < end - SAME_TIME:
         before, after = (EARLY_CLOSE, LATE) if time < known[LATE] else (LATE, LATE_CLOSE)
@@ -55,7 +58,7 @@ def _bridge(known: np.ndarray, end: float, time: float, weights: np.ndarray) -> 
 
 
 @helper
-def weigh(
+def set_weights(
     known: np.ndarray,
     period: float,
     ends: np.ndarray,
@@ -65,7 +68,7 @@ def weigh(
     claims: np.ndarray,
     values: np.ndarray,
 ) -> None:
-    """Set the weights (batch, row) of the close-out amount, and of the value before its `move` is taken off.
+    """Set the weights (batch, row) of the close-out amount, and of the value before the period's gain is off.
 
     `middle` is a time near t that lies on its side of every payment.
     """
@@ -76,10 +79,10 @@ def weigh(
     if late:
         claims[0, EARLY], claims[0, LATE], claims[0, LATE_CLOSE] = 1 - share, share - 1, 1
     else:
-        _bridge(known, np.inf, t + period, claims[0])
+        _weigh_neighbours(known, np.inf, t + period, claims[0])
     for k in range(1, len(claims)):
         end = ends[k - 1]
-        _bridge(known, end, t + period if end > middle else np.inf, claims[k])
+        _weigh_neighbours(known, end, t + period if end > middle else np.inf, claims[k])
         claims[k, PAID] = -1 if end <= middle else 0
     for k in range(len(claims)):
         for row in range(ROWS):
@@ -96,7 +99,7 @@ def weigh(
 
 
 @helper
-def window(
+def choose_window(
     known: np.ndarray, period: float, ends: np.ndarray, t: float, middle: float, paid: bool, sizes: np.ndarray
 ) -> int:
     """The row from which on, up to the next row, gains stand in for those of the margin period after t.
@@ -123,11 +126,13 @@ def window(
 
 
 @helper
-def move(rows: np.ndarray, row: int, sizes: np.ndarray, total: np.ndarray, slopes: np.ndarray) -> None:
+def period_gain(rows: np.ndarray, row: int, sizes: np.ndarray, total: np.ndarray, slopes: np.ndarray) -> None:
     """The set's gain in the margin period, and its derivatives `slopes` (batch, path) by each batch's gain.
 
-    The period is cut where batches end. The parts are independent, so their gains add in quadrature: a
-    hedge counts for as long as both of its legs live.
+    The period is cut where batches end. Part s has the share w_s of it, and the batches that live then have
+    the net gain N_s. The parts are independent, so a hedge counts for as long as both of its legs live:
+
+        gain = sqrt(sum of w_s N_s^2), with the sign of the sum of w_s N_s
     """
     net, signed, longer = np.empty(len(total)), np.zeros(len(total)), 1.0
     total.fill(0)

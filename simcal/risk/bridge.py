@@ -1,4 +1,13 @@
-"""Exposure between two default dates a and b, with its integrals and each trade's share of them."""
+"""Exposure between two default dates a and b, with its integrals and each trade's share of them.
+
+At a default time t, `blends` gives the close-out amount K and the value V. With the margin R(V) that is due,
+the `excess` that is held beyond it, and the growth g of collateral over the margin period, exposure is
+
+    X = K - g (R(V) + excess).
+
+An adjustment is the sum over instants of cost x max(X, 0), or of cost x max(-X, 0) for what we owe. Amounts
+are discounted to day 0.
+"""
 
 from __future__ import annotations
 
@@ -7,240 +16,214 @@ from typing import NamedTuple
 import numpy as np
 
 from simcal.kernels.jit import helper, kernel
-from simcal.risk.blends import (
-    EARLY,
-    LATE,
-    LATE_CLOSE,
-    PAID,
-    ROWS,
-    add_multiple,
-    add_product,
-    blend,
-    is_late,
-    move,
-    weigh,
-    window,
-)
+from simcal.risk import blends
+from simcal.risk.batches import Trades, collect, share_out
+from simcal.risk.blends import EARLY, LATE, ROWS, add_multiple, add_product, blend
 from simcal.risk.instants import Events, Instants
-from simcal.risk.netting import Members
-from simcal.risk.sums import accumulate
-from simcal.scenarios.timeline import SAME_TIME
+from simcal.risk.netting import Terms
+
+CVA, DVA, FCA, FBA = range(4)  # as in SIDES
+FVA = 2  # as in ALLOCATED
 
 
-class Interval(NamedTuple):
-    """The netting sets of one margin period, at the four times."""
+class Links(NamedTuple):
+    """What exposure depends on besides the trades. Arrays end in (set, path)."""
 
-    times: np.ndarray
-    period: float
-    values: tuple[np.ndarray, ...]
-    """Four of (trade, path), not discounted."""
-    nets: tuple[np.ndarray, ...]
-    """Four of (set, path)."""
-    discounts: np.ndarray
-    """(4, path)."""
-    extras: tuple[np.ndarray, ...]
-    """At a and at b, (side, set, path): what is held beyond the required margin, against EPE and ENE."""
+    excess: tuple[np.ndarray, ...]
+    """At a and at b, (side, ...)."""
     tilts: tuple[np.ndarray, ...]
-    """At a and at b, (set, path): the counterparty's default density relative to its mean."""
+    """At a and at b: the counterparty's default density relative to its mean."""
     fx: tuple[np.ndarray, ...]
-    """At a and at b, (set, path): the price of a unit of collateral."""
+    """At a and at b: the price of a unit of collateral."""
     deposits: tuple[np.ndarray, ...]
-    """Four of (set, path): the discounted value of a deposit of collateral: 1 in the base currency."""
-    jumps: np.ndarray
-    """(set, path): what an underlying's jump adds to the exposure of CVA."""
+    """At the four known times: the discounted value of a deposit of collateral, 1 in the base currency."""
+    jump: np.ndarray
+    """What an underlying's jump adds to the exposure of CVA."""
 
 
-class Terms(NamedTuple):
-    """By set."""
+class _Instant(NamedTuple):
+    """Room for one set at one default time."""
 
-    margined: np.ndarray
-    threshold: np.ndarray
-    own_threshold: np.ndarray
-    paid: np.ndarray
-
-
-class Payments(NamedTuple):
-    """From a to b's close-out. The group's r-th trade has those at `starts[r] : starts[r + 1]`, in order."""
-
-    starts: np.ndarray
-    times: np.ndarray
-    amounts: np.ndarray
-    """(payment, path)."""
-
-
-@helper
-def _follow(
-    interval: Interval,
-    trade: int,
-    payments: Payments,
-    rank: int,
-    events: Events,
-    gains: np.ndarray,
-    batch: np.ndarray,
-) -> None:
-    """A paying trade's gains (4, path) and, where it is gone, the batch of its last payment."""
-    first, stop = payments.starts[rank], payments.starts[rank + 1]
-    for row in range(PAID):
-        gains[row].fill(0)
-        add_product(gains[row], interval.discounts[row], interval.values[row][trade])
-        for i in range(first, stop):
-            due = payments.times[i] <= interval.times[row] + SAME_TIME
-            add_multiple(gains[row], 1.0 if due else 0.0, payments.amounts[i])
-    batch.fill(events.of_flow[stop - 1] + 1)
-    for i in range(first, stop):
-        for p in range(len(batch)):
-            batch[p] = events.of_flow[i] + 1 if payments.amounts[i, p] != 0 else batch[p]
-    last = interval.values[LATE_CLOSE][trade]
-    for p in range(len(batch)):
-        batch[p] = batch[p] if last[p] == 0 else 0
+    claim_weights: np.ndarray
+    value_weights: np.ndarray
+    """(batch, row): K is the rows' sum with the first, and V + the period's gain that with the second."""
+    sizes: np.ndarray
+    """(2, batch), from `blends.choose_window`."""
+    gain_slopes: np.ndarray
+    """(batch, path): the derivatives of the period's gain by each batch's."""
+    uncovered: np.ndarray
+    """K - g R(V). This and the rest are (path,)."""
+    covered: np.ndarray
+    """R(V) / V."""
+    growth: np.ndarray
+    discount: np.ndarray
+    slope: np.ndarray
+    """An adjustment's derivative by X."""
+    spare: np.ndarray
+    """Two rows."""
 
 
 @kernel
 def integrate(
-    interval: Interval,
-    members: Members,
+    trades: Trades,
+    links: Links,
     terms: Terms,
-    payments: Payments,
     events: Events,
     instants: Instants,
     exposures: np.ndarray,
     adjustments: np.ndarray,
     shares: np.ndarray,
 ) -> None:
-    """Write `exposures` (discounted or not, instant, path), and add the interval's part to `adjustments`
-    (adjustment, set, path) and to the totals `shares` (trade, CVA or DVA or FVA, limb). Without any
-    `shares`, only the adjustments are found."""
-    in_full = len(shares) > 0
-    paths, most = interval.discounts.shape[1], np.diff(events.starts).max() + 1
-    all_rows, all_slopes = np.empty((most, ROWS, paths)), np.empty((3, most, ROWS, paths))
-    all_claims, all_values = np.empty((most, ROWS)), np.empty((most, ROWS))
-    sizes, move_slopes = np.empty((2, most)), np.empty((most, paths))
-    claim, value, covered = np.empty(paths), np.empty(paths), np.empty(paths)
-    slope, margined_slope, share = np.empty(paths), np.empty(paths), np.empty(paths)
-    gains, batch, negative = np.empty((PAID, paths)), np.empty(paths, np.int64), -interval.discounts
-    grown = np.empty(paths)  # what a unit of collateral becomes in the margin period
-    a, b, stride = interval.times[EARLY], interval.times[LATE], 1 if interval.period else 2
+    """Add the interval's part to `adjustments` (adjustment, set, path).
+
+    Unless the totals `shares` (trade, CVA or DVA or FVA, limb) have no rows, add to those too, and write
+    `exposures` (discounted or not, instant, path).
+    """
+    paths, most, in_full = adjustments.shape[2], np.diff(events.starts).max() + 1, len(shares) > 0
+    all_rows, slopes = np.empty((most, ROWS, paths)), np.empty((FVA + 1, most, ROWS, paths))
     for s in range(len(terms.paid)):
         first, stop = instants.starts[s], instants.starts[s + 1]
-        if first == stop or not (in_full or instants.masses[:, first:stop].any()):
+        costs = instants.costs[:, first:stop]
+        figures = np.flatnonzero(np.array([costs[CVA].any(), costs[DVA].any(), costs[FCA:].any()]))
+        if first == stop or not (in_full or len(figures)):
             continue
         ends = events.times[events.starts[s] : events.starts[s + 1]]
-        rows, claims, values = (
-            all_rows[: len(ends) + 1],
-            all_claims[: len(ends) + 1],
-            all_values[: len(ends) + 1],
-        )
-        rows.fill(0)
-        for row in range(0, PAID, stride):
-            add_multiple(rows[0, row], 1.0, interval.nets[row][s])
-        for rank in range(members.starts[s], members.starts[s + 1]):
-            if payments.starts[rank] < payments.starts[rank + 1]:
-                trade = members.rows[rank]
-                _follow(interval, trade, payments, rank, events, gains, batch)
-                for row in range(0, PAID, stride):
-                    share.fill(0)
-                    add_product(share, negative[row], interval.values[row][trade])
-                    add_multiple(rows[0, row], 1.0, share)
-                    for p in range(paths):
-                        rows[batch[p], row, p] += gains[row, p]
-                for i in range(payments.starts[rank], payments.starts[rank + 1]):
-                    add_multiple(rows[events.of_flow[i] + 1, PAID], 1.0, payments.amounts[i])
-
-        # slopes[figure, batch, row] is the derivative of CVA, DVA or FVA by that row.
-        masses = instants.masses[:, first:stop]
-        wanted = (in_full and masses[0].any(), in_full and masses[1].any(), in_full and masses[2:].any())
-        for figure in range(3):
-            if wanted[figure]:
-                all_slopes[figure, : len(rows)].fill(0)
+        rows, now = all_rows[: len(ends) + 1], _room(len(ends) + 1, paths)
+        collect(trades, s, rows)
+        for figure in figures:
+            slopes[figure, : len(rows)].fill(0)
         for q in range(first, stop):
             if not (in_full or instants.lengths[q]):
                 continue
-            t, margined = instants.times[q], terms.margined[s]
-            middle, moving = instants.middles[q], 0
-            weigh(interval.times, interval.period, ends, t, middle, terms.paid[s], claims, values)
-            blend(claim, claims, rows)
-            elapsed, discount = (t - a) / (b - a), exposures[1, q * in_full]
-            nearer = 1 if elapsed > 0.5 else 0
-            # Initial margin covers the trades of its own date, so it goes with the margin period's move.
-            extra = interval.extras[1 if is_late(interval.times, ends, t, middle) else 0]
-            tilt = interval.tilts[nearer][s]
-            for p in range(paths):
-                early = interval.discounts[EARLY, p]
-                discount[p] = early + elapsed * (interval.discounts[LATE, p] - early)
-            grown.fill(1)
-            if margined:
-                blend(value, values, rows)
-                if interval.period:
-                    moving = window(interval.times, interval.period, ends, t, middle, terms.paid[s], sizes)
-                    move(rows, moving, sizes, share, move_slopes)
-                    add_multiple(value, -1.0, share)
-                    before, after = interval.deposits[moving][s], interval.deposits[moving + 1][s]
-                    for p in range(paths):
-                        grown[p] = 1 + sizes[1, 0] * (after[p] / before[p] - 1)
-                high, low = terms.threshold[s], -terms.own_threshold[s]
-                fx = interval.fx[nearer][s]
-                for p in range(paths):
-                    unit = discount[p] * fx[p]
-                    margin = value[p] - min(max(value[p], low * unit), high * unit)
-                    covered[p] = margin / value[p] if margin != 0 else 0.0
-                    claim[p] -= margin * grown[p]
-            for j in range(4):
-                mass, side, figure = instants.masses[j, q], j % 2, min(j, 2)
-                if mass == 0:
-                    continue
-                sign, held, total = 1.0 - 2 * side, extra[side, s], adjustments[j, s]
-                jump = interval.jumps[s]
-                for p in range(paths):
-                    cost = sign * mass * (tilt[p] if j == 0 else 1.0)
-                    exposure = claim[p] - held[p] * grown[p] + (jump[p] if j == 0 else 0.0)
-                    slope[p] = cost if sign * exposure > 0 else 0.0
-                    total[p] += slope[p] * exposure
-                if not in_full:
-                    continue
-                for p in range(paths if margined else 0):
-                    margined_slope[p] = -slope[p] * covered[p]
-                counts = -1.0 if j == 3 else 1.0  # FVA is FCA - FBA
-                for k in range(len(rows)):
-                    for row in range(ROWS):
-                        add_multiple(all_slopes[figure, k, row], counts * claims[k, row], slope)
-                        if margined:
-                            add_multiple(all_slopes[figure, k, row], counts * values[k, row], margined_slope)
-                    if margined and interval.period:
-                        share.fill(0)
-                        add_product(share, margined_slope, move_slopes[k])
-                        add_multiple(all_slopes[figure, k, moving], counts, share)
-                        add_multiple(all_slopes[figure, k, moving + 1], -counts, share)
+            t, middle = instants.times[q], instants.middles[q]
+            nearer = _set_claim(now, trades.times, trades.discounts, terms, s, rows, ends, t, middle)
+            window = -1
+            if terms.margined[s]:
+                window = _take_margin(now, trades.times, links, terms, s, rows, ends, t, middle, nearer)
+            # Initial margin covers the trades of its own date, so it goes with the margin period's window.
+            excess = links.excess[1 if blends.is_late(trades.times, ends, t, middle) else 0]
+            for kind in range(FBA + 1):
+                cost = instants.costs[kind, q]
+                if cost:
+                    tilt, jump = links.tilts[nearer][s], links.jump[s]
+                    _add_cost(now, kind, cost, excess[kind % 2, s], tilt, jump, adjustments[kind, s])
+                    if in_full:
+                        sign = -1.0 if kind == FBA else 1.0  # FVA is FCA - FBA
+                        _add_slopes(now, sign, terms.margined[s], window, slopes[min(kind, FVA)])
             for p in range(paths if in_full else 0):
-                exposures[0, q, p] = max(claim[p] - extra[0, s, p] * grown[p], 0.0)
-                discount[p] = exposures[0, q, p] / discount[p]
+                exposures[0, q, p] = max(now.uncovered[p] - excess[0, s, p] * now.growth[p], 0.0)
+                exposures[1, q, p] = exposures[0, q, p] / now.discount[p]
+        if in_full:
+            share_out(trades, s, slopes, figures, shares)
 
-        if not in_full:
-            continue
-        for rank in range(members.starts[s], members.starts[s + 1]):
-            if payments.starts[rank] < payments.starts[rank + 1]:
-                trade = members.rows[rank]
-                _follow(interval, trade, payments, rank, events, gains, batch)
-                for figure in range(3):
-                    if wanted[figure]:
-                        share.fill(0)
-                        for row in range(0, PAID, stride):
-                            for p in range(paths):
-                                share[p] += all_slopes[figure, batch[p], row, p] * gains[row, p]
-                        for i in range(payments.starts[rank], payments.starts[rank + 1]):
-                            add_product(
-                                share, all_slopes[figure, events.of_flow[i] + 1, PAID], payments.amounts[i]
-                            )
-                        accumulate(shares[members.trades[rank], figure], share)
-        for figure in range(3):
-            for row in range(0, PAID if wanted[figure] else 0, stride):
-                for p in range(paths):
-                    all_slopes[figure, 0, row, p] *= interval.discounts[row, p]
-        for rank in range(members.starts[s], members.starts[s + 1]):
-            trade = members.rows[rank]
-            if payments.starts[rank] == payments.starts[rank + 1] and members.ends[rank] > a:
-                for figure in range(3):
-                    if wanted[figure]:
-                        share.fill(0)
-                        for row in range(0, PAID, stride):
-                            add_product(share, all_slopes[figure, 0, row], interval.values[row][trade])
-                        accumulate(shares[members.trades[rank], figure], share)
+
+@helper
+def _room(batches: int, paths: int) -> _Instant:
+    weights, sizes, slopes = np.empty((2, batches, ROWS)), np.empty((2, batches)), np.empty((batches, paths))
+    rows = np.empty((7, paths))
+    return _Instant(
+        weights[0], weights[1], sizes, slopes, rows[0], rows[1], rows[2], rows[3], rows[4], rows[5:]
+    )
+
+
+@helper
+def _set_claim(
+    now: _Instant,
+    known: np.ndarray,
+    discounts: np.ndarray,
+    terms: Terms,
+    s: int,
+    rows: np.ndarray,
+    ends: np.ndarray,
+    t: float,
+    middle: float,
+) -> int:
+    """Fill in `now` as if there were no margin. Return 0 if a is the nearer date, and 1 if b is."""
+    blends.set_weights(
+        known, terms.period, ends, t, middle, terms.paid[s], now.claim_weights, now.value_weights
+    )
+    blend(now.uncovered, now.claim_weights, rows)
+    elapsed, early, late = (
+        (t - known[EARLY]) / (known[LATE] - known[EARLY]),
+        discounts[EARLY],
+        discounts[LATE],
+    )
+    for p in range(len(early)):
+        now.discount[p] = early[p] + elapsed * (late[p] - early[p])
+    now.growth.fill(1)
+    return 1 if elapsed > 0.5 else 0
+
+
+@helper
+def _take_margin(
+    now: _Instant,
+    known: np.ndarray,
+    links: Links,
+    terms: Terms,
+    s: int,
+    rows: np.ndarray,
+    ends: np.ndarray,
+    t: float,
+    middle: float,
+    nearer: int,
+) -> int:
+    """Take g R(V) off the claim, where R(V) = V - clip(V, -own threshold, threshold).
+
+    Return the first row of the window that stood in for the margin period, or -1 if there is no period.
+    """
+    value, gain, window = now.spare[0], now.spare[1], -1
+    blend(value, now.value_weights, rows)
+    if terms.period:
+        window = blends.choose_window(known, terms.period, ends, t, middle, terms.paid[s], now.sizes)
+        blends.period_gain(rows, window, now.sizes, gain, now.gain_slopes)
+        add_multiple(value, -1.0, gain)
+        before, after, scale = links.deposits[window][s], links.deposits[window + 1][s], now.sizes[1, 0]
+        for p in range(len(value)):
+            now.growth[p] = 1 + scale * (after[p] / before[p] - 1)
+    high, low, fx = terms.threshold[s], -terms.own_threshold[s], links.fx[nearer][s]
+    for p in range(len(value)):
+        unit = now.discount[p] * fx[p]
+        margin = value[p] - min(max(value[p], low * unit), high * unit)
+        now.covered[p] = margin / value[p] if margin != 0 else 0.0
+        now.uncovered[p] -= margin * now.growth[p]
+    return window
+
+
+@helper
+def _add_cost(
+    now: _Instant,
+    kind: int,
+    cost: float,
+    excess: np.ndarray,
+    tilt: np.ndarray,
+    jump: np.ndarray,
+    total: np.ndarray,
+) -> None:
+    """Add cost x max(+-X, 0) to one adjustment's `total`. CVA alone has wrong-way risk."""
+    sign = 1.0 - 2 * (kind % 2)
+    for p in range(len(total)):
+        slope = sign * cost * (tilt[p] if kind == CVA else 1.0)
+        exposure = now.uncovered[p] - excess[p] * now.growth[p] + (jump[p] if kind == CVA else 0.0)
+        now.slope[p] = slope if sign * exposure > 0 else 0.0
+        total[p] += now.slope[p] * exposure
+
+
+@helper
+def _add_slopes(now: _Instant, sign: float, margined: bool, window: int, slopes: np.ndarray) -> None:
+    """Add the latest cost's derivatives by the rows to `slopes` (batch, row, path).
+
+    The share of the value that margin covers is held fixed, so dX = dK - covered x dV.
+    """
+    by_value, by_gain = now.spare[0], now.spare[1]
+    for p in range(len(by_value) if margined else 0):
+        by_value[p] = -now.slope[p] * now.covered[p]
+    for k in range(len(now.claim_weights)):
+        for row in range(ROWS):
+            add_multiple(slopes[k, row], sign * now.claim_weights[k, row], now.slope)
+            if margined:
+                add_multiple(slopes[k, row], sign * now.value_weights[k, row], by_value)
+        if window >= 0:  # V lacks the period's gain, which is the window's end less its start
+            by_gain.fill(0)
+            add_product(by_gain, by_value, now.gain_slopes[k])
+            add_multiple(slopes[k, window], sign, by_gain)
+            add_multiple(slopes[k, window + 1], -sign, by_gain)

@@ -22,8 +22,6 @@ class Events(NamedTuple):
 
     times: np.ndarray
     starts: np.ndarray
-    of_flow: np.ndarray
-    """Each payment's place among the events of its set."""
 
 
 class Instants(NamedTuple):
@@ -36,30 +34,33 @@ class Instants(NamedTuple):
     """Of the stretch without a payment that each lies in. This tells before a payment from after it."""
     lengths: np.ndarray
     """The years that each stands for. Those at a stretch's ends stand for none: they look for peaks."""
-    masses: np.ndarray
-    """(adjustment, instant)."""
+    costs: np.ndarray
+    """(adjustment, instant): what a unit of exposure costs in those years."""
 
 
-def _firsts(sets: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _distinct(sets: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The order by set and time, and in that order, which entries differ from the one before."""
     order = np.lexsort((times, sets))
     return order, (np.diff(sets[order], prepend=-1) > 0) | (np.diff(times[order], prepend=0) > _APART)
 
 
-def events(count: int, sets: np.ndarray, times: np.ndarray, start: float, stop: float) -> Events:
-    """Of payments at `times` from `start` to `stop`, in `sets` out of `count`."""
-    order, first = _firsts(sets, times)
+def payment_events(
+    count: int, sets: np.ndarray, times: np.ndarray, start: float, stop: float
+) -> tuple[Events, np.ndarray]:
+    """Of payments at `times` from `start` to `stop`, in `sets` out of `count`. With them comes each
+    payment's place among the events of its set."""
+    order, first = _distinct(sets, times)
     crowded = np.bincount(sets[order][first], minlength=count)[sets] > _MOST_EVENTS
     if crowded.any():
         step = (stop - start) / _MOST_EVENTS
         times = np.where(crowded, start + step * np.rint((times - start) / step), times)
-        order, first = _firsts(sets, times)
+        order, first = _distinct(sets, times)
     starts, places = sets[order][first].searchsorted(np.arange(count + 1)), np.empty_like(sets)
     places[order] = first.cumsum() - 1
-    return Events(times[order][first], starts, places - starts[sets])
+    return Events(times[order][first], starts), places - starts[sets]
 
 
-def instants(group: Group, start: float, stop: float, paying: Events) -> Instants:
+def inner_instants(group: Group, start: float, stop: float, paying: Events) -> Instants:
     """Cut the interval wherever a set's exposure may jump, and put two instants in each stretch."""
     every, payers = np.arange(len(group.sets)), np.repeat(np.arange(len(group.sets)), np.diff(paying.starts))
     cuts = [
@@ -68,13 +69,13 @@ def instants(group: Group, start: float, stop: float, paying: Events) -> Instant
         (every, start),
         (every, stop),
         (every, BASEL_YEAR),
-        (every[group.margined], (start + stop) / 2),
+        (every[group.terms.margined], (start + stop) / 2),
     ]
     sets = np.concatenate([each for each, _ in cuts])
     wanted = np.concatenate([np.full(len(each), when) for each, when in cuts])
     times = np.clip(wanted, start, np.clip(group.maturities, start, stop)[sets])
     jumps = (np.arange(len(sets)) < 2 * len(payers)) & (abs(times - wanted) <= _APART)
-    order, first = _firsts(sets, times)
+    order, first = _distinct(sets, times)
     sets, times = sets[order][first], times[order][first]
     jumps = np.logical_or.reduceat(jumps[order], np.flatnonzero(first))
     left = np.flatnonzero(sets[:-1] == sets[1:])
@@ -89,7 +90,7 @@ def instants(group: Group, start: float, stop: float, paying: Events) -> Instant
         low + _PLACES[place] * (high - low),
         middle,
         ends - begins,
-        group.masses(sets, begins, ends),
+        group.costs(sets, begins, ends),
     )
 
 
@@ -103,5 +104,5 @@ def both_ends(group: Group, start: float, stop: float) -> Instants:
         np.tile([start, stop], len(group.sets)),
         np.full(len(sets), halves[1]),
         ends - begins,
-        group.masses(sets, begins, ends),
+        group.costs(sets, begins, ends),
     )

@@ -41,6 +41,18 @@ class Members(NamedTuple):
     """When each makes its last payment."""
 
 
+class Terms(NamedTuple):
+    """For kernels: a group's margin period in years, and its agreements by set."""
+
+    period: float
+    margined: np.ndarray
+    paid: np.ndarray
+    """Whether flows in the margin period are paid, and not withheld."""
+    threshold: np.ndarray
+    own_threshold: np.ndarray
+    minimum_transfer: np.ndarray
+
+
 class Group:
     """Netting sets with the same default dates and the same margin period. Arrays are by set.
 
@@ -67,27 +79,36 @@ class Group:
         agreements = [each.collateral or _NO_TERMS for each in terms]
 
         def column(name: str) -> np.ndarray:
-            return np.array([[getattr(each, name)] for each in agreements], float)
+            return np.array([getattr(each, name) for each in agreements], float)
 
-        self.margined = np.array([each.collateral is not None for each in terms])
-        self.threshold, self.own_threshold = column("threshold"), column("own_threshold")
-        self.minimum_transfer, self.independent = column("minimum_transfer"), column("independent_amount")
-        self.balance = column("balance")
+        self.terms = Terms(
+            self.period,
+            np.array([each.collateral is not None for each in terms]),
+            np.array([each.flows == "paid" for each in agreements]),
+            *map(column, ("threshold", "own_threshold", "minimum_transfer")),
+        )
+        self.independent_amount = column("independent_amount")[:, None]
+        self.opening_balance = column("balance")[:, None]
         """NaN where none is given."""
-        self.paid = np.array([each.flows == "paid" for each in agreements])
         credits = [each.counterparty for each in terms]
         self._losses = np.array([1 - each.recovery if each else 0 for each in credits])
         self._hazards = _pieces([each.curve if each else _NO_RATE for each in credits])
 
     def due(self, values: np.ndarray) -> np.ndarray:
-        """The variation margin that we are due to hold against `values` (set, path), in its own currency."""
-        return values - np.clip(values, -self.own_threshold, self.threshold)
+        """R(V): the variation margin that we are due against `values` (set, path), in its own currency."""
+        return values - np.clip(values, -self.terms.own_threshold[:, None], self.terms.threshold[:, None])
 
-    def masses(self, sets: Any, start: np.ndarray, stop: np.ndarray, growth: Any = 1.0) -> np.ndarray:
+    def costs(self, sets: Any, start: np.ndarray, stop: np.ndarray, growth: Any = 1.0) -> np.ndarray:
         """What a unit of discounted exposure costs from `start` to `stop`, for each adjustment in SIDES.
 
-        CVA is (1 - R) (S(start) - S(stop)), and funding is spread x time while both sides survive. `growth`
-        is P(start) / P(stop), which ORE's funding takes.
+        With their survival S and loss given default L, and our S' and L':
+
+            CVA: L (S(start) - S(stop)), times S' with `first_to_default`
+            DVA: L' (S'(start) - S'(stop)), times S with `first_to_default`
+            FCA and FBA: S S' x the integral of the spread
+
+        A survival with no time is the mean of both ends'. ORE's sums take it at the start, and fund at
+        `growth` x (exp(that integral) - 1), where `growth` is P(start) / P(stop) on day 0's curve.
         """
         portfolio, times = self.portfolio, np.array([start, stop])
         own, at_end = portfolio.own_credit, portfolio.integration == "end-of-period"
@@ -95,18 +116,18 @@ class Group:
         theirs = np.exp(-(rates * np.clip(times[..., None] - begins, 0, lengths)).sum(axis=-1))
         ours = own.survival(times) if own else np.ones_like(times)
         they_live, we_live = (each[0] if at_end else each.mean(axis=0) for each in (theirs, ours))
-        masses = np.zeros((len(SIDES), *theirs.shape[1:]))
-        masses[0] = self._losses[sets] * (theirs[0] - theirs[1])
-        masses[1] = (1 - own.recovery if own else 0) * (ours[0] - ours[1])
+        costs = np.zeros((len(SIDES), *theirs.shape[1:]))
+        costs[0] = self._losses[sets] * (theirs[0] - theirs[1])
+        costs[1] = (1 - own.recovery if own else 0) * (ours[0] - ours[1])
         if portfolio.first_to_default:
-            masses[0] *= we_live
-            masses[1] *= they_live
-        for mass, curve in zip(
-            masses[2:], portfolio.funding.curves() if portfolio.funding else (), strict=False
+            costs[0] *= we_live
+            costs[1] *= they_live
+        for cost, curve in zip(
+            costs[2:], portfolio.funding.curves() if portfolio.funding else (), strict=False
         ):
             spread = curve.integral(stop) - curve.integral(start)
-            mass[:] = they_live * we_live * (growth * np.expm1(spread) if at_end else spread)
-        return masses
+            cost[:] = they_live * we_live * (growth * np.expm1(spread) if at_end else spread)
+        return costs
 
 
 def _pieces(curves: Sequence[Curve]) -> np.ndarray:
@@ -162,19 +183,23 @@ class Netting:
             self.dates = merged(self.dates, np.concatenate(more))
         at_end = portfolio.integration == "end-of-period"
         self.bridged = knows_flows and not at_end
-        self.date_masses = np.zeros((len(SIDES), len(set_dates), len(times)))
-        """The weights of the default dates in each adjustment, where nothing between them counts."""
+        self.date_costs = np.zeros((len(SIDES), len(set_dates), len(times)))
+        """(adjustment, set, date): the costs of the shared dates' exposures, where nothing between counts."""
         for group in self.groups:
             spans = np.minimum(times, group.maturities[:, None])
             sets, growth = np.arange(len(group.sets))[:, None], discounts[:-1] / discounts[1:]
-            masses = group.masses(sets, spans[:, :-1], spans[:, 1:], growth)
-            self.date_masses[:, group.sets, 1:] = masses if at_end else masses / 2
-            self.date_masses[:, group.sets, :-1] += 0 if at_end else masses / 2
+            costs = group.costs(sets, spans[:, :-1], spans[:, 1:], growth)
+            self.date_costs[:, group.sets, 1:] = costs if at_end else costs / 2
+            self.date_costs[:, group.sets, :-1] += 0 if at_end else costs / 2
 
     @lazy
-    def margin_masses(self) -> np.ndarray:
-        """(set, date): the weights of posted initial margin in MVA. A date's holds until its trades end."""
-        masses, times = self.date_masses[2].copy(), self.times
+    def margin_costs(self) -> np.ndarray:
+        """(set, date): the weights of posted initial margin in MVA.
+
+        A date's margin is funded until the mean time at which the set's trades end before the next date, or
+        else half way there. From then on the next date's is.
+        """
+        costs, times = self.date_costs[2].copy(), self.times
         for group in self.groups if self.bridged else ():
             ends = group.members.ends
             after = times.searchsorted(ends - SAME_TIME)
@@ -185,9 +210,9 @@ class Netting:
             start, stop, counts = spans[:, :-1], spans[:, 1:], counts[:, 1:-1]
             switch = np.where(counts, totals[:, 1:-1] / np.maximum(counts, 1), (start + stop) / 2)
             sets = np.arange(len(group.sets))[:, None]
-            masses[group.sets] = np.pad(group.masses(sets, start, switch)[2], [(0, 0), (0, 1)])
-            masses[group.sets, 1:] += group.masses(sets, switch, stop)[2]
-        return masses
+            costs[group.sets] = np.pad(group.costs(sets, start, switch)[2], [(0, 0), (0, 1)])
+            costs[group.sets, 1:] += group.costs(sets, switch, stop)[2]
+        return costs
 
     @lazy
     def needs_initial_margin(self) -> np.ndarray:

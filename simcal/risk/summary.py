@@ -68,7 +68,10 @@ def summarise(netting: Netting, sums: Sums, day0: Day0 | None = None) -> Exposur
 
 
 def _add_pfe(netting: Netting, sums: Sums, figures: dict[str, Any], errors: dict[str, Any]) -> None:
+    """PFE on the output dates, and its peak over all dates and instants."""
+
     def quantiles(tails: np.ndarray) -> np.ndarray:
+        """(value or error, ...). The error is half the range of the ranks a standard error either side."""
         places = np.array(pfe_ranks(sums.paths, netting.portfolio.quantile)) - (sums.paths - tails.shape[-1])
         if places[0] < 0:
             raise InputError(
@@ -100,9 +103,7 @@ def _add_valuation_errors(
     alive = (value_errors**2)[:, None] * (netting.times < netting.ends[:, None] - SAME_TIME)
     shift = np.sqrt([alive[members].sum(axis=0) for members in portfolio.members])
     moved = shift * as_float(sums.totals["exposed"]) / sums.paths
-    shifts = dict(
-        zip(SIDES, (abs(netting.date_masses) * np.tile(moved, (2, 1, 1))).sum(axis=-1), strict=True)
-    )
+    shifts = dict(zip(SIDES, (abs(netting.date_costs) * np.tile(moved, (2, 1, 1))).sum(axis=-1), strict=True))
     shifts |= {"fva": shifts["fca"] + shifts["fba"], "epe": moved[0][:, outputs], "ene": moved[1][:, outputs]}
     shift *= np.array([[terms.collateral is None] for terms in portfolio.netting_sets])
     shifts |= {"pfe": shift[:, outputs], "peak_pfe": shift[:, 0]}
@@ -114,7 +115,11 @@ def _add_valuation_errors(
 def _add_basel(
     netting: Netting, sums: Sums, discounts: np.ndarray, figures: dict[str, Any], errors: dict[str, Any]
 ) -> None:
-    """An average of errors is an upper bound: it is reached when the dates move together."""
+    """EE = EPE / discount factor, and effective EE is its highest value so far. Basel's EPE and EEPE are
+    their averages over the first year.
+
+    An average of errors is an upper bound: it is reached when the dates move together.
+    """
     portfolio, times = netting.portfolio, netting.times[netting.outputs]
     dated = np.array([figures["epe"], errors["epe"]]) / figures["discount"]
     figures["basel_ee"], errors["basel_ee"] = dated

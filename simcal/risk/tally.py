@@ -12,7 +12,8 @@ import numpy as np
 
 from simcal.errors import InputError
 from simcal.pricing.valuer import Flow
-from simcal.risk.account import SIGNS, Account, Date, Default, Flows
+from simcal.risk.account import Account, CloseOut, Date, Flows
+from simcal.risk.collateral import SIGNS
 from simcal.risk.columns import GAIN, TRADE_SUMS, add_means, add_rows
 from simcal.risk.dates import BASEL_YEAR
 from simcal.risk.instants import Instants
@@ -79,6 +80,7 @@ class Tally:
             "exposure": blank(2, sets, outputs, netting.scrambles + 1),
             "collateral": blank(sets, outputs),
             "initial_margin": blank(sets, outputs, netting.scrambles + 1),
+            # The paths whose exposure moves with the value: it is positive, and no margin is due.
             "exposed": blank(2, sets, defaults),
             "discount": blank(defaults),
             "trades": blank(outputs, trades, TRADE_SUMS),
@@ -110,28 +112,31 @@ class Tally:
         if today.flows:
             self._pay(today.flows)
         self._counts += [today.counts.get(name, 0) for name in COUNTS]
-        due = []
-        while self._waiting[0][0] <= today.time + SAME_TIME:
-            time, position = heapq.heappop(self._waiting)
-            if time < today.time - _MISSED:
-                raise InputError(f"exposure needs the values at time {time:g} before those at {today.time:g}")
-            due.append(position)
-        for position in sorted(due):
-            account = self.accounts[position]
-            for default, between, exposures in account.step(date):
-                if not self._by_path_only:
-                    self._close(account, default)
-                if between and not self._by_path_only:
-                    self._look_between(account, between, exposures)
-            heapq.heappush(self._waiting, (account.next_time, position))
+        self._step_accounts(date)
         times = self.netting.times
         if self._defaults < len(times) and today.time >= times[self._defaults] - SAME_TIME:
             if date.initial_margin is not None:
-                masses = self.netting.margin_masses[:, self._defaults, None]
-                self._mva += masses * date.initial_margin[1] * discount
+                costs = self.netting.margin_costs[:, self._defaults, None]
+                self._mva += costs * date.initial_margin[1] * discount
             if not self._by_path_only:
-                self._report(date, today.outside)
+                self._add_means(date, today.outside)
             self._defaults += 1
+
+    def _step_accounts(self, date: Date) -> None:
+        due = []
+        while self._waiting[0][0] <= date.time + SAME_TIME:
+            time, position = heapq.heappop(self._waiting)
+            if time < date.time - _MISSED:
+                raise InputError(f"exposure needs the values at time {time:g} before those at {date.time:g}")
+            due.append(position)
+        for position in sorted(due):
+            account = self.accounts[position]
+            for closed, between in account.step(date):
+                if not self._by_path_only:
+                    self._add_close_out(account, closed)
+                    if between:
+                        self._add_between(account, *between)
+            heapq.heappush(self._waiting, (account.next_time, position))
 
     def _pay(self, flows: Sequence[Flow]) -> None:
         trades = np.array([flow.trade for flow in flows], np.int64)
@@ -143,13 +148,14 @@ class Tally:
         for position in np.unique(groups):
             self.accounts[position].receive(ranked.where(groups == position))
 
-    def _report(self, date: Date, outside: np.ndarray | None) -> None:
+    def _add_means(self, date: Date, outside: np.ndarray | None) -> None:
+        """On a shared default date."""
         totals, index, netting = self._totals, self._defaults, self.netting
         totals["discount"][index] = exact_sum(date.discount)
         if (column := self._columns.get(index)) is None:
             return
         if not column:
-            self._paid -= date.values
+            self._paid -= date.values  # so that gains are counted from day 0
         earlier = netting.times[netting.outputs[column - 1]] if column else 0
         changed = netting.ends > earlier - SAME_TIME
         add_means(date.values, date.discount, self._paid, np.flatnonzero(changed), totals["trades"][column])
@@ -163,26 +169,27 @@ class Tally:
     def _moments(self, values: np.ndarray) -> np.ndarray:
         return moments(values, self.paths, self.netting.scrambles)
 
-    def _close(self, account: Account, default: Default) -> None:
-        totals, sets = self._totals, account.group.sets
-        tails = largest(default.exposure[0] / default.at.discount, self._keep)
-        if (index := account.group.shared_places[default.index]) < 0:
+    def _add_close_out(self, account: Account, closed: CloseOut) -> None:
+        totals, sets, default = self._totals, account.group.sets, closed.default
+        tails = largest(closed.exposure[0] / default.date.discount, self._keep)
+        if (index := account.group.shared_places[default.place]) < 0:
             self._peaks.append((sets, tails.astype(np.float32)))
             return
-        slopes = SIGNS * (SIGNS * default.exposure > 0)
-        totals["exposed"][:, sets, index] = exact_sum(abs(slopes) * (default.margin == 0))
+        slopes = SIGNS * (SIGNS * closed.exposure > 0)  # of EPE and ENE, by the exposure
+        totals["exposed"][:, sets, index] = exact_sum(abs(slopes) * (default.held.due == 0))
         self._tails[sets, index] = tails
         if (column := self._columns.get(index)) is not None:
-            totals["exposure"][:, sets, column] = self._moments(slopes * default.exposure)
-            totals["collateral"][sets, column] = exact_sum(default.held[0])
-            account.allocate(default, slopes, totals["trade_exposure"][column])
+            totals["exposure"][:, sets, column] = self._moments(slopes * closed.exposure)
+            totals["collateral"][sets, column] = exact_sum(closed.collateral[0])
+            account.allocate(closed, slopes, totals["trade_exposure"][column])
 
-    def _look_between(self, account: Account, between: Instants, exposures: np.ndarray) -> None:
-        sets, jumps = account.group.sets[between.sets], between.lengths == 0
+    def _add_between(self, account: Account, instants: Instants, exposures: np.ndarray) -> None:
+        """What peak PFE and the Basel averages need."""
+        sets, jumps = account.group.sets[instants.sets], instants.lengths == 0
         if jumps.any():
             self._peaks.append((sets[jumps], largest(exposures[1, jumps].astype(np.float32), self._keep)))
-        if (early := between.middles < BASEL_YEAR).any():
-            labels = sets[early], between.times[early], between.lengths[early]
+        if (early := instants.middles < BASEL_YEAR).any():
+            labels = sets[early], instants.times[early], instants.lengths[early]
             self._first_year.append((*labels, self._moments(exposures[0, early])))
 
     def by_path(self, name: str) -> np.ndarray:
@@ -205,9 +212,8 @@ class Tally:
         adjustments = np.array([self.by_path(name) for name in ADJUSTMENTS])
         totals = self._totals | {"counts": exact_sum(self._counts[:, None])}
         totals["adjustments"] = self._moments(adjustments)
-        totals["book"] = self._moments(
-            adjustments.cumsum(axis=1)[:, -1]
-        )  # sum() reorders a block of one path
+        # sum() would add the sets in another order for a block of one path.
+        totals["book"] = self._moments(adjustments.cumsum(axis=1)[:, -1])
         tails, labels = {"dates": self._tails}, {}
         if self._peaks:
             labels["peak_sets"], tails["peaks"] = map(np.concatenate, zip(*self._peaks, strict=True))
