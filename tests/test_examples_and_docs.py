@@ -34,5 +34,8 @@ def test_example(example, tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
 def test_python_blocks(page, tmp_path):
+    text = page.read_text("utf-8")
+    blocks = PYTHON_BLOCK.findall(text)
+    assert len(blocks) == text.count("```python")
     # From -c, and not from a file, which the workers of a dask cluster would import and run again.
-    run_python(tmp_path, "-c", "\n".join(PYTHON_BLOCK.findall(page.read_text("utf-8"))))
+    run_python(tmp_path, "-c", "\n".join(blocks))

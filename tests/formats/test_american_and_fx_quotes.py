@@ -1,7 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import Phase, given, settings
+from hypothesis import Phase, assume, given, settings
 from hypothesis import strategies as st
 from quote_writers import black
 
@@ -51,9 +51,9 @@ def quantlib_american(vol, strike, days, rate, dividend, call, cash=None):
 def test_american_vols_are_quantlibs(vol, z, days, rate, dividend, call):
     strike = 100 * np.exp((z if call else -z) * vol * np.sqrt(days / 365))
     price = quantlib_american(vol, strike, days, rate / 100, dividend / 100, call)
-    if price > (100 - strike) * (1 if call else -1) + 0.01:
-        found = american_vol(price, 100, strike, days / 365, rate / 100, dividend / 100, call)
-        assert found == pytest.approx([vol], abs=5e-4)
+    assume(price > (100 - strike) * (1 if call else -1) + 0.01)  # a price with no time value has no vol
+    found = american_vol(price, 100, strike, days / 365, rate / 100, dividend / 100, call)
+    assert found == pytest.approx([vol], abs=5e-4)
 
 
 def test_a_price_at_exercise_has_no_vol():

@@ -173,6 +173,7 @@ def test_a_runs_margin_for_equity_fx_and_rates_is_ores_on_day_0_and_at_nodes(fil
     scenario = sc.Scenario(dict.fromkeys(markets, model), [0, 0.7], market=markets, correlation=np.eye(2))
     valuation = sc.Valuation(sc.Portfolio(trades, terms, integration="end-of-period"), scenario)
     block = valuation.block(4)
+    assert {0, 0.7} <= set(valuation.scenario.times)
     for step in valuation.scenario.steps(4):
         ours = block.step(step).initial_margin
         if step.time in (0, 0.7):

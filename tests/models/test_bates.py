@@ -68,8 +68,8 @@ def test_a_path_does_not_depend_on_its_block():
 def test_node_surfaces_are_the_nodes_own(v0):
     grid = sc.Grid([0.05, 1], z=[-2.5, 0, 1.5])
     step = next(sc.Scenario(dataclasses.replace(MODEL, v0=v0), [0.1], seed=3, grid=grid).steps(6))
-    for row, vols in enumerate(step.implied_vol):
-        assert vols == pytest.approx(step["underlying"].model(row).surface(grid), rel=1e-4)
+    exact = np.array([step["underlying"].model(row).surface(grid) for row in range(6)])
+    assert step.implied_vol == pytest.approx(exact, rel=1e-4)
 
 
 def test_the_solver_recovers_the_parameters():

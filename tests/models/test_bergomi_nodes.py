@@ -23,7 +23,9 @@ EARNINGS = sc.Curve([0.2, 0.52, 0.53, 1, 3], [0.02, 0.04, 0.3, 0.03, 0.06])
 def test_the_polynomial_stays_with_the_surrogate(model, grid):
     scenario = sc.Scenario(model, [0.5, 5], grid=grid, steps_per_year=100)
     near = abs(np.array(scenario.grid.strikes)) <= 2.5
-    for step in scenario.steps(4000, at=[0.5333]):
+    steps = list(scenario.steps(4000, at=[0.5333]))
+    assert [step.time for step in steps] == [0.5, 0.5333, 5]
+    for step in steps:
         nodes = step["underlying"]
         exact = nodes.process.surrogate_surfaces(nodes.state, nodes.step, 4000, scenario.grid)
         gaps = np.sqrt(np.mean(np.log(nodes.implied_vol / exact)[..., near] ** 2, axis=(1, 2)))
@@ -49,7 +51,9 @@ def test_a_polynomial_that_would_be_inaccurate_is_not_used():
 @pytest.mark.parametrize("grid", ["default", "paper"])
 def test_extreme_worlds_need_no_monte_carlo(model, grid, monkeypatch):
     monkeypatch.delattr(BergomiFamily, "monte_carlo")
-    for step in sc.Scenario(model, [2, 10], grid=grid, steps_per_year=50).steps(100):
+    steps = list(sc.Scenario(model, [2, 10], grid=grid, steps_per_year=50).steps(100))
+    assert [step.time for step in steps] == [2, 10]
+    for step in steps:
         assert (step.implied_vol > 0).all()
 
 

@@ -168,7 +168,9 @@ def test_the_jacobian_matches_differences():
 @pytest.mark.parametrize("grid", ["default", "paper"])
 def test_node_surfaces_are_those_of_the_nodes_variance(grid):
     model = sc.Heston(9, 15.7, 0.075, 12, -0.5)
-    for step in sc.Scenario(model, [0.02, 1], grid=grid).steps(40):
+    steps = list(sc.Scenario(model, [0.02, 1], grid=grid).steps(40))
+    assert [step.time for step in steps] == [0.02, 1]
+    for step in steps:
         exact = [dataclasses.replace(model, v0=v).surface(grid) for v in step.variance]
         np.testing.assert_allclose(step.implied_vol, exact, rtol=2e-5)
 

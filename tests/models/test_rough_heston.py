@@ -113,8 +113,8 @@ def test_node_surfaces_are_those_of_the_nodes_curves():
 
 def test_strikes_beyond_the_surrogate_come_from_the_reference_pricer():
     step = next(sc.Scenario(MODEL, [1.0], seed=3, grid="paper").steps(3))
-    for row, vols in enumerate(step.implied_vol):
-        assert vols == pytest.approx(step["underlying"].model(row).surface("paper"), rel=0.01)
+    exact = np.array([step["underlying"].model(row).surface("paper") for row in range(3)])
+    assert step.implied_vol == pytest.approx(exact, rel=0.01)
 
 
 def test_the_solver_recovers_the_parameters():

@@ -13,6 +13,7 @@ MODELS = [sc.Bates, sc.RoughHeston, sc.LocalVol]
 @pytest.mark.parametrize("model", MODELS)
 def test_the_protocol_is_kept(model):
     sc.check_model(model)
+    assert sc.find_model(model.name) is model
 
 
 @pytest.mark.parametrize("model", MODELS[:2])

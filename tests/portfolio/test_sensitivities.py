@@ -95,6 +95,7 @@ def test_a_move_that_borrows_from_the_base_market_equals_a_whole_run(world):
     base = sc.Valuation(book, scenario_of(world))
     factors = [each for each in factors_of(base, 0.01, 0.005) if each.kind != "spot"]
     moves = list(dict.fromkeys(move for each in factors for move in each.weights))
+    assert {"vol", "credit", "rate"} <= {each.kind for each in factors if each.weights}
     found = changes_by_path(base, prepared(base, moves), range(48), map, lambda: None).mean(axis=-1)
     before = base.run(48)
     for move, changes in zip(moves, found, strict=True):

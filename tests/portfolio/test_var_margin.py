@@ -119,6 +119,7 @@ def test_margin_changes_no_value_and_depends_on_no_other_set_or_path(heston):
         dates_of(sc.Valuation(book, scenario, sc.DirectNet(sc.Heston)), paths)
         for book, paths in zip(books, (40, 40, range(5, 40), range(21, 40)), strict=True)
     )
+    assert [plain[at].time for at in (1, 3)] == [0.49, 0.7]
     for at, (unmargined, alone, *beside) in enumerate(zip(plain, *margined, strict=True)):
         assert_array_equal(alone.values, unmargined.values)
         for each in beside if at in (1, 3) else ():

@@ -250,10 +250,12 @@ def test_values_do_not_depend_on_blocks_or_on_pickling():
     )
     prepared = valuation([note], HESTON, pricing=sc.Pricing(pilot_paths=256))
     copy = pickle.loads(pickle.dumps(prepared))
-    for (_, whole), (_, part) in zip(
-        node_values(prepared, 100), node_values(copy, range(37, 60)), strict=True
-    ):
-        assert np.array_equal(whole[:, 37:60], part)
+    whole, part = (
+        np.array([values for _, values in dates])
+        for dates in (node_values(prepared, 100), node_values(copy, range(37, 60)))
+    )
+    assert part.any()
+    assert np.array_equal(whole[..., 37:60], part)
 
 
 @st.composite

@@ -57,7 +57,9 @@ def test_daily_fixings_on_monthly_steps_are_brownian():
 
 @pytest.mark.parametrize("model", [HESTON, ROUGH])
 def test_between_steps_the_spot_is_a_martingale_and_the_variance_keeps_its_mean(model):
-    for step in sc.Scenario(model, [0.25], steps_per_year=12).steps(2**17, at=[0.04, 0.14]):
+    steps = list(sc.Scenario(model, [0.25], steps_per_year=12).steps(2**17, at=[0.04, 0.14]))
+    assert [step.time for step in steps] == [0.04, 0.14, 0.25]
+    for step in steps:
         assert step.spot.mean() == pytest.approx(100, abs=0.02)
     steps = list(sc.Scenario(model, [0.25]).steps(2**17, at=[0.1, 0.1025, 0.3]))
     for now, later in itertools.pairwise(steps):

@@ -41,7 +41,9 @@ def test_constant_vols_need_no_adjustment():
 
 @pytest.mark.parametrize("model", [ROUGH, HESTON])
 def test_identical_underlyings_at_1_have_identical_paths(model):
-    for step in pair(model, model, correlation=np.ones((2, 2))).steps(50, at=[0.3331]):
+    steps = list(pair(model, model, correlation=np.ones((2, 2))).steps(50, at=[0.3331]))
+    assert 0.3331 in [step.time for step in steps]
+    for step in steps:
         assert (step["a"].spot == step["b"].spot).all()
         assert (step["a"].variance == step["b"].variance).all()
 

@@ -47,7 +47,9 @@ def assert_mean(values, expected, bias=0.0):
     ],
 )
 def test_bonds_and_foreign_assets_are_martingales_in_the_base_currency(stock, fx, last, steps):
-    for step in three_currencies(stock, fx, [2, last], steps).steps(2**15, at=[3.1234]):
+    dates = list(three_currencies(stock, fx, [2, last], steps).steps(2**15, at=[3.1234]))
+    assert [step.time for step in dates] == [2, 3.1234, last]
+    for step in dates:
         time, dollar = step.time, step.discount / step["EURUSD"].spot * 1.1
         assert_mean(step.discount, np.exp(-CURVE.integral(time)))
         assert_mean(

@@ -42,7 +42,9 @@ def test_a_ten_year_options_node_values_and_payoffs_average_to_its_price(model, 
     grid, rows = sc.Grid([6], z=np.sinh(np.arange(-18, 14) / 5)), np.arange(2**17)
     scenario = with_rates(model, correlation, grid=grid)
     today = scenario.rate_variances["underlying"].implied_vol(10, STRIKES)
-    for step in scenario.steps(len(rows), at=[4]):
+    steps = list(scenario.steps(len(rows), at=[4]))
+    assert [step.time for step in steps] == [4, 10]
+    for step in steps:
         spots = step.discount * step.spot / np.mean(step.discount * step.spot)
         bonds = step.discount * np.exp(RATES.log_bond_shift(step.time, 10, step.rates[None].state))
         prices = []

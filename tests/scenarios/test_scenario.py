@@ -33,7 +33,9 @@ worlds = st.one_of(
 @given(worlds)
 def test_the_discounted_spot_is_a_martingale(model):
     market = sc.Market(50, sc.Curve([0.3, 1], [0.01, 0.05]), 0.02)
-    for step in sc.Scenario(model, [0.2, 1], market=market, steps_per_year=50).steps(40_000):
+    steps = list(sc.Scenario(model, [0.2, 1], market=market, steps_per_year=50).steps(40_000))
+    assert [step.time for step in steps] == [0.2, 1]
+    for step in steps:
         gains = step.spot * step.discount * np.exp(0.02 * step.time)
         assert abs(gains.mean() - 50) < 4 * gains.std() / 200
 
@@ -58,7 +60,9 @@ def test_dates_count_from_the_markets_date():
 @given(first=st.integers(0, 60), count=st.integers(1, 40))
 def test_a_path_does_not_depend_on_its_block(model, first, count):
     scenario = sc.Scenario(model, [0.1, 0.5], seed=5)
-    for whole, part in zip(scenario.steps(100), scenario.steps(range(first, first + count)), strict=True):
+    pairs = list(zip(scenario.steps(100), scenario.steps(range(first, first + count)), strict=True))
+    assert len(pairs) == 2
+    for whole, part in pairs:
         for name in ("spot", "variance", "implied_vol"):
             assert (getattr(whole, name)[first : first + count] == getattr(part, name)).all()
 

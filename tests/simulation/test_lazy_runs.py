@@ -49,6 +49,8 @@ def test_spots_compute_no_surface(surfaces):
     surfaces.clear()
     run[["spot", "forward", "variance"]].compute()
     assert not surfaces
+    run.implied_vol.compute()
+    assert surfaces
 
 
 @pytest.mark.parametrize(
