@@ -30,7 +30,7 @@ def results(store):
 
 
 def blocks_done(store):
-    return len(list(store.glob("blocks/*.npz")))
+    return len(list(store.glob("blocks/*.zst")))
 
 
 def main():

@@ -20,7 +20,7 @@ from simcal.simulation.forks import forked_for, innermost
 from simcal.simulation.regressions import Batch, Run
 from simcal.simulation.valuers import viewpoint
 
-_SPREAD = 0.015  # the standard deviation of the starts' rates
+_SPREAD = 0.02  # the standard deviation of the starts' rates: less is noisy, and more biases long trades
 _FITTING = threading.Lock()
 
 

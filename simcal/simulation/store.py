@@ -161,13 +161,18 @@ def is_outdated(run: xr.Dataset, scenario: Scenario) -> bool:
     to a plug-in."""
     if "simcal_format" not in run.attrs:
         return False
-    if (run.attrs["simcal_format"], json.loads(run.attrs["versions"])["simcal"]) != (
-        FORMAT,
-        version("simcal"),
-    ):
+    if _is_of_another_version(run):
         return True
     then, now = json.loads(run.attrs["last_spots"]), _last_spots(scenario)
     return len(then) != len(now) or not np.allclose(then, now, rtol=_SAME_SPOT, atol=0)
+
+
+def _version(run: xr.Dataset) -> str:
+    return json.loads(run.attrs["versions"])["simcal"]
+
+
+def _is_of_another_version(run: xr.Dataset) -> bool:
+    return (run.attrs["simcal_format"], _version(run)) != (FORMAT, version("simcal"))
 
 
 def _last_spots(scenario: Scenario) -> list[float]:
@@ -204,7 +209,15 @@ def _is_finished(folder: Path, recipe: dict[str, Any], overwrite: bool) -> bool:
     stored = _header(folder)["recipe"]
     for key in (key for key in recipe if stored.get(key) != recipe[key]):
         raise InputError(f"{folder} holds another run, which differs in {key}: {_OVERWRITE}")
-    return (folder / _ROOT).exists()
+    if not (folder / _ROOT).exists():
+        return False
+    # The recipe's fingerprint covers paths and fits, but not the methods behind exposure.
+    if recipe.get("portfolio") and _is_of_another_version(run := open_run(folder, verify=False)):
+        raise InputError(
+            f"{folder} holds this run as simcal {_version(run)} valued it, and figures may have moved since. "
+            f"`open_run` and `simcal report` still read it. To run again, {_OVERWRITE}"
+        )
+    return True
 
 
 def _can_resume(folder: Path, recipe: dict[str, Any]) -> bool:

@@ -238,7 +238,7 @@ def test_ctrl_c_leaves_a_message_and_a_store_that_resumes(simcal, cluster):
     # A shell's background jobs ignore Ctrl-C, and their children inherit that.
     listen = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     with start(*arguments, *cluster, start_new_session=True, preexec_fn=listen) as process:
-        while process.poll() is None and not Path("run.zarr/blocks/1.npz").exists():
+        while process.poll() is None and not Path("run.zarr/blocks/1.zst").exists():
             time.sleep(0.005)
         family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
         listening = {c.laddr.ip for each in family for c in each.net_connections() if c.status == "LISTEN"}

@@ -70,6 +70,8 @@ def test_what_if_compares_like_with_like_on_an_earlier_release(tmp_path, name, t
         {"portfolio": sc.Portfolio(each, terms), "calibrator": sc.DirectNet(sc.Heston)}
         for each in (trades, [*trades, new])
     ]
+    with pytest.raises(sc.InputError, match=r"as simcal 0\.2\.0 valued it|holds another run"):
+        sc.simulate(**world, paths=run.attrs["paths"], **books[0], store=tmp_path)
     expected = [sc.simulate(**world, paths=run.attrs["paths"], **each).cva.values[0] for each in books]
     assert sc.what_if(run, sc.Scenario(**world), [new], **books[0]).cva[:2, 0].values == pytest.approx(
         expected, rel=1e-12
