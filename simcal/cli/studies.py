@@ -117,15 +117,16 @@ def whatif(
     """The change in each figure from new or unwound trades. The rest of the book is not valued again."""
     import simcal
     from simcal.cli import terminal
-    from simcal.formats.portfolio import read_trades
 
     run = simcal.open_run(store, verify=False)
     if not (scenario := scenario or run.attrs.get("scenario_file")):
         raise simcal.InputError(f"{store} names no scenario file with a portfolio: give --scenario")
     with _opened_book(Path(scenario), workers, scheduler) as (file, bars):
         terms = file.sections.portfolio.netting_sets
-        known = {"today": file.scenario.date, "underlyings": file.scenario.names, "netting_sets": list(terms)}
-        new = read_trades(trades, **known) if trades else []
+        new, events = file.further_trades(trades) if trades else ([], {})
+        for id, event in events.items():
+            terminal.note(f"By the past fixings, {id} is {event}.")
+        ended = (events.keys() - {each.id for each in new}) & {each.id for each in file.portfolio.trades}
         table = simcal.what_if(
             run,
             file.scenario,
@@ -136,7 +137,7 @@ def whatif(
                 simcal.NettingSet(id, each.counterparty, each.collateral) for id, each in terms.items()
             ]
             or [simcal.NettingSet(each.netting_set) for each in new],
-            unwind=[id.strip() for id in unwind.split(",") if id.strip()],
+            unwind=[id.strip() for id in unwind.split(",") if id.strip()] + list(ended),
             progress=bars("paths"),
         )
     if again := table.attrs["revalued"]:

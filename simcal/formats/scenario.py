@@ -36,6 +36,7 @@ from simcal.simulation.workers import Progress
 
 if TYPE_CHECKING:
     from simcal.trades.portfolio import Portfolio
+    from simcal.trades.trades import Trade
 
 MAX_DATES = 25_000
 
@@ -70,6 +71,14 @@ class ScenarioFile:
             return self.calibrator
         options = {key: value for key, value in (own.model_extra or {}).items() if key in FIT_OPTIONS}
         return find_calibrator(name, find_model(own.model), **options)
+
+    def further_trades(self, path: str | os.PathLike[str]) -> tuple[list[Trade], dict[str, str]]:
+        """A file of trades, read and rolled as the book's own are: the live ones, and their `events`."""
+        from simcal.formats.portfolio import read_trades
+
+        section = self.sections.portfolio or schema.PortfolioSection()
+        trades = read_trades(path, **_trade_context(section, self.scenario))
+        return _rolled(trades, section, self.scenario, self.path.parent if self.path else Path())
 
     def simulate(
         self,
@@ -229,6 +238,23 @@ def _calibrator(section: schema.CalibratorSection, folder: Path) -> Calibrator:
         return find_calibrator(_calibrator_name(section.name), find_model(section.model), **options)
 
 
+def _trade_context(section: schema.PortfolioSection, scenario: Scenario) -> dict[str, Any]:
+    return {
+        "today": scenario.date,
+        "underlyings": scenario.names,
+        "netting_sets": list(section.netting_sets),
+        "may_have_expired": bool(section.fixings),
+    }
+
+
+def _rolled(
+    trades: list[Trade], section: schema.PortfolioSection, scenario: Scenario, folder: Path
+) -> tuple[list[Trade], dict[str, str]]:
+    if not section.fixings:
+        return trades, {}
+    return simcal.roll(trades, simcal.read_fixings(file_in(folder, section.fixings)), scenario.markets)
+
+
 def _portfolio(
     section: schema.PortfolioSection, scenario: Scenario, folder: Path
 ) -> tuple[Portfolio, dict[str, str]]:
@@ -237,24 +263,15 @@ def _portfolio(
     sets = [
         simcal.NettingSet(id, each.counterparty, each.collateral) for id, each in section.netting_sets.items()
     ]
-    context: dict[str, Any] = {
-        "today": scenario.date,
-        "underlyings": scenario.names,
-        "netting_sets": list(section.netting_sets),
-        "may_have_expired": bool(section.fixings),
-    }
+    context = _trade_context(section, scenario)
     trades = (
         read_trades(file_in(folder, section.file), sheet=section.sheet, **context) if section.file else []
     )
     trades += trades_from_rows(section.trades, **context)
     if not trades:
         raise InputError("needs a file of trades, or [[portfolio.trades]]")
-    events: dict[str, str] = {}
-    if section.fixings:
-        trades, events = simcal.roll(
-            trades, simcal.read_fixings(file_in(folder, section.fixings)), scenario.markets
-        )
-        if not trades:
-            raise InputError(f"every trade has ended by {scenario.date}")
+    trades, events = _rolled(trades, section, scenario, folder)
+    if not trades:
+        raise InputError(f"every trade has ended by {scenario.date}")
     settings = {name: value for name, value in section if name not in schema.BOOK_KEYS and value is not None}
     return simcal.Portfolio(trades, sets, **settings), events

@@ -20,10 +20,12 @@ from simcal.simulation.moves import Move
 from simcal.simulation.valuation import Valuation
 from simcal.trades.netting import Credit
 from simcal.trades.portfolio import Portfolio
+from simcal.trades.swaps import Legs
 
 KINDS = ("spot", "vol", "vega", "credit", "rate", "correlation")
 _TENORS = np.array([0.25, 0.5, 1, 2, 3, 5, 7, 10, 15, 20, 30, 60])
 _CREDIT_BUMP, _RATE_BUMP, _CORRELATION_BUMP = 1e-4, 2e-3, 0.01
+_USUAL_VOL = 0.2  # a lower vol gets a smaller bump, since a one-sided difference errs by its relative size
 Period = tuple[float, float]
 
 
@@ -48,7 +50,7 @@ def factors_of(base: Valuation, spot_bump: float, vol_bump: float) -> list[Facto
         *_spots(base.given, spot_bump),
         *_vols(base.given, vol_bump, tenors),
         *_credit(base, periods),
-        *_rates(base.given, periods),
+        *_rates(base, periods),
         *_correlations(base),
     ]
 
@@ -99,10 +101,11 @@ def _vols(scenario: Scenario, size: float, tenors: list[float]) -> Iterator[Fact
         roots = Curve(curve.times, np.sqrt(curve.values))
         for start, stop in itertools.pairwise([0.0, *tenors]):
             until = stop if stop < tenors[-1] else math.inf
-            raised = _raised(roots, (start, until), size)
-            own = move(name, replace(model, xi=Curve(raised.times, np.square(raised.values))), until)
             slope = 2 * float(roots.integral(stop) - roots.integral(start))
-            added = slope * size + size**2 * (stop - start)
+            rise = size * min(slope / (2 * (stop - start) * _USUAL_VOL), 1) or size
+            raised = _raised(roots, (start, until), rise)
+            own = move(name, replace(model, xi=Curve(raised.times, np.square(raised.values))), until)
+            added = slope * rise + rise**2 * (stop - start)
             level[own] = slope / added
             per_variance.append((own, 1 / added))
         yield Factor("vol", name, np.nan, level)
@@ -128,16 +131,25 @@ def _credit(base: Valuation, periods: list[Period]) -> Iterator[Factor]:
         yield Factor("credit", name, period[1], {move: 1 / _CREDIT_BUMP})
 
 
-def _rates(scenario: Scenario, periods: list[Period]) -> Iterator[Factor]:
-    for currency, period in itertools.product(scenario.currencies, periods):
+def _rates(base: Valuation, periods: list[Period]) -> Iterator[Factor]:
+    """A one-sided bump is small beside an equity's moves, but not beside those of rates or of an FX rate."""
+    scenario = base.given
+
+    def move(currency: str | None, period: Period, size: float) -> Move:
         markets = {}
         for name, market in scenario.markets.items():
             fields = ["rate"] * (scenario.currencies.of[name] == currency)
             fields += ["dividend"] * (market.foreign is not None and market.foreign == currency)
-            changes: dict[str, Any] = {key: _raised(market.curve(key), period, _RATE_BUMP) for key in fields}
+            changes: dict[str, Any] = {key: _raised(market.curve(key), period, size) for key in fields}
             markets[name] = replace(market, **changes)
-        move = Move(_varied(scenario, market=markets), scenario.names, rates_until=period[1])
-        yield Factor("rate", currency or "base", period[1], {move: 1 / _RATE_BUMP})
+        return Move(_varied(scenario, market=markets), scenario.names, rates_until=period[1])
+
+    has_legs = any(isinstance(each, Legs) for each in base.portfolio.trades)
+    is_central = has_legs or any(each.rate_model or each.foreign for each in scenario.markets.values())
+    for currency, period in itertools.product(scenario.currencies, periods):
+        own = functools.partial(move, currency, period)
+        weights = _central(own, _RATE_BUMP / 2) if is_central else {own(_RATE_BUMP): 1 / _RATE_BUMP}
+        yield Factor("rate", currency or "base", period[1], weights)
 
 
 def _correlations(base: Valuation) -> Iterator[Factor]:

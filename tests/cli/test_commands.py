@@ -293,3 +293,24 @@ def test_whatif_equals_a_full_run_and_risk_writes_its_table(simcal):
     )
     assert "spot underlying" in simcal("risk", "small.toml", "--factors", "spot", "--out", "risk.csv")
     assert Path("risk.csv").read_text().startswith("netting_set,factor,kind,name,tenor,cva,cva_error")
+
+
+def test_whatif_rolls_its_trades_with_the_books_past_fixings(simcal):
+    Path("closes.csv").write_text("date,SPX\n2024-12-30,100\n2024-12-31,69\n2025-01-01,100\n")
+    head, row = "id,type,start,expiry,strike,option,kind,barrier,netting_set\n", "{},barrier,2024-12-30"
+    row += ",2025-06-16,100,put,down-and-{},70,[/b]:smile:\n"
+    Path("book.csv").write_text(head + row.format("in", "in"))
+    Path("out.csv").write_text(head + row.format("in", "out"))
+    text = SCENARIO.replace("[portfolio]", '[portfolio]\nfile = "book.csv"\nfixings = "closes.csv"')
+    Path("rolled.toml").write_text(text.replace('calibrator.name = "solver"', 'underlying = "SPX"'))
+    simcal("run", "rolled.toml", "--out", "run.zarr")
+
+    def cva(*arguments):
+        return np.ravel(
+            json.loads(simcal("whatif", "run.zarr", *arguments, "--json"))["data_vars"]["cva"]["data"]
+        )
+
+    before, after, _ = cva("book.csv")
+    assert after == pytest.approx(before, rel=1e-6)
+    assert cva("out.csv").tolist() == cva("--unwind", "in").tolist()
+    assert "in is knocked out" in simcal("whatif", "run.zarr", "out.csv", notes=True)

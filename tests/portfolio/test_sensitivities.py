@@ -40,6 +40,25 @@ def test_each_factor_of_a_bought_call():
     assert table.dva.isna().all()
 
 
+def test_the_rate_sensitivity_of_a_short_swap_is_that_of_a_small_central_stress():
+    market = sc.Market(rate=0.03, rate_model=sc.HullWhite(reversion=0.03, vol=0.008))
+    scenario = sc.Scenario(FLAT, [1], market=market, steps_per_year=12)
+    swap = sc.Swap("swap", expiry=1, fixings=4, fixed_rate=0.0303, quantity=1e7)
+    book = sc.Portfolio([swap], [sc.NettingSet("default", BANK)])
+    found = sc.cva_sensitivities(sc.Valuation(book, scenario), 512, factors=()).table_of(["rate"])
+    stresses = {"up": sc.Stress(rates=1e-4), "down": sc.Stress(rates=-1e-4)}
+    _, up, down = sc.stress(scenario, 512, stresses, portfolio=book).cva.values[:, 0]
+    assert found.cva.sum() == pytest.approx((up - down) / 2e-4, rel=0.02)
+
+
+def test_the_vol_sensitivity_at_a_currencys_low_vol():
+    call = sc.European("call", expiry=0.25, strike=100, option="call")
+    book = sc.Portfolio([call], [sc.NettingSet("default", BANK)])
+    valuation = sc.Valuation(book, sc.Scenario(replace(FLAT, xi=0.04**2), [0.25], market=sc.Market(rate=0.0)))
+    exact = 0.6 * -math.expm1(-0.02 * 0.25) * 100 * norm.pdf(0.01) * 0.5
+    assert sc.cva_sensitivities(valuation, 2048, factors=["vol"]).vega[0, 0] == pytest.approx(exact, rel=0.02)
+
+
 def test_correlation_lowers_the_cva_of_a_spread():
     legs = [sc.Forward(x, underlying=x, expiry=1, strike=100, quantity=q) for x, q in (("a", 1), ("b", -1))]
     flat = sc.Heston(0.04, 1, 0.04, 0, 0)
