@@ -70,8 +70,7 @@ class Ladder:
                 self.clock(rungs), rungs.searchsorted(self._kinks).tolist(), ends.tolist()
             )
             self._joined[bands] = grid, axis
-        parts = [vols_on(each) for each in grids]
-        return Smiles(np.concatenate(parts, axis=1) if bands > 1 else parts[0], *self._joined[bands])
+        return Smiles([vols_on(each) for each in grids], *self._joined[bands])
 
 
 @functools.lru_cache(64)

@@ -19,6 +19,7 @@ from simcal.kernels import vmath
 from simcal.kernels.dense import gather
 from simcal.kernels.jit import helper, kernel
 from simcal.kernels.simd import LANES, Cell, Pack, View, blank_rows, lanewise, padded, span, when
+from simcal.lazy import lazy
 from simcal.market.grid import Grid
 
 _REACH = 0.8  # standard deviations over which a wing keeps bending
@@ -263,17 +264,37 @@ def path_sums(rows: np.ndarray) -> np.ndarray:
 
 
 class Smiles:
-    """Complete surfaces `vols` (path, expiry, strike) on a grid. Times are readings of a clock.
+    """Complete surfaces on a grid, in `bands` (path, expiry, strike) of its expiries. Times are clock readings.
 
     The clock is the calendar, in years from the surfaces' date, unless a model's ladder gives its `times`.
     """
 
-    def __init__(self, vols: np.ndarray, grid: Grid, times: ExpiryAxis | None = None) -> None:
-        self._count, expiries = len(vols), times or _calendar_axis(grid)
-        strikes = _strike_axis(tuple(grid.arrays[1][0].tolist()), grid.arrays[2], noisy=times is None)
-        scales = (np.log(grid.arrays[0]) - expiries.knots).astype(np.float32)
-        flat = np.ascontiguousarray(vols, np.float32).reshape(len(vols), -1)
-        self.table = _Table(_tabulated(flat, scales, strikes), strikes, expiries)
+    def __init__(self, bands: Sequence[np.ndarray], grid: Grid, times: ExpiryAxis | None = None) -> None:
+        self._bands, self._count, self._expiries = bands, len(bands[0]), times or _calendar_axis(grid)
+        self._strikes = _strike_axis(tuple(grid.arrays[1][0].tolist()), grid.arrays[2], noisy=times is None)
+        self._scales = (np.log(grid.arrays[0]) - self._expiries.knots).astype(np.float32)
+        self._is_read = False
+
+    def _table_of(self, bands: Sequence[np.ndarray], scales: np.ndarray, expiries: ExpiryAxis) -> _Table:
+        vols = np.concatenate(bands, axis=1) if len(bands) > 1 else bands[0]
+        flat = np.ascontiguousarray(vols, np.float32).reshape(self._count, -1)
+        return _Table(_tabulated(flat, scales, self._strikes), self._strikes, expiries)
+
+    @lazy
+    def table(self) -> _Table:
+        self._is_read = True
+        return self._table_of(self._bands, self._scales, self._expiries)
+
+    def _table_around(self, log_clock: float) -> _Table:
+        """The first read may be the only one, so it gets a table of just the expiries that it needs."""
+        if self._is_read:
+            return self.table
+        self._is_read, axis = True, self._expiries
+        knot = max(axis.knots.searchsorted(log_clock, "right") - 1, 0)
+        rows, places = np.unique(axis.rows[knot], return_inverse=True)
+        smiles = [band[:, i, None] for band in self._bands for i in range(band.shape[1])]
+        own = axis._replace(rows=np.tile(places, (len(axis.rows), 1)))
+        return self._table_of([smiles[row] for row in rows], self._scales[rows], own)
 
     def read(
         self, clock: float, log_strikes: Any, sign: float = 1.0, anchor: Any = (0, 0), shift: float = 0.0
@@ -288,7 +309,8 @@ class Smiles:
         given = np.zeros((3, math.prod(shape), padded(self._count)), np.float32)
         for rows, each in zip(given, (log_strikes, *anchor), strict=True):
             rows[:, : self._count] = each
-        found = _read(self.table, math.log(clock), given, float(shift), float(sign))
+        log_clock = math.log(clock)
+        found = _read(self._table_around(log_clock), log_clock, given, float(shift), float(sign))
         return found[..., : self._count].astype(float).reshape(4, *shape, -1)
 
     def _strip(self, clock: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

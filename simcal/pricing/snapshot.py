@@ -158,7 +158,7 @@ class Snapshot:
         if max(self._smiles, default=-1) < bands:
             vols_on = self.model_surfaces or (self.nodes and self.nodes.surface)
             self._smiles[bands] = (
-                self._ladder.smiles(vols_on, bands) if vols_on else Smiles(self.surfaces(), self.grid)
+                self._ladder.smiles(vols_on, bands) if vols_on else Smiles([self.surfaces()], self.grid)
             )
         return self._smiles[max(self._smiles)]
 

@@ -150,9 +150,16 @@ def test_two_assets_with_strong_leverage_correlate_at_0_8():
     assert found.epe[0, 1] == pytest.approx(margrabe, abs=3 * found.errors["epe"][0, 1])
 
 
+@pytest.mark.parametrize("expiry", [0.01, 0.2, 1.0, 1.9, 2.5])
+def test_a_first_read_of_smiles_has_the_bits_of_later_ones(heston, expiry):
+    smiles = Smiles(np.split(heston.surface("default")[None], [3], axis=1), sc.Grid.of("default"))
+    first, later = (smiles.read(expiry, np.array([[-0.3], [0.1]])) for _ in range(2))
+    assert (first == later).all()
+
+
 @pytest.mark.parametrize("grid", ["default", "long", "paper"])
 def test_interpolated_vols(heston, grid):
-    smiles = Smiles(heston.surface(grid)[None], sc.Grid.of(grid))
+    smiles = Smiles([heston.surface(grid)[None]], sc.Grid.of(grid))
     for expiry in (0.2, 0.45, 1.0, 1.9):
         log_strikes = np.linspace(-2.4, 1.4, 20) * heston.implied_vol(expiry, 1) * math.sqrt(expiry)
         _, exercised, variances, beyond = smiles.read(expiry, log_strikes[:, None])[..., 0]
