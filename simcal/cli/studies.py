@@ -59,7 +59,7 @@ def stress(
         columns = {"stress": own["stress"].values.tolist(), "value": _amounts(own["value"].values)}
         columns |= {
             key.upper(): _amounts(own[key].values)
-            for key in ("cva", "dva", "fva")
+            for key in ("cva", "dva", "fva", "mva")
             if own[key].notnull().any()
         }
         if "CVA" in columns:
@@ -126,7 +126,8 @@ def whatif(
         new, events = file.further_trades(trades) if trades else ([], {})
         for id, event in events.items():
             terminal.note(f"By the past fixings, {id} is {event}.")
-        ended = (events.keys() - {each.id for each in new}) & {each.id for each in file.portfolio.trades}
+        living = {each.id for each in new}
+        ended = [each.id for each in file.portfolio.trades if each.id in events and each.id not in living]
         table = simcal.what_if(
             run,
             file.scenario,
@@ -134,10 +135,10 @@ def whatif(
             portfolio=file.portfolio,
             calibrator=file.calibrator,
             netting_sets=[
-                simcal.NettingSet(id, each.counterparty, each.collateral) for id, each in terms.items()
-            ]
-            or [simcal.NettingSet(each.netting_set) for each in new],
-            unwind=[id.strip() for id in unwind.split(",") if id.strip()] + list(ended),
+                simcal.NettingSet(id, *((terms[id].counterparty, terms[id].collateral) if terms else ()))
+                for id in dict.fromkeys(each.netting_set for each in new)
+            ],
+            unwind=[id.strip() for id in unwind.split(",") if id.strip()] + ended,
             progress=bars("paths"),
         )
     if again := table.attrs["revalued"]:

@@ -26,9 +26,11 @@ def write_crif(sensitivities: Mapping[str, Iterable[Sensitivity]], simm: Simm, p
 def write_day0_crif(valuation: Valuation, path: PathLike) -> dict[str, tuple[float, float]]:
     """Write the day-0 sensitivities of the netting sets under SIMM. Returns each one's margin, both ways."""
     sets = valuation.portfolio.netting_sets
-    if not any(isinstance(each.initial_margin, Simm) for each in sets):
+    if not (simms := [each.initial_margin for each in sets if isinstance(each.initial_margin, Simm)]):
         raise InputError("a CRIF file needs a netting set whose initial_margin is a Simm, with its buckets")
+    if len(units := {(each.currency, each.usd) for each in simms}) > 1:
+        raise InputError(f"a book has one currency, but its Simms have `currency` and `usd` {sorted(units)}")
     found = valuation.block(1).simm_rows()
     rows = {i: [row._replace(amount=row.amount.item()) for row in found[i]] for i in found}
-    write_crif({sets[i].id: rows[i] for i in rows}, sets[next(iter(rows))].initial_margin, path)
+    write_crif({sets[i].id: rows[i] for i in rows}, simms[0], path)
     return {sets[i].id: sets[i].initial_margin.margin(rows[i]) for i in rows}

@@ -176,6 +176,8 @@ class Induction:
         times = np.union1d(program.fixing_times, [knot.time for knot in self._chain])
         path = self._starts.spots(times, count)
         fixings = np.ascontiguousarray(path[:, times.searchsorted(program.fixing_times)])
+        if any(each < program.registers for knot in self._chain for each in self._states[knot].numbers):
+            fixings = self._starts.loosened(fixings, program.fixing_times)
         outlook, wanted = Outlook(program), set[int]()
         for knot in reversed(self.waiting):
             outlook.back_to(knot.position)

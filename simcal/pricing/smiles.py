@@ -264,7 +264,7 @@ def path_sums(rows: np.ndarray) -> np.ndarray:
 
 
 class Smiles:
-    """Complete surfaces on a grid, in `bands` (path, expiry, strike) of its expiries. Times are clock readings.
+    """Complete surfaces on a grid, in `bands` (path, expiry, strike). Times are readings of a clock.
 
     The clock is the calendar, in years from the surfaces' date, unless a model's ladder gives its `times`.
     """
@@ -290,7 +290,7 @@ class Smiles:
         if self._is_read:
             return self.table
         self._is_read, axis = True, self._expiries
-        knot = max(axis.knots.searchsorted(log_clock, "right") - 1, 0)
+        knot = max(int(axis.knots.searchsorted(log_clock, "right")) - 1, 0)
         rows, places = np.unique(axis.rows[knot], return_inverse=True)
         smiles = [band[:, i, None] for band in self._bands for i in range(band.shape[1])]
         own = axis._replace(rows=np.tile(places, (len(axis.rows), 1)))

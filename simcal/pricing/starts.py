@@ -23,6 +23,7 @@ from simcal.scenarios.timeline import SAME_TIME
 
 _WIDER = 1.3  # times the model's own moves
 _BEYOND = 1 / 12  # years between the times that are added past the run's last date
+_LOOSEST = 1 / 24  # years of the spot's moves by which a wide start's fixing may differ from its path
 _RATE_REACH = 4.0  # standard deviations of the nodes' rates that the starts cover
 _RATE_STEP = 0.005
 _SAME = 2e-3  # features with a smaller standard deviation tell no nodes apart
@@ -143,6 +144,20 @@ class Starts:
                 self._cache[key] = np.exp(self._bridge(date, inside, count)) + self.basket.dividends(inside)
             parts.append(self._cache[key])
         return np.concatenate(parts, axis=1)
+
+    def loosened(self, fixings: np.ndarray, times: np.ndarray) -> np.ndarray:
+        """`fixings` (underlying, time, start), with those of the wide starts scattered about their path.
+
+        On a fixing's own day a path's spot is that fixing, so a regression could not tell which of the two
+        moves the value. A delta moves the spot alone.
+        """
+        wide = np.flatnonzero(self.is_wide[: fixings.shape[2]])
+        dates = self.times.searchsorted(times - SAME_TIME)
+        years = np.minimum(np.diff(times, append=np.inf) / 2, _LOOSEST).astype(np.float32)[:, None]
+        normals = self._random("fixings").standard_normal((*fixings.shape[:2], len(wide)), np.float32)
+        vols, fixings = np.array([each[:, wide] for each in self._vols])[dates].swapaxes(0, 1), fixings.copy()
+        fixings[:, :, wide] *= np.exp(normals * vols * np.sqrt(years))
+        return fixings
 
     def _bridge(self, date: int, times: np.ndarray, count: int) -> np.ndarray:
         end, last = self.times[date], self._logs[date][:, None, :count]

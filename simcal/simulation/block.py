@@ -86,6 +86,8 @@ class Block:
             found = rate_deltas(self.plan, self._latest(), range(len(self.plan.underlyings)))
         elif (found := getattr(self._found(), name)) is None:
             return None
+        elif name == "vega":
+            found = self.plan.bumps.by_expiry(found)
         return self.plan.bumps.by_set(np.broadcast_to(found, (len(self.paths), *found.shape[1:])))
 
     def greeks(self, rates: bool = False) -> Greeks:
@@ -98,7 +100,7 @@ class Block:
         if not plan.margins.simm_trades:
             return {}
         greeks = self._found()._replace(rate_delta=rate_deltas(plan, changes, plan.margins.simm_trades))
-        return plan.margins.simm_rows(changes.market, greeks, plan.bumps.second_homes)
+        return plan.margins.simm_rows(changes.market, greeks, plan.bumps)
 
     def _margin(self, values: np.ndarray) -> np.ndarray:
         """(received or posted, netting set, path), not discounted, where the trades are worth `values`."""

@@ -121,7 +121,7 @@ class Book(abc.ABC):
     def bumps(self) -> Bumps:
         on_equity = np.array([bool(set(names) - self.currencies.pairs.keys()) for names in self.underlyings])
         fits = self.calibrator is not None, self.calibration.vanillas_read_model
-        return Bumps(self.portfolio, list(self.markets), self.reads, on_equity, *fits)
+        return Bumps(self.portfolio, list(self.markets), self.reads, on_equity, *fits, self.grid.times)
 
     def has_times(self, times: np.ndarray) -> np.ndarray:
         """Which of some further times the scenarios can be stepped to."""

@@ -60,7 +60,7 @@ class ContractVega:
                 each.simulates = True
             wide = (values(_SIMULATED_BUMP) - values(-_SIMULATED_BUMP)) / (2 * _SIMULATED_BUMP)
             slopes = np.where(uncovered, wide, slopes)
-        _add_at_horizons(vega, rows[places[rows] >= 0], places, slopes, horizons, self._plan.grid.times)
+        _add_at_horizons(vega, rows[places[rows] >= 0], places, slopes, horizons, self._plan.bumps.vega_times)
 
     def _is_due(self, valued: Valued, places: np.ndarray) -> bool:
         is_fitted = self._plan.calibrator is not None

@@ -18,7 +18,7 @@ from simcal.simulation.recipe import plain
 from simcal.simulation.simulated import ScenarioJob
 from simcal.simulation.workers import Progress
 from simcal.trades.portfolio import Portfolio
-from simcal.trades.roll import aged, same_contract
+from simcal.trades.roll import aged, same_contract, with_rates_of
 
 PARTS = ("time", "spot", "trades", "vol", "rates", "credit", "other")
 _SETTINGS = ("seed", "steps_per_year", "grid", "correlation", "driver_correlation", "vol_correlation")
@@ -76,10 +76,11 @@ def _steps(old: _Inputs, new: _Inputs, days: int, ended: Any) -> Iterator[tuple[
             ahead = {time: amount for time, amount in ahead.items() if time > 1e-9}
             markets[name] = replace(each, date=new.markets[name].date, cash_dividends=ahead)
         currencies = Currencies(markets, new.settings["currency"])
-        older = (aged(trade, twins.get(trade.id), markets, currencies) for trade in old.book["trades"])
+        older = (aged(trade, markets, currencies, days) for trade in old.book["trades"])
         now = now._replace(settings=new.settings, markets=markets).with_book(trades=filter(None, older))
         yield "time", now
 
+    twins = {t.id: with_rates_of(twins[t.id], t) for t in now.book["trades"] if t.id in twins}
     fixed = [
         twins.get(each.id, each) for each in now.book["trades"] if each.id in twins or each.id not in ended
     ]
@@ -90,9 +91,10 @@ def _steps(old: _Inputs, new: _Inputs, days: int, ended: Any) -> Iterator[tuple[
         replace(each, counterparty=credits.get(each.id, each.counterparty))
         for each in new.book["netting_sets"]
     ]
-    yield "trades", (now := now.with_book(trades=new.book["trades"], netting_sets=sets))
+    booked = [twins.get(each.id, each) for each in new.book["trades"]]
+    yield "trades", (now := now.with_book(trades=booked, netting_sets=sets))
     yield "vol", (now := now.with_markets(new, "surface")._replace(models=new.models))
-    yield "rates", (now := now.with_markets(new, *_CURVES))
+    yield "rates", (now := now.with_markets(new, *_CURVES).with_book(trades=new.book["trades"]))
     yield "credit", now.with_book(netting_sets=new.book["netting_sets"])
 
 
@@ -106,8 +108,8 @@ def explain(
 
     time: day 0 moves on, while spots, curves and smiles stay, and fixings in between are at the old spots.
     spot: the spots, and what the real fixings did to the trades that stay. trades: new, amended and unwound
-    trades, and margin terms. vol: the scenario models and surfaces.   rates: curves, dividends and rate
-    models.   credit: counterparties. other: correlations, marks, the calibrator and all other settings.
+    trades, and margin terms. vol: the scenario models and surfaces. rates: curves, dividends, rate models
+    and swaps' real fixings. credit: counterparties. other: correlations, marks, the calibrator and the rest.
     """
     first, last, count = _Inputs.of(old), _Inputs.of(new), paths or new.paths
     days = (new.scenario.date - old.scenario.date).days if old.scenario.date and new.scenario.date else 0

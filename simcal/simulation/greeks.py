@@ -22,7 +22,7 @@ from simcal.market.curves import tenor_shares
 from simcal.market.grid import Grid
 from simcal.pricing.snapshot import Snapshot
 from simcal.pricing.valuer import MarketState
-from simcal.risk.simm import Simm
+from simcal.risk.simm import TENORS, Simm
 from simcal.simulation.bookings import Bookings
 from simcal.simulation.fits import Models
 from simcal.trades.portfolio import Portfolio
@@ -140,8 +140,9 @@ class Bumps:
         on_equity: np.ndarray,
         fitted: bool,
         vanillas_read_model: bool,
+        expiries: np.ndarray,
     ) -> None:
-        self._names, self._sets = list(names), len(portfolio.netting_sets)
+        self._names, self._sets, self._expiries = list(names), len(portfolio.netting_sets), expiries
         homes, neighbours = np.empty(len(reads), np.int64), {name: set[str]() for name in names}
         self.second_homes: dict[int, int] = {}
         """By the position of each netting set under SIMM."""
@@ -167,6 +168,9 @@ class Bumps:
             else:
                 groups.append([name])
         self._ends = np.array([trade.end for trade in portfolio.trades])
+        tenors = np.array(list(TENORS.values()) if self.second_homes else [])
+        self.vega_times = np.union1d(expiries, tenors[: tenors.searchsorted(self._ends.max()) + 1])
+        """The grid's `expiries` and any of SIMM's tenors, so that a split between these is exact for both."""
         self.groups = []
         for group in groups:
             owners = np.array(
@@ -193,12 +197,19 @@ class Bumps:
         found[:, :, list(self.second_homes)] += greek[:, :, list(self.second_homes.values())]
         return found
 
+    def by_expiry(self, vega: np.ndarray) -> Any:
+        """From `vega_times` to the grid's expiries, on the last axis."""
+        if len(self.vega_times) == len(self._expiries):
+            return vega
+        shares = tenor_shares(self.vega_times, self._expiries)
+        return sum(vega[..., i, None] * each for i, each in enumerate(shares))
+
     def _add_surface_vega(self, vega: np.ndarray, changes: Changes, group: list[str], places: Any) -> None:
         """Of the trades that need no model."""
-        times = next(iter(changes.market.underlyings.values())).grid.times
+        times, lives = self._expiries, self._ends - changes.market.time
         if (chosen := self._one_vol & (places >= 0)).any():
             moved = changes.with_vols(dict.fromkeys(group, VOL_BUMP + 0 * times), chosen)
-            shares = tenor_shares(self._ends - changes.market.time, times) / VOL_BUMP
+            shares = tenor_shares(lives, self.vega_times) / VOL_BUMP
             vega += self.netted_changes(moved, changes.unmoved, np.where(chosen, places, -1), shares)
         if (chosen := self._many_vols & (places >= 0)).any():
             # A solver moves on a little from its own answer, so the base is fitted again too.
@@ -206,16 +217,18 @@ class Bumps:
                 changes.with_vols(dict.fromkeys(group, 0 * times), chosen),
                 np.where(chosen, places, -1),
             )
-            for expiry, shift in enumerate(VOL_BUMP * np.eye(len(times))):
+            # The bumps at the ends of the grid reach beyond it.
+            horizons = [np.minimum(times[0], lives), *times[1:-1], np.maximum(times[-1], lives)]
+            for years, shift in zip(horizons, VOL_BUMP * np.eye(len(times)), strict=False):
                 moved = changes.with_vols(dict.fromkeys(group, shift), chosen)
-                vega[..., expiry] += self.netted_changes(moved, base, own)[..., 0] / VOL_BUMP
+                shares = tenor_shares(years + 0 * lives, self.vega_times) / VOL_BUMP
+                vega += self.netted_changes(moved, base, own, shares)
 
     def greeks(self, changes: Changes, contracts: Callable[..., None] | None) -> Greeks:
-        """By home. Delta and gamma are central differences. Vega needs `contracts`, a `ContractVega`."""
+        """By home and `vega_times`. Delta and gamma are central differences. Vega needs a `ContractVega`."""
         paths, market = changes.shape[1], changes.market
         delta, gamma = np.zeros((2, paths, len(self._names), self._sets))
-        times = next(iter(market.underlyings.values())).grid.times
-        expiries = len(times)
+        expiries = len(self.vega_times)
         vega = np.zeros((*delta.shape, expiries)) if contracts else None
         for group, places in self.groups:
             moved = (changes.with_spots(dict.fromkeys(group, 1 + step)) for step in (-SPOT_BUMP, SPOT_BUMP))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from simcal.errors import InputError
 from simcal.market.currencies import Currencies
 from simcal.pricing.valuer import MarketState
 from simcal.risk.simm import Sensitivity, Simm
+from simcal.simulation.greeks import Bumps
 from simcal.simulation.margin_ladder import MarginLadder
 from simcal.trades.portfolio import Portfolio
 from simcal.trades.swaps import Legs
@@ -58,11 +59,9 @@ class Margins:
                     _check_rate_models(plan, i)
         self.ladders = [MarginLadder(plan, *each) for each in by_period.items()]
 
-    def simm_rows(
-        self, market: MarketState, greeks: Any, second_homes: Mapping[int, int]
-    ) -> dict[int, list[Sensitivity]]:
+    def simm_rows(self, market: MarketState, greeks: Any, bumps: Bumps) -> dict[int, list[Sensitivity]]:
         """By position, the sensitivities of each netting set under SIMM, from `Greeks` by home."""
-        found: dict[int, list[Sensitivity]] = {}
+        found, second_homes = dict[int, list[Sensitivity]](), bumps.second_homes
         for i, terms, names in (each for each in self.sets if each[0] in second_homes):
             simm, rows = terms.initial_margin, []
             for product, home in (("Equity", i), ("RatesFX", second_homes[i])):
@@ -70,7 +69,7 @@ class Margins:
                     nodes, at = market.underlyings[name], list(self._currencies.of).index(name)
                     delta, vega = nodes.spot * greeks.delta[:, at, home], greeks.vega[:, at, home]
                     pair = "".join(map(str, self._currencies.pairs.get(name, ())))
-                    rows += simm.sensitivities(name, delta, vega, nodes.grid.times, pair, product)
+                    rows += simm.sensitivities(name, delta, vega, bumps.vega_times, pair, product)
                 for at, currency in enumerate(self._currencies):
                     deltas, bonds = (
                         greeks.rate_delta[:, at, home],

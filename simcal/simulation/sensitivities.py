@@ -62,7 +62,8 @@ class Sensitivities:
 
     def find(self, kinds: Collection[str], map: Map = map, progress: Progress | None = None) -> list[int]:
         """Compute the factors of some kinds, and return their positions."""
-        wanted = {one_of("each kind of factor", kind, KINDS) for kind in kinds}
+        named = [kinds] if isinstance(kinds, str) else kinds
+        wanted = {one_of("each kind of factor", kind, KINDS) for kind in named}
         chosen = [i for i, each in enumerate(self._factors) if each.kind in wanted]
         moves = {move for i in chosen if i not in self._slopes for move in self._factors[i].weights}
         # A factor whose moves are among these comes for free.

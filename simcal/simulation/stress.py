@@ -124,8 +124,8 @@ def stress(
 ) -> xr.Dataset:
     """A table along `stress`, with "base" first, and `netting_set`.
 
-    It has the day-0 `value`, `cva`, `dva`, `fva` and `peak_pfe`, and `cva_change` from the base with its
-    standard error on the same paths. A marked trade keeps the gap to its mark, and so its value moves.
+    It has the day-0 `value`, `cva`, `dva`, `fva`, `mva` and `peak_pfe`, and `cva_change` from the base with
+    its standard error on the same paths. A marked trade keeps the gap to its mark, and so its value moves.
     """
     named = isinstance(stresses, Mapping) and all(isinstance(each, Stress) for each in stresses.values())
     if not named or not stresses or BASE in stresses:
@@ -147,7 +147,7 @@ def stress(
         job.plan.held_gaps = gaps
         found = outcome(job, progress(name) if progress else None)
         gaps, base = job.plan.day0.mark_gap if base is None else gaps, base or found
-        row = found.exposure[["cva", "dva", "fva", "peak_pfe"]]
+        row = found.exposure[["cva", "dva", "fva", "mva", "peak_pfe"]]
         values = [job.plan.day0.value[members].sum() for members in job.plan.portfolio.members]
         errors = path_mean(found.by_path - base.by_path, scenario.scrambles)[1]
         change = row["cva"] - base.exposure["cva"]

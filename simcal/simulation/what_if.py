@@ -61,6 +61,9 @@ def what_if(
         raise InputError(f"the run has no trade {id!r} to unwind")
     if not changed:
         raise InputError("give new trades, or some to unwind")
+    known = {*changed, *(each.id for each in portfolio.netting_sets)}
+    for id in (each.id for each in netting_sets if each.id not in known):
+        raise InputError(f"`netting_sets` gives terms to {id!r}, which neither the run nor a new trade has")
     terms = {each.id: each for each in (*portfolio.netting_sets, *netting_sets)}
     for id in set(changed) - terms.keys():
         raise InputError(f"netting set {id!r} is new, so it needs its terms in `netting_sets`")

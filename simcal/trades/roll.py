@@ -140,16 +140,37 @@ def struck(trade: Trade, markets: Mapping[str, Market], currencies: Currencies) 
     )
 
 
-def aged(
-    trade: Trade, twin: Trade | None, markets: Mapping[str, Market], currencies: Currencies
-) -> Trade | None:
-    """The trade on the later date of `markets`, had their spots stood still, or None if it has been paid.
-
-    `twin` is its booking on that later date. A swap is replaced by it, since its past rates are not in spots.
-    """
+def aged(trade: Trade, markets: Mapping[str, Market], currencies: Currencies, days: int) -> Trade | None:
+    """The trade on the date of `markets`, had they stood still for `days`, or None if it has been paid."""
     if _is_paid(trade, day0_of(markets)):
         return None
-    return twin if twin and isinstance(trade, Legs) else struck(trade, markets, currencies)
+    if isinstance(trade, Legs):
+        return _reset(trade, markets, currencies, days)
+    return struck(trade, markets, currencies)
+
+
+def with_rates_of(trade: Trade, other: Trade) -> Trade:
+    """One booking of a contract with another's past rates."""
+    names = [field.name for field in dataclasses.fields(trade) if field.name.endswith("current_rate")]
+    return dataclasses.replace(trade, **{name: getattr(other, name) for name in names}) if names else trade
+
+
+def _reset(trade: Legs, markets: Mapping[str, Market], currencies: Currencies, days: int) -> Trade:
+    """With the periods that began in the last `days` fixed at today's rates and spot."""
+    today, past = as_date(day0_of(markets)), {}
+    dated: Any = trade.dated(today)
+    lapse = years("expiry", trade.expiry, today - datetime.timedelta(days)) - dated.expiry  # 0 if undated
+    for field, currency, starts, ends in dated.resets():
+        if field == "past_fixings":
+            figures = np.full(len(starts), markets[(trade.underlyings or list(markets))[0]].spot)
+        else:
+            curve = currencies[currency or currencies.base].rate
+            figures = np.expm1(curve.integral(ends - starts)) / (ends - starts)
+        paid, known = ends + trade.payment_lag_days / DAYS_PER_YEAR, np.atleast_1d(getattr(trade, field))
+        first, unpaid = paid.searchsorted([SAME_TIME - lapse, SAME_TIME], "right")
+        figures[first : first + len(known)] = known
+        past[field] = figures[unpaid : max(starts.searchsorted(-SAME_TIME), first + len(known))].tolist()
+    return dataclasses.replace(trade, **past)
 
 
 def same_contract(first: Trade, second: Trade) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import datetime
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -122,6 +122,15 @@ class Legs(Scheduled):
     def legs(self, today: datetime.date | None) -> list[Cash | Growth]:
         """What a dated trade still receives, for its whole quantity. `today` serves the day counts."""
         raise NotImplementedError
+
+    def resets(self) -> Iterator[tuple[str, str | None, np.ndarray, np.ndarray]]:
+        """For each leg that resets: the field of its past, its currency, and its periods' starts and ends."""
+        if isinstance(self, Swap) or getattr(self, "fixed_rate", 0) is None:
+            yield "current_rate", self.currency, *self._periods(getattr(self, "floating_fixings", None))[:2]
+        if isinstance(self, CrossCurrencySwap) and self.foreign_fixed_rate is None:
+            yield "foreign_current_rate", self.foreign, *self._periods(self.foreign_fixings)[:2]
+        if self.on_underlying:
+            yield "past_fixings", self.currency, *self._periods()[:2]
 
     def _periods(self, fixings: Any = None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The starts, the ends and the shares of the notional, on a leg's own fixings or else the trade's."""

@@ -266,3 +266,33 @@ def test_a_runs_margin_and_crif_are_those_of_black_scholes_greeks(file):
     path.write_text(SCENARIO.replace(', currency = "EUR", usd = 0.9', ""))
     with pytest.raises(sc.InputError, match="in USD, and the book in EUR"):
         sc.read_scenario(path).simulate()
+
+
+@pytest.mark.parametrize("tenor", ["2w", "3m", "10y"])
+def test_an_options_vega_lies_at_its_own_tenor_whatever_the_grid(file, tenor):
+    put = sc.European("put", expiry=TENORS[tenor], strike=100, option="put")
+    simm = sc.Simm(file, buckets={"underlying": 5})
+    scenario = sc.Scenario(sc.Heston(0.04, 1, 0.04, 0, 0), [0.01], market=sc.Market(rate=0.0))
+    margined, plain = (
+        sc.Valuation(sc.Portfolio([put], [sc.NettingSet("default", None, terms)]), scenario).block(
+            1, vega=True
+        )
+        for terms in (sc.Collateral(initial_margin=simm), None)
+    )
+    vegas = {
+        row.label1: row.amount[0] for row in margined.simm_rows()[0] if row.risk_type == "Risk_EquityVol"
+    }
+    root = TENORS[tenor] ** 0.5
+    assert vegas == {tenor: pytest.approx(norm.pdf(0.1 * root) * root, rel=0.005)}
+    np.testing.assert_allclose(margined.greeks().vega, plain.greeks().vega, atol=1e-9)
+
+
+def test_a_crif_file_has_one_currency(file):
+    simms = {"a": sc.Simm(file), "b": sc.Simm(file, currency="BRL", usd=5)}
+    book = sc.Portfolio(
+        [sc.Swap(id, expiry=2, fixed_rate=0.03, netting_set=id) for id in simms],
+        [sc.NettingSet(id, None, sc.Collateral(initial_margin=each)) for id, each in simms.items()],
+    )
+    scenario = sc.Scenario(sc.Heston(0.04, 1, 0.04, 0, 0), [1], market=sc.Market(rate=0.03))
+    with pytest.raises(sc.InputError, match="one currency"):
+        sc.write_day0_crif(sc.Valuation(book, scenario), file.with_name("crif.csv"))

@@ -61,3 +61,12 @@ def test_one_bump_gives_the_vega_by_expiry_that_a_bump_of_each_expiry_gives(hest
     once, each = run.vega.transpose("netting_set", ...).values
     assert_allclose(once, each, atol=0.002 * each.max())
     assert (once[:, 1, 3:5].mean(axis=0) > 5).all()
+
+
+def test_delta_on_a_fixings_own_day_leaves_that_fixing_alone():
+    put = sc.Asian("put", expiry=0.5, fixings=2, strike=100, option="put")
+    run = sc.simulate(FLAT, [0.25], 64, market=MARKET, portfolio=sc.Portfolio([put]))
+    run = run[["spot", "delta"]].compute().squeeze()
+    # What is left is half a put, struck at 200 less the first fixing.
+    exact = -0.5 * norm.cdf(-(np.log(run.spot / (200 - run.spot)) + 0.05 * 0.25) / 0.1)
+    assert np.linalg.norm(run.delta - exact) < 0.02 * np.linalg.norm(exact)

@@ -1,6 +1,7 @@
 """Stresses, value at risk, and the explanation of a change in CVA."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -169,3 +170,32 @@ def test_the_parts_add_up_and_the_commands_print_them(tmp_path):
         (["var", new], "whole book"),
     ):
         assert words in runner.invoke(app, command, catch_exceptions=False).stdout
+
+
+def test_a_swap_ages_at_the_old_rates_whether_it_stays_or_is_unwound(tmp_path):
+    swap = """
+[[portfolio.trades]]
+id = "swap"
+type = "swap"
+start = 2024-01-04
+expiry = 2024-07-04
+fixings = [2024-04-04, 2024-07-04]
+fixed_rate = 0.02
+quantity = 1000
+"""
+
+    def file(name, changes, more):
+        path = Path(write(tmp_path, name, changes))
+        path.write_text(path.read_text() + more)
+        return sc.read_scenario(path)
+
+    old = file("old.toml", {}, swap)
+    forward = np.expm1(0.03 * 91 / 365) * 365 / 91
+    expected, higher, unwound = (
+        sc.explain(old, file("new.toml", CHANGES["time"], more)).total_change.to_series()
+        for more in (f"{swap}current_rate = {forward}", f"{swap}current_rate = 0.05", "")
+    )
+    assert expected["rates"] == pytest.approx(0, abs=1e-12)
+    assert expected["time"] == higher["time"] == unwound["time"]
+    assert list(higher.index[higher != 0]) == ["time", "rates"]
+    assert list(unwound.index[unwound != 0]) == ["time", "trades"]
