@@ -259,6 +259,7 @@ def test_damaged_rows_are_named(folder, tmp_path, name, damage):
         ),
         ({"unwind": ["none"]}, "no trade 'none'"),
         ({"unwind": []}, "give new trades"),
+        ({"netting_sets": [sc.NettingSet("Paid")]}, "gives terms to 'Paid'"),
         ({"trades": [note("new", "new")]}, "'new' is new"),
         ({"trades": [note("long", "plain", expiry=2)]}, "horizon that covers"),
     ],
