@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -20,6 +21,7 @@ from simcal.pricing.inner import Basket
 from simcal.pricing.ledger import MOST_STATE, Ledger, PaddedMarket, PreparedContract
 from simcal.pricing.pilot import Pilot
 from simcal.pricing.regression import Regression
+from simcal.pricing.rho import RateInduction
 from simcal.pricing.starts import Starts
 from simcal.pricing.valuer import DateRole, Flow, MarketState
 from simcal.pricing.vega import VegaInduction, VegaRegressions
@@ -66,7 +68,7 @@ class ContractValuer:
         for i, each in enumerate(prepared):
             if not each.is_regressed:
                 values[:, i] = _simulated_today(each, today, _VALUE_NODES)
-        for i, induction in _inductions(prepared, pilot, own_dates, every_date):
+        for i, induction in _inductions(Induction, prepared, pilot, own_dates, every_date):
             prepared[i] = prepared[i]._replace(regressions=induction.regressions)
             values[:, i] = _induced_today(prepared[i], induction, today)
         return cls(prepared, np.asarray(positions), *values)
@@ -170,10 +172,14 @@ def _unfitted(
 
 
 def _inductions(
-    prepared: Sequence[PreparedContract], pilot: Pilot, own_dates: np.ndarray, every_date: bool
+    kind: Callable[..., Induction],
+    prepared: Sequence[PreparedContract],
+    pilot: Pilot,
+    own_dates: np.ndarray,
+    every_date: bool,
 ) -> Iterator[tuple[int, Any]]:
-    """Each regressed trade's number and finished induction, which is for vega if the pilot is `shifted`."""
-    groups, kind = defaultdict(list), VegaInduction if pilot.shifted else Induction
+    """Each regressed trade's number and finished induction."""
+    groups = defaultdict(list)
     also_valued = (own_dates == DateRole.ADDED) | ((own_dates == DateRole.OTHER_SET) & every_date)
     needs = [[(name, each.program.trade.end) for name in each.basket.names] for each in prepared]
     for i, each in enumerate(prepared):
@@ -219,9 +225,27 @@ def vega_regressions(
     """From a pilot with `shifted` tracks. The other arguments are those of `ContractValuer.prepare`."""
     prepared = _unfitted(trades, today, correlations, pricing, seed)
     found = [VegaRegressions({}, {}) for _ in trades]
-    for i, induction in _inductions(prepared, pilot, own_dates, every_date):
+    for i, induction in _inductions(VegaInduction, prepared, pilot, own_dates, every_date):
         found[i] = VegaRegressions(induction.regressions, induction.timings)
     return found
+
+
+def rate_regressions(
+    trades: Sequence[Trade],
+    directions: np.ndarray,
+    pilot: Pilot,
+    today: MarketState,
+    own_dates: np.ndarray,
+    correlations: Any,
+    pricing: Pricing,
+    seed: int,
+    every_date: bool,
+) -> list[list[dict[Knot, Regression]]]:
+    """Each trade's `RateInduction.slopes`. The other arguments are those of `ContractValuer.prepare`."""
+    prepared = _unfitted(trades, today, correlations, pricing, seed)
+    kind = functools.partial(RateInduction, directions=directions)
+    found = {i: each.slopes for i, each in _inductions(kind, prepared, pilot, own_dates, every_date)}
+    return [found.get(i, [{} for _ in directions]) for i in range(len(trades))]
 
 
 def _induced_today(
@@ -320,3 +344,28 @@ class VegaBlock:
                 self._horizons[row] = ledger.vega_horizon(nodes, self._regressions[row].timings)
                 self._uncovered[row] = ledger.uncovered(nodes) & (not ledger.program.decisions)
         self._is_first = False
+
+
+class RateBlock:
+    """Stands in for a `ContractBlock` on its latest date, and values some of its trades on bumped curves.
+
+    The first market that it is given must be the date's own. In later ones, the parts of each value move by
+    `bump` times their `slopes`, and the nodes that no regression covers are simulated.
+    """
+
+    def __init__(self, block: ContractBlock, slopes: Mapping[int, dict[Knot, Regression]]) -> None:
+        """`block` is a fork, since its ledgers are changed."""
+        self._ledgers, self._slopes = dict(zip(block.rows, block.ledgers, strict=True)), slopes
+        self._lines: dict[int, np.ndarray | None] = {}
+        self.bump = 0.0
+
+    def revalue(self, market: MarketState, values: np.ndarray) -> None:
+        nodes = PaddedMarket(market)
+        for row, ledger in self._ledgers.items():
+            if row not in self._lines:
+                self._lines[row] = ledger.parts_and_slopes(nodes, self._slopes[row])
+                ledger.simulated_nodes = ledger.uncovered(nodes)
+                continue
+            if (line := self._lines[row]) is not None:
+                ledger.given_parts = line[0] + self.bump * line[1].astype(float)
+            values[row] = ledger.value(nodes)

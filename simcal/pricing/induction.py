@@ -59,7 +59,17 @@ class Arrival(NamedTuple):
     features: np.ndarray
     registers: np.ndarray
     survival: np.ndarray
-    """The period's discount factor where the trade goes on, and otherwise 0."""
+    """The period's `discount` factor where the trade goes on, and otherwise 0."""
+    discount: np.ndarray
+
+    def discounted(self, parts: np.ndarray) -> np.ndarray:
+        """What some parts at the period's end are worth at its start, in place."""
+        parts[:VANILLA] *= self.survival
+        parts[VANILLA:] *= self.discount
+        return parts
+
+    def worth(self, regression: Regression) -> np.ndarray:
+        return self.discounted(regression.parts(self.spots, self.features, self.registers))
 
 
 class Sample(NamedTuple):
@@ -219,7 +229,7 @@ class Induction:
     def fit_next(self) -> None:
         """Fit the latest knot that is waiting."""
         program, knot, count = self.program, self.waiting.pop(), self._count
-        state, (spots, registers) = self._states.pop(knot), self._nodes.pop(knot)
+        state, (spots, registers) = self._states[knot], self._nodes[knot]
         features = [
             each.models(knot.time, count).features(program.times[-1] - knot.time) for each in self._sides
         ]
@@ -260,6 +270,7 @@ class Induction:
         discount = np.tile(rate_discount(layout, registers), sides if layout.rate_register >= 0 else 1)
         sample = Sample(descriptions, all_labels, weights, reached, arrivals, degrees, discount)
         self.regressions[knot] = regression = self._fit(knot, blank, sample)
+        del self._states[knot], self._nodes[knot]
         if knot in self._chain:
             self._later = knot
             self._measure(knot, regression, labels, spots, features[0], registers)
@@ -277,17 +288,33 @@ class Induction:
         )
 
     def _labels(
-        self, starts: Starts, knot: Knot, state: State, spots: np.ndarray, registers: np.ndarray
+        self,
+        starts: Starts,
+        knot: Knot,
+        state: State,
+        spots: np.ndarray,
+        registers: np.ndarray,
+        bump: np.ndarray | None = None,
     ) -> tuple[np.ndarray, list[np.ndarray | None], list[Arrival | None]]:
         """(output, start), and for each combination of the conditions: the starts that can really have it,
-        and where its inner paths arrive."""
+        and where its inner paths arrive.
+
+        A `bump` (1 + underlying, start) is added to the interest and growth rates, in this period alone.
+        """
         program, later = self.program, self._later
         first, stop = program.fixings_between(knot.position, later.position)
         period = starts.period(
             knot.time, later.time, program.fixing_times[first:stop], self._count, self._rate_spread
         )
-        fixings = _inner_spots(starts.basket.pure(spots, knot.time), period.growth, period.dividends)
-        dense = starts is self._starts and (stop - first) * _DENSE > later.time - knot.time > 0
+        growth, shift = period.growth, registers[program.registers] if self._rate_spread else None
+        if bump is not None:
+            years = (np.append(program.fixing_times[first:stop], later.time) - knot.time).astype(np.float32)
+            growth = growth * np.exp(bump[1:, None] * years[:, None]).repeat(LANES, axis=2)
+            shift = bump[0] if shift is None else shift + bump[0]
+        shift = None if shift is None else shift.repeat(LANES)
+        fixings = _inner_spots(starts.basket.pure(spots, knot.time), growth, period.dividends)
+        is_own = starts is self._starts and bump is None
+        dense = is_own and (stop - first) * _DENSE > later.time - knot.time > 0
         table, labels, reached, arrivals = output_table(program, starts.basket, knot.time), [], [], []
         for truths in itertools.product((0.0, 1.0), repeat=len(state.conditions)):
             given = dict(zip(state.conditions, truths, strict=True)) | {state.alive: 1.0}
@@ -296,16 +323,19 @@ class Induction:
             for register in (*program.held_at(knot.position), *range(program.registers, len(registers))):
                 inner[register] = given[register] if register in given else registers[register, :, None]
             inner = inner.reshape(len(inner), -1)
-            shift = inner[program.registers] if len(inner) > program.registers else None
             parts, arrival = np.zeros((self._parts, inner.shape[1]), np.float32), None
             program.run(knot.position, later.position, inner, fixings, first, *table, parts, shift)
             if later in self.regressions:
                 arrival = self._add_value_at_end(parts, knot, period, fixings, inner, shift)
-            labels += list(tile_means(parts))
+            labels.append(tile_means(parts))
             reached.append(self._reached(given, registers, inner) if dense and given else None)
             arrivals.append(arrival)
-        own = [row for i, row in enumerate(labels) if i % self._parts != VANILLA]
-        return np.array(own + labels[VANILLA : self._parts]), reached, arrivals
+        return self._outputs(labels), reached, arrivals
+
+    @staticmethod
+    def _outputs(parts: list[np.ndarray]) -> np.ndarray:
+        """A regression's outputs, from the parts for each combination of the conditions."""
+        return np.concatenate([*(each[:VANILLA] for each in parts), parts[0][VANILLA:]])
 
     def _add_value_at_end(
         self,
@@ -334,10 +364,9 @@ class Induction:
             used = is_exercised(node.detail, amount, continuation)
             total[CASH] += np.where(used, amount * survival, 0)
             survival = survival * ~used
-        parts[:VANILLA] *= survival
-        parts[VANILLA:] *= discount
-        total += parts
-        return Arrival(spots, features, inner, survival)
+        arrival = Arrival(spots, features, inner, survival, discount)
+        total += arrival.discounted(parts)
+        return arrival
 
     def _reached(
         self, given: dict[int, float], registers: np.ndarray, inner: np.ndarray

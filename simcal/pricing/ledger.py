@@ -112,6 +112,8 @@ class Ledger:
         self._position, self._shifted = 0, False
         self.simulated_nodes: np.ndarray | None = None
         """If given, a mask of the nodes to value by nested Monte Carlo, in place of those `uncovered`."""
+        self.given_parts: np.ndarray | None = None
+        """If given, they stand in for those of the regression."""
         self._earlier: PaddedMarket | None = None
         """The latest date that the trade would have in any book, or None for day 0."""
         self._owed: list[tuple[float, np.ndarray]] = []
@@ -287,8 +289,9 @@ class Ledger:
         if prepared.is_regressed:
             if (regression := prepared.regressions.get(self._knot(nodes))) is None:
                 return None
-            parts, paths = self._read(regression, nodes), _OWN_SIMULATION * paths
+            parts = self._read(regression, nodes) if self.given_parts is None else self.given_parts
             regression.signed(parts[:1])
+            paths *= _OWN_SIMULATION
         chosen = np.flatnonzero(
             self.uncovered(nodes) if self.simulated_nodes is None else self.simulated_nodes
         )
@@ -308,6 +311,13 @@ class Ledger:
         if regression.alive >= 0:
             parts[:VANILLA] *= self._registers[regression.alive]
         return parts[:, : nodes.count]
+
+    def parts_and_slopes(self, nodes: PaddedMarket, slopes: dict[Knot, Regression]) -> np.ndarray | None:
+        """(2, part, path): what the regression gives, and what `slopes` give. None without a regression."""
+        if (knot := self._knot(nodes)) not in slopes:
+            return None
+        self._set_rate_shifts(nodes.market)
+        return np.array([self._read(each[knot], nodes) for each in (self._prepared.regressions, slopes)])
 
     def uncovered(self, nodes: PaddedMarket) -> np.ndarray:
         """A mask of the nodes where the trade is alive, and no regression is to be trusted."""

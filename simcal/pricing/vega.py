@@ -83,7 +83,7 @@ class VegaInduction(Induction):
     def _later_timing(self, arrival: Arrival) -> np.ndarray:
         """The means of G and M at the next knot: (2, start)."""
         spots, features, registers, survival = (
-            np.ascontiguousarray(each[..., :: LANES // _TIMING_LANES]) for each in arrival
+            np.ascontiguousarray(each[..., :: LANES // _TIMING_LANES]) for each in arrival[:4]
         )
         parts = self.timings[self._later].parts(spots, features, registers)[:VANILLA] * survival
         return (parts[:, ::2] + parts[:, 1::2]) / _TIMING_LANES

@@ -7,7 +7,6 @@ no regression covers is simulated instead, on the same paths under lower and hig
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import functools
 import threading
@@ -21,7 +20,7 @@ from simcal.kernels.jit import kernel
 from simcal.market.grid import Grid
 from simcal.pricing.contracts import ContractBlock, VegaBlock
 from simcal.pricing.valuer import MarketState
-from simcal.simulation.forks import innermost
+from simcal.simulation.forks import around, innermost
 from simcal.simulation.greeks import Changes, Valued
 from simcal.simulation.plan import Plan
 from simcal.simulation.shifted_fits import ShiftedNodes
@@ -47,7 +46,7 @@ class ContractVega:
             return
         readers = [VegaBlock(innermost(each.block), self._regressions, horizons, uncovered) for each in due]
         blocks = [
-            each._replace(block=_around(each.block, new)) for each, new in zip(due, readers, strict=True)
+            each._replace(block=around(each.block, new)) for each, new in zip(due, readers, strict=True)
         ]
         rows = np.concatenate([each.rows for each in blocks])
         values = functools.partial(self._values, changes, blocks, names)
@@ -80,15 +79,6 @@ class ContractVega:
             return dataclasses.replace(market, underlyings={**market.underlyings, **moved})
 
         return changes.revalued(blocks, move)
-
-
-def _around(wrapped: Any, block: VegaBlock) -> Any:
-    """`block` inside the wrappers that change the currency of another."""
-    if not hasattr(wrapped, "inner"):
-        return block
-    outer = copy.copy(wrapped)
-    outer.inner = _around(wrapped.inner, block)
-    return outer
 
 
 @kernel

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Collection
 from typing import Any
 
@@ -32,6 +33,15 @@ def _forked(part: Any) -> Any:
     fork = object.__new__(type(part))
     vars(fork).update({name: _forked(each) for name, each in vars(part).items()})
     return fork
+
+
+def around(wrapped: Any, block: Any) -> Any:
+    """`block` inside the wrappers that change the currency of another."""
+    if not hasattr(wrapped, "inner"):
+        return block
+    outer = copy.copy(wrapped)
+    outer.inner = around(wrapped.inner, block)
+    return outer
 
 
 def innermost(wrapped: Any) -> Any:

@@ -62,7 +62,7 @@ class Plan(Book):
         self._regressions = fit_batches(self, run, workers, saved)
         if self.margins.simm_trades:
             self.fit_vega_regressions(run, workers)
-            fit_rate_regressions(self, self.margins.simm_trades, run)
+            fit_rate_regressions(self, self.margins.simm_trades, run, workers)
 
     def fit_vega_regressions(self, run: Run | None = None, workers: int = 1) -> dict[int, VegaRegressions]:
         """By row. They are fitted on the first call: through `run`, or else here."""
@@ -132,7 +132,7 @@ class Plan(Book):
 
     @lazy
     def rate_regressions(self) -> dict[int, Any]:
-        """By row, those that have been fitted so far for rate deltas."""
+        """By row and currency, the slopes that have been fitted so far for rate deltas."""
         return {}
 
     @lazy

@@ -1,69 +1,56 @@
-"""Regressions that know how a trade's value moves with rates, for its rate deltas.
-
-Where the nodes' rates are all alike, a trade's own regressions know no other rates. It then gets a second
-set, on the same starts with their rates spread out. Its values and its exercise still come from the first.
-"""
+"""Fits the slopes of contracts' values by each currency's rates, for their rate deltas."""
 
 from __future__ import annotations
 
-import functools
-import threading
 from collections.abc import Collection
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from simcal.pricing.contracts import ContractValuer
+from simcal.pricing.contracts import rate_regressions
+from simcal.pricing.pilot import Pilot, rate_shifts
+from simcal.pricing.snapshot import Factors
+from simcal.pricing.valuer import MarketState
 from simcal.simulation.book import Book
-from simcal.simulation.forks import forked_for, innermost
-from simcal.simulation.regressions import Batch, Run
+from simcal.simulation.regressions import Batch, Run, batches, pilot_of, settings_of
 from simcal.simulation.valuers import viewpoint
 
-_SPREAD = 0.02  # the standard deviation of the starts' rates: less is noisy, and more biases long trades
-_FITTING = threading.Lock()
+
+def currencies_of(book: Book, rows: Collection[int]) -> set[Any]:
+    """Those whose curves some trades may read."""
+    known, names = book.currencies, {name for row in rows for name in book.underlyings[row]}
+    paid = {book.denominations.trades[row] or known.base for row in rows}
+    return paid | {each for name in names for each in (known.of[name], *known.pairs.get(name, ()))}
 
 
-def fit_rate_regressions(plan: Any, rows: Collection[int], run: Run) -> None:
+def with_rates(book: Book, currency: str | None, bump: float, market: MarketState, *_: Any) -> MarketState:
+    """With `bump` added to all zero rates of one currency."""
+    shift = Factors(market.time + np.array([0.0, 1.0]), np.array([[0.0], [-bump]]))
+    return book.source.rates.shifted(market, {currency: shift})
+
+
+def fit_rate_regressions(plan: Any, rows: Collection[int], run: Run, workers: int = 1) -> None:
     """Add to `plan.rate_regressions` what the trades in `rows` lack."""
-    batches = []
-    for valuer in (innermost(each) for _, each in plan.prepared.valuers):
-        if isinstance(valuer, ContractValuer):
-            trades = zip(valuer.positions.tolist(), valuer.prepared, strict=True)
-            batch = tuple(
-                row
-                for row, each in trades
-                if row in rows
-                and row not in plan.rate_regressions
-                and any(fit.layout.rate_register < 0 for fit in each.regressions.values())
-            )
-            batches += [batch] * bool(batch)
-    for found in run(_fit_batch, batches):
-        plan.rate_regressions.update(found)
-
-
-def _fit_batch(book: Book, batch: Batch) -> dict[int, Any]:
-    trades, rows, names = (
-        [book.portfolio.trades[row] for row in batch],
-        np.array(batch),
-        book.underlyings[batch[0]],
+    lacking = (
+        tuple(row for row in batch if row in rows and row not in plan.rate_regressions)
+        for batch in batches(plan, workers)
     )
-    pilots = [book.pilot({(name, trade.end) for trade in trades}) for name in names]
-    tracks = {need: track for each in pilots for need, track in each.tracks.items()}
-    for track in tracks.values():
-        track.rate_spreads[0] = _SPREAD
-    today, own_dates = viewpoint(book, batch)(book.today()), book.netting.own_dates(rows)
-    shared = today, own_dates, book.correlations, book.portfolio.pricing, book.seed
-    valuer = ContractValuer.prepare(trades, rows, replace(pilots[0], tracks=tracks), *shared, book.every_date)
-    return {row: each.regressions for row, each in zip(batch, valuer.prepared, strict=True)}
+    if chosen := list(filter(None, lacking)):
+        for found in run(_fit_batch, list(pilot_of(plan, chosen, run).items())):
+            plan.rate_regressions.update(found)
 
 
-def open_to_rates(plan: Any, rows: Collection[int], block: Any) -> Any:
-    """A fork of a valuer's block, in which the trades in `rows` can be valued on other curves."""
-    with _FITTING:
-        fit_rate_regressions(plan, rows, lambda task, items: map(functools.partial(task, plan), items))
-    contracts = innermost(fork := forked_for(block, rows))
-    for row, ledger in zip(contracts.rows, contracts.ledgers, strict=True):
-        if row in plan.rate_regressions:
-            ledger.use(plan.rate_regressions[row])
-    return fork
+def _fit_batch(book: Book, task: tuple[Batch, Pilot]) -> dict[int, Any]:
+    (batch, pilot), trades = task, [book.portfolio.trades[row] for row in task[0]]
+    directions = {each: _direction(book, batch, each) for each in book.currencies}
+    moving = {currency: each for currency, each in directions.items() if each.any()}
+    found = rate_regressions(trades, np.array(list(moving.values())), pilot, *settings_of(book, batch))
+    return {row: dict(zip(moving, each, strict=True)) for row, each in zip(batch, found, strict=True)}
+
+
+def _direction(book: Book, batch: Batch, currency: str | None) -> np.ndarray:
+    """What a unit of a currency's rates adds to a batch's interest rate, and to each of its growth rates."""
+    view, today = viewpoint(book, batch), book.today()
+    before, after = view(today).underlyings, view(with_rates(book, currency, 1.0, today)).underlyings
+    shifts = [rate_shifts(after[name], before[name], 1.0) for name in book.underlyings[batch[0]]]
+    return np.concatenate([shifts[0][0], *(growth for _, growth in shifts)]).round(6)

@@ -77,7 +77,7 @@ def pilot_of(book: Book, chosen: list[Batch], run: Run, shifted: bool = False) -
     return {batch: Pilot.joined([pilots[name] for name in book.underlyings[batch[0]]]) for batch in chosen}
 
 
-def _settings(book: Book, batch: Batch) -> tuple[MarketState, np.ndarray, Any, Pricing, int, bool]:
+def settings_of(book: Book, batch: Batch) -> tuple[MarketState, np.ndarray, Any, Pricing, int, bool]:
     """The arguments of `ContractValuer.prepare` that follow the pilot."""
     today, own_dates = viewpoint(book, batch)(book.today()), book.netting.own_dates(np.array(batch))
     return today, own_dates, book.correlations, book.portfolio.pricing, book.seed, book.every_date
@@ -85,14 +85,14 @@ def _settings(book: Book, batch: Batch) -> tuple[MarketState, np.ndarray, Any, P
 
 def _fit_vega_batch(book: Book, task: tuple[Batch, Pilot]) -> list[VegaRegressions]:
     batch, pilot = task
-    return vega_regressions([book.portfolio.trades[row] for row in batch], pilot, *_settings(book, batch))
+    return vega_regressions([book.portfolio.trades[row] for row in batch], pilot, *settings_of(book, batch))
 
 
 def fit_batch(book: Book, task: tuple[Batch, Pilot]) -> Arrays:
     """The regressions, and as "figures" day 0's value, its gap to the scenario model's, and their errors."""
     (batch, pilot), pricing = task, book.portfolio.pricing
     trades, view = [book.portfolio.trades[row] for row in batch], viewpoint(book, batch)
-    valuer = ContractValuer.prepare(trades, np.array(batch), pilot, *_settings(book, batch))
+    valuer = ContractValuer.prepare(trades, np.array(batch), pilot, *settings_of(book, batch))
     true = np.full((2, len(batch)), np.nan)
     if book.calibrator is not None and not book.hosted and not book.scatters_pilot:
         unfitted = replace(book.calibration, calibrator=None, starts={})
