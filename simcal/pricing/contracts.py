@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -21,7 +20,7 @@ from simcal.pricing.inner import Basket
 from simcal.pricing.ledger import MOST_STATE, Ledger, PaddedMarket, PreparedContract
 from simcal.pricing.pilot import Pilot
 from simcal.pricing.regression import Regression
-from simcal.pricing.rho import RateInduction
+from simcal.pricing.rho import RateInduction, Slopes
 from simcal.pricing.starts import Starts
 from simcal.pricing.valuer import DateRole, Flow, MarketState
 from simcal.pricing.vega import VegaInduction, VegaRegressions
@@ -172,7 +171,7 @@ def _unfitted(
 
 
 def _inductions(
-    kind: Callable[..., Induction],
+    kind: type[Induction],
     prepared: Sequence[PreparedContract],
     pilot: Pilot,
     own_dates: np.ndarray,
@@ -232,7 +231,6 @@ def vega_regressions(
 
 def rate_regressions(
     trades: Sequence[Trade],
-    directions: np.ndarray,
     pilot: Pilot,
     today: MarketState,
     own_dates: np.ndarray,
@@ -240,12 +238,11 @@ def rate_regressions(
     pricing: Pricing,
     seed: int,
     every_date: bool,
-) -> list[list[dict[Knot, Regression]]]:
-    """Each trade's `RateInduction.slopes`. The other arguments are those of `ContractValuer.prepare`."""
+) -> list[Slopes]:
+    """The arguments are those of `ContractValuer.prepare`."""
     prepared = _unfitted(trades, today, correlations, pricing, seed)
-    kind = functools.partial(RateInduction, directions=directions)
-    found = {i: each.slopes for i, each in _inductions(kind, prepared, pilot, own_dates, every_date)}
-    return [found.get(i, [{} for _ in directions]) for i in range(len(trades))]
+    found = {i: each.slopes for i, each in _inductions(RateInduction, prepared, pilot, own_dates, every_date)}
+    return [found.get(i, {}) for i in range(len(trades))]
 
 
 def _induced_today(
@@ -347,25 +344,18 @@ class VegaBlock:
 
 
 class RateBlock:
-    """Stands in for a `ContractBlock` on its latest date, and values some of its trades on bumped curves.
+    """Stands in for a `ContractBlock` on its latest date, and values its trades on bumped curves.
 
-    The first market that it is given must be the date's own. In later ones, the parts of each value move by
-    `bump` times their `slopes`, and the nodes that no regression covers are simulated.
+    The first market that it is given must be the date's own, and gets no values.
     """
 
-    def __init__(self, block: ContractBlock, slopes: Mapping[int, dict[Knot, Regression]]) -> None:
+    def __init__(self, block: ContractBlock, slopes: Mapping[int, Slopes]) -> None:
         """`block` is a fork, since its ledgers are changed."""
-        self._ledgers, self._slopes = dict(zip(block.rows, block.ledgers, strict=True)), slopes
-        self._lines: dict[int, np.ndarray | None] = {}
-        self.bump = 0.0
+        self._block, self._slopes, self._is_first = block, slopes, True
 
     def revalue(self, market: MarketState, values: np.ndarray) -> None:
-        nodes = PaddedMarket(market)
-        for row, ledger in self._ledgers.items():
-            if row not in self._lines:
-                self._lines[row] = ledger.parts_and_slopes(nodes, self._slopes[row])
-                ledger.simulated_nodes = ledger.uncovered(nodes)
-                continue
-            if (line := self._lines[row]) is not None:
-                ledger.given_parts = line[0] + self.bump * line[1].astype(float)
-            values[row] = ledger.value(nodes)
+        if not self._is_first:
+            return self._block.revalue(market, values)
+        nodes, self._is_first = PaddedMarket(market), False
+        for row, ledger in zip(self._block.rows, self._block.ledgers, strict=True):
+            ledger.follow_rates(nodes, self._slopes[row])

@@ -15,6 +15,7 @@ from simcal.pricing.inner import Basket, Models, horizons
 from simcal.pricing.nested import simulated_parts
 from simcal.pricing.pilot import by_path, rate_shifts
 from simcal.pricing.regression import Regression, continuation_value, is_exercised
+from simcal.pricing.rho import RateLine, Slopes, basket_shares
 from simcal.pricing.snapshot import Factors
 from simcal.pricing.valuer import MarketState
 from simcal.pricing.vega import vega_horizon
@@ -112,8 +113,7 @@ class Ledger:
         self._position, self._shifted = 0, False
         self.simulated_nodes: np.ndarray | None = None
         """If given, a mask of the nodes to value by nested Monte Carlo, in place of those `uncovered`."""
-        self.given_parts: np.ndarray | None = None
-        """If given, they stand in for those of the regression."""
+        self._rate_line: RateLine | None = None
         self._earlier: PaddedMarket | None = None
         """The latest date that the trade would have in any book, or None for day 0."""
         self._owed: list[tuple[float, np.ndarray]] = []
@@ -289,7 +289,7 @@ class Ledger:
         if prepared.is_regressed:
             if (regression := prepared.regressions.get(self._knot(nodes))) is None:
                 return None
-            parts = self._read(regression, nodes) if self.given_parts is None else self.given_parts
+            parts = self._rate_line.at(self._rate_shifts) if self._rate_line else self._read(regression, nodes)
             regression.signed(parts[:1])
             paths *= _OWN_SIMULATION
         chosen = np.flatnonzero(
@@ -312,12 +312,18 @@ class Ledger:
             parts[:VANILLA] *= self._registers[regression.alive]
         return parts[:, : nodes.count]
 
-    def parts_and_slopes(self, nodes: PaddedMarket, slopes: dict[Knot, Regression]) -> np.ndarray | None:
-        """(2, part, path): what the regression gives, and what `slopes` give. None without a regression."""
+    def follow_rates(self, nodes: PaddedMarket, slopes: Slopes) -> None:
+        """From now on, other curves on this date move the regression's parts along `slopes`."""
         if (knot := self._knot(nodes)) not in slopes:
-            return None
+            return
         self._set_rate_shifts(nodes.market)
-        return np.array([self._read(each[knot], nodes) for each in (self._prepared.regressions, slopes)])
+        regression = self._prepared.regressions[knot]
+        parts, *by_rate = (self._read(each, nodes) for each in (regression, *slopes[knot]))
+        if len(by_rate) <= len(self._names):
+            described = nodes.spots(self._names), self._features(nodes)[0], self._registers
+            by_rate[1:] = basket_shares(regression.layout, *described)[:, None, : nodes.count] * by_rate[1]
+        self._rate_line = RateLine(self._rate_shifts.copy(), parts, np.array(by_rate))
+        self.simulated_nodes = self.uncovered(nodes)
 
     def uncovered(self, nodes: PaddedMarket) -> np.ndarray:
         """A mask of the nodes where the trade is alive, and no regression is to be trusted."""
@@ -340,12 +346,16 @@ class Ledger:
         soonest = min(fixings[fixings > time + SAME_TIME], default=self._trade.end)
         return vega_horizon(self._read(timing, nodes), soonest - time, self._trade.end - time)
 
+    @property
+    def _rate_shifts(self) -> np.ndarray:
+        return self._registers[self.program.registers :, : len(self._paths)]
+
     def _set_rate_shifts(self, market: MarketState) -> None:
-        rows = self._registers[self.program.registers :, : len(self._paths)]
+        rows = self._rate_shifts
         for asset, (name, curves) in enumerate(zip(self._names, self._prepared.basket.curves, strict=True)):
             nodes = market.underlyings[name]
             pairs = (nodes.discount, curves.discount), (nodes.growth, curves.growth)
-            if any(type(new) is not Factors or new.times is not old.times for new, old in pairs):
+            if self._rate_line or any(type(new) is not Factors or new.times is not old.times for new, old in pairs):
                 rate, rows[1 + asset] = rate_shifts(nodes, curves, self._trade.end)
                 rows[0], self._shifted = rows[0] if asset else rate, True
 

@@ -13,10 +13,11 @@ as the period needs. D is regressed on V's own terms, in the same solve.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from simcal.pricing.description import VOL
+from simcal.pricing.description import LOG_LEVEL, VOL, Layout, describe
 from simcal.pricing.induction import Induction, Knot, Sample, tile_means
 from simcal.pricing.pilot import generator
 from simcal.pricing.regression import Regression
@@ -25,36 +26,54 @@ from simcal.trades.program import Program
 
 _DEVIATIONS = 0.2  # by which a bump moves a period's spots, so that enough inner paths cross a barrier
 _MOST_LOG_DISCOUNT = 0.25  # that it may add up to the last payment
+_SHARE_STEP = 0.01
+
+Slopes = dict[Knot, list[Regression]]
+"""The derivatives of a value's parts by the interest rate, and then by each underlying's growth rate.
+
+A basket has one for all its growth rates together, since its terms do not tell the underlyings apart.
+"""
+
+
+class RateLine(NamedTuple):
+    """Some nodes' parts (part, path) on their own curves, with `slopes` by each of their rate `shifts`."""
+
+    shifts: np.ndarray
+    parts: np.ndarray
+    slopes: np.ndarray
+
+    def at(self, shifts: np.ndarray) -> np.ndarray:
+        return self.parts + (self.slopes * (shifts - self.shifts).astype(float)[:, None]).sum(axis=0)
+
+
+def basket_shares(layout: Layout, spots: np.ndarray, features: np.ndarray, registers: np.ndarray) -> np.ndarray:
+    """(underlying, path): the share that each one has in a move of the basket's level."""
+    steps = np.exp(_SHARE_STEP * np.eye(len(spots), dtype=np.float32))[..., None]
+    higher, lower = (
+        np.array([describe(layout, spots * step, features, registers)[LOG_LEVEL] for step in each])
+        for each in (steps, 1 / steps)
+    )
+    return (higher - lower) / (higher - lower).sum(axis=0)
 
 
 class RateInduction(Induction):
-    """Each of its `directions` is a change of the interest rate, and then of each underlying's growth rate."""
-
-    def __init__(
-        self,
-        program: Program,
-        sides: Sequence[Starts],
-        own: np.ndarray,
-        other: np.ndarray,
-        directions: np.ndarray,
-    ) -> None:
+    def __init__(self, program: Program, sides: Sequence[Starts], own: np.ndarray, other: np.ndarray) -> None:
         super().__init__(program, sides, own, other)
-        self._directions = directions.astype(np.float32)
-        self.slopes: list[dict[Knot, Regression]] = [{} for _ in directions]
-        """For each direction, the derivatives of the value's parts."""
+        units = np.eye(1 + len(program.names), dtype=np.float32)
+        self._directions = [units[0], units[1:].sum(axis=0)] if program.trade.basket else list(units)
+        self.slopes: Slopes = {}
 
     def _fit(self, knot: Knot, blank: Regression, sample: Sample) -> Regression:
         bumps, (values,) = self._bumps(knot, sample), sample.labels
         start, labels = (self._starts, knot, self._states[knot], *self._nodes[knot]), [values]
-        for direction, slopes in zip(self._directions, self.slopes, strict=True):
+        for i, direction in enumerate(self._directions):
             labels.append((self._labels(*start, direction[:, None] * bumps)[0] - values) / bumps)
-            if later := slopes.get(self._later):
-                means = [tile_means(each.worth(later)) for each in sample.arrivals if each]
+            if later := self.slopes.get(self._later):
+                means = [tile_means(each.worth(later[i])) for each in sample.arrivals if each]
                 labels[-1] += self._outputs(means)
         weights = self.output_weights(sample.weights, sample.reached) * len(labels)
         own, *others = np.split(sample.solve(blank, np.concatenate(labels), weights), len(labels))
-        for slopes, each in zip(self.slopes, others, strict=True):
-            slopes[knot] = blank._replace(weights=each)
+        self.slopes[knot] = [blank._replace(weights=each) for each in others]
         return blank._replace(weights=own)
 
     def _bumps(self, knot: Knot, sample: Sample) -> np.ndarray:

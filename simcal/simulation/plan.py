@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import functools
-from collections.abc import Callable, Iterable, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Iterable, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from simcal.lazy import lazy
 from simcal.market.grid import Grid
 from simcal.pricing.conversion import InBaseCurrency
 from simcal.pricing.quanto import Viewed
+from simcal.pricing.rho import Slopes
 from simcal.pricing.valuer import Valuer
 from simcal.pricing.vega import VegaRegressions
 from simcal.risk.exposure import Exposure
@@ -25,8 +26,7 @@ from simcal.simulation.bookings import Bookings
 from simcal.simulation.day0 import value_day0
 from simcal.simulation.greeks import Changes, Valued
 from simcal.simulation.identity import run_identity
-from simcal.simulation.rate_regressions import fit_rate_regressions
-from simcal.simulation.regressions import Arrays, Batch, Regressions, Run, fit_batches, fit_vega_batches
+from simcal.simulation.regressions import Arrays, Batch, Regressions, Run, fit_batches, fit_rate_batches, fit_vega_batches
 from simcal.simulation.valuers import contract_valuer, vanilla_valuers
 
 
@@ -62,14 +62,23 @@ class Plan(Book):
         self._regressions = fit_batches(self, run, workers, saved)
         if self.margins.simm_trades:
             self.fit_vega_regressions(run, workers)
-            fit_rate_regressions(self, self.margins.simm_trades, run, workers)
+            self.fit_rate_regressions(self.margins.simm_trades, run, workers)
 
     def fit_vega_regressions(self, run: Run | None = None, workers: int = 1) -> dict[int, VegaRegressions]:
         """By row. They are fitted on the first call: through `run`, or else here."""
         if self._vega_regressions is None:
-            run = run or (lambda task, items: [task(self, each) for each in items])
-            self._vega_regressions = fit_vega_batches(self, run, workers)
+            self._vega_regressions = fit_vega_batches(self, run or self._run_here, workers)
         return self._vega_regressions
+
+    def fit_rate_regressions(self, rows: Collection[int], run: Run | None = None, workers: int = 1) -> dict[int, Slopes]:
+        """By row. Those that `rows` still lack are fitted: through `run`, or else here."""
+        known, trades = self._rate_regressions, self.portfolio.trades
+        if lacking := {row for row in rows if row not in known and trades[row].needs_model}:
+            known.update(fit_rate_batches(self, lacking, run or self._run_here, workers))
+        return known
+
+    def _run_here(self, task: Callable[[Any, Any], Any], items: list[Any]) -> list[Any]:
+        return [task(self, each) for each in items]
 
     @property
     def is_prepared(self) -> bool:
@@ -78,7 +87,7 @@ class Plan(Book):
     def adopt(self, other: Plan) -> None:
         """Take the regressions of a prepared plan that has the same trades, dates and markets."""
         self._regressions, self.margins = other._regressions, other.margins
-        self.rate_regressions = other.rate_regressions
+        self._rate_regressions = other._rate_regressions
         self._vega_regressions = other._vega_regressions
 
     @lazy
@@ -131,8 +140,8 @@ class Plan(Book):
         return Changes(models, blocks, bookings, (len(self.underlyings), 1))
 
     @lazy
-    def rate_regressions(self) -> dict[int, Any]:
-        """By row and currency, the slopes that have been fitted so far for rate deltas."""
+    def _rate_regressions(self) -> dict[int, Slopes]:
+        """By row, those that have been fitted so far for rate deltas."""
         return {}
 
     @lazy

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from collections.abc import Callable, Collection, Iterable, Iterator, MutableMapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from simcal.pricing.contracts import ContractValuer, simulated_day0, vega_regressions
+from simcal.pricing.contracts import ContractValuer, rate_regressions, simulated_day0, vega_regressions
 from simcal.pricing.pilot import Need, Pilot
+from simcal.pricing.rho import Slopes
 from simcal.pricing.valuer import MarketState
 from simcal.pricing.vega import VegaRegressions
 from simcal.simulation.book import Book
@@ -58,12 +60,18 @@ def fit_batches(book: Book, run: Run, workers: int, saved: MutableMapping[str, A
 def fit_vega_batches(book: Book, run: Run, workers: int) -> dict[int, VegaRegressions]:
     """By row. Without a calibrator no model follows the vols, and there are none."""
     chosen = batches(book, workers) if book.calibrator is not None else []
-    found = run(_fit_vega_batch, list(pilot_of(book, chosen, run, shifted=True).items()))
-    return {
-        row: each
-        for batch, fits in zip(chosen, found, strict=True)
-        for row, each in zip(batch, fits, strict=True)
-    }
+    return _by_row(chosen, run(_fit_vega_batch, list(pilot_of(book, chosen, run, shifted=True).items())))
+
+
+def fit_rate_batches(book: Book, rows: Collection[int], run: Run, workers: int) -> dict[int, Slopes]:
+    """By row, for those of `rows` that need a model."""
+    parts = (tuple(row for row in batch if row in rows) for batch in batches(book, workers))
+    chosen = list(filter(None, parts))
+    return _by_row(chosen, run(_fit_rate_batch, list(pilot_of(book, chosen, run).items())))
+
+
+def _by_row(chosen: list[Batch], found: Iterable[list[Any]]) -> dict[int, Any]:
+    return dict(zip(itertools.chain(*chosen), itertools.chain(*found), strict=True))
 
 
 def pilot_of(book: Book, chosen: list[Batch], run: Run, shifted: bool = False) -> dict[Batch, Pilot]:
@@ -77,7 +85,7 @@ def pilot_of(book: Book, chosen: list[Batch], run: Run, shifted: bool = False) -
     return {batch: Pilot.joined([pilots[name] for name in book.underlyings[batch[0]]]) for batch in chosen}
 
 
-def settings_of(book: Book, batch: Batch) -> tuple[MarketState, np.ndarray, Any, Pricing, int, bool]:
+def _settings(book: Book, batch: Batch) -> tuple[MarketState, np.ndarray, Any, Pricing, int, bool]:
     """The arguments of `ContractValuer.prepare` that follow the pilot."""
     today, own_dates = viewpoint(book, batch)(book.today()), book.netting.own_dates(np.array(batch))
     return today, own_dates, book.correlations, book.portfolio.pricing, book.seed, book.every_date
@@ -85,14 +93,19 @@ def settings_of(book: Book, batch: Batch) -> tuple[MarketState, np.ndarray, Any,
 
 def _fit_vega_batch(book: Book, task: tuple[Batch, Pilot]) -> list[VegaRegressions]:
     batch, pilot = task
-    return vega_regressions([book.portfolio.trades[row] for row in batch], pilot, *settings_of(book, batch))
+    return vega_regressions([book.portfolio.trades[row] for row in batch], pilot, *_settings(book, batch))
+
+
+def _fit_rate_batch(book: Book, task: tuple[Batch, Pilot]) -> list[Slopes]:
+    batch, pilot = task
+    return rate_regressions([book.portfolio.trades[row] for row in batch], pilot, *_settings(book, batch))
 
 
 def fit_batch(book: Book, task: tuple[Batch, Pilot]) -> Arrays:
     """The regressions, and as "figures" day 0's value, its gap to the scenario model's, and their errors."""
     (batch, pilot), pricing = task, book.portfolio.pricing
     trades, view = [book.portfolio.trades[row] for row in batch], viewpoint(book, batch)
-    valuer = ContractValuer.prepare(trades, np.array(batch), pilot, *settings_of(book, batch))
+    valuer = ContractValuer.prepare(trades, np.array(batch), pilot, *_settings(book, batch))
     true = np.full((2, len(batch)), np.nan)
     if book.calibrator is not None and not book.hosted and not book.scatters_pilot:
         unfitted = replace(book.calibration, calibrator=None, starts={})
