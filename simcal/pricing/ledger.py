@@ -321,7 +321,7 @@ class Ledger:
         parts, *by_rate = (self._read(each, nodes) for each in (regression, *slopes[knot]))
         if len(by_rate) <= len(self._names):
             described = nodes.spots(self._names), self._features(nodes)[0], self._registers
-            by_rate[1:] = basket_shares(regression.layout, *described)[:, None, : nodes.count] * by_rate[1]
+            by_rate[1:] = basket_shares(regression, *described)[..., : nodes.count] * by_rate[1]
         self._rate_line = RateLine(self._rate_shifts.copy(), parts, np.array(by_rate))
         self.simulated_nodes = self.uncovered(nodes)
 

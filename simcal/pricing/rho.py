@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from simcal.pricing.description import LOG_LEVEL, VOL, Layout, describe
+from simcal.pricing.description import VOL
 from simcal.pricing.induction import Induction, Knot, Sample, tile_means
 from simcal.pricing.pilot import generator
 from simcal.pricing.regression import Regression
@@ -46,14 +46,15 @@ class RateLine(NamedTuple):
         return self.parts + (self.slopes * (shifts - self.shifts).astype(float)[:, None]).sum(axis=0)
 
 
-def basket_shares(layout: Layout, spots: np.ndarray, features: np.ndarray, registers: np.ndarray) -> np.ndarray:
-    """(underlying, path): the share that each one has in a move of the basket's level."""
+def basket_shares(regression: Regression, spots: np.ndarray, features: np.ndarray, registers: np.ndarray) -> np.ndarray:
+    """(underlying, part, path): each one's share of the growth slope, which is its share of the deltas."""
     steps = np.exp(_SHARE_STEP * np.eye(len(spots), dtype=np.float32))[..., None]
     higher, lower = (
-        np.array([describe(layout, spots * step, features, registers)[LOG_LEVEL] for step in each])
+        np.array([regression.parts(spots * step, features, registers) for step in each])
         for each in (steps, 1 / steps)
     )
-    return (higher - lower) / (higher - lower).sum(axis=0)
+    sizes = abs(higher - lower) + 1e-20
+    return sizes / sizes.sum(axis=0)
 
 
 class RateInduction(Induction):
