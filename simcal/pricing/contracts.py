@@ -23,7 +23,7 @@ from simcal.pricing.regression import Regression
 from simcal.pricing.rho import RateInduction, Slopes
 from simcal.pricing.starts import Starts
 from simcal.pricing.valuer import DateRole, Flow, MarketState
-from simcal.pricing.vega import VegaInduction, VegaRegressions
+from simcal.pricing.vega import PairedInduction, VegaInduction, VegaRegressions
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.trades.portfolio import Pricing
 from simcal.trades.program import Program
@@ -67,7 +67,8 @@ class ContractValuer:
         for i, each in enumerate(prepared):
             if not each.is_regressed:
                 values[:, i] = _simulated_today(each, today, _VALUE_NODES)
-        for i, induction in _inductions(Induction, prepared, pilot, own_dates, every_date):
+        kind = PairedInduction if pilot.shifted else Induction
+        for i, induction in _inductions(kind, prepared, pilot, own_dates, every_date):
             prepared[i] = prepared[i]._replace(regressions=induction.regressions)
             values[:, i] = _induced_today(prepared[i], induction, today)
         return cls(prepared, np.asarray(positions), *values)

@@ -289,7 +289,9 @@ class Ledger:
         if prepared.is_regressed:
             if (regression := prepared.regressions.get(self._knot(nodes))) is None:
                 return None
-            parts = self._rate_line.at(self._rate_shifts) if self._rate_line else self._read(regression, nodes)
+            parts = (
+                self._rate_line.at(self._rate_shifts) if self._rate_line else self._read(regression, nodes)
+            )
             regression.signed(parts[:1])
             paths *= _OWN_SIMULATION
         chosen = np.flatnonzero(
@@ -355,7 +357,9 @@ class Ledger:
         for asset, (name, curves) in enumerate(zip(self._names, self._prepared.basket.curves, strict=True)):
             nodes = market.underlyings[name]
             pairs = (nodes.discount, curves.discount), (nodes.growth, curves.growth)
-            if self._rate_line or any(type(new) is not Factors or new.times is not old.times for new, old in pairs):
+            if self._rate_line or any(
+                type(new) is not Factors or new.times is not old.times for new, old in pairs
+            ):
                 rate, rows[1 + asset] = rate_shifts(nodes, curves, self._trade.end)
                 rows[0], self._shifted = rows[0] if asset else rate, True
 

@@ -49,7 +49,7 @@ class Pilot:
     """Those that do not depend on the book. Tracks are on these, until no trade needs them."""
     tracks: dict[Need, Track]
     shifted: dict[Need, Track] = field(default_factory=dict)
-    """For vega: the same nodes with other models, of which day 0 has several."""
+    """For slopes by the vols: the same nodes with other models, of which day 0 may have several."""
 
     @classmethod
     def joined(cls, pilots: Sequence[Pilot]) -> Pilot:

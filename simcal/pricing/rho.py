@@ -46,7 +46,9 @@ class RateLine(NamedTuple):
         return self.parts + (self.slopes * (shifts - self.shifts).astype(float)[:, None]).sum(axis=0)
 
 
-def basket_shares(regression: Regression, spots: np.ndarray, features: np.ndarray, registers: np.ndarray) -> np.ndarray:
+def basket_shares(
+    regression: Regression, spots: np.ndarray, features: np.ndarray, registers: np.ndarray
+) -> np.ndarray:
     """(underlying, part, path): each one's share of the growth slope, which is its share of the deltas."""
     steps = np.exp(_SHARE_STEP * np.eye(len(spots), dtype=np.float32))[..., None]
     higher, lower = (
@@ -79,6 +81,10 @@ class RateInduction(Induction):
 
     def _bumps(self, knot: Knot, sample: Sample) -> np.ndarray:
         """One for each start. Their signs are random, so that the regression makes the difference central."""
-        period, life = np.maximum(np.array([self._later.time, self.program.pay_times.max()]) - knot.time, 1e-4)
+        period, life = np.maximum(
+            np.array([self._later.time, self.program.pay_times.max()]) - knot.time, 1e-4
+        )
         sizes = np.minimum(_DEVIATIONS * sample.descriptions[0][VOL] / period**0.5, _MOST_LOG_DISCOUNT / life)
-        return (sizes * generator(0, "rates", float(knot.time)).choice([-1, 1], len(sizes))).astype(np.float32)
+        return (sizes * generator(0, "rates", float(knot.time)).choice([-1, 1], len(sizes))).astype(
+            np.float32
+        )

@@ -37,8 +37,21 @@ class VegaRegressions(NamedTuple):
     """Their parts are G, M, and the vega of an option that is held on every path, which G leaves out."""
 
 
-class VegaInduction(Induction):
-    """Its `sides` are the starts and their partners under shifted vols."""
+class PairedInduction(Induction):
+    """Its `sides` are the starts and their partners under other models."""
+
+    def _fit(self, knot: Knot, blank: Regression, sample: Sample) -> Regression:
+        weights = self._pair_weights(sample.weights, sample)
+        return blank._replace(weights=sample.solve(blank, np.hstack(sample.labels), weights, paired=True))
+
+    def _pair_weights(self, weights: np.ndarray, sample: Sample) -> list[np.ndarray]:
+        """By output, those of the pairs' means and then of their differences."""
+        masks = [None if each is None else np.tile(each, 2) for each in sample.reached]
+        return self.output_weights(np.concatenate([weights, weights * _DIFFERENCES]), masks)
+
+
+class VegaInduction(PairedInduction):
+    """Its partners' models are fitted to shifted vols."""
 
     def __init__(self, program: Program, sides: Sequence[Starts], own: np.ndarray, other: np.ndarray) -> None:
         super().__init__(program, sides, own, other)
@@ -49,11 +62,9 @@ class VegaInduction(Induction):
         # Shifts are in proportion to the vols, and a vega is per unit of vol.
         calm = 1 / np.maximum(vols / np.median(vols), np.float32(_LOW_VOL)) ** 2
         calm /= calm.mean()
-        weights = np.concatenate([sample.weights * calm, sample.weights * calm * _DIFFERENCES])
-        masks = [None if each is None else np.tile(each, 2) for each in sample.reached]
-        by_output, stride = self.output_weights(weights, masks), min(self._parts, VANILLA)
+        by_output, stride = self._pair_weights(sample.weights * calm, sample), min(self._parts, VANILLA)
         # Outputs that share an array of weights share a solve.
-        by_output += [by_output[stride * (i // 2)] for i in range(2 * len(masks))] + by_output[-1:]
+        by_output += [by_output[stride * (i // 2)] for i in range(2 * len(sample.reached))] + by_output[-1:]
         timing = self._timing_labels(knot, sample)
         labels = np.hstack([np.concatenate([each, timing]) for each in sample.labels])
         fitted = sample.solve(blank, labels, by_output, paired=True)

@@ -26,7 +26,15 @@ from simcal.simulation.bookings import Bookings
 from simcal.simulation.day0 import value_day0
 from simcal.simulation.greeks import Changes, Valued
 from simcal.simulation.identity import run_identity
-from simcal.simulation.regressions import Arrays, Batch, Regressions, Run, fit_batches, fit_rate_batches, fit_vega_batches
+from simcal.simulation.regressions import (
+    Arrays,
+    Batch,
+    Regressions,
+    Run,
+    fit_batches,
+    fit_rate_batches,
+    fit_vega_batches,
+)
 from simcal.simulation.valuers import contract_valuer, vanilla_valuers
 
 
@@ -70,7 +78,9 @@ class Plan(Book):
             self._vega_regressions = fit_vega_batches(self, run or self._run_here, workers)
         return self._vega_regressions
 
-    def fit_rate_regressions(self, rows: Collection[int], run: Run | None = None, workers: int = 1) -> dict[int, Slopes]:
+    def fit_rate_regressions(
+        self, rows: Collection[int], run: Run | None = None, workers: int = 1
+    ) -> dict[int, Slopes]:
         """By row. Those that `rows` still lack are fitted: through `run`, or else here."""
         known, trades = self._rate_regressions, self.portfolio.trades
         if lacking := {row for row in rows if row not in known and trades[row].needs_model}:

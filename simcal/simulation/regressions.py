@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 import math
@@ -51,7 +52,8 @@ def fit_batches(book: Book, run: Run, workers: int, saved: MutableMapping[str, A
     keys = {batch: digest(batch) for batch in batches(book, workers)}
     found = {batch: arrays for batch, key in keys.items() if (arrays := saved.get(key))}
     missing = [batch for batch in keys if batch not in found]
-    tasks = list(pilot_of(book, missing, run).items())
+    record = _scattered_pairs if book.scatters_pilot else _pilot
+    tasks = list(pilot_of(book, missing, run, record).items())
     for batch, arrays in zip(missing, run(fit_batch, tasks), strict=True):
         found[batch] = saved[keys[batch]] = arrays
     return {batch: found[batch] for batch in keys}
@@ -60,7 +62,8 @@ def fit_batches(book: Book, run: Run, workers: int, saved: MutableMapping[str, A
 def fit_vega_batches(book: Book, run: Run, workers: int) -> dict[int, VegaRegressions]:
     """By row. Without a calibrator no model follows the vols, and there are none."""
     chosen = batches(book, workers) if book.calibrator is not None else []
-    return _by_row(chosen, run(_fit_vega_batch, list(pilot_of(book, chosen, run, shifted=True).items())))
+    record = functools.partial(_pilot, shifted=True)
+    return _by_row(chosen, run(_fit_vega_batch, list(pilot_of(book, chosen, run, record).items())))
 
 
 def fit_rate_batches(book: Book, rows: Collection[int], run: Run, workers: int) -> dict[int, Slopes]:
@@ -74,14 +77,26 @@ def _by_row(chosen: list[Batch], found: Iterable[list[Any]]) -> dict[int, Any]:
     return dict(zip(itertools.chain(*chosen), itertools.chain(*found), strict=True))
 
 
-def pilot_of(book: Book, chosen: list[Batch], run: Run, shifted: bool = False) -> dict[Batch, Pilot]:
+def _pilot(book: Book, needs: set[Need], shifted: bool = False) -> Pilot:
+    return book.pilot(needs, shifted)
+
+
+def _scattered_pairs(book: Book, needs: set[Need]) -> Pilot:
+    """The nodes with their own models, and as partners those of their scattered surfaces."""
+    plain = copy.copy(book)
+    plain.scatters_pilot = False
+    return replace(plain.pilot(needs), shifted=book.pilot(needs).tracks)
+
+
+def pilot_of(
+    book: Book, chosen: list[Batch], run: Run, record: Callable[..., Pilot] = _pilot
+) -> dict[Batch, Pilot]:
     """For each batch, the pilot of its underlyings. Each of those is recorded once."""
     needs = defaultdict[str, set[Need]](set)
     for row in (row for batch in chosen for row in batch):
         for name in book.underlyings[row]:
             needs[name].add((name, book.portfolio.trades[row].end))
-    task = functools.partial(type(book).pilot, shifted=shifted)
-    pilots = dict(zip(needs, run(task, list(needs.values())), strict=True))
+    pilots = dict(zip(needs, run(record, list(needs.values())), strict=True))
     return {batch: Pilot.joined([pilots[name] for name in book.underlyings[batch[0]]]) for batch in chosen}
 
 
