@@ -2,8 +2,8 @@
 
 A world's own nodes have about four factors, and a change of the vols at one expiry leads away from them. A
 regression says nothing about that direction unless its starts vary along it. So each start gets a partner
-with a scattered surface, and the pairs are fitted as in `pricing.vega`. Scattered starts alone would leave the
-slope too rough to say how an exercise boundary moves.
+with a scattered surface, and the pairs are fitted as in `pricing.vega`. Scattered starts alone would leave
+the slope too rough to say how an exercise boundary moves.
 """
 
 from __future__ import annotations
