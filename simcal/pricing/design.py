@@ -27,7 +27,7 @@ from simcal.trades.expressions import Expression
 from simcal.trades.program import Bend, Program
 
 _SOONEST = 1 / 365  # no edge is taken to be nearer than this, in years
-_MOST_EDGES, _MOST_VOL_FACTORS = 3, 5
+_MOST_EDGES = 3
 _APART = 0.4  # standard deviations between two edges with terms of their own
 _NEW = 0.03  # the share of a feature's spread that the earlier ones must leave unexplained
 _SAME_VOL = 2e-3
@@ -203,8 +203,11 @@ def choose_terms(
     description: np.ndarray,
     gaps: np.ndarray,
     weights: np.ndarray,
+    vol_factors: int,
 ) -> tuple[Terms, np.ndarray]:
     """Terms and their degrees, for starts with this `description` and these `weights`.
+
+    They use at most `vol_factors` combinations of the models' features.
 
     `gaps` (bend, start) are how far each start's own path will end from some bends that lie at no fixed
     level, such as an average's from its strike. Their best linear forecast from the description gives further
@@ -231,7 +234,7 @@ def choose_terms(
     numbers = standard([*state_rows, *range(first_edge - 2 if layout.side else state_rows.stop, first_edge)])
     order = [FEATURES + i for i in (0, 2, 3, 1, *range(4, features)) if i < features]
     order = [row for row in order if varies[row] and spreads[row] > _SAME_VOL]
-    shapes = [build.factor(each, _ROOM**-2) for each in _whitened(order, means, covariance)]
+    shapes = [build.factor(each, _ROOM**-2) for each in _whitened(order, means, covariance)[:vol_factors]]
     level_edges = [(first_edge + 2 * i, edge.is_far) for i, edge in enumerate(edges)]
     steps = [build.factor({row: 3.0}, 8 / 9) for row, is_far in level_edges if not is_far][:2]
     steps = steps * any(edge.is_far or edge.divisor >= 0 for edge in edges)
@@ -285,7 +288,7 @@ def _whitened(rows: list[int], means: np.ndarray, covariance: np.ndarray) -> lis
     """The entries of uncorrelated factors with unit variance, each with what one more of `rows` adds."""
     rest, recipes, found = covariance[np.ix_(rows, rows)], np.eye(len(rows)), list[dict[int, float]]()
     for i, row in enumerate(rows):
-        if rest[i, i] > max(_NEW**2 * covariance[row, row], _FAINT**2) and len(found) < _MOST_VOL_FACTORS:
+        if rest[i, i] > max(_NEW**2 * covariance[row, row], _FAINT**2):
             recipe = recipes[i] / math.sqrt(rest[i, i])
             entries = {r: weight for r, weight in zip(rows, recipe.tolist(), strict=True) if weight}
             found.append(entries | {ONE: -float((recipe * means[rows]).sum())})

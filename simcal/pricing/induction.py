@@ -144,6 +144,8 @@ def _inner_spots(pure_spots: np.ndarray, growth: np.ndarray, dividends: np.ndarr
 class Induction:
     """One trade. Its `own` dates form the chain. Each `other` date gets a fit that nothing rests on."""
 
+    _vol_factors = 5
+
     def __init__(self, program: Program, sides: Sequence[Starts], own: np.ndarray, other: np.ndarray) -> None:
         """`sides` are the starts, and then any partners: the same starts with other models."""
         starts, self._sides = sides[0], sides
@@ -253,9 +255,8 @@ class Induction:
             )
         sides = len(self._sides)
         gaps = np.tile(np.nan_to_num(gaps, nan=0, posinf=0, neginf=0), sides)
-        terms, degrees = choose_terms(
-            layout, edges, features[0].shape[1], np.hstack(descriptions), gaps, np.tile(weights, sides)
-        )
+        described = np.hstack(descriptions), gaps, np.tile(weights, sides)
+        terms, degrees = choose_terms(layout, edges, features[0].shape[1], *described, self._vol_factors)
         blank = Regression(
             layout,
             terms,

@@ -53,6 +53,8 @@ class PairedInduction(Induction):
 class VegaInduction(PairedInduction):
     """Its partners' models are fitted to shifted vols."""
 
+    _vol_factors = 4  # a fifth varies with little but the shift itself, and biases the slope
+
     def __init__(self, program: Program, sides: Sequence[Starts], own: np.ndarray, other: np.ndarray) -> None:
         super().__init__(program, sides, own, other)
         self.timings: dict[Knot, Regression] = {}

@@ -1,6 +1,7 @@
 """The vega of trades that need a model: its size, and the expiries that it is put at."""
 
 import dataclasses
+import warnings
 
 import numpy as np
 import pytest
@@ -81,6 +82,39 @@ def test_vega_in_a_rough_world_is_that_of_nested_paths():
         for each in (sc.Pricing(), sc.Pricing(pilot_paths=0, inner_paths=2**14))
     )
     assert max(map(error, found, nested)) < 0.05
+
+
+def test_a_cliquets_vega_is_that_of_nested_paths():
+    """Its caps and its floor pull opposite ways, so a small error in either shows."""
+    cliquet = sc.Cliquet("cliquet", expiry=1.5, fixings=6, local_cap=0.05, global_floor=0, quantity=100)
+    found, nested = (
+        stepped([cliquet], ROUGH, times=(0.2, 0.4), paths=24, pricing=each)[1].vega.sum(axis=3)
+        for each in (sc.Pricing(), sc.Pricing(pilot_paths=0, inner_paths=2**14))
+    )
+    assert error(found, nested) < 0.12
+
+
+def test_an_american_puts_cva_has_a_trees_sensitivity_to_vol():
+    def cva(vol, steps=2000):
+        """Of a put that may be exercised on every twentieth step."""
+        years = 0.35 / steps
+        up, discount = np.exp(vol * np.sqrt(years)), np.exp(-0.04 * years)
+        chance, found = (1 / discount - 1 / up) / (up - 1 / up), np.zeros((2, steps + 2))
+        for step in range(steps, -1, -1):
+            value, loss = discount * (chance * found[:, 1:] + (1 - chance) * found[:, :-1])
+            exercise = 52 - 50 * up ** np.arange(-step, step + 1, 2)
+            used = (exercise > value) & (step % 20 == 0 < step)
+            loss += 0.6 * 0.02 * np.exp(-0.02 * step * years) * years * value
+            found = np.where(used, [exercise, 0 * loss], [value, loss])
+        return found[1, 0]
+
+    put, bank = sc.American("put", expiry=0.35, strike=52, option="put"), sc.Credit(hazard=0.02, recovery=0.4)
+    scenario = sc.Scenario(FLAT, [0.25, 0.5], market=sc.Market(spot=50, rate=0.04), seed=3)
+    valuation = sc.Valuation(sc.Portfolio([put], [sc.NettingSet("default", bank)]), scenario, NET)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*beyond the net")  # some scattered surfaces are
+        found = sc.cva_sensitivities(valuation, 2048, factors=["vol"]).vega
+    assert found.item() == pytest.approx((cva(0.205) - cva(0.195)) / 0.01, rel=0.1)
 
 
 def test_each_underlying_of_a_basket_has_its_own_vega():

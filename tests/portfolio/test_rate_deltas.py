@@ -63,6 +63,68 @@ def test_a_regressed_rate_delta_is_that_of_nested_monte_carlo_and_needs_none(mon
     assert np.sqrt(np.mean((at_nodes() - nested) ** 2) / np.mean(nested**2)) < 0.1
 
 
+def relative_error(found, exact):
+    return np.sqrt(np.mean((found - exact) ** 2) / np.mean(exact**2))
+
+
+def american_put(spots, rate, years, steps=600):
+    up, discount = np.exp(0.2 * np.sqrt(years / steps)), np.exp(-rate * years / steps)
+    chance, values = (1 / discount - 1 / up) / (up - 1 / up), np.zeros((steps + 2, 1))
+    for step in range(steps, -1, -1):
+        exercise = 100 - spots * up ** np.arange(-step, step + 1, 2)[:, None]
+        values = np.maximum(discount * (chance * values[1:] + (1 - chance) * values[:-1]), exercise)
+    return values[0]
+
+
+@pytest.mark.parametrize(("model", "tolerance"), [(None, 0.02), (EURO, 0.1)])
+def test_an_american_puts_rate_delta_is_a_trees(model, tolerance):
+    book = sc.Portfolio([sc.American("put", expiry=1, strike=100, option="put")])
+    market = sc.Market(rate=0.04, rate_model=model)
+    run = sc.simulate(FLAT, [0, 0.25], 32, market=market, portfolio=book)
+    run = run[["spot", "value", "rate_delta"]].compute()
+    for date, left in enumerate((1, 0.75)):
+        spots, found = run.spot.values[:, date], run.rate_delta.values[:, date, 0].sum(axis=-1)
+        exact = (american_put(spots, 0.042, left) - american_put(spots, 0.038, left)) / 0.004
+        alive = run.value.values[:, date, 0] != 0
+        assert alive.sum() > 20
+        assert not found[~alive].any()
+        assert relative_error(found[alive], exact[alive]) < tolerance
+
+
+def regressed_and_nested(monkeypatch, trade, scenario):
+    def at_nodes(**pricing):
+        pricing = sc.Pricing(inner_steps_per_year=4, **pricing)
+        book = sc.Portfolio([trade], integration="end-of-period", pricing=pricing)
+        return sc.Valuation(book, scenario).valued(8).greek("rate_delta").sum(axis=-1)
+
+    found = at_nodes()
+    monkeypatch.setattr("simcal.simulation.rate_deltas._BUMP", 0.01)  # for less noise at a barrier
+    return found, at_nodes(pilot_paths=0, inner_paths=2**16)
+
+
+@pytest.mark.parametrize("model", [None, EURO])
+def test_a_barriers_rate_delta_is_that_of_nested_monte_carlo(monkeypatch, model):
+    call = sc.Barrier("call", expiry=3, fixings=12, barrier=150, kind="up-and-out", strike=100, option="call")
+    scenario = sc.Scenario(FLAT, [0.1, 0.3], market=sc.Market(rate=0.03, rate_model=model))
+    assert relative_error(*regressed_and_nested(monkeypatch, call, scenario)) < 0.12
+
+
+@pytest.mark.parametrize("basket", ["worst", "average"])
+def test_each_currency_moves_its_own_underlyings_in_a_basket(monkeypatch, basket):
+    put = sc.European(
+        "put", underlying=["A", "B"], basket=basket, currency="EUR", expiry=1, strike=1, option="put"
+    )
+    markets = {
+        "A": sc.Market(rate=0.03, currency="EUR"),
+        "B": sc.Market(rate=0.04, currency="USD"),
+        "USDEUR": dataclasses.replace(USDEUR, rate_model=None, foreign_rate_model=None),
+    }
+    scenario = sc.Scenario(
+        dict.fromkeys(markets, FLAT), [0.3], market=markets, correlation=0.5 + 0.5 * np.eye(3), currency="EUR"
+    )
+    assert relative_error(*regressed_and_nested(monkeypatch, put, scenario)) < 0.05
+
+
 def test_legs_and_an_fx_forward_have_the_deltas_of_their_bonds_on_each_currencys_curve():
     trades = [
         sc.Leg("leg", expiry=4.5, fixings=1, fixed_rate=0.0, exchange="final", quantity=100, currency="USD"),
