@@ -60,7 +60,7 @@ class Arrival(NamedTuple):
     registers: np.ndarray
     survival: np.ndarray
     """The period's `discount` factor where the trade goes on, and otherwise 0."""
-    discount: np.ndarray
+    discount: np.ndarray | np.float32
 
     def discounted(self, parts: np.ndarray) -> np.ndarray:
         """What some parts at the period's end are worth at its start, in place."""
