@@ -14,6 +14,7 @@ the spot leaves the straight line within the period. Its loads are what it adds 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -37,6 +38,8 @@ SIDES = (-2.0, 2.0)
 _PLACES = np.array([level for level, spots in enumerate(_SPOTS) for _ in spots])
 VOL_MOVES = np.append(_PLACES, len(_LEVELS) + np.arange(3))
 """The row of `Rungs.vols` that each rung has: the levels, two twists and a bend. A row needs one fit."""
+SHAPES = slice(len(_PLACES), len(VOL_MOVES))
+"""The rungs of the twists and the bend."""
 BENDS = (0.0,) * int(VOL_MOVES[-1]) + SIDES[-1:]
 """For each of those rows, how far the smiles bend by themselves."""
 DETOURED = (0, 1, 2, 3, 4, 5, 6, 9, 10, 11, 14, 18)
@@ -56,6 +59,10 @@ class Rungs(NamedTuple):
     """(move, expiry): the logs of the factors on the forward variances."""
     weights: np.ndarray
     """(load, draw): of the rungs, and then of each of `DETOURED` to each of `SIDES`."""
+    draws: np.ndarray
+    """(3, draw): the return, the vols' common move (0 if they are still) and the detour."""
+    levels: np.ndarray
+    """The common move in the first rows of `vols`."""
 
 
 def forward_variances(totals: np.ndarray, expiries: np.ndarray, lapse: float) -> np.ndarray:
@@ -86,11 +93,12 @@ def rungs(returns: np.ndarray, detours: np.ndarray, expected: np.ndarray, drawn:
     # The rungs stay apart even where the vols' move fixes the spot's.
     spots = means[_PLACES] + _spreads(rest, common)[0].clip(0.1 * z.std())[_PLACES] * np.concatenate(_SPOTS)
     points = np.column_stack([spots, _VOL_DISTANCE * _levels(common)[_PLACES]])
-    draws, (widths, detours) = np.column_stack([z, _VOL_DISTANCE * common]), _spreads(detours, common)
-    by_detour = _spline(points[list(DETOURED)], draws, 1)[:, None] * _parabola(detours)
+    draws, (widths, scaled) = np.column_stack([z, _VOL_DISTANCE * common]), _spreads(detours, common)
+    by_detour = _spline(points[list(DETOURED)], draws, 1)[:, None] * _parabola(scaled)
     weights = np.vstack([_spline(points, draws, 2), _parabola(twist), _NOISES[1] / BENDS[-1], *by_detour])
     spots = np.append(spots, [spots[0]] * (len(VOL_MOVES) - len(spots)))
-    return Rungs(spots, widths[_PLACES], float(returns.var()), vols, weights)
+    moved, levels = np.array([z, common * (not still), detours - detours.mean()]), _levels(common) * (not still)
+    return Rungs(spots, widths[_PLACES], float(returns.var()), vols, weights, moved, levels)
 
 
 def rate_weights(states: np.ndarray) -> np.ndarray:
@@ -144,7 +152,18 @@ def _changes(loads: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return changes
 
 
-def margin(centre: np.ndarray, loads: np.ndarray, weights: np.ndarray, quantile: float) -> np.ndarray:
+class Bounded(NamedTuple):
+    """Loads and their weights, whose sum stays from `low` to `high` (path,)."""
+
+    loads: np.ndarray
+    weights: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+
+def margin(
+    centre: np.ndarray, loads: np.ndarray, weights: np.ndarray, baskets: Sequence[Bounded], quantile: float
+) -> np.ndarray:
     """(received or posted, path): the `quantile` of the rise in value, and of the fall.
 
     `centre` (path,) is the change there, and `loads` are (load, path).
@@ -153,7 +172,11 @@ def margin(centre: np.ndarray, loads: np.ndarray, weights: np.ndarray, quantile:
     below, share, found = min(int(place), DRAWS - 2), place - min(int(place), DRAWS - 2), []
     weights = weights.astype("f4", "C")
     for first in range(0, len(centre), _NODES):
-        ordered = _changes(loads[:, first : first + _NODES].T.astype("f4", "C"), weights)
+        nodes = slice(first, first + _NODES)
+        ordered = _changes(loads[:, nodes].T.astype("f4", "C"), weights)
+        for each in baskets:
+            own = _changes(each.loads[:, nodes].T.astype("f4", "C"), each.weights)
+            ordered += own.clip(each.low[nodes, None], each.high[nodes, None], out=own)
         ordered.sort()
         sides = np.array([ordered[:, [below, below + 1]], -ordered[:, [-1 - below, -2 - below]]], float)
         found.append((1 - share) * sides[..., 0] + share * sides[..., 1])

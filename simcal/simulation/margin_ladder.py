@@ -7,6 +7,7 @@ fixings and rights inside the period count, and a trade that needs a model reads
 from __future__ import annotations
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +17,8 @@ from simcal.market.grid import Grid
 from simcal.pricing.snapshot import Factors, Snapshot
 from simcal.pricing.valuer import MarketState
 from simcal.risk import var_margin
-from simcal.risk.var_margin import BENDS, DETOURED, DRAWS, SIDES, SPOT_DRAWS, VOL_MOVES, forward_variances
+from simcal.risk.joint_rungs import JointRungs, bounded, joint_weights, rung_count
+from simcal.risk.var_margin import BENDS, DETOURED, DRAWS, SHAPES, SIDES, SPOT_DRAWS, VOL_MOVES, forward_variances
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.simulation.forks import forked_for
 from simcal.simulation.greeks import Changes, add_changes
@@ -28,12 +30,14 @@ _SPREAD_OUT = 0.5  # years after which the nodes differ enough to show how smile
 _MATURITIES = np.append(0, np.geomspace(0.25, 64, 17))  # the knots of a rate's move
 Underlyings = Mapping[Grid, Mapping[str, Snapshot]]
 """By name, for each grid of fits."""
+Basket = tuple[str, ...]
 
 
 class Moves(NamedTuple):
     """Of one underlying over the margin period."""
 
     rungs: var_margin.Rungs
+    joint: JointRungs
     smiles: SmileMoves
 
 
@@ -52,35 +56,71 @@ def _drawn(plan: Any, period: float, names: list[str]) -> tuple[dict[str, Moves]
         deviation = np.sqrt(now.atm_variance(period))
         half, whole = np.log(few[name].spots_at(times) - now.dividends(times)) / deviation
         variances = forward_variances(start, grid.times, period), forward_variances(end, grid.times, 0.0)
-        moves[name] = Moves(
-            var_margin.rungs(np.log(many[name].pure_spot) / deviation, half - whole / 2, *variances),
-            SmileMoves.fit(grid, np.log(after / before), smiles[3] - smiles[2]),
-        )
+        rungs = var_margin.rungs(np.log(many[name].pure_spot) / deviation, half - whole / 2, *variances)
+        follow = SmileMoves.fit(grid, np.log(after / before), smiles[3] - smiles[2])
+        moves[name] = Moves(rungs, JointRungs.of(rungs), follow)
     return moves, {currency: var_margin.rate_weights(each.state) for currency, each in few.rates.items()}
 
 
-class MarginLadder:
-    """Of the netting sets in `names`, which gives the underlyings of each. They share the margin `period`."""
+def _basket(plan: Any, row: int) -> Basket:
+    """The underlyings that a trade reads: its own, and the FX rates between its currencies and the base."""
+    currencies, own = plan.currencies, plan.underlyings[row]
+    paid = plan.denominations.trades[row] or currencies.base
+    others = getattr(plan.portfolio.trades[row], "foreign", None) or paid, *map(currencies.of.get, own)
+    routes = currencies.route(paid, currencies.base), *(currencies.route(each, paid) for each in others)
+    return tuple(sorted({*own}.union(*routes)))
 
-    def __init__(self, plan: Any, period: float, names: Mapping[int, Sequence[str]]) -> None:
-        self._period, self._names, reads = period, names, plan.reads
-        read = {name for each in names.values() for name in each}
-        self._moves, self._rates = _drawn(plan, period, [name for name in plan.names if name in read])
-        self._homes = np.full(len(reads), -1)
+
+class _Parts:
+    """Trades add up in parts, by their `keys` (row: key). `places` has each trade's part, or -1."""
+
+    def __init__(self, keys: Mapping[int, tuple[int, Any]], trades: int) -> None:
+        """A key is a netting set's place, and what the trade reads."""
+        parts = {key: i for i, key in enumerate(dict.fromkeys(keys.values()))}
+        self.count, self.rows, self.places = len(parts), set(keys), np.full(trades, -1)
+        self.places[list(keys)] = [parts[key] for key in keys.values()]
+        self.reads = sorted({read for _, read in parts})
+        self.of_home = defaultdict[int, list[tuple[Any, int]]](list)
+        """What each of a netting set's parts reads, and its place."""
+        for (home, read), part in sorted(parts.items()):
+            self.of_home[home].append((read, part))
+
+    def netted(self, after: np.ndarray, before: np.ndarray) -> np.ndarray:
+        return _netted(after, before, self.places, self.count)
+
+
+class MarginLadder:
+    """Of the netting sets at `positions`, which share the margin `period`."""
+
+    def __init__(self, plan: Any, period: float, positions: Sequence[int]) -> None:
+        self._period, self._positions, trades = period, positions, len(plan.underlyings)
+        self._homes = np.full(trades, -1)
         """Each trade's place among these netting sets, or -1."""
-        for home, position in enumerate(names):
+        for home, position in enumerate(positions):
             self._homes[plan.portfolio.members[position]] = home
-        pairs = ((home, name) for home, own in enumerate(names.values()) for name in own)
-        self._pairs = {pair: i for i, pair in enumerate(pairs)}
-        """A place for each underlying of each netting set."""
-        self._groups = []
-        """Underlyings that share no trade and so move together, with each trade's place among `_pairs`."""
-        for group in ([name for name in each if name in read] for each, _ in plan.bumps.groups):
-            places = [
-                max((self._pairs.get((home, name), -1) for name in own if name in group), default=-1)
-                for home, own in zip(self._homes.tolist(), reads, strict=True)
-            ]
-            self._groups += [(group, np.array(places))] * bool(group)
+        keys = {row: (home, _basket(plan, row)) for row, home in enumerate(self._homes.tolist()) if home >= 0}
+        read = {name for _, basket in keys.values() for name in basket}
+        self._moves, self._rates = _drawn(plan, period, [name for name in plan.names if name in read])
+        joint = {row: key for row, key in keys.items() if len(key[1]) > 1}
+        self._single = _Parts({row: (home, own[0]) for row, (home, own) in keys.items() if len(own) == 1}, trades)
+        self._joint = _Parts(joint, trades)
+        self._weights = {
+            basket: joint_weights([self._moves[name].rungs for name in basket]) for basket in self._joint.reads
+        }
+        self._sizes = np.array([rung_count(len(joint[row][1])) if row in joint else 0 for row in range(trades)])
+        """How many joint rungs each trade needs."""
+        groups = (
+            {row: (home, name) for row, (home, own) in joint.items() for name in own if name in group}
+            for group, _ in plan.bumps.groups
+        )
+        self._groups = [_Parts(each, trades) for each in groups if each]
+        """For the twists and bends in baskets: underlyings that share no trade move together."""
+
+    @property
+    def loads(self) -> int:
+        """How many a path has at most."""
+        shapes = len(VOL_MOVES[SHAPES]) * sum(each.count for each in self._groups)
+        return LOADS * self._single.count + 2 * int(self._sizes.max()) * self._joint.count + shapes
 
     def add_margins(self, plan: Any, changes: Changes, values: np.ndarray, margins: np.ndarray) -> None:
         """Fill these sets' part of `margins` (received or posted, set, path), for trades worth `values`.
@@ -89,44 +129,79 @@ class MarginLadder:
         """
         time = changes.market.time
         groups = (each for each in plan.netting.groups if abs(each.times - time).min() <= SAME_TIME)
-        due = self._names.keys() & {
+        due = set(self._positions) & {
             i for each in groups for i in each.sets[each.maturities > time + SAME_TIME]
         }
         if not (rows := {row for position in due for row in plan.portfolio.members[position].tolist()}):
             return
         date, paths = _CloseOut(plan, changes, self._period, rows, self._moves), values.shape[1]
-        centre, sets = date.claims({}), len(self._names)
+        centre, sets = date.claims({}), len(self._positions)
         at_centre = _netted(centre, values, self._homes, sets)
-        by_spot, by_rate = (
-            self._spot_loads(date, centre),
-            np.empty((len(self._rates), len(SIDES), sets, paths)),
-        )
+        single, shapes, levels = self._own_loads(date, centre)
+        joint = self._joint_loads(date, centre, levels)
+        by_rate = np.empty((len(self._rates), len(SIDES), sets, paths))
         for (i, currency), (j, side) in itertools.product(enumerate(self._rates), enumerate(SIDES)):
             by_rate[i, j] = _netted(
-                date.claims({}, date.rate_shift(currency, side)), centre, self._homes, sets
+                date.claims({}, shifts=date.rate_shift(currency, side)), centre, self._homes, sets
             )
-        for home, (position, names) in enumerate(self._names.items()):
+        for home, position in enumerate(self._positions):
             if position not in due:
                 continue
-            loads = [*(by_spot[:, self._pairs[home, name]] for name in names), *by_rate[:, :, home]]
-            weights = [*(self._moves[name].rungs.weights for name in names), *self._rates.values()]
-            table = np.vstack([np.empty((0, paths)), *loads]), np.vstack([np.empty((0, DRAWS)), *weights])
+            terms = [(single[:, i], self._moves[name].rungs.weights) for name, i in self._single.of_home[home]]
+            baskets = [
+                bounded(joint[:, : rung_count(len(basket)), i], self._weights[basket])
+                for basket, i in self._joint.of_home[home]
+            ]
+            by_name = {
+                name: loads[:, i]
+                for group, loads in zip(self._groups, shapes, strict=True)
+                for name, i in group.of_home[home]
+            }
+            terms += [(by_name[name], self._moves[name].rungs.weights[SHAPES]) for name in sorted(by_name)]
+            terms += zip(by_rate[:, :, home], self._rates.values(), strict=True)
+            table = map(np.vstack, zip((np.empty((0, paths)), np.empty((0, DRAWS))), *terms, strict=True))
             quantile = plan.portfolio.netting_sets[position].initial_margin.quantile
-            margins[:, position] = var_margin.margin(at_centre[home], *table, quantile)
+            margins[:, position] = var_margin.margin(at_centre[home], *table, baskets, quantile)
 
-    def _spot_loads(self, date: _CloseOut, centre: np.ndarray) -> np.ndarray:
-        """(load, pair, path), in the order of `Rungs.weights`."""
-        loads, count = np.zeros((LOADS, len(self._pairs), centre.shape[1]), np.float32), len(self._pairs)
+    def _own_loads(
+        self, date: _CloseOut, centre: np.ndarray
+    ) -> tuple[np.ndarray, list[np.ndarray], list[Underlyings]]:
+        """On each underlying's own rungs. Loads are (load, part, path), in the order of `Rungs.weights`.
+
+        They are those of the trades on one underlying, and each group's `SHAPES`. Last come the fits of each
+        level of the vols, if baskets need them.
+        """
+        single, paths, levels = self._single, centre.shape[1], []
+        loads = np.zeros((LOADS, single.count, paths), np.float32)
         by_detour = loads[len(VOL_MOVES) :].reshape(len(DETOURED), len(SIDES), *loads.shape[1:])
+        shapes = [np.zeros((len(VOL_MOVES[SHAPES]), each.count, paths), np.float32) for each in self._groups]
         for rung, fitted in date.rungs():
-            for group, places in self._groups:
-                claims = date.claims(date.at(rung, fitted, group)) if rung else centre
-                loads[rung] += _netted(claims, centre, places, count)
-                if rung in DETOURED and date.fixing.intersection(group):
-                    for side, load in zip(SIDES, by_detour[DETOURED.index(rung)], strict=True):
-                        load += _netted(
-                            date.claims(date.at(rung, fitted, group, side)), claims, places, count
-                        )
+            if rung >= SHAPES.start:
+                for group, own in zip(self._groups, shapes, strict=True):
+                    claims = date.claims(date.at(rung, fitted, group.reads), group.rows)
+                    own[rung - SHAPES.start] = group.netted(claims, centre)
+            elif self._groups and VOL_MOVES[rung] == len(levels):
+                levels.append(fitted)
+            if not single.rows:
+                continue
+            claims = date.claims(date.at(rung, fitted, single.reads), single.rows) if rung else centre
+            loads[rung] = single.netted(claims, centre)
+            if rung in DETOURED and date.fixing.intersection(single.reads):
+                for side, load in zip(SIDES, by_detour[DETOURED.index(rung)], strict=True):
+                    detoured = date.claims(date.at(rung, fitted, single.reads, side), single.rows)
+                    load[:] = single.netted(detoured, claims)
+        return loads, shapes, levels
+
+    def _joint_loads(self, date: _CloseOut, centre: np.ndarray, levels: list[Underlyings]) -> np.ndarray:
+        """(kind, rung, part, path). The second kind, if there are fixings, is what the detours add."""
+        joint, names = self._joint, sorted({name for basket in self._joint.reads for name in basket})
+        kinds = 1 + bool(date.fixing.intersection(names))
+        loads = np.zeros((kinds, self._sizes.max(), joint.count, centre.shape[1]), np.float32)
+        for rung in range(loads.shape[1]):
+            rows, before = set(np.flatnonzero(self._sizes > rung).tolist()), centre
+            for kind in range(kinds):
+                claims = date.claims(date.jointly_at(rung, levels, names, bool(kind)), rows)
+                loads[kind, rung], before = joint.netted(claims, before), claims
         return loads
 
 
@@ -184,6 +259,16 @@ class _CloseOut:
 
         return {grid: {name: moved(name, each[name]) for name in names} for grid, each in fitted.items()}
 
+    def jointly_at(self, rung: int, levels: list[Underlyings], names: list[str], detoured: bool) -> Underlyings:
+        """Some snapshots on a joint rung, from those that are fitted on each of the vols' `levels`."""
+
+        def moved(name: str, grid: Grid) -> Snapshot:
+            spot, level, detour = (each[rung] for each in self._moves[name].joint)
+            variance = self._moves[name].rungs.spot_variance
+            return self._underlyings[name].with_spot(levels[level][grid][name], spot, variance, detour * detoured)
+
+        return {grid: {name: moved(name, grid) for name in names} for grid in self._centre}
+
     def rate_shift(self, currency: str | None, deviations: float) -> dict[Any, Factors]:
         """What multiplies the bonds when a Hull-White state moves by x: exp(-B x)."""
         model, times = self._plan.currencies[currency].model, np.array([self._now.time, self._time])
@@ -193,17 +278,19 @@ class _CloseOut:
         shift = Factors(self._time + _MATURITIES, -slopes * deviations)
         return dict.fromkeys([currency, *[None] * (currency == self._plan.currencies.base)], shift)
 
-    def claims(self, moved: Underlyings, shifts: Mapping[Any, Factors] | None = None) -> np.ndarray:
+    def claims(self, moved: Underlyings, rows: set[int] | None = None, shifts: Mapping[Any, Factors] | None = None) -> np.ndarray:
         """(trade, path): the values and the payments since the date, discounted to that date.
 
-        What is not `moved` is at the centre.
+        What is not `moved` is at the centre. If `rows` are given, no others need be valued.
         """
+        rows = self._rows if rows is None else rows & self._rows
         values, flows, markets = np.zeros(self._changes.shape), [], dict[Grid, MarketState]()
         for grid, centre in self._centre.items():
             market = later_market(self._now, self._time, {**centre, **moved.get(grid, {})}, shifts or {})
             markets[grid] = self._plan.source.rates.shifted(market, shifts) if shifts else market
-        for grid, _, block in self._blocks:
-            flows += forked_for(block, self._rows).step(markets[grid], values)
+        for grid, own, block in self._blocks:
+            if not rows.isdisjoint(own.tolist()):
+                flows += forked_for(block, rows).step(markets[grid], values)
         flows += self._changes.bookings.add(markets[grid], self._now.time, values)
         discount = self._now.currencies[None].discount
         values *= discount(self._time)

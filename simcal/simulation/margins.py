@@ -51,10 +51,10 @@ class Margins:
 
     def draw(self, plan: Any) -> None:
         """Sample the moves that `VarMargin` needs."""
-        by_period = defaultdict[float, dict[int, list[str]]](dict)
-        for i, terms, names in self.sets:
+        by_period = defaultdict[float, list[int]](list)
+        for i, terms, _ in self.sets:
             if not isinstance(terms.initial_margin, Simm):
-                by_period[terms.margin_period][i] = names
+                by_period[terms.margin_period].append(i)
                 if plan.hosted:
                     _check_rate_models(plan, i)
         self.ladders = [MarginLadder(plan, *each) for each in by_period.items()]
