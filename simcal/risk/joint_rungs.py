@@ -1,8 +1,8 @@
-"""The rungs of a *basket*, the underlyings that one trade reads, and the draws' weights on them.
+"""The rungs of a *basket*, the underlyings that one trade reads, and the weights of the draws on them.
 
-On a joint rung every underlying moves as it does in one draw, stretched so that the rungs reach into the
-tails. So all baskets share the rungs, which lie where the correlations put the draws. Vols take the nearest
-of their levels, whose fits are there already.
+On a joint rung every underlying moves as it does in one of the draws, stretched so as to reach the tails. So
+the rungs lie where the correlations put the draws, and all baskets share them. Vols take the nearest of their
+levels, which need no further fits.
 """
 
 from __future__ import annotations
@@ -12,61 +12,73 @@ from typing import NamedTuple
 
 import numpy as np
 
-from simcal.risk.var_margin import Bounded, Rungs
+from simcal.risk.var_margin import Bounded, Rungs, spline
 
-P = dict(stretch=1.4, per=32, white=0.5, vol=0.3, quad=1.0, ridge=1e-3, det=1.0, power=3, nth=8)
-_MOST = 512
+_PER_UNDERLYING, _MOST_RUNGS = 32, 512
+_STRETCH = 1.4
+# For the spline: a standard deviation of the vols and a deviation of the detour, beside one of the return.
+_VOL_DISTANCE, _DETOUR_DISTANCE = 0.3, 2.0
+_LEAST_SPREAD = 1e-3  # of the widest direction's: the draws do not move in narrower ones
+_SMOOTHING = 1e-3  # for rungs that almost meet
+_OUTERMOST = 8  # rungs on each side, whose values show whether a basket's value levels off
 
 
 def rung_count(underlyings: int) -> int:
-    return min(P["per"] * (underlyings + 1), _MOST)
+    return min(_PER_UNDERLYING * (underlyings + 1), _MOST_RUNGS)
 
 
 class JointRungs(NamedTuple):
+    """One underlying's place on each joint rung, in the units of `Rungs`."""
+
     spots: np.ndarray
     levels: np.ndarray
+    """The row of `Rungs.vols`."""
     detours: np.ndarray
 
     @classmethod
     def of(cls, own: Rungs) -> JointRungs:
-        spots, common, detours = P["stretch"] * own.draws[:, :_MOST]
+        spots, common, detours = _STRETCH * own.draws[:, :_MOST_RUNGS]
         return cls(spots, abs(common[:, None] - own.levels).argmin(axis=1), detours)
 
 
 def joint_weights(basket: Sequence[Rungs]) -> np.ndarray:
-    count = rung_count(len(basket))
-    tables = []
-    for own in basket:
-        j = JointRungs.of(own)
-        rungs = np.array([j.spots, own.levels[j.levels], j.detours])[:, :count]
-        tables.append(np.column_stack([[own.spots[0], own.levels[0], 0], rungs, own.draws]))
-    spots, vols, detours = np.transpose(tables, (1, 2, 0))
-    first = count + 1
-    sizes, axes = np.linalg.eigh(np.cov(spots[first:].T))
-    scale = axes * np.maximum(sizes, 1e-3) ** (-P["white"] / 2)
+    """(kind, rung, draw): for the loads without the detours, and for what the detours add."""
+    first = 1 + rung_count(len(basket))
+    spots, vols, detours = np.transpose([_places(own, first - 1) for own in basket], (1, 2, 0))
+    # An average bends along its underlyings' common move, and a worst-of on the scale of each principal
+    # component's own spread. So distances are half whitened.
+    variances, axes = np.linalg.eigh(np.cov(spots[first:].T))
+    scale = axes * variances.clip(_LEAST_SPREAD) ** -0.25
     vols = vols - spots * (spots * vols)[first:].sum(axis=0) / (spots**2)[first:].sum(axis=0)
-    places = np.hstack([spots @ scale, P["vol"] * vols])
-    plain = _spline(places[:first], places[first:])[1:]
-    far = np.hstack([places, P["det"] * detours @ scale])
-    near = np.hstack([places, 0 * detours])
-    by_detour = _spline(np.vstack([near[:first], far[1:first]]), far[first:])[first:]
-    if P.get("one"):
-        plain = by_detour = _spline(far[:first], far[first:])[1:]
-    return np.array([plain, by_detour], np.float32)
+    straight = np.hstack([spots @ scale, _VOL_DISTANCE * vols, 0 * detours])
+    detoured = np.hstack([spots @ scale, _VOL_DISTANCE * vols, _DETOUR_DISTANCE * detours @ scale])
+    # The centre has no load, and a detour of 0 adds nothing.
+    plain = _weights(straight[:first], straight[first:])[1:]
+    added = _weights(np.vstack([straight[:first], detoured[1:first]]), detoured[first:])[first:]
+    return np.array([plain, added], np.float32, order="C")
 
 
 def bounded(loads: np.ndarray, weights: np.ndarray) -> Bounded:
-    ordered = np.sort(np.vstack([0 * loads[0, :1], *loads.cumsum(axis=0)[-1:]]), axis=0)
-    low, high = 2 * ordered[[0, -1]] - ordered[[P["nth"], -1 - P["nth"]]]
-    return Bounded(loads.reshape(-1, loads.shape[-1]), weights[: len(loads)].reshape(-1, weights.shape[-1]), low, high)
+    """From a basket's `loads` (kind, rung, path) and its `joint_weights`.
+
+    A spline overshoots beside a jump, as where a note is called. So the change may pass that of the highest
+    rung only by the range of the highest few, which is 0 under a ceiling. The same holds for the lowest.
+    """
+    ordered = np.sort(np.vstack([0 * loads[0, 0], loads.sum(axis=0)]), axis=0)
+    low, high = 2 * ordered[[0, -1]] - ordered[[_OUTERMOST, -1 - _OUTERMOST]]
+    return Bounded(np.vstack(list(loads)), weights[: len(loads)].reshape(-1, weights.shape[2]), low, high)
 
 
-def _spline(points: np.ndarray, draws: np.ndarray) -> np.ndarray:
-    from scipy.spatial.distance import cdist
+def _places(own: Rungs, count: int) -> np.ndarray:
+    """As `Rungs.draws`: the centre, `count` joint rungs, and then the draws."""
+    joint = JointRungs.of(own)
+    rungs = np.array([joint.spots, own.levels[joint.levels], joint.detours])[:, :count]
+    return np.column_stack([[own.spots[0], own.levels[0], 0], rungs, own.draws])
 
-    both = np.vstack([points, draws])
-    kernel = cdist(points, both) ** P["power"] * (1 if P["power"] > 2 else -1) + P["quad"] * (points @ both.T) ** 2
-    linear = np.vstack([np.ones(len(both)), both.T])
-    n = len(points)
-    system = np.block([[kernel[:, :n] + P["ridge"] * np.eye(n), linear[:, :n].T], [linear[:, :n], -1e-9 * np.eye(len(linear))]])
-    return np.linalg.solve(system, np.vstack([kernel, linear])[:, n:])[:n]
+
+def _weights(points: np.ndarray, draws: np.ndarray) -> np.ndarray:
+    """Of a spline in the directions that `points` span: vols may be still, and a correlation 1."""
+    _, spreads, axes = np.linalg.svd(points - points.mean(axis=0), full_matrices=False)
+    # Some points must be left over when the spline's linear part is settled.
+    axes = axes[spreads > _LEAST_SPREAD * spreads[0]][: len(points) // 2].T
+    return spline(points @ axes, draws @ axes, 1, _SMOOTHING)

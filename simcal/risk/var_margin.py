@@ -10,6 +10,8 @@ A *load* is the change on a rung less that at the centre. The weights are those 
 return and the vols' common move, and of parabolas in the vols' twist and in each rate. A *bend* is the
 smiles' move that the ATM vols do not explain: it is normal, independent and linear. A *detour* is how far
 the spot leaves the straight line within the period. Its loads are what it adds on a rung, through fixings.
+
+Trades that read several underlyings have their loads on `joint_rungs`, but for the twists and bends.
 """
 
 from __future__ import annotations
@@ -94,11 +96,12 @@ def rungs(returns: np.ndarray, detours: np.ndarray, expected: np.ndarray, drawn:
     spots = means[_PLACES] + _spreads(rest, common)[0].clip(0.1 * z.std())[_PLACES] * np.concatenate(_SPOTS)
     points = np.column_stack([spots, _VOL_DISTANCE * _levels(common)[_PLACES]])
     draws, (widths, scaled) = np.column_stack([z, _VOL_DISTANCE * common]), _spreads(detours, common)
-    by_detour = _spline(points[list(DETOURED)], draws, 1)[:, None] * _parabola(scaled)
-    weights = np.vstack([_spline(points, draws, 2), _parabola(twist), _NOISES[1] / BENDS[-1], *by_detour])
+    by_detour = spline(points[list(DETOURED)], draws, 1)[:, None] * _parabola(scaled)
+    weights = np.vstack([spline(points, draws, 2), _parabola(twist), _NOISES[1] / BENDS[-1], *by_detour])
     spots = np.append(spots, [spots[0]] * (len(VOL_MOVES) - len(spots)))
-    moved, levels = np.array([z, common * (not still), detours - detours.mean()]), _levels(common) * (not still)
-    return Rungs(spots, widths[_PLACES], float(returns.var()), vols, weights, moved, levels)
+    common = 0 * common if still else common
+    moved = np.array([z, common, detours - detours.mean()])
+    return Rungs(spots, widths[_PLACES], float(returns.var()), vols, weights, moved, _levels(common))
 
 
 def rate_weights(states: np.ndarray) -> np.ndarray:
@@ -123,11 +126,12 @@ def _spreads(draws: np.ndarray, common: np.ndarray) -> tuple[np.ndarray, np.ndar
     return np.exp(growth * _levels(common)) * scaled.std(), _standard(scaled)
 
 
-def _spline(points: np.ndarray, draws: np.ndarray, degree: int) -> np.ndarray:
+def spline(points: np.ndarray, draws: np.ndarray, degree: int, smoothing: float = 0.0) -> np.ndarray:
     """The weights (point, draw) of a cubic spline that is exact for polynomials of this degree."""
     from scipy.interpolate import RBFInterpolator
 
-    return RBFInterpolator(points, np.eye(len(points)), kernel="cubic", degree=degree)(draws).T
+    each = np.eye(len(points))
+    return RBFInterpolator(points, each, smoothing=smoothing, kernel="cubic", degree=degree)(draws).T
 
 
 def _parabola(draws: np.ndarray) -> np.ndarray:
@@ -166,7 +170,7 @@ def margin(
 ) -> np.ndarray:
     """(received or posted, path): the `quantile` of the rise in value, and of the fall.
 
-    `centre` (path,) is the change there, and `loads` are (load, path).
+    `centre` (path,) is the change there, and `loads` are (load, path). The `baskets` add to those.
     """
     place = min(quantile * DRAWS - 0.5, DRAWS - 1.0)
     below, share, found = min(int(place), DRAWS - 2), place - min(int(place), DRAWS - 2), []

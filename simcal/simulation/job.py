@@ -21,7 +21,7 @@ from simcal.risk.tally import Tally
 from simcal.simulation.block import Block
 from simcal.simulation.fits import Calibration, Fits
 from simcal.simulation.greeks import GREEKS
-from simcal.simulation.margin_ladder import LOADS
+from simcal.simulation.margin_ladder import LOADS, joint_bytes
 from simcal.simulation.rate_deltas import RATE_TENORS
 from simcal.simulation.workers import mapped, worker_count
 
@@ -131,6 +131,8 @@ class Job(abc.ABC):
             return surfaces
         portfolio, source = self.plan.portfolio, self.plan.source
         surfaces += 4 * LOADS * sum(len(names) for *_, names in self.plan.margins.sets)
+        if joint := joint_bytes(self.plan):  # with the surfaces of four more levels of the vols
+            surfaces += joint + 4 * _BYTES_PER_VOL * len(self.today) * math.prod(self.grid.shape)
         if self.plan.margins.simm_trades:  # the Greeks
             greeks = (self.grid.shape[0] + 2) * len(self.today) + len(RATE_TENORS) * len(self.plan.currencies)
             surfaces += 32 * greeks * self.plan.bumps.home_count

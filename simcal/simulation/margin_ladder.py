@@ -18,11 +18,21 @@ from simcal.pricing.snapshot import Factors, Snapshot
 from simcal.pricing.valuer import MarketState
 from simcal.risk import var_margin
 from simcal.risk.joint_rungs import JointRungs, bounded, joint_weights, rung_count
-from simcal.risk.var_margin import BENDS, DETOURED, DRAWS, SHAPES, SIDES, SPOT_DRAWS, VOL_MOVES, forward_variances
+from simcal.risk.var_margin import (
+    BENDS,
+    DETOURED,
+    DRAWS,
+    SHAPES,
+    SIDES,
+    SPOT_DRAWS,
+    VOL_MOVES,
+    forward_variances,
+)
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.simulation.forks import forked_for
 from simcal.simulation.greeks import Changes, add_changes
 from simcal.simulation.later import LaterUnderlying, SmileMoves, atm_and_smiles, later_market, standing
+from simcal.trades.netting import VarMargin
 
 LOADS = len(VOL_MOVES) + len(DETOURED) * len(SIDES)
 """Of one underlying."""
@@ -71,22 +81,39 @@ def _basket(plan: Any, row: int) -> Basket:
     return tuple(sorted({*own}.union(*routes)))
 
 
+def joint_bytes(plan: Any) -> int:
+    """What the loads on the joint rungs take for one path, at most."""
+    sets = (
+        plan.portfolio.members[i]
+        for i, terms, _ in plan.margins.sets
+        if isinstance(terms.initial_margin, VarMargin)
+    )
+    sizes = [len(each) for rows in sets for each in {_basket(plan, row) for row in rows} if len(each) > 1]
+    return 8 * rung_count(max(sizes, default=0)) * len(sizes)
+
+
 class _Parts:
-    """Trades add up in parts, by their `keys` (row: key). `places` has each trade's part, or -1."""
+    """Some trades' changes add up in *parts*: one for each netting set and underlying, or basket.
+
+    By row, `keys` have the place of the trade's netting set, and that underlying or basket.
+    """
 
     def __init__(self, keys: Mapping[int, tuple[int, Any]], trades: int) -> None:
-        """A key is a netting set's place, and what the trade reads."""
         parts = {key: i for i, key in enumerate(dict.fromkeys(keys.values()))}
-        self.count, self.rows, self.places = len(parts), set(keys), np.full(trades, -1)
-        self.places[list(keys)] = [parts[key] for key in keys.values()]
+        self.count, self.rows, self._places = len(parts), set(keys), np.full(trades, -1)
+        self._places[list(keys)] = [parts[key] for key in keys.values()]
         self.reads = sorted({read for _, read in parts})
         self.of_home = defaultdict[int, list[tuple[Any, int]]](list)
         """What each of a netting set's parts reads, and its place."""
         for (home, read), part in sorted(parts.items()):
             self.of_home[home].append((read, part))
 
-    def netted(self, after: np.ndarray, before: np.ndarray) -> np.ndarray:
-        return _netted(after, before, self.places, self.count)
+    def netted(self, after: np.ndarray, before: np.ndarray, rows: set[int] | None = None) -> np.ndarray:
+        """(part, path): the change of the trades in `rows`, or else of all."""
+        places = (
+            self._places if rows is None else np.where(np.isin(range(len(after)), [*rows]), self._places, -1)
+        )
+        return _netted(after, before, places, self.count)
 
 
 class MarginLadder:
@@ -102,25 +129,21 @@ class MarginLadder:
         read = {name for _, basket in keys.values() for name in basket}
         self._moves, self._rates = _drawn(plan, period, [name for name in plan.names if name in read])
         joint = {row: key for row, key in keys.items() if len(key[1]) > 1}
-        self._single = _Parts({row: (home, own[0]) for row, (home, own) in keys.items() if len(own) == 1}, trades)
+        self._single = _Parts(
+            {row: (home, own[0]) for row, (home, own) in keys.items() if len(own) == 1}, trades
+        )
         self._joint = _Parts(joint, trades)
         self._weights = {
-            basket: joint_weights([self._moves[name].rungs for name in basket]) for basket in self._joint.reads
+            basket: joint_weights([self._moves[name].rungs for name in basket])
+            for basket in self._joint.reads
         }
-        self._sizes = np.array([rung_count(len(joint[row][1])) if row in joint else 0 for row in range(trades)])
-        """How many joint rungs each trade needs."""
+        self._baskets = {row: basket for row, (_, basket) in joint.items()}
         groups = (
             {row: (home, name) for row, (home, own) in joint.items() for name in own if name in group}
             for group, _ in plan.bumps.groups
         )
         self._groups = [_Parts(each, trades) for each in groups if each]
         """For the twists and bends in baskets: underlyings that share no trade move together."""
-
-    @property
-    def loads(self) -> int:
-        """How many a path has at most."""
-        shapes = len(VOL_MOVES[SHAPES]) * sum(each.count for each in self._groups)
-        return LOADS * self._single.count + 2 * int(self._sizes.max()) * self._joint.count + shapes
 
     def add_margins(self, plan: Any, changes: Changes, values: np.ndarray, margins: np.ndarray) -> None:
         """Fill these sets' part of `margins` (received or posted, set, path), for trades worth `values`.
@@ -147,7 +170,9 @@ class MarginLadder:
         for home, position in enumerate(self._positions):
             if position not in due:
                 continue
-            terms = [(single[:, i], self._moves[name].rungs.weights) for name, i in self._single.of_home[home]]
+            terms = [
+                (single[:, i], self._moves[name].rungs.weights) for name, i in self._single.of_home[home]
+            ]
             baskets = [
                 bounded(joint[:, : rung_count(len(basket)), i], self._weights[basket])
                 for basket, i in self._joint.of_home[home]
@@ -194,14 +219,17 @@ class MarginLadder:
 
     def _joint_loads(self, date: _CloseOut, centre: np.ndarray, levels: list[Underlyings]) -> np.ndarray:
         """(kind, rung, part, path). The second kind, if there are fixings, is what the detours add."""
-        joint, names = self._joint, sorted({name for basket in self._joint.reads for name in basket})
-        kinds = 1 + bool(date.fixing.intersection(names))
-        loads = np.zeros((kinds, self._sizes.max(), joint.count, centre.shape[1]), np.float32)
-        for rung in range(loads.shape[1]):
-            rows, before = set(np.flatnonzero(self._sizes > rung).tolist()), centre
-            for kind in range(kinds):
-                claims = date.claims(date.jointly_at(rung, levels, names, bool(kind)), rows)
-                loads[kind, rung], before = joint.netted(claims, before), claims
+        baskets = {row: own for row, own in self._baskets.items() if row in date.rows}
+        counts = {row: rung_count(len(own)) for row, own in baskets.items()}
+        fixing = {row for row, own in baskets.items() if date.fixing.intersection(own)}
+        shape = 1 + bool(fixing), max(counts.values(), default=0), self._joint.count, centre.shape[1]
+        loads = np.zeros(shape, np.float32)
+        for rung in range(shape[1]):
+            rows, before = {row for row, count in counts.items() if rung < count}, centre
+            for kind, valued in enumerate(filter(None, (rows, rows & fixing))):
+                names = {name for row in valued for name in baskets[row]}
+                claims = date.claims(date.jointly_at(rung, levels, names, bool(kind)), valued)
+                loads[kind, rung], before = self._joint.netted(claims, before, valued), claims
         return loads
 
 
@@ -217,7 +245,7 @@ class _CloseOut:
     def __init__(
         self, plan: Any, changes: Changes, period: float, rows: set[int], moves: Mapping[str, Moves]
     ) -> None:
-        self._plan, self._changes, self._rows, self._moves = plan, changes, rows, moves
+        self._plan, self._changes, self.rows, self._moves = plan, changes, rows, moves
         self._now, dates = changes.market, plan.netting.dates
         self._time = float(dates[dates.searchsorted(self._now.time + period - SAME_TIME)])
         self._blocks = [each for each in changes.blocks if not rows.isdisjoint(each.rows.tolist())]
@@ -259,13 +287,17 @@ class _CloseOut:
 
         return {grid: {name: moved(name, each[name]) for name in names} for grid, each in fitted.items()}
 
-    def jointly_at(self, rung: int, levels: list[Underlyings], names: list[str], detoured: bool) -> Underlyings:
+    def jointly_at(
+        self, rung: int, levels: list[Underlyings], names: set[str], detoured: bool
+    ) -> Underlyings:
         """Some snapshots on a joint rung, from those that are fitted on each of the vols' `levels`."""
 
         def moved(name: str, grid: Grid) -> Snapshot:
             spot, level, detour = (each[rung] for each in self._moves[name].joint)
             variance = self._moves[name].rungs.spot_variance
-            return self._underlyings[name].with_spot(levels[level][grid][name], spot, variance, detour * detoured)
+            return self._underlyings[name].with_spot(
+                levels[level][grid][name], spot, variance, detour * detoured
+            )
 
         return {grid: {name: moved(name, grid) for name in names} for grid in self._centre}
 
@@ -278,12 +310,14 @@ class _CloseOut:
         shift = Factors(self._time + _MATURITIES, -slopes * deviations)
         return dict.fromkeys([currency, *[None] * (currency == self._plan.currencies.base)], shift)
 
-    def claims(self, moved: Underlyings, rows: set[int] | None = None, shifts: Mapping[Any, Factors] | None = None) -> np.ndarray:
+    def claims(
+        self, moved: Underlyings, rows: set[int] | None = None, shifts: Mapping[Any, Factors] | None = None
+    ) -> np.ndarray:
         """(trade, path): the values and the payments since the date, discounted to that date.
 
         What is not `moved` is at the centre. If `rows` are given, no others need be valued.
         """
-        rows = self._rows if rows is None else rows & self._rows
+        rows = self.rows if rows is None else rows & self.rows
         values, flows, markets = np.zeros(self._changes.shape), [], dict[Grid, MarketState]()
         for grid, centre in self._centre.items():
             market = later_market(self._now, self._time, {**centre, **moved.get(grid, {})}, shifts or {})
