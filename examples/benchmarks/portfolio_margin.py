@@ -4,6 +4,7 @@ The world is rough Bergomi, and the direct net fits Heston.
 """
 
 import dataclasses
+import itertools
 import time
 from pathlib import Path
 
@@ -28,6 +29,10 @@ NOTES = {
         )
     ],
 }
+WORST = {"underlying": ["A", "B", "C"], "basket": "worst"}
+WORST_PUT = sc.European("put", expiry=2.5, strike=1, option="put", quantity=100, **WORST)
+WORST_NOTE = sc.Autocallable("note", fixings=4, coupon=0.04, **NOTE, **WORST)
+CORRELATION = np.where(np.eye(3), 1, 0.7)
 DATES = {
     "monthly": np.arange(1, 24) / 12,
     "every 23 days": np.arange(23, 730, 23) / 365,
@@ -48,17 +53,19 @@ def stepped(books, scenario, paths, terms):
 
 def with_hedges(books, scenario, paths):
     """Each book with shares that undo its delta, on every path and date."""
-    deltas = [block.greeks().delta[:, 0] for _, block in stepped(books, scenario, paths, None)[1]]
+    deltas = [block.greeks().delta for _, block in stepped(books, scenario, paths, None)[1]]
 
-    def hedge(position):
+    def hedge(position, share):
         def price(market):
             date = scenario.times.searchsorted(market.time + 1e-9) - 1
             reinvested = np.exp(MARKET.dividend * (market.time - scenario.times[date]))
-            return -deltas[date][market.paths, position] * market.spot * reinvested * (date >= 0)
+            return -deltas[date][market.paths, share, position] * market.spot * reinvested * (date >= 0)
 
-        return sc.Pricer(f"hedge {position}", expiry=2.5, price=price, payoff=lambda spot: 0 * spot)
+        terms = {"underlying": scenario.names[share], "expiry": 2.5}
+        return sc.Pricer(f"hedge {position} {share}", price=price, payoff=lambda spot: 0 * spot, **terms)
 
-    return {name: [*trades, hedge(i)] for i, (name, trades) in enumerate(books.items())}
+    shares = range(len(scenario.names))
+    return {name: [*books[name], *(hedge(i, share) for share in shares)] for i, name in enumerate(books)}
 
 
 def period_changes(valuation, dates):
@@ -75,10 +82,20 @@ def period_changes(valuation, dates):
             yield before, gains
 
 
-def exceedances(times, paths, seed):
-    """By netting set, (date, side): the share of the live paths whose gain or loss is beyond the margin."""
+def on_one_share(times, paths, seed):
     scenario = sc.Scenario(ROUGH, times, market=MARKET, seed=seed)
-    books = with_hedges(HEDGED, scenario, paths) | NOTES
+    return with_hedges(HEDGED, scenario, paths) | NOTES, scenario
+
+
+def on_three_shares(times, paths, seed):
+    world = dict.fromkeys(WORST["underlying"], ROUGH)
+    scenario = sc.Scenario(world, times, market=MARKET, correlation=CORRELATION, seed=seed)
+    hedged = with_hedges({"hedged worst-of put": [WORST_PUT]}, scenario, paths)
+    return hedged | {"worst-of autocallable": [WORST_NOTE]}, scenario
+
+
+def exceedances(books, scenario, paths):
+    """By netting set, (date, side): the share of the live paths whose gain or loss is beyond the margin."""
     valuation, steps = stepped(books, scenario, paths, MARGINED)
     shares = {name: [] for name in books}
     for date, gains in period_changes(valuation, [values for values, _ in steps]):
@@ -90,8 +107,8 @@ def exceedances(times, paths, seed):
 
 
 def coverage(paths, seed):
-    for dates, times in DATES.items():
-        for name, shares in exceedances(times, paths, seed).items():
+    for (dates, times), case in itertools.product(DATES.items(), (on_one_share, on_three_shares)):
+        for name, shares in exceedances(*case(times, paths, seed), paths).items():
             rise, fall = (f"{each.min():.2%} to {each.max():.2%}" for each in shares.T)
             inside = f"{((shares >= 0.005) & (shares <= 0.02)).sum()} of {shares.size} from 0.5% to 2%"
             print(f"{dates}, {name}: received margin exceeded on {rise}, posted on {fall}; {inside}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,8 @@ class VanillaValuer:
 
     def __init__(self, trades: Sequence[Trade], positions: Any, today: MarketState, pricing: Pricing) -> None:
         self.positions = np.asarray(positions, np.int64)
-        self.columns: list[tuple[str, Columns]] = []
+        self.columns: list[tuple[str, Columns, list[int]]] = []
+        """Each with its underlying and its rows."""
         self.accruals: dict[int, Accrual] = {}
         """The variance swaps on day 0, by row."""
         self.singles: list[tuple[int, str, Any]] = []
@@ -41,8 +42,9 @@ class VanillaValuer:
             else:
                 groups[name, isinstance(trade, Forward)].append(i)
         for (name, linear), members in groups.items():
-            chosen = [trades[i] for i in members], self.positions[members]
-            self.columns.append((name, (Forwards if linear else Options)(*chosen, today.underlyings[name])))
+            rows, kind = self.positions[members], Forwards if linear else Options
+            columns = kind([trades[i] for i in members], rows, today.underlyings[name])
+            self.columns.append((name, columns, rows.tolist()))
         block, values = self.block(range(1)), np.zeros((self.positions.max(initial=-1) + 1, 1))
         block.step(today, values)
         self.day0, self.day0_error = values[self.positions, 0], np.zeros(len(trades))
@@ -58,11 +60,17 @@ class VanillaBlock:
     def __init__(self, valuer: VanillaValuer, paths: range) -> None:
         self._valuer, self._paths, self._time = valuer, paths, 0.0
         self._accruals, self._singles = dict(valuer.accruals), list(valuer.singles)
+        self._columns = valuer.columns
         self._owed: list[tuple[str, Flow]] = []
         """Payments that are fixed and not yet due, with their underlying."""
         self.outside: np.ndarray | None = None
         """On a host's surfaces, (2, trade, path) in the order of the valuer's positions: the shares of the
         latest values that were read beyond the strikes, and below the shortest expiry."""
+
+    def keep(self, rows: Collection[int]) -> None:
+        """From now on, only the trades in `rows` need be valued."""
+        self._columns = [each for each in self._columns if any(row in rows for row in each[2])]
+        self._singles = [each for each in self._singles if each[0] in rows]
 
     def step(self, market: MarketState, values: np.ndarray) -> list[Flow]:
         self._fix(market)
@@ -83,7 +91,7 @@ class VanillaBlock:
 
     def _fix(self, market: MarketState) -> None:
         """Take in the fixings since the previous date, and note what the trades that expired will pay."""
-        for name, columns in self._valuer.columns:
+        for name, columns, _ in self._columns:
             if fixed := columns.payoffs(market.underlyings[name], self._time):
                 rows, times, amounts = fixed
                 flows = map(Flow, rows.tolist(), times.tolist(), amounts)
@@ -103,7 +111,7 @@ class VanillaBlock:
         self._time = market.time
 
     def _write(self, market: MarketState, values: np.ndarray, outside: np.ndarray | None) -> None:
-        for name, columns in self._valuer.columns:
+        for name, columns, _ in self._columns:
             columns.value(market.underlyings[name], values, outside)
         for row, name, trade in self._singles:
             snapshot = market.underlyings[name]

@@ -11,14 +11,17 @@ import numpy as np
 from simcal.pricing.contracts import ContractBlock
 from simcal.pricing.ledger import Ledger
 from simcal.pricing.swaps import RunningPeriods
+from simcal.pricing.vanillas import VanillaBlock
 
 
 def forked_for(block: Any, rows: Collection[int]) -> Any:
     """A fork that need value only the trades in `rows`."""
     fork = _forked(block)
-    if isinstance(contracts := innermost(fork), ContractBlock):
-        kept = [each for each in zip(contracts.rows, contracts.ledgers, strict=True) if each[0] in rows]
-        contracts.rows, contracts.ledgers = [row for row, _ in kept], [ledger for _, ledger in kept]
+    if isinstance(inner := innermost(fork), ContractBlock):
+        kept = [each for each in zip(inner.rows, inner.ledgers, strict=True) if each[0] in rows]
+        inner.rows, inner.ledgers = [row for row, _ in kept], [ledger for _, ledger in kept]
+    elif isinstance(inner, VanillaBlock):
+        inner.keep(rows)
     return fork
 
 

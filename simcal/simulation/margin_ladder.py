@@ -110,9 +110,9 @@ class _Parts:
 
     def netted(self, after: np.ndarray, before: np.ndarray, rows: set[int] | None = None) -> np.ndarray:
         """(part, path): the change of the trades in `rows`, or else of all."""
-        places = (
-            self._places if rows is None else np.where(np.isin(range(len(after)), [*rows]), self._places, -1)
-        )
+        places = self._places
+        if rows is not None:
+            places = np.where(np.isin(np.arange(len(places)), list(rows)), places, -1)
         return _netted(after, before, places, self.count)
 
 
@@ -128,11 +128,9 @@ class MarginLadder:
         keys = {row: (home, _basket(plan, row)) for row, home in enumerate(self._homes.tolist()) if home >= 0}
         read = {name for _, basket in keys.values() for name in basket}
         self._moves, self._rates = _drawn(plan, period, [name for name in plan.names if name in read])
-        joint = {row: key for row, key in keys.items() if len(key[1]) > 1}
-        self._single = _Parts(
-            {row: (home, own[0]) for row, (home, own) in keys.items() if len(own) == 1}, trades
-        )
-        self._joint = _Parts(joint, trades)
+        single = {row: (home, own[0]) for row, (home, own) in keys.items() if len(own) == 1}
+        joint = {row: (home, own) for row, (home, own) in keys.items() if len(own) > 1}
+        self._single, self._joint = _Parts(single, trades), _Parts(joint, trades)
         self._weights = {
             basket: joint_weights([self._moves[name].rungs for name in basket])
             for basket in self._joint.reads
@@ -170,21 +168,24 @@ class MarginLadder:
         for home, position in enumerate(self._positions):
             if position not in due:
                 continue
-            terms = [
-                (single[:, i], self._moves[name].rungs.weights) for name, i in self._single.of_home[home]
-            ]
-            baskets = [
-                bounded(joint[:, : rung_count(len(basket)), i], self._weights[basket])
-                for basket, i in self._joint.of_home[home]
-            ]
-            by_name = {
+            alone = {name: single[:, i] for name, i in self._single.of_home[home]}
+            shaped = {
                 name: loads[:, i]
                 for group, loads in zip(self._groups, shapes, strict=True)
                 for name, i in group.of_home[home]
             }
-            terms += [(by_name[name], self._moves[name].rungs.weights[SHAPES]) for name in sorted(by_name)]
+            terms = [
+                (loads[name], moves.rungs.weights[rungs])
+                for loads, rungs in ((alone, slice(None)), (shaped, SHAPES))
+                for name, moves in self._moves.items()
+                if name in loads
+            ]
             terms += zip(by_rate[:, :, home], self._rates.values(), strict=True)
             table = map(np.vstack, zip((np.empty((0, paths)), np.empty((0, DRAWS))), *terms, strict=True))
+            baskets = [
+                bounded(joint[:, : rung_count(len(basket)), i], self._weights[basket])
+                for basket, i in self._joint.of_home[home]
+            ]
             quantile = plan.portfolio.netting_sets[position].initial_margin.quantile
             margins[:, position] = var_margin.margin(at_centre[home], *table, baskets, quantile)
 

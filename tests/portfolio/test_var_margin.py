@@ -104,6 +104,87 @@ def test_margin_covers_swaps_in_two_currencies_with_stochastic_rates():
     assert_covered(exceeded(sc.Valuation(book_of(swaps, [across], [resetting]), scenario), 8192))
 
 
+def on_basket(names, basket, expiry=0.5, strike=1):
+    terms = {"basket": basket, "expiry": expiry, "strike": strike, "option": "put", "quantity": 100}
+    return sc.European(f"{basket} of {names}", underlying=list(names), **terms)
+
+
+def alike(model, correlation, times):
+    matrix = np.where(np.eye(3), 1, correlation)
+    return sc.Scenario(dict.fromkeys("ABC", model), times, market=MARKET, correlation=matrix)
+
+
+def hedged(trades, scenario, calibrator):
+    """With forwards that undo day 0's deltas."""
+    deltas = sc.Valuation(sc.Portfolio(trades), scenario, calibrator).block(1).greeks().delta[0, :, 0]
+    hedges = [
+        sc.Forward(name, underlying=name, expiry=1, strike=100, quantity=-delta)
+        for name, delta in zip(scenario.names, deltas, strict=True)
+        if delta
+    ]
+    return [dataclasses.replace(each, id=f"{each.id} with {trades[0].id}") for each in (*trades, *hedges)]
+
+
+def against_full_revaluation(sets, scenario, calibrator=None):
+    """Day 0's margins (side, set), over the quantiles of the changes on 16,384 paths."""
+    scenario = scenario.varied(times=[0, PERIOD])
+    margins = dates_of(sc.Valuation(book_of(*sets), scenario, calibrator), 1)[0].initial_margin[..., 0]
+    plain = sc.Valuation(book_of(*sets, terms=None), scenario, calibrator)
+    before, after = dates_of(plain, 16384)
+    gains = after.values * after.discount - before.values
+    for flow in after.flows:
+        gains[flow.trade] += flow.amount
+    by_set = np.array([gains[members].sum(axis=0) for members in plain.portfolio.members])
+    return margins / np.quantile([by_set, -by_set], 0.99, axis=2)
+
+
+@pytest.mark.parametrize("correlation", [1, 0.9, 0, -0.3])
+def test_margin_of_baskets_and_their_hedges_is_that_of_full_revaluation(correlation):
+    scenario, net = alike(FLAT, correlation, [1]), sc.DirectNet(sc.Heston)
+    worst, average = on_basket("AB", "worst", 0.25), on_basket("ABC", "average", 0.25)
+    overlapping = [on_basket("BC", "best", 0.25, 1.1), dataclasses.replace(worst, id="sold", quantity=-100)]
+    sets = [worst], hedged([worst], scenario, net), hedged([average], scenario, net), overlapping
+    assert_allclose(against_full_revaluation(sets, scenario, net), 1, atol=0.1)
+
+
+def test_margin_stops_at_what_a_worst_of_note_gains_when_it_is_called_inside_the_period():
+    terms = {"underlying": list("ABC"), "basket": "worst", "expiry": 0.27, "fixings": [0.02, 0.27]}
+    note, net = dataclasses.replace(NOTE, **terms), sc.DirectNet(sc.Heston)
+    assert_allclose(against_full_revaluation([[note]], alike(FLAT, 0.7, [1]), net), 1, atol=0.1)
+
+
+@pytest.mark.parametrize("correlation", [0.8, 0, -0.5])
+def test_margin_of_a_foreign_share_has_the_product_of_its_return_and_the_fx_rates(correlation):
+    markets = {
+        "USDEUR": sc.Market(spot=1, currency="EUR", rate=0, foreign="USD", dividend=0),
+        "S": sc.Market(currency="USD", rate=0),
+    }
+    matrix = [[1, correlation], [correlation, 1]]
+    scenario = sc.Scenario(dict.fromkeys(markets, FLAT), [1], market=markets, correlation=matrix)
+    # S(t) - S(0) in dollars, less the same in euros, leaves (S(t) - S(0)) x (FX(t) - 1) alone.
+    share = sc.Forward("dollars", underlying="S", expiry=PERIOD, strike=100)
+    trades = [share, dataclasses.replace(share, id="euros", currency="EUR", quantity=-1)]
+    assert_allclose(against_full_revaluation([trades], scenario), 1, atol=0.1)
+
+
+def test_margin_covers_baskets_on_later_dates_in_a_rough_world():
+    scenario, net = alike(ROUGH, 0.6, [0.1, 0.3]), sc.DirectNet(sc.Heston)
+    sets = [on_basket("ABC", "worst")], hedged([on_basket("AB", "average")], scenario, net)
+    assert_covered(exceeded(sc.Valuation(book_of(*sets), scenario, net), 4096))
+
+
+def test_a_baskets_margin_depends_on_no_other_set_or_path(heston):
+    mine = [on_basket("AB", "worst"), sc.Forward("hedge", underlying="B", expiry=1, strike=100)]
+    others = [on_basket("ABC", "average", expiry=0.26)]  # more rungs, and a fixing inside the period
+    scenario, net = alike(heston, 0.5, [0.25]), sc.DirectNet(sc.Heston)
+    alone, beside = (
+        dates_of(sc.Valuation(book, scenario, net), paths)[1].initial_margin[:, 0, -8:]
+        for book, paths in ((book_of(mine), 20), (book_of(mine, others), range(12, 20)))
+    )
+    assert alone.all()
+    assert_array_equal(alone, beside)
+
+
 def test_margin_changes_no_value_and_depends_on_no_other_set_or_path(heston):
     mine = [
         dataclasses.replace(NOTE, underlying="A"),
