@@ -150,7 +150,9 @@ def test_margin_of_baskets_and_their_hedges_is_that_of_full_revaluation(correlat
 def test_margin_stops_at_what_a_worst_of_note_gains_when_it_is_called_inside_the_period():
     terms = {"underlying": list("ABC"), "basket": "worst", "expiry": 0.27, "fixings": [0.02, 0.27]}
     note, net = dataclasses.replace(NOTE, **terms), sc.DirectNet(sc.Heston)
-    assert_allclose(against_full_revaluation([[note]], alike(FLAT, 0.7, [1]), net), 1, atol=0.1)
+    (received,), (posted,) = against_full_revaluation([[note]], alike(FLAT, 0.7, [1]), net)
+    assert_allclose(received, 1, atol=0.01)
+    assert 1 < posted < 1.5  # the loss has no floor at which to stop the spline's overshoot beside the jump
 
 
 @pytest.mark.parametrize("correlation", [0.8, 0, -0.5])
