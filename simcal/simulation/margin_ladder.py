@@ -181,13 +181,14 @@ class MarginLadder:
                 if name in loads
             ]
             terms += zip(by_rate[:, :, home], self._rates.values(), strict=True)
-            table = map(np.vstack, zip((np.empty((0, paths)), np.empty((0, DRAWS))), *terms, strict=True))
+            nothing = np.empty((0, paths)), np.empty((0, DRAWS))
+            table, weights = map(np.vstack, zip(nothing, *terms, strict=True))
             baskets = [
                 bounded(joint[:, : rung_count(len(basket)), i], self._weights[basket])
                 for basket, i in self._joint.of_home[home]
             ]
             quantile = plan.portfolio.netting_sets[position].initial_margin.quantile
-            margins[:, position] = var_margin.margin(at_centre[home], *table, baskets, quantile)
+            margins[:, position] = var_margin.margin(at_centre[home], table, weights, baskets, quantile)
 
     def _own_loads(
         self, date: _CloseOut, centre: np.ndarray
@@ -197,7 +198,7 @@ class MarginLadder:
         They are those of the trades on one underlying, and each group's `SHAPES`. Last come the fits of each
         level of the vols, if baskets need them.
         """
-        single, paths, levels = self._single, centre.shape[1], []
+        single, paths, levels = self._single, centre.shape[1], list[Underlyings]()
         loads = np.zeros((LOADS, single.count, paths), np.float32)
         by_detour = loads[len(VOL_MOVES) :].reshape(len(DETOURED), len(SIDES), *loads.shape[1:])
         shapes = [np.zeros((len(VOL_MOVES[SHAPES]), each.count, paths), np.float32) for each in self._groups]
