@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -113,6 +114,8 @@ class Ledger:
         self._position, self._shifted = 0, False
         self.simulated_nodes: np.ndarray | None = None
         """If given, a mask of the nodes to value by nested Monte Carlo, in place of those `uncovered`."""
+        self.wider: dict[Knot, Regression] | None = None
+        """If given, regressions to try on the nodes that are `uncovered`, before nested Monte Carlo."""
         self._rate_line: RateLine | None = None
         self._earlier: PaddedMarket | None = None
         """The latest date that the trade would have in any book, or None for day 0."""
@@ -297,6 +300,12 @@ class Ledger:
         chosen = np.flatnonzero(
             self.uncovered(nodes) if self.simulated_nodes is None else self.simulated_nodes
         )
+        if len(chosen) and self.wider:
+            other = copy.copy(self)
+            other.use(self.wider)
+            other.wider = None
+            parts[:, chosen] = other._parts(nodes)[:, chosen]  # type: ignore[index]
+            return parts
         nodes.market.counts["beyond_pilot" if program.decisions else "inner_simulation"] += len(chosen)
         if len(chosen) and not program.decisions:
             parts[:, chosen] = self.simulated(nodes, chosen, paths)[0]

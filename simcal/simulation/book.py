@@ -123,6 +123,10 @@ class Book(abc.ABC):
         fits = self.calibrator is not None, self.calibration.vanillas_read_model
         return Bumps(self.portfolio, list(self.markets), self.reads, on_equity, *fits, self.grid.times)
 
+    def keeps_parameters(self, row: int) -> bool:
+        """Whether the nodes' fits for a trade differ in their state alone, as in the model's own world."""
+        return False
+
     def has_times(self, times: np.ndarray) -> np.ndarray:
         """Which of some further times the scenarios can be stepped to."""
         return np.full(len(times), not self.hosted)

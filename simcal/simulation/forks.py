@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,12 +14,14 @@ from simcal.pricing.swaps import RunningPeriods
 from simcal.pricing.vanillas import VanillaBlock
 
 
-def forked_for(block: Any, rows: Collection[int]) -> Any:
-    """A fork that need value only the trades in `rows`."""
+def forked_for(block: Any, rows: Collection[int], wider: Mapping[int, Any] | None = None) -> Any:
+    """A fork that need value only the trades in `rows`. `wider` gives some of them `Ledger.wider`."""
     fork = _forked(block)
     if isinstance(inner := innermost(fork), ContractBlock):
         kept = [each for each in zip(inner.rows, inner.ledgers, strict=True) if each[0] in rows]
         inner.rows, inner.ledgers = [row for row, _ in kept], [ledger for _, ledger in kept]
+        for row, ledger in kept:
+            ledger.wider = (wider or {}).get(row)
     elif isinstance(inner, VanillaBlock):
         inner.keep(rows)
     return fork

@@ -326,7 +326,7 @@ class _CloseOut:
             markets[grid] = self._plan.source.rates.shifted(market, shifts) if shifts else market
         for grid, own, block in self._blocks:
             if not rows.isdisjoint(own.tolist()):
-                flows += forked_for(block, rows).step(markets[grid], values)
+                flows += forked_for(block, rows, self._plan.wide_regressions).step(markets[grid], values)
         flows += self._changes.bookings.add(markets[grid], self._now.time, values)
         discount = self._now.currencies[None].discount
         values *= discount(self._time)

@@ -30,6 +30,8 @@ class Margins:
         """Each one's position, terms and underlyings."""
         self.simm_trades: set[int] = set()
         """The rows of the trades under SIMM."""
+        self.stepped_trades: set[int] = set()
+        """The rows of those under a `VarMargin`."""
         self.ladders: list[MarginLadder] = []
         """One for each margin period of a `VarMargin`, once they are drawn."""
         for i, (terms, members) in enumerate(zip(portfolio.netting_sets, portfolio.members, strict=True)):
@@ -39,13 +41,12 @@ class Margins:
             for trade in (portfolio.trades[j] for j in members):
                 if trade.needs_model and not fitted:
                     raise InputError(f"{whose} needs a calibrator, to value trade {trade.id!r} at other vols")
-            if isinstance(model, Simm):
-                if base not in (None, model.currency):
-                    raise InputError(
-                        f"{whose} is in {model.currency}, and the book in {base}: give Simm "
-                        f"currency={base!r}, and as `usd` the value of a US dollar in it"
-                    )
-                self.simm_trades.update(members.tolist())
+            if isinstance(model, Simm) and base not in (None, model.currency):
+                raise InputError(
+                    f"{whose} is in {model.currency}, and the book in {base}: give Simm "
+                    f"currency={base!r}, and as `usd` the value of a US dollar in it"
+                )
+            (self.simm_trades if isinstance(model, Simm) else self.stepped_trades).update(members.tolist())
             read = {name for j in members for name in reads[j]}
             self.sets.append((i, terms, [name for name in currencies.of if name in read]))
 

@@ -34,6 +34,7 @@ from simcal.simulation.regressions import (
     fit_batches,
     fit_rate_batches,
     fit_vega_batches,
+    fit_wide_batches,
 )
 from simcal.simulation.valuers import contract_valuer, vanilla_valuers
 
@@ -50,6 +51,8 @@ class Plan(Book):
     held_gaps: np.ndarray | None = None
     """The gaps to the marks in another market, which a moved market keeps. Set it before any value is
     read."""
+    wide_regressions: dict[int, Any] | None = None
+    """By row, for the rungs of a `VarMargin` that a trade's own regressions do not cover."""
     _regressions: Regressions | None = None
     _vega_regressions: dict[int, VegaRegressions] | None = None
 
@@ -68,6 +71,10 @@ class Plan(Book):
         saved = {} if saved is None else saved
         self.margins.draw(self)
         self._regressions = fit_batches(self, run, workers, saved)
+        if not self.scatters_pilot and (
+            rows := set(filter(self.keeps_parameters, self.margins.stepped_trades))
+        ):
+            self.wide_regressions = fit_wide_batches(self, rows, run, workers)
         if self.margins.simm_trades:
             self.fit_vega_regressions(run, workers)
             self.fit_rate_regressions(self.margins.simm_trades, run, workers)
@@ -97,7 +104,7 @@ class Plan(Book):
     def adopt(self, other: Plan) -> None:
         """Take the regressions of a prepared plan that has the same trades, dates and markets."""
         self._regressions, self.margins = other._regressions, other.margins
-        self._rate_regressions = other._rate_regressions
+        self._rate_regressions, self.wide_regressions = other._rate_regressions, other.wide_regressions
         self._vega_regressions = other._vega_regressions
 
     @lazy

@@ -68,9 +68,19 @@ def fit_vega_batches(book: Book, run: Run, workers: int) -> dict[int, VegaRegres
 
 def fit_rate_batches(book: Book, rows: Collection[int], run: Run, workers: int) -> dict[int, Slopes]:
     """By row, for those of `rows` that need a model."""
-    parts = (tuple(row for row in batch if row in rows) for batch in batches(book, workers))
-    chosen = list(filter(None, parts))
+    chosen = _batches_of(book, rows, workers)
     return _by_row(chosen, run(_fit_rate_batch, list(pilot_of(book, chosen, run).items())))
+
+
+def fit_wide_batches(book: Book, rows: Collection[int], run: Run, workers: int) -> dict[int, Any]:
+    """By row, regressions that also hold for surfaces that no node has."""
+    chosen = _batches_of(book, rows, workers)
+    return _by_row(chosen, run(_fit_wide_batch, list(pilot_of(book, chosen, run, _scattered_pairs).items())))
+
+
+def _batches_of(book: Book, rows: Collection[int], workers: int) -> list[Batch]:
+    parts = (tuple(row for row in batch if row in rows) for batch in batches(book, workers))
+    return list(filter(None, parts))
 
 
 def _by_row(chosen: list[Batch], found: Iterable[list[Any]]) -> dict[int, Any]:
@@ -83,9 +93,9 @@ def _pilot(book: Book, needs: set[Need], shifted: bool = False) -> Pilot:
 
 def _scattered_pairs(book: Book, needs: set[Need]) -> Pilot:
     """The nodes with their own models, and as partners those of their scattered surfaces."""
-    plain = copy.copy(book)
-    plain.scatters_pilot = False
-    return replace(plain.pilot(needs), shifted=book.pilot(needs).tracks)
+    plain, scattered = copy.copy(book), copy.copy(book)
+    plain.scatters_pilot, scattered.scatters_pilot = False, True
+    return replace(plain.pilot(needs), shifted=scattered.pilot(needs).tracks)
 
 
 def pilot_of(
@@ -114,6 +124,13 @@ def _fit_vega_batch(book: Book, task: tuple[Batch, Pilot]) -> list[VegaRegressio
 def _fit_rate_batch(book: Book, task: tuple[Batch, Pilot]) -> list[Slopes]:
     batch, pilot = task
     return rate_regressions([book.portfolio.trades[row] for row in batch], pilot, *_settings(book, batch))
+
+
+def _fit_wide_batch(book: Book, task: tuple[Batch, Pilot]) -> list[Any]:
+    batch, pilot = task
+    trades = [book.portfolio.trades[row] for row in batch]
+    valuer = ContractValuer.prepare(trades, np.array(batch), pilot, *_settings(book, batch))
+    return [each.regressions for each in valuer.prepared]
 
 
 def fit_batch(book: Book, task: tuple[Batch, Pilot]) -> Arrays:

@@ -86,6 +86,11 @@ class Valuation(Plan):
         """On the output dates and on `times`."""
         return map(self.source.of_step, self.given.steps(paths, at=times, names=names))
 
+    def keeps_parameters(self, row: int) -> bool:
+        if self.calibrator is None or getattr(self.calibrator, "keeps_start", False):
+            return False
+        return any(type(self.given.models[name]) is self.calibrator.model for name in self.underlyings[row])
+
     def scenario_to(self, time: float) -> Scenario:
         return self.given.varied(times=[time])
 
