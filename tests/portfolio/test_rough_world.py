@@ -30,10 +30,8 @@ def test_against_nested_monte_carlo(benchmark):
 
 def test_the_direct_net_costs_little_against_the_solver(benchmark):
     calibrators = sc.DirectNet(sc.Heston), sc.Solver(sc.Heston, pricer="exact")
-    table, _ = benchmark("calibrators").gaps(
-        ROUGH, 1, 4, 1000, sc.Pricing(pilot_paths=512, inner_paths=64), calibrators
-    )
-    assert 0 < abs(table).max() < 0.005
+    table, _ = benchmark("calibrators").gaps(ROUGH, 1, 4, 1000, sc.Pricing(), calibrators)
+    assert 0 < abs(table).max() < 0.003
 
 
 @pytest.mark.parametrize(
