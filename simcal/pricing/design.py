@@ -112,7 +112,7 @@ def lay_out(
     if len(powers):
         middle = float((powers * np.log(spots)).sum())
     edges: list[Edge] = []
-    divisors = set()
+    divisors = program.resets_at(position) if started else set()
     for is_far, bends in zip((True, False), outlook.levels() if started else ([], []), strict=True):
         for bend in bends:
             divisor = -1 if bend.divisor is None else program.register_of(bend.divisor, position)

@@ -217,6 +217,15 @@ class Program:
         states = (self.state(self.position_after(time), time) for time in self.fixing_times.tolist())
         return max((len(each.conditions) + len(each.numbers) - references for each in states), default=0)
 
+    @lazy
+    def _resets(self) -> set[int]:
+        divisors = (node.line.divisor for node in self._nodes if node.line)
+        return {each.number for each in divisors if each is not None and each.line}
+
+    def resets_at(self, position: int) -> set[int]:
+        """The registers that hold a past level from which a later return is measured."""
+        return {register for register, node in self.held_at(position).items() if node.number in self._resets}
+
     def held_at(self, position: int) -> dict[int, Expression]:
         """By register, what has been computed and is still needed."""
         latest = (

@@ -279,3 +279,11 @@ def test_arithmetic_asians_against_zeng_and_kwok(known):
     trades = [sc.Asian(str(k), expiry=10, fixings=120, strike=k, option="call") for k in ZENG_AND_KWOK]
     model = sc.Heston(0.0175, 1.5768, 0.0398, 0.5751, -0.5711)
     assert_asians_match(trades, list(ZENG_AND_KWOK.values()), model, 0.03, known, 0.03)
+
+
+def test_a_variance_swap_whose_cap_is_out_of_reach_is_worth_the_models_variance():
+    """The regressions must hold the square of the return since the last fixing."""
+    swap = sc.VarianceSwap("capped", expiry=2, fixings=104, strike=0, cap=2)
+    book = sc.Portfolio([swap], [sc.NettingSet("default", None, sc.Collateral())])
+    scenario = sc.Scenario(sc.Heston(0.04, 1.5, 0.04, 0.3, -0.7), np.arange(1, 25) / 12, seed=1)
+    assert sc.Valuation(book, scenario).day0.value[0] == pytest.approx(0.04, rel=0.007)
