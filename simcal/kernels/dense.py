@@ -18,9 +18,10 @@ from simcal.kernels.simd import LANES, Cell, Pack, View, lanewise, pack_rows, pa
 
 BLOCK = 8  # outputs whose weights are stored together
 ACTIVATIONS = ("linear", "silu", "elu", "selu", "hard_sigmoid")
-# Eight packs of sums fit the registers only with AVX-512. The bits are the same either way.
 _FEATURES = vars(numba.config)["CPU_FEATURES"] or llvmlite.binding.get_host_cpu_features().flatten()
-_AT_ONCE = BLOCK if "+avx512f" in _FEATURES else BLOCK // 2
+HAS_AVX512 = "+avx512f" in _FEATURES
+# Eight packs of sums fit the registers only with AVX-512. The bits are the same either way.
+_AT_ONCE = BLOCK if HAS_AVX512 else BLOCK // 2
 
 
 class Layers(NamedTuple):

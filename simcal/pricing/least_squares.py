@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import numpy as np
 
+from simcal.kernels.dense import HAS_AVX512
 from simcal.kernels.jit import helper, kernel
-from simcal.kernels.simd import LANES, Cell, Pack, View, lanewise, span
+from simcal.kernels.simd import LANES, Cell, Pack, View, blank_rows, lanewise, span
 
 GRAM_PATHS = 512
 """`gram` takes a multiple of this."""
+# The sums of a block must fit the registers. The bits are the same either way.
+_TALL, _WIDE = (4, 4) if HAS_AVX512 else (3, 2)
 
 
 @lanewise
@@ -47,16 +50,23 @@ def to_means_and_differences(rows: np.ndarray, pairs: int) -> None:
 
 
 @lanewise
-def _gram_block(rows: View, weights: View, top: Pack, left: Pack, first: Pack, out: View) -> None:
-    last = rows.shape[0] - 1
-    sides = [[(start + i).at_most(last) for i in range(4)] for start in (top, left)]
-    sums = [[Cell(weights[0:].like(0)) for _ in range(4)] for _ in range(4)]
+def _weigh(rows: View, weights: View, top: Pack, first: Pack, weighted: View) -> None:
+    for i in range(_TALL):
+        row = (top + i).at_most(rows.shape[0] - 1)
+        for at in span(first.like(GRAM_PATHS), LANES):
+            weighted[i, at:] = rows[row, first + at :] * weights[first + at :]
+
+
+@lanewise
+def _gram_block(rows: View, weighted: View, top: Pack, left: Pack, first: Pack, out: View) -> None:
+    columns = [(left + j).at_most(rows.shape[0] - 1) for j in range(_WIDE)]
+    sums = [[Cell(weighted[0, 0:].like(0)) for _ in columns] for _ in range(_TALL)]
     for at in span(first.like(GRAM_PATHS), LANES):
-        packs = [rows[j, first + at :] for j in sides[1]]
-        for i, cells in zip(sides[0], sums, strict=True):
-            weighted = rows[i, first + at :] * weights[first + at :]
+        packs = [rows[j, first + at :] for j in columns]
+        for i, cells in enumerate(sums):
+            own = weighted[i, at:]
             for cell, pack in zip(cells, packs, strict=True):
-                cell.value += weighted * pack
+                cell.value += own * pack
     for i, cells in enumerate(sums):
         for j, cell in enumerate(cells):
             out[top + i, left + j] += cell.value.sum()
@@ -66,11 +76,13 @@ def _gram_block(rows: View, weights: View, top: Pack, left: Pack, first: Pack, o
 def gram(rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """The weighted products of all pairs of rows, summed over paths, in float64 and without BLAS."""
     size = len(rows)
-    out = np.zeros((size + 3, size + 3))
+    out = np.zeros((size + _TALL, size + _WIDE))
+    weighted = blank_rows(_TALL * GRAM_PATHS // LANES).reshape(_TALL, GRAM_PATHS)
     for first in range(0, len(weights), GRAM_PATHS):
-        for top in range(0, size, 4):
-            for left in range(top, size, 4):
-                _gram_block(rows, weights, top, left, first, out)
+        for top in range(0, size, _TALL):
+            _weigh(rows, weights, top, first, weighted)
+            for left in range(top, size, _WIDE):
+                _gram_block(rows, weighted, top, left, first, out)
     whole = np.empty((size, size))
     for i in range(size):
         for j in range(i, size):
