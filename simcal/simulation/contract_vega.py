@@ -35,7 +35,7 @@ class ContractVega:
 
     def __init__(self, plan: Plan) -> None:
         with _FITTING:  # a run without SIMM leaves them until a block asks for vega
-            self._regressions = plan.fit_vega_regressions()
+            self._regressions = plan.fit_slopes("vega", range(len(plan.underlyings)))
         self._plan, self._shifted = plan, ShiftedNodes(plan)
 
     def __call__(self, vega: np.ndarray, changes: Changes, names: Sequence[str], places: np.ndarray) -> None:

@@ -23,6 +23,7 @@ from dask.task_spec import Alias, DataNode, List, Task, TaskRef
 from simcal.risk.sums import merged
 from simcal.simulation import sizes
 from simcal.simulation.job import SUMS, Job
+from simcal.simulation.regressions import SLOPES
 from simcal.simulation.workers import active_client, worker_count
 
 _FAN = 4  # sums that one task merges
@@ -36,7 +37,7 @@ class _Blocks(Layer):
     def __init__(self, job: Job, blocks: list[range], inputs: dict[str, Any]) -> None:
         super().__init__()
         self.job, self.blocks, self.inputs = job, blocks, inputs
-        self.name = f"simcal-{uuid.uuid4().hex}"
+        self.name, self._workers = f"simcal-{uuid.uuid4().hex}", worker_count()
 
     def __iter__(self) -> Iterator[Any]:
         yield self.name
@@ -54,11 +55,22 @@ class _Blocks(Layer):
             raise KeyError(key)
         if key == self.name:
             return DataNode(key, self.job)
-        return Task(key, getitem, self._task(None, key[2], (key[1],)), key[1])
+        return Task(key, getitem, self._task(None, self.name, key[2], (key[1],)), key[1])
 
-    def _task(self, key: Any, i: int, wanted: tuple[str, ...]) -> Task:
+    def _task(self, key: Any, job: str, i: int, wanted: tuple[str, ...]) -> Task:
         chunks = [TaskRef((each.name, i, *[0] * (each.ndim - 1))) for each in self.inputs.values()]
-        return Task(key, _block, TaskRef(self.name), self.blocks[i], wanted, tuple(self.inputs), *chunks)
+        return Task(key, _block, TaskRef(job), self.blocks[i], wanted, tuple(self.inputs), *chunks)
+
+    def _job_for(self, wanted: Collection[str], tasks: dict[Any, Any]) -> str:
+        """The key of the job with the regressions that `wanted` needs. What fits them is added to `tasks`."""
+        if not (greeks := tuple(each for each in SLOPES if each in wanted)):
+            return self.name
+        key, job, count = f"{'-'.join(greeks)}-fitted-{self.name}", TaskRef(self.name), self._workers
+        if key not in tasks:
+            shares = [Task((f"fit-{key}", i), Job.fit_share, job, (greeks, i, count)) for i in range(count)]
+            tasks |= {each.key: each for each in shares}
+            tasks[key] = Task(key, Job.with_shares, job, List(*(each.ref() for each in shares)))
+        return key
 
     def is_materialized(self) -> bool:
         return False
@@ -75,7 +87,7 @@ class _Blocks(Layer):
         for i, variables in wanted.items():
             variables.sort()
             together = (f"block-{'-'.join(variables)}-{self.name}", i)
-            tasks[together] = self._task(together, i, tuple(variables))
+            tasks[together] = self._task(together, self._job_for(variables, tasks), i, tuple(variables))
             for variable in variables:
                 key = (self.name, variable, i)
                 tasks[key] = Task(key, getitem, TaskRef(together), variable)

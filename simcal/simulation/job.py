@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -23,6 +23,7 @@ from simcal.simulation.fits import Calibration, Fits
 from simcal.simulation.greeks import GREEKS
 from simcal.simulation.margin_ladder import LOADS, joint_bytes
 from simcal.simulation.rate_deltas import RATE_TENORS
+from simcal.simulation.regressions import SLOPES, batches
 from simcal.simulation.workers import mapped, worker_count
 
 if TYPE_CHECKING:
@@ -103,7 +104,21 @@ class Job(abc.ABC):
         """The slow work before the first block, on the workers. It waits until the run is known to fit."""
         if self.plan:
             self.plan.prepare(lambda task, items: mapped(task, self.plan, items), worker_count(), saved)
-            self.plan.identity  # noqa: B018 (found once, for all workers)
+            self.plan.identity, self.plan.slopes  # noqa: B018 (made once, for all workers)
+
+    def fit_share(self, share: tuple[Collection[str], int, int]) -> dict[str, dict[int, Any]]:
+        """For (variables, number, count), one of `count` shares of the regressions that their Greeks need."""
+        wanted, number, count = share
+        rows = [row for batch in batches(self.plan, count)[number::count] for row in batch]
+        found = {greek: self.plan.fit_slopes(greek, rows) for greek in SLOPES if greek in wanted}
+        return {greek: {row: each[row] for row in rows if row in each} for greek, each in found.items()}
+
+    def with_shares(self, shares: Iterable[dict[str, dict[int, Any]]]) -> Job:
+        """Otherwise the first block of each process would fit them all, while its other threads wait."""
+        for share in shares:
+            for greek, found in share.items():
+                self.plan.slopes[greek].update(found)
+        return self
 
     @abc.abstractmethod
     def states(self, paths: range, valuing: bool, inputs: Mapping[str, np.ndarray]) -> Iterator[MarketState]:

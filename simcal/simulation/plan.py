@@ -14,9 +14,7 @@ from simcal.lazy import lazy
 from simcal.market.grid import Grid
 from simcal.pricing.conversion import InBaseCurrency
 from simcal.pricing.quanto import Viewed
-from simcal.pricing.rho import Slopes
 from simcal.pricing.valuer import Valuer
-from simcal.pricing.vega import VegaRegressions
 from simcal.risk.exposure import Exposure
 from simcal.risk.summary import Day0, summarise
 from simcal.risk.sums import Sums
@@ -27,13 +25,12 @@ from simcal.simulation.day0 import value_day0
 from simcal.simulation.greeks import Changes, Valued
 from simcal.simulation.identity import run_identity
 from simcal.simulation.regressions import (
+    SLOPES,
     Arrays,
     Batch,
     Regressions,
     Run,
     fit_batches,
-    fit_rate_batches,
-    fit_vega_batches,
     fit_wide_batches,
 )
 from simcal.simulation.valuers import contract_valuer, vanilla_valuers
@@ -54,7 +51,6 @@ class Plan(Book):
     wide_regressions: dict[int, Any] | None = None
     """By row, for the rungs of a `VarMargin` that a trade's own regressions do not cover."""
     _regressions: Regressions | None = None
-    _vega_regressions: dict[int, VegaRegressions] | None = None
 
     @abc.abstractmethod
     def scenario_to(self, time: float) -> Scenario:
@@ -76,22 +72,16 @@ class Plan(Book):
         ):
             self.wide_regressions = fit_wide_batches(self, rows, run, workers)
         if self.margins.simm_trades:
-            self.fit_vega_regressions(run, workers)
-            self.fit_rate_regressions(self.margins.simm_trades, run, workers)
+            self.fit_slopes("vega", range(len(self.underlyings)), run, workers)
+            self.fit_slopes("rate_delta", self.margins.simm_trades, run, workers)
 
-    def fit_vega_regressions(self, run: Run | None = None, workers: int = 1) -> dict[int, VegaRegressions]:
-        """By row. They are fitted on the first call: through `run`, or else here."""
-        if self._vega_regressions is None:
-            self._vega_regressions = fit_vega_batches(self, run or self._run_here, workers)
-        return self._vega_regressions
-
-    def fit_rate_regressions(
-        self, rows: Collection[int], run: Run | None = None, workers: int = 1
-    ) -> dict[int, Slopes]:
-        """By row. Those that `rows` still lack are fitted: through `run`, or else here."""
-        known, trades = self._rate_regressions, self.portfolio.trades
+    def fit_slopes(
+        self, greek: str, rows: Collection[int], run: Run | None = None, workers: int = 1
+    ) -> dict[int, Any]:
+        """By row, the regressions behind one of `SLOPES`. Those that `rows` lack are fitted now."""
+        known, trades = self.slopes[greek], self.portfolio.trades
         if lacking := {row for row in rows if row not in known and trades[row].needs_model}:
-            known.update(fit_rate_batches(self, lacking, run or self._run_here, workers))
+            known.update(SLOPES[greek](self, lacking, run or self._run_here, workers))
         return known
 
     def _run_here(self, task: Callable[[Any, Any], Any], items: list[Any]) -> list[Any]:
@@ -104,8 +94,7 @@ class Plan(Book):
     def adopt(self, other: Plan) -> None:
         """Take the regressions of a prepared plan that has the same trades, dates and markets."""
         self._regressions, self.margins = other._regressions, other.margins
-        self._rate_regressions, self.wide_regressions = other._rate_regressions, other.wide_regressions
-        self._vega_regressions = other._vega_regressions
+        self.slopes, self.wide_regressions = other.slopes, other.wide_regressions
 
     @lazy
     def vanillas(self) -> list[tuple[Grid, Any]]:
@@ -157,9 +146,9 @@ class Plan(Book):
         return Changes(models, blocks, bookings, (len(self.underlyings), 1))
 
     @lazy
-    def _rate_regressions(self) -> dict[int, Slopes]:
-        """By row, those that have been fitted so far for rate deltas."""
-        return {}
+    def slopes(self) -> dict[str, dict[int, Any]]:
+        """By Greek and row, the regressions that have been fitted so far."""
+        return {greek: {} for greek in SLOPES}
 
     @lazy
     def links_today(self) -> tuple[np.ndarray | None, np.ndarray | None]:

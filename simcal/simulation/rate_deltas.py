@@ -58,7 +58,7 @@ def rate_deltas(plan: Plan, changes: Changes, rows: Collection[int]) -> np.ndarr
 def _open_to_rates(plan: Plan, changes: Changes, valued: Valued, rows: Collection[int]) -> Valued:
     """A stand-in for a block of contracts, in which the trades in `rows` can be valued on other curves."""
     with _FITTING:  # a run without SIMM leaves them until a block asks for rate deltas
-        slopes = plan.fit_rate_regressions(rows)
+        slopes = plan.fit_slopes("rate_delta", rows)
     fork = forked_for(valued.block, rows)
     opened = valued._replace(block=around(fork, RateBlock(innermost(fork), slopes)))
     changes.revalued([opened], lambda market, _: market)

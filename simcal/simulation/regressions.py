@@ -59,9 +59,9 @@ def fit_batches(book: Book, run: Run, workers: int, saved: MutableMapping[str, A
     return {batch: found[batch] for batch in keys}
 
 
-def fit_vega_batches(book: Book, run: Run, workers: int) -> dict[int, VegaRegressions]:
+def fit_vega_batches(book: Book, rows: Collection[int], run: Run, workers: int) -> dict[int, VegaRegressions]:
     """By row. Without a calibrator no model follows the vols, and there are none."""
-    chosen = batches(book, workers) if book.calibrator is not None else []
+    chosen = _batches_of(book, rows, workers) if book.calibrator is not None else []
     record = functools.partial(_pilot, shifted=True)
     return _by_row(chosen, run(_fit_vega_batch, list(pilot_of(book, chosen, run, record).items())))
 
@@ -70,6 +70,10 @@ def fit_rate_batches(book: Book, rows: Collection[int], run: Run, workers: int) 
     """By row, for those of `rows` that need a model."""
     chosen = _batches_of(book, rows, workers)
     return _by_row(chosen, run(_fit_rate_batch, list(pilot_of(book, chosen, run).items())))
+
+
+SLOPES: dict[str, Callable[..., dict[int, Any]]] = {"vega": fit_vega_batches, "rate_delta": fit_rate_batches}
+"""The Greeks that need regressions of their own."""
 
 
 def fit_wide_batches(book: Book, rows: Collection[int], run: Run, workers: int) -> dict[int, Any]:

@@ -45,8 +45,9 @@ from simcal.simulation import netted, sizes
 from simcal.simulation.job import SUMS
 from simcal.simulation.pages import ZSTD, decompressed, read_rows
 from simcal.simulation.recipe import versions
+from simcal.simulation.regressions import SLOPES
 from simcal.simulation.simulated import ScenarioJob
-from simcal.simulation.workers import Progress, streamed, worker_count
+from simcal.simulation.workers import Progress, mapped, streamed, worker_count
 
 FORMAT = 2
 _HEADER, _BLOCKS, _CHECKSUMS, _ROOT, _LOCK = "simcal.json", "blocks", "checksums.json", "zarr.json", "lock"
@@ -269,6 +270,9 @@ def _fill(
     missing = [
         block for block in blocks if block not in counted or not saved.is_done(block.start // size, with_rows)
     ]
+    if missing and SLOPES.keys() & kept:
+        count = worker_count()
+        job.with_shares(mapped(ScenarioJob.fit_share, job, [(kept, i, count) for i in range(count)]))
     due = 0.0
     with streamed(functools.partial(_encoded, kept, with_rows, size), job, missing, progress) as results:
         for block in missing:

@@ -5,6 +5,7 @@ import signal
 import uuid
 from dataclasses import replace
 
+import dask
 import numpy as np
 import pytest
 import xarray as xr
@@ -14,6 +15,7 @@ from typer.testing import CliRunner
 
 import simcal as sc
 from simcal.cli.main import app
+from simcal.simulation.regressions import SLOPES
 
 
 @pytest.fixture(scope="module")
@@ -134,3 +136,28 @@ def test_sensitivities_are_the_same_on_a_cluster(client):
         remote = sc.cva_sensitivities(valuation, 64, factors=()).table
     assert sum("unsealed" in each["key"] for each in tasks.data) >= 4  # the pilot, a batch and two groups
     assert remote.equals(sc.cva_sensitivities(valuation, 64, factors=()).table)
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_workers_share_the_regressions_of_greeks_and_change_no_bit(client, tmp_path, monkeypatch, stored):
+    calls = [sc.Asian(str(k), expiry=0.5, fixings=2, strike=k, option="call") for k in (95, 105)]
+    book = {"portfolio": sc.Portfolio(calls, pricing=sc.Pricing(pilot_paths=256)), "chunk_size": 16}
+    if stored:
+        book |= {"store": tmp_path / "run.zarr", "keep": list(SLOPES), "overwrite": True}
+
+    def greeks():
+        run = sc.simulate(HESTON, [0.2], 32, calibrator=sc.DirectNet(sc.Heston), **book)
+        return run[list(SLOPES)].compute()
+
+    with dask.config.set(scheduler="sync"):
+        alone = greeks()
+    assert alone.vega.sum("expiry").mean() > 10
+    with client.as_current():
+        xr.testing.assert_equal(greeks(), alone)
+    shares, fit = [], SLOPES["vega"]
+    monkeypatch.setitem(
+        SLOPES, "vega", lambda book, rows, *rest: shares.append(rows) or fit(book, rows, *rest)
+    )
+    with dask.config.set(scheduler="threads", num_workers=2):
+        xr.testing.assert_equal(greeks(), alone)
+    assert sorted(map(sorted, shares)) == [[0], [1]]
