@@ -74,7 +74,7 @@ def write_report(
     if "time" not in run.dims and "exposure_time" not in run.dims:
         raise InputError("a report needs the Dataset of a run, which has the dimension `time`")
     names = run["underlying"].values.tolist() if "underlying" in run.dims else [None]
-    small = _page_data(run.isel(underlying=slice(MAX_SECTIONS), missing_dims="ignore"))
+    small = _page_data(run)
     exposure = _exposure_of(small["all"])
     sections = [] if exposure is None else [_totals(run, exposure)]
     sections += [_validation(small["all"], exposure)]
@@ -115,6 +115,7 @@ def _page_data(run: xr.Dataset) -> dict[str, xr.Dataset]:
     parts = {
         "all": fixed.assign(status_counts=plots.status_counts(run["status"])) if "status" in run else fixed
     }
+    run = run.isel(underlying=slice(MAX_SECTIONS), missing_dims="ignore")  # only the checks need the rest
     if "path" in run.dims and "time" in run.dims:
         fans = [name for name in ("spot", "params", "fit_error") if name in run]
         parts["fans"] = plots.first_paths(run)[fans + [f"day0_{n}" for n in fans if f"day0_{n}" in run]]

@@ -152,3 +152,12 @@ def test_a_run_on_a_grid_of_deltas_has_a_report(tmp_path):
     page = sc.write_report(run, tmp_path / "report.html").read_text("utf-8")
     assert "Pricing model against the day-0 surface" in page
     assert sc.plot_atm_vol(run).has_data()
+
+
+def test_failed_fits_count_on_underlyings_that_are_not_plotted(tmp_path, monkeypatch):
+    monkeypatch.setattr("simcal.report.html.MAX_SECTIONS", 1)
+    world = dict.fromkeys("AB", sc.Heston(0.04, 1.5, 0.04, 0.5, -0.7))
+    run = sc.simulate(world, [0.5], 16, correlation=np.eye(2), calibrator=sc.DirectNet(sc.Heston))
+    run = run[["status"]].compute()
+    run.status.loc[{"underlying": "B"}] = sc.Status.FAILED
+    assert "16 of 32" in sc.write_report(run, tmp_path / "report.html").read_text()
