@@ -13,7 +13,7 @@ INTERNALS = {
     "numba.core.types": "simcal/kernels/simd.py",
     "numba.core.event": "simcal/cli/terminal.py",
     "numba.core": "simcal/kernels/jit.py",
-    "dask.base": "simcal/simulation/workers.py",
+    "dask.base": "simcal/simulation/executor.py",
     "dask.highlevelgraph": "simcal/simulation/graph.py",
     "dask.task_spec": "simcal/simulation/graph.py",
     "dask._": None,

@@ -13,7 +13,7 @@ from portfolio_bank import arguments
 from portfolio_book import parser
 
 import simcal as sc
-from simcal.simulation.paired import path_mean
+from simcal.analyses.paired import path_mean
 
 SPOT, VOL, SPREAD, RATE, CORRELATION = 0.01, 0.005, 1e-4, 2e-3, 0.02
 VOL_TENORS, TENORS = [0, 0.25, 0.5, 1, 2, 3, 5], [0, 1, 2, 3, 5]

@@ -11,15 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from simcal.calibration import direct_training, supervised, surrogate_learning, training_sets
+from simcal.calibration import supervised, training_sets
 from simcal.calibration.direct import DirectNet
 from simcal.calibration.monitor import excess_errors
 from simcal.calibration.objective import BP, MAX_MEAN_VOL
 from simcal.calibration.protocol import FIT_OPTIONS, Status
-from simcal.calibration.refining import refined
 from simcal.calibration.settings import job_record
 from simcal.calibration.solver import Solver
 from simcal.calibration.space import Space
+from simcal.calibration.training import direct_training, surrogate_learning
+from simcal.calibration.training.refining import refined
 from simcal.errors import InputError, floats, one_of, whole_number
 from simcal.market.grid import Grid
 from simcal.models.base import Model

@@ -29,9 +29,9 @@ def compare(
     scheduler: Scheduler = None,
 ) -> None:
     """Compare calibrators: their time, and their error in CVA and PFE against the scenario model."""
+    from simcal.analyses import comparison
     from simcal.cli import terminal
-    from simcal.formats.scenario import read_scenario
-    from simcal.simulation import comparison
+    from simcal.formats.scenario.reader import read_scenario
 
     with terminal.telling_of_compilation():
         file = read_scenario(scenario)

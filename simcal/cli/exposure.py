@@ -26,7 +26,7 @@ def exposure(
 ) -> None:
     """Write ORE's exposure and xva reports from a cube of values. Rates and spreads are in decimals."""
     from simcal.cli import summary, terminal
-    from simcal.formats.ore import write_reports
+    from simcal.formats.ore.reports import write_reports
     from simcal.trades.netting import Collateral, Credit, Funding
 
     theirs, ours = (

@@ -57,7 +57,7 @@ def run(
 
         from simcal.cli import summary, terminal
         from simcal.errors import InputError
-        from simcal.formats.scenario import read_scenario
+        from simcal.formats.scenario.reader import read_scenario
 
         start = time.perf_counter()
         if keep is not None and out is None:

@@ -18,7 +18,7 @@ def _opened_book(path: Path, workers: Any, scheduler: Any) -> Iterator[tuple[Any
     """Read a scenario file with a portfolio, and start any cluster. Gives the file and `progress_bars`."""
     from simcal.cli import terminal
     from simcal.errors import InputError
-    from simcal.formats.scenario import read_scenario
+    from simcal.formats.scenario.reader import read_scenario
 
     with terminal.telling_of_compilation():
         file = read_scenario(path)
@@ -81,10 +81,10 @@ def risk(
 ) -> None:
     """Sensitivities of CVA, DVA and FVA by netting set, per unit of each factor."""
     import simcal
+    from simcal.analyses.sensitivities import KINDS
     from simcal.cli import terminal
     from simcal.formats.table import write_csv
-    from simcal.simulation.sensitivities import KINDS
-    from simcal.simulation.workers import thread_pool
+    from simcal.simulation.executor import thread_pool
 
     refuse_existing(out, overwrite)
     with _opened_book(scenario, workers, scheduler) as (file, bars), thread_pool() as pool:

@@ -19,7 +19,7 @@ from simcal.scenarios.scenario import DEFAULT_NAME
 from simcal.simulation.results import exposure_of
 
 if TYPE_CHECKING:
-    from simcal.formats.scenario import ScenarioFile
+    from simcal.formats.scenario.reader import ScenarioFile
 
 _DATES, _PATHS = 6, 10_000  # that the table by date shows, and takes its quantiles from
 _NETTING_SETS = 15

@@ -58,7 +58,7 @@ def train(
     from simcal.calibration.protocol import FIT_OPTIONS
     from simcal.cli.terminal import note, print_json, progress_bars, telling_of_compilation
     from simcal.errors import InputError
-    from simcal.formats.scenario import read_scenario
+    from simcal.formats.scenario.reader import read_scenario
     from simcal.formats.surfaces import read_training_set
     from simcal.market.grid import Grid
     from simcal.models.catalogue import find_model

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from simcal.errors import InputError, number, one_of
 from simcal.formats.cells import MISSING, Spelling, key
-from simcal.formats.quote_axes import years_of
+from simcal.formats.quotes.axes import years_of
 from simcal.formats.table import PathLike, read_table
 from simcal.market.calendars import schedule
 from simcal.market.dates import as_date, calendar_dates, years

@@ -13,8 +13,8 @@ import numpy as np
 
 from simcal.market.currencies import Currencies
 from simcal.market.rates import quadrature
-from simcal.pricing.snapshot import Factors, MovedFactors, Snapshot
 from simcal.pricing.valuer import Flow, MarketState
+from simcal.state.snapshot import Factors, MovedFactors, Snapshot
 
 _TENORS = np.array([0.25, 1, 2, 3, 5, 7, 10, 15, 20, 30, 50])
 

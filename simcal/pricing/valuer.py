@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from simcal.pricing.currencies import CurrencyState
-from simcal.pricing.snapshot import Snapshot
+from simcal.state.currencies import CurrencyState
+from simcal.state.snapshot import Snapshot
 
 
 @dataclass(eq=False)

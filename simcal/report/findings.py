@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
+from simcal.analyses.comparison import SCENARIO_MODEL
 from simcal.calibration.objective import BP
 from simcal.calibration.protocol import Status
 from simcal.market.surface import meets
 from simcal.report.numbers import amount, duration, share, with_error
 from simcal.scenarios.sobol import SCRAMBLES
-from simcal.simulation.comparison import SCENARIO_MODEL
 
 ADJUSTMENTS = ("cva", "dva", "fva", "mva")
 # A check asks for attention above these.

@@ -24,7 +24,7 @@ from simcal.report import findings, plots
 from simcal.report.numbers import amount, share, with_error
 from simcal.report.studies import Study, study_section
 from simcal.simulation.results import exposure_of
-from simcal.simulation.store import open_run
+from simcal.simulation.store.folder import open_run
 
 MAX_SECTIONS = 12
 """Underlyings, and netting sets, that get plots."""

@@ -11,16 +11,16 @@ from simcal.calibration.protocol import Fit
 from simcal.errors import InputError
 from simcal.market.grid import Grid
 from simcal.pricing.valuer import Flow, MarketState
+from simcal.risk.contract_vega import ContractVega
+from simcal.risk.exposure.tally import Tally, Values
+from simcal.risk.exposure.wrong_way import WrongWayBlock
+from simcal.risk.greeks import Changes, Greeks, Valued
+from simcal.risk.rate_deltas import rate_deltas
 from simcal.risk.simm import Sensitivity
 from simcal.risk.sums import Sums
-from simcal.risk.tally import Tally, Values
 from simcal.scenarios.timeline import SAME_TIME
-from simcal.simulation.contract_vega import ContractVega
-from simcal.simulation.fits import Fits, Models
-from simcal.simulation.greeks import Changes, Greeks, Valued
 from simcal.simulation.plan import Plan
-from simcal.simulation.rate_deltas import rate_deltas
-from simcal.simulation.wrong_way import WrongWayBlock
+from simcal.state.fits import Fits, Models
 
 
 class Block:

@@ -16,18 +16,18 @@ from simcal.lazy import lazy
 from simcal.market.currencies import Currencies
 from simcal.market.curves import Market
 from simcal.market.grid import Grid
-from simcal.pricing.pilot import Need, Pilot
+from simcal.pricing.denominations import Denominations
 from simcal.pricing.valuer import MarketState
-from simcal.risk.dates import SetDates, set_dates
-from simcal.risk.lumps import Booked
-from simcal.risk.netting import Netting, asked
+from simcal.risk.exposure.dates import SetDates, set_dates
+from simcal.risk.exposure.events import Booked
+from simcal.risk.exposure.netting import Netting, asked
+from simcal.risk.exposure.wrong_way import WrongWay
+from simcal.risk.greeks import Bumps
+from simcal.risk.margin.initial_margin import Margins
 from simcal.scenarios.timeline import SAME_TIME, merged
-from simcal.simulation.denominations import Denominations
-from simcal.simulation.fits import Calibration, OutputRecalibration, surfaces_on
-from simcal.simulation.greeks import Bumps
-from simcal.simulation.margins import Margins
-from simcal.simulation.sources import Source
-from simcal.simulation.wrong_way import WrongWay
+from simcal.state.fits import Calibration, OutputRecalibration, surfaces_on
+from simcal.state.pilot import Need, Pilot
+from simcal.state.source import Source
 from simcal.trades.portfolio import Portfolio
 from simcal.trades.trades import Trade
 from simcal.trades.vanillas import Pricer

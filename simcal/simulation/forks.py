@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from simcal.pricing.contracts import ContractBlock
-from simcal.pricing.ledger import Ledger
-from simcal.pricing.swaps import RunningPeriods
-from simcal.pricing.vanillas import VanillaBlock
+from simcal.pricing.analytic.swaps import RunningPeriods
+from simcal.pricing.analytic.vanillas import VanillaBlock
+from simcal.pricing.regression.contract_state import Ledger
+from simcal.pricing.regression.contracts import ContractBlock
 
 
 def forked_for(block: Any, rows: Collection[int], wider: Mapping[int, Any] | None = None) -> Any:

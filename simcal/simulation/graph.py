@@ -20,11 +20,11 @@ from dask.delayed import Delayed, delayed
 from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 from dask.task_spec import Alias, DataNode, List, Task, TaskRef
 
+from simcal.pricing.regression.batches import SLOPES
 from simcal.risk.sums import merged
 from simcal.simulation import sizes
+from simcal.simulation.executor import active_client, worker_count
 from simcal.simulation.job import SUMS, Job
-from simcal.simulation.regressions import SLOPES
-from simcal.simulation.workers import active_client, worker_count
 
 _FAN = 4  # sums that one task merges
 

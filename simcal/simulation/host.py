@@ -14,17 +14,17 @@ from simcal.market.currencies import Currencies
 from simcal.market.curves import Market
 from simcal.market.dates import years
 from simcal.market.grid import Grid
-from simcal.pricing.pilot import Need, Pilot
 from simcal.pricing.valuer import MarketState
-from simcal.risk.tally import Values
+from simcal.risk.exposure.tally import Values
 from simcal.scenarios.correlation import checked
 from simcal.scenarios.scenario import DEFAULT_NAME, Scenario, path_range
 from simcal.scenarios.timeline import MAX_HORIZON, SAME_TIME
 from simcal.simulation.block import Block
-from simcal.simulation.fits import Fits
 from simcal.simulation.plan import Plan, by_pair
-from simcal.simulation.shifted_fits import ShiftedPilot
-from simcal.simulation.sources import constant, positive, screened
+from simcal.state.fits import Fits
+from simcal.state.pilot import Need, Pilot
+from simcal.state.shifted_fits import ShiftedPilot
+from simcal.state.source import constant, positive, screened
 from simcal.trades.portfolio import Portfolio
 from simcal.trades.swaps import Legs
 

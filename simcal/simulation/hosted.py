@@ -19,16 +19,16 @@ from simcal.errors import InputError, increasing, one_of
 from simcal.market.curves import Market
 from simcal.market.dates import years
 from simcal.market.grid import Grid
-from simcal.pricing.pilot import Need, Pilot
+from simcal.pricing.regression.batches import batches, record_pilot
 from simcal.pricing.valuer import MarketState
-from simcal.risk.dates import default_dates
+from simcal.risk.exposure.dates import default_dates
+from simcal.risk.exposure.wrong_way import SAMPLE_PATHS
 from simcal.scenarios.scenario import DEFAULT_NAME
 from simcal.simulation.graph import lazy_run
 from simcal.simulation.host import SAME_SPOT, Host
 from simcal.simulation.job import Job
-from simcal.simulation.regressions import batches, record_pilot
-from simcal.simulation.sources import Source
-from simcal.simulation.wrong_way import SAMPLE_PATHS
+from simcal.state.pilot import Need, Pilot
+from simcal.state.source import Source
 from simcal.trades.portfolio import Portfolio
 
 _FEWEST = 128  # paths that a pilot needs

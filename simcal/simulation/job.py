@@ -14,17 +14,17 @@ import xarray as xr
 from simcal.calibration.protocol import STATUS_ATTRS, Calibrator, Fit
 from simcal.market.dates import calendar_dates
 from simcal.market.grid import Grid
+from simcal.pricing.regression.batches import SLOPES, batches
 from simcal.pricing.valuer import MarketState
-from simcal.risk.exposure import Exposure
+from simcal.risk.exposure.figures import Exposure
+from simcal.risk.exposure.tally import Tally
+from simcal.risk.greeks import GREEKS
+from simcal.risk.margin.revaluation import LOADS, joint_bytes
+from simcal.risk.rate_deltas import RATE_TENORS
 from simcal.risk.sums import Sums
-from simcal.risk.tally import Tally
 from simcal.simulation.block import Block
-from simcal.simulation.fits import Calibration, Fits
-from simcal.simulation.greeks import GREEKS
-from simcal.simulation.margin_ladder import LOADS, joint_bytes
-from simcal.simulation.rate_deltas import RATE_TENORS
-from simcal.simulation.regressions import SLOPES, batches
-from simcal.simulation.workers import mapped, worker_count
+from simcal.simulation.executor import mapped, worker_count
+from simcal.state.fits import Calibration, Fits
 
 if TYPE_CHECKING:
     import datetime

@@ -12,19 +12,11 @@ import numpy as np
 from simcal.errors import InputError
 from simcal.lazy import lazy
 from simcal.market.grid import Grid
+from simcal.pricing.bookings import Bookings
 from simcal.pricing.conversion import InBaseCurrency
+from simcal.pricing.day0 import value_day0
 from simcal.pricing.quanto import Viewed
-from simcal.pricing.valuer import Valuer
-from simcal.risk.exposure import Exposure
-from simcal.risk.summary import Day0, summarise
-from simcal.risk.sums import Sums
-from simcal.scenarios.scenario import Scenario
-from simcal.simulation.book import Book
-from simcal.simulation.bookings import Bookings
-from simcal.simulation.day0 import value_day0
-from simcal.simulation.greeks import Changes, Valued
-from simcal.simulation.identity import run_identity
-from simcal.simulation.regressions import (
+from simcal.pricing.regression.batches import (
     SLOPES,
     Arrays,
     Batch,
@@ -33,7 +25,15 @@ from simcal.simulation.regressions import (
     fit_batches,
     fit_wide_batches,
 )
-from simcal.simulation.valuers import contract_valuer, vanilla_valuers
+from simcal.pricing.valuer import Valuer
+from simcal.pricing.valuers import contract_valuer, vanilla_valuers
+from simcal.risk.exposure.figures import Exposure
+from simcal.risk.exposure.summary import Day0, summarise
+from simcal.risk.greeks import Changes, Valued
+from simcal.risk.sums import Sums
+from simcal.scenarios.scenario import Scenario
+from simcal.simulation.book import Book
+from simcal.simulation.identity import run_identity
 
 
 class Prepared(NamedTuple):

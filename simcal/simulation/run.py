@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 import xarray as xr
 from numpy.typing import ArrayLike
 
+from simcal.analyses.comparison import costs
 from simcal.calibration.protocol import Calibrator
 from simcal.errors import InputError
 from simcal.market.curves import Market
 from simcal.market.grid import Grid
 from simcal.models.base import Model
 from simcal.scenarios.scenario import Scenario
-from simcal.simulation.comparison import costs
 from simcal.simulation.graph import lazy_run
 from simcal.simulation.simulated import ScenarioJob
 
@@ -83,7 +83,7 @@ def simulate(
     job = ScenarioJob(scenario, paths, calibrator, portfolio, named=isinstance(model, Mapping))
     if store is None:
         return lazy_run(job, chunk_size)
-    from simcal.simulation.store import save
+    from simcal.simulation.store.folder import save
 
     timed = {} if calibrator is None else {type(calibrator).__name__: calibrator}
     return save(

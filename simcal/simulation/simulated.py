@@ -17,13 +17,13 @@ from simcal.calibration.protocol import Calibrator
 from simcal.errors import whole_number
 from simcal.lazy import lazy
 from simcal.nets.storage import shipped_hashes
-from simcal.pricing.contracts import simulated_day0
+from simcal.pricing.regression.contracts import simulated_day0
 from simcal.pricing.valuer import MarketState
 from simcal.scenarios.scenario import MAX_PATHS, Scenario
 from simcal.simulation.job import Job, Variable
-from simcal.simulation.recipe import plain
-from simcal.simulation.sources import Source
+from simcal.simulation.store.recipe import plain
 from simcal.simulation.valuation import Valuation
+from simcal.state.source import Source
 from simcal.trades.portfolio import Portfolio
 
 BOND_TENORS = (0.25, 0.5, 1.0, 2.0, 3.0, 4.0, 5.0, 7.0, 10.0, 15.0, 20.0, 30.0)

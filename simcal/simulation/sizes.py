@@ -13,8 +13,8 @@ from dask.utils import format_bytes
 from simcal.errors import InputError, whole_number
 from simcal.kernels.simd import padded
 from simcal.scenarios.scenario import MAX_PATHS
+from simcal.simulation.executor import active_client, local_threads
 from simcal.simulation.job import Job
-from simcal.simulation.workers import active_client, local_threads
 
 MAX_BLOCKS = 200_000
 # Below the first, Python's cost per date shows. Above the second, a date's arrays leave the cache.

@@ -12,19 +12,19 @@ from simcal.calibration.protocol import Calibrator, Fit
 from simcal.errors import InputError, whole_number
 from simcal.lazy import lazy
 from simcal.market.grid import Grid
-from simcal.pricing.pilot import Need, Pilot
+from simcal.pricing.regression.batches import record_pilot
 from simcal.pricing.valuer import MarketState
-from simcal.risk.dates import default_dates
-from simcal.risk.exposure import Exposure
+from simcal.risk.exposure.dates import default_dates
+from simcal.risk.exposure.figures import Exposure
+from simcal.risk.exposure.tally import Values
+from simcal.risk.exposure.wrong_way import SAMPLE_PATHS
 from simcal.risk.sums import Sums, merged
-from simcal.risk.tally import Values
 from simcal.scenarios.nodes import Step
 from simcal.scenarios.scenario import MAX_PATHS, Scenario, path_range
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.simulation.block import Block
 from simcal.simulation.plan import Plan, by_pair
-from simcal.simulation.regressions import record_pilot
-from simcal.simulation.wrong_way import SAMPLE_PATHS
+from simcal.state.pilot import Need, Pilot
 from simcal.trades.portfolio import Portfolio
 
 _BLOCK_VALUES = 2**22  # trades x paths in a block of a serial run

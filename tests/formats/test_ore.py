@@ -6,7 +6,7 @@ import pytest
 from ore_inputs import engine_inputs, run_ore
 
 import simcal as sc
-from simcal.formats.ore import write_reports
+from simcal.formats.ore.reports import write_reports
 from simcal.formats.ore_cube import Cube, read_cube, write_cube, write_engine_cube
 
 DATES = np.array(["2024-01-15", "2024-07-15", "2025-01-15", "2026-01-15"], "datetime64[D]")

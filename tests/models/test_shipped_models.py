@@ -25,7 +25,7 @@ def test_dates_between_the_steps_and_past_the_end(model):
 
 def test_refining_prices_as_the_surrogate_does():
     tf = pytest.importorskip("tensorflow")
-    from simcal.calibration.refining import _vols
+    from simcal.calibration.training.refining import _vols
 
     grid = sc.Grid.of("default")
     space = sc.Solver(sc.Bates).space(grid.expiries)

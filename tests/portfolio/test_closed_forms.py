@@ -9,7 +9,7 @@ import pytest
 from scipy.stats import norm
 
 import simcal as sc
-from simcal.pricing.smiles import Smiles
+from simcal.state.smiles import Smiles
 
 BLACK = sc.Heston(v0=0.04, kappa=1, theta=0.04, sigma=0, rho=0)
 BANK = sc.Credit(hazard=0.03, recovery=0.4)

@@ -12,7 +12,7 @@ from scipy.integrate import quad
 from scipy.stats import norm
 
 import simcal as sc
-from simcal.risk.tally import ADJUSTMENTS, Tally, Values
+from simcal.risk.exposure.tally import ADJUSTMENTS, Tally, Values
 
 FLAT, MARKET, BANK = sc.Heston(0.04, 1, 0.04, 0, 0), sc.Market(rate=0.0), sc.Credit(hazard=0.02, recovery=0.4)
 AGREEMENTS = {

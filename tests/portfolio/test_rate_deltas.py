@@ -59,7 +59,7 @@ def test_a_regressed_rate_delta_is_that_of_nested_monte_carlo_and_needs_none(mon
         return valuation.valued(8).greeks(rates=True).rate_delta.sum(axis=-1)
 
     nested = at_nodes(pilot_paths=0, inner_paths=2**15)
-    monkeypatch.delattr("simcal.pricing.ledger.simulated_parts")
+    monkeypatch.delattr("simcal.pricing.regression.contract_state.simulated_parts")
     assert np.sqrt(np.mean((at_nodes() - nested) ** 2) / np.mean(nested**2)) < 0.1
 
 
@@ -98,7 +98,7 @@ def regressed_and_nested(monkeypatch, trade, scenario):
         return sc.Valuation(book, scenario).valued(8).greek("rate_delta").sum(axis=-1)
 
     found = at_nodes()
-    monkeypatch.setattr("simcal.simulation.rate_deltas._BUMP", 0.01)  # for less noise at a barrier
+    monkeypatch.setattr("simcal.risk.rate_deltas._BUMP", 0.01)  # for less noise at a barrier
     return found, at_nodes(pilot_paths=0, inner_paths=2**16)
 
 

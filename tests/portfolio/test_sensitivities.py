@@ -9,10 +9,10 @@ import pytest
 from scipy.stats import norm
 
 import simcal as sc
-from simcal.simulation import sensitivities
-from simcal.simulation.factors import KINDS, factors_of
-from simcal.simulation.lockstep import changes_by_path
-from simcal.simulation.moves import prepared
+from simcal.analyses import sensitivities
+from simcal.analyses.factors import KINDS, factors_of
+from simcal.analyses.lockstep import changes_by_path
+from simcal.analyses.shifted import prepared
 
 BANK, FLAT = sc.Credit(hazard=0.02, recovery=0.4), sc.RoughBergomi(xi=0.04, eta=0.01, rho=0, hurst=0.3)
 LOSS = 0.6 * -math.expm1(-0.02 * 2)

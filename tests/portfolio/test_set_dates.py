@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import ndtr
 
 import simcal as sc
-from simcal.risk.tally import Tally, Values
+from simcal.risk.exposure.tally import Tally, Values
 
 FLAT, MARKET, BANK = sc.Heston(0.04, 1, 0.04, 0, 0), sc.Market(rate=0.0), sc.Credit(hazard=0.02, recovery=0.4)
 FULL, ONE_WAY = sc.Collateral(), sc.Collateral(own_threshold=math.inf)

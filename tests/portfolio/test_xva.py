@@ -13,10 +13,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import simcal as sc
 from simcal.pricing.valuer import Flow
-from simcal.risk.netting import Netting
-from simcal.risk.summary import summarise
+from simcal.risk.exposure.netting import Netting
+from simcal.risk.exposure.summary import summarise
+from simcal.risk.exposure.tally import Tally, Values
 from simcal.risk.sums import added, as_float, exact_sum
-from simcal.risk.tally import Tally, Values
 from simcal.trades.trades import Trade
 
 BANK, US = sc.Credit(hazard=0.05, recovery=0.4), sc.Credit(hazard=0.02, recovery=0.25)

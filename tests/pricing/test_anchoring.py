@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import simcal as sc
-from simcal.formats.scenario_fit import fit_quotes
-from simcal.pricing.vanillas import VanillaValuer
-from simcal.simulation.sources import Source
+from simcal.formats.scenario.fit import fit_quotes
+from simcal.pricing.analytic.vanillas import VanillaValuer
+from simcal.state.source import Source
 
 
 def flat(vol):

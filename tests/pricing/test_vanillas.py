@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import simcal as sc
-from simcal.pricing.vanillas import VanillaValuer
-from simcal.simulation.sources import Source
+from simcal.pricing.analytic.vanillas import VanillaValuer
+from simcal.state.source import Source
 
 MARKET = sc.Market(spot=100, rate=0.03, dividend=0.01)
 SPX_HESTON = sc.Heston(0.03075, 1.583, 0.06484, 0.7489, -0.718)

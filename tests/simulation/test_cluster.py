@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 
 import simcal as sc
 from simcal.cli.main import app
-from simcal.simulation.regressions import SLOPES
+from simcal.pricing.regression.batches import SLOPES
 
 
 @pytest.fixture(scope="module")

@@ -9,9 +9,9 @@ import xarray as xr
 from stand_ins import HESTON, Smoother, fill_the_disk
 
 import simcal as sc
+from simcal.analyses.what_if import FIGURES
 from simcal.scenarios import sobol
-from simcal.simulation.pages import PageWriter, read_rows
-from simcal.simulation.what_if import FIGURES
+from simcal.simulation.store.pages import PageWriter, read_rows
 
 CREDIT = sc.Credit(hazard=0.02, recovery=0.4)
 TERMS = {

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import simcal as sc
-from simcal.simulation.store import StoredRows
+from simcal.simulation.store.folder import StoredRows
 
 HERE = Path(__file__).parent
 

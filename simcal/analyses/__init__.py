@@ -1,0 +1,1 @@
+"""Work made of several runs: sensitivities, stresses, explain, what-if and comparisons."""

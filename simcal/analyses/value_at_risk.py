@@ -1,0 +1,82 @@
+"""Value at risk and expected shortfall, with the book revalued in full at every node."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from simcal.analyses.paired import path_mean
+from simcal.calibration.protocol import Calibrator
+from simcal.errors import InputError, number, whole_number
+from simcal.market.dates import DAYS_PER_YEAR
+from simcal.scenarios.scenario import Scenario
+from simcal.simulation import sizes
+from simcal.simulation.executor import Progress, streamed, worker_count
+from simcal.simulation.simulated import ScenarioJob
+from simcal.trades.portfolio import Portfolio
+
+_MOST_GAINS = 2**28  # paths x netting sets, all of which are kept
+
+
+def value_at_risk(
+    scenario: Scenario,
+    paths: int,
+    *,
+    portfolio: Portfolio,
+    calibrator: Calibrator | None = None,
+    days: float = 14,
+    quantile: float = 0.99,
+    progress: Progress | None = None,
+) -> xr.Dataset:
+    """Of the loss over so many calendar `days`: today's value, less the later value and the payments
+    received.
+
+    `var` is the loss's `quantile`, and `es` its mean from there up, by netting set. `total_var` and
+    `total_es` are the book's, and each NAME_error is a standard error. The scenario's own dates, and
+    collateral, play no part. Spots grow at their market's `drift`, if it has one.
+    """
+    if not (isinstance(portfolio, Portfolio) and isinstance(scenario, Scenario)):
+        raise InputError("value at risk needs a Scenario and a Portfolio")
+    horizon = number("days", days, 0.5, 50 * DAYS_PER_YEAR) / DAYS_PER_YEAR
+    quantile = number("quantile (0.99 is 99%)", quantile, 0.5, 1 - 1e-6)
+    book = Portfolio(portfolio.trades, pricing=portfolio.pricing, integration="end-of-period")
+    fewest = int(np.ceil(1 / (1 - quantile) - 1e-6))
+    whole_number(
+        f"paths (at a quantile of {quantile:g})", paths, fewest, _MOST_GAINS // len(book.netting_sets)
+    )
+    job = ScenarioJob(scenario.varied(times=[horizon]), paths, calibrator, book)
+    blocks = sizes.blocks(paths, sizes.block_size(job, (), None, worker_count()))
+    job.prepare()
+    with streamed(_losses, job, blocks, progress) as results:
+        losses = np.concatenate(list(results), axis=1)
+    scrambles, variables = scenario.scrambles, dict[str, Any]()
+    by_set = [_figures(each, quantile, scrambles) for each in losses]
+    for name, total in _figures(losses.sum(axis=0), quantile, scrambles).items():
+        variables |= {name: ("netting_set", [each[name] for each in by_set]), f"total_{name}": total}
+    names = [each.id for each in book.netting_sets]
+    return xr.Dataset(variables, {"netting_set": names}, {"paths": paths, "days": days, "quantile": quantile})
+
+
+def _losses(job: ScenarioJob, paths: range, each_date: Callable[[], None]) -> np.ndarray:
+    """(netting set, path). Payments earn interest until the horizon."""
+    plan = job.plan
+    (market,) = plan.states(paths, plan.times, plan.names)
+    date, _ = plan.block(paths).advance(market)
+    losses = plan.day0.value[:, None] - date.values
+    for flow in date.flows:
+        losses[flow.trade] -= flow.amount / date.discount
+    each_date()
+    return np.array([losses[members].sum(axis=0) for members in plan.portfolio.members])
+
+
+def _figures(losses: np.ndarray, quantile: float, scrambles: int) -> dict[str, float]:
+    def error(samples: np.ndarray) -> float:
+        return float(path_mean(samples.astype(float), scrambles)[1])
+
+    var = float(np.quantile(losses, quantile))
+    spread, excess = error(losses > var), np.maximum(losses - var, 0) / (1 - quantile)
+    low, high = np.quantile(losses, [max(quantile - spread, 0), min(quantile + spread, 1)])
+    return {"var": var, "var_error": (high - low) / 2, "es": var + excess.mean(), "es_error": error(excess)}

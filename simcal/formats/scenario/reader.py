@@ -1,0 +1,277 @@
+"""A scenario file: TOML that describes a whole run. Paths in it are relative to the file."""
+
+from __future__ import annotations
+
+import dataclasses
+import datetime
+import functools
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import xarray as xr
+
+import simcal
+from simcal.analyses.comparison import costs
+from simcal.calibration.protocol import FIT_OPTIONS, Calibrator
+from simcal.errors import InputError, number, whole_number
+from simcal.formats.cells import Spelling
+from simcal.formats.quotes.axes import years_of
+from simcal.formats.scenario import schema
+from simcal.formats.scenario.fit import QuoteFit
+from simcal.formats.scenario.markets import underlyings
+from simcal.formats.scenario.values import at, file_in, keywords
+from simcal.market.calendars import schedule
+from simcal.market.curves import day0_of
+from simcal.market.dates import calendar_dates, tenor
+from simcal.models.catalogue import find_model
+from simcal.scenarios.scenario import MAX_PATHS, Scenario
+from simcal.scenarios.timeline import MAX_HORIZON, SAME_TIME
+from simcal.simulation.executor import Progress
+from simcal.simulation.graph import lazy_run
+from simcal.simulation.simulated import ScenarioJob
+from simcal.simulation.store.folder import save
+
+if TYPE_CHECKING:
+    from simcal.trades.portfolio import Portfolio
+    from simcal.trades.trades import Trade
+
+MAX_DATES = 25_000
+
+
+@dataclass(frozen=True)
+class ScenarioFile:
+    """What a scenario file asks for. `fits` are the day-0 fits to quotes, by underlying."""
+
+    scenario: Scenario
+    paths: int
+    calibrator: Calibrator | None
+    portfolio: Portfolio | None
+    fits: dict[str, QuoteFit]
+    keep: list[str] | None
+    monitor: int
+    sections: schema.ScenarioSection = dataclasses.field(repr=False)
+    events: dict[str, str] = dataclasses.field(default_factory=dict)
+    """What past fixings did to trades, by id, such as "expired" or "knocked in"."""
+    path: Path | None = None
+    what_if: bool = True
+
+    @property
+    def calibrator_name(self) -> str:
+        return _calibrator_name((self.sections.calibrator or schema.CalibratorSection()).name)
+
+    def rival(self, name: str) -> Calibrator:
+        """The calibrator of that name, with the model, weights and bounds of the file's own."""
+        from simcal.calibration.plugins import find_calibrator
+
+        name, own = _calibrator_name(name), self.sections.calibrator or schema.CalibratorSection()
+        if self.calibrator is not None and name == self.calibrator_name:
+            return self.calibrator
+        options = {key: value for key, value in (own.model_extra or {}).items() if key in FIT_OPTIONS}
+        return find_calibrator(name, find_model(own.model), **options)
+
+    def further_trades(self, path: str | os.PathLike[str]) -> tuple[list[Trade], dict[str, str]]:
+        """A file of trades, read and rolled as the book's own are: the live ones, and their `events`."""
+        from simcal.formats.portfolio import read_trades
+
+        section = self.sections.portfolio or schema.PortfolioSection()
+        trades = read_trades(path, **_trade_context(section, self.scenario))
+        return _rolled(trades, section, self.scenario, self.path.parent if self.path else Path())
+
+    def simulate(
+        self,
+        store: str | os.PathLike[str] | None = None,
+        *,
+        overwrite: bool = False,
+        progress: Progress | None = None,
+    ) -> xr.Dataset:
+        """As `simcal.simulate`: lazy, or computed into `store`."""
+        if whole_number("monitor", self.monitor, 0, 10_000) and self.calibrator is None:
+            raise InputError("the monitor tests a calibrator, and this scenario has none")
+        named, chunk_size = bool(self.sections.underlyings), self.sections.chunk_size
+        job = ScenarioJob(self.scenario, self.paths, self.calibrator, self.portfolio, named=named)
+        if store is None:
+            return lazy_run(job, chunk_size).merge(self._quotes(), combine_attrs="override")
+
+        def extras() -> xr.Dataset:
+            timed = [self.calibrator_name, "solver"] if self.calibrator else []
+            parts = [
+                self._quotes(),
+                costs(job, {name: self.rival(name) for name in timed}),
+            ]
+            found = xr.merge(parts + ([job.monitored(self.monitor)] if self.monitor else []))
+            return found.assign_attrs(scenario_file=str(self.path)) if self.path and self.portfolio else found
+
+        return save(
+            job,
+            store,
+            extras,
+            keep=self.keep,
+            chunk_size=chunk_size,
+            overwrite=overwrite,
+            what_if=self.what_if,
+            progress=progress,
+        )
+
+    def _quotes(self) -> xr.Dataset:
+        """The quotes with their day-0 fits, along the dimension `quote`."""
+        tables = [
+            xr.Dataset(
+                {f"quote_{column}": ("quote", values) for column, values in each.columns().items()}
+                | {"quote_underlying": ("quote", [name] * len(each.chain))}
+            )
+            for name, each in self.fits.items()
+        ]
+        return xr.concat(tables, "quote") if tables else xr.Dataset()
+
+
+def read_scenario(path: str | os.PathLike[str]) -> ScenarioFile:
+    """Read a scenario file with the quotes and trades that it names, and fit its models to the quotes."""
+    top, folder = schema.read_sections(path), Path(path).parent
+    with at(str(path)):
+        paths = whole_number("paths", top.paths, 1, MAX_PATHS)
+        calibrator = _calibrator(top.calibrator, folder) if top.calibrator else None
+        found = underlyings(top, folder)
+        markets = {name: each.market for name, each in found.items()}
+        fits = {name: each.fit for name, each in found.items() if each.fit}
+        for name in top.currencies.keys() - {
+            code for m in markets.values() for code in (m.currency, m.foreign)
+        }:
+            raise InputError(f"currencies.{name}: no market has this `currency` or `foreign`")
+        today = day0_of(markets)
+        with at("times"):
+            times = _times(top.times, today)
+        build = functools.partial(
+            Scenario,
+            times=times,
+            seed=top.seed,
+            market=markets,
+            correlation=top.correlation,
+            driver_correlation=top.driver_correlation,
+            vol_correlation=top.vol_correlation,
+            currency=top.currency,
+            rate_correlation={(a, b): x for a, row in top.rate_correlation.items() for b, x in row.items()}
+            or None,
+            steps_per_year=top.steps_per_year,
+            grid=top.grid,
+        )
+        scenario = build({name: each.model for name, each in found.items()})
+        netted = [name for name in fits if name in scenario.rate_variances]
+        for _ in range(2 if netted else 0):  # what rates add depends a little on the model
+            for name in netted:
+                with at(name):
+                    fits[name] = fits[name].net_of(scenario.rate_variances[name])
+            scenario = build(scenario.models | {name: fits[name].model for name in netted})
+        with at("portfolio"):
+            portfolio, events = _portfolio(top.portfolio, scenario, folder) if top.portfolio else (None, {})
+    return ScenarioFile(
+        scenario,
+        paths,
+        calibrator,
+        portfolio,
+        fits,
+        top.keep,
+        top.monitor,
+        top,
+        events,
+        Path(path).absolute(),
+        top.what_if,
+    )
+
+
+def _times(given: Any, today: datetime.date | None) -> list[float]:
+    spelling = Spelling(
+        [[each for each in given if isinstance(each, str)]] if isinstance(given, list) else []
+    )
+
+    def years(when: Any) -> float:
+        if not isinstance(when, str | datetime.date):
+            return number("each time, in years,", when, 0, MAX_HORIZON)
+        if today is None and (isinstance(when, datetime.date) or spelling.date(when)):
+            raise InputError(f"the date {when} needs day 0: give `date` under [market]")
+        try:
+            return years_of(str(when).strip(), spelling, today)
+        except InputError as error:
+            raise InputError(f"{when!r} {error}") from None
+
+    if not isinstance(given, dict):
+        return [years(each) for each in (given if isinstance(given, list) else [given])]
+    table = keywords(schedule, given, "every", "until")
+    every, until = table["every"], number("until", years(table["until"]), 0, MAX_HORIZON, above=True)
+    gap = number("every", years(every), 0, above=True)
+    if until / gap > MAX_DATES:
+        raise InputError(f"these are {until / gap:,.0f} dates; the limit is {MAX_DATES:,}")
+    if options := {key: value for key, value in table.items() if key not in ("every", "until")}:
+        if today is None:
+            raise InputError("a calendar needs day 0: give `date` under [market]")
+        end = (
+            table["until"] if tenor(table["until"]) else calendar_dates(today, until).astype("datetime64[D]")
+        )
+        return [years(day) for day in schedule(today, end, every, **options)]
+    is_tenor, times = isinstance(every, str) and re.search("[dwmy]", every, re.I), [gap]
+    while times[-1] < until - SAME_TIME:
+        count = len(times) + 1
+        # Months differ in length, so a tenor is multiplied before it becomes years.
+        times.append(years(_multiple(every, count)) if is_tenor else gap * count)
+    return [*times[:-1], until]
+
+
+def _multiple(tenor: str, count: int) -> str:
+    return re.sub(r"\d+", lambda digits: str(int(digits[0]) * count), tenor)
+
+
+def _calibrator_name(name: str) -> str:
+    """Entry points keep their letter case."""
+    return name.lower() if name.lower() in ("direct", "solver", "frozen", "scipy") else name
+
+
+def _calibrator(section: schema.CalibratorSection, folder: Path) -> Calibrator:
+    from simcal.calibration.plugins import find_calibrator
+
+    options = dict(section.model_extra or {})
+    for key in ("net", "pricer"):
+        if options.get(key) not in (None, "exact", "surrogate"):
+            options[key] = file_in(folder, str(options[key]))
+    with at("calibrator"):
+        return find_calibrator(_calibrator_name(section.name), find_model(section.model), **options)
+
+
+def _trade_context(section: schema.PortfolioSection, scenario: Scenario) -> dict[str, Any]:
+    return {
+        "today": scenario.date,
+        "underlyings": scenario.names,
+        "netting_sets": list(section.netting_sets),
+        "may_have_expired": bool(section.fixings),
+    }
+
+
+def _rolled(
+    trades: list[Trade], section: schema.PortfolioSection, scenario: Scenario, folder: Path
+) -> tuple[list[Trade], dict[str, str]]:
+    if not section.fixings:
+        return trades, {}
+    return simcal.roll(trades, simcal.read_fixings(file_in(folder, section.fixings)), scenario.markets)
+
+
+def _portfolio(
+    section: schema.PortfolioSection, scenario: Scenario, folder: Path
+) -> tuple[Portfolio, dict[str, str]]:
+    from simcal.formats.portfolio import read_trades, trades_from_rows
+
+    sets = [
+        simcal.NettingSet(id, each.counterparty, each.collateral) for id, each in section.netting_sets.items()
+    ]
+    context = _trade_context(section, scenario)
+    trades = (
+        read_trades(file_in(folder, section.file), sheet=section.sheet, **context) if section.file else []
+    )
+    trades += trades_from_rows(section.trades, **context)
+    if not trades:
+        raise InputError("needs a file of trades, or [[portfolio.trades]]")
+    trades, events = _rolled(trades, section, scenario, folder)
+    if not trades:
+        raise InputError(f"every trade has ended by {scenario.date}")
+    settings = {name: value for name, value in section if name not in schema.BOOK_KEYS and value is not None}
+    return simcal.Portfolio(trades, sets, **settings), events

@@ -1,0 +1,202 @@
+"""The keys of a scenario file. docs/scenario-file.md describes them."""
+
+from __future__ import annotations
+
+import re
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any
+
+import pydantic
+from pydantic import BeforeValidator, Field, PlainValidator
+
+import simcal
+from simcal.errors import InputError
+from simcal.formats.scenario.values import built, date_of, lowered, numbers, whole, word
+from simcal.formats.sheets import PathLike, read_bytes, text_of
+from simcal.market.grid import AXES, Grid
+
+FORMAT = 1
+MAX_BYTES = 10 * 10**6
+MAX_DEPTH = 32
+
+
+def _grid(value: Any) -> Grid:
+    if not isinstance(value, dict):
+        return Grid.of(word(value))
+    table = lowered(value, ("expiries", *AXES), ["expiries"])
+    return Grid(**{name: numbers(each, tenors=name == "expiries") for name, each in table.items()})
+
+
+def _stress(table: Any) -> Any:
+    shifts = lowered(table, simcal.Stress.__dataclass_fields__)
+    return simcal.Stress(
+        **{
+            field: {name: numbers(x) for name, x in shift.items()}
+            if isinstance(shift, dict)
+            else numbers(shift)
+            for field, shift in shifts.items()
+        }
+    )
+
+
+def _terms(name: str) -> BeforeValidator:
+    """Builds the public class of that name."""
+    return BeforeValidator(lambda table, info: built(getattr(simcal, name), table, info.context))
+
+
+def _options(table: Any) -> dict[str, Any]:
+    """The keywords of a calibrator. Those of a plug-in are passed on as they are."""
+    options = lowered(table)
+    for name in options.keys() & {"fixed", "bounds"}:
+        options[name] = {param: numbers(value) for param, value in lowered(options[name]).items()}
+    return options | {name: word(options[name]) for name in options.keys() & {"curve", "pricer", "weights"}}
+
+
+Number = Annotated[float, Field(strict=True), BeforeValidator(numbers)]
+Whole = Annotated[int, Field(strict=True), BeforeValidator(whole)]
+Numbers = Annotated[Any, BeforeValidator(numbers)]
+Word = Annotated[str, BeforeValidator(word)]
+Credit = Annotated[Any, _terms("Credit")]
+
+
+class Section(pydantic.BaseModel):
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _keys(cls, table: Any) -> dict[str, Any]:
+        fields = cls.model_fields
+        if isinstance(table, str) and "file" in fields:
+            table = {"file": table}
+        allowed = None if cls.model_config.get("extra") == "allow" else fields
+        return _options(lowered(table, allowed, [name for name in fields if fields[name].is_required()]))
+
+
+class ModelSection(Section, extra="allow"):
+    name: str
+
+
+class CalibratorSection(Section, extra="allow"):
+    name: str = "direct"
+    model: str = "heston"
+
+
+class MarketSection(Section):
+    date: Annotated[Any, BeforeValidator(date_of)] = None
+    spot: Number | None = None
+    rate: Any = None
+    dividend: Any = None
+    drift: Any = None
+    cash_dividends: Any = None
+    currency: str | None = None
+    rate_model: Any = None
+    foreign: str | None = None
+    foreign_rate_model: Any = None
+
+
+class CurrencySection(Section):
+    rate: Any = None
+    rate_model: Any = None
+
+
+class ReadingSection(Section):
+    """The keywords of `read_quotes` that are not the market's."""
+
+    sheet: str | None = None
+    columns: dict[str, str] | None = None
+    expiry: Any = None
+    exercise: str | None = None
+    delta: str | None = None
+    atm: str | None = None
+    butterfly: str | None = None
+
+
+class QuotesSection(ReadingSection):
+    file: str
+    expiries: tuple[Number, Number] | None = None
+    z: tuple[Number, Number] | None = None
+    all_quotes: bool = False
+    anchor: bool = True
+    curve: str | None = None
+    weights: str | None = None
+    fixed: dict[str, Number] | None = None
+    bounds: dict[str, tuple[Number, Number]] | None = None
+
+
+class UnderlyingSection(Section):
+    model: ModelSection | None = None
+    quotes: QuotesSection | None = None
+    market: MarketSection = MarketSection()
+
+
+class NettingSetSection(Section):
+    counterparty: Credit = None
+    collateral: Annotated[Any, _terms("Collateral")] = None
+
+
+BOOK_KEYS = ("file", "sheet", "trades", "fixings", "netting_sets")
+"""The other keys of [portfolio] are keywords of `Portfolio`."""
+
+
+class PortfolioSection(Section):
+    fixings: str | None = None
+    file: str | None = None
+    sheet: str | None = None
+    trades: list[dict[str, Any]] = []
+    netting_sets: dict[str, NettingSetSection] = {}
+    own_credit: Credit = None
+    funding: Annotated[Any, _terms("Funding")] = None
+    pricing: Annotated[Any, _terms("Pricing")] = None
+    quantile: Number | None = None
+    integration: Word | None = None
+    first_to_default: bool | None = None
+
+
+class ScenarioSection(UnderlyingSection):
+    paths: Whole
+    times: Any
+    seed: Whole = 0
+    steps_per_year: Whole = 250
+    grid: Annotated[Any, PlainValidator(_grid)] = "default"
+    underlying: str | None = None
+    underlyings: dict[str, UnderlyingSection] = {}
+    correlation: Numbers = None
+    driver_correlation: Numbers = None
+    vol_correlation: Numbers = None
+    currency: str | None = None
+    currencies: dict[str, CurrencySection] = {}
+    rate_correlation: dict[str, dict[str, Number]] = {}
+    calibrator: CalibratorSection | None = None
+    portfolio: PortfolioSection | None = None
+    stresses: dict[str, Annotated[Any, BeforeValidator(_stress)]] = {}
+    monitor: Whole = 0
+    keep: list[Word] | None = None
+    what_if: bool = True
+    chunk_size: Whole | None = None
+    format: Whole = FORMAT
+
+
+def read_sections(path: PathLike) -> ScenarioSection:
+    text = text_of(read_bytes(path, MAX_BYTES), str(path))
+    try:
+        if re.search(rf"(?:\.[^.=,\n]+){{{MAX_DEPTH}}}|(?:[\[{{][^\[\]{{}}]*){{{MAX_DEPTH}}}", text):
+            raise InputError(f"{path} is nested more than {MAX_DEPTH} deep")
+        sections = ScenarioSection.model_validate(tomllib.loads(text), context=Path(path).parent)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        place = re.search(r"at line (\d+)", str(error))
+        line = f": {text.split(chr(10))[int(place[1]) - 1].strip()[:80]!r}" if place else ""
+        raise InputError(
+            f"{path} is not valid TOML: {error}{line}. Write key = value, with a decimal point in numbers, "
+            "quotation marks around text, dates as YYYY-MM-DD, and # before a title or remark"
+        ) from None
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        problem = first.get("ctx", {}).get("error") or f"{first['msg']}, not {str(first['input'])[:60]!r}"
+        place_and_problem = filter(None, [str(path), ".".join(map(str, first["loc"])), str(problem)])
+        raise InputError(": ".join(place_and_problem)) from None
+    except InputError:
+        raise
+    except ValueError:  # Python refuses to read an integer of thousands of digits
+        raise InputError(f"{path} has a number with too many digits") from None
+    if sections.format != FORMAT:
+        raise InputError(f"{path} has format {sections.format}, and this simcal reads format {FORMAT}")
+    return sections

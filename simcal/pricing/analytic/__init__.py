@@ -1,0 +1,1 @@
+"""Trades that a node's surface and curves price by formula."""

@@ -1,0 +1,1 @@
+"""Trades that need a model, which backward induction values."""

@@ -1,0 +1,392 @@
+"""Follows one contract along a block of paths: its state, its payments, its exercise and its value."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from simcal.errors import InputError
+from simcal.kernels.simd import LANES, padded
+from simcal.market.dates import DAYS_PER_YEAR
+from simcal.pricing.regression.basis import WIDTH
+from simcal.pricing.regression.induction import Knot, part_count
+from simcal.pricing.regression.inner import Basket, Models, horizons
+from simcal.pricing.regression.nested import simulated_parts
+from simcal.pricing.regression.rate_slopes import RateLine, Slopes, basket_shares
+from simcal.pricing.regression.value_function import Regression, continuation_value, is_exercised
+from simcal.pricing.regression.vega import vega_horizon
+from simcal.pricing.valuer import MarketState
+from simcal.scenarios.timeline import SAME_TIME
+from simcal.state.pilot import by_path, rate_shifts
+from simcal.state.snapshot import Factors
+from simcal.trades.expressions import Expression
+from simcal.trades.portfolio import Pricing
+from simcal.trades.program import CASH, OPTION, VANILLA, Program
+
+MOST_STATE = 10
+"""The most numbers and conditions in a state that a regression can follow."""
+_ALMOST_NOTHING = 1e-20
+_OWN_SIMULATION = 8  # times the inner paths, for a node that the regression does not cover
+
+
+class PreparedContract(NamedTuple):
+    """All that is settled about one contract before the paths."""
+
+    program: Any
+    basket: Basket
+    today: dict[str, Any]
+    """The markets that the program was traced in."""
+    models: list[tuple[Any, np.ndarray]]
+    """Each underlying's `Dynamics` and its state on day 0."""
+    pricing: Pricing
+    seed: int
+    regressions: dict[Knot, Regression]
+
+    @property
+    def is_regressed(self) -> bool:
+        program = self.program
+        small = program.most_state <= MOST_STATE
+        return bool(self.pricing.pilot_paths and program.needs_model and small and not program.calls_python)
+
+
+class PaddedMarket:
+    """One date's market as padded float32 arrays, each made once for all trades."""
+
+    def __init__(self, market: MarketState, due: dict[str, np.ndarray] | None = None) -> None:
+        """`due` are the times of each underlying's fixings since the previous date."""
+        self.market, self.count, self._due = market, len(market.paths), due or {}
+        self._cache: dict[Any, Any] = {}
+
+    def _padded(self, rows: Any) -> np.ndarray:
+        rows = np.asarray(rows)
+        out = np.empty((*rows.shape[:-1], padded(self.count, WIDTH)), np.float32)
+        out[..., : self.count], out[..., self.count :] = rows, rows[..., :1]
+        return np.maximum(out, 1e-30, out=out)
+
+    def spots(self, names: tuple[str, ...]) -> np.ndarray:
+        if names not in self._cache:
+            self._cache[names] = self._padded([self.market.underlyings[name].spot for name in names])
+        return self._cache[names]
+
+    def fixings(self, names: tuple[str, ...], times: np.ndarray) -> np.ndarray:
+        """(underlying, time, path), at some of the `due` times."""
+        out = np.empty((len(names), len(times), padded(self.count, WIDTH)), np.float32)
+        for name, rows in zip(names, out, strict=True):
+            if name not in self._cache:
+                self._cache[name] = self._padded(self.market.underlyings[name].spots_at(self._due[name]))
+            self._cache[name].take(self._due[name].searchsorted(times), axis=0, out=rows, mode="clip")
+        return out
+
+    def models(self, name: str, expiry: float) -> Models:
+        nodes = self.market.underlyings[name]
+        if id(model := nodes.model(expiry)) not in nodes.from_models:
+            nodes.from_models[id(model)] = Models([model[0]], [model[1]], self.market.time), model
+        return nodes.from_models[id(model)][0]
+
+    def features(
+        self, names: tuple[str, ...], expiry: float, remaining: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """`Models.features`, and their lowest and highest values (2, underlying, feature)."""
+        models = [self.models(name, expiry) for name in names]
+        known = self.market.underlyings[names[0]].from_models if len(names) == 1 else self._cache
+        if (key := (*models, horizons(remaining))) not in known:
+            tables = [each.features(remaining)[0] for each in models]
+            table = np.zeros((len(tables), max(map(len, tables)), padded(self.count, WIDTH)), np.float32)
+            for target, source in zip(table, tables, strict=True):
+                target[: len(source), : self.count] = source[:, : self.count]
+            table[..., self.count :] = table[..., :1]
+            known[key] = table, np.array([table.min(axis=2), table.max(axis=2)])
+        return known[key]
+
+
+class Ledger:
+    """One contract on one block of paths. Call `advance` and then `value` on each date in turn."""
+
+    def __init__(self, prepared: PreparedContract, paths: range) -> None:
+        self._prepared, self._paths = prepared, paths
+        self.program: Program = prepared.program
+        self._names, self._trade = prepared.basket.names, self.program.trade
+        self._registers = np.zeros(
+            (self.program.registers + 1 + len(self._names), padded(len(paths), WIDTH)), "f4"
+        )
+        self._position, self._shifted = 0, False
+        self.simulated_nodes: np.ndarray | None = None
+        """If given, a mask of the nodes to value by nested Monte Carlo, in place of those `uncovered`."""
+        self.wider: dict[Knot, Regression] | None = None
+        """If given, regressions to try on the nodes that are `uncovered`, before nested Monte Carlo."""
+        self._rate_line: RateLine | None = None
+        self._earlier: PaddedMarket | None = None
+        """The latest date that the trade would have in any book, or None for day 0."""
+        self._owed: list[tuple[float, np.ndarray]] = []
+        """Payments per unit that are fixed and not yet due."""
+        vanilla = self.program.vanilla
+        sizes = np.array([1.0, vanilla.quantity if vanilla else 0, vanilla.held if vanilla else 0, 0])
+        self._weights = sizes[self.program.kinds, None].repeat(2, axis=1).astype(np.float32)
+        self._run(self.program.position_after(0.0), None)
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether every payment is known."""
+        return self._position == len(self.program.times)
+
+    def use(self, regressions: dict[Knot, Regression]) -> None:
+        """From now on, read other regressions of the same contract."""
+        self._prepared = self._prepared._replace(regressions=regressions)
+
+    def _run(self, stop: int, nodes: PaddedMarket | None) -> None:
+        program, start = self.program, self._position
+        if stop <= start:
+            return
+        first, last = program.fixings_between(start, stop)
+        times = program.fixing_times[first:last]
+        spots = nodes.fixings(self._names, times) if nodes and len(times) else np.empty((0, 0, 0), np.float32)
+        outputs = program.outputs_between(start, stop)
+        paying = outputs.start + np.flatnonzero(self._weights[outputs, 0])
+        due, rows = program.pay_times[paying].tolist(), np.full(len(program.kinds), -1)
+        places = {time: i for i, time in enumerate(dict.fromkeys(due))}
+        rows[paying] = [places[time] for time in due]
+        amounts = np.zeros((len(places), self._registers.shape[1]), np.float32)
+        program.run(start, stop, self._registers, spots, first, rows, self._weights, amounts)
+        if places and not np.isfinite(amounts[:, : len(self._paths)]).all():
+            raise InputError(f"trade {self._trade.id!r} needs one finite payment a path at time {due[0]:g}")
+        self._owed += zip(places, amounts[:, : len(self._paths)], strict=True)
+        self._position = stop
+
+    def advance(self, nodes: PaddedMarket) -> list[tuple[float, np.ndarray]]:
+        """Move on to the date of `nodes`, and return the payments made since the previous one."""
+        program, time = self.program, nodes.market.time
+        stop = program.position_after(time)
+        regression = self._prepared.regressions.get(Knot(stop, time))
+        is_own = bool(regression and regression.in_chain)
+        for position in program.pauses_between(self._position, stop):
+            self._run(position, nodes)
+            if (node := program.node(position)).op == "decide":
+                self._decide(position, nodes, is_own)
+            elif node.op == "interest":
+                (bond,) = nodes.market.currencies[None].log_bonds_at(*np.array(node.detail)[:2, None])
+                self._registers[program.codes[position, 1], : len(self._paths)] = np.expm1(-bond)
+                self._position = position + 1
+        self._run(stop, nodes)
+        self._earlier = nodes if is_own and program.decisions else self._earlier
+        due = sorted((each for each in self._owed if each[0] <= time + SAME_TIME), key=lambda each: each[0])
+        self._owed = [each for each in self._owed if each[0] > time + SAME_TIME]
+        return [(when, np.multiply(amount, self._trade.quantity, dtype=float)) for when, amount in due]
+
+    def _decide(self, position: int, nodes: PaddedMarket, is_own_date: bool) -> None:
+        """Use a right on the paths where that pays."""
+        program, registers = self.program, self._registers
+        node, time = program.node(position), program.times[position]
+        regression = self._prepared.regressions[Knot(position, time, True)]
+        spots = nodes.fixings(self._names, np.array([time]))[:, 0]
+        remaining = program.times[-1] - time
+        if is_own_date and time >= nodes.market.time - SAME_TIME:
+            self._set_rate_shifts(nodes.market)
+            features = nodes.features(self._names, self._trade.end, remaining)[0]
+        else:
+            if self._earlier:
+                self._set_rate_shifts(self._earlier.market)
+            features = self._moved_models(self._earlier, spots, time).features(remaining)
+        parts = regression.parts(spots, features, registers)
+        discount = self._prepared.basket.curves[0].discount.since(time)
+        amount = program.read(node.args[0], registers) * discount(
+            time + self._trade.payment_lag_days / DAYS_PER_YEAR
+        )
+        used = is_exercised(node.detail, amount, continuation_value(program, regression.signed(parts)))
+        registers[program.codes[position, 1]], self._position = used, position + 1
+
+    def _moved_models(self, earlier: PaddedMarket | None, spots: np.ndarray, time: float) -> Models:
+        """Between two dates: the earlier date's models, driven along a straight line to `spots`.
+
+        The later date's models would let the holder see ahead, and the earlier ones as they are would miss
+        that vols rise as spots fall.
+        """
+        prepared, count = self._prepared, spots.shape[1]
+        if earlier is None:
+            start, before = 0.0, np.array([prepared.today[name].spot for name in self._names], np.float32)
+            states = [state[:1, :, 0] for _, state in prepared.models]
+        else:
+            start, before = earlier.market.time, earlier.spots(self._names)
+            states = [by_path(earlier.models(name, self._trade.end).states[0]) for name in self._names]
+        rows = [state[np.arange(count) % len(state)] for state in states]
+        models = Models.side_by_side([dynamics for dynamics, _ in prepared.models], rows, start)
+        times, last = prepared.basket.step_times(start, np.array([time]))
+        moves = np.log(prepared.basket.pure(spots, time) / prepared.basket.pure(before, start))
+        moves -= prepared.basket.log_growth(start, times[-1:])[:, 0]
+        slopes = (
+            moves
+            * np.exp(-models.features(0.25)[:, 2])
+            / np.float32(np.sqrt((time - start) * (len(times) - 1)))
+        )
+        normals = np.zeros((len(rows), models.drivers, count // LANES, len(times) - 1, LANES), np.float32)
+        normals[:, 0] = (3 * np.tanh(slopes / 3)).reshape(len(rows), -1, 1, LANES)
+        models.advance(times, normals, last[:0])
+        return models
+
+    def value(self, nodes: PaddedMarket, parts: np.ndarray | None = None) -> np.ndarray:
+        """quantity x (the discounted payments that are fixed and not yet due + the value of the rest).
+
+        `parts`, if given, stand in for the regression's.
+        """
+        market = nodes.market.underlyings[self._names[0]]
+        total = np.zeros(nodes.count)
+        for time, amount in self._owed:
+            total += market.discount(time) * amount
+        if not self.is_settled:
+            parts = self._parts(nodes) if parts is None else parts
+            if parts is None:
+                return np.zeros(nodes.count)
+            total += self._on_surface(parts, market) if self.program.vanilla else parts[CASH]
+            # A value of exactly 0 tells the run that a trade has ended.
+            holds_option = self.program.vanilla and self.program.vanilla.held
+            total += _ALMOST_NOTHING * (1.0 if holds_option else self.alive())
+        return total * self._trade.quantity
+
+    def _on_surface(self, parts: np.ndarray, market: Any) -> np.ndarray:
+        """The value with the contract's option priced by the node's surface.
+
+        The model says which share of the option will be paid, and the surface gives its `price`:
+
+            CASH + (quantity x OPTION / VANILLA + held) x price
+
+        For an option with exercise rights, the model says what those rights add:
+
+            alive x (continuation value - quantity x VANILLA + quantity x price) + held x price
+        """
+        program = self.program
+        assert program.vanilla
+        strike, option, _, quantity, held = program.vanilla
+        if type(strike) is Expression and program.register_of(strike, self._position) < 0:
+            return continuation_value(program, parts)
+        strikes = (
+            program.read(strike, self._registers)[: len(self._paths)]
+            if type(strike) is Expression
+            else strike
+        )
+        price = market.option(strikes, self._trade.end, option)
+        if self._trade.payment_lag_days:
+            price = price * market.discount(self._trade.pay_time) / market.discount(self._trade.end)
+        if not quantity:
+            return parts[CASH] + held * price
+        if program.only_exercise and program.decisions:
+            alive = self.alive()
+            rights = continuation_value(program, parts) - quantity * parts[VANILLA]
+            return alive * (rights + quantity * price) + held * price
+        with np.errstate(all="ignore"):
+            share = np.where(parts[OPTION] != 0, parts[OPTION] / parts[VANILLA], 0).clip(0, 1)
+        return parts[CASH] + (quantity * share + held) * price
+
+    def alive(self) -> Any:
+        """1 on the paths where the trade has not ended, and otherwise 0."""
+        register = self.program.alive_register(self._position)
+        return self._registers[register, : len(self._paths)] if register >= 0 else 1.0
+
+    def _parts(self, nodes: PaddedMarket) -> np.ndarray | None:
+        """(part, path), or None on a date for which no regression was asked."""
+        program, prepared, count = self.program, self._prepared, nodes.count
+        if not program.needs_model:
+            return np.zeros((1, count))
+        self._set_rate_shifts(nodes.market)
+        parts, paths = np.zeros((part_count(program), count)), prepared.pricing.inner_paths
+        if prepared.is_regressed:
+            if (regression := prepared.regressions.get(self._knot(nodes))) is None:
+                return None
+            parts = (
+                self._rate_line.at(self._rate_shifts) if self._rate_line else self._read(regression, nodes)
+            )
+            regression.signed(parts[:1])
+            paths *= _OWN_SIMULATION
+        chosen = np.flatnonzero(
+            self.uncovered(nodes) if self.simulated_nodes is None else self.simulated_nodes
+        )
+        if len(chosen) and self.wider:
+            other = copy.copy(self)
+            other.use(self.wider)
+            other.wider = None
+            parts[:, chosen] = other._parts(nodes)[:, chosen]  # type: ignore[index]
+            return parts
+        nodes.market.counts["beyond_pilot" if program.decisions else "inner_simulation"] += len(chosen)
+        if len(chosen) and not program.decisions:
+            parts[:, chosen] = self.simulated(nodes, chosen, paths)[0]
+        return parts
+
+    def _knot(self, nodes: PaddedMarket) -> Knot:
+        return Knot(self._position, nodes.market.time)
+
+    def _features(self, nodes: PaddedMarket) -> tuple[np.ndarray, np.ndarray]:
+        return nodes.features(self._names, self._trade.end, self.program.times[-1] - nodes.market.time)
+
+    def _read(self, regression: Regression, nodes: PaddedMarket) -> np.ndarray:
+        parts = regression.parts(nodes.spots(self._names), self._features(nodes)[0], self._registers)
+        if regression.alive >= 0:
+            parts[:VANILLA] *= self._registers[regression.alive]
+        return parts[:, : nodes.count]
+
+    def follow_rates(self, nodes: PaddedMarket, slopes: Slopes) -> None:
+        """From now on, other curves on this date move the regression's parts along `slopes`."""
+        if (knot := self._knot(nodes)) not in slopes:
+            return
+        self._set_rate_shifts(nodes.market)
+        regression = self._prepared.regressions[knot]
+        parts, *by_rate = (self._read(each, nodes) for each in (regression, *slopes[knot]))
+        if len(by_rate) <= len(self._names):
+            described = nodes.spots(self._names), self._features(nodes)[0], self._registers
+            by_rate[1:] = basket_shares(regression, *described)[..., : nodes.count] * by_rate[1]
+        self._rate_line = RateLine(self._rate_shifts.copy(), parts, np.array(by_rate))
+        self.simulated_nodes = self.uncovered(nodes)
+
+    def uncovered(self, nodes: PaddedMarket) -> np.ndarray:
+        """A mask of the nodes where the trade is alive, and no regression is to be trusted."""
+        beyond = np.full(nodes.count, not self._prepared.is_regressed)
+        if regression := self._prepared.regressions.get(self._knot(nodes)):
+            (features, extremes), (low, high) = self._features(nodes), regression.limits
+            if not (self._shifted or (extremes[0] < low).any() or (extremes[1] > high).any()):
+                return beyond
+            outside = ((features < low[..., None]) | (features > high[..., None])).any(axis=(0, 1))
+            outside |= (abs(self._registers[self.program.registers :]) > regression.most_shift).any(axis=0)
+            beyond = outside[: nodes.count]
+        return beyond & (self.alive() != 0) & self.program.needs_model & (not self.is_settled)
+
+    def vega_horizon(self, nodes: PaddedMarket, timings: dict[Knot, Regression]) -> Any:
+        """Years to the expiry at which the vega counts. Without a timing it is the remaining life."""
+        time, fixings = nodes.market.time, self.program.fixing_times
+        if (timing := timings.get(self._knot(nodes))) is None:
+            return self._trade.end - time
+        self._set_rate_shifts(nodes.market)
+        soonest = min(fixings[fixings > time + SAME_TIME], default=self._trade.end)
+        return vega_horizon(self._read(timing, nodes), soonest - time, self._trade.end - time)
+
+    @property
+    def _rate_shifts(self) -> np.ndarray:
+        return self._registers[self.program.registers :, : len(self._paths)]
+
+    def _set_rate_shifts(self, market: MarketState) -> None:
+        rows = self._rate_shifts
+        for asset, (name, curves) in enumerate(zip(self._names, self._prepared.basket.curves, strict=True)):
+            nodes = market.underlyings[name]
+            pairs = (nodes.discount, curves.discount), (nodes.growth, curves.growth)
+            if self._rate_line or any(
+                type(new) is not Factors or new.times is not old.times for new, old in pairs
+            ):
+                rate, rows[1 + asset] = rate_shifts(nodes, curves, self._trade.end)
+                rows[0], self._shifted = rows[0] if asset else rate, True
+
+    def simulated(self, nodes: PaddedMarket, chosen: np.ndarray, paths: int, rounds: int = 1) -> np.ndarray:
+        """The parts (round, part, node) of some nodes, by nested Monte Carlo."""
+        prepared, market = self._prepared, nodes.market
+        models = [nodes.models(name, self._trade.end) for name in self._names]
+        return simulated_parts(
+            self.program,
+            prepared.basket,
+            self._position,
+            market.time,
+            self._registers[: None if self._shifted else self.program.registers, chosen],
+            nodes.spots(self._names)[:, chosen],
+            [each.dynamics[0] for each in models],
+            [by_path(each.states[0])[chosen] for each in models],
+            (market.paths.start + chosen).tolist(),
+            paths,
+            prepared.seed,
+            rounds,
+        )

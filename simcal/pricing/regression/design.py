@@ -1,0 +1,333 @@
+"""Chooses a regression's terms from a contract's graph and from the starts, so that authors give none."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from simcal.pricing.regression.basis import Terms
+from simcal.pricing.regression.description import (
+    EDGE_WIDTH,
+    FEATURES,
+    LEVEL,
+    LEVEL_VOL,
+    LOG_LEVEL,
+    ONE,
+    VARIANCE,
+    VOL,
+    Layout,
+)
+from simcal.pricing.regression.inner import horizons
+from simcal.pricing.regression.least_squares import gram, ridge_solve
+from simcal.state.snapshot import Dividends
+from simcal.trades.expressions import Expression
+from simcal.trades.program import Bend, Program
+
+_SOONEST = 1 / 365  # no edge is taken to be nearer than this, in years
+_MOST_EDGES = 3
+_APART = 0.4  # standard deviations between two edges with terms of their own
+_NEW = 0.03  # the share of a feature's spread that the earlier ones must leave unexplained
+_SAME_VOL = 2e-3
+_FAINT = 1e-3  # and the least spread, since a fit's own noise must not become a factor
+_GAP_WIDTH = 2.5  # as EDGE_WIDTH, for an edge that is only forecast
+_BOUND = 0.98  # the expectile of a gap that stands for the most that it can be
+_ROOM = 3.0  # standard deviations, towards which a vol factor is squashed
+# The highest degree of an edge's polynomials beside each other factor: for a far edge, and for a near one.
+_DEGREES = {
+    "one": (10, 8), "level": (5, 2), "vol": (6, 0), "first": (4, 4), "second": (4, 4), "shape": (3, 1),
+    "number": (4, 3), "step": (6, 0), "step and vol": (3, 0), "crowd": (5, 4), "crowd and more": (3, 1),
+}  # fmt: skip
+
+
+class Edge(NamedTuple):
+    log_level: float
+    divisor: int
+    years: float
+    is_far: bool
+    is_real: bool = True
+    """If not, the payoff has no bend at a known level, and this one only lets the value curve."""
+
+
+class Outlook:
+    """What lies ahead in a program. Call `back_to` with ever earlier positions."""
+
+    def __init__(self, program: Program) -> None:
+        self._waiting = list(program.bends)
+        self._next: dict[tuple[float, int], Bend] = {}
+        self._last: list[Bend] = []
+        self._gaps: list[Bend] = []
+
+    def back_to(self, position: int) -> None:
+        while self._waiting and self._waiting[-1].position >= position:
+            bend = self._waiting.pop()
+            if bend.output >= 0:
+                self._gaps.append(bend)
+            elif 0 < bend.level < math.inf:
+                key = bend.level, -1 if bend.divisor is None else bend.divisor.number
+                self._next.pop(key, None)
+                self._next[key] = bend
+                self._last += [bend] * (not self._last or self._last[0].time == bend.time)
+
+    def levels(self) -> tuple[list[Bend], list[Bend]]:
+        """The bends at a level on the last date with any, and the next at each level, soonest first."""
+        soonest = itertools.islice(reversed(self._next.values()), 4 * _MOST_EDGES)
+        # The order in which a script happens to name its levels must not matter.
+        last, near = (
+            sorted(each, key=lambda bend: (bend.time, bend.level)) for each in (self._last, soonest)
+        )
+        return last, near
+
+    def gaps(self) -> list[Bend]:
+        """Of the other bends, the two last and the next."""
+        last = [bend for bend in self._gaps[:2] if bend.time == self._gaps[0].time]
+        return last + [bend for bend in self._gaps[-1:] if bend.time < last[0].time]
+
+
+def lay_out(
+    program: Program,
+    outlook: Outlook,
+    position: int,
+    time: float,
+    numbers: list[int],
+    spots: np.ndarray,
+    vol: float,
+    dividends: Dividends,
+) -> tuple[Layout, list[Edge]]:
+    """`spots` (underlying,) and `vol` are typical of the starts. `dividends` are the first underlying's."""
+    trade, remaining = program.trade, max(program.times[-1] - time, _SOONEST)
+    registers = [
+        program.register_of(r, position) if type(r) is Expression else -1 for r in program.references
+    ]
+    references = [1.0 if type(r) is Expression else r for r in program.references]
+    started = all(
+        held >= 0 or type(r) is float for held, r in zip(registers, program.references, strict=True)
+    )
+    if not started or (len(spots) > 1 and not (trade.basket or trade.composite)):
+        registers, references = [-1] * len(spots), spots.tolist()
+    powers = np.array((1, *trade.composite) if isinstance(trade.composite, tuple) else (), np.float32)
+    middle = 0.0 if trade.basket or len(spots) > 1 else math.log(spots[0])
+    if len(powers):
+        middle = float((powers * np.log(spots)).sum())
+    edges: list[Edge] = []
+    divisors = program.resets_at(position) if started else set()
+    for is_far, bends in zip((True, False), outlook.levels() if started else ([], []), strict=True):
+        for bend in bends:
+            divisor = -1 if bend.divisor is None else program.register_of(bend.divisor, position)
+            if (bend.divisor is None or divisor >= 0) and sum(
+                e.is_far == is_far for e in edges
+            ) < _MOST_EDGES:
+                level = bend.level
+                if dividends and divisor < 0 and len(spots) == 1:  # it is reached from higher up
+                    level += max(float((dividends(time) - dividends(bend.time))[0]), 0.0) / references[0]
+                edge = Edge(math.log(level), divisor, max(bend.time - time, _SOONEST), is_far)
+                edges += [edge] * all(_differ(edge, other, vol) for other in edges)
+                divisors.add(divisor)
+        if not edges:
+            edges.append(Edge(middle, -1, remaining, False, False))
+    lengths = np.log(horizons(remaining))
+    kept = [each for each in numbers if each not in registers]
+    layout = Layout(
+        {"worst": 1.0, "best": -1.0}.get(trade.basket or "", 0.0) * (len(spots) > 1),
+        np.array(registers, np.int64),
+        np.array(references, np.float32),
+        powers,
+        np.array([(each, each in divisors) for each in kept], np.int64).reshape(-1, 2),
+        np.array([(abs(lengths - math.log(e.years)).argmin(), e.divisor) for e in edges], np.int64),
+        np.array([(e.log_level, e.years**-0.5 / EDGE_WIDTH, e.years) for e in edges], np.float32),
+        program.registers if program.registers in numbers else -1,
+        float(np.float32(remaining)),
+    )
+    return layout, edges
+
+
+def _differ(a: Edge, b: Edge, vol: float) -> bool:
+    near, far = sorted((a.years, b.years))
+    return (
+        a.divisor != b.divisor or far > 2 * near or abs(a.log_level - b.log_level) > _APART * vol * near**0.5
+    )
+
+
+class _Builder:
+    def __init__(self, described: int) -> None:
+        self._described = described
+        self._factors: list[tuple[int, int, int]] = []
+        self._squashes: list[float] = []
+        self._entries: list[tuple[int, float]] = []
+        self._families: list[tuple[int, list[tuple[int, int]]]] = []
+        self.plain = [ONE]
+
+    def factor(
+        self, entries: dict[int, float], squash: float = 0.0, over: int = ONE, times: int = ONE
+    ) -> int:
+        self._entries += entries.items()
+        self._factors.append((len(self._entries), over, times))
+        self._squashes.append(squash)
+        return self._described + len(self._factors) - 1
+
+    def product(self, a: int, b: int) -> int:
+        return self.factor({a: 1.0}, times=b)
+
+    def family(self, row: int, degrees: list[tuple[int, int]]) -> None:
+        """Polynomials of `row` up to a degree beside each of some factors."""
+        self._families.append((row, [(factor, degree) for factor, degree in degrees if degree]))
+
+    def finish(self) -> tuple[Terms, np.ndarray]:
+        """With each term's degree."""
+        runs, polynomials = [(ONE, 1, row) for row in self.plain], []
+        degrees, first = [0] * len(runs), self._described + len(self._factors)
+        for row, family in self._families:
+            polynomials.append((row, max(degree for _, degree in family)))
+            for factor, degree in family:
+                runs.append((first, degree, factor))
+                degrees += range(1, degree + 1)
+            first += polynomials[-1][1]
+        rows, entries = zip(*self._entries, (ONE, 0.0), strict=True)
+        terms = Terms(
+            np.array(self._factors, np.int64).reshape(-1, 3),
+            np.array(self._squashes, np.float32),
+            np.array(rows, np.int64),
+            np.array(entries, np.float32),
+            np.array(polynomials, np.int64).reshape(-1, 2),
+            np.array(runs, np.int64),
+        )
+        return terms, np.array(degrees)
+
+
+def choose_terms(
+    layout: Layout,
+    edges: list[Edge],
+    features: int,
+    description: np.ndarray,
+    gaps: np.ndarray,
+    weights: np.ndarray,
+    vol_factors: int,
+) -> tuple[Terms, np.ndarray]:
+    """Terms and their degrees, for starts with this `description` and these `weights`.
+
+    They use at most `vol_factors` combinations of the models' features.
+
+    `gaps` (bend, start) are how far each start's own path will end from some bends that lie at no fixed
+    level, such as an average's from its strike. Their best linear forecast from the description gives further
+    edges. The first gap gets one more, where it would be if the path went as far as its short tail lets
+    it, as when every later return of a cliquet is capped. That edge does not widen with the vol.
+    """
+    table = np.concatenate([description, gaps])
+    means = (table * weights).sum(axis=1, dtype=float) / weights.sum(dtype=float)
+    table -= means.astype(np.float32)[:, None]
+    covariance = gram(table, weights) / weights.sum(dtype=float)
+    spreads = np.sqrt(covariance.diagonal())
+    varies = (spreads > 1e-5 * abs(means) + 1e-12).tolist()
+    if spreads[FEATURES : FEATURES + 3].max() < _SAME_VOL:
+        varies[VOL : FEATURES + features] = [False] * (FEATURES + features - VOL)
+    build, first_edge = _Builder(len(description)), len(description) - 2 * len(edges)
+
+    def standard(rows: range | list[int]) -> list[int]:
+        return [build.factor({r: 1 / spreads[r], ONE: -means[r] / spreads[r]}) for r in rows if varies[r]]
+
+    # Factors that may grow: the level, the vol and the state. A basket's own levels are in its edges.
+    level = [build.factor({LEVEL: 1 / means[LEVEL], ONE: -1.0})]
+    vol = standard([VOL])
+    state_rows = range(FEATURES + features, FEATURES + features + len(layout.numbers))
+    numbers = standard([*state_rows, *range(first_edge - 2 if layout.side else state_rows.stop, first_edge)])
+    order = [FEATURES + i for i in (0, 2, 3, 1, *range(4, features)) if i < features]
+    order = [row for row in order if varies[row] and spreads[row] > _SAME_VOL]
+    shapes = [build.factor(each, _ROOM**-2) for each in _whitened(order, means, covariance)[:vol_factors]]
+    level_edges = [(first_edge + 2 * i, edge.is_far) for i, edge in enumerate(edges)]
+    steps = [build.factor({row: 3.0}, 8 / 9) for row, is_far in level_edges if not is_far][:2]
+    steps = steps * any(edge.is_far or edge.divisor >= 0 for edge in edges)
+    beside = {
+        "one": [ONE],
+        "level": level,
+        "vol": vol,
+        "first": shapes[:1],
+        "second": shapes[1:2],
+        "shape": shapes[2:],
+        "number": numbers,
+        "step": steps,
+        "step and vol": [build.product(step, shape) for step in steps for shape in shapes[:2]],
+    }
+
+    def add_edge(row: int, is_far: bool, crowd: list[int]) -> None:
+        mixed = [build.product(a, b) for a in crowd for b in crowd + vol]
+        kinds = (beside | {"crowd": crowd, "crowd and more": mixed}).items()
+        build.family(row, [(factor, _DEGREES[kind][not is_far]) for kind, rows in kinds for factor in rows])
+        build.plain += crowd
+
+    for row, is_far in level_edges:
+        add_edge(row, is_far, standard([row + 1] if layout.side else []))
+    forecasters = [LOG_LEVEL, LEVEL, VOL, VARIANCE, *range(state_rows.start, first_edge)]
+    for (row, _), edge in zip(level_edges, edges, strict=True):
+        forecasters += [row, row + 1] if edge.divisor >= 0 else []  # these shape a capped or floored return
+    forecasters = [row for row in forecasters if varies[row]]
+    for gap in range(len(description), len(table)):
+        if varies[gap] and forecasters:
+            rows = [*forecasters, gap]
+            forecast = _Forecast(rows, table[rows], means[rows], covariance[np.ix_(rows, rows)])
+            width, over = _error_width(forecast, description, weights)
+            add_edge(build.factor(forecast.entries(width), 1.0, over), True, [])
+            if gap == len(description):
+                bound = _short_tail(forecast, description[VOL], weights)
+                add_edge(build.factor(bound.entries(width * means[over]), 1.0), True, [])
+    for row in numbers:
+        build.family(build.factor({row: 0.5}, 1.0), [(ONE, 4), *((each, 2) for each in level + shapes[:1])])
+    for row in shapes[:1]:
+        build.family(build.factor({row: 1 / _ROOM}), [(each, 4) for each in (ONE, *level, *shapes[1:])])
+    build.plain += level + vol + numbers + shapes[1:] + standard([VARIANCE, LEVEL_VOL])
+    pairs = [(a, b) for a in level for b in shapes[1:] + numbers] + [(a, b) for a in numbers for b in vol]
+    pairs += [(a, b) for i, a in enumerate(numbers) for b in numbers[: i + 1]]
+    squares = [build.product(a, b) for i, a in enumerate(shapes[1:], 1) for b in shapes[1 : i + 1]]
+    pairs += [(a, b) for a in squares for b in (shapes[:1] if edges[0].is_real else level + shapes[:2])]
+    build.plain += squares + [build.product(a, b) for a, b in pairs]
+    return build.finish()
+
+
+def _whitened(rows: list[int], means: np.ndarray, covariance: np.ndarray) -> list[dict[int, float]]:
+    """The entries of uncorrelated factors with unit variance, each with what one more of `rows` adds."""
+    rest, recipes, found = covariance[np.ix_(rows, rows)], np.eye(len(rows)), list[dict[int, float]]()
+    for i, row in enumerate(rows):
+        if rest[i, i] > max(_NEW**2 * covariance[row, row], _FAINT**2):
+            recipe = recipes[i] / math.sqrt(rest[i, i])
+            entries = {r: weight for r, weight in zip(rows, recipe.tolist(), strict=True) if weight}
+            found.append(entries | {ONE: -float((recipe * means[rows]).sum())})
+            shares = rest[:, i, None] / rest[i, i]
+            rest, recipes = rest - shares * rest[i], recipes - shares * recipes[i]
+    return found
+
+
+class _Forecast:
+    """The best linear forecast of the last of some `rows` from the others. `centred` lacks their `means`."""
+
+    def __init__(self, rows: list[int], centred: np.ndarray, means: np.ndarray, covariance: np.ndarray):
+        self.rows, self.centred, self.means = rows, centred, means
+        self.spread = math.sqrt(covariance[-1, -1])
+        (self._slopes,) = ridge_solve(covariance, len(rows) - 1, 1e-5 * covariance.diagonal())
+        self.errors = centred[-1] - (self._slopes.astype(np.float32)[:, None] * centred[:-1]).sum(axis=0)
+
+    def entries(self, width: float) -> dict[int, float]:
+        """Of the factor forecast / width."""
+        entries = dict(zip(self.rows, (self._slopes / width).tolist(), strict=False))
+        return entries | {ONE: float(self.means[-1] - (self._slopes * self.means[:-1]).sum()) / width}
+
+
+def _error_width(forecast: _Forecast, description: np.ndarray, weights: np.ndarray) -> tuple[float, int]:
+    """The row that a forecast's error grows with, after _GAP_WIDTH times the error per unit of that row."""
+    sizes = abs(forecast.errors) + np.float32(1e-3 * forecast.spread)
+    candidates = description[[VOL, LEVEL_VOL]].clip(1e-12)
+    scales = (sizes * weights / candidates).sum(axis=1) / weights.sum()
+    likeliest = int((np.log(scales) + (np.log(candidates) * weights).sum(axis=1) / weights.sum()).argmin())
+    return _GAP_WIDTH * math.sqrt(math.pi / 2) * float(scales[likeliest]), (VOL, LEVEL_VOL)[likeliest]
+
+
+def _short_tail(forecast: _Forecast, vols: np.ndarray, weights: np.ndarray) -> _Forecast:
+    """The forecast of an extreme expectile, on the side away from the skew, by reweighted least squares."""
+    long_side = np.sign(((forecast.errors / vols).astype(float) ** 3).mean())
+    for _ in range(3):
+        tilted = weights * np.where(forecast.errors * long_side < 0, _BOUND, 1 - _BOUND).astype(np.float32)
+        shifts = (forecast.centred * tilted).sum(axis=1) / tilted.sum()
+        centred = forecast.centred - shifts[:, None]
+        covariance = gram(centred, tilted) / tilted.sum(dtype=float)
+        forecast = _Forecast(forecast.rows, centred, forecast.means + shifts, covariance)
+    return forecast

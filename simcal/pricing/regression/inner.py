@@ -1,0 +1,223 @@
+"""Inner paths: steps of several underlyings' pricing models together."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.special import ndtri
+
+from simcal.errors import InputError
+from simcal.kernels.jit import kernel
+from simcal.kernels.simd import LANES, Cell, Pack, View, aligned_copy, blank_rows, lanewise, padded, span
+from simcal.models.dynamics import Dynamics
+from simcal.pricing.regression.basis import WIDTH
+from simcal.scenarios.timeline import SAME_TIME
+from simcal.state.snapshot import Dividends, Factors
+
+_POOL_TILES, _STRATA_TILES, _STRATA_TABLES = 2**14, 2**12, 8
+_LEAST_VARIANCE = 1e-6
+
+
+class Curves(NamedTuple):
+    """Of one underlying, from day 0."""
+
+    discount: Factors
+    growth: Factors
+    """Of the pure spot: the spot less its `dividends`."""
+    dividends: Dividends
+
+
+class Basket(NamedTuple):
+    """The underlyings of a trade, as inner paths need them."""
+
+    names: tuple[str, ...]
+    curves: list[Curves]
+    mixing: np.ndarray
+    """Float32 (2, underlying, factor): turns independent normals into the spots' and the second drivers."""
+    steps_per_year: int
+    powers: tuple[int, ...] = ()
+    """Of the FX rates that follow the first underlying, if the trade is on their product."""
+
+    @classmethod
+    def of(
+        cls, names: Sequence[str], today: Mapping[str, Any], correlations: Any, steps_per_year: int
+    ) -> Basket:
+        if correlations is None and len(names) > 1:
+            raise InputError(f"a trade on {' and '.join(names)} needs their `correlation`")
+        rows = [list(today).index(name) for name in names]
+        matrices = np.asarray(correlations)[:, rows][:, :, rows] if len(names) > 1 else np.ones((2, 1, 1))
+        values, vectors = np.linalg.eigh(matrices)
+        mixing = (vectors * np.sqrt(values.clip(0))[:, None])[..., ::-1].astype(np.float32, order="C")
+        curves = [Curves(today[name].discount, today[name].growth, today[name].dividends) for name in names]
+        return cls(tuple(names), curves, mixing, steps_per_year)
+
+    def step_times(self, start: float, marks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Times from `start` that hit the later `marks`, and the step that ends on each of those."""
+        knots = np.concatenate([[start], marks])
+        gaps = np.diff(knots)
+        ends = np.concatenate(
+            [[0], np.cumsum(np.ceil(gaps * self.steps_per_year - 0.1).clip(gaps > SAME_TIME))]
+        )
+        return np.interp(np.arange(ends[-1] + 1), ends, knots), ends[1:].astype(int) - 1
+
+    def log_growth(self, start: float, times: np.ndarray) -> np.ndarray:
+        """Of the forwards: (underlying, time, 1)."""
+        return np.array([each.growth.log(times) - each.growth.log(start) for each in self.curves], np.float32)
+
+    def dividends(self, times: Any) -> np.ndarray:
+        """The value of the later cash dividends: (underlying, *times' shape, 1)."""
+        return np.array([each.dividends(times) for each in self.curves], np.float32)
+
+    def pure(self, spots: np.ndarray, time: float) -> np.ndarray:
+        if not any(each.dividends for each in self.curves):
+            return spots
+        return np.maximum(spots - self.dividends(time), np.float32(1e-6) * spots)
+
+    def balance(self, moves: np.ndarray, width: int) -> np.ndarray:
+        """`Models.advance`'s moves, such that a composite is a martingale over each `width` paths in a row.
+
+        That takes the place of a quanto's drift, with the covariance that these very paths have.
+        """
+        if self.powers:
+            product = moves[0] + sum(power * each for power, each in zip(self.powers, moves[1:], strict=True))
+            means = np.exp(product).reshape(len(product), -1, width).mean(axis=2)
+            moves[0] -= np.log(means).repeat(width, axis=1)
+        return moves
+
+    def mixed(self, normals: np.ndarray) -> np.ndarray:
+        """Independent normals (underlying, driver, ...) with the first two drivers correlated."""
+        if len(self.names) > 1:
+            for driver, matrix in enumerate(self.mixing[: normals.shape[1]]):
+                normals[:, driver] = np.einsum("af,f...->a...", matrix, normals[:, driver])
+        return normals
+
+
+class Models:
+    """Some underlyings' pricing models on many paths at one time. `advance` moves them in place."""
+
+    def __init__(self, dynamics: Sequence[Dynamics], states: Sequence[np.ndarray], time: float) -> None:
+        self.dynamics, self.states, self.time = dynamics, states, time
+        self._features: dict[float, np.ndarray] = {}
+
+    @classmethod
+    def repeated(
+        cls, dynamics: Sequence[Dynamics], rows: Sequence[np.ndarray], tiles: int, time: float
+    ) -> Models:
+        """Whole tiles of paths from each of some nodes, whose states are (node, row)."""
+        states = []
+        for nodes in rows:
+            state = blank_rows(nodes.size * tiles).reshape(len(nodes), tiles, -1, LANES)
+            state[...] = nodes[:, None, :, None]
+            states.append(state.reshape(len(nodes) * tiles, -1, LANES))
+        return cls(dynamics, states, time)
+
+    @classmethod
+    def side_by_side(cls, dynamics: Sequence[Dynamics], rows: Sequence[np.ndarray], time: float) -> Models:
+        """One path from each node. Their number is a multiple of LANES."""
+        tiles = [nodes.reshape(-1, LANES, nodes.shape[1]).transpose(0, 2, 1) for nodes in rows]
+        return cls(dynamics, [aligned_copy(each) for each in tiles], time)
+
+    @property
+    def drivers(self) -> int:
+        return max(each.drivers for each in self.dynamics)
+
+    def advance(self, times: np.ndarray, normals: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        """The change of ln(spot / forward) by the end of each of `steps`: (underlying, step, path).
+
+        `normals` are (underlying, driver, tile, step, LANES). Step -1 is the start.
+        """
+        tiles = len(self.states[0])
+        moves = np.zeros((len(self.states), len(steps), tiles, LANES), np.float32)
+        record = blank_rows(tiles * (len(times) - 1)).reshape(tiles, len(times) - 1, LANES)
+        for move, dynamics, state, own in zip(moves, self.dynamics, self.states, normals, strict=True):
+            if len(times) > 1:
+                before = state[:, 0].copy()
+                dynamics.advance(state, times, own[: dynamics.drivers], record)
+                for row in np.flatnonzero(steps >= 0):
+                    np.subtract(record[:, steps[row]], before, out=move[row])
+        self.time, self._features = float(times[-1]), {}
+        return moves.reshape(len(moves), len(steps), tiles * LANES)
+
+    def features(self, remaining: float) -> np.ndarray:
+        """Float32 (underlying, feature, path): ln vol to each of the `horizons`, then the smile's shape.
+
+        Trades with about as many years `remaining` share them. Paths are padded to a multiple of WIDTH.
+        """
+        long, middle, short = horizons(remaining)
+        if long not in self._features:
+            rows = []
+            for dynamics, state in zip(self.dynamics, self.states, strict=True):
+                variances = [dynamics.mean_variance(state, self.time, each) for each in (long, middle, short)]
+                vols = [0.5 * np.log(np.maximum(each, _LEAST_VARIANCE)) for each in variances]
+                rows.append(vols + dynamics.shape(state, self.time, long))
+            count = self.states[0][:, 0].size
+            table = np.zeros((len(rows), max(map(len, rows)), padded(count, WIDTH)), np.float32)
+            for target, source in zip(table, rows, strict=True):
+                for row, feature in zip(target, source, strict=False):
+                    row[:count].reshape(-1, LANES)[...] = feature
+            table[..., count:] = table[..., :1]
+            self._features[long] = table
+        return self._features[long]
+
+
+def horizons(remaining: float) -> tuple[float, float, float]:
+    """The long, middle and short horizon of a trade's vol features."""
+    long = 2.0 ** round(math.log2(max(remaining, 1 / 64)))
+    short = min(1 / 16, long / 4)
+    return long, math.sqrt(long * short), short
+
+
+@functools.lru_cache(2)
+def _pools(seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Tiles of antithetic normals: plain ones, and tables with one in each sixteenth of the law."""
+    random, half = np.random.default_rng([seed, LANES]), LANES // 2
+    plain = random.standard_normal((_POOL_TILES, half), np.float32)
+    plain /= np.sqrt(np.mean(plain**2, dtype=float))
+    shape = _STRATA_TABLES, _STRATA_TILES, half
+    within = (random.permuted(np.indices(shape)[1], axis=1) + 0.5) / _STRATA_TILES
+    depths = ndtri((np.arange(half) + within) / LANES)
+    strata = random.permuted(depths / np.sqrt(np.mean(depths**2)), axis=2) * random.choice([-1, 1], shape)
+    return np.concatenate([plain, -plain], -1), np.concatenate([strata, -strata], -1, dtype=np.float32)
+
+
+@lanewise
+def _spread_total(
+    plain: View, first: Pack, total: View, row: Pack, weights: View, out: View, tile: Pack
+) -> None:
+    """Normals for the steps, given their weighted sum: a Brownian bridge."""
+    excess = Cell(total[row, 0:])
+    for step in span(weights.shape[0]):
+        excess.value -= plain[(first + step) & (_POOL_TILES - 1), 0:] * weights[step]
+    for step in span(weights.shape[0]):
+        out[tile, step, 0:] = plain[(first + step) & (_POOL_TILES - 1), 0:] + excess.value * weights[step]
+
+
+@kernel
+def _fill_stratified(
+    plain: np.ndarray, strata: np.ndarray, offsets: np.ndarray, weights: np.ndarray, out: np.ndarray
+) -> None:
+    for stream in range(len(out)):
+        table, own = strata[stream % len(strata)], out[stream]
+        for tile in range(len(own)):
+            row = (offsets[stream, 0] + tile) % len(table)
+            _spread_total(plain, offsets[stream, 1] + tile * len(weights), table, row, weights, own, tile)
+
+
+def stratified_normals(
+    seed: int, random: np.random.Generator, underlyings: int, drivers: int, tiles: int, times: np.ndarray
+) -> np.ndarray:
+    """(underlying, driver, tile, step, LANES).
+
+    In a tile, each driver's total move is stratified and symmetric. So the mean of a smooth function over a
+    tile is nearly a quadrature.
+    """
+    lengths, streams = np.diff(times), underlyings * drivers
+    out = blank_rows(streams * tiles * len(lengths)).reshape(streams, tiles, len(lengths), LANES)
+    if len(lengths):
+        weights = np.sqrt(lengths / lengths.sum()).astype(np.float32)
+        _fill_stratified(*_pools(seed), random.integers(0, _POOL_TILES, (streams, 2)), weights, out)
+    return out.reshape(underlyings, drivers, tiles, len(lengths), LANES)

@@ -1,0 +1,139 @@
+"""A contract's value at one point of its life, as a function of the node."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from simcal.pricing.regression import basis
+from simcal.pricing.regression.basis import Terms
+from simcal.pricing.regression.description import Layout
+from simcal.pricing.regression.least_squares import centre, gram, ridge_solve, to_means_and_differences
+from simcal.trades.program import CASH, OPTION, VANILLA, Program
+
+MOST_CONDITIONS = 2
+"""Each combination of this many conditions gets its own regression. Any further ones count as numbers."""
+_ROUNDING, _PRIOR = 1e-6, 2e-5  # penalties: a share of a term's sum of squares, and per start of unit weight
+_MARGIN = 0.5  # of the starts' range of a feature, beyond which a node is not trusted to the regression
+
+
+class Regression(NamedTuple):
+    """Gives the *parts* of a trade's value per unit, without the amounts that are already fixed.
+
+    CASH is the value of its plain payments. A trade that pays a European on some paths has two more parts:
+    OPTION, that European's value on those paths alone, and VANILLA, its value on all paths.
+    """
+
+    layout: Layout
+    terms: Terms
+    weights: np.ndarray
+    """(output, term): the parts but VANILLA for each combination of the conditions, and then VANILLA."""
+    alive: int
+    conditions: np.ndarray
+    """These are registers, as in `State`."""
+    signs: np.ndarray
+    """By part: 1 if it cannot be negative, -1 if it cannot be positive, and otherwise 0."""
+    limits: np.ndarray
+    """(2, underlying, feature): the range that is trusted."""
+    most_shift: float
+    """How far a node's rates may lie from day 0's for the regression to be trusted."""
+    in_chain: int
+    """1 if earlier regressions rest on this one. Its date is then one that the trade has in any book."""
+
+    def parts(self, spots: np.ndarray, features: np.ndarray, registers: np.ndarray) -> np.ndarray:
+        """Float32 (part, path), if the trade is alive."""
+        outputs = basis.evaluate(self.layout, self.terms, self.weights, spots, features, registers)
+        if self.layout.rate_register >= 0:
+            outputs *= rate_discount(self.layout, registers)
+        return self.choose(outputs, registers)
+
+    def choose(self, outputs: np.ndarray, registers: np.ndarray) -> np.ndarray:
+        """Each path's own outputs, by its conditions."""
+        if not len(self.conditions):
+            return outputs
+        common = len(self.signs) > VANILLA
+        own = outputs[: len(outputs) - common]
+        for register in self.conditions:
+            own = np.where(registers[register] > 0, own[len(own) // 2 :], own[: len(own) // 2])
+        return np.concatenate([own, outputs[-1:]]) if common else own
+
+    def signed(self, parts: np.ndarray) -> np.ndarray:
+        """Set a part to 0, in place, where the fit gives it a sign that its payments cannot have."""
+        for part, sign in zip(parts, self.signs.tolist(), strict=False):
+            if sign:
+                (np.maximum if sign > 0 else np.minimum)(part, 0, out=part)
+        return parts
+
+    def arrays(self) -> list[np.ndarray]:
+        return [np.asarray(each) for each in (*self.layout, *self.terms, *self[2:])]
+
+    @classmethod
+    def from_arrays(cls, arrays: Sequence[np.ndarray]) -> Regression:
+        items: list[Any] = [each if each.ndim else each.item() for each in arrays]
+        layout, rest = len(Layout._fields), len(Layout._fields) + len(Terms._fields)
+        return cls(Layout(*items[:layout]), Terms(*items[layout:rest]), *items[rest:])
+
+
+def rate_discount(layout: Layout, registers: np.ndarray) -> Any:
+    """exp(-the node's rate shift x years to the trade's end). Labels are fitted without this factor."""
+    if layout.rate_register < 0:
+        return np.float32(1)
+    return np.exp(registers[layout.rate_register] * np.float32(-layout.years))
+
+
+def trusted_range(features: np.ndarray) -> np.ndarray:
+    low, high = features.min(axis=2), features.max(axis=2)
+    margin = _MARGIN * (high - low) + 0.02
+    return np.array([low - margin, high + margin])
+
+
+def fit_weights(
+    terms: Terms,
+    degrees: np.ndarray,
+    description: np.ndarray,
+    labels: np.ndarray,
+    weights: Sequence[np.ndarray],
+    paired: bool = False,
+) -> np.ndarray:
+    """Least squares of each row of `labels` with its own `weights`.
+
+    If `paired`, the second half of the starts are partners of the first. The first half of the weights are
+    then those of the pairs' means, and the second those of their differences.
+    """
+    size, count = len(degrees), description.shape[1]
+    # Rows a power of two apart would fight over the same lines of the cache.
+    table = np.empty((size + len(labels), count + 48), np.float32)
+    basis.fill_terms(terms, description, table)
+    table[size:, :count] = labels
+    means = centre(table, count)
+    if paired:
+        to_means_and_differences(table, count // 2)
+    found, solved = np.zeros((len(labels), size)), dict[int, np.ndarray]()
+    for output in np.flatnonzero(table[size:, :count].any(axis=1)).tolist():
+        if (key := id(weights[output])) not in solved:
+            products = gram(table, weights[output])
+            penalties = _ROUNDING * products.diagonal()[:size] + _PRIOR * (0.1 + degrees**2)
+            solved[key] = ridge_solve(products, size, penalties)
+        found[output] = solved[key][output]
+    found = found.astype(np.float32)
+    found[:, 0] += means[size:] - (found[:, 1:] * means[1:size]).sum(axis=1)
+    return found
+
+
+def continuation_value(program: Program, parts: np.ndarray) -> np.ndarray:
+    """What the model says a trade is worth if a right to end it is not used: CASH + quantity x OPTION.
+
+    An option with exercise rights is worth at least the European, quantity x VANILLA.
+    """
+    if len(parts) == 1:
+        return parts[CASH]
+    assert program.vanilla
+    value = parts[CASH] + program.vanilla.quantity * parts[OPTION]
+    return np.maximum(value, program.vanilla.quantity * parts[VANILLA]) if program.only_exercise else value
+
+
+def is_exercised(side: float, amount: Any, continuation: np.ndarray) -> np.ndarray:
+    """The holder (`side` 1) ends the trade if `amount` is worth more, and the issuer (-1) if it is less."""
+    return amount > continuation if side > 0 else amount < continuation

@@ -1,0 +1,1 @@
+"""Netting, collateral, exposure and the value adjustments."""

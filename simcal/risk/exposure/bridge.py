@@ -1,0 +1,229 @@
+"""Exposure between two default dates a and b, with its integrals and each trade's share of them.
+
+At a default time t, `blends` gives the close-out amount K and the value V. With the margin R(V) that is due,
+the `excess` that is held beyond it, and the growth g of collateral over the margin period, exposure is
+
+    X = K - g (R(V) + excess).
+
+An adjustment is the sum over instants of cost x max(X, 0), or of cost x max(-X, 0) for what we owe. Amounts
+are discounted to day 0.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from simcal.kernels.jit import helper, kernel
+from simcal.risk.exposure import blends
+from simcal.risk.exposure.batches import Trades, collect, share_out
+from simcal.risk.exposure.blends import EARLY, LATE, ROWS, add_multiple, add_product, blend
+from simcal.risk.exposure.instants import Events, Instants
+from simcal.risk.exposure.netting import Terms
+
+CVA, DVA, FCA, FBA = range(4)  # as in SIDES
+FVA = 2  # as in ALLOCATED
+
+
+class Links(NamedTuple):
+    """What exposure depends on besides the trades. Arrays end in (set, path)."""
+
+    excess: tuple[np.ndarray, ...]
+    """At a and at b, (side, ...)."""
+    tilts: tuple[np.ndarray, ...]
+    """At a and at b: the counterparty's default density relative to its mean."""
+    fx: tuple[np.ndarray, ...]
+    """At a and at b: the price of a unit of collateral."""
+    deposits: tuple[np.ndarray, ...]
+    """At the four known times: the discounted value of a deposit of collateral, 1 in the base currency."""
+    jump: np.ndarray
+    """What an underlying's jump adds to the exposure of CVA."""
+
+
+class _Instant(NamedTuple):
+    """Room for one set at one default time."""
+
+    claim_weights: np.ndarray
+    value_weights: np.ndarray
+    """(batch, row): K is the rows' sum with the first, and V + the period's gain that with the second."""
+    sizes: np.ndarray
+    """(2, batch), from `blends.choose_window`."""
+    gain_slopes: np.ndarray
+    """(batch, path): the derivatives of the period's gain by each batch's."""
+    uncovered: np.ndarray
+    """K - g R(V). This and the rest are (path,)."""
+    covered: np.ndarray
+    """R(V) / V."""
+    growth: np.ndarray
+    discount: np.ndarray
+    slope: np.ndarray
+    """An adjustment's derivative by X."""
+    spare: np.ndarray
+    """Two rows."""
+
+
+@kernel
+def integrate(
+    trades: Trades,
+    links: Links,
+    terms: Terms,
+    events: Events,
+    instants: Instants,
+    exposures: np.ndarray,
+    adjustments: np.ndarray,
+    shares: np.ndarray,
+) -> None:
+    """Add the interval's part to `adjustments` (adjustment, set, path).
+
+    Unless the totals `shares` (trade, CVA or DVA or FVA, limb) have no rows, add to those too, and write
+    `exposures` (discounted or not, instant, path).
+    """
+    paths, most, in_full = adjustments.shape[2], np.diff(events.starts).max() + 1, len(shares) > 0
+    all_rows, slopes = np.empty((most, ROWS, paths)), np.empty((FVA + 1, most, ROWS, paths))
+    for s in range(len(terms.paid)):
+        first, stop = instants.starts[s], instants.starts[s + 1]
+        costs = instants.costs[:, first:stop]
+        figures = np.flatnonzero(np.array([costs[CVA].any(), costs[DVA].any(), costs[FCA:].any()]))
+        if first == stop or not (in_full or len(figures)):
+            continue
+        ends = events.times[events.starts[s] : events.starts[s + 1]]
+        rows, now = all_rows[: len(ends) + 1], _room(len(ends) + 1, paths)
+        collect(trades, s, rows)
+        for figure in figures:
+            slopes[figure, : len(rows)].fill(0)
+        for q in range(first, stop):
+            if not (in_full or instants.lengths[q]):
+                continue
+            t, middle = instants.times[q], instants.middles[q]
+            nearer = _set_claim(now, trades.times, trades.discounts, terms, s, rows, ends, t, middle)
+            window = -1
+            if terms.margined[s]:
+                window = _take_margin(now, trades.times, links, terms, s, rows, ends, t, middle, nearer)
+            # Initial margin covers the trades of its own date, so it goes with the margin period's window.
+            excess = links.excess[1 if blends.is_late(trades.times, ends, t, middle) else 0]
+            for kind in range(FBA + 1):
+                cost = instants.costs[kind, q]
+                if cost:
+                    tilt, jump = links.tilts[nearer][s], links.jump[s]
+                    _add_cost(now, kind, cost, excess[kind % 2, s], tilt, jump, adjustments[kind, s])
+                    if in_full:
+                        sign = -1.0 if kind == FBA else 1.0  # FVA is FCA - FBA
+                        _add_slopes(now, sign, terms.margined[s], window, slopes[min(kind, FVA)])
+            for p in range(paths if in_full else 0):
+                exposures[0, q, p] = max(now.uncovered[p] - excess[0, s, p] * now.growth[p], 0.0)
+                exposures[1, q, p] = exposures[0, q, p] / now.discount[p]
+        if in_full:
+            share_out(trades, s, slopes, figures, shares)
+
+
+@helper
+def _room(batches: int, paths: int) -> _Instant:
+    weights, sizes, slopes = np.empty((2, batches, ROWS)), np.empty((2, batches)), np.empty((batches, paths))
+    rows = np.empty((7, paths))
+    return _Instant(
+        weights[0], weights[1], sizes, slopes, rows[0], rows[1], rows[2], rows[3], rows[4], rows[5:]
+    )
+
+
+@helper
+def _set_claim(
+    now: _Instant,
+    known: np.ndarray,
+    discounts: np.ndarray,
+    terms: Terms,
+    s: int,
+    rows: np.ndarray,
+    ends: np.ndarray,
+    t: float,
+    middle: float,
+) -> int:
+    """Fill in `now` as if there were no margin. Return 0 if a is the nearer date, and 1 if b is."""
+    blends.set_weights(
+        known, terms.period, ends, t, middle, terms.paid[s], now.claim_weights, now.value_weights
+    )
+    blend(now.uncovered, now.claim_weights, rows)
+    elapsed, early, late = (
+        (t - known[EARLY]) / (known[LATE] - known[EARLY]),
+        discounts[EARLY],
+        discounts[LATE],
+    )
+    for p in range(len(early)):
+        now.discount[p] = early[p] + elapsed * (late[p] - early[p])
+    now.growth.fill(1)
+    return 1 if elapsed > 0.5 else 0
+
+
+@helper
+def _take_margin(
+    now: _Instant,
+    known: np.ndarray,
+    links: Links,
+    terms: Terms,
+    s: int,
+    rows: np.ndarray,
+    ends: np.ndarray,
+    t: float,
+    middle: float,
+    nearer: int,
+) -> int:
+    """Take g R(V) off the claim, where R(V) = V - clip(V, -own threshold, threshold).
+
+    Return the first row of the window that stood in for the margin period, or -1 if there is no period.
+    """
+    value, gain, window = now.spare[0], now.spare[1], -1
+    blend(value, now.value_weights, rows)
+    if terms.period:
+        window = blends.choose_window(known, terms.period, ends, t, middle, terms.paid[s], now.sizes)
+        blends.period_gain(rows, window, now.sizes, gain, now.gain_slopes)
+        add_multiple(value, -1.0, gain)
+        before, after, scale = links.deposits[window][s], links.deposits[window + 1][s], now.sizes[1, 0]
+        for p in range(len(value)):
+            now.growth[p] = 1 + scale * (after[p] / before[p] - 1)
+    high, low, fx = terms.threshold[s], -terms.own_threshold[s], links.fx[nearer][s]
+    for p in range(len(value)):
+        unit = now.discount[p] * fx[p]
+        margin = value[p] - min(max(value[p], low * unit), high * unit)
+        now.covered[p] = margin / value[p] if margin != 0 else 0.0
+        now.uncovered[p] -= margin * now.growth[p]
+    return window
+
+
+@helper
+def _add_cost(
+    now: _Instant,
+    kind: int,
+    cost: float,
+    excess: np.ndarray,
+    tilt: np.ndarray,
+    jump: np.ndarray,
+    total: np.ndarray,
+) -> None:
+    """Add cost x max(+-X, 0) to one adjustment's `total`. CVA alone has wrong-way risk."""
+    sign = 1.0 - 2 * (kind % 2)
+    for p in range(len(total)):
+        slope = sign * cost * (tilt[p] if kind == CVA else 1.0)
+        exposure = now.uncovered[p] - excess[p] * now.growth[p] + (jump[p] if kind == CVA else 0.0)
+        now.slope[p] = slope if sign * exposure > 0 else 0.0
+        total[p] += now.slope[p] * exposure
+
+
+@helper
+def _add_slopes(now: _Instant, sign: float, margined: bool, window: int, slopes: np.ndarray) -> None:
+    """Add the latest cost's derivatives by the rows to `slopes` (batch, row, path).
+
+    The share of the value that margin covers is held fixed, so dX = dK - covered x dV.
+    """
+    by_value, by_gain = now.spare[0], now.spare[1]
+    for p in range(len(by_value) if margined else 0):
+        by_value[p] = -now.slope[p] * now.covered[p]
+    for k in range(len(now.claim_weights)):
+        for row in range(ROWS):
+            add_multiple(slopes[k, row], sign * now.claim_weights[k, row], now.slope)
+            if margined:
+                add_multiple(slopes[k, row], sign * now.value_weights[k, row], by_value)
+        if window >= 0:  # V lacks the period's gain, which is the window's end less its start
+            by_gain.fill(0)
+            add_product(by_gain, by_value, now.gain_slopes[k])
+            add_multiple(slopes[k, window], sign, by_gain)
+            add_multiple(slopes[k, window + 1], -sign, by_gain)

@@ -1,0 +1,108 @@
+"""The default times between two dates at which exposure is evaluated, and what they weigh."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from simcal.risk.exposure.dates import BASEL_YEAR
+from simcal.risk.exposure.netting import Group
+from simcal.scenarios.timeline import SAME_TIME
+
+_MOST_EVENTS = 12  # per netting set and interval; more are rounded to this many evenly spaced times
+_APART = 4 * SAME_TIME
+# Gauss's two-point rule after t = sin^2: exact for a line, and within 0.1% for a square root at either end.
+_INNER = np.sin(np.pi / 4 - np.sqrt(np.pi**2 / 4 - 2) / 2) ** 2
+_PLACES = np.array([0, _INNER, 1 - _INNER, 1])
+
+
+class Events(NamedTuple):
+    """The distinct payment times of set s are `times[starts[s] : starts[s + 1]]`."""
+
+    times: np.ndarray
+    starts: np.ndarray
+
+
+class Instants(NamedTuple):
+    """Those of set s are at `starts[s] : starts[s + 1]`, in order of time."""
+
+    starts: np.ndarray
+    sets: np.ndarray
+    times: np.ndarray
+    middles: np.ndarray
+    """Of the stretch without a payment that each lies in. This tells before a payment from after it."""
+    lengths: np.ndarray
+    """The years that each stands for. Those at a stretch's ends stand for none: they look for peaks."""
+    costs: np.ndarray
+    """(adjustment, instant): what a unit of exposure costs in those years."""
+
+
+def _distinct(sets: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The order by set and time, and in that order, which entries differ from the one before."""
+    order = np.lexsort((times, sets))
+    return order, (np.diff(sets[order], prepend=-1) > 0) | (np.diff(times[order], prepend=0) > _APART)
+
+
+def payment_events(
+    count: int, sets: np.ndarray, times: np.ndarray, start: float, stop: float
+) -> tuple[Events, np.ndarray]:
+    """Of payments at `times` from `start` to `stop`, in `sets` out of `count`. With them comes each
+    payment's place among the events of its set."""
+    order, first = _distinct(sets, times)
+    crowded = np.bincount(sets[order][first], minlength=count)[sets] > _MOST_EVENTS
+    if crowded.any():
+        step = (stop - start) / _MOST_EVENTS
+        times = np.where(crowded, start + step * np.rint((times - start) / step), times)
+        order, first = _distinct(sets, times)
+    starts, places = sets[order][first].searchsorted(np.arange(count + 1)), np.empty_like(sets)
+    places[order] = first.cumsum() - 1
+    return Events(times[order][first], starts), places - starts[sets]
+
+
+def inner_instants(group: Group, start: float, stop: float, paying: Events) -> Instants:
+    """Cut the interval wherever a set's exposure may jump, and put two instants in each stretch."""
+    every, payers = np.arange(len(group.sets)), np.repeat(np.arange(len(group.sets)), np.diff(paying.starts))
+    cuts = [
+        (payers, paying.times),
+        (payers, paying.times - group.period),
+        (every, start),
+        (every, stop),
+        (every, BASEL_YEAR),
+        (every[group.terms.margined], (start + stop) / 2),
+    ]
+    sets = np.concatenate([each for each, _ in cuts])
+    wanted = np.concatenate([np.full(len(each), when) for each, when in cuts])
+    times = np.clip(wanted, start, np.clip(group.maturities, start, stop)[sets])
+    jumps = (np.arange(len(sets)) < 2 * len(payers)) & (abs(times - wanted) <= _APART)
+    order, first = _distinct(sets, times)
+    sets, times = sets[order][first], times[order][first]
+    jumps = np.logical_or.reduceat(jumps[order], np.flatnonzero(first))
+    left = np.flatnonzero(sets[:-1] == sets[1:])
+    sets, low, high, inner = sets[left], times[left], times[left + 1], np.ones(len(left), bool)
+    stretch, place = np.nonzero(np.column_stack([jumps[left], inner, inner, jumps[left + 1]]))
+    sets, low, high = sets[stretch], low[stretch], high[stretch]
+    middle = (low + high) / 2
+    begins, ends = np.where(place == 1, low, middle), np.where(place == 2, high, middle)
+    return Instants(
+        sets.searchsorted(np.arange(len(every) + 1)),
+        sets,
+        low + _PLACES[place] * (high - low),
+        middle,
+        ends - begins,
+        group.costs(sets, begins, ends),
+    )
+
+
+def both_ends(group: Group, start: float, stop: float) -> Instants:
+    """For the trapezoid rule: each set has the interval's ends, which stand for half of it each."""
+    sets, halves = np.repeat(np.arange(len(group.sets)), 2), np.linspace(start, stop, 3)
+    begins, ends = np.tile(halves[:2], len(group.sets)), np.tile(halves[1:], len(group.sets))
+    return Instants(
+        np.arange(0, len(sets) + 1, 2),
+        sets,
+        np.tile([start, stop], len(group.sets)),
+        np.full(len(sets), halves[1]),
+        ends - begins,
+        group.costs(sets, begins, ends),
+    )

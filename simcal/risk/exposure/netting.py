@@ -1,0 +1,241 @@
+"""A portfolio's netting sets as arrays, with the dates on which each is followed."""
+
+from __future__ import annotations
+
+import datetime
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from simcal.lazy import lazy
+from simcal.market.curves import Curve
+from simcal.pricing.valuer import DateRole
+from simcal.risk.exposure.dates import SetDates
+from simcal.scenarios.timeline import SAME_TIME, merged
+from simcal.trades.netting import Collateral, NettingSet
+from simcal.trades.portfolio import Portfolio
+
+SIDES = {"cva": 1, "dva": -1, "fca": 1, "fba": -1}  # the sign of the exposure that each adjustment weighs
+ALLOCATED = ("cva", "dva", "fva")
+_NO_TERMS = Collateral(threshold=np.inf, margin_period_days=0)
+_NO_RATE = Curve([1], [0])
+
+
+def asked(portfolio: Portfolio, terms: NettingSet) -> list[str]:
+    """The adjustments for which there are inputs."""
+    inputs = terms.counterparty, portfolio.own_credit, portfolio.funding, portfolio.funding
+    return [name for name, given in zip(SIDES, inputs, strict=True) if given]
+
+
+class Members(NamedTuple):
+    """For kernels: the trades of set s have the *ranks* `starts[s] : starts[s + 1]`. Arrays are by rank."""
+
+    starts: np.ndarray
+    trades: np.ndarray
+    """The positions in the portfolio."""
+    rows: np.ndarray
+    """The rows in the values that the group keeps."""
+    ends: np.ndarray
+    """When each makes its last payment."""
+
+
+class Terms(NamedTuple):
+    """For kernels: a group's margin period in years, and its agreements by set."""
+
+    period: float
+    margined: np.ndarray
+    paid: np.ndarray
+    """Whether flows in the margin period are paid, and not withheld."""
+    threshold: np.ndarray
+    own_threshold: np.ndarray
+    minimum_transfer: np.ndarray
+
+
+class Group:
+    """Netting sets with the same default dates and the same margin period. Arrays are by set.
+
+    `shared` are the default dates of every set, which are among the group's own `dates`.
+    """
+
+    def __init__(self, portfolio: Portfolio, sets: np.ndarray, dates: SetDates, shared: np.ndarray) -> None:
+        self.portfolio, self.sets = portfolio, sets
+        self.times, self.averaged = dates
+        self.shared_places = np.full(len(self.times), -1)
+        """Each date's position among the shared ones, or -1."""
+        self.shared_places[self.times.searchsorted(shared)] = np.arange(len(shared))
+        terms, members = [portfolio.netting_sets[i] for i in sets], [portfolio.members[i] for i in sets]
+        trades, starts = np.concatenate(members), np.cumsum([0, *map(len, members)])
+        self.has_own_dates = len(self.times) > len(shared)
+        """It then keeps its own trades' values alone, since many groups would hold on to many dates."""
+        rows = np.arange(len(trades)) if self.has_own_dates else trades
+        self.members = Members(starts, trades, rows, portfolio.last_payments[trades])
+        self.homes = np.repeat(np.arange(len(sets)), np.diff(starts))
+        """The set of each rank."""
+        self.maturities = np.maximum.reduceat(self.members.ends, starts[:-1])
+        self.period = terms[0].margin_period
+        self.close_outs = self.times + self.period * (self.times < self.maturities.max() - SAME_TIME)
+        agreements = [each.collateral or _NO_TERMS for each in terms]
+
+        def column(name: str) -> np.ndarray:
+            return np.array([getattr(each, name) for each in agreements], float)
+
+        self.terms = Terms(
+            self.period,
+            np.array([each.collateral is not None for each in terms]),
+            np.array([each.flows == "paid" for each in agreements]),
+            *map(column, ("threshold", "own_threshold", "minimum_transfer")),
+        )
+        self.independent_amount = column("independent_amount")[:, None]
+        self.opening_balance = column("balance")[:, None]
+        """NaN where none is given."""
+        credits = [each.counterparty for each in terms]
+        self._losses = np.array([1 - each.recovery if each else 0 for each in credits])
+        self._hazards = _pieces([each.curve if each else _NO_RATE for each in credits])
+
+    def due(self, values: np.ndarray) -> np.ndarray:
+        """R(V): the variation margin that we are due against `values` (set, path), in its own currency."""
+        return values - np.clip(values, -self.terms.own_threshold[:, None], self.terms.threshold[:, None])
+
+    def costs(self, sets: Any, start: np.ndarray, stop: np.ndarray, growth: Any = 1.0) -> np.ndarray:
+        """What a unit of discounted exposure costs from `start` to `stop`, for each adjustment in SIDES.
+
+        With their survival S and loss given default L, and our S' and L':
+
+            CVA: L (S(start) - S(stop)), times S' with `first_to_default`
+            DVA: L' (S'(start) - S'(stop)), times S with `first_to_default`
+            FCA and FBA: S S' x the integral of the spread
+
+        A survival with no time is the mean of both ends'. ORE's sums take it at the start, and fund at
+        `growth` x (exp(that integral) - 1), where `growth` is P(start) / P(stop) on day 0's curve.
+        """
+        portfolio, times = self.portfolio, np.array([start, stop])
+        own, at_end = portfolio.own_credit, portfolio.integration == "end-of-period"
+        begins, lengths, rates = self._hazards[:, sets]
+        theirs = np.exp(-(rates * np.clip(times[..., None] - begins, 0, lengths)).sum(axis=-1))
+        ours = own.survival(times) if own else np.ones_like(times)
+        they_live, we_live = (each[0] if at_end else each.mean(axis=0) for each in (theirs, ours))
+        costs = np.zeros((len(SIDES), *theirs.shape[1:]))
+        costs[0] = self._losses[sets] * (theirs[0] - theirs[1])
+        costs[1] = (1 - own.recovery if own else 0) * (ours[0] - ours[1])
+        if portfolio.first_to_default:
+            costs[0] *= we_live
+            costs[1] *= they_live
+        for cost, curve in zip(
+            costs[2:], portfolio.funding.curves() if portfolio.funding else (), strict=False
+        ):
+            spread = curve.integral(stop) - curve.integral(start)
+            cost[:] = they_live * we_live * (growth * np.expm1(spread) if at_end else spread)
+        return costs
+
+
+def _pieces(curves: Sequence[Curve]) -> np.ndarray:
+    """The start, length and rate of each piece, padded with empty ones: (3, curve, piece)."""
+    pieces = np.zeros((3, len(curves), max(len(curve.times) for curve in curves)))
+    for i, curve in enumerate(curves):
+        knots = np.array([0, *curve.times[:-1], np.inf])
+        pieces[:, i, : len(curve.times)] = knots[:-1], np.diff(knots), curve.values
+    return pieces
+
+
+class Netting:
+    """A dated `portfolio` with the shared default dates `times`, which start at 0 and hold `output_times`.
+
+    `set_dates` are each netting set's, where some have more. `discounts` are the day-0 curve's factors at
+    `times`. Without `knows_flows`, as for a cube of values, exposure between two dates is their average.
+    Path p is in the independent group p % `scrambles`.
+    """
+
+    def __init__(
+        self,
+        portfolio: Portfolio,
+        times: np.ndarray,
+        output_times: np.ndarray,
+        discounts: np.ndarray,
+        *,
+        set_dates: Sequence[SetDates] = (),
+        scrambles: int = 1,
+        knows_flows: bool = True,
+        today: datetime.date | None = None,
+    ) -> None:
+        self.portfolio, self.times, self.scrambles, self.today = portfolio, times, scrambles, today
+        self.outputs = times.searchsorted(output_times - SAME_TIME)
+        """The positions in `times` of day 0 and the output dates."""
+        self.ends = portfolio.last_payments
+        set_dates = set_dates or [SetDates(times, np.zeros(len(times) - 1, bool))] * len(portfolio.members)
+        alike = defaultdict(list)
+        for i, (terms, dates) in enumerate(zip(portfolio.netting_sets, set_dates, strict=True)):
+            alike[terms.margin_period, dates.times.tobytes(), dates.averaged.tobytes()].append(i)
+        self.groups = [Group(portfolio, np.array(sets), set_dates[sets[0]], times) for sets in alike.values()]
+        self.group_of, self.rank_of = np.empty((2, len(self.ends)), np.int64)
+        """Each trade's group, and its rank there."""
+        self.dates = times
+        """All default dates and their close-out dates."""
+        for i, group in enumerate(self.groups):
+            self.group_of[group.members.trades] = i
+            self.rank_of[group.members.trades] = np.arange(len(group.homes))
+        # A trade's values on the shared dates and their close-outs must not move by rounding with the rest.
+        for more in (
+            [group.close_outs[group.shared_places >= 0] for group in self.groups],
+            [np.append(group.times, group.close_outs) for group in self.groups],
+        ):
+            self.dates = merged(self.dates, np.concatenate(more))
+        at_end = portfolio.integration == "end-of-period"
+        self.bridged = knows_flows and not at_end
+        self.date_costs = np.zeros((len(SIDES), len(set_dates), len(times)))
+        """(adjustment, set, date): the costs of the shared dates' exposures, where nothing between counts."""
+        for group in self.groups:
+            spans = np.minimum(times, group.maturities[:, None])
+            sets, growth = np.arange(len(group.sets))[:, None], discounts[:-1] / discounts[1:]
+            costs = group.costs(sets, spans[:, :-1], spans[:, 1:], growth)
+            self.date_costs[:, group.sets, 1:] = costs if at_end else costs / 2
+            self.date_costs[:, group.sets, :-1] += 0 if at_end else costs / 2
+
+    @lazy
+    def margin_costs(self) -> np.ndarray:
+        """(set, date): the weights of posted initial margin in MVA.
+
+        A date's margin is funded until the mean time at which the set's trades end before the next date, or
+        else half way there. From then on the next date's is.
+        """
+        costs, times = self.date_costs[2].copy(), self.times
+        for group in self.groups if self.bridged else ():
+            ends = group.members.ends
+            after = times.searchsorted(ends - SAME_TIME)
+            counts, totals = np.zeros((2, len(group.sets), len(times) + 1))
+            np.add.at(counts, (group.homes, after), 1)
+            np.add.at(totals, (group.homes, after), ends)
+            spans = np.minimum(times, group.maturities[:, None])
+            start, stop, counts = spans[:, :-1], spans[:, 1:], counts[:, 1:-1]
+            switch = np.where(counts, totals[:, 1:-1] / np.maximum(counts, 1), (start + stop) / 2)
+            sets = np.arange(len(group.sets))[:, None]
+            costs[group.sets] = np.pad(group.costs(sets, start, switch)[2], [(0, 0), (0, 1)])
+            costs[group.sets, 1:] += group.costs(sets, switch, stop)[2]
+        return costs
+
+    @lazy
+    def needs_initial_margin(self) -> np.ndarray:
+        """Which `dates` are shared default dates, or those of a netting set with initial margin."""
+        needed, terms = np.isin(self.dates, self.times), self.portfolio.netting_sets
+        for group in self.groups:
+            if any(terms[i].initial_margin for i in group.sets):
+                needed[self._places(group.times)] = True
+        return needed
+
+    def own_dates(self, trades: np.ndarray) -> np.ndarray:
+        """(trade, date): what each of `dates` is to each of `trades`, as a `DateRole`."""
+        usual = np.full(len(self.dates), DateRole.NONE, np.int8)
+        for group in self.groups:
+            usual[self._places(group.close_outs[group.shared_places >= 0])] = DateRole.OTHER_SET
+        roles = np.tile(usual, (len(trades), 1))
+        for own, trade in zip(roles, trades, strict=True):
+            group = self.groups[self.group_of[trade]]
+            close_outs = self._places(group.close_outs)
+            own[self._places(group.times)] = own[close_outs] = DateRole.ADDED
+            in_any_book = (group.shared_places >= 0) & (group.times < self.ends[trade] - SAME_TIME)
+            own[self._places(self.times)] = own[close_outs[in_any_book]] = DateRole.FIXED
+        return roles
+
+    def _places(self, times: np.ndarray) -> np.ndarray:
+        return self.dates.searchsorted(times - SAME_TIME)

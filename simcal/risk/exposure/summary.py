@@ -1,0 +1,175 @@
+"""From a run's merged sums to its figures and their standard errors."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from simcal.errors import InputError
+from simcal.market.dates import basel_year
+from simcal.risk.exposure.columns import GAIN, VALUE
+from simcal.risk.exposure.figures import Exposure
+from simcal.risk.exposure.netting import ALLOCATED, SIDES, Netting, asked
+from simcal.risk.exposure.tally import ADJUSTMENTS, COUNTS, pfe_ranks
+from simcal.risk.sums import Sums, as_float, mean_and_error
+from simcal.scenarios.timeline import SAME_TIME
+
+
+class Day0(NamedTuple):
+    """By trade, with the standard errors of regressions and inner simulations."""
+
+    value: np.ndarray
+    value_error: np.ndarray
+    gap: np.ndarray
+    """The value under the calibrated model less the market's: the surface's, or else the scenario model's."""
+    gap_error: np.ndarray
+    mark_gap: np.ndarray
+
+
+def summarise(netting: Netting, sums: Sums, day0: Day0 | None = None) -> Exposure:
+    """The figures of a whole run."""
+    portfolio, totals, times = netting.portfolio, sums.totals, netting.times[netting.outputs]
+    if day0 is None:
+        unknown = np.full(len(portfolio.trades), np.nan)
+        day0 = Day0(unknown, np.zeros_like(unknown), unknown, unknown, unknown)
+    discounts = as_float(totals["discount"]) / sums.paths
+    figures: dict[str, Any] = {"day0_gap": day0.gap, "mark_gap": day0.mark_gap}
+    errors: dict[str, Any] = {"day0_gap": day0.gap_error}
+    figures["discount"] = discounts[netting.outputs]
+    figures["collateral"] = as_float(totals["collateral"]) / sums.paths
+    for names, total in (
+        (("epe", "ene"), totals["exposure"]),
+        (ADJUSTMENTS, totals["adjustments"]),
+        (["initial_margin"], totals["initial_margin"][None]),
+    ):
+        for table, found in zip((figures, errors), mean_and_error(total, sums.ranges), strict=True):
+            table |= zip(names, found, strict=True)
+    _add_pfe(netting, sums, figures, errors)
+    shifts = _add_valuation_errors(netting, sums, day0.value_error, errors)
+    _add_basel(netting, sums, discounts, figures, errors)
+    for i, terms in enumerate(portfolio.netting_sets):
+        wanted = asked(portfolio, terms)
+        wanted += ["fva", *["mva"] * bool(terms.initial_margin)] * ("fca" in wanted)
+        for name in set(ADJUSTMENTS) - set(wanted):
+            figures[name][i] = errors[name][i] = np.nan
+    for name, mean, error in zip(ADJUSTMENTS, *mean_and_error(totals["book"], sums.ranges), strict=True):
+        if name in ALLOCATED:
+            known = 1 if np.isfinite(figures[name]).any() else np.nan
+            figures[f"total_{name}"] = mean * known
+            errors[f"total_{name}"] = np.hypot(error, np.linalg.norm(shifts[name])) * known
+    _add_trades(netting, sums, figures, errors)
+    errors["drift"] = np.hypot(errors["drift"], day0.value_error[:, None] * (times > 0))
+    counts = dict(zip(COUNTS, map(round, as_float(totals["counts"]).tolist()), strict=True))
+    return replace(
+        Exposure.blank(portfolio, times), paths=sums.paths, errors=errors, counts=counts, **figures
+    )
+
+
+def _add_pfe(netting: Netting, sums: Sums, figures: dict[str, Any], errors: dict[str, Any]) -> None:
+    """PFE on the output dates, and its peak over all dates and instants."""
+
+    def quantiles(tails: np.ndarray) -> np.ndarray:
+        """(value or error, ...). The error is half the range of the ranks a standard error either side."""
+        places = np.array(pfe_ranks(sums.paths, netting.portfolio.quantile)) - (sums.paths - tails.shape[-1])
+        if places[0] < 0:
+            raise InputError(
+                f"these blocks hold {sums.paths:,} paths, more than the run that they were made for"
+            )
+        low, pfe, high = np.moveaxis(np.maximum(np.partition(tails, places)[..., places], 0), -1, 0)
+        return np.array([pfe + 0.0, 0.5 * (high - low)], float)
+
+    dated = quantiles(sums.tails["dates"])
+    figures["pfe"], errors["pfe"] = dated[:, :, netting.outputs]
+    found, sets = dated.reshape(2, -1), np.arange(dated.shape[1]).repeat(dated.shape[2])
+    if "peaks" in sums.tails:
+        found, sets = (
+            np.hstack([found, quantiles(sums.tails["peaks"])]),
+            np.append(sets, sums.labels["peak_sets"]),
+        )
+    highest = np.lexsort((found[0], sets))[np.bincount(sets).cumsum() - 1]
+    figures["peak_pfe"], errors["peak_pfe"] = found[:, highest]
+
+
+def _add_valuation_errors(
+    netting: Netting, sums: Sums, value_errors: np.ndarray, errors: dict[str, Any]
+) -> dict[str, np.ndarray]:
+    """Take each trade's day-0 error as an independent shift of its value for as long as it lives.
+
+    It moves any exposure that margin does not cover. Returns what that adds to each adjustment's error.
+    """
+    portfolio, outputs = netting.portfolio, netting.outputs
+    alive = (value_errors**2)[:, None] * (netting.times < netting.ends[:, None] - SAME_TIME)
+    shift = np.sqrt([alive[members].sum(axis=0) for members in portfolio.members])
+    moved = shift * as_float(sums.totals["exposed"]) / sums.paths
+    shifts = dict(zip(SIDES, (abs(netting.date_costs) * np.tile(moved, (2, 1, 1))).sum(axis=-1), strict=True))
+    shifts |= {"fva": shifts["fca"] + shifts["fba"], "epe": moved[0][:, outputs], "ene": moved[1][:, outputs]}
+    shift *= np.array([[terms.collateral is None] for terms in portfolio.netting_sets])
+    shifts |= {"pfe": shift[:, outputs], "peak_pfe": shift[:, 0]}
+    for name, each in shifts.items():
+        errors[name] = np.hypot(errors[name], each)
+    return shifts
+
+
+def _add_basel(
+    netting: Netting, sums: Sums, discounts: np.ndarray, figures: dict[str, Any], errors: dict[str, Any]
+) -> None:
+    """EE = EPE / discount factor, and effective EE is its highest value so far. Basel's EPE and EEPE are
+    their averages over the first year.
+
+    An average of errors is an upper bound: it is reached when the dates move together.
+    """
+    portfolio, times = netting.portfolio, netting.times[netting.outputs]
+    dated = np.array([figures["epe"], errors["epe"]]) / figures["discount"]
+    figures["basel_ee"], errors["basel_ee"] = dated
+    figures["basel_eee"], errors["basel_eee"] = np.stack(
+        [_running_peak(each) for each in dated.swapaxes(0, 1)], 1
+    )
+    if netting.bridged:
+        labels = sums.labels
+        between = np.array(mean_and_error(sums.totals["first_year"], sums.ranges))
+        between /= np.exp(np.interp(labels["times"], netting.times, np.log(discounts)))
+        chosen = np.split(labels["sets"].argsort(kind="stable"), np.bincount(labels["sets"]).cumsum()[:-1])
+    averages = np.empty((2, 2, len(portfolio.netting_sets)))
+    for i, members in enumerate(portfolio.members):
+        if netting.bridged:
+            order = np.append(times, labels["times"][chosen[i]]).argsort(kind="stable")
+            ee = np.hstack([dated[:, i], between[:, chosen[i]]])[:, order]
+            weights = np.append(0 * times, labels["lengths"][chosen[i]])[order]
+        else:  # ORE's rule
+            horizon = max(min(netting.ends[members].max(), basel_year(netting.today)), times[1])
+            ee, weights = dated[:, i], np.diff(times, prepend=0) * (times <= horizon + SAME_TIME)
+        averages[:, :, i] = (np.array([ee, _running_peak(ee)]) * weights).sum(axis=-1) / weights.sum()
+    (figures["basel_epe"], errors["basel_epe"]), (figures["basel_eepe"], errors["basel_eepe"]) = averages
+
+
+def _running_peak(ee: np.ndarray) -> np.ndarray:
+    """The highest value so far, and its error, from (value or error, time)."""
+    return ee[:, np.maximum.accumulate(np.arange(ee.shape[1]) * (ee[0] == np.maximum.accumulate(ee[0])))]
+
+
+def _add_trades(netting: Netting, sums: Sums, figures: dict[str, Any], errors: dict[str, Any]) -> None:
+    totals = sums.totals
+    figures["trade_value"] = as_float(totals["trades"][:, :, VALUE]).T / sums.paths
+    figures["drift"], errors["drift"] = (
+        each.T for each in mean_and_error(totals["trades"][:, :, GAIN:], sums.ranges)
+    )
+    for names, total in ((("epe", "ene"), "trade_exposure"), (ALLOCATED, "trade_adjustments")):
+        for name, shares in zip(names, as_float(totals[total]).T / sums.paths, strict=True):
+            figures[f"trade_{name}"] = _allocated(netting, shares, figures[name])
+    size, *outside = as_float(totals["outside"])
+    for name, part in zip(("outside_strikes", "outside_expiries"), outside, strict=True):
+        figures[name], figures[f"total_{name}"] = (
+            part / np.where(size, size, 1),
+            part.sum() / (size.sum() or 1),
+        )
+
+
+def _allocated(netting: Netting, shares: np.ndarray, totals: np.ndarray) -> np.ndarray:
+    """Initial margin and skipped calls belong to no trade, so they follow the shares' sizes."""
+    for members, total in zip(netting.portfolio.members, totals, strict=True):
+        sizes = abs(shares[members])
+        sizes += ~sizes.any(axis=0)
+        shares[members] += (total - shares[members].sum(axis=0)) * sizes / sizes.sum(axis=0)
+    return shares

@@ -1,0 +1,183 @@
+"""Wrong-way risk: a hazard that follows an underlying, and an underlying that jumps at default.
+
+Each default date stands for a cell of time around it. There the hazard is c (spot / forward)^elasticity, and
+c is solved on a sample of paths so that mean survival is the counterparty's curve (Hull and White, 2012).
+
+An underlying that jumps by the share J at default drifts by -J x hazard until then, which keeps its forward.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from simcal.errors import InputError, one_of
+from simcal.market.currencies import Currencies
+from simcal.market.curves import Market
+from simcal.pricing.valuer import MarketState
+from simcal.risk.exposure.netting import Netting
+from simcal.risk.greeks import Changes
+from simcal.scenarios.timeline import SAME_TIME
+from simcal.trades.netting import Credit
+
+SAMPLE_PATHS = 2**15
+MAX_JUMPS = 16  # each costs two more valuations of the book a date
+_GONE = 10.0  # a path with this much integrated hazard has no weight left, so its spot drifts no further
+_NEWTON_STEPS, _TOLERANCE = 200, 1e-9
+_MAX_EXPONENT = 200.0  # a hazard this far above the others is an instant default already
+
+
+class _Link(NamedTuple):
+    """One counterparty's dependence. Arrays are by default date."""
+
+    credit: Credit
+    name: str
+    sets: list[int]
+    forwards: np.ndarray
+    hazards: np.ndarray
+    """The integral of the counterparty's own hazard curve to the start of each cell, its date and its end."""
+    levels: np.ndarray
+    """c times the length of the cell."""
+
+    def shape(self, date: int, spot: np.ndarray) -> np.ndarray:
+        logs = self.credit.elasticity * np.log(spot / self.forwards[date])
+        return np.exp(np.clip(logs, -_MAX_EXPONENT, _MAX_EXPONENT))
+
+
+class WrongWay:
+    """The dependences of a run's netting sets. Those with an elasticity need `fit` before any block."""
+
+    def __init__(self, netting: Netting, markets: Mapping[str, Market], currencies: Currencies) -> None:
+        self.netting, times = netting, netting.times
+        agreements = (terms.collateral for terms in netting.portfolio.netting_sets)
+        self._routes = [
+            dict(currencies[getattr(each, "currency", None) or currencies.base].route) for each in agreements
+        ]
+        users: dict[Credit, list[int]] = defaultdict(list)
+        for i, terms in enumerate(netting.portfolio.netting_sets):
+            if terms.counterparty and terms.counterparty.is_dependent:
+                users[terms.counterparty].append(i)
+        if (jumps := sum(credit.jump != 0 for credit in users)) > MAX_JUMPS:
+            raise InputError(f"{jumps} different counterparties have a jump; the limit is {MAX_JUMPS} a run")
+        borders = np.array(
+            [0, *(0.5 * (times[1:] + times[:-1]) if netting.bridged else times[:-1]), times[-1]]
+        )
+        self.links = []
+        for credit, sets in users.items():
+            name = credit.underlying or (next(iter(markets)) if len(markets) == 1 else None)
+            whose = netting.portfolio.netting_sets[sets[0]].id
+            name = one_of(f"the underlying of the counterparty of netting set {whose!r}", name, markets)
+            hazards = credit.curve.integral(np.array([borders[:-1], times, borders[1:]]))
+            levels = hazards[2] - hazards[0]
+            self.links.append(_Link(credit, name, sets, markets[name].forward(times), hazards, levels))
+        self.names = {link.name for link in self.links}
+        self.unfitted = {link.name for link in self.links if link.credit.elasticity}
+        """The underlyings that `fit` still needs a sample of."""
+
+    def fit(self, sample: Iterable[Mapping[str, np.ndarray]]) -> None:
+        """From the spots of the same paths on each default date after day 0."""
+        links = [link for link in self.links if link.credit.elasticity]
+        alive: list[np.ndarray] = [np.ones(1) for _ in links]
+        for date, spots in enumerate(sample, 1):
+            for i, link in enumerate(links):
+                shape, (start, _, end) = link.shape(date, spots[link.name]), link.hazards[:, date]
+                link.levels[date] = _level(alive[i] * np.ones_like(shape), shape, end - start)
+                alive[i] = alive[i] * np.exp(-link.levels[date] * shape)
+        self.unfitted = set()
+
+    def with_spot(self, name: str, factor: float) -> WrongWay:
+        """For the same paths from a multiplied spot. Survival curves stay, as credit has its own bumps."""
+        moved = copy.copy(self)
+        moved.links = [
+            link._replace(forwards=link.forwards * factor) if link.name == name else link
+            for link in self.links
+        ]
+        return moved
+
+    def jumps(self, date: int, drifts: Sequence[Any], changes: Changes) -> np.ndarray | None:
+        """`Values.jumps`, where each link's spot has drifted by a factor while its counterparty lived."""
+        netting, portfolio = self.netting, self.netting.portfolio
+        if not any(link.credit.jump for link in self.links):
+            return None
+        found = np.zeros((2, 2, len(portfolio.netting_sets), changes.shape[1]))
+        found[1] = 1
+        start, stop = netting.times[[date, min(date + 1, len(netting.times) - 1)]]
+        for link, drift in zip(self.links, drifts, strict=True):
+            for side, factor in enumerate(
+                (drift, drift * (1 + link.credit.jump)) if link.credit.jump else ()
+            ):
+                moves = changes(link.name, factor)
+                for each in link.sets:
+                    # A date's jumps serve until the next date, which some trades do not live to see.
+                    members = portfolio.members[each]
+                    lives = np.clip(netting.ends[members], start, stop) - start
+                    shares = lives / (lives.max() or 1) if netting.bridged else np.ones(len(members))
+                    for member, share in zip(members, shares, strict=True):
+                        found[0, side, each] += share * moves[member]
+                    found[1, side, each] = factor ** self._routes[each].get(link.name, 0)
+        return found
+
+
+def _level(alive: np.ndarray, shape: np.ndarray, hazard: float) -> float:
+    """The c for which the survivors' mean of 1 - exp(-c shape) is 1 - exp(-hazard).
+
+    That is concave in c, so Newton's steps from 0 rise to it.
+    """
+    level, wanted = 0.0, -np.expm1(-hazard) * alive.sum()
+    for _ in range(_NEWTON_STEPS):
+        lost = -np.expm1(-level * shape)
+        if (short := wanted - (alive * lost).sum()) <= _TOLERANCE * wanted:
+            return level
+        level += short / (alive * shape * (1 - lost)).sum()
+    raise InputError("no hazard with this elasticity keeps the counterparty's survival: lower its size")
+
+
+class WrongWayBlock:
+    """Follows the hazards along a block of paths."""
+
+    def __init__(self, run: WrongWay, paths: int) -> None:
+        if run.unfitted:
+            raise InputError(
+                "a hazard with an elasticity needs the host's `fit_hazards` before the first block"
+            )
+        self._run, self._date, self._paths = run, 1, paths
+        self._integrals = [np.full(paths, link.levels[0]) for link in run.links]
+        """Of each hazard, to the start of the next date's cell."""
+        self._earlier = [np.zeros(paths) for _ in run.links]
+        """The same, to the start of the latest date's."""
+
+    def step(self, market: MarketState, changes: Changes) -> tuple[np.ndarray | None, np.ndarray | None]:
+        """`Values.tilt` and `Values.jumps` on a date after day 0."""
+        run, date, drifts = self._run, self._date, []
+        if not run.links or date == len(run.netting.times):
+            return None, None
+        if market.time < run.netting.times[date] - SAME_TIME:  # some netting sets have default dates here
+            in_next_cell = market.time > run.netting.times[date - 1 : date + 1].mean()
+            cell, integrals = (date, self._integrals) if in_next_cell else (date - 1, self._earlier)
+            return self._tilt(market, cell, integrals), None
+        tilt, self._earlier = (
+            self._tilt(market, date, self._integrals),
+            [each.copy() for each in self._integrals],
+        )
+        for link, integral in zip(run.links, self._integrals, strict=True):
+            start, now, end = link.hazards[:, date]
+            more = link.levels[date] * link.shape(date, market.underlyings[link.name].spot)
+            so_far = np.minimum(integral + more * (now - start) / (end - start or 1), _GONE)
+            drifts.append(np.exp(-link.credit.jump * so_far))
+            integral += more
+        self._date += 1
+        return tilt, run.jumps(date, drifts, changes)
+
+    def _tilt(self, market: MarketState, cell: int, integrals: Sequence[np.ndarray]) -> np.ndarray:
+        """The chance of a default in a date's cell, at this market's spots, over its mean."""
+        tilt = np.ones((len(self._run.netting.portfolio.netting_sets), self._paths))
+        for link, integral in zip(self._run.links, integrals, strict=True):
+            start, _, end = link.hazards[:, cell]
+            if link.credit.elasticity and end > start:
+                more = link.levels[cell] * link.shape(cell, market.underlyings[link.name].spot)
+                tilt[link.sets] = np.exp(start - integral) * np.expm1(-more) / np.expm1(start - end)
+        return tilt

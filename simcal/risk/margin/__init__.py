@@ -1,0 +1,1 @@
+"""Initial margin at the nodes."""

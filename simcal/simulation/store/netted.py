@@ -1,0 +1,189 @@
+"""What a store keeps of each netting set, so that its exposure can be found again with other trades.
+
+Exposure depends on a set's trades through their sum, but for those that pay between two default dates, which
+it follows one by one. So on each of its dates a set has one row of values by path for each trade that pays
+nearby, and one for all the rest. Each payment has a row too. Trades that pay once, at the same time, share
+their rows.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from simcal.kernels.jit import kernel
+from simcal.risk.exposure.columns import add_rows
+from simcal.risk.exposure.netting import Group, Netting
+from simcal.risk.exposure.tally import Tally, Values
+from simcal.scenarios.timeline import SAME_TIME
+from simcal.simulation.store.pages import PageWriter
+from simcal.trades.netting import NettingSet
+from simcal.trades.portfolio import Portfolio
+from simcal.trades.swaps import Legs
+
+REST = -1
+PAYMENT, DEFAULT_DATE, CLOSE_OUT = range(3)
+_SPARE_BITS = 52 - 23  # that float64 has over float32
+_ALMOST_NOTHING = 2.0**-64  # only a value of exactly 0 says that a trade has ended
+_BYTES_PER_NUMBER, _ROWS_PER_PAYMENT = 3, 3  # roughly
+
+
+class Entries(NamedTuple):
+    """What the rows hold, as columns. It is the same for every block of paths."""
+
+    kind: np.ndarray
+    """A PAYMENT, or values on a DEFAULT_DATE or on one that is only a CLOSE_OUT."""
+    time: np.ndarray
+    netting_set: np.ndarray
+    trade: np.ndarray
+    """Its position in the portfolio, or -1 for all of the set's trades that have no entry on this date."""
+    row: np.ndarray
+
+    def where(self, chosen: np.ndarray | slice) -> Entries:
+        return Entries(*(column[chosen] for column in self))
+
+
+def is_recordable(terms: NettingSet) -> bool:
+    """Initial margin and a jump at default need the trades' values in other markets too."""
+    return not (terms.initial_margin or (terms.counterparty and terms.counterparty.jump))
+
+
+def bytes_per_path(netting: Netting) -> int:
+    """Roughly, of the rows."""
+    portfolio, rows = netting.portfolio, 0
+    leads = _lots(portfolio) == np.arange(len(portfolio.trades))
+    for group in netting.groups:
+        dates = np.union1d(group.times, group.close_outs)
+        for i, maturity in zip(group.sets, group.maturities, strict=True):
+            members = portfolio.members[i][leads[portfolio.members[i]]]
+            payments = np.array([len(portfolio.trades[each].schedule) for each in members])
+            apart = np.minimum(_ROWS_PER_PAYMENT * payments, 2 * dates.searchsorted(netting.ends[members]))
+            rows += (dates.searchsorted(maturity) + apart.sum()) * is_recordable(portfolio.netting_sets[i])
+    return _BYTES_PER_NUMBER * int(rows)
+
+
+def _homes(portfolio: Portfolio) -> np.ndarray:
+    """The position of each trade's netting set."""
+    places = {terms.id: i for i, terms in enumerate(portfolio.netting_sets)}
+    return np.array([places[trade.netting_set] for trade in portfolio.trades])
+
+
+def _lots(portfolio: Portfolio) -> np.ndarray:
+    """For each trade, the first of those that share its rows."""
+    firsts: dict[tuple[str, float], int] = {}
+    return np.array(
+        [
+            i
+            if trade.needs_model or trade.premium or isinstance(trade, Legs)
+            else firsts.setdefault((trade.netting_set, trade.pay_time), i)
+            for i, trade in enumerate(portfolio.trades)
+        ]
+    )
+
+
+class _Window(NamedTuple):
+    """One date of a group. Its rows keep apart the trades that pay after `start`, up to the date `stop`."""
+
+    group: Group
+    kind: int
+    start: float
+    stop: int
+
+
+def _windows(netting: Netting) -> dict[int, list[_Window]]:
+    """By position in `netting.dates`. A default date and its close-out serve the intervals on either side."""
+    found = defaultdict(list)
+    for group in netting.groups:
+        defaults, close_outs = netting.dates.searchsorted(
+            np.array([group.times, group.close_outs]) - SAME_TIME
+        )
+        served = defaultdict(list)
+        for k in np.flatnonzero(group.times < group.maturities.max() + SAME_TIME).tolist():
+            served[int(defaults[k])].append(k)
+            served[int(close_outs[k])].append(k)
+        for date, own in served.items():
+            kind = DEFAULT_DATE if date in defaults[own] else CLOSE_OUT
+            stop = int(close_outs[own[0] : own[-1] + 2].max())
+            found[date].append(_Window(group, kind, group.times[max(own[0] - 1, 0)], stop))
+    return found
+
+
+class Recorder(Tally):
+    """A tally that also turns what it takes in into rows."""
+
+    def __init__(self, netting: Netting, paths: range, run_paths: int) -> None:
+        super().__init__(netting, paths, run_paths)
+        portfolio, self._windows = netting.portfolio, _windows(netting)
+        self._homes, self._lots = _homes(portfolio), _lots(portfolio)
+        self._wanted = np.array([is_recordable(terms) for terms in portfolio.netting_sets])[self._homes]
+        self._latest_payments = np.zeros(len(portfolio.trades))
+        self._held = defaultdict[int, list[tuple[_Window, float, np.ndarray]]](list)
+        """By the date on which their windows stop."""
+        self._pages, self._entries = PageWriter(len(paths)), list[Entries]()
+
+    def add(self, today: Values) -> None:
+        super().add(today)
+        if flows := [flow for flow in today.flows if self._wanted[flow.trade]]:
+            self._add_payments(*map(np.array, zip(*flows, strict=True)))
+        date = int(self.netting.dates.searchsorted(today.time - SAME_TIME))
+        for window in self._windows.get(date, ()):
+            group = window.group
+            values = today.values[group.members.trades] if group.has_own_dates else today.values
+            self._held[window.stop].append((window, today.time, values))
+        for held in self._held.pop(date, ()):
+            self._add_values(*held)
+
+    def _add_payments(self, trades: np.ndarray, times: np.ndarray, amounts: np.ndarray) -> None:
+        np.maximum.at(self._latest_payments, trades, times)
+        keys = np.column_stack([self._homes[trades], self._lots[trades], times])
+        distinct, places = np.unique(keys, axis=0, return_inverse=True)
+        rows = self._add_rows(distinct[:, 0], places.ravel(), amounts)
+        self._entries.append(Entries(np.full(len(rows), PAYMENT), times, self._homes[trades], trades, rows))
+
+    def _add_values(self, window: _Window, time: float, values: np.ndarray) -> None:
+        members = window.group.members
+        live = self._wanted[members.trades] & (members.ends > time - SAME_TIME)
+        trades, sources = members.trades[live], members.rows[live]
+        if not len(trades):
+            return
+        apart = (self._latest_payments[trades] > window.start + SAME_TIME) & self.netting.bridged
+        homes, places = self._homes[trades], np.full(len(values), -1)
+        keys = homes * (len(self._homes) + 1) + np.where(apart, self._lots[trades] + 1, 0)
+        _, firsts, places[sources] = np.unique(keys, return_index=True, return_inverse=True)
+        rows = self._add_rows(homes[firsts], places, values)[sources]
+        dated = np.full(len(trades), window.kind), np.full(len(trades), time)
+        entries = Entries(*dated, homes, np.where(apart, trades, REST), rows)
+        self._entries.append(entries.where(np.union1d(firsts, np.flatnonzero(apart))))
+
+    def _add_rows(self, sets: np.ndarray, places: np.ndarray, amounts: np.ndarray) -> np.ndarray:
+        """Add up `amounts` at their `places` into new rows of `sets`, and give the row that each went to."""
+        rows, first = np.zeros((len(sets), amounts.shape[1])), self._pages.rows
+        add_rows(rows, places, np.require(amounts, float, ["C", "W"]))
+        self._pages.add(_rounded(rows, np.flatnonzero(np.diff(sets, prepend=-1, append=-1))))
+        return first + places
+
+    def finish(self) -> tuple[bytearray, Entries]:
+        """After the last date: the rows' file, and what they hold."""
+        none = Entries(np.empty(0, int), np.empty(0), *np.empty((3, 0), int))
+        return self._pages.finish(), Entries(*map(np.concatenate, zip(none, *self._entries, strict=True)))
+
+
+@kernel
+def _rounded(rows: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """As float32, without the bits that the largest row of a set lacks on that path: they hardly compress.
+
+    The rows of set s are `rows[starts[s] : starts[s + 1]]`.
+    """
+    out, rounder = np.empty(rows.shape, np.float32), np.empty(rows.shape[1])
+    for s in range(len(starts) - 1):
+        rounder.fill(0)
+        for i in range(starts[s], starts[s + 1]):
+            for p in range(len(rounder)):
+                rounder[p] = max(rounder[p], abs(rows[i, p]) * 2.0**_SPARE_BITS)
+        for i in range(starts[s], starts[s + 1]):
+            for p in range(len(rounder)):
+                value = (rows[i, p] + rounder[p]) - rounder[p]
+                out[i, p] = _ALMOST_NOTHING if abs(value) < _ALMOST_NOTHING and rows[i, p] != 0 else value
+    return out

@@ -1,0 +1,1 @@
+"""One date's market: its sources, curves, smiles, fits and moves."""

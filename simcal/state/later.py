@@ -1,0 +1,173 @@
+"""A date's market as it may be one margin period later, for moves of the spots, the vols and the rates.
+
+Without a move, the spots, the curves and the ATM variances are their own forwards. After the share f of the
+period, a log spot has had f x its return + 2 sqrt(f (1 - f)) x its detour, and a rate sqrt(f) x its move. So
+each fixing has the spread that it has on a Brownian path.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from simcal.market.curves import tenor_shares
+from simcal.market.grid import Grid, at_the_money
+from simcal.pricing.valuer import MarketState
+from simcal.risk.margin.var_margin import forward_variances
+from simcal.state.currencies import CurrencyState
+from simcal.state.fits import surfaces_on
+from simcal.state.smiles import path_sums
+from simcal.state.snapshot import Factors, Snapshot
+
+_COMPONENTS, _LEAST_SPREAD = 3, 1e-3  # of a log variance: smaller components hold only noise
+
+
+def atm_and_smiles(vols: np.ndarray, grid: Grid) -> tuple[np.ndarray, np.ndarray]:
+    """Of surfaces on a grid: the ATM total variances (expiry, path), and ln(vol / ATM vol)."""
+    atm = at_the_money(grid.log_strikes(vols), vols)
+    return atm.T**2 * grid.times[:, None], np.log(vols / atm[..., None])
+
+
+class SmileMoves(NamedTuple):
+    """How ln(vol / ATM vol) on a `grid` moves with the principal components of the log ATM variances."""
+
+    grid: Grid
+    components: np.ndarray
+    """(component, expiry)."""
+    slopes: np.ndarray
+    """(component + 2, expiry, strike): a constant comes first, and last a bend of one standard deviation."""
+
+    @classmethod
+    def fit(cls, grid: Grid, atm_moves: np.ndarray, smile_moves: np.ndarray) -> SmileMoves:
+        """By least squares, from draws (expiry, draw) and (draw, expiry, strike).
+
+        The bend is the first principal component of what that leaves.
+        """
+        _, sizes, components = np.linalg.svd(atm_moves.T - atm_moves.mean(axis=1), full_matrices=False)
+        components = components[sizes > _LEAST_SPREAD * np.sqrt(len(smile_moves))][:_COMPONENTS]
+        scores = np.column_stack([np.ones(len(smile_moves)), atm_moves.T @ components.T])
+        moves = np.nan_to_num(smile_moves).reshape(len(scores), -1)
+        slopes = np.linalg.lstsq(scores, moves, rcond=None)[0]
+        _, sizes, rest = np.linalg.svd(moves - scores @ slopes, full_matrices=False)
+        slopes = np.vstack([slopes, rest[0] * sizes[0] / np.sqrt(len(scores))])
+        return cls(grid, components, slopes.reshape(-1, *grid.shape))
+
+    def on(self, grid: Grid) -> np.ndarray:
+        """`slopes` on another grid: flat beyond this one's points, and 0 along another kind of axis."""
+        own, by_strike = self.grid, np.zeros((grid.shape[1], self.grid.shape[1]))
+        if (grid.axis, grid.strikes) == (own.axis, own.strikes):
+            by_strike = np.eye(grid.shape[1])
+        elif grid.axis == own.axis:
+            by_strike = tenor_shares(np.array(grid.strikes), own.strikes)
+        by_expiry = np.einsum("ae,ces->cas", tenor_shares(grid.times, own.times), self.slopes)
+        return np.einsum("cas,bs->cab", by_expiry, by_strike).astype(np.float32)
+
+
+class LaterUnderlying:
+    """The snapshot `now` at the time `later`."""
+
+    def __init__(self, now: Snapshot, later: float, smiles: SmileMoves) -> None:
+        self.now, self.later, self._smiles = now, later, smiles
+        self.deviation = np.sqrt(now.atm_variance(later))
+        self.surface = functools.cache(lambda grid: now.nodes.surface(grid))  # type: ignore[union-attr]
+        self.market_surface = functools.cache(lambda grid: surfaces_on(grid, now))
+        self.smile_slopes = functools.cache(smiles.on)
+        self._totals = atm_and_smiles(self.market_surface(smiles.grid), smiles.grid)[0]
+        self._forwards = forward_variances(self._totals, smiles.grid.times, later - now.time)
+
+    def with_vols(self, moves: np.ndarray, bend: float) -> Snapshot:
+        """With the ATM forward variances times exp(`moves`). The smiles follow, and `bend`."""
+        now, logs = self.now, np.log((self._forwards * np.exp(moves)[:, None]).cumsum(axis=0) / self._totals)
+        expiries = self._smiles.grid.times
+        scales = Factors(np.array([0, *expiries, expiries[-1] + 1]), np.vstack([logs[:1], logs, logs[-1:]]))
+        scores = [path_sums(each[:, None] * logs).astype(np.float32) for each in self._smiles.components]
+        nodes: Any = _MovedNodes(self, scales, [*scores, np.full(1, bend, np.float32)])
+        return dataclasses.replace(
+            now,
+            time=self.later,
+            discount=now.discount.since(self.later),
+            growth=now.growth.since(self.later),
+            surfaces=functools.partial(nodes.market_surface, now.grid),
+            nodes=now.nodes and nodes,
+        )
+
+    def with_spot(self, snapshot: Snapshot, move: float, variance: float, detour: float) -> Snapshot:
+        """After a log return `move` and a `detour`, in deviations. All returns have this `variance`."""
+        now = self.now
+
+        def spots_at(times: np.ndarray) -> np.ndarray:
+            shares = _shares(times, now.time, self.later)
+            bends = 2 * np.sqrt(shares * (1 - shares))
+            moves = shares * (move - 0.5 * variance * self.deviation) + bends * detour
+            logs = now.growth.log(times) + moves * self.deviation
+            return now.pure_spot * np.exp(logs) + now.dividends(times)
+
+        return snapshot.changed(spot=spots_at(np.array([self.later]))[0], spots_at=spots_at)
+
+
+class _MovedNodes:
+    """Stands in for a scenario's nodes, with their ATM variances times `scales`, by years to expiry.
+
+    `scores` (component, path) multiply the `SmileMoves.slopes` after the constant.
+    """
+
+    def __init__(self, underlying: LaterUnderlying, scales: Factors, scores: list[np.ndarray]) -> None:
+        self._underlying, self._scales, self._scores = underlying, scales, scores
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._underlying.now.nodes, name)
+
+    def _scaled(self, vols: np.ndarray, grid: Grid) -> np.ndarray:
+        constant, *slopes = self._underlying.smile_slopes(grid)
+        logs = (0.5 * self._scales.log(grid.times).T[..., None]).astype(np.float32) + constant
+        for score, slope in zip(self._scores, slopes, strict=True):
+            logs += score[:, None, None] * slope
+        return vols * np.exp(logs, out=logs)
+
+    def surface(self, grid: Grid) -> np.ndarray:
+        return self._scaled(self._underlying.surface(grid), grid)
+
+    def market_surface(self, grid: Grid) -> np.ndarray:
+        return self._scaled(self._underlying.market_surface(grid), grid)
+
+    def mean_variance(self, horizons: np.ndarray) -> np.ndarray:
+        return self._underlying.now.nodes.mean_variance(horizons) * self._scales(horizons)  # type: ignore[union-attr]
+
+
+def later_market(
+    now: MarketState, later: float, underlyings: Mapping[str, Snapshot], shifts: Mapping[Any, Factors]
+) -> MarketState:
+    """With the forward curves. The rates that fix until `later` take their part of the curves' `shifts`."""
+    currencies = {
+        name: _later_currency(state, now.time, later, shifts.get(name))
+        for name, state in now.currencies.items()
+    }
+    discount = now.discount * now.currencies[None].discount(later)
+    return MarketState(now.index, later, now.paths, discount, underlyings, Counter(), currencies)
+
+
+def standing(now: Snapshot, later: float) -> Snapshot:
+    """For the trades whose values are not asked for, but which share a valuer with those that are."""
+    return dataclasses.replace(now, time=later, spots_at=lambda times: np.tile(now.spot, (len(times), 1)))
+
+
+def _later_currency(state: CurrencyState, time: float, later: float, shift: Factors | None) -> CurrencyState:
+    curve = state.discount
+
+    def log_bonds_at(times: np.ndarray, maturities: np.ndarray) -> np.ndarray:
+        moves = np.sqrt(_shares(times, time, later)) * shift.log(later + maturities - times) if shift else 0
+        return curve.log(maturities) - curve.log(times) + moves
+
+    def log_account_at(times: np.ndarray) -> np.ndarray:
+        return state.log_account_at(np.array([time])) - curve.log(times)
+
+    return CurrencyState(curve.since(later), state.route, log_bonds_at, log_account_at)
+
+
+def _shares(times: np.ndarray, start: float, end: float) -> np.ndarray:
+    return ((times - start) / (end - start)).clip(0, 1)[:, None]
