@@ -10,7 +10,7 @@ from portfolio_book import MARKET, ROUGH, lookback, parser
 
 import simcal as sc
 from simcal.pricing.regression.contract_state import PaddedMarket
-from simcal.pricing.regression.induction import part_count
+from simcal.pricing.regression.prepared import part_count
 
 FIGURES = ("EPE", "PFE", "collateralised EPE", "collateralised PFE")
 TAIL = np.linspace(0.96, 0.99, 31)  # one quantile of so few nodes would jump from node to node

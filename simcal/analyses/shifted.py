@@ -146,6 +146,9 @@ def _correct_regressions(base: Valuation, moved: Sequence[Moved], map: Map) -> N
 
     def correct(batch: Batch) -> None:
         own_dates = base.netting.own_dates(np.array(batch))
-        corrections.correct(base.contracts[batch].prepared, wanted[batch], pilots[batch], own_dates)
+        found = corrections.correct(base.contracts[batch].prepared, wanted[batch], pilots[batch], own_dates)
+        for move, regressions in zip(wanted[batch], found, strict=True):
+            for contract, corrected in zip(move.contracts, regressions, strict=True):
+                contract.regressions.update(corrected)
 
     list(map(correct, wanted))

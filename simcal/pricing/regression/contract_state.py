@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -11,9 +11,9 @@ from simcal.errors import InputError
 from simcal.kernels.simd import LANES, padded
 from simcal.market.dates import DAYS_PER_YEAR
 from simcal.pricing.regression.basis import WIDTH
-from simcal.pricing.regression.induction import Knot, part_count
-from simcal.pricing.regression.inner import Basket, Models, horizons
+from simcal.pricing.regression.inner import Models, horizons
 from simcal.pricing.regression.nested import simulated_parts
+from simcal.pricing.regression.prepared import PreparedContract, RegressionDate, part_count
 from simcal.pricing.regression.rate_slopes import RateLine, Slopes, basket_shares
 from simcal.pricing.regression.value_function import Regression, continuation_value, is_exercised
 from simcal.pricing.regression.vega import vega_horizon
@@ -22,33 +22,10 @@ from simcal.scenarios.timeline import SAME_TIME
 from simcal.state.pilot import by_path, rate_shifts
 from simcal.state.snapshot import Factors
 from simcal.trades.expressions import Expression
-from simcal.trades.portfolio import Pricing
 from simcal.trades.program import CASH, OPTION, VANILLA, Program
 
-MOST_STATE = 10
-"""The most numbers and conditions in a state that a regression can follow."""
 _ALMOST_NOTHING = 1e-20
 _OWN_SIMULATION = 8  # times the inner paths, for a node that the regression does not cover
-
-
-class PreparedContract(NamedTuple):
-    """All that is settled about one contract before the paths."""
-
-    program: Any
-    basket: Basket
-    today: dict[str, Any]
-    """The markets that the program was traced in."""
-    models: list[tuple[Any, np.ndarray]]
-    """Each underlying's `Dynamics` and its state on day 0."""
-    pricing: Pricing
-    seed: int
-    regressions: dict[Knot, Regression]
-
-    @property
-    def is_regressed(self) -> bool:
-        program = self.program
-        small = program.most_state <= MOST_STATE
-        return bool(self.pricing.pilot_paths and program.needs_model and small and not program.calls_python)
 
 
 class PaddedMarket:
@@ -114,7 +91,7 @@ class Ledger:
         self._position, self._shifted = 0, False
         self.simulated_nodes: np.ndarray | None = None
         """If given, a mask of the nodes to value by nested Monte Carlo, in place of those `uncovered`."""
-        self.wider: dict[Knot, Regression] | None = None
+        self.wider: dict[RegressionDate, Regression] | None = None
         """If given, regressions to try on the nodes that are `uncovered`, before nested Monte Carlo."""
         self._rate_line: RateLine | None = None
         self._earlier: PaddedMarket | None = None
@@ -131,7 +108,7 @@ class Ledger:
         """Whether every payment is known."""
         return self._position == len(self.program.times)
 
-    def use(self, regressions: dict[Knot, Regression]) -> None:
+    def use(self, regressions: dict[RegressionDate, Regression]) -> None:
         """From now on, read other regressions of the same contract."""
         self._prepared = self._prepared._replace(regressions=regressions)
 
@@ -158,7 +135,7 @@ class Ledger:
         """Move on to the date of `nodes`, and return the payments made since the previous one."""
         program, time = self.program, nodes.market.time
         stop = program.position_after(time)
-        regression = self._prepared.regressions.get(Knot(stop, time))
+        regression = self._prepared.regressions.get(RegressionDate(stop, time))
         is_own = bool(regression and regression.in_chain)
         for position in program.pauses_between(self._position, stop):
             self._run(position, nodes)
@@ -178,7 +155,7 @@ class Ledger:
         """Use a right on the paths where that pays."""
         program, registers = self.program, self._registers
         node, time = program.node(position), program.times[position]
-        regression = self._prepared.regressions[Knot(position, time, True)]
+        regression = self._prepared.regressions[RegressionDate(position, time, True)]
         spots = nodes.fixings(self._names, np.array([time]))[:, 0]
         remaining = program.times[-1] - time
         if is_own_date and time >= nodes.market.time - SAME_TIME:
@@ -311,8 +288,8 @@ class Ledger:
             parts[:, chosen] = self.simulated(nodes, chosen, paths)[0]
         return parts
 
-    def _knot(self, nodes: PaddedMarket) -> Knot:
-        return Knot(self._position, nodes.market.time)
+    def _knot(self, nodes: PaddedMarket) -> RegressionDate:
+        return RegressionDate(self._position, nodes.market.time)
 
     def _features(self, nodes: PaddedMarket) -> tuple[np.ndarray, np.ndarray]:
         return nodes.features(self._names, self._trade.end, self.program.times[-1] - nodes.market.time)
@@ -348,7 +325,7 @@ class Ledger:
             beyond = outside[: nodes.count]
         return beyond & (self.alive() != 0) & self.program.needs_model & (not self.is_settled)
 
-    def vega_horizon(self, nodes: PaddedMarket, timings: dict[Knot, Regression]) -> Any:
+    def vega_horizon(self, nodes: PaddedMarket, timings: dict[RegressionDate, Regression]) -> Any:
         """Years to the expiry at which the vega counts. Without a timing it is the remaining life."""
         time, fixings = nodes.market.time, self.program.fixing_times
         if (timing := timings.get(self._knot(nodes))) is None:

@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -15,13 +15,13 @@ import numpy as np
 
 from simcal.errors import InputError
 from simcal.lazy import lazy
-from simcal.pricing.regression.contract_state import MOST_STATE, Ledger, PaddedMarket, PreparedContract
-from simcal.pricing.regression.induction import Induction, Knot
+from simcal.pricing.regression.contract_state import Ledger, PaddedMarket
 from simcal.pricing.regression.inner import Basket
-from simcal.pricing.regression.rate_slopes import RateInduction, Slopes
-from simcal.pricing.regression.training_points import Starts
+from simcal.pricing.regression.prepared import MOST_STATE, PreparedContract, RegressionDate
+from simcal.pricing.regression.rate_slopes import Slopes
+from simcal.pricing.regression.sweep import FittedValues, fit_rate_slopes, fit_values, fit_vega
 from simcal.pricing.regression.value_function import Regression
-from simcal.pricing.regression.vega import PairedInduction, VegaInduction, VegaRegressions
+from simcal.pricing.regression.vega import VegaRegressions
 from simcal.pricing.valuer import DateRole, Flow, MarketState
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.state.pilot import Pilot
@@ -29,7 +29,6 @@ from simcal.trades.portfolio import Pricing
 from simcal.trades.program import Program
 from simcal.trades.trades import Trade
 
-_TOGETHER = 16  # trades that go back in step and share inner paths
 _DAY0_ROUNDS, _MOST_DAY0_PATHS = 16, 2**22
 _VALUE_NODES, _CHECK_NODES = 2048, 64  # day 0 gets the inner paths of this many nodes
 
@@ -67,10 +66,10 @@ class ContractValuer:
         for i, each in enumerate(prepared):
             if not each.is_regressed:
                 values[:, i] = _simulated_today(each, today, _VALUE_NODES)
-        kind = PairedInduction if pilot.shifted else Induction
-        for i, induction in _inductions(kind, prepared, pilot, own_dates, every_date):
-            prepared[i] = prepared[i]._replace(regressions=induction.regressions)
-            values[:, i] = _induced_today(prepared[i], induction, today)
+        for i, fitted in enumerate(fit_values(prepared, pilot, _roles(own_dates, every_date))):
+            if fitted:
+                prepared[i] = prepared[i]._replace(regressions=fitted.regressions)
+                values[:, i] = _induced_today(prepared[i], fitted, today)
         return cls(prepared, np.asarray(positions), *values)
 
     def moved(self, today: MarketState, correlations: Any) -> ContractValuer:
@@ -129,17 +128,15 @@ class ContractValuer:
         each = len(items) // max(len(arrays["knots"]), 1)
         for i, (trade, position, time, decides) in enumerate(arrays["knots"].tolist()):
             regression = Regression.from_arrays(items[i * each : (i + 1) * each])
-            prepared[int(trade)].regressions[Knot(int(position), time, bool(decides))] = regression
+            prepared[int(trade)].regressions[RegressionDate(int(position), time, bool(decides))] = regression
         return cls(prepared, np.asarray(positions), *arrays["day0"])
 
     def __getstate__(self) -> dict[str, Any]:
         """A graph of expressions is too deep to pickle, so programs are traced again."""
-        return self.__dict__ | {
-            "prepared": [each._replace(program=each.program.trade) for each in self.prepared]
-        }
+        return self.__dict__ | {"prepared": [(each.program.trade, *each[1:]) for each in self.prepared]}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        prepared = [each._replace(program=Program(each.program, each.today)) for each in state["prepared"]]
+        prepared = [PreparedContract(Program(trade, rest[1]), *rest) for trade, *rest in state["prepared"]]
         self.__dict__.update(state, prepared=prepared)
 
 
@@ -171,45 +168,8 @@ def _unfitted(
     return prepared
 
 
-def _inductions(
-    kind: type[Induction],
-    prepared: Sequence[PreparedContract],
-    pilot: Pilot,
-    own_dates: np.ndarray,
-    every_date: bool,
-) -> Iterator[tuple[int, Any]]:
-    """Each regressed trade's number and finished induction."""
-    groups = defaultdict(list)
-    also_valued = (own_dates == DateRole.ADDED) | ((own_dates == DateRole.OTHER_SET) & every_date)
-    needs = [[(name, each.program.trade.end) for name in each.basket.names] for each in prepared]
-    for i, each in enumerate(prepared):
-        if each.is_regressed:
-            groups[tuple(id(pilot.tracks[need]) for need in needs[i])].append(i)
-    for group in groups.values():
-        first, until = prepared[group[0]], max(prepared[i].program.times[-1] for i in group)
-        shared = first.basket, until, first.pricing.pilot_paths, first.seed
-        sides = [
-            Starts(pilot, [tracks[need] for need in needs[group[0]]], *shared)
-            for tracks in (pilot.tracks, pilot.shifted)
-            if tracks
-        ]
-        for together in (group[i : i + _TOGETHER] for i in range(0, len(group), _TOGETHER)):
-            inductions = {
-                i: kind(
-                    prepared[i].program,
-                    sides,
-                    pilot.dates[own_dates[i] == DateRole.FIXED],
-                    pilot.dates[also_valued[i]],
-                )
-                for i in together
-            }
-            for time in sides[0].times[::-1]:
-                for starts in sides:
-                    starts.forget()
-                for induction in inductions.values():
-                    while induction.waiting and induction.waiting[-1].time >= time:
-                        induction.fit_next()
-            yield from inductions.items()
+def _roles(own_dates: np.ndarray, every_date: bool) -> np.ndarray:
+    return np.where((own_dates == DateRole.OTHER_SET) & every_date, DateRole.ADDED, own_dates)
 
 
 def vega_regressions(
@@ -224,10 +184,7 @@ def vega_regressions(
 ) -> list[VegaRegressions]:
     """From a pilot with `shifted` tracks. The other arguments are those of `ContractValuer.prepare`."""
     prepared = _unfitted(trades, today, correlations, pricing, seed)
-    found = [VegaRegressions({}, {}) for _ in trades]
-    for i, induction in _inductions(VegaInduction, prepared, pilot, own_dates, every_date):
-        found[i] = VegaRegressions(induction.regressions, induction.timings)
-    return found
+    return fit_vega(prepared, pilot, _roles(own_dates, every_date))
 
 
 def rate_regressions(
@@ -242,18 +199,17 @@ def rate_regressions(
 ) -> list[Slopes]:
     """The arguments are those of `ContractValuer.prepare`."""
     prepared = _unfitted(trades, today, correlations, pricing, seed)
-    found = {i: each.slopes for i, each in _inductions(RateInduction, prepared, pilot, own_dates, every_date)}
-    return [found.get(i, {}) for i in range(len(trades))]
+    return fit_rate_slopes(prepared, pilot, _roles(own_dates, every_date))
 
 
 def _induced_today(
-    prepared: PreparedContract, induction: Induction, today: MarketState
+    prepared: PreparedContract, fitted: FittedValues, today: MarketState
 ) -> tuple[float, float]:
     """The value, and its error: the mean and the noise of the residuals along day 0's paths."""
     nodes = PaddedMarket(today)
-    ledger, parts = Ledger(prepared, range(1)), induction.day0[:, None]
+    ledger, parts = Ledger(prepared, range(1)), fitted.day0[:, None]
     value = ledger.value(nodes, parts)[0]
-    batches = induction.residuals.reshape(len(parts), _DAY0_ROUNDS, -1).mean(axis=2).T
+    batches = fitted.residuals.reshape(len(parts), _DAY0_ROUNDS, -1).mean(axis=2).T
     errors = (
         np.array([ledger.value(nodes, parts + 0.01 * each[:, None])[0] - value for each in batches]) / 0.01
     )

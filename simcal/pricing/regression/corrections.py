@@ -20,9 +20,9 @@ import numpy as np
 
 from simcal.models.dynamics import Dynamics
 from simcal.pricing.regression import basis
-from simcal.pricing.regression.contract_state import PreparedContract
 from simcal.pricing.regression.description import ONE, describe
-from simcal.pricing.regression.induction import Induction, Knot, start_weights
+from simcal.pricing.regression.induction import Induction, start_weights
+from simcal.pricing.regression.prepared import PreparedContract, RegressionDate
 from simcal.pricing.regression.training_points import Starts
 from simcal.pricing.regression.value_function import Regression, fit_weights, rate_discount
 from simcal.pricing.valuer import DateRole
@@ -34,7 +34,7 @@ _STIFFER = 30  # times the usual degrees in the penalty, since there are about a
 
 
 class Moved(NamedTuple):
-    """One batch of contracts in a moved market. They start with copies of the base market's regressions."""
+    """One batch of contracts in a moved market. Their own regressions are not read."""
 
     contracts: Sequence[PreparedContract]
     until: float
@@ -61,9 +61,19 @@ def correct(
     contracts: Sequence[PreparedContract],
     moves: Sequence[Moved],
     pilot: Pilot,
-    own_dates: np.ndarray,
-) -> None:
-    """Correct the regressions of each of `moves` in place. `own_dates` are as `ContractValuer.prepare`'s."""
+    roles: np.ndarray,
+) -> list[list[dict[RegressionDate, Regression]]]:
+    """Return the corrected regressions, by move and contract."""
+    moves = [
+        Moved(
+            [
+                new._replace(regressions=dict(old.regressions))
+                for new, old in zip(each.contracts, contracts, strict=True)
+            ],
+            each.until,
+        )
+        for each in moves
+    ]
     groups = defaultdict[tuple[int, ...], list[int]](list)
     for i, each in enumerate(contracts):
         if each.is_regressed:
@@ -77,7 +87,7 @@ def correct(
         corrections = []
         for i in group:
             others = np.array(sorted({knot.time for knot in contracts[i].regressions if not knot.decides}))
-            chain = pilot.dates[own_dates[i] == DateRole.FIXED]
+            chain = pilot.dates[roles[i] == DateRole.FIXED]
             base = _Correction(contracts[i].program, [starts], chain, others)
             base.regressions = contracts[i].regressions
             base.follow([move.contracts[i] for move in moves], moved_starts, [move.until for move in moves])
@@ -88,6 +98,7 @@ def correct(
             for correction in corrections:
                 while correction.waiting and correction.waiting[-1].time >= time:
                     correction.fit_next()
+    return [[each.regressions for each in move.contracts] for move in moves]
 
 
 class _Correction(Induction):
@@ -115,7 +126,7 @@ class _Correction(Induction):
         if knot in self._chain:
             self._later = knot
 
-    def _residuals(self, knot: Knot, regression: Regression) -> tuple[np.ndarray, np.ndarray, list]:
+    def _residuals(self, knot: RegressionDate, regression: Regression) -> tuple[np.ndarray, np.ndarray, list]:
         """The starts' description, their labels less `regression`, and which starts each output can reach."""
         spots, registers = self._nodes[knot]
         features = self._starts.models(knot.time, self._count).features(self.program.times[-1] - knot.time)

@@ -25,6 +25,7 @@ from simcal.pricing.regression.description import LEVEL, describe
 from simcal.pricing.regression.design import Outlook, choose_terms, lay_out
 from simcal.pricing.regression.inner import Basket
 from simcal.pricing.regression.least_squares import GRAM_PATHS
+from simcal.pricing.regression.prepared import RegressionDate, part_count
 from simcal.pricing.regression.training_points import Period, Starts
 from simcal.pricing.regression.value_function import (
     MOST_CONDITIONS,
@@ -41,15 +42,6 @@ from simcal.trades.program import CASH, VANILLA, Program, State
 _TRUSTED_RATES = 3.5  # standard deviations, a little inside what the starts cover
 _QUANTO_SPREAD = 0.015  # a quanto's growth rate moves with each node's vols
 _DENSE = 8 / 365  # years between fixings, below which a barrier cannot be passed by much
-
-
-class Knot(NamedTuple):
-    """A point of a trade's life that gets a regression. They sort in the order in which they are reached."""
-
-    position: int
-    time: float
-    decides: bool = False
-    """The program's next operation is a right to end the trade."""
 
 
 class Arrival(NamedTuple):
@@ -92,10 +84,6 @@ class Sample(NamedTuple):
         return fit_weights(
             blank.terms, self.degrees, description, labels / self.rate_discount, weights, paired
         )
-
-
-def part_count(program: Program) -> int:
-    return 3 if program.vanilla and program.vanilla.quantity else 1
 
 
 def start_weights(description: np.ndarray) -> np.ndarray:
@@ -156,10 +144,10 @@ class Induction:
             _QUANTO_SPREAD * bool(program.trade.currency and not program.trade.composite),
         )
         times = np.concatenate([own, starts.times[starts.times > own[-1] + SAME_TIME]])
-        chain = {Knot(program.position_after(time), time) for time in times.tolist()}
-        chain |= {Knot(position, program.times[position], True) for position in program.decisions}
+        chain = {RegressionDate(program.position_after(time), time) for time in times.tolist()}
+        chain |= {RegressionDate(position, program.times[position], True) for position in program.decisions}
         self._chain = {knot for knot in chain if knot.position < end}
-        others = {Knot(program.position_after(time), time) for time in other.tolist()}
+        others = {RegressionDate(program.position_after(time), time) for time in other.tolist()}
         self.waiting = sorted(self._chain | {knot for knot in others if knot.position < end})
         """The knots that are still to be fitted."""
         self._states = {knot: self._state(knot) for knot in self.waiting}
@@ -170,13 +158,13 @@ class Induction:
         simple = sparse and one_vol and not self._rate_spread
         self._count = padded(starts.count // ((2 if numbers else 4) if simple else 1), GRAM_PATHS)
         self._follow_starts()
-        self._outlook, self._later = Outlook(program), Knot(end, program.times[-1])
-        self.regressions: dict[Knot, Regression] = {}
+        self._outlook, self._later = Outlook(program), RegressionDate(end, program.times[-1])
+        self.regressions: dict[RegressionDate, Regression] = {}
         self.day0 = np.zeros(self._parts)
         self.residuals = np.zeros((self._parts, self._count))[:, starts.is_day0[: self._count]]
         """Discounted and summed along the paths that follow day 0's model. Their mean is day 0's error."""
 
-    def _state(self, knot: Knot) -> State:
+    def _state(self, knot: RegressionDate) -> State:
         alive, conditions, numbers = self.program.state(knot.position, knot.time)
         first = self.program.registers
         extra = range(first, first + (1 + len(self.program.names)) * bool(self._rate_spread))
@@ -201,9 +189,9 @@ class Induction:
         if self._rate_spread:
             registers = np.concatenate([registers, self._starts.rate_shifts(self._rate_spread, count)])
         ones, position = np.ones((len(program.kinds), 2), np.float32), 0
-        survivors, self._survivors = np.ones(count, np.float32), dict[Knot, np.ndarray]()
-        self._nodes: dict[Knot, tuple[np.ndarray, np.ndarray]] = {}
-        for knot in (*self.waiting, Knot(len(program.times), times[-1])):
+        survivors, self._survivors = np.ones(count, np.float32), dict[RegressionDate, np.ndarray]()
+        self._nodes: dict[RegressionDate, tuple[np.ndarray, np.ndarray]] = {}
+        for knot in (*self.waiting, RegressionDate(len(program.times), times[-1])):
             program.run(position, knot.position, registers, fixings, 0, self._gap_rows, ones, self._gaps)
             later = min(int(times.searchsorted(knot.time - SAME_TIME)), len(times) - 1)
             spots, position = path[:, later].copy(), knot.position
@@ -215,7 +203,7 @@ class Induction:
                 self._revive(knot, registers)
             self._nodes[knot] = spots, registers.copy()
 
-    def _revive(self, knot: Knot, registers: np.ndarray) -> None:
+    def _revive(self, knot: RegressionDate, registers: np.ndarray) -> None:
         """Give the starts on which the trade has ended the running totals of others, which nodes can have."""
         state, held = self._states[knot], self.program.held_at(knot.position)
         totals = [
@@ -276,7 +264,7 @@ class Induction:
             self._later = knot
             self._measure(knot, regression, labels, spots, features[0], registers)
 
-    def _fit(self, knot: Knot, blank: Regression, sample: Sample) -> Regression:
+    def _fit(self, knot: RegressionDate, blank: Regression, sample: Sample) -> Regression:
         """`blank` with its weights."""
         weights = self.output_weights(sample.weights, sample.reached)
         return blank._replace(weights=sample.solve(blank, sample.labels[0], weights))
@@ -291,7 +279,7 @@ class Induction:
     def _labels(
         self,
         starts: Starts,
-        knot: Knot,
+        knot: RegressionDate,
         state: State,
         spots: np.ndarray,
         registers: np.ndarray,
@@ -341,7 +329,7 @@ class Induction:
     def _add_value_at_end(
         self,
         total: np.ndarray,
-        knot: Knot,
+        knot: RegressionDate,
         period: Period,
         fixings: np.ndarray,
         inner: np.ndarray,
@@ -385,7 +373,7 @@ class Induction:
 
     def _measure(
         self,
-        knot: Knot,
+        knot: RegressionDate,
         regression: Regression,
         labels: np.ndarray,
         spots: np.ndarray,

@@ -14,8 +14,9 @@ from simcal.errors import InputError
 from simcal.kernels import random
 from simcal.kernels.simd import LANES, padded
 from simcal.models.dynamics import Dynamics
-from simcal.pricing.regression.induction import output_table, part_count
+from simcal.pricing.regression.induction import output_table
 from simcal.pricing.regression.inner import Basket, Models
+from simcal.pricing.regression.prepared import part_count
 from simcal.trades.program import Program
 
 _AT_ONCE = 2**19  # paths x steps

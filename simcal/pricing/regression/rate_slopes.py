@@ -18,7 +18,8 @@ from typing import NamedTuple
 import numpy as np
 
 from simcal.pricing.regression.description import VOL
-from simcal.pricing.regression.induction import Induction, Knot, Sample, tile_means
+from simcal.pricing.regression.induction import Induction, Sample, tile_means
+from simcal.pricing.regression.prepared import RegressionDate
 from simcal.pricing.regression.training_points import Starts
 from simcal.pricing.regression.value_function import Regression
 from simcal.state.pilot import generator
@@ -28,7 +29,7 @@ _DEVIATIONS = 0.2  # by which a bump moves a period's spots, so that enough inne
 _MOST_LOG_DISCOUNT = 0.25  # that it may add up to the last payment
 _SHARE_STEP = 0.01
 
-Slopes = dict[Knot, list[Regression]]
+Slopes = dict[RegressionDate, list[Regression]]
 """The derivatives of a value's parts by the interest rate, and then by each underlying's growth rate.
 
 A basket has one for all its growth rates together, since its terms do not tell the underlyings apart.
@@ -66,7 +67,7 @@ class RateInduction(Induction):
         self._directions = [units[0], units[1:].sum(axis=0)] if program.trade.basket else list(units)
         self.slopes: Slopes = {}
 
-    def _fit(self, knot: Knot, blank: Regression, sample: Sample) -> Regression:
+    def _fit(self, knot: RegressionDate, blank: Regression, sample: Sample) -> Regression:
         bumps, (values,) = self._bumps(knot, sample), sample.labels
         start, labels = (self._starts, knot, self._states[knot], *self._nodes[knot]), [values]
         for i, direction in enumerate(self._directions):
@@ -79,7 +80,7 @@ class RateInduction(Induction):
         self.slopes[knot] = [blank._replace(weights=each) for each in others]
         return blank._replace(weights=own)
 
-    def _bumps(self, knot: Knot, sample: Sample) -> np.ndarray:
+    def _bumps(self, knot: RegressionDate, sample: Sample) -> np.ndarray:
         """One for each start. Their signs are random, so that the regression makes the difference central."""
         period, life = np.maximum(
             np.array([self._later.time, self.program.pay_times.max()]) - knot.time, 1e-4

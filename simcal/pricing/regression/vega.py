@@ -18,7 +18,8 @@ import numpy as np
 
 from simcal.kernels.simd import LANES
 from simcal.pricing.regression.description import VOL
-from simcal.pricing.regression.induction import Arrival, Induction, Knot, Sample
+from simcal.pricing.regression.induction import Arrival, Induction, Sample
+from simcal.pricing.regression.prepared import RegressionDate
 from simcal.pricing.regression.training_points import Starts
 from simcal.pricing.regression.value_function import Regression
 from simcal.trades.program import CASH, OPTION, VANILLA, Program
@@ -31,16 +32,16 @@ _TIMING_LANES = 2  # inner paths from each start, which are enough for a horizon
 class VegaRegressions(NamedTuple):
     """Of one trade."""
 
-    values: dict[Knot, Regression]
+    values: dict[RegressionDate, Regression]
     """Only their differences between a node's model and its shifted one are used."""
-    timings: dict[Knot, Regression]
+    timings: dict[RegressionDate, Regression]
     """Their parts are G, M, and the vega of an option that is held on every path, which G leaves out."""
 
 
 class PairedInduction(Induction):
     """Its `sides` are the starts and their partners under other models."""
 
-    def _fit(self, knot: Knot, blank: Regression, sample: Sample) -> Regression:
+    def _fit(self, knot: RegressionDate, blank: Regression, sample: Sample) -> Regression:
         weights = self._pair_weights(sample.weights, sample)
         return blank._replace(weights=sample.solve(blank, np.hstack(sample.labels), weights, paired=True))
 
@@ -57,9 +58,9 @@ class VegaInduction(PairedInduction):
 
     def __init__(self, program: Program, sides: Sequence[Starts], own: np.ndarray, other: np.ndarray) -> None:
         super().__init__(program, sides, own, other)
-        self.timings: dict[Knot, Regression] = {}
+        self.timings: dict[RegressionDate, Regression] = {}
 
-    def _fit(self, knot: Knot, blank: Regression, sample: Sample) -> Regression:
+    def _fit(self, knot: RegressionDate, blank: Regression, sample: Sample) -> Regression:
         vols = sample.descriptions[0][VOL]
         # Shifts are in proportion to the vols, and a vega is per unit of vol.
         calm = 1 / np.maximum(vols / np.median(vols), np.float32(_LOW_VOL)) ** 2
@@ -74,7 +75,7 @@ class VegaInduction(PairedInduction):
         self.timings[knot] = blank._replace(weights=fitted[own:], signs=np.zeros(VANILLA + 1, np.int64))
         return blank._replace(weights=fitted[:own])
 
-    def _timing_labels(self, knot: Knot, sample: Sample) -> np.ndarray:
+    def _timing_labels(self, knot: RegressionDate, sample: Sample) -> np.ndarray:
         """G and M for each combination of the conditions, and then the held option's vega.
 
         M = E[M at the next knot] + (G + E[G at the next knot]) x the years to that knot / 2.
