@@ -147,7 +147,7 @@ class Block:
         flows += self._bookings.add(observed, self._previous[0], values)
         flows, changes.unmoved = self._discounted(flows, observed), values
         date = Values(observed.time, observed.discount, values, flows, outside, observed.counts)
-        date.tilt, date.jumps = self._wrong_way.step(observed, changes)
+        date.default_weight, date.jumps = self._wrong_way.step(observed, changes)
         date.collateral_fx = self.plan.denominations.collateral_fx(observed)
         if self.plan.margins.sets and self.plan.netting.needs_initial_margin[observed.index]:
             date.initial_margin = self._margin(values)

@@ -16,7 +16,7 @@ import numpy as np
 
 from simcal.market.curves import Market
 from simcal.scenarios.anchor import Anchor
-from simcal.state.smile_grid import ladder_of
+from simcal.state.smile_grid import smile_grid_of
 from simcal.state.smiles import Smiles
 
 _STEP = 0.02  # of a slope, in ATM deviations
@@ -31,19 +31,22 @@ class MarketRatios:
 
     def __init__(self, anchor: Anchor, market: Market) -> None:
         self._surface, self._model, self._market = anchor.surface, anchor.model, market.pure
-        self._priced, self._ladder = anchor.priced, ladder_of(anchor.model, 0.0)
+        self._priced, self._smile_grid = anchor.priced, smile_grid_of(anchor.model, 0.0)
         self._smiles = functools.cache(self._smiles_in)
         self._table = functools.lru_cache(4096)(self._table_at)
         self.of_variance = functools.lru_cache(4096)(self._of_variance)
 
     def _smiles_in(self, bands: int) -> Smiles:
-        return self._ladder.smiles(lambda grid: self._priced.surface(grid)[None], bands)
+        return self._smile_grid.smiles(lambda grid: self._priced.surface(grid)[None], bands)
 
     def terms(self, expiry: float, strikes: np.ndarray) -> np.ndarray:
         """(4, strike): ln Q and its slope in ln(strike), and what `ageing` times adds to each."""
         step = _STEP * np.sqrt(self._surface.total_variance(expiry, 0.0))
         k = np.append(0, np.log(strikes / self._market.forward(expiry))) + step * np.arange(-1, 2)[:, None]
-        smiles, clock = self._smiles(self._ladder.bands_to(expiry)), self._ladder.clock(np.array(expiry))
+        smiles, clock = (
+            self._smiles(self._smile_grid.bands_to(expiry)),
+            self._smile_grid.clock(np.array(expiry)),
+        )
         variances = smiles.read(float(clock), k.reshape(-1, 1))[2].reshape(k.shape)
         logs = np.log(self._surface.total_variance(expiry, k) / variances)
         both = np.array([logs, np.maximum(1 - np.exp(logs[1, 0] - logs), -1)])[..., 1:]
@@ -51,7 +54,7 @@ class MarketRatios:
 
     def ageing(self, time: float, expiries: Any) -> np.ndarray:
         """x (1 - x), with x counted in the model's variance."""
-        clocks = self._ladder.clock(np.append(time, expiries))
+        clocks = self._smile_grid.clock(np.append(time, expiries))
         lived = clocks[0] / clocks[1:]
         return lived * (1 - lived)
 

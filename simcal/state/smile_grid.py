@@ -32,7 +32,7 @@ _EVENT_HORIZON, _MOST_KINKS = 1.0, 10  # later events are left to the clock
 _SOONEST = 1e-3  # years to the first kink
 
 
-class Ladder:
+class SmileGrid:
     """For the nodes at `time` of a model whose day-0 forward variance is `curve`.
 
     Its clock is that curve's integral, in which total variance is smooth. A smile's shape still has a kink
@@ -78,11 +78,11 @@ def _band(expiries: tuple[float, ...]) -> Grid:
     return Grid(expiries, z=_Z)
 
 
-_shared = functools.lru_cache(2**13)(Ladder)
-_CALENDAR = Ladder(Curve([1], [1]), 0.0)
+_shared = functools.lru_cache(2**13)(SmileGrid)
+_CALENDAR = SmileGrid(Curve([1], [1]), 0.0)
 
 
-def ladder_of(model: Model | None, time: float) -> Ladder:
+def smile_grid_of(model: Model | None, time: float) -> SmileGrid:
     """The ladder at `time`. Its clock is the calendar, unless a field of the model is a variance curve."""
     fields = () if model is None else vars(model).values()
     curves = [each for each in fields if isinstance(each, Curve) and min(each.values) > 0]

@@ -17,7 +17,7 @@ from simcal.market.grid import MAX_EXPIRY, Grid
 from simcal.scenarios.nodes import Nodes
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.state.ratios import MarketRatios, ratios_of
-from simcal.state.smile_grid import Ladder, ladder_of
+from simcal.state.smile_grid import SmileGrid, smile_grid_of
 from simcal.state.smiles import Smiles
 
 NEAR_ZERO = 1e-12  # the share of a spot or strike that stands for what the cash dividends leave nothing of
@@ -122,7 +122,7 @@ class Snapshot:
     def changed(self, **changes: Any) -> Snapshot:
         """With other spots, curves or vol shifts, and the smiles that have been computed so far."""
         moved = dataclasses.replace(self, **changes)
-        moved._smiles, moved._ladder, moved.from_models = self._smiles, self._ladder, self.from_models
+        moved._smiles, moved._smile_grid, moved.from_models = self._smiles, self._smile_grid, self.from_models
         return moved
 
     @lazy
@@ -139,9 +139,9 @@ class Snapshot:
         return self.nodes is None and self.model_surfaces is None
 
     @lazy
-    def _ladder(self) -> Ladder:
+    def _smile_grid(self) -> SmileGrid:
         nodes = self.own_nodes
-        return ladder_of(nodes.scenario.models[nodes.name] if nodes else None, self.time)
+        return smile_grid_of(nodes.scenario.models[nodes.name] if nodes else None, self.time)
 
     def _remaining(self, expiry: float) -> float:
         remaining, reach = float(expiry) - self.time, self.grid.expiries[-1] if self.on_grid else MAX_EXPIRY
@@ -154,11 +154,11 @@ class Snapshot:
     def smiles_to(self, expiry: float) -> Smiles:
         """Smiles that reach `expiry`. What they give for an earlier one does not depend on it."""
         remaining = self._remaining(expiry)
-        bands = 0 if self.on_grid else self._ladder.bands_to(remaining)
+        bands = 0 if self.on_grid else self._smile_grid.bands_to(remaining)
         if max(self._smiles, default=-1) < bands:
             vols_on = self.model_surfaces or (self.nodes and self.nodes.surface)
             self._smiles[bands] = (
-                self._ladder.smiles(vols_on, bands) if vols_on else Smiles([self.surfaces()], self.grid)
+                self._smile_grid.smiles(vols_on, bands) if vols_on else Smiles([self.surfaces()], self.grid)
             )
         return self._smiles[max(self._smiles)]
 
@@ -177,7 +177,7 @@ class Snapshot:
     def clock(self, expiry: Any) -> np.ndarray:
         """The time to `expiry`, as the smiles count it."""
         remaining = np.asarray(expiry) - self.time
-        return remaining if self.on_grid else self._ladder.clock(remaining)
+        return remaining if self.on_grid else self._smile_grid.clock(remaining)
 
     def deviation_shift(self, expiry: Any) -> np.ndarray:
         """`vol_shift` x sqrt(years to go). The shift is linear between expiries, and flat beyond."""

@@ -148,6 +148,7 @@ class Payoff(Scheduled):
     fixings: int | Sequence[When] = field()
     payoff: Callable[[np.ndarray], Any]
     summary: Callable[[np.ndarray], Any] | None = None
+    holds_function: ClassVar[bool] = True
 
     def _check(self) -> None:
         super()._check()

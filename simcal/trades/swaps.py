@@ -16,6 +16,7 @@ from simcal.market.calendars import DAY_COUNTS, year_fraction
 from simcal.market.curves import currency_code
 from simcal.market.dates import DAYS_PER_YEAR, calendar_dates
 from simcal.scenarios.timeline import SAME_TIME
+from simcal.trades.needs import Formula
 from simcal.trades.trades import Schedule, Scheduled, When
 
 FLOATING = ("term", "overnight")
@@ -65,6 +66,7 @@ class Legs(Scheduled):
     day_count: str = "ACT/365"
     amortisation: Schedule = 1.0
     current_rate: float | Sequence[float] = ()
+    formula: ClassVar[Formula] = "legs"
     needs_vols: ClassVar[bool] = False
     on_underlying: ClassVar[bool] = False
     fixes_at_expiry: ClassVar[bool] = True
@@ -122,6 +124,10 @@ class Legs(Scheduled):
     def legs(self, today: datetime.date | None) -> list[Cash | Growth]:
         """What a dated trade still receives, for its whole quantity. `today` serves the day counts."""
         raise NotImplementedError
+
+    def returns(self, spot: float) -> list[Cash | Growth]:
+        """Return the equity leg, if there is one, given the spot on day 0."""
+        return []
 
     def resets(self) -> Iterator[tuple[str, str | None, np.ndarray, np.ndarray]]:
         """For each leg that resets: the field of its past, its currency, and its periods' starts and ends."""
@@ -280,6 +286,9 @@ class CrossCurrencySwap(Legs):
         if currency_code("foreign", self.foreign) in (None, self.currency):
             raise InputError("foreign must be a currency other than the trade's own")
 
+    def _other_currencies(self) -> tuple[str, ...]:
+        return (self.foreign,)
+
     def legs(self, today: datetime.date | None) -> list[Cash | Growth]:
         terms = {"fixings": self.foreign_fixings, "day_count": self.foreign_day_count}
         foreign = self._one_leg(today, self.quantity / self.fx_rate, "foreign_", **terms)
@@ -302,7 +311,6 @@ class TotalReturnSwap(Legs):
         return self._one_leg(today, -self.quantity)
 
     def returns(self, spot: float) -> list[Cash | Growth]:
-        """The equity leg, given the spot on day 0."""
         starts, ends, shares = self._periods()
         paid = ends + self.payment_lag_days / DAYS_PER_YEAR
         begun = _begun("past_fixings", len(self.past_fixings), starts, paid)

@@ -17,6 +17,7 @@ from simcal.market.curves import currency_code
 from simcal.market.dates import DAYS_PER_YEAR, as_date, years
 from simcal.scenarios.timeline import MAX_HORIZON, SAME_TIME
 from simcal.trades.expressions import Known
+from simcal.trades.needs import Formula, Needs, needs_of
 from simcal.trades.script import Script
 
 When = float | datetime.date | str
@@ -67,8 +68,10 @@ class Trade:
     on_underlying: ClassVar[bool] = True
     """False for a trade on rates alone."""
     needs_vols: ClassVar[bool] = True
-    surface_prices_it: ClassVar[bool] = False
-    """Whether a node's forwards and vols give its value, with no paths."""
+    formula: ClassVar[Formula | None] = None
+    """The formula that values it from a node's curves and vols, if there is one."""
+    holds_function: ClassVar[bool] = False
+    """Whether one of its fields is a user's function."""
     names_its_underlyings: ClassVar[bool] = False
     """Whether its terms read several underlyings by name, and so need no `basket`."""
 
@@ -174,7 +177,22 @@ class Trade:
     def needs_model(self) -> bool:
         """Whether it is valued as a contract, since no surface gives its price."""
         expired = type(self.expiry) is float and self.expiry <= SAME_TIME
-        return not self.surface_prices_it or self.basket is not None or expired or bool(self.composite)
+        return not self.formula or self.basket is not None or expired or bool(self.composite)
+
+    @lazy
+    def needs(self) -> Needs:
+        """What a run must provide to value this trade."""
+        return needs_of(
+            None if self.needs_model else self.formula,
+            self.needs_vols,
+            bool(self.currency),
+            self._other_currencies(),
+            self.holds_function or not type(self).__module__.startswith("simcal."),
+            bool(self.premium),
+        )
+
+    def _other_currencies(self) -> tuple[str, ...]:
+        return ()
 
     @property
     def end(self) -> float:
@@ -318,6 +336,7 @@ class Contract(Scheduled):
     fixings: int | Sequence[When] = 1
     fixes_at_expiry: ClassVar[bool] = True
     names_its_underlyings: ClassVar[bool] = True
+    holds_function: ClassVar[bool] = True
 
     def _check(self) -> None:
         super()._check()

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from simcal.errors import InputError, number, one_of
+from simcal.trades.needs import Formula
 from simcal.trades.script import Script, intrinsic
 from simcal.trades.trades import Scheduled, Trade
 
@@ -20,7 +21,7 @@ class Forward(Trade):
 
     strike: float
     needs_vols: ClassVar[bool] = False
-    surface_prices_it: ClassVar[bool] = True
+    formula: ClassVar[Formula] = "forward"
 
     def _check(self) -> None:
         self._number("strike", 0, 10 if self.basket else np.inf)
@@ -58,7 +59,7 @@ class European(Option):
     -100.0
     """
 
-    surface_prices_it: ClassVar[bool] = True
+    formula: ClassVar[Formula] = "option"
 
     def terms(self, c: Script) -> None:
         c.pay_option(self.strike, self.option)
@@ -68,7 +69,7 @@ class European(Option):
 class Digital(Option):
     """Pays 1 if the option ends in the money."""
 
-    surface_prices_it: ClassVar[bool] = True
+    formula: ClassVar[Formula] = "digital"
 
     def terms(self, c: Script) -> None:
         c.pay(c.expiry, intrinsic(c.level(c.expiry), self.strike, self.option) > 0)
@@ -83,7 +84,8 @@ class Pricer(Trade):
 
     price: Callable[[Any], Any]
     payoff: Callable[[np.ndarray], Any]
-    surface_prices_it: ClassVar[bool] = True
+    formula: ClassVar[Formula] = "pricer"
+    holds_function: ClassVar[bool] = True
 
     def _check(self) -> None:
         if not (callable(self.price) and callable(self.payoff)):
@@ -103,7 +105,7 @@ class VarianceSwap(Scheduled):
     strike: float
     periods_per_year: float | None = None
     cap: float | None = None
-    surface_prices_it: ClassVar[bool] = True
+    formula: ClassVar[Formula] = "variance_swap"
 
     def _check(self) -> None:
         super()._check()

@@ -13,7 +13,6 @@ from simcal.kernels.simd import LANES, Pack, View, blank_rows, lanewise, padded
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.state import smiles
 from simcal.state.snapshot import NEAR_ZERO, Snapshot
-from simcal.trades.vanillas import Digital
 
 _CHUNK = 32  # options that share a pass over the smiles
 _NOWHERE = np.empty((0, 0), np.float32)
@@ -138,7 +137,7 @@ class Options(Columns):
     def __init__(self, trades: Sequence[Any], rows: np.ndarray, today: Snapshot) -> None:
         super().__init__(trades, rows, today)
         self._signs = self._sorted([1 if trade.option == "call" else -1 for trade in trades])
-        self._digital = self._sorted([isinstance(trade, Digital) for trade in trades])
+        self._digital = self._sorted([trade.formula == "digital" for trade in trades])
         self._spot, anchors = float(today.spot[0]), np.zeros((4, len(trades)))
         positive = np.maximum(self._pure_strikes, NEAR_ZERO * self._strikes)
         if ratios := today.ratios:

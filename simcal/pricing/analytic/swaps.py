@@ -21,7 +21,7 @@ from simcal.kernels.jit import kernel
 from simcal.market.curves import Market, tenor_shares
 from simcal.pricing.valuer import Flow, MarketState
 from simcal.scenarios.timeline import SAME_TIME
-from simcal.trades.swaps import Cash, Legs, TotalReturnSwap
+from simcal.trades.swaps import Cash, Legs
 
 _CHUNK = 2**16  # bonds x paths that are priced at once, so that they stay in the cache
 _START, _END, _PAY = range(3)
@@ -174,7 +174,7 @@ class SwapValuer:
 
 def legs_of(trade: Legs, date: datetime.date | None, spot: float) -> list[Any]:
     try:
-        return trade.legs(date) + (trade.returns(spot) if isinstance(trade, TotalReturnSwap) else [])
+        return trade.legs(date) + trade.returns(spot)
     except InputError as error:
         raise InputError(f"trade {trade.id!r}: {error}") from None
 

@@ -15,7 +15,6 @@ from simcal.pricing.valuer import Flow, MarketState
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.trades.portfolio import Pricing
 from simcal.trades.trades import Trade
-from simcal.trades.vanillas import Forward, Pricer, VarianceSwap
 
 
 class VanillaValuer:
@@ -24,7 +23,7 @@ class VanillaValuer:
     A trade's value depends on its own terms and the market, and on nothing else in the book.
     """
 
-    def __init__(self, trades: Sequence[Trade], positions: Any, today: MarketState, pricing: Pricing) -> None:
+    def __init__(self, trades: Sequence[Any], positions: Any, today: MarketState, pricing: Pricing) -> None:
         self.positions = np.asarray(positions, np.int64)
         self.columns: list[tuple[str, Columns, list[int]]] = []
         """Each with its underlying and its rows."""
@@ -35,12 +34,12 @@ class VanillaValuer:
         groups: dict[tuple[str, bool], list[int]] = defaultdict(list)
         for i, (trade, row) in enumerate(zip(trades, self.positions.tolist(), strict=True)):
             name = next(iter(trade.underlyings or today.underlyings))
-            if isinstance(trade, VarianceSwap):
+            if trade.formula == "variance_swap":
                 self.accruals[row] = Accrual.on_day_0(trade, today.underlyings[name])
-            if isinstance(trade, VarianceSwap | Pricer):
+            if trade.formula in ("variance_swap", "pricer"):
                 self.singles.append((row, name, trade))
             else:
-                groups[name, isinstance(trade, Forward)].append(i)
+                groups[name, trade.formula == "forward"].append(i)
         for (name, linear), members in groups.items():
             rows, kind = self.positions[members], Forwards if linear else Options
             columns = kind([trades[i] for i in members], rows, today.underlyings[name])

@@ -39,7 +39,7 @@ class Date(NamedTuple):
     discount: np.ndarray
     values: np.ndarray
     initial_margin: np.ndarray | None
-    tilt: np.ndarray | None
+    default_weight: np.ndarray | None
     jumps: np.ndarray | None
     collateral_fx: np.ndarray | None
 
@@ -52,7 +52,7 @@ class Default(NamedTuple):
     date: Date
     net: np.ndarray
     held: Held
-    tilt: np.ndarray
+    default_weight: np.ndarray
     jump: np.ndarray
     """What an underlying's jump adds to the exposure, for CVA alone."""
 
@@ -157,20 +157,20 @@ class Account:
     def _default(self, place: int, date: Date, value: NetValue) -> Default:
         group, flows, jump = self.group, self._flows, np.zeros_like(value.net)
         initial = None if date.initial_margin is None else date.initial_margin[:, group.sets] / self._fx(date)
-        held = self._balances.call(value, initial, (group.homes[flows.ranks], flows.times, flows.amounts))
+        held = self._balances.call(value, initial, (group.set_of[flows.ranks], flows.times, flows.amounts))
         if date.jumps is not None:
             changes, fx = date.jumps[:, :, group.sets]
             jump = jump_exposure(group, value, held, changes * date.discount, fx)
-        tilt = self._ones if date.tilt is None else date.tilt[group.sets]
-        return Default(place, date, value.net, held, tilt, jump)
+        default_weight = self._ones if date.default_weight is None else date.default_weight[group.sets]
+        return Default(place, date, value.net, held, default_weight, jump)
 
     def _close(self, default: Default, date: Date, net: np.ndarray) -> CloseOut:
         group, flows, claim, collateral = self.group, self._flows, net, default.held.total
-        is_paid = group.terms.paid[group.homes[flows.ranks]]
+        is_paid = group.terms.paid[group.set_of[flows.ranks]]
         withheld = flows.where((flows.times > default.date.time + SAME_TIME) & ~is_paid)
         if len(withheld.times):
             claim = net.copy()
-            add_rows(claim, group.homes[withheld.ranks], withheld.amounts)
+            add_rows(claim, group.set_of[withheld.ranks], withheld.amounts)
         if date.collateral_fx is not None:
             collateral = collateral * (self._deposits(date) / self._deposits(default.date))
         return CloseOut(default, date, net, withheld, collateral, claim - collateral)
@@ -181,17 +181,17 @@ class Account:
         slope x (its value at the close-out + its withheld payments - R(V) / V x its value at the default)
         """
         group, default, withheld = self.group, closed.default, closed.withheld
-        rows, trades, homes = group.members.rows, group.members.trades, group.homes
+        rows, trades, set_of = group.members.rows, group.members.trades, group.set_of
         live = group.members.ends > default.date.time
         by_value = slopes * closed.date.discount
-        allocate(closed.date.values, rows[live], trades[live], homes[live], by_value, totals)
-        if (live := live & group.terms.margined[homes]).any():
+        allocate(closed.date.values, rows[live], trades[live], set_of[live], by_value, totals)
+        if (live := live & group.terms.margined[set_of]).any():
             due = default.held.due
             covered = np.divide(due, default.net, out=np.zeros_like(due), where=due != 0)
             by_value = -slopes * covered * default.date.discount
-            allocate(default.date.values, rows[live], trades[live], homes[live], by_value, totals)
+            allocate(default.date.values, rows[live], trades[live], set_of[live], by_value, totals)
         if len(payers := withheld.ranks):
-            allocate(withheld.amounts, np.arange(len(payers)), trades[payers], homes[payers], slopes, totals)
+            allocate(withheld.amounts, np.arange(len(payers)), trades[payers], set_of[payers], slopes, totals)
 
     def _add_costs(self, closed: CloseOut, costs: np.ndarray) -> None:
         """Add cost x max(+-exposure, 0) to each adjustment, for the `costs` (adjustment, set) of one date."""
@@ -199,7 +199,7 @@ class Account:
             signs, exposure = np.concatenate([SIGNS] * 2), np.concatenate([closed.exposure] * 2)
             exposure[bridge.CVA] += closed.default.jump
             slopes = costs[..., None] * signs * (signs * exposure > 0)
-            slopes[bridge.CVA] *= closed.default.tilt
+            slopes[bridge.CVA] *= closed.default.default_weight
             self.adjustments += slopes * exposure
             if len(self._shares):
                 slopes[bridge.FVA] = slopes[bridge.FCA] - slopes[bridge.FBA]
@@ -219,9 +219,9 @@ class Account:
         group, a, b = self.group, early.default, late.default
         dates = a.date, early.date, b.date, late.date
         flows = self._flows.where(np.lexsort((self._flows.times, self._flows.ranks)))
-        payers = group.homes[flows.ranks]
+        payers = group.set_of[flows.ranks]
         events, places = payment_events(len(group.sets), payers, flows.times, a.date.time, late.date.time)
-        starts = flows.ranks.searchsorted(np.arange(len(group.homes) + 1))
+        starts = flows.ranks.searchsorted(np.arange(len(group.set_of) + 1))
         trades = Trades(
             group.members,
             Payments(starts, flows.times, flows.amounts, places + 1),
@@ -233,7 +233,7 @@ class Account:
         )
         links = bridge.Links(
             excess=(a.held.excess, b.held.excess),
-            tilts=(a.tilt, b.tilt),
+            default_weights=(a.default_weight, b.default_weight),
             fx=(self._fx(a.date), self._fx(b.date)),
             deposits=tuple(map(self._deposits, dates)),
             jump=a.jump,

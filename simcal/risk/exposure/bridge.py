@@ -31,7 +31,7 @@ class Links(NamedTuple):
 
     excess: tuple[np.ndarray, ...]
     """At a and at b, (side, ...)."""
-    tilts: tuple[np.ndarray, ...]
+    default_weights: tuple[np.ndarray, ...]
     """At a and at b: the counterparty's default density relative to its mean."""
     fx: tuple[np.ndarray, ...]
     """At a and at b: the price of a unit of collateral."""
@@ -105,8 +105,10 @@ def integrate(
             for kind in range(FBA + 1):
                 cost = instants.costs[kind, q]
                 if cost:
-                    tilt, jump = links.tilts[nearer][s], links.jump[s]
-                    _add_cost(now, kind, cost, excess[kind % 2, s], tilt, jump, adjustments[kind, s])
+                    default_weight, jump = links.default_weights[nearer][s], links.jump[s]
+                    _add_cost(
+                        now, kind, cost, excess[kind % 2, s], default_weight, jump, adjustments[kind, s]
+                    )
                     if in_full:
                         sign = -1.0 if kind == FBA else 1.0  # FVA is FCA - FBA
                         _add_slopes(now, sign, terms.margined[s], window, slopes[min(kind, FVA)])
@@ -195,14 +197,14 @@ def _add_cost(
     kind: int,
     cost: float,
     excess: np.ndarray,
-    tilt: np.ndarray,
+    default_weight: np.ndarray,
     jump: np.ndarray,
     total: np.ndarray,
 ) -> None:
     """Add cost x max(+-X, 0) to one adjustment's `total`. CVA alone has wrong-way risk."""
     sign = 1.0 - 2 * (kind % 2)
     for p in range(len(total)):
-        slope = sign * cost * (tilt[p] if kind == CVA else 1.0)
+        slope = sign * cost * (default_weight[p] if kind == CVA else 1.0)
         exposure = now.uncovered[p] - excess[p] * now.growth[p] + (jump[p] if kind == CVA else 0.0)
         now.slope[p] = slope if sign * exposure > 0 else 0.0
         total[p] += now.slope[p] * exposure

@@ -71,7 +71,7 @@ class Group:
         """It then keeps its own trades' values alone, since many groups would hold on to many dates."""
         rows = np.arange(len(trades)) if self.has_own_dates else trades
         self.members = Members(starts, trades, rows, portfolio.last_payments[trades])
-        self.homes = np.repeat(np.arange(len(sets)), np.diff(starts))
+        self.set_of = np.repeat(np.arange(len(sets)), np.diff(starts))
         """The set of each rank."""
         self.maturities = np.maximum.reduceat(self.members.ends, starts[:-1])
         self.period = terms[0].margin_period
@@ -174,7 +174,7 @@ class Netting:
         """All default dates and their close-out dates."""
         for i, group in enumerate(self.groups):
             self.group_of[group.members.trades] = i
-            self.rank_of[group.members.trades] = np.arange(len(group.homes))
+            self.rank_of[group.members.trades] = np.arange(len(group.set_of))
         # A trade's values on the shared dates and their close-outs must not move by rounding with the rest.
         for more in (
             [group.close_outs[group.shared_places >= 0] for group in self.groups],
@@ -204,8 +204,8 @@ class Netting:
             ends = group.members.ends
             after = times.searchsorted(ends - SAME_TIME)
             counts, totals = np.zeros((2, len(group.sets), len(times) + 1))
-            np.add.at(counts, (group.homes, after), 1)
-            np.add.at(totals, (group.homes, after), ends)
+            np.add.at(counts, (group.set_of, after), 1)
+            np.add.at(totals, (group.set_of, after), ends)
             spans = np.minimum(times, group.maturities[:, None])
             start, stop, counts = spans[:, :-1], spans[:, 1:], counts[:, 1:-1]
             switch = np.where(counts, totals[:, 1:-1] / np.maximum(counts, 1), (start + stop) / 2)

@@ -43,7 +43,7 @@ class Values:
     counts: dict[str, int] = field(default_factory=dict)
     initial_margin: np.ndarray | None = None
     """(received or posted, netting set, path), not discounted."""
-    tilt: np.ndarray | None = None
+    default_weight: np.ndarray | None = None
     """(netting set, path): the counterparty's default density relative to its mean."""
     jumps: np.ndarray | None = None
     """(2, just before or after, netting set, path): what a jump at default adds to the value, and the factor
@@ -105,10 +105,10 @@ class Tally:
         discount = np.full(len(self.paths), today.discount, float)
         values = np.require(today.values, float, ["C", "W"])
         # What is given on the shared default dates alone holds until the next of them.
-        given = today.initial_margin, today.tilt, today.jumps
+        given = today.initial_margin, today.default_weight, today.jumps
         self._latest = [old if new is None else new for old, new in zip(self._latest, given, strict=True)]
-        initial_margin, tilt, jumps = self._latest
-        date = Date(today.time, discount, values, initial_margin, tilt, jumps, today.collateral_fx)
+        initial_margin, default_weight, jumps = self._latest
+        date = Date(today.time, discount, values, initial_margin, default_weight, jumps, today.collateral_fx)
         if today.flows:
             self._pay(today.flows)
         self._counts += [today.counts.get(name, 0) for name in COUNTS]

@@ -151,16 +151,16 @@ class WrongWayBlock:
         """The same, to the start of the latest date's."""
 
     def step(self, market: MarketState, changes: Changes) -> tuple[np.ndarray | None, np.ndarray | None]:
-        """`Values.tilt` and `Values.jumps` on a date after day 0."""
+        """`Values.default_weight` and `Values.jumps` on a date after day 0."""
         run, date, drifts = self._run, self._date, []
         if not run.links or date == len(run.netting.times):
             return None, None
         if market.time < run.netting.times[date] - SAME_TIME:  # some netting sets have default dates here
             in_next_cell = market.time > run.netting.times[date - 1 : date + 1].mean()
             cell, integrals = (date, self._integrals) if in_next_cell else (date - 1, self._earlier)
-            return self._tilt(market, cell, integrals), None
-        tilt, self._earlier = (
-            self._tilt(market, date, self._integrals),
+            return self._default_weight(market, cell, integrals), None
+        default_weight, self._earlier = (
+            self._default_weight(market, date, self._integrals),
             [each.copy() for each in self._integrals],
         )
         for link, integral in zip(run.links, self._integrals, strict=True):
@@ -170,14 +170,14 @@ class WrongWayBlock:
             drifts.append(np.exp(-link.credit.jump * so_far))
             integral += more
         self._date += 1
-        return tilt, run.jumps(date, drifts, changes)
+        return default_weight, run.jumps(date, drifts, changes)
 
-    def _tilt(self, market: MarketState, cell: int, integrals: Sequence[np.ndarray]) -> np.ndarray:
+    def _default_weight(self, market: MarketState, cell: int, integrals: Sequence[np.ndarray]) -> np.ndarray:
         """The chance of a default in a date's cell, at this market's spots, over its mean."""
-        tilt = np.ones((len(self._run.netting.portfolio.netting_sets), self._paths))
+        default_weight = np.ones((len(self._run.netting.portfolio.netting_sets), self._paths))
         for link, integral in zip(self._run.links, integrals, strict=True):
             start, _, end = link.hazards[:, cell]
             if link.credit.elasticity and end > start:
                 more = link.levels[cell] * link.shape(cell, market.underlyings[link.name].spot)
-                tilt[link.sets] = np.exp(start - integral) * np.expm1(-more) / np.expm1(start - end)
-        return tilt
+                default_weight[link.sets] = np.exp(start - integral) * np.expm1(-more) / np.expm1(start - end)
+        return default_weight
