@@ -14,6 +14,7 @@ from pathlib import Path
 from simcal.errors import InputError
 
 PathLike = str | os.PathLike[str]
+DRAFTS = ".simcal-*.part"  # the folders of drafts, which only a killed process leaves behind
 # One slash is enough, since Path makes "s3:/bucket" of "s3://bucket". One letter is a Windows drive.
 _URL = re.compile(r"[A-Za-z][\w+.:-]+:[/\\]")
 
@@ -107,7 +108,7 @@ def sync_to_disk(file: Path) -> None:
             os.fsync(opened.fileno())
         except OSError as error:
             if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # some mounts cannot
-                raise
+                raise OSError(error.errno, error.strerror, str(file)) from None
 
 
 def _new_draft_folder(target: Path) -> Path:
@@ -116,7 +117,8 @@ def _new_draft_folder(target: Path) -> Path:
     if target.exists() and not os.access(target, os.W_OK):
         raise OSError(errno.EACCES, "it is read-only")
     target.parent.mkdir(parents=True, exist_ok=True)
-    return Path(tempfile.mkdtemp(prefix=".simcal-", suffix=".part", dir=target.parent))
+    prefix, suffix = DRAFTS.split("*")
+    return Path(tempfile.mkdtemp(suffix, prefix, target.parent))
 
 
 def _set_aside(target: Path, draft: Path, undo: contextlib.ExitStack) -> None:

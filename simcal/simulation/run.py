@@ -83,7 +83,7 @@ def simulate(
     job = ScenarioJob(scenario, paths, calibrator, portfolio, named=isinstance(model, Mapping))
     if store is None:
         return lazy_run(job, chunk_size)
-    from simcal.simulation.store.folder import save
+    from simcal.simulation.store.writing import save
 
     timed = {} if calibrator is None else {type(calibrator).__name__: calibrator}
     return save(

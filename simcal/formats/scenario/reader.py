@@ -32,7 +32,7 @@ from simcal.scenarios.timeline import MAX_HORIZON, SAME_TIME
 from simcal.simulation.executor import Progress
 from simcal.simulation.graph import lazy_run
 from simcal.simulation.simulated import ScenarioJob
-from simcal.simulation.store.folder import save
+from simcal.simulation.store.writing import save
 
 if TYPE_CHECKING:
     from simcal.trades.portfolio import Portfolio
