@@ -5,12 +5,13 @@ from __future__ import annotations
 import datetime
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
 from simcal.errors import InputError, one_of
 from simcal.scenarios.timeline import SAME_TIME
+from simcal.trades.events import PER_DIGITAL, Risk
 from simcal.trades.script import Script
 from simcal.trades.trades import TRADING_DAYS, Scheduled
 from simcal.trades.vanillas import Option
@@ -33,8 +34,8 @@ class Watched(Scheduled):
     upper_barrier: float | None = None
     continuous: bool = False
     knocked: bool = False
-    fixes_at_start: ClassVar[bool] = False
-    fixes_at_expiry: ClassVar[bool] = True
+    fixes_at_start = False
+    fixes_at_expiry = True
 
     def _check(self) -> None:
         super()._check()
@@ -124,6 +125,11 @@ class Touch(Watched):
     """
 
     pay_at_hit: bool = False
+    in_foreign_currency = "units"
+
+    @property
+    def risk(self) -> Risk:
+        return super().risk._replace(size=PER_DIGITAL * self.quantity)
 
     def _check(self) -> None:
         super()._check()

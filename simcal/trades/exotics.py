@@ -7,12 +7,13 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
 from simcal.errors import InputError, number, one_of
 from simcal.scenarios.timeline import SAME_TIME
+from simcal.trades.events import Risk
 from simcal.trades.expressions import Expression, ExpressionArray, Known, clip, operand
 from simcal.trades.script import Script, intrinsic
 from simcal.trades.trades import Schedule, Scheduled, When
@@ -36,6 +37,10 @@ class ForwardStart(Option, Scheduled):
         if self.strike > 10:
             raise InputError(f"strike is a share of the spot at the start (1 is 100%), not {self.strike:g}")
 
+    @property
+    def risk(self) -> Risk:
+        return super().risk._replace(strike=0.0)  # its own is a share of the spot
+
     def terms(self, c: Script) -> None:
         c.pay_option(self.strike * (1.0 if self.basket else c.spot(c.start)), self.option)
 
@@ -45,9 +50,10 @@ class Bermudan(Option, Scheduled):
     """An option that its holder may exercise at each of the `fixings` after day 0, and at the expiry."""
 
     fixings: int | Sequence[When] | None = field()
-    fixes_at_start: ClassVar[bool] = False
-    fixes_at_expiry: ClassVar[bool] = True
-    style: ClassVar[str] = "bermudan"
+    fixes_at_start = False
+    fixes_at_expiry = True
+    style = "bermudan"
+    exercisable = True
 
     def _in_years(self, today: datetime.date | None) -> dict[str, Any]:
         found = super()._in_years(today)
@@ -67,7 +73,7 @@ class American(Bermudan):
     """
 
     fixings: int | Sequence[When] | None = None
-    style: ClassVar[str] = "american"
+    style = "american"
 
     def _usual_fixings(self, start: float, expiry: float, today: datetime.date | None) -> np.ndarray:
         start = max(start, 0.0)
@@ -81,7 +87,8 @@ class Asian(Option, Scheduled):
 
     fixings: int | Sequence[When] = field()
     average: str = "arithmetic"
-    fixes_at_start: ClassVar[bool] = False
+    accrues = True
+    fixes_at_start = False
 
     def _check(self) -> None:
         super()._check()
@@ -108,6 +115,11 @@ class Cliquet(Scheduled):
     local_cap: Schedule | None = None
     global_floor: float | None = None
     global_cap: float | None = None
+    restrikes = True
+
+    @property
+    def risk(self) -> Risk:
+        return super().risk._replace(size=self.quantity)
 
     def _check(self) -> None:
         super()._check()
@@ -148,7 +160,7 @@ class Payoff(Scheduled):
     fixings: int | Sequence[When] = field()
     payoff: Callable[[np.ndarray], Any]
     summary: Callable[[np.ndarray], Any] | None = None
-    holds_function: ClassVar[bool] = True
+    holds_function = True
 
     def _check(self) -> None:
         super()._check()

@@ -10,7 +10,7 @@ Formula = Literal["forward", "option", "digital", "variance_swap", "pricer", "le
 
 
 class Needs(NamedTuple):
-    """The needs of a dated trade, once a run has restated its currency (see `Trade.in_currency`)."""
+    """The needs of a dated trade, once a run has restated its currency with `denominate`."""
 
     formula: Formula | None
     """How it is valued, or None if it needs a model."""

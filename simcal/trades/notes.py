@@ -5,13 +5,14 @@ from __future__ import annotations
 import datetime
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
 from simcal.errors import one_of
 from simcal.lazy import lazy
 from simcal.scenarios.timeline import SAME_TIME
+from simcal.trades.events import Risk
 from simcal.trades.expressions import Known
 from simcal.trades.script import Script
 from simcal.trades.trades import Schedule, Scheduled, When
@@ -45,7 +46,12 @@ class Autocallable(Scheduled):
     knocked: bool = False
     issuer_call: bool = False
     funding_spread: float | None = None
-    fixes_at_expiry: ClassVar[bool] = True
+    fixes_at_expiry = True
+    pays_at_fixings = True
+
+    @property
+    def risk(self) -> Risk:
+        return super().risk._replace(size=self.quantity)
 
     def _check(self) -> None:
         super()._check()
@@ -127,7 +133,13 @@ class _Geared(Scheduled):
     strike: Schedule
     option: str = "call"
     gearing: float = 2.0
-    fixes_at_start: ClassVar[bool] = False
+    fixes_at_start = False
+    pays_at_fixings = accrues = True
+
+    @property
+    def risk(self) -> Risk:
+        units, strike = self.quantity * len(self.dates) / 2, float(np.ravel(self.strike)[0])
+        return super().risk._replace(size=units, strike=strike, in_units=not self.basket)
 
     def _check(self) -> None:
         super()._check()

@@ -7,16 +7,16 @@ import datetime
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from simcal.errors import InputError, one_of
 from simcal.market.calendars import DAY_COUNTS, year_fraction
-from simcal.market.curves import currency_code
+from simcal.market.curves import Market, currency_code
 from simcal.market.dates import DAYS_PER_YEAR, calendar_dates
 from simcal.scenarios.timeline import SAME_TIME
-from simcal.trades.needs import Formula
+from simcal.trades.events import PER_SWAP_YEAR, Event, Risk
 from simcal.trades.trades import Schedule, Scheduled, When
 
 FLOATING = ("term", "overnight")
@@ -66,10 +66,11 @@ class Legs(Scheduled):
     day_count: str = "ACT/365"
     amortisation: Schedule = 1.0
     current_rate: float | Sequence[float] = ()
-    formula: ClassVar[Formula] = "legs"
-    needs_vols: ClassVar[bool] = False
-    on_underlying: ClassVar[bool] = False
-    fixes_at_expiry: ClassVar[bool] = True
+    formula = "legs"
+    linear = True
+    needs_vols = False
+    on_underlying = False
+    fixes_at_expiry = True
 
     def _check(self) -> None:
         super()._check()
@@ -114,8 +115,24 @@ class Legs(Scheduled):
         return False
 
     @property
+    def _has_spot_risk(self) -> bool:
+        """Whether a share price or an FX rate moves its whole notional, up to its expiry."""
+        return self.on_underlying
+
+    @property
+    def risk(self) -> Risk:
+        size = self.quantity if self._has_spot_risk else PER_SWAP_YEAR * self.quantity * self.end
+        factor = "spot" if self.on_underlying else " ".join([type(self).__name__, *self._other_currencies()])
+        return Risk(size, {factor: 1.0}, unhedged=0.0)
+
+    @property
+    def events(self) -> list[Event]:
+        """Rate risk runs off bit by bit, so it has no events."""
+        return super(Scheduled, self).events if self._has_spot_risk else []
+
+    @property
     def payment_times(self) -> np.ndarray:
-        """Of all legs of a dated trade, with the start."""
+        """The start and the payments of all legs."""
         others = [getattr(self, name, None) or () for name in _SCHEDULES]
         return np.append(
             self.schedule[0], np.concatenate([self.dates, *others]) + self.payment_lag_days / DAYS_PER_YEAR
@@ -289,6 +306,10 @@ class CrossCurrencySwap(Legs):
     def _other_currencies(self) -> tuple[str, ...]:
         return (self.foreign,)
 
+    @property
+    def _has_spot_risk(self) -> bool:
+        return self.exchange != "none"
+
     def legs(self, today: datetime.date | None) -> list[Cash | Growth]:
         terms = {"fixings": self.foreign_fixings, "day_count": self.foreign_day_count}
         foreign = self._one_leg(today, self.quantity / self.fx_rate, "foreign_", **terms)
@@ -305,7 +326,11 @@ class TotalReturnSwap(Legs):
     """
 
     fixed_rate: Schedule | None = None
-    on_underlying: ClassVar[bool] = True
+    on_underlying = True
+    may_be_quanto = False
+
+    def reinvestment_times(self, market: Market) -> np.ndarray:
+        return np.array([time for time, _ in market.cash_dividends if time <= self.end])
 
     def legs(self, today: datetime.date | None) -> list[Cash | Growth]:
         return self._one_leg(today, -self.quantity)

@@ -7,15 +7,16 @@ import datetime
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 
 from simcal.errors import InputError, floats, increasing, number, one_of, whole_number
 from simcal.lazy import lazy
-from simcal.market.curves import currency_code
+from simcal.market.curves import Market, currency_code
 from simcal.market.dates import DAYS_PER_YEAR, as_date, years
 from simcal.scenarios.timeline import MAX_HORIZON, SAME_TIME
+from simcal.trades.events import SPARSE_FIXINGS, Event, Risk
 from simcal.trades.expressions import Known
 from simcal.trades.needs import Formula, Needs, needs_of
 from simcal.trades.script import Script
@@ -74,6 +75,14 @@ class Trade:
     """Whether one of its fields is a user's function."""
     names_its_underlyings: ClassVar[bool] = False
     """Whether its terms read several underlyings by name, and so need no `basket`."""
+    may_be_quanto: ClassVar[bool] = True
+    in_foreign_currency: ClassVar[Literal["converted", "units", "refused"]] = "refused"
+    """On an FX rate, and booked in its foreign currency: its payoff is converted at the fixing, or it is a
+    number of units that any currency can pay."""
+    linear: ClassVar[bool] = False
+    """Whether it has no optionality."""
+    exercisable: ClassVar[bool] = False
+    """Whether it is an option that its holder may exercise early."""
 
     def __post_init__(self) -> None:
         try:
@@ -195,6 +204,25 @@ class Trade:
         return ()
 
     @property
+    def risk(self) -> Risk:
+        """Its rough size, and which other trades hedge it: by default, those of its own type."""
+        return Risk(math.nan, {type(self).__name__: math.sqrt(0.5)})
+
+    @property
+    def events(self) -> list[Event]:
+        """The times to come at which its risk changes at once, and by about how much."""
+        return [Event(self.end, 1.0, True, self.linear)] if self.end > SAME_TIME else []
+
+    @property
+    def payment_times(self) -> np.ndarray:
+        """The times of its scheduled payments. An exercise or a rebate may come at any fixing besides."""
+        return np.array([self.pay_time])
+
+    def reinvestment_times(self, market: Market) -> np.ndarray | None:
+        """Return the times at which it needs its underlying's spot to reinvest dividends, if it does."""
+        return None
+
+    @property
     def end(self) -> float:
         """The expiry in years."""
         return float(self.expiry)  # type: ignore[arg-type]
@@ -254,6 +282,11 @@ class Scheduled(Trade):
     fixings: int | Sequence[When] | None = None
     fixes_at_start: ClassVar[bool] = True
     fixes_at_expiry: ClassVar[bool] = False
+    pays_at_fixings: ClassVar[bool] = False
+    accrues: ClassVar[bool] = False
+    """Whether each fixing settles only its own part of the risk, as in an average."""
+    restrikes: ClassVar[bool] = False
+    """Whether each fixing sets a new strike."""
 
     def _check(self) -> None:
         super()._check()
@@ -312,6 +345,24 @@ class Scheduled(Trade):
     def schedule(self) -> np.ndarray:
         return np.array([self.start] * self._fixes_at_start + self.dates)
 
+    @property
+    def events(self) -> list[Event]:
+        times = self.schedule
+        gaps = np.diff(times, prepend=-np.inf, append=np.inf)
+        sparse = times[(np.minimum(gaps[:-1], gaps[1:]) >= SPARSE_FIXINGS) & (times > SAME_TIME)]
+        # A trade that accrues has half of its parts left, on average.
+        share = min(2 / len(times), 1.0) if self.accrues else 1.0
+        fixings = [
+            Event(time, share, restrikes=self.restrikes) for time in sparse[sparse < self.end].tolist()
+        ]
+        return super().events + fixings
+
+    @property
+    def payment_times(self) -> np.ndarray:
+        return np.append(
+            (self.schedule + (self.pay_time - self.end)) if self.pays_at_fixings else (), self.pay_time
+        )
+
 
 def daily(start: float, expiry: float, today: datetime.date | None) -> np.ndarray:
     """The times after `start` up to `expiry`: weekdays if `today` is known, and otherwise 252 a year."""
@@ -334,9 +385,11 @@ class Contract(Scheduled):
 
     script: Callable[[Script], None]
     fixings: int | Sequence[When] = 1
-    fixes_at_expiry: ClassVar[bool] = True
-    names_its_underlyings: ClassVar[bool] = True
-    holds_function: ClassVar[bool] = True
+    fixes_at_expiry = True
+    names_its_underlyings = True
+    pays_at_fixings = True
+    in_foreign_currency = "units"
+    holds_function = True
 
     def _check(self) -> None:
         super()._check()

@@ -10,9 +10,11 @@ from typing import Any, ClassVar
 import numpy as np
 
 from simcal.errors import InputError, number, one_of
-from simcal.trades.needs import Formula
+from simcal.trades.events import PER_DIGITAL, PER_VARIANCE, UNHEDGED, Risk
 from simcal.trades.script import Script, intrinsic
 from simcal.trades.trades import Scheduled, Trade
+
+_OPTION_FACTORS = {"call": {"spot": 0.5, "gamma": 0.5}, "put": {"spot": -0.5, "gamma": 0.5}}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,8 +22,14 @@ class Forward(Trade):
     """Pays spot - strike."""
 
     strike: float
-    needs_vols: ClassVar[bool] = False
-    formula: ClassVar[Formula] = "forward"
+    needs_vols = False
+    formula = "forward"
+    in_foreign_currency = "converted"
+    linear = True
+
+    @property
+    def risk(self) -> Risk:
+        return Risk(self.quantity, {"spot": 1.0}, 0.0, self.strike, in_units=not self.basket)
 
     def _check(self) -> None:
         self._number("strike", 0, 10 if self.basket else np.inf)
@@ -50,6 +58,10 @@ class Option(Trade):
                 "early exercise has the types American and Bermudan"
             )
 
+    @property
+    def risk(self) -> Risk:
+        return Risk(self.quantity, _OPTION_FACTORS[self.option], UNHEDGED, self.strike, not self.basket)
+
 
 @dataclass(frozen=True, kw_only=True)
 class European(Option):
@@ -59,7 +71,8 @@ class European(Option):
     -100.0
     """
 
-    formula: ClassVar[Formula] = "option"
+    formula = "option"
+    in_foreign_currency = "converted"
 
     def terms(self, c: Script) -> None:
         c.pay_option(self.strike, self.option)
@@ -69,7 +82,12 @@ class European(Option):
 class Digital(Option):
     """Pays 1 if the option ends in the money."""
 
-    formula: ClassVar[Formula] = "digital"
+    formula = "digital"
+    in_foreign_currency = "units"
+
+    @property
+    def risk(self) -> Risk:
+        return super().risk._replace(size=PER_DIGITAL * self.quantity, in_units=False)
 
     def terms(self, c: Script) -> None:
         c.pay(c.expiry, intrinsic(c.level(c.expiry), self.strike, self.option) > 0)
@@ -84,8 +102,9 @@ class Pricer(Trade):
 
     price: Callable[[Any], Any]
     payoff: Callable[[np.ndarray], Any]
-    formula: ClassVar[Formula] = "pricer"
-    holds_function: ClassVar[bool] = True
+    formula = "pricer"
+    may_be_quanto = False
+    holds_function = True
 
     def _check(self) -> None:
         if not (callable(self.price) and callable(self.payoff)):
@@ -105,7 +124,9 @@ class VarianceSwap(Scheduled):
     strike: float
     periods_per_year: float | None = None
     cap: float | None = None
-    formula: ClassVar[Formula] = "variance_swap"
+    formula = "variance_swap"
+    in_foreign_currency = "units"
+    accrues = True
 
     def _check(self) -> None:
         super()._check()
@@ -119,6 +140,10 @@ class VarianceSwap(Scheduled):
     @property
     def needs_model(self) -> bool:
         return super().needs_model or self.cap is not None
+
+    @property
+    def risk(self) -> Risk:
+        return super().risk._replace(size=PER_VARIANCE * self.quantity * self.strike**2 or np.nan)
 
     def realised_variance(self, squares: Any) -> Any:
         """From the sum of squared log returns."""

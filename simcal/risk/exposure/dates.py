@@ -1,53 +1,61 @@
-"""The default dates that exposure is integrated over: those of all netting sets, and each set's own."""
+"""The default dates that exposure is integrated over: those of all netting sets, and each set's own.
+
+The constants are heuristics. examples/benchmarks/portfolio_dates.py checks them against daily dates.
+"""
 
 from __future__ import annotations
 
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from simcal.market.dates import DAYS_PER_YEAR
-from simcal.risk.exposure.events import Booked, Lump, day_of, survey
+from simcal.risk.exposure.events import Booked, RiskEvent, day_of, survey
 from simcal.scenarios.timeline import SAME_TIME, merged
-from simcal.trades.exotics import Bermudan
 from simcal.trades.netting import Collateral, NettingSet
-from simcal.trades.notes import Accumulator, Autocallable, Tarf
-from simcal.trades.swaps import Legs
-from simcal.trades.trades import Contract, Trade
+from simcal.trades.trades import Trade
 
 BASEL_YEAR = 1.0
-_LADDER = np.array([7, 14]) / DAYS_PER_YEAR  # exposure changes fastest at the start
-_NEAR = 2.1  # an output date within this factor of a rung takes its place
-_MONTH = 32 / DAYS_PER_YEAR  # with room for a month's end that was moved
-_FAR = 36  # from this many months on, gaps grow in proportion to time
-# A margined set's own dates around an expiry.
-_BEFORE = (7, 21)  # days before the margin period that ends with it
-_IN_PERIOD, _IN_PERIOD_OF_HEDGE = (0.2, 0.5), (0.9, 0.8)  # shares of that period that are left
-_AFTER = (1, 3, 7)  # days
-_HOURS = 0.25  # of a day, where even one day is too long to bridge
-_CALL_STEPS = (2, 7, 14, 28)  # days, which keep a margin period of 14 on few dates
-_NOTABLE_TRANSFER, _LARGE_TRANSFER = 0.002, 0.008  # shares of a set's risk, which moves by 4% in two weeks
+_EARLY_DATES = np.array([7, 14]) / DAYS_PER_YEAR
+"""In years. Exposure changes fastest just after day 0."""
+_NEAR = 2.1
+"""An output date within this factor of an early date takes its place, so monthly dates add day 7 alone."""
+_MONTH = 32 / DAYS_PER_YEAR
+"""The longest gap in years: a month, with room for a month's end that was moved."""
+_FAR = 36
+"""From this many months on, gaps grow in proportion to time, since exposure changes ever more slowly."""
+_DAYS_BEFORE_PERIOD = (7, 21)
+"""Dates before the margin period that ends with an expiry, where an option's gamma starts to grow."""
+_IN_PERIOD, _IN_PERIOD_OF_HEDGE = (0.2, 0.5), (0.9, 0.8)
+"""Dates inside that period, as the share of it that is left. A hedge's end shows from the period's start."""
+_DAYS_AFTER = (1, 3, 7)
+"""Dates after an expiry, where exposure under a threshold starts afresh."""
+_HOURS = 0.25
+"""In days: the gap beside a jump or a square root of the exposure, where a whole day is too long."""
+_CALL_STEPS = (2, 7, 14, 28)
+"""The days between even dates. Each fits a margin period of 14 days, so close-outs add few dates."""
+_NOTABLE_TRANSFER, _LARGE_TRANSFER = 0.002, 0.008
+"""Minimum transfers as shares of a set's risk: a twentieth and a fifth of its move of 4% in two weeks."""
 
 
 def default_dates(outputs: np.ndarray) -> np.ndarray:
-    """`outputs`, which start at 0, with a short ladder after day 0 and every long gap cut into equal parts.
+    """Return `outputs`, which start at 0, with a few early dates and every long gap cut into equal parts.
 
     >>> (365 * default_dates(np.array([0, 90]) / 365)).round()
     array([ 0.,  7., 14., 39., 65., 90.])
     """
-    rungs = [rung for rung in _LADDER if not ((outputs > rung / _NEAR) & (outputs < rung * _NEAR)).any()]
-    knots = np.union1d(outputs, [rung for rung in rungs if rung < outputs[-1]])
-    dates = [knots]
-    for start, stop in itertools.pairwise(map(_months, knots)):
+    early = [time for time in _EARLY_DATES if not ((outputs > time / _NEAR) & (outputs < time * _NEAR)).any()]
+    dates = [np.union1d(outputs, [time for time in early if time < outputs[-1]])]
+    for start, stop in itertools.pairwise(map(_months, dates[0])):
         dates.append(_years(np.linspace(start, stop, math.ceil(stop - start) + 1)[1:-1]))
     return np.sort(np.concatenate(dates))
 
 
 def _months(time: float) -> float:
-    """A clock on which no gap may be longer than 1."""
+    """Return a time on a clock on which no gap may be longer than 1."""
     months = time / _MONTH
     return months if months <= _FAR else _FAR * (1 + math.log(months / _FAR))
 
@@ -71,7 +79,7 @@ def set_dates(
     shared: np.ndarray,
     available: Callable[[np.ndarray], np.ndarray],
 ) -> SetDates:
-    """The `shared` dates, and those that a set with these trades needs besides.
+    """Return the `shared` dates, and those that a set with these trades needs besides.
 
     `base` is the run's currency. `available` tells which times the scenarios have.
 
@@ -79,94 +87,90 @@ def set_dates(
     where the dates are close enough, exposure is averaged between them.
     """
     trades, agreement = [each.trade for each in booked], terms.collateral if terms.margin_period else None
-    lumps, risks = survey(booked)
-    lumps = _that_matter(lumps, margined=agreement is not None)
-    days = [_days_around(lump, agreement, trades, shared) for lump in lumps]
+    events, risks = survey(booked)
+    events = _that_matter(events, margined=agreement is not None)
+    days = [_days_around(event, agreement, trades, shared) for event in events]
     if agreement:
         risk, maturity = risks.get(agreement.currency or base), max(each.end for each in trades)
-        days.append(_call_days(agreement, risk, maturity, lumpy=bool(lumps)))
+        days.append(_call_days(agreement, risk, maturity, has_events=bool(events)))
     wanted = np.concatenate([np.empty(0), *days])
     complete = merged(shared, wanted[(wanted > SAME_TIME) & (wanted < shared[-1])])
     times = np.union1d(shared, complete[available(complete) & available(complete + terms.margin_period)])
     # The bridge takes paths that end early for typical ones, and those that are exercised are not.
-    exercised = sum(isinstance(each, Bermudan) for each in trades) > len(trades) / 4
+    exercised = sum(each.exercisable for each in trades) > len(trades) / 4
     if agreement is None or not (len(wanted) or exercised):
         return SetDates(times, np.zeros(len(times) - 1, bool))
     has_its_dates = np.diff(complete.searchsorted(times)) == 1
-    is_smooth = np.diff(_breaks(agreement, trades, lumps).searchsorted(times + SAME_TIME)) == 0
+    is_smooth = np.diff(_breaks(agreement, trades, events).searchsorted(times + SAME_TIME)) == 0
     spans_year_end = (times[:-1] < BASEL_YEAR - SAME_TIME) & (times[1:] > BASEL_YEAR + SAME_TIME)
     return SetDates(times, has_its_dates & is_smooth & ~spans_year_end)
 
 
-def _that_matter(lumps: list[Lump], margined: bool) -> list[Lump]:
-    """Without those that the bridge follows well on the shared dates."""
+def _that_matter(events: list[RiskEvent], margined: bool) -> list[RiskEvent]:
+    """Leave out the events that the bridge follows well on the shared dates."""
     if not margined:
-        return [lump for lump in lumps if lump.expires] if any(lump.hedge for lump in lumps) else []
-    only_forwards = len(lumps) == 1 and lumps[0].linear and not lumps[0].hedge
-    return [] if only_forwards and lumps[0].time > 2 * _MONTH else lumps
+        return [event for event in events if event.expires] if any(event.hedge for event in events) else []
+    only_forwards = len(events) == 1 and events[0].linear and not events[0].hedge
+    return [] if only_forwards and events[0].time > 2 * _MONTH else events
 
 
 def _days_around(
-    lump: Lump, agreement: Collateral | None, trades: Sequence[Trade], shared: np.ndarray
+    event: RiskEvent, agreement: Collateral | None, trades: Sequence[Trade], shared: np.ndarray
 ) -> np.ndarray:
-    """Whole days from the lump's own day, so that any number of sets share few dates."""
-    following = shared[shared[:-1].searchsorted(lump.time - SAME_TIME)]
-    day = following * DAYS_PER_YEAR if abs(following - lump.time) <= SAME_TIME else day_of(lump.time)
+    """Return the dates around an event. They are whole days from its own, so that many sets share them."""
+    following = shared[shared[:-1].searchsorted(event.time - SAME_TIME)]
+    day = following * DAYS_PER_YEAR if abs(following - event.time) <= SAME_TIME else day_of(event.time)
     if agreement is None:
         return np.array([day / DAYS_PER_YEAR])
     period = math.floor(agreement.margin_period_days)
     days: list[float] = [0, -period]
-    if lump.expires and lump.time <= _MONTH:
+    if event.expires and event.time <= _MONTH:
         days += [*range(-math.ceil(day), 0), _HOURS - day, -_HOURS]
-    elif lump.expires:
-        days += [-round(share * period) for share in _IN_PERIOD + _IN_PERIOD_OF_HEDGE * lump.hedge]
-        nearest = abs(shared * DAYS_PER_YEAR - (day - period - np.array(_BEFORE))[:, None]).min(axis=1)
-        days += [-period - rung for rung, gap in zip(_BEFORE, nearest, strict=True) if gap > rung / 4]
-    elif lump.resets:
+    elif event.expires:
+        days += [-round(share * period) for share in _IN_PERIOD + _IN_PERIOD_OF_HEDGE * event.hedge]
+        nearest = abs(shared * DAYS_PER_YEAR - (day - period - np.array(_DAYS_BEFORE_PERIOD))[:, None]).min(
+            axis=1
+        )
+        days += [
+            -period - lead for lead, gap in zip(_DAYS_BEFORE_PERIOD, nearest, strict=True) if gap > lead / 4
+        ]
+    elif event.restrikes:
         days.append(-round(_IN_PERIOD_OF_HEDGE[-1] * period))
     if agreement.threshold or agreement.own_threshold:  # exposure jumps with the value
-        goes_on = lump.expires and any(each.end > lump.time + SAME_TIME for each in trades)
-        days += [-1, *_AFTER * goes_on, *[-_HOURS] * lump.hedge]
+        goes_on = event.expires and any(each.end > event.time + SAME_TIME for each in trades)
+        days += [-1, *_DAYS_AFTER * goes_on, *[-_HOURS] * event.hedge]
     if agreement.flows == "paid":  # and here with the claim, a period earlier
         days += [-period - 1, -1]
     return (day + np.array(days)) / DAYS_PER_YEAR
 
 
-def _call_days(agreement: Collateral, risk: float | None, maturity: float, lumpy: bool) -> np.ndarray:
-    """Even dates throughout, if the minimum transfer is large beside the set's `risk` in its currency.
+def _call_days(agreement: Collateral, risk: float | None, maturity: float, has_events: bool) -> np.ndarray:
+    """Return even dates throughout, if the minimum transfer is large beside the set's `risk`.
 
     The balance then depends on the days between dates. Those are drawn as if the value were normal, which a
     few options are far from. Sets that last long get wider steps.
     """
-    if not agreement.minimum_transfer or not (risk or lumpy):
+    if not agreement.minimum_transfer or not (risk or has_events):
         return np.empty(0)
     size = agreement.minimum_transfer / risk if risk else _LARGE_TRANSFER
-    if size < (_NOTABLE_TRANSFER if lumpy else 2 * _LARGE_TRANSFER):
+    if size < (_NOTABLE_TRANSFER if has_events else 2 * _LARGE_TRANSFER):
         return np.empty(0)
-    widening = (not lumpy or size <= _LARGE_TRANSFER) + (maturity > 2) + (maturity > 5)
+    widening = (not has_events or size <= _LARGE_TRANSFER) + (maturity > 2) + (maturity > 5)
     return np.arange(0, day_of(maturity), _CALL_STEPS[widening]) / DAYS_PER_YEAR
 
 
-def _breaks(agreement: Collateral, trades: Sequence[Trade], lumps: Sequence[Lump]) -> np.ndarray:
-    """The times at which exposure jumps, or rises or falls as a square root, in order."""
+def _breaks(agreement: Collateral, trades: Sequence[Trade], events: Sequence[RiskEvent]) -> np.ndarray:
+    """Return the times at which exposure jumps, or rises or falls as a square root, in order."""
     period, just_after = agreement.margin_period_days / DAYS_PER_YEAR, 2 * SAME_TIME
-    payments = np.concatenate([_payment_times(each) for each in trades])
+    payments = np.concatenate(
+        [[each.premium_time for each in trades], *(each.payment_times for each in trades)]
+    )
     breaks = [just_after, payments.max()]
     if agreement.flows == "paid":
         breaks += [*payments, *(payments - period)]
     elif agreement.threshold or agreement.own_threshold:
         breaks += [*payments]
     else:
-        breaks += [lump.time for lump in lumps if lump.expires]
-        breaks += [lump.time - period + just_after for lump in lumps if lump.hedge]
+        breaks += [event.time for event in events if event.expires]
+        breaks += [event.time - period + just_after for event in events if event.hedge]
     return np.sort(breaks)
-
-
-def _payment_times(trade: Trade) -> np.ndarray:
-    """Those that are scheduled. An exercise or a rebate may come on any day."""
-    times: Any = ()
-    if isinstance(trade, Legs):
-        times = trade.payment_times
-    elif isinstance(trade, Autocallable | Accumulator | Tarf | Contract):
-        times = trade.schedule + (trade.pay_time - trade.end)
-    return np.append(times, [trade.pay_time, trade.premium_time])
