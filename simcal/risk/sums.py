@@ -1,4 +1,4 @@
-"""Sums over paths whose bits do not depend on how the paths are cut into blocks or ordered.
+"""Adds over paths so that the bits do not depend on how the paths are cut into blocks or ordered.
 
 A number is split into whole multiples of fixed powers of two, and these are added as integers. A total keeps
 the three highest powers that any of its terms reached, so each term counts to within 2^-56 of the largest.
@@ -19,14 +19,15 @@ from simcal.kernels.jit import helper, kernel
 
 LIMBS = 4  # a total is its level, and its multiples of the units of that level and of the two below
 _WIDTH = 28  # bits from one unit to the next, which leaves room for 2^36 terms
-_LOWEST, _HIGHEST = 4, 70
+_LOWEST, _HIGHEST = 4, 70  # the levels whose units and rounders float64 can hold
 _UNITS = np.ldexp(1.0, _WIDTH * np.arange(_HIGHEST + 1) - 1022)
 _ROUNDERS = 1.5 * 2.0**52 * _UNITS  # adding one rounds to whole units, and the sum's low bits count them
 _MAGNITUDE = 2**63 - 1
 
 
 @helper
-def _add(total: np.ndarray, level: Any, high: Any, middle: Any, low: Any) -> None:
+def _add(total: np.ndarray, level: int, high: int, middle: int, low: int) -> None:
+    """Add the multiples of a `level`'s three units to a total, which keeps the higher of the two levels."""
     for _ in range(min(level - total[0], 3)):
         total[1], total[2], total[3] = 0, total[1], total[2]
     for _ in range(min(total[0] - level, 3)):
@@ -40,10 +41,10 @@ def _add(total: np.ndarray, level: Any, high: Any, middle: Any, low: Any) -> Non
 @helper
 def accumulate(total: np.ndarray, values: np.ndarray) -> None:
     """Add the contiguous float64 `values` to one total."""
-    largest: Any = 0
+    largest = np.int64(0)
     for i in range(len(values)):
         largest = max(largest, np.float64(values[i]).view(np.int64) & _MAGNITUDE)
-    level = max((largest >> 52) // _WIDTH, _LOWEST)
+    level = max(int(largest >> 52) // _WIDTH, _LOWEST)
     if level > _HIGHEST:  # not finite, which `as_float` reports
         total[0] = level
     if level > _HIGHEST or largest == 0:
@@ -58,12 +59,12 @@ def accumulate(total: np.ndarray, values: np.ndarray) -> None:
         middle += np.float64(rounded).view(np.int64) - np.float64(second).view(np.int64)
         rest -= rounded - second
         low += np.float64(rest + third).view(np.int64) - np.float64(third).view(np.int64)
-    _add(total, level, high, middle, low)
+    _add(total, level, int(high), int(middle), int(low))
 
 
 @kernel
 def _sum_groups(rows: np.ndarray, first_path: int, groups: int, totals: np.ndarray) -> None:
-    """`totals` is (row, group, limb). A column beyond the groups takes the squares."""
+    """Add each row's paths to `totals` (row, group, limb). A column beyond the groups takes the squares."""
     terms = np.empty(rows.shape[1])
     for row in range(len(rows)):
         for group in range(groups):
@@ -86,7 +87,7 @@ def _merge(totals: np.ndarray, more: np.ndarray) -> None:
 
 
 def blank(*shape: int) -> np.ndarray:
-    """Totals of nothing."""
+    """Return totals of nothing."""
     return np.zeros((*shape, LIMBS), np.int64)
 
 
@@ -97,12 +98,12 @@ def _summed(values: np.ndarray, first_path: int, groups: int, columns: int) -> n
 
 
 def exact_sum(values: np.ndarray) -> np.ndarray:
-    """The totals (..., LIMBS) over the last axis, to be `added` and then read by `as_float`."""
+    """Return the totals (..., LIMBS) over the last axis, to be `added` and then read by `as_float`."""
     return _summed(values, 0, 1, 1)[..., 0, :]
 
 
 def moments(values: np.ndarray, paths: range, scrambles: int) -> np.ndarray:
-    """Totals (..., scrambles + 1, LIMBS) for a mean and its error: of each scramble, and of the squares."""
+    """Return totals (..., scrambles + 1, LIMBS) of each scramble and of the squares, for a mean's error."""
     return _summed(values, paths.start, scrambles, scrambles + 1)
 
 
@@ -121,13 +122,13 @@ def as_float(totals: np.ndarray) -> np.ndarray:
 
 
 def scramble_sizes(ranges: np.ndarray, scrambles: int) -> np.ndarray:
-    """How many of the paths in `ranges` (range, start and stop) belong to each scramble."""
+    """Count the paths in `ranges` (range, start and stop) that belong to each scramble."""
     below = (ranges[..., None] - np.arange(scrambles) + scrambles - 1) // scrambles
     return (below[:, 1] - below[:, 0]).sum(axis=0)
 
 
 def mean_and_error(totals: np.ndarray, ranges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """From the `moments` of the paths in `ranges`. One path has no standard error.
+    """Return the mean and its standard error from the `moments` of the paths in `ranges`. One path has none.
 
     The paths of a scramble are not independent, so the error comes from the spread between scrambles.
     """
@@ -144,7 +145,7 @@ def mean_and_error(totals: np.ndarray, ranges: np.ndarray) -> tuple[np.ndarray, 
 
 @dataclass(frozen=True, eq=False)
 class Sums:
-    """What a block of paths contributes to an `Exposure`. Blocks of one run merge with `+`, in any order."""
+    """Holds what a block of paths adds to an `Exposure`. Blocks of one run merge with `+`, in any order."""
 
     run: str
     """A digest of all that the figures depend on, but for the paths."""
@@ -196,7 +197,7 @@ class Sums:
 
 
 def merged(parts: Iterable[Sums | None]) -> Any:
-    """The total of blocks' sums, or None if they have none.
+    """Return the total of blocks' sums, or None if they have none.
 
     Small parts are added to each other first: a running total would sort PFE's whole tail for every block.
     """
@@ -209,4 +210,5 @@ def merged(parts: Iterable[Sums | None]) -> Any:
 
 
 def largest(values: np.ndarray, count: int) -> np.ndarray:
+    """Return the `count` largest values along the last axis, in no order."""
     return values if values.shape[-1] <= count else np.partition(values, -count)[..., -count:].copy()

@@ -1,7 +1,8 @@
-"""The expiries and strikes at which a node's model is priced, for options to be read between them.
+"""Chooses the expiries and strikes at which a node's model is priced, for options to be read between them.
 
-The ladder depends on the model and the date, and never on the trades or the scenario's grid. It comes in
-bands, of which only those that a trade reaches are priced.
+This smile grid depends on the model and the date, and never on the trades or the scenario's grid. It comes in
+bands of expiries, of which only those that a trade reaches are priced. tests/pricing/test_vanillas.py checks
+the constants against each model's own prices.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from simcal.scenarios.timeline import SAME_TIME
 from simcal.state.smiles import ExpiryAxis, Smiles
 
 _Z = (-7, -5.2, -3.8, -2.7, -1.8, -1.1, -0.5, 0, 0.35, 0.7, 1.05, 1.45, 1.95, 2.6, 3.4, 4.5)
+"""Strikes in ATM deviations. They are closest just above the money, where a skewed smile bends most."""
 _BANDS = (
     (0.005, 0.018, 0.055, 0.15, 0.4, 0.95, 2.1),
     (3.4, 5.25),
@@ -27,47 +29,53 @@ _BANDS = (
     (30,),
     (MAX_EXPIRY,),
 )
-_JUMP = 2.0  # a forward variance that changes by this factor marks an event, such as earnings
-_EVENT_HORIZON, _MOST_KINKS = 1.0, 10  # later events are left to the clock
-_SOONEST = 1e-3  # years to the first kink
+"""Expiries in years: nearly even in their logarithm, in which total variance is smooth."""
+_JUMP = 2.0
+"""A forward variance that changes by this factor marks an event, such as earnings."""
+_EVENT_HORIZON, _MOST_KINKS = 1.0, 10
+"""Events get expiries of their own for this many years and kinks. Later ones hardly bend a smile."""
+_SOONEST = 1e-3
+"""The years to the first kink that counts. A nearer expiry would hold too little variance to price."""
 
 
 class SmileGrid:
-    """For the nodes at `time` of a model whose day-0 forward variance is `curve`.
+    """Holds the grid for the nodes at `time` of a model whose day-0 forward variance is `curve`.
 
     Its clock is that curve's integral, in which total variance is smooth. A smile's shape still has a kink
-    at each end of an event, so those ends are rungs too.
+    at each end of an event, so those ends are among the expiries.
     """
 
     def __init__(self, curve: Curve, time: float) -> None:
         self._curve, self._time = curve, time
         lags, jumps = np.array(curve.times[:-1]) - time, abs(np.diff(np.log(curve.values))) > np.log(_JUMP)
         kinks = lags[jumps & (lags > _SOONEST) & (lags < _EVENT_HORIZON)][:_MOST_KINKS]
-        # A smile's shape moves as fast after a kink as after the node, so the rungs start afresh from each.
-        rungs, stops = np.array(_BANDS[0]), np.append(kinks, _BANDS[0][-1])
+        # A smile's shape moves as fast after a kink as after the node, so expiries start afresh from each.
+        expiries, stops = np.array(_BANDS[0]), np.append(kinks, _BANDS[0][-1])
         stretches = zip(np.append(0, kinks), stops, strict=True)
         first = np.concatenate(
-            [[*(start + rungs[1.3 * rungs < stop - start]), stop] for start, stop in stretches]
+            [[*(start + expiries[1.3 * expiries < stop - start]), stop] for start, stop in stretches]
         )
         self._kinks = kinks
         self._bands = [_band(tuple(first.tolist())), *map(_band, _BANDS[1:])]
         self._joined: dict[int, tuple[Grid, ExpiryAxis]] = {}
 
     def clock(self, remaining: np.ndarray) -> np.ndarray:
+        """Return the day-0 curve's total variance over the `remaining` years."""
         totals = self._curve.integral(self._time + np.append(0, remaining))
         return np.maximum(totals[1:] - totals[0], 1e-30).reshape(np.shape(remaining))
 
     def bands_to(self, remaining: float) -> int:
-        """How many bands reach an expiry."""
+        """Count the bands that are needed to reach an expiry."""
         return 1 + sum(remaining > band[-1] + SAME_TIME for band in _BANDS[:-1])
 
     def smiles(self, vols_on: Callable[[Grid], np.ndarray], bands: int) -> Smiles:
+        """Price the first `bands` with `vols_on`, and return the smiles through them."""
         grids = self._bands[:bands]
         if bands not in self._joined:
             grid = _band(sum((each.expiries for each in grids), ()))
-            rungs, ends = grid.arrays[0], np.cumsum([each.shape[0] for each in grids]) - 1
+            expiries, ends = grid.arrays[0], np.cumsum([each.shape[0] for each in grids]) - 1
             axis = ExpiryAxis.through(
-                self.clock(rungs), rungs.searchsorted(self._kinks).tolist(), ends.tolist()
+                self.clock(expiries), expiries.searchsorted(self._kinks).tolist(), ends.tolist()
             )
             self._joined[bands] = grid, axis
         return Smiles([vols_on(each) for each in grids], *self._joined[bands])
@@ -83,7 +91,7 @@ _CALENDAR = SmileGrid(Curve([1], [1]), 0.0)
 
 
 def smile_grid_of(model: Model | None, time: float) -> SmileGrid:
-    """The ladder at `time`. Its clock is the calendar, unless a field of the model is a variance curve."""
+    """Return the grid at `time`. Its clock is the model's variance curve, or else the calendar."""
     fields = () if model is None else vars(model).values()
     curves = [each for each in fields if isinstance(each, Curve) and min(each.values) > 0]
     return _shared(curves[0], time) if curves else _CALENDAR

@@ -1,4 +1,4 @@
-"""European prices read from each node's own smiles, in float32 vector kernels.
+"""Reads European prices from each node's own smiles, in float32 vector kernels.
 
 Log total variance is interpolated by cubics: between expiries at fixed grid strikes, in the logarithm of a
 clock, and then across strikes. Before the first expiry, variance is proportional to the clock. Beyond the
@@ -11,9 +11,10 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from simcal.kernels import vmath
 from simcal.kernels.dense import gather
@@ -22,9 +23,11 @@ from simcal.kernels.simd import LANES, Cell, Pack, View, blank_rows, lanewise, p
 from simcal.lazy import lazy
 from simcal.market.grid import Grid
 
-_REACH = 0.8  # standard deviations over which a wing keeps bending
-_MOST_BEND = 0.2  # of its slope at the edge
-_STEEPEST = 1.0  # total variance per log strike; from 2 on, the log contract would be infinite
+_REACH, _MOST_BEND = 0.8, 0.2
+"""A wing keeps bending for 0.8 standard deviations, by at most 0.2 of its slope at the edge, since models'
+wings soon straighten. tests/pricing/test_vanillas.py checks prices beyond a grid's strikes."""
+_STEEPEST = 1.0
+"""A wing's greatest slope, in total variance per log strike. From 2 on, the log contract is infinite."""
 # Gauss-Legendre points for the log contract on each side of the forward, in ATM standard deviations.
 _POINTS, _WEIGHTS = np.polynomial.legendre.leggauss(12)
 _DEPTHS, _WIDTHS = 2 * (1 + _POINTS) / (1 - _POINTS), 4 * _WEIGHTS / (1 - _POINTS) ** 2
@@ -43,33 +46,46 @@ class _StrikeAxis(NamedTuple):
     """(side, 2, 3): their weights in the outward slope and the curvature at the edge."""
 
 
-class ExpiryAxis(NamedTuple):
-    """Cubics in the log clock between the rows of a table."""
+class _StrikeViews(Protocol):
+    """Describes a `_StrikeAxis` as a lanewise function sees it."""
 
-    knots: np.ndarray
+    strikes: View
+    atm: Pack
+    firsts: View
+    stencils: View
+    wings: View
+    bends: View
+
+
+class ExpiryAxis(NamedTuple):
+    """Holds the cubics in the log clock between the expiries of a table."""
+
+    log_clocks: np.ndarray
     rows: np.ndarray
-    """(knot, 4): the rows that make the cubic from this knot to the next."""
+    """(expiry, 4): the rows that make the cubic from this expiry to the next."""
     powers: np.ndarray
-    """(knot, 4, 4): each row's weight, as a polynomial in the distance from the knot."""
+    """(expiry, 4, 4): each row's weight, as a polynomial in the log clock since that expiry."""
 
     @classmethod
     def through(cls, clocks: np.ndarray, kinks: Sequence[int] = (), ends: Sequence[int] = ()) -> ExpiryAxis:
-        """No cubic reaches across a row among `kinks`, nor forwards across one among `ends`."""
-        knots, count = np.log(clocks), len(clocks)
+        """Fit the cubics. None reaches across a row among `kinks`, nor forwards across one among `ends`."""
+        log_clocks, count = np.log(clocks), len(clocks)
         rows, powers = np.zeros((count, 4), np.int64), np.zeros((count, 4, 4))
         rows[-1], powers[-1, 0, 0] = count - 1, 1
         for i in range(count - 1):
             low = max([0, *(kink for kink in kinks if kink <= i)])
             high = min([count - 1, *(end for end in (*kinks, *ends) if end > i)])
             chosen = np.arange(max(min(i - 1, high - 3), low), high + 1)[:4]
-            # On uneven knots a cubic swings: leave out an outer knot that is close to the next one inwards.
+            # On uneven expiries a cubic swings: leave out an outer one that is close to the next inwards.
             inner = np.where(chosen < i, chosen + 1, chosen - 1)
-            apart = abs(knots[chosen] - knots[inner]) > 0.2 * (knots[i + 1] - knots[i])
+            apart = abs(log_clocks[chosen] - log_clocks[inner]) > 0.2 * (log_clocks[i + 1] - log_clocks[i])
             chosen = chosen[apart | (chosen == i) | (chosen == i + 1)]
             size = len(chosen)
             rows[i] = np.resize(chosen, 4)
-            powers[i, :size, :size] = np.linalg.inv((knots[chosen, None] - knots[i]) ** np.arange(size)).T
-        return cls(knots, rows, powers)
+            powers[i, :size, :size] = np.linalg.inv(
+                (log_clocks[chosen, None] - log_clocks[i]) ** np.arange(size)
+            ).T
+        return cls(log_clocks, rows, powers)
 
 
 class _Table(NamedTuple):
@@ -103,8 +119,8 @@ def _calendar_axis(grid: Grid) -> ExpiryAxis:
 
 
 @lanewise
-def _tabulate(vols: View, first: Pack, scale: Pack, axis: Any, smile: View) -> None:
-    """smile[2 j] = ln(total variance / clock) at strike j, and smile[2 j + 1] = its slope."""
+def _tabulate(vols: View, first: Pack, scale: Pack, axis: _StrikeViews, smile: View) -> None:
+    """Write ln(total variance / clock) at strike j to smile[2 j], and its slope to smile[2 j + 1]."""
     count, centre = axis.strikes.shape[0], axis.atm.at_least(0)
     for j in span(count):
         smile[2 * j, 0:] = 2 * vmath.log(vols[first + j, 0:]) + scale
@@ -122,8 +138,8 @@ def _tabulate(vols: View, first: Pack, scale: Pack, axis: Any, smile: View) -> N
 
 
 @kernel
-def _tabulated(vols: np.ndarray, scales: np.ndarray, axis: Any) -> np.ndarray:
-    """`_Table.logs` from `vols` (path, expiry x strike)."""
+def _tabulated(vols: np.ndarray, scales: np.ndarray, axis: _StrikeAxis) -> np.ndarray:
+    """Return `_Table.logs` for `vols` (path, expiry x strike)."""
     tiles, count = (len(vols) + LANES - 1) // LANES, len(axis.strikes)
     table = blank_rows(2 * tiles * vols.shape[1]).reshape(tiles, len(scales), 2 * count, LANES)
     lanes = blank_rows(vols.shape[1])
@@ -135,21 +151,23 @@ def _tabulated(vols: np.ndarray, scales: np.ndarray, axis: Any) -> np.ndarray:
 
 
 @helper
-def locate(times: Any, log_clock: float, rows: np.ndarray, weights: np.ndarray, at: int) -> None:
+def locate(times: ExpiryAxis, log_clock: float, rows: np.ndarray, weights: np.ndarray, at: int) -> None:
     """Note `at` a place the four rows that make the smile at a time, their weights, and the log clock."""
-    knot = max(np.searchsorted(times.knots, log_clock, side="right") - 1, 0)
-    t, powers = max(log_clock - times.knots[knot], 0.0), times.powers
+    below = max(int(np.searchsorted(times.log_clocks, log_clock, side="right")) - 1, 0)
+    t, powers = max(log_clock - times.log_clocks[below], 0.0), times.powers
     for i in range(4):
-        weight = powers[knot, i, 3]
+        weight = powers[below, i, 3]
         for power in (2, 1, 0):
-            weight = weight * t + powers[knot, i, power]
-        rows[at, i], weights[at, i] = times.rows[knot, i], weight
+            weight = weight * t + powers[below, i, power]
+        rows[at, i], weights[at, i] = times.rows[below, i], weight
     weights[at, 4] = log_clock
 
 
 @lanewise
-def blend(logs: View, axis: Any, tile: Pack, rows: View, weights: View, at: Pack, smile: View) -> None:
-    """One tile's smile at a located time, and in its last row the factor from log strikes to the grid's."""
+def blend(
+    logs: View, axis: _StrikeViews, tile: Pack, rows: View, weights: View, at: Pack, smile: View
+) -> None:
+    """Write a tile's smile at a located time. Its last row is the factor from log strikes to the grid's."""
     sources, log_clock = [(rows[at, i], weights[at, i]) for i in range(4)], weights[at, 4]
     for j in span(logs.shape[2], 2):
         for row, start in ((j, log_clock), (j + 1, 0.0)):
@@ -158,8 +176,8 @@ def blend(logs: View, axis: Any, tile: Pack, rows: View, weights: View, at: Pack
     smile[logs.shape[2], 0:] = (axis.atm >= 0).select(per_deviation, 1)
 
 
-def _wing(smile: View, axis: Any, unit: Pack, beyond: Pack) -> tuple[Pack, Pack]:
-    """The total variance and its slope, `beyond` the first or last strike."""
+def _wing(smile: View, axis: _StrikeViews, unit: Pack, beyond: Pack) -> tuple[Pack, Pack]:
+    """Return the total variance and its slope, `beyond` the first or last strike."""
     right = beyond > 0
     points = [
         vmath.exp(right.select(*(smile[2 * axis.wings[side, i], 0:] for side in (1, 0)))) for i in range(3)
@@ -182,8 +200,8 @@ def _wing(smile: View, axis: Any, unit: Pack, beyond: Pack) -> tuple[Pack, Pack]
     return points[0] + abs(beyond) * (final + (start - final) * fading), right.select(slope, -slope)
 
 
-def look_up(smile: View, axis: Any, k: Pack, anchor: Sequence[Pack], found: View, at: Pack) -> None:
-    """found[at] = k, the log total variance there, its slope in k, and 1 beyond the strikes."""
+def look_up(smile: View, axis: _StrikeViews, k: Pack, anchor: Sequence[Pack], found: View, at: Pack) -> None:
+    """Write to found[at]: k, the log total variance there, its slope in k, and 1 beyond the strikes."""
     strikes, last = axis.strikes, axis.strikes.shape[0] - 1
     per_unit = smile[smile.shape[0] - 1, 0:]
     wanted = k * per_unit
@@ -211,8 +229,10 @@ def look_up(smile: View, axis: Any, k: Pack, anchor: Sequence[Pack], found: View
     found[at, 2, 0:], found[at, 3, 0:] = slope.value + anchor[1], outside.select(x.like(1), 0)
 
 
-def black(found: View, at: Pack, shift: Pack, sign: Pack, forward: Any, strike: Pack) -> tuple[Pack, ...]:
-    """The undiscounted price, the probability of exercise with the skew's part, and the deviation."""
+def black(
+    found: View, at: Pack, shift: Pack, sign: Pack, forward: Pack | float, strike: Pack
+) -> tuple[Pack, ...]:
+    """Return the undiscounted price, the probability of exercise with the skew's part, and the deviation."""
     unshifted = vmath.exp(0.5 * found[at, 1, 0:])
     deviation = (unshifted + shift).at_least(0.01 * unshifted)
     lower = -found[at, 0, 0:] / deviation - 0.5 * deviation
@@ -229,7 +249,7 @@ def black(found: View, at: Pack, shift: Pack, sign: Pack, forward: Any, strike: 
 @lanewise
 def _read_pack(
     smile: View,
-    axis: Any,
+    axis: _StrikeViews,
     given: View,
     row: Pack,
     lane: Pack,
@@ -246,7 +266,7 @@ def _read_pack(
 
 
 @kernel
-def _read(table: Any, log_clock: float, given: np.ndarray, shift: float, sign: float) -> np.ndarray:
+def _read(table: _Table, log_clock: float, given: np.ndarray, shift: float, sign: float) -> np.ndarray:
     out = np.empty((4, given.shape[1], given.shape[2]), np.float32)
     smile, found = blank_rows(table.logs.shape[2] + 1), blank_rows(4).reshape(1, 4, LANES)
     rows, weights = np.empty((1, 4), np.int64), np.empty((1, 5), np.float32)
@@ -259,20 +279,20 @@ def _read(table: Any, log_clock: float, given: np.ndarray, shift: float, sign: f
 
 
 def path_sums(rows: np.ndarray) -> np.ndarray:
-    """The sum over the first axis, in one order whatever the number of paths."""
+    """Sum over the first axis, in one order whatever the number of paths."""
     return np.cumsum(rows, axis=0)[-1]
 
 
 class Smiles:
-    """Complete surfaces on a grid, in `bands` (path, expiry, strike). Times are readings of a clock.
+    """Holds complete surfaces on a grid, in `bands` (path, expiry, strike). Times are readings of a clock.
 
-    The clock is the calendar, in years from the surfaces' date, unless a model's ladder gives its `times`.
+    The clock is the calendar, in years from the surfaces' date, unless a `SmileGrid` gives its `times`.
     """
 
     def __init__(self, bands: Sequence[np.ndarray], grid: Grid, times: ExpiryAxis | None = None) -> None:
         self._bands, self._count, self._expiries = bands, len(bands[0]), times or _calendar_axis(grid)
         self._strikes = _strike_axis(tuple(grid.arrays[1][0].tolist()), grid.arrays[2], noisy=times is None)
-        self._scales = (np.log(grid.arrays[0]) - self._expiries.knots).astype(np.float32)
+        self._scales = (np.log(grid.arrays[0]) - self._expiries.log_clocks).astype(np.float32)
         self._is_read = False
 
     def _table_of(self, bands: Sequence[np.ndarray], scales: np.ndarray, expiries: ExpiryAxis) -> _Table:
@@ -286,24 +306,29 @@ class Smiles:
         return self._table_of(self._bands, self._scales, self._expiries)
 
     def _table_around(self, log_clock: float) -> _Table:
-        """The first read may be the only one, so it gets a table of just the expiries that it needs."""
+        """Return a table. The first read may be the only one, so it gets just the expiries that it needs."""
         if self._is_read:
             return self.table
         self._is_read, axis = True, self._expiries
-        knot = max(int(axis.knots.searchsorted(log_clock, "right")) - 1, 0)
-        rows, places = np.unique(axis.rows[knot], return_inverse=True)
+        below = max(int(axis.log_clocks.searchsorted(log_clock, "right")) - 1, 0)
+        rows, places = np.unique(axis.rows[below], return_inverse=True)
         smiles = [band[:, i, None] for band in self._bands for i in range(band.shape[1])]
         own = axis._replace(rows=np.tile(places, (len(axis.rows), 1)))
         return self._table_of([smiles[row] for row in rows], self._scales[rows], own)
 
     def read(
-        self, clock: float, log_strikes: Any, sign: float = 1.0, anchor: Any = (0, 0), shift: float = 0.0
+        self,
+        clock: float,
+        log_strikes: ArrayLike,
+        sign: float = 1.0,
+        anchor: Sequence[ArrayLike] = (0, 0),
+        shift: float = 0.0,
     ) -> np.ndarray:
-        """At ln(strike / forward), shaped (path,) or (strike, path), for a call (sign 1) or a put (-1):
+        """Read a call (sign 1) or a put (-1) at ln(strike / forward), shaped (path,) or (strike, path).
 
-        the undiscounted price per unit of forward, the probability of exercise, the total variance, and 1
-        beyond the grid's strikes. `anchor` adds to the log variance and its slope, and `shift` to the
-        deviation.
+        The rows are the undiscounted price per unit of forward, the probability of exercise, the total
+        variance, and 1 beyond the grid's strikes. `anchor` adds to the log variance and its slope, and
+        `shift` to the deviation.
         """
         shape = np.shape(log_strikes)[:-1]
         given = np.zeros((3, math.prod(shape), padded(self._count)), np.float32)
@@ -314,7 +339,7 @@ class Smiles:
         return found[..., : self._count].astype(float).reshape(4, *shape, -1)
 
     def _strip(self, clock: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """(strike, path): log strikes, their terms of the log contract, and 1 beyond the grid's strikes."""
+        """Return log strikes, their terms of the log contract, and 1 beyond the grid: each (strike, path)."""
         unit, parts = np.sqrt(self.read(clock, 0.0)[2]), []
         for sign in (-1.0, 1.0):
             k = sign * np.minimum(_DEPTHS[:, None] * unit, 60)
@@ -323,11 +348,11 @@ class Smiles:
         return tuple(np.concatenate(parts, axis=1))
 
     def log_contract(self, clock: float) -> tuple[np.ndarray, np.ndarray]:
-        """The fair total variance -2 E ln(spot / forward), and the share of it from beyond the strikes."""
+        """Return the fair total variance -2 E ln(spot / forward), and its share from beyond the strikes."""
         _, terms, beyond = self._strip(clock)
         return path_sums(terms), path_sums(terms * beyond) / path_sums(terms)
 
     def squared_return_share(self, clock: float) -> np.ndarray:
-        """E ln(spot / forward)^2 over the fair total variance."""
+        """Return E ln(spot / forward)^2 over the fair total variance."""
         k, terms, _ = self._strip(clock)
         return path_sums(terms * (1 - k)) / path_sums(terms)

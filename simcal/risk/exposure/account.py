@@ -20,10 +20,10 @@ from simcal.scenarios.timeline import SAME_TIME
 
 
 class Flows(NamedTuple):
-    """Payments as columns."""
+    """Holds payments as columns."""
 
     ranks: np.ndarray
-    """Of the trades, in their group."""
+    """The paying trades' positions in their group."""
     times: np.ndarray
     amounts: np.ndarray
     """(payment, path), discounted to day 0."""
@@ -33,7 +33,7 @@ class Flows(NamedTuple):
 
 
 class Date(NamedTuple):
-    """The book on one date, with fields as in `Values`."""
+    """Holds the book on one date, with fields as in `Values`."""
 
     time: float
     discount: np.ndarray
@@ -45,10 +45,10 @@ class Date(NamedTuple):
 
 
 class Default(NamedTuple):
-    """A default on one date. Arrays end in (set, path), and amounts are discounted."""
+    """Describes a default on one date. Arrays end in (set, path), and amounts are discounted."""
 
     place: int
-    """Among the group's default dates."""
+    """Its position among the group's default dates."""
     date: Date
     net: np.ndarray
     held: Held
@@ -58,7 +58,7 @@ class Default(NamedTuple):
 
 
 class CloseOut(NamedTuple):
-    """The end of a default's margin period."""
+    """Describes the end of a default's margin period."""
 
     default: Default
     date: Date
@@ -71,7 +71,7 @@ class CloseOut(NamedTuple):
 
 
 class Between(NamedTuple):
-    """Exposure since the default date before."""
+    """Holds the exposure at the instants since the previous default date."""
 
     instants: Instants
     exposures: np.ndarray
@@ -79,7 +79,7 @@ class Between(NamedTuple):
 
 
 class Account:
-    """The netting sets of one `Group` on a block of `paths`.
+    """Follows the netting sets of one `Group` on a block of `paths`.
 
     It adds each trade's share of the adjustments to the totals `shares`, unless that has no rows.
     """
@@ -89,7 +89,7 @@ class Account:
         self.adjustments = np.zeros((len(SIDES), len(group.sets), len(paths)))
         self._balances = Balances(group, paths, daily=netting.bridged)
         self._flows = Flows(np.empty(0, np.int64), np.empty(0), np.empty((0, len(paths))))
-        """Since the latest default that is closed out."""
+        """The payments since the latest default that is closed out."""
         self._ones = np.ones((len(group.sets), len(paths)))
         # Nothing is left to follow after the first date without trades.
         last = group.times.searchsorted(group.maturities.max() - SAME_TIME)
@@ -140,6 +140,7 @@ class Account:
             yield closed, between
 
     def _net(self, date: Date) -> np.ndarray:
+        """Return each set's discounted net value, and name the trade if one is not finite."""
         members = self.group.members
         net = netted(date.values, members, date.time - SAME_TIME) * date.discount
         if not np.isfinite(net).all():
@@ -155,6 +156,7 @@ class Account:
         return self._ones if date.collateral_fx is None else date.collateral_fx[1, self.group.sets]
 
     def _default(self, place: int, date: Date, value: NetValue) -> Default:
+        """Make the date's margin call, and note what is held if the counterparty defaults then."""
         group, flows, jump = self.group, self._flows, np.zeros_like(value.net)
         initial = None if date.initial_margin is None else date.initial_margin[:, group.sets] / self._fx(date)
         held = self._balances.call(value, initial, (group.set_of[flows.ranks], flows.times, flows.amounts))
@@ -165,6 +167,7 @@ class Account:
         return Default(place, date, value.net, held, default_weight, jump)
 
     def _close(self, default: Default, date: Date, net: np.ndarray) -> CloseOut:
+        """Settle a default: the claim is the net value and the withheld payments, less the collateral."""
         group, flows, claim, collateral = self.group, self._flows, net, default.held.total
         is_paid = group.terms.paid[group.set_of[flows.ranks]]
         withheld = flows.where((flows.times > default.date.time + SAME_TIME) & ~is_paid)
@@ -206,7 +209,7 @@ class Account:
                 self.allocate(closed, slopes[: bridge.FVA + 1], self._shares)
 
     def _average(self, early: CloseOut, late: CloseOut) -> Between:
-        """The trapezoid rule."""
+        """Integrate between two default dates by the trapezoid rule."""
         instants = both_ends(self.group, early.default.date.time, late.default.date.time)
         exposures = np.empty((2, len(instants.times), self._ones.shape[1]))
         for end, closed in enumerate((early, late)):
@@ -216,6 +219,7 @@ class Account:
         return Between(instants, exposures)
 
     def _bridge(self, early: CloseOut, late: CloseOut) -> Between:
+        """Integrate between two default dates by bridging each trade's gain."""
         group, a, b = self.group, early.default, late.default
         dates = a.date, early.date, b.date, late.date
         flows = self._flows.where(np.lexsort((self._flows.times, self._flows.ranks)))

@@ -1,4 +1,4 @@
-"""A netting set's gains between two default dates, added up in batches, and the way back to its trades.
+"""Adds up a netting set's gains between two default dates in batches, and shares results among its trades.
 
 Batch 0 has the trades that go on, and batch k those that are gone after the set's k-th payment time. A trade
 that may end early is in different batches on different paths. A batch has the ROWS of `blends`.
@@ -18,7 +18,10 @@ from simcal.scenarios.timeline import SAME_TIME
 
 
 class Payments(NamedTuple):
-    """From a to b's close-out. The trade of rank r has those at `starts[r] : starts[r + 1]`, in order."""
+    """Holds the payments from default date a to the close-out of the next one, b.
+
+    The trade of rank r has those at `starts[r] : starts[r + 1]`, in order.
+    """
 
     starts: np.ndarray
     times: np.ndarray
@@ -29,7 +32,7 @@ class Payments(NamedTuple):
 
 
 class Trades(NamedTuple):
-    """A group's trades at the four known `times`: a, a's close-out, b and b's close-out."""
+    """Holds a group's trades at the four known `times`: a, a's close-out, b and b's close-out."""
 
     members: Members
     payments: Payments

@@ -1,4 +1,4 @@
-"""A netting set's gains at a default time t, from those at the default dates a and b on either side.
+"""Estimates a netting set's gains at a default time t from those at the dates a and b on either side.
 
 Amounts are discounted to day 0. A trade's gain, its value plus its payments since a, is a martingale that is
 known at four times: a, a's close-out, b and b's close-out. At t it is taken as a blend of these whose weights
@@ -31,6 +31,7 @@ def add_product(total: np.ndarray, first: np.ndarray, second: np.ndarray) -> Non
 
 @helper
 def blend(total: np.ndarray, weights: np.ndarray, rows: np.ndarray) -> None:
+    """Set `total` (path,) to the sum of `rows` (batch, row, path) times their `weights`."""
     total.fill(0)
     for k in range(len(rows) - 1, -1, -1):  # what is gone cancels first, and so exactly
         for row in range(ROWS):
@@ -39,13 +40,13 @@ def blend(total: np.ndarray, weights: np.ndarray, rows: np.ndarray) -> None:
 
 @helper
 def is_late(known: np.ndarray, ends: np.ndarray, t: float, middle: float) -> bool:
-    """Whether b's margin period serves: b is the nearer date, and no trade ends before its close-out."""
+    """Tell whether b's margin period serves: b is the nearer date, and no trade ends before its close-out."""
     return t > (known[EARLY] + known[LATE]) / 2 and (len(ends) == 0 or ends[-1] <= middle)
 
 
 @helper
 def _weigh_neighbours(known: np.ndarray, end: float, time: float, weights: np.ndarray) -> None:
-    """Weights for the gain at a `time` after a's close-out, from the known ones on either side of it:
+    """Set the weights for the gain at a `time` after a's close-out, from the known ones on either side:
 
     G(time) = G(u) + sqrt((time - u) / (v - u)) (G(v) - G(u)), where v is the batch's `end` at the latest.
     """
@@ -102,7 +103,7 @@ def set_weights(
 def choose_window(
     known: np.ndarray, period: float, ends: np.ndarray, t: float, middle: float, paid: bool, sizes: np.ndarray
 ) -> int:
-    """The row from which on, up to the next row, gains stand in for those of the margin period after t.
+    """Return the row whose window, up to the next row, stands in for the margin period after t.
 
     It is the nearest such window in which every trade that is alive at t has a gain. `sizes` (2, batch) get
     the share of the window that each batch needs, and the factor that scales its gain to that length.
@@ -127,7 +128,7 @@ def choose_window(
 
 @helper
 def period_gain(rows: np.ndarray, row: int, sizes: np.ndarray, total: np.ndarray, slopes: np.ndarray) -> None:
-    """The set's gain in the margin period, and its derivatives `slopes` (batch, path) by each batch's gain.
+    """Write the set's gain in the margin period, and its `slopes` (batch, path) by each batch's gain.
 
     The period is cut where batches end. Part s has the share w_s of it, and the batches that live then have
     the net gain N_s. The parts are independent, so a hedge counts for as long as both of its legs live:

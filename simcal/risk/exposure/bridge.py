@@ -1,4 +1,4 @@
-"""Exposure between two default dates a and b, with its integrals and each trade's share of them.
+"""Integrates exposure between two default dates a and b, and finds each trade's share of the integrals.
 
 At a default time t, `blends` gives the close-out amount K and the value V. With the margin R(V) that is due,
 the `excess` that is held beyond it, and the growth g of collateral over the margin period, exposure is
@@ -27,7 +27,7 @@ FVA = 2  # as in ALLOCATED
 
 
 class Links(NamedTuple):
-    """What exposure depends on besides the trades. Arrays end in (set, path)."""
+    """Holds what exposure depends on besides the trades. Arrays end in (set, path)."""
 
     excess: tuple[np.ndarray, ...]
     """At a and at b, (side, ...)."""
@@ -42,7 +42,7 @@ class Links(NamedTuple):
 
 
 class _Instant(NamedTuple):
-    """Room for one set at one default time."""
+    """Holds the working arrays for one set at one default time."""
 
     claim_weights: np.ndarray
     value_weights: np.ndarray

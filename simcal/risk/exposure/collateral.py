@@ -1,4 +1,4 @@
-"""The collateral that netting sets hold on each default date."""
+"""Follows the collateral that netting sets hold from one default date to the next."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ SIGNS = np.array([1.0, -1.0])[:, None, None]  # of the two sides: what we are ow
 
 
 class Held(NamedTuple):
-    """On one default date. Arrays end in (set, path), and are discounted."""
+    """Describes the collateral on one default date. Arrays end in (set, path), and are discounted."""
 
     due: np.ndarray
     """The variation margin R(V)."""
@@ -25,7 +25,7 @@ class Held(NamedTuple):
 
 
 class Balances:
-    """The variation margin of a `group` on a block of `paths`, in units of each set's collateral.
+    """Keeps the variation margin of a `group` on a block of `paths`, in units of each set's collateral.
 
     Margin is called on the default dates and, if `daily`, on the days between them.
     """
@@ -74,7 +74,7 @@ class Balances:
 def jump_exposure(
     group: Group, value: NetValue, held: Held, changes: np.ndarray, fx: np.ndarray
 ) -> np.ndarray:
-    """What an underlying's jump at default adds to the exposure.
+    """Return what an underlying's jump at default adds to the exposure.
 
     Just before the default and just after it, the discounted value is higher by `changes`, and collateral is
     dearer by the factors `fx`. Margin is called on the first, and the claim is the second:

@@ -1,4 +1,4 @@
-"""The work for each trade on one date: netting, allocation and means. Values are (trade, path)."""
+"""These kernels net, allocate and average the trades' values (trade, path) on one date."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _TILE = 1024  # paths whose terms stay in the fastest cache
 
 @kernel
 def netted(values: np.ndarray, members: Members, time: float) -> np.ndarray:
-    """(set, path). Trades that ended by `time` are worth 0, and are not read."""
+    """Return the net values (set, path). Trades that ended by `time` are worth 0, and are not read."""
     nets = np.zeros((len(members.starts) - 1, values.shape[1]))
     for s in range(len(nets)):
         net = nets[s]

@@ -1,4 +1,4 @@
-"""Exposure from trade values that were computed elsewhere."""
+"""Computes exposure from trade values that were found elsewhere."""
 
 from __future__ import annotations
 
@@ -28,7 +28,9 @@ def exposure_from_cube(
     discount: ArrayLike | None = None,
     **settings: Any,
 ) -> Exposure:
-    """Exposure from `values` (trade, time, path). `times` starts at 0, and `trades` maps id to netting set.
+    """Compute exposure from `values` (trade, time, path).
+
+    `times` starts at 0, and `trades` maps each trade's id to its netting set.
 
     `discount` is (time,) or (time, path). Pass 1 for values that are already discounted, as ORE's are; PFE
     then is too. `settings` are the keywords of `Portfolio`. With a margin period, the output dates are those

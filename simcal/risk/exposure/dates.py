@@ -1,4 +1,4 @@
-"""The default dates that exposure is integrated over: those of all netting sets, and each set's own.
+"""Chooses the default dates that exposure is integrated over: the shared ones, and each set's own.
 
 The constants are heuristics. examples/benchmarks/portfolio_dates.py checks them against daily dates.
 """
@@ -65,7 +65,7 @@ def _years(clock: np.ndarray) -> np.ndarray:
 
 
 class SetDates(NamedTuple):
-    """The default dates of one netting set."""
+    """Holds the default dates of one netting set."""
 
     times: np.ndarray
     averaged: np.ndarray

@@ -33,7 +33,7 @@ _HEDGED = 0.7
 
 
 class Booked(NamedTuple):
-    """A dated trade, with the names of its underlyings and of its currency."""
+    """Holds a dated trade, with the names of its underlyings and of its currency."""
 
     trade: Trade
     underlyings: tuple[str, ...]
@@ -41,7 +41,7 @@ class Booked(NamedTuple):
 
 
 class RiskEvent(NamedTuple):
-    """The `Event`s of a set's trades on one day, taken together."""
+    """Sums up the `Event`s of a set's trades on one day."""
 
     time: float
     expires: bool

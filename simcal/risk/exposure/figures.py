@@ -1,4 +1,4 @@
-"""The figures of a portfolio: exposure profiles and valuation adjustments."""
+"""Defines the figures of a portfolio: exposure profiles and valuation adjustments."""
 
 # ruff: noqa: RUF009
 
@@ -32,7 +32,7 @@ def _output(dims: str, discounted: bool | None, meaning: str) -> Any:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Exposure:
-    """A portfolio's figures as NumPy arrays. `to_dataset` labels them and says which are discounted.
+    """Holds a portfolio's figures as NumPy arrays. `to_dataset` labels them and says which are discounted.
 
     `time` starts with day 0. An adjustment whose inputs were not given is NaN.
     """
@@ -85,7 +85,7 @@ class Exposure:
 
     @classmethod
     def blank(cls, portfolio: Portfolio, times: np.ndarray) -> Exposure:
-        """With the labels and shapes of a run's figures, before there are any."""
+        """Return zeros with the labels and shapes of a run's figures."""
         sets, trades = (
             tuple(each.id for each in items) for items in (portfolio.netting_sets, portfolio.trades)
         )
@@ -100,7 +100,7 @@ class Exposure:
         return cls(times, sets, trades, 0, portfolio.quantile, errors, dict.fromkeys(COUNTS, 0), **figures)
 
     def to_dataset(self) -> xr.Dataset:
-        """Each figure, its standard error as NAME_error, and the counts as NAME_nodes."""
+        """Return each figure, its standard error as NAME_error, and the counts as NAME_nodes."""
         import xarray as xr
 
         variables: dict[str, Any] = {f"{name}_nodes": count for name, count in self.counts.items()}

@@ -1,4 +1,4 @@
-"""The default times between two dates at which exposure is evaluated, and what they weigh."""
+"""Chooses the default times between two dates at which exposure is evaluated, and their weights."""
 
 from __future__ import annotations
 
@@ -10,7 +10,9 @@ from simcal.risk.exposure.dates import BASEL_YEAR
 from simcal.risk.exposure.netting import Group
 from simcal.scenarios.timeline import SAME_TIME
 
-_MOST_EVENTS = 12  # per netting set and interval; more are rounded to this many evenly spaced times
+_MOST_EVENTS = 12
+"""The most payment times of a set in one interval, since the work grows as their square. More are rounded to
+this many even times."""
 _APART = 4 * SAME_TIME
 # Gauss's two-point rule after t = sin^2: exact for a line, and within 0.1% for a square root at either end.
 _INNER = np.sin(np.pi / 4 - np.sqrt(np.pi**2 / 4 - 2) / 2) ** 2
@@ -18,20 +20,20 @@ _PLACES = np.array([0, _INNER, 1 - _INNER, 1])
 
 
 class Events(NamedTuple):
-    """The distinct payment times of set s are `times[starts[s] : starts[s + 1]]`."""
+    """Holds each set's distinct payment times. Those of set s are `times[starts[s] : starts[s + 1]]`."""
 
     times: np.ndarray
     starts: np.ndarray
 
 
 class Instants(NamedTuple):
-    """Those of set s are at `starts[s] : starts[s + 1]`, in order of time."""
+    """Holds default times between two dates. Those of set s are at `starts[s] : starts[s + 1]`, in order."""
 
     starts: np.ndarray
     sets: np.ndarray
     times: np.ndarray
     middles: np.ndarray
-    """Of the stretch without a payment that each lies in. This tells before a payment from after it."""
+    """The middle of the stretch without a payment that each lies in, which tells before one from after it."""
     lengths: np.ndarray
     """The years that each stands for. Those at a stretch's ends stand for none: they look for peaks."""
     costs: np.ndarray
@@ -39,7 +41,7 @@ class Instants(NamedTuple):
 
 
 def _distinct(sets: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The order by set and time, and in that order, which entries differ from the one before."""
+    """Return the order by set and time and, in that order, which entries differ from the one before."""
     order = np.lexsort((times, sets))
     return order, (np.diff(sets[order], prepend=-1) > 0) | (np.diff(times[order], prepend=0) > _APART)
 
@@ -47,8 +49,10 @@ def _distinct(sets: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, np.ndarr
 def payment_events(
     count: int, sets: np.ndarray, times: np.ndarray, start: float, stop: float
 ) -> tuple[Events, np.ndarray]:
-    """Of payments at `times` from `start` to `stop`, in `sets` out of `count`. With them comes each
-    payment's place among the events of its set."""
+    """Return the distinct payment times of each of `count` sets, and each payment's place among its set's.
+
+    The payments are made in `sets` at `times`, which lie from `start` to `stop`.
+    """
     order, first = _distinct(sets, times)
     crowded = np.bincount(sets[order][first], minlength=count)[sets] > _MOST_EVENTS
     if crowded.any():
@@ -95,7 +99,7 @@ def inner_instants(group: Group, start: float, stop: float, paying: Events) -> I
 
 
 def both_ends(group: Group, start: float, stop: float) -> Instants:
-    """For the trapezoid rule: each set has the interval's ends, which stand for half of it each."""
+    """Return the instants of the trapezoid rule: the interval's ends, which stand for half of it each."""
     sets, halves = np.repeat(np.arange(len(group.sets)), 2), np.linspace(start, stop, 3)
     begins, ends = np.tile(halves[:2], len(group.sets)), np.tile(halves[1:], len(group.sets))
     return Instants(

@@ -1,11 +1,11 @@
-"""A portfolio's netting sets as arrays, with the dates on which each is followed."""
+"""Lays out a portfolio's netting sets as arrays, with the dates on which each is followed."""
 
 from __future__ import annotations
 
 import datetime
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,13 +24,16 @@ _NO_RATE = Curve([1], [0])
 
 
 def asked(portfolio: Portfolio, terms: NettingSet) -> list[str]:
-    """The adjustments for which there are inputs."""
+    """Return the adjustments for which a netting set has the inputs."""
     inputs = terms.counterparty, portfolio.own_credit, portfolio.funding, portfolio.funding
     return [name for name, given in zip(SIDES, inputs, strict=True) if given]
 
 
 class Members(NamedTuple):
-    """For kernels: the trades of set s have the *ranks* `starts[s] : starts[s + 1]`. Arrays are by rank."""
+    """Lists a group's trades for kernels. Arrays are by *rank*, a trade's position in the group.
+
+    The trades of set s have the ranks `starts[s] : starts[s + 1]`.
+    """
 
     starts: np.ndarray
     trades: np.ndarray
@@ -42,7 +45,7 @@ class Members(NamedTuple):
 
 
 class Terms(NamedTuple):
-    """For kernels: a group's margin period in years, and its agreements by set."""
+    """Holds a group's margin period in years, and its agreements by set, for kernels."""
 
     period: float
     margined: np.ndarray
@@ -54,7 +57,7 @@ class Terms(NamedTuple):
 
 
 class Group:
-    """Netting sets with the same default dates and the same margin period. Arrays are by set.
+    """Holds netting sets with the same default dates and the same margin period. Arrays are by set.
 
     `shared` are the default dates of every set, which are among the group's own `dates`.
     """
@@ -95,11 +98,13 @@ class Group:
         self._hazards = _pieces([each.curve if each else _NO_RATE for each in credits])
 
     def due(self, values: np.ndarray) -> np.ndarray:
-        """R(V): the variation margin that we are due against `values` (set, path), in its own currency."""
+        """Return R(V), the variation margin that we are due against `values` (set, path), in its currency."""
         return values - np.clip(values, -self.terms.own_threshold[:, None], self.terms.threshold[:, None])
 
-    def costs(self, sets: Any, start: np.ndarray, stop: np.ndarray, growth: Any = 1.0) -> np.ndarray:
-        """What a unit of discounted exposure costs from `start` to `stop`, for each adjustment in SIDES.
+    def costs(
+        self, sets: np.ndarray, start: np.ndarray, stop: np.ndarray, growth: np.ndarray | float = 1.0
+    ) -> np.ndarray:
+        """Return what a unit of discounted exposure costs from `start` to `stop`, by adjustment in SIDES.
 
         With their survival S and loss given default L, and our S' and L':
 
@@ -131,16 +136,16 @@ class Group:
 
 
 def _pieces(curves: Sequence[Curve]) -> np.ndarray:
-    """The start, length and rate of each piece, padded with empty ones: (3, curve, piece)."""
+    """Return the start, length and rate of each piece, padded with empty ones: (3, curve, piece)."""
     pieces = np.zeros((3, len(curves), max(len(curve.times) for curve in curves)))
     for i, curve in enumerate(curves):
-        knots = np.array([0, *curve.times[:-1], np.inf])
-        pieces[:, i, : len(curve.times)] = knots[:-1], np.diff(knots), curve.values
+        edges = np.array([0, *curve.times[:-1], np.inf])
+        pieces[:, i, : len(curve.times)] = edges[:-1], np.diff(edges), curve.values
     return pieces
 
 
 class Netting:
-    """A dated `portfolio` with the shared default dates `times`, which start at 0 and hold `output_times`.
+    """Holds a dated `portfolio` and its shared default dates `times`, which hold 0 and `output_times`.
 
     `set_dates` are each netting set's, where some have more. `discounts` are the day-0 curve's factors at
     `times`. Without `knows_flows`, as for a cube of values, exposure between two dates is their average.
@@ -194,7 +199,7 @@ class Netting:
 
     @lazy
     def margin_costs(self) -> np.ndarray:
-        """(set, date): the weights of posted initial margin in MVA.
+        """The weights (set, date) of posted initial margin in MVA.
 
         A date's margin is funded until the mean time at which the set's trades end before the next date, or
         else half way there. From then on the next date's is.
@@ -224,7 +229,7 @@ class Netting:
         return needed
 
     def own_dates(self, trades: np.ndarray) -> np.ndarray:
-        """(trade, date): what each of `dates` is to each of `trades`, as a `DateRole`."""
+        """Return what each of `dates` is to each of `trades`, as a `DateRole`: (trade, date)."""
         usual = np.full(len(self.dates), DateRole.NONE, np.int8)
         for group in self.groups:
             usual[self._places(group.close_outs[group.shared_places >= 0])] = DateRole.OTHER_SET

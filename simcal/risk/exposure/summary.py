@@ -1,4 +1,4 @@
-"""From a run's merged sums to its figures and their standard errors."""
+"""Turns a run's merged sums into its figures and their standard errors."""
 
 from __future__ import annotations
 
@@ -16,9 +16,12 @@ from simcal.risk.exposure.tally import ADJUSTMENTS, COUNTS, pfe_ranks
 from simcal.risk.sums import Sums, as_float, mean_and_error
 from simcal.scenarios.timeline import SAME_TIME
 
+Figures = dict[str, np.ndarray]
+"""Figures, or their standard errors, by the names in `Exposure`."""
+
 
 class Day0(NamedTuple):
-    """By trade, with the standard errors of regressions and inner simulations."""
+    """Holds each trade's day-0 figures, with the standard errors of regressions and inner simulations."""
 
     value: np.ndarray
     value_error: np.ndarray
@@ -29,14 +32,14 @@ class Day0(NamedTuple):
 
 
 def summarise(netting: Netting, sums: Sums, day0: Day0 | None = None) -> Exposure:
-    """The figures of a whole run."""
+    """Return the figures of a whole run."""
     portfolio, totals, times = netting.portfolio, sums.totals, netting.times[netting.outputs]
     if day0 is None:
         unknown = np.full(len(portfolio.trades), np.nan)
         day0 = Day0(unknown, np.zeros_like(unknown), unknown, unknown, unknown)
     discounts = as_float(totals["discount"]) / sums.paths
-    figures: dict[str, Any] = {"day0_gap": day0.gap, "mark_gap": day0.mark_gap}
-    errors: dict[str, Any] = {"day0_gap": day0.gap_error}
+    figures: Figures = {"day0_gap": day0.gap, "mark_gap": day0.mark_gap}
+    errors: Figures = {"day0_gap": day0.gap_error}
     figures["discount"] = discounts[netting.outputs]
     figures["collateral"] = as_float(totals["collateral"]) / sums.paths
     for names, total in (
@@ -62,16 +65,15 @@ def summarise(netting: Netting, sums: Sums, day0: Day0 | None = None) -> Exposur
     _add_trades(netting, sums, figures, errors)
     errors["drift"] = np.hypot(errors["drift"], day0.value_error[:, None] * (times > 0))
     counts = dict(zip(COUNTS, map(round, as_float(totals["counts"]).tolist()), strict=True))
-    return replace(
-        Exposure.blank(portfolio, times), paths=sums.paths, errors=errors, counts=counts, **figures
-    )
+    fields: dict[str, Any] = {"paths": sums.paths, "errors": errors, "counts": counts, **figures}
+    return replace(Exposure.blank(portfolio, times), **fields)
 
 
-def _add_pfe(netting: Netting, sums: Sums, figures: dict[str, Any], errors: dict[str, Any]) -> None:
-    """PFE on the output dates, and its peak over all dates and instants."""
+def _add_pfe(netting: Netting, sums: Sums, figures: Figures, errors: Figures) -> None:
+    """Add PFE on the output dates, and its peak over all dates and instants."""
 
     def quantiles(tails: np.ndarray) -> np.ndarray:
-        """(value or error, ...). The error is half the range of the ranks a standard error either side."""
+        """Return (value or error, ...). The error is half the range of ranks a standard error away."""
         places = np.array(pfe_ranks(sums.paths, netting.portfolio.quantile)) - (sums.paths - tails.shape[-1])
         if places[0] < 0:
             raise InputError(
@@ -93,7 +95,7 @@ def _add_pfe(netting: Netting, sums: Sums, figures: dict[str, Any], errors: dict
 
 
 def _add_valuation_errors(
-    netting: Netting, sums: Sums, value_errors: np.ndarray, errors: dict[str, Any]
+    netting: Netting, sums: Sums, value_errors: np.ndarray, errors: Figures
 ) -> dict[str, np.ndarray]:
     """Take each trade's day-0 error as an independent shift of its value for as long as it lives.
 
@@ -113,10 +115,12 @@ def _add_valuation_errors(
 
 
 def _add_basel(
-    netting: Netting, sums: Sums, discounts: np.ndarray, figures: dict[str, Any], errors: dict[str, Any]
+    netting: Netting, sums: Sums, discounts: np.ndarray, figures: Figures, errors: Figures
 ) -> None:
-    """EE = EPE / discount factor, and effective EE is its highest value so far. Basel's EPE and EEPE are
-    their averages over the first year.
+    """Add Basel's figures.
+
+    EE = EPE / discount factor, and effective EE is its highest value so far. Basel's EPE and EEPE are their
+    averages over the first year.
 
     An average of errors is an upper bound: it is reached when the dates move together.
     """
@@ -145,11 +149,12 @@ def _add_basel(
 
 
 def _running_peak(ee: np.ndarray) -> np.ndarray:
-    """The highest value so far, and its error, from (value or error, time)."""
+    """Return the highest value so far, and its error, from `ee` (value or error, time)."""
     return ee[:, np.maximum.accumulate(np.arange(ee.shape[1]) * (ee[0] == np.maximum.accumulate(ee[0])))]
 
 
-def _add_trades(netting: Netting, sums: Sums, figures: dict[str, Any], errors: dict[str, Any]) -> None:
+def _add_trades(netting: Netting, sums: Sums, figures: Figures, errors: Figures) -> None:
+    """Add each trade's mean value, its drift and its shares of its set's figures."""
     totals = sums.totals
     figures["trade_value"] = as_float(totals["trades"][:, :, VALUE]).T / sums.paths
     figures["drift"], errors["drift"] = (
@@ -167,7 +172,10 @@ def _add_trades(netting: Netting, sums: Sums, figures: dict[str, Any], errors: d
 
 
 def _allocated(netting: Netting, shares: np.ndarray, totals: np.ndarray) -> np.ndarray:
-    """Initial margin and skipped calls belong to no trade, so they follow the shares' sizes."""
+    """Make the trades' `shares` add up to their sets' `totals`.
+
+    Initial margin and skipped calls belong to no trade, so they follow the shares' sizes.
+    """
     for members, total in zip(netting.portfolio.members, totals, strict=True):
         sizes = abs(shares[members])
         sizes += ~sizes.any(axis=0)

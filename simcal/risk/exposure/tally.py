@@ -6,7 +6,6 @@ import heapq
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -24,15 +23,16 @@ from simcal.scenarios.timeline import SAME_TIME
 # What is counted per node. A node whose fit failed keeps its path's latest good parameters, or else day 0's.
 COUNTS = ("previous_fit", "filled_surface", "inner_simulation", "beyond_pilot")
 ADJUSTMENTS = (*SIDES, "fva", "mva")
-_MISSED = 1e-6  # years, by which a date is surely a later one
+_MISSED = 1e-6
+"""The years by which a date is surely a later one, and no rounding of the date that is due."""
 
 
 @dataclass(eq=False)
 class Values:
-    """A portfolio on one date, on a block of paths."""
+    """Holds a portfolio's values on one date, on a block of paths."""
 
     time: float
-    discount: Any
+    discount: np.ndarray | float
     """From this date to day 0: a number, or (path,)."""
     values: np.ndarray
     """(trade, path), not discounted, after the date's own payments."""
@@ -44,7 +44,7 @@ class Values:
     initial_margin: np.ndarray | None = None
     """(received or posted, netting set, path), not discounted."""
     default_weight: np.ndarray | None = None
-    """(netting set, path): the counterparty's default density relative to its mean."""
+    """(netting set, path): the counterparty's default density on the path, relative to its mean."""
     jumps: np.ndarray | None = None
     """(2, just before or after, netting set, path): what a jump at default adds to the value, and the factor
     by which it moves the price of collateral."""
@@ -53,7 +53,7 @@ class Values:
 
 
 def pfe_ranks(paths: int, quantile: float) -> tuple[int, int, int]:
-    """PFE's place among the sorted exposures (ORE's rule), between those a standard error either side."""
+    """Return PFE's place among the sorted exposures (ORE's rule), between those a standard error away."""
     rank = math.floor(quantile * (paths - 1) + 0.5)
     spread = math.ceil(math.sqrt(paths * quantile * (1 - quantile)))
     return max(rank - spread, 0), rank, min(rank + spread, paths - 1)
@@ -93,7 +93,7 @@ class Tally:
         self._waiting = [(np.inf, -1), *((0.0, position) for position in range(len(self.accounts)))]
         """A heap of each account's next date."""
         heapq.heapify(self._waiting)
-        self._latest: list[Any] = [None] * 3
+        self._latest: list[np.ndarray | None] = [None] * 3
         self._columns = {int(index): column for column, index in enumerate(netting.outputs)}
         self._tails = np.zeros((sets, defaults, min(len(paths), self._keep)))
         self._paid, self._mva = np.zeros((trades, len(paths))), np.zeros((sets, len(paths)))
@@ -102,6 +102,7 @@ class Tally:
         self._first_year: list[tuple[np.ndarray, ...]] = []
 
     def add(self, today: Values) -> None:
+        """Take in the next date."""
         discount = np.full(len(self.paths), today.discount, float)
         values = np.require(today.values, float, ["C", "W"])
         # What is given on the shared default dates alone holds until the next of them.
@@ -149,7 +150,7 @@ class Tally:
             self.accounts[position].receive(ranked.where(groups == position))
 
     def _add_means(self, date: Date, outside: np.ndarray | None) -> None:
-        """On a shared default date."""
+        """Add the sums of a shared default date."""
         totals, index, netting = self._totals, self._defaults, self.netting
         totals["discount"][index] = exact_sum(date.discount)
         if (column := self._columns.get(index)) is None:
@@ -184,7 +185,7 @@ class Tally:
             account.allocate(closed, slopes, totals["trade_exposure"][column])
 
     def _add_between(self, account: Account, instants: Instants, exposures: np.ndarray) -> None:
-        """What peak PFE and the Basel averages need."""
+        """Keep what peak PFE and the Basel averages need from between two dates."""
         sets, jumps = account.group.sets[instants.sets], instants.lengths == 0
         if jumps.any():
             self._peaks.append((sets[jumps], largest(exposures[1, jumps].astype(np.float32), self._keep)))
@@ -193,7 +194,7 @@ class Tally:
             self._first_year.append((*labels, self._moments(exposures[0, early])))
 
     def by_path(self, name: str) -> np.ndarray:
-        """One of the ADJUSTMENTS on each path: (netting set, path)."""
+        """Return one of the ADJUSTMENTS on each path: (netting set, path)."""
         if name in ("fva", "mva"):
             return self.by_path("fca") - self.by_path("fba") if name == "fva" else self._mva
         found = np.empty_like(self._mva)
@@ -202,7 +203,7 @@ class Tally:
         return found
 
     def sums(self, run: str = "") -> Sums:
-        """After the last date. Only sums with the same `run` merge."""
+        """Return the block's sums, after the last date. Only sums with the same `run` merge."""
         if self._by_path_only:
             raise InputError("a tally that is `by_path_only` keeps no sums")
         if self._waiting[0][0] < np.inf or self._defaults < len(self.netting.times):

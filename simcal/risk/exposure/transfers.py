@@ -1,4 +1,4 @@
-"""Daily margin calls between two default dates, under a minimum transfer.
+"""Makes the daily margin calls between two default dates, under a minimum transfer.
 
 A call is skipped while it is below the minimum, so the balance on a date depends on the days before it. There
 the set's gain G (its discounted value plus its payments) is drawn as a Brownian bridge through its known
@@ -19,14 +19,15 @@ from simcal.risk.exposure.blends import add_multiple
 from simcal.risk.exposure.netting import Terms
 from simcal.scenarios.timeline import SAME_TIME, merged
 
-# The days before a date on which margin is called. The balance forgets early calls, so they can be fewer.
 _DAYS_BEFORE = np.unique(np.rint(1.15 ** np.arange(64)))
+"""The days before a date on which margin is called. The balance forgets early calls, so they can be fewer.
+The minimum transfer in examples/benchmarks/portfolio_dates.py checks this against a call on every day."""
 _SEED, _STREAM = 0x6D617267696E, 2**40  # any numbers that no scenario uses
-_DRAWS = 128  # set aside for each gap
+_DRAWS = 128  # the random numbers that are set aside for each gap, which has fewer calls
 
 
 class NetValue(NamedTuple):
-    """Netting sets on one valuation date. Arrays are (set, path)."""
+    """Holds the netting sets' values on one date. Arrays are (set, path)."""
 
     time: float
     net: np.ndarray
@@ -72,7 +73,9 @@ def _call(
     calls: np.ndarray,
     noise: np.ndarray,
 ) -> None:
-    """`nets` and `units` are (known time, set, path), and `noise` is (call, path). From one call to the next,
+    """Make the `calls`. `nets` and `units` are (known time, set, path), and `noise` is (call, path).
+
+    From one call to the next,
 
     G += share x (the next known G - G) + sqrt(variance x step x (1 - share)) x noise,
 
@@ -102,7 +105,7 @@ def _call(
 def _paid_by(
     calls: np.ndarray, payments: tuple[np.ndarray, np.ndarray, np.ndarray], s: int, last_value: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """What set s has paid since the first call (call, path), and the time until which its gain moves.
+    """Return what set s has paid since the first call (call, path), and the time until which its gain moves.
 
     On a path where no trade is left, that is the time of the last payment.
     """
