@@ -6,13 +6,13 @@ times another factor. So terms are sharp where the payoff is, at each node's own
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from simcal.kernels.jit import helper, kernel
 from simcal.kernels.simd import LANES, Cell, Pack, View, blank_rows, lanewise, span, when
-from simcal.pricing.regression.description import Layout, describe_into, described_rows, squashed
+from simcal.pricing.regression.description import Layout, Views, describe_into, described_rows, squashed
 
 WIDTH = 4 * LANES
 """Paths that are worked on together. Arrays hold a multiple of it."""
@@ -37,7 +37,7 @@ _PACKS = range(0, WIDTH, LANES)
 
 
 @lanewise
-def _expand(terms: Any, rows: View, described: Pack) -> None:
+def _expand(terms: Views, rows: View, described: Pack) -> None:
     begin = Cell(described.like(0))
     for factor in span(terms.factor_rows.shape[0]):
         end, divisor, multiplier = (terms.factor_rows[factor, i] for i in range(3))
@@ -75,7 +75,7 @@ def _work_rows(terms: Terms, described: int) -> np.ndarray:
 
 
 @lanewise
-def _write_terms(terms: Any, rows: View, out: View, at: Pack) -> None:
+def _write_terms(terms: Views, rows: View, out: View, at: Pack) -> None:
     term = Cell(at.like(0))
     for run in span(terms.runs.shape[0]):
         for i in span(terms.runs[run, 1]):
@@ -104,7 +104,7 @@ def fill_terms(terms: Terms, description: np.ndarray, out: np.ndarray) -> None:
 
 
 @lanewise
-def _weigh(terms: Any, rows: View, weights: View, output: Pack, out: View, at: Pack) -> None:
+def _weigh(terms: Views, rows: View, weights: View, output: Pack, out: View, at: Pack) -> None:
     term, totals = Cell(at.like(0)), [Cell(rows[0, 0:].like(0)) for _ in _PACKS]
     for run in span(terms.runs.shape[0]):
         sums, first = [Cell(rows[0, 0:].like(0)) for _ in _PACKS], terms.runs[run, 0]
@@ -127,7 +127,7 @@ def evaluate(
     features: np.ndarray,
     registers: np.ndarray,
 ) -> np.ndarray:
-    """The terms' sums with each row of `weights`: float32 (output, path)."""
+    """Sum the terms with each row of `weights`, into float32 (output, path)."""
     described, out = described_rows(layout, features), np.zeros((len(weights), spots.shape[1]), np.float32)
     rows, own = _work_rows(terms, described), blank_rows(4 * len(spots))
     used = [output for output in range(len(weights)) if weights[output].any()]

@@ -1,18 +1,17 @@
-"""Regressions for a slightly different market, from those of the base market.
+"""Finds the regressions of a slightly different market from those of the base market.
 
 Rates, correlations and the scenario model's own curve are no features of a regression: they are built into
-it. Where one of them moves, the value function V becomes V + C. At each knot, from the last one back,
+it. Where one of them moves, the value function V becomes V + C. On each date, from the last one back,
 
-    C = the regression of (moved labels - V at the moved start) - (labels - V at the start),
+    C = the regression of (moved labels - V at the moved point) - (labels - V at the point),
 
-where the moved labels rest on V + C at the next knot. Both labels take the same starts and normals, so C is
-small and has little noise. A few starts then suffice, V's own terms serve, and all moves share one solve.
+where the moved labels rest on V + C on the next date. Both labels take the same training points and normals,
+so C is small and has little noise. A few points then suffice, V's own terms serve, and all moves share one
+solve.
 """
 
 from __future__ import annotations
 
-import copy
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -21,16 +20,20 @@ import numpy as np
 from simcal.models.dynamics import Dynamics
 from simcal.pricing.regression import basis
 from simcal.pricing.regression.description import ONE, describe
-from simcal.pricing.regression.induction import Induction, start_weights
-from simcal.pricing.regression.prepared import PreparedContract, RegressionDate
-from simcal.pricing.regression.training_points import Starts
-from simcal.pricing.regression.value_function import Regression, fit_weights, rate_discount
+from simcal.pricing.regression.labels import Labels, Step
+from simcal.pricing.regression.prepared import PreparedContract, Regressions
+from simcal.pricing.regression.sweep import Task, sweep, training_sets
+from simcal.pricing.regression.targets import point_weights
+from simcal.pricing.regression.training_points import TrainingPoints
+from simcal.pricing.regression.value_function import Design, Regression, rate_discount
 from simcal.pricing.valuer import DateRole
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.state.pilot import Pilot
+from simcal.trades.program import Program
 
-PILOT_PATHS = 256
-_STIFFER = 30  # times the usual degrees in the penalty, since there are about as many terms as starts
+# examples/benchmarks/portfolio_sensitivities.py checks both against full revaluations.
+PILOT_PATHS = 256  # paths; they give the fewest training points that a solve takes
+_STIFFER = 30  # times the usual degrees in the penalty, since there are about as many terms as points
 
 
 class Moved(NamedTuple):
@@ -42,7 +45,7 @@ class Moved(NamedTuple):
 
 
 class DescribedAs(Dynamics):
-    """A moved model with the features of the `base` one, so that its nodes lie among the base's starts."""
+    """A moved model with the features of the `base` one, so that its nodes lie among its training points."""
 
     def __init__(self, moved: Dynamics, base: Dynamics) -> None:
         self._moved, self._base, self.drivers = moved, base, moved.drivers
@@ -58,85 +61,62 @@ class DescribedAs(Dynamics):
 
 
 def correct(
-    contracts: Sequence[PreparedContract],
-    moves: Sequence[Moved],
-    pilot: Pilot,
-    roles: np.ndarray,
-) -> list[list[dict[RegressionDate, Regression]]]:
-    """Return the corrected regressions, by move and contract."""
-    moves = [
-        Moved(
-            [
-                new._replace(regressions=dict(old.regressions))
-                for new, old in zip(each.contracts, contracts, strict=True)
-            ],
-            each.until,
-        )
-        for each in moves
-    ]
-    groups = defaultdict[tuple[int, ...], list[int]](list)
-    for i, each in enumerate(contracts):
-        if each.is_regressed:
-            groups[tuple(id(pilot.tracks[name, each.program.trade.end]) for name in each.basket.names)] += [i]
-    for group in groups.values():
-        first, until = contracts[group[0]], max(contracts[i].program.times[-1] for i in group)
-        tracks = [pilot.tracks[name, first.program.trade.end] for name in first.basket.names]
-        starts = Starts(pilot, tracks, first.basket, until, PILOT_PATHS, first.seed)
-        leads = [move.contracts[group[0]] for move in moves]
-        moved_starts = [starts.moved(each.basket, each.models) for each in leads]
-        corrections = []
-        for i in group:
-            others = np.array(sorted({knot.time for knot in contracts[i].regressions if not knot.decides}))
-            chain = pilot.dates[roles[i] == DateRole.FIXED]
-            base = _Correction(contracts[i].program, [starts], chain, others)
-            base.regressions = contracts[i].regressions
-            base.follow([move.contracts[i] for move in moves], moved_starts, [move.until for move in moves])
-            corrections.append(base)
-        for time in starts.times[::-1]:
-            for kept in (starts, *moved_starts):
-                kept.forget()
-            for correction in corrections:
-                while correction.waiting and correction.waiting[-1].time >= time:
-                    correction.fit_next()
-    return [[each.regressions for each in move.contracts] for move in moves]
+    contracts: Sequence[PreparedContract], moves: Sequence[Moved], pilot: Pilot, roles: np.ndarray
+) -> list[list[Regressions]]:
+    """Return the regressions of `contracts` in each moved market, by move and contract."""
+    found = [[dict(each.regressions) for each in contracts] for _ in moves]
+    # Each date that has a regression gets a correction.
+    has = [np.isin(pilot.dates, [date.time for date in each.regressions]) for each in contracts]
+    roles = np.where(roles == DateRole.FIXED, roles, np.where(has, DateRole.ADDED, DateRole.NONE))
+    for group in training_sets(contracts, pilot, roles, PILOT_PATHS):
+        first, tasks = min(group), []
+        leads = (move.contracts[first] for move in moves)
+        moved = [group[first].points.moved(each.basket, each.models) for each in leads]
+        for i, contract in group.items():
+            by_move = zip(moved, moves, found, strict=True)
+            markets = [_Market(at, m.contracts[i].program, fits[i], m.until) for at, m, fits in by_move]
+            tasks.append(Task(contract, contracts[i].regressions, _base_design, [_Corrections(markets)]))
+        sweep(tasks, moved)
+    return found
 
 
-class _Correction(Induction):
-    """Goes back through one contract's knots in the base market, with a copy of itself for each move."""
+class _Market(NamedTuple):
+    """One contract in one moved market. Its `values` start as the base market's."""
 
-    def follow(self, contracts: list[PreparedContract], starts: list[Starts], untils: list[float]) -> None:
-        copies = [copy.copy(self) for _ in contracts]
-        for each, contract, own in zip(copies, contracts, starts, strict=True):
-            each.program, each._starts, each.regressions = contract.program, own, contract.regressions
-        self._moves = list(zip(copies, untils, strict=True))
-
-    def fit_next(self) -> None:
-        knot = self.waiting.pop()
-        moves = [each for each, until in self._moves if knot.time < max(until - SAME_TIME, SAME_TIME)]
-        if moves and (regression := self.regressions.get(knot)):
-            description, residuals, reached = self._residuals(knot, regression)
-            for each in moves:
-                each._later = self._later
-            changes = np.concatenate([each._residuals(knot, regression)[1] - residuals for each in moves])
-            weights = self.output_weights(start_weights(description), reached)
-            degrees = _STIFFER * _degrees(regression)
-            found = fit_weights(regression.terms, degrees, description, changes, weights * len(moves))
-            for each, more in zip(moves, np.split(found, len(moves)), strict=True):
-                each.regressions[knot] = regression._replace(weights=regression.weights + more)
-        if knot in self._chain:
-            self._later = knot
-
-    def _residuals(self, knot: RegressionDate, regression: Regression) -> tuple[np.ndarray, np.ndarray, list]:
-        """The starts' description, their labels less `regression`, and which starts each output can reach."""
-        spots, registers = self._nodes[knot]
-        features = self._starts.models(knot.time, self._count).features(self.program.times[-1] - knot.time)
-        labels, reached, _ = self._labels(self._starts, knot, self._states[knot], spots, registers)
-        layout, terms, weights = regression[:3]
-        fitted = basis.evaluate(layout, terms, weights, spots, features, registers)
-        residuals = labels / rate_discount(layout, registers) - fitted
-        return describe(layout, spots, features, registers), residuals, reached
+    points: TrainingPoints
+    program: Program
+    values: Regressions
+    until: float
 
 
-def _degrees(regression: Regression) -> np.ndarray:
-    runs = regression.terms.runs.tolist()
-    return np.array([degree * (first != ONE) for first, count, _ in runs for degree in range(1, count + 1)])
+class _Corrections(NamedTuple):
+    """The target that corrects one contract's values in some moved markets."""
+
+    markets: list[_Market]
+
+    def _moved(self, step: Step) -> list[_Market]:
+        moved = [each for each in self.markets if step.date.time < max(each.until - SAME_TIME, SAME_TIME)]
+        return moved if step.date in step.values else []
+
+    def labels(self, step: Step) -> list[np.ndarray]:
+        moved = [_residuals(step, each.points, step.simulate(*each[:3])) for each in self._moved(step)]
+        return list(moved - _residuals(step, step.contract.points, step.labels[0])) if moved else []
+
+    def keep(self, step: Step, fitted: list[Regression]) -> None:
+        for market, each in zip(self._moved(step), fitted, strict=True):
+            market.values[step.date] = each._replace(weights=step.values[step.date].weights + each.weights)
+
+
+def _residuals(step: Step, points: TrainingPoints, labels: Labels) -> np.ndarray:
+    """Return the labels of some points less the base market's regression."""
+    (layout, terms, weights), (_, spots, registers, _) = step.values[step.date][:3], step.sample
+    fitted = basis.evaluate(layout, terms, weights, spots, step.features(points), registers)
+    return labels.means / rate_discount(layout, registers) - fitted
+
+
+def _base_design(step: Step) -> Design:
+    """Return the terms of the base market's regression, with a stiffer penalty."""
+    base, (_, spots, registers, _) = step.values[step.date], step.sample
+    description = describe(base.layout, spots, step.features(step.contract.points), registers)
+    degrees = np.concatenate([np.arange(1, count + 1) * (row != ONE) for row, count, _ in base.terms.runs])
+    return Design(base, _STIFFER * degrees, [description], point_weights(description), np.float32(1))

@@ -19,14 +19,15 @@ ONE, LOG_LEVEL, LEVEL, VOL, VARIANCE, LEVEL_VOL, FEATURES = range(7)
 """The first rows of a description. Then come the models' features, the state, each underlying's log level if
 there are several (for their worst or best, the last two say how near the others are), and two rows for each
 edge: the squashed distance, and how many underlyings are near it or else the smoothed |log distance|."""
-EDGE_WIDTH = 1.5  # standard deviations, at which a distance is squashed to 0.71
+# examples/benchmarks/portfolio_nested.py checks the first two against nested Monte Carlo.
+EDGE_WIDTH = 1.5  # standard deviations, at which a distance is squashed to 0.71; values curve within it
 _SOFTNESS = 1.8  # of the worst of several distances: it gives the mean of three at a correlation of a half
 _ROUNDED = (0.8 / EDGE_WIDTH) ** 2  # the mean size of a standard normal, in edge widths and squared
 _TINY = 1e-30
 
 
 class Layout(NamedTuple):
-    """How nodes are described."""
+    """A layout says how the nodes of one regression date are described."""
 
     side: float
     """1 for the worst of the underlyings, -1 for the best, and 0 for their average or the only one."""
@@ -44,7 +45,11 @@ class Layout(NamedTuple):
     rate_register: int
     """If rates vary by node: the register of the interest rate's shift, which each growth rate's follows."""
     years: float
-    """To the trade's last fixing."""
+    """The years to the trade's last fixing."""
+
+
+Views = Any
+"""A `Layout` or `Terms` in a `lanewise` function, where arrays are `View`s and its numbers `Pack`s."""
 
 
 def squashed(x: Pack, squash: Pack | float = 1.0) -> Pack:
@@ -52,7 +57,7 @@ def squashed(x: Pack, squash: Pack | float = 1.0) -> Pack:
 
 
 def _distance(
-    layout: Any, edge: Pack, registers: View, at: Pack, log_level: Pack, log_vol: Pack, growth: Pack
+    layout: Views, edge: Pack, registers: View, at: Pack, log_level: Pack, log_vol: Pack, growth: Pack
 ) -> Pack:
     shift = Cell(layout.edges[edge, 0] - growth * layout.edges[edge, 2])
     with when(layout.edge_rows[edge, 1] >= 0):
@@ -60,9 +65,14 @@ def _distance(
     return (log_level - shift.value) * vmath.quick_exp(-log_vol) * layout.edges[edge, 1]
 
 
-def _extreme_level(layout: Any, features: View, at: Pack, own: View, blank: Pack) -> tuple[Pack, Pack, Pack]:
-    """Roughly the log of the worst or best level to be expected, how much of that is owed to the others being
-    near, and how far the underlyings that are nearest to the first edge lie from it."""
+def _extreme_level(
+    layout: Views, features: View, at: Pack, own: View, blank: Pack
+) -> tuple[Pack, Pack, Pack]:
+    """Estimate the log of the worst or best level to be expected.
+
+    Also return how much of that is owed to the others being near, and how far the underlyings that are
+    nearest to the first edge lie from it.
+    """
     assets, extreme = features.shape[0], Cell(blank.like(math.inf))
     for asset in span(assets):
         extreme.value = extreme.value.at_most(own[asset, 0:] * layout.side)
@@ -81,10 +91,9 @@ def _extreme_level(layout: Any, features: View, at: Pack, own: View, blank: Pack
 
 
 def _product_level(
-    layout: Any, features: View, at: Pack, own: View, rows: View, row: Pack, lane: Pack
+    layout: Views, features: View, at: Pack, own: View, rows: View, row: Pack, lane: Pack
 ) -> Pack:
-    """A composite's log level. Each underlying weighs by its variance, and its vol goes to a row from
-    `row`."""
+    """Return a composite's log level. Weigh each underlying by its variance, and write its vol to a row."""
     assets, log_level, total = features.shape[0], Cell(own[0, 0:].like(0)), Cell(own[0, 0:].like(0))
     for asset in span(assets):
         log_level.value += own[asset, 0:] * layout.powers[asset]
@@ -98,9 +107,9 @@ def _product_level(
 
 @lanewise
 def _describe_pack(
-    layout: Any, spots: View, features: View, registers: View, at: Pack, rows: View, lane: Pack, own: View
+    layout: Views, spots: View, features: View, registers: View, at: Pack, rows: View, lane: Pack, own: View
 ) -> None:
-    """`own` is (4 x underlying, LANES) for each one's log level, its weight, a spare row and its growth."""
+    """Describe LANES nodes. `own` has four rows an underlying: log level, weight, spare and growth."""
     assets, count, blank = spots.shape[0], features.shape[1], spots[0, at:]
     first_edge = FEATURES + count + layout.numbers.shape[0] + (assets > 1).select(assets, 0)
     total = Cell(blank.like(0))
@@ -205,7 +214,7 @@ def describe_into(
 
 @kernel
 def describe(layout: Layout, spots: np.ndarray, features: np.ndarray, registers: np.ndarray) -> np.ndarray:
-    """Float32 (row, path) from `spots` (underlying, path), `Models.features` and a program's registers."""
+    """Describe nodes as float32 (row, path), from their spots, `Models.features` and registers."""
     rows = np.empty((described_rows(layout, features), spots.shape[1]), np.float32)
     describe_into(
         layout, spots, features, registers, np.int64(0), spots.shape[1], rows, blank_rows(4 * len(spots))

@@ -1,4 +1,4 @@
-"""Chooses a regression's terms from a contract's graph and from the starts, so that authors give none."""
+"""Chooses a regression's terms from a contract's graph and its training points, so that authors give none."""
 
 from __future__ import annotations
 
@@ -22,19 +22,20 @@ from simcal.pricing.regression.description import (
 )
 from simcal.pricing.regression.inner import horizons
 from simcal.pricing.regression.least_squares import gram, ridge_solve
+from simcal.pricing.regression.training_points import SAME_VOL
 from simcal.state.snapshot import Dividends
 from simcal.trades.expressions import Expression
 from simcal.trades.program import Bend, Program
 
-_SOONEST = 1 / 365  # no edge is taken to be nearer than this, in years
-_MOST_EDGES = 3
-_APART = 0.4  # standard deviations between two edges with terms of their own
-_NEW = 0.03  # the share of a feature's spread that the earlier ones must leave unexplained
-_SAME_VOL = 2e-3
-_FAINT = 1e-3  # and the least spread, since a fit's own noise must not become a factor
-_GAP_WIDTH = 2.5  # as EDGE_WIDTH, for an edge that is only forecast
-_BOUND = 0.98  # the expectile of a gap that stands for the most that it can be
-_ROOM = 3.0  # standard deviations, towards which a vol factor is squashed
+# examples/benchmarks/portfolio_nested.py checks these against nested Monte Carlo.
+_SOONEST = 1 / 365  # years; no edge is taken to be nearer, so that its width stays above 0
+_MOST_EDGES = 3  # far edges, and as many near ones; each costs some tens of terms
+_APART = 0.4  # standard deviations between two edges, below which one edge's terms serve for both
+_NEW = 0.03  # the share of a feature's spread that earlier ones must leave unexplained, to earn a factor
+_FAINT = 1e-3  # the least such spread, in the feature's units, since a fit's noise must not become a factor
+_GAP_WIDTH = 2.5  # standard deviations, as EDGE_WIDTH, but wider, since the edge is only forecast
+_BOUND = 0.98  # the expectile of a gap that stands for the most that it can be; a higher one is too noisy
+_ROOM = 3.0  # standard deviations, towards which a vol factor is squashed, so that no term grows unbounded
 # The highest degree of an edge's polynomials beside each other factor: for a far edge, and for a near one.
 _DEGREES = {
     "one": (10, 8), "level": (5, 2), "vol": (6, 0), "first": (4, 4), "second": (4, 4), "shape": (3, 1),
@@ -43,6 +44,8 @@ _DEGREES = {
 
 
 class Edge(NamedTuple):
+    """A level at which the payoff bends in so many `years`. A far one is on the last date with a bend."""
+
     log_level: float
     divisor: int
     years: float
@@ -52,7 +55,7 @@ class Edge(NamedTuple):
 
 
 class Outlook:
-    """What lies ahead in a program. Call `back_to` with ever earlier positions."""
+    """An outlook knows the bends that lie ahead in a program. Call `back_to` with ever earlier positions."""
 
     def __init__(self, program: Program) -> None:
         self._waiting = list(program.bends)
@@ -72,7 +75,7 @@ class Outlook:
                 self._last += [bend] * (not self._last or self._last[0].time == bend.time)
 
     def levels(self) -> tuple[list[Bend], list[Bend]]:
-        """The bends at a level on the last date with any, and the next at each level, soonest first."""
+        """Return the bends at a level on the last date with any, and the next bend at each level."""
         soonest = itertools.islice(reversed(self._next.values()), 4 * _MOST_EDGES)
         # The order in which a script happens to name its levels must not matter.
         last, near = (
@@ -81,7 +84,7 @@ class Outlook:
         return last, near
 
     def gaps(self) -> list[Bend]:
-        """Of the other bends, the two last and the next."""
+        """Return the last two and the next of the bends that lie at no fixed level."""
         last = [bend for bend in self._gaps[:2] if bend.time == self._gaps[0].time]
         return last + [bend for bend in self._gaps[-1:] if bend.time < last[0].time]
 
@@ -96,7 +99,10 @@ def lay_out(
     vol: float,
     dividends: Dividends,
 ) -> tuple[Layout, list[Edge]]:
-    """`spots` (underlying,) and `vol` are typical of the starts. `dividends` are the first underlying's."""
+    """Decide how nodes are described at a position of the program, and which edges get terms.
+
+    `spots` (underlying,) and `vol` are typical of the points. `dividends` are the first underlying's.
+    """
     trade, remaining = program.trade, max(program.times[-1] - time, _SOONEST)
     registers = [
         program.register_of(r, position) if type(r) is Expression else -1 for r in program.references
@@ -151,6 +157,8 @@ def _differ(a: Edge, b: Edge, vol: float) -> bool:
 
 
 class _Builder:
+    """Collects factors and families of polynomials into `Terms`. A factor is known by its row."""
+
     def __init__(self, described: int) -> None:
         self._described = described
         self._factors: list[tuple[int, int, int]] = []
@@ -171,11 +179,11 @@ class _Builder:
         return self.factor({a: 1.0}, times=b)
 
     def family(self, row: int, degrees: list[tuple[int, int]]) -> None:
-        """Polynomials of `row` up to a degree beside each of some factors."""
+        """Add polynomials of `row` up to a degree beside each of some factors."""
         self._families.append((row, [(factor, degree) for factor, degree in degrees if degree]))
 
     def finish(self) -> tuple[Terms, np.ndarray]:
-        """With each term's degree."""
+        """Return the terms, and each one's degree."""
         runs, polynomials = [(ONE, 1, row) for row in self.plain], []
         degrees, first = [0] * len(runs), self._described + len(self._factors)
         for row, family in self._families:
@@ -205,11 +213,11 @@ def choose_terms(
     weights: np.ndarray,
     vol_factors: int,
 ) -> tuple[Terms, np.ndarray]:
-    """Terms and their degrees, for starts with this `description` and these `weights`.
+    """Choose terms and their degrees, for training points with this `description` and these `weights`.
 
     They use at most `vol_factors` combinations of the models' features.
 
-    `gaps` (bend, start) are how far each start's own path will end from some bends that lie at no fixed
+    `gaps` (bend, point) are how far each point's own path will end from some bends that lie at no fixed
     level, such as an average's from its strike. Their best linear forecast from the description gives further
     edges. The first gap gets one more, where it would be if the path went as far as its short tail lets
     it, as when every later return of a cliquet is capped. That edge does not widen with the vol.
@@ -220,7 +228,7 @@ def choose_terms(
     covariance = gram(table, weights) / weights.sum(dtype=float)
     spreads = np.sqrt(covariance.diagonal())
     varies = (spreads > 1e-5 * abs(means) + 1e-12).tolist()
-    if spreads[FEATURES : FEATURES + 3].max() < _SAME_VOL:
+    if spreads[FEATURES : FEATURES + 3].max() < SAME_VOL:
         varies[VOL : FEATURES + features] = [False] * (FEATURES + features - VOL)
     build, first_edge = _Builder(len(description)), len(description) - 2 * len(edges)
 
@@ -233,7 +241,7 @@ def choose_terms(
     state_rows = range(FEATURES + features, FEATURES + features + len(layout.numbers))
     numbers = standard([*state_rows, *range(first_edge - 2 if layout.side else state_rows.stop, first_edge)])
     order = [FEATURES + i for i in (0, 2, 3, 1, *range(4, features)) if i < features]
-    order = [row for row in order if varies[row] and spreads[row] > _SAME_VOL]
+    order = [row for row in order if varies[row] and spreads[row] > SAME_VOL]
     shapes = [build.factor(each, _ROOM**-2) for each in _whitened(order, means, covariance)[:vol_factors]]
     level_edges = [(first_edge + 2 * i, edge.is_far) for i, edge in enumerate(edges)]
     steps = [build.factor({row: 3.0}, 8 / 9) for row, is_far in level_edges if not is_far][:2]
@@ -285,7 +293,7 @@ def choose_terms(
 
 
 def _whitened(rows: list[int], means: np.ndarray, covariance: np.ndarray) -> list[dict[int, float]]:
-    """The entries of uncorrelated factors with unit variance, each with what one more of `rows` adds."""
+    """Return the entries of uncorrelated unit factors, each with what one more of `rows` adds."""
     rest, recipes, found = covariance[np.ix_(rows, rows)], np.eye(len(rows)), list[dict[int, float]]()
     for i, row in enumerate(rows):
         if rest[i, i] > max(_NEW**2 * covariance[row, row], _FAINT**2):
@@ -307,13 +315,13 @@ class _Forecast:
         self.errors = centred[-1] - (self._slopes.astype(np.float32)[:, None] * centred[:-1]).sum(axis=0)
 
     def entries(self, width: float) -> dict[int, float]:
-        """Of the factor forecast / width."""
+        """Return the entries of the factor forecast / width."""
         entries = dict(zip(self.rows, (self._slopes / width).tolist(), strict=False))
         return entries | {ONE: float(self.means[-1] - (self._slopes * self.means[:-1]).sum()) / width}
 
 
 def _error_width(forecast: _Forecast, description: np.ndarray, weights: np.ndarray) -> tuple[float, int]:
-    """The row that a forecast's error grows with, after _GAP_WIDTH times the error per unit of that row."""
+    """Find the row that a forecast's error grows with. Return the edge's width per unit of it, and it."""
     sizes = abs(forecast.errors) + np.float32(1e-3 * forecast.spread)
     candidates = description[[VOL, LEVEL_VOL]].clip(1e-12)
     scales = (sizes * weights / candidates).sum(axis=1) / weights.sum()
@@ -322,12 +330,12 @@ def _error_width(forecast: _Forecast, description: np.ndarray, weights: np.ndarr
 
 
 def _short_tail(forecast: _Forecast, vols: np.ndarray, weights: np.ndarray) -> _Forecast:
-    """The forecast of an extreme expectile, on the side away from the skew, by reweighted least squares."""
+    """Forecast an extreme expectile, on the side away from the skew, by reweighted least squares."""
     long_side = np.sign(((forecast.errors / vols).astype(float) ** 3).mean())
     for _ in range(3):
-        tilted = weights * np.where(forecast.errors * long_side < 0, _BOUND, 1 - _BOUND).astype(np.float32)
-        shifts = (forecast.centred * tilted).sum(axis=1) / tilted.sum()
+        uneven = weights * np.where(forecast.errors * long_side < 0, _BOUND, 1 - _BOUND).astype(np.float32)
+        shifts = (forecast.centred * uneven).sum(axis=1) / uneven.sum()
         centred = forecast.centred - shifts[:, None]
-        covariance = gram(centred, tilted) / tilted.sum(dtype=float)
+        covariance = gram(centred, uneven) / uneven.sum(dtype=float)
         forecast = _Forecast(forecast.rows, centred, forecast.means + shifts, covariance)
     return forecast

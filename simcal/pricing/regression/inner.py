@@ -1,13 +1,14 @@
-"""Inner paths: steps of several underlyings' pricing models together."""
+"""Steps the inner paths, on which several underlyings' pricing models move together."""
 
 from __future__ import annotations
 
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.special import ndtri
 
 from simcal.errors import InputError
@@ -16,18 +17,20 @@ from simcal.kernels.simd import LANES, Cell, Pack, View, aligned_copy, blank_row
 from simcal.models.dynamics import Dynamics
 from simcal.pricing.regression.basis import WIDTH
 from simcal.scenarios.timeline import SAME_TIME
-from simcal.state.snapshot import Dividends, Factors
+from simcal.state.snapshot import Dividends, Factors, Snapshot
 
+# Normals are drawn once and reused at random offsets. This many tiles and tables take 3 MB.
+# examples/benchmarks/portfolio_nested.py checks the values against those from fresh normals.
 _POOL_TILES, _STRATA_TILES, _STRATA_TABLES = 2**14, 2**12, 8
-_LEAST_VARIANCE = 1e-6
+_LEAST_VARIANCE = 1e-6  # a year; it keeps the log of a vol finite
 
 
 class Curves(NamedTuple):
-    """Of one underlying, from day 0."""
+    """The curves of one underlying, as day 0 has them."""
 
     discount: Factors
     growth: Factors
-    """Of the pure spot: the spot less its `dividends`."""
+    """The growth of the pure spot, which is the spot less its `dividends`."""
     dividends: Dividends
 
 
@@ -40,45 +43,47 @@ class Basket(NamedTuple):
     """Float32 (2, underlying, factor): turns independent normals into the spots' and the second drivers."""
     steps_per_year: int
     powers: tuple[int, ...] = ()
-    """Of the FX rates that follow the first underlying, if the trade is on their product."""
+    """The powers of the FX rates that follow the first underlying, if the trade is on their product."""
 
     @classmethod
     def of(
-        cls, names: Sequence[str], today: Mapping[str, Any], correlations: Any, steps_per_year: int
+        cls, names: Sequence[str], today: Mapping[str, Snapshot], drivers: ArrayLike | None, steps: int
     ) -> Basket:
-        if correlations is None and len(names) > 1:
+        """Pick `names` from day 0's market. `drivers` are correlation matrices, and `steps` are a year's."""
+        if drivers is None and len(names) > 1:
             raise InputError(f"a trade on {' and '.join(names)} needs their `correlation`")
         rows = [list(today).index(name) for name in names]
-        matrices = np.asarray(correlations)[:, rows][:, :, rows] if len(names) > 1 else np.ones((2, 1, 1))
+        matrices = np.asarray(drivers)[:, rows][:, :, rows] if len(names) > 1 else np.ones((2, 1, 1))
         values, vectors = np.linalg.eigh(matrices)
         mixing = (vectors * np.sqrt(values.clip(0))[:, None])[..., ::-1].astype(np.float32, order="C")
         curves = [Curves(today[name].discount, today[name].growth, today[name].dividends) for name in names]
-        return cls(tuple(names), curves, mixing, steps_per_year)
+        return cls(tuple(names), curves, mixing, steps)
 
     def step_times(self, start: float, marks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Times from `start` that hit the later `marks`, and the step that ends on each of those."""
-        knots = np.concatenate([[start], marks])
-        gaps = np.diff(knots)
+        """Return times from `start` that hit the later `marks`, and the step that ends on each of those."""
+        edges = np.concatenate([[start], marks])
+        gaps = np.diff(edges)
         ends = np.concatenate(
             [[0], np.cumsum(np.ceil(gaps * self.steps_per_year - 0.1).clip(gaps > SAME_TIME))]
         )
-        return np.interp(np.arange(ends[-1] + 1), ends, knots), ends[1:].astype(int) - 1
+        return np.interp(np.arange(ends[-1] + 1), ends, edges), ends[1:].astype(int) - 1
 
     def log_growth(self, start: float, times: np.ndarray) -> np.ndarray:
-        """Of the forwards: (underlying, time, 1)."""
+        """Return the log growth of the forwards from `start`, as (underlying, time, 1)."""
         return np.array([each.growth.log(times) - each.growth.log(start) for each in self.curves], np.float32)
 
-    def dividends(self, times: Any) -> np.ndarray:
-        """The value of the later cash dividends: (underlying, *times' shape, 1)."""
+    def dividends(self, times: ArrayLike) -> np.ndarray:
+        """Return the value of the later cash dividends: (underlying, *times' shape, 1)."""
         return np.array([each.dividends(times) for each in self.curves], np.float32)
 
     def pure(self, spots: np.ndarray, time: float) -> np.ndarray:
+        """Take the value of the later cash dividends off `spots` (underlying, path)."""
         if not any(each.dividends for each in self.curves):
             return spots
         return np.maximum(spots - self.dividends(time), np.float32(1e-6) * spots)
 
     def balance(self, moves: np.ndarray, width: int) -> np.ndarray:
-        """`Models.advance`'s moves, such that a composite is a martingale over each `width` paths in a row.
+        """Shift `Models.advance`'s moves so that a composite is a martingale over each `width` paths.
 
         That takes the place of a quanto's drift, with the covariance that these very paths have.
         """
@@ -89,7 +94,7 @@ class Basket(NamedTuple):
         return moves
 
     def mixed(self, normals: np.ndarray) -> np.ndarray:
-        """Independent normals (underlying, driver, ...) with the first two drivers correlated."""
+        """Correlate the first two drivers of independent normals (underlying, driver, ...), in place."""
         if len(self.names) > 1:
             for driver, matrix in enumerate(self.mixing[: normals.shape[1]]):
                 normals[:, driver] = np.einsum("af,f...->a...", matrix, normals[:, driver])
@@ -107,7 +112,7 @@ class Models:
     def repeated(
         cls, dynamics: Sequence[Dynamics], rows: Sequence[np.ndarray], tiles: int, time: float
     ) -> Models:
-        """Whole tiles of paths from each of some nodes, whose states are (node, row)."""
+        """Start whole tiles of paths from each of some nodes, whose states are (node, row)."""
         states = []
         for nodes in rows:
             state = blank_rows(nodes.size * tiles).reshape(len(nodes), tiles, -1, LANES)
@@ -117,7 +122,7 @@ class Models:
 
     @classmethod
     def side_by_side(cls, dynamics: Sequence[Dynamics], rows: Sequence[np.ndarray], time: float) -> Models:
-        """One path from each node. Their number is a multiple of LANES."""
+        """Start one path from each node. Their number is a multiple of LANES."""
         tiles = [nodes.reshape(-1, LANES, nodes.shape[1]).transpose(0, 2, 1) for nodes in rows]
         return cls(dynamics, [aligned_copy(each) for each in tiles], time)
 
@@ -126,7 +131,7 @@ class Models:
         return max(each.drivers for each in self.dynamics)
 
     def advance(self, times: np.ndarray, normals: np.ndarray, steps: np.ndarray) -> np.ndarray:
-        """The change of ln(spot / forward) by the end of each of `steps`: (underlying, step, path).
+        """Step on, and return how ln(spot / forward) has moved after `steps`: (underlying, step, path).
 
         `normals` are (underlying, driver, tile, step, LANES). Step -1 is the start.
         """
@@ -143,7 +148,7 @@ class Models:
         return moves.reshape(len(moves), len(steps), tiles * LANES)
 
     def features(self, remaining: float) -> np.ndarray:
-        """Float32 (underlying, feature, path): ln vol to each of the `horizons`, then the smile's shape.
+        """Return float32 (underlying, feature, path): ln vol to each of the `horizons`, then the shape.
 
         Trades with about as many years `remaining` share them. Paths are padded to a multiple of WIDTH.
         """
@@ -163,9 +168,13 @@ class Models:
             self._features[long] = table
         return self._features[long]
 
+    def short_vols(self) -> np.ndarray:
+        """Return each path's vol over the next three weeks, as (underlying, path)."""
+        return np.exp(self.features(0.25)[:, 2])
+
 
 def horizons(remaining: float) -> tuple[float, float, float]:
-    """The long, middle and short horizon of a trade's vol features."""
+    """Return the long, middle and short horizon of a trade's vol features."""
     long = 2.0 ** round(math.log2(max(remaining, 1 / 64)))
     short = min(1 / 16, long / 4)
     return long, math.sqrt(long * short), short
@@ -173,7 +182,7 @@ def horizons(remaining: float) -> tuple[float, float, float]:
 
 @functools.lru_cache(2)
 def _pools(seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """Tiles of antithetic normals: plain ones, and tables with one in each sixteenth of the law."""
+    """Draw tiles of antithetic normals: plain ones, and tables with one in each sixteenth of the law."""
     random, half = np.random.default_rng([seed, LANES]), LANES // 2
     plain = random.standard_normal((_POOL_TILES, half), np.float32)
     plain /= np.sqrt(np.mean(plain**2, dtype=float))
@@ -188,7 +197,7 @@ def _pools(seed: int) -> tuple[np.ndarray, np.ndarray]:
 def _spread_total(
     plain: View, first: Pack, total: View, row: Pack, weights: View, out: View, tile: Pack
 ) -> None:
-    """Normals for the steps, given their weighted sum: a Brownian bridge."""
+    """Write normals for the steps that have a given weighted sum, by a Brownian bridge."""
     excess = Cell(total[row, 0:])
     for step in span(weights.shape[0]):
         excess.value -= plain[(first + step) & (_POOL_TILES - 1), 0:] * weights[step]
@@ -210,7 +219,7 @@ def _fill_stratified(
 def stratified_normals(
     seed: int, random: np.random.Generator, underlyings: int, drivers: int, tiles: int, times: np.ndarray
 ) -> np.ndarray:
-    """(underlying, driver, tile, step, LANES).
+    """Draw the normals of inner paths, as (underlying, driver, tile, step, LANES).
 
     In a tile, each driver's total move is stratified and symmetric. So the mean of a smooth function over a
     tile is nearly a quadrature.

@@ -1,4 +1,4 @@
-"""Least squares without BLAS, whose bits change with the number of threads."""
+"""Solves least squares without BLAS, whose bits change with the number of threads."""
 
 from __future__ import annotations
 
@@ -27,8 +27,7 @@ def _centre_row(rows: View, row: Pack, count: Pack) -> Pack:
 
 @kernel
 def centre(rows: np.ndarray, count: int) -> np.ndarray:
-    """Take its mean from each row but the first, over `count` columns, so that float32 resolves what
-    varies."""
+    """Centre each row but the first over `count` columns, so that float32 resolves what varies."""
     means = np.zeros(len(rows))
     for row in range(1, len(rows)):
         means[row] = _centre_row(rows, row, count)
@@ -44,7 +43,7 @@ def _pair_up(rows: View, row: Pack, pairs: Pack) -> None:
 
 @kernel
 def to_means_and_differences(rows: np.ndarray, pairs: int) -> None:
-    """In place, of the columns i and `pairs` + i."""
+    """Replace the columns i and `pairs` + i by their mean and their difference."""
     for row in range(len(rows)):
         _pair_up(rows, row, pairs)
 
@@ -74,7 +73,7 @@ def _gram_block(rows: View, weighted: View, top: Pack, left: Pack, first: Pack, 
 
 @kernel
 def gram(rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """The weighted products of all pairs of rows, summed over paths, in float64 and without BLAS."""
+    """Sum the weighted products of all pairs of rows over the paths, in float64."""
     size = len(rows)
     out = np.zeros((size + _TALL, size + _WIDE))
     weighted = blank_rows(_TALL * GRAM_PATHS // LANES).reshape(_TALL, GRAM_PATHS)
@@ -106,7 +105,7 @@ def _eliminate(upper: np.ndarray, penalties: np.ndarray, factor: float) -> bool:
 
 @kernel
 def ridge_solve(products: np.ndarray, size: int, penalties: np.ndarray) -> np.ndarray:
-    """From `gram` of `size` terms and then some labels: the weights (label, term)."""
+    """Solve for the weights (label, term), from the `gram` of `size` terms and then some labels."""
     upper, factor = products[:size].copy(), 1.0
     # Rounding may outweigh the penalties of terms that the others explain.
     while not _eliminate(upper, penalties, factor) and factor < 1e9:

@@ -1,4 +1,4 @@
-"""Nested Monte Carlo: a contract's value from whole inner paths that start at a node.
+"""Values a contract by nested Monte Carlo, on whole inner paths that start at a node.
 
 It serves the few nodes that no regression covers, and checks the regressions. Paths come in antithetic pairs,
 keyed by the node's path number. Draws count back from the last step, so neighbouring dates share their noise.
@@ -14,13 +14,13 @@ from simcal.errors import InputError
 from simcal.kernels import random
 from simcal.kernels.simd import LANES, padded
 from simcal.models.dynamics import Dynamics
-from simcal.pricing.regression.induction import output_table
 from simcal.pricing.regression.inner import Basket, Models
+from simcal.pricing.regression.labels import output_table
 from simcal.pricing.regression.prepared import part_count
 from simcal.trades.program import Program
 
-_AT_ONCE = 2**19  # paths x steps
-_FIRST_STREAM = 1 << 32  # those below belong to the scenario
+_AT_ONCE = 2**19  # paths x steps, which bounds the memory of one batch to a few MB a driver
+_FIRST_STREAM = 1 << 32  # the random streams below this one belong to the scenario
 
 
 def simulated_parts(
@@ -37,7 +37,7 @@ def simulated_parts(
     seed: int,
     rounds: int = 1,
 ) -> np.ndarray:
-    """The parts of a value (round, part, node), from `rounds` independent sets of about `paths` inner paths.
+    """Return a value's parts (round, part, node), from `rounds` independent sets of about `paths` paths.
 
     `registers` (register, node) may end with the rate shifts. `spots` are (underlying, node), `states` are
     (node, row) for each underlying, and `numbers` are the nodes' path numbers.

@@ -26,6 +26,9 @@ class RegressionDate(NamedTuple):
     """Whether the program's next operation is a right to end the trade."""
 
 
+Regressions = dict[RegressionDate, Regression]
+
+
 class PreparedContract(NamedTuple):
     """A contract's program, with the market of day 0 and the regressions that value it."""
 
@@ -37,7 +40,7 @@ class PreparedContract(NamedTuple):
     """Each underlying's pricing model and its state on day 0."""
     pricing: Pricing
     seed: int
-    regressions: dict[RegressionDate, Regression]
+    regressions: Regressions
 
     @property
     def is_regressed(self) -> bool:

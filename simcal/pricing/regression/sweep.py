@@ -1,85 +1,103 @@
-"""Fits the regressions of some contracts, from their last dates back to day 0."""
+"""The backward sweep, which fits contracts' regressions from their last dates back to day 0.
+
+On each regression date it asks a list of targets for their labels, regresses them all in one solve, and
+hands each target its regressions. Contracts on the same underlyings go back in step, and share inner paths.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from simcal.pricing.regression.induction import Induction
-from simcal.pricing.regression.prepared import PreparedContract, RegressionDate
-from simcal.pricing.regression.rate_slopes import RateInduction, Slopes
-from simcal.pricing.regression.training_points import Starts
-from simcal.pricing.regression.value_function import Regression
-from simcal.pricing.regression.vega import PairedInduction, VegaInduction, VegaRegressions
-from simcal.pricing.valuer import DateRole
+from simcal.pricing.regression.labels import Designer, Step
+from simcal.pricing.regression.prepared import PreparedContract, Regressions
+from simcal.pricing.regression.rate_slopes import RateSlopes, Slopes
+from simcal.pricing.regression.targets import FittedValues, Target, new_design
+from simcal.pricing.regression.training_points import TrainingPoints
+from simcal.pricing.regression.training_set import TrainingSet
+from simcal.pricing.regression.vega import VegaRegressions, VegaTimings, vega_design
 from simcal.state.pilot import Pilot
 
-_TOGETHER = 16  # trades that go back in step and share inner paths
+_TOGETHER = 16  # trades that go back in step; more would hold more memory (benchmarks/portfolio_bank.py)
 
 
-class FittedValues(NamedTuple):
-    regressions: dict[RegressionDate, Regression]
-    day0: np.ndarray
-    residuals: np.ndarray
+Contracts = Sequence[PreparedContract]
 
 
-def fit_values(
-    contracts: Sequence[PreparedContract], pilot: Pilot, roles: np.ndarray
-) -> list[FittedValues | None]:
-    found = _inductions(PairedInduction if pilot.shifted else Induction, contracts, pilot, roles)
-    fits = {i: FittedValues(each.regressions, each.day0, each.residuals) for i, each in found}
-    return [fits.get(i) for i in range(len(contracts))]
+class Task(NamedTuple):
+    """What a sweep is to fit for one contract."""
+
+    contract: TrainingSet
+    values: Regressions
+    """The contract's value, which all labels rest on. It is given, or one of the targets fills it in."""
+    design: Designer
+    targets: Sequence[Target]
 
 
-def fit_vega(contracts: Sequence[PreparedContract], pilot: Pilot, roles: np.ndarray) -> list[VegaRegressions]:
-    found = _inductions(VegaInduction, contracts, pilot, roles)
-    fits = {i: VegaRegressions(each.regressions, each.timings) for i, each in found}
-    return [fits.get(i, VegaRegressions({}, {})) for i in range(len(contracts))]
+def sweep(tasks: Sequence[Task], also_used: Sequence[TrainingPoints] = ()) -> None:
+    """Fit some `tasks` that share training points. `also_used` are further points of their targets."""
+    sides = tasks[0].contract.sides
+    for time in sides[0].times[::-1]:
+        for points in (*sides, *also_used):
+            points.forget()
+        for contract, values, design, targets in tasks:
+            for date, later, sample in contract.back_to(time):
+                step = Step(contract, date, later, sample, values, design)
+                wanted = [(target, labels) for target in targets if (labels := target.labels(step))]
+                if blocks := [block for _, labels in wanted for block in labels]:
+                    fitted = iter(step.design.fit(blocks, step.labels[0].reached))
+                    for target, labels in wanted:
+                        target.keep(step, [next(fitted) for _ in labels])
 
 
-def fit_rate_slopes(contracts: Sequence[PreparedContract], pilot: Pilot, roles: np.ndarray) -> list[Slopes]:
-    fits = {i: each.slopes for i, each in _inductions(RateInduction, contracts, pilot, roles)}
-    return [fits.get(i, {}) for i in range(len(contracts))]
+def training_sets(
+    contracts: Contracts, pilot: Pilot, roles: np.ndarray, paths: int | None = None
+) -> Iterator[dict[int, TrainingSet]]:
+    """Yield groups of regressed contracts, by number, that can go back in step.
 
-
-def _inductions(
-    kind: type[Induction],
-    prepared: Sequence[PreparedContract],
-    pilot: Pilot,
-    own_dates: np.ndarray,
-) -> Iterator[tuple[int, Any]]:
-    """Each regressed trade's number and finished induction."""
-    groups = defaultdict(list)
-    also_valued = own_dates == DateRole.ADDED
-    needs = [[(name, each.program.trade.end) for name in each.basket.names] for each in prepared]
-    for i, each in enumerate(prepared):
+    `roles` (contract, date) gives the `DateRole` of the pilot's dates. FIXED and ADDED ones get regressions.
+    """
+    needs = [[(name, each.program.trade.end) for name in each.basket.names] for each in contracts]
+    alike = defaultdict(list)
+    for i, each in enumerate(contracts):
         if each.is_regressed:
-            groups[tuple(id(pilot.tracks[need]) for need in needs[i])].append(i)
-    for group in groups.values():
-        first, until = prepared[group[0]], max(prepared[i].program.times[-1] for i in group)
-        shared = first.basket, until, first.pricing.pilot_paths, first.seed
-        sides = [
-            Starts(pilot, [tracks[need] for need in needs[group[0]]], *shared)
-            for tracks in (pilot.tracks, pilot.shifted)
-            if tracks
-        ]
+            alike[tuple(id(pilot.tracks[need]) for need in needs[i])].append(i)
+    for group in alike.values():
+        first, until = contracts[group[0]], max(contracts[i].program.times[-1] for i in group)
+        shared = first.basket, until, paths or first.pricing.pilot_paths, first.seed
+        tracks = [[side[need] for need in needs[group[0]]] for side in (pilot.tracks, pilot.shifted) if side]
+        sides = [TrainingPoints.lay_out(pilot, each, *shared) for each in tracks]
         for together in (group[i : i + _TOGETHER] for i in range(0, len(group), _TOGETHER)):
-            inductions = {
-                i: kind(
-                    prepared[i].program,
-                    sides,
-                    pilot.dates[own_dates[i] == DateRole.FIXED],
-                    pilot.dates[also_valued[i]],
-                )
-                for i in together
-            }
-            for time in sides[0].times[::-1]:
-                for starts in sides:
-                    starts.forget()
-                for induction in inductions.values():
-                    while induction.waiting and induction.waiting[-1].time >= time:
-                        induction.fit_next()
-            yield from inductions.items()
+            yield {i: TrainingSet(contracts[i].program, sides, pilot.dates, roles[i]) for i in together}
+
+
+def _fit(
+    contracts: Contracts, pilot: Pilot, roles: np.ndarray, design: Designer, *more: Sequence[Target]
+) -> list[FittedValues]:
+    """Fit each contract's value, and with it that contract's target in each of `more`."""
+    targets = list(zip(values := [FittedValues() for _ in contracts], *more, strict=True))
+    for group in training_sets(contracts, pilot, roles):
+        sweep([Task(each, values[i].regressions, design, targets[i]) for i, each in group.items()])
+    return values
+
+
+def fit_values(contracts: Contracts, pilot: Pilot, roles: np.ndarray) -> list[FittedValues | None]:
+    """Fit each contract's value, in pairs if the pilot has `shifted` tracks. One not regressed gets None."""
+    return [each if each.regressions else None for each in _fit(contracts, pilot, roles, new_design)]
+
+
+def fit_vega(contracts: Contracts, pilot: Pilot, roles: np.ndarray) -> list[VegaRegressions]:
+    """Fit how each contract's value moves with the vols, from a pilot with `shifted` tracks."""
+    timings = [VegaTimings() for _ in contracts]
+    values = _fit(contracts, pilot, roles, vega_design, timings)
+    return [VegaRegressions(a.regressions, b.regressions) for a, b in zip(values, timings, strict=True)]
+
+
+def fit_rate_slopes(contracts: Contracts, pilot: Pilot, roles: np.ndarray) -> list[Slopes]:
+    """Fit how each contract's value moves with the interest rate and the growth rates."""
+    targets = [RateSlopes() for _ in contracts]
+    _fit(contracts, pilot, roles, new_design, targets)
+    return [each.slopes for each in targets]

@@ -1,197 +1,217 @@
-"""The points from which a backward induction simulates each period.
+"""Lays out the training points, from which a backward sweep simulates each period.
 
 A value function must be right at the run's nodes, and also wherever an earlier node's own model takes the
-spot and the variance. So of every eight starts, four are the pilot's nodes. Three carry the model of an
-earlier node, with a spot that is spread more widely, so that no fit extrapolates. One follows the model of
-day 0 throughout, and the residuals along these paths measure the error of the day-0 value.
+spot and the variance. So of every eight training points, four are the pilot's nodes. Three are *wide*: they
+carry the model of an earlier node, with a spot that is spread more widely, so that no fit extrapolates. One
+follows the model of day 0 throughout, and the residuals along these paths measure the error of day 0's value.
 """
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from simcal.kernels.simd import LANES, padded
+from simcal.models.dynamics import Dynamics
 from simcal.pricing.regression.inner import Basket, Models, stratified_normals
 from simcal.pricing.regression.least_squares import GRAM_PATHS
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.state.pilot import Pilot, Track, by_path, generator
 
-_WIDER = 1.3  # times the model's own moves
-_BEYOND = 1 / 12  # years between the times that are added past the run's last date
-_LOOSEST = 1 / 24  # years of the spot's moves by which a wide start's fixing may differ from its path
-_RATE_REACH = 4.0  # standard deviations of the nodes' rates that the starts cover
-_RATE_STEP = 0.005
-_SAME = 2e-3  # features with a smaller standard deviation tell no nodes apart
+# examples/benchmarks/portfolio_nested.py checks the first three, and portfolio_greeks.py the others.
+_WIDER = 1.3  # times its model's own moves, so that the wide points surround the nodes
+_LATE_STEP = 1 / 12  # years between regressions past the run's last date, so that periods stay short
+SAME_VOL = 2e-3  # standard deviation of log vols, below which the differences are a calibration's noise
+_MOST_JITTER = 1 / 24  # years of spot moves: enough to part a fixing from the spot, and keep it plausible
+_RATE_REACH = 4.0  # standard deviations of the nodes' rates, so that hardly any node lies beyond
+_RATE_STEP = 0.005  # a year; spreads of rates are rounded up to this, so that trades share inner paths
 
 
 class Period(NamedTuple):
-    """LANES inner paths from each start."""
+    """LANES inner paths from each training point, over the time between two regression dates."""
 
     growth: np.ndarray
-    """The pure spot / the start's, at the period's fixings and then at its end: (underlying, time, path)."""
+    """(underlying, time, path): the pure spot over its first value, at the fixings and then at the end."""
     dividends: np.ndarray
-    """At those times: (underlying, time)."""
+    """(underlying, time): the value of the later cash dividends at those times."""
     models: Models
-    """At its end."""
+    """The pricing models at the period's end."""
 
 
-class Starts:
-    """The starts of all trades on one basket. What one trade simulates from them is kept for the others."""
+class _Slice(NamedTuple):
+    """The training points at one time. Each field is by underlying, and then by point."""
 
-    def __init__(
-        self, pilot: Pilot, tracks: Sequence[Track], basket: Basket, until: float, paths: int, seed: int
-    ):
-        self.basket, self._seed, self._dynamics = basket, seed, [track.dynamics for track in tracks]
-        self.count = padded(2 * paths, GRAM_PATHS)
-        kind = np.arange(self.count) % 8
-        self.is_wide, self.is_day0 = (kind >= 4) & (kind < 7), kind == 7
-        extra = pilot.times[-1] + _BEYOND * np.arange(1, (until - pilot.times[-1]) / _BEYOND + 2)
-        times = np.concatenate([pilot.times, extra])
-        self.times = times[: times.searchsorted(until - SAME_TIME) + 1]
-        """Where the starts are laid out. Those in between are bridged."""
-        self._lay_out(tracks, np.flatnonzero(kind < 4))
-        self._tracks = tracks
-        random, shape = self._random("rates"), (1 + len(tracks), self.count)
-        wide = random.uniform(-_RATE_REACH, _RATE_REACH, shape)
-        shifts = np.where(self.is_wide, wide, random.standard_normal(shape)).astype(np.float32)
-        # Most often, growth rates move with the interest rate.
-        shifts[1:] = np.where(kind % 2, shifts[1:], shifts[0] + 0.2 * shifts[1:])
-        self._unit_shifts = shifts * ~self.is_day0
-        self._cache: dict[Any, Any] = {}
+    log_spots: np.ndarray
+    states: list[np.ndarray]
+    short_vols: np.ndarray
+    vol_shifts: np.ndarray
 
-    def _random(self, *keys: Any) -> np.random.Generator:
-        return generator(self._seed, *self.basket.names, *keys)
 
-    def _lay_out(self, tracks: Sequence[Track], fresh: np.ndarray) -> None:
-        random, shape = self._random("starts"), (len(tracks), self.count)
-        rows = [track.states[0][np.arange(self.count) % len(track.states[0])] for track in tracks]
-        shifts = np.array([np.resize(track.vol_shifts[0], self.count) for track in tracks], np.float32)
-        models = Models.side_by_side(self._dynamics, rows, 0.0)
-        self._vols = [np.exp(models.features(0.25)[:, 2])]
-        years = 0.25 ** random.uniform(1, 3.5, self.count) * self.is_wide
-        scatter = self.basket.mixed(random.standard_normal((len(tracks), 1, self.count), np.float32))[:, 0]
-        logs = np.array([track.log_spots[0] for track in tracks]) + scatter * self._vols[0] * np.sqrt(years)
-        self._logs, self._rows, self._vol_shifts = [logs.astype(np.float32)], [rows], [shifts]
+@dataclass(frozen=True, eq=False)
+class TrainingPoints:
+    """The points that all trades on one basket train on. What one trade simulates is kept for the others."""
+
+    basket: Basket
+    seed: int
+    dynamics: Sequence[Dynamics]
+    tracks: Sequence[Track]
+    times: np.ndarray
+    """The times of `slices`. Spots in between are bridged."""
+    is_wide: np.ndarray
+    is_day0: np.ndarray
+    slices: list[_Slice] = field(default_factory=list)
+    _spots: dict[tuple[bytes, int], np.ndarray] = field(default_factory=dict, init=False)
+    _models: dict[tuple[float, int], Models] = field(default_factory=dict, init=False)
+    _periods: dict[tuple[object, ...], Period] = field(default_factory=dict, init=False)
+
+    @classmethod
+    def lay_out(
+        cls, pilot: Pilot, tracks: Sequence[Track], basket: Basket, until: float, paths: int, seed: int
+    ) -> TrainingPoints:
+        """Place 2 x `paths` points around the pilot's `tracks`, on each date up to the time `until`."""
+        kind, dynamics = np.arange(padded(2 * paths, GRAM_PATHS)) % 8, [track.dynamics for track in tracks]
+        late = pilot.times[-1] + _LATE_STEP * np.arange(1, (until - pilot.times[-1]) / _LATE_STEP + 2)
+        times = np.concatenate([pilot.times, late])
+        times = times[: times.searchsorted(until - SAME_TIME) + 1]
+        points = cls(basket, seed, dynamics, tracks, times, (kind >= 4) & (kind < 7), kind == 7)
+        points._walk(np.flatnonzero(kind < 4))
+        return points
+
+    @property
+    def count(self) -> int:
+        return len(self.is_wide)
+
+    def _random(self, *keys: str | float) -> np.random.Generator:
+        return generator(self.seed, *self.basket.names, *keys)
+
+    def _walk(self, at_nodes: np.ndarray) -> None:
+        """Fill `slices`. The points numbered `at_nodes` become the pilot's nodes on each of its dates."""
+        random, tracks, basket, count = self._random("starts"), self.tracks, self.basket, self.count
+        states = [track.states[0][np.arange(count) % len(track.states[0])] for track in tracks]
+        shifts = np.array([np.resize(track.vol_shifts[0], count) for track in tracks], np.float32)
+        models = Models.side_by_side(self.dynamics, states, 0.0)
+        years, vols = 0.25 ** random.uniform(1, 3.5, count) * self.is_wide, models.short_vols()
+        scatter = basket.mixed(random.standard_normal((len(tracks), 1, count), np.float32))[:, 0]
+        logs = np.array([track.log_spots[0] for track in tracks]) + scatter * vols * np.sqrt(years)
+        self.slices.append(_Slice(logs.astype(np.float32), states, vols, shifts))
         for date, (before, time) in enumerate(zip(self.times, self.times[1:], strict=False), 1):
-            steps, last = self.basket.step_times(before, np.array([time]))
-            draws = len(tracks), models.drivers, self.count // LANES, len(steps) - 1, LANES
-            normals = self.basket.mixed(self._random(float(time)).standard_normal(draws, np.float32))
+            steps, last = basket.step_times(before, np.array([time]))
+            draws = len(tracks), models.drivers, count // LANES, len(steps) - 1, LANES
+            normals = basket.mixed(self._random(float(time)).standard_normal(draws, np.float32))
             moves = models.advance(steps, normals, last)[:, 0] * np.where(self.is_wide, _WIDER, 1)
-            logs = self._logs[-1] + moves + self.basket.log_growth(before, steps[-1:])[:, 0]
-            rows, shifts = [by_path(state) for state in models.states], shifts.copy()
+            logs = self.slices[-1].log_spots + moves + basket.log_growth(before, steps[-1:])[:, 0]
+            states, shifts = [by_path(state) for state in models.states], shifts.copy()
             if date < len(tracks[0].states):
-                # Ages stay spread evenly over the time so far.
-                chance = self._random("age", float(time)).random(self.count)
+                # Some wide points take a new node's model, so that their models' ages stay spread evenly.
+                chance = self._random("age", float(time)).random(count)
                 renewed = np.flatnonzero(self.is_wide & (chance < (time - before) / time))
                 for asset, track in enumerate(tracks):
-                    nodes = np.append(np.arange(len(fresh)), renewed) % len(track.states[date])
-                    logs[asset, fresh] = track.log_spots[date][nodes[: len(fresh)]]
-                    rows[asset][np.append(fresh, renewed)] = track.states[date][nodes]
-                    shifts[asset, np.append(fresh, renewed)] = track.vol_shifts[date][nodes]
-                models = Models.side_by_side(self._dynamics, rows, float(time))
-            self._logs.append(logs.astype(np.float32).reshape(shape))
-            self._rows.append(rows)
-            self._vol_shifts.append(shifts)
-            self._vols.append(np.exp(models.features(0.25)[:, 2]))
+                    nodes = np.append(np.arange(len(at_nodes)), renewed) % len(track.states[date])
+                    logs[asset, at_nodes] = track.log_spots[date][nodes[: len(at_nodes)]]
+                    states[asset][np.append(at_nodes, renewed)] = track.states[date][nodes]
+                    shifts[asset, np.append(at_nodes, renewed)] = track.vol_shifts[date][nodes]
+                models = Models.side_by_side(self.dynamics, states, float(time))
+            self.slices.append(_Slice(logs.astype(np.float32), states, models.short_vols(), shifts))
 
-    def moved(self, basket: Basket, models: Sequence[tuple[Any, np.ndarray]]) -> Starts:
-        """The same starts in another market, where each underlying has these dynamics and day-0 state."""
-        moved = copy.copy(self)
-        moved.basket, moved._dynamics, moved._cache = basket, [dynamics for dynamics, _ in models], {}
-        moved._rows = [
-            [by_path(state)[:1].repeat(self.count, axis=0) for _, state in models],
-            *self._rows[1:],
-        ]
-        return moved
+    def moved(self, basket: Basket, models: Sequence[tuple[Dynamics, np.ndarray]]) -> TrainingPoints:
+        """Return the same points in another market, with each underlying's dynamics and state on day 0."""
+        today = self.slices[0]._replace(states=[by_path(x)[:1].repeat(self.count, axis=0) for _, x in models])
+        return replace(self, basket=basket, dynamics=[x for x, _ in models], slices=[today, *self.slices[1:]])
 
-    def alike(self, until: float) -> bool:
-        """Whether all starts have the same vols, as under Black-Scholes."""
-        last = self.times.searchsorted(until - SAME_TIME)
-        return all(np.log(vols).std(axis=1).max() < _SAME for vols in self._vols[: last + 1])
+    def _index(self, time: float) -> int:
+        return int(self.times.searchsorted(time - SAME_TIME))
+
+    def have_one_vol(self, until: float) -> bool:
+        """Tell whether all points have the same vols up to a time, as under Black-Scholes."""
+        slices = self.slices[: self._index(until) + 1]
+        return all(np.log(each.short_vols).std(axis=1).max() < SAME_VOL for each in slices)
 
     def rate_spread(self, until: float) -> float:
-        """The standard deviation of the starts' rates. It is rounded up, so that trades share periods."""
-        stop = self.times.searchsorted(until - SAME_TIME) + 1
-        seen = max(spread for track in self._tracks for spread in track.rate_spreads[:stop])
+        """Return the largest standard deviation of the nodes' rates up to a time, rounded up."""
+        seen = max(spread for track in self.tracks for spread in track.rate_spreads[: self._index(until) + 1])
         return _RATE_STEP * math.ceil(seen / _RATE_STEP - 1e-6)
 
     def rate_shifts(self, spread: float, count: int) -> np.ndarray:
-        """Of the interest rate, and of each underlying's growth rate: (1 + underlying, start)."""
-        return self._unit_shifts[:, :count] * np.float32(spread)
+        """Return the shifts of the interest rate and of each growth rate, as (1 + underlying, point)."""
+        random, shape = self._random("rates"), (1 + len(self.tracks), self.count)
+        wide = random.uniform(-_RATE_REACH, _RATE_REACH, shape)
+        shifts = np.where(self.is_wide, wide, random.standard_normal(shape)).astype(np.float32)
+        # Most often, growth rates move with the interest rate.
+        shifts[1:, ::2] = shifts[0, ::2] + 0.2 * shifts[1:, ::2]
+        return (shifts * ~self.is_day0)[:, :count] * np.float32(spread)
 
     def vol_shifts(self, time: float, count: int) -> np.ndarray:
-        """Of the surfaces that the starts' models were fitted to: (underlying, start)."""
-        return self._vol_shifts[self.times.searchsorted(time - SAME_TIME)][:, :count]
+        """Return what was added to the vols that the points' models were fitted to: (underlying, point)."""
+        return self.slices[self._index(time)].vol_shifts[:, :count]
 
     def forget(self) -> None:
-        """Free the inner paths and spots that were kept for the trades to share."""
-        self._cache.clear()
+        """Free the spots, models and inner paths that were kept for the trades to share."""
+        for kept in (self._spots, self._models, self._periods):
+            kept.clear()
 
     def spots(self, times: np.ndarray, count: int) -> np.ndarray:
-        """Of the first `count` starts at increasing `times` from day 0 on: (underlying, time, start)."""
-        dates = self.times.searchsorted(times - SAME_TIME)
-        parts = []
-        for date, inside in zip(
-            np.unique(dates), np.split(times, np.flatnonzero(np.diff(dates)) + 1), strict=True
-        ):
-            key = "spots", inside.tobytes(), count
-            if key not in self._cache:
-                self._cache[key] = np.exp(self._bridge(date, inside, count)) + self.basket.dividends(inside)
-            parts.append(self._cache[key])
+        """Return the first `count` points' spots at increasing `times`, as (underlying, time, point)."""
+        dates, parts = self.times.searchsorted(times - SAME_TIME), []
+        for date in np.unique(dates):
+            inside = times[dates == date]
+            if (key := (inside.tobytes(), count)) not in self._spots:
+                self._spots[key] = np.exp(self._bridge(date, inside, count)) + self.basket.dividends(inside)
+            parts.append(self._spots[key])
         return np.concatenate(parts, axis=1)
 
-    def loosened(self, fixings: np.ndarray, times: np.ndarray) -> np.ndarray:
-        """`fixings` (underlying, time, start), with those of the wide starts scattered about their path.
+    def jitter_fixings(self, fixings: np.ndarray, times: np.ndarray) -> np.ndarray:
+        """Perturb the wide points' `fixings`, so that a regression can tell them from the current spot.
 
-        On a fixing's own day a path's spot is that fixing, so a regression could not tell which of the two
-        moves the value. A delta moves the spot alone.
+        On a fixing's own day the two are otherwise equal, while a delta moves the spot alone.
         """
         wide = np.flatnonzero(self.is_wide[: fixings.shape[2]])
         dates = self.times.searchsorted(times - SAME_TIME)
-        years = np.minimum(np.diff(times, append=np.inf) / 2, _LOOSEST).astype(np.float32)[:, None]
+        years = np.minimum(np.diff(times, append=np.inf) / 2, _MOST_JITTER).astype(np.float32)[:, None]
         normals = self._random("fixings").standard_normal((*fixings.shape[:2], len(wide)), np.float32)
-        vols, fixings = np.array([each[:, wide] for each in self._vols])[dates].swapaxes(0, 1), fixings.copy()
+        vols = np.array([each.short_vols[:, wide] for each in self.slices])[dates].swapaxes(0, 1)
+        fixings = fixings.copy()
         fixings[:, :, wide] *= np.exp(normals * vols * np.sqrt(years))
         return fixings
 
     def _bridge(self, date: int, times: np.ndarray, count: int) -> np.ndarray:
-        end, last = self.times[date], self._logs[date][:, None, :count]
+        """Return log spots at `times` up to slice number `date`, by a Brownian bridge from the one before."""
+        end, last = self.times[date], self.slices[date].log_spots[:, None, :count]
         if times[0] >= end - SAME_TIME:
             return last.repeat(len(times), axis=1)
-        start, first = self.times[date - 1], self._logs[date - 1][:, None, :count]
+        start, first = self.times[date - 1], self.slices[date - 1].log_spots[:, None, :count]
         gaps = np.diff([start, *times, end]).clip(0).astype(np.float32)[:, None]
-        normals = self._random("bridge", float(end)).standard_normal(
-            (len(last), 1, len(gaps), count), np.float32
-        )
+        shape = len(last), 1, len(gaps), count
+        normals = self._random("bridge", float(end)).standard_normal(shape, np.float32)
         walk = np.cumsum(self.basket.mixed(normals)[:, 0] * np.sqrt(gaps), axis=1)
-        walk *= self._vols[date][:, None, :count]
+        walk *= self.slices[date].short_vols[:, None, :count]
         shares = ((times - start) / (end - start)).astype(np.float32)[:, None]
         return first + walk[:, :-1] + shares * (last - first - walk[:, -1:])
 
-    def _rows_at(self, time: float, count: int) -> list[np.ndarray]:
-        return [rows[:count] for rows in self._rows[self.times.searchsorted(time - SAME_TIME)]]
+    def _states(self, time: float, count: int) -> list[np.ndarray]:
+        return [states[:count] for states in self.slices[self._index(time)].states]
 
     def models(self, time: float, count: int) -> Models:
-        if (key := ("models", time, count)) not in self._cache:
-            self._cache[key] = Models.side_by_side(self._dynamics, self._rows_at(time, count), time)
-        return self._cache[key]
+        """Return the pricing models of the first `count` points."""
+        if (time, count) not in self._models:
+            self._models[time, count] = Models.side_by_side(self.dynamics, self._states(time, count), time)
+        return self._models[time, count]
 
     def period(self, start: float, end: float, fixings: np.ndarray, count: int, rate_spread: float) -> Period:
-        if (key := (start, end, fixings.tobytes(), count, rate_spread)) not in self._cache:
-            marks = np.append(fixings, end).clip(start, end)
-            times, steps = self.basket.step_times(start, marks)
-            models = Models.repeated(self._dynamics, self._rows_at(start, count), 1, start)
-            random, names = self._random(start, end), len(self.basket.names)
-            normals = stratified_normals(self._seed, random, names, models.drivers, count, times)
-            logs = self.basket.balance(models.advance(times, self.basket.mixed(normals), steps), LANES)
-            logs += self.basket.log_growth(start, marks)
+        """Simulate inner paths from the first `count` points, through the times of some `fixings`."""
+        if (key := (start, end, fixings.tobytes(), count, rate_spread)) not in self._periods:
+            basket, marks = self.basket, np.append(fixings, end).clip(start, end)
+            times, steps = basket.step_times(start, marks)
+            models = Models.repeated(self.dynamics, self._states(start, count), 1, start)
+            shape = len(basket.names), models.drivers, count
+            normals = stratified_normals(self.seed, self._random(start, end), *shape, times)
+            logs = basket.balance(models.advance(times, basket.mixed(normals), steps), LANES)
+            logs += basket.log_growth(start, marks)
             if rate_spread:
                 shifts = self.rate_shifts(rate_spread, count)[1:, None].repeat(LANES, axis=2)
                 logs += shifts * (marks - start).astype(np.float32)[:, None]
-            self._cache[key] = Period(np.exp(logs, out=logs), self.basket.dividends(marks)[..., 0], models)
-        return self._cache[key]
+            self._periods[key] = Period(np.exp(logs, out=logs), basket.dividends(marks)[..., 0], models)
+        return self._periods[key]

@@ -1,4 +1,4 @@
-"""A contract's value at one point of its life, as a function of the node."""
+"""Fits and reads a contract's value on one regression date, as a function of the node."""
 
 from __future__ import annotations
 
@@ -15,12 +15,15 @@ from simcal.trades.program import CASH, OPTION, VANILLA, Program
 
 MOST_CONDITIONS = 2
 """Each combination of this many conditions gets its own regression. Any further ones count as numbers."""
-_ROUNDING, _PRIOR = 1e-6, 2e-5  # penalties: a share of a term's sum of squares, and per start of unit weight
-_MARGIN = 0.5  # of the starts' range of a feature, beyond which a node is not trusted to the regression
+# examples/benchmarks/portfolio_nested.py checks the first three, and portfolio_greeks.py the last.
+_ROUNDING = 1e-6  # a penalty, as a share of a term's sum of squares, that outweighs float32's rounding
+_PRIOR = 2e-5  # a penalty per squared degree, in points of unit weight, that keeps unseen regions smooth
+_MARGIN = 0.5  # of a feature's range over the training points; terms are bounded, and hold that far beyond
+_DIFFERENCES = 16.0  # times the weight of a pair's mean, since most noise cancels in its difference
 
 
 class Regression(NamedTuple):
-    """Gives the *parts* of a trade's value per unit, without the amounts that are already fixed.
+    """A regression gives the *parts* of a trade's value per unit, without the amounts already fixed.
 
     CASH is the value of its plain payments. A trade that pays a European on some paths has two more parts:
     OPTION, that European's value on those paths alone, and VANILLA, its value on all paths.
@@ -43,14 +46,14 @@ class Regression(NamedTuple):
     """1 if earlier regressions rest on this one. Its date is then one that the trade has in any book."""
 
     def parts(self, spots: np.ndarray, features: np.ndarray, registers: np.ndarray) -> np.ndarray:
-        """Float32 (part, path), if the trade is alive."""
+        """Return float32 (part, path), as if the trade were alive on every path."""
         outputs = basis.evaluate(self.layout, self.terms, self.weights, spots, features, registers)
         if self.layout.rate_register >= 0:
             outputs *= rate_discount(self.layout, registers)
         return self.choose(outputs, registers)
 
     def choose(self, outputs: np.ndarray, registers: np.ndarray) -> np.ndarray:
-        """Each path's own outputs, by its conditions."""
+        """Pick each path's parts from the `outputs`, by its conditions."""
         if not len(self.conditions):
             return outputs
         common = len(self.signs) > VANILLA
@@ -67,6 +70,7 @@ class Regression(NamedTuple):
         return parts
 
     def arrays(self) -> list[np.ndarray]:
+        """Return every field as an array, in the order that `from_arrays` takes."""
         return [np.asarray(each) for each in (*self.layout, *self.terms, *self[2:])]
 
     @classmethod
@@ -76,14 +80,42 @@ class Regression(NamedTuple):
         return cls(Layout(*items[:layout]), Terms(*items[layout:rest]), *items[rest:])
 
 
-def rate_discount(layout: Layout, registers: np.ndarray) -> Any:
-    """exp(-the node's rate shift x years to the trade's end). Labels are fitted without this factor."""
+class Design(NamedTuple):
+    """The terms of one date's regressions, and the training points as these see them."""
+
+    blank: Regression
+    """A regression with those terms, whose weights are to be replaced."""
+    degrees: np.ndarray
+    """Each term's degree, which its penalty grows with."""
+    descriptions: list[np.ndarray]
+    """Those of the points, and then of any partners."""
+    weights: np.ndarray
+    discount: np.ndarray | np.float32
+    """What the labels are divided by before the fit."""
+
+    def fit(self, labels: list[np.ndarray], reached: list[np.ndarray | None]) -> list[Regression]:
+        """Regress each block of `labels` (output, point). `reached` scales the weights by conditions."""
+        sides, by_output = len(self.descriptions), []
+        common = np.concatenate([self.weights, self.weights * _DIFFERENCES][:sides])
+        own = [common if mask is None else common * np.tile(mask, sides) for mask in reached]
+        for block in labels:  # outputs that get the same array of weights share a solve
+            rows = [weights for weights in own for _ in range(min(len(block) // len(own), VANILLA))]
+            by_output += rows + [common] * (len(block) - len(rows))
+        data = np.hstack(self.descriptions), np.concatenate(labels) / self.discount
+        found = fit_weights(self.blank.terms, self.degrees, *data, by_output, paired=sides > 1)
+        blocks = np.split(found, np.cumsum([len(block) for block in labels[:-1]], dtype=int))
+        return [self.blank._replace(weights=block) for block in blocks]
+
+
+def rate_discount(layout: Layout, registers: np.ndarray) -> np.ndarray | np.float32:
+    """Return exp(-the node's rate shift x years to the trade's end). Labels are fitted without it."""
     if layout.rate_register < 0:
         return np.float32(1)
     return np.exp(registers[layout.rate_register] * np.float32(-layout.years))
 
 
 def trusted_range(features: np.ndarray) -> np.ndarray:
+    """Return the limits (2, underlying, feature) beyond which a node is not trusted to a regression."""
     low, high = features.min(axis=2), features.max(axis=2)
     margin = _MARGIN * (high - low) + 0.02
     return np.array([low - margin, high + margin])
@@ -97,9 +129,9 @@ def fit_weights(
     weights: Sequence[np.ndarray],
     paired: bool = False,
 ) -> np.ndarray:
-    """Least squares of each row of `labels` with its own `weights`.
+    """Fit each row of `labels` by penalised least squares, with its own `weights` of the points.
 
-    If `paired`, the second half of the starts are partners of the first. The first half of the weights are
+    If `paired`, the second half of the points are partners of the first. The first half of the weights are
     then those of the pairs' means, and the second those of their differences.
     """
     size, count = len(degrees), description.shape[1]
@@ -123,7 +155,7 @@ def fit_weights(
 
 
 def continuation_value(program: Program, parts: np.ndarray) -> np.ndarray:
-    """What the model says a trade is worth if a right to end it is not used: CASH + quantity x OPTION.
+    """Return the model's value of a trade if a right to end it is not used: CASH + quantity x OPTION.
 
     An option with exercise rights is worth at least the European, quantity x VANILLA.
     """
@@ -134,6 +166,6 @@ def continuation_value(program: Program, parts: np.ndarray) -> np.ndarray:
     return np.maximum(value, program.vanilla.quantity * parts[VANILLA]) if program.only_exercise else value
 
 
-def is_exercised(side: float, amount: Any, continuation: np.ndarray) -> np.ndarray:
+def is_exercised(side: float, amount: np.ndarray, continuation: np.ndarray) -> np.ndarray:
     """The holder (`side` 1) ends the trade if `amount` is worth more, and the issuer (-1) if it is less."""
     return amount > continuation if side > 0 else amount < continuation

@@ -1,0 +1,95 @@
+"""What a backward sweep fits on each date: a list of targets, which share one design and one solve."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+import numpy as np
+
+from simcal.errors import InputError
+from simcal.pricing.regression.description import LEVEL, describe
+from simcal.pricing.regression.design import choose_terms, lay_out
+from simcal.pricing.regression.labels import Step
+from simcal.pricing.regression.prepared import Regressions, part_count
+from simcal.pricing.regression.value_function import Design, Regression, rate_discount, trusted_range
+from simcal.scenarios.timeline import SAME_TIME
+from simcal.trades.program import VANILLA
+
+# examples/benchmarks/portfolio_nested.py checks the first, and portfolio_greeks.py the second.
+_VOL_FACTORS = 5  # combinations of the models' features: as many as Heston has parameters
+_TRUSTED_RATES = 3.5  # standard deviations, a little inside what the training points cover
+
+
+class Target(Protocol):
+    """Something to regress on each date of a sweep, from the last date back."""
+
+    def labels(self, step: Step) -> list[np.ndarray]:
+        """Return one block (output, point) for each regression that is wanted on this date."""
+
+    def keep(self, step: Step, fitted: list[Regression]) -> None:
+        """Take those regressions. It is not called on a date without any."""
+
+
+def point_weights(description: np.ndarray) -> np.ndarray:
+    """Weigh down high spots: labels' noise grows with the level, and a few must not decide the fit."""
+    return 1 / (1 + (description[LEVEL] / (2 * description[LEVEL].mean())) ** 2)
+
+
+def new_design(step: Step, vol_factors: int = _VOL_FACTORS) -> Design:
+    """Choose the terms from what lies ahead in the contract, and from how the training points vary."""
+    contract, date, (state, spots, registers, _) = step.contract, step.date, step.sample
+    program, sides = contract.program, len(contract.sides)
+    features = [step.features(each) for each in contract.sides]
+    contract.outlook.back_to(date.position)
+    typical = spots.mean(axis=1), float(np.exp(features[0][:, 0].mean()))
+    dividends = contract.points.basket.curves[0].dividends
+    layout, edges = lay_out(program, contract.outlook, *date[:2], state.numbers, *typical, dividends)
+    descriptions = [describe(layout, spots, each, registers) for each in features]
+    if not all(np.isfinite(each).all() for each in (*(x.means for x in step.labels), *descriptions)):
+        raise InputError(
+            f"trade {program.trade.id!r} pays or keeps what is not finite after year {date.time:g}"
+        )
+    weights = point_weights(descriptions[0])
+    described = np.hstack(descriptions), np.tile(contract.gaps(), sides), np.tile(weights, sides)
+    terms, degrees = choose_terms(layout, edges, features[0].shape[1], *described, vol_factors)
+    blank = Regression(
+        layout,
+        terms,
+        np.empty(0),
+        state.alive,
+        np.array(state.conditions, np.int64),
+        np.array([program.cash_sign(date.position), 1, 1][: part_count(program)], np.int64),
+        trusted_range(np.concatenate(features, axis=2)),
+        float(np.float32(_TRUSTED_RATES * contract.rate_spread + 1e-6)),
+        int(date in contract.chain),
+    )
+    return Design(blank, degrees, descriptions, weights, rate_discount(layout, np.tile(registers, sides)))
+
+
+class FittedValues:
+    """The target that is a contract's value. Where the points have partners, it fits the pairs."""
+
+    day0: np.ndarray
+    """The parts of the value on day 0."""
+
+    def __init__(self) -> None:
+        self.regressions: Regressions = {}
+        self.residuals = np.zeros(())
+        """(part, path): discounted sums along the paths of day 0's model. Their mean is day 0's error."""
+
+    def labels(self, step: Step) -> list[np.ndarray]:
+        return [np.hstack([each.means for each in step.labels])]
+
+    def keep(self, step: Step, fitted: list[Regression]) -> None:
+        contract, time, (_, spots, registers, survivors) = step.contract, step.date.time, step.sample
+        points, self.regressions[step.date] = contract.points, (regression := fitted[0])
+        if step.date not in contract.chain:
+            return
+        own, is_day0 = regression.choose(step.labels[0].means, registers), points.is_day0[: contract.count]
+        if time <= SAME_TIME:
+            at_day0 = is_day0 if contract.rate_spread else ~points.is_wide[: contract.count]
+            self.day0 = own[:, at_day0].mean(axis=1, dtype=float)
+        residuals = (own - regression.parts(spots, step.features(points), registers)) * (time > SAME_TIME)
+        if regression.alive >= 0:
+            residuals[:VANILLA] *= survivors
+        self.residuals = self.residuals + points.basket.curves[0].discount(time) * residuals[:, is_day0]

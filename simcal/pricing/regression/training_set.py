@@ -1,0 +1,127 @@
+"""Follows one contract forwards along the training points, to find their states on its regression dates."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from simcal.kernels.simd import padded
+from simcal.pricing.regression.design import Outlook
+from simcal.pricing.regression.least_squares import GRAM_PATHS
+from simcal.pricing.regression.prepared import RegressionDate
+from simcal.pricing.regression.training_points import TrainingPoints
+from simcal.pricing.regression.value_function import MOST_CONDITIONS
+from simcal.pricing.valuer import DateRole
+from simcal.scenarios.timeline import SAME_TIME
+from simcal.trades.program import Program, State
+
+# examples/benchmarks/portfolio_nested.py checks the first, and tests/pricing/test_quanto.py the second.
+DENSE_FIXINGS = 8 / 365  # years between fixings, below which a barrier cannot be passed by much
+_QUANTO_SPREAD = 0.015  # a year; a quanto's growth rate moves by about this with each node's vols
+
+
+class Sample(NamedTuple):
+    """The training points on one regression date. Arrays end in `point`."""
+
+    state: State
+    spots: np.ndarray
+    registers: np.ndarray
+    survivors: np.ndarray
+    """1 where the trade has never ended along the point's path, and otherwise 0."""
+
+
+class TrainingSet:
+    """One contract's regression dates, and its samples on them.
+
+    The dates that the trade has in any book form the `chain`: each one's labels rest on the next one's
+    regression. Nothing rests on the regression of any other date, so values do not depend on the book.
+    """
+
+    def __init__(
+        self, program: Program, sides: Sequence[TrainingPoints], times: np.ndarray, roles: np.ndarray
+    ) -> None:
+        """`sides` are the points, and then any partners: the same points with other models.
+
+        `roles` gives the `DateRole` of each of the run's `times`.
+        """
+        self.program, self.sides, self.points = program, sides, sides[0]
+        self.end = self._later = end = RegressionDate(len(program.times), program.times[-1])
+        is_quanto = bool(program.trade.currency and not program.trade.composite)
+        self.rate_spread = max(self.points.rate_spread(end.time), _QUANTO_SPREAD * is_quanto)
+        fixed = times[roles == DateRole.FIXED]
+        self.chain = self._dates(np.append(fixed, sides[0].times[sides[0].times > fixed[-1] + SAME_TIME]))
+        self.chain |= {RegressionDate(at, program.times[at], True) for at in program.decisions}
+        dates = sorted(self.chain | self._dates(times[roles == DateRole.ADDED]))
+        states = {date: self._state(date) for date in dates}
+        numbers = [each for date in self.chain for each in states[date].numbers]
+        # With one vol, one underlying and few fixings, there are few terms and little noise in the labels.
+        sparse = len(program.fixing_times) * DENSE_FIXINGS < end.time
+        one_vol = len(program.names) == 1 and all(each.have_one_vol(end.time) for each in sides)
+        simple = sparse and one_vol and not self.rate_spread
+        self.count = padded(self.points.count // ((2 if numbers else 4) if simple else 1), GRAM_PATHS)
+        self.outlook, self._samples = Outlook(program), dict[RegressionDate, Sample]()
+        self._follow(states, jitter=any(each < program.registers for each in numbers))
+
+    def _dates(self, times: np.ndarray) -> set[RegressionDate]:
+        dates = (RegressionDate(self.program.position_after(time), time) for time in times.tolist())
+        return {date for date in dates if date.position < self.end.position}
+
+    def _state(self, date: RegressionDate) -> State:
+        """Return the registers that a regression reads: the program's state, and any rate shifts."""
+        (alive, conditions, numbers), first = self.program.state(*date[:2]), self.program.registers
+        rates = range(first, first + (1 + len(self.program.names)) * bool(self.rate_spread))
+        return State(alive, conditions[:MOST_CONDITIONS], [*rates, *numbers, *conditions[MOST_CONDITIONS:]])
+
+    def _follow(self, states: dict[RegressionDate, State], jitter: bool) -> None:
+        """Run the program along each point's path, for its samples and its gaps at the payoff's bends."""
+        program, count = self.program, self.count
+        times = np.union1d(program.fixing_times, [date.time for date in self.chain])
+        path = self.points.spots(times, count)
+        fixings = np.ascontiguousarray(path[:, times.searchsorted(program.fixing_times)])
+        fixings = self.points.jitter_fixings(fixings, program.fixing_times) if jitter else fixings
+        outlook, wanted = Outlook(program), set[int]()
+        for date in reversed(states):
+            outlook.back_to(date.position)
+            wanted |= {bend.output for bend in outlook.gaps()}
+        self._gap_rows, self._gaps = np.full(len(program.kinds), -1), np.zeros((len(wanted), count), "f4")
+        self._gap_rows[sorted(wanted)] = range(len(wanted))
+        registers = np.zeros((program.registers, count), np.float32)
+        if self.rate_spread:
+            registers = np.concatenate([registers, self.points.rate_shifts(self.rate_spread, count)])
+        outputs = self._gap_rows, np.ones((len(program.kinds), 2), np.float32), self._gaps
+        survivors, position = np.ones(count, np.float32), 0
+        for date, state in states.items():
+            program.run(position, date.position, registers, fixings, 0, *outputs)
+            later = min(int(times.searchsorted(date.time - SAME_TIME)), len(times) - 1)
+            spots, position = path[:, later].copy(), date.position
+            if times[later] > date.time + SAME_TIME:
+                share = (times[later] - date.time) / (times[later] - times[later - 1])
+                spots += np.float32(share) * (path[:, later - 1] - spots)
+            if date in self.chain and state.alive >= 0:
+                survivors = survivors * registers[state.alive]
+                self._revive(date, state, registers)
+            self._samples[date] = Sample(state, spots, registers.copy(), survivors)
+        program.run(position, self.end.position, registers, fixings, 0, *outputs)
+
+    def _revive(self, date: RegressionDate, state: State, registers: np.ndarray) -> None:
+        """Give the points on which the trade has ended the running totals of others, which nodes can have."""
+        held = self.program.held_at(date.position)
+        totals = [i for i in state.numbers if i in held and not (held[i].line or held[i].op == "spot")]
+        ended, living = (np.flatnonzero((registers[state.alive] > 0) == truth) for truth in (False, True))
+        if totals and len(living):
+            for row in (*totals, state.alive):
+                registers[row, ended] = registers[row, living[ended % len(living)]]
+
+    def back_to(self, time: float) -> Iterator[tuple[RegressionDate, RegressionDate, Sample]]:
+        """Use up the dates from `time` on, latest first. Yield each with the chain's next and its sample."""
+        while self._samples and next(reversed(self._samples)).time >= time:
+            date, sample = self._samples.popitem()
+            yield date, self._later, sample
+            self._later = date if date in self.chain else self._later
+
+    def gaps(self) -> np.ndarray:
+        """Return how far each point's own path ends from the bends in `outlook`, as (bend, point)."""
+        gaps = self._gaps[self._gap_rows[[bend.output for bend in self.outlook.gaps()]]]
+        return np.nan_to_num(gaps, nan=0, posinf=0, neginf=0)
