@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,8 +15,9 @@ from simcal.kernels.black import black_price
 from simcal.kernels.jit import kernel
 from simcal.market.curves import Curve
 from simcal.market.grid import MAX_EXPIRY, Grid
+from simcal.market.surface import VolSurface
 from simcal.models.family import Family
-from simcal.models.parameters import declared
+from simcal.models.parameters import declared, with_vol_shift
 from simcal.models.process import Process
 from simcal.models.stepping import SteppedProcess
 from simcal.models.transform import characteristic_vols
@@ -46,6 +47,8 @@ class Model:
     """Whether the methods take fields that are arrays. If not, they are called once per set of parameters."""
     numerics: ClassVar[type[Family]] = Family
     """The family's class, which may replace the general numerics by faster ones."""
+    real_world: ClassVar[bool] = False
+    """Whether its paths are statistical and not risk-neutral, so that their means are no prices."""
 
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):
@@ -102,6 +105,20 @@ class Model:
                 f"{name} is a pricing model and drives no scenario: use it as sc.DirectNet(sc.{name})"
             )
         return SteppedProcess(self, times)
+
+    def started_from(self, surface: VolSurface) -> Model:
+        """Return the model that a scenario uses on a market with this surface. Most keep their parameters."""
+        return self
+
+    def with_vol_shift(self, shift: float) -> Model:
+        """Return the model with `shift` added to its vols, as stresses and vegas need it."""
+        return with_vol_shift(self, shift)
+
+    def with_skew_shift(self, shift: float) -> Model:
+        """Return the model with `shift` added to the correlation of its spot and its variance."""
+        if not hasattr(self, "rho"):
+            raise InputError(f"skew is added to rho, which {type(self).__name__} lacks")
+        return replace(self, **{"rho": self.rho + shift})
 
     def squared_return_excess(self, edges: np.ndarray, variances: np.ndarray) -> np.ndarray | None:
         """E ln(end / forward)^2 less the fair total variance, for each period between `edges`.
