@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, TextIO
 
 import numpy as np
 import pandas as pd
 
 from simcal.errors import InputError, floats
+from simcal.files import PathLike, user_path, whole_file, whole_files
 from simcal.formats.cells import key
-from simcal.formats.table import MAX_BULK_BYTES, Column, PathLike, Table, read_table, write_csv
+from simcal.formats.ore import engine_cube
+from simcal.formats.ore.portfolio import netting_sets_of_trades
+from simcal.formats.sheets import read_bytes
+from simcal.formats.table import MAX_BULK_BYTES, Column, Table, read_table, write_csv
 from simcal.simulation.sizes import check_memory
 
 _TITLES = ("#Id", "NettingSet", "DateIndex", "Date", "Sample", "Depth", "Value")
@@ -24,13 +27,14 @@ _NUMERAIRE = 2  # its type among the keys of ORE's scenario data
 class Cube:
     """`values` (trade, date, path), discounted to day 0, which is the first of `dates`.
 
-    `trades` maps each id to its netting set. In a cube of netting sets, those are empty. `close_outs` are
-    the values one margin period after each date, if ORE ran with a close-out lag. They are not discounted.
+    `trades` maps each id to its netting set, or to None if that is unknown. In a cube of netting sets, those
+    are empty. `close_outs` are the values one margin period after each date, if ORE ran with a close-out lag.
+    They are not discounted.
     """
 
     values: np.ndarray
     dates: np.ndarray
-    trades: Mapping[str, str]
+    trades: Mapping[str, str | None]
     close_outs: np.ndarray | None = None
 
     def __post_init__(self) -> None:
@@ -75,7 +79,7 @@ class Cube:
 
     def netted(self) -> Cube:
         """The sum over each netting set: ORE's netcube if there is no margin agreement."""
-        positions, names = pd.factorize(np.array([name or id for id, name in self.trades.items()], object))
+        positions, names = pd.factorize(np.array([name or id for id, name in self._sets().items()], object))
 
         def summed(by_trade: np.ndarray) -> np.ndarray:
             totals = np.zeros((len(names), *by_trade.shape[1:]))
@@ -86,6 +90,14 @@ class Cube:
         close_outs = None if self.close_outs is None else summed(self.close_outs)
         return Cube(summed(self.values), self.dates, dict.fromkeys(names, ""), close_outs)
 
+    def _sets(self) -> Mapping[str, str | None]:
+        if None in self.trades.values():
+            raise InputError(
+                "ORE's own cube does not say which trades net: give ORE's portfolio XML as --portfolio "
+                "(portfolio=), or use the run's rawcube file"
+            )
+        return self.trades
+
     def _records(self) -> Iterator[tuple[str, np.ndarray, np.ndarray, np.ndarray]]:
         """Each id in order, with its date indices, samples from 1, and values. Day 0 is one row, sample 0."""
         _, dates, paths = self.values.shape
@@ -95,8 +107,28 @@ class Cube:
             yield id, index, sample, np.append(self.values[i, 0, 0], self.values[i, 1:])
 
 
-def read_cube(path: PathLike) -> Cube:
-    """Read a rawcube or netcube file. A netcube holds values after collateral."""
+def read_cube(path: PathLike, portfolio: PathLike | None = None) -> Cube:
+    """Read a rawcube, a netcube, or the cube that ORE's simulation saves (cube.csv.gz).
+
+    A netcube holds values after collateral. ORE's own cube has no netting sets: they come from its
+    `portfolio` XML.
+    """
+    data = read_bytes(path, MAX_BULK_BYTES)
+    if engine_cube.is_engine_cube(data):
+        cube = Cube(*engine_cube.parse(data, str(path)))
+    else:
+        del data
+        cube = _read_report(path)
+    if portfolio is None:
+        return cube
+    sets = netting_sets_of_trades(portfolio)
+    for id in cube.trades:
+        if id not in sets:
+            raise InputError(f"{portfolio} has no trade {id!r}, which {path} holds")
+    return replace(cube, trades={id: sets[id] for id in cube.trades})
+
+
+def _read_report(path: PathLike) -> Cube:
     table = read_table(
         path, lambda row: {"sample", "value"} <= {*map(key, row)}, ",".join(_TITLES), limit=MAX_BULK_BYTES
     )
@@ -116,7 +148,7 @@ def read_cube(path: PathLike) -> Cube:
 def read_numeraire(path: PathLike, cube: Cube) -> np.ndarray:
     """The numeraire (date, path) of a cube, from the aggregation scenario data of the same run of ORE."""
     try:
-        lines = pd.read_csv(Path(path), names=["date", "sample", "key", "value"], dtype=str, skiprows=2)
+        lines = pd.read_csv(user_path(path), names=["date", "sample", "key", "value"], dtype=str, skiprows=2)
         keys = lines["date"][lines["date"].str.fullmatch(r"# \d+")].tolist()
         rows = lines[~lines["date"].str.startswith("#")].astype(float)
         rows = rows[rows["key"] == keys.index(f"# {_NUMERAIRE}")]
@@ -163,11 +195,13 @@ def _counts(column: Column) -> np.ndarray:
 
 def write_cube(cube: Cube, path: PathLike) -> None:
     """Write a rawcube file or, given `cube.netted()`, a netcube file. Values keep all their digits."""
-    for i, (id, index, sample, values) in enumerate(cube._records()):
-        names = [pd.Categorical([name]).repeat(len(index)) for name in (id, cube.trades[id])]
-        dates = pd.Categorical.from_codes(index, cube.dates.astype(str))
-        frame = pd.DataFrame(dict(zip(_TITLES, (*names, index, dates, sample, 0, values), strict=True)))
-        write_csv(frame, path, mode="a" if i else "w", header=not i)
+    sets = cube._sets()
+    with whole_file(path) as draft:
+        for i, (id, index, sample, values) in enumerate(cube._records()):
+            names = [pd.Categorical([name]).repeat(len(index)) for name in (id, sets[id])]
+            dates = pd.Categorical.from_codes(index, cube.dates.astype(str))
+            frame = pd.DataFrame(dict(zip(_TITLES, (*names, index, dates, sample, 0, values), strict=True)))
+            write_csv(frame, draft, mode="a" if i else "w", header=not i)
 
 
 def write_engine_cube(cube: Cube, folder: PathLike) -> None:
@@ -183,23 +217,24 @@ def write_engine_cube(cube: Cube, folder: PathLike) -> None:
     settings = {"Grid": days, "Calendar": "NullCalendar", "Sequence": "Sobol", "Seed": 1, "Samples": paths}
     grid = "".join(f"<{tag}>{value}</{tag}>" for tag, value in settings.items())
 
-    (folder := Path(folder)).mkdir(parents=True, exist_ok=True)
-    (folder / "grid.xml").write_text(f"<Simulation><Parameters>{grid}</Parameters></Simulation>\n")
-
     def heading(*lines: Any, **tags: Any) -> str:
         return "".join(f"# {line}\n" for line in (*(f"{t:<11}: {v}" for t, v in tags.items()), *lines))
 
-    with open(folder / "cube.csv", "w", encoding="utf-8", newline="\n") as file:
-        sizes = {"numIds": ids, "numDates": dates - 1, "samples": paths, "depth": 1}
-        file.write(heading(*cube.dates[1:], asof=cube.dates[0], **sizes, usesDblPrc="true", dates=""))
-        file.write(heading(*sorted(cube.trades), ids="") + "#id,date,sample,depth,value\n")
-        for i, (_, index, sample, values) in enumerate(cube._records()):
-            rows = zip(index.tolist(), np.maximum(sample - 1, 0).tolist(), values.tolist(), strict=True)
-            file.writelines(f"{i},{date},{each},0,{value!r}\n" for date, each, value in rows)
-    # ORE skips two lines of titles.
-    top = (
-        heading(f"{_NUMERAIRE},", dimDates=dates - 1, dimSamples=paths, keys=1)
-        + 2 * "#date,sample,key,value\n"
-    )
-    ones = (f"{date},{each},0,1\n" for date in range(1, dates) for each in range(paths))
-    (folder / "scenariodata.csv").write_text(top + "".join(ones), newline="\n")
+    with whole_files() as draft_of:
+
+        def opened(name: str) -> TextIO:
+            return open(draft_of(user_path(folder) / name), "w", encoding="utf-8", newline="\n")
+
+        with opened("grid.xml") as file:
+            file.write(f"<Simulation><Parameters>{grid}</Parameters></Simulation>\n")
+        with opened("cube.csv") as file:
+            sizes = {"numIds": ids, "numDates": dates - 1, "samples": paths, "depth": 1}
+            file.write(heading(*cube.dates[1:], asof=cube.dates[0], **sizes, usesDblPrc="true", dates=""))
+            file.write(heading(*sorted(cube.trades), ids="") + engine_cube.titles(cube.trades))
+            for i, (_, index, sample, values) in enumerate(cube._records()):
+                rows = zip(index.tolist(), np.maximum(sample - 1, 0).tolist(), values.tolist(), strict=True)
+                file.writelines(f"{i},{date},{each},0,{value!r}\n" for date, each, value in rows)
+        with opened("scenariodata.csv") as file:
+            file.write(heading(f"{_NUMERAIRE},", dimDates=dates - 1, dimSamples=paths, keys=1))
+            file.write(2 * "#date,sample,key,value\n")  # ORE skips two lines of titles
+            file.writelines(f"{date},{each},0,1\n" for date in range(1, dates) for each in range(paths))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
 from collections.abc import Mapping
 from itertools import pairwise
@@ -13,8 +14,9 @@ import numpy as np
 import pandas as pd
 
 from simcal.errors import InputError, one_of
+from simcal.files import PathLike, user_path, whole_files
 from simcal.formats.ore_cube import Cube, read_cube, read_numeraire, write_cube
-from simcal.formats.table import PathLike, write_csv
+from simcal.formats.table import write_csv
 from simcal.market.curves import Curve, Market
 from simcal.market.dates import DAYS_PER_YEAR, basel_year
 from simcal.risk.exposure.cube import exposure_from_cube
@@ -42,18 +44,21 @@ def write_reports(
     funding: Funding | None = None,
     collateral: Collateral | Mapping[str, Collateral] | None = None,
     scenario_data: PathLike | None = None,
+    portfolio: PathLike | None = None,
     overwrite: bool = False,
 ) -> Exposure:
     """Write exposure_nettingset_ID.csv, exposure_trade_ID.csv, xva.csv and netcube.csv into the folder `out`.
 
-    `cube` is a `Cube`, or a rawcube or netcube file. The Basel figures need the discount `rate`, CVA the
-    `counterparty` (one for all, or by netting set), DVA `own_credit`, and FCA and FBA `funding` and `rate`.
+    `cube` is a `Cube`, or a file that `read_cube` takes with `portfolio`.
+
+    The Basel figures need the discount `rate`, CVA the `counterparty` (one for all, or by netting set),
+    DVA `own_credit`, and FCA and FBA `funding` and `rate`.
     What lacks its input is #N/A. `collateral` applies to a rawcube with close-out values, and needs ORE's
     `scenario_data` file. As in ORE, PFE is discounted, integrals take each period's end, and a trade's
     figures are those that it would have alone. Returns the netting sets' figures, all discounted.
     """
-    cube = cube if isinstance(cube, Cube) else read_cube(cube)
-    net, folder, is_raw = cube.netted(), Path(out), any(cube.trades.values())
+    cube = cube if isinstance(cube, Cube) else read_cube(cube, portfolio)
+    net, folder, is_raw = cube.netted(), user_path(out), any(cube.trades.values())
     market = Market(rate=0.0 if rate is None else rate, date=cube.dates[0])
     credit = {id: each.on(market) for id, each in _by_set("counterparty", counterparty, Credit, net).items()}
     check_kind("own_credit", own_credit, Credit)
@@ -187,16 +192,13 @@ def _write(folder: Path, tables: dict[str, pd.DataFrame], net: Cube | None, over
     name, count = Counter(map(str.casefold, tables)).most_common(1)[0]
     if count > 1:
         raise InputError(f"ids that differ only in case would share the file {name}")
-    try:
-        for name in (*tables, *["netcube.csv"] * (net is not None)):
-            if (folder / name).exists() and not overwrite:
-                raise InputError(
-                    f"{folder / name} exists: choose another folder, or give --overwrite (overwrite=True)"
-                )
-        folder.mkdir(parents=True, exist_ok=True)
+    for name in (*tables, *["netcube.csv"] * (net is not None)):
+        if os.path.exists(folder / name) and not overwrite:
+            raise InputError(
+                f"{folder / name} exists: choose another folder, or give --overwrite (overwrite=True)"
+            )
+    with whole_files() as draft_of:
         for name, table in tables.items():
-            write_csv(table, folder / name, na_rep="#N/A", float_format="%.12g")
+            write_csv(table, draft_of(folder / name), na_rep="#N/A", float_format="%.12g")
         if net is not None:
-            write_cube(net, folder / "netcube.csv")
-    except OSError as error:
-        raise InputError(f"cannot write {error.filename or folder}: {error.strerror}") from None
+            write_cube(net, draft_of(folder / "netcube.csv"))
