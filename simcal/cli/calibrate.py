@@ -37,6 +37,18 @@ def calibrate(
     column: Annotated[
         list[str] | None, Option(metavar="NAME=TITLE", help="The file's title for a column. Repeatable.")
     ] = None,
+    code: Annotated[
+        list[str] | None, Option(metavar="NAME:CELL=MEANING", help="As in type:1=put. Repeatable.")
+    ] = None,
+    unit: Annotated[
+        list[str] | None, Option(metavar="NAME=UNIT", help="As in rate=% or expiry=months. Repeatable.")
+    ] = None,
+    row: Annotated[
+        list[str] | None, Option(metavar="TITLE=VALUE", help="Read only the rows with this cell. Repeatable.")
+    ] = None,
+    day_first: Annotated[
+        bool | None, Option("--day-first/--month-first", help="The order in dates such as 03/04/2025.")
+    ] = None,
     expiry: Annotated[str | None, Option(help="Of every row, where the file has none.")] = None,
     exercise: Annotated[str | None, Option(help="european or american. By default, as prices show.")] = None,
     delta: Annotated[str | None, Option(help="spot or forward, optionally with -premium-adjusted.")] = None,
@@ -62,7 +74,11 @@ def calibrate(
     with telling_of_compilation():
         quotes = read_quotes(
             file,
-            columns=dict(map(_column_title, column or ())),
+            columns=_pairs(column, "--column", "strike=K"),
+            codes=_codes(code),
+            unit=_pairs(unit, "--unit", "rate=%"),
+            row=_pairs(row, "--row", "Exchange=C") or None,
+            day_first=day_first,
             date=date,
             underlying=underlying,
             expiry=expiry,
@@ -85,11 +101,21 @@ def calibrate(
         print_fit(result, file.name, "--expiries, --z or --all-quotes")
 
 
-def _column_title(text: str) -> tuple[str, str]:
-    name, _, title = text.partition("=")
-    if not title:
-        raise typer.BadParameter(f"write NAME=TITLE, as in strike=K, not {text!r}", param_hint="--column")
-    return name, title
+def _pairs(texts: list[str] | None, option: str, example: str) -> dict[str, str]:
+    for text in texts or ():
+        if not text.partition("=")[2]:
+            raise typer.BadParameter(f"write it as in {example}, not {text!r}", param_hint=option)
+    return dict(text.split("=", 1) for text in texts or ())
+
+
+def _codes(texts: list[str] | None) -> dict[str, dict[str, str]]:
+    found: dict[str, dict[str, str]] = {}
+    for text, meaning in _pairs(texts, "--code", "type:1=put").items():
+        if ":" not in text:
+            raise typer.BadParameter(f"write it as in type:1=put, not {text}={meaning}", param_hint="--code")
+        name, cell = text.split(":", 1)
+        found.setdefault(name, {})[cell] = meaning
+    return found
 
 
 def fit_facts(result: QuoteFit) -> dict[str, Any]:

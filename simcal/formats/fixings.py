@@ -1,47 +1,143 @@
-"""A file of past closes."""
+"""Past closes: a column for each underlying, a row for each close, a download, or ORE's lines."""
 
 from __future__ import annotations
 
-from typing import Any
+import re
+from collections.abc import Collection, Iterable
+from typing import Unpack
 
 import numpy as np
 import pandas as pd
 
 from simcal.errors import InputError
-from simcal.formats.sheets import PathLike
-from simcal.formats.table import key, read_table
+from simcal.files import PathLike
+from simcal.formats.cells import key, letters, listed
+from simcal.formats.column import Column
+from simcal.formats.layout import Layout, TableOptions
+from simcal.formats.sheets import read_bytes, sheet_of_lines
+from simcal.formats.table import Table, find_tables, has_title, only_table, table_of
 
-_DATES = "date fixing_date day"
-_NAMES = "underlying name ticker symbol"
-_CLOSES = "fixing close spot price value"
+_DATES = (
+    "date fixing_date day observation_date trade_date trading_date as_of_date datetime timestamp time_period"
+)
+_NAMES = "underlying name ticker symbol index_name index_id"
+_CLOSES = "fixing close closing_price close_price close/last px_last last last_price settle settlement spot "
+_CLOSES += "price value fixing_value index_value"
+# What a download shows beside the close.
+_BESIDE = re.compile(r"(px)?(open|high|low|volume|vol|change|adj(usted)?close)(price)?")
+_NEEDS = 'give `columns`, as in {"date": "TITLE", "fixing": "TITLE"}'
+# ORE names an equity EQ-ACME and an FX rate FX-ECB-EUR-USD. Its other indices are mostly interest rates.
+_ORE_PRICE = re.compile(r"(?:EQ|COMM)-(.+)|FX-.+-(\w{3}-\w{3})", re.IGNORECASE)
 
 
-def read_fixings(path: PathLike, *, sheet: str | None = None) -> pd.DataFrame:
-    """Closes with a row per date and a column per underlying, from CSV, Excel or Parquet.
+def read_fixings(
+    path: PathLike, underlying: str | None = None, **options: Unpack[TableOptions]
+) -> pd.DataFrame:
+    """Read closes, and return them with a row per date and a column per underlying.
 
-    The file has a `date` column, and either a column for each underlying, or `underlying` and `fixing`.
+    With `underlying` the result is one series under that name: the file's only one, or the one of that
+    name. `columns` may name the `date`, `underlying` and `fixing`. See docs/tables.md.
     """
-    titles = set(map(key, _DATES.split()))
-    table = read_table(
-        path, lambda row: bool(titles & set(map(key, row))), "a column named 'date'", sheet=sheet
-    )
-    dates = table.need(_DATES)
-    if (names := table.find(_NAMES)) is not None:
-        columns: list[tuple[Any, Any]] = [(names.cells, table.need(_CLOSES))]
-    else:
-        columns = [
-            (each.title, each)
-            for each in table.columns
-            if each is not dates and each.title and each.is_numeric
-        ]
+    layout = Layout.of(options, ("date", "underlying", "fixing"), "fixing")
+    table = _table(path, layout)
+    # Under titles in another language, several columns may be the open, the high and the low of one series.
+    guesses = [
+        each for each in table.columns if each.is_dated and (len(table.columns) == 2 or not each.title)
+    ]
+    dates = table.find(_DATES) or next(iter(guesses), None)
+    if dates is None:
+        raise InputError(f"{path} needs a column of dates: {_NEEDS}; its header is {table.header}")
+    series = _series(table, dates)
+    if underlying is not None:
+        chosen = list(series) if len(series) == 1 else _meaning(underlying, series)
+        if len(chosen) != 1:
+            how = '`row` as "NAME"' if table.find(_NAMES) else '`columns` as {"fixing": "NAME"}'
+            raise InputError(
+                f"{path} does not show which series is {underlying}: give {how} with one of {listed(series)}"
+            )
+        series = {underlying: series[chosen[0]]}
     parts = []
-    for name, column in columns:
-        closes = column.numbers()
-        column.require(~(closes <= 0) & ~np.isinf(closes), "must be a number above 0")
-        parts.append(pd.DataFrame({"date": dates.dates(), "underlying": name, "close": closes}))
-    if not parts:
-        raise InputError(f"{path} needs a column of closes beside its dates")
-    rows = pd.concat(parts).dropna().drop_duplicates()
-    for date, name, _ in rows[rows.duplicated(["date", "underlying"])].to_numpy()[:1]:
-        raise InputError(f"{path} has two different fixings of {name} on {date:%Y-%m-%d}")
-    return rows.pivot(index="date", columns="underlying", values="close")
+    for name, (rows, column) in series.items():
+        closes = column[rows].numbers()
+        column[rows].require(
+            ~(closes <= 0), f"must be above 0. If this is not the column of closes, {_NEEDS}"
+        )
+        given = np.flatnonzero(np.isfinite(closes))
+        days = dates[rows][given].dates()
+        parts.append(pd.DataFrame({"date": days, "underlying": name, "close": closes[given]}))
+    if (found := pd.concat(parts).drop_duplicates()).empty:
+        raise InputError(f"{path} has no closes: {_NEEDS}; its header is {table.header}")
+    for date, name, _ in found[found.duplicated(["date", "underlying"])].to_numpy()[:1]:
+        raise InputError(
+            f"{path} has two different fixings of {name} on {date:%Y-%m-%d}: keep one close a day. "
+            'If a column tells them apart, give `columns` as {"underlying": "TITLE"}, '
+            'or `row` as {"TITLE": "VALUE"}'
+        )
+    return found.pivot(index="date", columns="underlying", values="close")
+
+
+def under_names(closes: pd.DataFrame, underlyings: Collection[str]) -> pd.DataFrame:
+    """Return the closes with each series under the one of the `underlyings` that it stands for."""
+    if len(underlyings) == len(closes.columns) == 1 and has_title(closes.columns, _CLOSES):
+        return closes.set_axis(list(underlyings), axis=1)
+    found = {name: _meaning(name, closes.columns) for name in underlyings}
+    return closes.rename(
+        columns={each[0]: name for name, each in found.items() if len(each) == 1 and each[0] not in found}
+    )
+
+
+def _meaning(underlying: str, names: Iterable[str]) -> list[str]:
+    """Return the names that are the underlying's in any letter case, or else ORE's for it."""
+    return [name for name in names if name.casefold() == underlying.casefold()] or [
+        name
+        for name in names
+        if (ore := _ORE_PRICE.fullmatch(name)) and letters(ore[1] or ore[2]) == letters(underlying)
+    ]
+
+
+def _table(path: PathLike, layout: Layout) -> Table:
+    data, source = read_bytes(path), str(path)
+    if lines := sheet_of_lines(data, source, ["date", "underlying", "fixing"]):
+        return table_of(lines, source, layout)
+
+    def is_header(row: list[str]) -> int:
+        is_data = any(re.fullmatch(r"[\d\W]+", cell) and cell != "%" for cell in row[:2])
+        return 0 if is_data or len(row) < 2 else 1 + 2 * has_title(row, _DATES) + has_title(row, _CLOSES)
+
+    tables = find_tables(data, source, is_header, lambda _: "a row of titles, such as date,close", layout)
+    return only_table(tables, source)
+
+
+def _series(table: Table, dates: Column) -> dict[str, tuple[np.ndarray, Column]]:
+    """Return each series by its name, as some rows of a column."""
+    closes, everywhere = table.find(_CLOSES), np.arange(len(table))
+    if (names := table.find(_NAMES)) is not None:
+        if closes is None:
+            raise InputError(
+                f"{table.source} needs a column of closes: {_NEEDS}; its header is {table.header}"
+            )
+        names.require((names.cells != "") | (closes.cells == ""), "is missing: give each row its underlying")
+        groups = pd.Series(everywhere).groupby(names.map(str.casefold)).indices
+        # A name in two letter cases is one series, under its usual spelling.
+        found = {pd.Series(names.cells[rows]).mode()[0]: (rows, closes) for rows in groups.values()}
+        prices = {name: each for name, each in found.items() if _ORE_PRICE.fullmatch(name)}
+        return prices if prices and all("-" in name or name.isupper() for name in found) else found
+    numeric = [each for each in table.columns if each.is_numeric and each.title != dates.title]
+    beside = [each for each in numeric if _BESIDE.fullmatch(key(each.title))]
+    # LOW, OPEN and SPOT are tickers too, so one such title does not make a file a download of one series.
+    if closes and (closes.name or (beside and key(closes.title) != "spot")):
+        return {closes.title: (everywhere, closes)}
+    if not any(each.title for each in numeric):
+        # yfinance writes the field and the ticker in two rows above the row that has only the title Date.
+        labelled = [(each, [cell for cell in each.above[:2] if key(cell) != "close"]) for each in numeric]
+        return {
+            names[0]: (everywhere, each) for each, names in labelled if len(names) == 1 < len(each.above)
+        } or {"": (everywhere[:0], dates)}
+    if len(beside) > 2 or len(beside) == len(numeric) > 1:
+        raise InputError(f"{table.source} needs a column of closes: {_NEEDS}; its header is {table.header}")
+    titled = [table.layout.decoded("fixing", each) for each in numeric if each.title]
+    if len({each.title for each in titled}) < len(titled):
+        raise InputError(
+            f"{table.source} has two columns with one title: rename one; they are {table.header}"
+        )
+    return {each.title: (everywhere, each) for each in titled}

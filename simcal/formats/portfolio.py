@@ -3,6 +3,8 @@
 import dataclasses
 import datetime
 import functools
+import itertools
+import json
 import re
 import types
 import typing
@@ -10,9 +12,13 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from simcal.errors import InputError, number, one_of
-from simcal.formats.cells import MISSING, Spelling, key
-from simcal.formats.quotes.axes import years_of
-from simcal.formats.table import PathLike, read_table
+from simcal.files import PathLike
+from simcal.formats.cells import MISSING, PER_UNIT, Spelling, as_cell, key, listed, unit_in_cell, years_of
+from simcal.formats.column import TIME_UNITS, Column
+from simcal.formats.faults import Faults
+from simcal.formats.layout import Layout, TableOptions, titled
+from simcal.formats.sheets import read_bytes
+from simcal.formats.table import Table, find_tables, only_table
 from simcal.market.calendars import schedule
 from simcal.market.dates import as_date, calendar_dates, years
 from simcal.scenarios.timeline import MAX_HORIZON
@@ -23,7 +29,7 @@ from simcal.trades.portfolio import MAX_TRADES, Portfolio
 from simcal.trades.trades import Trade
 
 _ALIASES = {
-    "id": "trade trade_id name",
+    "id": "trade trade_id deal deal_id name",
     "type": "trade_type product",
     "underlying": "underlyings",
     "expiry": "maturity expiration expiry_date maturity_date",
@@ -40,7 +46,7 @@ _FIELDS = {key(field.name): field.name for kind in TRADE_TYPES.values() for fiel
 _FIELDS |= {key(title): name for name, titles in _ALIASES.items() for title in (name, *titles.split())}
 # Any other column is refused, since a misspelt "quantity" would otherwise be a quantity of 1.
 _REMARKS = re.compile("(remark|comment|note|description|book|desk|trader|portfolio)s?")
-_OTHER_UNIT = re.compile(r"[(\[].*(000|thousand|million|month|week|day|\b(bps?|k|m[mn]?)\b)", re.IGNORECASE)
+_OTHER_UNIT = re.compile(r"[(\[].*(000|thousand|million|\b(k|m[mn]?)\b)", re.IGNORECASE)
 _EVERY = re.compile(r"every +(\w+)(?: +(\S+))?", re.IGNORECASE)
 _CHOICES = {
     f.name for kind in TRADE_TYPES.values() for f in dataclasses.fields(kind) if type(f.default) is str
@@ -54,7 +60,7 @@ _WORDS: dict[str, dict[str, str]] = {
     "kind": {key(word): kind for kind in BARRIER_KINDS for word in (kind, kind.replace("and", ""))},
     "basket": {"worstof": "worst", "bestof": "best"},
 }
-_SIGNS = {"buy": 1, "long": 1, "sell": -1, "short": -1}
+_SIGNS = {"buy": 1, "b": 1, "long": 1, "sell": -1, "s": -1, "short": -1}
 
 
 class _FieldTypes(NamedTuple):
@@ -83,43 +89,98 @@ def _fields_of(name: str) -> dict[str, _FieldTypes]:
     return found
 
 
-def read_portfolio(
-    path: PathLike, netting_sets: Sequence[NettingSet] = (), *, sheet: str | None = None, **settings: Any
-) -> Portfolio:
-    """A portfolio from a table with a trade on each row. `settings` are the keywords of `Portfolio`.
+def read_portfolio(path: PathLike, netting_sets: Sequence[NettingSet] = (), **options: Any) -> Portfolio:
+    """Read a portfolio from a table with a trade on each row. One error lists all the rows that are wrong.
 
     The columns are `id`, `type` and the fields of the trade classes; an empty cell takes the default.
-    A list, such as fixings, is one cell with spaces between its items.
+    A list, such as fixings, is one cell with spaces between its items. `options` are those of every table
+    (docs/tables.md), `ignore` with the titles of columns to leave out, and the keywords of `Portfolio`.
     """
-    trades = read_trades(path, sheet=sheet, netting_sets=[each.id for each in netting_sets])
-    return Portfolio(trades, netting_sets, **settings)
+    reading = {
+        name: options.pop(name) for name in (*TableOptions.__annotations__, "ignore") if name in options
+    }
+    trades = read_trades(path, netting_sets=[each.id for each in netting_sets], **reading)
+    return Portfolio(trades, netting_sets, **options)
 
 
-def read_trades(path: PathLike, *, sheet: str | None = None, **context: Any) -> list[Trade]:
-    """The trades in a file. `context` holds the keywords of `trades_from_rows`."""
-    table = read_table(
-        path,
-        lambda row: {"type", "id"} <= (found := {_FIELDS.get(key(title)) for title in row}) or len(found) > 3,
-        "the columns id, type, expiry and the fields of each type",
-        sheet=sheet,
+def read_trades(path: PathLike, *, ignore: str | Sequence[str] = (), **options: Any) -> list[Trade]:
+    """Read the trades in a file. `options` are those of every table, and those of `trades_from_rows`."""
+    reading = {name: options.pop(name) for name in TableOptions.__annotations__ if name in options}
+    layout, source = Layout.of(reading, list(dict.fromkeys(_FIELDS.values()))), str(path)
+
+    def is_header(row: list[str]) -> int:
+        found = {_FIELDS.get(key(title)) for title in row} - {None}
+        return len(found) * (len(found) > 1)
+
+    needs = (
+        'the columns id, type, expiry and the fields of each type: name them as in `columns` {"id": "TITLE"}'
     )
+    table = only_table(find_tables(read_bytes(path), source, is_header, lambda _: needs, layout), source)
     if len(table) > MAX_TRADES:
         raise InputError(f"{path} has {len(table):,} trades; the limit is {MAX_TRADES:,}")
-    has_id = any(_FIELDS.get(key(column.title)) == "id" for column in table.columns)
-    columns = [column for column in table.columns if column.title or not has_id]
-    for column in columns:
-        if _OTHER_UNIT.search(column.title) and key(column.title) in _FIELDS:
-            raise InputError(f"{path}: write {column.title!r} in plain units, and times as tenors such as 6M")
-    titles, book = [column.title for column in columns], _TradeReader(table.columns[0].spelling, **context)
-    cells = [
-        column.map(lambda cell: re.sub(r"(?<=\d)(?![\d.,]| ?%)", "%", cell))
-        if column.titled_percent
-        else column.cells
-        for column in columns
-    ]
-    for row, *values in zip(table.columns[0].rows, *cells, strict=True):
-        book.add(zip(titles, values, strict=True), str(path), row)
-    return book.trades
+    book = _TradeReader(table.columns[0].spelling, **options)
+    fields = _fields(table, [ignore] if isinstance(ignore, str) else ignore or (), book.faults)
+    for row, *values in zip(table.columns[0].rows, *(cells for _, cells in fields), strict=True):
+        book.add(zip((title for title, _ in fields), values, strict=True), row)
+    return book.finished(source)
+
+
+def _fields(table: Table, ignore: Sequence[str], faults: Faults) -> list[tuple[str, Any]]:
+    """Return the field and the cells of each column that counts. An unknown column is one of the `faults`."""
+    titles, named = [column.title for column in table.columns], table.layout.columns
+    ignored = {place for title in ignore for place in titled(str(title), titles)}
+    has_id = "id" in named or any(_FIELDS.get(key(title)) == "id" for title in titles)
+    found, unknown = list[tuple[str, Any]](), []
+    for place, column in enumerate(table.columns):
+        name = column.name or _FIELDS.get(key(column.title), "")
+        is_displaced = place in ignored or name in named or (has_id and not column.title)
+        if not column.name and (is_displaced or not (name or _counts(column))):
+            continue
+        if name:
+            found.append((name, _with_units(table.layout.decoded(name, column), name)))
+        else:
+            unknown.append(column.title)
+    if unknown:
+        faults.found.append(
+            f"{table.source}: no trade has a field {listed(map(repr, unknown))}. Name such a column, as in "
+            f'`columns` {{"quantity": "{unknown[0]}"}}, '
+            f"or leave it out with `ignore` {json.dumps(unknown, ensure_ascii=False)}"
+        )
+    if lacking := [name for name in ("id", "type", "expiry") if name not in dict(found)]:
+        faults.found.append(
+            f"{table.source} has no column for {' or '.join(lacking)}: name it, as in `columns` "
+            f'{{"{lacking[0]}": "TITLE"}}, or give every row\'s value, as in {{"type": "=european"}} or '
+            '{"id": "=T{row}"}. '
+            f"Its header is {table.header}"
+        )
+        faults.refuse()
+    return found
+
+
+def _counts(column: Column) -> bool:
+    """Return whether a column of an unknown title holds something other than remarks."""
+    return not _is_remark(column.title) and any(cell.lower() not in MISSING for cell in set(column.cells))
+
+
+def _is_remark(title: str) -> bool:
+    return title.startswith("#") or bool(_REMARKS.fullmatch(key(title)))
+
+
+def _with_units(column: Column, name: str) -> Any:
+    """Return the cells with the column's factor applied, and its unit written after each bare number."""
+    if column.scale not in (None, 1):
+        column = column.holding([as_cell(float(f"{each:.15g}")) for each in column.numbers()], name)
+    elif _OTHER_UNIT.search(column.title) and not column.name:
+        raise InputError(
+            f"{column.source}: {column.title!r} is not in plain units: give its factor, as in `columns` "
+            f'{{"{name}": "{column.title} * 1000"}}'
+        )
+    is_time = column.unit in TIME_UNITS[:-1] and not name.endswith(column.unit)
+    if not is_time and PER_UNIT.get(column.unit, 1) == 1:
+        return column.cells
+    unit = column.unit[0].upper() if is_time else column.unit
+    bare = re.compile(r"(?<![\w./-])(-?\d[\d.,]*\d|-?\d)(?![\w./-]|,\d| ?[%A-Za-z])")
+    return column.map(lambda cell: bare.sub(rf"\1{unit}", cell))
 
 
 def trades_from_rows(
@@ -142,8 +203,8 @@ def trades_from_rows(
     texts = [value for row in rows for value in row.values() if isinstance(value, str)]
     book = _TradeReader(Spelling([texts]), today, underlyings, netting_sets, may_have_expired)
     for line, row in enumerate(rows, 1):
-        book.add(row.items(), source, line)
-    return book.trades
+        book.add(row.items(), line)
+    return book.finished(source)
 
 
 class _TradeReader:
@@ -161,6 +222,7 @@ class _TradeReader:
         self.checks_dates = bool(today or underlyings) and not may_have_expired
         self.known = {"underlying": underlyings, "netting_set": netting_sets}
         self.trades: list[Trade] = []
+        self.faults, self.bad_rows = Faults(), dict[str, list[int]]()
         self.rows_by_id: dict[str, int] = {}
         self.counterparties: dict[str, str] = {}
         self.spellings: dict[tuple[str, str], str] = {}
@@ -168,16 +230,24 @@ class _TradeReader:
         self.regular_dates = functools.cache(self._regular_dates)
         self.name = functools.cache(self._name)
 
-    def add(self, row: Iterable[tuple[str, Any]], source: str, line: int) -> None:
+    def add(self, row: Iterable[tuple[str, Any]], line: int) -> None:
         try:
-            trade = self._trade(_cells(row))
+            cells = _cells(row)
+            if "id" in cells and self.rows_by_id.setdefault(id := str(cells["id"]), line) != line:
+                raise InputError(f"the id {id!r} is taken by row {self.rows_by_id[id]}")
+            trade = self._trade(cells)
             if self.checks_dates:
                 trade.dated(self.today)
-            if self.rows_by_id.setdefault(trade.id, line) != line:
-                raise InputError(f"the id {trade.id!r} is taken by row {self.rows_by_id[trade.id]}")
+            self.trades.append(trade)
         except InputError as error:
-            raise InputError(f"{source}, row {line}: {error}") from None
-        self.trades.append(trade)
+            self.bad_rows.setdefault(str(error), []).append(line)
+
+    def finished(self, source: str) -> list[Trade]:
+        """Return the trades, or refuse all the bad rows. Rows with the same fault share a line."""
+        for fault, lines in self.bad_rows.items():
+            self.faults.found.append(f"{source}, row{'s' * (len(lines) > 1)} {_ranges(lines)}: {fault}")
+        self.faults.refuse()
+        return self.trades
 
     def _trade(self, cells: dict[str, Any]) -> Trade:
         if "type" not in cells:
@@ -185,7 +255,7 @@ class _TradeReader:
         kind, direction = _word("type", cells.pop("type")), cells.pop("direction", None)
         if kind in ("call", "put") and _word("option", cells.setdefault("option", kind)) == kind:
             kind = "european"
-        takes = _fields_of(one_of("type", kind, TRADE_TYPES))
+        takes = _fields_of(_choice("type", kind, TRADE_TYPES))
         is_basket = "basket" in cells
         fields = self._parties(cells, is_basket, TRADE_TYPES[kind].on_underlying)
         regular = {n: m for n in cells if n.endswith("fixings") and (m := _EVERY.fullmatch(str(cells[n])))}
@@ -200,10 +270,10 @@ class _TradeReader:
         for name, every in regular.items() if "expiry" in fields else ():
             fields[name] = self.regular_dates(fields.get("start", 0.0), fields["expiry"], *every.groups())
         for name in _LEVELS:
-            if "%" in str(cells.get(name)) and not (is_basket or _has_relative_strike(kind)):
+            if unit_in_cell(str(cells.get(name))) and not (is_basket or _has_relative_strike(kind)):
                 raise InputError(f"{name} must be a level of the underlying, not a percentage")
         if direction is not None:
-            sign = _SIGNS[one_of("direction", _word("direction", direction), _SIGNS)]
+            sign = _SIGNS[_choice("direction", _word("direction", direction), _SIGNS)]
             quantity = number("with a direction, the quantity", fields.get("quantity", 1.0), 0)
             fields["quantity"] = sign * quantity
         return make_trade(kind, **fields)
@@ -305,7 +375,7 @@ def _cells(row: Iterable[tuple[str, Any]]) -> dict[str, Any]:
                 raise InputError("the quantity is missing")
         elif name in cells:
             raise InputError(f"{name} is given twice, the second time as {title!r}")
-        elif name or not (title.startswith("#") or _REMARKS.fullmatch(key(title))):
+        elif name or not _is_remark(title):
             cells[name or title] = cell
     return cells
 
@@ -319,6 +389,23 @@ def _is_empty(name: str | None, cell: str) -> bool:
 def _word(name: str, cell: Any) -> str:
     """A choice as simcal spells it, such as "call" for C."""
     return _WORDS.get(name, {}).get(key(str(cell)), str(cell).lower())
+
+
+def _choice(name: str, word: str, allowed: Collection[str]) -> str:
+    if word not in allowed:
+        raise InputError(
+            f"{name} must be one of {', '.join(allowed)}, not {word!r}. For the table's own words give "
+            f'`codes`, as in {{"{name}": {{"{word}": "{next(iter(allowed))}"}}}}'
+        )
+    return word
+
+
+def _ranges(lines: list[int]) -> str:
+    """Return rising row numbers as a text such as "2 to 5, 9"."""
+    runs = [
+        [line for _, line in run] for _, run in itertools.groupby(enumerate(lines), lambda at: at[1] - at[0])
+    ]
+    return ", ".join(f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
 def _has_relative_strike(kind: str) -> bool:

@@ -2,7 +2,6 @@
 
 import contextlib
 import csv
-import datetime
 import gzip
 import io
 import itertools
@@ -12,7 +11,6 @@ import warnings
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import chardet
@@ -20,7 +18,8 @@ import numpy as np
 import pandas as pd
 
 from simcal.errors import InputError
-from simcal.formats.cells import TWO_WAYS
+from simcal.files import PathLike, user_path
+from simcal.formats.cells import as_cell
 
 MAX_BYTES = 100 * 10**6
 MAX_COLUMNS = 25_000
@@ -28,7 +27,22 @@ MAX_TITLE_ROWS = 50
 _MAX_LINE = 2 * 10**6
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252", "gb18030", "cp932")
 
-PathLike = str | os.PathLike[str]
+# Formats that people take for tables, by how their files begin, each with what to do instead.
+_AS_CSV = 'save the table as "CSV UTF-8" or as .xlsx'
+_OTHER_FORMATS = {
+    r"<(?=.*(?:fpml\.org|<FpML))": ("FpML", "book its trades in a table, or in ORE's portfolio XML"),
+    r"<(?=.*schemas-microsoft-com:office:spreadsheet)": ("an XML spreadsheet of Excel 2003", _AS_CSV),
+    r"<(?:!doctype html|html|table)": ("a web page", f"download the data itself, or {_AS_CSV}"),
+    r"<(?:\?xml|!--|(?=.*</\w))": ("XML", _AS_CSV),
+    r'\[?\s*\{\s*"|\[\s*\[': ("JSON", f"load it with pandas.read_json, and {_AS_CSV}"),
+    r"%PDF-": ("a PDF", _AS_CSV),
+    r"8=FIXT?\.": ("a log of FIX messages", _AS_CSV),
+    r"version https://git-lfs": ("a pointer of Git LFS", "fetch the file itself with `git lfs pull`"),
+    r"PK.*opendocument\.spreadsheet": ("an OpenDocument spreadsheet", _AS_CSV),
+    r"\x89HDF|ARROW1|\x80[\x02-\x05]": ("an HDF5, Feather or pickle file", "write it as Parquet or CSV"),
+}
+_LINE = re.compile(r"(\d[\d./-]{7,9})[ \t,;]+([A-Za-z][^\s,;]*)[ \t,;]+([^\s;]+?)[ \t,;]*")
+
 IsHeader = Callable[[list[str]], int]
 Rows = list[list[str]]
 
@@ -39,12 +53,15 @@ class Sheet(NamedTuple):
     columns: Callable[[int], list[np.ndarray]]
     """Reads all the cells from a row on."""
     separator: str = ""
+    first_row: int = 1
+    """The number by which messages call the first row."""
 
 
 def read_bytes(path: PathLike, limit: int = MAX_BYTES) -> bytes:
+    local = user_path(path)
     try:
-        _check_size(str(path), os.path.getsize(path), limit)
-        with (gzip.open if Path(path).suffix.lower() == ".gz" else open)(path, "rb") as file:
+        _check_size(str(path), os.path.getsize(local), limit)
+        with (gzip.open if local.suffix.lower() == ".gz" else open)(local, "rb") as file:
             data = file.read(limit + 1)
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
@@ -86,10 +103,26 @@ def _reading(source: str, kind: str) -> Iterator[None]:
         raise InputError(f"{source} is not a well-formed {kind}: {str(error).strip()}") from None
 
 
-def header_index(rows: Rows, is_header: IsHeader) -> int | None:
-    """The first of the rows that look most like a header."""
-    scores = [len(row) <= MAX_COLUMNS and any(row) and is_header(row) for row in rows]
-    return scores.index(max(scores)) if any(scores) else None
+def find_header(rows: Rows, is_header: IsHeader) -> tuple[int, list[str]] | None:
+    """Return the place and the titles of the first of the rows that look most like a header.
+
+    Where titles take two rows, an empty one takes the cell above it.
+    """
+    joined = [
+        [cell or upper for cell, upper in itertools.zip_longest(row, above, fillvalue="")]
+        if any(row)
+        else row
+        for above, row in zip([[], *rows], rows, strict=False)
+    ]
+    candidates = [*enumerate(rows), *(each for each in enumerate(joined) if each[1] != rows[each[0]])]
+    scores = [len(row) <= MAX_COLUMNS and any(row) and is_header(row) for _, row in candidates]
+    return candidates[scores.index(max(scores))] if any(scores) else None
+
+
+def other_format(data: bytes) -> tuple[str, str] | None:
+    """Return the name of a known format that holds no table, with advice, or None."""
+    start = data[:20_000].replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n").decode("latin-1")
+    return next((each for mark, each in _OTHER_FORMATS.items() if re.match(mark, start, re.I | re.S)), None)
 
 
 def is_text(data: bytes) -> bool:
@@ -100,11 +133,31 @@ def sheets_of(data: bytes | pd.DataFrame, source: str, is_header: IsHeader, limi
     """By name. A file that is not a workbook has one sheet, named ""."""
     if isinstance(data, pd.DataFrame):
         return _frame(data)
+    if other := other_format(data):
+        raise InputError(f"{source} is {other[0]}, which simcal does not read as a table: {other[1]}")
     if is_text(data):
         return {"": _delimited(text_of(data, source), source, is_header, limit)}
     kind, read = _BINARY[data[:4]]
     with _reading(source, kind):
         return read(data, source, limit)
+
+
+def sheet_of_lines(data: bytes, source: str, titles: list[str]) -> Sheet | None:
+    """Return lines of a date, a name and a value, as ORE writes them, under `titles`. Else return None."""
+    if not is_text(data) or other_format(data):
+        return None
+    rows = [titles]
+    for line in map(str.strip, text_of(data, source).split("\n")):
+        if found := _LINE.fullmatch(line):
+            rows.append(list(found.groups()))
+        elif not line.strip(",;") or line.startswith("#"):
+            rows.append([""] * 3)
+        elif any(map(any, rows[1:])):
+            raise InputError(f"{source}, row {len(rows)} must hold a date, a name and a value")
+        else:
+            return None
+    is_empty = not any(map(any, rows[1:]))
+    return None if is_empty else Sheet([titles], lambda _: list(np.array(rows, object).T), first_row=0)
 
 
 def _delimited(text: str, source: str, is_header: IsHeader, limit: int) -> Sheet:
@@ -119,11 +172,11 @@ def _delimited(text: str, source: str, is_header: IsHeader, limit: int) -> Sheet
         )
         return [cell.strip() for cell in cells]
 
-    def rank(separator: str) -> tuple[int, int]:
+    def rank(separator: str) -> tuple[int, ...]:
         rows = splits[separator]
-        if (start := header_index(rows[:MAX_TITLE_ROWS], is_header)) is None:
+        if (header := find_header(rows[:MAX_TITLE_ROWS], is_header)) is None:
             return 2, -max(map(len, rows))
-        return len(rows[start]) == 1, start
+        return len(header[1]) == 1, -is_header(header[1]), header[0]
 
     def columns(start: int) -> list[np.ndarray]:
         width = max(map(len, splits[separator][start:]))
@@ -132,7 +185,10 @@ def _delimited(text: str, source: str, is_header: IsHeader, limit: int) -> Sheet
         options: dict[str, Any] = {"na_filter": False, "skip_blank_lines": False, "skipinitialspace": True}
         with _reading(source, "table"):
             frame = pd.read_csv(body, sep=separator, names=range(width), dtype=object, **options)
-        return [frame[name].to_numpy(object) for name in frame]
+        found = [frame[name].to_numpy(object) for name in frame]
+        if '"' in text and len(frame) < text.count("\n") + (not text.endswith("\n")) - start:
+            _refuse_swallowed_rows(found, separator, f"{source}, row", start + 1)
+        return found
 
     with _reading(source, "table"):
         # Commas come last, since files with the other separators hold decimal commas.
@@ -141,20 +197,18 @@ def _delimited(text: str, source: str, is_header: IsHeader, limit: int) -> Sheet
     return Sheet(splits[separator][:MAX_TITLE_ROWS], columns, separator)
 
 
-def as_cell(value: Any, number_format: str = "") -> str:
-    """A typed value as text that reads only one way."""
-    if isinstance(value, str):
-        return value
-    if value is None or value is pd.NA or value is pd.NaT or (isinstance(value, float) and np.isnan(value)):
-        return ""
-    if isinstance(value, datetime.date):
-        return value.isoformat().removesuffix("T00:00:00")
-    if "%" in number_format and isinstance(value, int | float):
-        # A sign in quotation marks or after a backslash is only text, and the number is shown as it is.
-        is_scaled = "%" in re.sub(r'"[^"]*"|\\.', "", number_format)
-        return as_cell(round(100 * value, 12) if is_scaled else value) + "%"
-    text = str(value).removesuffix(".0")
-    return text + "0" if re.fullmatch(TWO_WAYS, text) else text
+def _refuse_swallowed_rows(columns: list[np.ndarray], separator: str, place: str, first_row: int) -> None:
+    """Refuse a cell of several lines that holds cells of its own, as two stray quotation marks make it."""
+    for column in columns:
+        for i, cell in enumerate(column):
+            # In a remark, a space follows the comma.
+            tight = cell.count(separator) - cell.count(separator + " ")
+            if "\n" in cell and (tight > 1 or cell.count(separator) >= max(len(columns) - 1, 1)):
+                raise InputError(
+                    f"{place} {first_row + i}: a quotation mark before {cell.splitlines()[0][:30]!r} is "
+                    f"closed only {cell.count(chr(10))} lines later, which would hide those rows: remove it, "
+                    "or put the cell on one line"
+                )
 
 
 def _frame(frame: pd.DataFrame) -> dict[str, Sheet]:
@@ -198,6 +252,8 @@ def _xlsx(data: bytes, source: str, limit: int) -> dict[str, Sheet]:
 
     archive = zipfile.ZipFile(io.BytesIO(data))
     _check_size(f"{source}, unpacked,", sum(member.file_size for member in archive.infolist()), limit)
+    if not any(name.endswith("workbook.xml") for name in archive.namelist()):
+        raise InputError(f"{source} is a zip archive, but no .xlsx workbook: unpack it, or {_AS_CSV}")
     book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
     for name in archive.namelist():
         # openpyxl shows such a cell as empty. A formula whose saved value is an empty text has t="str".

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from simcal.errors import InputError
-from simcal.formats.table import MAX_BULK_BYTES, PathLike, Table, read_table
+from simcal.files import PathLike
+from simcal.formats.table import MAX_BULK_BYTES, Table, read_table
 from simcal.market.grid import Grid
 
 _NUMBER = r"(-?\d+(?:[.,]\d+)?(?:e-?\d+)?)"

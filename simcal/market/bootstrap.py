@@ -184,32 +184,70 @@ def _premium_dates(quote: _Quote, today: datetime.date | None) -> tuple[np.ndarr
     return edges, payments[1:], (settlement - today).days / DAYS_PER_YEAR
 
 
-def hazard_curve(spreads: Any, recovery: float, rate: float | Curve = 0.0, date: Any = None) -> Curve:
+def hazard_curve(
+    spreads: Any, recovery: float, rate: float | Curve = 0.0, date: Any = None, *, coupon: Any = None
+) -> Curve:
     """From CDS par spreads, paid quarterly, Actual/360, with the accrued premium due at default.
 
     Each spread is (1 - recovery) E[P(default)] / E[sum(accrual x P(payment)) + accrued x P(default)], where
     P discounts at `rate`. With a `date`, a tenor such as "5Y" is the standard contract, which ends on
     20 June or 20 December.
 
+    With a `coupon`, one number or one by maturity, the quotes are upfronts: the shares of the notional that
+    the buyer pays for protection at that running coupon, without the accrued premium.
+
     >>> round(hazard_curve({5: 0.012}, recovery=0.4).values[0], 5)  # 0.012 / 0.6, for 365 days in 360
     0.02028
     """
-    loss = 1 - number("recovery (0.4 is 40%)", recovery, 0, 0.999)
-    today, market = date and as_date(date), Market(rate=rate)
-    quotes = _in_order("CDS spread (0.01 is 100 bp)", spreads, today, (0, 0.999), _standard_cds_years)
-    number("the first maturity of a CDS, in years", quotes[0].time, 0, above=True)
-    premiums = [_premium_dates(quote, today) for quote in quotes]
+    return _CdsQuotes(spreads, recovery, rate, date, coupon).hazards()
 
-    def buyer_value(curve: Curve, i: int) -> float:
-        edges, payments, settlement = premiums[i]
+
+def par_spreads(
+    upfronts: Any, coupon: Any, recovery: float, rate: float | Curve, date: Any
+) -> dict[Any, float]:
+    """Return the par spreads that give the same `hazard_curve` as these upfronts."""
+    quotes = _CdsQuotes(upfronts, recovery, rate, date, coupon)
+    curve = quotes.hazards()
+    legs = {quote.label: quotes.legs(curve, i) for i, quote in enumerate(quotes.quotes)}
+    return {label: protection / annuity for label, (protection, annuity) in legs.items()}
+
+
+class _CdsQuotes:
+    """Par spreads or, with a `coupon`, upfronts, and the contracts that they quote."""
+
+    def __init__(self, given: Any, recovery: float, rate: float | Curve, date: Any, coupon: Any) -> None:
+        self.loss = 1 - number("recovery (0.4 is 40%)", recovery, 0, 0.999)
+        today, self.market = date and as_date(date), Market(rate=rate)
+        name, lowest = (
+            ("CDS spread (0.01 is 100 bp)", 0) if coupon is None else ("CDS upfront (0.02 is 2%)", -0.999)
+        )
+        self.quotes = _in_order(name, given, today, (lowest, 0.999), _standard_cds_years)
+        number("the first maturity of a CDS, in years", self.quotes[0].time, 0, above=True)
+        self.premiums = [_premium_dates(quote, today) for quote in self.quotes]
+        self.terms = [(quote.value, 0.0) for quote in self.quotes]
+        if coupon is not None:
+            coupons = [coupon.get(each.label) if hasattr(coupon, "get") else coupon for each in self.quotes]
+            self.terms = [
+                (number(f"the coupon (0.01 is 100 bp) at {quote.label}", each, 0, 0.2), quote.value)
+                for quote, each in zip(self.quotes, coupons, strict=True)
+            ]
+
+    def legs(self, curve: Curve, i: int) -> tuple[float, float]:
+        """Return the values of one contract's protection, and of its premiums at a coupon of 1."""
+        (edges, payments, settlement), discount = self.premiums[i], self.market.discount
         # Default is placed at the middle of steps of at most two days.
         cuts = np.union1d(edges[1:], np.arange(0, edges[-1], 2 / DAYS_PER_YEAR))
         middles = 0.5 * (cuts[1:] + cuts[:-1])
-        defaults = -np.diff(np.exp(-curve.integral(cuts))) * market.discount(middles)
+        defaults = -np.diff(np.exp(-curve.integral(cuts))) * discount(middles)
         # The premium accrues to the end of the day of default, half a day later on average.
         accrued = middles + 0.5 / DAYS_PER_YEAR - edges[np.searchsorted(edges, middles) - 1]
-        paid = np.diff(edges) @ (np.exp(-curve.integral(edges[1:])) * market.discount(payments))
-        rebate = -edges[0] * market.discount(settlement)  # the first coupon is paid in full
-        return loss * defaults.sum() - quotes[i].value * _ACT_360 * (paid + accrued @ defaults - rebate)
+        paid = np.diff(edges) @ (np.exp(-curve.integral(edges[1:])) * discount(payments))
+        rebate = -edges[0] * discount(settlement)  # the first coupon is paid in full
+        return float(self.loss * defaults.sum()), float(_ACT_360 * (paid + accrued @ defaults - rebate))
 
-    return _bootstrap(quotes, buyer_value, 0.0, MAX_HAZARD, "hazard rate")
+    def hazards(self) -> Curve:
+        def buyer_value(curve: Curve, i: int) -> float:
+            (protection, annuity), (coupon, upfront) = self.legs(curve, i), self.terms[i]
+            return protection - coupon * annuity - upfront * float(self.market.discount(self.premiums[i][2]))
+
+        return _bootstrap(self.quotes, buyer_value, 0.0, MAX_HAZARD, "hazard rate")

@@ -12,6 +12,8 @@ from simcal.market import chain_checks, deltas, parity
 from simcal.market.american import NO_CASH, CashDividends, american_vol
 
 _FAR = 20  # a vol this many times off the median is in another unit, or a placeholder
+_HARMLESS = 0.002  # an error in a discount factor that moves a vol of 20% by 4 bp
+_STEADY = 0.01  # futures whose growth rates are this close have no large dividend between them
 _SHARES = {
     "moneyness": "Relative strikes are read as strike / forward.",
     "spot moneyness": "Relative strikes are read as strike / spot.",
@@ -21,7 +23,10 @@ _SHARES = {
 
 @dataclass(frozen=True)
 class Conventions:
-    """What the quotes mean where they do not say. Without a `delta`, it follows from the last two fields."""
+    """What the quotes mean where they do not say.
+
+    Without a `delta`, it follows from `spot_deltas_until` and `premium_adjusted`.
+    """
 
     exercise: str | None = None
     delta: str | None = None
@@ -30,6 +35,8 @@ class Conventions:
     likely_american: bool = False
     spot_deltas_until: float = 0.0
     premium_adjusted: bool = False
+    forwards_are_futures: bool = False
+    rate_has_no_unit: bool = False
 
     def __post_init__(self) -> None:
         one_of("exercise", self.exercise or "european", ("european", "american"))
@@ -62,6 +69,7 @@ class Chain:
         self.notes: list[str] = []
         self.left_out: dict[str, int] = {}
         self.is_american = False
+        self.has_rough_rate = False
 
     def drop(self, bad: Any, reason: str) -> pd.DataFrame:
         """Leave out the `bad` rows, count them under `reason`, and return the rest."""
@@ -103,6 +111,8 @@ class Chain:
             self.notes.append(
                 f"{repeats:,} quotes repeat an expiry and strike with another vol; all are kept."
             )
+        if self.has_rough_rate:
+            self.rows["discount"] = np.nan
 
     def _mark_unbid_twins(self) -> None:
         """An option that is offered for next to nothing shows that its twin has no time value."""
@@ -160,9 +170,9 @@ class Chain:
         pairs = parity.pairs_of(priced, self.cash) if len(priced) else []
         if pairs:
             chain_checks.check_parity(pairs)
-            implied = parity.european_forwards([each._replace(rate=0.0) for each in pairs])
+            rough = parity.european_forwards([each._replace(rate=0.0) for each in pairs]).by_expiry
             if self.spot:
-                chain_checks.far_from_spot(implied.assign(expiry=implied.index), self.spot)
+                chain_checks.far_from_spot(rough.assign(expiry=rough.index), self.spot)
         if len(priced):
             shown = None if given.exercise else parity.looks_american(pairs, self.spot)
             self.is_american = given.exercise == "american" or (
@@ -174,23 +184,53 @@ class Chain:
                 + ("." if given.exercise or why else ": give `exercise` (--exercise) otherwise.")
             )
         unknown = priced.forward.isna().any(), priced.discount.isna().any()
+        if pairs and given.rate_has_no_unit and not self.is_american:
+            chain_checks.check_rate_unit(pairs)
         if not pairs or not any(unknown):
             return
-        if not self.is_american:
-            implied = parity.european_forwards(pairs)
-        else:
-            if self.spot is None:
-                self.spot = parity.american_spot(pairs)
-                self.notes.append(f"The spot, {self.spot:.6g}, is implied from the forwards.")
-            implied = parity.american_forwards(pairs, self.spot)
+        if self.is_american and self.spot is None:
+            self.spot = parity.american_spot(pairs)
+            self.notes.append(f"The spot, {self.spot:.6g}, is implied from the forwards.")
+        found = self._implied(pairs)
+        if (
+            not found.has_usable_rate
+            and (rate := self._rate_in_place_of(found, pairs[-1].expiry)) is not None
+        ):
+            rows["discount"] = rows.discount.fillna(np.exp(-rate * rows.expiry))
+            found, unknown = self._implied([each._replace(rate=rate) for each in pairs]), (unknown[0], False)
+        implied = found.by_expiry
         what = " and ".join(np.compress(unknown, ["forwards", "discount factors"])).capitalize()
-        self.notes.append(f"{what} are implied from put-call parity.")
+        self.notes += [f"{what} are implied from put-call parity."] * bool(what)
         for name in ("forward", "discount"):
             rows[name] = rows[name].fillna(rows.expiry.map(implied[name]))
         if rows.discount.isna().any():
             rates = np.interp(rows.expiry, implied.index, -np.log(implied.discount) / implied.index)
             rows["discount"] = rows.discount.fillna(np.exp(-rates * rows.expiry))
             self.notes.append("An expiry with no pair of a call and a put takes the rate of its neighbours.")
+
+    def _implied(self, pairs: list[parity.Pairs]) -> parity.Implied:
+        if self.is_american and self.spot:
+            return parity.american_forwards(pairs, self.spot)
+        return parity.european_forwards(pairs)
+
+    def _rate_in_place_of(self, found: parity.Implied, longest: float) -> float | None:
+        """Return the futures' growth rate for a rate that parity leaves open, or None if no vol needs one."""
+        futures = self.rows.groupby("expiry").forward.first().dropna()
+        if self.conventions.forwards_are_futures and len(futures) > 2:
+            growth = np.diff(np.log(futures)) / np.diff(futures.index)
+            if np.ptp(growth) < _STEADY and growth.min() > 0:
+                rate = float(np.average(growth, weights=np.diff(futures.index)))
+                self.notes.append(
+                    f"The prices are too noisy to give a rate. It is the futures' growth, {rate:.2%}, "
+                    "which is too low by any dividend yield: give `rate` (--rate) otherwise."
+                )
+                return rate
+        if found.rate_error * longest <= _HARMLESS:
+            self.has_rough_rate = True
+            self.notes.append("The expiries are too short to give a rate for a run: give `rate` (--rate).")
+            return None
+        known = f"only to within {found.rate_error:.1%}" if found.rate_error < 1 else "as no sensible number"
+        raise InputError(f"put-call parity gives the rate in these prices {known}: give `rate` (--rate)")
 
     def _kinds(self) -> pd.Series:
         return self.rows.kind.replace("atm", f"atm {self.conventions.atm}")

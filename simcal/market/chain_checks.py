@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from simcal.errors import InputError
-from simcal.market.parity import Pairs, slope
+from simcal.market.parity import Pairs, european_forwards, slope
 
 UNITS = (
     "Check the units of the strikes, the prices and the spot. To rescale a column, give it as in "
@@ -23,6 +23,18 @@ def check_parity(expiries: list[Pairs]) -> None:
         raise InputError(
             f"call - put falls by {np.nanmedian(slopes):.3g} per unit of strike, which should be a discount "
             f"factor. {UNITS}"
+        )
+
+
+def check_rate_unit(expiries: list[Pairs]) -> None:
+    """Refuse rates that were taken as decimals, if European prices show that they are percentages."""
+    implied = european_forwards([each._replace(rate=np.nan) for each in expiries])
+    stated, found = expiries[-1].rate, -np.log(implied.by_expiry.discount.iloc[-1]) / expiries[-1].expiry
+    room = 0.002 + 3 * implied.rate_error
+    if implied.has_usable_rate and abs(stated / 100 - found) < room < abs(stated - found) / 2:
+        raise InputError(
+            f"the file's rate of {stated:.4g} would be {stated:.2%}, but its prices give {found:.2%}: give "
+            '`unit` as {"rate": "%"} or {"rate": "decimal"} (--unit rate=%)'
         )
 
 

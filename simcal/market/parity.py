@@ -10,12 +10,16 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from simcal.errors import InputError
 from simcal.market.american import CashDividends, american_price, american_vol
 
 _PAIRS = 30  # the most of one expiry that are used
 _GOOD_RATE = 0.001  # the standard error up to which an expiry keeps its own rate
 _RATE_DRIFT = 0.003  # how far apart the zero rates of expiries a year apart may be
+# A run discounts with the implied rate, so past this standard error the rate counts as unknown. So it does
+# outside this range, or if expiries differ by more. tests/formats/test_weaker_columns.py tries noisy closes.
+_USABLE_RATE = 0.005
+_RATES, _RATE_SPREAD = (-0.03, 0.6), 0.1
+_FEW_PAIRS = 5  # fewer may lie near a line by chance, so they count as noisy as the other expiries
 
 
 class Pairs(NamedTuple):
@@ -48,6 +52,19 @@ class ParityFit(NamedTuple):
     """The standard error, which is infinite if the pairs give no sensible rate."""
     misses: np.ndarray
     """By pair, in units of price."""
+
+
+class Implied(NamedTuple):
+    """What all the pairs imply."""
+
+    by_expiry: pd.DataFrame
+    """`forward` and `discount`."""
+    rate_error: float
+    """The standard error of the mean rate. It is infinite for implausible rates, and 0 for stated ones."""
+
+    @property
+    def has_usable_rate(self) -> bool:
+        return self.rate_error <= _USABLE_RATE
 
 
 def pairs_of(options: pd.DataFrame, cash: CashDividends) -> list[Pairs]:
@@ -143,33 +160,46 @@ def looks_american(expiries: list[Pairs], spot: float | None) -> bool | None:
     return True if european > 2 * american else False if american > 2 * european else None
 
 
-def _pooled(expiries: list[Pairs], fit: Callable[[Pairs], ParityFit]) -> pd.DataFrame:
+def _pooled(expiries: list[Pairs], fit: Callable[[Pairs], ParityFit]) -> Implied:
     """Each expiry's `forward` and `discount` by `fit`.
 
     An expiry that says little about its rate takes a mean of all, which favours the precise and the near.
     """
     fits = [fit(each) for each in expiries]
     rates, errors = np.array([(each.rate, each.rate_error) for each in fits]).T
-    times = np.array([each.expiry for each in expiries])
-    for i, pairs in enumerate(expiries):
-        if np.isnan(pairs.rate) and not errors[i] <= _GOOD_RATE:
-            if not (known := np.isfinite(errors)).any():
-                raise InputError(
-                    "put-call parity gives no discount factor for these prices: give `rate` (--rate)"
-                )
-            variances = errors**2 + (_RATE_DRIFT * (times - pairs.expiry)) ** 2
-            fits[i] = fit(pairs._replace(rate=np.average(rates[known], weights=1 / variances[known])))
-    found = {p.expiry: (f.forward, np.exp(-f.rate * p.expiry)) for p, f in zip(expiries, fits, strict=True)}
-    return pd.DataFrame(found, index=["forward", "discount"]).T
+    times, is_open = np.array([each.expiry for each in expiries]), np.isnan([each.rate for each in expiries])
+    noises = np.array([_noise(pairs, each.misses) for pairs, each in zip(expiries, fits, strict=True)])
+    counts = np.array([len(each.misses) for each in fits])
+    if (counts > 2).any():
+        usual = np.median(noises[counts >= min(counts.max(), _FEW_PAIRS)])
+        errors *= np.where(counts < _FEW_PAIRS, np.maximum(usual / noises, 1), 1)
+    known = np.isfinite(errors) & np.isfinite(rates)
+    for i in np.flatnonzero(is_open & ~(errors <= _GOOD_RATE)):
+        variances = errors**2 + (_RATE_DRIFT * (times - times[i])) ** 2
+        rate = np.average(rates[known], weights=1 / variances[known]) if known.any() else 0.0
+        fits[i] = fit(expiries[i]._replace(rate=rate))
+    used = np.array([each.rate for each in fits])
+    found = pd.DataFrame(
+        {"forward": [each.forward for each in fits], "discount": np.exp(-used * times)}, times
+    )
+    if not is_open.any():
+        return Implied(found, 0.0)
+    # The fits ignore a few stale prices, so their errors are those of the other three quarters.
+    bulk = [
+        np.quantile(abs(each.misses), 0.75) if len(each.misses) > 2 * _FEW_PAIRS else np.inf for each in fits
+    ]
+    errors *= np.clip(bulk / noises, 0.1, 1)
+    error = np.sum(errors[known] ** -2.0) ** -0.5 if known.any() else np.inf
+    room = min(2 * error, 1)
+    is_plausible = _RATES[0] - room < used.min() <= used.max() < _RATES[1] + room
+    return Implied(found, error if is_plausible and np.ptp(used) < _RATE_SPREAD + room else np.inf)
 
 
-def european_forwards(expiries: list[Pairs]) -> pd.DataFrame:
-    """`forward` and `discount` by expiry."""
+def european_forwards(expiries: list[Pairs]) -> Implied:
     return _pooled(expiries, _european)
 
 
-def american_forwards(expiries: list[Pairs], spot: float) -> pd.DataFrame:
-    """`forward` and `discount` by expiry."""
+def american_forwards(expiries: list[Pairs], spot: float) -> Implied:
     return _pooled(expiries, lambda pairs: _american(pairs, spot))
 
 

@@ -40,6 +40,10 @@ class Quotes:
     """The spot that goes with `forward`, where `spot` replaces it."""
     cash_dividends: tuple[tuple[float, float], ...] = ()
     """(years, amount) of those that the forwards allow for. `market()` carries them."""
+    rate: Curve | None = None
+    """The curve that gave `discount`, which `market()` keeps whole."""
+    growth: Curve | None = None
+    """The forward's growth rate, where it is known between the expiries too."""
 
     def __post_init__(self) -> None:
         given = [floats(name, getattr(self, name)) for name in _COLUMNS]
@@ -129,8 +133,9 @@ class Quotes:
 
         A `spot` that differs from the quotes' moves the forwards with it, and the smiles with the forwards.
 
-        Rate and carry are flat between expiries. Past the last, the rate keeps its last value, and the carry
-        its average over the second half of the quoted range, since one short last piece is mostly noise.
+        Rate and carry are flat between expiries, unless they came from curves. Past the last, the rate
+        keeps its last value, and the carry its average over the second half of the range, since one short
+        last piece is mostly noise.
         Without a spot, the first forward stands in. Without discount factors or `rate`, the rate is 0.
         """
         times, first = np.unique(self.expiry, return_index=True)
@@ -139,9 +144,19 @@ class Quotes:
         quoted = self.quoted_spot or self.spot
         if not quoted:
             quoted = spot if spot == forwards[0] else self.spot_of_forwards(spot)
-        if rate is None:
+        if (rate := self.rate if rate is None else rate) is None:
             known, zeros = np.isfinite(discounts), -np.log(discounts) / times
             rate = Curve.from_averages(times[known], zeros[known]) if known.any() else Market().rate
+        if self.growth is not None:
+            # The forwards at the expiries stay exact, and the curve gives the shape around them.
+            knots, rest = (
+                np.union1d(times, self.growth.times),
+                np.log(forwards / quoted) - self.growth.integral(times),
+            )
+            forwards = quoted * np.exp(
+                self.growth.integral(knots) + knots * np.interp(knots, times, rest / times)
+            )
+            times = knots
         carry, last = Curve.from_averages(times, np.log(forwards / quoted) / times), times[-1]
         for _ in range(30 * bool(self.cash_dividends)):
             # forward = growth x (spot - the dividends up to the expiry, each over its own growth)

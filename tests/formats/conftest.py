@@ -13,3 +13,15 @@ def read(tmp_path_factory):
         return sc.read_quotes(path, **options)
 
     return read
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    """Writes text to a file, and gives its path."""
+    path = tmp_path_factory.mktemp("table") / "table.csv"
+
+    def written(text):
+        path.write_bytes(text.encode())
+        return path
+
+    return written

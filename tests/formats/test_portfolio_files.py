@@ -137,7 +137,7 @@ def test_rows_as_mappings():
         ("3500.25", "", "row 3: type 'barrier' needs barrier"),
         ("\nd,", "\na,", "row 5: the id 'a' is taken by row 2"),
         ("\nd,", "\n,", "row 5: .*needs id"),
-        ("quantity", "quantiy", "row 2: .*no field 'quantiy'"),
+        ("quantity", "quantiy", "no trade has a field 'quantiy'"),
         ("quantity", "quantity (000s)", "in plain units"),
         ("-1500", "", "row 2: the quantity is missing"),
         ("4000.5", "95%", "row 2: strike must be a level"),
@@ -161,3 +161,37 @@ def test_any_text_gives_trades_or_a_clear_error(read, data):
         parts[data.draw(st.integers(0, len(parts) - 1))] = data.draw(new)
     with contextlib.suppress(sc.InputError):
         assert len(sc.Portfolio(read("".join(parts), today=datetime.date(2024, 1, 15))).trades) <= 4
+
+
+def test_another_systems_table(written):
+    path = written(
+        "Status,Art,Dir,Size (000s),Term (months),Type,Level,Spread (bp),Ref\n"
+        "live,7,1,2.5,6,x,98,,r\nlive,9,2,1,18,x,,25,r\ndead,7,1,1,6,x,98,,r\n"
+    )
+    columns = {"id": "=T{row}", "type": "Art", "direction": "Dir", "quantity": "Size (000s) * 1000"}
+    columns |= {"expiry": "Term (months)", "strike": "Level", "netting_set": "=Fund"}
+    options = {
+        "columns": columns,
+        "codes": {"type": {7: "forward", 9: "leg"}, "direction": {1: "buy", 2: "sell"}},
+    }
+    with pytest.raises(sc.InputError, match=r'`ignore` \["Status", "Ref"\]'):
+        sc.read_portfolio(path, **options)
+    options |= {"ignore": ["status", "Ref"], "row": {"Status": "live"}}
+    columns["fixings"] = "=3"
+    with pytest.raises(sc.InputError, match="row 2: type 'forward' has no field 'fixings'"):
+        sc.read_portfolio(path, **options)
+    (leg,) = sc.read_portfolio(path, **options | {"row": 3}).trades
+    assert leg == sc.Leg("T3", expiry=1.5, quantity=-1000, spread=0.0025, fixings=3, netting_set="Fund")
+
+
+def test_all_bad_rows_are_told_at_once(read):
+    rows = ["a,call,1,x", "b,swaption,1,9", "c,call,1,9", "a,put,1,9", "d,swaption,1,9", "e,swaption,2,9"]
+    with pytest.raises(sc.InputError) as error:
+        read("\n".join(["id,type,expiry,strike", *rows]))
+    count, *faults = str(error.value).split("\n")
+    assert count == "3 faults:"
+    assert [each.split("book.csv, ")[1].split(":")[0] for each in faults] == [
+        "row 2",
+        "rows 3, 6 to 7",
+        "row 5",
+    ]

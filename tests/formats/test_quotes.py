@@ -201,7 +201,7 @@ def test_one_of_several_dates(read):
         ("expiry,strike,forward,vol\n30,100,100,0.2", "years, months or days"),
         ("T,strike,vol\n1,100,0.2", "give `spot`"),
         ("T,strike,spot,vol\n1,0.9,4000,0.2", "moneyness"),
-        ("T,strike,spot,rate,vol\n1,100,100,3,0.2", "row 2: rate '3' is not a rate in decimals"),
+        ("T,strike,spot,rate,vol\n1,100,100,0.3,0.2", "row 2: rate '0.3' may mean 30% or 0.3%"),
         ("T,strike,forward,vol\n1,100,100,3", "decimal or a percentage"),
         ("T,strike,forward,price\n1,100,100,3", "call or put"),
         ("T,strike,forward,bid,ask\n1,90,100,13,14\n1,120,100,2,3", "vols or prices"),

@@ -306,3 +306,80 @@ def test_a_curve_of_any_name_is_fitted_to_quotes():
 
     quotes = sc.Quotes(expiry=[[1], [2]], strike=[90, 100, 110], forward=100, vol=[[0.2], [0.25]])
     assert fit_quotes(quotes, Levels, anchor=False).model.variance.values == pytest.approx([0.04, 0.085])
+
+
+BOOK = '[portfolio]\ntrades = [{ id = "a", type = "forward", expiry = 1, strike = 1 }]\n'
+
+
+def test_a_curve_file_gives_day_0s_row_and_the_column_of_its_kind(read):
+    def rate(value, text):
+        return read(PLAIN.replace("0.02", value), c=text).scenario.markets["underlying"].rate
+
+    history = "Date,1 Yr,5 Yr\n01/03/2024,7,7\n01/02/2024,0.2,0.4\n"
+    expected = sc.zero_curve({"1Y": 0.002, "5Y": 0.004}, "2024-01-02")
+    assert rate('{ zero_rates = { file = "c.csv", unit = "%" } }', history) == expected
+    with pytest.raises(sc.InputError, match=r'may mean 40% or 0.4%.*{ file = "c.csv", unit = '):
+        rate('{ zero_rates = "c.csv" }', history)
+    with pytest.raises(sc.InputError, match="no curve of day 0, 2024-01-02"):
+        rate('{ zero_rates = "c.csv" }', "date,tenor,rate\n2023-12-29,1Y,2\n2023-12-29,5Y,2")
+    assert rate('{ zero_rates = "c.csv" }', "tenor,DF,zero (%)\n1Y,0.99,0.2\n5Y,0.98,0.4") == expected
+    with pytest.raises(sc.InputError, match="holds discount factor values, where rate values are needed"):
+        rate('{ zero_rates = "c.csv" }', "tenor,discount factor\n1Y,0.97\n5Y,0.85")
+
+
+def test_cds_by_name_and_by_upfront(read):
+    def credit(table, text=""):
+        file = read(f"{PLAIN}{BOOK}netting_sets.default.counterparty = {{ {table} }}", c=text)
+        return file.portfolio.netting_sets[0].counterparty
+
+    names = "Ticker,Spread1y,Spread5y,Recovery\nACME,0.27%,0.74%,40%\nBOLT,,1.6%,25%"
+    assert credit('cds = { file = "c.csv", row = "BOLT" }', names) == sc.Credit(
+        cds={"5Y": 0.016}, recovery=0.25
+    )
+    hazards = sc.hazard_curve({"1Y": -0.005, "5Y": 0.02}, 0.4, 0.02, "2024-01-02", coupon=0.01)
+    for found in (
+        credit('cds = { 1Y = "-0.5%", 5Y = 0.02 }, coupon = "100bp", recovery = 0.4'),
+        credit('cds = "c.csv"', "tenor,coupon,upfront (%),recovery\n1Y,100,-0.5,40\n5Y,100,2,40"),
+    ):
+        assert sc.hazard_curve(found.cds, 0.4, 0.02, "2024-01-02").values == pytest.approx(hazards.values)
+    with pytest.raises(sc.InputError, match=r'may be a percentage: write "0\.45%", or else "45%"'):
+        credit("cds = { 1Y = 0.3, 5Y = 0.45 }, recovery = 0.4")
+    assert credit("cds = { 1Y = 0.45, 5Y = 0.35 }, recovery = 0.4").cds[0] == ("1Y", 0.45)
+
+
+@pytest.mark.parametrize(
+    ("fixings", "text"),
+    [
+        ('"past.csv"', "Date,Open,Close\n2023-12-01,1,4400"),
+        ('"past.csv"', "20231201 EQ-x 4400\n20231201 EQ-Y 1"),
+        ('[{ file = "past.csv", underlying = "X", day_first = true }]', "DATE,SP500\n01/12/2023,4400"),
+    ],
+)
+def test_closes_come_under_the_scenarios_names(read, fixings, text):
+    file = read(
+        PLAIN.replace("seed = 3", 'underlying = "X"')
+        + f'[portfolio]\nfile = "book.csv"\nfixings = {fixings}\ncolumns.id = "Nr"\nignore = ["Ref"]',
+        book="Nr,Ref,type,expiry,strike,option,fixings\nb,r,asian,2024-06-03,1,c,2023-12-01 2024-06-03",
+        past=text,
+    )
+    assert file.portfolio.trades[0].past_fixings == (4400,)
+
+
+def test_five_faults_in_four_files_are_told_at_once(read):
+    with pytest.raises(sc.InputError) as error:
+        read(
+            PLAIN.replace("0.02", '{ zero_rates = "rates.csv" }')
+            + '[portfolio]\nfile = "book.csv"\nfixings = "past.csv"\nfunding = { borrowing = 0.01 }',
+            rates="tenor,rate\n1Y,x1\n2Y,0.02",
+            book="id,type,expiry,strike\na,call,1,x\nb,call,1,9\nc,cal,1,9",
+            past="date,X\n2023-12-01,-1",
+        )
+    places = [
+        "5 faults",
+        "rates.csv, row 2",
+        "book.csv, row 2",
+        "book.csv, row 4",
+        "past.csv, row 2",
+        "funding",
+    ]
+    assert all(place in line for place, line in zip(places, str(error.value).split("\n"), strict=True))

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from simcal import InputError
 from simcal.formats.cells import key
+from simcal.formats.layout import Layout
 from simcal.formats.sheets import MAX_BYTES
 from simcal.formats.surfaces import read_training_set
 from simcal.formats.table import find_tables, read_table, write_csv
@@ -98,7 +99,7 @@ def test_workbook_cells_keep_their_type(tmp_path):
     book.save(path)
     with pytest.raises(InputError, match="each of the sheets"):
         read_table(path, is_header, "a")
-    assert len(read_table(path, is_header, "a", sheet="data")) == 1
+    assert len(read_table(path, is_header, "a", layout=Layout(sheet="data"))) == 1
     path.write_bytes(path.read_bytes()[:-200])
     with pytest.raises(InputError, match="not a well-formed workbook"):
         read_table(path, is_header, "a")
@@ -168,3 +169,33 @@ def test_the_papers_training_set(shared):
     params, vols = (np.loadtxt(path, delimiter=",", skiprows=1) for path in paths)
     np.testing.assert_array_equal(found.params, params)
     np.testing.assert_array_equal(found.vols, vols.reshape(-1, 8, 11))
+
+
+@pytest.mark.parametrize("end", ['5" y', '5"'])
+def test_stray_quotation_marks_hide_no_row(end):
+    with pytest.raises(InputError, match="row 2: a quotation mark before 'big' is closed only 2 lines later"):
+        column(f'a,b,c\n1,x,"big\n2,x,y\n3,x,{end}\n4,x,z')
+    assert column('a,b,c\n1,x,"Call Ann,\nthen Bob"\n2,x,y').numbers().tolist() == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("text", "name"),
+    [
+        ('<?xml version="1.0"?>\n<dataDocument xmlns="http://www.fpml.org/FpML-5/confirmation">', "FpML"),
+        ("<!DOCTYPE html>\n<html><body>a,b</body></html>", "a web page"),
+        ('[{"a": 1, "b": 2}]', "JSON"),
+        ("version https://git-lfs.github.com/spec/v1\noid sha256:1", "a pointer of Git LFS"),
+    ],
+)
+def test_a_known_format_is_named(text, name):
+    with pytest.raises(InputError, match=f"file is {name}, which simcal does not read"):
+        column(text)
+
+
+def test_titles_in_angle_brackets_are_no_xml():
+    assert column("<A>,<B>\n1,2").numbers().tolist() == [1]
+
+
+def test_a_nul_in_a_path():
+    with pytest.raises(InputError, match="NUL character"):
+        read_table("a\0b", is_header, "a")

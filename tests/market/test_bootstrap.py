@@ -61,6 +61,21 @@ def test_cds_reprice_in_quantlib(today, level):
 
 
 @pytest.mark.parametrize(
+    ("coupon", "upfronts"), [(0.01, {"1Y": -0.006, "5Y": 0.012}), (0.05, {"1Y": 0.04, "5Y": 0.21})]
+)
+def test_cds_upfronts_reprice_in_quantlib(today, coupon, upfronts):
+    curve = sc.hazard_curve(upfronts, 0.4, 0.04, today.to_date(), coupon=coupon)
+    hazards = ql.HazardRateCurve(*in_quantlib(curve, today), ql.Actual365Fixed())
+    hazards.enableExtrapolation()
+    rates = ql.YieldTermStructureHandle(ql.FlatForward(today, 0.04, ql.Actual365Fixed()))
+    engine = ql.IsdaCdsEngine(ql.DefaultProbabilityTermStructureHandle(hazards), 0.4, rates)
+    for tenor, upfront in upfronts.items():
+        terms = {"pricingEngine": engine, "dateGenerationRule": ql.DateGeneration.CDS2015}
+        swap = ql.MakeCreditDefaultSwap(ql.Period(tenor), coupon, **terms)
+        assert swap.fairUpfront() == pytest.approx(upfront, abs=2e-5)
+
+
+@pytest.mark.parametrize(
     ("call", "message"),
     [
         (

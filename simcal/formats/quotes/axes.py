@@ -5,18 +5,14 @@ import math
 import re
 
 import numpy as np
-from dateutil.relativedelta import relativedelta
 
 from simcal.errors import InputError
-from simcal.formats.cells import MISSING, Spelling, key
-from simcal.formats.table import Column
-from simcal.market.dates import DAYS_PER_YEAR, tenor_years
+from simcal.formats.cells import MISSING, Spelling, key, years_of
+from simcal.formats.column import TIME_UNITS, Column
 from simcal.market.grid import MAX_EXPIRY
 
-_TENOR = re.compile(r"(\d{1,5}) ?(d|w|m|y)(?:ays?|eeks?|ks?|onths?|os?|ears?|rs?)? ?", re.IGNORECASE)
-_PER_YEAR = {"d": DAYS_PER_YEAR, "w": DAYS_PER_YEAR / 7, "m": 12, "y": 1}
-_SIDES = dict.fromkeys(["c", "call", "calls", "ce"], 1.0)
-_SIDES |= dict.fromkeys(["p", "put", "puts", "pe"], -1.0)
+_SIDES = dict.fromkeys(["c", "call", "calls", "ce", "ca"], 1.0)
+_SIDES |= dict.fromkeys(["p", "put", "puts", "pe", "pa"], -1.0)
 _AT_THE_MONEY = {
     "atm": "atm",
     "atmvol": "atm",
@@ -40,32 +36,12 @@ _ORE_DELTA = re.compile(r"(ATM/AtmDeltaNeutral/)?DEL/((?:pa)?(?:spot|fwd))(?(1)|
 _ORE_MONEYNESS = re.compile(r"MNY/(spot|fwd)/(.+)", re.IGNORECASE)
 
 
-def years_of(cell: str, spelling: Spelling, today: datetime.date | None, unit: str = "y") -> float:
-    """A date, a tenor such as 3M or 1Y6M, or a number of `unit`, in years from `today` (Actual/365)."""
-    cell = "1D" if cell.upper() in ("ON", "O/N") else cell
-    if cell and not _TENOR.sub("", cell):
-        counts = dict.fromkeys(_PER_YEAR, 0)
-        for count, letter in _TENOR.findall(cell):
-            counts[letter.lower()] += int(count)
-        if any(count > 2 * MAX_EXPIRY * _PER_YEAR[letter] for letter, count in counts.items()):
-            raise InputError(f"is not within {MAX_EXPIRY:g} years")
-        period = relativedelta(years=counts["y"], months=counts["m"], weeks=counts["w"], days=counts["d"])
-        return tenor_years(period, today)
-    if date := spelling.date(cell):
-        if today is None:
-            raise InputError("is a date, so the quotes' own date is needed: give `date` (--date)")
-        return (date - today).days / DAYS_PER_YEAR
-    if not re.fullmatch(r"[\d\s.,eE+-]+", cell):
-        raise InputError("is not a date, a tenor such as 3M, or a number of years")
-    return spelling.number(cell) / _PER_YEAR[unit]
-
-
 def expiries(column: Column, name: str, today: datetime.date | None, notes: list[str]) -> np.ndarray:
     """In years. `name` is the kind of column; its title may give a unit, as in "Expiry (months)"."""
-    stated = re.search("day|week|month|year", f"{column.title.lower()} {name}")
-    unit = stated[0][0] if stated else "y"
+    stated = next((each for each in (column.unit, name) if each in TIME_UNITS), "")
+    unit = stated[:1] or "y"
     years = column.map(lambda cell: years_of(cell, column.spelling, today, unit), float) * (column.scale or 1)
-    advice = 'for days or months, write 30D or 6M, or title the column "days" or "expiry (months)"'
+    advice = 'for days or months, write 30D or 6M, or give `unit`, as in {"expiry": "months"} (--unit)'
     column.require(years <= MAX_EXPIRY, f"is not within {MAX_EXPIRY:g} years: {advice}")
     if not stated and not column.scale and all(re.fullmatch(r"\d\d?([.,]0)?", cell) for cell in column.cells):
         if years.max() > 10 or years.min() > 5:
@@ -83,7 +59,8 @@ def sides(column: Column) -> np.ndarray:
         return 0 if cell.lower() in MISSING else _SIDES.get(key(cell), math.nan)
 
     found = column.map(side, float)
-    column.require(np.isfinite(found), "must be call or put (C or P, 1 or -1)")
+    advice = 'for other codes give `codes`, as in {"type": {1: "put", 2: "call"}} (--code type:1=put)'
+    column.require(np.isfinite(found), f"must be call or put (C or P, 1 or -1): {advice}")
     return found
 
 

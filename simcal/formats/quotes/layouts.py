@@ -1,31 +1,34 @@
 """Every layout of a quote file, brought to a long table with one quote a row."""
 
 import contextlib
+import dataclasses
 import re
-from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
 
 from simcal.errors import InputError
 from simcal.formats.cells import key, letters
+from simcal.formats.column import Column, stacked
+from simcal.formats.layout import Layout
 from simcal.formats.quotes.titles import (
     EXPIRIES,
     STRIKES,
     VALUES,
-    Choice,
     Columns,
-    header_of,
     named_columns,
-    role_of,
-    stacked,
+    names_in,
     usual_role,
 )
 from simcal.formats.quotes.vendors import VENDORS, Vendor, groups_of
-from simcal.formats.table import Column, Table, find_tables, only_table
+from simcal.formats.table import Table, find_tables, only_table
 
 _LABEL = re.compile(r"[+-]?\d.{0,24}|atm.{0,4}|dns|(rr|bf|fly).?\d.{0,3}|[a-z]{3,9} \d\d?,? \d{4}", re.I)
 _DATED = re.compile(r"(\d+ ?[dwmy])+|o/?n|\d{8}|.*\d[-/. ]\w+[-/. ]\d.*|.* \d{4}", re.IGNORECASE)
+_DATE_IN_TEXT = re.compile(
+    r"(?<!\d)(?:\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/. ](?:\d\d?|[A-Za-z]{3,9})[-/. ]\d\d(?:\d\d)?"
+    r"|[A-Za-z]{3,9} \d\d?,? \d{4})(?!\d)"
+)
 _PARTS = {"mid": "vol", "bid": "bid_vol", "ask": "ask_vol"}
 _NO_VENDOR = Vendor("", "", {})
 _LACKS = {
@@ -37,29 +40,22 @@ _LACKS = {
 
 
 def table_columns(
-    data: bytes | pd.DataFrame,
-    source: str,
-    sheet: str | None,
-    chosen: Mapping[str, Choice],
-    expiry: str | None,
-    notes: list[str],
+    data: bytes | pd.DataFrame, source: str, layout: Layout, expiry: str | None, notes: list[str]
 ) -> Columns:
     """The columns of a quote table, by the names in TITLES."""
 
-    def names_in(row: list[str]) -> set[str]:
-        return {role.name for title in row if (role := role_of(title, chosen, {}))}
-
     def is_header(row: list[str]) -> int:
+        if any(each.wrote(row) for each in VENDORS):
+            return 3
         names = names_in(row)
-        is_long = names & {*STRIKES, "contract"} and (
-            names & {*EXPIRIES, *VALUES} or (expiry and len(row) > 1)
-        )
-        return 2 if is_long or any(each.wrote(row) for each in VENDORS) else _is_matrix(row, names)
+        if names & {*STRIKES, "contract"} and (names & {*EXPIRIES, *VALUES} or (expiry and len(row) > 1)):
+            return 2 + bool(names & {*VALUES})
+        return _is_matrix(row, names)
 
     def missing(row: list[str]) -> str:
         return _lacking(names_in(row) | ({"expiry"} if expiry else set()))
 
-    tables = find_tables(data, source, is_header, missing, sheet=sheet)
+    tables = find_tables(data, source, is_header, missing, layout)
     by_part = {_PARTS.get(key(name)): table for name, table in tables.items()}
     if len(by_part) < 2 or None in by_part:
         by_part = {"vol": only_table(tables, source)}
@@ -67,7 +63,11 @@ def table_columns(
     header = [column.title for column in table.columns]
     vendor = next((each for each in VENDORS if each.wrote(header)), _NO_VENDOR)
     notes += [f"The layout is that of {vendor.name}."] * bool(vendor.name)
-    columns = named_columns(table, chosen, vendor.titles)
+    columns = named_columns(table, vendor.titles)
+    if not columns.keys() & {*EXPIRIES, "contract"} and (headings := _expiries_in_headings(table)):
+        columns = named_columns(dataclasses.replace(table, columns=[*table.columns, headings]), vendor.titles)
+    if "root" in columns and not columns["root"].cells.any():
+        del columns["root"]
     try:
         vendor.adapt(table, columns)
     except KeyError as name:
@@ -83,8 +83,33 @@ def table_columns(
     if expiry and not columns.keys() & EXPIRIES:
         columns["expiry"] = like.holding(expiry, "`expiry`")
     if lacks := _lacking({*columns}):
-        raise InputError(f"{source} needs {lacks}; its header is {header_of(table)}")
-    return _stated_outside(table, like) | columns
+        raise InputError(f"{source} needs {lacks}; its header is {table.header}")
+    stated = _stated_outside(table, like)
+    if "last_trade" in columns and not stated.keys() & {"stated_date"}:
+        stated |= _constant_date(table, like)
+    return stated | columns
+
+
+def _expiries_in_headings(table: Table) -> Column | None:
+    """Return the expiry of each row, where a row of its own with one date in it heads each group of rows."""
+    cells = np.array([column.cells for column in table.columns if not column.title.startswith("`")])
+    is_heading = (cells != "").sum(axis=0) == 1
+    dates = [{*_DATE_IN_TEXT.findall("".join(row))} for row in cells.T[is_heading]]
+    if not is_heading[0] or any(len(each) != 1 for each in dates):
+        return None
+    found = np.array([each.pop() for each in dates], object)[np.cumsum(is_heading) - 1]
+    return table.columns[0].holding(np.where(is_heading, "", found), "expiry")
+
+
+def _constant_date(table: Table, like: Column) -> Columns:
+    """Return day 0, if one date stands on every row under a title that is not known, as "Effective Date"."""
+    found = {
+        column.cells[0]: column.title
+        for column in table.columns
+        if column.is_dated and len(set(column.cells)) == 1 and not (column.name or usual_role(column.title))
+        if not re.search("ex|matur|settl|last|first|list|div|earn|deliver", column.title.lower())
+    }
+    return {"stated_date": like.holding(*found.popitem())} if len(found) == 1 else {}
 
 
 def _lacking(names: set[str]) -> str:
@@ -113,11 +138,11 @@ def _from_matrices(tables: dict[str, Table], beside: Columns, notes: list[str]) 
     if {*second_row} & {*_PARTS} and {*second_row} <= {*_PARTS, "spread", ""}:
         titles = pd.Series([column.title or None for column in first.columns], dtype=object).ffill()
         under = [
-            (part, column.holding(column.cells, title if part else column.title)[1:])
+            (part, dataclasses.replace(column, title=title if part else column.title)[1:])
             for part, column, title in zip(second_row, first.columns, titles.fillna(""), strict=True)
         ]
         tables = {
-            name: Table(first.source, [column for each, column in under if each in ("", part)])
+            name: dataclasses.replace(first, columns=[column for each, column in under if each in ("", part)])
             for part, name in _PARTS.items()
             if part in second_row
         }
@@ -143,7 +168,7 @@ def _from_matrix(table: Table, beside: Columns, value: str) -> Columns:
         None,
     )
     if side is None or not body or not len(side.cells):
-        raise InputError(f"{table.source} needs expiries beside its matrix; its header is {header_of(table)}")
+        raise InputError(f"{table.source} needs expiries beside its matrix; its header is {table.header}")
     start, end = table.columns.index(body[0]), table.columns.index(body[-1])
     known = {letters(column.title) for column in beside.values()}
     for i, column in enumerate(table.columns):
@@ -165,10 +190,12 @@ def _from_matrix(table: Table, beside: Columns, value: str) -> Columns:
         n: c for n, c in beside.items() if n not in (*VALUES, *STRIKES, "own_vol") and c.title != side.title
     }
     if across or down in beside or not columns.keys() & EXPIRIES:
-        columns.setdefault(down, side.holding(side.cells, side.title if len(axes) == 1 else down))
+        columns.setdefault(down, dataclasses.replace(side, title=side.title if len(axes) == 1 else down))
     return {name: stacked([column] * len(body)) for name, column in columns.items()} | {
-        top: stacked([side.holding(column.title) for column in body], top.replace("label", "strike")),
-        value: stacked(body, "vol"),
+        top: table.layout.decoded(
+            top, stacked([side.holding(c.title, top.replace("label", "strike")) for c in body])
+        ),
+        value: table.layout.decoded("vol", stacked(body, "vol")),
     }
 
 

@@ -1,35 +1,65 @@
 """The cells of one underlying's quotes on one date, as the numbers of a `Chain`."""
 
 import datetime
+import re
 
 import numpy as np
 import pandas as pd
+from dateutil.easter import easter
 
 from simcal.errors import InputError
+from simcal.formats.cells import unit_in_cell
+from simcal.formats.column import Column
 from simcal.formats.quotes import axes as quote_axes
 from simcal.formats.quotes.titles import EXPIRIES, STRIKES, Columns
-from simcal.formats.table import Column
 from simcal.market.curves import Curve
 from simcal.market.dates import DAYS_PER_YEAR
 
 _SAME = 0.02  # spots or forwards further apart belong to another date or underlying
 _SETTLED_AT_THE_OPEN = ["SPX", "NDX", "RUT", "DJX", "VIX", "VIXW"]
 _TRADING_DAY = 6.5 / 24
+_LAST_TRADE = re.compile("last|ltp|最新", re.IGNORECASE)
+_RARE_RATE = 0.2  # few markets with listed options have rates above 20%
 
 
 def _checked_numbers(column: Column, name: str) -> np.ndarray:
     """Numbers that may be missing, but must otherwise be sensible. Vendors write a missing spot as 0."""
     values = column.numbers()
-    if name.startswith(("rate", "dividend")):
-        column.require(
-            ~(abs(values) >= 0.5),
-            f"is not a rate in decimals: write 0.02 or 2%, put % in the title, or give `{name}` (--{name})",
-        )
+    if name == "dividend":  # ORE's are always decimals
+        column.require(~(abs(values) >= 0.5), "is not a yield in decimals: write 0.02, or give `dividend`")
     elif name != "points":
         values = np.where((values == 0) & (name == "spot"), np.nan, values)
         column.require(~(values <= 0), "must be above 0")
         column.require(~(values > 2) | (name != "discount"), "is not a discount factor")
     return values
+
+
+def has_no_unit(column: Column) -> bool:
+    """Return whether neither the user, the title nor the cells say what unit a column is in."""
+    return not (column.unit or column.scale not in (None, 1) or any(map(unit_in_cell, set(column.cells))))
+
+
+def _rates(columns: Columns, name: str, notes: list[str]) -> np.ndarray:
+    """Return the rates or the dividend yields as decimals."""
+    column = columns[name]
+    units = column.plausible_units()
+    if has_no_unit(column) and np.nanmax(np.append(abs(values := column.numbers()), 0)) > 0:
+        vols = next((columns[each] for each in ("vol", "ask_vol") if each in columns), None)
+        if name == "dividend":
+            # A large one may be an amount of cash, and a small one is in percent if the rate is.
+            is_rate_decimal = "rate" not in columns or not has_no_unit(columns["rate"])
+            is_rate_decimal = is_rate_decimal or columns["rate"].plausible_units() == ["decimal"]
+            units = units if units == ["decimal"] and is_rate_decimal else ["decimal", "%"]
+        elif "%" in units and np.nanmax(abs(values)) > _RARE_RATE and vols and _are_percentages(vols):
+            units = ["%"]
+        notes += ["The rates are read as percentages."] * (units == ["%"])
+    return column.rates(units, f'`unit` as {{{{"{name}": "{{0}}"}}}} (--unit {name}={{0}})')
+
+
+def _are_percentages(vols: Column) -> bool:
+    """Return whether vols are bare numbers of percent, so that the file's other bare numbers are too."""
+    values = vols.numbers()
+    return bool(has_no_unit(vols) and (values > 0).any() and np.median(values[values > 0]) > 4)
 
 
 def _unit(columns: Columns) -> np.ndarray | float:
@@ -80,7 +110,10 @@ def rows_of(
             rows[name] = curves[name].integral(rows.expiry) / rows.expiry
         else:
             is_used = name in columns and not (name == "discount" and "rate" in curves)
-            rows[name] = _checked_numbers(columns[name], name) if is_used else np.nan
+            if is_used and name in ("rate", "dividend"):
+                rows[name] = _rates(columns, name, notes)
+            else:
+                rows[name] = _checked_numbers(columns[name], name) if is_used else np.nan
     if "forward" in columns:
         gaps = abs(rows.forward / rows.groupby("expiry").forward.transform("median") - 1).to_numpy()
         columns["forward"].require(~(gaps > _SAME), "is not the forward on the expiry's other rows")
@@ -105,21 +138,27 @@ def _expiries(columns: Columns, today: datetime.date | None, notes: list[str]) -
     if name == "expiry" and today is None and "days" in columns:
         name = "days"
     years = quote_axes.expiries(columns[name], name, today, notes)
-    if name == "years" or today is None or not columns.keys() & {"root", "am_settlement"}:
+    if name == "years" or today is None or not columns.keys() & {"root", "am_settlement", "us_listed"}:
         return years
+    at_open = np.isin(columns.get("root", columns[name]).cells, _SETTLED_AT_THE_OPEN)
     if "am_settlement" in columns:
-        at_open = columns["am_settlement"].numbers() == 1
-    else:
-        at_open = np.isin(columns["root"].cells, _SETTLED_AT_THE_OPEN)
+        flags = columns["am_settlement"].numbers()
+        at_open = np.where(np.isnan(flags), at_open, flags == 1)
     if at_open.any():
         notes.append("Options that settle at the open expire 6.5 hours before those at the close.")
-    # Until 2015, US options that were settled on a Friday bore Saturday's date.
-    is_saturday = (today.weekday() + np.round(years * DAYS_PER_YEAR)) % 7 == 5
-    return years - ((is_saturday & (today.year <= 2015)) + at_open * _TRADING_DAY) / DAYS_PER_YEAR
+    if today.year <= 2015:
+        # US options then bore the date of the Saturday after their last trading day, which is a Thursday
+        # before Good Friday.
+        dates = np.datetime64(today) + np.round(years * DAYS_PER_YEAR).astype("timedelta64[D]")
+        for day in {*dates.tolist()}:
+            if isinstance(day, datetime.date) and day.weekday() == 5:
+                early = 2 if day + datetime.timedelta(1) == easter(day.year) else 1
+                years = years - (dates == np.datetime64(day)) * early / DAYS_PER_YEAR
+    return years - at_open * _TRADING_DAY / DAYS_PER_YEAR
 
 
 def _values(columns: Columns, rows: pd.DataFrame, notes: list[str]) -> dict[str, np.ndarray]:
-    """A bid and an ask win over one figure, which may be an old trade. At equal rank vols win over prices."""
+    """Return the quotes, from the prices or the vols as `_prices_are_better` decides."""
     columns = {name: column for name, column in columns.items() if (column.cells != "").any()}
     if bare := [name for name in ("bid", "ask", "mid") if name in columns]:
         unit = _unit_of_bare(columns, columns[bare[-1]], rows)
@@ -139,14 +178,24 @@ def _values(columns: Columns, rows: pd.DataFrame, notes: list[str]) -> dict[str,
             _unit(columns) if unit == "price" else _vol_scale(used[-1], values[-1], is_level, notes)
         )
 
-    unit = "vol" if "vol" in units and not rows.side.any() else units[0]
+    unit = (
+        "price" if "vol" not in units or ("price" in units and _prices_are_better(columns, rows)) else "vol"
+    )
     values, is_price = read(unit), np.full(len(rows), unit == "price")
     price = read("price").mean(axis=0) if "price" in units and rows.side.any() else blank
     if "unit" in columns and unit == "vol":  # ORE has a vol or a price on each row
         is_price = np.isfinite(price)
         values[0, is_price] = price[is_price]
     if (is_price & (rows.side == 0)).any():
-        raise InputError(f"{source} has prices, so each row needs a type: call or put (--column type=TITLE)")
+        titles = {
+            name: columns[name].title for name in ("bid_price", "ask_price", "price") if name in columns
+        }
+        example = ", ".join(f'"put_{name}": "{title}"' for name, title in titles.items())
+        raise InputError(
+            f"{source} has prices, so each row needs a type: call or put. If all are puts, give "
+            f"columns={{{example}}} (--column), or the same with call_ for calls. "
+            "If a column tells, name it as type"
+        )
     own_vol = columns["own_vol"].numbers() if "own_vol" in columns and unit == "price" else blank
     if (own_vol > 0).any() and np.median(own_vol[own_vol > 0]) > 4:
         own_vol = own_vol / 100
@@ -155,11 +204,26 @@ def _values(columns: Columns, rows: pd.DataFrame, notes: list[str]) -> dict[str,
     return found | {"is_price": is_price, "two_sided": np.full(len(rows), unit in sided)}
 
 
+def _prices_are_better(columns: Columns, rows: pd.DataFrame) -> bool:
+    """Return whether to read the prices of a table that has vols too.
+
+    A vendor's vols rest on its own forward, which is often just the spot. So a bid and an ask win, and so
+    does one price where parity can give a forward that the file lacks, unless it may be an old trade.
+    """
+    if not rows.side.any() or "unit" in columns:
+        return False
+    if columns.keys() >= {"bid_price", "ask_price"}:
+        return True
+    has_pairs = (rows.groupby(["expiry", "strike"]).side.nunique() > 1).mean() > 0.5
+    return bool(has_pairs) and "forward" not in columns and not _LAST_TRADE.search(columns["price"].title)
+
+
 def _vol_scale(column: Column, values: np.ndarray, is_level: np.ndarray, notes: list[str]) -> float:
     """0.01 if a column's plain numbers are percentages, and else 1. If they could be either, it raises."""
     signed = column.map(lambda cell: "%" in cell, bool)
     if (
-        column.titled_percent
+        column.given_unit
+        or column.titled_percent
         or column.scale not in (None, 1)
         or not (plain := is_level & (values > 0) & ~signed).any()
     ):
@@ -167,7 +231,8 @@ def _vol_scale(column: Column, values: np.ndarray, is_level: np.ndarray, notes: 
     typical = np.median(values[plain])
     if typical >= 2 and (typical <= 4 or signed.any()):
         column.refuse(
-            (plain & (values >= 2)).argmax(), "may be a decimal or a percentage: write % after each vol"
+            (plain & (values >= 2)).argmax(),
+            'may be a decimal or a percentage: give `unit`, as in {"vol": "%"} (--unit vol=%)',
         )
     if typical > 500:
         column.refuse((plain & (values > 500)).argmax(), "is neither a decimal nor a percentage")

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from simcal.errors import InputError
 from simcal.formats.cells import letters
+from simcal.formats.column import Column
 from simcal.formats.quotes.titles import Columns
-from simcal.formats.table import Column, Table
+from simcal.formats.table import Table
 
 
 class Vendor(NamedTuple):
@@ -21,6 +23,8 @@ class Vendor(NamedTuple):
 
     skip        why a row is left out, or nothing
     in_coins    anything, where prices are undiscounted shares of the forward
+    futures     anything, where the forwards are the prices of futures
+    us_listed   anything, where an expiry on a Saturday stands for the trading day before it
     """
 
     name: str
@@ -65,6 +69,18 @@ def _cboe_download(table: Table, columns: Columns) -> None:
 def _optionmetrics(table: Table, columns: Columns) -> None:
     if columns["strike"].scale is None:
         columns["strike"] = dataclasses.replace(columns["strike"], scale=1e-3)
+    columns["us_listed"] = columns["strike"].holding("yes", "us_listed")
+    if (special := table.find("ss_flag")) is not None:
+        is_standard = special.map(lambda cell: cell in ("", "0", "0.0"), bool)
+        columns["skip"] = special.holding(np.where(is_standard, "", "adjusted or mini contract"))
+
+
+def _j_quants(table: Table, columns: Columns) -> None:
+    """The Japan Exchange writes 1 for a put and 2 for a call, and its rates in percent."""
+    sides = columns["type"]
+    columns["type"] = sides.holding(sides.map(lambda cell: {"1": "put", "2": "call"}.get(cell, cell)))
+    columns["exercise"] = sides.holding("european")
+    _rates_in_percent(table, columns)
 
 
 def _nse_bhavcopy(table: Table, columns: Columns) -> None:
@@ -75,12 +91,18 @@ def _nse_bhavcopy(table: Table, columns: Columns) -> None:
     columns["skip"] = columns["type"].holding(
         np.where(is_future, "not an option", np.where(is_idle, "not traded", ""))
     )
-    columns["exercise"] = columns["type"].holding("european")
+    is_american = np.isin(columns["type"].map(str.upper), ["CA", "PA"])
+    columns["exercise"] = columns["type"].holding(np.where(is_american, "american", "european"))
+    if "forward" not in columns and (traded := is_future & ~np.array(is_idle)).any():
+        contract = [columns[name].cells for name in ("date", "underlying", "expiry") if name in columns]
+        prices = pd.Series(columns["price"].cells, dtype=object).where(traded)
+        columns["forward"] = columns["price"].holding(prices.groupby(contract).transform("first").fillna(""))
+        columns["futures"] = columns["type"].holding("yes")
 
 
-def _bloomberg_surface(table: Table, columns: Columns) -> None:
+def _rates_in_percent(table: Table, columns: Columns) -> None:
     for name in columns.keys() & {"rate", "dividend"}:
-        columns[name] = columns[name].holding(columns[name].cells, f"{columns[name].title} (%)")
+        columns[name] = dataclasses.replace(columns[name], given_unit=columns[name].unit or "%")
 
 
 def _bloomberg_monitor(table: Table, columns: Columns) -> None:
@@ -128,9 +150,15 @@ def _deribit(table: Table, columns: Columns) -> None:
         columns["date"].require(
             times.between("1900", "2200").to_numpy(), "is not a time: write it as YYYY-MM-DD HH:MM"
         )
+        columns["time"] = name.holding(times.astype("int64").astype(str), "the time")
         columns["date"] = columns["date"].holding(times.dt.strftime("%Y-%m-%d"))
         left = expiry + pd.Timedelta(hours=8) - times.groupby(times.dt.date).transform("max")
         columns["years"] = name.holding((left / pd.Timedelta(days=365)).map("{:.12f}".format), "years")
+    elif "years" not in columns:
+        raise InputError(
+            f"{table.source} has no time of day, from which Deribit's options run to 08:00 UTC: give it "
+            'as in `columns` {"date": "=2024-03-04 20:00"} (--column), or name a column that has it'
+        )
 
 
 VENDORS = (
@@ -180,7 +208,7 @@ VENDORS = (
         "Bloomberg's surface",
         "exp_date impl_fwd|imp_fwd|implied_forward risk_free|impl_yld",
         {"date": "act_date date", "rate": "risk_free", "dividend": "impl_yld"},
-        _bloomberg_surface,
+        _rates_in_percent,
     ),
     Vendor(
         "Bloomberg's option monitor",
@@ -193,13 +221,19 @@ VENDORS = (
         "instrument_name index_price|mark_iv|underlying_index",
         {
             "contract": "instrument_name",
-            "date": "timestamp date",
+            "date": "timestamp creation_timestamp date",
             "forward": "underlying_price futures_price forward underlying",
             "spot": "index_price estimated_delivery_price spot",
             "years": "time_to_maturity",
             "underlying": "",
         },
         _deribit,
+    ),
+    Vendor(
+        "J-Quants",
+        "PutCallDivision SettlementPrice StrikePrice",
+        {"type": "PutCallDivision", "expiry": "SpecialQuotationDay expiry LastTradingDay"},
+        _j_quants,
     ),
     Vendor("yfinance", "contractSymbol lastTradeDate", {}),
 )

@@ -8,9 +8,10 @@ import numpy as np
 
 import simcal
 from simcal.errors import InputError
+from simcal.formats.faults import Faults, at
 from simcal.formats.scenario import schema
 from simcal.formats.scenario.fit import QuoteFit, fit_quotes
-from simcal.formats.scenario.values import at, built, by_maturity, file_in, level, rate_model
+from simcal.formats.scenario.values import built, by_maturity, file_in, level, rate_model
 from simcal.market.curves import Market
 from simcal.models.base import Model
 from simcal.models.catalogue import find_model
@@ -30,11 +31,13 @@ def underlyings(top: schema.ScenarioSection, folder: Path) -> dict[str, Underlyi
         raise InputError("with [underlyings], each one has its own model and quotes: remove those at the top")
     found: dict[str, Underlying] = {}
     sections = top.underlyings or {top.underlying or "": top}
+    faults = Faults()
     # Quotes come first, since they may bring the date and the rate that the others share.
     for name, section in sorted(sections.items(), key=lambda item: item[1].quotes is None):
-        with at(f"underlyings.{name}" if top.underlyings else ""):
+        with faults.noting(f"underlyings.{name}" if top.underlyings else ""):
             given = _market_keys(top, section.market, [each.market for each in found.values()])
             found[name] = _underlying(name, section, given, folder)
+    faults.refuse()
     fits = {name: found[name].fit for name in sections}
     return {
         name or (fit and fit.quotes.underlying) or DEFAULT_NAME: found[name] for name, fit in fits.items()
@@ -65,13 +68,16 @@ def _market_keys(
 
 
 def _market_terms(given: dict[str, Any], folder: Path) -> dict[str, Any]:
-    terms = dict(given)
-    for key in given.keys() & {"rate", "dividend", "drift", "cash_dividends"}:
-        with at(f"market.{key}"):
+    terms, faults, today = dict(given), Faults(), given.get("date")
+    for key in filter(given.__contains__, ("rate", "dividend", "drift", "cash_dividends")):
+        with faults.noting(f"market.{key}"):
             is_cash = key == "cash_dividends"
             terms[key] = (
-                by_maturity(given[key], folder) if is_cash else level(given[key], folder, given.get("date"))
+                by_maturity(given[key], "amount", folder, today)
+                if is_cash
+                else level(given[key], folder, today)
             )
+    faults.refuse()
     return terms
 
 

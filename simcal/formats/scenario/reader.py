@@ -13,16 +13,17 @@ from typing import TYPE_CHECKING, Any
 
 import xarray as xr
 
-import simcal
 from simcal.analyses.comparison import costs
 from simcal.calibration.protocol import FIT_OPTIONS, Calibrator
 from simcal.errors import InputError, number, whole_number
-from simcal.formats.cells import Spelling
-from simcal.formats.quotes.axes import years_of
+from simcal.files import user_path
+from simcal.formats.cells import Spelling, years_of
+from simcal.formats.faults import Faults, at
 from simcal.formats.scenario import schema
+from simcal.formats.scenario.book import Book
 from simcal.formats.scenario.fit import QuoteFit
 from simcal.formats.scenario.markets import underlyings
-from simcal.formats.scenario.values import at, file_in, keywords
+from simcal.formats.scenario.values import file_in, keywords
 from simcal.market.calendars import schedule
 from simcal.market.curves import day0_of
 from simcal.market.dates import calendar_dates, tenor
@@ -74,11 +75,11 @@ class ScenarioFile:
 
     def further_trades(self, path: str | os.PathLike[str]) -> tuple[list[Trade], dict[str, str]]:
         """A file of trades, read and rolled as the book's own are: the live ones, and their `events`."""
-        from simcal.formats.portfolio import read_trades
-
-        section = self.sections.portfolio or schema.PortfolioSection()
-        trades = read_trades(path, **_trade_context(section, self.scenario))
-        return _rolled(trades, section, self.scenario, self.path.parent if self.path else Path())
+        section, folder = (
+            self.sections.portfolio or schema.PortfolioSection(),
+            self.path.parent if self.path else Path(),
+        )
+        return Book.in_scenario(section, folder, self.scenario).further_trades(path)
 
     def simulate(
         self,
@@ -128,44 +129,26 @@ class ScenarioFile:
 
 
 def read_scenario(path: str | os.PathLike[str]) -> ScenarioFile:
-    """Read a scenario file with the quotes and trades that it names, and fit its models to the quotes."""
-    top, folder = schema.read_sections(path), Path(path).parent
-    with at(str(path)):
+    """Read a scenario file with the quotes and trades that it names, and fit its models to the quotes.
+
+    One error lists the faults of all these files.
+    """
+    top, folder, faults = schema.read_sections(path), user_path(path).parent, Faults()
+    scenario, portfolio, events = None, None, dict[str, str]()
+    with faults.noting(str(path)):
         paths = whole_number("paths", top.paths, 1, MAX_PATHS)
+    with faults.noting(str(path)):
         calibrator = _calibrator(top.calibrator, folder) if top.calibrator else None
-        found = underlyings(top, folder)
-        markets = {name: each.market for name, each in found.items()}
-        fits = {name: each.fit for name, each in found.items() if each.fit}
-        for name in top.currencies.keys() - {
-            code for m in markets.values() for code in (m.currency, m.foreign)
-        }:
-            raise InputError(f"currencies.{name}: no market has this `currency` or `foreign`")
-        today = day0_of(markets)
-        with at("times"):
-            times = _times(top.times, today)
-        build = functools.partial(
-            Scenario,
-            times=times,
-            seed=top.seed,
-            market=markets,
-            correlation=top.correlation,
-            driver_correlation=top.driver_correlation,
-            vol_correlation=top.vol_correlation,
-            currency=top.currency,
-            rate_correlation={(a, b): x for a, row in top.rate_correlation.items() for b, x in row.items()}
-            or None,
-            steps_per_year=top.steps_per_year,
-            grid=top.grid,
-        )
-        scenario = build({name: each.model for name, each in found.items()})
-        netted = [name for name in fits if name in scenario.rate_variances]
-        for _ in range(2 if netted else 0):  # what rates add depends a little on the model
-            for name in netted:
-                with at(name):
-                    fits[name] = fits[name].net_of(scenario.rate_variances[name])
-            scenario = build(scenario.models | {name: fits[name].model for name in netted})
-        with at("portfolio"):
-            portfolio, events = _portfolio(top.portfolio, scenario, folder) if top.portfolio else (None, {})
+    with faults.noting(str(path)):
+        scenario, fits = _scenario(top, folder)
+    if top.portfolio:
+        with faults.noting(f"{path}: portfolio"):
+            if scenario is None:
+                Book(top.portfolio, folder, top.market.date, list(top.underlyings)).check()
+            else:
+                portfolio, events = Book.in_scenario(top.portfolio, folder, scenario).portfolio()
+    faults.refuse()
+    assert scenario is not None
     return ScenarioFile(
         scenario,
         paths,
@@ -176,9 +159,42 @@ def read_scenario(path: str | os.PathLike[str]) -> ScenarioFile:
         top.monitor,
         top,
         events,
-        Path(path).absolute(),
+        user_path(path).absolute(),
         top.what_if,
     )
+
+
+def _scenario(top: schema.ScenarioSection, folder: Path) -> tuple[Scenario, dict[str, QuoteFit]]:
+    found = underlyings(top, folder)
+    markets = {name: each.market for name, each in found.items()}
+    fits = {name: each.fit for name, each in found.items() if each.fit}
+    for name in top.currencies.keys() - {code for m in markets.values() for code in (m.currency, m.foreign)}:
+        raise InputError(f"currencies.{name}: no market has this `currency` or `foreign`")
+    today = day0_of(markets)
+    with at("times"):
+        times = _times(top.times, today)
+    build = functools.partial(
+        Scenario,
+        times=times,
+        seed=top.seed,
+        market=markets,
+        correlation=top.correlation,
+        driver_correlation=top.driver_correlation,
+        vol_correlation=top.vol_correlation,
+        currency=top.currency,
+        rate_correlation={(a, b): x for a, row in top.rate_correlation.items() for b, x in row.items()}
+        or None,
+        steps_per_year=top.steps_per_year,
+        grid=top.grid,
+    )
+    scenario = build({name: each.model for name, each in found.items()})
+    netted = [name for name in fits if name in scenario.rate_variances]
+    for _ in range(2 if netted else 0):  # what rates add depends a little on the model
+        for name in netted:
+            with at(name):
+                fits[name] = fits[name].net_of(scenario.rate_variances[name])
+        scenario = build(scenario.models | {name: fits[name].model for name in netted})
+    return scenario, fits
 
 
 def _times(given: Any, today: datetime.date | None) -> list[float]:
@@ -236,42 +252,3 @@ def _calibrator(section: schema.CalibratorSection, folder: Path) -> Calibrator:
             options[key] = file_in(folder, str(options[key]))
     with at("calibrator"):
         return find_calibrator(_calibrator_name(section.name), find_model(section.model), **options)
-
-
-def _trade_context(section: schema.PortfolioSection, scenario: Scenario) -> dict[str, Any]:
-    return {
-        "today": scenario.date,
-        "underlyings": scenario.names,
-        "netting_sets": list(section.netting_sets),
-        "may_have_expired": bool(section.fixings),
-    }
-
-
-def _rolled(
-    trades: list[Trade], section: schema.PortfolioSection, scenario: Scenario, folder: Path
-) -> tuple[list[Trade], dict[str, str]]:
-    if not section.fixings:
-        return trades, {}
-    return simcal.roll(trades, simcal.read_fixings(file_in(folder, section.fixings)), scenario.markets)
-
-
-def _portfolio(
-    section: schema.PortfolioSection, scenario: Scenario, folder: Path
-) -> tuple[Portfolio, dict[str, str]]:
-    from simcal.formats.portfolio import read_trades, trades_from_rows
-
-    sets = [
-        simcal.NettingSet(id, each.counterparty, each.collateral) for id, each in section.netting_sets.items()
-    ]
-    context = _trade_context(section, scenario)
-    trades = (
-        read_trades(file_in(folder, section.file), sheet=section.sheet, **context) if section.file else []
-    )
-    trades += trades_from_rows(section.trades, **context)
-    if not trades:
-        raise InputError("needs a file of trades, or [[portfolio.trades]]")
-    trades, events = _rolled(trades, section, scenario, folder)
-    if not trades:
-        raise InputError(f"every trade has ended by {scenario.date}")
-    settings = {name: value for name, value in section if name not in schema.BOOK_KEYS and value is not None}
-    return simcal.Portfolio(trades, sets, **settings), events

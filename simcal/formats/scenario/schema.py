@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import tomllib
-from pathlib import Path
 from typing import Annotated, Any
 
 import pydantic
@@ -12,8 +11,10 @@ from pydantic import BeforeValidator, Field, PlainValidator
 
 import simcal
 from simcal.errors import InputError
-from simcal.formats.scenario.values import built, date_of, lowered, numbers, whole, word
-from simcal.formats.sheets import PathLike, read_bytes, text_of
+from simcal.files import PathLike
+from simcal.formats.faults import Faults
+from simcal.formats.scenario.values import date_of, lowered, numbers, whole, word
+from simcal.formats.sheets import read_bytes, text_of
 from simcal.market.grid import AXES, Grid
 
 FORMAT = 1
@@ -40,11 +41,6 @@ def _stress(table: Any) -> Any:
     )
 
 
-def _terms(name: str) -> BeforeValidator:
-    """Builds the public class of that name."""
-    return BeforeValidator(lambda table, info: built(getattr(simcal, name), table, info.context))
-
-
 def _options(table: Any) -> dict[str, Any]:
     """The keywords of a calibrator. Those of a plug-in are passed on as they are."""
     options = lowered(table)
@@ -57,7 +53,6 @@ Number = Annotated[float, Field(strict=True), BeforeValidator(numbers)]
 Whole = Annotated[int, Field(strict=True), BeforeValidator(whole)]
 Numbers = Annotated[Any, BeforeValidator(numbers)]
 Word = Annotated[str, BeforeValidator(word)]
-Credit = Annotated[Any, _terms("Credit")]
 
 
 class Section(pydantic.BaseModel):
@@ -98,11 +93,20 @@ class CurrencySection(Section):
     rate_model: Any = None
 
 
-class ReadingSection(Section):
-    """The keywords of `read_quotes` that are not the market's."""
+class TableSection(Section):
+    """The options of every table."""
 
     sheet: str | None = None
     columns: dict[str, str] | None = None
+    codes: dict[str, dict[str, Any]] | None = None
+    unit: Any = None
+    row: Any = None
+    day_first: bool | None = None
+
+
+class ReadingSection(TableSection):
+    """The keywords of `read_quotes` that are not the market's."""
+
     expiry: Any = None
     exercise: str | None = None
     delta: str | None = None
@@ -129,23 +133,26 @@ class UnderlyingSection(Section):
 
 
 class NettingSetSection(Section):
-    counterparty: Credit = None
-    collateral: Annotated[Any, _terms("Collateral")] = None
+    counterparty: Any = None
+    collateral: Any = None
 
 
-BOOK_KEYS = ("file", "sheet", "trades", "fixings", "netting_sets")
-"""The other keys of [portfolio] are keywords of `Portfolio`."""
+class BookSection(TableSection):
+    """The keys of [portfolio] that are not keywords of `Portfolio`."""
 
-
-class PortfolioSection(Section):
-    fixings: str | None = None
     file: str | None = None
-    sheet: str | None = None
+    ignore: list[str] | str | None = None
+    fixings: Any = None
     trades: list[dict[str, Any]] = []
     netting_sets: dict[str, NettingSetSection] = {}
-    own_credit: Credit = None
-    funding: Annotated[Any, _terms("Funding")] = None
-    pricing: Annotated[Any, _terms("Pricing")] = None
+
+
+class PortfolioSection(BookSection):
+    """Its terms, such as `own_credit`, are still tables here, since they may need day 0 and the rate."""
+
+    own_credit: Any = None
+    funding: Any = None
+    pricing: Any = None
     quantile: Number | None = None
     integration: Word | None = None
     first_to_default: bool | None = None
@@ -180,7 +187,7 @@ def read_sections(path: PathLike) -> ScenarioSection:
     try:
         if re.search(rf"(?:\.[^.=,\n]+){{{MAX_DEPTH}}}|(?:[\[{{][^\[\]{{}}]*){{{MAX_DEPTH}}}", text):
             raise InputError(f"{path} is nested more than {MAX_DEPTH} deep")
-        sections = ScenarioSection.model_validate(tomllib.loads(text), context=Path(path).parent)
+        sections = ScenarioSection.model_validate(tomllib.loads(text))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         place = re.search(r"at line (\d+)", str(error))
         line = f": {text.split(chr(10))[int(place[1]) - 1].strip()[:80]!r}" if place else ""
@@ -189,10 +196,13 @@ def read_sections(path: PathLike) -> ScenarioSection:
             "quotation marks around text, dates as YYYY-MM-DD, and # before a title or remark"
         ) from None
     except pydantic.ValidationError as error:
-        first = error.errors()[0]
-        problem = first.get("ctx", {}).get("error") or f"{first['msg']}, not {str(first['input'])[:60]!r}"
-        place_and_problem = filter(None, [str(path), ".".join(map(str, first["loc"])), str(problem)])
-        raise InputError(": ".join(place_and_problem)) from None
+        faults = Faults()
+        for each in error.errors():
+            problem = each.get("ctx", {}).get("error") or f"{each['msg']}, not {str(each['input'])[:60]!r}"
+            faults.found.append(
+                ": ".join(filter(None, [str(path), ".".join(map(str, each["loc"])), str(problem)]))
+            )
+        faults.refuse()
     except InputError:
         raise
     except ValueError:  # Python refuses to read an integer of thousands of digits

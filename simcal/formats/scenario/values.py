@@ -9,13 +9,14 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 import simcal
 from simcal.errors import InputError
-from simcal.formats.cells import Spelling, key
-from simcal.formats.table import read_table
-from simcal.market.bootstrap import discount_curve, swap_curve, zero_curve
+from simcal.files import user_path
+from simcal.formats.cells import Spelling, tenor_of
+from simcal.formats.curves import CurveTable, Maturity
+from simcal.formats.faults import at
+from simcal.formats.layout import TableOptions
+from simcal.market.bootstrap import discount_curve, par_spreads, swap_curve, zero_curve
 from simcal.market.curves import Curve
 from simcal.market.dates import tenor
 from simcal.market.rates import HullWhite
@@ -25,16 +26,9 @@ _BOOTSTRAPS: dict[str, Callable[..., Curve]] = {
     "discount_factors": discount_curve,
     "swap_rates": swap_curve,
 }
-_MATURITIES = "maturity tenor term date ex_date expiry years time"
-
-
-@contextlib.contextmanager
-def at(place: str) -> Iterator[None]:
-    """Adds the place in the file to an error."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{place}: {error}" if place else str(error)) from None
+# A typed curve is in decimals. But rates and spreads above 20% fall with the maturity, so a curve that rises
+# to there was most likely typed in percent.
+_DISTRESSED = 0.2
 
 
 def lowered(
@@ -92,7 +86,7 @@ def date_of(value: Any) -> datetime.date:
 
 def file_in(folder: Path, written: str) -> Path:
     """A path as it is written in a scenario file, which may be relative to that file's `folder`."""
-    return folder / Path(written.replace("\\", "/")).expanduser()
+    return folder / user_path(written.replace("\\", "/"))
 
 
 def keywords(function: Callable[..., Any], table: Any, *required: str) -> dict[str, Any]:
@@ -110,42 +104,65 @@ def keywords(function: Callable[..., Any], table: Any, *required: str) -> dict[s
     }
 
 
-def by_maturity(quotes: Any, folder: Path) -> tuple[tuple[Any, Any], ...]:
-    """From a table such as { 6M = 0.03, "1.5" = 0.032 }, or the name of a file with those two columns."""
-    if isinstance(quotes, str):
-        table = read_table(
-            file_in(folder, quotes),
-            lambda row: len(row) > 1 and bool({*map(key, row)} & {*map(key, _MATURITIES.split())}),
-            "a column titled maturity, tenor or date, and one of values",
-        )
-        maturities = table.need(_MATURITIES)
-        others = [
-            column
-            for column in table.columns
-            if column.title and column is not maturities and column.is_numeric
-        ]
-        if len(others) != 1:
-            raise InputError(f"{table.source} needs one column of values beside {maturities.title!r}")
-        values = others[0].numbers() / (1e4 if re.search(r"(?<![a-z])bps?\b", others[0].title.lower()) else 1)
-        others[0].require(np.isfinite(values), "is not a number")
-        return tuple(
-            zip(
-                maturities.map(lambda cell: _maturity(cell, maturities.spelling)),
-                values.tolist(),
-                strict=True,
-            )
-        )
+def file_and_options(given: Any, folder: Path, *further: str) -> tuple[Path, dict[str, Any]]:
+    """Return the path and the options in "NAME" or { file = "NAME", ... }, which are those of every table."""
+    options = lowered(
+        {"file": given} if isinstance(given, str) else given,
+        ("file", *further, *TableOptions.__annotations__),
+        ["file"],
+    )
+    return file_in(folder, str(options.pop("file"))), options
+
+
+@contextlib.contextmanager
+def showing_options(given: Any) -> Iterator[None]:
+    """Add where options go to an error that advises one, if only a file's name is `given`."""
+    try:
+        yield
+    except InputError as error:
+        if isinstance(given, str) and (option := re.search(r"`(\w+)`", str(error))):
+            raise InputError(
+                f'{error}. Here that is written {{ file = "{given}", {option[1]} = ... }}'
+            ) from None
+        raise
+
+
+def _is_file(quotes: Any) -> bool:
+    return isinstance(quotes, str) or (isinstance(quotes, dict) and "file" in map(str.lower, quotes))
+
+
+def _curve_table(quotes: Any, folder: Path, today: datetime.date | None) -> CurveTable:
+    path, options = file_and_options(quotes, folder, "column")
+    return CurveTable(path, options.pop("column", None), options, today)
+
+
+def by_maturity(quotes: Any, kind: str, folder: Path, today: datetime.date | None) -> dict[Maturity, float]:
+    """Read a table such as { 6M = 0.03, "1.5" = 0.032 }, or a file. `kind` is as in `CurveTable.values`."""
+    if _is_file(quotes):
+        with showing_options(quotes):
+            return _curve_table(quotes, folder, today).values(kind)
     if not isinstance(quotes, dict) or any(isinstance(value, dict) for value in quotes.values()):
         raise InputError(
             f'needs a file or a table by maturity, as in {{ 6M = 0.03, "1.5" = 0.032 }}, not {quotes!r}'
         )
     spelling = Spelling([list(quotes)])
-    return tuple((_maturity(when, spelling), numbers(value)) for when, value in quotes.items())
+    found = {_maturity(when, spelling): numbers(value) for when, value in quotes.items()}
+    if len(found) < len(quotes):
+        raise InputError(f"two of {', '.join(quotes)} are the same maturity: give one value for it")
+    bare = [value for value in quotes.values() if isinstance(value, float)]
+    if kind in ("rate", "spread") and len(bare) > 1 and _DISTRESSED < bare[-1] < 1 and bare[0] < bare[-1]:
+        raise InputError(
+            f'{bare[-1]:g} may be a percentage: write "{bare[-1]:g}%", or else "{100 * bare[-1]:g}%", '
+            "and the others likewise"
+        )
+    return found
 
 
 def _maturity(cell: str, spelling: Spelling) -> Any:
-    return spelling.date(cell) or (
-        cell.replace(" ", "") if re.search("[A-Za-z]", cell) else spelling.number(cell)
+    return (
+        tenor_of(cell)
+        or spelling.date(cell)
+        or (cell if re.search("[A-Za-z]", cell) else spelling.number(cell))
     )
 
 
@@ -155,7 +172,8 @@ def level(value: Any, folder: Path, today: datetime.date | None = None) -> Any:
         return numbers(value)
     for name in lowered(value).keys() & _BOOTSTRAPS:
         options = keywords(_BOOTSTRAPS[name], value, name)
-        return _BOOTSTRAPS[name](by_maturity(options.pop(name), folder), today, **options)
+        kind = "discount factor" if name == "discount_factors" else "rate"
+        return _BOOTSTRAPS[name](by_maturity(options.pop(name), kind, folder, today), today, **options)
     table = lowered(value, ("times", "values", "averages", *_BOOTSTRAPS), ["times"])
     if len(table) != 2:
         raise InputError("a curve needs times, and either values or averages (such as zero rates)")
@@ -176,10 +194,41 @@ def terms(kind: type, table: Any, folder: Path, today: datetime.date | None = No
 def _term(name: str, value: Any, folder: Path, today: datetime.date | None) -> Any:
     with at(name):
         if name == "cds":
-            return by_maturity(value, folder)
+            return value  # `credit` has read it
         if name == "initial_margin":
             return _initial_margin(value, folder)
         return value if re.search("currency|underlying", name) else level(value, folder, today)
+
+
+def credit(table: Any, folder: Path, today: datetime.date | None, rate: float | Curve) -> Any:
+    """Build a `Credit`. A file of CDS quotes may give the recovery, and upfronts become par spreads."""
+    given = lowered(table)
+    coupon = numbers(given.pop("coupon", None))
+    if "cds" not in given:
+        if coupon is not None:
+            raise InputError("a coupon goes with `cds`, which then holds upfronts")
+        return built(simcal.Credit, given, folder, today)
+    with at("cds"), showing_options(given["cds"]):
+        if _is_file(given["cds"]):
+            file = _curve_table(given["cds"], folder, today)
+            if "recovery" not in given and file.holds("recovery"):
+                if len(recoveries := set(file.values("recovery").values())) > 1:
+                    raise InputError(
+                        f"{file.source} has several recoveries: give one as recovery, beside cds"
+                    )
+                given["recovery"] = recoveries.pop()
+            if coupon is None and file.quotes_upfronts:
+                if not file.holds("coupon"):
+                    raise InputError(
+                        f"{file.source} has upfronts: give their coupon beside cds, as in coupon = 0.01"
+                    )
+                coupon = file.values("coupon")
+            given["cds"] = file.values("spread" if coupon is None else "upfront")
+        else:
+            given["cds"] = by_maturity(given["cds"], "spread" if coupon is None else "upfront", folder, today)
+        if coupon is not None and "recovery" in given:
+            given["cds"] = par_spreads(given["cds"], coupon, numbers(given["recovery"]), rate, today)
+    return built(simcal.Credit, given, folder, today)
 
 
 def _initial_margin(table: Any, folder: Path) -> Any:

@@ -1,0 +1,159 @@
+"""The [portfolio] of a scenario file: its trades, their past closes, and the terms of its netting sets."""
+
+from __future__ import annotations
+
+import datetime
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+import simcal
+from simcal.errors import InputError
+from simcal.files import PathLike
+from simcal.formats.cells import listed
+from simcal.formats.faults import Faults, faults_of
+from simcal.formats.fixings import read_fixings, under_names
+from simcal.formats.scenario import schema
+from simcal.formats.scenario.values import built, credit, file_and_options, file_in, showing_options
+
+if TYPE_CHECKING:
+    from simcal.market.curves import Curve, Market
+    from simcal.scenarios.scenario import Scenario
+    from simcal.trades.netting import NettingSet
+    from simcal.trades.portfolio import Portfolio
+    from simcal.trades.trades import Trade
+
+Events = dict[str, str]
+
+
+@dataclass(frozen=True)
+class Book:
+    """Reads a [portfolio]. Without the `markets`, as when they have faults, it can only `check`."""
+
+    section: schema.PortfolioSection
+    folder: Path
+    today: datetime.date | None
+    underlyings: Sequence[str]
+    markets: Mapping[str, Market] = field(default_factory=dict)
+    rate: float | Curve = 0.0
+    """The base currency's, which turns CDS upfronts into spreads."""
+
+    @classmethod
+    def in_scenario(cls, section: schema.PortfolioSection, folder: Path, scenario: Scenario) -> Book:
+        rate = scenario.currencies[scenario.currencies.base].rate
+        return cls(section, folder, scenario.date, scenario.names, scenario.markets, rate)
+
+    def check(self) -> None:
+        """Refuse all the faults that can be found without the markets."""
+        self._parts()
+
+    def portfolio(self) -> tuple[Portfolio, Events]:
+        """Return the portfolio on day 0, and what past fixings did to its trades."""
+        trades, closes, netting_sets, settings = self._parts()
+        if not trades:
+            raise InputError("needs a file of trades, or [[portfolio.trades]]")
+        trades, events = self._rolled(trades, closes)
+        if not trades:
+            raise InputError(f"every trade has ended by {self.today}")
+        for each in netting_sets:  # a what-if may need the terms of a set that has no trade yet
+            terms = self.section.netting_sets[each.id]
+            terms.counterparty, terms.collateral = each.counterparty, each.collateral
+        return simcal.Portfolio(trades, netting_sets, **settings), events
+
+    def further_trades(self, path: PathLike) -> tuple[list[Trade], Events]:
+        """Read and roll another file of trades. It may have the book's layout, or the usual one."""
+        from simcal.formats.portfolio import read_trades
+
+        options = {name: each for name, each in self._layout.items() if name not in ("sheet", "row")}
+        try:
+            trades = read_trades(path, **options, **self._context)
+        except InputError as error:
+            if not any(" has no column " in each for each in faults_of(error)) or not options.pop(
+                "columns", None
+            ):
+                raise
+            trades = read_trades(path, **self._context)
+        return self._rolled(trades, self._closes())
+
+    @property
+    def _layout(self) -> dict[str, Any]:
+        return self.section.model_dump(
+            include={*schema.TableSection.model_fields, "ignore"}, exclude_none=True
+        )
+
+    @property
+    def _context(self) -> dict[str, Any]:
+        return {
+            "today": self.today,
+            "underlyings": self.underlyings,
+            "netting_sets": list(self.section.netting_sets),
+            "may_have_expired": bool(self.section.fixings) or not (self.markets or self.today),
+        }
+
+    def _parts(self) -> tuple[list[Trade], pd.DataFrame | None, list[NettingSet], dict[str, Any]]:
+        """Return the trades, the closes, the netting sets and the keywords of `Portfolio`."""
+        from simcal.formats.portfolio import read_trades, trades_from_rows
+
+        section, faults, trades, closes, netting_sets = self.section, Faults(), list["Trade"](), None, []
+        with faults.noting():
+            if section.file:
+                trades += read_trades(file_in(self.folder, section.file), **self._layout, **self._context)
+        with faults.noting():
+            trades += trades_from_rows(section.trades, **self._context)
+        with faults.noting("fixings"):
+            closes = self._closes()
+        for id, each in section.netting_sets.items():
+            terms = self._terms(dict(each), f"netting_sets.{id}.", faults)
+            netting_sets.append(simcal.NettingSet(id, **terms))
+        given = {name: each for name, each in section if name not in schema.BookSection.model_fields}
+        settings = self._terms(given, "", faults)
+        if not self.markets and not self.today:  # the quotes that could not be read may have day 0
+            faults.found = [each for each in faults.found if "day 0" not in each]
+        faults.refuse()
+        return trades, closes, netting_sets, settings
+
+    def _terms(self, given: dict[str, Any], place: str, faults: Faults) -> dict[str, Any]:
+        """Return the keys that are given, with their tables built into objects."""
+        found = {}
+        for name, value in given.items():
+            with faults.noting(place + name):
+                if value is None:
+                    continue
+                if name in ("counterparty", "own_credit"):
+                    value = credit(value, self.folder, self.today, self.rate)
+                elif name in ("collateral", "funding", "pricing"):
+                    value = built(getattr(simcal, name.title()), value, self.folder, self.today)
+                found[name] = value
+        return found
+
+    def _closes(self) -> pd.DataFrame | None:
+        """Return the closes of all the files of fixings, under the scenario's names."""
+        given, faults, tables = self.section.fixings, Faults(), []
+        for each in given if isinstance(given, list) else [given] * bool(given):
+            with faults.noting(), showing_options(each):
+                path, options = file_and_options(each, self.folder, "underlying")
+                tables.append(under_names(read_fixings(path, **options), self.underlyings))
+        faults.refuse()
+        closes = pd.concat(tables, axis=1, sort=True) if tables else None
+        if closes is not None and closes.columns.has_duplicates:
+            raise InputError(
+                f"two files have closes of {closes.columns[closes.columns.duplicated()][0]}: give each its "
+                'own, as in { file = "spx.csv", underlying = "SPX" }'
+            )
+        return closes
+
+    def _rolled(self, trades: list[Trade], closes: pd.DataFrame | None) -> tuple[list[Trade], Events]:
+        if closes is None:
+            return trades, {}
+        try:
+            return simcal.roll(trades, closes, self.markets)
+        except InputError as error:
+            if not any(f" {name} " in str(error) for name in {*self.underlyings} - {*closes.columns}):
+                raise
+            raise InputError(
+                f"{error}. The fixings are those of {listed(closes.columns)}: to say what a file holds, "
+                'write fixings = { file = "FILE", underlying = "NAME" }'
+            ) from None
