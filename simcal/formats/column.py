@@ -14,16 +14,17 @@ import numpy as np
 import pandas as pd
 
 from simcal.errors import InputError
-from simcal.formats.cells import PER_UNIT, TWO_WAYS, Spelling, unit_in_cell, words
+from simcal.formats.cells import MISSING, PER_UNIT, TWO_WAYS, Spelling, unit_in_cell, words
 
 TIME_UNITS = ("days", "weeks", "months", "years")
 UNITS = (*PER_UNIT, *TIME_UNITS)
 # The sizes, as written, at which the largest of some rates is plausible in each unit. Decimals end at 100%.
 # A curve in percent that stays under 0.1% cannot be told from an ordinary one in decimals, and is far rarer.
-# Interest rates are hardly ever in basis points, but tight credit spreads are. tests/formats/test_curves.py
-# tries markets from 0.1% to 50%.
-RATE_SIZES = {"decimal": (-1.0, 1.0), "%": (0.1, 60.0), "bp": (60.0, 10_000.0)}
+# In basis points, only a known credit spread may be under 10. tests/formats/test_curves.py tries markets from
+# 0.1% to 50%.
+RATE_SIZES = {"decimal": (-1.0, 1.0), "%": (0.1, 60.0), "bp": (10.0, 10_000.0)}
 SPREAD_SIZES = RATE_SIZES | {"bp": (3.0, 10_000.0)}
+_USUAL_GAPS = [*MISSING, *map(str.upper, MISSING)]
 _NEGATIVE_WEIGHT = 5  # a rate of -2% is about as rare as one of 10%
 
 
@@ -118,7 +119,8 @@ class Column:
         if (per := PER_UNIT.get(self.given_unit or "%" * self.titled_percent, 1)) != 1:
             return self.map(lambda c: self.spelling.number(c) / (1 if unit_in_cell(c) else per), float)
         with contextlib.suppress(ValueError):
-            values = np.where(self.cells == "", "nan", self.cells).astype(float)
+            is_gap = pd.Series(self.cells, dtype=object).isin(_USUAL_GAPS)
+            values = np.where(is_gap, "nan", self.cells).astype(float)
             if not np.isinf(values).any():
                 # Only whole thousandths can have been written with a thousands point.
                 small = np.flatnonzero((abs(values) >= 1) & (abs(values) < 1000))

@@ -13,7 +13,7 @@ import numpy as np
 
 from simcal.errors import InputError
 from simcal.files import PathLike
-from simcal.formats.cells import MISSING, TENOR, listed, tenor_of, words, years_of
+from simcal.formats.cells import MISSING, TENOR, Spelling, listed, tenor_of, words, years_of
 from simcal.formats.column import RATE_SIZES, SPREAD_SIZES, TIME_UNITS, Column, stacked
 from simcal.formats.layout import Layout, TableOptions, how_to_pick, titled
 from simcal.formats.table import Table, has_title, read_table
@@ -44,6 +44,7 @@ _ALIKE = {
     "amount": ("rate",),
     "discount factor": ("probability",),
 }
+_PLAIN = "value"  # the series of the titles that are only a tenor
 _TERMS = ("recovery", "coupon")
 _TITLE = re.compile(rf"(.*?)((?:{TENOR.pattern})+|\d+(?:[.,]\d+)?|\bO/?N\b)(?![a-z\d])(.*)", re.IGNORECASE)
 # Rates of 10% to 15% that stay within 30% of each other for five years are decimals. Those of 0.1% to 0.15%
@@ -83,8 +84,10 @@ class CurveTable:
             down = _maturities_down(table)
         if down is None and len(table) > 1:
             raise InputError(f"{path} has {len(table):,} curves: {how_to_pick(table.columns)}")
-        self.is_across = down is None
-        self.table, down = (table, down) if down else _tenors_down(table)
+        titles = {} if down else _tenor_titles([each.title for each in table.columns])
+        self.series = {series for series, _ in titles.values()}
+        """Where the tenors stand across: what else their titles say."""
+        self.table, down = (table, down) if down else _tenors_down(table, titles)
         self.maturities = _maturities(down)
         if len(set(self.maturities)) < len(self.maturities):
             others = [each for each in self.table.columns if each.title != down.title]
@@ -109,9 +112,9 @@ class CurveTable:
     def values(self, kind: str = "") -> dict[Maturity, float]:
         """Return the values by maturity. `kind` is the one of _KINDS that the caller needs, if it knows."""
         column = self._column(kind)
-        kind = kind or _kind(column)
+        kind = kind or _kind(column) or "spread" * self.holds("recovery")
         # A table of many curves leaves a cell empty where one of them has no quote.
-        gaps = MISSING if self.is_across else {""} if len(self.numeric) > 1 else set()
+        gaps = MISSING if self.series else {""} if len(self.numeric) > 1 else set()
         given = column.map(lambda cell: cell.lower() not in gaps, bool)
         column, maturities = column[given if given.any() else ~given], self.maturities[given]
         column.require(np.isfinite(column.numbers()), "is not a number")
@@ -138,8 +141,9 @@ class CurveTable:
         elif is_term or not found:
             found = [each for each in self.numeric if is_term or _kind(each) not in _TERMS] or self.numeric
             found = [each for each in found if kind and _kind(each) == kind] or found
-            if self.is_across and not is_term:
-                found = [each for each in found if each.above == ("across",)] or found
+            if self.series and not is_term:
+                found = [each for each in found if each.title in self.series] or found
+                found = [each for each in found if each.title == _PLAIN] or found
             found = [each for each in found if "mid" in words(each.title)] or found
         if len(found) != 1:
             options = f": give `column` as one of {listed(each.title for each in found)}" if found else ""
@@ -178,7 +182,7 @@ def _is_time(column: Column) -> bool:
 
 
 def _is_header(row: list[str]) -> int:
-    if len(row) < 2:
+    if len(row) < 2 or any(map(Spelling.is_written_date, row[:2])):
         return 0
     if has_title(row, _MATURITIES):
         return 4
@@ -195,7 +199,7 @@ def _tenor_titles(titles: list[str]) -> dict[int, tuple[str, str]]:
     timed = {match[1] for match in found.values() if tenor_of(match[2])}
     return {
         i: (
-            f"{match[1]} {match.groups()[-1]}".strip(" _-"),
+            f"{match[1]} {match.groups()[-1]}".strip(" _-") or _PLAIN,
             match[2] + "Y" * bool(match[1] and not tenor_of(match[2])),
         )
         for i, match in found.items()
@@ -231,20 +235,15 @@ def _of_day(table: Table, dates: Column, today: datetime.date, down: Column | No
     return table[rows]
 
 
-def _tenors_down(table: Table) -> tuple[Table, Column]:
+def _tenors_down(table: Table, titles: dict[int, tuple[str, str]]) -> tuple[Table, Column]:
     """Turn one row with tenors across into a row for each tenor. Its other cells are repeated."""
-    titles = _tenor_titles([each.title for each in table.columns])
     tenors = list(dict.fromkeys(tenor for _, tenor in titles.values()))
     cells = {title: table.columns[i] for i, title in titles.items()}
     if len(cells) < len(titles):
         raise InputError(f"{table.source} has a maturity twice in its header, {table.header}: remove one")
     blank = table.columns[0].holding("", "maturity")
     columns = [
-        dataclasses.replace(
-            stacked([cells.get((series, tenor), blank) for tenor in tenors]),
-            title=series or "value",
-            above=("across",),
-        )
+        stacked([cells.get((series, tenor), blank) for tenor in tenors], series)
         for series in dict.fromkeys(series for series, _ in titles.values())
     ]
     columns += [stacked([each] * len(tenors)) for i, each in enumerate(table.columns) if i not in titles]

@@ -48,7 +48,7 @@ def read_fixings(
     if dates is None:
         raise InputError(f"{path} needs a column of dates: {_NEEDS}; its header is {table.header}")
     series = _series(table, dates)
-    if underlying is not None:
+    if underlying is not None and series:
         chosen = list(series) if len(series) == 1 else _meaning(underlying, series)
         if len(chosen) != 1:
             how = '`row` as "NAME"' if table.find(_NAMES) else '`columns` as {"fixing": "NAME"}'
@@ -56,16 +56,18 @@ def read_fixings(
                 f"{path} does not show which series is {underlying}: give {how} with one of {listed(series)}"
             )
         series = {underlying: series[chosen[0]]}
-    parts = []
+    parts, is_filled = [], np.full(len(table), False)
+    for rows, column in series.values():
+        is_filled[rows] |= column.cells[rows] != ""  # a footnote has no date, and no close either
+    days = np.full(len(table), np.datetime64("NaT", "D"))
+    days[is_filled] = dates[is_filled].dates()
     for name, (rows, column) in series.items():
         closes = column[rows].numbers()
         column[rows].require(
             ~(closes <= 0), f"must be above 0. If this is not the column of closes, {_NEEDS}"
         )
-        given = np.flatnonzero(np.isfinite(closes))
-        days = dates[rows][given].dates()
-        parts.append(pd.DataFrame({"date": days, "underlying": name, "close": closes[given]}))
-    if (found := pd.concat(parts).drop_duplicates()).empty:
+        parts.append(pd.DataFrame({"date": days[rows], "underlying": name, "close": closes}))
+    if not parts or (found := pd.concat(parts).dropna().drop_duplicates()).empty:
         raise InputError(f"{path} has no closes: {_NEEDS}; its header is {table.header}")
     for date, name, _ in found[found.duplicated(["date", "underlying"])].to_numpy()[:1]:
         raise InputError(
@@ -129,10 +131,12 @@ def _series(table: Table, dates: Column) -> dict[str, tuple[np.ndarray, Column]]
         return {closes.title: (everywhere, closes)}
     if not any(each.title for each in numeric):
         # yfinance writes the field and the ticker in two rows above the row that has only the title Date.
-        labelled = [(each, [cell for cell in each.above[:2] if key(cell) != "close"]) for each in numeric]
+        is_close = {each: [key(cell) == "close" for cell in each.above[:2]] for each in numeric}
         return {
-            names[0]: (everywhere, each) for each, names in labelled if len(names) == 1 < len(each.above)
-        } or {"": (everywhere[:0], dates)}
+            each.above[marks.index(False)]: (everywhere, each)
+            for each, marks in is_close.items()
+            if sorted(marks) == [False, True]
+        }
     if len(beside) > 2 or len(beside) == len(numeric) > 1:
         raise InputError(f"{table.source} needs a column of closes: {_NEEDS}; its header is {table.header}")
     titled = [table.layout.decoded("fixing", each) for each in numeric if each.title]

@@ -143,7 +143,7 @@ def _fields(table: Table, ignore: Sequence[str], faults: Faults) -> list[tuple[s
     if unknown:
         faults.found.append(
             f"{table.source}: no trade has a field {listed(map(repr, unknown))}. Name such a column, as in "
-            f'`columns` {{"quantity": "{unknown[0]}"}}, '
+            f'`columns` {{"FIELD": "{unknown[0]}"}}, '
             f"or leave it out with `ignore` {json.dumps(unknown, ensure_ascii=False)}"
         )
     if lacking := [name for name in ("id", "type", "expiry") if name not in dict(found)]:

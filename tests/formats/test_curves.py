@@ -78,11 +78,8 @@ def months_of(tenor):
 def test_a_known_curve_is_read_back_or_asked_about(
     written, layout, kind, level, start, unit, stated_in, tenors, separator
 ):
-    # Two things cannot be told from the numbers, and the manual says so: a flat curve under 0.15%, and
-    # interest rates in basis points.
+    # A flat curve under 0.15% cannot be told from one in decimals, as the manual says.
     start = min(start, 0.6) if level < 0.0015 else start
-    kind = "spread" if unit == "bp" else kind
-    stated_in = "title" if (layout, unit, stated_in) == (across_by_date, "bp", "nowhere") else stated_in
     values = np.linspace(start * level, level, 6).round(7)
     sign = unit * (stated_in == "cell" and unit != "decimal")
     cells = [
@@ -123,6 +120,7 @@ def test_curves_that_need_no_option(written, text, expected):
     ("text", "options", "message"),
     [
         ("tenor,rate\n1Y,0.12\n5Y,0.33", {}, "row 3: rate '0.33' may mean 33% or 0.33%"),
+        ("name,3Y,5Y\nACME,14.4,24.4", {}, "may mean 24.4% or 0.244%"),
         ("tenor,rate\n1Y,2%\n5Y,0.03", {}, "may mean 3% or 0.03%"),
         ("tenor,rate (%)\n1Y,2", {"unit": "bp"}, "says %, but `unit` says bp"),
         ("tenor,rate\n1Y,2%", {"unit": "decimal"}, "row 2: rate '2%' is not in the `unit`"),
