@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +20,6 @@ from simcal.simulation.results import exposure_of
 if TYPE_CHECKING:
     from simcal.formats.scenario.reader import ScenarioFile
 
-_DATES, _PATHS = 6, 10_000  # that the table by date shows, and takes its quantiles from
 _NETTING_SETS = 15
 
 
@@ -62,15 +60,13 @@ class Summary:
         self.file, self.run, self.seconds = file, run, seconds
         self.exposure = exposure_of(run) if "exposure_time" in run.dims else None
         self.paths, self.dates = run.sizes["path"], run.sizes["time"]
-        self.nodes = self.paths * self.dates * run.sizes.get("underlying", 1)
+        self.nodes = findings.node_count(run)
         counts = None
         if "status" in run:
             counts = np.asarray(np.bincount(run.status.data.ravel(), minlength=len(Status)))
         self.status = {} if counts is None else {s.name.lower(): counts[s] for s in Status if counts[s]}
         self.checks = findings.checks(run, self.exposure, counts)
-        shown = np.unique(np.linspace(-1, self.dates - 1, _DATES).round().clip(0).astype(int))
-        sample = run[[name for name in ("spot", "params", "fit_error") if name in run]]
-        self.sample = sample.isel(path=slice(_PATHS), time=shown, missing_dims="ignore").compute()
+        self.sample = findings.sample_of(run).compute()
 
     def as_dict(self) -> dict[str, Any]:
         facts: dict[str, Any] = {"currency": findings.currency_of(self.run)}
@@ -105,15 +101,15 @@ class Summary:
         self._print_scenario_models(verbose)
         if (verbose or self.exposure is None) and self.sample.data_vars:
             for name in self.sample.underlying.values if "underlying" in self.sample.dims else [None]:
-                _print_dates(self.sample if name is None else self.sample.sel(underlying=name), name)
+                print_table(*findings.table_by_date(self.sample, name))
         if verbose and self.checks:
             names, results, _ = zip(*self.checks, strict=True)
             print_table("Checks", {"check": names, "result": results})
 
     def _print_recalibration(self) -> None:
         parts = [f"{count:,} {name.replace('_', ' ')}" for name, count in self.status.items()]
-        if "fit_error" in self.sample and self.sample.fit_error.notnull().any():
-            parts.append(f"median fit error {float(self.sample.fit_error.median()) / BP:.1f} bp")
+        if error := findings.median_fit_error(self.sample):
+            parts.append(f"median fit error {error}")
         if "seconds_per_node" in self.run:
             costs = self.run.seconds_per_node.to_series().items()
             parts.append("a node takes " + ", or ".join(f"{duration(t)} ({name})" for name, t in costs))
@@ -133,22 +129,3 @@ class Summary:
                 if left_out := sum(facts["left_out"].values()):
                     fit += f"; {left_out:,} were left out (--verbose says why)"
                 print(f"{title}: {facts['model']}, {fit}.")
-
-
-def _print_dates(sample: xr.Dataset, underlying: str | None) -> None:
-    columns = {"years": [amount(time, 3) for time in sample.time.values]}
-
-    def add(title: str, values: Any, quantile: float = 0.5, digits: int = 3) -> None:
-        with warnings.catch_warnings(action="ignore"):  # about dates on which every fit failed
-            columns[title] = [amount(each, digits) for each in np.nanquantile(values, quantile, axis=0)]
-
-    for title, quantile in (("spot 5%", 0.05), ("spot", 0.5), ("spot 95%", 0.95)) * ("spot" in sample):
-        add(title, sample.spot.values, quantile, 4)
-    for name in sample.param.values if "params" in sample else ():
-        if name == "xi_1" or not name.startswith("xi_"):
-            add(name, sample.params.sel(param=name).values)
-    if "fit_error" in sample:
-        add("fit error bp", sample.fit_error.values / BP)
-    print_table(
-        f"Medians over {sample.sizes['path']:,} paths" + (f" of {underlying}" if underlying else ""), columns
-    )

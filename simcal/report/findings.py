@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ MAX_RARE = 0.01  # repaired fits, and exposure that rests on extrapolation
 MAX_EXCESS_BP = 1.0
 MIN_MET = 0.9  # of the quotes; this one asks for attention below
 _FALSE_ALARMS = 0.01  # the chance that noise alone makes any trade seem to drift on a date
+_DATES, _PATHS = 6, 10_000  # that the table by date shows, and takes its quantiles from
 _FALLBACKS = {
     "previous_fit_nodes": "Nodes valued with their path's previous fit",
     "filled_surface_nodes": "Surfaces with missing vols filled in from the model",
@@ -46,6 +48,52 @@ def recipe_of(run: xr.Dataset) -> dict[str, Any]:
 def currency_of(run: xr.Dataset) -> str | None:
     """The currency of the figures, if the run names one."""
     return run.attrs.get("currency") or None
+
+
+def node_count(run: xr.Dataset) -> int:
+    return run.sizes["path"] * run.sizes["time"] * run.sizes.get("underlying", 1)
+
+
+def missing_exposure(run: xr.Dataset) -> list[str]:
+    """Return the variables of a run's exposure that a selection from it has left out."""
+    return [name for name in run.attrs.get("exposure_variables", "").split() if name not in run]
+
+
+def sample_of(run: xr.Dataset) -> xr.Dataset:
+    """Select the spots and fits of the first paths on a few dates, without computing them."""
+    names = [name for name in ("spot", "params", "fit_error") if name in run]
+    if not names or not {"path", "time"} <= {*run.dims}:
+        return xr.Dataset()
+    shown = np.unique(np.linspace(-1, run.sizes["time"] - 1, _DATES).round().clip(0).astype(int))
+    return run[names].isel(path=slice(_PATHS), time=shown)
+
+
+def median_fit_error(sample: xr.Dataset) -> str:
+    """Return the median as text, which is empty if the sample has no fits."""
+    if "fit_error" not in sample or sample["fit_error"].isnull().all():
+        return ""
+    return f"{float(sample['fit_error'].median()) / BP:.1f} bp"
+
+
+def table_by_date(sample: xr.Dataset, underlying: str | None) -> tuple[str, dict[str, list[str]]]:
+    """Return the caption and columns of a table of one underlying's spots and fits, from `sample_of`."""
+    sample = sample if underlying is None else sample.sel(underlying=underlying)
+    columns = {"years": [amount(time, 3) for time in sample.time.values]}
+
+    def add(title: str, values: np.ndarray, quantile: float = 0.5, digits: int = 3) -> None:
+        with warnings.catch_warnings(action="ignore"):  # about dates on which every fit failed
+            columns[title] = [amount(each, digits) for each in np.nanquantile(values, quantile, axis=0)]
+
+    for title, quantile in (("spot 5%", 0.05), ("spot", 0.5), ("spot 95%", 0.95)) * ("spot" in sample):
+        add(title, sample.spot.values, quantile, 4)
+    for name in sample.param.values if "params" in sample else ():
+        if name == "xi_1" or not name.startswith("xi_"):
+            add(name, sample.params.sel(param=name).values)
+    if "fit_error" in sample:
+        add("fit error bp", sample.fit_error.values / BP)
+    return f"Medians over {sample.sizes['path']:,} paths" + (
+        f" of {underlying}" if underlying else ""
+    ), columns
 
 
 def netting_set_figures(exposure: xr.Dataset) -> xr.Dataset:
@@ -119,7 +167,10 @@ def comparison_tables(table: xr.Dataset, sign: str, limit: int) -> Iterator[tupl
 
 def checks(run: xr.Dataset, exposure: xr.Dataset | None, status_counts: np.ndarray | None) -> list[Check]:
     """Everything that says how far the figures can be trusted. `status_counts` is by `Status`."""
-    valuation = () if exposure is None else _valuation_checks(exposure)
+    valuation = [] if exposure is None else list(_valuation_checks(exposure))
+    if exposure is None and "exposure_time" in run.dims:
+        lacking = f"left out, since this selection from the run lacks {', '.join(missing_exposure(run)[:5])}"
+        valuation = [Check("Exposure and XVA", lacking, "Report the whole run.")]
     return [*_quote_checks(run), *_fit_checks(run, status_counts), *valuation]
 
 

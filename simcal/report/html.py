@@ -5,7 +5,6 @@ from __future__ import annotations
 import base64
 import io
 import json
-import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,6 +19,7 @@ from matplotlib.figure import Figure
 
 from simcal.calibration.protocol import Status
 from simcal.errors import InputError
+from simcal.files import PathLike, user_path, write_whole
 from simcal.report import findings, plots
 from simcal.report.numbers import amount, share, with_error
 from simcal.report.studies import Study, study_section
@@ -53,8 +53,8 @@ class _Section:
 
 
 def write_report(
-    run: xr.Dataset | str | os.PathLike[str],
-    out: str | os.PathLike[str],
+    run: xr.Dataset | PathLike,
+    out: PathLike,
     *,
     include: Iterable[Study] = (),
 ) -> Path:
@@ -63,19 +63,21 @@ def write_report(
     Whatever the run lacks is left out. Fans use the first paths; status and exposure use all.
     `include` takes results of `compare`, `stress` and the like, or files of their commands' JSON.
     """
-    out = Path(out)
+    out = user_path(out)
     if out.exists() and not _is_report(out):
         raise InputError(f"{out} exists and is not a simcal report, so it is left alone: choose another name")
     studies = [study_section(each) for each in include]
     if isinstance(run, xr.Dataset):  # a lazy run's Greeks cost several runs
         run = run.drop_vars([name for name in _GREEKS if name in run.data_vars and run[name].chunks])
-    title = "Simulation report" if isinstance(run, xr.Dataset) else f"Simulation report: {Path(run).name}"
-    run = run if isinstance(run, xr.Dataset) else open_run(run)
+    title = "Simulation report"
+    if not isinstance(run, xr.Dataset):
+        title, run = f"{title}: {user_path(run).name}", open_run(run, verify=False)
     if "time" not in run.dims and "exposure_time" not in run.dims:
         raise InputError("a report needs the Dataset of a run, which has the dimension `time`")
     names = run["underlying"].values.tolist() if "underlying" in run.dims else [None]
     small = _page_data(run)
-    exposure = _exposure_of(small["all"])
+    has_exposure = "exposure_time" in run.dims and not findings.missing_exposure(run)
+    exposure = exposure_of(small["all"]) if has_exposure else None
     sections = [] if exposure is None else [_totals(run, exposure)]
     sections += [_validation(small["all"], exposure)]
     sections += [_Section(heading, text, tables=tables) for heading, text, tables in studies]
@@ -89,16 +91,11 @@ def write_report(
     page = pages.get_template("page.html").render(
         title=title,
         generator=_GENERATOR,
-        facts=_facts(run),
+        facts=_facts(run, small["sample"]),
         sections=[each for each in sections if each.figures or each.tables],
         settings=_settings(run),
     )
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        out.write_text(page, "utf-8")
-    except OSError as error:
-        raise InputError(f"cannot write {out}: {error.strerror}") from None
-    return out
+    return write_whole(out, page)
 
 
 def _is_report(path: Path) -> bool:
@@ -115,6 +112,7 @@ def _page_data(run: xr.Dataset) -> dict[str, xr.Dataset]:
     parts = {
         "all": fixed.assign(status_counts=plots.status_counts(run["status"])) if "status" in run else fixed
     }
+    parts["sample"] = findings.sample_of(run)
     run = run.isel(underlying=slice(MAX_SECTIONS), missing_dims="ignore")  # only the checks need the rest
     if "path" in run.dims and "time" in run.dims:
         fans = [name for name in ("spot", "params", "fit_error") if name in run]
@@ -131,7 +129,7 @@ def _page_data(run: xr.Dataset) -> dict[str, xr.Dataset]:
     return dict(zip(parts, dask.compute(*parts.values()), strict=True))
 
 
-def _facts(run: xr.Dataset) -> dict[str, str]:
+def _facts(run: xr.Dataset, sample: xr.Dataset) -> dict[str, str]:
     recipe = findings.recipe_of(run)
     facts = {
         "Day 0": run.attrs.get("day0_date"),
@@ -142,6 +140,10 @@ def _facts(run: xr.Dataset) -> dict[str, str]:
         facts["Dates"] = f"{run.sizes['time']:,}, to {run['time'].values[-1]:.4g} years"
     if paths := run.sizes.get("path") or run.attrs.get("paths"):
         facts["Paths"] = f"{paths:,}"
+    if "path" in run.dims and "time" in run.dims:
+        facts["Nodes"] = f"{findings.node_count(run):,}"
+    if error := findings.median_fit_error(sample):
+        facts["Median fit error"] = error
     for name, model in models.items() if len(models := recipe.get("models", {})) <= _LISTED_MODELS else ():
         facts["Scenario model" + f" of {name}" * ("underlying" in run.dims)] = _as_constructor(model)
     if calibrator := recipe.get("calibrator"):
@@ -199,7 +201,7 @@ def _underlying_sections(parts: dict[str, xr.Dataset], name: str | None) -> Iter
         first.tables.append(("The pricing model on day 0", {n: [amount(value)] for n, value in values}))
     yield first
 
-    used = max(part.sizes.get("path", 0) for part in parts.values())
+    used = max(part.sizes.get("path", 0) for key, part in parts.items() if key != "sample")
     scenarios = _Section(f"Scenarios{of}", f"Fans are quantiles over the first {used:,} paths.")
     scenarios.link = name and ""
     if "spot" in fans:
@@ -207,6 +209,8 @@ def _underlying_sections(parts: dict[str, xr.Dataset], name: str | None) -> Iter
     if "atm" in parts:
         scenarios.draw("At-the-money vol", plots.plot_atm_vol, parts["atm"], **own)
         scenarios.draw("Smiles along the first path", plots.plot_smiles, parts["path"], **own)
+    if (sample := parts["sample"]).data_vars:
+        scenarios.tables.append(findings.table_by_date(sample, name))
     yield scenarios
 
     fits = _Section(f"Recalibration{of}", scenarios.text + " Status counts every path.", scenarios.link)
@@ -240,11 +244,6 @@ def _cost(run: xr.Dataset) -> Iterator[_Section]:
         columns = {title: _amounts(values) for title, values in times.items()}
         section.tables.append(("Time on one core", {"calibrator": run["calibrator"].values} | columns))
         yield section
-
-
-def _exposure_of(run: xr.Dataset) -> xr.Dataset | None:
-    needed = run.attrs.get("exposure_variables", "").split()
-    return exposure_of(run) if needed and {*needed, "discount"} <= {*run} else None
 
 
 def _totals(run: xr.Dataset, exposure: xr.Dataset) -> _Section:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import itertools
 import json
 import os
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import pandas as pd
 import xarray as xr
 
 from simcal.errors import InputError
+from simcal.files import user_path
 from simcal.report.findings import comparison_tables
 from simcal.report.numbers import with_error
 
@@ -25,7 +25,7 @@ def _loaded(study: Study) -> xr.Dataset | pd.DataFrame:
     if isinstance(study, xr.Dataset | pd.DataFrame):
         return study
     try:
-        facts = json.loads(Path(study).read_bytes())
+        facts = json.loads(user_path(study).read_bytes())
         if "sensitivities" in facts:
             return pd.DataFrame(facts["sensitivities"])
         return xr.Dataset.from_dict(facts.get("table", facts)).astype(float)

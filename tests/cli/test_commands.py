@@ -12,40 +12,13 @@ import numpy as np
 import psutil
 import pytest
 import xarray as xr
+from small_scenario import SCENARIO
 
 import simcal as sc
-from simcal.cli.main import main
 
 ROOT = Path(__file__).parents[2]
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT)}
 posix = pytest.mark.skipif(os.name != "posix", reason="uses POSIX signals and limits")
-SCENARIO = """
-paths = 40
-chunk_size = 16
-times = [0.5, 1]
-model = { name = "heston", v0 = 0.04, kappa = 1.5, theta = 0.06, sigma = 0.6, rho = -0.7 }
-market = { rate = 0.02, date = 2025-01-02 }
-calibrator.name = "solver"
-[portfolio]
-trades = [{ id = "put", type = "put", expiry = 1, strike = 100, netting_set = "[/b]:smile:" }]
-netting_sets."[/b]:smile:".counterparty = { hazard = 0.02, recovery = 0.4 }
-"""
-
-
-@pytest.fixture
-def simcal(tmp_path, monkeypatch, capsys):
-    """Runs a command in an empty folder. Gives its output, its `notes` or, if it `fails`, its message."""
-    monkeypatch.chdir(tmp_path)
-    Path("small.toml").write_text(SCENARIO)
-
-    def command(*arguments, fails=False, notes=False):
-        monkeypatch.setattr(sys, "argv", ["simcal", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ending:
-            main()
-        assert bool(ending.value.code) == fails, ending.value.code
-        return ending.value.code if fails else capsys.readouterr()[notes]
-
-    return command
 
 
 def start(*arguments, **options):

@@ -161,3 +161,9 @@ def test_failed_fits_count_on_underlyings_that_are_not_plotted(tmp_path, monkeyp
     run = run[["status"]].compute()
     run.status.loc[{"underlying": "B"}] = sc.Status.FAILED
     assert "16 of 32" in sc.write_report(run, tmp_path / "report.html").read_text()
+
+
+def test_a_selection_that_lacks_part_of_the_exposure_says_so(store, tmp_path):
+    page = sc.write_report(store[1][["epe", "cva"]], tmp_path / "report.html").read_text("utf-8")
+    assert "Checks that need attention: 1 of 1." in page
+    assert "Report the whole run." in page
