@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 import os
 from dataclasses import dataclass
-from xml.etree import ElementTree
 
 from simcal.errors import InputError, one_of
+from simcal.xml_files import read_xml
 
 _MAX_BYTES = 2**24
 
@@ -22,12 +22,7 @@ class SimmParameters:
 
     @classmethod
     def read(cls, path: str | os.PathLike[str], version: str | None = None) -> SimmParameters:
-        try:
-            if os.path.getsize(path) > _MAX_BYTES:
-                raise ValueError(f"it is larger than {_MAX_BYTES >> 20} MB")
-            root = ElementTree.parse(path).getroot()
-        except (OSError, TypeError, ValueError, LookupError, ElementTree.ParseError) as error:
-            raise InputError(f"cannot read the SIMM calibration {path}: {error}") from None
+        root = read_xml(path, max_bytes=_MAX_BYTES)
         calibrations = list(root.iter("SIMMCalibration"))
         if not calibrations:
             raise InputError(f"{path} has no SIMMCalibration element: give a file in ORE's format")
@@ -46,6 +41,7 @@ class SimmParameters:
             if element.tag == "Currency":
                 found.groups[place.removesuffix("/CurrencyLists/Currency"), text] = bucket
             elif text:
+                _check_range(path, place, text)
                 found.entries[place, bucket, first, second] = text
         return found
 
@@ -65,3 +61,18 @@ class SimmParameters:
         if found := self.groups.get((section, currency)) or self.groups.get((section, "Other")):
             return found
         raise InputError(f"the SIMM calibration lists neither {currency} nor Other under {section}")
+
+
+def _check_range(path: str | os.PathLike[str], place: str, text: str) -> None:
+    """Refuse a number that its place rules out. Text that is no number is refused only if it is used."""
+    try:
+        value = float(text)
+    except ValueError:
+        return
+    section = place.split("/")[:2]
+    if {"Correlations", "RiskClassCorrelations"} & {*section} and abs(value) > 1:
+        raise InputError(
+            f"{path} has the correlation {text} at {place}: give correlations as decimals, as in 0.18 for 18%"
+        )
+    if ("RiskWeights" in section and value < 0) or ("ConcentrationThresholds" in section and value <= 0):
+        raise InputError(f"{path} has {text} at {place}, which must be above 0")
