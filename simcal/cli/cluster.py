@@ -15,6 +15,10 @@ Workers = Annotated[
     ),
 ]
 Scheduler = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Use your dask.distributed cluster.")]
+_NO_TLS_SETTINGS = (
+    "a tls:// address needs certificates. In dask's configuration, set distributed.comm.tls.ca-file, "
+    "distributed.comm.tls.client.cert and distributed.comm.tls.client.key"
+)
 
 
 @contextlib.contextmanager
@@ -22,15 +26,18 @@ def cluster(workers: int | None, scheduler: str | None) -> Iterator[None]:
     if workers is None and scheduler is None:
         yield
         return
-    from distributed import Client, KilledWorker
+    from distributed import Client, KilledWorker, Security
 
     from simcal.cli.terminal import note
     from simcal.errors import InputError
+    from simcal.simulation.workers import check_workers
 
     if workers and scheduler:
         raise InputError("give --workers or --scheduler, not both")
     if scheduler:
         try:
+            if scheduler.startswith("tls://") and not Security().get_connection_args("client")["ssl_context"]:
+                raise ValueError(_NO_TLS_SETTINGS)
             client = Client(scheduler)
         except (OSError, ValueError) as error:
             raise InputError(f"cannot use the dask scheduler at {scheduler}: {error}") from None
@@ -50,6 +57,8 @@ def cluster(workers: int | None, scheduler: str | None) -> Iterator[None]:
     with client:
         if not client.nthreads():
             note("Waiting for the cluster's first worker.")
+            client.wait_for_workers(1)
+        check_workers(client)
         try:
             yield
         except KilledWorker:

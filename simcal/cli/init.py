@@ -14,15 +14,17 @@ def init(
 ) -> None:
     """Write a commented scenario, with generated quotes and trades."""
     from simcal.errors import InputError
+    from simcal.files import user_path, whole_files
 
-    if scenario.exists():
+    if (scenario := user_path(scenario)).exists():
         raise InputError(f"{scenario} exists already, and is left as it is: choose another name")
-    scenario.parent.mkdir(parents=True, exist_ok=True)
-    for target, name in ((scenario, _SCENARIO), *((scenario.with_name(name), name) for name in _DATA)):
-        if target.exists():
-            print(f"Kept {target}, which was there already")
-        else:
-            with open(target, "xb") as file:
-                file.write((resources.files("simcal.cli") / "templates" / name).read_bytes())
-            print(f"Wrote {target}")
+    templates = {scenario.with_name(name): name for name in _DATA} | {scenario: _SCENARIO}
+    new = [target for target in templates if not target.exists()]
+    with whole_files() as draft_of:
+        for target in new:
+            draft_of(target).write_bytes(
+                (resources.files("simcal.cli") / "templates" / templates[target]).read_bytes()
+            )
+    for target in templates:
+        print(f"Wrote {target}" if target in new else f"Kept {target}, which was there already")
     print(f"Next: simcal compare {scenario}, or simcal run {scenario} --out run.zarr")

@@ -1,6 +1,7 @@
 """The `simcal` command. Each command imports what it needs when it runs, so that --help is quick."""
 
 import atexit
+import contextlib
 import gc
 import sys
 import warnings
@@ -9,6 +10,7 @@ from typing import Any
 import typer
 
 from simcal.cli import calibrate, compare, crif, exposure, init, report, run, studies, train
+from simcal.cli.escapes import VisibleOutput, visible
 
 app = typer.Typer(
     help="Recalibrate a pricing model at every node of a Monte Carlo risk simulation.",
@@ -37,7 +39,7 @@ for command in (
 
 
 def _plain_warning(message: Warning | str, *_: Any, **__: Any) -> str:
-    return f"Warning: {message}\n"
+    return visible(f"Warning: {message}\n")
 
 
 def main() -> None:
@@ -46,10 +48,11 @@ def main() -> None:
     atexit.register(gc.freeze)
     warnings.formatwarning = _plain_warning
     try:
-        app(prog_name="simcal")
+        with contextlib.redirect_stdout(sys.stdout and VisibleOutput(sys.stdout)):  # type: ignore[type-var]
+            app(prog_name="simcal")
     except Exception as error:
         from simcal.errors import InputError
 
         if not isinstance(error, InputError | OSError | MemoryError):
             raise
-        sys.exit(f"Error: {str(error) or 'out of memory'}")
+        sys.exit(visible(f"Error: {str(error) or 'out of memory'}"))

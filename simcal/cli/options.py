@@ -26,6 +26,7 @@ def fixed_parameter(text: str) -> tuple[str, float]:
 
 def refuse_existing(out: Path | None, overwrite: bool) -> None:
     from simcal.errors import InputError
+    from simcal.files import user_path
 
-    if out and out.exists() and not overwrite:
+    if out and user_path(out).exists() and not overwrite:
         raise InputError(f"{out} exists: choose another name, or replace it with --overwrite")

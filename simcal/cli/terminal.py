@@ -14,22 +14,25 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
+from simcal.cli.escapes import visible
+
 _PLAIN: dict[str, Any] = {"markup": False, "highlight": False, "emoji": False}
 _SECONDS_BETWEEN_LINES = 5
 
 
 def note(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    print(visible(text), file=sys.stderr, flush=True)
 
 
 def print_table(title: str, columns: Mapping[str, Iterable[str]]) -> None:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for i, column in enumerate(columns):
-        table.add_column(column, justify="right" if i else "left", overflow="fold")
+        table.add_column(visible(column), justify="right" if i else "left", overflow="fold")
     for row in zip(*columns.values(), strict=True):
-        table.add_row(*row)
+        table.add_row(*map(visible, row))
     print(f"\n{title}")
-    Console(width=shutil.get_terminal_size().columns if sys.stdout.isatty() else 250, **_PLAIN).print(table)
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else 250
+    Console(width=width, color_system=None, **_PLAIN).print(table)
 
 
 def print_json(facts: Any) -> None:
@@ -84,7 +87,7 @@ def progress_bars() -> Iterator[Callable[[str], Callable[[int, int], None]]]:
     )
 
     def add(name: str) -> Callable[[int, int], None]:
-        task = bars.add_task(name, total=None)
+        task = bars.add_task(visible(name), total=None)
         return lambda done, total: bars.update(task, completed=done, total=total)
 
     with bars:

@@ -11,6 +11,7 @@ import safetensors
 import safetensors.numpy
 
 from simcal.errors import InputError
+from simcal.files import PathLike, user_path, write_whole
 from simcal.nets.network import Network
 
 FORMAT_VERSION = 1
@@ -37,29 +38,27 @@ def net_hash(net: Network) -> str:
     return _checksum(*_contents(net))
 
 
-def check_target(path: Path, overwrite: bool) -> None:
+def check_target(path: PathLike, overwrite: bool) -> None:
     """Refuse a path that `save_net` could not write, so that a command can fail before it trains."""
-    if path.is_dir() or (path.exists() and not overwrite):
+    if (path := user_path(path)).is_dir() or (path.exists() and not overwrite):
         raise InputError(f"{path} exists: choose another name, or ask to overwrite a file")
     if not os.access(path.parent, os.W_OK):
         raise InputError(f"the folder {path.parent} is missing or cannot be written to")
 
 
-def save_net(net: Network, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+def save_net(net: Network, path: PathLike, *, overwrite: bool = False) -> None:
     """Write a net. The file appears whole or not at all."""
-    check_target(path := Path(path), overwrite)
+    check_target(path, overwrite)
     tensors, header = _contents(net)
     metadata = {"simcal_net": str(FORMAT_VERSION), "header": header, "sha256": _checksum(tensors, header)}
-    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
-    partial.write_bytes(safetensors.numpy.save(tensors, metadata))
-    partial.replace(path)
+    write_whole(path, safetensors.numpy.save(tensors, metadata))
 
 
-def load_net(path: str | os.PathLike[str]) -> Network:
+def load_net(path: PathLike) -> Network:
     """Read a net that `save_net` wrote. A damaged file or another format is refused."""
-    if not Path(path).is_file():
+    if not (path := user_path(path)).is_file():
         raise InputError(f"there is no net file {path}")
-    if (size := Path(path).stat().st_size) > MAX_BYTES:
+    if (size := path.stat().st_size) > MAX_BYTES:
         raise InputError(f"{path} has {size:,} bytes, and a net file at most {MAX_BYTES:,}")
     try:
         with safetensors.safe_open(path, "np") as file:
