@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import re
 import unicodedata
@@ -229,5 +230,6 @@ def write_csv(frame: pd.DataFrame, path: PathLike, **options: Any) -> None:
     safe = frame.copy(deep=False)
     for title in frame.select_dtypes(exclude=["number", "bool", "datetime"]):
         safe[title] = frame[title].map(_as_text)
-    with whole_file(path) as draft:
+    # A caller that appends holds the draft itself.
+    with contextlib.nullcontext(path) if options.get("mode") == "a" else whole_file(path) as draft:
         safe.rename(columns=_as_text).to_csv(draft, index=False, lineterminator="\n", **options)
