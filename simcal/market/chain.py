@@ -10,6 +10,7 @@ from simcal.errors import InputError, one_of
 from simcal.kernels.black import implied_vol, intrinsic_value
 from simcal.market import chain_checks, deltas, parity
 from simcal.market.american import NO_CASH, CashDividends, american_vol
+from simcal.market.grid import MAX_EXPIRY
 
 _FAR = 20  # a vol this many times off the median is in another unit, or a placeholder
 _HARMLESS = 0.002  # an error in a discount factor that moves a vol of 20% by 4 bp
@@ -83,6 +84,7 @@ class Chain:
 
     def to_vols(self) -> None:
         """Leave `rows` with absolute strikes, forwards, and vols under bid, ask and mid."""
+        self.drop(self.rows.expiry > MAX_EXPIRY, f"expiry beyond {MAX_EXPIRY:g} years")
         rows = self.drop(self.rows.expiry <= 0, "expired")
         is_outright = ~rows.kind.isin(["risk reversal", "butterfly"])
         self._mark_unbid_twins()

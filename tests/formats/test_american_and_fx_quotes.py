@@ -125,7 +125,9 @@ def test_ores_fx_smile_prices_the_brokers_strangle(read):
         "FXFWD/RATE/EUR/USD/ON 1",
     ]
     keys += [f"FX_OPTION/RATE_LNVOL/EUR/USD/1Y/{each}" for each in ("ATM 0.1", "25RR -0.03", "25BF 0.004")]
-    quotes = read("".join(f"20250115 {key}\n" for key in keys), rate=0.05, underlying="EUR/USD")
+    quotes = read(
+        "".join(f"20250115 {key}\n" for key in keys), rate=0.05, underlying="EUR/USD", butterfly="broker"
+    )
     np.testing.assert_allclose(quotes.forward, 1.1 * np.exp(0.03))
     assert quotes.vol[2] - quotes.vol[0] == pytest.approx(-0.03)
     signs = np.array([-1, 1])

@@ -1,11 +1,12 @@
 """The equity and FX options in a market data file of the Open Source Risk Engine (ORE)."""
 
+import datetime
 import re
 
 import numpy as np
 
 from simcal.errors import InputError
-from simcal.formats.cells import Spelling, letters
+from simcal.formats.cells import Spelling, letters, years_of
 from simcal.formats.quotes.titles import Columns
 from simcal.formats.table import Column
 
@@ -52,6 +53,11 @@ def ore_columns(text: str, source: str, wanted: str | None) -> Columns:
     cells = {name: np.array([each.get(name, "") for each in records], object) for name in (*_NAMES, *_VALUES)}
     rows, spelling = np.array([each["row"] for each in records]), Spelling(list(cells.values()))
     return {name: Column(source, name, column, rows, spelling) for name, column in cells.items()}
+
+
+def ore_years(expiries: Column, today: datetime.date | None) -> np.ndarray:
+    """Return the years to each expiry. ORE's always have their unit, so a long one is no mistake."""
+    return expiries.map(lambda cell: years_of(cell, expiries.spelling, today), float)
 
 
 def _record(parts: list[str], value: str) -> dict | None:

@@ -138,7 +138,8 @@ def _conventions(
     """The user's, or else the file's, or else those of the market that the quotes come from."""
     usual = Conventions()
     if "fx" in columns and columns["fx"].cells.any():
-        usual = Conventions(atm="delta-neutral", butterfly="broker", spot_deltas_until=2.01)
+        # ORE's defaults: forward deltas from two years on, and wings of ATM plus the butterfly.
+        usual = Conventions(atm="delta-neutral", spot_deltas_until=1.99)
     elif rows.kind.isin(["risk reversal", "butterfly"]).any():
         # The premium is paid in the first currency, unless the second is the dollar.
         is_adjusted = bool(re.fullmatch("[a-z]{3}(?!usd)[a-z]{3}", letters(underlying or "")))

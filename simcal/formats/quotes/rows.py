@@ -11,6 +11,7 @@ from simcal.errors import InputError
 from simcal.formats.cells import unit_in_cell
 from simcal.formats.column import Column
 from simcal.formats.quotes import axes as quote_axes
+from simcal.formats.quotes.ore import ore_years
 from simcal.formats.quotes.titles import EXPIRIES, STRIKES, Columns
 from simcal.market.curves import Curve
 from simcal.market.dates import DAYS_PER_YEAR
@@ -82,7 +83,7 @@ def curves_of(columns: Columns, today: datetime.date | None, spot: float | None)
     for name in ("dividend", "forward", "points"):
         if (column := columns.get(f"{name}_pillar")) is None or not (given := column.cells != "").any():
             continue
-        times = quote_axes.expiries(columns["expiry"][given], "years", today, [])
+        times = ore_years(columns["expiry"][given], today)
         values = _checked_numbers(column[given], name) * (
             1 if name == "dividend" else columns["unit"][given].numbers()
         )
@@ -134,6 +135,8 @@ def rows_of(
 
 
 def _expiries(columns: Columns, today: datetime.date | None, notes: list[str]) -> np.ndarray:
+    if "unit" in columns:  # only ORE's files have that column
+        return ore_years(columns["expiry"], today)
     name = next(name for name in EXPIRIES if name in columns)
     if name == "expiry" and today is None and "days" in columns:
         name = "days"
