@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import Any, Unpack
 
 import numpy as np
+import pandas as pd
 
 from simcal.errors import InputError
 from simcal.files import PathLike
@@ -89,14 +90,8 @@ class CurveTable:
         """Where the tenors stand across: what else their titles say."""
         self.table, down = (table, down) if down else _tenors_down(table, titles)
         self.maturities = _maturities(down)
-        if len(set(self.maturities)) < len(self.maturities):
-            others = [each for each in self.table.columns if each.title != down.title]
-            raise InputError(f"{path} has a maturity more than once: {how_to_pick(others)}")
-        self.numeric = [
-            each
-            for each in self.table.columns
-            if each.title and each.is_numeric and each.title != down.title and not _is_time(each)
-        ]
+        self.others = [each for each in self.table.columns if each.title != down.title]
+        self.numeric = [each for each in self.others if each.title and each.is_numeric and not _is_time(each)]
 
     def holds(self, kind: str) -> bool:
         """Return whether a column is named or titled as this kind, such as "recovery"."""
@@ -118,8 +113,13 @@ class CurveTable:
         given = column.map(lambda cell: cell.lower() not in gaps, bool)
         column, maturities = column[given if given.any() else ~given], self.maturities[given]
         column.require(np.isfinite(column.numbers()), "is not a number")
-        if kind in ("discount factor", "probability", "amount"):
+        if kind == "amount":  # a special dividend may share its date with the regular one
+            return pd.Series(column.numbers()).groupby(maturities, sort=False).sum().to_dict()
+        if len(set(maturities)) < len(maturities):
+            raise InputError(f"{self.source} has a maturity more than once: {how_to_pick(self.others)}")
+        if kind in ("discount factor", "probability"):
             values = column.numbers()
+            column.require(values <= 3, f'is no {kind}: if it is in percent, give `unit` as "%"')
         elif kind == "recovery":
             values = column.rates(column.plausible_units({"decimal": (0, 1), "%": (1, 100)}))
         else:
@@ -258,10 +258,10 @@ def _maturities(column: Column) -> np.ndarray:
     def maturity(cell: str) -> Maturity:
         if tenor := tenor_of(cell):
             return tenor
-        if date := not unit and column.spelling.date(cell):
+        if date := (not unit or Spelling.is_written_date(cell)) and column.spelling.date(cell):
             return date
         if not re.fullmatch(r"[\d\s.,eE+-]+", cell):
-            return column.spelling.date(cell) or years_of(cell, column.spelling, None)
+            raise InputError("is not a date, a tenor such as 3M, or a number of years")
         count = column.spelling.number(cell) * (column.scale or 1)
         if unit in ("", "years"):
             return count

@@ -64,7 +64,8 @@ def read_fixings(
     for name, (rows, column) in series.items():
         closes = column[rows].numbers()
         column[rows].require(
-            ~(closes <= 0), f"must be above 0. If this is not the column of closes, {_NEEDS}"
+            ~(closes <= 0),
+            f"must be above 0. If this is no close, pick a series by `underlying`, or {_NEEDS}",
         )
         parts.append(pd.DataFrame({"date": days[rows], "underlying": name, "close": closes}))
     if not parts or (found := pd.concat(parts).dropna().drop_duplicates()).empty:
@@ -100,7 +101,9 @@ def _meaning(underlying: str, names: Iterable[str]) -> list[str]:
 def _table(path: PathLike, layout: Layout) -> Table:
     data, source = read_bytes(path), str(path)
     if lines := sheet_of_lines(data, source, ["date", "underlying", "fixing"]):
-        return table_of(lines, source, layout)
+        table = table_of(lines, source, layout)
+        is_price = table.need(_NAMES).map(lambda name: bool(_ORE_PRICE.fullmatch(name)), bool)
+        return table[is_price] if is_price.any() else table
 
     def is_header(row: list[str]) -> int:
         is_data = any(re.fullmatch(r"[\d\W]+", cell) and cell != "%" for cell in row[:2])
@@ -121,9 +124,7 @@ def _series(table: Table, dates: Column) -> dict[str, tuple[np.ndarray, Column]]
         names.require((names.cells != "") | (closes.cells == ""), "is missing: give each row its underlying")
         groups = pd.Series(everywhere).groupby(names.map(str.casefold)).indices
         # A name in two letter cases is one series, under its usual spelling.
-        found = {pd.Series(names.cells[rows]).mode()[0]: (rows, closes) for rows in groups.values()}
-        prices = {name: each for name, each in found.items() if _ORE_PRICE.fullmatch(name)}
-        return prices if prices and all("-" in name or name.isupper() for name in found) else found
+        return {pd.Series(names.cells[rows]).mode()[0]: (rows, closes) for rows in groups.values()}
     numeric = [each for each in table.columns if each.is_numeric and each.title != dates.title]
     beside = [each for each in numeric if _BESIDE.fullmatch(key(each.title))]
     # LOW, OPEN and SPOT are tickers too, so one such title does not make a file a download of one series.

@@ -1,92 +1,29 @@
-"""Trades from a CSV or Excel file, or from the rows of a scenario file."""
+"""Trades from a table, or from ORE's portfolio XML."""
 
-import dataclasses
-import datetime
-import functools
-import itertools
 import json
 import re
-import types
-import typing
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from simcal.errors import InputError, number, one_of
+import numpy as np
+
+from simcal.errors import InputError
 from simcal.files import PathLike
-from simcal.formats.cells import MISSING, PER_UNIT, Spelling, as_cell, key, listed, unit_in_cell, years_of
+from simcal.formats.cells import MISSING, Spelling, as_cell, key, listed
 from simcal.formats.column import TIME_UNITS, Column
 from simcal.formats.faults import Faults
 from simcal.formats.layout import Layout, TableOptions, titled
-from simcal.formats.sheets import read_bytes
+from simcal.formats.sheets import other_format, read_bytes
 from simcal.formats.table import Table, find_tables, only_table
-from simcal.market.calendars import schedule
-from simcal.market.dates import as_date, calendar_dates, years
-from simcal.scenarios.timeline import MAX_HORIZON
-from simcal.trades.barriers import BARRIER_KINDS
-from simcal.trades.catalogue import TRADE_TYPES, make_trade
+from simcal.formats.trade_rows import FIELDS, TradeReader, is_remark
+from simcal.market.curves import Market
 from simcal.trades.netting import NettingSet
 from simcal.trades.portfolio import MAX_TRADES, Portfolio
 from simcal.trades.trades import Trade
 
-_ALIASES = {
-    "id": "trade trade_id deal deal_id name",
-    "type": "trade_type product",
-    "underlying": "underlyings",
-    "expiry": "maturity expiration expiry_date maturity_date",
-    "start": "start_date",
-    "quantity": "qty notional",
-    "option": "option_type call_put put_call",
-    "kind": "barrier_type",
-    "mark": "mtm npv",
-    "netting_set": "netting_set_id",
-    "counterparty": "counterparty_id cpty",
-    "direction": "side buy_sell long_short",
-}
-_FIELDS = {key(field.name): field.name for kind in TRADE_TYPES.values() for field in dataclasses.fields(kind)}
-_FIELDS |= {key(title): name for name, titles in _ALIASES.items() for title in (name, *titles.split())}
-# Any other column is refused, since a misspelt "quantity" would otherwise be a quantity of 1.
-_REMARKS = re.compile("(remark|comment|note|description|book|desk|trader|portfolio)s?")
 _OTHER_UNIT = re.compile(r"[(\[].*(000|thousand|million|\b(k|m[mn]?)\b)", re.IGNORECASE)
-_EVERY = re.compile(r"every +(\w+)(?: +(\S+))?", re.IGNORECASE)
-_CHOICES = {
-    f.name for kind in TRADE_TYPES.values() for f in dataclasses.fields(kind) if type(f.default) is str
-}
-_NAMES = ("id", "underlying", "netting_set", "counterparty")
-_LEVELS = ("strike", "barrier", "upper_barrier")
-_FLAGS = dict.fromkeys(["true", "yes", "y", "1"], True) | dict.fromkeys(["false", "no", "n", "0"], False)
-_WORDS: dict[str, dict[str, str]] = {
-    "type": {key(name): name for name in TRADE_TYPES},
-    "option": {"c": "call", "p": "put"},
-    "kind": {key(word): kind for kind in BARRIER_KINDS for word in (kind, kind.replace("and", ""))},
-    "basket": {"worstof": "worst", "bestof": "best"},
-}
-_SIGNS = {"buy": 1, "b": 1, "long": 1, "sell": -1, "s": -1, "short": -1}
-
-
-class _FieldTypes(NamedTuple):
-    """The types that a field's annotation allows: alone, and as the items of a list."""
-
-    one: frozenset[Any]
-    items: frozenset[Any] = frozenset()
-
-
-def _alternatives(hint: Any) -> frozenset[Any]:
-    is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
-    return frozenset(typing.get_args(hint) if is_union else [hint])
-
-
-@functools.cache
-def _fields_of(name: str) -> dict[str, _FieldTypes]:
-    """A trade's annotations say how its cells are read, so a new trade needs no code here."""
-    kind = TRADE_TYPES[name]
-    hints, found = typing.get_type_hints(kind), {}
-    for field in dataclasses.fields(kind):
-        options = _alternatives(hints[field.name])
-        lists = [each for each in options if typing.get_origin(each) is Sequence]
-        found[field.name] = _FieldTypes(
-            options, _alternatives(typing.get_args(lists[0])[0]) if lists else frozenset()
-        )
-    return found
+_ONE_TIME = ("expiry", "start", "premium_date")
+_END_OF_BARE_NUMBER = re.compile(r"(?<=\d)\.?(?![.,]?\d| ?%| ?bp)")
 
 
 def read_portfolio(path: PathLike, netting_sets: Sequence[NettingSet] = (), **options: Any) -> Portfolio:
@@ -95,44 +32,81 @@ def read_portfolio(path: PathLike, netting_sets: Sequence[NettingSet] = (), **op
     The columns are `id`, `type` and the fields of the trade classes; an empty cell takes the default.
     A list, such as fixings, is one cell with spaces between its items. `options` are those of every table
     (docs/tables.md), `ignore` with the titles of columns to leave out, and the keywords of `Portfolio`.
+
+    The file may also be ORE's portfolio XML, whose FX trades need day 0's `market`.
     """
     reading = {
-        name: options.pop(name) for name in (*TableOptions.__annotations__, "ignore") if name in options
+        name: options.pop(name)
+        for name in (*TableOptions.__annotations__, "ignore", "market")
+        if name in options
     }
     trades = read_trades(path, netting_sets=[each.id for each in netting_sets], **reading)
     return Portfolio(trades, netting_sets, **options)
 
 
-def read_trades(path: PathLike, *, ignore: str | Sequence[str] = (), **options: Any) -> list[Trade]:
+def read_trades(
+    path: PathLike,
+    *,
+    ignore: str | Sequence[str] = (),
+    market: Market | Mapping[str, Market] | None = None,
+    **options: Any,
+) -> list[Trade]:
     """Read the trades in a file. `options` are those of every table, and those of `trades_from_rows`."""
     reading = {name: options.pop(name) for name in TableOptions.__annotations__ if name in options}
-    layout, source = Layout.of(reading, list(dict.fromkeys(_FIELDS.values()))), str(path)
+    layout, source = Layout.of(reading, list(dict.fromkeys(FIELDS.values()))), str(path)
+
+    data = read_bytes(path)
+    if (other := other_format(data)) and other[0] == "XML":
+        if layout.row is not None:
+            raise InputError(f"{path} is XML and no table, so `row` cannot pick its trades: leave that out")
+        return _ore_trades(path, market, TradeReader(Spelling([]), **options))
 
     def is_header(row: list[str]) -> int:
-        found = {_FIELDS.get(key(title)) for title in row} - {None}
+        found = {FIELDS.get(key(title)) for title in row} - {None}
         return len(found) * (len(found) > 1)
 
     needs = (
         'the columns id, type, expiry and the fields of each type: name them as in `columns` {"id": "TITLE"}'
     )
-    table = only_table(find_tables(read_bytes(path), source, is_header, lambda _: needs, layout), source)
+    table = only_table(find_tables(data, source, is_header, lambda _: needs, layout), source)
     if len(table) > MAX_TRADES:
         raise InputError(f"{path} has {len(table):,} trades; the limit is {MAX_TRADES:,}")
-    book = _TradeReader(table.columns[0].spelling, **options)
+    book = TradeReader(table.columns[0].spelling, **options)
     fields = _fields(table, [ignore] if isinstance(ignore, str) else ignore or (), book.faults)
     for row, *values in zip(table.columns[0].rows, *(cells for _, cells in fields), strict=True):
         book.add(zip((title for title, _ in fields), values, strict=True), row)
     return book.finished(source)
 
 
-def _fields(table: Table, ignore: Sequence[str], faults: Faults) -> list[tuple[str, Any]]:
+def _ore_trades(
+    path: PathLike, market: Market | Mapping[str, Market] | None, book: TradeReader
+) -> list[Trade]:
+    """Read ORE's XML, and check its trades against the names and the date that the `book` knows."""
+    from simcal.formats.ore import read_ore_trades
+
+    found, trades = read_ore_trades(path, market=market or None), []
+    book.faults.found += [f"{path}, trade {id!r}: {reason}" for id, reason in found.left_to_ore.items()]
+    for trade in found.trades:
+        with book.faults.noting(f"{path}, trade {trade.id!r}"):
+            trades.append(book.checked(trade))
+    book.faults.refuse()
+    return trades
+
+
+def _fields(table: Table, ignore: Sequence[str], faults: Faults) -> list[tuple[str, np.ndarray]]:
     """Return the field and the cells of each column that counts. An unknown column is one of the `faults`."""
     titles, named = [column.title for column in table.columns], table.layout.columns
     ignored = {place for title in ignore for place in titled(str(title), titles)}
-    has_id = "id" in named or any(_FIELDS.get(key(title)) == "id" for title in titles)
-    found, unknown = list[tuple[str, Any]](), []
+    has_id = "id" in named or any(FIELDS.get(key(title)) == "id" for title in titles)
+    found, unknown = list[tuple[str, np.ndarray]](), []
     for place, column in enumerate(table.columns):
-        name = column.name or _FIELDS.get(key(column.title), "")
+        name = column.name or FIELDS.get(key(column.title), "")
+        # A value for every row must not silently replace a column that says otherwise.
+        if name in named and named[name].is_constant and not column.name and place not in ignored:
+            raise InputError(
+                f"{table.source} has a column {column.title!r}, but `columns` gives every row's {name}: "
+                "take that out, or `ignore` the column"
+            )
         is_displaced = place in ignored or name in named or (has_id and not column.title)
         if not column.name and (is_displaced or not (name or _counts(column))):
             continue
@@ -159,254 +133,26 @@ def _fields(table: Table, ignore: Sequence[str], faults: Faults) -> list[tuple[s
 
 def _counts(column: Column) -> bool:
     """Return whether a column of an unknown title holds something other than remarks."""
-    return not _is_remark(column.title) and any(cell.lower() not in MISSING for cell in set(column.cells))
+    return not is_remark(column.title) and any(cell.lower() not in MISSING for cell in set(column.cells))
 
 
-def _is_remark(title: str) -> bool:
-    return title.startswith("#") or bool(_REMARKS.fullmatch(key(title)))
-
-
-def _with_units(column: Column, name: str) -> Any:
+def _with_units(column: Column, name: str) -> np.ndarray:
     """Return the cells with the column's factor applied, and its unit written after each bare number."""
+    unit = column.unit
     if column.scale not in (None, 1):
-        column = column.holding([as_cell(float(f"{each:.15g}")) for each in column.numbers()], name)
+        column = column.holding([as_cell(float(f"{each:.15g}")) for each in column.numbers()])
+        unit = "" if unit == "%" or column.given_unit == "bp" else unit
     elif _OTHER_UNIT.search(column.title) and not column.name:
         raise InputError(
             f"{column.source}: {column.title!r} is not in plain units: give its factor, as in `columns` "
             f'{{"{name}": "{column.title} * 1000"}}'
         )
-    is_time = column.unit in TIME_UNITS[:-1] and not name.endswith(column.unit)
-    if not is_time and PER_UNIT.get(column.unit, 1) == 1:
+    if unit in ("%", "bp"):
+        return column.map(lambda cell: _END_OF_BARE_NUMBER.sub(unit, cell))
+    if unit not in TIME_UNITS[:-1] or unit[:-1] in name:
         return column.cells
-    unit = column.unit[0].upper() if is_time else column.unit
-    bare = re.compile(r"(?<![\w./-])(-?\d[\d.,]*\d|-?\d)(?![\w./-]|,\d| ?[%A-Za-z])")
-    return column.map(lambda cell: bare.sub(rf"\1{unit}", cell))
-
-
-def trades_from_rows(
-    rows: Iterable[Mapping[str, Any]],
-    source: str = "trades",
-    *,
-    today: datetime.date | None = None,
-    underlyings: Collection[str] = (),
-    netting_sets: Collection[str] = (),
-    may_have_expired: bool = False,
-) -> list[Trade]:
-    """Trades from mappings of field to value, where text is read like a file's cell.
-
-    A row that does not suit day 0, or the names of the `underlyings` and `netting_sets`, is refused.
-
-    >>> trades_from_rows([{"id": "a", "Type": "Put", "expiry": "6M", "strike": 90}])[0].option
-    'put'
-    """
-    rows = list(rows)
-    texts = [value for row in rows for value in row.values() if isinstance(value, str)]
-    book = _TradeReader(Spelling([texts]), today, underlyings, netting_sets, may_have_expired)
-    for line, row in enumerate(rows, 1):
-        book.add(row.items(), line)
-    return book.finished(source)
-
-
-class _TradeReader:
-    """Turns rows into trades, and checks them against each other."""
-
-    def __init__(
-        self,
-        spelling: Spelling,
-        today: datetime.date | None = None,
-        underlyings: Collection[str] = (),
-        netting_sets: Collection[str] = (),
-        may_have_expired: bool = False,
-    ) -> None:
-        self.spelling, self.today = spelling, today
-        self.checks_dates = bool(today or underlyings) and not may_have_expired
-        self.known = {"underlying": underlyings, "netting_set": netting_sets}
-        self.trades: list[Trade] = []
-        self.faults, self.bad_rows = Faults(), dict[str, list[int]]()
-        self.rows_by_id: dict[str, int] = {}
-        self.counterparties: dict[str, str] = {}
-        self.spellings: dict[tuple[str, str], str] = {}
-        self.read_text = functools.cache(self._read)
-        self.regular_dates = functools.cache(self._regular_dates)
-        self.name = functools.cache(self._name)
-
-    def add(self, row: Iterable[tuple[str, Any]], line: int) -> None:
-        try:
-            cells = _cells(row)
-            if "id" in cells and self.rows_by_id.setdefault(id := str(cells["id"]), line) != line:
-                raise InputError(f"the id {id!r} is taken by row {self.rows_by_id[id]}")
-            trade = self._trade(cells)
-            if self.checks_dates:
-                trade.dated(self.today)
-            self.trades.append(trade)
-        except InputError as error:
-            self.bad_rows.setdefault(str(error), []).append(line)
-
-    def finished(self, source: str) -> list[Trade]:
-        """Return the trades, or refuse all the bad rows. Rows with the same fault share a line."""
-        for fault, lines in self.bad_rows.items():
-            self.faults.found.append(f"{source}, row{'s' * (len(lines) > 1)} {_ranges(lines)}: {fault}")
-        self.faults.refuse()
-        return self.trades
-
-    def _trade(self, cells: dict[str, Any]) -> Trade:
-        if "type" not in cells:
-            raise InputError(f"a trade needs a type: one of {', '.join(TRADE_TYPES)}")
-        kind, direction = _word("type", cells.pop("type")), cells.pop("direction", None)
-        if kind in ("call", "put") and _word("option", cells.setdefault("option", kind)) == kind:
-            kind = "european"
-        takes = _fields_of(_choice("type", kind, TRADE_TYPES))
-        is_basket = "basket" in cells
-        fields = self._parties(cells, is_basket, TRADE_TYPES[kind].on_underlying)
-        regular = {n: m for n in cells if n.endswith("fixings") and (m := _EVERY.fullmatch(str(cells[n])))}
-        for name, cell in cells.items():
-            if name in regular:
-                continue
-            try:
-                read = self.read_text if isinstance(cell, str) else self._read
-                fields[name] = read(name, cell, takes[name], is_basket) if name in takes else cell
-            except InputError as error:
-                raise InputError(f"{name} {str(cell)[:60]!r} {error}") from None
-        for name, every in regular.items() if "expiry" in fields else ():
-            fields[name] = self.regular_dates(fields.get("start", 0.0), fields["expiry"], *every.groups())
-        for name in _LEVELS:
-            if unit_in_cell(str(cells.get(name))) and not (is_basket or _has_relative_strike(kind)):
-                raise InputError(f"{name} must be a level of the underlying, not a percentage")
-        if direction is not None:
-            sign = _SIGNS[_choice("direction", _word("direction", direction), _SIGNS)]
-            quantity = number("with a direction, the quantity", fields.get("quantity", 1.0), 0)
-            fields["quantity"] = sign * quantity
-        return make_trade(kind, **fields)
-
-    def _parties(self, cells: dict[str, Any], is_basket: bool, on_underlying: bool) -> dict[str, Any]:
-        """Takes the id, the underlyings and the netting set out of `cells`."""
-        fields: dict[str, Any] = {"id": str(cells.pop("id"))} if "id" in cells else {}
-        counterparty = str(cells.pop("counterparty", ""))
-        if (home := str(cells.pop("netting_set", counterparty))) or self.known["netting_set"]:
-            fields["netting_set"] = home = self.name("netting_set", home or Trade.netting_set)
-        if (
-            counterparty
-            and self.counterparties.setdefault(home, counterparty).casefold() != counterparty.casefold()
-        ):
-            raise InputError(
-                f"the netting set {home!r} has two counterparties, "
-                f"{self.counterparties[home]} and {counterparty}"
-            )
-        if (given := cells.pop("underlying", None)) is not None:
-            if isinstance(given, str) and is_basket:
-                given = re.split("[;|,+]" if re.search("[;|,+]", given) else " ", given.strip("[]"))
-            parts = given if isinstance(given, list | tuple) else [given]
-            names = [self.name("underlying", str(each).strip()) for each in parts if str(each).strip()]
-            fields["underlying"] = names[0] if len(names) == 1 else names
-        elif len(self.known["underlying"]) > 1 and on_underlying:
-            one_of("underlying", None, self.known["underlying"])
-        return fields
-
-    def _name(self, field: str, written: str) -> str:
-        """As the scenario spells it. Two spellings of a netting set would silently not net."""
-        if known := self.known[field]:
-            same = [each for each in known if each.casefold() == written.casefold()]
-            return one_of(field, same[0] if len(same) == 1 else written, known)
-        if (first := self.spellings.setdefault((field, written.casefold()), written)) != written:
-            raise InputError(f"{field} {written!r} differs only in case from {first!r}")
-        return written
-
-    def _regular_dates(self, start: Any, expiry: Any, every: str, calendar: str | None) -> tuple[Any, ...]:
-        """The last is the expiry, even on a holiday."""
-        if (today := self.today) is None and not all(isinstance(x, datetime.date) for x in (start, expiry)):
-            raise InputError(f"fixings every {every} need day 0, or dates for the start and the expiry")
-        today = today or start
-        times = [
-            number(name, years(name, x, today), -MAX_HORIZON, MAX_HORIZON)
-            for name, x in (("start", start), ("expiry", expiry))
-        ]
-        first, last = map(as_date, calendar_dates(today, times))
-        dates = schedule(first, last, every, calendar=calendar or "weekends")
-        return (*(day for day in dates[:-1] if day < last), expiry)
-
-    def _read(self, name: str, cell: Any, takes: _FieldTypes, is_basket: bool) -> Any:
-        """One cell as the value of a field, which may be a list."""
-        if isinstance(cell, str):
-            if int in takes.one and re.fullmatch(r"\d{1,4}([.,]0)?", cell):
-                return int(self.spelling.number(cell))
-            if takes.items and (str not in takes.one or re.search(r"\d", cell)):
-                cell = self._items(cell, is_basket and name == "past_fixings")
-        if not isinstance(cell, list):
-            return self._one(name, cell, takes.one)
-        if not takes.items:
-            raise InputError("must be one value, not a list")
-        values = tuple(self._one(name, each, takes.items) for each in cell)
-        return values[0] if len(values) == 1 and float in takes.one else values
-
-    def _one(self, name: str, cell: Any, allowed: frozenset[Any]) -> Any:
-        """A single value as the first of the `allowed` types that it can be."""
-        if not isinstance(cell, str):
-            return cell
-        if datetime.date in allowed:
-            return self.spelling.date(cell) or years_of(cell, self.spelling, self.today)
-        if bool in allowed:
-            return _FLAGS.get(key(cell), cell)
-        if str in allowed and not (float in allowed and re.search(r"\d", cell)):
-            is_code = name in ("currency", "foreign")  # GBp is not GBP
-            return (cell.upper() if cell.islower() else cell) if is_code else _word(name, cell)
-        return self.spelling.number(cell)
-
-    def _items(self, cell: str, has_groups: bool) -> list[str]:
-        """A cell split into the items of a list."""
-        cell = cell.strip("[]").replace(" %", "%")
-        if not has_groups and re.search("[;|]|[A-Za-z]{3} ", cell):
-            items = re.split("[;|]", cell)
-        else:
-            items = re.split(r",?\s+|[;|]", cell, flags=re.ASCII)  # a no-break space marks thousands
-        if self.spelling.commas and any(re.search(r"\d,\d", item) for item in items):
-            raise InputError(
-                "may be one number or several: put spaces between the items, and no commas in them"
-            )
-        return [item.strip() for item in items if item.strip()]
-
-
-def _cells(row: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    """The cells that hold something, by field. An unknown title is kept, for `make_trade` to refuse."""
-    cells = {}
-    for title, cell in row:
-        name = _FIELDS.get(key(title))
-        if isinstance(cell, str) and _is_empty(name, cell):
-            if name == "quantity":
-                raise InputError("the quantity is missing")
-        elif name in cells:
-            raise InputError(f"{name} is given twice, the second time as {title!r}")
-        elif name or not _is_remark(title):
-            cells[name or title] = cell
-    return cells
-
-
-def _is_empty(name: str | None, cell: str) -> bool:
-    """NA may be a name, and "none" a choice."""
-    is_meant = name in _NAMES or (name in _CHOICES and cell.lower() == "none")
-    return not cell or (cell.lower() in MISSING and not is_meant)
-
-
-def _word(name: str, cell: Any) -> str:
-    """A choice as simcal spells it, such as "call" for C."""
-    return _WORDS.get(name, {}).get(key(str(cell)), str(cell).lower())
-
-
-def _choice(name: str, word: str, allowed: Collection[str]) -> str:
-    if word not in allowed:
+    if name not in _ONE_TIME:
         raise InputError(
-            f"{name} must be one of {', '.join(allowed)}, not {word!r}. For the table's own words give "
-            f'`codes`, as in {{"{name}": {{"{word}": "{next(iter(allowed))}"}}}}'
+            f"{column.source}: take the {unit} out of {column.title!r}, and write tenors such as 6M"
         )
-    return word
-
-
-def _ranges(lines: list[int]) -> str:
-    """Return rising row numbers as a text such as "2 to 5, 9"."""
-    runs = [
-        [line for _, line in run] for _, run in itertools.groupby(enumerate(lines), lambda at: at[1] - at[0])
-    ]
-    return ", ".join(f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
-
-
-def _has_relative_strike(kind: str) -> bool:
-    return kind == "variance_swap" or getattr(TRADE_TYPES[kind], "strike", None) == 1
+    return column.map(lambda cell: cell + unit[0].upper() * bool(re.fullmatch(r"\d{1,5}([.,]\d+)?", cell)))

@@ -103,6 +103,7 @@ def test_a_known_curve_is_read_back_or_asked_about(
         ("Maturities;Rates\n0.5;2.1\n5;2.9", {0.5: 0.021, 5: 0.029}),
         ("maturity (days),rate\n7,0.02\n90,0.04", {"7D": 0.02, "90D": 0.04}),
         ("date,rate\n2030-06-21,0.03", {datetime.date(2030, 6, 21): 0.03}),
+        ("ex_date,amount\n2030-06-21,1\n2030-06-21,2", {datetime.date(2030, 6, 21): 3}),
         (",zero\nO/N,-0.48\n10Y,0.1", {"1D": -0.0048, "10Y": 0.001}),
         ("tenor,rate\n1Y,0.1175\n10Y,0.135", {"1Y": 0.1175, "10Y": 0.135}),
         ("tenor,BP\n1Y,0.004\n5Y,0.007", {"1Y": 0.004, "5Y": 0.007}),

@@ -74,4 +74,6 @@ def test_trades_and_sensitivities(folder):
     (forward,) = sc.read_portfolio(folder / "trades_own_titles.csv").trades
     expiry = datetime.date(2026, 3, 3)
     assert forward == sc.Forward("D1", expiry=expiry, quantity=1000, strike=98, netting_set="Fund")
+    (ores,) = sc.read_portfolio(folder / "trades_ore.xml").trades
+    assert (ores.expiry, ores.quantity, ores.strike, ores.netting_set) == (expiry, 1000, 98, "Fund")
     assert sc.read_crif(folder / "crif.csv") == [("Equity", "Risk_Equity", "ACME", "11", "", "", 2500)]

@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import simcal as sc
-from simcal.formats.portfolio import read_trades, trades_from_rows
+from simcal.formats.portfolio import read_trades
+from simcal.formats.trade_rows import trades_from_rows
 from simcal.trades.catalogue import TRADE_TYPES
 
 BOOK = """\
@@ -195,3 +196,32 @@ def test_all_bad_rows_are_told_at_once(read):
         "rows 3, 6 to 7",
         "row 5",
     ]
+
+
+def test_xml_goes_to_the_reader_of_ores_portfolio(read):
+    fields = {"LongShort": "Long", "Maturity": "2026-03-03", "Name": "ACME", "Currency": "EUR"}
+    data = "".join(
+        f"<{tag}>{text}</{tag}>" for tag, text in (fields | {"Strike": 98, "Quantity": 10}).items()
+    )
+    text = f"""<Portfolio><Trade id="T1"><TradeType>EquityForward</TradeType>
+        <Envelope><CounterParty>Fund</CounterParty></Envelope><EquityForwardData>{data}</EquityForwardData>
+        </Trade></Portfolio>"""
+    (trade,) = read(text, underlyings=["Acme"], today=datetime.date(2025, 3, 3))
+    assert (trade.underlying, trade.netting_set, trade.strike, trade.quantity) == ("Acme", "Fund", 98, 10)
+    with pytest.raises(sc.InputError, match="trade 'T1': netting_set must be one of 'Bank'"):
+        read(text, netting_sets=["Bank"])
+    with pytest.raises(sc.InputError, match="trade 'T1': simcal does not read the type Swaption"):
+        read(text.replace(">EquityForward<", ">Swaption<"))
+
+
+@pytest.mark.parametrize(
+    ("cell", "coupon"), [(".5", 0.005), ("5.", 0.05), ("2, 3 4%", (0.02, 0.03, 0.04)), ("50bp", 0.005)]
+)
+def test_a_percent_sign_in_a_title_holds_for_each_bare_number(read, cell, coupon):
+    text = f"id;type;expiry;fixings;protection_level;coupon (%)\na;autocallable;3;3;0.6;{cell}"
+    assert read(text)[0].coupon == coupon
+
+
+def test_a_value_for_every_row_does_not_replace_a_column(read):
+    with pytest.raises(sc.InputError, match="has a column 'type', but `columns` gives every row's type"):
+        read(BOOK, columns={"type": "=forward"})

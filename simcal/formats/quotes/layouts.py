@@ -190,7 +190,8 @@ def _from_matrix(table: Table, beside: Columns, value: str) -> Columns:
         n: c for n, c in beside.items() if n not in (*VALUES, *STRIKES, "own_vol") and c.title != side.title
     }
     if across or down in beside or not columns.keys() & EXPIRIES:
-        columns.setdefault(down, dataclasses.replace(side, title=side.title if len(axes) == 1 else down))
+        titled = dataclasses.replace(side, title=side.title if len(axes) == 1 else down)
+        columns.setdefault(down, table.layout.decoded(down, titled))
     return {name: stacked([column] * len(body)) for name, column in columns.items()} | {
         top: table.layout.decoded(
             top, stacked([side.holding(c.title, top.replace("label", "strike")) for c in body])

@@ -15,6 +15,8 @@ from simcal.formats.quotes.titles import EXPIRIES, STRIKES, VALUES, Columns
 
 # The roots of US index options, which are European, with the endings of their weekly and other series.
 INDEX_ROOT = re.compile(r"^(SPX|NDX|RUT|VIX|XSP|DJX|XEO|XND|MRUT|MXEA|MXEF)(?:W|P|PM|Q)?$")
+_REPEATED = 1 / 3  # the share of repeats that two snapshots reach, if one is half the size of the other
+_SNAPSHOT = 5  # the fewest rows of a snapshot
 _CLOCK = re.compile(r"(\d\d?):(\d\d)(?::(\d\d(?:\.\d+)?))? ?([AP]M)?", re.IGNORECASE)
 
 
@@ -124,13 +126,15 @@ def last_snapshot(columns: Columns) -> tuple[Columns, int]:
     contract = contracts.groupby(list(contracts)).ngroup().where(is_option)
     for column in filter(None, map(columns.get, ("time", "date"))):
         times = pd.Series(_times_of_day(column))
-        if (is_replaced := times < times.groupby(contract).transform("max")).any():
+        is_replaced = times < times.groupby(contract).transform("max")
+        # A few repeats among rows that each have their own time are last trades, and no snapshots.
+        if is_replaced.any() and (repeats.mean() > _REPEATED or times.nunique() * _SNAPSHOT <= len(times)):
             keep = (times > times[is_replaced].max()).to_numpy()
             return rows_where(columns, keep), int((~keep).sum())
     # Without a type, a call's vol and a put's may share a strike.
     telling = [*VALUES, "spot"] if "type" in columns else ["spot"]
     quotes = contracts.assign(**{name: columns[name].cells for name in telling if name in columns})
-    if (repeats & ~quotes[is_option].duplicated()).mean() > 1 / 3:
+    if (repeats & ~quotes[is_option].duplicated()).mean() > _REPEATED:
         raise InputError(
             f"{columns['skip'].source} has most contracts more than once, as several snapshots or exchanges "
             'would give: pick one with `row`, as in {"TITLE": "VALUE"} (--row), or name the column of the '

@@ -14,7 +14,7 @@ import simcal
 from simcal.errors import InputError
 from simcal.files import PathLike
 from simcal.formats.cells import listed
-from simcal.formats.faults import Faults, faults_of
+from simcal.formats.faults import Faults
 from simcal.formats.fixings import read_fixings, under_names
 from simcal.formats.scenario import schema
 from simcal.formats.scenario.values import built, credit, file_and_options, file_in, showing_options
@@ -64,18 +64,11 @@ class Book:
         return simcal.Portfolio(trades, netting_sets, **settings), events
 
     def further_trades(self, path: PathLike) -> tuple[list[Trade], Events]:
-        """Read and roll another file of trades. It may have the book's layout, or the usual one."""
+        """Read and roll another file of trades. It has the columns of the book's own."""
         from simcal.formats.portfolio import read_trades
 
         options = {name: each for name, each in self._layout.items() if name not in ("sheet", "row")}
-        try:
-            trades = read_trades(path, **options, **self._context)
-        except InputError as error:
-            if not any(" has no column " in each for each in faults_of(error)) or not options.pop(
-                "columns", None
-            ):
-                raise
-            trades = read_trades(path, **self._context)
+        trades = read_trades(path, market=self.markets, **options, **self._context)
         return self._rolled(trades, self._closes())
 
     @property
@@ -95,12 +88,15 @@ class Book:
 
     def _parts(self) -> tuple[list[Trade], pd.DataFrame | None, list[NettingSet], dict[str, Any]]:
         """Return the trades, the closes, the netting sets and the keywords of `Portfolio`."""
-        from simcal.formats.portfolio import read_trades, trades_from_rows
+        from simcal.formats.portfolio import read_trades
+        from simcal.formats.trade_rows import trades_from_rows
 
         section, faults, trades, closes, netting_sets = self.section, Faults(), list["Trade"](), None, []
         with faults.noting():
             if section.file:
-                trades += read_trades(file_in(self.folder, section.file), **self._layout, **self._context)
+                trades += read_trades(
+                    file_in(self.folder, section.file), market=self.markets, **self._layout, **self._context
+                )
         with faults.noting():
             trades += trades_from_rows(section.trades, **self._context)
         with faults.noting("fixings"):
