@@ -127,11 +127,13 @@ def swap_curve(
     calendar: str = "weekends",
     roll: str = "none",
     lag: int = 0,
+    end_of_month: bool = True,
 ) -> Curve:
     """From par rates of swaps whose floating leg earns the curve itself, as overnight index swaps do.
 
     Each rate is (P(start) - P(end)) / sum(accrual x P(payment)). The fixed leg pays `every` period, and
     starts `lag` business days after `date`. Without a date there are no holidays, rolls or lags.
+    With a `roll` and `end_of_month`, a swap that starts on a month's last business day pays on such days.
     """
     today, step = date and as_date(date), calendars.period("every", every)
     day_count = one_of("day_count", str(day_count).upper(), calendars.DAY_COUNTS)
@@ -144,7 +146,11 @@ def swap_curve(
             times = _backward(quote.time, tenor_years(step, None))
             return times, np.diff(times) * (_ACT_360 if day_count == "ACT/360" else 1)
         (start,) = calendars.rolled([today], calendar, "none", lag)
-        dates = [start, *calendars.schedule(start, quote.label, every, calendar=calendar, roll=roll)]
+        to_month_end = end_of_month and roll != "none"
+        ends = calendars.schedule(
+            start, quote.label, every, calendar=calendar, roll=roll, end_of_month=to_month_end
+        )
+        dates = [start, *ends]
         accruals = [calendars.year_fraction(*pair, day_count) for pair in pairwise(dates)]
         return years("a swap's dates", dates, today), np.array(accruals)
 

@@ -1,4 +1,4 @@
-"""Business days, schedules and day counts. Holidays come from the `holidays` package, rolling from NumPy."""
+"""Business days, schedules and day counts. Holidays come from `closures`, and rolling from NumPy."""
 
 import calendar as gregorian
 import datetime
@@ -14,7 +14,6 @@ from simcal.market.dates import as_date, tenor
 
 ROLLS = ("following", "modified following", "preceding", "modified preceding", "none")
 DAY_COUNTS = ("ACT/365", "ACT/360", "ACT/ACT", "30/360", "30E/360")
-_ALIASES = {"LONDON": "XLON", "TARGET": "XECB"}
 _MARGIN = 2  # years of holidays around the dates, which covers any roll or lag
 _MAX_LAG = 250
 
@@ -27,23 +26,11 @@ def _business_days(names: str, first_year: int, last_year: int) -> np.busdaycale
         if name == "WEEKENDS":
             weekend |= {5, 6}
             continue
-        import holidays
+        from simcal.market.closures import closures  # `holidays` is slow to import
 
-        code, years = _ALIASES.get(name, name), range(first_year - _MARGIN, last_year + _MARGIN + 1)
-        if code in holidays.list_supported_financial():
-            found = holidays.financial_holidays(code, years=years)
-        elif code in holidays.list_supported_countries():
-            found = holidays.country_holidays(code, years=years)
-        else:
-            raise InputError(
-                f"{name!r} is not a calendar. Give weekends, NYSE, TARGET, London, a country's ISO code, or "
-                f"one of {', '.join(holidays.list_supported_financial(include_aliases=False))}; "
-                "join several with +"
-            )
-        if first_year < found.start_year or last_year > found.end_year:
-            raise InputError(f"the holidays of {name} are known from {found.start_year} to {found.end_year}")
-        closed += list(found)
-        weekend |= found.weekend
+        dates, weekdays = closures(name, first_year, last_year, _MARGIN)
+        closed += dates
+        weekend |= weekdays
     return np.busdaycalendar([day not in weekend for day in range(7)], closed)
 
 
@@ -80,7 +67,7 @@ def schedule(
     """The ends of regular periods from `start` to `end` (a date or a tenor), for a trade's `fixings`.
 
     `every="1D"` gives each business day. A period that does not fit is the `stub`, "first" or "last".
-    With `end_of_month`, dates counted from a month's last day are their months' last days too.
+    With `end_of_month`, dates counted from a month's last business day are their months' last too.
 
     >>> [str(day) for day in schedule("2024-03-29", "9M", "3M", calendar="NYSE")]
     ['2024-06-28', '2024-09-30', '2024-12-30']
@@ -94,9 +81,12 @@ def schedule(
     if length is not None and _divides(step, length):
         backward = False  # from 31 August, a tenor may end on 28 February and lose the day of the month
     anchor, way = (end, -1) if backward else (start, 1)
-    to_month_end = end_of_month and not step.days and (anchor + datetime.timedelta(1)).day == 1
+    in_months = not step.days and not (length and length.days)
+    to_month_end = (
+        end_of_month and in_months and _ends_its_month(anchor if length is None else start, calendar)
+    )
     snap = relativedelta(day=31 if to_month_end else None)
-    if length is not None and not backward:
+    if length is not None:
         end += snap
     dates, count = [end], 1
     while start < (day := anchor + step * (way * count) + snap) < end:
@@ -106,6 +96,11 @@ def schedule(
         open_days = _business_days(str(calendar), start.year, end.year)
         dates = [day for day in dates if day == end or np.is_busday(day, busdaycal=open_days)]
     return tuple(sorted({day for day in rolled(dates, calendar, roll, lag) if day > start}))
+
+
+def _ends_its_month(day: datetime.date, calendar: str) -> bool:
+    """Say whether no business day of its month follows `day`."""
+    return rolled([day + datetime.timedelta(1)], calendar)[0].month != day.month
 
 
 def _divides(step: relativedelta, length: relativedelta) -> bool:
