@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 import numbers
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,9 +14,28 @@ import numpy as np
 
 from simcal.errors import InputError
 
+MAX_OPERATIONS = 1_000_000  # of one contract; they take about 200 MB
 _counter = itertools.count()
 KINKS = ("max", "min", "less", "at_most")
 """The operations whose result bends or jumps where their two arguments meet."""
+
+
+class _Allowance(threading.local):
+    """Counts the operations of the contract that this thread is building, and stops it at the limit."""
+
+    left = MAX_OPERATIONS
+
+    def renew(self) -> None:
+        self.left = MAX_OPERATIONS
+
+    def spend(self) -> None:
+        self.left -= 1
+        if self.left < 0:
+            self.renew()  # a payoff that is too large to trace can still be called on numbers
+            raise InputError(f"its terms take over {MAX_OPERATIONS:,} operations")
+
+
+allowance = _Allowance()
 
 
 class Line(NamedTuple):
@@ -82,6 +102,7 @@ class Expression(_Symbol):
     __slots__ = ("args", "detail", "earliest", "is_condition", "known", "line", "number", "op")
 
     def __init__(self, op: str, args: tuple[Any, ...], is_condition: bool = False, detail: Any = None):
+        allowance.spend()
         self.op, self.args, self.is_condition, self.detail = op, args, is_condition, detail
         self.number, self.line = next(_counter), None
         self.known, self.earliest = (-math.inf, 0), math.inf

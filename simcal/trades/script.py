@@ -13,7 +13,7 @@ from simcal.errors import InputError, number, one_of
 from simcal.market.dates import DAYS_PER_YEAR
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.trades import expressions
-from simcal.trades.expressions import Expression, Line, operand
+from simcal.trades.expressions import Expression, Known, Line, operand
 
 # Between two fixings a path overshoots them by 0.5826 standard deviations of a step (Broadie, Glasserman and
 # Kou, 1997). This share of the step's own size has that mean at a Brownian path's maximum, and needs no vol.
@@ -49,6 +49,7 @@ class Script:
     """
 
     def __init__(self, trade: Any, markets: Mapping[str, Any]) -> None:
+        expressions.allowance.renew()
         self.trade, self.start, self.expiry = trade, float(trade.start), trade.end
         self.dates: list[float] = list(getattr(trade, "dates", [trade.end]))
         """The trade's fixings after its start."""
@@ -140,6 +141,7 @@ class Script:
 
     def interest(self, start: float, end: float) -> Any:
         """What a unit earns at the floating rate, fixed at `start`. A period under way earns today's."""
+        start, end = (number("each end of an interest period, in years,", each) for each in (start, end))
         discount, first = self._markets[0].discount, max(start, 0.0)
         growth = np.asarray(discount(first) / discount(first + end - start)).item()
         if start <= SAME_TIME:
@@ -155,6 +157,8 @@ class Script:
 
     def _pay(self, time: float, amount: Any, is_option: bool) -> None:
         amount, alive = operand(amount), self.alive[-1]
+        if time != -math.inf:  # which stands for long ago
+            time = number("a payment's time in years", float(time) if type(time) is Known else time)
         if time > self.expiry + SAME_TIME:
             raise InputError(f"it pays at {time:g} years, after its expiry")
         for part in (amount, alive):
@@ -162,6 +166,7 @@ class Script:
                 raise InputError(f"its payment at {time:g} years depends on a fixing at {part.known[0]:g}")
         paid = time + self.trade.payment_lag_days / DAYS_PER_YEAR
         if paid > SAME_TIME and not any(type(part) is float and part == 0 for part in (amount, alive)):
+            expressions.allowance.spend()
             self.payments.append(Payment(paid, amount, alive, is_option))
             fixed = [part.known[0] for part in (amount, alive) if type(part) is Expression]
             self._last_fixed = max([self._last_fixed, *fixed])
@@ -203,6 +208,7 @@ class Script:
         self._end(condition)
 
     def _end(self, condition: Any) -> None:
+        expressions.allowance.spend()
         self.alive.append(operand(expressions.both(self.alive[-1], expressions.negate(condition))))
 
     def holder_may_end(self, time: float, amount: Any) -> None:
