@@ -5,18 +5,21 @@ from __future__ import annotations
 import dataclasses
 import datetime
 import math
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from simcal.errors import InputError, floats, one_of
+from simcal.errors import InputError, one_of
 from simcal.market.currencies import Currencies
 from simcal.market.curves import Market, day0_of
 from simcal.market.dates import DAYS_PER_YEAR, as_date, years
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.trades.barriers import Watched
+from simcal.trades.closes import Closes, Table, is_rate, name_key
 from simcal.trades.notes import Autocallable
+from simcal.trades.past_resets import past_resets
 from simcal.trades.program import OPTION, Program
 from simcal.trades.script import Script
 from simcal.trades.swaps import Legs
@@ -24,76 +27,60 @@ from simcal.trades.trades import Contract, Scheduled, Trade
 from simcal.trades.vanillas import Pricer
 
 _DAILY_FIELDS = ("past_fixings", "knocked", "current_rate", "mark")
-_LONGEST_BREAK = 6  # days without a close that a daily schedule takes for holidays
 
 
-class Rolled(NamedTuple):
+class _TradesAndEvents(NamedTuple):
     trades: list[Trade]
     """Those that still pay something, with their past fixings and knock-ins."""
     events: dict[str, str]
     """By trade: "expired", "called", "knocked out" or "ended", and so left out; or "knocked in"."""
 
 
-class _History:
-    """Past closes by underlying, in days from day 0."""
+class Rolled(_TradesAndEvents):
+    """The result of `roll`. It unpacks as `trades, events`."""
 
-    def __init__(self, fixings: Any, today: datetime.date) -> None:
-        self.today, self._closes = today, {}
-        for name, column in fixings.items():
-            days = np.array([(as_date(date) - today).days for date in column.keys()], int)  # noqa: SIM118
-            spots = floats(f"the fixings of {name}", [column[date] for date in column.keys()])  # noqa: SIM118
-            order = [i for i in np.argsort(days) if not np.isnan(spots[i])]
-            self._closes[name] = days[order], spots[order]
-
-    def _date(self, day: int) -> datetime.date:
-        return self.today + datetime.timedelta(int(day))
-
-    def spots(self, names: list[str], times: Any, daily: bool) -> np.ndarray:
-        """(time, underlying). A `daily` schedule takes the previous close on a holiday."""
-        wanted, columns = np.round(np.multiply(times, DAYS_PER_YEAR)).astype(int), []
-        for name in names if len(wanted) else ():
-            days, spots = self._closes.get(name, (np.empty(0, int), np.empty(0)))
-            latest = days.searchsorted(wanted, "right") - 1
-            age = wanted - np.append(days, -(2**31))[latest]
-            # A file that merely stops early must not pass for a holiday.
-            goes_on = (latest < len(days) - 1) | (wanted - age >= -4)
-            for day in wanted[(age > 0) & ~(daily & goes_on & (age <= _LONGEST_BREAK))][:1]:
-                raise InputError(f"the past fixings lack {name} on {self._date(day)}")
-            columns.append(spots[latest])
-        return np.array(columns).T.reshape(len(wanted), len(names))
+    filled: dict[str, list[datetime.date]]
+    """By underlying without a calendar: the weekdays without a close, which took the previous one."""
 
 
-def roll(trades: Iterable[Trade], fixings: Any, market: Market | Mapping[str, Market]) -> Rolled:
+def roll(
+    trades: Iterable[Trade],
+    fixings: Table,
+    market: Market | Mapping[str, Market],
+    *,
+    calendars: str | Mapping[str, str] | None = None,
+) -> Rolled:
     """Work out each trade's past from `fixings`, which maps underlyings to their closes by date.
 
-    A DataFrame with a row per date does, as `read_fixings` gives it. Day 0 is the market's `date`. A trade
-    that brings its own `past_fixings` keeps them. A right that a trade still in the book had is taken as
-    unused.
+    A DataFrame with a row per date does, as `read_fixings` gives it. Names such as "EUR 6M" and "USD ON" hold
+    the fixings of floating rates. Day 0 is the market's `date`. A trade that brings its own `past_fixings` or
+    `current_rate` keeps them. A right that a trade still in the book had is taken as unused.
+
+    `calendars` is one calendar, or one for each underlying. A daily schedule takes the previous close on its
+    holidays, and on no other day. Without one, any short gap is filled, and a warning lists those days.
     """
+    trades = list(trades)
     if not isinstance(market, Mapping):
-        if len(names := list(fixings.keys())) != 1:
-            raise InputError(
-                f"market must map each underlying to its Market, since there are fixings of {names}"
-            )
-        market = {names[0]: market}
+        market = {_only_underlying(trades, fixings): market}
     if (today := day0_of(market)) is None:
         raise InputError("past fixings need day 0: give the market a `date`")
-    history, rolled = _History(fixings, today), Rolled([], {})
+    history, rolled = Closes(fixings, today, market, calendars), Rolled([], {})
     for given in trades:
         if _is_paid(given, today):
             rolled.events[given.id] = "expired"
             continue
         trade: Any = given.dated(today)
         first = trade.fixings[:1] if isinstance(trade, Watched) else trade.fixing_times[:1]  # type: ignore[index]
-        if isinstance(trade, Legs) or min([*first, trade.start]) > -SAME_TIME:
+        if min([*first, trade.start]) > -SAME_TIME:
             rolled.trades.append(given)
             continue
         try:
-            past = _past(given, trade, history, market)
+            is_swap = isinstance(trade, Legs)
+            past = past_resets(trade, history, market) if is_swap else _past(given, trade, history, market)
         except InputError as error:
             raise InputError(f"trade {trade.id!r}: {error}") from None
         trade = dataclasses.replace(trade, **past)
-        if trade.composite or isinstance(trade, Pricer):
+        if trade.composite or isinstance(trade, Pricer | Legs):
             rolled.trades.append(dataclasses.replace(given, **past))
             continue
         program = Program(trade, market)
@@ -109,7 +96,26 @@ def roll(trades: Iterable[Trade], fixings: Any, market: Market | Mapping[str, Ma
             rolled.events[trade.id] = (
                 "called" if isinstance(trade, Autocallable) else "knocked out" if knocked_out else "ended"
             )
+    rolled.filled = {name: sorted(dates) for name, dates in history.filled.items()}
+    for name, dates in rolled.filled.items():
+        warnings.warn(
+            f"{name} has no fixing on {', '.join(map(str, dates))}, so the "
+            "previous one was taken. If a day was no holiday, a barrier's hit may be hidden: add its fixing. "
+            "With the underlying's calendar in `calendars`, only its holidays are filled",
+            stacklevel=2,
+        )
     return rolled
+
+
+def _only_underlying(trades: list[Trade], fixings: Table) -> str:
+    """Return the name of the one underlying that has closes, as the trades spell it."""
+    names = {name_key(name): str(name) for name, _ in fixings.items() if not is_rate(name)}
+    if len(names) > 1:
+        raise InputError(
+            f"market must map each underlying to its Market, since there are fixings of {[*names.values()]}"
+        )
+    spelt = (name for trade in trades for name in trade.underlyings if name_key(name) in names or not names)
+    return next(spelt, next(iter(names.values()), "underlying"))
 
 
 def _is_paid(trade: Trade, today: datetime.date | None) -> bool:
@@ -181,7 +187,7 @@ def same_contract(first: Trade, second: Trade) -> bool:
     )
 
 
-def _past(given: Any, trade: Any, history: _History, markets: Mapping[str, Market]) -> dict[str, Any]:
+def _past(given: Any, trade: Any, history: Closes, markets: Mapping[str, Market]) -> dict[str, Any]:
     """The fields `past_fixings` and, if there is a barrier, `knocked`, of the dated `trade`."""
     if trade.composite:
         return {}  # its fixings are in another currency than the closes, so it brings its own

@@ -23,7 +23,7 @@ def test_what_has_ended_is_left_out_and_named():
         sc.Barrier("missed", barrier=70, kind="down-and-out", fixings=["2024-04-02"], **PUT),
         sc.VarianceSwap("variance", strike=0.2, underlying="B", **LIFE),
     ]
-    rolled = sc.roll(trades, CLOSES, MARKETS)
+    rolled = sc.roll(trades, CLOSES, MARKETS, calendars="NYSE")
     assert rolled.events == {
         "old": "expired",
         "called": "called",
