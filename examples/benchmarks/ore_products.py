@@ -63,7 +63,8 @@ def main(checkout, *only):
     values = [flat_market.simcals_values({id: parts}, market_of(parts)) for id, parts in found.read.items()]
     table = pd.concat(values).assign(ore=ores)
     table["gap %"] = 100 * (table.value - table.ore) / abs(table.ore)
-    table["agrees"] = abs(table.value - table.ore) <= (0.01 * abs(table.ore)).combine(3 * table.error, max)
+    allowed = (0.01 * abs(table.ore)).combine(3 * table.error, max).clip(lower=0.01)  # at least a cent
+    table["agrees"] = abs(table.value - table.ore) <= allowed
     print(table.round(2).to_string())
     for id, reason in found.left_to_ore.items():
         print(f"left to ORE: {id}: {reason}")

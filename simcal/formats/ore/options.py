@@ -47,33 +47,31 @@ def _currency_exchange(booking: Booking, bought: str, sold: str, amounts: tuple[
     return Exchange(pair, domestic / foreign, foreign, str(pair.currency))
 
 
-def _exchange(booking: Booking) -> Exchange:
-    """Read what a forward or an option delivers. On an inverted pair, buying it sells simcal's underlying."""
+def _exchange(booking: Booking, may_convert: bool = False) -> Exchange:
+    """Read what a forward or an option delivers. On an inverted pair, buying it sells simcal's underlying.
+
+    Only an equity option that `may_convert` can be a quanto or a composite, as its strike's currency says.
+    """
     data = booking.data
     if data.has("BoughtCurrency"):
         data.skip("FXIndex")
         bought, sold = currency_of(data, "BoughtCurrency"), currency_of(data, "SoldCurrency")
         amounts = data.positive("BoughtAmount"), data.positive("SoldAmount")
         return _currency_exchange(booking, bought, sold, amounts)
-    equity, currency, (strike, struck_in) = (
-        booking.underlying(),
-        currency_of(data, "Currency"),
-        booking.strike(),
-    )
-    if struck_in == currency and equity.currency is None:
+    equity, currency = booking.underlying(), currency_of(data, "Currency")
+    strike, struck_in = booking.strike()
+    if not (may_convert and struck_in):
+        if len(currencies := {currency, struck_in or currency, equity.currency or currency}) > 1:
+            raise InputError(f"its payment, strike and equity are in {' and '.join(sorted(currencies))}")
+    elif struck_in == currency and equity.currency is None:
         raise InputError(
             f"it is a composite unless {equity.name} is priced in {currency}: "
             "give a `market` with the equity's `currency`"
         )
-    if struck_in not in (None, currency, equity.currency or struck_in):
+    elif struck_in not in (currency, equity.currency or struck_in):
         raise InputError(f"its strike is in {struck_in}, which is neither its currency nor its equity's")
-    if struck_in is None and equity.currency not in (None, currency):
-        raise InputError(
-            f"it pays {currency} on an equity in {equity.currency}, and its strike has no currency"
-        )
-    return Exchange(
-        equity, strike, data.number("Quantity"), currency, currency == struck_in != equity.currency
-    )
+    is_composite = may_convert and currency == struck_in != equity.currency
+    return Exchange(equity, strike, data.number("Quantity"), currency, is_composite)
 
 
 def _call_or_put(booking: Booking, underlying: Underlying) -> str:
@@ -81,9 +79,9 @@ def _call_or_put(booking: Booking, underlying: Underlying) -> str:
     return _OPPOSITE[option] if underlying.inverted else option
 
 
-def _option(booking: Booking) -> tuple[Underlying, dict[str, Any]]:
+def _option(booking: Booking, may_convert: bool = False) -> tuple[Underlying, dict[str, Any]]:
     """Read the fields of a call or a put."""
-    exchange = _exchange(booking)
+    exchange = _exchange(booking, may_convert)
     fields = exchange.fields | booking.option_fields(exchange.currency)
     fields["quantity"] *= booking.side()
     return exchange.underlying, fields | {"option": _call_or_put(booking, exchange.underlying)}
@@ -119,10 +117,6 @@ def forward(booking: Booking) -> None:
             fields["currency"] = paid_in
         fields["quantity"] *= -1 if exchange.underlying.inverted else 1
     else:
-        if exchange.underlying.currency not in (None, exchange.currency) or data.has(
-            "SettlementData/FXIndex"
-        ):
-            raise InputError("it settles in another currency than its equity's")
         fields["quantity"] *= booking.side("LongShort")
     booking.add(Forward, expiry=expiry, payment_lag_days=(paid - expiry).days, **fields)
 
@@ -144,7 +138,7 @@ def vanilla(booking: Booking) -> None:
         booking.data.accept("OptionData/PayOffAtExpiry", False)
     else:
         _is_european(booking)
-    fields = _option(booking)[1]
+    fields = _option(booking, may_convert=True)[1]
     if is_american and fields["payment_lag_days"]:
         raise InputError("it is an American with a payment date")
     booking.add(American if is_american else European, **fields)

@@ -91,7 +91,7 @@ FLOATING |= {"Currency": "EUR", "Quantity": 1e6, "LongShort": "Long"}
 
 # A surface prices these, so they have no Monte Carlo error.
 VANILLAS = {
-    "forward": trade("EquityForward", LongShort="Short", Maturity="11/08/2025", **CALL),
+    "forward": trade("EquityForward", LongShort="Short", Maturity="11/08/2025", StrikeCurrency="EUR", **CALL),
     "late_forward": trade(
         "EquityForward", xml("SettlementData", Date="2026-01-15"), LongShort="Long", Maturity=EXPIRY, **CALL
     ),

@@ -138,6 +138,10 @@ def test_a_bad_field_gives_a_reason_and_no_crash(saved, id, choices, text):
     ("booked", "reason"),
     [
         (trade("Swaption", Strike=1), "does not read the type Swaption"),
+        (
+            trade("EquityForward", LongShort="L", Maturity=EXPIRY, StrikeCurrency="USD", **CALL),
+            "in EUR and USD",
+        ),
         (trade("EquityOption", option(Style="Bermudan"), **CALL), "Style 'Bermudan'"),
         (trade("EquityOption", option(), **CALL | {"Currency": "GBp"}), "'GBp' is not the code of a major"),
         (trade("EquityOption", option(), **CALL | {"Strike": "1,250"}), "Strike '1,250' is not a number"),
