@@ -17,6 +17,9 @@ from simcal.trades.vanillas import Digital, European, Forward
 
 OPTIONS = {"Call": "call", "Put": "put", "C": "call", "P": "put"}
 _OPPOSITE = {"call": "put", "put": "call"}
+# Days. An option on an inverted pair is restated in the other currency, which moves its value by the gap
+# between the two rates over its payment lag: at most 0.1% for a gap of 5%.
+_SHORT_LAG = 7
 # Whether each is above the spot, and whether it knocks in.
 _BARRIERS = {
     f"{way}{joint}{effect}": (way == "Up", effect == "In")
@@ -83,6 +86,10 @@ def _option(booking: Booking, may_convert: bool = False) -> tuple[Underlying, di
     """Read the fields of a call or a put."""
     exchange = _exchange(booking, may_convert)
     fields = exchange.fields | booking.option_fields(exchange.currency)
+    if exchange.underlying.inverted and fields["payment_lag_days"] > _SHORT_LAG:
+        raise InputError(
+            f"it pays in the first currency of {exchange.underlying.name}, over a week after its expiry"
+        )
     fields["quantity"] *= booking.side()
     return exchange.underlying, fields | {"option": _call_or_put(booking, exchange.underlying)}
 
@@ -200,6 +207,8 @@ def barrier(booking: Booking) -> None:
     _is_european(booking)
     underlying, fields = _option(booking)
     fields |= _watched_barrier(booking, underlying)
+    if fields["upper_barrier"]:
+        booking.data.accept("BarrierData/Rebate", 0)  # ORE gives it no value
     booking.add(Barrier, rebate=_rebate(booking, underlying, fields), **fields)
     booking.add_other_premiums()
 
@@ -229,6 +238,8 @@ def expiry_barrier(booking: Booking) -> None:
     _is_european(booking)
     (underlying, fields), node = _option(booking), booking.data.child("BarrierData")
     node.accept("Style", "European")
+    if underlying.foreign:
+        node.accept("Rebate", 0)  # ORE takes this one, unlike all others, for each unit
     trigger, knocks_in = _trigger(node, underlying)
     terms = {name: fields.pop(name) for name in ("expiry", "strike", "option")}
     rebate = _rebate(booking, underlying, fields)

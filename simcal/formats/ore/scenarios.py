@@ -102,7 +102,7 @@ def _table(path: PathLike) -> tuple[list[str], np.ndarray, np.ndarray]:
     """Return the keys from Numeraire on, the dates, and the values (path, date, key)."""
     data = read_bytes(path, MAX_BULK_BYTES)
     try:
-        table = pd.read_csv(io.BytesIO(data), index_col=False)
+        table = pd.read_csv(io.BytesIO(data))
         if [title.lstrip("#") for title in table.columns[:3]] != _TITLES or table.empty:
             raise ValueError(f"it needs the columns {', '.join(_TITLES)} first, and rows below them")
         if not data.endswith(b"\n"):

@@ -18,6 +18,7 @@ from ore_trades import (
     EQUITIES,
     EXOTICS,
     EXPIRY,
+    LATE,
     SHARE,
     VANILLAS,
     barrier,
@@ -138,6 +139,15 @@ def test_a_bad_field_gives_a_reason_and_no_crash(saved, id, choices, text):
     ("booked", "reason"),
     [
         (trade("Swaption", Strike=1), "does not read the type Swaption"),
+        (trade("FxOption", option("Long", "Call", LATE), **BUY_DOLLARS), "over a week after its expiry"),
+        (
+            trade("FxEuropeanBarrierOption", option(), barrier("UpAndIn", 1, Rebate=5), **BUY_EUROS),
+            "Rebate '5'",
+        ),
+        (
+            trade("FxDoubleBarrierOption", option(), barrier("KnockIn", 1, 2, Rebate=5), **BUY_EUROS),
+            "Rebate '5'",
+        ),
         (
             trade("EquityForward", LongShort="L", Maturity=EXPIRY, StrikeCurrency="USD", **CALL),
             "in EUR and USD",
