@@ -93,8 +93,8 @@ class Cube:
     def _sets(self) -> Mapping[str, str | None]:
         if None in self.trades.values():
             raise InputError(
-                "ORE's own cube does not say which trades net: give ORE's portfolio XML as --portfolio "
-                "(portfolio=), or use the run's rawcube file"
+                "ORE's own cube does not say which trades net: use the run's rawcube file or, in Python, "
+                "give ORE's portfolio XML as `portfolio`"
             )
         return self.trades
 
