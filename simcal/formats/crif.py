@@ -45,7 +45,9 @@ def read_crif(
     for column in (product, risk):
         column.require(column.cells != "", "is missing")
     labels = [
-        column.map(lambda cell: "" if cell.lower() in MISSING else cell) if column else [""] * len(table)
+        column.map(lambda cell: "" if cell.lower() in MISSING else cell.removesuffix(".0"))
+        if column
+        else [""] * len(table)
         for column in map(table.find, ("bucket", "label1", "label2"))
     ]
     kinds = [column.map(lambda cell: _SPELLINGS.get(letters(cell), cell)) for column in (product, risk)]
@@ -61,7 +63,7 @@ def _amounts(table: Table, currency: str | None) -> np.ndarray:
         column, currencies = in_usd, in_usd.holding("USD")
     amounts = column.numbers()
     if currencies is not None:
-        is_other = currencies.map(lambda cell: cell.upper() != (currency or "USD").upper(), bool)
+        is_other = currencies.map(lambda cell: cell.upper() != str(currency or "USD").upper(), bool)
         if in_usd and str(currency).upper() == "USD":
             amounts[is_other] = in_usd[is_other].numbers()
         else:

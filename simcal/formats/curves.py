@@ -36,7 +36,7 @@ _KINDS = {
     "rate": "rate rates yield yields zero ois swap",
     "discount factor": "df discount discounts discountfactor",
     "spread": "spread spreads cds",
-    "amount": "amount dividend dividends cash",
+    "amount": "amount dividend dividends",
 }
 # The other kinds of title under which each kind is found, as a dividend yield is under "dividend".
 _ALIKE = {
@@ -107,7 +107,10 @@ class CurveTable:
     def values(self, kind: str = "") -> dict[Maturity, float]:
         """Return the values by maturity. `kind` is the one of _KINDS that the caller needs, if it knows."""
         column = self._column(kind)
-        kind = kind or _kind(column) or "spread" * self.holds("recovery")
+        if not kind:
+            kind = _kind(column) or "spread" * self.holds("recovery")
+            # A dividend is cash by ex-date, and a yield by tenor.
+            kind = "rate" if kind == "amount" and not isinstance(self.maturities[0], datetime.date) else kind
         # A table of many curves leaves a cell empty where one of them has no quote.
         gaps = MISSING if self.series else {""} if len(self.numeric) > 1 else set()
         given = column.map(lambda cell: cell.lower() not in gaps, bool)

@@ -49,6 +49,7 @@ def read_fixings(
         raise InputError(f"{path} needs a column of dates: {_NEEDS}; its header is {table.header}")
     series = _series(table, dates)
     if underlying is not None and series:
+        underlying = str(underlying)  # a ticker may be a number
         chosen = list(series) if len(series) == 1 else _meaning(underlying, series)
         if len(chosen) != 1:
             how = '`row` as "NAME"' if table.find(_NAMES) else '`columns` as {"fixing": "NAME"}'

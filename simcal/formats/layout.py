@@ -75,7 +75,7 @@ class Layout:
         codes = by_name("codes", options.get("codes"), '{"type": {1: "put", 2: "call"}}')
         columns = by_name("columns", options.get("columns"), '{"strike": "K"}')
         return cls(
-            options.get("sheet"),
+            None if options.get("sheet") is None else str(options["sheet"]),
             {name: _choice(name, str(title).strip()) for name, title in columns.items()},
             {name: _meanings(name, each) for name, each in codes.items()},
             {name: _unit(each) for name, each in units.items()},

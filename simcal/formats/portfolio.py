@@ -72,7 +72,13 @@ def read_trades(
     if len(table) > MAX_TRADES:
         raise InputError(f"{path} has {len(table):,} trades; the limit is {MAX_TRADES:,}")
     book = TradeReader(table.columns[0].spelling, **options)
-    fields = _fields(table, [ignore] if isinstance(ignore, str) else ignore or (), book.faults)
+    fields = _fields(
+        table,
+        [str(each) for each in ignore]
+        if isinstance(ignore, list | tuple | set)
+        else [str(ignore)] * bool(ignore),
+        book.faults,
+    )
     for row, *values in zip(table.columns[0].rows, *(cells for _, cells in fields), strict=True):
         book.add(zip((title for title, _ in fields), values, strict=True), row)
     return book.finished(source)
@@ -96,7 +102,7 @@ def _ore_trades(
 def _fields(table: Table, ignore: Sequence[str], faults: Faults) -> list[tuple[str, np.ndarray]]:
     """Return the field and the cells of each column that counts. An unknown column is one of the `faults`."""
     titles, named = [column.title for column in table.columns], table.layout.columns
-    ignored = {place for title in ignore for place in titled(str(title), titles)}
+    ignored = {place for title in ignore for place in titled(title, titles)}
     has_id = "id" in named or any(FIELDS.get(key(title)) == "id" for title in titles)
     found, unknown = list[tuple[str, np.ndarray]](), []
     for place, column in enumerate(table.columns):

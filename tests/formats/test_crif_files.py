@@ -5,7 +5,7 @@ from simcal.risk.simm import Sensitivity
 
 CRIF = """\
 TradeID,PortfolioID,ProductClass,RiskType,Qualifier,Bucket,Label1,Label2,AmountCurrency,Amount,AmountUSD
-T1,Fund,equity,RISK_EQUITY,ACME,11,,,USD,2500,2500
+T1,Fund,equity,RISK_EQUITY,ACME,11.0,,,USD,2500,2500
 T2,Bank,RatesFX,Risk_IRCurve,EUR,1,5y,OIS,EUR,-100,-110
 T3,Bank,RatesFX,Risk_FX,GBP,N/A,,,GBP,40,50
 """

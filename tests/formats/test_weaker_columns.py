@@ -1,14 +1,17 @@
 """Where a quote file says a thing twice, or says it badly, the better source counts."""
 
 import datetime
+import json
 
 import numpy as np
 import pandas as pd
 import pytest
 from quote_writers import black, market
 from test_quote_layouts import assert_is
+from typer.testing import CliRunner
 
 import simcal as sc
+from simcal.cli.main import app
 
 
 def prices(m, **more):
@@ -163,3 +166,17 @@ def test_curves_keep_their_points_between_the_expiries(read):
     assert (found.forward(731 / 365), found.rate) == (pytest.approx(94), rate)
     found = read("T,moneyness,vol\n0.5,1,0.2\n5,1,0.2", spot=100, rate=rate).market(anchor=False)
     assert found.forward(731 / 365) == pytest.approx(100 * np.exp(0.04 * 731 / 365))
+
+
+@pytest.mark.slow
+def test_the_command_takes_the_options_of_a_table(tmp_path):
+    m = market(rate=0.0035)
+    table = prices(m, date="3/4/2024", expiry=m.days, type=(m.sign + 3) // 2, rate=0.35, Boerse="A")
+    pd.concat([table, table.assign(Boerse="B", bid=0)]).to_csv(path := tmp_path / "quotes.csv", index=False)
+    options = (
+        "--code type:1=put --code type:2=call --unit rate=% --unit expiry=days --row Boerse=A --month-first"
+    )
+    done = CliRunner().invoke(app, ["calibrate", str(path), "--json", "--all-quotes", *options.split()])
+    fit = json.loads(done.stdout)
+    assert (fit["date"], fit["quotes"]) == ("2024-03-04", 21)
+    assert "the rate stays at 0.35%" in fit["curves"]
