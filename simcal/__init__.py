@@ -88,6 +88,7 @@ _HOMES = {
     "Simm": "risk.simm",
     "Exposure": "risk.exposure.figures",
     "exposure_from_cube": "risk.exposure.cube",
+    "Measure": "risk.measure",
     "Valuation": "simulation.valuation",
     "Host": "simulation.host",
     "what_if": "analyses.what_if",

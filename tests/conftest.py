@@ -1,8 +1,11 @@
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import settings
 from hypothesis.internal.conjecture import providers
+
+import simcal as sc
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -17,3 +20,72 @@ def shared():
     if not folder.is_dir():
         pytest.skip("../shared/data is absent")
     return folder
+
+
+class KnownHeston:
+    """An exact calibrator for the surfaces of one Heston world, in which only the variance moves."""
+
+    model = sc.Heston
+
+    def __init__(self, world):
+        self.world, self._tables = world, {}
+
+    def fit(self, vols, grid, start=None):
+        variances = np.linspace(0, 2, 400) ** 2
+        if grid not in self._tables:
+            models = (sc.Heston(v, *self.world.params[1:]) for v in variances)
+            self._tables[grid] = [model.implied_vol(grid.expiries[0], 1.0) ** 2 for model in models]
+        params = np.tile(self.world.params, (len(vols), 1))
+        params[:, 0] = np.interp(vols[:, 0, grid.strikes.index(0)] ** 2, self._tables[grid], variances)
+        return sc.Fit(params, np.zeros(len(vols)), np.ones(len(vols)))
+
+
+@pytest.fixture(scope="session")
+def known():
+    return KnownHeston
+
+
+@pytest.fixture(scope="session")
+def heston():
+    return sc.Heston(v0=0.04, kappa=1.5, theta=0.05, sigma=0.6, rho=-0.7)
+
+
+@pytest.fixture(scope="session")
+def market():
+    return sc.Market(spot=100, rate=sc.Curve([0.4, 1], [0.02, 0.05]), dividend=0.01)
+
+
+def lookback(spots):
+    return spots.max(axis=1) - spots[:, -1]
+
+
+def straddle_price(market):
+    return market.option(100, 0.8, "call") + market.option(100, 0.8, "put")
+
+
+def straddle_payoff(spot):
+    return abs(spot - 100)
+
+
+@pytest.fixture(scope="session")
+def every_type():
+    """Most of their fixings and payments lie between quarterly dates."""
+    return [
+        sc.Forward("forward", expiry=0.7, strike=101, quantity=-1),
+        sc.European("european", expiry=0.9, strike=100, option="call"),
+        sc.Digital("digital", expiry=1, strike=95, option="put", quantity=10),
+        sc.VarianceSwap("variance", expiry=0.95, strike=0.2, fixings=50, quantity=100),
+        sc.VarianceSwap("forward variance", start=0.3, expiry=1, strike=0.2, fixings=35, quantity=100),
+        sc.Pricer("pricer", expiry=0.8, price=straddle_price, payoff=straddle_payoff),
+        sc.ForwardStart("forward start", start=0.4, expiry=1, option="call"),
+        sc.Cliquet(
+            "cliquet", expiry=1, fixings=5, local_floor=-0.05, local_cap=0.05, global_floor=0, quantity=100
+        ),
+        sc.Barrier("in", expiry=1, fixings=20, strike=100, option="put", barrier=85, kind="down-and-in"),
+        sc.Barrier("out", expiry=1, fixings=20, strike=95, option="call", barrier=125, kind="up-and-out"),
+        sc.Asian("asian", expiry=0.9, fixings=9, strike=100, option="call"),
+        sc.Autocallable(
+            "note", expiry=1, fixings=5, coupon=0.02, protection_level=0.7, memory=True, quantity=20
+        ),
+        sc.Payoff("lookback", expiry=1, fixings=5, payoff=lookback),
+    ]

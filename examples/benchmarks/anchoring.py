@@ -11,7 +11,9 @@ import numpy as np
 import simcal as sc
 from simcal.formats.scenario.fit import fit_quotes
 from simcal.pricing.analytic.vanillas import VanillaValuer
-from simcal.state.source import Source
+from simcal.pricing.valuer import Sheet
+from simcal.state.market import Timeline
+from simcal.state.scenario_source import ScenarioSource
 
 BP = 1e4
 
@@ -26,20 +28,22 @@ def seconds(work):
 
 
 def prepared(trades, scenario):
-    source = Source(scenario.markets, scenario.grid, np.append(0, scenario.times))
+    source = ScenarioSource(scenario)
     trades = [trade.dated(None) for trade in trades]
-    return VanillaValuer(trades, range(len(trades)), source.of_step(scenario.today()), sc.Pricing()), source
+    return VanillaValuer(trades, range(len(trades)), source.today()), lambda step: source.state(
+        step, Timeline.of_outputs(scenario.times)
+    )
 
 
 def drifts(trades, scenario, paths):
     """Day-0 values, and (date, trade): mean value plus payments over those, less 1."""
-    (valuer, source), market = prepared(trades, scenario), scenario.markets["underlying"]
+    (valuer, state_of), market = prepared(trades, scenario), scenario.markets["underlying"]
     totals, size = np.zeros((len(scenario.times), len(trades))), 4096
     for first in range(0, paths, size):
         block = valuer.block(range(first, first + size))
         for step in scenario.steps(range(first, first + size)):
             values = np.zeros((len(trades), size), np.float32)
-            for flow in block.step(source.of_step(step), values):
+            for flow in block.step(state_of(step), Sheet(values, values == 0)):
                 totals[step.index :, flow.trade] += flow.amount.sum() * market.discount(flow.time)
             totals[step.index] += values.sum(axis=1, dtype=float) * step.discount
     return valuer.day0, totals / paths / valuer.day0 - 1
@@ -121,9 +125,12 @@ def report_speed(fit):
             sc.European(str(i), expiry=expiry, strike=strike * fit.market.spot, option="call")
             for i, (expiry, strike) in enumerate(zip(expiries, strikes, strict=True))
         ]
-        valuer, source = prepared(trades, scenario)
-        given = source.of_step(next(scenario.steps(paths))), np.zeros((count, paths))
-        spent = seconds(lambda: valuer.block(range(paths)).revalue(*given))  # noqa: B023
+        valuer, state_of = prepared(trades, scenario)
+        given = (
+            state_of(next(scenario.steps(paths))),
+            Sheet(np.zeros((count, paths)), np.ones((count, paths), bool)),
+        )
+        spent = seconds(lambda: valuer.block(range(paths)).step(*given))  # noqa: B023
         print(
             f"{count:,} calls, {len(set(expiries)):,} expiries: {spent / count / paths * 1e9:.1f} ns a cell"
         )

@@ -11,6 +11,10 @@ from portfolio_book import MARKET, ROUGH, lookback, parser
 import simcal as sc
 from simcal.pricing.regression.contract_state import PaddedMarket
 from simcal.pricing.regression.prepared import part_count
+from simcal.simulation.block import Block
+from simcal.simulation.layout import lay_out
+from simcal.simulation.plan import make_plan
+from simcal.state.scenario_source import ScenarioSource
 
 FIGURES = ("EPE", "PFE", "collateralised EPE", "collateralised PFE")
 TAIL = np.linspace(0.96, 0.99, 31)  # one quantile of so few nodes would jump from node to node
@@ -44,33 +48,37 @@ def contracts(years):
     ]
 
 
-def nested_values(block, market, paths):
-    """(trade, node), from the ledgers that the block has brought to this date."""
-    values, nodes = np.zeros((len(block.plan.underlyings), len(market.paths))), PaddedMarket(market)
-    for _, rows, valuer in block._valuers:
-        for row, ledger in zip(rows, valuer.ledgers, strict=True):
-            parts = np.zeros((part_count(ledger.program), nodes.count))
-            alive = np.flatnonzero(np.broadcast_to(ledger.alive(), nodes.count))
-            parts[:, alive] = ledger.simulated(nodes, alive, paths)[0]
-            values[row] = ledger.value(nodes, parts)
+def nested_values(date, paths):
+    """(trade, node), from the contracts' states on this date."""
+    values, nodes = np.zeros(date.values.shape), PaddedMarket(date.market)
+    for row, state in (each for block in date._blocks() for each in block._own._states.items()):
+        parts = np.zeros((part_count(state.program), nodes.count))
+        going_on = np.flatnonzero(np.broadcast_to(state._goes_on(), nodes.count))
+        parts[:, going_on] = state.simulated(nodes, going_on, paths)[0]
+        values[row] = state.value(nodes, parts)
     return values
 
 
-def followed(valuation, paths, times, inner_paths=0):
+class Reseeded(ScenarioSource):
+    """The same paths, with another seed for the regressions."""
+
+    def __init__(self, scenario, seed):
+        super().__init__(scenario)
+        self.seed = seed
+
+
+def followed(plan, paths, times, inner_paths=0):
     """At `times`, each trade's discounted value, and that plus its payments: (2, time, trade, node)."""
-    block, paid = valuation.block(paths), np.zeros((len(valuation.underlyings), len(paths)))
-    today = valuation.day0.value[:, None]
-    if inner_paths:
-        today = nested_values(valuation.block(1), valuation.today(), 256 * inner_paths)
+    today = nested_values(plan.today(), 256 * inner_paths) if inner_paths else plan.day0.value[:, None]
+    paid = np.zeros((len(today), len(paths)))
     found = [(today + paid, today + paid)]
-    for observed in valuation.states(paths, valuation.times, valuation.names):
-        date, models = block.advance(observed)
+    for date in Block(plan, paths, []).dates():
         for flow in date.flows:
             paid[flow.trade] += flow.amount
         if np.isclose(date.time, times).any():
             # Later dates share their noise with their close-out dates, which day 0 cannot.
             size = inner_paths * (8 if len(found) == 1 else 1)
-            values = nested_values(block, models.market(), size) if inner_paths else date.values
+            values = nested_values(date, size) if inner_paths else date.values
             found.append((values * date.discount, values * date.discount + paid))
     return np.swapaxes(found, 0, 1)
 
@@ -92,10 +100,9 @@ def errors(trades, dates, nodes, inner_paths, seeds):
     paths, times = range(10_000, 10_000 + nodes), np.add.outer([0, *dates], [0, MARGIN_PERIOD]).ravel()
     found = []
     for seed in range(seeds):
-        valuation = sc.Valuation(book, scenario, sc.DirectNet(sc.Heston), pilot=False)
-        valuation.seed = seed
-        found.append(figures(*followed(valuation, paths, times)))
-    return np.swapaxes(found / figures(*followed(valuation, paths, times, inner_paths)) - 1, 0, 1)
+        plan = make_plan(lay_out(Reseeded(scenario, seed), book, sc.DirectNet(sc.Heston), every_date=True))
+        found.append(figures(*followed(plan, paths, times)))
+    return np.swapaxes(found / figures(*followed(plan, paths, times, inner_paths)) - 1, 0, 1)
 
 
 if __name__ == "__main__":

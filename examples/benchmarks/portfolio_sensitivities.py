@@ -14,6 +14,7 @@ from portfolio_book import parser
 
 import simcal as sc
 from simcal.analyses.paired import path_mean
+from simcal.simulation.valuation import source_of
 
 SPOT, VOL, SPREAD, RATE, CORRELATION = 0.01, 0.005, 1e-4, 2e-3, 0.02
 VOL_TENORS, TENORS = [0, 0.25, 0.5, 1, 2, 3, 5], [0, 1, 2, 3, 5]
@@ -48,7 +49,7 @@ def stepped(level, tenors, rises):
 
 def bumped(valuation, row, sign):
     """The valuation with the row's factor moved up or down, and the size of that move."""
-    book, scenario, name, tenor = valuation.booked, valuation.given, row["name"], row.tenor
+    book, scenario, name, tenor = valuation.portfolio, source_of(valuation).scenario, row["name"], row.tenor
     models, markets, changes = dict(scenario.models), dict(scenario.markets), {}
     if row.kind == "vol":
         size = VOL
@@ -72,8 +73,8 @@ def bumped(valuation, row, sign):
         matrix[i, j] = matrix[j, i] = matrix[i, j] + sign * size
     elif row.kind == "spot":
         size, stress = SPOT * markets[name].spot, sc.Stress(spot={name: sign * SPOT})
-        markets = stress.scenario(scenario).markets
-        book = stress.portfolio(book, scenario, stress.scenario(scenario))
+        stressed, book = stress.applied(scenario, book)
+        markets = stressed.markets
     else:
         size, credit = SPREAD, book.netting_sets[0].counterparty
         wider = sc.Credit(hazard=stepped(credit.hazard, TENORS, {tenor: sign * size / 0.6}), recovery=0.4)
@@ -90,9 +91,7 @@ def check(valuation, table, paths):
     for _, rows in table.groupby("factor", sort=False):
         sides = [bumped(valuation, rows.iloc[0], sign) for sign in (-1, 1)]
         down, up = (each.valued(paths).tally.by_path("cva") / (2 * size) for each, size in sides)
-        for found, figure in zip(
-            (means, errors), path_mean(up - down, valuation.given.scrambles), strict=True
-        ):
+        for found, figure in zip((means, errors), path_mean(up - down, sc.Scenario.scrambles), strict=True):
             found += figure.tolist()
     table["bumped"], table["joint"] = means, np.hypot(errors, table.cva_error)
     for kind, rows in table.groupby("kind", sort=False):

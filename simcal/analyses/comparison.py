@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import copy
 import math
-import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -15,7 +13,8 @@ import xarray as xr
 
 from simcal.analyses.paired import outcome, path_mean
 from simcal.calibration.plugins import Frozen
-from simcal.calibration.protocol import Calibrator, Recalibration, Status
+from simcal.calibration.protocol import Calibrator, Status
+from simcal.calibration.timing import costs
 from simcal.errors import InputError
 from simcal.scenarios.scenario import Scenario
 from simcal.simulation.executor import Progress
@@ -23,7 +22,6 @@ from simcal.simulation.simulated import ScenarioJob
 from simcal.trades.portfolio import Portfolio
 
 SCENARIO_MODEL = "scenario model"
-_TIMED_PATHS, _TIMED_VOLS, _TIMED_SECONDS = 1024, 2**23, 0.2
 _FITS = ("fit_error", "status")
 
 
@@ -36,7 +34,9 @@ def compare(
     progress: Callable[[str], Progress] | None = None,
     timed_only: Mapping[str, Calibrator] | None = None,
 ) -> xr.Dataset:
-    """A table along `calibrator`: `seconds_per_node` and `seconds_per_step` on one core, the mean
+    """Compare calibrators on the same paths, in a table along `calibrator`.
+
+    It has `seconds_per_node` and `seconds_per_step` on one core, the mean
     `fit_error`, and the shares of nodes `repaired` and `failed`.
 
     A portfolio adds a row in which the scenario model itself values the trades, and by netting set `cva`,
@@ -56,7 +56,7 @@ def compare(
         for row, cva in outcomes.values()
     ]
     table = xr.concat(rows, pd.Index(list(entrants), name="calibrator", dtype=object), data_vars="all")
-    times = costs(job, {**calibrators, **(timed_only or {})})
+    times = costs(scenario, paths, {**calibrators, **(timed_only or {})})
     order = list(dict.fromkeys([*times["calibrator"].values.tolist(), *entrants]))
     table = table.reindex(calibrator=order).merge(times.reindex(calibrator=order))
     return table.assign_attrs(paths=paths)
@@ -70,7 +70,7 @@ def _as_valued_by(calibrator: Calibrator | None, portfolio: Portfolio | None) ->
 
 
 def _outcome(job: ScenarioJob, progress: Progress | None) -> tuple[xr.Dataset, np.ndarray]:
-    """One row, and the CVA (netting set, path)."""
+    """Return one row, and the CVA (netting set, path)."""
     row, errors, counts = xr.Dataset(), [], np.zeros(len(Status))
 
     def count(block: dict[str, Any]) -> None:
@@ -84,7 +84,7 @@ def _outcome(job: ScenarioJob, progress: Progress | None) -> tuple[xr.Dataset, n
             counts.sum() - counts[Status.FAILED] or np.nan
         )
         row["repaired"], row["failed"] = counts[[Status.REPAIRED, Status.FAILED]] / counts.sum()
-    if exposure is not None:
+    if job.portfolio:
         row = row.merge(exposure[["cva", "cva_error", "total_cva", "total_cva_error", "peak_pfe"]])
     return row.drop_attrs(deep=False), by_path
 
@@ -97,35 +97,3 @@ def _with_gaps(row: xr.Dataset, gaps: np.ndarray, scrambles: int) -> xr.Dataset:
         for suffix, figure in zip(("gap", "gap_error"), found, strict=True):
             row[f"{name}_{suffix}"] = xr.DataArray(figure, row[name].coords).where(row[name].notnull())
     return row
-
-
-def costs(job: ScenarioJob, calibrators: Mapping[str, Calibrator]) -> xr.Dataset:
-    """Each calibrator's time on one core, measured on the first paths of the first underlying."""
-    if not calibrators:
-        return xr.Dataset()
-    scenario, paths, name = job.given, job.paths, job.given.names[0]
-    today = scenario.today()[name].implied_vol[0]
-    timed = min(paths, _TIMED_PATHS, _TIMED_VOLS // (len(scenario.times) * today.size) + 1)
-    surfaces = np.array([step[name].implied_vol for step in scenario.steps(timed, names=[name])])
-    drivers = (Recalibration(each, scenario.grid, today) for each in calibrators.values())
-    per_node = np.array([_seconds_per_node(driver, surfaces) for driver in drivers])
-    per_step = per_node * paths * len(scenario.names)
-    return xr.Dataset(
-        {"seconds_per_node": ("calibrator", per_node), "seconds_per_step": ("calibrator", per_step)},
-        {"calibrator": list(calibrators)},
-    )
-
-
-def _seconds_per_node(day0: Recalibration, surfaces: np.ndarray) -> float:
-    """`surfaces` are (time, path, expiry, strike). The batch grows for as long as there is time."""
-    copy.copy(day0).step(surfaces[0, :1])  # the first call may compile
-    paths = 1
-    while True:
-        recalibration, start = copy.copy(day0), time.perf_counter()
-        for vols in surfaces[:, :paths]:
-            recalibration.step(vols)
-        per_path = (time.perf_counter() - start) / paths
-        affordable = min(int(_TIMED_SECONDS / per_path), surfaces.shape[1])
-        if affordable < 2 * paths:
-            return per_path / len(surfaces)
-        paths = affordable

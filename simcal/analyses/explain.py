@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from simcal.analyses.paired import outcome, path_mean
+from simcal.analyses.shifts import Inputs, Replacement
 from simcal.errors import InputError
 from simcal.market.currencies import Currencies
 from simcal.market.dates import DAYS_PER_YEAR
@@ -21,48 +22,40 @@ from simcal.trades.portfolio import Portfolio
 from simcal.trades.roll import aged, same_contract, with_rates_of
 
 PARTS = ("time", "spot", "trades", "vol", "rates", "credit", "other")
-_SETTINGS = ("seed", "steps_per_year", "grid", "correlation", "driver_correlation", "vol_correlation")
+_SETTINGS = (
+    "times",
+    "seed",
+    "steps_per_year",
+    "grid",
+    "currency",
+    "correlation",
+    "driver_correlation",
+    "vol_correlation",
+    "rate_correlation",
+)
 _CURVES = ("rate", "dividend", "drift", "cash_dividends", "rate_model", "foreign_rate_model")
 
 
-class _Inputs(NamedTuple):
-    settings: dict[str, Any]
-    """The arguments of `Scenario` beside the models and markets."""
-    models: dict[str, Any]
-    markets: dict[str, Any]
-    calibrator: Any
-    book: dict[str, Any]
-    """The arguments of `Portfolio`."""
-
-    @classmethod
-    def of(cls, run: Any) -> _Inputs:
-        if not isinstance(getattr(run, "portfolio", None), Portfolio):
-            raise InputError("explain needs two scenario files, each with a [portfolio]")
-        given = run.scenario
-        settings = {
-            name: getattr(given, name) for name in ("times", "currency", "rate_correlation", *_SETTINGS)
-        }
-        book = {name: getattr(run.portfolio, name) for name in run.portfolio.__dataclass_fields__}
-        return cls(settings, given.models, given.markets, run.calibrator, book)
-
-    def with_markets(self, other: _Inputs, *fields: str) -> _Inputs:
-        taken = {name: {f: getattr(each, f) for f in fields} for name, each in other.markets.items()}
-        return self._replace(
-            markets={name: replace(each, **taken[name]) for name, each in self.markets.items()}
-        )
-
-    def with_book(self, **changes: Any) -> _Inputs:
-        return self._replace(book=self.book | {name: tuple(each) for name, each in changes.items()})
+def _inputs_of(run: Any) -> Inputs:
+    """Take a scenario file's inputs with every setting, since each day's scenario is built afresh."""
+    if not isinstance(getattr(run, "portfolio", None), Portfolio):
+        raise InputError("explain needs two scenario files, each with a [portfolio]")
+    settings = {name: getattr(run.scenario, name) for name in _SETTINGS}
+    return replace(Inputs.of(run.scenario, run.portfolio), settings=settings)
 
 
-def _steps(old: _Inputs, new: _Inputs, days: int, ended: Any) -> Iterator[tuple[str, _Inputs]]:
-    """Each part, and the inputs once it has changed."""
+def _recipe(inputs: Inputs, calibrator: object) -> object:
+    return plain([inputs.models, inputs.markets, inputs.book, inputs.settings, calibrator])
+
+
+def _steps(old: Inputs, new: Inputs, days: int, ended: Any) -> Iterator[tuple[str, Inputs]]:
+    """Yield each part, and the inputs once it has changed."""
     if gone := old.markets.keys() - new.markets.keys():
         raise InputError(f"the new scenario lacks the underlying {min(gone)!r}, which the old one has")
     today = next((each.date for each in old.markets.values() if each.date), None)
     markets = {name: old.markets.get(name) or replace(each, date=today) for name, each in new.markets.items()}
-    settings = new.settings | {"times": (old if days else new).settings["times"]}
-    now = _Inputs(settings, new.models | old.models, markets, new.calibrator, old.book)
+    settings = {**new.settings, "times": (old if days else new).settings["times"]}
+    now = Inputs(new.origin, {**new.models, **old.models}, markets, old.book, settings)
     yield "other", now
 
     twins = {trade.id: trade for trade in new.book["trades"]}
@@ -77,14 +70,14 @@ def _steps(old: _Inputs, new: _Inputs, days: int, ended: Any) -> Iterator[tuple[
             markets[name] = replace(each, date=new.markets[name].date, cash_dividends=ahead)
         currencies = Currencies(markets, new.settings["currency"])
         older = (aged(trade, markets, currencies, days) for trade in old.book["trades"])
-        now = now._replace(settings=new.settings, markets=markets).with_book(trades=filter(None, older))
+        now = replace(now, settings=new.settings, markets=markets).with_book(trades=list(filter(None, older)))
         yield "time", now
 
     twins = {t.id: with_rates_of(twins[t.id], t) for t in now.book["trades"] if t.id in twins}
     fixed = [
         twins.get(each.id, each) for each in now.book["trades"] if each.id in twins or each.id not in ended
     ]
-    yield "spot", (now := now.with_markets(new, "spot").with_book(trades=fixed))
+    yield "spot", (now := Replacement(new, ["spot"]).apply(now).with_book(trades=fixed))
 
     credits = {each.id: each.counterparty for each in old.book["netting_sets"]}
     sets = [
@@ -93,15 +86,15 @@ def _steps(old: _Inputs, new: _Inputs, days: int, ended: Any) -> Iterator[tuple[
     ]
     booked = [twins.get(each.id, each) for each in new.book["trades"]]
     yield "trades", (now := now.with_book(trades=booked, netting_sets=sets))
-    yield "vol", (now := now.with_markets(new, "surface")._replace(models=new.models))
-    yield "rates", (now := now.with_markets(new, *_CURVES).with_book(trades=new.book["trades"]))
+    yield "vol", (now := Replacement(new, ["surface"], models=True).apply(now))
+    yield "rates", (now := Replacement(new, _CURVES).apply(now).with_book(trades=new.book["trades"]))
     yield "credit", now.with_book(netting_sets=new.book["netting_sets"])
 
 
 def explain(
     old: Any, new: Any, paths: int | None = None, *, progress: Callable[[str], Progress] | None = None
 ) -> xr.Dataset:
-    """The change in CVA between two scenario files from `read_scenario`, on the new one's number of paths.
+    """Explain the change in CVA between two results of `read_scenario`, on the new one's number of paths.
 
     `change` (part, netting_set) adds up to `new_cva` - `old_cva`, and a part whose input is the same is 0.
     The parts are taken in this order, each with those before it already changed:
@@ -111,22 +104,23 @@ def explain(
     trades, and margin terms. vol: the scenario models and surfaces. rates: curves, dividends, rate models
     and swaps' real fixings. credit: counterparties. other: correlations, marks, the calibrator and the rest.
     """
-    first, last, count = _Inputs.of(old), _Inputs.of(new), paths or new.paths
+    first, last, count = _inputs_of(old), _inputs_of(new), paths or new.paths
     days = (new.scenario.date - old.scenario.date).days if old.scenario.date and new.scenario.date else 0
     if days < 0:
         raise InputError(f"the new scenario's date, {new.scenario.date}, is before the old one's")
     names = list(dict.fromkeys(each.id for inputs in (last, first) for each in inputs.book["netting_sets"]))
     gaps: dict[str, float] = {}
 
-    def cva(label: str, inputs: _Inputs, own_marks: bool) -> tuple[np.ndarray, np.ndarray]:
-        """By netting set: the figure, and its value on each path."""
+    def cva(label: str, inputs: Inputs, own_marks: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Return, by netting set, the figure and its value on each path."""
         scenario = Scenario(inputs.models, market=inputs.markets, **inputs.settings)
         found = np.zeros(len(names)), np.zeros((len(names), count))
         if trades := inputs.book["trades"]:
-            job = ScenarioJob(scenario, count, inputs.calibrator, Portfolio(**inputs.book))
-            if not own_marks:
-                job.plan.held_gaps = np.array([gaps.get(trade.id, np.nan) for trade in trades])
-            exposure, by_path = outcome(job, progress(label) if progress else None)
+            job = ScenarioJob(
+                scenario, count, (old if inputs is first else new).calibrator, inputs.portfolio()
+            )
+            held = None if own_marks else np.array([gaps.get(trade.id, np.nan) for trade in trades])
+            exposure, by_path = outcome(job, progress(label) if progress else None, held_gaps=held)
             if label == "old":
                 gaps.update(zip((trade.id for trade in trades), job.plan.day0.mark_gap, strict=True))
             rows = [names.index(name) for name in exposure["netting_set"].values.tolist()]
@@ -136,9 +130,9 @@ def explain(
     start = before = cva("old", first, True)
     changes = dict.fromkeys(PARTS, (0 * start[0], 0 * start[1]))
     marked = any(trade.mark is not None for inputs in (first, last) for trade in inputs.book["trades"])
-    seen = plain(first._asdict())
+    seen = _recipe(first, old.calibrator)
     for part, inputs in (*_steps(first, last, days, new.events), ("other", last)):
-        recipe, own_marks = plain(inputs._asdict()), inputs is last
+        recipe, own_marks = _recipe(inputs, new.calibrator), inputs is last
         if recipe != seen or (own_marks and marked and before is not start):
             after = cva(part, inputs, own_marks)
             changes[part] = changes[part][0] + after[0] - before[0], changes[part][1] + after[1] - before[1]

@@ -1,154 +1,182 @@
-"""A valuation in a slightly moved market. It prepares only what the move changes, and borrows the rest."""
+"""The plan of a run after a small shift. It prepares only what the shift changes, and borrows the rest."""
 
 from __future__ import annotations
 
 import collections
-import copy
 import functools
-from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from simcal.pricing.quanto import Viewed
+from simcal.analyses.shifts import Inputs, Reach, Shift
+from simcal.pricing.date import Valuers
 from simcal.pricing.regression import corrections
-from simcal.pricing.regression.batches import Batch, fit_batch, pilot_of
-from simcal.pricing.valuers import contract_valuer, vanilla_valuers, viewpoint
+from simcal.pricing.regression.batches import fit_batch, pilots_of, record_pilot
+from simcal.pricing.regression.contracts import ContractValuer
+from simcal.pricing.setup import Setup
+from simcal.pricing.valuers import (
+    Batch,
+    analytic_valuers,
+    contract_valuer,
+    converted_contracts,
+    payment_currency_view,
+    traced_contracts,
+)
 from simcal.scenarios.scenario import Scenario
-from simcal.simulation.valuation import Valuation
-from simcal.trades.portfolio import Portfolio
-
-Map = Callable[..., Iterable[Any]]
-
-
-@dataclass(frozen=True, eq=False)
-class Move:
-    """One small change of a valuation's inputs, and how far it reaches."""
-
-    scenario: Callable[[], Scenario]
-    names: Collection[str] = ()
-    """The underlyings whose paths or curves change."""
-    portfolio: Callable[[], Portfolio] | None = None
-    spot_factor: float = 1.0
-    """If not 1, it multiplies one spot on all dates, and that is the whole move."""
-    model_until: float = 0.0
-    """Before this time, the scenario model of one of `names` differs."""
-    rates_until: float = 0.0
-    """Before this time, a forward rate differs."""
-    pair: Collection[str] = ()
-    """The two underlyings whose correlation differs."""
+from simcal.simulation.executor import Executor
+from simcal.simulation.layout import Layout, lay_out
+from simcal.simulation.plan import SERIAL, Plan
+from simcal.state.pilot import Pilot
+from simcal.state.scenario_source import ScenarioSource
 
 
-class Moved:
-    """`base` after a `move`. Its `plan` values the trades that are `reached`, and no others."""
+class Base(NamedTuple):
+    """The run that is shifted."""
 
-    def __init__(self, base: Valuation, move: Move) -> None:
-        self.move, self._base = move, base
-        self.is_whole = bool(base.margins.sets) or any(link.credit.jump for link in base.wrong_way.links)
-        """Initial margin and a jump at default need all of a netting set's trades, in yet other markets."""
-        self.names = [name for name in base.names if self.is_whole or name in move.names]
-        everywhere = self.is_whole or move.rates_until > 0
-        self.reached = np.array([everywhere or any(n in move.names for n in each) for each in base.reads])
-        self.plan = plan = self._plan() if move.spot_factor == 1 else copy.copy(base)
-        contracts = {batch: self._contracts(batch) for batch in base.contracts if self.reached[batch[0]]}
-        plan.take_valuers(base, vanilla_valuers(plan, np.flatnonzero(self.reached).tolist()), contracts)
-        if move.spot_factor != 1:  # only now, since the trades' terms and day 0's fixings stay
-            (name,) = move.names
-            plan.given, plan.wrong_way = move.scenario(), base.wrong_way.with_spot(name, move.spot_factor)
-
-    def _plan(self) -> Valuation:
-        base, move = self._base, self.move
-        portfolio = move.portfolio() if move.portfolio else base.booked
-        plan = Valuation(portfolio, move.scenario(), base.calibrator, pilot=False)
-        margins, plan.every_date = plan.margins, base.every_date
-        plan.adopt(base)
-        if move.names:
-            plan.margins = margins
-            margins.draw(plan)
-        self._has_new_states = self._moves_own_pricing and bool(base.contracts) and self._states_differ(plan)
-        if self._moves_own_pricing and not self._has_new_states:
-            today = base.today().underlyings
-            described_by = {name: today[name].model(0)[0] for name in move.names}
-            plan.calibration = replace(plan.calibration, described_by=described_by)
-        return plan
+    plan: Plan
+    scenario: Scenario
+    scattered: bool
+    """Whether its regressions also hold for the surfaces around the nodes' own."""
 
     @property
-    def _moves_own_pricing(self) -> bool:
-        """Whether a scenario model changes that values the trades itself."""
-        return self.move.model_until > 0 and self._base.calibrator is None
+    def contracts(self) -> dict[Batch, ContractValuer]:
+        valuers = (each.valuer for each in self.plan.valuers.groups)
+        return {tuple(each.positions.tolist()): each for each in valuers if isinstance(each, ContractValuer)}
 
-    def _states_differ(self, plan: Valuation) -> bool:
-        """Whether more than the spots differ at the nodes. A Bergomi model's factors ignore its curve."""
-        names = self.move.names
+
+class Shifted(NamedTuple):
+    """A run after a shift. Its `plan` values the trades that are `reached`, and no others."""
+
+    plan: Plan
+    reach: Reach
+    reached: np.ndarray
+    is_whole: bool
+    """Initial margin and a jump at default need all of a netting set's trades, in yet other markets."""
+
+
+class _Draft:
+    """A shifted run before its regressions are corrected."""
+
+    def __init__(self, base: Base, shift: Shift) -> None:
+        setup, exposure = base.plan.setup, base.plan.layout.exposure
+        assert exposure
+        self._base, self.reach, book = base, shift.reach(base.scenario), setup.book
+        self._is_whole = bool(exposure.margin.positions) or any(
+            each.credit.jump for each in exposure.wrong_way.links
+        )
+        everywhere = self._is_whole or self.reach.rates_until > 0
+        self._reached = np.array(
+            [everywhere or any(n in self.reach.names for n in each) for each in book.reads]
+        )
+        inputs = shift.apply(Inputs.of(base.scenario, book.booked))
+        source, self._has_new_states = ScenarioSource(inputs.scenario()), False
+        if self.reach.spot_factor == 1:
+            self._layout = self._laid_out(source, inputs)
+            self._terms = self._layout.setup
+        else:  # the trades' terms and day 0's fixings stay
+            wrong_way = exposure.wrong_way.with_spot(next(iter(self.reach.names)), self.reach.spot_factor)
+            self._layout = Layout(replace(setup, source=source), replace(exposure, wrong_way=wrong_way))
+            self._terms = setup
+        self.contracts = {
+            batch: self._traced_again(batch, valuer)
+            for batch, valuer in base.contracts.items()
+            if self._reached[batch[0]]
+        }
+
+    def _laid_out(self, source: ScenarioSource, inputs: Inputs) -> Layout:
+        base, calibrator = self._base.plan, self._base.plan.setup.calibration.calibrator
+        layout = lay_out(source, inputs.portfolio(), calibrator)
+        assert layout.exposure
+        assert base.layout.exposure
+        setup = replace(layout.setup, date_roles=base.setup.date_roles)
+        margin = layout.exposure.margin.drawn() if self.reach.names else base.layout.exposure.margin
+        if self._shifts_own_pricing:
+            self._has_new_states = bool(self._base.contracts) and self._states_differ(source.scenario)
+            if not self._has_new_states:
+                today = base.setup.today().underlyings
+                described_by = {name: today[name].model(0)[0] for name in self.reach.names}
+                setup = replace(setup, calibration=replace(setup.calibration, described_by=described_by))
+        return Layout(setup, replace(layout.exposure, margin=margin))
+
+    @property
+    def _shifts_own_pricing(self) -> bool:
+        """Whether a scenario model changes that values the trades itself."""
+        return self.reach.model_until > 0 and self._base.plan.setup.calibration.calibrator is None
+
+    def _states_differ(self, scenario: Scenario) -> bool:
+        """Return whether more than the spots differ at the nodes. Bergomi's factors ignore its curve."""
+        names = self.reach.names
         ours, theirs = (
-            collections.deque(each.given.steps(16, names=names), 1)[0] for each in (plan, self._base)
+            collections.deque(each.steps(16, names=names), 1)[0] for each in (scenario, self._base.scenario)
         )
         return any((ours[name].state != theirs[name].state)[:, 1:].any() for name in names)
 
-    def _contracts(self, batch: Batch) -> Viewed:
-        plan, view = self.plan, viewpoint(self.plan, batch)
-        return Viewed(self._base.contracts[batch].moved(view(plan.today()), plan.correlations), view)
+    def _traced_again(self, batch: Batch, valuer: ContractValuer) -> ContractValuer:
+        today = payment_currency_view(self._terms, batch)(self._terms.today())
+        traced = replace(valuer, prepared=traced_contracts(self._terms, batch, today))
+        return traced.with_regressions([each.regressions for each in valuer.prepared])
 
     def _reads_model(self, batch: Batch) -> bool:
-        return self.move.model_until > 0 and any(n in self.move.names for n in self._base.reads[batch[0]])
-
-    def fit_again(self) -> None:
-        """Where the nodes' states are new, a correction would have no base."""
-        if self.move.model_until and self._has_new_states:
-            plan, chosen = self.plan, list(filter(self._reads_model, self.plan.contracts))
-            for batch, pilot in pilot_of(plan, chosen, _run_on(plan, map)).items():
-                plan.contracts[batch] = contract_valuer(plan, batch, fit_batch(plan, (batch, pilot)))
+        return self.reach.model_until > 0 and any(
+            n in self.reach.names for n in self._terms.book.reads[batch[0]]
+        )
 
     def corrected_until(self, batch: Batch) -> float | None:
-        """Before this time, and on day 0, a batch's regressions need correcting. None if they never do.
+        """Return the time before which a batch's regressions need correcting, or None if they never do.
 
-        Fitted models are features of the regressions, except on day 0, where all starts have the same.
+        Fitted models are features of the regressions, except on day 0, where all training points share one.
         """
-        move = self.move
-        if self._reads_model(batch) and not self._has_new_states:
-            return move.model_until if self._moves_own_pricing else 0.0
-        if move.pair and set(move.pair) <= set(self._base.reads[batch[0]]):
+        reach = self.reach
+        if self._reads_model(batch):
+            return None if self._has_new_states else reach.model_until if self._shifts_own_pricing else 0.0
+        if reach.pair and set(reach.pair) <= set(self._terms.book.reads[batch[0]]):
             return np.inf
-        return move.rates_until or None
+        return reach.rates_until or None
 
-    def value_today(self, before: np.ndarray) -> None:
-        """Day 0's values move by as much as the valuers' own, which were `before`."""
-        after = self.plan.changes_today().unmoved[:, 0] if self.reached.any() else before
-        day0 = self._base.day0
-        self.plan.day0 = day0._replace(value=day0.value + np.where(self.reached, after - before, 0))
-
-
-def _run_on(plan: Valuation, map: Map) -> Any:
-    return lambda task, items: map(functools.partial(task, plan), items)
-
-
-def prepared(base: Valuation, moves: Sequence[Move], map: Map = map) -> list[Moved]:
-    before = base.changes_today().unmoved[:, 0]
-    found = [Moved(base, move) for move in moves]
-    list(map(Moved.fit_again, found))
-    _correct_regressions(base, found, map)
-    for each in found:
-        each.value_today(before)
-    return found
+    def finished(self, corrected: dict[Batch, ContractValuer], before: np.ndarray) -> Shifted:
+        """Make the plan. Day 0's values move by as much as the valuers' own, which were `before`."""
+        base, setup, contracts = self._base.plan, self._terms, self.contracts | corrected
+        groups = {batch: converted_contracts(setup, each) for batch, each in contracts.items()}
+        # Where the nodes' states are new, a correction would have no base.
+        for task in pilots_of(setup, list(filter(self._reads_model, groups)) * self._has_new_states, SERIAL):
+            groups[task[0]] = contract_valuer(setup, task[0], fit_batch(setup, task))
+        analytic = analytic_valuers(setup, np.flatnonzero(self._reached).tolist())
+        valuers = Valuers(
+            self._layout.setup, [*analytic, *groups.values()], base.valuers.bookings, base.valuers.regressions
+        )
+        after = valuers.today(base.day0.value).unmoved[:, 0] if self._reached.any() else before
+        day0 = base.day0._replace(value=base.day0.value + np.where(self._reached, after - before, 0))
+        return Shifted(Plan(self._layout, valuers, day0), self.reach, self._reached, self._is_whole)
 
 
-def _correct_regressions(base: Valuation, moved: Sequence[Moved], map: Map) -> None:
-    wanted = collections.defaultdict(list)
-    for each in moved if base.portfolio.pricing.pilot_paths else ():
-        for batch, valuer in each.plan.contracts.items():
-            if (until := each.corrected_until(batch)) is not None:
-                wanted[batch].append(corrections.Moved(valuer.prepared, until))
-    light = copy.copy(base)
-    pricing = replace(base.portfolio.pricing, pilot_paths=corrections.PILOT_PATHS)
-    light.portfolio = replace(base.portfolio, pricing=pricing)
-    pilots = pilot_of(light, list(wanted), _run_on(light, map))
+def shifted_runs(base: Base, shifts: Sequence[Shift], executor: Executor = SERIAL) -> list[Shifted]:
+    """Prepare a run for each shift. All of them share the solves that correct their regressions."""
+    setup, contracts, drafts = base.plan.setup, base.contracts, [_Draft(base, shift) for shift in shifts]
+    wanted = collections.defaultdict[Batch, dict[int, corrections.Moved]](dict)
+    for i, draft in enumerate(drafts if setup.book.portfolio.pricing.pilot_paths else ()):
+        for batch, valuer in draft.contracts.items():
+            if (until := draft.corrected_until(batch)) is not None:
+                wanted[batch][i] = corrections.Moved(valuer.prepared, until)
 
-    def correct(batch: Batch) -> None:
-        own_dates = base.netting.own_dates(np.array(batch))
-        found = corrections.correct(base.contracts[batch].prepared, wanted[batch], pilots[batch], own_dates)
-        for move, regressions in zip(wanted[batch], found, strict=True):
-            for contract, corrected in zip(move.contracts, regressions, strict=True):
-                contract.regressions.update(corrected)
+    def correct(setup: Setup, task: tuple[Batch, Pilot]) -> list[ContractValuer]:
+        batch, pilot = task
+        roles = setup.date_roles(np.array(batch))
+        found = corrections.correct(contracts[batch].prepared, list(wanted[batch].values()), pilot, roles)
+        return [
+            drafts[i].contracts[batch].with_regressions(each)
+            for i, each in zip(wanted[batch], found, strict=True)
+        ]
 
-    list(map(correct, wanted))
+    record = functools.partial(record_pilot, scattered=base.scattered, paths=corrections.PILOT_PATHS)
+    corrected: list[dict[Batch, ContractValuer]] = [{} for _ in drafts]
+    for batch, found in zip(
+        wanted, executor.map(correct, setup, pilots_of(setup, list(wanted), executor, record)), strict=True
+    ):
+        for i, valuer in zip(wanted[batch], found, strict=True):
+            corrected[i][batch] = valuer
+    before = base.plan.today().unmoved[:, 0]
+    return list(
+        executor.map(lambda before, i: drafts[i].finished(corrected[i], before), before, range(len(drafts)))
+    )

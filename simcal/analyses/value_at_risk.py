@@ -12,9 +12,13 @@ from simcal.analyses.paired import path_mean
 from simcal.calibration.protocol import Calibrator
 from simcal.errors import InputError, number, whole_number
 from simcal.market.dates import DAYS_PER_YEAR
+from simcal.pricing.date import Date
+from simcal.pricing.regression.batches import Wants
+from simcal.pricing.setup import Setup
+from simcal.risk.measure import ByPath, Measure
 from simcal.scenarios.scenario import Scenario
 from simcal.simulation import sizes
-from simcal.simulation.executor import Progress, streamed, worker_count
+from simcal.simulation.executor import Executor, Progress
 from simcal.simulation.simulated import ScenarioJob
 from simcal.trades.portfolio import Portfolio
 
@@ -31,8 +35,9 @@ def value_at_risk(
     quantile: float = 0.99,
     progress: Progress | None = None,
 ) -> xr.Dataset:
-    """Of the loss over so many calendar `days`: today's value, less the later value and the payments
-    received.
+    """Find the value at risk over so many calendar `days`.
+
+    The loss is today's value, less the later value and the payments received.
 
     `var` is the loss's `quantile`, and `es` its mean from there up, by netting set. `total_var` and
     `total_es` are the book's, and each NAME_error is a standard error. The scenario's own dates, and
@@ -48,9 +53,9 @@ def value_at_risk(
         f"paths (at a quantile of {quantile:g})", paths, fewest, _MOST_GAINS // len(book.netting_sets)
     )
     job = ScenarioJob(scenario.varied(times=[horizon]), paths, calibrator, book)
-    blocks = sizes.blocks(paths, sizes.block_size(job, (), None, worker_count()))
+    blocks = sizes.blocks(paths, sizes.block_size(job, ()))
     job.prepare()
-    with streamed(_losses, job, blocks, progress) as results:
+    with Executor().streamed(_losses, job, blocks, (paths, 1), progress) as results:
         losses = np.concatenate(list(results), axis=1)
     scrambles, variables = scenario.scrambles, dict[str, Any]()
     by_set = [_figures(each, quantile, scrambles) for each in losses]
@@ -60,16 +65,26 @@ def value_at_risk(
     return xr.Dataset(variables, {"netting_set": names}, {"paths": paths, "days": days, "quantile": quantile})
 
 
+class _Loss(Measure):
+    """The loss of each netting set since day 0, on a run's first date. Payments earn interest until then."""
+
+    def __init__(self, day0: np.ndarray, members: list[np.ndarray]) -> None:
+        self._day0, self._members = day0, members
+
+    def wants(self, setup: Setup) -> Wants:
+        return Wants()
+
+    def at(self, date: Date) -> dict[str, np.ndarray]:
+        losses = self._day0[:, None] - date.values
+        for flow in date.flows:
+            losses[flow.trade] -= flow.amount / date.discount
+        return {"loss": np.array([losses[members].sum(axis=0) for members in self._members])}
+
+
 def _losses(job: ScenarioJob, paths: range, each_date: Callable[[], None]) -> np.ndarray:
-    """(netting set, path). Payments earn interest until the horizon."""
-    plan = job.plan
-    (market,) = plan.states(paths, plan.times, plan.names)
-    date, _ = plan.block(paths).advance(market)
-    losses = plan.day0.value[:, None] - date.values
-    for flow in date.flows:
-        losses[flow.trade] -= flow.amount / date.discount
-    each_date()
-    return np.array([losses[members].sum(axis=0) for members in plan.portfolio.members])
+    """Return (netting set, path)."""
+    loss = ByPath(_Loss(job.plan.day0.value, job.setup.book.portfolio.members))
+    return job.block(paths, (), each_date=each_date, measures=[loss])["loss"][:, 0].T
 
 
 def _figures(losses: np.ndarray, quantile: float, scrambles: int) -> dict[str, float]:

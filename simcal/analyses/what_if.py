@@ -41,7 +41,7 @@ def what_if(
     unwind: Collection[str] = (),
     progress: Progress | None = None,
 ) -> xr.Dataset:
-    """FIGURES along `case` ("before", "after" and "change"), for the netting sets that change.
+    """Return FIGURES along `case` ("before", "after" and "change"), for the netting sets that change.
 
     `scenario`, `portfolio` and `calibrator` are those of `run`. Each of `trades` is added, or replaces the
     one with its id, and the ids in `unwind` are taken out. `netting_sets` give new terms to the sets that
@@ -171,9 +171,10 @@ def _valued_otherwise(run: xr.Dataset, unwinding: ScenarioJob | None) -> set[str
         return set()
     unwinding.prepare()
     then = dict(zip(run["trade"].values.tolist(), run["trade_value"][:, 0].values, strict=True))
-    now = unwinding.plan.day0.value
+    now, book = unwinding.plan.day0.value, unwinding.setup.book
+    trades = ((book.trades[row], now[row]) for row in book.valued)
     return {
-        trade.netting_set
-        for row, trade in unwinding.plan.trades_to_value
-        if abs(now[row] - then[trade.id]) > _SAME_VALUE * abs(then[trade.id])
+        each.netting_set
+        for each, value in trades
+        if abs(value - then[each.id]) > _SAME_VALUE * abs(then[each.id])
     }

@@ -90,7 +90,9 @@ def write_day0_crif(valuation: Valuation, path: PathLike) -> dict[str, tuple[flo
         raise InputError("a CRIF file needs a netting set whose initial_margin is a Simm, with its buckets")
     if len(units := {(each.currency, each.usd) for each in simms}) > 1:
         raise InputError(f"a book has one currency, but its Simms have `currency` and `usd` {sorted(units)}")
-    found = valuation.block(1).simm_rows()
+    from simcal.simulation.steps import day0_simm_rows
+
+    found = day0_simm_rows(valuation)
     rows = {i: [row._replace(amount=row.amount.item()) for row in found[i]] for i in found}
     write_crif({sets[i].id: rows[i] for i in rows}, simms[0], path)
     return {sets[i].id: sets[i].initial_margin.margin(rows[i]) for i in rows}

@@ -190,6 +190,12 @@ def _premium_dates(quote: _Quote, today: datetime.date | None) -> tuple[np.ndarr
     return edges, payments[1:], (settlement - today).days / DAYS_PER_YEAR
 
 
+def cds_maturities(spreads: Any, date: datetime.date | None) -> dict[Any, float]:
+    """Return the years to each quote's maturity, by the label that `hazard_curve` takes."""
+    quotes = _in_order("CDS spread (0.01 is 100 bp)", spreads, date, (0, 0.999), _standard_cds_years)
+    return {quote.label: quote.time for quote in quotes}
+
+
 def hazard_curve(
     spreads: Any, recovery: float, rate: float | Curve = 0.0, date: Any = None, *, coupon: Any = None
 ) -> Curve:

@@ -122,3 +122,15 @@ def _declared(model: Any) -> tuple[dict[str, Parameter], tuple[str, ...]]:
         raise InputError(f"only the first parameter of {model.__name__} may be a curve")
     optional = tuple(f.name for f in fields if f.name in found and f.default is not dataclasses.MISSING)
     return found, optional
+
+
+def forward_vols(model: object) -> Curve | None:
+    """Return the root of a model's forward variance curve `xi`, if it has one."""
+    if (xi := getattr(model, "xi", None)) is None:
+        return None
+    curve = Curve.of("xi", xi, 0, np.inf)
+    return Curve(curve.times, np.sqrt(curve.values))
+
+
+def with_forward_vols(model: Any, vols: Curve) -> Any:
+    return dataclasses.replace(model, xi=Curve(vols.times, np.square(vols.values)))

@@ -10,7 +10,7 @@ import numpy as np
 
 from simcal.market.currencies import Currencies
 from simcal.market.curves import Market
-from simcal.pricing.valuer import MarketState
+from simcal.state.market import MarketState
 from simcal.trades.denomination import denominate
 from simcal.trades.portfolio import Portfolio
 from simcal.trades.trades import Trade

@@ -13,15 +13,15 @@ import numpy as np
 
 from simcal.market.currencies import Currencies
 from simcal.market.rates import quadrature
-from simcal.pricing.valuer import Flow, MarketState
+from simcal.state.market import MarketState
 from simcal.state.snapshot import Factors, MovedFactors, Snapshot
 
 _TENORS = np.array([0.25, 1, 2, 3, 5, 7, 10, 15, 20, 30, 50])
 
 
 @dataclass(frozen=True, eq=False)
-class Viewpoint:
-    """Restates a market for trades that pay in `currency`, are on `names`, and end by the time `until`.
+class PaymentCurrencyView:
+    """This restates a market for trades that pay in `currency`, are on `names`, and end by the time `until`.
 
     A payment in d on an underlying S that is priced in c is discounted on d's curve, and has the forward
 
@@ -37,7 +37,7 @@ class Viewpoint:
     is_composite: bool
     """Then the trades convert prices themselves, and the forwards stay."""
     currencies: Currencies
-    correlations: Mapping[tuple[Any, Any], float]
+    correlations: Mapping[tuple[object, object], float]
     """Between two underlyings' returns or currencies' rates. A rate is named as a 1-tuple."""
 
     def __call__(self, market: MarketState) -> MarketState:
@@ -107,24 +107,3 @@ class Viewpoint:
             for a, x in first.items()
             for b, y in second.items()
         )
-
-
-class Viewed:
-    """A valuer that was prepared on `viewpoint(today)`, and sees each later date in the same way."""
-
-    def __init__(self, valuer: Any, viewpoint: Viewpoint) -> None:
-        self.inner, self.viewpoint = valuer, viewpoint
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "inner":
-            raise AttributeError(name)
-        return getattr(self.inner, name)
-
-    def block(self, paths: range) -> Viewed:
-        return Viewed(self.inner.block(paths), self.viewpoint)
-
-    def step(self, market: MarketState, values: np.ndarray) -> list[Flow]:
-        return self.inner.step(self.viewpoint(market), values)
-
-    def revalue(self, market: MarketState, values: np.ndarray) -> None:
-        self.inner.revalue(self.viewpoint(market), values)

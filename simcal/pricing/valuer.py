@@ -1,58 +1,23 @@
-"""What a run's loop hands to the code that values trades, and what it expects back."""
+"""What a run hands to the code that values trades, and what it expects back.
+
+A trade's position in the portfolio is its *row*.
+"""
 
 from __future__ import annotations
 
-import enum
-from collections import Counter
+import abc
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
-from simcal.state.currencies import CurrencyState
-from simcal.state.snapshot import Snapshot
-
-
-@dataclass(eq=False)
-class MarketState:
-    """One date of a block of paths, from simcal's scenarios or a host's. Day 0 is a block of one path."""
-
-    index: int
-    """The position among the run's valuation dates, which start with day 0."""
-    time: float
-    paths: range
-    discount: Any
-    """From this date to day 0: a number, or (path,)."""
-    underlyings: Mapping[str, Snapshot]
-    counts: Counter[str] = field(default_factory=Counter)
-    """Nodes that took a fallback, by its name. Valuers add to it."""
-    currencies: Mapping[str | None, CurrencyState] = field(default_factory=dict)
-    """By name. The key None is the base currency."""
-
-    def fx(self, currency: str | None, into: str | None = None, times: np.ndarray | None = None) -> Any:
-        """The price of one unit on each path: now, or (time, path) at `times` since the previous date."""
-        powers, price = Counter(dict(self.currencies[currency].route)), 1.0
-        powers.subtract(dict(self.currencies[into].route))
-        for name, power in powers.items():
-            if power:
-                pair = self.underlyings[name]
-                spots = pair.spot if times is None else pair.spots_at(times)
-                price = price * spots if power > 0 else price / spots
-        return price
-
-
-class DateRole(enum.IntEnum):
-    """What a valuation date is to a trade that needs regressions."""
-
-    NONE = -1
-    """Only other netting sets need it, for their own trades' sake. The trade is not valued there."""
-    OTHER_SET = 0
-    """The close-out date of a shared date, under another netting set's margin period."""
-    FIXED = 1
-    """The trade has it in any book, so its values on earlier dates may rest on this one's."""
-    ADDED = 2
-    """The trade's netting set needs it."""
+from simcal.pricing.regression.prepared import RegressionDate
+from simcal.pricing.regression.rate_slopes import Slopes
+from simcal.pricing.regression.value_function import Regression
+from simcal.pricing.regression.vega import VegaRegressions
+from simcal.state.market import MarketState
+from simcal.state.moves import Move
 
 
 class Flow(NamedTuple):
@@ -63,26 +28,95 @@ class Flow(NamedTuple):
     """(path,), for the trade's whole quantity, in money of the time when it is paid."""
 
 
-class ValuerBlock(Protocol):
-    def step(self, market: MarketState, values: np.ndarray) -> list[Flow]:
-        """Write this valuer's rows of `values` (trade, path), and return the payments since the last date.
+@dataclass(eq=False)
+class Sheet:
+    """One date's figures, of which each valuer writes its own rows."""
 
-        It is called for each valuation date after day 0, in order. Values are for whole quantities, are not
-        discounted to day 0, and leave out the date's own payments.
-        """
+    values: np.ndarray
+    """(trade, path), for whole quantities, not discounted to day 0, and without the date's own payments."""
+    alive: np.ndarray
+    """(trade, path): whether a trade still exists. It starts as true until the last payment that is due."""
+    outside: np.ndarray | None = None
+    """(2, trade, path): the share of a value read beyond a host's strikes, and below its first expiry."""
 
-    def revalue(self, market: MarketState, values: np.ndarray) -> None:
-        """Write the values of the latest date again, in a bumped market. Past fixings stay."""
+
+@dataclass(frozen=True, eq=False)
+class MoveRegressions:
+    """By row, the further regressions that value contracts after a `Move`."""
+
+    vega: Mapping[int, VegaRegressions] = field(default_factory=dict)
+    rates: Mapping[int, Slopes] = field(default_factory=dict)
+    wide: Mapping[int, dict[RegressionDate, Regression]] = field(default_factory=dict)
+    """These also hold for surfaces that no node has, as at the end of a margin period."""
+
+    def __or__(self, other: MoveRegressions) -> MoveRegressions:
+        return MoveRegressions(
+            {**self.vega, **other.vega}, {**self.rates, **other.rates}, {**self.wide, **other.wide}
+        )
+
+
+class Revaluation(NamedTuple):
+    """A request to value the latest date again."""
+
+    move: Move
+    origin: MarketState
+    """The date's own market."""
+    chosen: np.ndarray
+    """A mask of the trades whose values are wanted."""
+    regressions: MoveRegressions
+    nested: np.ndarray | None
+    """If given, the nodes (trade, path) to value by nested Monte Carlo, in place of those not covered."""
+
+
+class ValuerBlock(abc.ABC):
+    """A valuer's trades on one block of paths, with all that they remember from date to date."""
+
+    @abc.abstractmethod
+    def step(self, market: MarketState, sheet: Sheet) -> list[Flow]:
+        """Move on to the next valuation date, write its values, and return the payments since the last."""
+
+    @abc.abstractmethod
+    def revalue(self, market: MarketState, sheet: Sheet, request: Revaluation) -> None:
+        """Write the latest date's values in a moved `market`, and remember nothing of it."""
+
+    @abc.abstractmethod
+    def branch(self, chosen: np.ndarray, regressions: MoveRegressions) -> Self:
+        """Return a copy that can be stepped without a trace here. It need value only the `chosen` trades."""
+
+    def add_rate_deltas(  # noqa: B027
+        self,
+        market: MarketState,
+        tenors: np.ndarray,
+        places: np.ndarray,
+        totals: Mapping[str | None, np.ndarray],
+    ) -> None:
+        """Add any exact derivatives by the zero rates at `tenors` to `totals` (place, tenor, path)."""
+
+    def write_vega_horizons(  # noqa: B027
+        self, market: MarketState, request: Revaluation, horizons: np.ndarray, uncovered: np.ndarray
+    ) -> None:
+        """Write when each regressed trade's vega lies, and the nodes that its vega regressions miss."""
 
 
 class Valuer(Protocol):
-    """Some of a portfolio's trades, prepared once for a run. It is immutable and can be pickled."""
+    """Some of a portfolio's trades in their own currencies, prepared once for a run. It is immutable."""
 
-    positions: np.ndarray
-    """The rows of its trades in the portfolio."""
-    day0: np.ndarray
-    """Their values on day 0."""
-    day0_error: np.ndarray
-    """The standard errors of those values, which also measure the error of later ones."""
+    @property
+    def positions(self) -> np.ndarray:
+        """The rows of its trades."""
+
+    @property
+    def day0(self) -> np.ndarray:
+        """Their values on day 0."""
+
+    @property
+    def day0_outside(self) -> np.ndarray | None:
+        """Their `Sheet.outside` on day 0, as (2, trade)."""
 
     def block(self, paths: range) -> ValuerBlock: ...
+
+
+def blank_sheet(positions: np.ndarray) -> Sheet:
+    """Return a sheet of one path that reaches these rows."""
+    shape = positions.max(initial=-1) + 1, 1
+    return Sheet(np.zeros(shape), np.ones(shape, bool))

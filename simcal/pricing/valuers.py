@@ -1,28 +1,54 @@
-"""Builds the valuers of a book's trades, each in its own currency."""
+"""Builds the valuers of a book's trades."""
 
 from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from simcal.lazy import lazy
 from simcal.market.grid import Grid
 from simcal.pricing.analytic.swaps import SwapValuer
 from simcal.pricing.analytic.vanillas import VanillaValuer
-from simcal.pricing.conversion import ForeignSettlement
-from simcal.pricing.quanto import Viewed, Viewpoint
-from simcal.pricing.regression.contracts import ContractValuer
-from simcal.pricing.valuer import MarketState
-from simcal.risk.greeks import reads_one_vol
-from simcal.simulation.book import Book
-from simcal.trades.swaps import Legs
-from simcal.trades.vanillas import Pricer
+from simcal.pricing.conversion import Converted, ForeignSettlement
+from simcal.pricing.quanto import PaymentCurrencyView
+from simcal.pricing.regression.contracts import ContractValuer, traced
+from simcal.pricing.regression.prepared import PreparedContract
+from simcal.pricing.setup import Setup
+from simcal.pricing.valuer import Valuer
+from simcal.state.market import MarketState
+
+Batch = tuple[int, ...]
+"""The rows of some trades that share inner paths."""
+Regressions = Mapping[Batch, Mapping[str, np.ndarray]]
+"""The value regressions of each batch, as `ContractValuer.to_arrays` gives them."""
 
 
-class VanillaKind(NamedTuple):
+class BookValuers:
+    """The valuers of a whole book. Each process builds them for itself, from arrays."""
+
+    def __init__(self, setup: Setup, regressions: Regressions) -> None:
+        self._setup, self._regressions = setup, regressions
+
+    def __reduce__(self) -> tuple[type, tuple[Setup, Regressions]]:
+        return BookValuers, (self._setup, self._regressions)
+
+    @lazy
+    def analytic(self) -> list[Converted]:
+        return analytic_valuers(self._setup, self._setup.book.valued)
+
+    @lazy
+    def _contracts(self) -> list[Converted]:
+        return [contract_valuer(self._setup, *each) for each in self._regressions.items()]
+
+    def __iter__(self) -> Iterator[Converted]:
+        return iter(self.analytic + self._contracts)
+
+
+class AnalyticKind(NamedTuple):
     """Trades that need no model share a valuer if this is the same."""
 
     is_swap: bool
@@ -33,50 +59,65 @@ class VanillaKind(NamedTuple):
     """Whether its value depends on the vols at its own expiry alone, so that one bump gives its vega."""
 
     @classmethod
-    def of(cls, book: Book, row: int) -> VanillaKind:
-        trade = book.portfolio.trades[row]
+    def of(cls, setup: Setup, row: int) -> AnalyticKind:
+        book, trade = setup.book, setup.book.trades[row]
         pair = book.underlyings[row][0] if row in book.denominations.settled_abroad else None
-        is_swap = isinstance(trade, Legs)
-        return cls(is_swap, pair, None if is_swap else trade.currency, reads_one_vol(trade))
+        return cls(
+            trade.needs.bonds, pair, trade.currency if trade.needs.quanto else None, trade.needs.one_vol
+        )
 
 
-def vanilla_valuers(book: Book, among: Iterable[int]) -> list[tuple[Grid, Any]]:
-    """Of those of some trades that need no model, each with the grid of the fits that it reads."""
-    calibration, groups = book.calibration, defaultdict(list)
+def analytic_valuers(setup: Setup, among: Iterable[int]) -> list[Converted]:
+    """Return the valuers of those of some trades that need no model."""
+    calibration, groups = setup.calibration, defaultdict(list)
     for row in among:
-        if not (trade := book.portfolio.trades[row]).needs_model:
-            reads_fit = calibration.vanillas_read_model or isinstance(trade, Pricer)
-            grid = calibration.grid_for(trade.end * reads_fit * trade.needs_vols)
-            groups[grid, VanillaKind.of(book, row)].append(row)
-    return [(grid, vanilla_valuer(book, rows, book.today(grid))) for (grid, _), rows in groups.items()]
+        if not (needs := (trade := setup.book.trades[row]).needs).model:
+            reads_fit = (calibration.vanillas_read_model or needs.fit) and needs.vols
+            groups[calibration.grid_for(trade.end * reads_fit), AnalyticKind.of(setup, row)].append(row)
+    return [analytic_valuer(setup, rows, grid, setup.today(grid)) for (grid, _), rows in groups.items()]
 
 
-def vanilla_valuer(book: Book, rows: list[int], today: MarketState) -> Any:
-    """Of some trades of one `VanillaKind`."""
-    trades: list[Any] = [book.portfolio.trades[row] for row in rows]
-    kind, pricing = VanillaKind.of(book, rows[0]), book.portfolio.pricing
+def analytic_valuer(setup: Setup, rows: list[int], grid: Grid, today: MarketState) -> Converted:
+    """Return the valuer of some trades of one `AnalyticKind`, which read the fits on `grid`."""
+    book, markets, kind = setup.book, setup.source.markets, AnalyticKind.of(setup, rows[0])
+    trades, view = [book.trades[row] for row in rows], None
+    valuer: Valuer
     if kind.is_swap:
-        return SwapValuer(trades, rows, today, book.markets, book.netting.today)
-    if kind.quanto_currency:
-        view = viewpoint(book, rows)
-        return Viewed(VanillaValuer(trades, rows, view(today), pricing), view)
-    usual = functools.partial(VanillaValuer, positions=rows, today=today, pricing=pricing)
-    if pair := kind.settling_pair:
-        return ForeignSettlement(trades, pair, book.markets[pair].foreign, today, usual)
-    return usual(trades)
+        valuer = SwapValuer(trades, rows, today, markets, setup.source.date)  # type: ignore[arg-type]
+    elif kind.quanto_currency:
+        view = payment_currency_view(setup, rows)
+        valuer = VanillaValuer(trades, rows, view(today))
+    elif pair := kind.settling_pair:
+        usual = functools.partial(VanillaValuer, positions=rows, today=today)
+        valuer = ForeignSettlement(trades, pair, markets[pair].foreign, today, usual)
+    else:
+        valuer = VanillaValuer(trades, rows, today)
+    return Converted(valuer, grid, book.denominations.trades, view)
 
 
-def contract_valuer(book: Book, rows: Sequence[int], arrays: Mapping[str, np.ndarray]) -> Viewed:
-    """Of a batch of trades that need a model, from the `arrays` of their regressions."""
-    trades, view = [book.portfolio.trades[row] for row in rows], viewpoint(book, rows)
-    shared = view(book.today()), book.correlations, book.portfolio.pricing, book.seed
-    return Viewed(ContractValuer.from_arrays(arrays, trades, rows, *shared), view)
+def traced_contracts(setup: Setup, rows: Sequence[int], today: MarketState) -> list[PreparedContract]:
+    """Trace a batch of trades into their programs, in the market `today` as their currency sees it."""
+    book, source = setup.book, setup.source
+    trades = [book.trades[row] for row in rows]
+    return traced(trades, today, source.driver_correlations, book.portfolio.pricing, source.seed)
 
 
-def viewpoint(book: Book, rows: Sequence[int]) -> Viewpoint:
-    """Of some trades in one currency."""
+def contract_valuer(setup: Setup, rows: Batch, arrays: Mapping[str, np.ndarray]) -> Converted:
+    """Return the valuer of a batch of trades that need a model, from the `arrays` of their regressions."""
+    contracts = traced_contracts(setup, rows, payment_currency_view(setup, rows)(setup.today()))
+    return converted_contracts(setup, ContractValuer.from_arrays(arrays, contracts, np.array(rows)))
+
+
+def converted_contracts(setup: Setup, valuer: ContractValuer) -> Converted:
+    view = payment_currency_view(setup, valuer.positions.tolist())
+    return Converted(valuer, setup.source.grid, setup.book.denominations.trades, view)
+
+
+def payment_currency_view(setup: Setup, rows: Sequence[int]) -> PaymentCurrencyView:
+    """Return what restates the market in the currency that these trades pay in."""
+    book, source = setup.book, setup.source
     names = tuple(dict.fromkeys(name for row in rows for name in book.underlyings[row]))
-    currency = book.denominations.trades[rows[0]] or book.currencies.base
-    until = max(book.portfolio.trades[row].end for row in rows)
-    composite = bool(book.portfolio.trades[rows[0]].composite)
-    return Viewpoint(currency, names, until, composite, book.currencies, book.return_correlations)
+    until, composite = max(book.trades[row].end for row in rows), bool(book.trades[rows[0]].composite)
+    return PaymentCurrencyView(
+        book.currency(rows[0]), names, until, composite, source.currencies, source.return_correlations
+    )

@@ -1,4 +1,4 @@
-"""Greeks at every node, by valuing a date again in bumped markets.
+"""Greeks at every node, from valuing a date again after small moves.
 
 A spot bump moves the smiles along and leaves past fixings alone. A vol bump is added at fixed moneyness to
 one of the grid's expiries, fades linearly to its neighbours, and is followed by a new fit. Trades that read
@@ -9,112 +9,29 @@ Trades that need a model get their vega from `contract_vega`.
 
 from __future__ import annotations
 
-import dataclasses
-from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from simcal.kernels.jit import kernel
-from simcal.lazy import lazy
 from simcal.market.curves import tenor_shares
-from simcal.market.grid import Grid
-from simcal.pricing.bookings import Bookings
-from simcal.pricing.valuer import MarketState
+from simcal.pricing.date import Date
+from simcal.pricing.regression.batches import Wants
+from simcal.pricing.setup import Setup
+from simcal.risk.changes import netted_changes
+from simcal.risk.contract_vega import add_contract_vega
+from simcal.risk.measure import Measure
+from simcal.risk.rate_deltas import rate_deltas
 from simcal.risk.simm import TENORS, Simm
-from simcal.state.fits import Models
-from simcal.state.snapshot import Snapshot
-from simcal.trades.portfolio import Portfolio
-from simcal.trades.trades import Trade
-from simcal.trades.vanillas import Digital, European, Forward
+from simcal.state.moves import Move
 
+# A share of the spot, as SIMM asks, and a vol that is well above float32's rounding of a price.
+# examples/benchmarks/portfolio_greeks.py checks both against nested Monte Carlo.
 SPOT_BUMP, VOL_BUMP = 0.01, 0.0005
-GREEKS = ("delta", "gamma", "vega", "rate_delta")
-
-
-class Valued(NamedTuple):
-    """A valuer's block, with the grid of the fits that it reads and the rows of its trades."""
-
-    grid: Grid
-    rows: np.ndarray
-    block: Any
-
-
-def reads_one_vol(trade: Trade) -> bool:
-    """Whether a trade is read from the surface at its own expiry alone. A quanto's drift reads other vols."""
-    return isinstance(trade, Forward | European | Digital) and not (trade.needs_model or trade.currency)
-
-
-class Changes:
-    """One date's valuer `blocks` and bookings, valued again. Values are (trade, path)."""
-
-    def __init__(
-        self, models: Models, blocks: Sequence[Valued], bookings: Bookings, shape: tuple[int, ...]
-    ) -> None:
-        self.models, self.blocks, self.bookings, self.shape = models, blocks, bookings, shape
-        self.markets = {grid: models.market(grid) for grid in dict.fromkeys(each.grid for each in blocks)}
-
-    @property
-    def market(self) -> MarketState:
-        return self.markets[self.blocks[0].grid]
-
-    def revalued(
-        self, blocks: Sequence[Valued], move: Callable[[MarketState, Grid], MarketState]
-    ) -> np.ndarray:
-        """The values of some blocks' trades, in the markets that `move` makes of this date's."""
-        values, markets = np.zeros(self.shape), {}
-        for grid in dict.fromkeys(each.grid for each in (*blocks, self.blocks[0])):
-            # Fallbacks in a bumped market are not counted.
-            markets[grid] = dataclasses.replace(move(self.markets[grid], grid), counts=Counter())
-        for grid, _, block in blocks:
-            block.revalue(markets[grid], values)
-        self.bookings.add(markets[self.blocks[0].grid], self.market.time, values)
-        return values
-
-    def with_spots(self, factors: Mapping[str, Any]) -> np.ndarray:
-        def move(market: MarketState, _: Grid) -> MarketState:
-            return _replaced(market, {n: market.underlyings[n].bumped(spot=f) for n, f in factors.items()})
-
-        return self.revalued(self.blocks, move)
-
-    def with_vols(self, shifts: Mapping[str, np.ndarray], chosen: np.ndarray) -> np.ndarray:
-        """Of the `chosen` trades, with `shifts` added at the grid's expiries. Fits follow, if read."""
-        refitted = self.models.refitted(shifts)
-
-        def move(market: MarketState, grid: Grid) -> MarketState:
-            return _replaced(market, {n: refitted.shifted(market.underlyings[n], n, grid) for n in shifts})
-
-        return self.revalued([each for each in self.blocks if chosen[each.rows].any()], move)
-
-    @lazy
-    def unmoved(self) -> np.ndarray:
-        return self.with_spots({})
-
-    def __call__(self, name: str, factor: Any) -> np.ndarray:
-        """The change when one spot is multiplied."""
-        return self.with_spots({name: factor}) - self.unmoved
-
-
-def _replaced(market: MarketState, moved: Mapping[str, Snapshot]) -> MarketState:
-    return dataclasses.replace(market, underlyings={**market.underlyings, **moved})
-
-
-@kernel
-def add_changes(
-    totals: np.ndarray, places: np.ndarray, shares: np.ndarray, after: np.ndarray, before: np.ndarray
-) -> None:
-    """Add shares[trade, k] x (after - before) to totals[places[trade], k], unless that place is negative."""
-    for trade in range(len(places)):
-        new, old = after[trade], before[trade]
-        for k in range(shares.shape[1] if places[trade] >= 0 else 0):
-            total, share = totals[places[trade], k], shares[trade, k]
-            for path in range(len(total) if share != 0 else 0):
-                total[path] += share * (new[path] - old[path])
 
 
 class Greeks(NamedTuple):
-    """Of each netting set's value on one date, not discounted. Arrays are (path, underlying, netting set)."""
+    """The derivatives of each netting set's value on one date. Arrays are (path, underlying, netting set)."""
 
     delta: np.ndarray
     """Per unit of spot."""
@@ -125,122 +42,158 @@ class Greeks(NamedTuple):
     """(path, currency, netting set, rate tenor): per unit of the continuously compounded zero rate."""
 
 
-class Bumps:
-    """Underlyings that share no trade are bumped together, and each trade's change goes to its own.
+def independent_groups(names: Sequence[str], reads: Sequence[Collection[str]]) -> list[list[str]]:
+    """Group the underlyings that some trade `reads`, so that no trade reads two of one group."""
+    neighbours, groups = {name: set[str]() for name in names}, list[list[str]]()
+    for together in set(map(frozenset, reads)):
+        for name in together:
+            neighbours[name] |= together
+    for name in (name for name in names if neighbours[name]):
+        if free := next((group for group in groups if not neighbours[name].intersection(group)), None):
+            free.append(name)
+        else:
+            groups.append([name])
+    return groups
 
-    `reads` are the underlyings that each trade's value depends on, out of `names`. Trades add up in *homes*.
-    The first are the netting sets, and a set under SIMM has one more, for those that are not `on_equity`.
+
+class Bumps:
+    """This bumps underlyings that share no trade together, and gives each trade's change to its own.
+
+    Trades add up in *subsets*. The first are the netting sets. A set under SIMM has a second, for its trades
+    that are on no equity, since they are of another product class.
     """
 
-    def __init__(
-        self,
-        portfolio: Portfolio,
-        names: Sequence[str],
-        reads: Sequence[Collection[str]],
-        on_equity: np.ndarray,
-        fitted: bool,
-        vanillas_read_model: bool,
-        expiries: np.ndarray,
-    ) -> None:
-        self._names, self._sets, self._expiries = list(names), len(portfolio.netting_sets), expiries
-        homes, neighbours = np.empty(len(reads), np.int64), {name: set[str]() for name in names}
-        self.second_homes: dict[int, int] = {}
+    def __init__(self, setup: Setup) -> None:
+        book, portfolio, calibration = setup.book, setup.book.portfolio, setup.calibration
+        self._setup, self._names, self._expiries = setup, list(setup.source.markets), setup.source.grid.times
+        pairs = setup.source.currencies.pairs.keys()
+        on_equity = np.array([bool(set(names) - pairs) for names in book.underlyings])
+        self._subsets, self.subset_count = np.empty(len(book.trades), np.int64), len(portfolio.netting_sets)
+        self.second_subsets: dict[int, int] = {}
         """By the position of each netting set under SIMM."""
         for i, (terms, members) in enumerate(zip(portfolio.netting_sets, portfolio.members, strict=True)):
-            homes[members] = i
+            self._subsets[members] = i
             if isinstance(terms.initial_margin, Simm):
-                homes[members] = np.where(on_equity[members], i, self._sets)
-                self.second_homes[i], self._sets = self._sets, self._sets + 1
-        self.homes, self.home_count = homes, self._sets
-        self._one_vol = np.array(
-            [reads_one_vol(each) and not vanillas_read_model for each in portfolio.trades]
+                self._subsets[members] = np.where(on_equity[members], i, self.subset_count)
+                self.second_subsets[i], self.subset_count = self.subset_count, self.subset_count + 1
+        self._modelled = book.mask(book.modelled)
+        on_surface = np.array([each.needs.vols and not each.needs.model for each in book.trades])
+        one_vol = np.array(
+            [each.needs.one_vol and not calibration.vanillas_read_model for each in book.trades]
         )
-        on_surface = np.array([each.needs_vols and not each.needs_model for each in portfolio.trades])
-        self._one_vol, self._many_vols = on_surface & self._one_vol, on_surface & ~self._one_vol
-        for together in set(map(frozenset, reads)):
-            for name in together:
-                neighbours[name] |= together
-        groups: list[list[str]] = []
-        for name in (name for name in names if neighbours[name]):
-            free = [group for group in groups if not neighbours[name].intersection(group)]
-            if free:
-                free[0].append(name)
-            else:
-                groups.append([name])
-        self._ends = np.array([trade.end for trade in portfolio.trades])
-        tenors = np.array(list(TENORS.values()) if self.second_homes else [])
-        self.vega_times = np.union1d(expiries, tenors[: tenors.searchsorted(self._ends.max()) + 1])
-        """The grid's `expiries` and any of SIMM's tenors, so that a split between these is exact for both."""
-        self.groups = []
-        for group in groups:
-            owners = np.array(
-                [max((self._names.index(n) for n in each if n in group), default=-1) for each in reads]
-            )
-            self.groups.append((group, np.where(owners < 0, -1, owners * self._sets + homes)))
-        self._unknown = np.zeros((len(names), self._sets), bool)
-        for trade, each, home in zip(portfolio.trades, reads, homes, strict=True):
-            if trade.needs_model and not fitted:
-                self._unknown[[self._names.index(name) for name in each], home] = True
+        self._one_vol, self._many_vols = on_surface & one_vol, on_surface & ~one_vol
+        self._ends = np.array([trade.end for trade in book.trades])
+        tenors = np.array(list(TENORS.values()) if self.second_subsets else [])
+        self.vega_times = np.union1d(self._expiries, tenors[: tenors.searchsorted(self._ends.max()) + 1])
+        """The grid's expiries and any of SIMM's tenors, so that a split between these is exact for both."""
+        self._groups = [(group, self._places(group)) for group in independent_groups(self._names, book.reads)]
+        self._unknown = np.zeros((len(self._names), self.subset_count), bool)
+        for row in book.modelled if calibration.calibrator is None else ():
+            self._unknown[[self._names.index(name) for name in book.reads[row]], self._subsets[row]] = True
 
-    def netted_changes(
-        self, after: np.ndarray, before: np.ndarray, places: np.ndarray, shares: np.ndarray | None = None
-    ) -> np.ndarray:
-        """(path, underlying, home, k): each trade's change, times its `shares` (trade, k) or else 1."""
-        shares = np.ones((len(places), 1)) if shares is None else shares
-        totals = np.zeros((len(self._names), self._sets, shares.shape[1], after.shape[1]))
-        add_changes(totals.reshape(-1, *totals.shape[2:]), places, shares, after, before)
-        return totals.transpose(3, 0, 1, 2)
+    def _places(self, group: list[str]) -> np.ndarray:
+        """Return each trade's place among (underlying, subset), or -1 if it reads none of the `group`."""
+        positions = {name: self._names.index(name) for name in group}
+        owners = np.array(
+            [max((positions.get(n, -1) for n in each), default=-1) for each in self._setup.book.reads]
+        )
+        return np.where(owners < 0, -1, owners * self.subset_count + self._subsets)
 
     def by_set(self, greek: np.ndarray) -> np.ndarray:
-        """From homes to netting sets, on the third axis."""
-        found = greek[:, :, : self._sets - len(self.second_homes)].copy()
-        found[:, :, list(self.second_homes)] += greek[:, :, list(self.second_homes.values())]
+        """Add up the subsets of each netting set, on the third axis."""
+        found = greek[:, :, : self.subset_count - len(self.second_subsets)].copy()
+        found[:, :, list(self.second_subsets)] += greek[:, :, list(self.second_subsets.values())]
         return found
 
-    def by_expiry(self, vega: np.ndarray) -> Any:
-        """From `vega_times` to the grid's expiries, on the last axis."""
+    def by_expiry(self, vega: np.ndarray) -> np.ndarray:
+        """Move vega from `vega_times` to the grid's expiries, on the last axis."""
         if len(self.vega_times) == len(self._expiries):
             return vega
         shares = tenor_shares(self.vega_times, self._expiries)
-        return sum(vega[..., i, None] * each for i, each in enumerate(shares))
+        return np.asarray(sum(vega[..., i, None] * each for i, each in enumerate(shares)))
 
-    def _add_surface_vega(self, vega: np.ndarray, changes: Changes, group: list[str], places: Any) -> None:
-        """Of the trades that need no model."""
-        times, lives = self._expiries, self._ends - changes.market.time
-        if (chosen := self._one_vol & (places >= 0)).any():
-            moved = changes.with_vols(dict.fromkeys(group, VOL_BUMP + 0 * times), chosen)
-            shares = tenor_shares(lives, self.vega_times) / VOL_BUMP
-            vega += self.netted_changes(moved, changes.unmoved, np.where(chosen, places, -1), shares)
-        if (chosen := self._many_vols & (places >= 0)).any():
-            # A solver moves on a little from its own answer, so the base is fitted again too.
-            base, own = (
-                changes.with_vols(dict.fromkeys(group, 0 * times), chosen),
-                np.where(chosen, places, -1),
+    def _by_subset(self, totals: np.ndarray) -> np.ndarray:
+        """Rearrange (place, k, path) as (path, underlying, subset, k)."""
+        return totals.reshape(len(self._names), self.subset_count, *totals.shape[1:]).transpose(3, 0, 1, 2)
+
+    def spot_greeks(self, date: Date) -> tuple[np.ndarray, np.ndarray]:
+        """Return delta and gamma (path, underlying, subset), from central differences."""
+
+        def find() -> tuple[np.ndarray, np.ndarray]:
+            delta, gamma = np.zeros((2, len(date.paths), len(self._names), self.subset_count))
+            for group, places in self._groups:
+                moves = (Move(spots=dict.fromkeys(group, 1 + step)) for step in (-SPOT_BUMP, SPOT_BUMP))
+                down, up = (
+                    self._by_subset(netted_changes(values, date.unmoved, places, self._unknown.size))[..., 0]
+                    for values in (date.revalue(move, places >= 0) for move in moves)
+                )
+                for name in (name for name in group if name in date.market.underlyings):
+                    i, width = self._names.index(name), SPOT_BUMP * date.underlying(name).spot[:, None]
+                    delta[:, i], gamma[:, i] = (up - down)[:, i] / (2 * width), (up + down)[:, i] / width**2
+            return delta, gamma
+
+        return date.once("spot greeks", find)
+
+    def vega(self, date: Date) -> np.ndarray:
+        """Return vega (path, underlying, subset, `vega_times`)."""
+
+        def find() -> np.ndarray:
+            totals = np.zeros((self._unknown.size, len(self.vega_times), len(date.paths)))
+            for group, places in self._groups:
+                self._add_surface_vega(totals, date, group, places)
+                chosen = self._modelled & (places >= 0)
+                if chosen.any() and self._setup.calibration.calibrator is not None:
+                    flat = dict.fromkeys(group, np.ones(len(self._expiries)))
+                    add_contract_vega(totals, date, flat, np.where(chosen, places, -1), self.vega_times)
+            totals[self._unknown.ravel()] = np.nan
+            return self._by_subset(totals)
+
+        return date.once("vega", find)
+
+    def _add_surface_vega(self, totals: np.ndarray, date: Date, group: list[str], places: np.ndarray) -> None:
+        """Add the vega of the trades that need no model."""
+        times, lives = self._expiries, self._ends - date.time
+
+        def add(shift: np.ndarray, base: np.ndarray, years: np.ndarray) -> None:
+            moved, shares = (
+                date.revalue(Move(vols=dict.fromkeys(group, shift)), chosen),
+                tenor_shares(years, self.vega_times),
             )
+            totals[:] += netted_changes(
+                moved, base, np.where(chosen, places, -1), len(totals), shares / VOL_BUMP
+            )
+
+        if (chosen := self._one_vol & (places >= 0)).any():
+            add(VOL_BUMP + 0 * times, date.unmoved, lives)
+        if (chosen := self._many_vols & (places >= 0)).any():
+            base = date.revalue(Move(vols=dict.fromkeys(group, 0 * times)), chosen)
             # The bumps at the ends of the grid reach beyond it.
             horizons = [np.minimum(times[0], lives), *times[1:-1], np.maximum(times[-1], lives)]
             for years, shift in zip(horizons, VOL_BUMP * np.eye(len(times)), strict=False):
-                moved = changes.with_vols(dict.fromkeys(group, shift), chosen)
-                shares = tenor_shares(years + 0 * lives, self.vega_times) / VOL_BUMP
-                vega += self.netted_changes(moved, base, own, shares)
+                add(shift, base, years + 0 * lives)
 
-    def greeks(self, changes: Changes, contracts: Callable[..., None] | None) -> Greeks:
-        """By home and `vega_times`. Delta and gamma are central differences. Vega needs a `ContractVega`."""
-        paths, market = changes.shape[1], changes.market
-        delta, gamma = np.zeros((2, paths, len(self._names), self._sets))
-        expiries = len(self.vega_times)
-        vega = np.zeros((*delta.shape, expiries)) if contracts else None
-        for group, places in self.groups:
-            moved = (changes.with_spots(dict.fromkeys(group, 1 + step)) for step in (-SPOT_BUMP, SPOT_BUMP))
-            down, up = (self.netted_changes(each, changes.unmoved, places)[..., 0] for each in moved)
-            for name in group:
-                i, width = self._names.index(name), SPOT_BUMP * market.underlyings[name].spot[:, None]
-                delta[:, i], gamma[:, i] = (up - down)[:, i] / (2 * width), (up + down)[:, i] / width**2
-            if vega is not None and contracts:
-                self._add_surface_vega(vega, changes, group, places)
-                by_place = np.zeros((len(self._names) * self._sets, expiries, paths))
-                contracts(by_place, changes, group, places)
-                vega += by_place.reshape(*delta.shape[1:], expiries, paths).transpose(3, 0, 1, 2)
-        if vega is not None:
-            vega[:, self._unknown] = np.nan
-        return Greeks(delta, gamma, vega)
+    def rate_deltas(self, date: Date, rows: Collection[int]) -> np.ndarray:
+        """Return (path, currency, subset, tenor). Only the subsets of the trades in `rows` count."""
+        return rate_deltas(self._setup, date, self._setup.book.mask(rows), self._subsets, self.subset_count)
+
+
+class NodeGreeks(Measure):
+    """Some of the fields of `Greeks`, with the paths on the last axis."""
+
+    def __init__(self, bumps: Bumps, names: Collection[str], trades: int) -> None:
+        self._bumps, self._names, self._rows = bumps, names, frozenset(range(trades))
+
+    def wants(self, setup: Setup) -> Wants:
+        return Wants("vega" in self._names, self._rows if "rate_delta" in self._names else frozenset())
+
+    def at(self, date: Date) -> dict[str, np.ndarray]:
+        bumps, found = self._bumps, {}
+        for name in self._names:
+            if name == "rate_delta":
+                greek = bumps.rate_deltas(date.distinct, self._rows)
+            elif name == "vega":
+                greek = bumps.by_expiry(bumps.vega(date.distinct))
+            else:
+                greek = bumps.spot_greeks(date.distinct)[name == "gamma"]
+            found[name] = np.moveaxis(bumps.by_set(greek), 0, -1)
+        return found

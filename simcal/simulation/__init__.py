@@ -1,4 +1,4 @@
-"""The dask graph and the result store."""
+"""The plan of a run, the loop over its dates, the executor and the store."""
 
 import os
 import sys

@@ -1,4 +1,7 @@
-"""Streaming a job's blocks from threads or from a dask cluster, in order and with bounded memory."""
+"""Where tasks run: through a caller's `map`, on local threads, or on a dask cluster.
+
+dask is imported only when its settings are asked for, so that the step interfaces can do without it.
+"""
 
 from __future__ import annotations
 
@@ -8,40 +11,43 @@ import functools
 import itertools
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
-import dask.config
-import dask.system
-from dask.base import get_scheduler
+from simcal.simulation.workers import check_workers
 
+S = TypeVar("S")
+T = TypeVar("T")
+R = TypeVar("R")
 Progress = Callable[[int, int], None]
 """Called with the nodes done and the nodes in all, possibly from another thread."""
 
 
 def active_client() -> Any:
-    """The dask.distributed Client that `compute` would use, if any."""
+    """Return the dask.distributed Client that `compute` would use, if any."""
     if "distributed" not in sys.modules:  # dask would import it to look
         return None
+    from dask.base import get_scheduler
+
     owner = getattr(get_scheduler(), "__self__", None)
     return owner if hasattr(owner, "nthreads") else None
 
 
 def local_threads() -> int:
-    """What dask's own settings ask for."""
+    """Return the number that dask's own settings ask for."""
+    import dask.config
+    import dask.system
+
     if dask.config.get("scheduler", None) in ("sync", "synchronous", "single-threaded"):
         return 1
     return dask.config.get("num_workers", None) or dask.system.CPU_COUNT
 
 
-def worker_count() -> int:
-    client = active_client()
-    return max(sum(client.nthreads().values()), 1) if client else local_threads()
-
-
 def in_this_process() -> contextlib.AbstractContextManager[Any]:
     """Inside it, work goes to local threads even if there is a cluster."""
+    import dask.config
+
     return dask.config.set(scheduler="threads") if active_client() else contextlib.nullcontext()
 
 
@@ -55,34 +61,100 @@ def thread_pool() -> Iterator[ThreadPoolExecutor]:
         pool.shutdown(cancel_futures=True)
 
 
-def mapped(task: Callable[[Any, Any], Any], shared: Any, items: Sequence[Any]) -> Iterator[Any]:
-    """`task(shared, item)` for each item, in order. Closing this cancels what has not started."""
-    if not items:
-        return
-    client, running, waiting = active_client(), collections.deque[Any](), iter(items)
-    # As the result of a task, and not scattered data, it outlives the workers that hold it.
-    sent = client.submit(_itself, _Sealed(shared), pure=False) if client else shared
+class Executor:
+    """This runs tasks through `map` if one is given, and otherwise wherever dask's `compute` would."""
 
-    def submit(place: int, item: Any) -> Any:
-        if client:
-            return client.submit(_unsealed, task, sent, _Sealed(item), pure=False, priority=-place)
-        return pool.submit(task, shared, item)
+    def __init__(self, map: Callable[..., Iterable[Any]] | None = None) -> None:
+        self._map, self._client = map, None if map else active_client()
+        if self._client:
+            check_workers(self._client)
 
-    with thread_pool() as pool:
+    @property
+    def is_remote(self) -> bool:
+        return self._client is not None
+
+    @property
+    def workers(self) -> int:
+        if self._client:
+            return max(sum(self._client.nthreads().values()), 1)
+        return 1 if self._map else local_threads()
+
+    def map(self, task: Callable[[S, T], R], shared: S, items: Sequence[T]) -> Generator[R, None, None]:
+        """Yield `task(shared, item)` for each item in order. Closing this cancels what has not started."""
+        if self._map:
+            yield from self._map(functools.partial(task, shared), items)
+        elif items:
+            yield from self._ahead(task, shared, items)
+
+    def _ahead(self, task: Callable[[S, T], R], shared: S, items: Sequence[T]) -> Iterator[R]:
+        """Keep just enough tasks running that the workers stay busy, which bounds the memory."""
+        client, running, waiting = self._client, collections.deque[Any](), iter(items)
+        # As the result of a task, and not scattered data, it outlives the workers that hold it.
+        sent = client.submit(_itself, _Sealed(shared), pure=False) if client else shared
+
+        def submit(place: int, item: T) -> Any:
+            if client:
+                return client.submit(_unsealed, task, sent, _Sealed(item), pure=False, priority=-place)
+            return pool.submit(task, shared, item)
+
+        with thread_pool() as pool:
+            try:
+                for done in range(len(items)):
+                    room = self.workers * (2 if client else 1) + 1 - len(running)
+                    for item in itertools.islice(waiting, max(room, 0)):
+                        running.append(submit(done + len(running), item))
+                    running[0].exception()  # while this waits, it stays among those that an interrupt cancels
+                    if client:  # a worker may have joined since
+                        check_workers(client)
+                    yield running.popleft().result()
+            finally:
+                for future in running:
+                    future.cancel()
+
+    @contextlib.contextmanager
+    def streamed(
+        self,
+        task: Callable[[S, range, Callable[[], None]], R],
+        shared: S,
+        blocks: list[range],
+        size: tuple[int, int],
+        progress: Progress | None,
+    ) -> Iterator[Iterator[R]]:
+        """Give `task(shared, block, each_date)` for some blocks of a run whose `size` is (paths, dates).
+
+        Leaving the context stops the work within a date.
+        """
+        (paths, dates), lock, stop = size, threading.Lock(), threading.Event()
+        done = (paths - sum(map(len, blocks))) * dates
+
+        def advance(nodes: int) -> None:
+            nonlocal done
+            if stop.is_set():
+                raise CancelledError
+            if progress:
+                with lock:
+                    done += nodes
+                    progress(done, paths * dates)
+
+        def local(shared: S, block: range) -> R:
+            return task(shared, block, lambda: advance(len(block)))
+
+        def results() -> Iterator[R]:
+            for block, result in zip(blocks, found, strict=True):
+                advance(len(block) * dates if self.is_remote else 0)
+                yield result
+
+        advance(0)
+        found = self.map(functools.partial(_silent, task) if self.is_remote else local, shared, blocks)
         try:
-            for done in range(len(items)):
-                room = worker_count() * (2 if client else 1) + 1 - len(running)
-                for item in itertools.islice(waiting, max(room, 0)):
-                    running.append(submit(done + len(running), item))
-                running[0].result()  # while this waits, it stays among those that an interrupt cancels
-                yield running.popleft().result()
+            yield results()
         finally:
-            for future in running:
-                future.cancel()
+            stop.set()
+            found.close()
 
 
 class _Sealed:
-    """Keeps dask from searching a large argument for tasks."""
+    """This keeps dask from searching a large argument for tasks."""
 
     def __init__(self, content: Any) -> None:
         self.content = content
@@ -92,43 +164,9 @@ def _itself(sealed: _Sealed) -> Any:
     return sealed.content
 
 
-def _unsealed(task: Callable[[Any, Any], Any], shared: Any, item: _Sealed) -> Any:
+def _unsealed(task: Callable[[S, Any], R], shared: S, item: _Sealed) -> R:
     return task(shared, item.content)
 
 
-@contextlib.contextmanager
-def streamed(
-    task: Callable[..., Any], job: Any, blocks: list[range], progress: Progress | None
-) -> Iterator[Iterator[Any]]:
-    """`task(job, block, each_date)` for each block. Leaving the context stops the work within a date."""
-    dates, lock, stop, remote = len(job.times), threading.Lock(), threading.Event(), bool(active_client())
-    done = (job.paths - sum(map(len, blocks))) * dates
-
-    def advance(nodes: int) -> None:
-        nonlocal done
-        if stop.is_set():
-            raise CancelledError
-        if progress:
-            with lock:
-                done += nodes
-                progress(done, job.paths * dates)
-
-    def local(job: Any, block: range) -> Any:
-        return task(job, block, lambda: advance(len(block)))
-
-    def results() -> Iterator[Any]:
-        for block, result in zip(blocks, found, strict=True):
-            advance(len(block) * dates if remote else 0)
-            yield result
-
-    advance(0)
-    found: Any = mapped(functools.partial(_silent, task) if remote else local, job, blocks)
-    try:
-        yield results()
-    finally:
-        stop.set()
-        found.close()
-
-
-def _silent(task: Callable[..., Any], job: Any, block: range) -> Any:
-    return task(job, block, lambda: None)
+def _silent(task: Callable[[S, range, Callable[[], None]], R], shared: S, block: range) -> R:
+    return task(shared, block, lambda: None)

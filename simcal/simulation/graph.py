@@ -20,10 +20,9 @@ from dask.delayed import Delayed, delayed
 from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 from dask.task_spec import Alias, DataNode, List, Task, TaskRef
 
-from simcal.pricing.regression.batches import SLOPES
 from simcal.risk.sums import merged
 from simcal.simulation import sizes
-from simcal.simulation.executor import active_client, worker_count
+from simcal.simulation.executor import Executor, active_client
 from simcal.simulation.job import SUMS, Job
 
 _FAN = 4  # sums that one task merges
@@ -37,7 +36,7 @@ class _Blocks(Layer):
     def __init__(self, job: Job, blocks: list[range], inputs: dict[str, Any]) -> None:
         super().__init__()
         self.job, self.blocks, self.inputs = job, blocks, inputs
-        self.name, self._workers = f"simcal-{uuid.uuid4().hex}", worker_count()
+        self.name, self._workers = f"simcal-{uuid.uuid4().hex}", Executor().workers
 
     def __iter__(self) -> Iterator[Any]:
         yield self.name
@@ -62,12 +61,13 @@ class _Blocks(Layer):
         return Task(key, _block, TaskRef(job), self.blocks[i], wanted, tuple(self.inputs), *chunks)
 
     def _job_for(self, wanted: Collection[str], tasks: dict[Any, Any]) -> str:
-        """The key of the job with the regressions that `wanted` needs. What fits them is added to `tasks`."""
-        if not (greeks := tuple(each for each in SLOPES if each in wanted)):
+        """Return the key of the job with the regressions that `wanted` needs, and add what fits them."""
+        if not (greeks := tuple(each for each in ("vega", "rate_delta") if each in wanted)):
             return self.name
         key, job, count = f"{'-'.join(greeks)}-fitted-{self.name}", TaskRef(self.name), self._workers
         if key not in tasks:
-            shares = [Task((f"fit-{key}", i), Job.fit_share, job, (greeks, i, count)) for i in range(count)]
+            wants = self.job.wants(greeks)
+            shares = [Task((f"fit-{key}", i), Job.fit_share, job, (wants, i, count)) for i in range(count)]
             tasks |= {each.key: each for each in shares}
             tasks[key] = Task(key, Job.with_shares, job, List(*(each.ref() for each in shares)))
         return key
@@ -118,7 +118,7 @@ def _guarded(array: Any, variable: str) -> da.Array:
 
 def lazy_run(job: Job, chunk_size: int | None, inputs: dict[str, xr.Variable] | None = None) -> xr.Dataset:
     """`inputs` are a host's arrays, of which each block gets its own paths."""
-    size = sizes.block_size(job, job.usual, chunk_size, worker_count())
+    size = sizes.block_size(job, job.usual, chunk_size)
     sizes.check_memory_to_stream(job, (), size)
     job.prepare()
     chunked = {}
@@ -130,7 +130,7 @@ def lazy_run(job: Job, chunk_size: int | None, inputs: dict[str, xr.Variable] | 
         )
     shared = _Blocks(job, sizes.blocks(job.paths, size), chunked)
     run = job.dataset({variable: _node_array(shared, variable) for variable in job.variables})
-    return run.merge(_exposure(shared), combine_attrs="no_conflicts") if SUMS in job.outputs else run
+    return run.merge(_results(shared), combine_attrs="no_conflicts") if SUMS in job.outputs else run
 
 
 def _graph(shared: _Blocks, name: str, tasks: Iterable[Any]) -> HighLevelGraph:
@@ -149,7 +149,7 @@ def _node_array(shared: _Blocks, variable: str) -> da.Array:
     return _guarded(da.Array(_graph(shared, name, aliases), name, chunks, dtype), variable)
 
 
-def _exposure(shared: _Blocks) -> xr.Dataset:
+def _results(shared: _Blocks) -> xr.Dataset:
     """Every figure comes from one tree of sums."""
     name, job = f"exposure-{shared.name}", shared.job
     level, tasks = [TaskRef((shared.name, SUMS, i)) for i in range(len(shared.blocks))], list[Task]()
@@ -159,8 +159,8 @@ def _exposure(shared: _Blocks) -> xr.Dataset:
             for i in range(math.ceil(len(level) / _FAN))
         ]
         level, tasks = [task.ref() for task in parents], tasks + parents
-    tasks.append(Task(name, Job.exposure, TaskRef(shared.name), level[0]))
-    total, exposure = Delayed(name, _graph(shared, name, tasks)), job.exposure(None)
+    tasks.append(Task(name, Job.results, TaskRef(shared.name), level[0]))
+    total, exposure = Delayed(name, _graph(shared, name, tasks)), job.results(None)
     for label, figure in exposure.data_vars.items():
         figure.data = da.from_delayed(delayed(_figure)(total, label), figure.shape, figure.dtype)
     return exposure

@@ -2,132 +2,157 @@
 
 from __future__ import annotations
 
-import abc
+import functools
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from simcal.calibration.protocol import STATUS_ATTRS, Calibrator, Fit
+from simcal.calibration.protocol import STATUS_ATTRS, Fit
+from simcal.errors import InputError
 from simcal.market.dates import calendar_dates
-from simcal.market.grid import Grid
-from simcal.pricing.regression.batches import SLOPES, batches
-from simcal.pricing.valuer import MarketState
+from simcal.pricing.date import Date
+from simcal.pricing.regression.batches import Saved, Wants, batches, fit_move_regressions
+from simcal.pricing.valuer import MoveRegressions
 from simcal.risk.exposure.figures import Exposure
-from simcal.risk.exposure.tally import Tally
-from simcal.risk.greeks import GREEKS
-from simcal.risk.margin.revaluation import LOADS, joint_bytes
+from simcal.risk.greeks import Greeks, NodeGreeks
+from simcal.risk.measure import ByPath, Measure
 from simcal.risk.rate_deltas import RATE_TENORS
 from simcal.risk.sums import Sums
-from simcal.simulation.block import Block
-from simcal.simulation.executor import mapped, worker_count
-from simcal.state.fits import Calibration, Fits
-
-if TYPE_CHECKING:
-    import datetime
+from simcal.simulation.block import Block, Fill
+from simcal.simulation.executor import Executor
+from simcal.simulation.layout import Layout
+from simcal.simulation.plan import SERIAL, Plan, Planner, make_plan, wants_of
+from simcal.state.market import Timeline
+from simcal.state.source import Arrays
 
 SUMS = "sums"
-"""Asked of a block like a variable: its share of the exposure."""
-PATH_CVA = "path_cva"
-"""Asked together with SUMS: each path's CVA, as (netting set, path)."""
-_OF_THE_BOOK = ("value", *GREEKS)
-# Of a path, while a date is worked on.
-_BYTES_PER_VOL, _BYTES_PER_TRADE, _BYTES_PER_SET, _BYTES_PER_FIXING = 32, 64, 400, 16
-_BYTES_PER_TRADE_DATE, _BYTES_PER_SET_DATE = 192, 2048  # of a block's sums
-_BYTES_PER_REGRESSION = 2**14
+"""Asked of a block like a variable: its share of the exposure and of the users' figures."""
+_OF_THE_BOOK = ("value", *Greeks._fields)
+Reader = Callable[[Date], np.ndarray]
+"""It gives a variable on one date, with the paths first."""
 
 
 class Variable(NamedTuple):
-    """An array with a value at every node. `dims` are those after path and time."""
+    """An array with a value at every node. `dims` are those after path and time. A Greek has no reader."""
 
     dims: tuple[str, ...]
     dtype: type
     attrs: dict[str, Any]
+    read: Reader | None = None
 
 
-class Job(abc.ABC):
-    """What is done at each node, wherever the scenarios come from. It travels to each worker once.
+class _Read(Measure):
+    def __init__(self, readers: Mapping[str, Reader]) -> None:
+        self._readers = readers
 
-    `today` maps each underlying to its day-0 surface, or None, and `named` adds the dimension `underlying`.
-    `plan` is a prepared portfolio, whose dates may be more than the output `times`.
+    def at(self, date: Date) -> dict[str, np.ndarray]:
+        return {name: np.moveaxis(read(date), 0, -1) for name, read in self._readers.items()}
+
+
+def by_underlying(read: Callable[[Date, str], np.ndarray], names: Sequence[str], date: Date) -> np.ndarray:
+    arrays = [read(date, name) for name in names]
+    return np.stack(arrays, axis=1) if len(arrays) > 1 else arrays[0]
+
+
+def _fitted(field: str, date: Date, name: str) -> np.ndarray:
+    return getattr(date.fit(name), field)
+
+
+def _trade_values(date: Date) -> np.ndarray:
+    return date.values.T
+
+
+class Job:
+    """A layout on so many `paths`, wherever its scenarios come from. It travels to each worker once.
+
+    `named` adds the dimension `underlying` to the variables.
     """
 
-    def __init__(
-        self,
-        paths: int,
-        times: np.ndarray,
-        date: datetime.date | None,
-        grid: Grid,
-        today: Mapping[str, Any],
-        named: bool,
-        calibrator: Calibrator | None,
-        plan: Any,
-    ) -> None:
-        self.paths, self.times, self.date, self.grid = paths, times, date, grid
-        self.today, self.calibrator, self.plan = today, calibrator, plan
+    def __init__(self, layout: Layout, paths: int, named: bool) -> None:
+        self.layout, self.paths, self.setup = layout, paths, layout.setup
+        self._planner, self._market_planner = Planner(layout), Planner(layout.without_trades())
+        source, book, calibration = layout.setup.source, layout.setup.book, layout.setup.calibration
+        self.times, self.names = source.outputs, list(source.markets)
         self.each = each = ("underlying",) if named else ()
-        self.coords: dict[str, Any] = {"time": times, **({"underlying": list(today)} if named else {})}
+        self.coords: dict[str, Any] = {"time": self.times, **dict.fromkeys(each, self.names)}
         self.variables: dict[str, Variable] = {}
-        self.constants: dict[str, np.ndarray] = {}
-        """The variables that are the same on every path, as (time, underlying)."""
-        self.readers: dict[str, Callable[[MarketState], Any]] = {}
-        """For the variables that belong to no underlying: their values (path, ...) on a date."""
-        self.calibration: Calibration = (
-            plan.calibration if plan else Calibration.alone(calibrator, grid, times, today)
-        )
-        if calibrator is not None:
-            family = self.calibration.starts[next(iter(today)), grid].family
+        if calibration.calibrator is not None:
+            family = calibration.starts[self.names[0], source.grid].family
+            params, errors, status = (self.reader(functools.partial(_fitted, field)) for field in Fit._fields)
             self.coords["param"] = list(family.names)
             self.variables |= {
-                "params": Variable((*each, "param"), np.float64, family.attrs),
-                "fit_error": Variable(each, np.float64, {"units": "vol"}),
-                "status": Variable(each, np.uint8, STATUS_ATTRS),
+                "params": Variable((*each, "param"), np.float64, family.attrs, params),
+                "fit_error": Variable(each, np.float64, {"units": "vol"}, errors),
+                "status": Variable(each, np.uint8, STATUS_ATTRS, status),
             }
-        if plan:
-            plan.every_date = False
-            self.coords["trade"] = [trade.id for trade in plan.portfolio.trades]
-            self.variables["value"] = Variable(("trade",), np.float64, {"discounted": "no"})
-            self.coords["netting_set"] = [terms.id for terms in plan.portfolio.netting_sets]
-            self.coords["expiry"] = list(grid.expiries)
-            by_currency = ("currency",) if len(plan.currencies) > 1 else ()
-            self.coords |= {name: list(plan.currencies) for name in by_currency}
-            self.coords["rate_tenor"] = list(RATE_TENORS)
-            for name in GREEKS:
-                dims = (*each, "netting_set", *["expiry"] * (name == "vega"))
-                dims = (*by_currency, "netting_set", "rate_tenor") if name == "rate_delta" else dims
-                self.variables[name] = Variable(dims, np.float64, {"discounted": "no"})
+        if book.trades:
+            by_currency, attrs = ("currency",) if len(source.currencies) > 1 else (), {"discounted": "no"}
+            self.coords |= {
+                "trade": [trade.id for trade in book.trades],
+                "netting_set": [terms.id for terms in book.portfolio.netting_sets],
+                "expiry": list(source.grid.expiries),
+                **{name: list(source.currencies) for name in by_currency},
+                "rate_tenor": list(RATE_TENORS),
+            }
+            self.variables |= {
+                "value": Variable(("trade",), np.float64, attrs, _trade_values),
+                "delta": Variable((*each, "netting_set"), np.float64, attrs),
+                "gamma": Variable((*each, "netting_set"), np.float64, attrs),
+                "vega": Variable((*each, "netting_set", "expiry"), np.float64, attrs),
+                "rate_delta": Variable((*by_currency, "netting_set", "rate_tenor"), np.float64, attrs),
+            }
 
-    def prepare(self, saved: Any = None) -> None:
-        """The slow work before the first block, on the workers. It waits until the run is known to fit."""
-        if self.plan:
-            self.plan.prepare(lambda task, items: mapped(task, self.plan, items), worker_count(), saved)
-            self.plan.identity, self.plan.slopes  # noqa: B018 (made once, for all workers)
+    def reader(self, read: Callable[[Date, str], np.ndarray]) -> Reader:
+        """Return the reader of a variable that each underlying has."""
+        return functools.partial(by_underlying, read, self.names)
 
-    def fit_share(self, share: tuple[Collection[str], int, int]) -> dict[str, dict[int, Any]]:
-        """For (variables, number, count), one of `count` shares of the regressions that their Greeks need."""
-        wanted, number, count = share
-        rows = [row for batch in batches(self.plan, count)[number::count] for row in batch]
-        found = {greek: self.plan.fit_slopes(greek, rows) for greek in SLOPES if greek in wanted}
-        return {greek: {row: each[row] for row in rows if row in each} for greek, each in found.items()}
+    @property
+    def plan(self) -> Plan:
+        return self._planner.plan()
 
-    def with_shares(self, shares: Iterable[dict[str, dict[int, Any]]]) -> Job:
-        """Otherwise the first block of each process would fit them all, while its other threads wait."""
-        for share in shares:
-            for greek, found in share.items():
-                self.plan.slopes[greek].update(found)
+    def prepare(self, saved: Saved | None = None, held_gaps: np.ndarray | None = None) -> None:
+        """Do the slow work before the first block, on the workers. Call it once the run is known to fit."""
+        if not self._planner.has_plan:
+            self._adopt(make_plan(self.layout, Executor(), saved=saved, held_gaps=held_gaps))
+
+    def _adopt(self, plan: Plan) -> None:
+        if plan.layout.measures:
+            plan.identity  # noqa: B018 (made once, for all workers)
+        taken = (
+            {*self.variables, *self.dataset({}).variables, *self._exposure(plan, None).variables}
+            if plan.blank_figures
+            else set()
+        )
+        for name in (name for name in plan.blank_figures if {name, f"{name}_error"} & taken):
+            raise InputError(
+                f"the run has a variable {name!r} already: give the measure's figure another name"
+            )
+        self._planner = Planner(plan.layout, plan)
+
+    def wants(self, wanted: Collection[str]) -> Wants:
+        """Return what some variables need beyond the plan."""
+        return wants_of(self._node_measures(wanted), self.setup)
+
+    def fit_share(self, share: tuple[Wants, int, int]) -> MoveRegressions:
+        """For (wants, number, count), fit one of `count` shares of the further regressions."""
+        wants, number, count = share
+        rows = {row for batch in batches(self.setup, count)[number::count] for row in batch}
+        return fit_move_regressions(self.setup, wants, self.plan.valuers.regressions, SERIAL, rows)
+
+    def with_shares(self, shares: Iterable[MoveRegressions]) -> Job:
+        """Take them in. Otherwise the first block of each process would fit them all, while others wait."""
+        plan = functools.reduce(Plan.with_regressions, shares, self.plan)
+        self._planner = Planner(plan.layout, plan)
         return self
-
-    @abc.abstractmethod
-    def states(self, paths: range, valuing: bool, inputs: Mapping[str, np.ndarray]) -> Iterator[MarketState]:
-        """A block's market on each output date and, if `valuing`, on the plan's other dates."""
 
     @property
     def outputs(self) -> list[str]:
         """What a block can be asked for."""
-        return [*self.variables, *[SUMS] * bool(self.plan)]
+        return [*self.variables, *[SUMS] * bool(self.layout.measures)]
 
     @property
     def usual(self) -> list[str]:
@@ -140,143 +165,90 @@ class Job(abc.ABC):
     def bytes_per_path(self, names: Collection[str]) -> int:
         return sum(math.prod(self.shape(n, 1)) * np.dtype(self.variables[n].dtype).itemsize for n in names)
 
-    def working_bytes_per_path(self) -> int:
-        surfaces = _BYTES_PER_VOL * len(self.today) * math.prod(self.grid.shape)
-        if not self.plan:
-            return surfaces
-        portfolio, source = self.plan.portfolio, self.plan.source
-        surfaces += 4 * LOADS * sum(len(names) for *_, names in self.plan.margins.sets)
-        if joint := joint_bytes(self.plan):  # with the surfaces of four more levels of the vols
-            surfaces += joint + 4 * _BYTES_PER_VOL * len(self.today) * math.prod(self.grid.shape)
-        if self.plan.margins.simm_trades:  # the Greeks
-            greeks = (self.grid.shape[0] + 2) * len(self.today) + len(RATE_TENORS) * len(self.plan.currencies)
-            surfaces += 32 * greeks * self.plan.bumps.home_count
-        fixings = sum(np.diff(each.searchsorted(source.dates)).max() for each in source.fixing_times.values())
-        # A margin period holds the values of every default date inside it.
-        times, period = self.plan.netting.times, max(each.period for each in self.plan.netting.groups)
-        held = (times.searchsorted(times + period) - np.arange(len(times))).max()
-        trades = (_BYTES_PER_TRADE + 8 * max(held - 2, 0)) * len(portfolio.trades)
-        return int(
-            surfaces + trades + _BYTES_PER_SET * len(portfolio.netting_sets) + _BYTES_PER_FIXING * fixings
-        )
+    def input_bytes_per_path(self) -> int:
+        """Return the size of what a block reads besides the plan."""
+        return 0
 
-    def sums_bytes(self, paths: int) -> int:
-        """The size of the merged sums of `paths`, with the tails that PFE needs on dates and at payments."""
-        if not self.plan:
-            return 0
-        portfolio, netting = self.plan.portfolio, self.plan.netting
-        trades, sets = len(portfolio.trades), len(portfolio.netting_sets)
-        tail = min(paths, math.ceil(self.paths * (1 - portfolio.quantile) + math.sqrt(self.paths)))
-        payments = min(sum(len(each.schedule) for each in portfolio.trades), 12 * sets * len(netting.times))
-        added = sum(len(each.sets) * (len(each.times) - len(netting.times)) for each in netting.groups)
-        means = (_BYTES_PER_TRADE_DATE * trades + _BYTES_PER_SET_DATE * sets) * len(netting.outputs)
-        return means + 8 * tail * (sets * len(netting.times) + payments + added)
+    def _node_measures(self, wanted: Collection[str]) -> list[Measure]:
+        readers = {name: each.read for name, each in self.variables.items() if name in wanted and each.read}
+        measures: list[Measure] = [_Read(readers)] * bool(readers)
+        if greeks := [name for name in Greeks._fields if name in wanted]:
+            measures.append(NodeGreeks(self.layout.bumps, greeks, len(self.setup.book.trades)))
+        return [ByPath(each) for each in measures]
 
-    def prepared_bytes(self) -> int:
-        """Roughly the size of the regressions, which every process holds."""
-        trades = self.plan.portfolio.trades if self.plan else ()
-        knots = 0
-        for row in (row for row, trade in enumerate(trades) if trade.needs_model):
-            group = self.plan.netting.groups[self.plan.netting.group_of[row]]
-            knots += int(np.union1d(group.times, group.close_outs).searchsorted(trades[row].end)) + 1
-        return _BYTES_PER_REGRESSION * knots
-
-    def pilot_bytes(self) -> int:
-        """Roughly the size of the pilot's record: a state on each date, for two fits of each underlying."""
-        if not self.prepared_bytes():
-            return 0
-        return (
-            128
-            * self.plan.portfolio.pricing.pilot_paths
-            * len(self.plan.netting.times)
-            * len(self.plan.names)
-        )
+    def inputs_for(self, timeline: Timeline, inputs: Arrays) -> Arrays:
+        """Return the part of a block's inputs that a run on `timeline` reads."""
+        return inputs
 
     def block(
         self,
         paths: range,
         wanted: Collection[str],
-        inputs: Mapping[str, np.ndarray] | None = None,
+        inputs: Arrays | None = None,
         each_date: Callable[[], None] = lambda: None,
-        tally: Tally | None = None,
+        measures: Sequence[Measure] = (),
+        fill: Fill = lambda date: date,
     ) -> dict[str, Any]:
-        """The `wanted` outputs. All stages run date by date, so only one date's surfaces are alive."""
-        out: dict[str, Any] = {
-            name: np.empty(self.shape(name, len(paths)), variable.dtype)
-            for name, variable in self.variables.items()
-            if name in wanted
-        }
-        by_underlying = {
-            n: array if self.each else array[:, :, None]
-            for n, array in out.items()
-            if n not in _OF_THE_BOOK and n not in self.readers
-        }
-        for name in self.constants.keys() & out:
-            by_underlying.pop(name)[:] = self.constants[name]
-        if self.constants.keys() >= set(wanted):
-            return out
-        book: Any = (
-            Block(self.plan, paths, self.paths, "vega" in wanted, tally=tally)
-            if {*_OF_THE_BOOK, SUMS} & set(wanted)
-            else None
-        )
-        fits, column = Fits(self.calibration), 0
-        fitted = list(self.today) if any(name in Fit._fields for name in wanted) else []
-        for market in self.states(paths, book is not None, inputs or {}):
-            is_output = self.calibration.is_output(market.time)
-            if book:
-                date, models = book.advance(market, fitted * is_output)
-            else:
-                models = fits.step(market, fitted, valuing=False)
-            for name, array in by_underlying.items() if is_output else ():
-                for i, each in enumerate(self.today):
-                    holder = (
-                        models.fit((each, self.grid))
-                        if name in Fit._fields
-                        else market.underlyings[each].nodes
-                    )
-                    array[:, column, i] = getattr(holder, name)
-            if is_output:
-                if "value" in out:
-                    out["value"][:, column] = date.values.T
-                for name in out.keys() & GREEKS:
-                    out[name][:, column] = book.greek(name).reshape(out[name][:, column].shape)
-                for name in self.readers.keys() & out:
-                    out[name][:, column] = self.readers[name](market)
-                column += 1
-                each_date()
-        if PATH_CVA in wanted:
-            out[PATH_CVA] = book.tally.by_path("cva")
-        return out | ({SUMS: book.sums()} if SUMS in wanted else {})
+        """Return the `wanted` outputs, and those of further `measures`.
 
-    def exposure(self, sums: Sums | None) -> xr.Dataset:
-        """From the merged sums of all blocks, or else blank. Its dates start with day 0, unlike `time`."""
+        All stages run date by date, so only one date's surfaces are alive.
+        """
+        needs_book = measures or {*_OF_THE_BOOK, SUMS} & set(wanted)
+        plan = (self._planner if needs_book else self._market_planner).plan(self.wants(wanted))
+        chosen = [*plan.layout.measures * (SUMS in wanted), *measures, *self._node_measures(wanted)]
+        block, timeline = Block(plan, paths, chosen, self.paths, fill=fill), plan.setup.timeline
+        for date in block.dates(self.inputs_for(timeline, inputs or {})):
+            if timeline.is_output(date.time):
+                each_date()
+        found: dict[str, Any] = block.arrays()
+        for name in found.keys() & self.variables.keys():
+            found[name] = (
+                found[name]
+                .astype(self.variables[name].dtype, copy=False)
+                .reshape(self.shape(name, len(paths)))
+            )
+        return found | ({SUMS: sums} if (sums := block.sums()) else {})
+
+    def results(self, sums: Sums | None) -> xr.Dataset:
+        """Return the figures from the merged sums of all blocks, or else blank ones."""
         plan = self.plan
-        exposure = (
-            plan.exposure(sums) if sums else Exposure.blank(plan.portfolio, plan.profile_times)
-        ).to_dataset()
-        exposure = exposure.rename(time="exposure_time", discount="exposure_discount")
-        return exposure.assign_attrs(paths=self.paths, exposure_variables=" ".join(map(str, exposure)))
+        found, skipped = (
+            self._exposure(plan, sums),
+            len(Timeline.of_outputs(self.times).dates) - len(self.times),
+        )
+        for name, (dims, mean, error) in (plan.figures(sums) if sums else plan.blank_figures).items():
+            found[name], found[f"{name}_error"] = (
+                (("time", *dims), each[skipped:]) for each in (mean, error)
+            )
+        return found
+
+    def _exposure(self, plan: Plan, sums: Sums | None) -> xr.Dataset:
+        """Its dates start with day 0, unlike `time`."""
+        if not plan.layout.exposure:
+            return xr.Dataset()
+        blank = Exposure.blank(self.setup.book.portfolio, Timeline.of_outputs(self.times).dates)
+        found = (plan.exposure(sums) if sums else blank).to_dataset(measures=False)
+        found = found.rename(time="exposure_time", discount="exposure_discount")
+        return found.assign_attrs(paths=self.paths, exposure_variables=" ".join(map(str, found)))
 
     def dataset(self, arrays: Mapping[str, Any]) -> xr.Dataset:
         """Label `arrays`, which start at path 0, and add what does not depend on the path."""
-        paths = len(next(iter(arrays.values()))) if arrays else self.paths
+        paths, source = len(next(iter(arrays.values()))) if arrays else self.paths, self.setup.source
         run = xr.Dataset(coords={"path": pd.RangeIndex(paths), **self.coords})
         run["time"].attrs["long_name"] = "years from day 0"
-        if self.date is not None:
-            run.coords["date"] = "time", calendar_dates(self.date, self.times)
-            run.attrs["day0_date"] = str(self.date)
-        if self.plan and self.plan.currencies.base:
-            run.attrs["currency"] = self.plan.currencies.base
+        if source.date is not None:
+            run.coords["date"] = "time", calendar_dates(source.date, self.times)
+            run.attrs["day0_date"] = str(source.date)
+        if self.layout.exposure and source.currencies.base:
+            run.attrs["currency"] = source.currencies.base
         for name, array in arrays.items():
-            dims, _, attrs = self.variables[name]
-            run[name] = ("path", "time", *dims), array, attrs
-        starts = self.calibration.starts
-        if fits := [each.day0 for (_, grid), each in starts.items() if grid == self.grid and each.day0]:
+            run[name] = ("path", "time", *self.variables[name].dims), array, self.variables[name].attrs
+        starts = self.setup.calibration.starts
+        if fits := [each.day0 for (_, grid), each in starts.items() if grid == source.grid and each.day0]:
             for name in Fit._fields:
                 run[f"day0_{name}"] = self.on_day_0(name, [getattr(fit, name)[0] for fit in fits])
         return run
 
     def on_day_0(self, name: str, by_underlying: list[Any]) -> xr.Variable:
-        dims, _, attrs = self.variables[name]
+        dims, _, attrs, _ = self.variables[name]
         return xr.Variable(dims, np.array(by_underlying if self.each else by_underlying[0]), attrs)

@@ -1,183 +1,148 @@
-"""A book with what is prepared once for a run: its regressions, its valuers and day 0."""
+"""All that is settled about a run before its paths: a layout, with its valuers and day 0."""
 
 from __future__ import annotations
 
-import abc
 import functools
-from collections.abc import Callable, Collection, Iterable, MutableMapping, Sequence
-from typing import Any, NamedTuple
+import hashlib
+import operator
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from simcal.errors import InputError
 from simcal.lazy import lazy
-from simcal.market.grid import Grid
-from simcal.pricing.bookings import Bookings
-from simcal.pricing.conversion import InBaseCurrency
-from simcal.pricing.day0 import value_day0
-from simcal.pricing.quanto import Viewed
-from simcal.pricing.regression.batches import (
-    SLOPES,
-    Arrays,
-    Batch,
-    Regressions,
-    Run,
-    fit_batches,
-    fit_wide_batches,
-)
-from simcal.pricing.valuer import Valuer
-from simcal.pricing.valuers import contract_valuer, vanilla_valuers
+from simcal.pricing.date import Date, Valuers
+from simcal.pricing.day0 import Day0, value_day0
+from simcal.pricing.regression.batches import Saved, Wants, fit_move_regressions, fit_value_regressions
+from simcal.pricing.setup import Setup
+from simcal.pricing.valuer import MoveRegressions
+from simcal.pricing.valuers import BookValuers
 from simcal.risk.exposure.figures import Exposure
-from simcal.risk.exposure.summary import Day0, summarise
-from simcal.risk.greeks import Changes, Valued
+from simcal.risk.exposure.summary import summarise
+from simcal.risk.measure import Figure, Measure, blank_figures, finished
 from simcal.risk.sums import Sums
-from simcal.scenarios.scenario import Scenario
-from simcal.simulation.book import Book
-from simcal.simulation.identity import run_identity
+from simcal.simulation.executor import Executor
+from simcal.simulation.layout import Layout
+from simcal.state.source import Source
+
+SERIAL = Executor(map)
 
 
-class Prepared(NamedTuple):
-    valuers: list[tuple[Grid, Valuer]]
-    """Each with the grid of the fits that its pricers and vanillas read."""
-    bookings: Bookings
-
-
-class Plan(Book):
-    """A book with its valuers. `Valuation` and `Host` add where the scenarios come from."""
-
-    held_gaps: np.ndarray | None = None
-    """The gaps to the marks in another market, which a moved market keeps. Set it before any value is
-    read."""
-    wide_regressions: dict[int, Any] | None = None
-    """By row, for the rungs of a `VarMargin` that a trade's own regressions do not cover."""
-    _regressions: Regressions | None = None
-
-    @abc.abstractmethod
-    def scenario_to(self, time: float) -> Scenario:
-        """How the markets move from day 0, with `time` as the only date."""
-
-    # Preparation
-
-    def fit_regressions(self, map: Callable[..., Iterable[Any]] = map) -> None:
-        """Prepare the trades that need a model. `map` may be that of a pool of threads."""
-        self.prepare(lambda task, items: map(functools.partial(task, self), items))
-
-    def prepare(self, run: Run, workers: int = 1, saved: MutableMapping[str, Arrays] | None = None) -> None:
-        """Do the costly work through `run`, but for what is `saved` already. What is new is added to that."""
-        saved = {} if saved is None else saved
-        self.margins.draw(self)
-        self._regressions = fit_batches(self, run, workers, saved)
-        if not self.scatters_pilot and (
-            rows := set(filter(self.keeps_parameters, self.margins.stepped_trades))
-        ):
-            self.wide_regressions = fit_wide_batches(self, rows, run, workers)
-        if self.margins.simm_trades:
-            self.fit_slopes("vega", range(len(self.underlyings)), run, workers)
-            self.fit_slopes("rate_delta", self.margins.simm_trades, run, workers)
-
-    def fit_slopes(
-        self, greek: str, rows: Collection[int], run: Run | None = None, workers: int = 1
-    ) -> dict[int, Any]:
-        """By row, the regressions behind one of `SLOPES`. Those that `rows` lack are fitted now."""
-        known, trades = self.slopes[greek], self.portfolio.trades
-        if lacking := {row for row in rows if row not in known and trades[row].needs_model}:
-            known.update(SLOPES[greek](self, lacking, run or self._run_here, workers))
-        return known
-
-    def _run_here(self, task: Callable[[Any, Any], Any], items: list[Any]) -> list[Any]:
-        return [task(self, each) for each in items]
+@dataclass(frozen=True, eq=False)
+class Plan:
+    layout: Layout
+    valuers: Valuers
+    day0: Day0
 
     @property
-    def is_prepared(self) -> bool:
-        return self._regressions is not None
+    def setup(self) -> Setup:
+        return self.layout.setup
 
-    def adopt(self, other: Plan) -> None:
-        """Take the regressions of a prepared plan that has the same trades, dates and markets."""
-        self._regressions, self.margins = other._regressions, other.margins
-        self.slopes, self.wide_regressions = other.slopes, other.wide_regressions
+    def today(self) -> Date:
+        return self.valuers.today(self.day0.value)
 
-    @lazy
-    def vanillas(self) -> list[tuple[Grid, Any]]:
-        """The valuers of the trades that need no model, by the grid of the fits that they read."""
-        return vanilla_valuers(self, (row for row, _ in self.trades_to_value))
+    def with_regressions(self, more: MoveRegressions) -> Plan:
+        return replace(self, valuers=replace(self.valuers, regressions=self.valuers.regressions | more))
 
     @lazy
-    def contracts(self) -> dict[Batch, Viewed]:
-        """The valuers of the trades that need a model."""
-        if not self.is_prepared:
-            self.fit_regressions()
-        return {
-            batch: contract_valuer(self, batch, each) for batch, each in (self._regressions or {}).items()
-        }
-
-    def take_valuers(
-        self, base: Plan, vanillas: list[tuple[Grid, Any]], contracts: dict[Batch, Viewed]
-    ) -> None:
-        """Value only the trades that these do, with the premiums and marks of `base`."""
-        for name in ("prepared", "links_today"):
-            self.__dict__.pop(name, None)
-        self.vanillas, self.contracts, self._booked = vanillas, contracts, base._booked
-
-    @lazy
-    def day0(self) -> Day0:
-        return self._booked[1]
-
-    @lazy
-    def _booked(self) -> tuple[Bookings, Day0]:
-        if not self.is_prepared:
-            self.fit_regressions()
-        vanillas = (valuer for _, valuer in self.vanillas)
-        return value_day0(self, vanillas, self._regressions or {}, self.held_gaps)
-
-    @lazy
-    def prepared(self) -> Prepared:
-        """Each process builds this for itself, from arrays."""
-        bookings = self._booked[0]
-        valuers = [*self.vanillas, *((self.grid, each) for each in self.contracts.values())]
-        if any(currencies := self.denominations.trades):
-            today = self.today()
-            valuers = [(grid, InBaseCurrency(valuer, currencies, today)) for grid, valuer in valuers]
-        return Prepared(valuers, bookings)
-
-    def changes_today(self) -> Changes:
-        valuers, bookings = self.prepared
-        blocks = [Valued(grid, valuer.positions, valuer.block(range(1))) for grid, valuer in valuers]
-        models = self.calibration.on_day_0(self.observed_today())
-        return Changes(models, blocks, bookings, (len(self.underlyings), 1))
-
-    @lazy
-    def slopes(self) -> dict[str, dict[int, Any]]:
-        """By Greek and row, the regressions that have been fitted so far."""
-        return {greek: {} for greek in SLOPES}
-
-    @lazy
-    def links_today(self) -> tuple[np.ndarray | None, np.ndarray | None]:
-        """`Values.jumps` and `Values.collateral_fx` on day 0, for one path."""
-        links = self.wrong_way.links
-        jumps = self.wrong_way.jumps(0, [1.0] * len(links), self.changes_today()) if links else None
-        return jumps, self.denominations.collateral_fx(self.observed_today())
-
-    def __getstate__(self) -> dict[str, Any]:
-        valuers = "prepared", "vanillas", "contracts"
-        return {name: each for name, each in self.__dict__.items() if name not in valuers}
-
-    # Results
+    def blank_figures(self) -> dict[str, Figure]:
+        """The names and shapes of the users' figures."""
+        measures = self.layout.user_measures
+        return blank_figures(measures, self.setup, self.today()) if measures else {}
 
     @lazy
     def identity(self) -> str:
-        """Sums merge only if this is the same."""
-        return run_identity(self, self.day0.value, self._describe())
+        """A digest of all that the figures depend on, but for the paths. Only sums that share it merge."""
+        source, portfolio, timeline = self.setup.source, self.setup.book.portfolio, self.setup.timeline
+        trades = [(each.id, each.netting_set, each.quantity, each.end) for each in portfolio.trades]
+        terms = [getattr(portfolio, name) for name in portfolio.__dataclass_fields__ if name != "trades"]
+        forwards = [each.forward(timeline.steps) for each in source.markets.values()]
+        numbers = [
+            each.tobytes()
+            for each in (*forwards, timeline.steps, timeline.outputs, self.day0.value.astype("f4"))
+        ]
+        calibrator = type(self.setup.calibration.calibrator).__name__
+        parts = (
+            trades,
+            terms,
+            numbers,
+            source.currencies,
+            calibrator,
+            source.describe(),
+            list(self.blank_figures),
+        )
+        return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
-    def _describe(self) -> Any:
-        """What else tells this run's scenarios from another's."""
-        return self.seed
-
-    def exposure(self, sums: Sums) -> Exposure:
-        """The figures from the merged sums of all blocks."""
+    def figures(self, sums: Sums) -> dict[str, Figure]:
+        """Return the users' figures, from the merged sums of all blocks."""
         if sums.run != self.identity:
             raise InputError("these sums are of another run: portfolio, dates, markets or models differ")
-        return summarise(self.netting, sums, self.day0)
+        return finished(self.blank_figures, sums)
+
+    def exposure(self, sums: Sums) -> Exposure:
+        """Return the exposure with those figures."""
+        assert self.layout.exposure
+        figures = self.figures(sums)
+        return replace(summarise(self.layout.exposure.netting, sums, self.day0), measures=figures)
 
 
-def by_pair(names: Sequence[str], matrix: Any) -> dict[tuple[Any, Any], float]:
-    return {(a, b): float(matrix[i][j]) for i, a in enumerate(names) for j, b in enumerate(names)}
+def wants_of(measures: Iterable[Measure], setup: Setup) -> Wants:
+    return functools.reduce(operator.or_, (each.wants(setup) for each in measures), Wants())
+
+
+def make_plan(
+    layout: Layout,
+    executor: Executor = SERIAL,
+    *,
+    saved: Saved | None = None,
+    pilot_source: Source | None = None,
+    held_gaps: np.ndarray | None = None,
+    scattered: bool = False,
+) -> Plan:
+    """Fit the regressions that the layout's measures want, but for those `saved` already, and value day 0.
+
+    A `pilot_source` stands in for the layout's while the regressions are fitted. `held_gaps` are gaps to the
+    marks from another market. If `scattered`, the values also hold for surfaces that no node has.
+    """
+    if exposure := layout.exposure:
+        layout = replace(layout, exposure=replace(exposure, margin=exposure.margin.drawn()))
+    setup, wants = layout.setup, wants_of(layout.measures, layout.setup)
+    fitting = replace(setup, source=pilot_source or setup.source)
+    regressions = fit_value_regressions(fitting, executor, {} if saved is None else saved, scattered)
+    wants = replace(wants, later_rows=frozenset()) if scattered else wants
+    more, groups = (
+        fit_move_regressions(fitting, wants, MoveRegressions(), executor),
+        BookValuers(setup, regressions),
+    )
+    bookings, day0 = value_day0(setup, groups.analytic, regressions, held_gaps)
+    return Plan(layout, Valuers(setup, groups, bookings, more), day0)
+
+
+class Planner:
+    """This makes a layout's plan on first use, and keeps each further regression that is asked of it."""
+
+    def __init__(self, layout: Layout, plan: Plan | None = None) -> None:
+        self.layout, self._plan, self._lock = layout, plan, threading.Lock()
+
+    def __reduce__(self) -> tuple[type, tuple[Layout, Plan | None]]:
+        return Planner, (self.layout, self._plan)
+
+    @property
+    def has_plan(self) -> bool:
+        return self._plan is not None
+
+    def changed(self, change: Callable[[Layout], Layout]) -> Planner:
+        """Return a planner whose layout has a `change` that leaves the valuers as they are."""
+        return Planner(
+            change(self.layout), self._plan and replace(self._plan, layout=change(self._plan.layout))
+        )
+
+    def plan(self, wants: Wants | None = None, executor: Executor = SERIAL) -> Plan:
+        with self._lock:
+            plan = self._plan = self._plan or make_plan(self.layout, executor)
+            if wants and (wants.vega or wants.rate_rows):
+                more = fit_move_regressions(plan.setup, wants, plan.valuers.regressions, executor)
+                self._plan = plan = plan.with_regressions(more) if more.vega or more.rates else plan
+            return plan

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from simcal.analyses.comparison import costs
 from simcal.calibration.protocol import Calibrator
+from simcal.calibration.timing import costs
 from simcal.errors import InputError
 from simcal.market.curves import Market
 from simcal.market.grid import Grid
 from simcal.models.base import Model
+from simcal.risk.measure import Measure
 from simcal.scenarios.scenario import Scenario
 from simcal.simulation.graph import lazy_run
 from simcal.simulation.simulated import ScenarioJob
@@ -37,6 +38,7 @@ def simulate(
     rate_correlation: Mapping[tuple[str, str], float] | None = None,
     calibrator: Calibrator | None = None,
     portfolio: Portfolio | None = None,
+    measures: Sequence[Measure] = (),
     steps_per_year: int = 250,
     grid: Grid | str = "default",
     chunk_size: int | None = None,
@@ -45,7 +47,7 @@ def simulate(
     overwrite: bool = False,
     what_if: bool = True,
 ) -> xr.Dataset:
-    """Paths, a surface at every node and a calibrator's fit to it, as a lazy Dataset in chunks of paths.
+    """Simulate paths, a surface at every node and a calibrator's fit to it, as a lazy Dataset.
 
         spot, forward, variance    (path, time)
         implied_vol                (path, time, expiry, z or moneyness)
@@ -54,6 +56,7 @@ def simulate(
         fit_error, status          (path, time), with a `calibrator`
         value                      (path, time, trade), with a `portfolio`
         epe, pfe, cva, ...         (netting_set, exposure_time) and the like, with a `portfolio`
+        NAME, NAME_error           (time, ...), for each figure of the `measures`
 
     A mapping of models, with their `correlation`, adds the dimension `underlying` after `time`. Each access
     computes again, so select what you need and compute that once. With `store`, the run is computed now into
@@ -80,7 +83,7 @@ def simulate(
         steps_per_year=steps_per_year,
         grid=grid,
     )
-    job = ScenarioJob(scenario, paths, calibrator, portfolio, named=isinstance(model, Mapping))
+    job = ScenarioJob(scenario, paths, calibrator, portfolio, measures, named=isinstance(model, Mapping))
     if store is None:
         return lazy_run(job, chunk_size)
     from simcal.simulation.store.writing import save
@@ -89,7 +92,7 @@ def simulate(
     return save(
         job,
         store,
-        lambda: costs(job, timed),
+        lambda: costs(scenario, paths, timed),
         keep=keep,
         chunk_size=chunk_size,
         overwrite=overwrite,

@@ -11,8 +11,8 @@ import numpy as np
 
 from simcal.market.currencies import Currencies, Currency
 from simcal.market.curves import Curve, Market
-from simcal.pricing.valuer import MarketState
 from simcal.state.currencies import CurrencyState, NodeFactors
+from simcal.state.market import MarketState
 from simcal.state.snapshot import Factors, MovedFactors
 
 Name = str | None

@@ -9,21 +9,23 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
+from simcal.calibration.direct import DirectNet
 from simcal.calibration.protocol import Calibrator, Fit, Recalibration
 from simcal.calibration.repricing import model_vols
 from simcal.errors import InputError
 from simcal.market.grid import Grid
+from simcal.models.base import Model
 from simcal.models.dynamics import Dynamics
-from simcal.pricing.regression.corrections import DescribedAs
-from simcal.pricing.valuer import MarketState
+from simcal.models.family import Family
 from simcal.scenarios.timeline import SAME_TIME
+from simcal.state.market import MarketState
+from simcal.state.scatter import scattered
 from simcal.state.snapshot import Snapshot
-from simcal.state.source import constant
 
 Key = tuple[str, Grid]
 """An underlying, and a grid on which its model is fitted."""
@@ -37,21 +39,24 @@ class Calibration:
     grid: Grid
     long_grid: Grid
     outputs: np.ndarray
-    today: Mapping[str, Any]
-    """The day-0 surfaces on `grid`, or None."""
+    today: Mapping[Key, np.ndarray | None]
+    """The day-0 surfaces, where they are known."""
     starts: Mapping[Key, Recalibration]
     until: Mapping[Key, float]
     """How long trades need each fit."""
+    fills_gaps: bool = False
+    """Whether trades read the surfaces, so that a host's missing vols must be filled in."""
     vanillas_read_model: bool = False
     described_by: Mapping[str, Dynamics] = dataclasses.field(default_factory=dict)
     """Without a calibrator: the model whose regression features stand in for an underlying's own."""
+    scatter_seed: int | None = None
+    """If given, each surface after day 0 is `scattered` before it is fitted."""
+    _frozen_params: dict[tuple[Key, bytes], np.ndarray] = dataclasses.field(default_factory=dict, init=False)
 
-    @classmethod
-    def alone(cls, calibrator: Any, grid: Grid, outputs: np.ndarray, today: Mapping[str, Any]) -> Calibration:
-        """For a run without trades."""
-        names = () if calibrator is None else today
-        starts = {(name, grid): Recalibration(calibrator, grid, today[name]) for name in names}
-        return cls(calibrator, grid, grid, outputs, today, starts, {})
+    @property
+    def is_frozen(self) -> bool:
+        """Whether the calibrator keeps day 0's fit at every node."""
+        return getattr(self.calibrator, "keeps_start", False)
 
     def grid_for(self, expiry: float) -> Grid:
         return self.grid if expiry <= self.grid.expiries[-1] + SAME_TIME else self.long_grid
@@ -61,7 +66,41 @@ class Calibration:
 
     def on_day_0(self, market: MarketState) -> Models:
         known = {key: start.day0 for key, start in self.starts.items() if start.day0}
-        return Models(self, market, self.starts, known, self.today)
+        return Models(self, market, self.starts, known, self.surfaces_today)
+
+    @property
+    def surfaces_today(self) -> dict[str, np.ndarray | None]:
+        return {name: vols for (name, grid), vols in self.today.items() if grid == self.grid}
+
+    def params_today(self, key: Key) -> np.ndarray:
+        """Return day 0's fitted parameters, as one row."""
+        fit = self.starts[key].day0
+        assert fit
+        return fit.params
+
+    def model_today(self, key: Key) -> Model:
+        return self.starts[key].family.build(self.params_today(key)[0])
+
+    def shifted_params_today(self, key: Key, shifts: np.ndarray) -> np.ndarray:
+        """Fit day 0 after each row of `shifts` (row, expiry or 1). A row that fails keeps day 0's own fit."""
+        grid, vols = key[1], np.asarray(self.today[key])[None].repeat(len(shifts), axis=0)
+        driver = Recalibration(self.calibrator, grid) if self.is_frozen else copy.copy(self.starts[key])
+        params = driver.step(shifted_vols(vols, grid, shifts)).params
+        return np.where(np.isfinite(params), params, self.params_today(key))
+
+    def frozen_model(
+        self, name: str, shifts: np.ndarray, paths: int, expiry: float
+    ) -> tuple[Dynamics, np.ndarray]:
+        """Return a frozen model as it would be if day 0's vols had been shifted, by the grid's expiries."""
+        key = name, self.grid_for(expiry)
+        if (key, shifts.tobytes()) not in self._frozen_params:
+            by_expiry = np.interp(key[1].times, self.grid.times, shifts)[None]
+            self._frozen_params[key, shifts.tobytes()] = self.shifted_params_today(key, by_expiry)
+        return self.starts[key].family.dynamics(self._frozen_params[key, shifts.tobytes()].repeat(paths, 0))
+
+
+def constant(value: np.ndarray) -> Callable[[], np.ndarray]:
+    return lambda: value
 
 
 def surfaces_on(grid: Grid, snapshot: Snapshot) -> np.ndarray:
@@ -73,7 +112,7 @@ def surfaces_on(grid: Grid, snapshot: Snapshot) -> np.ndarray:
 
 
 def shifted_vols(vols: np.ndarray, grid: Grid, shifts: np.ndarray) -> np.ndarray:
-    """With `shifts` (expiry,) or (path, 1) added at fixed moneyness. A vol that they take to 0 is missing."""
+    """Add `shifts` (expiry,) or (path, 1) at fixed moneyness. A vol that they take to 0 is missing."""
     moved = vols.astype(float) + shifts[..., None]
     if grid.axis != "moneyness" and grid.shape[1] > 1:  # the grid's strikes move with the vols
         strikes = grid.log_strikes(vols.astype(float))
@@ -87,28 +126,23 @@ class Fits:
 
     def __init__(self, calibration: Calibration) -> None:
         self._calibration, self._drivers = calibration, dict(calibration.starts)
-        self._surfaces = calibration.today
+        self._surfaces: Mapping[str, np.ndarray | None] = calibration.surfaces_today
+        self._output_drivers: Mapping[Key, Recalibration] = {}
 
-    def step(
-        self,
-        market: MarketState,
-        names: Collection[str] = (),
-        given: Mapping[str, Fit] | None = None,
-        valuing: bool = True,
-    ) -> Models:
-        """Fit `names` on the run's grid and, if `valuing`, all that live trades need but what is `given`."""
+    def step(self, market: MarketState, given: Mapping[str, Fit] | None = None) -> Models:
+        """Fit what live trades need, but for what is `given`. Any other fit is made when it is first read."""
         calibration = self._calibration
+        # Only now are all the fits of the latest output date known.
+        self._drivers, self._output_drivers = {**self._drivers, **self._output_drivers}, {}
         known = {(name, calibration.grid): fit for name, fit in (given or {}).items()}
-        models = Models(calibration, market, self._drivers, known, self._surfaces, valuing)
-        live = [
-            key for key, until in calibration.until.items() if valuing and market.time <= until + SAME_TIME
-        ]
-        for key in dict.fromkeys([*live, *known, *((name, calibration.grid) for name in names)]):
+        models = Models(calibration, market, self._drivers, known, self._surfaces)
+        live = [key for key, until in calibration.until.items() if market.time <= until + SAME_TIME]
+        for key in dict.fromkeys([*live, *known]):
             if key in self._drivers and key[0] in market.underlyings:
                 failed = ~np.isfinite(models.fit(key).params).all(axis=1)
                 market.counts["previous_fit"] += int(failed.sum()) * (key in live)
         if calibration.is_output(market.time):
-            self._drivers, self._surfaces = self._drivers | models.drivers, models.completed
+            self._output_drivers, self._surfaces = models.drivers, models.completed
         return models
 
 
@@ -121,22 +155,26 @@ class Models:
         market: MarketState,
         drivers: Mapping[Key, Recalibration],
         given: Mapping[Key, Fit],
-        surfaces: Mapping[str, Any],
-        valuing: bool = True,
+        surfaces: Mapping[str, np.ndarray | None],
     ) -> None:
+        """Gaps in a host's surfaces are filled for the underlyings that have earlier `surfaces`."""
         self._calibration, self._before, self._given = calibration, drivers, given
-        self._market, self._observed = market, market.underlyings
+        self.observed, self._observed = market, market.underlyings
         self._vols: dict[Key, np.ndarray] = {}
-        self._shifts: Mapping[str, Any] = {}
+        self._shifts: Mapping[str, np.ndarray] = {}
         self._fits: dict[Key, Fit] = {}
-        self._dynamics: dict[Any, Any] = {}
+        self._dynamics: dict[Key, tuple[Dynamics, np.ndarray]] = {}
         self.drivers: dict[Key, Recalibration] = {}
         """After this date's fits."""
-        self.completed = {}
+        self.completed: dict[str, np.ndarray] = {}
         """A host's surfaces, without gaps."""
         for name, snapshot in market.underlyings.items():
-            if valuing and snapshot.nodes is None:
-                self.completed[name] = self._complete(name, surfaces[name], market)
+            if (
+                calibration.fills_gaps
+                and snapshot.nodes is None
+                and (earlier := surfaces.get(name)) is not None
+            ):
+                self.completed[name] = self._complete(name, earlier, market)
 
     def fit(self, key: Key) -> Fit:
         if key not in self._fits:
@@ -151,52 +189,58 @@ class Models:
         return self._fits[key]
 
     @property
-    def has_given_fits(self) -> bool:
-        return bool(self._given)
+    def repeats(self) -> bool:
+        """Whether fitting these surfaces again would give exactly these fits."""
+        return isinstance(self._calibration.calibrator, DirectNet) and not self._given
 
     def surfaces(self, key: Key) -> np.ndarray:
-        """As they were observed."""
+        """Return the surfaces as they were observed."""
         if key not in self._vols:
             self._vols[key] = surfaces_on(key[1], self._observed[key[0]])
         return self._vols[key]
 
     def _to_fit(self, name: str, grid: Grid) -> np.ndarray:
-        if (shifts := self._shifts.get(name)) is None:
-            return self.surfaces((name, grid))
-        if shifts.ndim == 1:
-            shifts = np.interp(grid.times, self._calibration.grid.times, shifts)
-        return shifted_vols(self.surfaces((name, grid)), grid, shifts)
+        vols, seed = self.surfaces((name, grid)), self._calibration.scatter_seed
+        if (shifts := self._shifts.get(name)) is not None:
+            shifts = (
+                np.interp(grid.times, self._calibration.grid.times, shifts) if shifts.ndim == 1 else shifts
+            )
+            vols = shifted_vols(vols, grid, shifts)
+        return vols if seed is None else scattered(vols, grid, seed, name)
 
     def refitted(self, shifts: Mapping[str, np.ndarray]) -> Models:
-        """Fitted again from these fits, with some underlyings' vols shifted.
+        """Fit again from these fits, with some underlyings' vols shifted.
 
         A shift is given for each of the run's grid's expiries, or else as (path, 1).
         """
-        again = self.following(self._market)
+        again = self.following(self.observed)
         again.completed, again._vols, again._shifts = self.completed, self._vols, shifts
         return again
 
     def following(self, market: MarketState) -> Models:
-        """The fits of another complete `market` of these paths, which start from these."""
-        return Models(self._calibration, market, {**self._before, **self.drivers}, {}, {}, False)
+        """Return the fits of another complete `market` of these paths, which start from these."""
+        return Models(self._calibration, market, {**self._before, **self.drivers}, {}, {})
 
     def shifted(self, snapshot: Snapshot, name: str, grid: Grid) -> Snapshot:
-        """The `snapshot` of the models that these were refitted from, with its shift and these fits."""
-        own = self._snapshot(name, grid, False)
+        """Give a `snapshot` of the models that these were refitted from its shift, and these fits."""
+        own, calibration, shifts = self._snapshot(name, grid, False), self._calibration, self._shifts[name]
         # A frozen model follows no vols, so its own are shifted.
-        if own.model_surfaces and not getattr(self._calibration.calibrator, "keeps_start", False):
+        if own.model_surfaces and not calibration.is_frozen:
             return own
-        moved = snapshot.bumped(vol=self._shifts[name])
+        moved = snapshot.bumped(vol=shifts)
         moved.model, moved.named_params = own.model, own.named_params
+        if calibration.is_frozen:
+            frozen = functools.partial(calibration.frozen_model, name, shifts, len(moved.paths))
+            moved.model = functools.cache(frozen)
         return moved
 
-    def _model(self, key: Key) -> tuple[Any, Any]:
-        """The family, and each node's parameters: its own or, where that fit failed, its path's last good."""
+    def _model(self, key: Key) -> tuple[Family, np.ndarray]:
+        """Return the family, and each node's parameters or, where its fit failed, its path's last good."""
         self.fit(key)
-        return self.drivers[key].family, self.drivers[key].latest
+        return self.drivers[key].family, np.asarray(self.drivers[key].latest)
 
-    def dynamics(self, key: Key) -> Any:
-        """The `Dynamics` of the fitted model, or else of the scenario model, and its state at these nodes."""
+    def dynamics(self, key: Key) -> tuple[Dynamics, np.ndarray]:
+        """Return the dynamics of the fitted model, or else of the scenario's, and the nodes' states."""
         if key not in self._dynamics and self._calibration.calibrator is not None:
             family, params = self._model(key)
             self._dynamics[key] = family.dynamics(params)
@@ -206,7 +250,7 @@ class Models:
             self._dynamics[key] = DescribedAs(dynamics, other) if other else dynamics, state
         return self._dynamics[key]
 
-    def _dynamics_for(self, name: str, expiry: float) -> Any:
+    def _dynamics_for(self, name: str, expiry: float) -> tuple[Dynamics, np.ndarray]:
         fitted = self._calibration.calibrator is not None
         return self.dynamics((name, self._calibration.grid_for(expiry * fitted)))
 
@@ -214,11 +258,10 @@ class Models:
         family, params = self._model(key)
         return dict(zip(family.names, params.T, strict=True))
 
-    def _model_surfaces(self, key: Key, grid: Grid, nodes: Any = slice(None)) -> np.ndarray:
+    def _model_surfaces(self, key: Key, grid: Grid, nodes: slice | np.ndarray = slice(None)) -> np.ndarray:
         family, params = self._model(key)
-        if (
-            self._observed[key[0]].time == 0
-        ):  # the reference pricer, for the gap between the model and the market
+        # Day 0 takes the reference pricer, for the gap between the model and the market.
+        if self._observed[key[0]].time == 0:
             return family.build(params[0]).surface(grid)[None].repeat(len(params), axis=0)[nodes]
         params, expiries = params[nodes], grid.arrays[0]
         atm = model_vols(family, params, expiries, np.zeros((len(params), len(expiries), 1)))
@@ -246,10 +289,10 @@ class Models:
         return vols
 
     def market(self, grid: Grid | None = None, from_model: bool = False) -> MarketState:
-        """This date with its models. Pricers, and vanillas if `from_model`, read the fits on `grid`."""
+        """Return this date with its models. Pricers, and vanillas if `from_model`, read those of `grid`."""
         grid = grid or self._calibration.grid
         underlyings = {name: self._snapshot(name, grid, from_model) for name in self._observed}
-        return dataclasses.replace(self._market, underlyings=underlyings)
+        return dataclasses.replace(self.observed, underlyings=underlyings)
 
     def _snapshot(self, name: str, grid: Grid, from_model: bool) -> Snapshot:
         changes: dict[str, Any] = {"model": functools.partial(self._dynamics_for, name)}
@@ -262,7 +305,7 @@ class Models:
         return dataclasses.replace(self._observed[name], **changes)
 
 
-def _checked(fit: Any, shape: tuple[int, int]) -> Fit:
+def _checked(fit: object, shape: tuple[int, int]) -> Fit:
     if not isinstance(fit, Fit) or np.shape(fit.params) != shape:
         raise InputError(
             f"each fit must be a Fit with params shaped {shape}: a row for each of the block's paths"
@@ -270,12 +313,28 @@ def _checked(fit: Any, shape: tuple[int, int]) -> Fit:
     return fit._replace(params=np.asarray(fit.params, float))
 
 
+class DescribedAs(Dynamics):
+    """A shifted model with the features of the `base` one, so that the base's regressions cover its nodes."""
+
+    def __init__(self, shifted: Dynamics, base: Dynamics) -> None:
+        self._shifted, self._base, self.drivers = shifted, base, shifted.drivers
+
+    def advance(self, state: np.ndarray, times: np.ndarray, normals: np.ndarray, record: np.ndarray) -> None:
+        self._shifted.advance(state, times, normals, record)
+
+    def mean_variance(self, state: np.ndarray, time: float, horizon: float) -> np.ndarray:
+        return self._base.mean_variance(state, time, horizon)
+
+    def shape(self, state: np.ndarray, time: float, horizon: float) -> list[np.ndarray]:
+        return self._base.shape(state, time, horizon)
+
+
 class OutputRecalibration(Recalibration):
-    """Fits every valuation date in turn as a run does. `outputs` says which of them are output dates."""
+    """This fits every valuation date in turn as a run does. `outputs` says which are output dates."""
 
     def __init__(self, start: Recalibration, outputs: Iterable[bool]) -> None:
-        self.__dict__.update(start.__dict__)
-        self._outputs = tuple(outputs)
+        super().__init__(start.calibrator, start.grid)
+        self.day0, self._outputs = start.day0, tuple(outputs)
 
     def step(self, vols: np.ndarray) -> Fit:
         latest, fit = self.latest, super().step(vols)

@@ -17,14 +17,24 @@ import numpy as np
 
 from simcal.market.curves import tenor_shares
 from simcal.market.grid import Grid, at_the_money
-from simcal.pricing.valuer import MarketState
-from simcal.risk.margin.var_margin import forward_variances
 from simcal.state.currencies import CurrencyState
 from simcal.state.fits import surfaces_on
+from simcal.state.market import MarketState
 from simcal.state.smiles import path_sums
 from simcal.state.snapshot import Factors, Snapshot
 
+_LEAST_FORWARD = 0.02  # a forward variance's least share of the mean variance, where a surface has arbitrage
 _COMPONENTS, _LEAST_SPREAD = 3, 1e-3  # of a log variance: smaller components hold only noise
+
+
+def forward_variances(totals: np.ndarray, expiries: np.ndarray, lapse: float) -> np.ndarray:
+    """From each expiry's predecessor to it, as `totals` (expiry, path) expect them `lapse` years from now."""
+    times, totals = np.append(0, expiries), np.vstack([0 * totals[0], totals])
+    later = times + lapse
+    i = times[1:-1].searchsorted(later)
+    ahead = totals[i] + ((later - times[i]) / np.diff(times)[i])[:, None] * (totals[i + 1] - totals[i])
+    least = _LEAST_FORWARD * totals[1:] * (np.diff(times) / expiries)[:, None]
+    return np.maximum(np.diff(ahead, axis=0), least)
 
 
 def atm_and_smiles(vols: np.ndarray, grid: Grid) -> tuple[np.ndarray, np.ndarray]:

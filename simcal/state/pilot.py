@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from simcal.models.dynamics import Dynamics
-from simcal.pricing.valuer import MarketState
 from simcal.scenarios.timeline import SAME_TIME
+from simcal.state.market import MarketState
 from simcal.state.snapshot import Snapshot
 
 Need = tuple[str, float]

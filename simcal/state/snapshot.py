@@ -115,7 +115,7 @@ class Snapshot:
             raise InputError("a pricer that reads `params` needs a calibrator")
         return params
 
-    def bumped(self, spot: float = 1.0, vol: Any = 0.0) -> Snapshot:
+    def bumped(self, spot: float | np.ndarray = 1.0, vol: float | np.ndarray = 0.0) -> Snapshot:
         """With the spot times a factor and the smiles moved along, and `vol` added as `vol_shift` is."""
         return self.changed(spot=self.spot * spot, vol_shift=self.vol_shift + np.asarray(vol))
 

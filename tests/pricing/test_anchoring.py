@@ -9,7 +9,9 @@ import pytest
 import simcal as sc
 from simcal.formats.scenario.fit import fit_quotes
 from simcal.pricing.analytic.vanillas import VanillaValuer
-from simcal.state.source import Source
+from simcal.pricing.valuer import Sheet
+from simcal.state.market import Timeline
+from simcal.state.scenario_source import ScenarioSource
 
 
 def flat(vol):
@@ -23,7 +25,7 @@ def quoted(model, expiries=(0.1, 0.25, 0.5, 1, 2, 3), count=15):
 
 
 def state(step, scenario):
-    return Source(scenario.markets, scenario.grid, np.append(0, scenario.times)).of_step(step)
+    return ScenarioSource(scenario).state(step, Timeline.of_outputs(scenario.times))
 
 
 def options_on(quotes):
@@ -65,12 +67,10 @@ def test_day_0_is_the_markets_for_every_type_and_nothing_jumps():
     ]
     scenario = sc.Scenario(world, [1 / 365], market=market)
     exact = sc.Valuation(sc.Portfolio(trades), sc.Scenario(truth, [1], market=sc.Market(rate=0.0))).day0.value
-    valuer = VanillaValuer(
-        [each.dated(None) for each in trades], range(4), state(scenario.today(), scenario), sc.Pricing()
-    )
+    valuer = VanillaValuer([each.dated(None) for each in trades], range(4), state(scenario.today(), scenario))
     np.testing.assert_allclose(valuer.day0, exact, rtol=0.006)
     step, values = next(scenario.steps(4096)), np.zeros((4, 4096))
-    valuer.block(range(4096)).step(state(step, scenario), values)
+    valuer.block(range(4096)).step(state(step, scenario), Sheet(values, values == 0))
     np.testing.assert_allclose(values.mean(axis=1), valuer.day0, rtol=0.003)
     np.testing.assert_allclose(values[3], values[0], rtol=1e-4)
     np.testing.assert_allclose(scenario.today().implied_vol[0], market.surface.surface(), atol=1e-5)
@@ -102,16 +102,14 @@ def test_the_spx_fit_leaves_little_to_carry(spx):
 
 def test_spx_options_start_inside_their_spreads_and_stay_put_for_a_day(spx):
     quotes, scenario = spx.chain, sc.Scenario(spx.model, [1 / 365], market=spx.market)
-    valuer = VanillaValuer(
-        options_on(quotes), range(len(quotes)), state(scenario.today(), scenario), sc.Pricing()
-    )
+    valuer = VanillaValuer(options_on(quotes), range(len(quotes)), state(scenario.today(), scenario))
     undiscounted = valuer.day0 / spx.market.discount(quotes.expiry)
     vols = sc.implied_vol(
         undiscounted, quotes.forward, quotes.strike, quotes.expiry, quotes.strike > quotes.forward
     )
     assert np.mean((quotes.bid <= vols) & (vols <= quotes.ask)) > 0.997
     step, values = next(scenario.steps(4096)), np.zeros((len(quotes), 4096), np.float32)
-    valuer.block(range(4096)).step(state(step, scenario), values)
+    valuer.block(range(4096)).step(state(step, scenario), Sheet(values, values == 0))
     drifts = abs(values.mean(axis=1, dtype=float) * step.discount / valuer.day0 - 1)
     lasting = quotes.expiry > 0.08
     assert drifts[lasting & (quotes.z > -4) & (quotes.z < 1)].max() < 0.005

@@ -2,7 +2,6 @@
 contract."""
 
 import pickle
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,6 +11,8 @@ from scipy.signal import fftconvolve
 from scipy.stats import norm
 
 import simcal as sc
+from simcal.simulation.steps import planner_of
+from simcal.state.moves import Move
 
 BLACK, HESTON = sc.Heston(0.04, 1, 0.04, 0, 0), sc.Heston(0.04, 1.5, 0.05, 0.5, -0.7)
 ROUGH = sc.RoughBergomi(xi=0.04, eta=1.9, rho=-0.9, hurst=0.07)
@@ -137,13 +138,9 @@ def test_day_0s_regression_follows_the_spot():
     prepared = valuation(
         [sc.European("e", **call), sc.Asian("a", fixings=1, **call)], HESTON, sc.DirectNet(sc.Heston)
     )
-    today, values = prepared.today(), np.zeros((2, 1))
+    today = planner_of(prepared).plan().today()
     for factor in (0.95, 1, 1.01):
-        moved = replace(
-            today, underlyings={name: each.bumped(factor) for name, each in today.underlyings.items()}
-        )
-        for _, valuer in prepared.prepared.valuers:
-            valuer.block(range(1)).revalue(moved, values)
+        values = today.revalue(Move(spots={"underlying": factor}))
         assert values[1] == pytest.approx(values[0], rel=0.004)
 
 

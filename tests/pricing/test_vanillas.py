@@ -7,7 +7,9 @@ import pytest
 
 import simcal as sc
 from simcal.pricing.analytic.vanillas import VanillaValuer
-from simcal.state.source import Source
+from simcal.pricing.valuer import Sheet
+from simcal.state.market import Timeline
+from simcal.state.scenario_source import ScenarioSource
 
 MARKET = sc.Market(spot=100, rate=0.03, dividend=0.01)
 SPX_HESTON = sc.Heston(0.03075, 1.583, 0.06484, 0.7489, -0.718)
@@ -20,19 +22,19 @@ QUARTERLY = sc.RoughBergomi(sc.Curve([*_EVENTS.flat, 3], [0.09, 2.0] * 8 + [0.09
 
 def states(scenario, paths):
     """Day 0, and then each date."""
-    source = Source(scenario.markets, scenario.grid, np.append(0, scenario.times))
-    return map(source.of_step, [scenario.today(), *scenario.steps(paths)])
+    source, timeline = ScenarioSource(scenario), Timeline.of_outputs(scenario.times)
+    return (source.state(step, timeline) for step in (scenario.today(), *scenario.steps(paths)))
 
 
 def valued(trades, scenario, paths):
     """The day-0 values, and (date, trade, path) of discounted values plus payments so far."""
     today, *later = states(scenario, paths)
-    valuer = VanillaValuer([trade.dated(None) for trade in trades], range(len(trades)), today, sc.Pricing())
+    valuer = VanillaValuer([trade.dated(None) for trade in trades], range(len(trades)), today)
     block, market = valuer.block(later[0].paths), scenario.markets["underlying"]
     paid, rows = np.zeros((len(trades), len(later[0].paths))), []
     for state in later:
         values = np.zeros_like(paid)
-        for flow in block.step(state, values):
+        for flow in block.step(state, Sheet(values, values == 0)):
             paid[flow.trade] += flow.amount * market.discount(flow.time)
         rows.append(paid + values * state.discount)
     return valuer.day0, np.array(rows)

@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 
 import simcal as sc
 from simcal.cli.main import app
-from simcal.pricing.regression.batches import SLOPES
+from simcal.pricing.regression import batches
 
 
 @pytest.fixture(scope="module")
@@ -143,21 +143,21 @@ def test_workers_share_the_regressions_of_greeks_and_change_no_bit(client, tmp_p
     calls = [sc.Asian(str(k), expiry=0.5, fixings=2, strike=k, option="call") for k in (95, 105)]
     book = {"portfolio": sc.Portfolio(calls, pricing=sc.Pricing(pilot_paths=256)), "chunk_size": 16}
     if stored:
-        book |= {"store": tmp_path / "run.zarr", "keep": list(SLOPES), "overwrite": True}
+        book |= {"store": tmp_path / "run.zarr", "keep": ["vega", "rate_delta"], "overwrite": True}
 
     def greeks():
         run = sc.simulate(HESTON, [0.2], 32, calibrator=sc.DirectNet(sc.Heston), **book)
-        return run[list(SLOPES)].compute()
+        return run[["vega", "rate_delta"]].compute()
 
     with dask.config.set(scheduler="sync"):
         alone = greeks()
     assert alone.vega.sum("expiry").mean() > 10
     with client.as_current():
         xr.testing.assert_equal(greeks(), alone)
-    shares, fit = [], SLOPES["vega"]
-    monkeypatch.setitem(
-        SLOPES, "vega", lambda book, rows, *rest: shares.append(rows) or fit(book, rows, *rest)
+    shares, fit = [], batches.fit_vega
+    monkeypatch.setattr(
+        batches, "fit_vega", lambda contracts, *rest: shares.append(len(contracts)) or fit(contracts, *rest)
     )
     with dask.config.set(scheduler="threads", num_workers=2):
         xr.testing.assert_equal(greeks(), alone)
-    assert sorted(map(sorted, shares)) == [[0], [1]]
+    assert shares == [1, 1]

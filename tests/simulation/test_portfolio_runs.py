@@ -8,7 +8,7 @@ import xarray as xr
 from stand_ins import HESTON, Smoother, fill_the_disk
 
 import simcal as sc
-from simcal.simulation.valuation import Valuation
+from simcal.state.scenario_source import ScenarioSource
 
 TIMES = [0.25, 0.5, 0.75, 1.0]
 MARKET = sc.Market(100, 0.02)
@@ -31,7 +31,7 @@ def simulate(**options):
 
 @pytest.fixture(scope="module")
 def valuation():
-    return Valuation(PORTFOLIO, sc.Scenario(HESTON, TIMES, market=MARKET), Smoother())
+    return sc.Valuation(PORTFOLIO, sc.Scenario(HESTON, TIMES, market=MARKET), Smoother())
 
 
 @pytest.fixture(scope="module")
@@ -89,7 +89,7 @@ def test_a_resume_keeps_the_regressions_and_a_finished_store_needs_none(run, tmp
         with pytest.raises(sc.InputError, match="No space"):
             simulate(store=tmp_path, keep=["spot"])
     (tmp_path / "spot/c/0/0").write_bytes(b"")  # its block is computed again, and counted once
-    monkeypatch.setattr(Valuation, "pilot", lambda *_: pytest.fail("prepared again"))
+    monkeypatch.setattr(ScenarioSource, "pilot", lambda *_: pytest.fail("prepared again"))
     for _ in range(2):
         stored = simulate(store=tmp_path, keep=["spot"])
         xr.testing.assert_equal(sc.exposure_of(stored), sc.exposure_of(run))

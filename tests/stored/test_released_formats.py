@@ -44,7 +44,7 @@ def test_later_runs(tmp_path, name, cva):
 def test_netted_values_format_2(tmp_path):
     stored = StoredRows.of(opened("run-format-2", tmp_path))
     rows = stored.read(np.unique(stored.entries.row), range(32))
-    assert (rows.shape, rows.sum()) == ((57, 32), pytest.approx(9180.258914751292, rel=1e-12))
+    assert (rows.shape, np.nansum(rows)) == ((57, 32), pytest.approx(9180.258914751292, rel=1e-12))
 
 
 PUT = sc.European("put", expiry=1, strike=95, option="put")

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 import xarray as xr
 
-from simcal.analyses.comparison import costs
 from simcal.calibration.protocol import FIT_OPTIONS, Calibrator
+from simcal.calibration.timing import costs
 from simcal.errors import InputError, number, whole_number
 from simcal.files import user_path
 from simcal.formats.cells import Spelling, years_of
@@ -100,7 +100,7 @@ class ScenarioFile:
             timed = [self.calibrator_name, "solver"] if self.calibrator else []
             parts = [
                 self._quotes(),
-                costs(job, {name: self.rival(name) for name in timed}),
+                costs(self.scenario, self.paths, {name: self.rival(name) for name in timed}),
             ]
             found = xr.merge(parts + ([job.monitored(self.monitor)] if self.monitor else []))
             return found.assign_attrs(scenario_file=str(self.path)) if self.path and self.portfolio else found

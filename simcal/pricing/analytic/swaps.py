@@ -9,7 +9,9 @@ A period that pays the growth G of an index from s to e at time p is worth, on a
 
 from __future__ import annotations
 
+import dataclasses
 import datetime
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -19,8 +21,9 @@ import numpy as np
 from simcal.errors import InputError
 from simcal.kernels.jit import kernel
 from simcal.market.curves import Market, tenor_shares
-from simcal.pricing.valuer import Flow, MarketState
+from simcal.pricing.valuer import Flow, MoveRegressions, Revaluation, Sheet, ValuerBlock, blank_sheet
 from simcal.scenarios.timeline import SAME_TIME
+from simcal.state.market import MarketState
 from simcal.trades.swaps import Cash, Legs
 
 _CHUNK = 2**16  # bonds x paths that are priced at once, so that they stay in the cache
@@ -48,13 +51,13 @@ class _Terms:
     def add_slopes(
         self,
         totals: np.ndarray,
-        homes: np.ndarray,
+        places: np.ndarray,
         columns: np.ndarray,
         prices: np.ndarray,
         slopes: np.ndarray,
     ) -> None:
-        """Add to `totals` (home, tenor, path) the `prices` times their log `slopes` (column, tenor)."""
-        _add_slopes(totals, homes[self._rows], self._weights, self._firsts, columns, prices, slopes)
+        """Add to `totals` (place, tenor, path) the `prices` times their log `slopes` (column, tenor)."""
+        _add_slopes(totals, places[self._rows], self._weights, self._firsts, columns, prices, slopes)
 
     def flows(self, columns: np.ndarray, amounts: np.ndarray) -> list[Flow]:
         """What the trades receive, if these keys pay `amounts` (column, path)."""
@@ -91,7 +94,7 @@ def _add_terms(
 @kernel
 def _add_slopes(
     totals: np.ndarray,
-    homes: np.ndarray,
+    places: np.ndarray,
     weights: np.ndarray,
     firsts: np.ndarray,
     columns: np.ndarray,
@@ -102,7 +105,7 @@ def _add_slopes(
         price = prices[i]
         for tenor in range(totals.shape[1]):
             for term in range(firsts[columns[i]], firsts[columns[i] + 1] if slopes[i, tenor] != 0 else 0):
-                total, weight = totals[homes[term], tenor], weights[term] * slopes[i, tenor]
+                total, weight = totals[places[term], tenor], weights[term] * slopes[i, tenor]
                 for path in range(len(total) if weight != 0 else 0):
                     total[path] += weight * price[path]
 
@@ -131,12 +134,14 @@ class _Group(NamedTuple):
 
 
 class SwapValuer:
-    """Dated `trades`, whose rows in the portfolio are `positions`. Each is valued in its own currency."""
+    """This values dated `trades`, whose rows in the portfolio are `positions`, each in its own currency."""
+
+    day0_outside = None
 
     def __init__(
         self,
         trades: Sequence[Legs],
-        positions: Any,
+        positions: Sequence[int],
         today: MarketState,
         markets: Mapping[str, Market],
         date: datetime.date | None,
@@ -162,14 +167,22 @@ class SwapValuer:
             periods = {key: _Terms(each) for key, each in sorted(found.items())}
             self.groups.append(_Group(currency, into, _Terms(cash + ahead), _Terms(cash), periods))
         self.groups.sort(key=lambda group: str(group.currency))
-        self.today = today
-        values = np.zeros((self.positions.max(initial=-1) + 1, 1))
-        self.block(range(1)).revalue(today, values)
-        self.day0, self.day0_error = values[self.positions, 0], np.zeros(len(trades))
-        self.day0_outside = np.zeros((2, len(trades)))
+        self._today, sheet = today, blank_sheet(self.positions)
+        self.block(range(1)).write(today, sheet.values)
+        self.day0 = sheet.values[self.positions, 0]
 
     def block(self, paths: range) -> SwapBlock:
-        return SwapBlock(self, paths)
+        running = [
+            [
+                RunningPeriods(terms, index, group.currency, name, name and self.markets[name])
+                for (index, name), terms in group.periods.items()
+            ]
+            for group in self.groups
+        ]
+        for each in itertools.chain(*running):
+            each.advance(self._today, -1.0)
+            each.spread(len(paths))
+        return SwapBlock(self, running, len(paths), 0.0)
 
 
 def legs_of(trade: Legs, date: datetime.date | None, spot: float) -> list[Any]:
@@ -179,23 +192,25 @@ def legs_of(trade: Legs, date: datetime.date | None, spot: float) -> list[Any]:
         raise InputError(f"trade {trade.id!r}: {error}") from None
 
 
+@dataclasses.dataclass(eq=False)
 class RunningPeriods:
     """The periods of one index that have begun and are not paid, with the log of their growth on each path.
 
     While a period accrues, that lacks the log of the index on the current date.
     """
 
-    def __init__(self, terms: _Terms, index: str, currency: str | None, name: Any, market: Any) -> None:
-        self.terms, self._index, self._currency, self._name, self._market = (
-            terms,
-            index,
-            currency,
-            name,
-            market,
-        )
-        self._columns, self._logs = np.empty(0, np.int64), np.empty((0, 0))
-        self._reinvested: Any = 0.0
-        """The log of the shares that one share has become through cash dividends."""
+    terms: _Terms
+    _index: str
+    _currency: str | None
+    _name: Any
+    _market: Any
+    _columns: np.ndarray = dataclasses.field(default_factory=lambda: np.empty(0, np.int64))
+    _logs: np.ndarray = dataclasses.field(default_factory=lambda: np.empty((0, 0)))
+    _reinvested: float | np.ndarray = 0.0
+    """The log of the shares that one share has become through cash dividends."""
+
+    def branch(self) -> RunningPeriods:
+        return dataclasses.replace(self, _logs=self._logs.copy())
 
     def _log_index(self, market: MarketState, since: float, times: np.ndarray, spots: Any = None) -> Any:
         if self._index == "overnight":
@@ -259,22 +274,17 @@ def _chunks(first: int, stop: int, paths: int) -> list[slice]:
     return [slice(start, min(start + size, stop)) for start in range(first, stop, size)]
 
 
-class SwapBlock:
-    def __init__(self, valuer: SwapValuer, paths: range) -> None:
-        self._valuer, self._time, self._count = valuer, 0.0, len(paths)
-        self._running = [
-            [
-                RunningPeriods(terms, index, group.currency, name, name and valuer.markets[name])
-                for (index, name), terms in group.periods.items()
-            ]
-            for group in valuer.groups
-        ]
-        for periods in self._running:
-            for each in periods:
-                each.advance(valuer.today, -1.0)
-                each.spread(len(paths))
+class SwapBlock(ValuerBlock):
+    def __init__(
+        self, valuer: SwapValuer, running: list[list[RunningPeriods]], paths: int, time: float
+    ) -> None:
+        self._valuer, self._running, self._count, self._time = valuer, running, paths, time
 
-    def step(self, market: MarketState, values: np.ndarray) -> list[Flow]:
+    def branch(self, chosen: np.ndarray, regressions: MoveRegressions) -> SwapBlock:
+        running = [[each.branch() for each in periods] for periods in self._running]
+        return SwapBlock(self._valuer, running, self._count, self._time)
+
+    def step(self, market: MarketState, sheet: Sheet) -> list[Flow]:
         flows: dict[tuple[int, float], Flow] = {}
         limits = np.add([self._time, market.time], SAME_TIME)
         for group, running in zip(self._valuer.groups, self._running, strict=True):
@@ -289,29 +299,35 @@ class SwapBlock:
                     if (first := flows.setdefault(flow[:2], flow)) is not flow:
                         np.add(first.amount, flow.amount, out=first.amount)
         self._time = market.time
-        self.revalue(market, values)
+        self.write(market, sheet.values)
         return list(flows.values())
 
-    def revalue(self, market: MarketState, values: np.ndarray) -> None:
-        """Write the values of the latest step's date, perhaps in a bumped market. Past fixings stay."""
+    def revalue(self, market: MarketState, sheet: Sheet, request: Revaluation) -> None:
+        self.write(market, sheet.values)
+
+    def write(self, market: MarketState, values: np.ndarray) -> None:
         values[self._valuer.positions] = 0
         for group, each in self._prices(market, values.shape[1]):
             fx = market.fx(group.currency, group.into)
             each.terms.add(values, each.columns, each.prices * fx if np.ndim(fx) else each.prices)
 
     def add_rate_deltas(
-        self, market: MarketState, tenors: np.ndarray, homes: np.ndarray, totals: Mapping[Any, np.ndarray]
+        self,
+        market: MarketState,
+        tenors: np.ndarray,
+        places: np.ndarray,
+        totals: Mapping[str | None, np.ndarray],
     ) -> None:
-        """Add each trade's derivatives by the zero rates at `tenors`, in the base currency, to its home.
+        """Add each trade's derivatives by the zero rates at `tenors`, in the base currency, to its place.
 
-        `totals` are (home, tenor, path) by currency. A bond with y years to go has d ln P = -y x the tenor's
+        `totals` are (place, tenor, path) by currency. A bond with y years to go has d ln P = -y x the tenor's
         share of y.
         """
         for group, each in self._prices(market, len(market.paths)):
             years = ((times - market.time, power) for times, power in each.bonds)
             slopes: Any = sum(-(power * y)[:, None] * tenor_shares(y, tenors) for y, power in years)
             prices = each.prices * (market.fx(group.currency) * np.ones(len(market.paths)))
-            each.terms.add_slopes(totals[group.currency], homes, each.columns, prices, slopes)
+            each.terms.add_slopes(totals[group.currency], places, each.columns, prices, slopes)
 
     def _prices(self, market: MarketState, paths: int) -> Iterator[tuple[_Group, _Prices]]:
         for group, running in zip(self._valuer.groups, self._running, strict=True):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,19 +12,19 @@ import numpy as np
 from simcal.errors import InputError
 from simcal.pricing.analytic.columns import Columns, Forwards, Options
 from simcal.pricing.analytic.variance_swaps import Accrual
-from simcal.pricing.valuer import Flow, MarketState
+from simcal.pricing.valuer import Flow, MoveRegressions, Revaluation, Sheet, ValuerBlock, blank_sheet
 from simcal.scenarios.timeline import SAME_TIME
-from simcal.trades.portfolio import Pricing
+from simcal.state.market import MarketState
 from simcal.trades.trades import Trade
 
 
 class VanillaValuer:
-    """Dated `trades` that need no model, whose rows in the portfolio are `positions`.
+    """This values dated `trades` that need no model, whose rows in the portfolio are `positions`.
 
     A trade's value depends on its own terms and the market, and on nothing else in the book.
     """
 
-    def __init__(self, trades: Sequence[Any], positions: Any, today: MarketState, pricing: Pricing) -> None:
+    def __init__(self, trades: Sequence[Any], positions: Sequence[int], today: MarketState) -> None:
         self.positions = np.asarray(positions, np.int64)
         self.columns: list[tuple[str, Columns, list[int]]] = []
         """Each with its underlying and its rows."""
@@ -44,49 +45,43 @@ class VanillaValuer:
             rows, kind = self.positions[members], Forwards if linear else Options
             columns = kind([trades[i] for i in members], rows, today.underlyings[name])
             self.columns.append((name, columns, rows.tolist()))
-        block, values = self.block(range(1)), np.zeros((self.positions.max(initial=-1) + 1, 1))
-        block.step(today, values)
-        self.day0, self.day0_error = values[self.positions, 0], np.zeros(len(trades))
-        self.day0_outside = np.zeros((2, len(trades))) if block.outside is None else block.outside[..., 0]
+        sheet = blank_sheet(self.positions)
+        self.block(range(1)).step(today, sheet)
+        self.day0 = sheet.values[self.positions, 0]
+        self.day0_outside = None if sheet.outside is None else sheet.outside[:, self.positions, 0]
 
     def block(self, paths: range) -> VanillaBlock:
-        return VanillaBlock(self, paths)
+        return VanillaBlock(len(paths), 0.0, self.columns, self.singles, dict(self.accruals), [])
 
 
-class VanillaBlock:
-    """A `ValuerBlock` for the trades of a `VanillaValuer`."""
+@dataclass(eq=False)
+class VanillaBlock(ValuerBlock):
+    """The trades of a `VanillaValuer` after the date `_time`. The rows of those that have paid stay 0."""
 
-    def __init__(self, valuer: VanillaValuer, paths: range) -> None:
-        self._valuer, self._paths, self._time = valuer, paths, 0.0
-        self._accruals, self._singles = dict(valuer.accruals), list(valuer.singles)
-        self._columns = valuer.columns
-        self._owed: list[tuple[str, Flow]] = []
-        """Payments that are fixed and not yet due, with their underlying."""
-        self.outside: np.ndarray | None = None
-        """On a host's surfaces, (2, trade, path) in the order of the valuer's positions: the shares of the
-        latest values that were read beyond the strikes, and below the shortest expiry."""
+    _paths: int
+    _time: float
+    _columns: list[tuple[str, Columns, list[int]]]
+    _singles: list[tuple[int, str, Any]]
+    _accruals: dict[int, Accrual]
+    _owed: list[tuple[str, Flow]]
+    """Payments that are fixed and not yet due, with their underlying."""
 
-    def keep(self, rows: Collection[int]) -> None:
-        """From now on, only the trades in `rows` need be valued."""
-        self._columns = [each for each in self._columns if any(row in rows for row in each[2])]
-        self._singles = [each for each in self._singles if each[0] in rows]
+    def branch(self, chosen: np.ndarray, regressions: MoveRegressions) -> VanillaBlock:
+        columns = [each for each in self._columns if chosen[each[2]].any()]
+        singles = [each for each in self._singles if chosen[each[0]]]
+        return VanillaBlock(self._paths, self._time, columns, singles, dict(self._accruals), list(self._owed))
 
-    def step(self, market: MarketState, values: np.ndarray) -> list[Flow]:
+    def step(self, market: MarketState, sheet: Sheet) -> list[Flow]:
         self._fix(market)
         paid = [flow for _, flow in self._owed if flow.time <= market.time + SAME_TIME]
         self._owed = [each for each in self._owed if each[1].time > market.time + SAME_TIME]
-        hosted = any(each.on_grid for each in market.underlyings.values())
-        outside = np.zeros((2, *values.shape), np.float32) if hosted else None
-        self._write(market, values, outside)
-        self.outside = None if outside is None else outside[:, self._valuer.positions]
+        if sheet.outside is None and any(each.on_grid for each in market.underlyings.values()):
+            sheet.outside = np.zeros((2, *sheet.values.shape), np.float32)
+        self._write(market, sheet.values, sheet.outside)
         return paid
 
-    def revalue(self, market: MarketState, values: np.ndarray) -> None:
-        """Write the values of the latest step's date again, in a bumped market. Past fixings stay.
-
-        As in `step`, the rows of trades that have paid are left alone.
-        """
-        self._write(market, values, None)
+    def revalue(self, market: MarketState, sheet: Sheet, request: Revaluation) -> None:
+        self._write(market, sheet.values, None)
 
     def _fix(self, market: MarketState) -> None:
         """Take in the fixings since the previous date, and note what the trades that expired will pay."""
@@ -126,8 +121,8 @@ class VanillaBlock:
             values[flow.trade] = market.underlyings[name].discount(flow.time) * flow.amount
 
     def _times_quantity(self, trade: Trade, unit: Any, what: str) -> np.ndarray:
-        """quantity x `unit` on every path. A user's pricer may give anything, so `unit` is checked."""
-        unit, count = np.asarray(unit), len(self._paths)
+        """Return quantity x `unit` on every path, after checking what a user's pricer gave."""
+        unit, count = np.asarray(unit), self._paths
         if (
             unit.dtype.kind not in "biuf"
             or unit.shape not in ((), (1,), (count,))

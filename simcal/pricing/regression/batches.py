@@ -2,178 +2,175 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, MutableMapping
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol, TypeVar
 
 import numpy as np
 
-from simcal.pricing.regression.contracts import (
-    ContractValuer,
-    rate_regressions,
-    simulated_day0,
-    vega_regressions,
-)
-from simcal.pricing.regression.rate_slopes import Slopes
-from simcal.pricing.regression.vega import VegaRegressions
-from simcal.pricing.valuer import MarketState
-from simcal.pricing.valuers import viewpoint
-from simcal.simulation.book import Book
-from simcal.simulation.identity import digest
-from simcal.state.fits import Fits
+from simcal.pricing.regression.contracts import ContractValuer, simulated_day0
+from simcal.pricing.regression.prepared import PreparedContract, RegressionDate
+from simcal.pricing.regression.sweep import fit_rate_slopes, fit_values, fit_vega
+from simcal.pricing.regression.value_function import Regression
+from simcal.pricing.setup import Setup
+from simcal.pricing.valuer import MoveRegressions
+from simcal.pricing.valuers import Batch, Regressions, payment_currency_view, traced_contracts
 from simcal.state.pilot import Need, Pilot
-from simcal.state.scatter import ScatteringRecalibration
-from simcal.state.shifted_fits import ShiftedPilot
-from simcal.trades.portfolio import Pricing
 
+S = TypeVar("S")
+T = TypeVar("T")
+R = TypeVar("R")
 Arrays = dict[str, np.ndarray]
-Batch = tuple[int, ...]
-"""The rows of some trades that share inner paths."""
-Regressions = dict[Batch, Arrays]
-Run = Callable[[Callable[[Any, Any], Any], list[Any]], Iterable[Any]]
-"""`run(task, items)` gives `task(book, item)` for each item in order, wherever it computes them."""
-_BATCH = 16  # trades that one task prepares
+Recording = Callable[[Setup, set[Need]], Pilot]
+# Trades that one task prepares: enough to share inner paths, and few enough to keep the workers even.
+# examples/benchmarks/portfolio_bank.py checks the time.
+_BATCH_TRADES = 16
 
 
-def batches(book: Book, workers: int = 1) -> list[Batch]:
-    """The trades that need a model, largest batch first."""
-    groups = defaultdict(list)
-    for row, trade in book.trades_to_value:
-        if trade.needs_model:
-            grid, currency = book.calibration.grid_for(trade.end), book.denominations.trades[row]
-            groups[book.underlyings[row], grid, currency, trade.composite].append(row)
-    size = min(_BATCH, math.ceil(sum(map(len, groups.values())) / workers))
+class Executor(Protocol):
+    @property
+    def workers(self) -> int: ...
+
+    def map(self, task: Callable[[S, T], R], shared: S, items: Sequence[T]) -> Iterable[R]:
+        """Yield `task(shared, item)` for each item in order, wherever it is computed."""
+
+
+class Saved(Protocol):
+    """Sets of arrays by name, which outlast an interrupted run."""
+
+    def get(self, name: str, /) -> Arrays | None: ...
+
+    def __setitem__(self, name: str, arrays: Arrays, /) -> None: ...
+
+
+@dataclass(frozen=True)
+class Wants:
+    """What a measure needs of a run, beyond the trades' values."""
+
+    vega: bool = False
+    """The regressions that value contracts when the vols move."""
+    rate_rows: frozenset[int] = frozenset()
+    """The trades that are valued when the rates move."""
+    later_rows: frozenset[int] = frozenset()
+    """The trades that are valued in markets that may follow a date."""
+    all_underlyings: bool = False
+    """Whether it reads underlyings that no trade needs."""
+
+    def __or__(self, other: Wants) -> Wants:
+        return Wants(
+            self.vega or other.vega,
+            self.rate_rows | other.rate_rows,
+            self.later_rows | other.later_rows,
+            self.all_underlyings or other.all_underlyings,
+        )
+
+
+def batches(setup: Setup, workers: int = 1, among: Collection[int] | None = None) -> list[Batch]:
+    """Group the trades that need a model, or those `among` them, with the largest batch first."""
+    book, groups = setup.book, defaultdict(list)
+    for row in (row for row in book.modelled if among is None or row in among):
+        trade = book.trades[row]
+        grid = setup.calibration.grid_for(trade.end)
+        groups[book.underlyings[row], grid, book.currency(row), trade.composite].append(row)
+    size = min(_BATCH_TRADES, math.ceil(sum(map(len, groups.values())) / workers))
     found = [part for each in groups.values() for part in np.array_split(each, math.ceil(len(each) / size))]
     return sorted((tuple(part.tolist()) for part in found), key=len, reverse=True)
 
 
-def fit_batches(book: Book, run: Run, workers: int, saved: MutableMapping[str, Arrays]) -> Regressions:
-    """Fit through `run` all that is not `saved` already, and add it to that."""
-    keys = {batch: digest(batch) for batch in batches(book, workers)}
-    found = {batch: arrays for batch, key in keys.items() if (arrays := saved.get(key))}
-    missing = [batch for batch in keys if batch not in found]
-    record = _scattered_pairs if book.scatters_pilot else _pilot
-    tasks = list(pilot_of(book, missing, run, record).items())
-    for batch, arrays in zip(missing, run(fit_batch, tasks), strict=True):
-        found[batch] = saved[keys[batch]] = arrays
-    return {batch: found[batch] for batch in keys}
+def record_pilot(
+    setup: Setup, needs: set[Need], shifted: bool = False, scattered: bool = False, paths: int | None = None
+) -> Pilot:
+    """Record one underlying's nodes, by default on as many paths as the portfolio asks for."""
+    source, paths = setup.source, setup.book.portfolio.pricing.pilot_paths if paths is None else paths
+    calibration = replace(setup.calibration, scatter_seed=source.seed) if scattered else setup.calibration
+    return source.pilot(setup.timeline, calibration, needs, paths, shifted)
 
 
-def fit_vega_batches(book: Book, rows: Collection[int], run: Run, workers: int) -> dict[int, VegaRegressions]:
-    """By row. Without a calibrator no model follows the vols, and there are none."""
-    chosen = _batches_of(book, rows, workers) if book.calibrator is not None else []
-    record = functools.partial(_pilot, shifted=True)
-    return _by_row(chosen, run(_fit_vega_batch, list(pilot_of(book, chosen, run, record).items())))
+def _scattered_pairs(setup: Setup, needs: set[Need]) -> Pilot:
+    """Record the nodes with their own models, and as partners the models of their scattered surfaces."""
+    return replace(record_pilot(setup, needs), shifted=record_pilot(setup, needs, scattered=True).tracks)
 
 
-def fit_rate_batches(book: Book, rows: Collection[int], run: Run, workers: int) -> dict[int, Slopes]:
-    """By row, for those of `rows` that need a model."""
-    chosen = _batches_of(book, rows, workers)
-    return _by_row(chosen, run(_fit_rate_batch, list(pilot_of(book, chosen, run).items())))
-
-
-SLOPES: dict[str, Callable[..., dict[int, Any]]] = {"vega": fit_vega_batches, "rate_delta": fit_rate_batches}
-"""The Greeks that need regressions of their own."""
-
-
-def fit_wide_batches(book: Book, rows: Collection[int], run: Run, workers: int) -> dict[int, Any]:
-    """By row, regressions that also hold for surfaces that no node has."""
-    chosen = _batches_of(book, rows, workers)
-    return _by_row(chosen, run(_fit_wide_batch, list(pilot_of(book, chosen, run, _scattered_pairs).items())))
-
-
-def _batches_of(book: Book, rows: Collection[int], workers: int) -> list[Batch]:
-    parts = (tuple(row for row in batch if row in rows) for batch in batches(book, workers))
-    return list(filter(None, parts))
-
-
-def _by_row(chosen: list[Batch], found: Iterable[list[Any]]) -> dict[int, Any]:
-    return dict(zip(itertools.chain(*chosen), itertools.chain(*found), strict=True))
-
-
-def _pilot(book: Book, needs: set[Need], shifted: bool = False) -> Pilot:
-    return book.pilot(needs, shifted)
-
-
-def _scattered_pairs(book: Book, needs: set[Need]) -> Pilot:
-    """The nodes with their own models, and as partners those of their scattered surfaces."""
-    plain, scattered = copy.copy(book), copy.copy(book)
-    plain.scatters_pilot, scattered.scatters_pilot = False, True
-    return replace(plain.pilot(needs), shifted=scattered.pilot(needs).tracks)
-
-
-def pilot_of(
-    book: Book, chosen: list[Batch], run: Run, record: Callable[..., Pilot] = _pilot
-) -> dict[Batch, Pilot]:
-    """For each batch, the pilot of its underlyings. Each of those is recorded once."""
-    needs = defaultdict[str, set[Need]](set)
-    for row in (row for batch in chosen for row in batch):
+def pilots_of(
+    setup: Setup, chosen: Sequence[Batch], executor: Executor, record: Recording = record_pilot
+) -> list[tuple[Batch, Pilot]]:
+    """Pair each batch with the pilot of its underlyings. Each of those is recorded once."""
+    book, needs = setup.book, defaultdict[str, set[Need]](set)
+    for row in itertools.chain(*chosen):
         for name in book.underlyings[row]:
-            needs[name].add((name, book.portfolio.trades[row].end))
-    pilots = dict(zip(needs, run(record, list(needs.values())), strict=True))
-    return {batch: Pilot.joined([pilots[name] for name in book.underlyings[batch[0]]]) for batch in chosen}
+            needs[name].add((name, book.trades[row].end))
+    pilots = dict(zip(needs, executor.map(record, setup, list(needs.values())), strict=True))
+    return [(batch, Pilot.joined([pilots[name] for name in book.underlyings[batch[0]]])) for batch in chosen]
 
 
-def _settings(book: Book, batch: Batch) -> tuple[MarketState, np.ndarray, Any, Pricing, int, bool]:
-    """The arguments of `ContractValuer.prepare` that follow the pilot."""
-    today, own_dates = viewpoint(book, batch)(book.today()), book.netting.own_dates(np.array(batch))
-    return today, own_dates, book.correlations, book.portfolio.pricing, book.seed, book.every_date
+def fit_value_regressions(setup: Setup, executor: Executor, saved: Saved, scattered: bool) -> Regressions:
+    """Fit all that is not `saved` already, and add it to that.
+
+    If `scattered`, the regressions also hold for surfaces that no node has.
+    """
+    names = {batch: "trades-" + "-".join(map(str, batch)) for batch in batches(setup, executor.workers)}
+    found = {batch: arrays for batch, name in names.items() if (arrays := saved.get(name))}
+    missing = [batch for batch in names if batch not in found]
+    tasks = pilots_of(setup, missing, executor, _scattered_pairs if scattered else record_pilot)
+    for batch, arrays in zip(missing, executor.map(fit_batch, setup, tasks), strict=True):
+        found[batch] = saved[names[batch]] = arrays
+    return {batch: found[batch] for batch in names}
 
 
-def _fit_vega_batch(book: Book, task: tuple[Batch, Pilot]) -> list[VegaRegressions]:
-    batch, pilot = task
-    return vega_regressions([book.portfolio.trades[row] for row in batch], pilot, *_settings(book, batch))
-
-
-def _fit_rate_batch(book: Book, task: tuple[Batch, Pilot]) -> list[Slopes]:
-    batch, pilot = task
-    return rate_regressions([book.portfolio.trades[row] for row in batch], pilot, *_settings(book, batch))
-
-
-def _fit_wide_batch(book: Book, task: tuple[Batch, Pilot]) -> list[Any]:
-    batch, pilot = task
-    trades = [book.portfolio.trades[row] for row in batch]
-    valuer = ContractValuer.prepare(trades, np.array(batch), pilot, *_settings(book, batch))
-    return [each.regressions for each in valuer.prepared]
-
-
-def fit_batch(book: Book, task: tuple[Batch, Pilot]) -> Arrays:
-    """The regressions, and as "figures" day 0's value, its gap to the scenario model's, and their errors."""
-    (batch, pilot), pricing = task, book.portfolio.pricing
-    trades, view = [book.portfolio.trades[row] for row in batch], viewpoint(book, batch)
-    valuer = ContractValuer.prepare(trades, np.array(batch), pilot, *_settings(book, batch))
-    true = np.full((2, len(batch)), np.nan)
-    if book.calibrator is not None and not book.hosted and not book.scatters_pilot:
-        unfitted = replace(book.calibration, calibrator=None, starts={})
-        world = unfitted.on_day_0(book.observed_today()).market()
-        true = simulated_day0(trades, view(world), book.correlations, pricing, book.seed)
+def fit_batch(setup: Setup, task: tuple[Batch, Pilot]) -> Arrays:
+    """Return the regressions and, as "figures", day 0's value, its gap to the world's, and their errors."""
+    (batch, pilot), rows, source = task, np.array(task[0]), setup.source
+    view = payment_currency_view(setup, batch)
+    today, true = view(setup.today()), np.full((2, len(batch)), np.nan)
+    valuer = ContractValuer.fit(
+        traced_contracts(setup, batch, today), rows, pilot, setup.date_roles(rows), today
+    )
+    compares = setup.calibration.calibrator is not None and not pilot.shifted
+    if compares and (world := source.world_today(setup.calibration)):
+        trades, pricing = [setup.book.trades[row] for row in batch], setup.book.portfolio.pricing
+        true = simulated_day0(trades, view(world), source.driver_correlations, pricing, source.seed)
     figures = valuer.day0, valuer.day0_error, valuer.day0 - true[0], np.hypot(valuer.day0_error, true[1])
     return valuer.to_arrays() | {"figures": np.array(figures)}
 
 
-def record_pilot(book: Book, states: Iterator[MarketState], needs: set[Need], shifted: bool) -> Pilot:
-    """From the pilot paths' observed `states` on the dates that every book has."""
-    calibration = book.calibration
-    keys = {(name, calibration.grid_for(expiry)) for name, expiry in needs}
-    until, starts = {key: end for key, end in calibration.until.items() if key in keys}, calibration.starts
-    if book.scatters_pilot:
-        starts = {key: ScatteringRecalibration(each, book.seed, key[0]) for key, each in starts.items()}
-    fits = Fits(replace(calibration, until=until, starts=starts))
-    partners = ShiftedPilot(book, needs) if shifted else None
+def fit_move_regressions(
+    setup: Setup,
+    wants: Wants,
+    known: MoveRegressions,
+    executor: Executor,
+    among: Collection[int] | None = None,
+) -> MoveRegressions:
+    """Fit those that are wanted and not yet `known`, for all trades or for those `among` them."""
+    rows = set(setup.book.modelled if among is None else among)
 
-    def fitted() -> Iterator[MarketState]:
-        yield book.today()
-        for observed in states if book.portfolio.pricing.pilot_paths else ():
-            models = fits.step(observed)
-            if partners and observed.index and book.is_shared[observed.index]:
-                partners.add(models, observed.time)
-            if observed.index:
-                yield models.market()
+    def by_row(fit: Callable[..., list[R]], wanted: set[int], record: Recording) -> dict[int, R]:
+        chosen = batches(setup, executor.workers, wanted) if wanted else []
+        found = executor.map(
+            functools.partial(_swept, fit), setup, pilots_of(setup, chosen, executor, record)
+        )
+        return dict(zip(itertools.chain(*chosen), itertools.chain(*found), strict=True))
 
-    pilot = Pilot.record(fitted(), book.netting.dates, book.is_shared, needs)
-    return partners.attached(pilot) if partners else pilot
+    # Without a calibrator no model follows the vols.
+    vega_rows = rows if wants.vega and setup.calibration.calibrator is not None else set()
+    wide_rows = set(filter(setup.keeps_parameters, rows & wants.later_rows))
+    return MoveRegressions(
+        by_row(fit_vega, vega_rows - known.vega.keys(), functools.partial(record_pilot, shifted=True)),
+        by_row(fit_rate_slopes, (rows & wants.rate_rows) - known.rates.keys(), record_pilot),
+        by_row(_fit_wide, wide_rows - known.wide.keys(), _scattered_pairs),
+    )
+
+
+def _swept(fit: Callable[..., list[R]], setup: Setup, task: tuple[Batch, Pilot]) -> list[R]:
+    batch, pilot = task
+    contracts = traced_contracts(setup, batch, payment_currency_view(setup, batch)(setup.today()))
+    return fit(contracts, pilot, setup.date_roles(np.array(batch)))
+
+
+def _fit_wide(
+    contracts: Sequence[PreparedContract], pilot: Pilot, roles: np.ndarray
+) -> list[dict[RegressionDate, Regression]]:
+    return [each.regressions if each else {} for each in fit_values(contracts, pilot, roles)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import copy
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,15 +17,17 @@ from simcal.pricing.regression.prepared import PreparedContract, RegressionDate,
 from simcal.pricing.regression.rate_slopes import RateLine, Slopes, basket_shares
 from simcal.pricing.regression.value_function import Regression, continuation_value, is_exercised
 from simcal.pricing.regression.vega import vega_horizon
-from simcal.pricing.valuer import MarketState
 from simcal.scenarios.timeline import SAME_TIME
+from simcal.state.market import MarketState
 from simcal.state.pilot import by_path, rate_shifts
-from simcal.state.snapshot import Factors
+from simcal.state.snapshot import Factors, Snapshot
 from simcal.trades.expressions import Expression
 from simcal.trades.program import CASH, OPTION, VANILLA, Program
 
-_ALMOST_NOTHING = 1e-20
-_OWN_SIMULATION = 8  # times the inner paths, for a node that the regression does not cover
+# Times the inner paths for a node that no regression covers, since its noise is not averaged away.
+# examples/benchmarks/portfolio_nested.py checks the exposures.
+_OWN_SIMULATION = 8
+Regressions = dict[RegressionDate, Regression]
 
 
 class PaddedMarket:
@@ -48,7 +50,7 @@ class PaddedMarket:
         return self._cache[names]
 
     def fixings(self, names: tuple[str, ...], times: np.ndarray) -> np.ndarray:
-        """(underlying, time, path), at some of the `due` times."""
+        """Return the spots (underlying, time, path) at some of the `due` times."""
         out = np.empty((len(names), len(times), padded(self.count, WIDTH)), np.float32)
         for name, rows in zip(names, out, strict=True):
             if name not in self._cache:
@@ -65,7 +67,7 @@ class PaddedMarket:
     def features(
         self, names: tuple[str, ...], expiry: float, remaining: float
     ) -> tuple[np.ndarray, np.ndarray]:
-        """`Models.features`, and their lowest and highest values (2, underlying, feature)."""
+        """Return `Models.features`, and their lowest and highest values (2, underlying, feature)."""
         models = [self.models(name, expiry) for name in names]
         known = self.market.underlyings[names[0]].from_models if len(names) == 1 else self._cache
         if (key := (*models, horizons(remaining))) not in known:
@@ -78,39 +80,45 @@ class PaddedMarket:
         return known[key]
 
 
-class Ledger:
-    """One contract on one block of paths. Call `advance` and then `value` on each date in turn."""
+@dataclass(eq=False)
+class ContractState:
+    """One contract on one block of paths. Call `advance` on each date in turn, and then read its value."""
 
-    def __init__(self, prepared: PreparedContract, paths: range) -> None:
-        self._prepared, self._paths = prepared, paths
-        self.program: Program = prepared.program
-        self._names, self._trade = prepared.basket.names, self.program.trade
-        self._registers = np.zeros(
-            (self.program.registers + 1 + len(self._names), padded(len(paths), WIDTH)), "f4"
-        )
-        self._position, self._shifted = 0, False
-        self.simulated_nodes: np.ndarray | None = None
-        """If given, a mask of the nodes to value by nested Monte Carlo, in place of those `uncovered`."""
-        self.wider: dict[RegressionDate, Regression] | None = None
-        """If given, regressions to try on the nodes that are `uncovered`, before nested Monte Carlo."""
-        self._rate_line: RateLine | None = None
-        self._earlier: PaddedMarket | None = None
-        """The latest date that the trade would have in any book, or None for day 0."""
-        self._owed: list[tuple[float, np.ndarray]] = []
-        """Payments per unit that are fixed and not yet due."""
-        vanilla = self.program.vanilla
+    _prepared: PreparedContract
+    _paths: range
+    _registers: np.ndarray
+    """The program's registers, and then how far the nodes' interest and growth rates are from day 0's."""
+    _weights: np.ndarray
+    """Of each of the program's outputs in a payment."""
+    _owed: list[tuple[float, np.ndarray]]
+    """Payments per unit that are fixed and not yet due."""
+    _position: int = 0
+    _shifted: bool = False
+    """Whether the nodes' curves have ever differed from those that day 0 implied."""
+    _earlier: PaddedMarket | None = None
+    """The latest date that the trade would have in any book, or None for day 0."""
+
+    def __post_init__(self) -> None:
+        self.program: Program = self._prepared.program
+        self._names, self._trade = self._prepared.basket.names, self.program.trade
+
+    @classmethod
+    def on_day_0(cls, prepared: PreparedContract, paths: range) -> ContractState:
+        program, vanilla = prepared.program, prepared.program.vanilla
+        registers = np.zeros((program.registers + 1 + len(program.names), padded(len(paths), WIDTH)), "f4")
         sizes = np.array([1.0, vanilla.quantity if vanilla else 0, vanilla.held if vanilla else 0, 0])
-        self._weights = sizes[self.program.kinds, None].repeat(2, axis=1).astype(np.float32)
-        self._run(self.program.position_after(0.0), None)
+        state = cls(prepared, paths, registers, sizes[program.kinds, None].repeat(2, axis=1).astype("f4"), [])
+        state._run(program.position_after(0.0), None)
+        return state
+
+    def branch(self) -> ContractState:
+        """Return a copy that can be advanced without a trace here."""
+        return replace(self, _registers=self._registers.copy(), _owed=list(self._owed))
 
     @property
     def is_settled(self) -> bool:
         """Whether every payment is known."""
         return self._position == len(self.program.times)
-
-    def use(self, regressions: dict[RegressionDate, Regression]) -> None:
-        """From now on, read other regressions of the same contract."""
-        self._prepared = self._prepared._replace(regressions=regressions)
 
     def _run(self, stop: int, nodes: PaddedMarket | None) -> None:
         program, start = self.program, self._position
@@ -174,7 +182,7 @@ class Ledger:
         registers[program.codes[position, 1]], self._position = used, position + 1
 
     def _moved_models(self, earlier: PaddedMarket | None, spots: np.ndarray, time: float) -> Models:
-        """Between two dates: the earlier date's models, driven along a straight line to `spots`.
+        """Return, between two dates, the earlier date's models, driven along a straight line to `spots`.
 
         The later date's models would let the holder see ahead, and the earlier ones as they are would miss
         that vols rise as spots fall.
@@ -201,27 +209,20 @@ class Ledger:
         models.advance(times, normals, last[:0])
         return models
 
-    def value(self, nodes: PaddedMarket, parts: np.ndarray | None = None) -> np.ndarray:
-        """quantity x (the discounted payments that are fixed and not yet due + the value of the rest).
-
-        `parts`, if given, stand in for the regression's.
-        """
+    def value(self, nodes: PaddedMarket, parts: np.ndarray | None) -> np.ndarray:
+        """Return quantity x (the discounted payments that are fixed and not due + the value of `parts`)."""
         market = nodes.market.underlyings[self._names[0]]
         total = np.zeros(nodes.count)
         for time, amount in self._owed:
             total += market.discount(time) * amount
         if not self.is_settled:
-            parts = self._parts(nodes) if parts is None else parts
             if parts is None:
                 return np.zeros(nodes.count)
             total += self._on_surface(parts, market) if self.program.vanilla else parts[CASH]
-            # A value of exactly 0 tells the run that a trade has ended.
-            holds_option = self.program.vanilla and self.program.vanilla.held
-            total += _ALMOST_NOTHING * (1.0 if holds_option else self.alive())
         return total * self._trade.quantity
 
-    def _on_surface(self, parts: np.ndarray, market: Any) -> np.ndarray:
-        """The value with the contract's option priced by the node's surface.
+    def _on_surface(self, parts: np.ndarray, market: Snapshot) -> np.ndarray:
+        """Return the value with the contract's option priced by the node's surface.
 
         The model says which share of the option will be paid, and the surface gives its `price`:
 
@@ -247,48 +248,65 @@ class Ledger:
         if not quantity:
             return parts[CASH] + held * price
         if program.only_exercise and program.decisions:
-            alive = self.alive()
+            alive = self._goes_on()
             rights = continuation_value(program, parts) - quantity * parts[VANILLA]
             return alive * (rights + quantity * price) + held * price
         with np.errstate(all="ignore"):
             share = np.where(parts[OPTION] != 0, parts[OPTION] / parts[VANILLA], 0).clip(0, 1)
         return parts[CASH] + (quantity * share + held) * price
 
-    def alive(self) -> Any:
-        """1 on the paths where the trade has not ended, and otherwise 0."""
+    def exists(self) -> np.ndarray | bool:
+        """Return where the trade may still pay: it goes on, holds an option, or owes an amount."""
+        holds_option = bool(self.program.vanilla and self.program.vanilla.held)
+        exists = not self.is_settled and (holds_option or self._goes_on() != 0)
+        for _, amount in self._owed:
+            exists = exists | (amount != 0)
+        return exists
+
+    def _goes_on(self) -> np.ndarray | float:
+        """Return 1 on the paths where the trade has not ended early, and otherwise 0."""
         register = self.program.alive_register(self._position)
         return self._registers[register, : len(self._paths)] if register >= 0 else 1.0
 
-    def _parts(self, nodes: PaddedMarket) -> np.ndarray | None:
-        """(part, path), or None on a date for which no regression was asked."""
+    def parts(
+        self,
+        nodes: PaddedMarket,
+        regressions: Regressions | None = None,
+        *,
+        wider: Regressions | None = None,
+        line: RateLine | None = None,
+        nested: np.ndarray | None = None,
+    ) -> np.ndarray | None:
+        """Return the value's parts (part, path), or None if it is settled or this date has no regression.
+
+        They are read from the trade's own `regressions` unless others are given, or else along a rate `line`.
+        The nodes in the mask `nested`, by default the `uncovered` ones, are read from the `wider` regressions
+        if there are any, and are otherwise simulated.
+        """
         program, prepared, count = self.program, self._prepared, nodes.count
+        if self.is_settled:
+            return None
         if not program.needs_model:
             return np.zeros((1, count))
         self._set_rate_shifts(nodes.market)
+        regressions = prepared.regressions if regressions is None else regressions
         parts, paths = np.zeros((part_count(program), count)), prepared.pricing.inner_paths
         if prepared.is_regressed:
-            if (regression := prepared.regressions.get(self._knot(nodes))) is None:
+            if (regression := regressions.get(self._regression_date(nodes))) is None:
                 return None
-            parts = (
-                self._rate_line.at(self._rate_shifts) if self._rate_line else self._read(regression, nodes)
-            )
+            parts = line.at(self._rate_shifts) if line else self._read(regression, nodes)
             regression.signed(parts[:1])
             paths *= _OWN_SIMULATION
-        chosen = np.flatnonzero(
-            self.uncovered(nodes) if self.simulated_nodes is None else self.simulated_nodes
-        )
-        if len(chosen) and self.wider:
-            other = copy.copy(self)
-            other.use(self.wider)
-            other.wider = None
-            parts[:, chosen] = other._parts(nodes)[:, chosen]  # type: ignore[index]
+        chosen = np.flatnonzero(self.uncovered(nodes, regressions) if nested is None else nested)
+        if len(chosen) and wider:
+            parts[:, chosen] = np.asarray(self.parts(nodes, wider))[:, chosen]
             return parts
         nodes.market.counts["beyond_pilot" if program.decisions else "inner_simulation"] += len(chosen)
         if len(chosen) and not program.decisions:
             parts[:, chosen] = self.simulated(nodes, chosen, paths)[0]
         return parts
 
-    def _knot(self, nodes: PaddedMarket) -> RegressionDate:
+    def _regression_date(self, nodes: PaddedMarket) -> RegressionDate:
         return RegressionDate(self._position, nodes.market.time)
 
     def _features(self, nodes: PaddedMarket) -> tuple[np.ndarray, np.ndarray]:
@@ -300,35 +318,35 @@ class Ledger:
             parts[:VANILLA] *= self._registers[regression.alive]
         return parts[:, : nodes.count]
 
-    def follow_rates(self, nodes: PaddedMarket, slopes: Slopes) -> None:
-        """From now on, other curves on this date move the regression's parts along `slopes`."""
-        if (knot := self._knot(nodes)) not in slopes:
-            return
+    def rate_line(self, nodes: PaddedMarket, slopes: Slopes) -> tuple[RateLine, np.ndarray] | None:
+        """Return how other curves move this date's parts, and the `uncovered` nodes."""
+        if (place := self._regression_date(nodes)) not in slopes:
+            return None
         self._set_rate_shifts(nodes.market)
-        regression = self._prepared.regressions[knot]
-        parts, *by_rate = (self._read(each, nodes) for each in (regression, *slopes[knot]))
+        regression = self._prepared.regressions[place]
+        parts, *by_rate = (self._read(each, nodes) for each in (regression, *slopes[place]))
         if len(by_rate) <= len(self._names):
             described = nodes.spots(self._names), self._features(nodes)[0], self._registers
             by_rate[1:] = basket_shares(regression, *described)[..., : nodes.count] * by_rate[1]
-        self._rate_line = RateLine(self._rate_shifts.copy(), parts, np.array(by_rate))
-        self.simulated_nodes = self.uncovered(nodes)
+        line = RateLine(self._rate_shifts.copy(), parts, np.array(by_rate))
+        return line, self.uncovered(nodes, self._prepared.regressions)
 
-    def uncovered(self, nodes: PaddedMarket) -> np.ndarray:
-        """A mask of the nodes where the trade is alive, and no regression is to be trusted."""
+    def uncovered(self, nodes: PaddedMarket, regressions: Regressions) -> np.ndarray:
+        """Return a mask of the nodes where the trade goes on, and no regression is to be trusted."""
         beyond = np.full(nodes.count, not self._prepared.is_regressed)
-        if regression := self._prepared.regressions.get(self._knot(nodes)):
+        if regression := regressions.get(self._regression_date(nodes)):
             (features, extremes), (low, high) = self._features(nodes), regression.limits
             if not (self._shifted or (extremes[0] < low).any() or (extremes[1] > high).any()):
                 return beyond
             outside = ((features < low[..., None]) | (features > high[..., None])).any(axis=(0, 1))
             outside |= (abs(self._registers[self.program.registers :]) > regression.most_shift).any(axis=0)
             beyond = outside[: nodes.count]
-        return beyond & (self.alive() != 0) & self.program.needs_model & (not self.is_settled)
+        return beyond & (self._goes_on() != 0) & self.program.needs_model & (not self.is_settled)
 
-    def vega_horizon(self, nodes: PaddedMarket, timings: dict[RegressionDate, Regression]) -> Any:
-        """Years to the expiry at which the vega counts. Without a timing it is the remaining life."""
+    def vega_horizon(self, nodes: PaddedMarket, timings: Regressions) -> np.ndarray | float:
+        """Return the years to the expiry at which the vega counts: without a timing, the remaining life."""
         time, fixings = nodes.market.time, self.program.fixing_times
-        if (timing := timings.get(self._knot(nodes))) is None:
+        if (timing := timings.get(self._regression_date(nodes))) is None:
             return self._trade.end - time
         self._set_rate_shifts(nodes.market)
         soonest = min(fixings[fixings > time + SAME_TIME], default=self._trade.end)
@@ -343,14 +361,12 @@ class Ledger:
         for asset, (name, curves) in enumerate(zip(self._names, self._prepared.basket.curves, strict=True)):
             nodes = market.underlyings[name]
             pairs = (nodes.discount, curves.discount), (nodes.growth, curves.growth)
-            if self._rate_line or any(
-                type(new) is not Factors or new.times is not old.times for new, old in pairs
-            ):
+            if any(type(new) is not Factors or new.times is not old.times for new, old in pairs):
                 rate, rows[1 + asset] = rate_shifts(nodes, curves, self._trade.end)
                 rows[0], self._shifted = rows[0] if asset else rate, True
 
     def simulated(self, nodes: PaddedMarket, chosen: np.ndarray, paths: int, rounds: int = 1) -> np.ndarray:
-        """The parts (round, part, node) of some nodes, by nested Monte Carlo."""
+        """Return the parts (round, part, node) of some nodes, by nested Monte Carlo."""
         prepared, market = self._prepared, nodes.market
         models = [nodes.models(name, self._trade.end) for name in self._names]
         return simulated_parts(

@@ -17,7 +17,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from simcal.models.dynamics import Dynamics
 from simcal.pricing.regression import basis
 from simcal.pricing.regression.description import ONE, describe
 from simcal.pricing.regression.labels import Labels, Step
@@ -26,8 +25,8 @@ from simcal.pricing.regression.sweep import Task, sweep, training_sets
 from simcal.pricing.regression.targets import point_weights
 from simcal.pricing.regression.training_points import TrainingPoints
 from simcal.pricing.regression.value_function import Design, Regression, rate_discount
-from simcal.pricing.valuer import DateRole
 from simcal.scenarios.timeline import SAME_TIME
+from simcal.state.market import DateRole
 from simcal.state.pilot import Pilot
 from simcal.trades.program import Program
 
@@ -42,22 +41,6 @@ class Moved(NamedTuple):
     contracts: Sequence[PreparedContract]
     until: float
     """From this time on, and not on day 0, the base market's regressions hold."""
-
-
-class DescribedAs(Dynamics):
-    """A moved model with the features of the `base` one, so that its nodes lie among its training points."""
-
-    def __init__(self, moved: Dynamics, base: Dynamics) -> None:
-        self._moved, self._base, self.drivers = moved, base, moved.drivers
-
-    def advance(self, state: np.ndarray, times: np.ndarray, normals: np.ndarray, record: np.ndarray) -> None:
-        self._moved.advance(state, times, normals, record)
-
-    def mean_variance(self, state: np.ndarray, time: float, horizon: float) -> np.ndarray:
-        return self._base.mean_variance(state, time, horizon)
-
-    def shape(self, state: np.ndarray, time: float, horizon: float) -> list[np.ndarray]:
-        return self._base.shape(state, time, horizon)
 
 
 def correct(

@@ -13,8 +13,8 @@ from simcal.pricing.regression.least_squares import GRAM_PATHS
 from simcal.pricing.regression.prepared import RegressionDate
 from simcal.pricing.regression.training_points import TrainingPoints
 from simcal.pricing.regression.value_function import MOST_CONDITIONS
-from simcal.pricing.valuer import DateRole
 from simcal.scenarios.timeline import SAME_TIME
+from simcal.state.market import DateRole
 from simcal.trades.program import Program, State
 
 # examples/benchmarks/portfolio_nested.py checks the first, and tests/pricing/test_quanto.py the second.

@@ -38,6 +38,7 @@ class Date(NamedTuple):
     time: float
     discount: np.ndarray
     values: np.ndarray
+    alive: np.ndarray
     initial_margin: np.ndarray | None
     default_weight: np.ndarray | None
     jumps: np.ndarray | None
@@ -119,9 +120,11 @@ class Account:
         """Take in the date at `next_time`, and yield what is closed out on it."""
         group = self.group
         if group.has_own_dates:
-            date = date._replace(values=date.values[group.members.trades])
+            date = date._replace(
+                values=date.values[group.members.trades], alive=date.alive[group.members.trades]
+            )
         unit = date.discount if date.collateral_fx is None else date.discount * self._fx(date)
-        value = NetValue(date.time, self._net(date), unit)
+        value = NetValue(date.time, self._net(date), unit, self._any_alive(date))
         self._balances.see(value)
         if date.time >= self._next_default - SAME_TIME:
             self._open.append(self._default(self._to_come.popleft()[0], date, value))
@@ -148,6 +151,10 @@ class Account:
             trade = self.group.portfolio.trades[members.trades[rank]]
             raise InputError(f"trade {trade.id!r} needs one finite value a path at time {date.time:g}")
         return net
+
+    def _any_alive(self, date: Date) -> np.ndarray | None:
+        members, is_needed = self.group.members, self.group.terms.minimum_transfer.any()
+        return np.logical_or.reduceat(date.alive[members.rows], members.starts[:-1]) if is_needed else None
 
     def _fx(self, date: Date) -> np.ndarray:
         return self._ones if date.collateral_fx is None else date.collateral_fx[0, self.group.sets]
@@ -232,6 +239,7 @@ class Account:
             times=np.array([date.time for date in dates]),
             stride=1 if group.period else 2,
             values=tuple(date.values for date in dates),
+            alive=late.date.alive,
             nets=(a.net, early.net, b.net, late.net),
             discounts=np.array([date.discount for date in dates]),
         )

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from simcal.kernels.jit import helper
-from simcal.risk.exposure.blends import EARLY, LATE_CLOSE, PAID, add_multiple, add_product
+from simcal.risk.exposure.blends import EARLY, PAID, add_multiple, add_product
 from simcal.risk.exposure.netting import Members
 from simcal.risk.sums import accumulate
 from simcal.scenarios.timeline import SAME_TIME
@@ -41,6 +41,8 @@ class Trades(NamedTuple):
     """From one distinct time to the next: 2 if each date is its own close-out, and otherwise 1."""
     values: tuple[np.ndarray, ...]
     """Four of (row, path), not discounted."""
+    alive: np.ndarray
+    """(row, path): whether each trade still exists at the last of those times."""
     nets: tuple[np.ndarray, ...]
     """Four of (set, path), discounted."""
     discounts: np.ndarray
@@ -62,9 +64,9 @@ def _follow(trades: Trades, rank: int, gains: np.ndarray, batch: np.ndarray) -> 
     for i in range(first, stop):
         for p in range(len(batch)):
             batch[p] = payments.batches[i] if payments.amounts[i, p] != 0 else batch[p]
-    last = trades.values[LATE_CLOSE][own]
+    goes_on = trades.alive[own]
     for p in range(len(batch)):
-        batch[p] = batch[p] if last[p] == 0 else 0
+        batch[p] = 0 if goes_on[p] else batch[p]
 
 
 @helper

@@ -55,7 +55,7 @@ class Balances:
 
         `initial_margin` (side, set, path) is in units of collateral. `payments` are as for `call_between`.
         """
-        group, (time, net, unit) = self._group, value
+        group, (time, net, unit, _) = self._group, value
         if not group.terms.margined.any():
             nothing = np.zeros((2, *net.shape))
             return Held(nothing[0], nothing, nothing)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from simcal.risk.exposure.tally import ADJUSTMENTS, COUNTS
+from simcal.risk.measure import Figure
 from simcal.trades.portfolio import Portfolio
 
 if TYPE_CHECKING:
@@ -82,6 +83,8 @@ class Exposure:
     )
     total_outside_strikes: float = _output("", None, "share of all exposure beyond the grid's strikes")
     total_outside_expiries: float = _output("", None, "share of all exposure below the shortest expiry")
+    measures: dict[str, Figure] = field(default_factory=dict)
+    """The figures of the user's own measures by name, each with `dims`, `mean` and `error`."""
 
     @classmethod
     def blank(cls, portfolio: Portfolio, times: np.ndarray) -> Exposure:
@@ -99,7 +102,7 @@ class Exposure:
         errors = {name: figures[name] for name in _WITH_ERRORS}
         return cls(times, sets, trades, 0, portfolio.quantile, errors, dict.fromkeys(COUNTS, 0), **figures)
 
-    def to_dataset(self) -> xr.Dataset:
+    def to_dataset(self, measures: bool = True) -> xr.Dataset:
         """Return each figure, its standard error as NAME_error, and the counts as NAME_nodes."""
         import xarray as xr
 
@@ -111,6 +114,8 @@ class Exposure:
                 if each.name in self.errors:
                     attrs = attrs | {"long_name": f"standard error of {attrs['long_name']}"}
                     variables[f"{each.name}_error"] = dims, self.errors[each.name], attrs
+        for name, (dims, mean, error) in self.measures.items() if measures else ():
+            variables[name], variables[f"{name}_error"] = (("time", *dims), mean), (("time", *dims), error)
         coords = {name: list(getattr(self, name)) for name in ("time", "netting_set", "trade")}
         return xr.Dataset(variables, coords, {"paths": self.paths, "quantile": self.quantile})
 

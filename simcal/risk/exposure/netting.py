@@ -11,9 +11,9 @@ import numpy as np
 
 from simcal.lazy import lazy
 from simcal.market.curves import Curve
-from simcal.pricing.valuer import DateRole
 from simcal.risk.exposure.dates import SetDates
 from simcal.scenarios.timeline import SAME_TIME, merged
+from simcal.state.market import DateRole
 from simcal.trades.netting import Collateral, NettingSet
 from simcal.trades.portfolio import Portfolio
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from simcal.errors import InputError
 from simcal.market.dates import basel_year
+from simcal.pricing.day0 import Day0
 from simcal.risk.exposure.columns import GAIN, VALUE
 from simcal.risk.exposure.figures import Exposure
 from simcal.risk.exposure.netting import ALLOCATED, SIDES, Netting, asked
@@ -18,17 +19,6 @@ from simcal.scenarios.timeline import SAME_TIME
 
 Figures = dict[str, np.ndarray]
 """Figures, or their standard errors, by the names in `Exposure`."""
-
-
-class Day0(NamedTuple):
-    """Holds each trade's day-0 figures, with the standard errors of regressions and inner simulations."""
-
-    value: np.ndarray
-    value_error: np.ndarray
-    gap: np.ndarray
-    """The value under the calibrated model less the market's: the surface's, or else the scenario model's."""
-    gap_error: np.ndarray
-    mark_gap: np.ndarray
 
 
 def summarise(netting: Netting, sums: Sums, day0: Day0 | None = None) -> Exposure:

@@ -50,6 +50,8 @@ class Values:
     by which it moves the price of collateral."""
     collateral_fx: np.ndarray | None = None
     """(2, netting set, path): the price of a unit of collateral, and the discounted value of a deposit."""
+    alive: np.ndarray | None = None
+    """(trade, path): whether each trade still exists. Without it, each does until its last payment."""
 
 
 def pfe_ranks(paths: int, quantile: float) -> tuple[int, int, int]:
@@ -109,7 +111,12 @@ class Tally:
         given = today.initial_margin, today.default_weight, today.jumps
         self._latest = [old if new is None else new for old, new in zip(self._latest, given, strict=True)]
         initial_margin, default_weight, jumps = self._latest
-        date = Date(today.time, discount, values, initial_margin, default_weight, jumps, today.collateral_fx)
+        alive = today.alive
+        if alive is None:
+            alive = (self.netting.ends > today.time + SAME_TIME)[:, None].repeat(len(self.paths), axis=1)
+        date = Date(
+            today.time, discount, values, alive, initial_margin, default_weight, jumps, today.collateral_fx
+        )
         if today.flows:
             self._pay(today.flows)
         self._counts += [today.counts.get(name, 0) for name in COUNTS]

@@ -34,6 +34,8 @@ class NetValue(NamedTuple):
     """The discounted value."""
     unit: np.ndarray
     """The discounted price of a unit of collateral: (path,) if all sets have the base currency."""
+    alive: np.ndarray | None = None
+    """Whether any of a set's trades still exists. Only a minimum transfer needs it."""
 
 
 def call_between(
@@ -59,7 +61,7 @@ def call_between(
             np.array([np.broadcast_to(each.unit, balance.shape) for each in known]),
         )
         noise = np.ascontiguousarray(by_path(tiles, len(paths)))
-        _call(balance, terms, times, nets, units, payments, calls, noise)
+        _call(balance, terms, times, nets, units, known[-1].alive, payments, calls, noise)
 
 
 @kernel
@@ -69,6 +71,7 @@ def _call(
     times: np.ndarray,
     nets: np.ndarray,
     units: np.ndarray,
+    alive: np.ndarray,
     payments: tuple[np.ndarray, np.ndarray, np.ndarray],
     calls: np.ndarray,
     noise: np.ndarray,
@@ -82,7 +85,7 @@ def _call(
     where `share` is the step's part of the time left until that G is known.
     """
     for s in np.flatnonzero(terms.minimum_transfer):
-        paid, end = _paid_by(calls, payments, s, nets[-1, s])
+        paid, end = _paid_by(calls, payments, s, alive[s])
         gains, variance = nets[:, s] + paid[np.searchsorted(calls, times)], np.zeros(len(end))
         for k in range(1, len(times)):
             variance += (gains[k] - gains[k - 1]) ** 2 / (end - times[0])
@@ -103,14 +106,14 @@ def _call(
 
 @helper
 def _paid_by(
-    calls: np.ndarray, payments: tuple[np.ndarray, np.ndarray, np.ndarray], s: int, last_value: np.ndarray
+    calls: np.ndarray, payments: tuple[np.ndarray, np.ndarray, np.ndarray], s: int, alive: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return what set s has paid since the first call (call, path), and the time until which its gain moves.
 
     On a path where no trade is left, that is the time of the last payment.
     """
     payers, times, amounts = payments
-    paid, end = np.zeros((len(calls), len(last_value))), np.zeros(len(last_value))
+    paid, end = np.zeros((len(calls), len(alive))), np.zeros(len(alive))
     for i in np.flatnonzero((payers == s) & (times > calls[0] + SAME_TIME)):
         row = paid[np.searchsorted(calls[:-1], times[i] - SAME_TIME)]
         for p in range(len(end)):
@@ -119,5 +122,5 @@ def _paid_by(
     for j in range(1, len(calls)):
         add_multiple(paid[j], 1.0, paid[j - 1])
     for p in range(len(end)):
-        end[p] = end[p] if end[p] > 0 and last_value[p] == 0 else calls[-1]
+        end[p] = end[p] if end[p] > 0 and not alive[p] else calls[-1]
     return paid, end

@@ -8,23 +8,23 @@ An underlying that jumps by the share J at default drifts by -J x hazard until t
 
 from __future__ import annotations
 
-import copy
+import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from simcal.errors import InputError, one_of
-from simcal.market.currencies import Currencies
-from simcal.market.curves import Market
-from simcal.pricing.valuer import MarketState
+from simcal.errors import InputError
+from simcal.pricing.date import Date
+from simcal.pricing.setup import Setup
 from simcal.risk.exposure.netting import Netting
-from simcal.risk.greeks import Changes
 from simcal.scenarios.timeline import SAME_TIME
+from simcal.state.market import MarketState
+from simcal.state.moves import Move
 from simcal.trades.netting import Credit
 
-SAMPLE_PATHS = 2**15
+SAMPLE_PATHS = 2**15  # keeps survival within 1% of its curve, which tests/risk/test_wrong_way.py checks
 MAX_JUMPS = 16  # each costs two more valuations of the book a date
 _GONE = 10.0  # a path with this much integrated hazard has no weight left, so its spot drifts no further
 _NEWTON_STEPS, _TOLERANCE = 200, 1e-9
@@ -48,15 +48,22 @@ class _Link(NamedTuple):
         return np.exp(np.clip(logs, -_MAX_EXPONENT, _MAX_EXPONENT))
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
 class WrongWay:
-    """The dependences of a run's netting sets. Those with an elasticity need `fit` before any block."""
+    """The dependences of a run's netting sets. Those with an elasticity must be `fitted` before any block."""
 
-    def __init__(self, netting: Netting, markets: Mapping[str, Market], currencies: Currencies) -> None:
-        self.netting, times = netting, netting.times
+    netting: Netting
+    routes: list[dict[str, int]]
+    """For each netting set, the FX rates and their powers that give the price of its collateral."""
+    links: list[_Link]
+    unfitted: set[str]
+    """The underlyings that `fitted` still needs a sample of."""
+
+    @classmethod
+    def of(cls, setup: Setup, netting: Netting) -> WrongWay:
+        times, markets, currencies = netting.times, setup.source.markets, setup.source.currencies
         agreements = (terms.collateral for terms in netting.portfolio.netting_sets)
-        self._routes = [
-            dict(currencies[getattr(each, "currency", None) or currencies.base].route) for each in agreements
-        ]
+        routes = [dict(currencies[(each and each.currency) or currencies.base].route) for each in agreements]
         users: dict[Credit, list[int]] = defaultdict(list)
         for i, terms in enumerate(netting.portfolio.netting_sets):
             if terms.counterparty and terms.counterparty.is_dependent:
@@ -66,51 +73,48 @@ class WrongWay:
         borders = np.array(
             [0, *(0.5 * (times[1:] + times[:-1]) if netting.bridged else times[:-1]), times[-1]]
         )
-        self.links = []
+        links = []
         for credit, sets in users.items():
-            name = credit.underlying or (next(iter(markets)) if len(markets) == 1 else None)
-            whose = netting.portfolio.netting_sets[sets[0]].id
-            name = one_of(f"the underlying of the counterparty of netting set {whose!r}", name, markets)
+            name = setup.book.credit_underlyings[credit]
             hazards = credit.curve.integral(np.array([borders[:-1], times, borders[1:]]))
             levels = hazards[2] - hazards[0]
-            self.links.append(_Link(credit, name, sets, markets[name].forward(times), hazards, levels))
-        self.names = {link.name for link in self.links}
-        self.unfitted = {link.name for link in self.links if link.credit.elasticity}
-        """The underlyings that `fit` still needs a sample of."""
+            links.append(_Link(credit, name, sets, markets[name].forward(times), hazards, levels))
+        return cls(netting, routes, links, {link.name for link in links if link.credit.elasticity})
 
-    def fit(self, sample: Iterable[Mapping[str, np.ndarray]]) -> None:
-        """From the spots of the same paths on each default date after day 0."""
-        links = [link for link in self.links if link.credit.elasticity]
-        alive: list[np.ndarray] = [np.ones(1) for _ in links]
+    def fitted(self, sample: Iterable[Mapping[str, np.ndarray]]) -> WrongWay:
+        """Solve the hazards' levels, from the spots of the same paths on each default date after day 0."""
+        links = [link._replace(levels=link.levels.copy()) for link in self.links]
+        alive = {i: np.ones(1) for i, link in enumerate(links) if link.credit.elasticity}
         for date, spots in enumerate(sample, 1):
-            for i, link in enumerate(links):
+            for i, link in ((i, links[i]) for i in alive):
                 shape, (start, _, end) = link.shape(date, spots[link.name]), link.hazards[:, date]
                 link.levels[date] = _level(alive[i] * np.ones_like(shape), shape, end - start)
                 alive[i] = alive[i] * np.exp(-link.levels[date] * shape)
-        self.unfitted = set()
+        return dataclasses.replace(self, links=links, unfitted=set())
 
     def with_spot(self, name: str, factor: float) -> WrongWay:
-        """For the same paths from a multiplied spot. Survival curves stay, as credit has its own bumps."""
-        moved = copy.copy(self)
-        moved.links = [
-            link._replace(forwards=link.forwards * factor) if link.name == name else link
-            for link in self.links
+        """Adapt to the same paths from a multiplied spot. Survival curves stay: credit has its own shifts."""
+        links = [
+            each._replace(forwards=each.forwards * factor) if each.name == name else each
+            for each in self.links
         ]
-        return moved
+        return dataclasses.replace(self, links=links)
 
-    def jumps(self, date: int, drifts: Sequence[Any], changes: Changes) -> np.ndarray | None:
-        """`Values.jumps`, where each link's spot has drifted by a factor while its counterparty lived."""
+    def jumps(self, index: int, drifts: Sequence[float | np.ndarray], date: Date) -> np.ndarray | None:
+        """Return `Values.jumps`, where each link's spot has drifted by a factor until the default."""
         netting, portfolio = self.netting, self.netting.portfolio
         if not any(link.credit.jump for link in self.links):
             return None
-        found = np.zeros((2, 2, len(portfolio.netting_sets), changes.shape[1]))
+        found = np.zeros((2, 2, len(portfolio.netting_sets), len(date.paths)))
         found[1] = 1
-        start, stop = netting.times[[date, min(date + 1, len(netting.times) - 1)]]
+        start, stop = netting.times[[index, min(index + 1, len(netting.times) - 1)]]
         for link, drift in zip(self.links, drifts, strict=True):
             for side, factor in enumerate(
                 (drift, drift * (1 + link.credit.jump)) if link.credit.jump else ()
             ):
-                moves = changes(link.name, factor)
+                chosen = np.zeros(len(portfolio.trades), bool)
+                chosen[np.concatenate([portfolio.members[each] for each in link.sets])] = True
+                moves = date.revalue(Move(spots={link.name: factor}), chosen) - date.unmoved
                 for each in link.sets:
                     # A date's jumps serve until the next date, which some trades do not live to see.
                     members = portfolio.members[each]
@@ -118,12 +122,12 @@ class WrongWay:
                     shares = lives / (lives.max() or 1) if netting.bridged else np.ones(len(members))
                     for member, share in zip(members, shares, strict=True):
                         found[0, side, each] += share * moves[member]
-                    found[1, side, each] = factor ** self._routes[each].get(link.name, 0)
+                    found[1, side, each] = factor ** self.routes[each].get(link.name, 0)
         return found
 
 
 def _level(alive: np.ndarray, shape: np.ndarray, hazard: float) -> float:
-    """The c for which the survivors' mean of 1 - exp(-c shape) is 1 - exp(-hazard).
+    """Return the c for which the survivors' mean of 1 - exp(-c shape) is 1 - exp(-hazard).
 
     That is concave in c, so Newton's steps from 0 rise to it.
     """
@@ -137,7 +141,7 @@ def _level(alive: np.ndarray, shape: np.ndarray, hazard: float) -> float:
 
 
 class WrongWayBlock:
-    """Follows the hazards along a block of paths."""
+    """This follows the hazards along a block of paths."""
 
     def __init__(self, run: WrongWay, paths: int) -> None:
         if run.unfitted:
@@ -150,9 +154,11 @@ class WrongWayBlock:
         self._earlier = [np.zeros(paths) for _ in run.links]
         """The same, to the start of the latest date's."""
 
-    def step(self, market: MarketState, changes: Changes) -> tuple[np.ndarray | None, np.ndarray | None]:
-        """`Values.default_weight` and `Values.jumps` on a date after day 0."""
-        run, date, drifts = self._run, self._date, []
+    def step(self, today: Date) -> tuple[np.ndarray | None, np.ndarray | None]:
+        """Return `Values.default_weight` and `Values.jumps`."""
+        run, date, market, drifts = self._run, self._date, today.models.observed, []
+        if market.time <= SAME_TIME:
+            return None, run.jumps(0, [1.0] * len(run.links), today)
         if not run.links or date == len(run.netting.times):
             return None, None
         if market.time < run.netting.times[date] - SAME_TIME:  # some netting sets have default dates here
@@ -170,10 +176,10 @@ class WrongWayBlock:
             drifts.append(np.exp(-link.credit.jump * so_far))
             integral += more
         self._date += 1
-        return default_weight, run.jumps(date, drifts, changes)
+        return default_weight, run.jumps(date, drifts, today)
 
     def _default_weight(self, market: MarketState, cell: int, integrals: Sequence[np.ndarray]) -> np.ndarray:
-        """The chance of a default in a date's cell, at this market's spots, over its mean."""
+        """Return the chance of a default in a date's cell, at this market's spots, over its mean."""
         default_weight = np.ones((len(self._run.netting.portfolio.netting_sets), self._paths))
         for link, integral in zip(self._run.links, integrals, strict=True):
             start, _, end = link.hazards[:, cell]

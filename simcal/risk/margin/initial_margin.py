@@ -1,98 +1,121 @@
-"""The netting sets that have initial margin, and the SIMM sensitivities of those under SIMM."""
+"""The initial margin of a book's netting sets at every node, under SIMM or as a quantile."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Collection, Sequence
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
 from simcal.errors import InputError
-from simcal.market.currencies import Currencies
-from simcal.pricing.valuer import MarketState
+from simcal.pricing.date import Date
+from simcal.pricing.regression.batches import Wants
+from simcal.pricing.setup import Setup
+from simcal.risk.exposure.netting import Netting
 from simcal.risk.greeks import Bumps
-from simcal.risk.margin.revaluation import MarginLadder
+from simcal.risk.margin.revaluation import CHANGES, PeriodMargin, joint_bytes
+from simcal.risk.measure import Measure
+from simcal.risk.rate_deltas import RATE_TENORS
 from simcal.risk.simm import Sensitivity, Simm
-from simcal.trades.portfolio import Portfolio
-from simcal.trades.swaps import Legs
 
 
-class Margins:
-    """`reads` are the underlyings that each trade depends on."""
+@dataclass(frozen=True, eq=False, repr=False)
+class InitialMargin(Measure):
+    """It gives "initial_margin" (received or posted, netting set, path), not discounted, once `drawn`."""
 
-    def __init__(
-        self, portfolio: Portfolio, reads: Sequence[Collection[str]], fitted: bool, currencies: Currencies
-    ) -> None:
-        self._currencies, base = currencies, currencies.base
-        self.sets: list[tuple[int, Any, list[str]]] = []
-        """Each one's position, terms and underlyings."""
-        self.simm_trades: set[int] = set()
-        """The rows of the trades under SIMM."""
-        self.stepped_trades: set[int] = set()
-        """The rows of those under a `VarMargin`."""
-        self.ladders: list[MarginLadder] = []
-        """One for each margin period of a `VarMargin`, once they are drawn."""
-        for i, (terms, members) in enumerate(zip(portfolio.netting_sets, portfolio.members, strict=True)):
+    setup: Setup
+    netting: Netting
+    positions: dict[int, list[str]]
+    """The netting sets that have initial margin, with the underlyings that their trades read."""
+    bumps: Bumps | None
+    """For SIMM, if any set is under it."""
+    periods: tuple[PeriodMargin, ...] = ()
+    """One for each margin period of a `VarMargin`."""
+
+    @classmethod
+    def of(cls, setup: Setup, netting: Netting) -> InitialMargin:
+        book, base, positions = setup.book, setup.source.currencies.base, {}
+        sets = book.portfolio.netting_sets
+        for i, (terms, members) in enumerate(zip(sets, book.portfolio.members, strict=True)):
             if (model := terms.initial_margin) is None:
                 continue
             whose = f"the initial margin of netting set {terms.id!r}"
-            for trade in (portfolio.trades[j] for j in members):
-                if trade.needs_model and not fitted:
+            for trade in (book.trades[row] for row in members):
+                if trade.needs.model and setup.calibration.calibrator is None:
                     raise InputError(f"{whose} needs a calibrator, to value trade {trade.id!r} at other vols")
             if isinstance(model, Simm) and base not in (None, model.currency):
                 raise InputError(
                     f"{whose} is in {model.currency}, and the book in {base}: give Simm "
                     f"currency={base!r}, and as `usd` the value of a US dollar in it"
                 )
-            (self.simm_trades if isinstance(model, Simm) else self.stepped_trades).update(members.tolist())
-            read = {name for j in members for name in reads[j]}
-            self.sets.append((i, terms, [name for name in currencies.of if name in read]))
+            read = {name for row in members for name in book.reads[row]}
+            positions[i] = [name for name in setup.source.markets if name in read]
+        has_simm = any(isinstance(each.initial_margin, Simm) for each in sets)
+        return cls(setup, netting, positions, Bumps(setup) if has_simm else None)
 
-    def draw(self, plan: Any) -> None:
-        """Sample the moves that `VarMargin` needs."""
+    def _sets(self, simm: bool) -> list[int]:
+        sets = self.setup.book.portfolio.netting_sets
+        return [i for i in self.positions if isinstance(sets[i].initial_margin, Simm) == simm]
+
+    def _rows(self, simm: bool) -> frozenset[int]:
+        return frozenset(
+            row for i in self._sets(simm) for row in self.setup.book.portfolio.members[i].tolist()
+        )
+
+    def drawn(self) -> InitialMargin:
+        """Return this measure with the sample of moves that each `VarMargin` needs."""
         by_period = defaultdict[float, list[int]](list)
-        for i, terms, _ in self.sets:
-            if not isinstance(terms.initial_margin, Simm):
-                by_period[terms.margin_period].append(i)
-                if plan.hosted:
-                    _check_rate_models(plan, i)
-        self.ladders = [MarginLadder(plan, *each) for each in by_period.items()]
+        for i in self._sets(simm=False):
+            by_period[self.setup.book.portfolio.netting_sets[i].margin_period].append(i)
+        periods = tuple(PeriodMargin(self.setup, self.netting, *each) for each in by_period.items())
+        return dataclasses.replace(self, periods=periods)
 
-    def simm_rows(self, market: MarketState, greeks: Any, bumps: Bumps) -> dict[int, list[Sensitivity]]:
-        """By position, the sensitivities of each netting set under SIMM, from `Greeks` by home."""
-        found, second_homes = dict[int, list[Sensitivity]](), bumps.second_homes
-        for i, terms, names in (each for each in self.sets if each[0] in second_homes):
-            simm, rows = terms.initial_margin, []
-            for product, home in (("Equity", i), ("RatesFX", second_homes[i])):
-                for name in names:
-                    nodes, at = market.underlyings[name], list(self._currencies.of).index(name)
-                    delta, vega = nodes.spot * greeks.delta[:, at, home], greeks.vega[:, at, home]
-                    pair = "".join(map(str, self._currencies.pairs.get(name, ())))
-                    rows += simm.sensitivities(name, delta, vega, bumps.vega_times, pair, product)
-                for at, currency in enumerate(self._currencies):
-                    deltas, bonds = (
-                        greeks.rate_delta[:, at, home],
-                        functools.partial(_bonds, market, currency),
-                    )
+    def wants(self, setup: Setup) -> Wants:
+        return Wants(self.bumps is not None, self._rows(simm=True), self._rows(simm=False))
+
+    def bytes_per_path(self, surface_bytes: int) -> int:
+        """Return roughly what a date's work takes, where all surfaces of a path take `surface_bytes`."""
+        source, found = self.setup.source, 4 * CHANGES * sum(map(len, self.positions.values()))
+        if joint := joint_bytes(self.setup, self._sets(simm=False)):
+            found += joint + 4 * surface_bytes  # with four more levels of the vols
+        if self.bumps:
+            greeks = (source.grid.shape[0] + 2) * len(source.markets) + len(RATE_TENORS) * len(
+                source.currencies
+            )
+            found += 32 * greeks * self.bumps.subset_count
+        return found
+
+    def at(self, date: Date) -> dict[str, np.ndarray]:
+        sets = self.setup.book.portfolio.netting_sets
+        found = np.zeros((2, len(sets), len(date.paths)))
+        for i, rows in self.simm_rows(date).items():
+            found[0, i], found[1, i] = sets[i].initial_margin.margin(rows)
+        for period in self.periods:
+            period.add_margins(date, found)
+        return {"initial_margin": found}
+
+    def simm_rows(self, date: Date) -> dict[int, list[Sensitivity]]:
+        """Return the sensitivities of each netting set under SIMM, by its position."""
+        if (bumps := self.bumps) is None:
+            return {}
+        delta, vega = bumps.spot_greeks(date)[0], bumps.vega(date)
+        rate_delta, currencies = bumps.rate_deltas(date, self._rows(simm=True)), self.setup.source.currencies
+        found, columns = {}, {name: i for i, name in enumerate(self.setup.source.markets)}
+        for i, second in bumps.second_subsets.items():
+            simm, rows = self.setup.book.portfolio.netting_sets[i].initial_margin, []
+            for product, subset in (("Equity", i), ("RatesFX", second)):
+                for name in self.positions[i]:
+                    at, pair = columns[name], "".join(map(str, currencies.pairs.get(name, ())))
+                    cash_delta, own = date.underlying(name).spot * delta[:, at, subset], vega[:, at, subset]
+                    rows += simm.sensitivities(name, cash_delta, own, bumps.vega_times, pair, product)
+                for at, currency in enumerate(currencies):
+                    deltas, bonds = rate_delta[:, at, subset], functools.partial(_bonds, date, currency)
                     rows += simm.rate_sensitivities(currency or simm.currency, deltas, bonds, product)
             found[i] = [row for row in rows if row.amount.any()]
         return found
 
 
-def _check_rate_models(plan: Any, position: int) -> None:
-    """A host's rates may move without a model, and the margin of its swaps would then miss that."""
-    for trade in (plan.portfolio.trades[row] for row in plan.portfolio.members[position]):
-        for name in (
-            (trade.currency, getattr(trade, "foreign", trade.currency)) if isinstance(trade, Legs) else ()
-        ):
-            if plan.currencies[name or plan.currencies.base].model is None:
-                raise InputError(
-                    f"the VarMargin of swap {trade.id!r} must know how the host's rates move: give "
-                    f"{name or 'the market'} a `rate_model`"
-                )
-
-
-def _bonds(market: MarketState, currency: str | None, years: np.ndarray) -> np.ndarray:
-    return market.currencies[currency].discount(market.time + years)
+def _bonds(date: Date, currency: str | None, years: np.ndarray) -> np.ndarray:
+    return date.market.currencies[currency].discount(date.time + years)

@@ -1,8 +1,8 @@
-"""The rungs of a *basket*, the underlyings that one trade reads, and the weights of the draws on them.
+"""The points of a *basket*, the underlyings that one trade reads, and the weights of the draws on them.
 
-On a joint rung every underlying moves as it does in one of the draws, stretched so as to reach the tails. So
-the rungs lie where the correlations put the draws, and all baskets share them. Vols take the nearest of their
-levels, which need no further fits.
+On a joint point every underlying moves as it does in one of the draws, stretched so as to reach the tails. So
+the points lie where the correlations put the draws, and all baskets share them. Vols take the nearest of
+their levels, which need no further fits.
 """
 
 from __future__ import annotations
@@ -12,38 +12,38 @@ from typing import NamedTuple
 
 import numpy as np
 
-from simcal.risk.margin.var_margin import Bounded, Rungs, spline
+from simcal.risk.margin.var_margin import Bounded, RevaluationPoints, spline
 
-_PER_UNDERLYING, _MOST_RUNGS = 32, 512
+_PER_UNDERLYING, _MOST_POINTS = 32, 512
 _STRETCH = 1.4
 # For the spline: a standard deviation of the vols and a deviation of the detour, beside one of the return.
 _VOL_DISTANCE, _DETOUR_DISTANCE = 0.3, 2.0
 _LEAST_SPREAD = 1e-3  # of the widest direction's: the draws do not move in narrower ones
-_SMOOTHING = 1e-3  # for rungs that almost meet
-_OUTERMOST = 8  # rungs on each side, whose values show whether a basket's value levels off
+_SMOOTHING = 1e-3  # for points that almost meet
+_OUTERMOST = 8  # points on each side, whose values show whether a basket's value levels off
 
 
-def rung_count(underlyings: int) -> int:
-    return min(_PER_UNDERLYING * (underlyings + 1), _MOST_RUNGS)
+def point_count(underlyings: int) -> int:
+    return min(_PER_UNDERLYING * (underlyings + 1), _MOST_POINTS)
 
 
-class JointRungs(NamedTuple):
-    """One underlying's place on each joint rung, in the units of `Rungs`."""
+class JointPoints(NamedTuple):
+    """One underlying's place on each joint point, in the units of `RevaluationPoints`."""
 
     spots: np.ndarray
     levels: np.ndarray
-    """The row of `Rungs.vols`."""
+    """The row of `RevaluationPoints.vols`."""
     detours: np.ndarray
 
     @classmethod
-    def of(cls, own: Rungs) -> JointRungs:
-        spots, common, detours = _STRETCH * own.draws[:, :_MOST_RUNGS]
+    def of(cls, own: RevaluationPoints) -> JointPoints:
+        spots, common, detours = _STRETCH * own.draws[:, :_MOST_POINTS]
         return cls(spots, abs(common[:, None] - own.levels).argmin(axis=1), detours)
 
 
-def joint_weights(basket: Sequence[Rungs]) -> np.ndarray:
-    """(kind, rung, draw): for the loads without the detours, and for what the detours add."""
-    first = 1 + rung_count(len(basket))
+def joint_weights(basket: Sequence[RevaluationPoints]) -> np.ndarray:
+    """(kind, point, draw): for the changes without the detours, and for what the detours add."""
+    first = 1 + point_count(len(basket))
     spots, vols, detours = np.transpose([_places(own, first - 1) for own in basket], (1, 2, 0))
     # An average bends along its underlyings' common move, and a worst-of on the scale of each principal
     # component's own spread. So distances are half whitened.
@@ -52,28 +52,28 @@ def joint_weights(basket: Sequence[Rungs]) -> np.ndarray:
     vols = vols - spots * (spots * vols)[first:].sum(axis=0) / (spots**2)[first:].sum(axis=0)
     straight = np.hstack([spots @ scale, _VOL_DISTANCE * vols, 0 * detours])
     detoured = np.hstack([spots @ scale, _VOL_DISTANCE * vols, _DETOUR_DISTANCE * detours @ scale])
-    # The centre has no load, and a detour of 0 adds nothing.
+    # The centre has no change, and a detour of 0 adds nothing.
     plain = _weights(straight[:first], straight[first:])[1:]
     added = _weights(np.vstack([straight[:first], detoured[1:first]]), detoured[first:])[first:]
     return np.array([plain, added], np.float32, order="C")
 
 
-def bounded(loads: np.ndarray, weights: np.ndarray) -> Bounded:
-    """From a basket's `loads` (kind, rung, path) and its `joint_weights`.
+def bounded(changes: np.ndarray, weights: np.ndarray) -> Bounded:
+    """From a basket's `changes` (kind, point, path) and its `joint_weights`.
 
     A spline overshoots beside a jump, as where a note is called. So the change may pass that of the highest
-    rung only by the range of the highest few, which is 0 under a ceiling. The same holds for the lowest.
+    point only by the range of the highest few, which is 0 under a ceiling. The same holds for the lowest.
     """
-    ordered = np.sort(np.vstack([0 * loads[0, 0], loads.sum(axis=0)]), axis=0)
+    ordered = np.sort(np.vstack([0 * changes[0, 0], changes.sum(axis=0)]), axis=0)
     low, high = 2 * ordered[[0, -1]] - ordered[[_OUTERMOST, -1 - _OUTERMOST]]
-    return Bounded(np.vstack(list(loads)), weights[: len(loads)].reshape(-1, weights.shape[2]), low, high)
+    return Bounded(np.vstack(list(changes)), weights[: len(changes)].reshape(-1, weights.shape[2]), low, high)
 
 
-def _places(own: Rungs, count: int) -> np.ndarray:
-    """As `Rungs.draws`: the centre, `count` joint rungs, and then the draws."""
-    joint = JointRungs.of(own)
-    rungs = np.array([joint.spots, own.levels[joint.levels], joint.detours])[:, :count]
-    return np.column_stack([[own.spots[0], own.levels[0], 0], rungs, own.draws])
+def _places(own: RevaluationPoints, count: int) -> np.ndarray:
+    """As `RevaluationPoints.draws`: the centre, `count` joint points, and then the draws."""
+    joint = JointPoints.of(own)
+    points = np.array([joint.spots, own.levels[joint.levels], joint.detours])[:, :count]
+    return np.column_stack([[own.spots[0], own.levels[0], 0], points, own.draws])
 
 
 def _weights(points: np.ndarray, draws: np.ndarray) -> np.ndarray:

@@ -1,6 +1,6 @@
-"""Values netting sets one margin period after a date, on the rungs that `VarMargin` needs.
+"""Values netting sets one margin period after a date, on the points that `VarMargin` needs.
 
-Each rung is a step of the run's own valuers, to a market with new fits. So time passes, options expire, and
+Each point is a step of the run's own valuers, to a market with new fits. So time passes, options expire, and
 fixings and rights inside the period count, and a trade that needs a model reads its close-out regression.
 """
 
@@ -9,52 +9,57 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from simcal.market.grid import Grid
-from simcal.pricing.valuer import MarketState
-from simcal.risk.greeks import Changes, add_changes
+from simcal.pricing.date import Date
+from simcal.pricing.setup import Setup
+from simcal.risk.changes import netted_changes
+from simcal.risk.exposure.netting import Netting
+from simcal.risk.greeks import independent_groups
 from simcal.risk.margin import var_margin
-from simcal.risk.margin.joint_points import JointRungs, bounded, joint_weights, rung_count
-from simcal.risk.margin.var_margin import (
-    BENDS,
-    DETOURED,
-    DRAWS,
-    SHAPES,
-    SIDES,
-    SPOT_DRAWS,
-    VOL_MOVES,
-    forward_variances,
-)
+from simcal.risk.margin.joint_points import JointPoints, bounded, joint_weights, point_count
+from simcal.risk.margin.var_margin import BENDS, DETOURED, DRAWS, SHAPES, SIDES, SPOT_DRAWS, VOL_MOVES
 from simcal.scenarios.timeline import SAME_TIME
-from simcal.simulation.forks import forked_for
-from simcal.state.later import LaterUnderlying, SmileMoves, atm_and_smiles, later_market, standing
+from simcal.state.later import (
+    LaterUnderlying,
+    SmileMoves,
+    atm_and_smiles,
+    forward_variances,
+    later_market,
+    standing,
+)
+from simcal.state.moves import Later, Move, Underlyings
 from simcal.state.snapshot import Factors, Snapshot
-from simcal.trades.netting import VarMargin
 
-LOADS = len(VOL_MOVES) + len(DETOURED) * len(SIDES)
-"""Of one underlying."""
+CHANGES = len(VOL_MOVES) + len(DETOURED) * len(SIDES)
+"""The number of value changes that one underlying has."""
+# examples/benchmarks/portfolio_margin.py checks the coverage that these give.
 _SPREAD_OUT = 0.5  # years after which the nodes differ enough to show how smiles follow the ATM vols
-_MATURITIES = np.append(0, np.geomspace(0.25, 64, 17))  # the knots of a rate's move
-Underlyings = Mapping[Grid, Mapping[str, Snapshot]]
-"""By name, for each grid of fits."""
+_MATURITIES = np.append(0, np.geomspace(0.25, 64, 17))  # the years at which a rate's move is given
 Basket = tuple[str, ...]
 
 
-class Moves(NamedTuple):
-    """Of one underlying over the margin period."""
+class Draws(NamedTuple):
+    """How one underlying may move over the margin period."""
 
-    rungs: var_margin.Rungs
-    joint: JointRungs
+    points: var_margin.RevaluationPoints
+    joint: JointPoints
     smiles: SmileMoves
 
 
-def _drawn(plan: Any, period: float, names: list[str]) -> tuple[dict[str, Moves], dict[Any, np.ndarray]]:
-    """The underlyings' moves, and the weights of each stochastic rate."""
-    scenario, grid, today = plan.scenario_to(period), plan.calibration.long_grid, plan.today()
-    later, asked = _SPREAD_OUT + period * np.array([1, 2]), names or plan.names
+def _drawn(
+    setup: Setup, period: float, names: list[str], curves: set[str | None]
+) -> tuple[dict[str, Draws], dict[str | None, np.ndarray]]:
+    """Return the underlyings' moves, and the weights of each stochastic rate."""
+    scenario, today = setup.source.scenario_to(period, setup.calibration, curves), setup.today()
+    grid, later, asked = (
+        setup.source.long_grid,
+        _SPREAD_OUT + period * np.array([1, 2]),
+        names or setup.book.names,
+    )
     few, *pair = scenario.steps(DRAWS, at=later, names=asked)
     many, moves = next(scenario.steps(SPOT_DRAWS, names=asked)), {}
     for name in names:
@@ -66,191 +71,197 @@ def _drawn(plan: Any, period: float, names: list[str]) -> tuple[dict[str, Moves]
         deviation = np.sqrt(now.atm_variance(period))
         half, whole = np.log(few[name].spots_at(times) - now.dividends(times)) / deviation
         variances = forward_variances(start, grid.times, period), forward_variances(end, grid.times, 0.0)
-        rungs = var_margin.rungs(np.log(many[name].pure_spot) / deviation, half - whole / 2, *variances)
+        points = var_margin.revaluation_points(
+            np.log(many[name].pure_spot) / deviation, half - whole / 2, *variances
+        )
         follow = SmileMoves.fit(grid, np.log(after / before), smiles[3] - smiles[2])
-        moves[name] = Moves(rungs, JointRungs.of(rungs), follow)
+        moves[name] = Draws(points, JointPoints.of(points), follow)
     return moves, {currency: var_margin.rate_weights(each.state) for currency, each in few.rates.items()}
 
 
-def _basket(plan: Any, row: int) -> Basket:
-    """The underlyings that a trade reads: its own, and the FX rates between its currencies and the base."""
-    currencies, own = plan.currencies, plan.underlyings[row]
-    paid = plan.denominations.trades[row] or currencies.base
-    others = getattr(plan.portfolio.trades[row], "foreign", None) or paid, *map(currencies.of.get, own)
+def _basket(setup: Setup, row: int) -> Basket:
+    """Return the underlyings that a trade reads: its own, and the FX rates that convert it."""
+    currencies, own, paid = setup.source.currencies, setup.book.underlyings[row], setup.book.currency(row)
+    others = *setup.book.payment_currencies(row), *map(currencies.of.get, own)
     routes = currencies.route(paid, currencies.base), *(currencies.route(each, paid) for each in others)
     return tuple(sorted({*own}.union(*routes)))
 
 
-def joint_bytes(plan: Any) -> int:
-    """What the loads on the joint rungs take for one path, at most."""
-    sets = (
-        plan.portfolio.members[i]
-        for i, terms, _ in plan.margins.sets
-        if isinstance(terms.initial_margin, VarMargin)
-    )
-    sizes = [len(each) for rows in sets for each in {_basket(plan, row) for row in rows} if len(each) > 1]
-    return 8 * rung_count(max(sizes, default=0)) * len(sizes)
+def joint_bytes(setup: Setup, positions: Sequence[int]) -> int:
+    """Return the most that some netting sets' changes on the joint points take for one path."""
+    sets = (setup.book.portfolio.members[i] for i in positions)
+    sizes = [len(each) for rows in sets for each in {_basket(setup, row) for row in rows} if len(each) > 1]
+    return 8 * point_count(max(sizes, default=0)) * len(sizes)
 
 
-class _Parts:
+Read = TypeVar("Read", str, Basket)
+
+
+class _Parts(Generic[Read]):
     """Some trades' changes add up in *parts*: one for each netting set and underlying, or basket.
 
     By row, `keys` have the place of the trade's netting set, and that underlying or basket.
     """
 
-    def __init__(self, keys: Mapping[int, tuple[int, Any]], trades: int) -> None:
+    def __init__(self, keys: Mapping[int, tuple[int, Read]], trades: int) -> None:
         parts = {key: i for i, key in enumerate(dict.fromkeys(keys.values()))}
         self.count, self.rows, self._places = len(parts), set(keys), np.full(trades, -1)
         self._places[list(keys)] = [parts[key] for key in keys.values()]
-        self.reads = sorted({read for _, read in parts})
-        self.of_home = defaultdict[int, list[tuple[Any, int]]](list)
+        self.reads: list[Read] = sorted({read for _, read in parts})
+        self.of_set: dict[int, list[tuple[Read, int]]] = defaultdict(list)
         """What each of a netting set's parts reads, and its place."""
-        for (home, read), part in sorted(parts.items()):
-            self.of_home[home].append((read, part))
+        for (place, read), part in sorted(parts.items()):
+            self.of_set[place].append((read, part))
 
     def netted(self, after: np.ndarray, before: np.ndarray, rows: set[int] | None = None) -> np.ndarray:
-        """(part, path): the change of the trades in `rows`, or else of all."""
+        """Return (part, path): the change of the trades in `rows`, or else of all."""
         places = self._places
         if rows is not None:
             places = np.where(np.isin(np.arange(len(places)), list(rows)), places, -1)
         return _netted(after, before, places, self.count)
 
 
-class MarginLadder:
-    """Of the netting sets at `positions`, which share the margin `period`."""
+class PeriodMargin:
+    """The `VarMargin` of the netting sets at `positions`, which share the margin `period`."""
 
-    def __init__(self, plan: Any, period: float, positions: Sequence[int]) -> None:
-        self._period, self._positions, trades = period, positions, len(plan.underlyings)
-        self._homes = np.full(trades, -1)
+    def __init__(self, setup: Setup, netting: Netting, period: float, positions: Sequence[int]) -> None:
+        self._setup, self._netting, self._period, self._positions = setup, netting, period, positions
+        book, trades = setup.book, len(setup.book.trades)
+        self._places = np.full(trades, -1)
         """Each trade's place among these netting sets, or -1."""
-        for home, position in enumerate(positions):
-            self._homes[plan.portfolio.members[position]] = home
-        keys = {row: (home, _basket(plan, row)) for row, home in enumerate(self._homes.tolist()) if home >= 0}
+        for place, position in enumerate(positions):
+            self._places[book.portfolio.members[position]] = place
+        keys = {
+            row: (place, _basket(setup, row)) for row, place in enumerate(self._places.tolist()) if place >= 0
+        }
         read = {name for _, basket in keys.values() for name in basket}
-        self._moves, self._rates = _drawn(plan, period, [name for name in plan.names if name in read])
-        single = {row: (home, own[0]) for row, (home, own) in keys.items() if len(own) == 1}
-        joint = {row: (home, own) for row, (home, own) in keys.items() if len(own) > 1}
+        curves = {
+            each for row in keys if book.trades[row].needs.bonds for each in book.payment_currencies(row)
+        }
+        self._moves, self._rates = _drawn(
+            setup, period, [name for name in book.names if name in read], curves
+        )
+        single = {row: (place, own[0]) for row, (place, own) in keys.items() if len(own) == 1}
+        joint = {row: (place, own) for row, (place, own) in keys.items() if len(own) > 1}
         self._single, self._joint = _Parts(single, trades), _Parts(joint, trades)
         self._weights = {
-            basket: joint_weights([self._moves[name].rungs for name in basket])
+            basket: joint_weights([self._moves[name].points for name in basket])
             for basket in self._joint.reads
         }
         self._baskets = {row: basket for row, (_, basket) in joint.items()}
         groups = (
-            {row: (home, name) for row, (home, own) in joint.items() for name in own if name in group}
-            for group, _ in plan.bumps.groups
+            {row: (place, name) for row, (place, own) in joint.items() for name in own if name in group}
+            for group in independent_groups(list(setup.source.markets), book.reads)
         )
         self._groups = [_Parts(each, trades) for each in groups if each]
         """For the twists and bends in baskets: underlyings that share no trade move together."""
 
-    def add_margins(self, plan: Any, changes: Changes, values: np.ndarray, margins: np.ndarray) -> None:
-        """Fill these sets' part of `margins` (received or posted, set, path), for trades worth `values`.
+    def add_margins(self, today: Date, margins: np.ndarray) -> None:
+        """Fill these sets' part of `margins` (received or posted, set, path).
 
         A set that has ended, or for which this is no default date, is left alone.
         """
-        time = changes.market.time
-        groups = (each for each in plan.netting.groups if abs(each.times - time).min() <= SAME_TIME)
+        time, portfolio, values = today.time, self._setup.book.portfolio, today.sheet.values
+        groups = (each for each in self._netting.groups if abs(each.times - time).min() <= SAME_TIME)
         due = set(self._positions) & {
             i for each in groups for i in each.sets[each.maturities > time + SAME_TIME]
         }
-        if not (rows := {row for position in due for row in plan.portfolio.members[position].tolist()}):
+        if not (rows := {row for position in due for row in portfolio.members[position].tolist()}):
             return
-        date, paths = _CloseOut(plan, changes, self._period, rows, self._moves), values.shape[1]
+        date, paths = _CloseOut(self._setup, today, self._period, rows, self._moves), values.shape[1]
         centre, sets = date.claims({}), len(self._positions)
-        at_centre = _netted(centre, values, self._homes, sets)
-        single, shapes, levels = self._own_loads(date, centre)
-        joint = self._joint_loads(date, centre, levels)
+        at_centre = _netted(centre, values, self._places, sets)
+        single, shapes, levels = self._own_changes(date, centre)
+        joint = self._joint_changes(date, centre, levels)
         by_rate = np.empty((len(self._rates), len(SIDES), sets, paths))
         for (i, currency), (j, side) in itertools.product(enumerate(self._rates), enumerate(SIDES)):
             by_rate[i, j] = _netted(
-                date.claims({}, shifts=date.rate_shift(currency, side)), centre, self._homes, sets
+                date.claims({}, shifts=date.rate_shift(currency, side)), centre, self._places, sets
             )
-        for home, position in enumerate(self._positions):
+        for place, position in enumerate(self._positions):
             if position not in due:
                 continue
-            alone = {name: single[:, i] for name, i in self._single.of_home[home]}
+            alone = {name: single[:, i] for name, i in self._single.of_set[place]}
             shaped = {
-                name: loads[:, i]
-                for group, loads in zip(self._groups, shapes, strict=True)
-                for name, i in group.of_home[home]
+                name: changes[:, i]
+                for group, changes in zip(self._groups, shapes, strict=True)
+                for name, i in group.of_set[place]
             }
             terms = [
-                (loads[name], moves.rungs.weights[rungs])
-                for loads, rungs in ((alone, slice(None)), (shaped, SHAPES))
+                (changes[name], moves.points.weights[points])
+                for changes, points in ((alone, slice(None)), (shaped, SHAPES))
                 for name, moves in self._moves.items()
-                if name in loads
+                if name in changes
             ]
-            terms += zip(by_rate[:, :, home], self._rates.values(), strict=True)
+            terms += zip(by_rate[:, :, place], self._rates.values(), strict=True)
             nothing = np.empty((0, paths)), np.empty((0, DRAWS))
             table, weights = map(np.vstack, zip(nothing, *terms, strict=True))
             baskets = [
-                bounded(joint[:, : rung_count(len(basket)), i], self._weights[basket])
-                for basket, i in self._joint.of_home[home]
+                bounded(joint[:, : point_count(len(basket)), i], self._weights[basket])
+                for basket, i in self._joint.of_set[place]
             ]
-            quantile = plan.portfolio.netting_sets[position].initial_margin.quantile
-            margins[:, position] = var_margin.margin(at_centre[home], table, weights, baskets, quantile)
+            quantile = portfolio.netting_sets[position].initial_margin.quantile
+            margins[:, position] = var_margin.margin(at_centre[place], table, weights, baskets, quantile)
 
-    def _own_loads(
+    def _own_changes(
         self, date: _CloseOut, centre: np.ndarray
     ) -> tuple[np.ndarray, list[np.ndarray], list[Underlyings]]:
-        """On each underlying's own rungs. Loads are (load, part, path), in the order of `Rungs.weights`.
+        """Return the value changes (change, part, path) on each underlying's own points.
 
         They are those of the trades on one underlying, and each group's `SHAPES`. Last come the fits of each
         level of the vols, if baskets need them.
         """
         single, paths, levels = self._single, centre.shape[1], list[Underlyings]()
-        loads = np.zeros((LOADS, single.count, paths), np.float32)
-        by_detour = loads[len(VOL_MOVES) :].reshape(len(DETOURED), len(SIDES), *loads.shape[1:])
+        changes = np.zeros((CHANGES, single.count, paths), np.float32)
+        by_detour = changes[len(VOL_MOVES) :].reshape(len(DETOURED), len(SIDES), *changes.shape[1:])
         shapes = [np.zeros((len(VOL_MOVES[SHAPES]), each.count, paths), np.float32) for each in self._groups]
-        for rung, fitted in date.rungs():
-            if rung >= SHAPES.start:
+        for point, fitted in date.points():
+            if point >= SHAPES.start:
                 for group, own in zip(self._groups, shapes, strict=True):
-                    claims = date.claims(date.at(rung, fitted, group.reads), group.rows)
-                    own[rung - SHAPES.start] = group.netted(claims, centre)
-            elif self._groups and VOL_MOVES[rung] == len(levels):
+                    claims = date.claims(date.at(point, fitted, group.reads), group.rows)
+                    own[point - SHAPES.start] = group.netted(claims, centre)
+            elif self._groups and VOL_MOVES[point] == len(levels):
                 levels.append(fitted)
             if not single.rows:
                 continue
-            claims = date.claims(date.at(rung, fitted, single.reads), single.rows) if rung else centre
-            loads[rung] = single.netted(claims, centre)
-            if rung in DETOURED and date.fixing.intersection(single.reads):
-                for side, load in zip(SIDES, by_detour[DETOURED.index(rung)], strict=True):
-                    detoured = date.claims(date.at(rung, fitted, single.reads, side), single.rows)
-                    load[:] = single.netted(detoured, claims)
-        return loads, shapes, levels
+            claims = date.claims(date.at(point, fitted, single.reads), single.rows) if point else centre
+            changes[point] = single.netted(claims, centre)
+            if point in DETOURED and date.fixing.intersection(single.reads):
+                for side, change in zip(SIDES, by_detour[DETOURED.index(point)], strict=True):
+                    detoured = date.claims(date.at(point, fitted, single.reads, side), single.rows)
+                    change[:] = single.netted(detoured, claims)
+        return changes, shapes, levels
 
-    def _joint_loads(self, date: _CloseOut, centre: np.ndarray, levels: list[Underlyings]) -> np.ndarray:
-        """(kind, rung, part, path). The second kind, if there are fixings, is what the detours add."""
+    def _joint_changes(self, date: _CloseOut, centre: np.ndarray, levels: list[Underlyings]) -> np.ndarray:
+        """Return (kind, point, part, path). With fixings, a second kind is what the detours add."""
         baskets = {row: own for row, own in self._baskets.items() if row in date.rows}
-        counts = {row: rung_count(len(own)) for row, own in baskets.items()}
+        counts = {row: point_count(len(own)) for row, own in baskets.items()}
         fixing = {row for row, own in baskets.items() if date.fixing.intersection(own)}
         shape = 1 + bool(fixing), max(counts.values(), default=0), self._joint.count, centre.shape[1]
-        loads = np.zeros(shape, np.float32)
-        for rung in range(shape[1]):
-            rows, before = {row for row, count in counts.items() if rung < count}, centre
+        changes = np.zeros(shape, np.float32)
+        for point in range(shape[1]):
+            rows, before = {row for row, count in counts.items() if point < count}, centre
             for kind, valued in enumerate(filter(None, (rows, rows & fixing))):
                 names = {name for row in valued for name in baskets[row]}
-                claims = date.claims(date.jointly_at(rung, levels, names, bool(kind)), valued)
-                loads[kind, rung], before = self._joint.netted(claims, before, valued), claims
-        return loads
+                claims = date.claims(date.jointly_at(point, levels, names, bool(kind)), valued)
+                changes[kind, point], before = self._joint.netted(claims, before, valued), claims
+        return changes
 
 
 def _netted(after: np.ndarray, before: np.ndarray, places: np.ndarray, count: int) -> np.ndarray:
-    totals = np.zeros((count, 1, after.shape[1]))
-    add_changes(totals, places, np.ones((len(places), 1)), after, before)
-    return totals[:, 0]
+    return netted_changes(after, before, places, count)[:, 0]
 
 
 class _CloseOut:
-    """The close-out date of the date of `changes`, for the trades in `rows`."""
+    """The close-out date of a `date`, for the trades in `rows`."""
 
     def __init__(
-        self, plan: Any, changes: Changes, period: float, rows: set[int], moves: Mapping[str, Moves]
+        self, setup: Setup, date: Date, period: float, rows: set[int], moves: Mapping[str, Draws]
     ) -> None:
-        self._plan, self._changes, self.rows, self._moves = plan, changes, rows, moves
-        self._now, dates = changes.market, plan.netting.dates
-        self._time = float(dates[dates.searchsorted(self._now.time + period - SAME_TIME)])
-        self._blocks = [each for each in changes.blocks if not rows.isdisjoint(each.rows.tolist())]
+        self._setup, self._date, self.rows, self._moves = setup, date, rows, moves
+        self._now, timeline = date.market, setup.timeline
+        self._time = float(timeline.dates[timeline.index(date.time + period)])
+        self._grids = date.grids(setup.book.mask(rows))
         self._underlyings = {
             name: LaterUnderlying(self._now.underlyings[name], self._time, moves[name].smiles)
             for name in moves
@@ -260,76 +271,70 @@ class _CloseOut:
         self._centre = {grid: {**each, **moved[grid]} for grid, each in self._centre_fits.items()}
         self.fixing = {
             name
-            for name, times in plan.source.fixing_times.items()
+            for name, times in timeline.fixing_times.items()
             if ((times > self._now.time + SAME_TIME) & (times < self._time - SAME_TIME)).any()
         }
         """The underlyings with a fixing inside the period. A detour changes nothing for the others."""
 
     def _fitted(self, move: int) -> Underlyings:
         moved = {name: standing(each, self._time) for name, each in self._now.underlyings.items()} | {
-            name: each.with_vols(self._moves[name].rungs.vols[move], BENDS[move])
+            name: each.with_vols(self._moves[name].points.vols[move], BENDS[move])
             for name, each in self._underlyings.items()
         }
-        models = self._changes.models.following(later_market(self._now, self._time, moved, {}))
-        return {grid: models.market(grid).underlyings for grid in {each.grid for each in self._blocks}}
+        models = self._date.models.following(later_market(self._now, self._time, moved, {}))
+        return {grid: models.market(grid).underlyings for grid in self._grids}
 
-    def rungs(self) -> Iterator[tuple[int, Underlyings]]:
-        """Each rung, with the snapshots that have its vols and their fits."""
+    def points(self) -> Iterator[tuple[int, Underlyings]]:
+        """Yield each point, with the snapshots that have its vols and their fits."""
         for move in range(len(BENDS)):
             fitted = self._fitted(move) if move else self._centre_fits
-            yield from ((rung, fitted) for rung in np.flatnonzero(move == VOL_MOVES).tolist())
+            yield from ((point, fitted) for point in np.flatnonzero(move == VOL_MOVES).tolist())
 
-    def at(self, rung: int, fitted: Underlyings, names: list[str], side: float = 0.0) -> Underlyings:
-        """Some of the snapshots `fitted` at a rung's spots, with a detour of `side` standard deviations."""
+    def at(self, point: int, fitted: Underlyings, names: list[str], side: float = 0.0) -> Underlyings:
+        """Move some of the snapshots `fitted` to a point's spots, with a detour of `side` deviations."""
 
         def moved(name: str, snapshot: Snapshot) -> Snapshot:
-            own = self._moves[name].rungs
-            detour = side and side * own.detours[rung]
-            return self._underlyings[name].with_spot(snapshot, own.spots[rung], own.spot_variance, detour)
+            own = self._moves[name].points
+            detour = side and side * own.detours[point]
+            return self._underlyings[name].with_spot(snapshot, own.spots[point], own.spot_variance, detour)
 
         return {grid: {name: moved(name, each[name]) for name in names} for grid, each in fitted.items()}
 
     def jointly_at(
-        self, rung: int, levels: list[Underlyings], names: set[str], detoured: bool
+        self, point: int, levels: list[Underlyings], names: set[str], detoured: bool
     ) -> Underlyings:
-        """Some snapshots on a joint rung, from those that are fitted on each of the vols' `levels`."""
+        """Return some snapshots on a joint point, from those fitted on each of the vols' `levels`."""
 
         def moved(name: str, grid: Grid) -> Snapshot:
-            spot, level, detour = (each[rung] for each in self._moves[name].joint)
-            variance = self._moves[name].rungs.spot_variance
+            spot, level, detour = (each[point] for each in self._moves[name].joint)
+            variance = self._moves[name].points.spot_variance
             return self._underlyings[name].with_spot(
                 levels[level][grid][name], spot, variance, detour * detoured
             )
 
         return {grid: {name: moved(name, grid) for name in names} for grid in self._centre}
 
-    def rate_shift(self, currency: str | None, deviations: float) -> dict[Any, Factors]:
-        """What multiplies the bonds when a Hull-White state moves by x: exp(-B x)."""
-        model, times = self._plan.currencies[currency].model, np.array([self._now.time, self._time])
+    def rate_shift(self, currency: str | None, deviations: float) -> dict[str | None, Factors]:
+        """Return what multiplies the bonds when a Hull-White state moves by x: exp(-B x)."""
+        currencies, times = self._setup.source.currencies, np.array([self._now.time, self._time])
+        model = currencies[currency].model
+        assert model
         before, after = model.state_variance(times)
         variance = max(after - before * np.exp(-2 * model.reversion * (times[1] - times[0])), 0.0)
         slopes = model.loading(_MATURITIES)[:, None] * np.sqrt(variance)
         shift = Factors(self._time + _MATURITIES, -slopes * deviations)
-        return dict.fromkeys([currency, *[None] * (currency == self._plan.currencies.base)], shift)
+        return dict.fromkeys([currency, *[None] * (currency == currencies.base)], shift)
 
     def claims(
-        self, moved: Underlyings, rows: set[int] | None = None, shifts: Mapping[Any, Factors] | None = None
+        self,
+        moved: Underlyings,
+        rows: set[int] | None = None,
+        shifts: Mapping[str | None, Factors] | None = None,
     ) -> np.ndarray:
-        """(trade, path): the values and the payments since the date, discounted to that date.
+        """Return (trade, path): the values and the payments since the date, discounted to that date.
 
         What is not `moved` is at the centre. If `rows` are given, no others need be valued.
         """
-        rows = self.rows if rows is None else rows & self.rows
-        values, flows, markets = np.zeros(self._changes.shape), [], dict[Grid, MarketState]()
-        for grid, centre in self._centre.items():
-            market = later_market(self._now, self._time, {**centre, **moved.get(grid, {})}, shifts or {})
-            markets[grid] = self._plan.source.rates.shifted(market, shifts) if shifts else market
-        for grid, own, block in self._blocks:
-            if not rows.isdisjoint(own.tolist()):
-                flows += forked_for(block, rows, self._plan.wide_regressions).step(markets[grid], values)
-        flows += self._changes.bookings.add(markets[grid], self._now.time, values)
-        discount = self._now.currencies[None].discount
-        values *= discount(self._time)
-        for row, time, amount in flows:
-            values[row] += discount(time) * amount
-        return values
+        chosen = self._setup.book.mask(self.rows if rows is None else rows & self.rows)
+        underlyings = {grid: {**centre, **moved.get(grid, {})} for grid, centre in self._centre.items()}
+        return self._date.revalue(Move(later=Later(self._time, underlyings), rates=shifts or {}), chosen)

@@ -2,16 +2,16 @@
 
 It is a filtered simulation. The scenario's joint moves over one margin period from day 0 are measured in
 units of day 0's vols, and apply at each node in units of that node's own. The book is not valued for each of
-these draws, but on a few *rungs* for each underlying and rate, and a draw lies between those:
+these draws, but on a few *revaluation points* for each underlying and rate, and a draw lies between those:
 
-    change(draw) = change(centre) + sum over underlyings, rates and rungs of weight(rung, draw) x load(rung)
+    change(draw) = change(centre) + the sum over all points of weight(point, draw) x value change(point)
 
-A *load* is the change on a rung less that at the centre. The weights are those of a spline in the spot's
-return and the vols' common move, and of parabolas in the vols' twist and in each rate. A *bend* is the
-smiles' move that the ATM vols do not explain: it is normal, independent and linear. A *detour* is how far
-the spot leaves the straight line within the period. Its loads are what it adds on a rung, through fixings.
+A *value change* is the change on a point less that at the centre. The weights are those of a spline in the
+spot's return and the vols' common move, and of parabolas in the vols' twist and in each rate. A *bend* is the
+smiles' move that the ATM vols do not explain: it is normal, independent and linear. A *detour* is how far the
+spot leaves the straight line within the period. Its changes are what it adds on a point, through fixings.
 
-Trades that read several underlyings have their loads on `joint_rungs`, but for the twists and bends.
+Trades that read several underlyings have their changes on `joint_points`, but for the twists and bends.
 """
 
 from __future__ import annotations
@@ -25,59 +25,51 @@ from scipy.special import ndtr, ndtri
 from simcal.kernels.jit import kernel
 from simcal.risk.exposure.blends import add_multiple
 
-DRAWS, SPOT_DRAWS = 2048, 2**16
+# examples/benchmarks/portfolio_margin.py checks the coverage that these constants give.
+DRAWS, SPOT_DRAWS = 2048, 2**16  # 20 draws lie beyond 99%, and the returns' tails come from many more
 _NODES = 256  # whose changes are sorted at once
-_LEAST_FORWARD = 0.02  # a forward variance's least share of the mean variance, where a surface has arbitrage
 _STILL = 1e-4  # vols whose logs move less than this do not move
 _VOL_DISTANCE = 0.5  # of a standard deviation of the vols, beside one of the spot, for the spline
 _NOISES = np.random.default_rng(0).permuted(np.tile(ndtri((np.arange(DRAWS) + 0.5) / DRAWS), (2, 1)), axis=1)
 
-# Rungs are in standard deviations: the levels of the vols, and at each the spots. The first is the centre.
+# Points are in standard deviations: the levels of the vols, and at each the spots. The first is the centre.
 _LEVELS = (0.0, -1.4, 1.4, -2.7, 2.7)
 _SPOTS = ((0, -3, -1.5, 1.5, 3), *[(0, -2.6, -1.3, 1.3, 2.6)] * 2, *[(0, -1.6, 1.6)] * 2)
 SIDES = (-2.0, 2.0)
-"""The rungs of a twist, a detour or a rate."""
+"""The points of a twist, a detour or a rate."""
 _PLACES = np.array([level for level, spots in enumerate(_SPOTS) for _ in spots])
 VOL_MOVES = np.append(_PLACES, len(_LEVELS) + np.arange(3))
-"""The row of `Rungs.vols` that each rung has: the levels, two twists and a bend. A row needs one fit."""
+"""Each point's row of `RevaluationPoints.vols`: the levels, two twists and a bend. A row needs one fit."""
 SHAPES = slice(len(_PLACES), len(VOL_MOVES))
-"""The rungs of the twists and the bend."""
+"""The points of the twists and the bend."""
 BENDS = (0.0,) * int(VOL_MOVES[-1]) + SIDES[-1:]
 """For each of those rows, how far the smiles bend by themselves."""
 DETOURED = (0, 1, 2, 3, 4, 5, 6, 9, 10, 11, 14, 18)
-"""The rungs that are valued with a detour to each side too."""
+"""The points that are valued with a detour to each side too."""
 
 
-class Rungs(NamedTuple):
+class RevaluationPoints(NamedTuple):
     """Of one underlying. Returns are logs, in units of the ATM deviation over the margin period."""
 
     spots: np.ndarray
-    """(rung,): the return."""
+    """(point,): the return."""
     detours: np.ndarray
-    """(rung,): the standard deviation of the detour at half time."""
+    """(point,): the standard deviation of the detour at half time."""
     spot_variance: float
     """Of all returns."""
     vols: np.ndarray
     """(move, expiry): the logs of the factors on the forward variances."""
     weights: np.ndarray
-    """(load, draw): of the rungs, and then of each of `DETOURED` to each of `SIDES`."""
+    """(change, draw): of the points, and then of each of `DETOURED` to each of `SIDES`."""
     draws: np.ndarray
     """(3, draw): the return, the vols' common move (0 if they are still) and the detour."""
     levels: np.ndarray
     """The common move in the first rows of `vols`."""
 
 
-def forward_variances(totals: np.ndarray, expiries: np.ndarray, lapse: float) -> np.ndarray:
-    """From each expiry's predecessor to it, as `totals` (expiry, path) expect them `lapse` years from now."""
-    knots, totals = np.append(0, expiries), np.vstack([0 * totals[0], totals])
-    later = knots + lapse
-    i = knots[1:-1].searchsorted(later)
-    ahead = totals[i] + ((later - knots[i]) / np.diff(knots)[i])[:, None] * (totals[i + 1] - totals[i])
-    least = _LEAST_FORWARD * totals[1:] * (np.diff(knots) / expiries)[:, None]
-    return np.maximum(np.diff(ahead, axis=0), least)
-
-
-def rungs(returns: np.ndarray, detours: np.ndarray, expected: np.ndarray, drawn: np.ndarray) -> Rungs:
+def revaluation_points(
+    returns: np.ndarray, detours: np.ndarray, expected: np.ndarray, drawn: np.ndarray
+) -> RevaluationPoints:
     """From SPOT_DRAWS `returns` and, for the first DRAWS, `detours` and forward variances (expiry, draw).
 
     Each draw's return takes the quantile of its rank among them all.
@@ -92,7 +84,7 @@ def rungs(returns: np.ndarray, detours: np.ndarray, expected: np.ndarray, drawn:
     vols, rest = _cubic(moves, common)
     vols = np.vstack([vols, vols[0] + np.outer(SIDES, twist @ rest / DRAWS), vols[0]])
     means, rest = _cubic(z, common)
-    # The rungs stay apart even where the vols' move fixes the spot's.
+    # The points stay apart even where the vols' move fixes the spot's.
     spots = means[_PLACES] + _spreads(rest, common)[0].clip(0.1 * z.std())[_PLACES] * np.concatenate(_SPOTS)
     points = np.column_stack([spots, _VOL_DISTANCE * _levels(common)[_PLACES]])
     draws, (widths, scaled) = np.column_stack([z, _VOL_DISTANCE * common]), _spreads(detours, common)
@@ -101,7 +93,9 @@ def rungs(returns: np.ndarray, detours: np.ndarray, expected: np.ndarray, drawn:
     spots = np.append(spots, [spots[0]] * (len(VOL_MOVES) - len(spots)))
     common = 0 * common if still else common
     moved = np.array([z, common, detours - detours.mean()])
-    return Rungs(spots, widths[_PLACES], float(returns.var()), vols, weights, moved, _levels(common))
+    return RevaluationPoints(
+        spots, widths[_PLACES], float(returns.var()), vols, weights, moved, _levels(common)
+    )
 
 
 def rate_weights(states: np.ndarray) -> np.ndarray:
@@ -148,38 +142,38 @@ def _standard(draws: np.ndarray) -> np.ndarray:
 
 
 @kernel
-def _changes(loads: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    changes = np.zeros((len(loads), weights.shape[1]), np.float32)
-    for path in range(len(loads)):
-        for rung in range(len(weights)):
-            add_multiple(changes[path], loads[path, rung], weights[rung])
-    return changes
+def _draw_changes(changes: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    totals = np.zeros((len(changes), weights.shape[1]), np.float32)
+    for path in range(len(changes)):
+        for point in range(len(weights)):
+            add_multiple(totals[path], changes[path, point], weights[point])
+    return totals
 
 
 class Bounded(NamedTuple):
-    """Loads and their weights, whose sum stays from `low` to `high` (path,)."""
+    """Value changes and their weights, whose sum stays from `low` to `high` (path,)."""
 
-    loads: np.ndarray
+    changes: np.ndarray
     weights: np.ndarray
     low: np.ndarray
     high: np.ndarray
 
 
 def margin(
-    centre: np.ndarray, loads: np.ndarray, weights: np.ndarray, baskets: Sequence[Bounded], quantile: float
+    centre: np.ndarray, changes: np.ndarray, weights: np.ndarray, baskets: Sequence[Bounded], quantile: float
 ) -> np.ndarray:
     """(received or posted, path): the `quantile` of the rise in value, and of the fall.
 
-    `centre` (path,) is the change there, and `loads` are (load, path). The `baskets` add to those.
+    `centre` (path,) is the change there, and `changes` are (change, path). The `baskets` add to those.
     """
     place = min(quantile * DRAWS - 0.5, DRAWS - 1.0)
     below, share, found = min(int(place), DRAWS - 2), place - min(int(place), DRAWS - 2), []
     weights = weights.astype("f4", "C")
     for first in range(0, len(centre), _NODES):
         nodes = slice(first, first + _NODES)
-        ordered = _changes(loads[:, nodes].T.astype("f4", "C"), weights)
+        ordered = _draw_changes(changes[:, nodes].T.astype("f4", "C"), weights)
         for each in baskets:
-            own = _changes(each.loads[:, nodes].T.astype("f4", "C"), each.weights)
+            own = _draw_changes(each.changes[:, nodes].T.astype("f4", "C"), each.weights)
             ordered += own.clip(each.low[nodes, None], each.high[nodes, None], out=own)
         ordered.sort()
         sides = np.array([ordered[:, [below, below + 1]], -ordered[:, [-1 - below, -2 - below]]], float)

@@ -3,7 +3,7 @@
 Exposure depends on a set's trades through their sum, but for those that pay between two default dates, which
 it follows one by one. So on each of its dates a set has one row of values by path for each trade that pays
 nearby, and one for all the rest. Each payment has a row too. Trades that pay once, at the same time, share
-their rows.
+their rows. A row has no number on a path where none of its trades is alive, or where nothing is paid.
 """
 
 from __future__ import annotations
@@ -14,19 +14,20 @@ from typing import NamedTuple
 import numpy as np
 
 from simcal.kernels.jit import kernel
+from simcal.pricing.date import Date
+from simcal.pricing.regression.batches import Wants
+from simcal.pricing.setup import Setup
 from simcal.risk.exposure.columns import add_rows
 from simcal.risk.exposure.netting import Group, Netting
-from simcal.risk.exposure.tally import Tally, Values
+from simcal.risk.measure import Measure, Recorder
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.simulation.store.pages import PageWriter
 from simcal.trades.netting import NettingSet
 from simcal.trades.portfolio import Portfolio
-from simcal.trades.swaps import Legs
 
 REST = -1
 PAYMENT, DEFAULT_DATE, CLOSE_OUT = range(3)
 _SPARE_BITS = 52 - 23  # that float64 has over float32
-_ALMOST_NOTHING = 2.0**-64  # only a value of exactly 0 says that a trade has ended
 _BYTES_PER_NUMBER, _ROWS_PER_PAYMENT = 3, 3  # roughly
 
 
@@ -51,9 +52,9 @@ def is_recordable(terms: NettingSet) -> bool:
 
 
 def bytes_per_path(netting: Netting) -> int:
-    """Roughly, of the rows."""
+    """Return roughly the size of the rows."""
     portfolio, rows = netting.portfolio, 0
-    leads = _lots(portfolio) == np.arange(len(portfolio.trades))
+    leads = _row_owners(portfolio) == np.arange(len(portfolio.trades))
     for group in netting.groups:
         dates = np.union1d(group.times, group.close_outs)
         for i, maturity in zip(group.sets, group.maturities, strict=True):
@@ -64,20 +65,18 @@ def bytes_per_path(netting: Netting) -> int:
     return _BYTES_PER_NUMBER * int(rows)
 
 
-def _homes(portfolio: Portfolio) -> np.ndarray:
-    """The position of each trade's netting set."""
+def _set_of(portfolio: Portfolio) -> np.ndarray:
+    """Return the position of each trade's netting set."""
     places = {terms.id: i for i, terms in enumerate(portfolio.netting_sets)}
     return np.array([places[trade.netting_set] for trade in portfolio.trades])
 
 
-def _lots(portfolio: Portfolio) -> np.ndarray:
-    """For each trade, the first of those that share its rows."""
+def _row_owners(portfolio: Portfolio) -> np.ndarray:
+    """Return, for each trade, the first of those that share its rows."""
     firsts: dict[tuple[str, float], int] = {}
     return np.array(
         [
-            i
-            if trade.needs_model or trade.premium or isinstance(trade, Legs)
-            else firsts.setdefault((trade.netting_set, trade.pay_time), i)
+            firsts.setdefault((trade.netting_set, trade.pay_time), i) if trade.needs.one_payment else i
             for i, trade in enumerate(portfolio.trades)
         ]
     )
@@ -93,7 +92,7 @@ class _Window(NamedTuple):
 
 
 def _windows(netting: Netting) -> dict[int, list[_Window]]:
-    """By position in `netting.dates`. A default date and its close-out serve the intervals on either side."""
+    """List them by position in `netting.dates`. A date serves the intervals on either side of it."""
     found = defaultdict(list)
     for group in netting.groups:
         defaults, close_outs = netting.dates.searchsorted(
@@ -110,73 +109,91 @@ def _windows(netting: Netting) -> dict[int, list[_Window]]:
     return found
 
 
-class Recorder(Tally):
-    """A tally that also turns what it takes in into rows."""
+class NettedRows(Measure):
+    """It gives a block's file as the array "pages", and each column of its `Entries` as "entries.NAME"."""
 
-    def __init__(self, netting: Netting, paths: range, run_paths: int) -> None:
-        super().__init__(netting, paths, run_paths)
+    def __init__(self, netting: Netting) -> None:
+        self._netting = netting
+
+    def wants(self, setup: Setup) -> Wants:
+        return Wants()
+
+    def start(self, setup: Setup, paths: range, run_paths: int | None) -> Recorder:
+        return _Rows(self._netting, paths)
+
+
+class _Rows(Recorder):
+    def __init__(self, netting: Netting, paths: range) -> None:
+        self.netting, self._paths, self._latest = netting, paths, -1
         portfolio, self._windows = netting.portfolio, _windows(netting)
-        self._homes, self._lots = _homes(portfolio), _lots(portfolio)
-        self._wanted = np.array([is_recordable(terms) for terms in portfolio.netting_sets])[self._homes]
+        self._set_of, self._row_owners = _set_of(portfolio), _row_owners(portfolio)
+        self._wanted = np.array([is_recordable(terms) for terms in portfolio.netting_sets])[self._set_of]
         self._latest_payments = np.zeros(len(portfolio.trades))
-        self._held = defaultdict[int, list[tuple[_Window, float, np.ndarray]]](list)
+        self._held = defaultdict[int, list[tuple[_Window, float, np.ndarray, np.ndarray]]](list)
         """By the date on which their windows stop."""
         self._pages, self._entries = PageWriter(len(paths)), list[Entries]()
 
-    def add(self, today: Values) -> None:
-        super().add(today)
+    def add(self, today: Date) -> None:
+        if (date := today.models.observed.index) == self._latest:  # day 0 as an output date
+            return
+        self._latest, sheet = date, today.sheet if date else today.sheet_on(self._paths)
         if flows := [flow for flow in today.flows if self._wanted[flow.trade]]:
             self._add_payments(*map(np.array, zip(*flows, strict=True)))
-        date = int(self.netting.dates.searchsorted(today.time - SAME_TIME))
         for window in self._windows.get(date, ()):
-            group = window.group
-            values = today.values[group.members.trades] if group.has_own_dates else today.values
-            self._held[window.stop].append((window, today.time, values))
+            rows = window.group.members.trades if window.group.has_own_dates else slice(None)
+            self._held[window.stop].append((window, today.time, sheet.values[rows], sheet.alive[rows]))
         for held in self._held.pop(date, ()):
             self._add_values(*held)
 
     def _add_payments(self, trades: np.ndarray, times: np.ndarray, amounts: np.ndarray) -> None:
         np.maximum.at(self._latest_payments, trades, times)
-        keys = np.column_stack([self._homes[trades], self._lots[trades], times])
+        keys = np.column_stack([self._set_of[trades], self._row_owners[trades], times])
         distinct, places = np.unique(keys, axis=0, return_inverse=True)
-        rows = self._add_rows(distinct[:, 0], places.ravel(), amounts)
-        self._entries.append(Entries(np.full(len(rows), PAYMENT), times, self._homes[trades], trades, rows))
+        rows = self._add_rows(distinct[:, 0], places.ravel(), amounts, amounts != 0)
+        self._entries.append(Entries(np.full(len(rows), PAYMENT), times, self._set_of[trades], trades, rows))
 
-    def _add_values(self, window: _Window, time: float, values: np.ndarray) -> None:
+    def _add_values(self, window: _Window, time: float, values: np.ndarray, alive: np.ndarray) -> None:
         members = window.group.members
         live = self._wanted[members.trades] & (members.ends > time - SAME_TIME)
         trades, sources = members.trades[live], members.rows[live]
         if not len(trades):
             return
         apart = (self._latest_payments[trades] > window.start + SAME_TIME) & self.netting.bridged
-        homes, places = self._homes[trades], np.full(len(values), -1)
-        keys = homes * (len(self._homes) + 1) + np.where(apart, self._lots[trades] + 1, 0)
+        sets, places = self._set_of[trades], np.full(len(values), -1)
+        keys = sets * (len(self._set_of) + 1) + np.where(apart, self._row_owners[trades] + 1, 0)
         _, firsts, places[sources] = np.unique(keys, return_index=True, return_inverse=True)
-        rows = self._add_rows(homes[firsts], places, values)[sources]
+        rows = self._add_rows(sets[firsts], places, values, alive)[sources]
         dated = np.full(len(trades), window.kind), np.full(len(trades), time)
-        entries = Entries(*dated, homes, np.where(apart, trades, REST), rows)
+        entries = Entries(*dated, sets, np.where(apart, trades, REST), rows)
         self._entries.append(entries.where(np.union1d(firsts, np.flatnonzero(apart))))
 
-    def _add_rows(self, sets: np.ndarray, places: np.ndarray, amounts: np.ndarray) -> np.ndarray:
+    def _add_rows(
+        self, sets: np.ndarray, places: np.ndarray, amounts: np.ndarray, there: np.ndarray
+    ) -> np.ndarray:
         """Add up `amounts` at their `places` into new rows of `sets`, and give the row that each went to."""
         rows, first = np.zeros((len(sets), amounts.shape[1])), self._pages.rows
         add_rows(rows, places, np.require(amounts, float, ["C", "W"]))
-        self._pages.add(_rounded(rows, np.flatnonzero(np.diff(sets, prepend=-1, append=-1))))
+        self._pages.add(_rounded(rows, np.flatnonzero(np.diff(sets, prepend=-1, append=-1)), places, there))
         return first + places
 
-    def finish(self) -> tuple[bytearray, Entries]:
-        """After the last date: the rows' file, and what they hold."""
+    def arrays(self) -> dict[str, np.ndarray]:
         none = Entries(np.empty(0, int), np.empty(0), *np.empty((3, 0), int))
-        return self._pages.finish(), Entries(*map(np.concatenate, zip(none, *self._entries, strict=True)))
+        columns = zip(Entries._fields, zip(none, *self._entries, strict=True), strict=True)
+        entries = {f"entries.{name}": np.concatenate(parts) for name, parts in columns}
+        return {"pages": np.frombuffer(self._pages.finish(), np.uint8), **entries}
 
 
 @kernel
-def _rounded(rows: np.ndarray, starts: np.ndarray) -> np.ndarray:
-    """As float32, without the bits that the largest row of a set lacks on that path: they hardly compress.
+def _rounded(rows: np.ndarray, starts: np.ndarray, places: np.ndarray, there: np.ndarray) -> np.ndarray:
+    """Return float32, without the bits that a set's largest row lacks on that path: they hardly compress.
 
-    The rows of set s are `rows[starts[s] : starts[s + 1]]`.
+    The rows of set s are `rows[starts[s] : starts[s + 1]]`. A row is NaN unless one of the amounts that were
+    added at its place is `there`.
     """
-    out, rounder = np.empty(rows.shape, np.float32), np.empty(rows.shape[1])
+    out, rounder = np.full(rows.shape, np.nan, np.float32), np.empty(rows.shape[1])
+    for i in range(len(places)):
+        for p in range(len(rounder) if places[i] >= 0 else 0):
+            out[places[i], p] = 0 if there[i, p] else out[places[i], p]
     for s in range(len(starts) - 1):
         rounder.fill(0)
         for i in range(starts[s], starts[s + 1]):
@@ -184,6 +201,5 @@ def _rounded(rows: np.ndarray, starts: np.ndarray) -> np.ndarray:
                 rounder[p] = max(rounder[p], abs(rows[i, p]) * 2.0**_SPARE_BITS)
         for i in range(starts[s], starts[s + 1]):
             for p in range(len(rounder)):
-                value = (rows[i, p] + rounder[p]) - rounder[p]
-                out[i, p] = _ALMOST_NOTHING if abs(value) < _ALMOST_NOTHING and rows[i, p] != 0 else value
+                out[i, p] += (rows[i, p] + rounder[p]) - rounder[p]
     return out

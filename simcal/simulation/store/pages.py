@@ -1,7 +1,8 @@
 """Rows of float32 numbers in one file, compressed a few rows at a time so that any can be read alone.
 
-A page is five Zstandard frames: a bit for each number that is not 0, and then each of those numbers' four
+A page is five Zstandard frames: a bit for each number that is there, and then each of those numbers' four
 bytes in turn. After the frames come their offsets, and last the number of offsets, as little-endian int64.
+In memory, a number that is not there is NaN.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ _ROWS, _FRAMES = 16, 5  # of a page
 
 
 class PageWriter:
-    """Takes rows of `width` numbers, and holds them compressed."""
+    """This takes rows of `width` numbers, and holds them compressed."""
 
     def __init__(self, width: int) -> None:
         self.rows = 0
@@ -33,21 +34,23 @@ class PageWriter:
 
     def _compress(self, page: np.ndarray) -> None:
         numbers = page.ravel()
-        filled = numbers != 0
+        filled = ~np.isnan(numbers)
         planes = np.compress(filled, numbers).view(np.uint8).reshape(-1, 4).T
         for part in (np.packbits(filled), *planes):
             self._content += ZSTD.encode(np.ascontiguousarray(part)) if part.size else b""
             self._offsets.append(len(self._content))
 
     def finish(self) -> bytearray:
-        """The file's content."""
-        self._compress(np.pad(self._waiting, [(0, _ROWS - len(self._waiting)), (0, 0)]))
+        """Return the file's content."""
+        self._compress(
+            np.pad(self._waiting, [(0, _ROWS - len(self._waiting)), (0, 0)], constant_values=np.nan)
+        )
         self._content += np.array([*self._offsets, len(self._offsets)], "<i8").tobytes()
         return self._content
 
 
 def read_rows(path: Path, rows: np.ndarray, width: int) -> np.ndarray:
-    """Some increasing `rows` of a file. Raises OSError or ValueError if what they need is damaged."""
+    """Read some increasing `rows` of a file. Raises OSError or ValueError if what they need is damaged."""
     found = np.empty((len(rows), width), np.float32)
     with open(path, "rb") as file:
         size = file.seek(-8, os.SEEK_END)
@@ -68,7 +71,7 @@ def read_rows(path: Path, rows: np.ndarray, width: int) -> np.ndarray:
 
 def _page(frames: list[bytes], count: int) -> np.ndarray:
     mask, *planes = (np.frombuffer(decompressed(frame) if frame else b"", np.uint8) for frame in frames)
-    numbers = np.zeros(count, np.float32)
+    numbers = np.full(count, np.nan, np.float32)
     numbers[np.flatnonzero(np.unpackbits(mask, count=count))] = np.column_stack(planes).view("<f4")[:, 0]
     return numbers
 

@@ -23,10 +23,9 @@ from zarr.storage import MemoryStore
 
 from simcal.errors import InputError, one_of
 from simcal.files import PathLike, WriteError, user_path, whole_file
-from simcal.pricing.regression.batches import SLOPES
 from simcal.risk.sums import Sums, merged
 from simcal.simulation import sizes
-from simcal.simulation.executor import Progress, mapped, streamed, worker_count
+from simcal.simulation.executor import Executor, Progress
 from simcal.simulation.job import SUMS
 from simcal.simulation.simulated import ScenarioJob
 from simcal.simulation.store import netted, place
@@ -79,16 +78,17 @@ def save(
     if "all" in names:  # Greeks cost further runs, so they are kept only by name
         names = names - {"all"} | {*job.usual, *{"value"} & job.variables.keys()}
     kept = sorted(names)
-    size = sizes.block_size(job, kept, chunk_size, worker_count())
-    rows = netted.bytes_per_path(job.plan.netting) if job.plan and what_if else 0
+    size = sizes.block_size(job, kept, chunk_size)
+    rows = netted.bytes_per_path(exposure.netting) if (exposure := job.layout.exposure) and what_if else 0
     sizes.check_memory_to_stream(job, kept, size, rows)
-    needed = (job.bytes_per_path(kept) + rows) * (job.paths + size) + 2 * job.sums_bytes(job.paths)
+    needed = (job.bytes_per_path(kept) + rows) * (job.paths + size) + 2 * sizes.sums_bytes(job, job.paths)
+    needed += sizes.regression_bytes(job.layout)
     remedy = "turn `what_if` off, " * bool(rows)
     if not (folder / ROOT).exists():
-        sizes.check_disk(needed + job.prepared_bytes(), folder, remedy)
+        sizes.check_disk(needed, folder, remedy)
     elif overwrite:
         remedy += "delete the earlier run, which otherwise stays until the new one is whole, "
-        sizes.check_disk(needed + job.prepared_bytes(), folder / REPLACEMENT, remedy)
+        sizes.check_disk(needed, folder / REPLACEMENT, remedy)
     recipe = job.recipe | {"keep": kept, "results of the first path": job.fingerprint()}
     if (folder / WHOLE_REPLACEMENT).exists():
         with _writing_to(folder):
@@ -194,16 +194,17 @@ def _fill(
         place.clear(folder, [NETTED])
     job.prepare(saved)
     stored = saved.get(_SUMS)
-    total, waiting = Sums.from_arrays(stored) if stored else None, list[Sums]()
-    counted = {block for block in blocks if not job.plan or (total and total.holds(block))}
+    total, waiting = Sums.from_arrays(stored) if stored else None, list[Sums | None]()
+    counted = {block for block in blocks if SUMS not in job.outputs or (total and total.holds(block))}
     missing = [
         block for block in blocks if block not in counted or not saved.is_done(block.start // size, with_rows)
     ]
-    if missing and SLOPES.keys() & kept:
-        count = worker_count()
-        job.with_shares(mapped(ScenarioJob.fit_share, job, [(kept, i, count) for i in range(count)]))
-    due = 0.0
-    with streamed(functools.partial(_encoded, kept, with_rows, size), job, missing, progress) as results:
+    executor, wants, due = Executor(), job.wants(kept), 0.0
+    if missing and (wants.vega or wants.rate_rows):
+        count = executor.workers
+        job.with_shares(executor.map(ScenarioJob.fit_share, job, [(wants, i, count) for i in range(count)]))
+    task = functools.partial(_encoded, kept, with_rows, size)
+    with executor.streamed(task, job, missing, (job.paths, len(job.times)), progress) as results:
         for block in missing:
             files, sums = next(results)
             saved[str(block.start // size)] = {"checksums": np.array(json.dumps(_write(folder, files)))}
@@ -216,7 +217,7 @@ def _fill(
     for number in range(len(blocks)):
         checksums |= saved.checksums(number) or {}
     if total := merged([*waiting, total]):
-        summary = summary.merge(job.exposure(total), combine_attrs="no_conflicts")
+        summary = summary.merge(job.results(total), combine_attrs="no_conflicts")
     timings = summary[[name for name in summary if "calibrator" in summary[name].dims]].drop_attrs()
     files = _skeleton(job, kept, size, summary.drop_dims(timings.dims))
     files[COSTS] = json.dumps(timings.to_dict()).encode()
@@ -233,13 +234,13 @@ def _fill(
 def _encoded(
     kept: list[str], with_rows: bool, size: int, job: ScenarioJob, block: range, each_date: Callable[[], None]
 ) -> tuple[dict[str, Any], Sums | None]:
-    """One block's chunk files, and its sums."""
+    """Return one block's chunk files, and its sums."""
     wanted, files = [name for name in job.outputs if name in (*kept, SUMS)], dict[str, Any]()
-    recorder = netted.Recorder(job.plan.netting, block, job.paths) if with_rows else None
-    arrays = job.block(block, wanted, each_date=each_date, tally=recorder)
-    if recorder:
-        rows, entries = recorder.finish()
-        files |= {f"{NETTED}/{block.start // size}": rows, INDEX: packed(entries._asdict())}
+    rows = [netted.NettedRows(job.layout.exposure.netting)] if with_rows and job.layout.exposure else []
+    arrays = job.block(block, wanted, each_date=each_date, measures=rows)
+    if rows:
+        files[f"{NETTED}/{block.start // size}"] = arrays["pages"]
+        files[INDEX] = packed({name: arrays[f"entries.{name}"] for name in netted.Entries._fields})
     for name in kept:
         values, memory = arrays.pop(name), dict[str, Any]()
         array = zarr.create_array(
@@ -262,7 +263,7 @@ def _encoding(job: ScenarioJob, name: str, size: int) -> dict[str, Any]:
 
 
 def _skeleton(job: ScenarioJob, kept: list[str], size: int, summary: xr.Dataset) -> dict[str, bytes]:
-    """Every file of the store except the chunks of the kept variables."""
+    """Return every file of the store except the chunks of the kept variables."""
     encoding = {name: _encoding(job, name, size) for name in kept}
     unwritten = {
         name: da.empty(job.shape(name, job.paths), dtype=job.variables[name].dtype, chunks=-1)
@@ -270,8 +271,8 @@ def _skeleton(job: ScenarioJob, kept: list[str], size: int, summary: xr.Dataset)
     }
     run = job.dataset(unwritten).merge(summary, compat="equals", combine_attrs="no_conflicts")
     run.attrs |= {"simcal_format": FORMAT, "versions": json.dumps(versions())}
-    if job.plan:
-        run.attrs["last_spots"] = json.dumps(last_spots(job.given))
+    if job.layout.exposure:
+        run.attrs["last_spots"] = json.dumps(last_spots(job.scenario))
     for name in [name for name, variable in run.variables.items() if variable.dtype.kind == "U"]:
         run[name] = run[name].astype(object)  # Zarr 3 specifies only strings of variable length
     memory: dict[str, Any] = {}

@@ -9,6 +9,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import simcal as sc
+from simcal.simulation.steps import planner_of
+from simcal.simulation.valuation import source_of
 
 BANK = sc.Credit(hazard=0.03, recovery=0.4)
 QUARTERS = np.arange(1, 5) / 4
@@ -149,14 +151,17 @@ def test_vanillas_under_the_model_and_a_pricer_that_reads_it(heston, known):
 def hosted(valuation):
     scenario, today = valuation.scenario, valuation.scenario.today().implied_vol[0]
     market = scenario.markets["underlying"]
-    options = {"calibrator": valuation.calibrator, "extra_times": valuation.netting.times}
+    options = {
+        "calibrator": valuation.calibrator,
+        "extra_times": planner_of(valuation).layout.exposure.netting.times,
+    }
     return sc.Host(valuation.portfolio, QUARTERS, market=market, today=today, **options)
 
 
 def test_a_host_with_the_same_scenarios_gets_the_same_exposure(valuation):
     host = hosted(valuation)
     block, reused = host.block(400), np.empty(400)
-    scenario = valuation.given.varied(fixings=valuation.scenario.fixing_times)
+    scenario = source_of(valuation).scenario.varied(fixings=valuation.scenario.fixing_times)
     for step in scenario.steps(400, at=host.times):
         reused[:], nodes = step.spot, step["underlying"]
         fixings = nodes.fixings[:, np.isin(nodes.fixing_times, host.fixings_before(block.date))]

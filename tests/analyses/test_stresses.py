@@ -199,3 +199,15 @@ quantity = 1000
     assert expected["time"] == higher["time"] == unwound["time"]
     assert list(higher.index[higher != 0]) == ["time", "rates"]
     assert list(unwound.index[unwound != 0]) == ["time", "trades"]
+
+
+@pytest.mark.parametrize("credit", [{"hazard": 0.02}, {"cds": {"1Y": 0.01, "3Y": 0.02, "5Y": 0.03}}])
+def test_the_credit_sensitivities_add_up_to_a_credit_stress(credit):
+    terms = sc.NettingSet("default", sc.Credit(recovery=0.4, **credit))
+    book = sc.Portfolio([sc.European("call", expiry=2, strike=100, option="call")], [terms])
+    market = sc.Market(rate=0.05, date="2025-04-07")
+    scenario = sc.Scenario(sc.Heston(0.04, 1.5, 0.04, 0.3, -0.5), [1, 2], market=market)
+    stressed = sc.stress(scenario, 64, {"wider": sc.Stress(credit=1e-4)}, portfolio=book)
+    table = sc.cva_sensitivities(sc.Valuation(book, scenario), 64, factors=()).table_of(["credit"])
+    assert len(table) == 2
+    assert 1e-4 * table.cva.sum() == pytest.approx(stressed.cva_change.sel(stress="wider").item(), rel=1e-3)

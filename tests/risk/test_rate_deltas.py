@@ -8,6 +8,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.stats import norm
 
 import simcal as sc
+from simcal.pricing.regression.batches import Wants
+from simcal.state.moves import Move
+from simcal.state.snapshot import Factors
 
 FLAT, MARKET = sc.Heston(0.04, 1, 0.04, 0, 0), sc.Market(rate=0.03)
 CALL = sc.European("call", expiry=1.5, strike=105, option="call")
@@ -50,13 +53,20 @@ def test_a_call_and_the_same_contract_have_black_scholes_rho_at_their_remaining_
     assert_array_equal(cut.rate_delta, run.rate_delta)
 
 
+def rate_deltas_at_the_end(valuation):
+    block = valuation.block(8)
+    for step in valuation.scenario.steps(8):
+        block.step(step)
+    return block.greeks(rates=True).rate_delta.sum(axis=-1)
+
+
 def test_a_regressed_rate_delta_is_that_of_nested_monte_carlo_and_needs_none(monkeypatch):
     note = sc.Autocallable("note", expiry=2, fixings=4, coupon=0.04, protection_level=0.7, quantity=100)
 
     def at_nodes(**pricing):
         book = sc.Portfolio([note], integration="end-of-period", pricing=sc.Pricing(**pricing))
         valuation = sc.Valuation(book, sc.Scenario(FLAT, [0.1, 0.3], market=MARKET))
-        return valuation.valued(8).greeks(rates=True).rate_delta.sum(axis=-1)
+        return rate_deltas_at_the_end(valuation)
 
     nested = at_nodes(pilot_paths=0, inner_paths=2**15)
     monkeypatch.delattr("simcal.pricing.regression.contract_state.simulated_parts")
@@ -91,26 +101,47 @@ def test_an_american_puts_rate_delta_is_a_trees(model, tolerance):
         assert relative_error(found[alive], exact[alive]) < tolerance
 
 
-def regressed_and_nested(monkeypatch, trade, scenario):
-    def at_nodes(**pricing):
+class WideBumps(sc.Measure):
+    """The reference: a difference over 100 bp each way, which has little noise at a barrier."""
+
+    def __init__(self, currencies):
+        self.currencies = currencies
+
+    def wants(self, setup):
+        return Wants(rate_rows=frozenset([0]))
+
+    def at(self, date):
+        def value(currency, bump):
+            shift = Factors(date.time + np.array([0.0, 1.0]), np.array([[0.0], [-bump]]))
+            return date.revalue(Move(rates={currency: shift}))
+
+        if date.time > 0.2:
+            self.found = np.moveaxis(
+                [(value(n, 0.01) - value(n, -0.01)) / 0.02 for n in self.currencies], -1, 0
+            )
+        return {"unused": date.discount}
+
+
+def regressed_and_nested(trade, scenario):
+    def valuation(measures=(), **pricing):
         pricing = sc.Pricing(inner_steps_per_year=4, **pricing)
         book = sc.Portfolio([trade], integration="end-of-period", pricing=pricing)
-        return sc.Valuation(book, scenario).valued(8).greek("rate_delta").sum(axis=-1)
+        return sc.Valuation(book, scenario, measures=measures)
 
-    found = at_nodes()
-    monkeypatch.setattr("simcal.risk.rate_deltas._BUMP", 0.01)  # for less noise at a barrier
-    return found, at_nodes(pilot_paths=0, inner_paths=2**16)
+    reference = WideBumps(list(scenario.currencies))
+    valuation([reference], pilot_paths=0, inner_paths=2**16).run(8)
+    return rate_deltas_at_the_end(valuation()), reference.found
 
 
 @pytest.mark.parametrize("model", [None, EURO])
-def test_a_barriers_rate_delta_is_that_of_nested_monte_carlo(monkeypatch, model):
+def test_a_barriers_rate_delta_is_that_of_nested_monte_carlo(model):
     call = sc.Barrier("call", expiry=3, fixings=12, barrier=150, kind="up-and-out", strike=100, option="call")
     scenario = sc.Scenario(FLAT, [0.1, 0.3], market=sc.Market(rate=0.03, rate_model=model))
-    assert relative_error(*regressed_and_nested(monkeypatch, call, scenario)) < 0.12
+    assert relative_error(*regressed_and_nested(call, scenario)) < 0.12
 
 
 @pytest.mark.parametrize("basket", ["worst", "average"])
-def test_each_currency_moves_its_own_underlyings_in_a_basket(monkeypatch, basket):
+def test_each_currency_moves_its_own_underlyings_in_a_basket(basket):
     put = sc.European(
         "put", underlying=["A", "B"], basket=basket, currency="EUR", expiry=1, strike=1, option="put"
     )
@@ -122,7 +153,7 @@ def test_each_currency_moves_its_own_underlyings_in_a_basket(monkeypatch, basket
     scenario = sc.Scenario(
         dict.fromkeys(markets, FLAT), [0.3], market=markets, correlation=0.5 + 0.5 * np.eye(3), currency="EUR"
     )
-    assert relative_error(*regressed_and_nested(monkeypatch, put, scenario)) < 0.05
+    assert relative_error(*regressed_and_nested(put, scenario)) < 0.05
 
 
 def test_legs_and_an_fx_forward_have_the_deltas_of_their_bonds_on_each_currencys_curve():

@@ -13,6 +13,7 @@ from scipy.stats import norm
 
 import simcal as sc
 from simcal.risk.exposure.tally import ADJUSTMENTS, Tally, Values
+from simcal.simulation.steps import planner_of
 
 FLAT, MARKET, BANK = sc.Heston(0.04, 1, 0.04, 0, 0), sc.Market(rate=0.0), sc.Credit(hazard=0.02, recovery=0.4)
 AGREEMENTS = {
@@ -195,12 +196,18 @@ def test_a_tally_by_path_only_gives_the_same_adjustments(integration):
     options = {"own_credit": BANK, "funding": sc.Funding(borrowing=0.01, lending=0.003)}
     book = sc.Portfolio(trades, sets, integration=integration, **options)
     valuation = sc.Valuation(book, sc.Scenario(FLAT, [0.1, 1 / 3], market=sc.Market(rate=0.03)))
-    full, cheap = valuation.block(50), Tally(valuation.netting, range(50), by_path_only=True)
-    cheap.add(Values(0.0, 1.0, valuation.day0.value[:, None].repeat(50, axis=1)))
-    for step in valuation.scenario.steps(50):
-        cheap.add(full.step(step))
+    netting = planner_of(valuation).layout.exposure.netting
+    block, full, cheap = (
+        valuation.block(50),
+        Tally(netting, range(50)),
+        Tally(netting, range(50), by_path_only=True),
+    )
+    today = Values(0.0, 1.0, valuation.day0.value[:, None].repeat(50, axis=1))
+    for date in (today, *map(block.step, valuation.scenario.steps(50))):
+        cheap.add(date)
+        full.add(date)
     assert cheap.by_path("cva").any(axis=1).all()
     for name in ADJUSTMENTS:
-        assert_array_equal(cheap.by_path(name), full.tally.by_path(name))
+        assert_array_equal(cheap.by_path(name), full.by_path(name))
     with pytest.raises(sc.InputError, match="keeps no sums"):
         cheap.sums()

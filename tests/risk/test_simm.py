@@ -11,6 +11,8 @@ from scipy.stats import norm
 import simcal as sc
 from simcal.formats.crif import write_crif
 from simcal.risk.simm import EQUITY_BUCKETS, TENORS, Sensitivity
+from simcal.simulation.block import Block
+from simcal.simulation.steps import day0_simm_rows, planner_of
 
 
 def calibration():
@@ -172,12 +174,13 @@ def test_a_runs_margin_for_equity_fx_and_rates_is_ores_on_day_0_and_at_nodes(fil
     terms = [sc.NettingSet("default", None, sc.Collateral(initial_margin=simm))]
     scenario = sc.Scenario(dict.fromkeys(markets, model), [0, 0.7], market=markets, correlation=np.eye(2))
     valuation = sc.Valuation(sc.Portfolio(trades, terms, integration="end-of-period"), scenario)
-    block = valuation.block(4)
+    block, plan = valuation.block(4), planner_of(valuation).plan()
+    dates = Block(plan, range(4), []).dates()
     assert {0, 0.7} <= set(valuation.scenario.times)
     for step in valuation.scenario.steps(4):
-        ours = block.step(step).initial_margin
+        ours, date = block.step(step).initial_margin, next(dates).distinct
         if step.time in (0, 0.7):
-            rows, nodes = block.simm_rows()[0], 4 if step.time else 1
+            rows, nodes = plan.layout.exposure.margin.simm_rows(date)[0], 4 if step.time else 1
             np.testing.assert_allclose(ours[:, 0, :nodes], ores_margin(file, simm, rows, nodes), rtol=1e-7)
     equity, rest = ({row[1:3] for row in rows if row[0] == each} for each in ("Equity", "RatesFX"))
     both = {("Risk_IRCurve", "EUR"), ("Risk_FX", "EUR"), ("Risk_FX", "USD")}
@@ -274,17 +277,17 @@ def test_an_options_vega_lies_at_its_own_tenor_whatever_the_grid(file, tenor):
     simm = sc.Simm(file, buckets={"underlying": 5})
     scenario = sc.Scenario(sc.Heston(0.04, 1, 0.04, 0, 0), [0.01], market=sc.Market(rate=0.0))
     margined, plain = (
-        sc.Valuation(sc.Portfolio([put], [sc.NettingSet("default", None, terms)]), scenario).block(
-            1, vega=True
-        )
+        sc.Valuation(sc.Portfolio([put], [sc.NettingSet("default", None, terms)]), scenario)
         for terms in (sc.Collateral(initial_margin=simm), None)
     )
     vegas = {
-        row.label1: row.amount[0] for row in margined.simm_rows()[0] if row.risk_type == "Risk_EquityVol"
+        row.label1: row.amount[0] for row in day0_simm_rows(margined)[0] if row.risk_type == "Risk_EquityVol"
     }
     root = TENORS[tenor] ** 0.5
     assert vegas == {tenor: pytest.approx(norm.pdf(0.1 * root) * root, rel=0.005)}
-    np.testing.assert_allclose(margined.greeks().vega, plain.greeks().vega, atol=1e-9)
+    np.testing.assert_allclose(
+        *(each.block(1, vega=True).greeks().vega for each in (margined, plain)), atol=1e-9
+    )
 
 
 def test_a_crif_file_has_one_currency(file):

@@ -82,6 +82,8 @@ def test_empty_blocks_wrong_fits_and_percent_moneyness_are_refused(heston, known
     valuation = sc.Valuation(BOOK, sc.Scenario(heston, [0.01]), known(heston))
     step = next(valuation.scenario.steps(5))
     with pytest.raises(sc.InputError, match="a row for each of the block's paths"):
-        valuation.block(5).step(step, {"underlying": known(heston).fit(step.implied_vol[:4], valuation.grid)})
+        valuation.block(5).step(
+            step, {"underlying": known(heston).fit(step.implied_vol[:4], valuation.scenario.grid)}
+        )
     with pytest.raises(sc.InputError, match="1 is 100%"):
         sc.Grid([1], moneyness=[80, 100, 120])

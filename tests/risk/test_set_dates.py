@@ -1,4 +1,4 @@
-"""A netting set whose risk is lumpy gets default dates of its own, and margin is called on every day."""
+"""A netting set whose risk changes suddenly gets default dates of its own, and daily margin calls."""
 
 import dataclasses
 import math
@@ -10,6 +10,7 @@ from scipy.special import ndtr
 
 import simcal as sc
 from simcal.risk.exposure.tally import Tally, Values
+from simcal.simulation.steps import planner_of
 
 FLAT, MARKET, BANK = sc.Heston(0.04, 1, 0.04, 0, 0), sc.Market(rate=0.0), sc.Credit(hazard=0.02, recovery=0.4)
 FULL, ONE_WAY = sc.Collateral(), sc.Collateral(own_threshold=math.inf)
@@ -152,7 +153,7 @@ def test_only_sets_that_need_dates_get_any_and_they_share_whole_days():
 
 
 def test_a_tally_refuses_to_skip_a_date():
-    tally = Tally(valuation([call(100)], FULL).netting, range(1))
+    tally = Tally(planner_of(valuation([call(100)], FULL)).layout.exposure.netting, range(1))
     tally.add(Values(0.0, 1.0, np.ones((1, 1))))
     with pytest.raises(sc.InputError, match="needs the values at time"):
         tally.add(Values(0.3, 1.0, np.ones((1, 1))))

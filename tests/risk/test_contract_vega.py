@@ -23,7 +23,7 @@ def stepped(trades, world, calibrator=NET, times=(0.25,), paths=64, pricing=None
     block = valuation.block(paths, vega=True)
     for step in valuation.scenario.steps(paths):
         block.step(step)
-    return {name: step[name].spot for name in valuation.names}, block.greeks()
+    return {name: step[name].spot for name in step.nodes}, block.greeks()
 
 
 def error(found, exact):

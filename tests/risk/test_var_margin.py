@@ -9,7 +9,7 @@ from scipy.integrate import quad
 from scipy.stats import norm
 
 import simcal as sc
-from simcal.pricing.regression import contract_state as ledger
+from simcal.pricing.regression import contract_state
 
 FLAT, MARKET = sc.Heston(0.04, 1, 0.04, 0, 0), sc.Market(rate=0.03)
 ROUGH = sc.RoughBergomi(xi=0.04, eta=1.9, rho=-0.8, hurst=0.1)
@@ -237,8 +237,14 @@ def test_a_world_of_the_calibrated_model_needs_no_nested_paths(monkeypatch):
     put = sc.Barrier("put", expiry=1, fixings=12, barrier=80, kind="down-and-in", strike=100, option="put")
     scenario = sc.Scenario(sc.Heston(0.04, 1.5, 0.05, 0.5, -0.7), [0.3], market=MARKET)
     valuation, simulated = sc.Valuation(book_of([put]), scenario, sc.DirectNet(sc.Heston)), []
-    nested = ledger.simulated_parts
-    monkeypatch.setattr(ledger, "simulated_parts", lambda *a: simulated.append(len(a[8])) or nested(*a))
+    nested = contract_state.simulated_parts
+
+    def counted(*arguments):
+        parts = nested(*arguments)
+        simulated.append(parts.shape[-1])
+        return parts
+
+    monkeypatch.setattr(contract_state, "simulated_parts", counted)
     date, close_out = dates_of(valuation, 4096)[-2:]
     gain = close_out.values[0] * close_out.discount / date.discount - date.values[0]
     exceeded = ([gain, -gain] > date.initial_margin[:, 0]).mean(axis=1)

@@ -12,7 +12,11 @@ import simcal as sc
 from simcal.analyses import sensitivities
 from simcal.analyses.factors import KINDS, factors_of
 from simcal.analyses.lockstep import changes_by_path
-from simcal.analyses.shifted import prepared
+from simcal.analyses.paired import outcome
+from simcal.analyses.shifted import Base, shifted_runs
+from simcal.analyses.shifts import Inputs
+from simcal.simulation.plan import SERIAL
+from simcal.simulation.simulated import ScenarioJob
 
 BANK, FLAT = sc.Credit(hazard=0.02, recovery=0.4), sc.RoughBergomi(xi=0.04, eta=0.01, rho=0, hurst=0.3)
 LOSS = 0.6 * -math.expm1(-0.02 * 2)
@@ -111,16 +115,18 @@ def test_a_move_that_borrows_from_the_base_market_equals_a_whole_run(world):
     terms = sc.Collateral(threshold=1, currency="USD", initial_margin=margin)
     sets = [sc.NettingSet("default", replace(BANK, **jump)), sc.NettingSet("margined", BANK, terms)]
     book = sc.Portfolio(trades, sets, own_credit=sc.Credit(cds={1: 0.01}, recovery=0.4))
-    base = sc.Valuation(book, scenario_of(world))
-    factors = [each for each in factors_of(base, 0.01, 0.005) if each.kind != "spot"]
-    moves = list(dict.fromkeys(move for each in factors for move in each.weights))
+    job = ScenarioJob(scenario := scenario_of(world), 48, None, book)
+    before, base = outcome(job).exposure, Base(job.plan, scenario, scattered=False)
+    factors = [each for each in factors_of(scenario, job.setup.book, 0.01, 0.005) if each.kind != "spot"]
+    shifts = list(dict.fromkeys(shift for each in factors for shift in each.weights))
     assert {"vol", "credit", "rate"} <= {each.kind for each in factors if each.weights}
-    found = changes_by_path(base, prepared(base, moves), range(48), map, lambda: None).mean(axis=-1)
-    before = base.run(48)
-    for move, changes in zip(moves, found, strict=True):
-        whole = sc.Valuation(move.portfolio() if move.portfolio else book, move.scenario(), pilot=False)
-        whole.held_gaps = base.day0.mark_gap
-        after = whole.run(48)
+    found = changes_by_path(job.plan, shifted_runs(base, shifts), range(48), SERIAL, lambda: None).mean(
+        axis=-1
+    )
+    for shift, changes in zip(shifts, found, strict=True):
+        inputs = shift.apply(Inputs.of(scenario, book))
+        whole = ScenarioJob(inputs.scenario(), 48, None, inputs.portfolio())
+        after = outcome(whole, held_gaps=job.plan.day0.mark_gap).exposure
         expected = [after.cva - before.cva, after.dva - before.dva]
         assert np.any(expected)
         np.testing.assert_allclose(changes[:2], expected, rtol=2e-3, atol=2e-8)
@@ -175,7 +181,7 @@ def test_groups_blocks_and_threads_change_no_bit(monkeypatch):
     book = sc.Portfolio([note], [sc.NettingSet("default", BANK, sc.Collateral())])
     valuation, steps = sc.Valuation(book, scenario_of("plain"), sc.DirectNet(sc.Heston)), []
     together = sc.cva_sensitivities(valuation, 200, factors=()).table
-    for name, value in (("_BYTES", 1), ("_FEWEST_MOVES", 3)):
+    for name, value in (("_BYTES", 1), ("_FEWEST_SHIFTS", 3)):
         monkeypatch.setattr(sensitivities, name, value)
     with ThreadPoolExecutor(2) as pool:
         options = {"map": pool.map, "progress": lambda *each: steps.append(each)}

@@ -1,0 +1,90 @@
+"""What is settled about a run before any regression: its source, book, dates and day-0 fits."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from simcal.calibration.protocol import Calibrator, Recalibration
+from simcal.errors import InputError
+from simcal.market.grid import Grid
+from simcal.pricing.book import Book
+from simcal.scenarios.timeline import SAME_TIME
+from simcal.state.fits import Calibration, Key, Models
+from simcal.state.market import MarketState, Timeline
+from simcal.state.source import Source
+
+
+@dataclass(frozen=True, eq=False)
+class Setup:
+    """Valuers and measures are prepared from this."""
+
+    source: Source
+    book: Book
+    timeline: Timeline
+    calibration: Calibration
+    date_roles: Callable[[np.ndarray], np.ndarray] = np.zeros_like
+    """For some rows, the `DateRole` (trade, date) of each valuation date."""
+
+    def models_today(self) -> Models:
+        return self.calibration.on_day_0(self.source.today())
+
+    def today(self, grid: Grid | None = None) -> MarketState:
+        """Return day 0 with its models. Pricers read the fits on `grid`."""
+        return self.models_today().market(grid)
+
+    def keeps_parameters(self, row: int) -> bool:
+        """Return whether the nodes' fits for a trade differ in their state alone, as in the model's world."""
+        calibrator = self.calibration.calibrator
+        if calibrator is None or self.calibration.is_frozen:
+            return False
+        return any(self.source.follows(calibrator.model, name) for name in self.book.underlyings[row])
+
+
+def calibrated(source: Source, book: Book, timeline: Timeline, calibrator: Calibrator | None) -> Calibration:
+    """Fit day 0 on the run's grid, and on any other that the trades need."""
+    grid, outputs = source.grid, timeline.dates[timeline.dates.searchsorted(timeline.outputs - SAME_TIME)]
+    from_model = book.portfolio.pricing.vanillas == "model"
+    blank = Calibration(calibrator, grid, source.long_grid, outputs, {}, {}, {})
+    keys, until = dict.fromkeys((name, grid) for name in source.markets), defaultdict[Key, float](float)
+    has_model = calibrator is not None or not book.valued or source.world_today(blank) is not None
+    for row in book.valued:
+        trade, names = book.trades[row], book.underlyings[row]
+        needs, own_grid = trade.needs, blank.grid_for(trade.end)
+        if (needs.model or from_model) and not has_model:
+            raise InputError(f"trade {trade.id!r} is valued under a model, so this run needs a calibrator")
+        if source.driver_correlations is None and (len(trade.underlyings) > 1 or needs.quanto):
+            raise InputError(
+                f"trade {trade.id!r} depends on several underlyings, so the host needs a `correlation`"
+            )
+        is_fitted = calibrator is not None and needs.vols
+        reach = own_grid.expiries[-1] if is_fitted and needs.model else source.vol_reach
+        if names and needs.vols and trade.end > reach + SAME_TIME:
+            raise InputError(
+                f"trade {trade.id!r} runs for {trade.end:g} years, but the grid's longest expiry is "
+                f"{reach:g}: use a grid that covers it ('long' reaches 10 years)"
+            )
+        for key in ((name, own_grid) for name in names if is_fitted):
+            keys[key] = None
+            if needs.model or needs.fit or from_model:
+                until[key] = max(until[key], trade.end)
+    if calibrator is None and not book.trades:
+        return blank
+    today = dict(zip(keys, source.surfaces_today(keys), strict=True))
+    starts = (
+        {} if calibrator is None else {key: Recalibration(calibrator, key[1], today[key]) for key in keys}
+    )
+    calibration = replace(
+        blank,
+        today=today,
+        starts=starts,
+        until=dict(until),
+        fills_gaps=bool(book.trades),
+        vanillas_read_model=from_model and calibrator is not None,
+    )
+    for key in (key for key in until if not np.isfinite(calibration.params_today(key)).all()):
+        raise InputError(f"the calibration of {key[0]} failed on day 0, so its trades have no model")
+    return calibration

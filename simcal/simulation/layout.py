@@ -1,0 +1,151 @@
+"""The cheap first half of a plan: a checked book with its dates, its day-0 fits and its measures."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from simcal.calibration.protocol import Calibrator
+from simcal.errors import InputError
+from simcal.lazy import lazy
+from simcal.pricing.book import Book
+from simcal.pricing.setup import Setup, calibrated
+from simcal.risk.exposure.dates import default_dates, set_dates
+from simcal.risk.exposure.events import Booked
+from simcal.risk.exposure.measure import ExposureMeasure
+from simcal.risk.exposure.netting import Netting, asked
+from simcal.risk.exposure.wrong_way import SAMPLE_PATHS, WrongWay
+from simcal.risk.greeks import Bumps
+from simcal.risk.margin.initial_margin import InitialMargin
+from simcal.risk.measure import Measure
+from simcal.scenarios.timeline import SAME_TIME, merged
+from simcal.state.market import DateRole, Timeline
+from simcal.state.source import Source
+from simcal.trades.portfolio import Portfolio
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """This tells how large a run is, so that one that cannot fit is refused before any slow work."""
+
+    setup: Setup
+    exposure: ExposureMeasure | None
+    """None for a run without trades."""
+    user_measures: tuple[Measure, ...] = ()
+
+    @property
+    def measures(self) -> list[Measure]:
+        """Those whose sums make the run's results."""
+        return [*filter(None, [self.exposure]), *self.user_measures]
+
+    @lazy
+    def bumps(self) -> Bumps:
+        return (self.exposure and self.exposure.margin.bumps) or Bumps(self.setup)
+
+    def without_trades(self) -> Layout:
+        """Return the layout of the same paths and fits, on the output dates alone."""
+        source, calibration = self.setup.source, replace(self.setup.calibration, until={}, fills_gaps=False)
+        return Layout(
+            Setup(source, Book(None, source), Timeline.of_outputs(source.outputs), calibration), None
+        )
+
+    def with_hazards(self, sample: Iterable[Mapping[str, np.ndarray]]) -> Layout:
+        """Fit the hazards that follow an underlying, to its spots on each default date after day 0."""
+        assert self.exposure
+        return replace(
+            self, exposure=replace(self.exposure, wrong_way=self.exposure.wrong_way.fitted(sample))
+        )
+
+
+def lay_out(
+    source: Source,
+    portfolio: Portfolio | None,
+    calibrator: Calibrator | None,
+    measures: Sequence[Measure] = (),
+    *,
+    unvalued: Collection[str] = (),
+    every_date: bool = False,
+) -> Layout:
+    """Check a run's inputs, choose its dates, and fit day 0.
+
+    The trades with the ids `unvalued` only give the book its dates. Without `every_date`, a contract is not
+    valued on close-out dates that only other netting sets have, which saves their regressions.
+    """
+    if not isinstance(measures, Sequence):
+        raise InputError(f"measures must be a list, not {measures!r}")
+    own = tuple(measures)
+    for each in (each for each in own if not isinstance(each, Measure)):
+        raise InputError(f"each of measures must be an instance of a subclass of sc.Measure, not {each!r}")
+    book = Book(portfolio, source, unvalued)
+    if portfolio is None:
+        timeline = Timeline.of_outputs(source.outputs)
+        return Layout(
+            Setup(source, book, timeline, calibrated(source, book, timeline, calibrator)), None, own
+        )
+    if source.outputs[-1] <= SAME_TIME:
+        raise InputError("a portfolio needs an output date after day 0")
+    netting = _netting(source, book)
+    _check_xva(source, book)
+    swaps = [(each.id, each.end) for each in book.trades if each.needs.bonds]
+    longest = max(swaps, key=lambda each: each[1], default=None)
+    is_shared = np.isin(netting.dates, netting.times)
+    timeline = Timeline(source.outputs, netting.dates, is_shared, book.fixing_times, longest)
+    roles = functools.partial(_date_roles, netting, every_date)
+    setup = Setup(source, book, timeline, calibrated(source, book, timeline, calibrator), roles)
+    wrong_way = WrongWay.of(setup, netting)
+    layout = Layout(setup, ExposureMeasure(netting, wrong_way, InitialMargin.of(setup, netting)), own)
+    sample = wrong_way.unfitted and source.sample_spots(netting.times[1:], wrong_way.unfitted, SAMPLE_PATHS)
+    return layout.with_hazards(sample) if sample else layout
+
+
+def _date_roles(netting: Netting, every_date: bool, rows: np.ndarray) -> np.ndarray:
+    roles = netting.own_dates(rows)
+    return np.where((roles == DateRole.OTHER_SET) & every_date, DateRole.ADDED, roles)
+
+
+def _netting(source: Source, book: Book) -> Netting:
+    """Choose the default dates of all netting sets, and each set's own. ORE's sums need no further ones."""
+    portfolio, own = book.portfolio, []
+    shared = outputs = Timeline.of_outputs(source.outputs).dates
+    if portfolio.integration != "end-of-period":
+        extra = source.default_times(
+            default_dates(outputs), {each.margin_period for each in portfolio.netting_sets}
+        )
+        shared = merged(outputs, extra[extra < outputs[-1]])
+        needed = np.append(0, shared[:-1]) < portfolio.last_payments.max() - SAME_TIME
+        shared = np.union1d(outputs, shared[needed])
+        booked = [Booked(trade, book.underlyings[i], book.currency(i)) for i, trade in enumerate(book.trades)]
+        own = [
+            set_dates(terms, [booked[i] for i in members], source.currencies.base, shared, source.has_times)
+            for terms, members in zip(portfolio.netting_sets, portfolio.members, strict=True)
+        ]
+    discounts = book.base_market.discount(shared)
+    return Netting(
+        portfolio, shared, outputs, discounts, set_dates=own, scrambles=source.scrambles, today=source.date
+    )
+
+
+def _check_xva(source: Source, book: Book) -> None:
+    portfolio, horizon = book.portfolio, source.outputs[-1]
+    for terms, members in zip(portfolio.netting_sets, portfolio.members, strict=True):
+        if not asked(portfolio, terms):
+            continue
+        for name in book.markets_of(members):
+            if source.markets[name].drift is not None:
+                raise InputError(
+                    f"XVA is a price, so it is refused on the real-world drift of {name}: "
+                    "leave out the drift, or for PFE alone the credit and funding inputs"
+                )
+            if not source.markets[name].has_rate:
+                raise InputError(
+                    f"XVA needs an explicit discount curve: give the market of {name!r} a rate"
+                    " (`rate` under [market] in a scenario file)"
+                )
+        if (maturity := portfolio.last_payments[members].max()) > horizon + SAME_TIME:
+            raise InputError(
+                f"XVA needs a horizon that covers the trades, but netting set {terms.id!r} runs to "
+                f"{maturity:.10g} years and the last date is at {horizon:.10g}"
+            )

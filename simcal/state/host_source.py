@@ -1,0 +1,295 @@
+"""Each date's market from a host engine's arrays, which are checked on the way in."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from simcal.errors import InputError, floats, increasing, one_of, whole_number
+from simcal.market.currencies import Currencies
+from simcal.market.curves import Market
+from simcal.market.grid import Grid
+from simcal.models.dynamics import Dynamics
+from simcal.scenarios.correlation import checked
+from simcal.scenarios.scenario import Scenario
+from simcal.scenarios.timeline import MAX_HORIZON, SAME_TIME
+from simcal.state.fits import Calibration, Fits, constant
+from simcal.state.market import MarketState, Timeline
+from simcal.state.pilot import Need, Pilot
+from simcal.state.shifted_fits import ShiftedPilot
+from simcal.state.snapshot import Dividends, Factors, Snapshot
+from simcal.state.source import Arrays, Source, by_pair
+
+SAME_SPOT = 1e-6  # relative, and more than float32 rounds by
+_HIGHEST_VOL = 10.0  # any above it is a sentinel
+_PERCENT_FACTOR, _PERCENT_FLOOR = 25.0, 2.0  # a surface this far above day 0's, and this high, is in percent
+# No first date lies so many standard deviations, plus such a log jump, from day 0 on every path.
+_FAR_DEVIATIONS, _FAR_JUMP = 8.0, 0.5
+
+
+class HostSource(Source):
+    """A host that hands in one date at a time. The arguments are those of `Host`, with times in years."""
+
+    def __init__(
+        self,
+        markets: Mapping[str, Market],
+        today: ArrayLike | Mapping[str, ArrayLike | None] | None,
+        grid: Grid,
+        outputs: np.ndarray,
+        *,
+        extra_times: np.ndarray,
+        seed: int = 0,
+        correlation: ArrayLike | None = None,
+        currency: str | None = None,
+        bond_tenors: ArrayLike | None = None,
+    ) -> None:
+        horizon = outputs[-1] if any(each.currency for each in markets.values()) else 0
+        currencies = Currencies(markets, currency, horizon)
+        super().__init__(markets, currencies, grid, outputs, whole_number("seed", seed, 0, 2**63 - 1))
+        self.long_grid, self.vol_reach, self._extra_times = grid, grid.expiries[-1], extra_times
+        self.bond_tenors = grid.times
+        """The years to maturity of each step's bonds."""
+        if bond_tenors is not None:
+            self.bond_tenors = increasing("bond_tenors", bond_tenors, 0, MAX_HORIZON, above=True)
+        names = tuple(markets)
+        matrix = np.eye(len(names)) if correlation is None else checked("correlation", correlation, names)
+        self.driver_correlations = None if correlation is None else (matrix, matrix)
+        self.return_correlations = by_pair(names, matrix)
+        given = {name: self.pick("today", today, name) for name in names}
+        self._surfaces = {
+            name: None if vols is None else _screened("today", vols, grid.shape)
+            for name, vols in given.items()
+        }
+
+    def today(self) -> MarketState:
+        spots = {name: [market.spot] for name, market in self.markets.items()}
+        unknown = np.full(self.grid.shape, np.nan)
+        vols = {name: (unknown if each is None else each)[None] for name, each in self._surfaces.items()}
+        return self._state(Timeline.of_outputs(self.outputs), 0.0, range(1), spots, vols)
+
+    def surfaces_today(self, keys: Iterable[tuple[str, Grid]]) -> list[np.ndarray | None]:
+        return [self._surfaces[name] for name, _ in keys]
+
+    def states(
+        self, timeline: Timeline, paths: range, names: Collection[str], inputs: Arrays
+    ) -> Iterator[MarketState]:
+        raise InputError("this host hands in its own dates: step one of its blocks")
+
+    def pilot(
+        self, timeline: Timeline, calibration: Calibration, needs: set[Need], paths: int, shifted: bool
+    ) -> Pilot:
+        """Spread nodes widely around day 0, since the host's paths are not known ahead."""
+        partners = ShiftedPilot(calibration, needs, self.seed) if shifted else None
+
+        def fit(name: str, vols: np.ndarray) -> tuple[Dynamics, np.ndarray]:
+            market = self.today()
+            market.underlyings[name].surfaces = constant(vols)
+            market.underlyings = {name: market.underlyings[name]}
+            models = Fits(calibration).step(market)
+            if partners:
+                partners.add(models, 0.0)
+            return models.dynamics((name, self.grid))
+
+        today = calibration.on_day_0(self.today()).market()
+        pilot = Pilot.around(today, timeline.dates, timeline.is_shared, needs, fit, paths, self.seed)
+        return partners.attached(pilot) if partners else pilot
+
+    def default_times(self, usual: np.ndarray, margin_periods: Collection[float]) -> np.ndarray:
+        return self._extra_times
+
+    def has_times(self, times: np.ndarray) -> np.ndarray:
+        return np.zeros(len(times), bool)
+
+    def payment_discounts(self, earlier: MarketState, market: MarketState, times: np.ndarray) -> np.ndarray:
+        """Scale the earlier date's curve to match this date's discount factor: a host has none in between."""
+        logs = np.log(earlier.discount) + earlier.currencies[None].discount.log(np.append(times, market.time))
+        shares = (times[:, None] - earlier.time) / (market.time - earlier.time)
+        return np.exp(logs[:-1] + shares * (np.log(market.discount) - logs[-1]))
+
+    def scenario_to(self, time: float, calibration: Calibration, curves: Collection[str | None]) -> Scenario:
+        """Let the day-0 fits stand in for the host's own model, which is not known."""
+        for name in (name for name in curves if self.currencies[name].model is None):
+            raise InputError(
+                "the VarMargin of a swap must know how the host's rates move: give "
+                f"{name or 'the market'} a `rate_model`"
+            )
+        if calibration.calibrator is None or (len(self.markets) > 1 and self.driver_correlations is None):
+            raise InputError(
+                "a host's VarMargin needs a calibrator and, for several underlyings, a `correlation`"
+            )
+        return Scenario(
+            {name: calibration.model_today((name, self.grid)) for name in self.markets},
+            [time],
+            market=self.markets,
+            driver_correlation=self.driver_correlations or (np.eye(1), np.eye(1)),
+            seed=self.seed,
+            grid=self.grid,
+            currency=self.currencies.base,
+        )
+
+    def describe(self) -> object:
+        return self.seed, self.grid, [np.asarray(each, float).tobytes() for each in self._surfaces.values()]
+
+    def pick(self, what: str, given: Any, name: str) -> Any:
+        """Return one underlying's part of an argument."""
+        if isinstance(given, Mapping) and name in given:
+            return given[name]
+        if given is None or (len(self.markets) == 1 and not isinstance(given, Mapping)):
+            return given
+        raise InputError(f"{what} must be a mapping with an entry for each of {list(self.markets)}")
+
+    def observed(
+        self, timeline: Timeline, step: int, paths: range, spot: Any = None, **arrays: Any
+    ) -> MarketState:
+        """Return the market of `timeline.steps[step]`, from the arguments of `HostBlock.step`."""
+        state = self._state(timeline, float(timeline.steps[step]), paths, spot, **arrays)
+        if spot is not None:  # fits alone need no spots or rates
+            self._check_rates(arrays)
+        if arrays.get("bonds") is not None:
+            self._check_reach(state.time, timeline)
+        for name, snapshot in state.underlyings.items() if step == 0 and spot is not None else ():
+            self._check_first_spots(name, snapshot)
+        return state
+
+    def _check_reach(self, time: float, timeline: Timeline) -> None:
+        if (trade := timeline.longest_swap) and trade[1] > time + self.bond_tenors[-1] + SAME_TIME:
+            raise InputError(
+                f"trade {trade[0]!r} has {trade[1] - time:g} years to go, but the bonds reach "
+                f"{self.bond_tenors[-1]:g}: give longer `bond_tenors`"
+            )
+
+    def _check_rates(self, arrays: Mapping[str, Any]) -> None:
+        base = self.currencies.base
+        with_bonds = self._by_currency("bonds", arrays.get("bonds"))
+        with_accounts = self._by_currency("accounts", arrays.get("accounts")).keys() - {base}
+        with_accounts |= {base} if arrays.get("discount") is not None else set()
+        for name, currency in self.currencies.items():
+            if currency.model and not (name in with_bonds and name in with_accounts):
+                raise InputError(
+                    f"{name or 'the market'} has a rate model, so the host must give its `bonds` and its "
+                    f"`{'discount' if name == base else 'accounts'}` on each date"
+                )
+
+    def _check_first_spots(self, name: str, snapshot: Snapshot) -> None:
+        market, time, today = self.markets[name], snapshot.time, self._surfaces[name]
+        far = (
+            _FAR_DEVIATIONS * np.nanmax(snapshot.surfaces() if today is None else today) * np.sqrt(time)
+            + _FAR_JUMP
+        )
+        distances = abs(np.log(snapshot.spot / market.forward(time)))
+        if distances.min() > far if time > SAME_TIME else distances.max() > SAME_SPOT:
+            raise InputError(
+                f"the market of {name} has the spot {market.spot:g}, but the spots at time {time:g} "
+                f"are near {np.median(snapshot.spot):g}: give the market the host's day-0 spot"
+            )
+
+    def _state(
+        self,
+        timeline: Timeline,
+        time: float,
+        paths: range,
+        spot: Any,
+        implied_vol: Any,
+        discount: Any = None,
+        fixings: Any = None,
+        bonds: Any = None,
+        forwards: Any = None,
+        accounts: Any = None,
+    ) -> MarketState:
+        count, between = len(paths), timeline.fixings_before(time)
+        ends = time + np.array([0, *self.grid.expiries])
+        base, maturities = self.currencies.base, time + np.array([0, *self.bond_tenors])
+        if discount is None:
+            discount = self.curves.day0[base](time)[0]
+        discount = positive("discount", discount, (count,) if np.ndim(discount) else ())
+        bonds = {
+            name: _host_factors("bonds", each, maturities, np.ones(count))
+            for name, each in self._by_currency("bonds", bonds).items()
+        }
+        accounts = {
+            name: np.log(positive("accounts", each, (count,)))
+            for name, each in self._by_currency("accounts", accounts).items()
+        } | {base: -np.log(discount)}
+        underlyings = {}
+        for name in self.markets:
+            given = np.full(count, np.nan) if spot is None else self.pick("spot", spot, name)
+            spots = given if spot is None and not timeline.fixing_times else positive("spot", given, (count,))
+            vols = self.pick("implied_vol", implied_vol, name)
+            vols = _screened("implied_vol", vols, (count, *self.grid.shape), self._surfaces[name])
+            if (fixed := self.pick("fixings", fixings, name)) is None and len(between):
+                raise InputError(
+                    f"the trades fix {len(between)} times from {between[0]:g} to {between[-1]:g} years, "
+                    "between the host's dates: pass those spots as `fixings`"
+                )
+            fixed = positive(
+                "fixings", np.empty((count, 0)) if fixed is None else fixed, (count, len(between))
+            )
+            discounts, growth = self.curves.host_curves(name, time, bonds)
+            if (spots <= (cash := Dividends(self.markets[name]))(time)).any():
+                raise InputError(f"each spot of {name} must be above the value of its cash dividends to come")
+            if forwards is not None:
+                later = positive("forwards", self.pick("forwards", forwards, name), (count, len(ends) - 1))
+                growth = _host_factors("forwards", later - cash(ends[1:]).T, ends, spots - cash(time))
+            known = functools.partial(_rows_at, np.append(between, time), np.vstack([fixed.T, spots]))
+            underlyings[name] = Snapshot(
+                time,
+                paths,
+                spots,
+                discounts,
+                growth,
+                self.grid,
+                constant(vols),
+                spots_at=known,
+                dividends=cash,
+            )
+        currencies = self.curves.host_states(time, bonds, accounts)
+        return MarketState(timeline.index(time), time, paths, discount, underlyings, currencies=currencies)
+
+    def _by_currency(self, what: str, given: Any) -> dict[str | None, Any]:
+        """Return an argument by currency. An array alone is the base currency's."""
+        currencies = self.currencies
+        if not isinstance(given, Mapping):
+            return {} if given is None else {currencies.base: given}
+        return {one_of(f"each currency of {what}", name, currencies): each for name, each in given.items()}
+
+
+def _rows_at(times: np.ndarray, spots: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    return spots[times.searchsorted(np.subtract(wanted, SAME_TIME))]
+
+
+def _screened(name: str, values: Any, shape: tuple[int, ...], today: Any = None) -> np.ndarray:
+    """Return a host's surfaces, with NaN for each sentinel and for all of a surface that is in percent."""
+    masked = np.ma.filled(values.astype(float), np.nan) if np.ma.isMaskedArray(values) else values
+    vols, limit = _shaped(name, masked, shape), _HIGHEST_VOL
+    if today is not None and np.isfinite(today).any():
+        limit = min(max(_PERCENT_FACTOR * np.nanmedian(today), _PERCENT_FLOOR), limit)
+    if vols.min() > 0 and vols.max() <= limit:
+        return vols
+    high, usual = (each.sum(axis=(-2, -1)) for each in (vols > limit, (vols > 0) & (vols <= limit)))
+    if high.sum() > usual.sum():
+        raise InputError(f"{name} must be in decimals (0.2 is 20%), but most of it is above {limit:.2g}")
+    return np.where((vols > 0) & (vols <= _HIGHEST_VOL) & (high <= usual)[..., None, None], vols, np.nan)
+
+
+def _shaped(name: str, values: Any, shape: tuple[int, ...]) -> np.ndarray:
+    # A copy, since a host may reuse its arrays while a margin period is still open.
+    array = floats(name, values).copy()
+    if array.shape != shape:
+        raise InputError(f"{name} must be shaped {shape}, not {array.shape}")
+    return array
+
+
+def positive(name: str, values: Any, shape: tuple[int, ...]) -> np.ndarray:
+    array = _shaped(name, values, shape)
+    if not ((array > 0) & (array < np.inf)).all():
+        raise InputError(f"{name} must be finite and above 0")
+    return array
+
+
+def _host_factors(name: str, values: Any, times: np.ndarray, first: np.ndarray) -> Factors:
+    later = positive(name, values, (len(first), len(times) - 1)).T
+    return Factors(times, np.log(np.vstack([first, later]) / first))
