@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -74,6 +73,7 @@ class Summary:
         facts |= {"paths": self.paths, "dates": self.dates, "nodes": self.nodes, "seconds": self.seconds}
         facts |= {"checks": [check._asdict() for check in self.checks], "status": self.status}
         facts["events"] = self.file.events
+        facts["filled"] = {name: list(map(str, days)) for name, days in self.file.filled.items()}
         if "seconds_per_node" in self.run:
             facts["seconds_per_node"] = self.run.seconds_per_node.to_series().to_dict()
         return facts | {"fits": {name: fit_facts(fit) for name, fit in self.file.fits.items()}}
@@ -95,8 +95,8 @@ class Summary:
         print(
             f"{self.paths:,} paths x {self.dates:,} dates: {self.nodes:,} nodes, in {duration(self.seconds)}."
         )
-        if counts := Counter(self.file.events.values()):
-            print(f"Trades by day 0: {', '.join(f'{count:,} {event}' for event, count in counts.items())}.")
+        for title, text in self.file.notes.items():
+            print(f"{title}: {text}.")
         self._print_recalibration()
         self._print_scenario_models(verbose)
         if (verbose or self.exposure is None) and self.sample.data_vars:

@@ -16,6 +16,7 @@ from simcal.formats.column import Column
 from simcal.formats.layout import Layout, TableOptions
 from simcal.formats.sheets import read_bytes, sheet_of_lines
 from simcal.formats.table import Table, find_tables, has_title, only_table, table_of
+from simcal.trades.closes import is_rate
 
 _DATES = (
     "date fixing_date day observation_date trade_date trading_date as_of_date datetime timestamp time_period"
@@ -65,7 +66,7 @@ def read_fixings(
     for name, (rows, column) in series.items():
         closes = column[rows].numbers()
         column[rows].require(
-            ~(closes <= 0),
+            ~(closes <= 0) | is_rate(name),
             f"must be above 0. If this is no close, pick a series by `underlying`, or {_NEEDS}",
         )
         parts.append(pd.DataFrame({"date": days[rows], "underlying": name, "close": closes}))

@@ -152,6 +152,7 @@ def _facts(run: xr.Dataset, sample: xr.Dataset) -> dict[str, str]:
         )
     if run.sizes.get("underlying", 0) > MAX_SECTIONS:
         facts["Underlyings"] = f"{run.sizes['underlying']:,}, of which the first {MAX_SECTIONS} are plotted"
+    facts |= json.loads(run.attrs.get("notes", "{}"))
     return {name: str(value) for name, value in facts.items() if value is not None}
 
 

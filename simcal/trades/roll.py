@@ -7,6 +7,7 @@ import datetime
 import math
 import warnings
 from collections.abc import Iterable, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,7 +40,7 @@ class _TradesAndEvents(NamedTuple):
 class Rolled(_TradesAndEvents):
     """The result of `roll`. It unpacks as `trades, events`."""
 
-    filled: dict[str, list[datetime.date]]
+    filled: Mapping[str, list[datetime.date]] = MappingProxyType({})
     """By underlying without a calendar: the weekdays without a close, which took the previous one."""
 
 

@@ -24,9 +24,11 @@ if TYPE_CHECKING:
     from simcal.scenarios.scenario import Scenario
     from simcal.trades.netting import NettingSet
     from simcal.trades.portfolio import Portfolio
+    from simcal.trades.roll import Rolled
     from simcal.trades.trades import Trade
 
 Events = dict[str, str]
+Filled = Mapping[str, list[datetime.date]]
 
 
 @dataclass(frozen=True)
@@ -50,18 +52,18 @@ class Book:
         """Refuse all the faults that can be found without the markets."""
         self._parts()
 
-    def portfolio(self) -> tuple[Portfolio, Events]:
-        """Return the portfolio on day 0, and what past fixings did to its trades."""
+    def portfolio(self) -> tuple[Portfolio, Events, Filled]:
+        """Return the portfolio on day 0, what past fixings did to its trades, and the days without one."""
         trades, closes, netting_sets, settings = self._parts()
         if not trades:
             raise InputError("needs a file of trades, or [[portfolio.trades]]")
-        trades, events = self._rolled(trades, closes)
+        trades, events = rolled = self._rolled(trades, closes)
         if not trades:
             raise InputError(f"every trade has ended by {self.today}")
         for each in netting_sets:  # a what-if may need the terms of a set that has no trade yet
             terms = self.section.netting_sets[each.id]
             terms.counterparty, terms.collateral = each.counterparty, each.collateral
-        return simcal.Portfolio(trades, netting_sets, **settings), events
+        return simcal.Portfolio(trades, netting_sets, **settings), events, dict(rolled.filled)
 
     def further_trades(self, path: PathLike) -> tuple[list[Trade], Events]:
         """Read and roll another file of trades. It has the columns of the book's own."""
@@ -141,11 +143,13 @@ class Book:
             )
         return closes
 
-    def _rolled(self, trades: list[Trade], closes: pd.DataFrame | None) -> tuple[list[Trade], Events]:
+    def _rolled(self, trades: list[Trade], closes: pd.DataFrame | None) -> Rolled:
+        from simcal.trades.roll import Rolled
+
         if closes is None:
-            return trades, {}
+            return Rolled(trades, {})
         try:
-            return simcal.roll(trades, closes, self.markets)
+            return simcal.roll(trades, closes, self.markets, calendars=self.section.calendars)
         except InputError as error:
             if not any(f" {name} " in str(error) for name in {*self.underlyings} - {*closes.columns}):
                 raise

@@ -5,8 +5,10 @@ from __future__ import annotations
 import dataclasses
 import datetime
 import functools
+import json
 import os
 import re
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,7 +22,7 @@ from simcal.files import user_path
 from simcal.formats.cells import Spelling, years_of
 from simcal.formats.faults import Faults, at
 from simcal.formats.scenario import schema
-from simcal.formats.scenario.book import Book
+from simcal.formats.scenario.book import Book, Filled
 from simcal.formats.scenario.fit import QuoteFit
 from simcal.formats.scenario.markets import underlyings
 from simcal.formats.scenario.values import file_in, keywords
@@ -58,6 +60,16 @@ class ScenarioFile:
     """What past fixings did to trades, by id, such as "expired" or "knocked in"."""
     path: Path | None = None
     what_if: bool = True
+    filled: Filled = dataclasses.field(default_factory=dict)
+    """By underlying without a calendar: the weekdays without a close, which took the previous one."""
+
+    @property
+    def notes(self) -> dict[str, str]:
+        """Return what the roll did, by title. A stored run keeps this for its report."""
+        notes = {f"Filled closes of {name}": ", ".join(map(str, days)) for name, days in self.filled.items()}
+        if counts := Counter(self.events.values()):
+            notes["Trades by day 0"] = ", ".join(f"{count:,} {event}" for event, count in counts.items())
+        return notes
 
     @property
     def calibrator_name(self) -> str:
@@ -103,6 +115,12 @@ class ScenarioFile:
                 costs(self.scenario, self.paths, {name: self.rival(name) for name in timed}),
             ]
             found = xr.merge(parts + ([job.monitored(self.monitor)] if self.monitor else []))
+            counts = {
+                f"Quotes of {name}": f"{len(fit.quotes):,} fitted, "
+                f"{sum(fit.quotes.left_out.values()):,} left out"
+                for name, fit in self.fits.items()
+            }
+            found = found.assign_attrs(notes=json.dumps(self.notes | counts))
             return found.assign_attrs(scenario_file=str(self.path)) if self.path and self.portfolio else found
 
         return save(
@@ -135,6 +153,7 @@ def read_scenario(path: str | os.PathLike[str]) -> ScenarioFile:
     """
     top, folder, faults = schema.read_sections(path), user_path(path).parent, Faults()
     scenario, portfolio, events = None, None, dict[str, str]()
+    filled: Filled = {}
     with faults.noting(str(path)):
         paths = whole_number("paths", top.paths, 1, MAX_PATHS)
     with faults.noting(str(path)):
@@ -146,7 +165,7 @@ def read_scenario(path: str | os.PathLike[str]) -> ScenarioFile:
             if scenario is None:
                 Book(top.portfolio, folder, top.market.date, list(top.underlyings)).check()
             else:
-                portfolio, events = Book.in_scenario(top.portfolio, folder, scenario).portfolio()
+                portfolio, events, filled = Book.in_scenario(top.portfolio, folder, scenario).portfolio()
     faults.refuse()
     assert scenario is not None
     return ScenarioFile(
@@ -161,6 +180,7 @@ def read_scenario(path: str | os.PathLike[str]) -> ScenarioFile:
         events,
         user_path(path).absolute(),
         top.what_if,
+        filled,
     )
 
 

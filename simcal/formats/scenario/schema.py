@@ -143,6 +143,7 @@ class BookSection(TableSection):
     file: str | None = None
     ignore: list[str] | str | None = None
     fixings: Any = None
+    calendars: dict[str, str] | str | None = None
     trades: list[dict[str, Any]] = []
     netting_sets: dict[str, NettingSetSection] = {}
 
