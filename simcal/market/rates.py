@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from simcal.errors import InputError, number
+from simcal.errors import InputError, number, one_of
 from simcal.lazy import lazy
+from simcal.market.calendars import DAY_COUNTS
 from simcal.market.curves import Curve
 from simcal.market.dates import tenor, tenor_years
 
@@ -101,11 +102,12 @@ class HullWhite:
         reversion: float,
         piecewise: bool = True,
         every: float = 1.0,
+        day_count: str = "ACT/365",
     ) -> HullWhite:
         """From at-the-money normal vols by (expiry, length of the swap), each in years or a tenor.
 
         A piecewise vol has a piece for each expiry, and meets that expiry's quotes on average, so a single
-        quote exactly. A constant vol meets all of them on average.
+        quote exactly. A constant vol meets all of them on average. `day_count` is the fixed leg's.
 
         >>> model = HullWhite.fit({("1Y", "9Y"): 0.009, ("5Y", "5Y"): 0.008}, 0.03, reversion=0.03)
         >>> round(model.swaption_vol(0.03, 5, 5), 10)
@@ -114,7 +116,9 @@ class HullWhite:
         from scipy.optimize import brentq
 
         every = number("every (in years)", every, 1 / 12, 1)
-        quotes = _swaptions(swaption_vols)
+        # A price is the annuity times the vol, and the annuity is larger by Actual/360.
+        scale = 365 / 360 if one_of("day_count", str(day_count).upper(), DAY_COUNTS) == "ACT/360" else 1.0
+        quotes = [(start, years, scale * vol) for start, years, vol in _swaptions(swaption_vols)]
         expiries = sorted({quote[0] for quote in quotes}) if piecewise else [math.inf]
         vols: list[float] = []
 

@@ -59,6 +59,20 @@ def test_a_piecewise_vol_is_found_from_its_swaptions(reversion, vols):
     assert true.state_variance(12) == pytest.approx(variance, rel=1e-10)
 
 
+def test_a_vol_quoted_by_actual_360_reprices_in_quantlib(quantlib):
+    ql, today, *_ = quantlib
+    fitted = sc.HullWhite.fit(
+        {("5Y", "5Y"): 0.01}, 0.04, reversion=0.03, piecewise=False, day_count="ACT/360"
+    )
+    flat = ql.YieldTermStructureHandle(ql.FlatForward(today, 0.04, ql.Actual365Fixed()))
+    year, five, days = ql.Period("1Y"), ql.Period("5Y"), ql.Actual360()
+    index = ql.IborIndex("", year, 0, ql.USDCurrency(), ql.NullCalendar(), ql.Unadjusted, False, days, flat)
+    normal = ql.BlackCalibrationHelper.RelativePriceError, ql.nullDouble(), 1.0, ql.Normal
+    swaption = ql.SwaptionHelper(five, five, ql.makeQuoteHandle(0.01), index, year, days, days, flat, *normal)
+    swaption.setPricingEngine(ql.JamshidianSwaptionEngine(ql.HullWhite(flat, 0.03, fitted.vol)))
+    assert swaption.modelValue() == pytest.approx(swaption.marketValue(), rel=3e-4)
+
+
 def test_a_constant_vol_meets_the_quotes_on_average():
     model = sc.HullWhite.fit({("1Y", "9Y"): 0.009, ("5Y", "5Y"): 0.007}, 0.03, reversion=0, piecewise=False)
     assert model.swaption_vol(0.03, 1, 9) + model.swaption_vol(0.03, 5, 5) == pytest.approx(0.016)

@@ -247,7 +247,7 @@ def rate_model(table: Any, rate: Curve, folder: Path) -> HullWhite:
     """From `reversion` and `vol`, or fitted to `swaption_vols` such as { 5Yx10Y = 0.009 }."""
     if "swaption_vols" not in (given := lowered(table)):
         return built(HullWhite, table, folder)
-    options = lowered(given, ("swaption_vols", "reversion", "piecewise", "every"), ["reversion"])
+    options = lowered(given, ("swaption_vols", "reversion", "piecewise", "every", "day_count"), ["reversion"])
     vols = {}
     for written, vol in lowered(options.pop("swaption_vols")).items():
         if len(parts := written.replace("_", "").split("x")) != 2:
@@ -255,7 +255,10 @@ def rate_model(table: Any, rate: Curve, folder: Path) -> HullWhite:
                 f"write a swaption as its expiry x the swap's length, as in 5Yx10Y, not {written!r}"
             )
         vols[_maturity(parts[0], Spelling([])), _maturity(parts[1], Spelling([]))] = numbers(vol)
-    return HullWhite.fit(vols, rate, **{name: numbers(value) for name, value in options.items()})
+    day_count = options.pop("day_count", "ACT/365")
+    return HullWhite.fit(
+        vols, rate, day_count=day_count, **{name: numbers(value) for name, value in options.items()}
+    )
 
 
 def built(kind: type, table: Any, folder: Path, today: datetime.date | None = None) -> Any:
