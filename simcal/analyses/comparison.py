@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,6 @@ import pandas as pd
 import xarray as xr
 
 from simcal.analyses.paired import outcome, path_mean
-from simcal.calibration.plugins import Frozen
 from simcal.calibration.protocol import Calibrator, Status
 from simcal.calibration.timing import costs
 from simcal.errors import InputError
@@ -49,7 +47,7 @@ def compare(
     entrants: dict[str, Any] = {**calibrators, **({SCENARIO_MODEL: None} if portfolio else {})}
     outcomes = {}
     for name, calibrator in entrants.items():
-        job = ScenarioJob(scenario, paths, calibrator, _as_valued_by(calibrator, portfolio), named=True)
+        job = ScenarioJob(scenario, paths, calibrator, portfolio, named=True)
         outcomes[name] = _outcome(job, progress(name) if progress else None)
     rows = [
         _with_gaps(row, cva - outcomes[SCENARIO_MODEL][1], scenario.scrambles) if portfolio else row
@@ -60,13 +58,6 @@ def compare(
     order = list(dict.fromkeys([*times["calibrator"].values.tolist(), *entrants]))
     table = table.reindex(calibrator=order).merge(times.reindex(calibrator=order))
     return table.assign_attrs(paths=paths)
-
-
-def _as_valued_by(calibrator: Calibrator | None, portfolio: Portfolio | None) -> Portfolio | None:
-    """An engine that does not recalibrate has no surface at a node either, so its vanillas read the model."""
-    if isinstance(calibrator, Frozen) and isinstance(portfolio, Portfolio):
-        return replace(portfolio, pricing=replace(portfolio.pricing, vanillas="model"))
-    return portfolio
 
 
 def _outcome(job: ScenarioJob, progress: Progress | None) -> tuple[xr.Dataset, np.ndarray]:

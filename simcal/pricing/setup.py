@@ -47,8 +47,9 @@ class Setup:
 def calibrated(source: Source, book: Book, timeline: Timeline, calibrator: Calibrator | None) -> Calibration:
     """Fit day 0 on the run's grid, and on any other that the trades need."""
     grid, outputs = source.grid, timeline.dates[timeline.dates.searchsorted(timeline.outputs - SAME_TIME)]
-    from_model = book.portfolio.pricing.vanillas == "model"
     blank = Calibration(calibrator, grid, source.long_grid, outputs, {}, {}, {})
+    # An engine that does not recalibrate has no surface at a node either, so its vanillas read the model.
+    from_model = book.portfolio.pricing.vanillas == "model" or blank.is_frozen
     keys, until = dict.fromkeys((name, grid) for name in source.markets), defaultdict[Key, float](float)
     has_model = calibrator is not None or not book.valued or source.world_today(blank) is not None
     for row in book.valued:

@@ -211,3 +211,18 @@ def test_the_credit_sensitivities_add_up_to_a_credit_stress(credit):
     table = sc.cva_sensitivities(sc.Valuation(book, scenario), 64, factors=()).table_of(["credit"])
     assert len(table) == 2
     assert 1e-4 * table.cva.sum() == pytest.approx(stressed.cva_change.sel(stress="wider").item(), rel=1e-3)
+
+
+def test_frozen_vanillas_keep_todays_smile_in_every_analysis():
+    """A straddle under a frozen model has no vega risk, so it is as if the model priced it."""
+    world, frozen = sc.Heston(0.04, 1.5, 0.04, 0.8, -0.7), sc.Frozen(sc.Heston)
+    trades = [sc.European(side, expiry=1, strike=100, option=side, quantity=-1) for side in ("call", "put")]
+
+    def var(calibrator, **pricing):
+        book = sc.Portfolio(trades, pricing=sc.Pricing(**pricing))
+        return sc.value_at_risk(
+            sc.Scenario(world, [1]), 2048, portfolio=book, calibrator=calibrator
+        ).total_var.item()
+
+    assert var(frozen) == var(frozen, vanillas="model")
+    assert abs(var(frozen) / var(None) - 1) > 0.3
