@@ -69,7 +69,8 @@ def _outcome(job: ScenarioJob, progress: Progress | None) -> tuple[xr.Dataset, n
             errors.append(np.nansum(block["fit_error"], axis=(1, 2), dtype=float))
             counts[:] += np.bincount(block["status"].ravel(), minlength=len(Status))
 
-    exposure, by_path = outcome(job, progress, [name for name in _FITS if name in job.variables], count)
+    wanted = [name for name in _FITS if name in job.variables]
+    exposure, (by_path,) = outcome(job, progress, wanted, count, adjustments=("cva",))
     if errors:
         row["fit_error"] = math.fsum(np.concatenate(errors)) / (
             counts.sum() - counts[Status.FAILED] or np.nan

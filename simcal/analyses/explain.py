@@ -1,4 +1,4 @@
-"""Why CVA moved from one day's run to another's: the inputs are changed one kind at a time."""
+"""Why XVA moved from one day's run to another's: the inputs are changed one kind at a time."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ from simcal.simulation.store.recipe import plain
 from simcal.trades.portfolio import Portfolio
 from simcal.trades.roll import aged, same_contract, with_rates_of
 
+ADJUSTMENTS = ("cva", "dva", "fva", "mva")
 PARTS = ("time", "spot", "trades", "vol", "rates", "credit", "other")
 _SETTINGS = (
     "times",
@@ -94,9 +95,11 @@ def _steps(old: Inputs, new: Inputs, days: int, ended: Any) -> Iterator[tuple[st
 def explain(
     old: Any, new: Any, paths: int | None = None, *, progress: Callable[[str], Progress] | None = None
 ) -> xr.Dataset:
-    """Explain the change in CVA between two results of `read_scenario`, on the new one's number of paths.
+    """Explain the change in XVA between two results of `read_scenario`, on the new one's number of paths.
 
     `change` (part, netting_set) adds up to `new_cva` - `old_cva`, and a part whose input is the same is 0.
+    DVA, FVA and MVA have the same variables under their own names, such as `old_dva`, `dva_change` and
+    `total_dva_change`. They are NaN where their inputs were not given.
     The parts are taken in this order, each with those before it already changed:
 
     time: day 0 moves on, while spots, curves and smiles stay, and fixings in between are at the old spots.
@@ -111,40 +114,47 @@ def explain(
     names = list(dict.fromkeys(each.id for inputs in (last, first) for each in inputs.book["netting_sets"]))
     gaps: dict[str, float] = {}
 
-    def cva(label: str, inputs: Inputs, own_marks: bool) -> tuple[np.ndarray, np.ndarray]:
+    def xva(label: str, inputs: Inputs, own_marks: bool) -> tuple[np.ndarray, np.ndarray]:
         """Return, by netting set, the figure and its value on each path."""
         scenario = Scenario(inputs.models, market=inputs.markets, **inputs.settings)
-        found = np.zeros(len(names)), np.zeros((len(names), count))
+        found = np.zeros((len(ADJUSTMENTS), len(names))), np.zeros((len(ADJUSTMENTS), len(names), count))
         if trades := inputs.book["trades"]:
             job = ScenarioJob(
                 scenario, count, (old if inputs is first else new).calibrator, inputs.portfolio()
             )
             held = None if own_marks else np.array([gaps.get(trade.id, np.nan) for trade in trades])
-            exposure, by_path = outcome(job, progress(label) if progress else None, held_gaps=held)
+            exposure, by_path = outcome(
+                job, progress(label) if progress else None, held_gaps=held, adjustments=ADJUSTMENTS
+            )
             if label == "old":
                 gaps.update(zip((trade.id for trade in trades), job.plan.day0.mark_gap, strict=True))
             rows = [names.index(name) for name in exposure["netting_set"].values.tolist()]
-            found[0][rows], found[1][rows] = exposure["cva"].values, by_path
+            found[0][:, rows], found[1][:, rows] = [exposure[name].values for name in ADJUSTMENTS], by_path
         return found
 
-    start = before = cva("old", first, True)
+    start = before = xva("old", first, True)
     changes = dict.fromkeys(PARTS, (0 * start[0], 0 * start[1]))
     marked = any(trade.mark is not None for inputs in (first, last) for trade in inputs.book["trades"])
     seen = _recipe(first, old.calibrator)
     for part, inputs in (*_steps(first, last, days, new.events), ("other", last)):
         recipe, own_marks = _recipe(inputs, new.calibrator), inputs is last
         if recipe != seen or (own_marks and marked and before is not start):
-            after = cva(part, inputs, own_marks)
+            after = xva(part, inputs, own_marks)
             changes[part] = changes[part][0] + after[0] - before[0], changes[part][1] + after[1] - before[1]
             before, seen = after, recipe
     figures, by_path = (np.array([changes[part][i] for part in PARTS]) for i in (0, 1))
-    scrambles = new.scenario.scrambles
-    variables = {
-        "old_cva": ("netting_set", start[0]),
-        "new_cva": ("netting_set", before[0]),
-        "change": (("part", "netting_set"), figures),
-        "change_error": (("part", "netting_set"), 0 * figures + path_mean(by_path, scrambles)[1]),
-        "total_change": ("part", np.nansum(figures, axis=1)),
-        "total_change_error": ("part", path_mean(np.nansum(by_path, axis=1), scrambles)[1]),
-    }
+    variables, scrambles, by_set = dict[str, Any](), new.scenario.scrambles, ("part", "netting_set")
+    for i, name in enumerate(ADJUSTMENTS):
+        change, own = "change" if name == "cva" else f"{name}_change", figures[:, i]
+        variables |= {
+            f"old_{name}": ("netting_set", start[0][i]),
+            f"new_{name}": ("netting_set", before[0][i]),
+            change: (by_set, own),
+            f"{change}_error": (by_set, 0 * own + path_mean(by_path[:, i], scrambles)[1]),
+            f"total_{change}": ("part", np.nansum(own, axis=1)),
+            f"total_{change}_error": (
+                "part",
+                path_mean((by_path[:, i] * np.isfinite(own)[..., None]).sum(axis=1), scrambles)[1],
+            ),
+        }
     return xr.Dataset(variables, {"part": list(PARTS), "netting_set": names}, {"paths": count})

@@ -22,7 +22,7 @@ class Outcome(NamedTuple):
     exposure: xr.Dataset
     """The figures. It is empty without a portfolio."""
     by_path: np.ndarray
-    """The CVA (netting set, path)."""
+    """The adjustments that were asked for, as (adjustment, netting set, path)."""
 
 
 def outcome(
@@ -31,13 +31,14 @@ def outcome(
     variables: Sequence[str] = (),
     each_block: Callable[[dict[str, Any]], None] = lambda _: None,
     held_gaps: np.ndarray | None = None,
+    adjustments: tuple[str, ...] = (),
 ) -> Outcome:
     """Run a job on dask's workers. `each_block` sees each block's `variables`.
 
     `held_gaps` are the trades' gaps to their marks in another market, which this run keeps.
     """
     size = sizes.block_size(job, variables)
-    shape = len(job.portfolio.netting_sets) if job.portfolio else 0, job.paths
+    shape = len(adjustments), len(job.portfolio.netting_sets) if job.portfolio else 0, job.paths
     sizes.check_memory(3 * 8 * math.prod(shape), "this comparison", "use fewer paths")
     by_path = np.empty(shape)
     job.prepare(held_gaps=held_gaps)
@@ -45,20 +46,24 @@ def outcome(
 
     def counted(paths: range, block: dict[str, Any]) -> Sums | None:
         each_block(block)
-        if job.portfolio:
-            by_path[:, paths.start : paths.stop] = block["adjustments"][0]
+        if by_path.size:
+            by_path[..., paths.start : paths.stop] = block["adjustments"]
         return block.get(SUMS)
 
-    task = functools.partial(_block, variables)
+    task = functools.partial(_block, variables, adjustments)
     with Executor().streamed(task, job, blocks, (job.paths, len(job.times)), progress) as results:
         return Outcome(job.results(merged(map(counted, blocks, results))), by_path)
 
 
 def _block(
-    wanted: Sequence[str], job: ScenarioJob, paths: range, each_date: Callable[[], None]
+    wanted: Sequence[str],
+    by_path: tuple[str, ...],
+    job: ScenarioJob,
+    paths: range,
+    each_date: Callable[[], None],
 ) -> dict[str, Any]:
     exposure = job.plan.layout.exposure
-    measures = [dataclasses.replace(exposure, by_path=("cva",))] if exposure else []
+    measures = [dataclasses.replace(exposure, by_path=by_path)] if exposure else []
     return job.block(paths, wanted, each_date=each_date, measures=measures)
 
 

@@ -87,8 +87,9 @@ class ReplayJob(ScenarioJob):
         kept: Collection[str],
         stored: Portfolio,
         rows: StoredRows,
+        horizon: float,
     ) -> None:
-        super().__init__(scenario, paths, calibrator, after, unvalued=kept)
+        super().__init__(scenario, paths, calibrator, after, unvalued=kept, horizon=horizon)
         sets = {terms.id for terms in after.netting_sets}
         places = [i for i, terms in enumerate(stored.netting_sets) if terms.id in sets]
         entries = rows.entries.where(np.isin(rows.entries.netting_set, places))

@@ -126,11 +126,11 @@ def stress(
     rows, gaps, base = [], None, None
     for name in list(jobs):
         job = jobs.pop(name)
-        found = outcome(job, progress(name) if progress else None, held_gaps=gaps)
+        found = outcome(job, progress(name) if progress else None, held_gaps=gaps, adjustments=("cva",))
         gaps, base = job.plan.day0.mark_gap if base is None else gaps, base or found
         row = found.exposure[["cva", "dva", "fva", "mva", "peak_pfe"]]
         values = [job.plan.day0.value[members].sum() for members in job.setup.book.portfolio.members]
-        errors = path_mean(found.by_path - base.by_path, scenario.scrambles)[1]
+        errors = path_mean(found.by_path[0] - base.by_path[0], scenario.scrambles)[1]
         change = row["cva"] - base.exposure["cva"]
         rows.append(
             row.assign(value=("netting_set", values), cva_change=change, cva_change_error=0 * change + errors)

@@ -11,12 +11,17 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from simcal.analyses.charge import charges, risky_annuity
 from simcal.analyses.paired import outcome
 from simcal.analyses.replay import ReplayJob
 from simcal.calibration.protocol import Calibrator
 from simcal.errors import InputError
+from simcal.market.curves import Market
+from simcal.risk.exposure.netting import asked
 from simcal.scenarios.scenario import Scenario
+from simcal.scenarios.timeline import SAME_TIME
 from simcal.simulation.executor import Progress, in_this_process
+from simcal.simulation.results import xva_noise
 from simcal.simulation.simulated import ScenarioJob, recipe_of
 from simcal.simulation.store.folder import StoredRows, is_outdated
 from simcal.simulation.store.netted import is_recordable
@@ -26,6 +31,7 @@ from simcal.trades.portfolio import Portfolio
 from simcal.trades.trades import Trade
 
 FIGURES = ["cva", "dva", "fva", "mva", "peak_pfe", "basel_eepe"]
+_KEPT = [*FIGURES, "xva_noise"]
 _MOST_UNWOUND = 100  # times the size of what is kept, which the rows' rounding would otherwise blur
 _SAME_VALUE = 1e-7
 
@@ -46,7 +52,10 @@ def what_if(
     `scenario`, `portfolio` and `calibrator` are those of `run`. Each of `trades` is added, or replaces the
     one with its id, and the ids in `unwind` are taken out. `netting_sets` give new terms to the sets that
     change. Only those trades are valued, if `run` is from a store whose netted values can serve. The
-    attribute `revalued` lists the sets whose other trades had to be valued again.
+    attribute `revalued` lists the sets whose other trades had to be valued again, and `reasons` says why.
+
+    By netting set, `charge` is the change in CVA - DVA + FVA + MVA, and `running_charge` the amount a year
+    that is worth as much, until those trades end. `charge_error` and NAME_change_error are standard errors.
     """
     if "exposure_time" not in run.dims:
         raise InputError("this run has no portfolio, and so no exposure")
@@ -70,49 +79,104 @@ def what_if(
     kept = {id: each for id, each in old.items() if each.netting_set in changed and id not in gone}
     staying = {each.netting_set for each in kept.values()}
 
+    last_payments = _last_payments([*new, *gone.values()], scenario)
+    with_xva = {id for id in changed if asked(portfolio, terms[id])}
+    horizon = max((_last_payments(new, scenario).get(id, 0.0) for id in with_xva), default=0.0)
+
     def book_after(sets: Collection[str]) -> Portfolio:
         chosen = [each for each in (*kept.values(), *new) if each.netting_set in sets]
         return replace(portfolio, trades=chosen, netting_sets=list(terms.values()))
 
     def revalued(book: Portfolio) -> xr.Dataset:
-        return outcome(ScenarioJob(scenario, paths, calibrator, book), progress).exposure[FIGURES]
+        return outcome(ScenarioJob(scenario, paths, calibrator, book, horizon=horizon), progress).exposure[
+            _KEPT
+        ]
 
-    # The sets whose figures before the change would not be the run's if they were found now.
-    stale = set(changed) if outdated else set()
-    served = {each.id for each in portfolio.netting_sets if _serves(each, terms[each.id])} & (staying - stale)
-    rows, after = StoredRows.of(run) if served else None, list[xr.Dataset]()
-    served = served - _dwarfed(run, list(kept.values()), list(gone.values())) if rows else set()
-    while rows and served and not after:
-        job = ReplayJob(scenario, paths, calibrator, book_after(served), kept.keys(), portfolio, rows)
+    # By netting set, why its figures before the change would not be the run's if they were found now.
+    stale = (
+        dict.fromkeys(changed, "another version of simcal, or of a plug-in, made the run") if outdated else {}
+    )
+    if horizon > (end := scenario.times[-1] + SAME_TIME):
+        ends = _last_payments([each for each in old.values() if each.netting_set in changed], scenario)
+        stale |= {id: "its trades outlast the run, which had to go further" for id in ends if ends[id] > end}
+    rows, after = StoredRows.of(run) if staying - stale.keys() else None, list[xr.Dataset]()
+    reasons = (
+        _unserved(run, rows, portfolio, terms, staying, list(kept.values()), list(gone.values())) | stale
+    )
+    while rows and (served := staying - reasons.keys()) and not after:
+        job = ReplayJob(
+            scenario, paths, calibrator, book_after(served), kept.keys(), portfolio, rows, horizon
+        )
         if moved := job.kept.sets_on_other_dates():
-            served -= moved
+            reasons |= dict.fromkeys(moved, "the change moves its default dates")
         elif repriced := _valued_otherwise(run, job.unwinding):
-            served, stale = served - repriced, stale | repriced
+            stale |= dict.fromkeys(repriced, "an unwound trade's value today is not the run's")
+            reasons |= stale
         else:
             job.prepare()
             with in_this_process():  # a cluster's workers need not see the store
-                after.append(outcome(job, progress).exposure[FIGURES])
-    if others := (staying | {each.netting_set for each in new}) - served:
+                after.append(outcome(job, progress).exposure[_KEPT])
+    if others := (staying | {each.netting_set for each in new}) - (staying - reasons.keys()):
         after.append(revalued(book_after(others)))
 
-    # Left to choose, dask would take a third of a second to import distributed.
-    before = [] if outdated else [run[FIGURES].compute(scheduler="sync").drop_sel(netting_set=list(stale))]
+    before = [] if outdated else [_stored(run, scenario).drop_sel(netting_set=list(stale))]
     if again := [each for each in portfolio.trades if each.netting_set in stale]:
         before.append(revalued(replace(portfolio, trades=again)))
-    return _table(before, after, changed).assign_attrs(
-        paths=paths, quantile=portfolio.quantile, revalued=[id for id in changed if id in staying - served]
+    market = Market(rate=scenario.currencies[scenario.currencies.base].rate, date=scenario.date)
+    annuities = [risky_annuity(terms[id], market, last_payments[id]) for id in changed]
+    valued = [id for id in changed if id in staying and id in reasons]
+    return _table(before, after, xr.DataArray(annuities, {"netting_set": changed})).assign_attrs(
+        paths=paths, quantile=portfolio.quantile, revalued=valued, reasons=[reasons[id] for id in valued]
     )
 
 
-def _table(before: list[xr.Dataset], after: list[xr.Dataset], sets: list[str]) -> xr.Dataset:
-    """From the figures of some netting sets each. A set without trades has 0."""
-    blank = 0 * [*before, *after][0]
+def _last_payments(trades: Sequence[Trade], scenario: Scenario) -> dict[str, float]:
+    """Return, by netting set, when the last of these trades makes its last payment."""
+    found: dict[str, float] = {}
+    for trade in (each.dated(scenario.date) for each in trades):
+        found[trade.netting_set] = max(found.get(trade.netting_set, 0), trade.pay_time, trade.premium_time)
+    return found
+
+
+def _stored(run: xr.Dataset, scenario: Scenario) -> xr.Dataset:
+    """Return the run's own figures. Without its `xva_noise`, no change has a known error."""
+    # Left to choose, dask would take a third of a second to import distributed.
+    found = run[[name for name in _KEPT if name in run]].compute(scheduler="sync")
+    unknown = np.nan * xva_noise(None, run.sizes["netting_set"], scenario.scrambles)
+    return found if "xva_noise" in found else found.assign(xva_noise=unknown)
+
+
+def _unserved(
+    run: xr.Dataset,
+    rows: StoredRows | None,
+    portfolio: Portfolio,
+    terms: dict[str, NettingSet],
+    sets: set[str],
+    kept: list[Trade],
+    gone: list[Trade],
+) -> dict[str, str]:
+    """Return, for those of the `sets` that the stored rows cannot serve under their new `terms`, why not."""
+    if rows is None:
+        return dict.fromkeys(sets, "the run has no stored netted values")
+    found = dict.fromkeys(_dwarfed(run, kept, gone), "what is unwound dwarfs what stays")
+    for old, new in ((each, terms[each.id]) for each in portfolio.netting_sets if each.id in sets):
+        if not (is_recordable(old) and is_recordable(new)):
+            found[old.id] = "its terms need the trades' values in other markets too"
+        elif old.margin_period != new.margin_period:
+            found[old.id] = "its margin period changes"
+    return found
+
+
+def _table(before: list[xr.Dataset], after: list[xr.Dataset], annuities: xr.DataArray) -> xr.Dataset:
+    """Join the figures of some netting sets each. A set without trades has 0."""
+    blank, sets = 0 * [*before, *after][0], annuities["netting_set"].values
     old, new = (
         xr.concat(parts or [blank], "netting_set").reindex(netting_set=sets, fill_value=0.0)
         for parts in (before, after)
     )
-    cases = pd.Index(["before", "after", "change"], name="case", dtype=object)
-    return xr.concat([old, new, new - old], cases, data_vars="all").drop_attrs(deep=False)
+    change, cases = new - old, pd.Index(["before", "after", "change"], name="case", dtype=object)
+    table = xr.concat([each[FIGURES] for each in (old, new, change)], cases, data_vars="all")
+    return table.merge(charges(change, change["xva_noise"], annuities)).drop_attrs(deep=False)
 
 
 def _check_is_of(
@@ -147,13 +211,8 @@ def _agree(old: Any, new: Any) -> bool:
     return bool(old == new) or (isinstance(old, str) and new is None)  # a word that is no longer a default
 
 
-def _serves(old: NettingSet, new: NettingSet) -> bool:
-    """Whether rows were stored under the `old` terms, and are all that the `new` ones need."""
-    return is_recordable(old) and is_recordable(new) and old.margin_period == new.margin_period
-
-
 def _dwarfed(run: xr.Dataset, kept: list[Trade], gone: list[Trade]) -> set[str]:
-    """The netting sets that lose nearly all of their size. A trade's is its largest mean plus spread."""
+    """Return the netting sets that lose nearly all their size. A trade's is its largest mean plus spread."""
     if not (kept and gone):
         return set()
     spreads = np.nan_to_num(run["drift_error"].values) * np.sqrt(run.attrs["paths"])
@@ -166,7 +225,7 @@ def _dwarfed(run: xr.Dataset, kept: list[Trade], gone: list[Trade]) -> set[str]:
 
 
 def _valued_otherwise(run: xr.Dataset, unwinding: ScenarioJob | None) -> set[str]:
-    """The netting sets with an unwound trade whose day-0 value is not the run's, as after a new pricer."""
+    """Return the sets with an unwound trade whose day-0 value is not the run's, as after a new pricer."""
     if unwinding is None:
         return set()
     unwinding.prepare()

@@ -9,7 +9,7 @@ from typing import Any
 
 import typer
 
-from simcal.cli import calibrate, compare, crif, exposure, init, report, run, studies, train
+from simcal.cli import calibrate, check, compare, crif, exposure, init, report, run, studies, train
 from simcal.cli.escapes import VisibleOutput, visible
 
 app = typer.Typer(
@@ -22,6 +22,7 @@ app = typer.Typer(
 )
 for command in (
     init.init,
+    check.check,
     run.run,
     compare.compare,
     studies.stress,

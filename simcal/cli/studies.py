@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -141,17 +142,22 @@ def whatif(
             unwind=[id.strip() for id in unwind.split(",") if id.strip()] + ended,
             progress=bars("paths"),
         )
-    if again := table.attrs["revalued"]:
-        terminal.note(f"The store's netted values could not serve, so all of {', '.join(again)} was valued.")
+    for name, reason in zip(table.attrs["revalued"], table.attrs["reasons"], strict=True):
+        terminal.note(f"All of netting set {name} was valued again, since {reason}.")
     if as_json:
         return terminal.print_json(table.to_dict())
     titles = {"peak_pfe": "peak PFE", "basel_eepe": "EEPE"}
     for name in table["netting_set"].values.tolist():
         own = table.sel(netting_set=name)
-        columns = {
-            titles.get(key, key.upper()): _amounts(own[key].values) for key in own if own[key].notnull().all()
-        }
-        terminal.print_table(f"Netting set {name}", {"": own["case"].values.tolist()} | columns)
+        columns = {"": own["case"].values.tolist()}
+        for key in (key for key in map(str, own) if own[key].ndim and own[key].notnull().all()):
+            error = float(own.get(f"{key}_change_error", math.nan))
+            change = _amounts(own[key].values[2:], [error] if math.isfinite(error) else None)
+            columns[titles.get(key, key.upper())] = _amounts(own[key].values[:2]) + change
+        terminal.print_table(f"Netting set {name}", columns)
+        if own["charge"].item():
+            upfront, running = _amounts([own["charge"].item(), own["running_charge"].item()])
+            print(f"The charge is {upfront} upfront, or {running} a year.")
 
 
 def var(
@@ -192,7 +198,7 @@ def explain(
     workers: Workers = None,
     scheduler: Scheduler = None,
 ) -> None:
-    """Split the change in CVA between two scenario files into time, spot, trades, vol, rates and credit."""
+    """Split the change in XVA between two scenario files into time, spot, trades, vol, rates and credit."""
     import simcal
     from simcal.cli import terminal
 
@@ -200,9 +206,9 @@ def explain(
         table = simcal.explain(simcal.read_scenario(old), file, paths, progress=bars)
     if as_json:
         return terminal.print_json(table.to_dict())
-    ends = [_amounts([float(table[name].sum())]) for name in ("old_cva", "new_cva")]
-    parts = _amounts(table["total_change"].values, table["total_change_error"].values)
-    labels = ["old CVA", *table["part"].values.tolist(), "new CVA"]
-    terminal.print_table(
-        "The book's CVA; --json has each netting set", {"": labels, "CVA": ends[0] + parts + ends[1]}
-    )
+    columns = {"": ["old", *table["part"].values.tolist(), "new"]}
+    for name in (name for name in ("cva", "dva", "fva", "mva") if table[f"new_{name}"].notnull().any()):
+        total = "total_change" if name == "cva" else f"total_{name}_change"
+        first, last = (_amounts([float(table[f"{end}_{name}"].sum())]) for end in ("old", "new"))
+        columns[name.upper()] = first + _amounts(table[total].values, table[f"{total}_error"].values) + last
+    terminal.print_table("The book's XVA; --json has each netting set", columns)

@@ -26,6 +26,7 @@ from simcal.simulation.block import Block, Fill
 from simcal.simulation.executor import Executor
 from simcal.simulation.layout import Layout
 from simcal.simulation.plan import SERIAL, Plan, Planner, make_plan, wants_of
+from simcal.simulation.results import xva_noise
 from simcal.state.market import Timeline
 from simcal.state.source import Arrays
 
@@ -229,7 +230,10 @@ class Job:
         blank = Exposure.blank(self.setup.book.portfolio, Timeline.of_outputs(self.times).dates)
         found = (plan.exposure(sums) if sums else blank).to_dataset(measures=False)
         found = found.rename(time="exposure_time", discount="exposure_discount")
-        return found.assign_attrs(paths=self.paths, exposure_variables=" ".join(map(str, found)))
+        found = found.assign_attrs(paths=self.paths, exposure_variables=" ".join(map(str, found)))
+        if (scrambles := self.setup.source.scrambles) > 1:
+            found["xva_noise"] = xva_noise(sums, found.sizes["netting_set"], scrambles)
+        return found
 
     def dataset(self, arrays: Mapping[str, Any]) -> xr.Dataset:
         """Label `arrays`, which start at path 0, and add what does not depend on the path."""

@@ -33,7 +33,10 @@ BOND_TENORS = (0.25, 0.5, 1.0, 2.0, 3.0, 4.0, 5.0, 7.0, 10.0, 15.0, 20.0, 30.0)
 
 
 class ScenarioJob(Job):
-    """A run on a `Scenario`. The trades with the ids `unvalued` only give the book its dates."""
+    """A run on a `Scenario`. The trades with the ids `unvalued` only give the book its dates.
+
+    `horizon` is that of `ScenarioSource`.
+    """
 
     def __init__(
         self,
@@ -45,9 +48,12 @@ class ScenarioJob(Job):
         *,
         named: bool = False,
         unvalued: Collection[str] = (),
+        horizon: float = 0.0,
     ) -> None:
         paths = whole_number("paths", paths, 1, MAX_PATHS)
-        layout = lay_out(ScenarioSource(scenario), portfolio, calibrator, measures, unvalued=unvalued)
+        layout = lay_out(
+            ScenarioSource(scenario, horizon), portfolio, calibrator, measures, unvalued=unvalued
+        )
         super().__init__(layout, paths, named)
         self.scenario, self.calibrator, self.portfolio, grid = scenario, calibrator, portfolio, scenario.grid
         self.coords |= {"expiry": list(grid.expiries), grid.axis: list(grid.strikes)}

@@ -28,10 +28,12 @@ class ScenarioSource(Source):
 
     vol_reach = np.inf
 
-    def __init__(self, scenario: Scenario) -> None:
+    def __init__(self, scenario: Scenario, horizon: float = 0.0) -> None:
+        """A `horizon` beyond the scenario's last date is one more output date, and changes no path."""
         if not isinstance(scenario, Scenario):
             raise InputError(f"scenario must be a Scenario, not {scenario!r}")
-        super().__init__(scenario.markets, scenario.currencies, scenario.grid, scenario.times, scenario.seed)
+        outputs = np.append(scenario.times, [horizon] * bool(horizon > scenario.times[-1] + SAME_TIME))
+        super().__init__(scenario.markets, scenario.currencies, scenario.grid, outputs, scenario.seed)
         self.scenario, self.scrambles, economy = scenario, scenario.scrambles, scenario.economy
         self.long_grid = Grid.of("long") if self.grid == Grid.of("default") else self.grid
         self.driver_correlations = scenario.driver_correlations

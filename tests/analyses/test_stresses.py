@@ -1,5 +1,6 @@
 """Stresses, value at risk, and the explanation of a change in CVA."""
 
+import dataclasses
 import json
 from pathlib import Path
 
@@ -170,6 +171,26 @@ def test_the_parts_add_up_and_the_commands_print_them(tmp_path):
         (["var", new], "whole book"),
     ):
         assert words in runner.invoke(app, command, catch_exceptions=False).stdout
+
+
+def test_dva_and_fva_are_explained_too(tmp_path):
+    terms = {
+        "own_credit": sc.Credit(hazard=0.01, recovery=0.4),
+        "funding": sc.Funding(borrowing=0.01, lending=0.002),
+    }
+    everything = {key: value for each in CHANGES.values() for key, value in each.items()}
+    files = [
+        sc.read_scenario(write(tmp_path, name, changes))
+        for name, changes in (("old.toml", {}), ("new.toml", everything))
+    ]
+    files = [
+        dataclasses.replace(each, portfolio=dataclasses.replace(each.portfolio, **terms)) for each in files
+    ]
+    table, (old, new) = sc.explain(*files), (sc.exposure_of(each.simulate()) for each in files)
+    for name in ("dva", "fva"):
+        assert table[f"total_{name}_change"].sum() == pytest.approx((new - old)[name].item(), rel=1e-9)
+    assert table.total_fva_change.sel(part="spot") != 0
+    assert table.mva_change.isnull().any()
 
 
 def test_a_swap_ages_at_the_old_rates_whether_it_stays_or_is_unwound(tmp_path):

@@ -279,3 +279,37 @@ def test_any_rows_of_a_file_read_back_with_their_bits(tmp_path):
     (tmp_path / "rows").write_bytes(writer.finish())
     wanted = np.array([0, 15, 20, 33, 34, 69])
     np.testing.assert_array_equal(read_rows(tmp_path / "rows", wanted, 13), rows[wanted])
+
+
+def test_a_trade_beyond_the_horizon_is_valued_on_the_same_paths_continued(run):
+    home, expiry = next(iter(TERMS)), WORLD["times"][-1] + 1
+    name = next(iter(WORLD["model"]))
+    calls = [
+        sc.European(id, expiry=expiry, strike=100, option="call", underlying=name, netting_set=id)
+        for id in (home, "new")
+    ]
+    calls[0] = dataclasses.replace(calls[0], id="longer")
+    client = sc.NettingSet("new", CREDIT)
+    table = what_if(run, calls, netting_sets=[client])
+    assert table.attrs["revalued"] == []
+    revalued = what_if(simulate(), calls, netting_sets=[client])
+    assert revalued.attrs["reasons"] == ["the run has no stored netted values"]
+    xr.testing.assert_allclose(table, revalued, rtol=1e-4)
+    longer = WORLD | {"times": [*WORLD["times"], expiry]}
+    alone = simulate(dataclasses.replace(BOOK, trades=calls[1:], netting_sets=[client]), world=longer)[
+        ["cva", "cva_error"]
+    ].compute()
+    new = table.sel(netting_set="new", case="change")
+    assert abs(new.cva - alone.cva[0]) < 3 * np.hypot(new.cva_change_error, alone.cva_error[0])
+
+
+def test_a_charge_has_the_error_of_its_paths_and_a_running_amount_of_the_same_value(tmp_path):
+    world = {"model": HESTON, "times": [1], "market": sc.Market(rate=0.03)}
+    old, call = (sc.European(id, expiry=1, strike=100, option="call") for id in ("old", "new"))
+    book = sc.Portfolio([old], [sc.NettingSet("default", CREDIT)])
+    run = simulate(book, tmp_path, world)
+    table = what_if(run, [dataclasses.replace(call, quantity=2)], book, world).isel(netting_set=0)
+    # Two more of the same call add twice its CVA on every path.
+    assert table.charge == pytest.approx(2 * run.cva.values[0], rel=1e-5)
+    assert table.charge_error == pytest.approx(2 * run.cva_error.values[0], rel=1e-4)
+    assert table.running_charge == pytest.approx(table.charge.item() * 0.05 / -np.expm1(-0.05), rel=1e-6)
