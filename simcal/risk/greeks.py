@@ -116,12 +116,17 @@ class Bumps:
         """Rearrange (place, k, path) as (path, underlying, subset, k)."""
         return totals.reshape(len(self._names), self.subset_count, *totals.shape[1:]).transpose(3, 0, 1, 2)
 
-    def spot_greeks(self, date: Date) -> tuple[np.ndarray, np.ndarray]:
-        """Return delta and gamma (path, underlying, subset), from central differences."""
+    def _reaching(self, chosen: np.ndarray) -> list[tuple[list[str], np.ndarray]]:
+        """Return the groups that some of the `chosen` trades read, with those trades' places."""
+        groups = ((group, np.where(chosen, places, -1)) for group, places in self._groups)
+        return [each for each in groups if (each[1] >= 0).any()]
+
+    def spot_greeks(self, date: Date, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the `chosen` trades' delta and gamma (path, underlying, subset), by central differences."""
 
         def find() -> tuple[np.ndarray, np.ndarray]:
             delta, gamma = np.zeros((2, len(date.paths), len(self._names), self.subset_count))
-            for group, places in self._groups:
+            for group, places in self._reaching(chosen):
                 moves = (Move(spots=dict.fromkeys(group, 1 + step)) for step in (-SPOT_BUMP, SPOT_BUMP))
                 down, up = (
                     self._by_subset(netted_changes(values, date.unmoved, places, self._unknown.size))[..., 0]
@@ -132,23 +137,23 @@ class Bumps:
                     delta[:, i], gamma[:, i] = (up - down)[:, i] / (2 * width), (up + down)[:, i] / width**2
             return delta, gamma
 
-        return date.once("spot greeks", find)
+        return date.once(("spot greeks", chosen.tobytes()), find)
 
-    def vega(self, date: Date) -> np.ndarray:
-        """Return vega (path, underlying, subset, `vega_times`)."""
+    def vega(self, date: Date, chosen: np.ndarray) -> np.ndarray:
+        """Return the `chosen` trades' vega (path, underlying, subset, `vega_times`)."""
 
         def find() -> np.ndarray:
             totals = np.zeros((self._unknown.size, len(self.vega_times), len(date.paths)))
-            for group, places in self._groups:
+            for group, places in self._reaching(chosen):
                 self._add_surface_vega(totals, date, group, places)
-                chosen = self._modelled & (places >= 0)
-                if chosen.any() and self._setup.calibration.calibrator is not None:
+                modelled = self._modelled & (places >= 0)
+                if modelled.any() and self._setup.calibration.calibrator is not None:
                     flat = dict.fromkeys(group, np.ones(len(self._expiries)))
-                    add_contract_vega(totals, date, flat, np.where(chosen, places, -1), self.vega_times)
+                    add_contract_vega(totals, date, flat, np.where(modelled, places, -1), self.vega_times)
             totals[self._unknown.ravel()] = np.nan
             return self._by_subset(totals)
 
-        return date.once("vega", find)
+        return date.once(("vega", chosen.tobytes()), find)
 
     def _add_surface_vega(self, totals: np.ndarray, date: Date, group: list[str], places: np.ndarray) -> None:
         """Add the vega of the trades that need no model."""
@@ -172,9 +177,9 @@ class Bumps:
             for years, shift in zip(horizons, VOL_BUMP * np.eye(len(times)), strict=False):
                 add(shift, base, years + 0 * lives)
 
-    def rate_deltas(self, date: Date, rows: Collection[int]) -> np.ndarray:
-        """Return (path, currency, subset, tenor). Only the subsets of the trades in `rows` count."""
-        return rate_deltas(self._setup, date, self._setup.book.mask(rows), self._subsets, self.subset_count)
+    def rate_deltas(self, date: Date, chosen: np.ndarray) -> np.ndarray:
+        """Return (path, currency, subset, tenor). Only the subsets of the `chosen` trades count."""
+        return rate_deltas(self._setup, date, chosen, self._subsets, self.subset_count)
 
 
 class NodeGreeks(Measure):
@@ -187,13 +192,13 @@ class NodeGreeks(Measure):
         return Wants("vega" in self._names, self._rows if "rate_delta" in self._names else frozenset())
 
     def at(self, date: Date) -> dict[str, np.ndarray]:
-        bumps, found = self._bumps, {}
+        bumps, chosen, found = self._bumps, np.ones(len(self._rows), bool), {}
         for name in self._names:
             if name == "rate_delta":
-                greek = bumps.rate_deltas(date.distinct, self._rows)
+                greek = bumps.rate_deltas(date.distinct, chosen)
             elif name == "vega":
-                greek = bumps.by_expiry(bumps.vega(date.distinct))
+                greek = bumps.by_expiry(bumps.vega(date.distinct, chosen))
             else:
-                greek = bumps.spot_greeks(date.distinct)[name == "gamma"]
+                greek = bumps.spot_greeks(date.distinct, chosen)[name == "gamma"]
             found[name] = np.moveaxis(bumps.by_set(greek), 0, -1)
         return found

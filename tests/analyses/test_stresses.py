@@ -188,7 +188,7 @@ def test_dva_and_fva_are_explained_too(tmp_path):
     ]
     table, (old, new) = sc.explain(*files), (sc.exposure_of(each.simulate()) for each in files)
     for name in ("dva", "fva"):
-        assert table[f"total_{name}_change"].sum() == pytest.approx((new - old)[name].item(), rel=1e-9)
+        assert table[f"total_{name}_change"].sum() == pytest.approx((new[name] - old[name]).item(), rel=1e-9)
     assert table.total_fva_change.sel(part="spot") != 0
     assert table.mva_change.isnull().any()
 

@@ -19,6 +19,7 @@ from simcal.risk.margin.revaluation import CHANGES, PeriodMargin, joint_bytes
 from simcal.risk.measure import Measure
 from simcal.risk.rate_deltas import RATE_TENORS
 from simcal.risk.simm import Sensitivity, Simm
+from simcal.scenarios.timeline import SAME_TIME
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -69,7 +70,7 @@ class InitialMargin(Measure):
         by_period = defaultdict[float, list[int]](list)
         for i in self._sets(simm=False):
             by_period[self.setup.book.portfolio.netting_sets[i].margin_period].append(i)
-        periods = tuple(PeriodMargin(self.setup, self.netting, *each) for each in by_period.items())
+        periods = tuple(PeriodMargin(self.setup, *each) for each in by_period.items())
         return dataclasses.replace(self, periods=periods)
 
     def wants(self, setup: Setup) -> Wants:
@@ -87,25 +88,36 @@ class InitialMargin(Measure):
             found += 32 * greeks * self.bumps.subset_count
         return found
 
+    def _due(self, time: float) -> set[int]:
+        """Return the netting sets that still have trades, and for which this is a default date."""
+        groups = (each for each in self.netting.groups if abs(each.times - time).min() <= SAME_TIME)
+        return {i for each in groups for i in each.sets[each.maturities > time + SAME_TIME].tolist()}
+
     def at(self, date: Date) -> dict[str, np.ndarray]:
+        """Return 0 for the sets that are not due, so that each set costs only on its own dates."""
         sets = self.setup.book.portfolio.netting_sets
         found = np.zeros((2, len(sets), len(date.paths)))
         for i, rows in self.simm_rows(date).items():
             found[0, i], found[1, i] = sets[i].initial_margin.margin(rows)
         for period in self.periods:
-            period.add_margins(date, found)
+            period.add_margins(date, self._due(date.time), found)
         return {"initial_margin": found}
 
     def simm_rows(self, date: Date) -> dict[int, list[Sensitivity]]:
-        """Return the sensitivities of each netting set under SIMM, by its position."""
-        if (bumps := self.bumps) is None:
+        """Return the sensitivities of each netting set under SIMM that is due, by its position."""
+        bumps, book, currencies = self.bumps, self.setup.book, self.setup.source.currencies
+        if bumps is None or not (due := sorted(self._due(date.time) & bumps.second_subsets.keys())):
             return {}
-        delta, vega = bumps.spot_greeks(date)[0], bumps.vega(date)
-        rate_delta, currencies = bumps.rate_deltas(date, self._rows(simm=True)), self.setup.source.currencies
+        chosen = book.mask(np.concatenate([book.portfolio.members[i] for i in due]))
+        delta, vega, rate_delta = (
+            bumps.spot_greeks(date, chosen)[0],
+            bumps.vega(date, chosen),
+            bumps.rate_deltas(date, chosen),
+        )
         found, columns = {}, {name: i for i, name in enumerate(self.setup.source.markets)}
-        for i, second in bumps.second_subsets.items():
+        for i in due:
             simm, rows = self.setup.book.portfolio.netting_sets[i].initial_margin, []
-            for product, subset in (("Equity", i), ("RatesFX", second)):
+            for product, subset in (("Equity", i), ("RatesFX", bumps.second_subsets[i])):
                 for name in self.positions[i]:
                     at, pair = columns[name], "".join(map(str, currencies.pairs.get(name, ())))
                     cash_delta, own = date.underlying(name).spot * delta[:, at, subset], vega[:, at, subset]

@@ -17,7 +17,6 @@ from simcal.market.grid import Grid
 from simcal.pricing.date import Date
 from simcal.pricing.setup import Setup
 from simcal.risk.changes import netted_changes
-from simcal.risk.exposure.netting import Netting
 from simcal.risk.greeks import independent_groups
 from simcal.risk.margin import var_margin
 from simcal.risk.margin.joint_points import JointPoints, bounded, joint_weights, point_count
@@ -124,8 +123,8 @@ class _Parts(Generic[Read]):
 class PeriodMargin:
     """The `VarMargin` of the netting sets at `positions`, which share the margin `period`."""
 
-    def __init__(self, setup: Setup, netting: Netting, period: float, positions: Sequence[int]) -> None:
-        self._setup, self._netting, self._period, self._positions = setup, netting, period, positions
+    def __init__(self, setup: Setup, period: float, positions: Sequence[int]) -> None:
+        self._setup, self._period, self._positions = setup, period, positions
         book, trades = setup.book, len(setup.book.trades)
         self._places = np.full(trades, -1)
         """Each trade's place among these netting sets, or -1."""
@@ -156,16 +155,9 @@ class PeriodMargin:
         self._groups = [_Parts(each, trades) for each in groups if each]
         """For the twists and bends in baskets: underlyings that share no trade move together."""
 
-    def add_margins(self, today: Date, margins: np.ndarray) -> None:
-        """Fill these sets' part of `margins` (received or posted, set, path).
-
-        A set that has ended, or for which this is no default date, is left alone.
-        """
-        time, portfolio, values = today.time, self._setup.book.portfolio, today.sheet.values
-        groups = (each for each in self._netting.groups if abs(each.times - time).min() <= SAME_TIME)
-        due = set(self._positions) & {
-            i for each in groups for i in each.sets[each.maturities > time + SAME_TIME]
-        }
+    def add_margins(self, today: Date, due: set[int], margins: np.ndarray) -> None:
+        """Fill in `margins` (received or posted, set, path) for those of these sets that are `due`."""
+        portfolio, values, due = self._setup.book.portfolio, today.sheet.values, due & set(self._positions)
         if not (rows := {row for position in due for row in portfolio.members[position].tolist()}):
             return
         date, paths = _CloseOut(self._setup, today, self._period, rows, self._moves), values.shape[1]
