@@ -115,28 +115,33 @@ class Legs(Scheduled):
         return False
 
     @property
-    def _has_spot_risk(self) -> bool:
-        """Whether a share price or an FX rate moves its whole notional, up to its expiry."""
-        return self.on_underlying
+    def runs_off(self) -> bool:
+        return not self.on_underlying
 
     @property
     def risk(self) -> Risk:
-        size = self.quantity if self._has_spot_risk else PER_SWAP_YEAR * self.quantity * self.end
+        size = PER_SWAP_YEAR * self.quantity * self.end if self.runs_off else self.quantity
         factor = "spot" if self.on_underlying else " ".join([type(self).__name__, *self._other_currencies()])
         return Risk(size, {factor: 1.0}, unhedged=0.0)
 
     @property
     def events(self) -> list[Event]:
-        """Rate risk runs off bit by bit, so it has no events."""
-        return super(Scheduled, self).events if self._has_spot_risk else []
+        if not self.runs_off:
+            return super(Scheduled, self).events
+        # As a period begins its rate is fixed, and its part of the risk is gone.
+        periods = itertools.pairwise(np.unique([self.start, *self._period_ends]).tolist())
+        # Half of the risk is left on average. Beyond a year, one step counts ever less in the integrals.
+        per_year = 2 / self.end / max(self.end, 1.0) if self.end > SAME_TIME else 0.0
+        return [Event(a, min(per_year * (b - a), 1.0), linear=True) for a, b in periods if a > SAME_TIME]
+
+    @property
+    def _period_ends(self) -> np.ndarray:
+        return np.concatenate([self.dates, *(getattr(self, name, None) or () for name in _SCHEDULES)])
 
     @property
     def payment_times(self) -> np.ndarray:
         """The start and the payments of all legs."""
-        others = [getattr(self, name, None) or () for name in _SCHEDULES]
-        return np.append(
-            self.schedule[0], np.concatenate([self.dates, *others]) + self.payment_lag_days / DAYS_PER_YEAR
-        )
+        return np.append(self.schedule[0], self._period_ends + self.payment_lag_days / DAYS_PER_YEAR)
 
     def legs(self, today: datetime.date | None) -> list[Cash | Growth]:
         """What a dated trade still receives, for its whole quantity. `today` serves the day counts."""
@@ -307,8 +312,8 @@ class CrossCurrencySwap(Legs):
         return (self.foreign,)
 
     @property
-    def _has_spot_risk(self) -> bool:
-        return self.exchange != "none"
+    def runs_off(self) -> bool:
+        return self.exchange == "none"
 
     def legs(self, today: datetime.date | None) -> list[Cash | Growth]:
         terms = {"fixings": self.foreign_fixings, "day_count": self.foreign_day_count}

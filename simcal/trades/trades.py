@@ -214,6 +214,11 @@ class Trade:
         return [Event(self.end, 1.0, True, self.linear)] if self.end > SAME_TIME else []
 
     @property
+    def runs_off(self) -> bool:
+        """Whether its risk steps down at each payment, so that little is left when it ends."""
+        return False
+
+    @property
     def payment_times(self) -> np.ndarray:
         """The times of its scheduled payments. An exercise or a rebate may come at any fixing besides."""
         return np.array([self.pay_time])

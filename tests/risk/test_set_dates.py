@@ -85,7 +85,7 @@ def brute_force(trades, terms, per_day=1):
         "call's transfer",
     ],
 )
-def test_lumpy_sets_match_daily_margining_by_brute_force(trades, terms, per_day):
+def test_sets_with_risk_events_match_daily_margining_by_brute_force(trades, terms, per_day):
     found, (cva, eepe, peak) = valuation(trades, terms).run(16_384), brute_force(trades, terms, per_day)
     assert_allclose(found.cva, cva, rtol=0.02)
     assert_allclose(found.basel_eepe, eepe, rtol=0.03)
@@ -138,7 +138,7 @@ def test_only_sets_that_need_dates_get_any_and_they_share_whole_days():
     random, year = np.random.default_rng(0), forward(365)
     days = random.choice(np.arange(20, 365), 50, replace=False) + 0.37
     diverse = [call(each, random.choice([-1, 1])) for each in days]
-    swap = sc.Swap("swap", expiry=1, fixings=4, fixed_rate=0.01)
+    swap = sc.Swap("swap", expiry=1, fixings=12, fixed_rate=0.01)
     for trades, terms in (
         (diverse, FULL),
         ([swap], FULL),

@@ -230,13 +230,13 @@ class Account:
         group, a, b = self.group, early.default, late.default
         dates = a.date, early.date, b.date, late.date
         flows = self._flows.where(np.lexsort((self._flows.times, self._flows.ranks)))
-        payers = group.set_of[flows.ranks]
-        events, places = payment_events(len(group.sets), payers, flows.times, a.date.time, late.date.time)
+        known = np.array([date.time for date in dates])
+        events, places = payment_events(group, known, flows.ranks, flows.times)
         starts = flows.ranks.searchsorted(np.arange(len(group.set_of) + 1))
         trades = Trades(
             group.members,
             Payments(starts, flows.times, flows.amounts, places + 1),
-            times=np.array([date.time for date in dates]),
+            times=known,
             stride=1 if group.period else 2,
             values=tuple(date.values for date in dates),
             alive=late.date.alive,

@@ -39,12 +39,6 @@ def blend(total: np.ndarray, weights: np.ndarray, rows: np.ndarray) -> None:
 
 
 @helper
-def is_late(known: np.ndarray, ends: np.ndarray, t: float, middle: float) -> bool:
-    """Tell whether b's margin period serves: b is the nearer date, and no trade ends before its close-out."""
-    return t > (known[EARLY] + known[LATE]) / 2 and (len(ends) == 0 or ends[-1] <= middle)
-
-
-@helper
 def _weigh_neighbours(known: np.ndarray, end: float, time: float, weights: np.ndarray) -> None:
     """Set the weights for the gain at a `time` after a's close-out, from the known ones on either side:
 
@@ -65,16 +59,16 @@ def set_weights(
     ends: np.ndarray,
     t: float,
     middle: float,
+    late: bool,
     paid: bool,
     claims: np.ndarray,
     values: np.ndarray,
 ) -> None:
     """Set the weights (batch, row) of the close-out amount, and of the value before the period's gain is off.
 
-    `middle` is a time near t that lies on its side of every payment.
+    `middle` is a time near t that lies on its side of every payment. If `late`, b's margin period serves.
     """
     a, b, elapsed = known[EARLY], known[LATE], max(t - known[EARLY], 0)
-    late = is_late(known, ends, t, middle)
     share = np.sqrt(elapsed / (b - a))
     claims.fill(0)
     if late:
@@ -101,7 +95,14 @@ def set_weights(
 
 @helper
 def choose_window(
-    known: np.ndarray, period: float, ends: np.ndarray, t: float, middle: float, paid: bool, sizes: np.ndarray
+    known: np.ndarray,
+    period: float,
+    ends: np.ndarray,
+    t: float,
+    middle: float,
+    late: bool,
+    paid: bool,
+    sizes: np.ndarray,
 ) -> int:
     """Return the row whose window, up to the next row, stands in for the margin period after t.
 
@@ -109,7 +110,7 @@ def choose_window(
     the share of the window that each batch needs, and the factor that scales its gain to that length.
     """
     a, b, gone = known[EARLY], known[LATE], middle + period * paid
-    row = LATE if is_late(known, ends, t, middle) else EARLY
+    row = LATE if late else EARLY
     if row == EARLY and t > a + (b - a) / 4 and period / 2 <= b - known[EARLY_CLOSE] <= 2 * period:
         row = EARLY_CLOSE
         for end in ends:
@@ -119,7 +120,7 @@ def choose_window(
     sizes[1] = np.sqrt(period / length)
     for k in range(1, len(ends) + 1):
         end, sizes[0, k] = ends[k - 1], 0
-        if end > gone:
+        if end > gone and not (late and end <= b + SAME_TIME):
             needed = min(max(end - t, 0) / period, 1) / min((end - known[row]) / length, 1)
             sizes[0, k] = min(needed, 1)
             sizes[1, k] *= np.sqrt(max(needed, 1))

@@ -96,12 +96,13 @@ def integrate(
             if not (in_full or instants.lengths[q]):
                 continue
             t, middle = instants.times[q], instants.middles[q]
-            nearer = _set_claim(now, trades.times, trades.discounts, terms, s, rows, ends, t, middle)
+            late = middle > events.switches[s]
+            nearer = _set_claim(now, trades.times, trades.discounts, terms, s, rows, ends, t, middle, late)
             window = -1
             if terms.margined[s]:
-                window = _take_margin(now, trades.times, links, terms, s, rows, ends, t, middle, nearer)
+                window = _take_margin(now, trades.times, links, terms, s, rows, ends, t, middle, late, nearer)
             # Initial margin covers the trades of its own date, so it goes with the margin period's window.
-            excess = links.excess[1 if blends.is_late(trades.times, ends, t, middle) else 0]
+            excess = links.excess[1 if late else 0]
             for kind in range(FBA + 1):
                 cost = instants.costs[kind, q]
                 if cost:
@@ -139,19 +140,20 @@ def _set_claim(
     ends: np.ndarray,
     t: float,
     middle: float,
+    late: bool,
 ) -> int:
     """Fill in `now` as if there were no margin. Return 0 if a is the nearer date, and 1 if b is."""
     blends.set_weights(
-        known, terms.period, ends, t, middle, terms.paid[s], now.claim_weights, now.value_weights
+        known, terms.period, ends, t, middle, late, terms.paid[s], now.claim_weights, now.value_weights
     )
     blend(now.uncovered, now.claim_weights, rows)
-    elapsed, early, late = (
+    elapsed, at_a, at_b = (
         (t - known[EARLY]) / (known[LATE] - known[EARLY]),
         discounts[EARLY],
         discounts[LATE],
     )
-    for p in range(len(early)):
-        now.discount[p] = early[p] + elapsed * (late[p] - early[p])
+    for p in range(len(at_a)):
+        now.discount[p] = at_a[p] + elapsed * (at_b[p] - at_a[p])
     now.growth.fill(1)
     return 1 if elapsed > 0.5 else 0
 
@@ -167,6 +169,7 @@ def _take_margin(
     ends: np.ndarray,
     t: float,
     middle: float,
+    late: bool,
     nearer: int,
 ) -> int:
     """Take g R(V) off the claim, where R(V) = V - clip(V, -own threshold, threshold).
@@ -176,7 +179,7 @@ def _take_margin(
     value, gain, window = now.spare[0], now.spare[1], -1
     blend(value, now.value_weights, rows)
     if terms.period:
-        window = blends.choose_window(known, terms.period, ends, t, middle, terms.paid[s], now.sizes)
+        window = blends.choose_window(known, terms.period, ends, t, middle, late, terms.paid[s], now.sizes)
         blends.period_gain(rows, window, now.sizes, gain, now.gain_slopes)
         add_multiple(value, -1.0, gain)
         before, after, scale = links.deposits[window][s], links.deposits[window + 1][s], now.sizes[1, 0]

@@ -92,7 +92,8 @@ def set_dates(
     days = [_days_around(event, agreement, trades, shared) for event in events]
     if agreement:
         risk, maturity = risks.get(agreement.currency or base), max(each.end for each in trades)
-        days.append(_call_days(agreement, risk, maturity, has_events=bool(events)))
+        has_events = not all(event.fixes_rates for event in events)  # a swap's value stays normal
+        days.append(_call_days(agreement, risk, maturity, has_events))
     wanted = np.concatenate([np.empty(0), *days])
     complete = merged(shared, wanted[(wanted > SAME_TIME) & (wanted < shared[-1])])
     times = np.union1d(shared, complete[available(complete) & available(complete + terms.margin_period)])
@@ -110,7 +111,7 @@ def _that_matter(events: list[RiskEvent], margined: bool) -> list[RiskEvent]:
     """Leave out the events that the bridge follows well on the shared dates."""
     if not margined:
         return [event for event in events if event.expires] if any(event.hedge for event in events) else []
-    only_forwards = len(events) == 1 and events[0].linear and not events[0].hedge
+    only_forwards = len(events) == 1 and events[0].linear and events[0].expires and not events[0].hedge
     return [] if only_forwards and events[0].time > 2 * _MONTH else events
 
 
@@ -134,6 +135,8 @@ def _days_around(
         days += [
             -period - lead for lead, gap in zip(_DAYS_BEFORE_PERIOD, nearest, strict=True) if gap > lead / 4
         ]
+    elif event.fixes_rates:
+        days += [-round(share * period) for share in _IN_PERIOD]
     elif event.restrikes:
         days.append(-round(_IN_PERIOD_OF_HEDGE[-1] * period))
     if agreement.threshold or agreement.own_threshold:  # exposure jumps with the value
@@ -172,5 +175,7 @@ def _breaks(agreement: Collateral, trades: Sequence[Trade], events: Sequence[Ris
         breaks += [*payments]
     else:
         breaks += [event.time for event in events if event.expires]
+        steps = np.concatenate([[], *(each.payment_times for each in trades if each.runs_off)])
+        breaks += [*steps, *(steps - period)]
         breaks += [event.time - period + just_after for event in events if event.hedge]
     return np.sort(breaks)

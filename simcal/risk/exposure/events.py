@@ -53,6 +53,11 @@ class RiskEvent(NamedTuple):
     hedge: bool
     """The set's risk rises as the trades end."""
 
+    @property
+    def fixes_rates(self) -> bool:
+        """Whether it is only that swaps begin a period."""
+        return self.linear and not self.expires
+
 
 def survey(booked: Sequence[Booked]) -> tuple[list[RiskEvent], dict[str | None, float]]:
     """Return one netting set's risk events and, by currency, the most risk that it ever has."""

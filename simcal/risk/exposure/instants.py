@@ -24,6 +24,8 @@ class Events(NamedTuple):
 
     times: np.ndarray
     starts: np.ndarray
+    switches: np.ndarray
+    """By set: the default time from which the later date's margin period stands in for the default's own."""
 
 
 class Instants(NamedTuple):
@@ -47,12 +49,13 @@ def _distinct(sets: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, np.ndarr
 
 
 def payment_events(
-    count: int, sets: np.ndarray, times: np.ndarray, start: float, stop: float
+    group: Group, known: np.ndarray, ranks: np.ndarray, times: np.ndarray
 ) -> tuple[Events, np.ndarray]:
-    """Return the distinct payment times of each of `count` sets, and each payment's place among its set's.
+    """Return the distinct payment times of each set, and each payment's place among those of its set.
 
-    The payments are made in `sets` at `times`, which lie from `start` to `stop`.
+    `known` are a, a's close-out, b and b's close-out. The trades of these `ranks` pay at `times` in between.
     """
+    count, sets, start, stop = len(group.sets), group.set_of[ranks], known[0], known[-1]
     order, first = _distinct(sets, times)
     crowded = np.bincount(sets[order][first], minlength=count)[sets] > _MOST_EVENTS
     if crowded.any():
@@ -61,7 +64,25 @@ def payment_events(
         order, first = _distinct(sets, times)
     starts, places = sets[order][first].searchsorted(np.arange(count + 1)), np.empty_like(sets)
     places[order] = first.cumsum() - 1
-    return Events(times[order][first], starts), places - starts[sets]
+    switches = _switches(group, known, sets, times, group.runs_off[ranks])
+    return Events(times[order][first], starts, switches), places - starts[sets]
+
+
+def _switches(
+    group: Group, known: np.ndarray, sets: np.ndarray, times: np.ndarray, runs_off: np.ndarray
+) -> np.ndarray:
+    """Return `Events.switches`. The nearer date serves, but b only once every trade that may end has paid.
+
+    A swap's risk steps down at a payment. A margin period d that holds the payment has some of each level, so
+    the switch is d / 2 before it, which keeps the integral of exposure right.
+    """
+    (a, b), count, half = known[::2], len(group.sets), group.period / 2
+    switches, steps = np.full(count, (a + b) / 2), np.bincount(sets[runs_off], minlength=count)
+    if 0 < group.period < b - a:
+        means = np.bincount(sets[runs_off], times[runs_off], count) / np.maximum(steps, 1)
+        switches = np.where(steps, np.clip(means - half, a + half, b - half), switches)
+    np.maximum.at(switches, sets[~runs_off], times[~runs_off])
+    return switches
 
 
 def inner_instants(group: Group, start: float, stop: float, paying: Events) -> Instants:
@@ -74,6 +95,7 @@ def inner_instants(group: Group, start: float, stop: float, paying: Events) -> I
         (every, stop),
         (every, BASEL_YEAR),
         (every[group.terms.margined], (start + stop) / 2),
+        (every[group.terms.margined], paying.switches[group.terms.margined]),
     ]
     sets = np.concatenate([each for each, _ in cuts])
     wanted = np.concatenate([np.full(len(each), when) for each, when in cuts])

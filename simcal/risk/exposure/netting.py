@@ -76,6 +76,7 @@ class Group:
         self.members = Members(starts, trades, rows, portfolio.last_payments[trades])
         self.set_of = np.repeat(np.arange(len(sets)), np.diff(starts))
         """The set of each rank."""
+        self.runs_off = np.array([portfolio.trades[i].runs_off for i in trades.tolist()])
         self.maturities = np.maximum.reduceat(self.members.ends, starts[:-1])
         self.period = terms[0].margin_period
         self.close_outs = self.times + self.period * (self.times < self.maturities.max() - SAME_TIME)
