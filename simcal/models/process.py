@@ -22,6 +22,8 @@ class Process(abc.ABC):
     """Steps inner paths under this same model, from copies of the nodes' states with row 0 set to 0."""
     smiles_follow_spot = False
     """Whether a node's surface is the same whatever its row 0."""
+    jump_variance = 0.0
+    """The part of `mean_variance` that jumps make. Unless it is 0, a state's last row is the jumps' sum."""
 
     @abc.abstractmethod
     def start(self, tiles: int) -> np.ndarray:

@@ -123,6 +123,8 @@ def driver_matrices(
 class _Brownian:
     """A process with constant vol. Its known correlation takes the sampling error out of the others'."""
 
+    jump_variance = 0.0
+
     def __init__(self, times: np.ndarray) -> None:
         self.times, self._root = times, np.float32(np.sqrt(times[1]))
 

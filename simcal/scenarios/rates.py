@@ -55,6 +55,8 @@ class RateProcess:
         self._table = np.ascontiguousarray(np.concatenate([pulls, drifts, loadings, rests]).T, np.float32)
         self._variances = integrals(vols**2) / lengths
 
+    jump_variance = 0.0
+
     def start(self, tiles: int) -> np.ndarray:
         return pack_rows(2 * tiles).reshape(tiles, 2, LANES)
 

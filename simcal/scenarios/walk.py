@@ -16,6 +16,7 @@ from simcal.scenarios.timeline import locate
 
 _WIDEST = 8192  # paths that move together
 _BATCH = 2**17  # normals of one driver that are drawn at once, so that they stay in the cache
+_DIGITS = 2**12  # one over a width of log spots: far below a step's moves, and far above their rounding
 _BRANCHES = weakref.WeakKeyDictionary[Any, dict[tuple[int, bytes], Any]]()
 
 
@@ -130,7 +131,8 @@ class Walk:
         An underlying has its log spot, and a rate its state and that state's integral. A fraction f into a
         step from x0 to x1, row 0 is x0 + f (x1 - x0) + sqrt(V) b(f), where V is the step's expected variance
         and b the driver's bridge. That is exact if the vol is constant over the step. Under any model, the
-        parts of a step's return are uncorrelated and have their share of its variance.
+        parts of a step's return are uncorrelated and have their share of its variance. A step's jumps are
+        left out of that, and come at one instant in it.
         """
         steps, fractions = locate(self.times, times)
         inside, count = np.flatnonzero(fractions), len(position.noise.paths)
@@ -139,12 +141,16 @@ class Walk:
         shape = len(stops), padded(count) // LANES, LANES
         ends = {key: np.empty((1 + isinstance(key, Rate), *shape), np.float32) for key in position.states}
         variances = {key: np.empty(shape, np.float32) for key in position.states}
+        jumps = {key: np.empty(shape, np.float32) for key in ends if self.processes[key].jump_variance}
         for key, tiles, i in self._visits(position, stops):
             state, step = position.states[key][tiles], int(stops[i])
             ends[key][:, i, tiles] = state[:, : len(ends[key])].swapaxes(0, 1)
+            if key in jumps:
+                jumps[key][i, tiles] = state[:, -1]
             if step in bridged:
-                length = float(self.times[step + 1] - self.times[step])
-                variances[key][i, tiles] = length * self.processes[key].mean_variance(state, step, length)
+                process, length = self.processes[key], float(self.times[step + 1] - self.times[step])
+                diffusive = process.mean_variance(state, step, length) - process.jump_variance
+                variances[key][i, tiles] = length * np.maximum(diffusive, 0)
         places = np.searchsorted(stops, steps)
         found = {key: each[:, places] for key, each in ends.items()}
         if len(inside):
@@ -158,6 +164,9 @@ class Walk:
                 moves = share * (ends[key][:, at + 1] - ends[key][:, at])
                 if isinstance(key, Rate):  # the integral of a straight line is a parabola
                     moves[1] -= 0.5 * (1 - share) * lengths * moves[0]
+                if key in jumps:  # the low digits of the step's end are as good as a uniform number
+                    has_jumped = ends[key][0, at + 1] * _DIGITS % 1 < share
+                    moves[0] += (has_jumped - share) * (jumps[key][at + 1] - jumps[key][at])
                 moves[0] += np.sqrt(variances[key][at]) * bridge
                 found[key][:, inside] += moves
         return {key: each.reshape(len(each), len(times), -1)[..., :count] for key, each in found.items()}

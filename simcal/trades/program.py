@@ -20,7 +20,7 @@ from simcal.kernels.simd import LANES, Pack, View, lanewise, span, when
 from simcal.lazy import lazy
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.trades.expressions import KINKS, Expression, operand
-from simcal.trades.script import Script
+from simcal.trades.script import SMOOTH, Script
 from simcal.trades.trades import Trade
 
 MAX_OPERATIONS = 1_000_000
@@ -205,7 +205,7 @@ class Program:
         for register, node in self.held_at(position).items():
             last = self._last_use[node.number]
             until = self.times[last] if last < len(self.times) else math.inf
-            moment = _WEEKEND if daily and node.line else SAME_TIME
+            moment = _WEEKEND if daily and (node.line or node.detail is SMOOTH) else SAME_TIME
             if register != alive and (node.earliest < time - moment or until > time + moment):
                 (state.conditions if node.is_condition else state.numbers).append(register)
         return state

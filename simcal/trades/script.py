@@ -15,9 +15,11 @@ from simcal.scenarios.timeline import SAME_TIME
 from simcal.trades import expressions
 from simcal.trades.expressions import Expression, Known, Line, operand
 
-# Between two fixings a path overshoots them by 0.5826 standard deviations of a step (Broadie, Glasserman and
-# Kou, 1997). This share of the step's own size has that mean at a Brownian path's maximum, and needs no vol.
-_OVERSHOOT = 0.375
+_OVERSHOOT = 0.655
+"""Between two fixings a path overshoots them by 0.5826 standard deviations of a step (Broadie, Glasserman and
+Kou, 1997). This share of the smaller of two steps in a row has that mean at a Brownian path's maximum. It
+needs no vol, and leaves out a jump or a dividend. tests/pricing/test_continuous_barriers.py checks it."""
+SMOOTH = "smooth"
 
 
 class Payment(NamedTuple):
@@ -64,6 +66,9 @@ class Script:
             [np.asarray(each.spot).item() for each in self._markets]
         )
         self._levels: dict[float, Any] = {}
+        self._vols: dict[float, Any] = {}
+        """By its end: the size of each step that `reach` has seen, over the root of its length."""
+        self._overshoots: dict[tuple[float, float], Any] = {}
         self._decided, self._last_fixed = 0, 0.0
         self.payments: list[Payment] = []
         self.alive: list[Any] = [1.0]
@@ -136,7 +141,14 @@ class Script:
         """How high or low the level went between two close fixings, for a barrier watched without a break."""
         first, last = self.level(before), self.level(time)
         high, low = _smooth(np.maximum(first, last)), _smooth(np.minimum(first, last))
-        extreme = high * (high / low) ** _OVERSHOOT if upwards else low * (low / high) ** _OVERSHOOT
+        if (before, time) not in self._overshoots:
+            root = math.sqrt(max(time - before, SAME_TIME))
+            self._vols[time] = vol = _smooth(np.log(high / low) * (1 / root))
+            if before in self._vols:
+                vol = _smooth(np.minimum(vol, self._vols[before]))
+            self._overshoots[before, time] = np.exp(_OVERSHOOT * root * vol)
+        overshoot = self._overshoots[before, time]
+        extreme = high * overshoot if upwards else low / overshoot
         return _as_level(extreme)
 
     def interest(self, start: float, end: float) -> Any:
@@ -246,9 +258,9 @@ def _as_level(level: Any) -> Any:
 
 
 def _smooth(extreme: Any) -> Any:
-    """Marks a maximum or minimum whose bend the regression knows of already."""
+    """Mark a part of a level, for which a regression needs neither a bend nor a memory of its own."""
     if type(extreme) is Expression:
-        extreme.detail = "known"
+        extreme.detail = SMOOTH
     return extreme
 
 

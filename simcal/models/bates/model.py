@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from simcal.errors import number
+from simcal.kernels.simd import LANES
 from simcal.market.grid import Grid
 from simcal.models.base import Model, checked_points
 from simcal.models.bates.fourier import smile_vols
@@ -82,12 +83,20 @@ class Bates(Model):
 
 
 class BatesProcess(HestonProcess):
-    """Heston's state, steps and table of surfaces over the variance, with the jumps added."""
+    """Heston's state, steps and table of surfaces over the variance, with the jumps added.
+
+    A state's last row is the sum of its jumps.
+    """
 
     def __init__(self, model: Bates, times: np.ndarray) -> None:
         super().__init__(model._diffusion, times)
         self.model, self.dynamics = model, BatesDynamics(model.params)
         self._params = lanes_of(model.params[None])
+        self.jump_variance = model.intensity * (model.jump_mean**2 + model.jump_vol**2)
+        self._drift = -model.intensity * np.expm1(model.jump_mean + 0.5 * model.jump_vol**2)
+
+    def start(self, tiles: int) -> np.ndarray:
+        return np.pad(super().start(tiles), [(0, 0), (0, 1), (0, 0)])
 
     def advance(
         self,
@@ -98,9 +107,15 @@ class BatesProcess(HestonProcess):
         skipped: int,
         record: np.ndarray,
     ) -> None:
-        super().advance(state, steps, spot_normals, own_normals, skipped, record)
-        times = self.times[steps.start : steps.stop + 1]
-        add_jumps(state, self._params, times, own_normals.view(np.uint32), skipped, record)
+        # One step at a time, so that rounding does not depend on how many steps are taken at once.
+        nowhere = np.empty((len(state), 0, LANES), np.float32)
+        for i, step in enumerate(steps):
+            super().advance(state, range(step, step + 1), spot_normals, own_normals, skipped + i, nowhere)
+            times, before = self.times[step : step + 2], state[:, 0].copy()
+            add_jumps(state, self._params, times, own_normals.view(np.uint32), skipped + i, nowhere)
+            state[:, -1] += state[:, 0] - before - np.float32(self._drift * (times[1] - times[0]))
+            if record.shape[1]:
+                record[:, i] = state[:, 0]
 
     def surfaces(self, state: np.ndarray, step: int, count: int, grid: Grid) -> np.ndarray:
         variances = state[:, 1].ravel()[:count].astype(float)
