@@ -5,7 +5,7 @@ American option pricing" (2016). Only puts of strike 1 are priced: a call is the
 rate and yield, swapped. Eight options run side by side.
 
 Cash dividends are escrowed: the spot less the value of those up to the expiry is lognormal. They break the
-boundary into pieces, so such options go to a binomial tree.
+boundary into pieces, so such options go to a tree.
 """
 
 from typing import Any, NamedTuple
@@ -18,7 +18,10 @@ from simcal.kernels.black import black_price, implied_vol
 from simcal.kernels.jit import kernel
 from simcal.kernels.simd import LANES64, Cell, Pack, View, lanewise, padded, span
 
-_NODES, _ROUNDS, _STEPS = 7, 6, 200
+_NODES, _ROUNDS = 7, 6
+_STEPS, _REACH = 200, 60
+"""The tree's steps, and its nodes on each side: over five standard deviations at the expiry.
+tests/pricing/test_americans.py checks its prices against QuantLib's."""
 # The boundary is held at Chebyshev points in sqrt(time to expiry / expiry). At expiry it is known.
 _ROOTS = (1 - np.cos(np.pi * np.arange(1, _NODES + 1) / _NODES)) / 2
 
@@ -118,33 +121,45 @@ NO_CASH = CashDividends()
 
 @kernel
 def _tree_premiums(options: np.ndarray, times: np.ndarray, amounts: np.ndarray) -> np.ndarray:
-    """The early exercise premium of each row of `options`, on a binomial tree.
+    """Return the early exercise premium of each row of `options`, on a trinomial tree.
 
-    It is the American less the European on the same tree, so that most of the tree's error cancels.
+    It is the American less the European on the same tree, so that most of the tree's error cancels. The nodes
+    are fixed shares of the forward, so steps may be of any length, and one ends on each ex-date.
     """
-    premiums, levels = np.empty(len(options)), np.empty(_STEPS + 1)
-    american, european = np.empty(_STEPS + 1), np.empty(_STEPS + 1)
+    premiums, order, count = np.empty(len(options)), np.argsort(times)[::-1], 2 * _REACH + 1
+    levels, american, european = np.empty(count), np.empty(count), np.empty(count)
+    held, unexercised = np.empty(count), np.empty(count)
     for i in range(len(options)):
         vol, pure, strike, expiry, rate, growth, sign = options[i]
-        step = expiry / _STEPS
-        move = vol * np.sqrt(step)
-        down, half = np.exp(growth * step - move) / np.cosh(move), 0.5 * np.exp(-rate * step)
-        levels[0], ratio = pure * down**_STEPS, np.exp(2 * move)
-        for j in range(_STEPS):
-            levels[j + 1] = levels[j] * ratio
-        for j in range(_STEPS + 1):
-            american[j] = european[j] = max(sign * (levels[j] - strike), 0.0)
-        for n in range(_STEPS - 1, -1, -1):
-            # At the step nearest to an ex-date, a call is exercised just before it and a put just after.
-            ahead, scale = 0.0, down ** (n - _STEPS)
-            for k in range(len(times)):
-                if (n - 0.5 * sign) * step * (n > 0) < times[k] <= expiry + 1e-9:
-                    ahead += amounts[k] * np.exp(-growth * max(times[k] - n * step, 0.0))
-            for j in range(n + 1):
-                european[j] = half * (european[j] + european[j + 1])
-                exercised = sign * (levels[j] * scale + ahead - strike)
-                american[j] = max(half * (american[j] + american[j + 1]), exercised)
-        premiums[i] = american[0] - european[0]
+        up = np.exp(vol * np.sqrt(1.5 * expiry / _STEPS))  # a full step then goes each way with a third
+        for j in range(count):
+            levels[j] = levels[j - 1] * up if j else pure / up**_REACH
+            american[j] = european[j] = max(sign * (levels[j] * np.exp(growth * expiry) - strike), 0.0)
+        end, ahead = expiry, 0.0  # `levels` and the dividends `ahead` are in day 0's money
+        for k in range(len(times) + 1):
+            start, amount = (times[order[k]], amounts[order[k]]) if k < len(times) else (0.0, 0.0)
+            if start > expiry + 1e-9:
+                continue
+            steps = int(np.ceil((end - start) / expiry * _STEPS - 1e-6))
+            step = (end - start) / max(steps, 1)
+            discount = np.exp(-rate * step)
+            rise = discount * np.expm1(vol * vol * step) / ((up - 1) ** 2 * (1 + 1 / up))
+            fall, stay = rise * up, discount - rise * (1 + up)
+            for n in range(steps - 1, -1, -1):
+                for j in range(count - 2):
+                    held[j + 1] = fall * american[j] + stay * american[j + 1] + rise * american[j + 2]
+                    unexercised[j + 1] = fall * european[j] + stay * european[j + 1] + rise * european[j + 2]
+                for j in (0, count - 1):  # the outermost nodes stay where they are
+                    held[j], unexercised[j] = discount * american[j], discount * european[j]
+                grown = np.exp(growth * (start + n * step))
+                for j in range(count):
+                    american[j] = max(held[j], sign * ((levels[j] + ahead) * grown - strike))
+                    european[j] = unexercised[j]
+            grown = np.exp(growth * start)
+            end, ahead = start, ahead + amount / grown
+            for j in range(count):  # just before the ex-date
+                american[j] = max(american[j], sign * ((levels[j] + ahead) * grown - strike))
+        premiums[i] = american[_REACH] - european[_REACH]
     return premiums
 
 

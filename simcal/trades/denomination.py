@@ -53,6 +53,8 @@ def denominate(
             trade = dataclasses.replace(trade, quantity=trade.quantity / fixing)
         elif trade.in_foreign_currency == "converted":
             quanto, settled_abroad = False, True
+    if needs.model:
+        trade = trade.with_ex_dates([time for name in names for time, _ in markets[name].cash_dividends])
     if trade.composite:
         if not quanto or len(names) > 1 or names[0] in currencies.pairs:
             raise InputError(f"{who} is a composite, so it needs one share that is not priced in {currency}")

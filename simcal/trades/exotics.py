@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+import dataclasses
 import datetime
 import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from simcal.errors import InputError, number, one_of
-from simcal.scenarios.timeline import SAME_TIME
+from simcal.scenarios.timeline import SAME_TIME, merged
 from simcal.trades.events import Risk
 from simcal.trades.expressions import Expression, ExpressionArray, Known, clip, operand
 from simcal.trades.script import Script, intrinsic
 from simcal.trades.trades import Schedule, Scheduled, When
 from simcal.trades.vanillas import Option
 
-_LEAST_EXERCISES, _EXERCISES_PER_YEAR = 100, 52
+_LEAST_EXERCISES = _EXERCISES_PER_YEAR = 100
+"""An American's even exercise dates. They cost its holder a quarter of the interest on the strike from one to
+the next: about 0.1% of a put's value at a rate of 5%. tests/pricing/test_americans.py checks this."""
+_JUST_BEFORE = 1e-4
+"""The years before an ex-date at which a call may be exercised: under an hour, yet a time of its own."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,7 +74,8 @@ class Bermudan(Option, Scheduled):
 class American(Bermudan):
     """An option that its holder may exercise at any time from `start` on.
 
-    It is valued with 100 even exercise dates, or weekly ones if those are more. `fixings` sets others.
+    It is valued with 100 even exercise dates a year and at least 100, or else with its `fixings`. A run adds
+    one at each ex-date: just before it for a call, and just after it for a put.
     """
 
     fixings: int | Sequence[When] | None = None
@@ -78,7 +84,19 @@ class American(Bermudan):
     def _usual_fixings(self, start: float, expiry: float, today: datetime.date | None) -> np.ndarray:
         start = max(start, 0.0)
         count = max(_LEAST_EXERCISES, math.ceil((expiry - start) * _EXERCISES_PER_YEAR))
-        return np.linspace(start, expiry, count + 1)[1:]
+        times = np.linspace(start, expiry, count + 1)
+        return times[times > start] if self.basket else times
+
+    @property
+    def exercisable_from(self) -> float:
+        return float(self.start)  # type: ignore[arg-type]
+
+    def with_ex_dates(self, ex_dates: Sequence[float]) -> Self:
+        times = np.array([time for time in ex_dates if time <= self.end + SAME_TIME])
+        times -= _JUST_BEFORE * (self.option == "call")
+        times = times[times > max(self.exercisable_from, 0.0) + SAME_TIME]
+        fixings = merged(np.array(self.dates), times).tolist()
+        return dataclasses.replace(self, fixings=fixings) if len(times) else self
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -90,6 +90,7 @@ class Program:
         self._nodes, self._alive = nodes, script.alive
         self.times = [node.known[0] for node in nodes]
         self._assemble(nodes)
+        self._exercises = sorted(map(self.position_of, script.exercise_amounts))
         self._last_signed = _last_signed(nodes)
         self.decisions = [position for position in self.pauses if nodes[position].op == "decide"]
         self.calls_python = any(nodes[position].op == "python" for position in self.pauses)
@@ -242,6 +243,17 @@ class Program:
     def cash_sign(self, position: int) -> int:
         """1 if no later payment can be negative, -1 if none can be positive, and otherwise 0."""
         return 1 if position > self._last_signed[-1] else -1 if position > self._last_signed[1] else 0
+
+    def exercise_value(self, position: int, registers: np.ndarray, spots: np.ndarray) -> np.ndarray:
+        """Return what the holder's next chance to exercise would pay at these `spots` (underlying, path)."""
+        amount = int(self._exercises[bisect.bisect_left(self._exercises, position)])
+        first, stop = self.fixings_between(position, amount + 1)
+        registers, fixings = registers.copy(), spots[:, None].repeat(stop - first, axis=1)
+        nothing = np.empty((0, 0), np.float32)
+        self.run(
+            position, amount + 1, registers, fixings, first, np.full(len(self.kinds), -1), nothing, nothing
+        )
+        return self.read(self._nodes[amount], registers)
 
     def run(
         self,

@@ -74,6 +74,8 @@ class Script:
         self.alive: list[Any] = [1.0]
         """The condition that the trade has not ended, after each step that may end it."""
         self.vanilla: Vanilla | None = None
+        self.exercise_amounts: list[Any] = []
+        """What exercise pays: at each of the holder's rights, and for an option at the expiry."""
         self.only_exercise = True
         """Whether the terms so far are just an option and its holder's rights."""
 
@@ -194,6 +196,7 @@ class Script:
             payoff = strike * intrinsic(level / strike, 1.0, option)
         else:
             payoff = intrinsic(level, strike, option)
+        self.exercise_amounts.append(payoff)
         vanilla = self.vanilla or Vanilla(strike, option, payoff)
         certain = type(self.alive[-1]) is float and type(strike) is float
         numbers = type(strike) is type(vanilla.strike) is float
@@ -225,6 +228,7 @@ class Script:
 
     def holder_may_end(self, time: float, amount: Any) -> None:
         """The holder may end the trade at a fixing for `amount`, and does where that is worth more."""
+        self.exercise_amounts.append(amount)
         self._right(time, amount, 1.0)
 
     def issuer_may_end(self, time: float, amount: Any) -> None:

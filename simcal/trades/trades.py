@@ -223,6 +223,15 @@ class Trade:
         """The times of its scheduled payments. An exercise or a rebate may come at any fixing besides."""
         return np.array([self.pay_time])
 
+    @property
+    def exercisable_from(self) -> float:
+        """The time from which its holder may exercise it at any moment, and not only at its fixings."""
+        return math.inf
+
+    def with_ex_dates(self, ex_dates: Sequence[float]) -> Self:
+        """Return it with any fixings that the cash dividends of its underlyings call for."""
+        return self
+
     def reinvestment_times(self, market: Market) -> np.ndarray | None:
         """Return the times at which it needs its underlying's spot to reinvest dividends, if it does."""
         return None

@@ -219,7 +219,16 @@ class ContractState:
             if parts is None:
                 return np.zeros(nodes.count)
             total += self._on_surface(parts, market) if self.program.vanilla else parts[CASH]
+            if market.time >= self._trade.exercisable_from - SAME_TIME:
+                total = np.maximum(total, self._exercised_now(nodes))
         return total * self._trade.quantity
+
+    def _exercised_now(self, nodes: PaddedMarket) -> np.ndarray:
+        """Return what exercise on this very date is worth, or 0 where the trade has ended."""
+        market, trade = nodes.market.underlyings[self._names[0]], self._trade
+        amounts = self.program.exercise_value(self._position, self._registers, nodes.spots(self._names))
+        paid = market.time + (trade.pay_time - trade.end)
+        return amounts[: nodes.count] * self._goes_on() * market.discount(paid)
 
     def _on_surface(self, parts: np.ndarray, market: Snapshot) -> np.ndarray:
         """Return the value with the contract's option priced by the node's surface.

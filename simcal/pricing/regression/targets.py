@@ -52,13 +52,16 @@ def new_design(step: Step, vol_factors: int = _VOL_FACTORS) -> Design:
     weights = point_weights(descriptions[0])
     described = np.hstack(descriptions), np.tile(contract.gaps(), sides), np.tile(weights, sides)
     terms, degrees = choose_terms(layout, edges, features[0].shape[1], *described, vol_factors)
+    signs = np.array([program.cash_sign(date.position), 1, 1][: part_count(program)], np.int64)
+    if len(signs) > VANILLA and program.only_exercise:
+        signs[:VANILLA] = 0  # exercise makes both parts jump, so their fits err, but not that of their sum
     blank = Regression(
         layout,
         terms,
         np.empty(0),
         state.alive,
         np.array(state.conditions, np.int64),
-        np.array([program.cash_sign(date.position), 1, 1][: part_count(program)], np.int64),
+        signs,
         trusted_range(np.concatenate(features, axis=2)),
         float(np.float32(_TRUSTED_RATES * contract.rate_spread + 1e-6)),
         int(date in contract.chain),
