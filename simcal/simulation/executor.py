@@ -20,6 +20,7 @@ from simcal.simulation.workers import check_workers
 S = TypeVar("S")
 T = TypeVar("T")
 R = TypeVar("R")
+_CHECK_SECONDS = 2.0  # between two looks at a cluster's workers, each of which asks the scheduler
 Progress = Callable[[int, int], None]
 """Called with the nodes done and the nodes in all, possibly from another thread."""
 
@@ -89,6 +90,9 @@ class Executor:
     def _ahead(self, task: Callable[[S, T], R], shared: S, items: Sequence[T]) -> Iterator[R]:
         """Keep just enough tasks running that the workers stay busy, which bounds the memory."""
         client, running, waiting = self._client, collections.deque[Any](), iter(items)
+        if client and not client.nthreads():  # a task calls up an adaptive cluster's first worker
+            client.submit(int, pure=False).result()
+            check_workers(client)
         # As the result of a task, and not scattered data, it outlives the workers that hold it.
         sent = client.submit(_itself, _Sealed(shared), pure=False) if client else shared
 
@@ -103,13 +107,21 @@ class Executor:
                     room = self.workers * (2 if client else 1) + 1 - len(running)
                     for item in itertools.islice(waiting, max(room, 0)):
                         running.append(submit(done + len(running), item))
-                    running[0].exception()  # while this waits, it stays among those that an interrupt cancels
-                    if client:  # a worker may have joined since
-                        check_workers(client)
+                    self._wait(running[0])  # meanwhile it stays among those that an interrupt cancels
                     yield running.popleft().result()
             finally:
                 for future in running:
                     future.cancel()
+
+    def _wait(self, future: Any) -> None:
+        """Wait for a task. A worker of another version that joins meanwhile would never finish it."""
+        while True:
+            with contextlib.suppress(TimeoutError):
+                future.exception(timeout=_CHECK_SECONDS)
+            if self._client:
+                check_workers(self._client)
+            if future.done():
+                return
 
     @contextlib.contextmanager
     def streamed(
