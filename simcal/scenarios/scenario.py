@@ -16,7 +16,7 @@ from simcal.market.grid import Grid
 from simcal.market.pure import pure_surface
 from simcal.models.base import Model
 from simcal.models.process import Process
-from simcal.scenarios import sobol, timeline
+from simcal.scenarios import replay, sobol, timeline
 from simcal.scenarios.anchor import Anchor
 from simcal.scenarios.correlation import driver_matrices, mixing_matrix
 from simcal.scenarios.nodes import Nodes, RateNodes, Step, Stretch
@@ -42,6 +42,8 @@ class Scenario:
 
     Paths are risk-neutral in `currency`, by default the first market's. `rate_correlation` maps pairs such as
     ("EUR", "SPX") or ("EUR", "USD") to the correlation of a stochastic rate's driver with another driver.
+
+    With `Historical` models the scenario is `real_world`, and takes its correlations from their history.
 
     >>> import simcal as sc
     >>> scenario = Scenario(sc.Heston(0.04, 1.5, 0.04, 0.5, -0.7), [0.5, 1.0], seed=1)
@@ -80,6 +82,11 @@ class Scenario:
         if set(markets) != set(self.names) or not all(isinstance(m, Market) for m in markets.values()):
             raise InputError(f"market must be a Market, or map each of {list(self.names)} to one")
         self.markets = {name: markets[name] for name in self.names}
+        for name, each in self.markets.items():
+            if each.surface:
+                self.models[name] = self.models[name].started_from(pure_surface(each))
+        self.real_world = any(each.real_world for each in self.models.values())
+        """Whether the paths are statistical, so that they give quantiles but no prices."""
         dates = {each.date for each in self.markets.values()} - {None}
         if len(dates) > 1:
             raise InputError(f"the markets must share one date, not {sorted(map(str, dates))}")
@@ -99,7 +106,11 @@ class Scenario:
         """The day-0 discount factor of each date, in the base currency."""
         self.processes: dict[str, Process] = {n: m.process(self.step_times) for n, m in self.models.items()}
         given = correlation, driver_correlation, vol_correlation
-        self.driver_correlations = driver_matrices(self.processes, self.steps_per_year, *given)
+        self.driver_correlations = (
+            replay.replayed_matrices(self.models, self.steps_per_year, any(x is not None for x in given))
+            if self.real_world
+            else driver_matrices(self.processes, self.steps_per_year, *given)
+        )
         """The matrices of the spots' drivers, and of the second drivers, which are independent of those."""
         self.correlation, self.driver_correlation, self.vol_correlation = (
             None if each is None else np.asarray(each, float) for each in given
@@ -109,6 +120,8 @@ class Scenario:
         self.economy = Economy(self.currencies, self.driver_correlations, rate_correlation)
         self.mixing = np.array([mixing_matrix(matrix) for matrix in self.economy.matrices])
         """As `Drivers` takes it. Any other root of the same matrices gives paths with the same law."""
+        if self.real_world:
+            self.mixing = replay.replaying(self.mixing, self.economy, self.names)
         self.currency, self.rate_correlation = (
             self.currencies.base,
             rate_correlation and dict(rate_correlation),
@@ -116,7 +129,8 @@ class Scenario:
         self.rate_variances = {
             name: RateVariance(each, self.economy, name, self.steps_per_year)
             for name, each in self.models.items()
-            if self.economy.accounts(name)
+            # History's implied vols already hold what rates add.
+            if self.economy.accounts(name) and not self.real_world
         }
         self.anchors = {
             name: Anchor(pure_surface(each), self.models[name], self.rate_variances.get(name))
@@ -133,7 +147,10 @@ class Scenario:
         kept: dict[str, Any] = {"model": self.models, "market": self.markets, "fixings": self.fixing_times}
         kept |= {name: getattr(self, name) for name in ("times", "seed", "steps_per_year", "grid")}
         kept |= {"currency": self.currency, "rate_correlation": self.rate_correlation}
-        if not changes.keys() & {"correlation", "driver_correlation", "vol_correlation"}:
+        models = changes.get("model", self.models)
+        listed = models.values() if isinstance(models, Mapping) else [models]
+        replays = any(getattr(each, "real_world", False) for each in listed)
+        if not (replays or changes.keys() & {"correlation", "driver_correlation", "vol_correlation"}):
             kept["driver_correlation"] = self.driver_correlations
         varied = Scenario(**kept | changes)
         if "driver_correlation" in kept:
@@ -142,7 +159,10 @@ class Scenario:
             same = [name for name, model in varied.models.items() if model is self.models.get(name)]
             varied.processes |= {name: self.processes[name] for name in same}
         for name, anchor in self.anchors.items():
-            if name in varied.anchors and varied.markets[name].surface is self.markets[name].surface:
+            same_surface = (
+                name in varied.anchors and varied.markets[name].surface is self.markets[name].surface
+            )
+            if same_surface and replay.same_history(varied.models[name], anchor.model):
                 varied.anchors[name] = anchor
         return varied
 

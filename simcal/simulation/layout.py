@@ -133,11 +133,18 @@ def _check_xva(source: Source, book: Book) -> None:
     for terms, members in zip(portfolio.netting_sets, portfolio.members, strict=True):
         if not asked(portfolio, terms):
             continue
+        if source.real_world:
+            raise InputError(
+                "XVA is a price, so it is refused on Historical paths, which are not risk-neutral. For PFE "
+                "and margin, leave out the credit and funding inputs. For both, give a scenario file a "
+                "[model] beside its [real_world]"
+            )
         for name in book.markets_of(members):
             if source.markets[name].drift is not None:
                 raise InputError(
                     f"XVA is a price, so it is refused on the real-world drift of {name}: "
-                    "leave out the drift, or for PFE alone the credit and funding inputs"
+                    "leave out the drift, or for PFE alone the credit and funding inputs. For both, give the "
+                    "drift under [real_world] in a scenario file"
                 )
             if not source.markets[name].has_rate:
                 raise InputError(

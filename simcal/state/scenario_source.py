@@ -36,7 +36,7 @@ class ScenarioSource(Source):
         super().__init__(scenario.markets, scenario.currencies, scenario.grid, outputs, scenario.seed)
         self.scenario, self.scrambles, economy = scenario, scenario.scrambles, scenario.economy
         self.long_grid = Grid.of("long") if self.grid == Grid.of("default") else self.grid
-        self.driver_correlations = scenario.driver_correlations
+        self.driver_correlations, self.real_world = scenario.driver_correlations, scenario.real_world
         self.return_correlations = {
             (a, b): economy.correlation(a, b) for a in economy.keys for b in economy.keys
         } | by_pair(scenario.names, np.asarray(scenario.return_correlation))
@@ -103,6 +103,8 @@ class ScenarioSource(Source):
                 yield {name: step[name].spot for name in names}
 
     def world_today(self, calibration: Calibration) -> MarketState | None:
+        if self.real_world:
+            return None
         return dataclasses.replace(calibration, calibrator=None, starts={}).on_day_0(self.today()).market()
 
     def follows(self, model: type, name: str) -> bool:

@@ -30,6 +30,8 @@ class Source(abc.ABC):
 
     scrambles = 1
     """Path p belongs to the independent group p % `scrambles`."""
+    real_world = False
+    """Whether the paths are known to be statistical, so that their means are no prices."""
     long_grid: Grid
     """The grid of the fits for trades that outlast `grid`."""
     vol_reach: float
