@@ -19,6 +19,7 @@ _SHARES = {
     "moneyness": "Relative strikes are read as strike / forward.",
     "spot moneyness": "Relative strikes are read as strike / spot.",
     "log moneyness": "Relative strikes are read as ln(strike / forward).",
+    "z": "Relative strikes are read as ln(strike / forward) over the ATM vol x sqrt(expiry).",
 }
 
 
@@ -253,6 +254,12 @@ class Chain:
         rows["kind"], rows["basis"] = self._kinds(), self._bases()
         if (rows.is_price & (rows.basis != "")).any():
             raise InputError("prices by delta do not give a strike: quote vols instead")
+        if (rows.is_price & (rows.kind == "z")).any():
+            raise InputError("prices by z do not give a strike: quote vols instead")
+        if (rows.kind == "z").any():
+            is_atm = (rows.kind == "atm forward") | ((rows.kind == "z") & (rows.strike == 0))
+            rows["atm_vol"] = rows.mid.where(is_atm).groupby(rows.expiry).transform("mean")
+            rows = self.drop((rows.kind == "z") & rows.atm_vol.isna(), "no vol at z = 0 for the expiry")
         self.notes += [_SHARES[kind] for kind in _SHARES if (rows.kind == kind).any()]
         self.notes += [f"ATM is read as {kind[4:]}." for kind in rows.kind.unique() if kind.startswith("atm")]
         for basis, last in rows[rows.basis != ""].groupby("basis").expiry.max().sort_values().items():
@@ -274,6 +281,7 @@ class Chain:
             "moneyness": rows.strike,
             "spot moneyness": rows.strike * spot,
             "log moneyness": np.exp(rows.strike),
+            "z": np.exp(rows.strike * rows.get("atm_vol", np.nan) * np.sqrt(rows.expiry)),
             "delta": np.exp(deltas.delta_strike(rows.strike, deviation, rows.adjusted)),
             "atm spot": spot,
             "atm delta-neutral": np.exp(deltas.neutral_strike(deviation, rows.adjusted)),

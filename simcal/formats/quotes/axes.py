@@ -101,7 +101,7 @@ def strike_labels(column: Column, name: str, side: np.ndarray, level: float | No
         values[bare & (side < 0) & (values > 0) & (name == "delta")] *= -1
     is_delta = kinds == "delta"
     column.require(~is_delta | ((values != 0) & (abs(values) < 1)), "must be a delta between 0 and 1 in size")
-    column.require(is_delta | (kinds == "log moneyness") | (values > 0), "must be above 0")
+    column.require(is_delta | np.isin(kinds, ["log moneyness", "z"]) | (values > 0), "must be above 0")
     return {"kind": kinds, "strike": values, "basis": np.where(bases == "", basis, bases)}
 
 

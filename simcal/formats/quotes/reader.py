@@ -53,34 +53,60 @@ def read_quotes(
     what was left out and notes what was assumed: print it.
     """
     Market(100 if spot is None else spot, rate or 0.0, dividend or 0.0)  # checks the three
-    layout = Layout.of(options, NAMES)
+    layout, notes = Layout.of(options, NAMES), list[str]()
+    found, underlying = columns_in(path, layout, underlying, as_cell(expiry) or None, notes)
+    found, today = selection.one_date(found, None if date is None else as_date(date), notes)
+    stated = {"exercise": exercise, "delta": delta, "atm": atm, "butterfly": butterfly}
+    return quotes_on(today, found, underlying, stated, notes, spot, rate, dividend, cash_dividends)
+
+
+def columns_in(
+    path: PathLike | pd.DataFrame,
+    layout: Layout,
+    underlying: str | None,
+    expiry: str | None,
+    notes: list[str],
+) -> tuple[Columns, str | None]:
+    """Return one underlying's rows of a file, on all its dates, and that underlying's name."""
     source = "the DataFrame" if isinstance(path, pd.DataFrame) else str(path)
-    data, notes = path if isinstance(path, pd.DataFrame) else read_bytes(path), list[str]()
+    data = path if isinstance(path, pd.DataFrame) else read_bytes(path)
     with np.errstate(all="ignore"):
         if isinstance(data, bytes) and is_text(data) and ORE_QUOTE.search(text := text_of(data, source)):
             found = ore_columns(text, source, underlying)
         else:
-            found = table_columns(data, source, layout, as_cell(expiry) or None, notes)
-        found, underlying = selection.one_underlying(selection.with_skips(found), underlying)
-        found, today = selection.one_date(found, None if date is None else as_date(date), notes)
+            found = table_columns(data, source, layout, expiry, notes)
+        return selection.one_underlying(selection.with_skips(found), underlying)
+
+
+def quotes_on(
+    today: datetime.date | None,
+    found: Columns,
+    underlying: str | None,
+    stated: dict[str, Any],
+    notes: list[str],
+    spot: float | None,
+    rate: float | Curve | None,
+    dividend: float | Curve | None,
+    cash_dividends: Any = (),
+) -> Quotes:
+    """Convert the rows of one date. `stated` holds the user's conventions, as `read_quotes` names them."""
+    source = found["skip"].source
+    with np.errstate(all="ignore"):
         found, earlier = selection.last_snapshot(found)
         # None if the user gave no spot, and otherwise the file's, or 0.
         replaced, spot = spot and _own_spot(found), spot or quote_rows.spot_of(found)
-        given = {"rate": rate, "dividend": dividend}
-        curves = quote_rows.curves_of(found, today, spot)
-        curves |= {name: Curve.of(name, each, -50, 50) for name, each in given.items() if each is not None}
+        curves = quote_rows.curves_of(found, today, spot) | given_curves(rate, dividend)
         skips = found["skip"].cells
         if not (skips == "").any():
             raise InputError(f"{source} has no option quotes" + f" on {today}" * bool(today))
         found = selection.rows_where(found, skips == "")
         rows = quote_rows.rows_of(found, today, spot, curves, notes)
-        stated = {"exercise": exercise, "delta": delta, "atm": atm, "butterfly": butterfly}
         if cash_dividends and spot is None:
             raise InputError(f"{source} has no spot, which cash dividends need: give `spot` (--spot)")
         paid = Market(spot or 100, date=today, cash_dividends=cash_dividends).cash_dividends
         cash = CashDividends(*np.reshape(paid, (-1, 2)).T.copy())
         conventions = dataclasses.replace(
-            _conventions(found, rows, underlying, stated),
+            conventions_of(found, rows, underlying, stated),
             forwards_are_futures="futures" in found,
             rate_has_no_unit=rate is None and "rate" in found and quote_rows.has_no_unit(found["rate"]),
         )
@@ -115,6 +141,12 @@ def read_quotes(
     return dataclasses.replace(quotes, quoted_spot=quoted, notes=(*quotes.notes, note))
 
 
+def given_curves(rate: float | Curve | None, dividend: float | Curve | None) -> dict[str, Curve]:
+    """Return the user's curves by name."""
+    given = {"rate": rate, "dividend": dividend}
+    return {name: Curve.of(name, each, -50, 50) for name, each in given.items() if each is not None}
+
+
 def _growth(curves: dict[str, Curve], forwards_follow_spot: bool) -> Curve | None:
     """Return the growth rate of the forward, if curves that have points of their own gave the forwards."""
     if "growth" in curves or not forwards_follow_spot:
@@ -132,7 +164,7 @@ def _own_spot(found: Columns) -> float:
         return 0.0
 
 
-def _conventions(
+def conventions_of(
     columns: Columns, rows: pd.DataFrame, underlying: str | None, stated: dict[str, Any]
 ) -> Conventions:
     """The user's, or else the file's, or else those of the market that the quotes come from."""

@@ -117,7 +117,7 @@ def _start(columns: Columns, name: str) -> datetime.date | None:
 def last_snapshot(columns: Columns) -> tuple[Columns, int]:
     """Return the rows since the last time whose quotes were replaced, and how many came before."""
     names = ["expiry"] if "expiry" in columns else [name for name in EXPIRIES if name in columns]
-    names += [name for name in (*STRIKES[:4], "label") if name in columns][:1] or [*STRIKES[4:]]
+    names += [name for name in (*STRIKES[:5], "label") if name in columns][:1] or [*STRIKES[5:]]
     names += ["type", "root", "am_settlement"]
     is_option = columns["skip"].cells == ""
     contracts = pd.DataFrame({name: columns[name].cells for name in names if name in columns})

@@ -23,6 +23,7 @@ TITLES = {
     "moneyness": "moneyness forward_moneyness k/f moneyness_pct",
     "spot_moneyness": "spot_moneyness moneyness_spot k/s strike/spot strike_rel_to_spot",
     "log_moneyness": "log_moneyness log_strike log_moneyness_forward log_m",
+    "z": "z standardised_moneyness standardized_moneyness",
     "delta": "delta",
     "spot_delta": "spot_delta delta_spot",
     "forward_delta": "forward_delta delta_forward delta_fwd",
@@ -50,7 +51,16 @@ TITLES = {
     "last_trade": "last_trade_date",
 }
 EXPIRIES = ("years", "expiry", "days")
-STRIKES = ("strike", "moneyness", "spot_moneyness", "log_moneyness", "delta", "spot_delta", "forward_delta")
+STRIKES = (
+    "strike",
+    "moneyness",
+    "spot_moneyness",
+    "log_moneyness",
+    "z",
+    "delta",
+    "spot_delta",
+    "forward_delta",
+)
 _FAMILIES = (("vol",), ("bid_vol", "ask_vol"), ("price", "mid"), ("bid", "ask", "bid_price", "ask_price"))
 VALUES = tuple(name for family in _FAMILIES for name in family)
 _USUAL = {letters(t): (name, i) for name, titles in TITLES.items() for i, t in enumerate(titles.split())}
