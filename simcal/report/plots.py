@@ -49,7 +49,8 @@ def _chosen(kind: str, name: str | None, names: Any) -> str:
     return one_of(kind, known[0] if name is None and len(known) == 1 else name, known)
 
 
-def _axes(ax: Axes | None, x: str, y: str) -> Axes:
+def labelled_axes(ax: Axes | None, x: str, y: str) -> Axes:
+    """Return `ax`, or new axes, with these labels and a grid."""
     if ax is None:
         import matplotlib.pyplot as plt
 
@@ -62,7 +63,7 @@ def _axes(ax: Axes | None, x: str, y: str) -> Axes:
     return ax
 
 
-def _legend(ax: Axes) -> Axes:
+def legend_above(ax: Axes) -> Axes:
     """Above the axes, where it hides nothing."""
     spacing = {"borderaxespad": 0.1, "borderpad": 0.1, "columnspacing": 1, "handlelength": 1.2}
     ax.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, frameon=False, fontsize="small", **spacing)
@@ -86,14 +87,14 @@ def plot_fan(
         bands = np.nanquantile(sample, [0.05, 0.25, 0.5, 0.75, 0.95], axis=0)
     if today is not None and times[0] > 0:
         times, bands = np.append(0, times), np.insert(bands, 0, float(today), axis=1)
-    ax = _axes(ax, _YEARS, label or str(values.name))
+    ax = labelled_axes(ax, _YEARS, label or str(values.name))
     ax.plot(times, bands[2], color="C0", marker="." if len(times) < 15 else "", label="median")
     for low, alpha, name in ((1, 0.35, "25% to 75%"), (0, 0.15, "5% to 95%")):
         if len(times) > 1:
             ax.fill_between(times, bands[low], bands[4 - low], color="C0", alpha=alpha, lw=0, label=name)
         else:
             ax.vlines(times, bands[low], bands[4 - low], color="C0", alpha=alpha, lw=20, label=name)
-    return _legend(ax)
+    return legend_above(ax)
 
 
 def _fan(run: xr.Dataset, name: str, ax: Axes | None, underlying: str | None, label: str, pick: Any) -> Axes:
@@ -159,7 +160,7 @@ def plot_status(run: xr.Dataset, ax: Axes | None = None, *, underlying: str | No
         counts = _variable(run, "status_counts", underlying)
     else:
         counts = status_counts(_variable(run, "status", underlying)).compute()
-    ax = _axes(ax, _YEARS, "share of paths (%)")
+    ax = labelled_axes(ax, _YEARS, "share of paths (%)")
     shares = (100 * counts / counts.sum("code")).transpose("code", "time").values
     for status, share in zip(Status, shares, strict=True):
         if share.any():
@@ -168,16 +169,16 @@ def plot_status(run: xr.Dataset, ax: Axes | None = None, *, underlying: str | No
     ax.set(yscale="log", ylim=(min(0.5, shares[shares > 0].min() / 2), 150))
     ax.yaxis.set_major_formatter(_TICKS)
     ax.tick_params(which="minor", labelleft=False)
-    return _legend(ax)
+    return legend_above(ax)
 
 
 def plot_backtest(run: xr.Dataset, ax: Axes | None = None, *, underlying: str | None = None) -> Axes:
     """The excess error over the best fit by date, from `backtest` or a run with a monitor."""
-    ax = _axes(ax, _YEARS, "excess error (bp of vol)")
+    ax = labelled_axes(ax, _YEARS, "excess error (bp of vol)")
     for name, label in (("excess_error", "mean"), ("max_excess_error", "largest")):
         ax.plot(run["time"], _variable(run, name, underlying), ".-", label=label)
     ax.set_ylim(top=max(ax.get_ylim()[1], 0.1))
-    return _legend(ax)
+    return legend_above(ax)
 
 
 def plot_smiles(
@@ -192,26 +193,26 @@ def plot_smiles(
     vols = _variable(run, "implied_vol", underlying)
     vols = vols.isel(path=whole_number("path", path, 0, vols.sizes["path"] - 1))
     vols = vols.sel(expiry=[expiry], method="nearest").compute()
-    ax, grid = _axes(ax, _MONEYNESS, f"{vols['expiry'].item():.3g}-year {_VOL}"), grid_of(vols)
+    ax, grid = labelled_axes(ax, _MONEYNESS, f"{vols['expiry'].item():.3g}-year {_VOL}"), grid_of(vols)
     for time, colour in _few_with_colours(vols["time"].values):
         smile = vols.sel(time=time).values
         ax.plot(
             np.exp(grid.log_strikes(smile))[0], 100 * smile[0], ".-", color=colour, label=f"year {time:.3g}"
         )
-    return _legend(ax)
+    return legend_above(ax)
 
 
 def _plot_points(
     ax: Axes | None, expiry: Any, moneyness: Any, vol: Any, model_vol: Any, *, points: str = "quotes"
 ) -> Axes:
-    ax = _axes(ax, f"{_MONEYNESS} (points: {points}, lines: fit)", _VOL)
+    ax = labelled_axes(ax, f"{_MONEYNESS} (points: {points}, lines: fit)", _VOL)
     for each, colour in _few_with_colours(np.unique(expiry)):
         rows = expiry == each
         ax.plot(
             moneyness[rows], 100 * vol[rows], "o", color=colour, alpha=0.5, ms=2 if rows.sum() > 40 else 4
         )
         ax.plot(moneyness[rows], 100 * model_vol[rows], color=colour, lw=1.2, label=f"{each:.3g}-year")
-    return _legend(ax)
+    return legend_above(ax)
 
 
 def plot_quote_fit(fit: xr.Dataset, ax: Axes | None = None, *, underlying: str | None = None) -> Axes:
@@ -256,7 +257,7 @@ def plot_day0_fit(run: xr.Dataset, ax: Axes | None = None, *, underlying: str | 
 def plot_cost(costs: xr.Dataset, ax: Axes | None = None) -> Axes:
     """The time that each calibrator takes for one date, from a stored run or from `compare`."""
     seconds = _variable(costs, "seconds_per_step", None).dropna("calibrator")
-    ax, positions = _axes(ax, "time per step on one core (ms)", "calibrator"), range(len(seconds))
+    ax, positions = labelled_axes(ax, "time per step on one core (ms)", "calibrator"), range(len(seconds))
     ax.bar_label(
         ax.barh(positions, 1e3 * seconds.values, 0.5), [amount(1e3 * s) for s in seconds.values], padding=4
     )
@@ -271,7 +272,7 @@ def plot_exposure(run: Any, ax: Axes | None = None, *, netting_set: str | None =
     if "epe" not in exposure or "exposure_time" in exposure.dims:
         exposure = exposure_of(exposure)
     one = exposure.sel(netting_set=_chosen("netting_set", netting_set, exposure["netting_set"]))
-    ax = _axes(ax, _YEARS, "exposure (currency units)")
+    ax = labelled_axes(ax, _YEARS, "exposure (currency units)")
     labels = {
         "pfe": f"PFE {100 * one.attrs['quantile']:g}%",
         "epe": "EPE, discounted",
@@ -283,4 +284,4 @@ def plot_exposure(run: Any, ax: Axes | None = None, *, netting_set: str | None =
         ax.plot(one["time"], one[name], color=colour, label=label)
         margin = 2 * one[f"{name}_error"]
         ax.fill_between(one["time"], one[name] - margin, one[name] + margin, color=colour, alpha=0.2, lw=0)
-    return _legend(ax)
+    return legend_above(ax)
