@@ -19,7 +19,7 @@ from scipy.stats import norm, qmc
 import simcal as sc
 from simcal.calibration.monitor import excess_errors
 from simcal.calibration.objective import Objective
-from simcal.formats.scenario.fit import fit_quotes
+from simcal.calibration.quote_fit import fit_quotes
 from simcal.kernels.black import implied_vol
 from simcal.kernels.simd import LANES
 from simcal.models.family import Family

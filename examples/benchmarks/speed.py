@@ -20,8 +20,8 @@ import numpy as np
 import speed_peers as peers
 
 import simcal as sc
+from simcal.calibration.quote_fit import fit_quotes
 from simcal.calibration.training_sets import own_surfaces
-from simcal.formats.scenario.fit import fit_quotes
 
 ROUGH, HESTON = sc.RoughBergomi(0.04, 1.9, -0.9, 0.07), sc.Heston(0.04, 1.5, 0.04, 0.5, -0.7)
 GRID, MONTHS = sc.Grid.of("default"), np.arange(1, 61) / 12

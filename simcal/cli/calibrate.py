@@ -11,7 +11,7 @@ from typer import Option
 from simcal.cli.options import Json, fixed_parameter
 
 if TYPE_CHECKING:
-    from simcal.formats.scenario.fit import QuoteFit
+    from simcal.calibration.quote_fit import QuoteFit
 
 Range = tuple[float, float] | None
 _LISTED_PIECES = 12
@@ -65,9 +65,9 @@ def calibrate(
     By default every expiry is fitted for z from -2.5 to 1.5, weighted evenly in sqrt(time). Quotes that you
     select weigh the same. z is ln(strike / forward) / (ATM vol x sqrt(expiry)).
     """
+    from simcal.calibration.quote_fit import fit_quotes
     from simcal.cli.terminal import print_json, telling_of_compilation
     from simcal.formats.quotes.reader import read_quotes
-    from simcal.formats.scenario.fit import fit_quotes
     from simcal.models.catalogue import find_model
 
     kind, fixed = find_model(model), dict(map(fixed_parameter, fix or ()))

@@ -9,7 +9,7 @@ from typing import Any
 
 import typer
 
-from simcal.cli import calibrate, check, compare, crif, exposure, init, report, run, studies, train
+from simcal.cli import backtest, calibrate, check, compare, crif, exposure, init, report, run, studies, train
 from simcal.cli.escapes import VisibleOutput, visible
 
 app = typer.Typer(
@@ -30,6 +30,7 @@ for command in (
     studies.whatif,
     studies.var,
     studies.explain,
+    backtest.backtest,
     calibrate.calibrate,
     crif.crif,
     exposure.exposure,

@@ -174,6 +174,7 @@ def var(
     from simcal.cli import terminal
 
     with _opened_book(scenario, workers, scheduler) as (file, bars):
+        file = file.real_world or file
         options = {
             "portfolio": file.portfolio,
             "calibrator": file.calibrator,

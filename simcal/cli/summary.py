@@ -58,6 +58,7 @@ class Summary:
     def __init__(self, file: ScenarioFile, run: xr.Dataset, seconds: float) -> None:
         self.file, self.run, self.seconds = file, run, seconds
         self.exposure = exposure_of(run) if "exposure_time" in run.dims else None
+        self.real_world = findings.real_world_figures(run)
         self.paths, self.dates = run.sizes["path"], run.sizes["time"]
         self.nodes = findings.node_count(run)
         counts = None
@@ -70,6 +71,7 @@ class Summary:
     def as_dict(self) -> dict[str, Any]:
         facts: dict[str, Any] = {"currency": findings.currency_of(self.run)}
         facts |= {} if self.exposure is None else xva_as_dict(self.exposure)
+        facts |= {"real_world": records(self.real_world, "netting_set")} if self.real_world else {}
         facts |= {"paths": self.paths, "dates": self.dates, "nodes": self.nodes, "seconds": self.seconds}
         facts |= {"checks": [check._asdict() for check in self.checks], "status": self.status}
         facts["events"] = self.file.events
@@ -84,6 +86,12 @@ class Summary:
             print_xva(
                 self.exposure, findings.currency_of(self.run), discounting, None if verbose else _NETTING_SETS
             )
+            if self.real_world:
+                largest = self.real_world.sortby(-self.real_world["peak_pfe"])
+                shown = self.real_world if verbose else largest.head(netting_set=_NETTING_SETS)
+                print_table(
+                    "In the real world", findings.real_world_columns(shown, self.run.attrs["quantile"])
+                )
             print()
         if urgent := [check for check in self.checks if check.advice]:
             print(
@@ -119,7 +127,9 @@ class Summary:
     def _print_scenario_models(self, verbose: bool) -> None:
         for name, model in self.file.scenario.models.items():
             title = "Scenario model" + f" of {name}" * (name != DEFAULT_NAME)
-            if name not in self.file.fits:
+            if model.real_world:
+                print(f"{title}: {model}")
+            elif name not in self.file.fits:
                 print(f"{title}: {model if verbose else model.name}.")
             elif verbose:
                 print_fit(self.file.fits[name], None if name == DEFAULT_NAME else name, "keys under [quotes]")
@@ -129,3 +139,6 @@ class Summary:
                 if left_out := sum(facts["left_out"].values()):
                     fit += f"; {left_out:,} were left out (--verbose says why)"
                 print(f"{title}: {facts['model']}, {fit}.")
+        real = self.file.real_world if self.real_world else None
+        for name, model in real.scenario.models.items() if real and real.scenario.real_world else ():
+            print(f"Real world{f' of {name}' * (name != DEFAULT_NAME)}: {model}")

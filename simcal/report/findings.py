@@ -126,6 +126,25 @@ def netting_set_columns(figures: xr.Dataset, quantile: float, sign: str) -> dict
     }
 
 
+def real_world_figures(run: xr.Dataset) -> xr.Dataset:
+    """Return the peak PFE and initial margin of a run's real world by `netting_set`, if it has one."""
+    if "real_world_peak_pfe" not in run:
+        return xr.Dataset()
+    margin = run["real_world_initial_margin"].max("exposure_time")
+    return xr.Dataset({"peak_pfe": run["real_world_peak_pfe"], "peak_initial_margin": margin}).compute()
+
+
+def real_world_columns(figures: xr.Dataset, quantile: float) -> dict[str, list[str]]:
+    """Return `real_world_figures` as columns of text."""
+    columns = {"netting set": figures["netting_set"].values.tolist()}
+    columns[f"peak PFE {100 * quantile:g}%"] = [amount(each) for each in figures["peak_pfe"].values]
+    if (figures["peak_initial_margin"] > 0).any():
+        columns["peak expected initial margin"] = [
+            amount(each) for each in figures["peak_initial_margin"].values
+        ]
+    return columns
+
+
 def comparison_tables(table: xr.Dataset, sign: str, limit: int) -> Iterator[tuple[str, dict[str, list[str]]]]:
     """`compare`'s result as captions and columns of text: the book, then the `limit` worst netting sets."""
     if table.sizes.get("netting_set", 0) > limit:

@@ -20,9 +20,9 @@ from matplotlib.figure import Figure
 from simcal.calibration.protocol import Status
 from simcal.errors import InputError
 from simcal.files import PathLike, user_path, write_whole
-from simcal.report import findings, plots
+from simcal.report import backtest, findings, plots
 from simcal.report.numbers import amount, share, with_error
-from simcal.report.studies import Study, study_section
+from simcal.report.studies import Study, loaded, study_section
 from simcal.simulation.results import exposure_of
 from simcal.simulation.store.folder import open_run
 
@@ -66,7 +66,7 @@ def write_report(
     out = user_path(out)
     if out.exists() and not _is_report(out):
         raise InputError(f"{out} exists and is not a simcal report, so it is left alone: choose another name")
-    studies = [study_section(each) for each in include]
+    studies = [_study(each) for each in include]
     if isinstance(run, xr.Dataset):  # a lazy run's Greeks cost several runs
         run = run.drop_vars([name for name in _GREEKS if name in run.data_vars and run[name].chunks])
     title = "Simulation report"
@@ -79,8 +79,13 @@ def write_report(
     has_exposure = "exposure_time" in run.dims and not findings.missing_exposure(run)
     exposure = exposure_of(small["all"]) if has_exposure else None
     sections = [] if exposure is None else [_totals(run, exposure)]
+    if real := findings.real_world_figures(small["all"]):
+        table = "", findings.real_world_columns(real, run.attrs["quantile"])
+        sections += [
+            _Section("Real world", "For limits. All other figures are risk-neutral.", tables=[table])
+        ]
     sections += [_validation(small["all"], exposure)]
-    sections += [_Section(heading, text, tables=tables) for heading, text, tables in studies]
+    sections += studies
     sections += [] if exposure is None else [_netting_sets(run, exposure), _trades(exposure)]
     sections += _models(run)
     sections += [each for name in names[:MAX_SECTIONS] for each in _underlying_sections(small, name)]
@@ -96,6 +101,19 @@ def write_report(
         settings=_settings(run),
     )
     return write_whole(out, page)
+
+
+def _study(study: Study) -> _Section:
+    found = loaded(study)
+    if not (isinstance(found, xr.Dataset) and "total_rate" in found):
+        heading, text, tables = study_section(found)
+        return _Section(heading, text, tables=tables)
+    section = _Section(
+        "Back-test on history", backtest.backtest_text(found), tables=[*backtest.backtest_tables(found)]
+    )
+    section.draw("Exceedances by method, with a dot for each position", backtest.plot_exceedances, found)
+    section.draw("The first position's gains, and their forecast quantiles", backtest.plot_forecasts, found)
+    return section
 
 
 def _is_report(path: Path) -> bool:

@@ -21,14 +21,19 @@ _MAX_TABLES, _MAX_ROWS = 12, 2000
 _CAPITALS = {"cva", "dva", "fva", "pfe", "var", "es"}
 
 
-def _loaded(study: Study) -> xr.Dataset | pd.DataFrame:
+def loaded(study: Study) -> xr.Dataset | pd.DataFrame:
+    """Return a result as it is, or read it from a command's JSON."""
     if isinstance(study, xr.Dataset | pd.DataFrame):
         return study
     try:
         facts = json.loads(user_path(study).read_bytes())
         if "sensitivities" in facts:
             return pd.DataFrame(facts["sensitivities"])
-        return xr.Dataset.from_dict(facts.get("table", facts)).astype(float)
+        table = xr.Dataset.from_dict(facts.get("table", facts))
+        # Numbers that are not finite were written as null.
+        numbers = {name: each.astype(float) for name, each in table.items() if each.dtype.kind != "U"}
+        dates = {"date": table["date"].astype("M8[ns]")} if "date" in table.dims else {}
+        return table.assign(numbers).assign_coords(dates)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"cannot read {study} as the --json output of a simcal command: {error}") from None
 
@@ -54,9 +59,8 @@ def _along(table: xr.Dataset, *dims: str) -> Tables:
     return _table(own.to_dataframe(dims).reset_index(), list(dims))
 
 
-def study_section(study: Study) -> tuple[str, str, Tables]:
+def study_section(found: xr.Dataset | pd.DataFrame) -> tuple[str, str, Tables]:
     """A section's title, text and tables."""
-    found = _loaded(study)
     if isinstance(found, pd.DataFrame):
         if {"netting_set", "factor"} <= {*found}:
             shown = found.drop(columns=["kind", "name", "tenor"], errors="ignore")
@@ -74,4 +78,4 @@ def study_section(study: Study) -> tuple[str, str, Tables]:
         return "Value at risk", text, _table(book, []) + _along(found, "netting_set")
     elif "part" in found.dims:
         return "Why CVA moved", "", _along(found, "part") + _along(found, "netting_set", "part")
-    raise InputError("a report includes only the results of compare, stress, risk, var and explain")
+    raise InputError("a report includes only the results of compare, stress, risk, var, explain and backtest")

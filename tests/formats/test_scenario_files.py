@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from test_simm import calibration
 
 import simcal as sc
-from simcal.formats.scenario.fit import fit_quotes
+from simcal.calibration.quote_fit import fit_quotes
 
 HESTON = 'name = "heston", v0 = 0.04, kappa = 1.5, theta = 0.06, sigma = 0.5, rho = -0.7'
 PLAIN = f"""paths = 40

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import simcal as sc
-from simcal.formats.scenario.fit import fit_quotes
+from simcal.calibration.quote_fit import fit_quotes
 from simcal.pricing.analytic.vanillas import VanillaValuer
 from simcal.pricing.valuer import Sheet
 from simcal.state.market import Timeline

@@ -16,16 +16,17 @@ from typing import TYPE_CHECKING, Any
 import xarray as xr
 
 from simcal.calibration.protocol import FIT_OPTIONS, Calibrator
+from simcal.calibration.quote_fit import QuoteFit
 from simcal.calibration.timing import costs
 from simcal.errors import InputError, number, whole_number
 from simcal.files import user_path
 from simcal.formats.cells import Spelling, years_of
 from simcal.formats.faults import Faults, at
-from simcal.formats.scenario import schema
+from simcal.formats.scenario import real_world, schema
 from simcal.formats.scenario.book import Book, Filled
-from simcal.formats.scenario.fit import QuoteFit
 from simcal.formats.scenario.markets import underlyings
 from simcal.formats.scenario.values import file_in, keywords
+from simcal.lazy import lazy
 from simcal.market.calendars import schedule
 from simcal.market.curves import day0_of
 from simcal.market.dates import calendar_dates, tenor
@@ -35,6 +36,7 @@ from simcal.scenarios.timeline import MAX_HORIZON, SAME_TIME
 from simcal.simulation.executor import Progress
 from simcal.simulation.graph import lazy_run
 from simcal.simulation.simulated import ScenarioJob
+from simcal.simulation.store.recipe import plain
 from simcal.simulation.store.writing import save
 
 if TYPE_CHECKING:
@@ -87,11 +89,29 @@ class ScenarioFile:
 
     def further_trades(self, path: str | os.PathLike[str]) -> tuple[list[Trade], dict[str, str]]:
         """A file of trades, read and rolled as the book's own are: the live ones, and their `events`."""
-        section, folder = (
-            self.sections.portfolio or schema.PortfolioSection(),
-            self.path.parent if self.path else Path(),
+        section = self.sections.portfolio or schema.PortfolioSection()
+        return Book.in_scenario(section, self.folder, self.scenario).further_trades(path)
+
+    @property
+    def folder(self) -> Path:
+        """Return the folder that the file's paths are relative to."""
+        return self.path.parent if self.path else Path()
+
+    @lazy
+    def real_world(self) -> ScenarioFile | None:
+        """Return the run of [real_world], without XVA, if the file also has a risk-neutral scenario."""
+        if self.scenario.real_world or not real_world.is_asked(self.sections):
+            return None
+        underlyings = {
+            n: each.model_copy(update={"real_world": None}) for n, each in self.sections.underlyings.items()
+        }
+        return dataclasses.replace(
+            self,
+            scenario=real_world.real_scenario(self.sections, self.scenario, self.folder),
+            portfolio=self.portfolio and real_world.without_prices(self.portfolio),
+            sections=self.sections.model_copy(update={"real_world": None, "underlyings": underlyings}),
+            monitor=0,
         )
-        return Book.in_scenario(section, folder, self.scenario).further_trades(path)
 
     def simulate(
         self,
@@ -100,18 +120,25 @@ class ScenarioFile:
         overwrite: bool = False,
         progress: Progress | None = None,
     ) -> xr.Dataset:
-        """As `simcal.simulate`: lazy, or computed into `store`."""
+        """As `simcal.simulate`: lazy, or computed into `store`.
+
+        With a `real_world` and a portfolio, it adds that run's PFE and initial margin as real_world_NAME.
+        """
         if whole_number("monitor", self.monitor, 0, 10_000) and self.calibrator is None:
             raise InputError("the monitor tests a calibrator, and this scenario has none")
         named, chunk_size = bool(self.sections.underlyings), self.sections.chunk_size
         job = ScenarioJob(self.scenario, self.paths, self.calibrator, self.portfolio, named=named)
+        real = self.real_world if self.portfolio else None
         if store is None:
-            return lazy_run(job, chunk_size).merge(self._quotes(), combine_attrs="override")
+            return xr.merge(
+                [lazy_run(job, chunk_size), self._quotes(), _limits(real)], combine_attrs="override"
+            )
 
         def extras() -> xr.Dataset:
             timed = [self.calibrator_name, "solver"] if self.calibrator else []
             parts = [
                 self._quotes(),
+                _limits(real).compute(),
                 costs(self.scenario, self.paths, {name: self.rival(name) for name in timed}),
             ]
             found = xr.merge(parts + ([job.monitored(self.monitor)] if self.monitor else []))
@@ -132,6 +159,9 @@ class ScenarioFile:
             overwrite=overwrite,
             what_if=self.what_if,
             progress=progress,
+            extras_recipe={"real world": plain([real.scenario.models, real.scenario.markets])}
+            if real
+            else {},
         )
 
     def _quotes(self) -> xr.Dataset:
@@ -144,6 +174,16 @@ class ScenarioFile:
             for name, each in self.fits.items()
         ]
         return xr.concat(tables, "quote") if tables else xr.Dataset()
+
+
+def _limits(real: ScenarioFile | None) -> xr.Dataset:
+    """Return the lazy figures of a real world that limits are set on, under names of their own."""
+    if real is None:
+        return xr.Dataset()
+    names = [name + end for name in ("pfe", "peak_pfe", "initial_margin") for end in ("", "_error")]
+    return (
+        real.simulate()[names].rename({name: f"real_world_{name}" for name in names}).drop_attrs(deep=False)
+    )
 
 
 def read_scenario(path: str | os.PathLike[str]) -> ScenarioFile:
@@ -191,6 +231,12 @@ def _scenario(top: schema.ScenarioSection, folder: Path) -> tuple[Scenario, dict
     for name in top.currencies.keys() - {code for m in markets.values() for code in (m.currency, m.foreign)}:
         raise InputError(f"currencies.{name}: no market has this `currency` or `foreign`")
     today = day0_of(markets)
+    models = {name: each.model for name, each in found.items() if each.model}
+    if not models:
+        models = real_world.historical_models(top, markets, folder)
+        markets = real_world.with_drifts(top, markets, folder)
+    for name in markets.keys() - models.keys():
+        raise InputError(f"underlyings.{name} needs a [model], since others have one")
     with at("times"):
         times = _times(top.times, today)
     build = functools.partial(
@@ -207,7 +253,7 @@ def _scenario(top: schema.ScenarioSection, folder: Path) -> tuple[Scenario, dict
         steps_per_year=top.steps_per_year,
         grid=top.grid,
     )
-    scenario = build({name: each.model for name, each in found.items()})
+    scenario = build(models)
     netted = [name for name in fits if name in scenario.rate_variances]
     for _ in range(2 if netted else 0):  # what rates add depends a little on the model
         for name in netted:

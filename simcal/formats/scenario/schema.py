@@ -52,6 +52,7 @@ def _options(table: Any) -> dict[str, Any]:
 Number = Annotated[float, Field(strict=True), BeforeValidator(numbers)]
 Whole = Annotated[int, Field(strict=True), BeforeValidator(whole)]
 Numbers = Annotated[Any, BeforeValidator(numbers)]
+Date = Annotated[Any, BeforeValidator(date_of)]
 Word = Annotated[str, BeforeValidator(word)]
 
 
@@ -76,7 +77,7 @@ class CalibratorSection(Section, extra="allow"):
 
 
 class MarketSection(Section):
-    date: Annotated[Any, BeforeValidator(date_of)] = None
+    date: Date = None
     spot: Number | None = None
     rate: Any = None
     dividend: Any = None
@@ -104,14 +105,30 @@ class TableSection(Section):
     day_first: bool | None = None
 
 
-class ReadingSection(TableSection):
-    """The keywords of `read_quotes` that are not the market's."""
+class ConventionsSection(TableSection):
+    """What quotes mean where their file does not say."""
 
-    expiry: Any = None
     exercise: str | None = None
     delta: str | None = None
     atm: str | None = None
     butterfly: str | None = None
+
+
+class ReadingSection(ConventionsSection):
+    """The keywords of `read_quotes` that are not the market's."""
+
+    expiry: Any = None
+
+
+class RealWorldSection(ConventionsSection):
+    history: str | None = None
+    closes: str | None = None
+    model: str | None = None
+    underlying: str | None = None
+    period: tuple[Date, Date] | None = None
+    splits: dict[str, Number] | None = None
+    borrow: str | None = None
+    drift: Any = None
 
 
 class QuotesSection(ReadingSection):
@@ -130,6 +147,7 @@ class UnderlyingSection(Section):
     model: ModelSection | None = None
     quotes: QuotesSection | None = None
     market: MarketSection = MarketSection()
+    real_world: RealWorldSection | None = None
 
 
 class NettingSetSection(Section):

@@ -10,7 +10,7 @@ import shutil
 import time
 import warnings
 import zlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -69,8 +69,12 @@ def save(
     overwrite: bool = False,
     what_if: bool = True,
     progress: Progress | None = None,
+    extras_recipe: Mapping[str, Any] | None = None,
 ) -> xr.Dataset:
-    """Compute what the store lacks, and open it. `extras` makes small results to keep with the run."""
+    """Compute what the store lacks, and open it.
+
+    `extras` makes small results to keep with the run, and `extras_recipe` is what else those depend on.
+    """
     folder = user_path(store)
     asked = job.usual if keep is None else [keep] if isinstance(keep, str) else keep
     names = {one_of("each of keep", name, [*job.variables, "all"]) for name in asked}
@@ -90,6 +94,7 @@ def save(
         remedy += "delete the earlier run, which otherwise stays until the new one is whole, "
         sizes.check_disk(needed, folder / REPLACEMENT, remedy)
     recipe = job.recipe | {"keep": kept, "results of the first path": job.fingerprint()}
+    recipe |= extras_recipe or {}
     if (folder / WHOLE_REPLACEMENT).exists():
         with _writing_to(folder):
             place.finish_replacement(folder)

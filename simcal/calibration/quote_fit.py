@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from scipy.optimize import isotonic_regression
 
-import simcal
+from simcal.calibration.solver import Solver
 from simcal.errors import InputError
 from simcal.market.curves import Curve, Market
 from simcal.market.pure import pure_quotes, pure_surface
 from simcal.market.quotes import Quotes
 from simcal.models.base import Model
+from simcal.models.bergomi.model import RoughBergomi
 from simcal.models.family import Family
 from simcal.models.parameters import declared
 
@@ -99,7 +100,7 @@ class QuoteFit:
 
 def fit_quotes(
     quotes: Quotes,
-    model: type[Model],
+    model: type[Model] = RoughBergomi,
     *,
     expiries: Range = None,
     z: Range = None,
@@ -108,8 +109,9 @@ def fit_quotes(
     anchor: bool = True,
     **solver: Any,
 ) -> QuoteFit:
-    """Fit the quotes within `expiries` and `z`. `solver` holds further options of `Solver`.
+    """Fit a scenario model to one day's quotes, as a scenario file does, and return it with its market.
 
+    The quotes are those within `expiries` and `z`, and `solver` holds further options of `Solver`.
     By default that is every expiry near the money, weighted evenly in sqrt(time). Quotes that the caller
     selects weigh the same. Mean reversion is fitted unless it is fixed, or the quotes are too few.
     """
@@ -151,7 +153,7 @@ def fit_quotes(
 def _fit(model: type[Model], solver: dict[str, Any], levels: bool, quotes: Quotes) -> xr.Dataset:
     from simcal.calibration.labelled import fitted_model
 
-    fit = simcal.Solver(model, **solver).calibrate(quotes)
+    fit = Solver(model, **solver).calibrate(quotes)
     return _with_piece_per_expiry(fit, fitted_model(fit), quotes, solver.get("weights")) if levels else fit
 
 
