@@ -1,0 +1,184 @@
+"""The figures of docs/history.md.
+
+    python examples/benchmarks/history.py spx_factors_1996_2012.csv.gz [PART ...] [--scale S]
+
+The file is from cpmendoza/DeepHedging_JIVR, and has the columns date, spot and beta_1 to beta_5 of the
+surface model of Francois, Galarneau-Vincent, Gauthier and Godin (2022). The parts are backtest, moves,
+nodes, contracts, speed and reading. `--scale` multiplies the sample sizes.
+"""
+
+import argparse
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from portfolio_nested import FIGURES, MARGIN_PERIOD, contracts, figures, followed
+from scenarios import MONTHS, ROUGH, sample, seconds
+
+import simcal as sc
+from simcal.report.backtest import backtest_tables, backtest_text
+from simcal.simulation.layout import lay_out
+from simcal.simulation.plan import make_plan
+from simcal.state.scenario_source import ScenarioSource
+
+GRID = sc.Grid([1 / 12, 1 / 6, 0.25, 0.5, 0.75, 1, 1.5, 2, 3, 5], z=np.arange(-6, 5) / 2)
+ATM, ONE_YEAR = GRID.strikes.index(0), GRID.expiries.index(1)
+
+
+def spx_vols(betas, expiries, log_strikes):
+    b1, b2, b3, b4, b5 = betas.T[..., None, None]
+    m, length = -log_strikes / np.sqrt(expiries), np.log(expiries / 5)
+    calls = np.minimum(m, 0)
+    vols = b1 + b2 * np.exp(-2 * np.sqrt(expiries)) + b3 * (np.maximum(m, 0) + np.tanh(calls))
+    return np.maximum(vols - (b4 * np.expm1(-(m**2)) + b5 * np.expm1((3 * calls) ** 3)) * length, 0.01)
+
+
+def spx_history(file, grid=GRID):
+    table, expiries = pd.read_csv(file, parse_dates=["date"]), grid.times[:, None]
+    betas = table.filter(like="beta").to_numpy()
+    vols = spx_vols(betas, expiries, grid.log_strikes(spx_vols(betas, expiries, np.zeros(grid.shape))))
+    variables = {"spot": ("date", table.spot), "implied_vol": (("date", "expiry", "z"), vols)}
+    return xr.Dataset(variables, {"date": table.date, "expiry": grid.times, "z": list(grid.strikes)})
+
+
+def backtest(file, scale):
+    """Fitted to 1996-2004 and tested on 2005-2012."""
+    result = sc.backtest_history(spx_history(file), fit_until="2004-12-31", every=round(5 / scale))
+    print(backtest_text(result))
+    for caption, columns in backtest_tables(result):
+        print(caption, pd.DataFrame(columns).to_string(index=False), sep="\n")
+    rates = 100 * result.rate.stack(method=["scenario", "smile"]).to_pandas()
+    print("Exceeded, %", rates.round(1).to_string(), sep="\n")
+    calm = spx_history(file).sel(date=slice("2005", "2009"))
+    rate = sc.backtest_history(calm, scenarios="historical", smiles="recalibrated").total_rate.item()
+    print(f"Fitted yearly from 2005, and tested on 2007-2009: {rate:.1%}")
+    ours, theirs = result.width.sel(smile="recalibrated").values
+    print("Width over the risk-neutral", (ours / theirs).round(2), f"in sum {ours.sum() / theirs.sum():.2f}")
+
+
+def describe(label, returns, changes):
+    sizes = np.linalg.eigvalsh(np.cov(changes.reshape(len(changes), -1).T))[::-1]
+    print(f"  {label}")
+    print("    deviation, %", (100 * changes[..., ATM].std(axis=0)).round(1))
+    print("    with the spot", np.corrcoef(returns, changes[..., ATM].T)[0, 1:].round(2))
+    print("    components, %", (100 * sizes[:3] / sizes.sum()).round(1))
+
+
+def moves(file, scale):
+    """Fitted to the whole history: moves of log vols, at each expiry of GRID."""
+    history = spx_history(file)
+    world, spots, vols = (
+        sc.Historical.fit(history),
+        np.log(history.spot.values),
+        np.log(history.implied_vol.values),
+    )
+    starts = world.started_from_each(lambda grid: history.implied_vol.values[::40, :, 1:-1])
+    for years, lag in ((14 / 365, 10), (1.0, 252)):
+        print(f"Over {years:.3g} years")
+        describe("history", spots[lag:] - spots[:-lag], vols[lag:] - vols[:-lag])
+        for label, models in (("from the last date", [world]), ("from every 40th date", starts)):
+            returns, changes = [], []
+            for seed, model in enumerate(models):
+                scenario = sc.Scenario(model, [years], seed=seed, grid=GRID)
+                step = next(scenario.steps(sample(scale, 2**15 // len(models))))
+                returns.append(np.log(step.spot / 100))
+                changes.append(np.log(step.implied_vol / scenario.today().implied_vol))
+            describe(label, np.concatenate(returns), np.concatenate(changes))
+    nodes = np.array(
+        [step.implied_vol for step in sc.Scenario(world, [1, 5], grid=GRID).steps(sample(scale, 8192))]
+    )
+    print(f"One-year vols below 12% after five years: {np.mean(nodes[1, :, ONE_YEAR, ATM] < 0.12):.1%}")
+    for label, surfaces in (("nodes", nodes), ("history's own surfaces", history.implied_vol.values)):
+        found = np.any(sc.check_arbitrage(surfaces, GRID), axis=(0, -2, -1))
+        print(f"Arbitrage in {label}: {found.mean():.2%}")
+
+
+def nodes(file, scale):
+    """Microseconds a node with its checked Heston fit, on 60 monthly dates, and the share of unusual fits."""
+    net, grid, paths = sc.DirectNet(sc.Heston), sc.Grid.of("default"), sample(scale, 4096)
+
+    def repaired(scenario):
+        return np.mean(
+            [net.fit(step.implied_vol, grid).status != sc.Status.GOOD for step in scenario.steps(paths)]
+        )
+
+    for model in (sc.Historical.fit(spx_history(file)), ROUGH):
+        scenario = sc.Scenario(model, MONTHS)
+        share = repaired(scenario)
+        alone = seconds(lambda: [step.implied_vol.shape for step in scenario.steps(paths)])  # noqa: B023
+        fitted = seconds(lambda: repaired(scenario))  # noqa: B023
+        per_node = 1e6 / (paths * len(MONTHS))
+        print(f"{model.name}: {alone * per_node:.2f}, fitted {fitted * per_node:.2f}; {share:.2%} not good")
+    status = net.fit(spx_history(file, grid).implied_vol.values, grid).status
+    print("History's own surfaces:", *(f"{np.mean(status == each):.1%} {each.name}" for each in sc.Status))
+
+
+def contract_values(file, scale):
+    """The largest error in % against nested Monte Carlo under each node's Heston fit, on two dates."""
+    trades, dates = contracts(1)[:12], [0.25, 0.75]
+    book = sc.Portfolio(trades, [sc.NettingSet("default", None, sc.Collateral())])
+    scenario = sc.Scenario(
+        {"A": sc.Historical.fit(spx_history(file))}, MONTHS[:12], market=sc.Market(rate=0.03)
+    )
+    plan = make_plan(lay_out(ScenarioSource(scenario), book, sc.DirectNet(sc.Heston), every_date=True))
+    paths, times = (
+        range(10_000, 10_000 + sample(scale, 256)),
+        np.add.outer([0, *dates], [0, MARGIN_PERIOD]).ravel(),
+    )
+    ours, nested = (followed(plan, paths, times, inner) for inner in (0, 4096))
+    errors = 100 * (figures(*ours) / figures(*nested) - 1)
+    worst = np.take_along_axis(errors, np.nan_to_num(abs(errors)).argmax(axis=1)[:, None], 1)[:, 0]
+    table = pd.DataFrame(worst.T, [each.id for each in trades], FIGURES)
+    gaps, sizes = (
+        np.sqrt(np.mean(each[2::2] ** 2, axis=(0, 2))) for each in (ours[0] - nested[0], nested[0])
+    )
+    print(table.assign(**{"values, RMS": 100 * gaps / sizes}).round(1).to_string())
+
+
+def speed(file, scale):
+    """Seconds of processor time for one method over the whole history, weekly."""
+    history = spx_history(file)
+    for scenario in ("historical", "risk-neutral"):
+        options = {"scenarios": scenario, "smiles": "recalibrated"}
+        sc.backtest_history(history.isel(date=slice(600)), **options)
+        start, result = time.process_time(), sc.backtest_history(history, every=round(5 / scale), **options)
+        print(
+            f"{scenario}: {time.process_time() - start:.1f} s for {result.sizes['date']} dates, "
+            f"exceeded {result.total_rate.item():.2%}, at worst {result.rate.max().item():.1%}"
+        )
+
+
+def reading(file, scale):
+    """Milliseconds a date to read 110 strikes: vols by z and by strike, and the prices of calls and puts."""
+    history = spx_history(file).isel(date=slice(sample(scale, 64)))
+    strikes = history.spot.values[:, None, None] * np.exp(GRID.log_strikes(history.implied_vol.values))
+    table = history.assign(strike=history.implied_vol.copy(data=strikes)).to_dataframe().reset_index()
+    for option in ("call", "put"):
+        terms = table.implied_vol, table.spot, table.strike, table.expiry
+        table[f"{option}_price"] = sc.black_price(*terms, option == "call")
+    with tempfile.TemporaryDirectory() as folder:
+        for columns in (
+            ["z", "implied_vol"],
+            ["strike", "implied_vol"],
+            ["strike", "call_price", "put_price"],
+        ):
+            table[["date", "spot", "expiry", *columns]].to_csv(path := Path(folder) / "h.csv", index=False)
+            spent = seconds(lambda: sc.read_history(path), 2)
+            print(*columns, f"{1e3 * spent / history.sizes['date']:.1f}")
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (backtest, moves, nodes, speed, reading)} | {
+        "contracts": contract_values
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file")
+    parser.add_argument("parts", nargs="*", default=list(parts))
+    parser.add_argument("--scale", type=float, default=1)
+    arguments = parser.parse_args()
+    for chosen in arguments.parts:
+        print(parts[chosen].__doc__)
+        parts[chosen](arguments.file, arguments.scale)
