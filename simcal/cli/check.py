@@ -15,6 +15,9 @@ def check(scenario: ScenarioPath) -> None:
     with terminal.telling_of_compilation():
         file = read_scenario(scenario)
         found = faults_of_run(file.scenario, file.portfolio, file.calibrator)
+        if real := file.real_world:
+            more = faults_of_run(real.scenario, real.portfolio, real.calibrator)
+            found += [f"real_world: {each}" for each in more if each not in found]
     Faults(f"{scenario}: {each}" for each in found).refuse()
     for note in file.notes:
         terminal.note(note)

@@ -67,6 +67,11 @@ def test_without_a_model_the_history_is_the_scenario(simcal, files):
     assert "XVA is a price" in simcal("run", "xva.toml", fails=True)
 
 
+def test_check_reads_the_real_world_too(simcal, files):
+    PAST.isel(date=slice(50)).to_dataframe().to_csv("history.csv")
+    assert "too short to fit" in simcal("check", "both.toml", fails=True)
+
+
 @pytest.mark.slow
 def test_the_backtest_goes_from_the_command_to_the_report(simcal, files):
     options = "--fit-until", "2001-12-15", "--every", "3", "--paths", "200"
