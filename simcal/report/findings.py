@@ -25,6 +25,7 @@ MAX_RARE = 0.01  # repaired fits, and exposure that rests on extrapolation
 MAX_EXCESS_BP = 1.0
 MIN_MET = 0.9  # of the quotes; this one asks for attention below
 _FALSE_ALARMS = 0.01  # the chance that noise alone makes any trade seem to drift on a date
+_NAMED_TRADES = 3  # in one check's result
 _DATES, _PATHS = 6, 10_000  # that the table by date shows, and takes its quantiles from
 _FALLBACKS = {
     "previous_fit_nodes": "Nodes valued with their path's previous fit",
@@ -242,15 +243,43 @@ def trade_sizes(exposure: xr.Dataset) -> xr.DataArray:
     return exposed.clip(min=abs(exposure["trade_value"])).max("time")
 
 
-def _drift(exposure: xr.Dataset) -> Check:
-    """Names the trade that drifts furthest beyond what noise and its size allow."""
+def _excess(gaps: xr.DataArray, errors: xr.DataArray, sizes: xr.DataArray) -> xr.DataArray:
+    """Return how far the trades' gaps lie beyond what their noise and their sizes allow."""
     from scipy.special import stdtrit
 
-    sizes, exposure = trade_sizes(exposure), exposure.isel(time=slice(1, None))
     # Among many trades some lie far out by chance. The errors come from a few groups of paths.
-    noise = -stdtrit(SCRAMBLES - 1, _FALSE_ALARMS / (2 * len(sizes))) * exposure["drift_error"].fillna(0)
+    noise = -stdtrit(SCRAMBLES - 1, _FALSE_ALARMS / (2 * len(sizes))) * errors.fillna(0)
     # A nearly worthless option may pay on no path, and then shows no error.
-    excess = abs(exposure["drift"]) - noise - MAX_DRIFT * sizes.clip(min=0.1 * sizes.mean())
+    return abs(gaps) - noise - MAX_DRIFT * sizes.clip(min=0.1 * sizes.mean())
+
+
+def _model_risk(exposure: xr.Dataset) -> Iterator[Check]:
+    """Name the trades that the pricing model values furthest from the scenario model."""
+    gaps, errors, sizes = exposure["day0_gap"], exposure["day0_gap_error"], trade_sizes(exposure)
+    # Only a simulated gap has an error. A vanilla's gap is no part of its value, which is the surface's.
+    if not (simulated := (errors > 0).values).any():
+        return
+    excess = np.where(simulated, _excess(gaps, errors, sizes), -np.inf)
+    count, named = int((excess > 0).sum()), []
+    for row in np.argsort(-excess)[: min(max(count, 1), _NAMED_TRADES)]:
+        gap, value = gaps.values[row], exposure["trade_value"].isel(time=0).values[row]
+        part = f" ({gap / abs(value - gap):+.0%})" if abs(value - gap) > abs(gap) else ""
+        size = amount(gap) if named else with_error(gap, errors.values[row], "+-")
+        named.append(f"{size}{part} on {gaps['trade'].values[row]}")
+    if count > len(named):
+        named.append(f"and {count - len(named):,} more")
+    advice = (
+        "The two models disagree on what vanillas do not settle, such as forward skew, and the trade's XVA "
+        "moves with it. Try a calibrator of the scenario's model."
+    )
+    title = "Day-0 value under the pricing model less that under the scenario model"
+    yield Check(title, "; ".join(named), advice * bool(count))
+
+
+def _drift(exposure: xr.Dataset) -> Check:
+    """Name the trade that drifts furthest beyond what noise and its size allow."""
+    sizes, exposure = trade_sizes(exposure), exposure.isel(time=slice(1, None))
+    excess = _excess(exposure["drift"], exposure["drift_error"], sizes)
     worst = exposure[["drift", "drift_error"]].isel(excess.argmax(excess.dims))
     result = f"{with_error(worst['drift'], worst['drift_error'], '+-')} on {worst['trade'].item()}"
     if count := int((excess > 0).any("time").sum()):
@@ -267,9 +296,10 @@ def _valuation_checks(exposure: xr.Dataset) -> Iterator[Check]:
             "Monte Carlo error of the book's CVA", share(noise), "Use more paths." * (noise > MAX_NOISE)
         )
     yield _drift(exposure)
-    if exposure["day0_gap"].notnull().any():
-        worst = exposure[["day0_gap", "day0_gap_error"]].isel(abs(exposure["day0_gap"]).argmax(["trade"]))
-        result = f"{with_error(worst['day0_gap'], worst['day0_gap_error'], '+-')} on {worst['trade'].item()}"
+    yield from _model_risk(exposure)
+    if (gaps := exposure["day0_gap"].where(exposure["day0_gap_error"] == 0)).notnull().any():
+        gap = gaps.isel(abs(gaps).argmax(["trade"]))
+        result = f"{amount(gap)} on {gap['trade'].item()}"
         yield Check("Largest gap between the pricing model's day-0 value and the surface's", result)
     if "mark_gap" in exposure and (marked := exposure["mark_gap"].notnull()).any():
         shares = abs(exposure["mark_gap"]) / trade_sizes(exposure)
