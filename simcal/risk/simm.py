@@ -166,6 +166,10 @@ class Simm:
         Each is a sum over product classes of sqrt(sum(psi_rs IM_r IM_s)) over risk classes, and IM is the
         sum of the delta, vega and curvature margins. The two differ only in the sign of curvature.
         """
+        if isinstance(sensitivities, str | os.PathLike):
+            raise InputError(
+                f"margin takes sensitivities and not a file: give sc.read_crif({str(sensitivities)!r})"
+            )
         books: dict[str, dict[str, list[Sensitivity]]] = {}
         for each in sensitivities:
             one_of("a SIMM risk type", each.risk_type, RISK_CLASSES)
