@@ -24,6 +24,7 @@ from simcal.risk.measure import Measure
 from simcal.risk.rate_deltas import rate_deltas
 from simcal.risk.simm import TENORS, Simm
 from simcal.state.moves import Move
+from simcal.trades.exemptions import delivers_currency
 
 # A share of the spot, as SIMM asks, and a vol that is well above float32's rounding of a price.
 # examples/benchmarks/portfolio_greeks.py checks both against nested Monte Carlo.
@@ -60,7 +61,7 @@ class Bumps:
     """This bumps underlyings that share no trade together, and gives each trade's change to its own.
 
     Trades add up in *subsets*. The first are the netting sets. A set under SIMM has a second, for its trades
-    that are on no equity, since they are of another product class.
+    that are on no equity, since they are of another product class, and may have a third for exempt trades.
     """
 
     def __init__(self, setup: Setup) -> None:
@@ -68,14 +69,24 @@ class Bumps:
         self._setup, self._names, self._expiries = setup, list(setup.source.markets), setup.source.grid.times
         pairs = setup.source.currencies.pairs.keys()
         on_equity = np.array([bool(set(names) - pairs) for names in book.underlyings])
-        self._subsets, self.subset_count = np.empty(len(book.trades), np.int64), len(portfolio.netting_sets)
+        self._subsets, self._sets = np.empty(len(book.trades), np.int64), len(portfolio.netting_sets)
+        self._set_of = list(range(self._sets))
+        """The netting set of each subset."""
         self.second_subsets: dict[int, int] = {}
         """By the position of each netting set under SIMM."""
         for i, (terms, members) in enumerate(zip(portfolio.netting_sets, portfolio.members, strict=True)):
             self._subsets[members] = i
             if isinstance(terms.initial_margin, Simm):
-                self._subsets[members] = np.where(on_equity[members], i, self.subset_count)
-                self.second_subsets[i], self.subset_count = self.subset_count, self.subset_count + 1
+                self.second_subsets[i] = self._add_subset(i, members[~on_equity[members]].tolist())
+                exempt = [
+                    row
+                    for row in members.tolist()
+                    if delivers_currency(book.trades[row], book.underlyings[row], pairs)
+                    and row not in book.denominations.settled_abroad
+                ]
+                if exempt and terms.initial_margin.exempt_principal:
+                    self._add_subset(i, exempt)
+        self.subset_count = len(self._set_of)
         self._modelled = book.mask(book.modelled)
         on_surface = np.array([each.needs.vols and not each.needs.model for each in book.trades])
         one_vol = np.array(
@@ -91,6 +102,11 @@ class Bumps:
         for row in book.modelled if calibration.calibrator is None else ():
             self._unknown[[self._names.index(name) for name in book.reads[row]], self._subsets[row]] = True
 
+    def _add_subset(self, netting_set: int, rows: list[int]) -> int:
+        self._subsets[rows] = len(self._set_of)
+        self._set_of.append(netting_set)
+        return len(self._set_of) - 1
+
     def _places(self, group: list[str]) -> np.ndarray:
         """Return each trade's place among (underlying, subset), or -1 if it reads none of the `group`."""
         positions = {name: self._names.index(name) for name in group}
@@ -101,8 +117,9 @@ class Bumps:
 
     def by_set(self, greek: np.ndarray) -> np.ndarray:
         """Add up the subsets of each netting set, on the third axis."""
-        found = greek[:, :, : self.subset_count - len(self.second_subsets)].copy()
-        found[:, :, list(self.second_subsets)] += greek[:, :, list(self.second_subsets.values())]
+        found = greek[:, :, : self._sets].copy()
+        for subset in range(self._sets, self.subset_count):
+            found[:, :, self._set_of[subset]] += greek[:, :, subset]
         return found
 
     def by_expiry(self, vega: np.ndarray) -> np.ndarray:

@@ -29,12 +29,17 @@ EQUITY_BUCKETS = (*map(str, range(1, 13)), RESIDUAL)
 _VOLATILITY_INDICES = "12"  # the equity bucket that has no curvature
 RISK_CLASSES = {
     "Risk_IRCurve": "InterestRate",
+    "Risk_XCcyBasis": "InterestRate",
     "Risk_IRVol": "InterestRate",
     "Risk_FX": "FX",
     "Risk_FXVol": "FX",
     "Risk_Equity": "Equity",
     "Risk_EquityVol": "Equity",
 }
+_BASIS = ("basis", "")  # the name of a currency's one cross-currency basis factor
+_ACCRUAL_PER_YEAR = {"ACT/360": DAYS_PER_YEAR / 360, "ACT/365": 1.0}
+_QUOTED_ACT_365 = "AUD CAD CNY GBP HKD ILS INR JPY KRW MYR NOK NZD PLN SGD THB TWD ZAR".split()  # noqa: SIM905
+"""The currencies whose overnight swaps are quoted on ACT/365. The others' are taken to be on ACT/360."""
 _VOL_PER_WEIGHT = _MARGIN_PERIOD**-0.5 / NormalDist().inv_cdf(0.99)
 _LAMBDA = NormalDist().inv_cdf(0.995) ** 2 - 1
 _FX_VEGA_BUCKETS = {"11": "1", "12": "2", "13": "3", "22": "4", "23": "5", "33": "6"}
@@ -43,8 +48,8 @@ _FX_VEGA_BUCKETS = {"11": "1", "12": "2", "13": "3", "22": "4", "23": "5", "33":
 class Sensitivity(NamedTuple):
     """One row of a CRIF file. `amount` is a number or an array over nodes, in the margin's currency.
 
-    It is per basis point for Risk_IRCurve, per 1% for Risk_FX and Risk_Equity, per vol point for their vols,
-    and vega x vol for Risk_IRVol.
+    It is per basis point for Risk_IRCurve and Risk_XCcyBasis, per 1% for Risk_FX and Risk_Equity, per vol
+    point for their vols, and vega x vol for Risk_IRVol.
     """
 
     product_class: str
@@ -72,6 +77,10 @@ class Simm:
 
     `buckets` maps each equity underlying to its SIMM bucket (1 to 12, or "Residual"). `usd` is the value of
     one US dollar in the margin's `currency`: it converts the concentration thresholds.
+
+    In a run, each side posts only what lies above `threshold`, which is in the collateral's currency. With
+    `exempt_principal`, FX forwards that deliver and swaps' exchanges of principal do not count. `day_counts`
+    maps currencies to "ACT/360" or "ACT/365", where their swaps are not quoted as usual.
     """
 
     def __init__(
@@ -82,7 +91,20 @@ class Simm:
         currency: str = "USD",
         usd: float | None = None,
         version: str | None = None,
+        threshold: float = 0.0,
+        exempt_principal: bool = True,
+        day_counts: Mapping[str, str] | None = None,
     ) -> None:
+        self.threshold = number("the initial margin's threshold", threshold, 0)
+        self.exempt_principal = bool(one_of("exempt_principal", exempt_principal, (True, False)))
+        if not isinstance(day_counts or {}, Mapping):
+            raise InputError(
+                f"day_counts must be by currency, as in {{'USD': 'ACT/360'}}, not {day_counts!r}"
+            )
+        self.day_counts = {
+            str(name).upper(): one_of(f"the day count of {name}", str(each).upper(), _ACCRUAL_PER_YEAR)
+            for name, each in (day_counts or {}).items()
+        }
         self.parameters, self.currency = SimmParameters.read(calibration_file, version), currency
         if usd is None and currency != "USD":
             raise InputError(
@@ -99,7 +121,8 @@ class Simm:
     def describe(self) -> dict[str, Any]:
         """For a run's recipe, which must not hold the licensed parameters themselves."""
         digest = hashlib.sha256(repr(self.parameters).encode()).hexdigest()[:16]
-        return {"parameters": digest, "buckets": self.buckets, "currency": self.currency, "usd": self.usd}
+        options = ("buckets", "currency", "usd", "threshold", "exempt_principal", "day_counts")
+        return {"parameters": digest} | {name: getattr(self, name) for name in options}
 
     def __repr__(self) -> str:
         return f"Simm({self.describe()})"
@@ -154,11 +177,23 @@ class Simm:
             self.parameters.group("InterestRate/RiskWeights", currency),
             _by_par_rates(zero_deltas, bonds),
         )
+        size = self._basis_point(currency)
         return [
-            Sensitivity(product_class, "Risk_IRCurve", currency, bucket, tenor, "OIS", 1e-4 * amount)
+            Sensitivity(product_class, "Risk_IRCurve", currency, bucket, tenor, "OIS", size * amount)
             for tenor, amount in zip(TENORS, amounts, strict=True)
             if amount.any()
         ]
+
+    def basis_sensitivity(self, currency: str, delta: np.ndarray) -> Sensitivity:
+        """The row for a `delta` by the spread of a currency's basis swaps against the US dollar."""
+        return Sensitivity(
+            "RatesFX", "Risk_XCcyBasis", currency, "", "", "", self._basis_point(currency) * delta
+        )
+
+    def _basis_point(self, currency: str) -> float:
+        """Return what a basis point of a quoted rate is in a rate on Actual/365."""
+        usual = "ACT/365" if currency in _QUOTED_ACT_365 else "ACT/360"
+        return 1e-4 * _ACCRUAL_PER_YEAR[self.day_counts.get(currency, usual)]
 
     def margin(self, sensitivities: Iterable[Sensitivity]) -> tuple[Any, Any]:
         """The margin that we receive and the margin that we post, each shaped like the amounts.
@@ -173,7 +208,8 @@ class Simm:
         books: dict[str, dict[str, list[Sensitivity]]] = {}
         for each in sensitivities:
             one_of("a SIMM risk type", each.risk_type, RISK_CLASSES)
-            books.setdefault(each.product_class, {}).setdefault(each.risk_type, []).append(each)
+            margined_as = "Risk_IRCurve" if each.risk_type == "Risk_XCcyBasis" else each.risk_type
+            books.setdefault(each.product_class, {}).setdefault(margined_as, []).append(each)
         totals: list[Any] = [0.0, 0.0]
         for book in books.values():
             sides: tuple[dict[str, Any], ...] = {}, {}
@@ -209,6 +245,8 @@ class Simm:
         """Vega risk is HVR x sigma x vega, and curvature is 0.5 min(1, 14 days / expiry) sigma x vega."""
         given, weights, qualifier = self.parameters, f"{kind}/RiskWeights", row.qualifier
         amount, tenor = floats(f"the amount of {qualifier}", row.amount), row.label1.lower()
+        if row.risk_type == "Risk_XCcyBasis":
+            return _Factor(qualifier, _BASIS, amount, given(f"{weights}/XCcyBasis"), 0.0)
         if is_vol or kind == "InterestRate":
             one_of(f"the tenor of {row.risk_type} {qualifier}", tenor, TENORS)
         if kind == "InterestRate":
@@ -249,6 +287,8 @@ class Simm:
     def _rho(self, kind: str, is_vol: bool, bucket: str, first: Any, second: Any) -> float:
         """The correlation of two factors in one bucket."""
         given, within = self.parameters, f"{kind}/Correlations/IntraBucket/Correlation"
+        if _BASIS in (first, second):
+            return given("InterestRate/Correlations/XCcyBasis")
         if kind == "InterestRate":
             tenors = 1.0 if first[0] == second[0] else given(within, "", first[0], second[0])
             return tenors if first[1] == second[1] else tenors * given(f"{kind}/Correlations/SubCurves")
@@ -270,17 +310,18 @@ class Simm:
         """WS = weight x risk x CR, K = sqrt(sum(rho f WS WS)), and the margin is that of `_across`.
 
         f is the ratio of the lesser CR to the greater. Rates have one CR a currency, so f is between buckets.
+        The cross-currency basis neither adds to it nor is scaled by it.
         """
         by_currency: dict[str, Any] = {}
 
         def within(bucket: str, factors: dict[Any, _Factor]) -> tuple[Any, Any]:
             if kind == "InterestRate":
-                net = sum(factor.risk for factor in factors.values())
+                net = sum(factor.risk for name, factor in factors.items() if name != _BASIS)
                 by_currency[bucket] = self._concentration(kind, is_vol, bucket, bucket, net)
                 cr = dict.fromkeys(factors, by_currency[bucket])
             else:
                 cr = {n: self._concentration(kind, is_vol, n[0], bucket, f.risk) for n, f in factors.items()}
-            ws = {name: factor.weight * factor.risk * cr[name] for name, factor in factors.items()}
+            ws = {n: f.weight * f.risk * (1.0 if n == _BASIS else cr[n]) for n, f in factors.items()}
             k = _norm(ws, lambda a, b: self._rho(kind, is_vol, bucket, a, b) * _ratio(cr[a], cr[b]))
             return k, sum(ws.values())
 

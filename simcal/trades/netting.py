@@ -91,12 +91,17 @@ class Funding:
 
 @dataclass(frozen=True)
 class VarMargin:
-    """Initial margin that covers this `quantile` of a netting set's change over the margin period."""
+    """Initial margin that covers this `quantile` of a netting set's change over the margin period.
+
+    Each side posts only what lies above `threshold`, which is in the collateral's currency.
+    """
 
     quantile: float = 0.99
+    threshold: float = 0.0
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "quantile", number("quantile (0.99 is 99%)", self.quantile, 0.5, 0.999))
+        object.__setattr__(self, "threshold", number("the initial margin's threshold", self.threshold, 0))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -192,10 +192,7 @@ class Legs(Scheduled):
         accruals = _accruals(starts, ends, day_count, today)
         coupons = accruals * self.by_date(prefix + ("fixed_rate" if fixed else "spread"), ends.tolist())
         found: list[Cash | Growth] = [Cash(currency, paid, notionals * coupons)]
-        if (exchange := getattr(self, "exchange", "none")) != "none":
-            found.append(Cash(currency, paid, -np.diff(notionals, append=0)))
-        if exchange == "both":
-            found.append(Cash(currency, starts[:1], -notionals[:1]))
+        found += self._exchanges(currency, notional, fixings)
         if fixed:
             return found
         index = getattr(self, prefix + "floating")
@@ -204,6 +201,15 @@ class Legs(Scheduled):
         known = ends[begun] if index == "term" else np.minimum(ends[begun], 0)
         so_far = 1 + rates * _accruals(starts[begun], known, day_count, today)
         return found + _growing(Growth(currency, index, starts, ends, paid, notionals), begun, so_far, known)
+
+    def _exchanges(self, currency: str | None, notional: float, fixings: Any = None) -> list[Cash]:
+        """Return one leg's exchanges of principal."""
+        if (exchange := getattr(self, "exchange", "none")) == "none":
+            return []
+        starts, ends, shares = self._periods(fixings)
+        paid, notionals = ends + self.payment_lag_days / DAYS_PER_YEAR, notional * shares
+        lent = [Cash(currency, starts[:1], -notionals[:1])] * (exchange == "both")
+        return [Cash(currency, paid, -np.diff(notionals, append=0)), *lent]
 
     def _one_leg(self, today: datetime.date | None, notional: float, prefix: str = "", **terms: Any) -> Any:
         """Fixed if it has a fixed rate, and floating otherwise."""
@@ -319,6 +325,11 @@ class CrossCurrencySwap(Legs):
         terms = {"fixings": self.foreign_fixings, "day_count": self.foreign_day_count}
         foreign = self._one_leg(today, self.quantity / self.fx_rate, "foreign_", **terms)
         return self._one_leg(today, -self.quantity) + foreign
+
+    def principal(self) -> list[Cash]:
+        """Return the exchanges of principal that are among the `legs`."""
+        foreign = self._exchanges(self.foreign, self.quantity / self.fx_rate, self.foreign_fixings)
+        return self._exchanges(self.currency, -self.quantity) + foreign
 
 
 @dataclass(frozen=True, kw_only=True)

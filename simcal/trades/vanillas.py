@@ -19,9 +19,13 @@ _OPTION_FACTORS = {"call": {"spot": 0.5, "gamma": 0.5}, "put": {"spot": -0.5, "g
 
 @dataclass(frozen=True, kw_only=True)
 class Forward(Trade):
-    """Pays spot - strike."""
+    """Pays spot - strike. On an FX rate it delivers the currencies, unless it is `cash_settled`.
+
+    That changes no value, but a forward that delivers is exempt from SIMM.
+    """
 
     strike: float
+    cash_settled: bool = False
     needs_vols = False
     formula = "forward"
     in_foreign_currency = "converted"
@@ -33,6 +37,7 @@ class Forward(Trade):
 
     def _check(self) -> None:
         self._number("strike", 0, 10 if self.basket else np.inf)
+        self._flag("cash_settled")
 
     def terms(self, c: Script) -> None:
         c.pay(c.expiry, c.level(c.expiry) - self.strike)

@@ -114,6 +114,7 @@ def random_rows(nodes):
             add(product, "Risk_FX", currency)
             add(product, "Risk_IRCurve", currency, bucket, ["1m", "2y", "30y"], "OIS")
             add(product, "Risk_IRCurve", currency, bucket, ["2y", "10y"], "Libor3m")
+            add(product, "Risk_XCcyBasis", currency)
             add(product, "Risk_IRVol", currency, "", ["6m", "10y"], size=100)
         for pair in ("EURUSD", "BRLUSD", "JPYTHB", "BRLTHB"):
             add(product, "Risk_FXVol", pair, "", ["1m", "1y"])
@@ -185,21 +186,28 @@ def test_a_runs_margin_for_equity_fx_and_rates_is_ores_on_day_0_and_at_nodes(fil
     equity, rest = ({row[1:3] for row in rows if row[0] == each} for each in ("Equity", "RatesFX"))
     both = {("Risk_IRCurve", "EUR"), ("Risk_FX", "EUR"), ("Risk_FX", "USD")}
     assert equity == both | {("Risk_Equity", "A"), ("Risk_EquityVol", "A")}
-    assert rest == both | {("Risk_IRCurve", "USD"), ("Risk_FXVol", "EURUSD")}
+    assert rest == both | {("Risk_IRCurve", "USD"), ("Risk_FXVol", "EURUSD"), ("Risk_XCcyBasis", "EUR")}
 
 
-def test_a_par_swaps_crif_is_its_annuity_at_its_own_tenor(file):
+@pytest.mark.parametrize(
+    ("currency", "day_counts", "days"),
+    [("USD", None, 360), ("JPY", None, 365), ("USD", {"usd": "act/365"}, 365)],
+)
+def test_a_par_swaps_crif_is_its_annuity_at_its_own_tenor(file, currency, day_counts, days):
     bonds = np.exp(-0.03 * np.arange(1, 11))
-    par = (1 - bonds[-1]) / bonds.sum()
-    swap = sc.Swap("swap", expiry=10, fixings=10, fixed_rate=par, floating="overnight", quantity=1e6)
-    simm = sc.Simm(file)
+    annuity = bonds.sum() * 365 / days
+    terms = {"fixed_rate": (1 - bonds[-1]) / annuity, "floating": "overnight", "day_count": f"ACT/{days}"}
+    swap = sc.Swap("swap", expiry=10, fixings=10, quantity=1e6, **terms)
+    simm = sc.Simm(file, currency=currency, usd=1, day_counts=day_counts)
     book = sc.Portfolio([swap], [sc.NettingSet("default", None, sc.Collateral(initial_margin=simm))])
     scenario = sc.Scenario(sc.Heston(0.04, 1, 0.04, 0, 0), [1], market=sc.Market(rate=0.03))
     margins = sc.write_day0_crif(sc.Valuation(book, scenario), file.with_name("crif.csv"))
     amounts = pd.read_csv(file.with_name("crif.csv")).set_index("Label1")["Amount"]
-    np.testing.assert_allclose(amounts, 100 * bonds.sum() * (amounts.index == "10y"), atol=1e-6)
-    weight = simm.parameters("InterestRate/RiskWeights/Delta/Weight", "1", "10y")
-    np.testing.assert_allclose(margins["default"], weight * 100 * bonds.sum())
+    np.testing.assert_allclose(amounts, 100 * annuity * (amounts.index == "10y"), atol=1e-6)
+    weight = simm.parameters(
+        "InterestRate/RiskWeights/Delta/Weight", "2" if currency == "JPY" else "1", "10y"
+    )
+    np.testing.assert_allclose(margins["default"], weight * 100 * annuity)
 
 
 def test_one_delta_is_its_risk_weight_times_its_concentration(file):
@@ -260,7 +268,7 @@ def test_a_runs_margin_and_crif_are_those_of_black_scholes_greeks(file):
     given = sc.read_scenario(path)
     margins = sc.write_day0_crif(sc.Valuation(given.portfolio, given.scenario), path.with_name("crif.csv"))
     amounts = pd.read_csv(path.with_name("crif.csv")).groupby("RiskType")["Amount"].sum()
-    exact = 1000 * norm.cdf(0.1), 1000 * norm.pdf(0.1), 10 * norm.cdf(-0.1)
+    exact = 1000 * norm.cdf(0.1), 1000 * norm.pdf(0.1), 10 * norm.cdf(-0.1) * 365 / 360
     np.testing.assert_allclose(amounts, exact, rtol=0.005)
     run = given.simulate()[["initial_margin", "mva"]].compute()
     assert run.initial_margin[0, 0] == pytest.approx(margins["default"][0])

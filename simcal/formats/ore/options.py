@@ -99,6 +99,10 @@ def _is_european(booking: Booking) -> None:
     booking.data.accept("OptionData/PayOffAtExpiry", True, False)  # it matters only with early exercise
 
 
+def _is_cash_settled(booking: Booking) -> bool:
+    return booking.data.choice("Settlement", {"Physical": False, "Cash": True}, "Physical")
+
+
 def forward(booking: Booking) -> None:
     data, exchange = booking.data, _exchange(booking)
     is_fx = exchange.underlying.foreign is not None
@@ -118,7 +122,8 @@ def forward(booking: Booking) -> None:
         paid_in = currency_of(data, "SettlementData/Currency", data.text("SoldCurrency"))
         if paid_in not in (exchange.currency, exchange.underlying.foreign):
             raise InputError(f"it settles in {paid_in}, which is neither of its currencies")
-        if data.choice("Settlement", {"Physical": True, "Cash": False}, "Physical"):
+        fields["cash_settled"] = _is_cash_settled(booking)
+        if not fields["cash_settled"]:
             expiry = paid
         elif paid > expiry:
             fields["currency"] = paid_in
@@ -129,15 +134,16 @@ def forward(booking: Booking) -> None:
 
 
 def fx_swap(booking: Booking) -> None:
-    data = booking.data
-    data.accept("Settlement", "Physical", "Cash")
+    data, settlement = booking.data, {"cash_settled": _is_cash_settled(booking)}
     currencies = currency_of(data, "NearBoughtCurrency"), currency_of(data, "NearSoldCurrency")
     for leg, (bought, sold) in (("Far", currencies[::-1]), ("Near", currencies)):
         amounts = data.positive(f"{leg}BoughtAmount"), data.positive(f"{leg}SoldAmount")
         exchange, day = _currency_exchange(booking, bought, sold, amounts), data.date(f"{leg}Date")
         if leg == "Far" or not booking.is_past(day):
             quantity = -exchange.quantity if exchange.underlying.inverted else exchange.quantity
-            booking.add(Forward, leg.lower(), expiry=day, **exchange.fields | {"quantity": quantity})
+            booking.add(
+                Forward, leg.lower(), expiry=day, **exchange.fields | settlement | {"quantity": quantity}
+            )
 
 
 def vanilla(booking: Booking) -> None:

@@ -235,12 +235,15 @@ def _initial_margin(table: Any, folder: Path) -> Any:
     """SIMM if the table names a calibration file, and otherwise a quantile."""
     if "simm" not in lowered(table):
         return built(simcal.VarMargin, table, folder)
-    options = lowered(table, ("simm", "buckets", "currency", "usd", "version"))
+    further = "threshold", "exempt_principal", "day_counts"
+    options = lowered(table, ("simm", "buckets", "currency", "usd", "version", *further))
     if not isinstance(options.get("buckets", {}), dict):
         raise InputError("buckets must be a table by underlying, as in { SPX = 11 }")
     options |= {name: str(options[name]) for name in options.keys() & {"simm", "currency", "version"}}
     file = file_in(folder, options.pop("simm"))
-    return simcal.Simm(file, **options | {"usd": numbers(options.get("usd"))})
+    return simcal.Simm(
+        file, **options | {name: numbers(options[name]) for name in options.keys() & {"usd", "threshold"}}
+    )
 
 
 def rate_model(table: Any, rate: Curve, folder: Path) -> HullWhite:

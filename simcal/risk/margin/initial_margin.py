@@ -10,21 +10,27 @@ from dataclasses import dataclass
 import numpy as np
 
 from simcal.errors import InputError
+from simcal.lazy import lazy
 from simcal.pricing.date import Date
 from simcal.pricing.regression.batches import Wants
 from simcal.pricing.setup import Setup
 from simcal.risk.exposure.netting import Netting
-from simcal.risk.greeks import Bumps
+from simcal.risk.greeks import SPOT_BUMP, Bumps
+from simcal.risk.margin.currency_swaps import Payments, by_currency
 from simcal.risk.margin.revaluation import CHANGES, PeriodMargin, joint_bytes
 from simcal.risk.measure import Measure
 from simcal.risk.rate_deltas import RATE_TENORS
 from simcal.risk.simm import Sensitivity, Simm
 from simcal.scenarios.timeline import SAME_TIME
+from simcal.trades.exemptions import currency_swap_legs
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class InitialMargin(Measure):
-    """It gives "initial_margin" (received or posted, netting set, path), not discounted, once `drawn`."""
+    """It gives "initial_margin" (received or posted, netting set, path), not discounted, once `drawn`.
+
+    That is what is exchanged, which is the part above the threshold.
+    """
 
     setup: Setup
     netting: Netting
@@ -101,7 +107,27 @@ class InitialMargin(Measure):
             found[0, i], found[1, i] = sets[i].initial_margin.margin(rows)
         for period in self.periods:
             period.add_margins(date, self._due(date.time), found)
+        self._take_thresholds(date, found)
         return {"initial_margin": found}
+
+    def _take_thresholds(self, date: Date, margins: np.ndarray) -> None:
+        sets = self.setup.book.portfolio.netting_sets
+        for i in (i for i in self.positions if sets[i].initial_margin.threshold):
+            collateral = sets[i].collateral
+            threshold = sets[i].initial_margin.threshold * date.market.fx(collateral and collateral.currency)
+            margins[:, i] = np.maximum(margins[:, i] - threshold, 0)
+
+    @lazy
+    def _currency_swaps(self) -> dict[int, tuple[dict[str | None, Payments], dict[str | None, Payments]]]:
+        """By SIMM set and currency: its cross-currency swaps' payments that count, and the exempt ones."""
+        portfolio, found = self.setup.book.portfolio, {}
+        for i in self._sets(simm=True):
+            trades = (portfolio.trades[row] for row in portfolio.members[i])
+            legs, principal = currency_swap_legs(trades, self.setup.source.date)
+            exempt = principal if portfolio.netting_sets[i].initial_margin.exempt_principal else []
+            counted = [*legs, *(each._replace(amounts=-each.amounts) for each in exempt)]
+            found[i] = by_currency(counted), by_currency(exempt)
+        return found
 
     def simm_rows(self, date: Date) -> dict[int, list[Sensitivity]]:
         """Return the sensitivities of each netting set under SIMM that is due, by its position."""
@@ -117,16 +143,36 @@ class InitialMargin(Measure):
         found, columns = {}, {name: i for i, name in enumerate(self.setup.source.markets)}
         for i in due:
             simm, rows = self.setup.book.portfolio.netting_sets[i].initial_margin, []
-            for product, subset in (("Equity", i), ("RatesFX", bumps.second_subsets[i])):
+            (counted, exempt), second = self._currency_swaps[i], bumps.second_subsets[i]
+            for product, subset, left_out in (("Equity", i, {}), ("RatesFX", second, exempt)):
+                exempt_spot, exempt_rates = _deltas(date, left_out)
                 for name in self.positions[i]:
                     at, pair = columns[name], "".join(map(str, currencies.pairs.get(name, ())))
                     cash_delta, own = date.underlying(name).spot * delta[:, at, subset], vega[:, at, subset]
+                    cash_delta = cash_delta - exempt_spot.get(name, 0.0)
                     rows += simm.sensitivities(name, cash_delta, own, bumps.vega_times, pair, product)
                 for at, currency in enumerate(currencies):
-                    deltas, bonds = rate_delta[:, at, subset], functools.partial(_bonds, date, currency)
+                    deltas = rate_delta[:, at, subset] - exempt_rates.get(currency, 0.0)
+                    bonds = functools.partial(_bonds, date, currency)
                     rows += simm.rate_sensitivities(currency or simm.currency, deltas, bonds, product)
+            for currency, payments in counted.items():
+                if currency and currency != "USD":  # each basis is quoted against the dollar
+                    rows.append(simm.basis_sensitivity(currency, payments.basis_delta(date.market)))
             found[i] = [row for row in rows if row.amount.any()]
         return found
+
+
+def _deltas(
+    date: Date, payments: dict[str | None, Payments]
+) -> tuple[dict[str, np.ndarray], dict[str | None, np.ndarray]]:
+    """Return the cash deltas of known `payments` by FX rate, as `Bumps` finds them, and their rate deltas."""
+    by_spot, by_rate = dict[str, np.ndarray](), {}
+    for currency, each in payments.items():
+        value, by_rate[currency] = each.value_and_deltas(date.market)
+        for pair, power in date.market.currencies[currency].route:
+            slope = ((1 + SPOT_BUMP) ** power - (1 - SPOT_BUMP) ** power) / (2 * SPOT_BUMP)
+            by_spot[pair] = by_spot.get(pair, 0.0) + slope * value
+    return by_spot, by_rate
 
 
 def _bonds(date: Date, currency: str | None, years: np.ndarray) -> np.ndarray:
