@@ -16,7 +16,10 @@ FIT_OPTIONS = ("curve", "weights", "fixed", "bounds")
 
 
 class Status(enum.IntEnum):
+    """These codes say how each surface's fit was found. A run holds them in its variable `status`."""
+
     NOT_COMPUTED = 0
+    """Nothing was written."""
     GOOD = 1
     """The calibrator's own answer, accepted."""
     REPAIRED = 2
@@ -38,6 +41,8 @@ STATUS_ATTRS = {
 
 
 class Fit(NamedTuple):
+    """This is a calibrator's answer, with one row for each surface that it was given."""
+
     params: np.ndarray
     """Float64 (surface, parameter), in the order of the family's names."""
     fit_error: np.ndarray
