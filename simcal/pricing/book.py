@@ -47,6 +47,7 @@ class Book:
         self.underlyings = list(map(self._names_of, self.trades))
         """These include a composite's FX rates."""
         self.valued = [row for row, trade in enumerate(self.trades) if trade.id not in unvalued]
+        self.unvalued = np.flatnonzero(~self.mask(self.valued))
         self.credit_underlyings: dict[Credit, str] = {}
         """The underlying of each counterparty with wrong-way risk."""
         for terms in self.portfolio.netting_sets:

@@ -252,6 +252,8 @@ class Date:
             sheet.values *= discount(move.later.time)
             for row, time, amount in flows:
                 sheet.values[row] += discount(time) * amount
+        unvalued = valuers.setup.book.unvalued
+        sheet.values[unvalued] = self.sheet.values[unvalued]  # nothing tells how these move
         return sheet.values
 
     def vega_horizons(self, move: Move, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

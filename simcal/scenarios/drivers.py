@@ -13,6 +13,7 @@ import numpy as np
 from simcal.kernels.jit import kernel
 from simcal.kernels.random import fill_tile, normals
 from simcal.kernels.simd import LANES, Cell, Pack, View, blank_rows, lanewise, padded, span, when
+from simcal.lazy import lazy
 from simcal.scenarios import sobol
 
 _FINEST = 1 / 2000  # years; the longest cell of a step's bridge
@@ -58,7 +59,7 @@ class Drivers:
         self._seed, self._mixing, self._lengths = seed, mixing.astype(np.float32), np.diff(times)
         self._needs = [np.flatnonzero(row)[-1] + 1 for row in abs(self._mixing).sum(axis=0)]
         self._chosen: dict[tuple[int, ...], np.ndarray] = {}
-        self._moves = sobol.principal_moves(times[knots]) if len(knots) else np.empty((0, 0), np.float32)
+        self._knot_times = times[knots]
         steps = np.arange(len(self._lengths))
         interval = np.searchsorted(knots, steps, "right")
         left = np.append(times[knots], np.inf)[interval] - times[:-1]
@@ -67,9 +68,16 @@ class Drivers:
         columns = [starts, roots / left, np.sqrt(np.maximum(1 - self._lengths / left, 0)), roots]
         self._table = np.column_stack(columns).astype(np.float32)
 
-    def start(self, paths: range) -> Noise:
+    @lazy
+    def _moves(self) -> np.ndarray:
+        knots = self._knot_times
+        return sobol.principal_moves(knots) if len(knots) else np.empty((0, 0), np.float32)
+
+    def start(self, paths: range, skeletons: np.ndarray | None = None) -> Noise:
+        """Start some paths. `skeletons` stand in for those of `sobol.skeletons`, and are not copied."""
         motions = 2 * self._mixing.shape[2]
-        skeletons = sobol.skeletons(self._seed, paths, motions, self._moves)
+        if skeletons is None:
+            skeletons = sobol.skeletons(self._seed, paths, motions, self._moves)
         return Noise(paths, skeletons, np.zeros((len(skeletons), motions, LANES), np.float32))
 
     def _weights(self, rows: list[int]) -> np.ndarray:

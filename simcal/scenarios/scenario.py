@@ -137,7 +137,7 @@ class Scenario:
             for name, each in self.markets.items()
             if each.surface
         }
-        self._walks: dict[int, Walk] = {}
+        self._walks: dict[tuple[int, bool], Walk] = {}
 
     def varied(self, **changes: Any) -> Scenario:
         """With some arguments changed. It keeps the drivers' matrices, unless a correlation is among them.
@@ -170,23 +170,23 @@ class Scenario:
         models = ", ".join(f"{name}: {model}" for name, model in self.models.items())
         return f"Scenario({models}; {len(self.times)} dates to {self.times[-1]:g} years; seed {self.seed})"
 
-    def _walk(self, until: float) -> Walk:
-        """On the scenario's steps, continued past the last date as far as is needed."""
+    def _walk(self, until: float, pinned: bool = False) -> Walk:
+        """On the scenario's steps, continued as far as is needed. If `pinned`, each date is a knot."""
         more = timeline.years_beyond(self.step_times, until)
-        if more not in self._walks:
+        if (more, pinned) not in self._walks:
             times = timeline.continued(self.step_times, more, self.steps_per_year)
             processes: dict[Any, Any] = {
                 n: branch(p, 0, times) if more else p for n, p in self.processes.items()
             }
             processes |= {rate: RateProcess(model, times) for rate, model in self.economy.models.items()}
-            self._walks[more] = Walk(
+            self._walks[more, pinned] = Walk(
                 {key: processes[key] for key in self.economy.keys},
                 self.mixing,
                 self.seed,
-                sobol.knot_steps(self.step_times, self.times),
+                times.searchsorted(self.times) if pinned else sobol.knot_steps(self.step_times, self.times),
                 self.economy.drifts(self.processes),
             )
-        return self._walks[more]
+        return self._walks[more, pinned]
 
     def today(self, paths: int | range = 1) -> Step:
         """Day 0, with index -1."""
@@ -210,12 +210,30 @@ class Scenario:
             raise InputError("names must hold at least one underlying")
         return self._steps(path_range(paths), self.times_with(at), chosen, 0)
 
-    def _steps(self, paths: range, times: np.ndarray, names: tuple[str, ...], first: int) -> Iterator[Step]:
-        walk, economy, base = self._walk(times[-1]), self.economy, Rate(self.currencies.base)
+    def pinned_steps(
+        self, paths: range, at: np.ndarray, names: tuple[str, ...], skeletons: np.ndarray
+    ) -> Iterator[Step]:
+        """Yield what `steps` does, but with given moves of the independent motions from date to date.
+
+        The dates must be after day 0. `skeletons` are shaped as `sobol.skeletons` gives them. The moves to a
+        date are not read before a step that lies after the date before, so they may be filled in late.
+        """
+        return self._steps(paths, self.times_with(at), names, 0, skeletons)
+
+    def _steps(
+        self,
+        paths: range,
+        times: np.ndarray,
+        names: tuple[str, ...],
+        first: int,
+        skeletons: np.ndarray | None = None,
+    ) -> Iterator[Step]:
+        walk = self._walk(times[-1], pinned=skeletons is not None)
+        economy, base = self.economy, Rate(self.currencies.base)
         steps, fractions = timeline.locate(walk.times, times)
         discounts, markets = np.exp(-self._rate.integral(times)).tolist(), self.markets
         means = {n: (markets[n].pure.expected_spot(times), markets[n].dividends_ahead(times)) for n in names}
-        previous, before = walk.start(paths, economy.needed([*names, *economy.models])), 0.0
+        previous, before = walk.start(paths, economy.needed([*names, *economy.models]), skeletons), 0.0
         for i, (time, step) in enumerate(zip(times.tolist(), steps.tolist(), strict=True)):
             position = walk.moved(previous, step)
             processes, states = (

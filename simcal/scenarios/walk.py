@@ -61,9 +61,9 @@ class Walk:
         self._drivers, self._drifts = Drivers(seed, mixing, self.times, knots), drifts
         self._rows = {key: row for row, key in enumerate(processes)}
 
-    def start(self, paths: range, keys: Iterable[Any]) -> Position:
+    def start(self, paths: range, keys: Iterable[Any], skeletons: np.ndarray | None = None) -> Position:
         states = {key: self.processes[key].start(padded(len(paths)) // LANES) for key in keys}
-        return Position(0, states, self._drivers.start(paths))
+        return Position(0, states, self._drivers.start(paths, skeletons))
 
     def _take(
         self,

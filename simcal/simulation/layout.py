@@ -68,11 +68,13 @@ def lay_out(
     *,
     unvalued: Collection[str] = (),
     every_date: bool = False,
+    knows_flows: bool = True,
 ) -> Layout:
     """Check a run's inputs, choose its dates, and fit day 0.
 
     The trades with the ids `unvalued` only give the book its dates. Without `every_date`, a contract is not
-    valued on close-out dates that only other netting sets have, which saves their regressions.
+    valued on close-out dates that only other netting sets have, which saves their regressions. Without
+    `knows_flows`, some payments will not be told, so exposure between two dates is their average.
     """
     if not isinstance(measures, Sequence):
         raise InputError(f"measures must be a list, not {measures!r}")
@@ -87,7 +89,7 @@ def lay_out(
         )
     if source.outputs[-1] <= SAME_TIME:
         raise InputError("a portfolio needs an output date after day 0")
-    netting = _netting(source, book)
+    netting = _netting(source, book, knows_flows)
     _check_xva(source, book)
     swaps = [(each.id, each.end) for each in book.trades if each.needs.bonds]
     longest = max(swaps, key=lambda each: each[1], default=None)
@@ -106,7 +108,7 @@ def _date_roles(netting: Netting, every_date: bool, rows: np.ndarray) -> np.ndar
     return np.where((roles == DateRole.OTHER_SET) & every_date, DateRole.ADDED, roles)
 
 
-def _netting(source: Source, book: Book) -> Netting:
+def _netting(source: Source, book: Book, knows_flows: bool) -> Netting:
     """Choose the default dates of all netting sets, and each set's own. ORE's sums need no further ones."""
     portfolio, own = book.portfolio, []
     shared = outputs = Timeline.of_outputs(source.outputs).dates
@@ -124,7 +126,14 @@ def _netting(source: Source, book: Book) -> Netting:
         ]
     discounts = book.base_market.discount(shared)
     return Netting(
-        portfolio, shared, outputs, discounts, set_dates=own, scrambles=source.scrambles, today=source.date
+        portfolio,
+        shared,
+        outputs,
+        discounts,
+        set_dates=own,
+        scrambles=source.scrambles,
+        knows_flows=knows_flows,
+        today=source.date,
     )
 
 

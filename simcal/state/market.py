@@ -77,6 +77,9 @@ class Timeline:
     def index(self, time: float) -> int:
         return int(self.dates.searchsorted(time - SAME_TIME))
 
+    def has(self, time: float) -> bool:
+        return bool((abs(self.dates - time) <= SAME_TIME).any())
+
     def is_output(self, time: float) -> bool:
         return bool((abs(self.outputs - time) <= SAME_TIME).any())
 

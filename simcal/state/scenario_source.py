@@ -78,7 +78,7 @@ class ScenarioSource(Source):
         """Record the run's own first paths."""
         shared, names = timeline.dates[timeline.is_shared][1:], {name for name, _ in needs}
         steps = self.scenario.steps(paths, shared, names) if paths else ()
-        states = (self.state(step, timeline) for step in steps)
+        states = (self.state(step, timeline) for step in steps if timeline.has(step.time))
         return self._recorded_pilot(states, timeline, calibration, needs, shifted)
 
     def default_times(self, usual: np.ndarray, margin_periods: Collection[float]) -> np.ndarray:
