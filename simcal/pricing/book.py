@@ -48,6 +48,8 @@ class Book:
         """These include a composite's FX rates."""
         self.valued = [row for row, trade in enumerate(self.trades) if trade.id not in unvalued]
         self.unvalued = np.flatnonzero(~self.mask(self.valued))
+        for trade in (self.trades[row] for row in self.valued if self.trades[row].has_no_terms):
+            raise InputError(f"only a host can value trade {trade.id!r}, and no `host_value` is given for it")
         self.credit_underlyings: dict[Credit, str] = {}
         """The underlying of each counterparty with wrong-way risk."""
         for terms in self.portfolio.netting_sets:

@@ -217,8 +217,9 @@ class Scenario:
 
         The dates must be after day 0. `skeletons` are shaped as `sobol.skeletons` gives them. The moves to a
         date are not read before a step that lies after the date before, so they may be filled in late.
+        Where a time of `at` is a date but for rounding, the step has exactly that time.
         """
-        return self._steps(paths, self.times_with(at), names, 0, skeletons)
+        return self._steps(paths, timeline.merged(at, self.times), names, 0, skeletons)
 
     def _steps(
         self,

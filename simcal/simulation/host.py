@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,18 +10,26 @@ from numpy.typing import ArrayLike
 
 from simcal.calibration.protocol import Calibrator, Fit
 from simcal.errors import InputError, increasing
-from simcal.market.curves import Market
+from simcal.market.curves import Market, day0_of
 from simcal.market.dates import years
 from simcal.market.grid import Grid
 from simcal.risk.exposure.tally import Values
 from simcal.risk.measure import Measure
+from simcal.risk.sums import Sums
 from simcal.scenarios.scenario import DEFAULT_NAME, path_range
-from simcal.scenarios.timeline import MAX_HORIZON, SAME_TIME
+from simcal.scenarios.timeline import MAX_HORIZON, SAME_TIME, merged
+from simcal.simulation.host_trades import HostTrades, valued_by_host
 from simcal.simulation.layout import Layout, lay_out
 from simcal.simulation.plan import Planner
 from simcal.simulation.steps import PreparedPortfolio, SteppedBlock
-from simcal.state.host_source import HostSource, positive
+from simcal.state.bridged_fixings import Ends
+from simcal.state.driven_source import DrivenPaths, DrivenSource, Models, RateCorrelation, Vols
+from simcal.state.host_source import HostSource, pick, positive
+from simcal.state.market import MarketState
 from simcal.trades.portfolio import Portfolio
+
+ById = Mapping[str, ArrayLike] | Callable[[Mapping[str, np.ndarray]], Mapping[str, ArrayLike]] | None
+"""Arrays (path,) by the id of a trade, or a function that gives them from the spots by underlying."""
 
 
 class Host(PreparedPortfolio):
@@ -34,6 +42,13 @@ class Host(PreparedPortfolio):
     Results are in `currency`, by default the first market's. `bond_tenors` are the years to maturity of each
     step's `bonds`, by default the grid's expiries.
     With `pilot=False`, regressions wait for `fit_regressions` or for the first block.
+
+    A host with lognormal spots and no surfaces gives a `model`, or one by underlying, in place of `today`.
+    Its returns then drive that model, and simcal fills in the dates between its own. `host_vol`,
+    `correlation`, `rate_correlation` and the markets' rate models must be those of the host's own paths.
+
+    `host_trades` maps the ids of the trades that the host values itself to their day-0 values. With
+    `host_pays`, it tells their payments too.
     """
 
     def __init__(
@@ -42,7 +57,12 @@ class Host(PreparedPortfolio):
         times: Any,
         *,
         market: Market | Mapping[str, Market],
-        today: Any,
+        today: Any = None,
+        model: Models | None = None,
+        host_vol: Vols | None = None,
+        rate_correlation: RateCorrelation | None = None,
+        host_trades: Mapping[str, float] | None = None,
+        host_pays: bool = False,
         calibrator: Calibrator | None = None,
         grid: Grid | str = "default",
         seed: int = 0,
@@ -56,26 +76,57 @@ class Host(PreparedPortfolio):
         markets = market if isinstance(market, Mapping) else {DEFAULT_NAME: market}
         if not markets or not all(isinstance(each, Market) for each in markets.values()):
             raise InputError("market must be a Market, or map each underlying's name to one")
-        date = next((each.date for each in markets.values() if each.date), None)
-        outputs = increasing("times", years("times", times, date), 0, MAX_HORIZON)
-        extra = years("extra_times", extra_times, date)
+        outputs = increasing("times", years("times", times, day0_of(markets)), 0, MAX_HORIZON)
+        extra = years("extra_times", extra_times, day0_of(markets))
         extra = increasing("extra_times", extra, 0, MAX_HORIZON) if extra.size else extra
-        if today is None:
-            raise InputError("a host needs `today`, the day-0 surface")
-        self._source = HostSource(
-            markets,
-            today,
-            Grid.of(grid),
-            outputs,
-            extra_times=extra,
-            seed=seed,
-            correlation=correlation,
-            currency=currency,
-            bond_tenors=bond_tenors,
+        if (today is None) == (model is None):
+            raise InputError("a host needs either `today`, the day-0 surface, or a `model` that adds smiles")
+        if model is None and not (host_vol is None and rate_correlation is None):
+            raise InputError("host_vol and rate_correlation are for a host with a `model`")
+        if not isinstance(host_trades, Mapping | None):
+            raise InputError(
+                "host_trades must map the id of each trade that the host values to its day-0 value"
+            )
+        self._host_trades, self._host_pays = dict(host_trades or {}), bool(host_pays)
+        unvalued, knows_flows = valued_by_host(portfolio, self._host_trades), host_pays or not host_trades
+        options: dict[str, Any] = {
+            "seed": seed,
+            "correlation": correlation,
+            "currency": currency,
+            "bond_tenors": bond_tenors,
+        }
+        source = HostSource(markets, today, Grid.of(grid), outputs, extra_times=extra, **options)
+        self._source: HostSource | DrivenSource = source
+        if model is not None:
+            dates = merged(outputs, extra)
+            if host_trades:  # only the host can value these, so it needs every date that exposure does
+                every_id = [trade.id for trade in portfolio.trades]
+                dates = lay_out(source, portfolio, None, unvalued=every_id).setup.timeline.steps
+            options |= {
+                "host_vol": host_vol,
+                "rate_correlation": rate_correlation,
+                "adds_dates": not host_trades,
+            }
+            self._source = DrivenSource(model, markets, dates, outputs, grid=source.grid, **options)
+        layout = lay_out(
+            self._source,
+            portfolio,
+            calibrator,
+            measures,
+            unvalued=unvalued,
+            every_date=True,
+            knows_flows=knows_flows,
         )
-        super().__init__(lay_out(self._source, portfolio, calibrator, measures, every_date=True))
+        super().__init__(
+            with_models_checked(layout, self._source) if isinstance(self._source, DrivenSource) else layout
+        )
         if pilot:
             self.fit_regressions()
+
+    @property
+    def times(self) -> np.ndarray:
+        """The dates that the host steps through."""
+        return self._source.host_times if isinstance(self._source, DrivenSource) else super().times
 
     @property
     def grid(self) -> Grid:
@@ -86,7 +137,9 @@ class Host(PreparedPortfolio):
 
         `spots` is (path, time) on `times`, or a mapping of such arrays by the name of the underlying.
         """
-        self._planner = self._planner.changed(lambda layout: with_host_hazards(layout, self._source, spots))
+        if isinstance(self._source, DrivenSource):
+            raise InputError("with a `model`, the hazards are fitted already, on its own paths")
+        self._planner = self._planner.changed(lambda layout: with_host_hazards(layout, spots))
 
     def fixings_before(self, date: int) -> np.ndarray:
         """Return the fixing times strictly between `times[date]` and the date before it."""
@@ -97,66 +150,136 @@ class Host(PreparedPortfolio):
 
         Blocks whose sums are to merge each need a range of their own.
         """
-        return HostBlock(self._planner, self._source, path_range(paths), run_paths, vega)
+        kind = DrivenBlock if isinstance(self._source, DrivenSource) else SurfaceBlock
+        trades = HostTrades(
+            self._setup.book, self._host_trades, len(chosen := path_range(paths)), self._host_pays
+        )
+        return kind(self._planner, chosen, run_paths, vega, trades)
 
 
-def with_host_hazards(
-    layout: Layout, source: HostSource, spots: ArrayLike | Mapping[str, ArrayLike]
-) -> Layout:
+def with_models_checked(layout: Layout, source: DrivenSource) -> Layout:
+    """Refuse an option on an underlying without a model, which the host's flat vol would value."""
+    book = layout.setup.book
+    for trade, names in ((book.trades[row], book.underlyings[row]) for row in book.valued):
+        own = names[:1] if trade.composite else names
+        for name in (name for name in own if trade.needs.vols and name in source.kept):
+            raise InputError(f"trade {trade.id!r} needs the vols of {name}: give that a `model` too")
+    return layout
+
+
+def with_host_hazards(layout: Layout, spots: ArrayLike | Mapping[str, ArrayLike]) -> Layout:
     """Fit a layout's hazards to a host's `spots` (path, step)."""
     assert layout.exposure
     steps, sample = layout.setup.timeline.steps, {}
     for name in {link.name for link in layout.exposure.wrong_way.links if link.credit.elasticity}:
-        given = source.pick("spots", spots, name)
+        given = pick("spots", spots, name, layout.setup.source.markets)
         sample[name] = positive("spots", given, (*np.shape(given)[:1], len(steps)))
     dates = steps.searchsorted(layout.exposure.netting.times[1:] - SAME_TIME)
     return layout.with_hazards({name: each[:, date] for name, each in sample.items()} for date in dates)
 
 
 class HostBlock(SteppedBlock):
+    """A portfolio on one block of a host's paths."""
+
     def __init__(
-        self, planner: Planner, source: HostSource, paths: range, run_paths: int | None, vega: bool
+        self, planner: Planner, paths: range, run_paths: int | None, vega: bool, trades: HostTrades
     ) -> None:
-        super().__init__(planner, paths, run_paths, vega)
-        self._source = source
+        super().__init__(planner, paths, run_paths, vega, trades)
+        self._trades = trades
+        self.spots: Mapping[str, np.ndarray] = {}
+        """The latest step's spots by underlying: the model's, if there is one."""
         self.fits: Mapping[str, Fit] = {}
         """The latest step's calibration, by the name of the underlying."""
 
     def step(
         self,
         spot: Any,
-        implied_vol: Any,
+        implied_vol: Any = None,
         *,
         discount: Any = None,
         fixings: Any = None,
         bonds: Any = None,
         forwards: Any = None,
         accounts: Any = None,
+        host_value: ById = None,
+        host_payment: ById = None,
     ) -> Values:
         """Value the date `self.time` from `spot` (path,) and `implied_vol` (path, expiry, strike).
 
         `discount` (a number or (path,)) discounts from this date to day 0. `fixings` (path, fixing) are the
         spots at `host.fixings_before(self.date)`. `bonds` (path, bond tenor) and `forwards` (path, expiry)
-        are each node's discount factors and forwards. What is left out follows the day-0 market. With several
-        underlyings, all but `discount` and `bonds` are mappings by name.
+        are each node's discount factors and forwards. Fixings that are left out are bridged, and the rest
+        follows the day-0 market. With several underlyings, all but `discount` and `bonds` are mappings by
+        name.
 
         With several currencies, `bonds` is a mapping by currency. So is `accounts` (path,): for each currency
         but the base, what a unit on day 0 has grown to at its overnight rate.
+
+        A host with a `model` gives no `implied_vol`, `fixings` or `forwards`. `host_value` has the values of
+        the `host_trades` after this date's payments, and `host_payment` what they paid since the date before.
+        Both are in the base currency, and not discounted.
         """
         if spot is None:
             raise InputError(f"the step at time {self.time:g} needs `spot`")
-        source, _ = self._source, self.time  # which refuses a step after the last
-        given = {
-            "discount": discount,
-            "fixings": fixings,
-            "bonds": bonds,
-            "forwards": forwards,
-            "accounts": accounts,
-        }
-        market = source.observed(
-            self._setup.timeline, self.date, self.paths, spot, implied_vol=implied_vol, **given
-        )
-        values = self._advance(market)
+        rates = {"discount": discount, "bonds": bonds, "accounts": accounts}
+        of_spots = {"implied_vol": implied_vol, "fixings": fixings, "forwards": forwards}
+        now, due = self._markets(self.time, spot, rates, of_spots)
+        self.spots = {name: each.spot.copy() for name, each in now.underlyings.items()}
+        given = (each(self.spots) if callable(each) else each for each in (host_value, host_payment))
+        self._trades.take(now.time, now.discount, *given)
+        for market in due:
+            self._block.advance(market)
+        self._take(now)
         if self._setup.calibration.calibrator is not None:
-            self.fits = {name: self._block.latest.fit(name) for name in source.markets}
-        return values
+            self.fits = {name: self._block.latest.fit(name) for name in self.spots}
+        return self._count_step()
+
+    def _markets(
+        self, time: float, spot: Any, rates: dict[str, Any], of_spots: dict[str, Any]
+    ) -> tuple[MarketState, list[MarketState]]:
+        """Return the market on the host's next date, and those of the valuation dates up to it."""
+        raise NotImplementedError
+
+    def _take(self, now: MarketState) -> None:
+        """Note that a step has succeeded."""
+
+
+class SurfaceBlock(HostBlock):
+    _earlier: Ends | None = None
+
+    def _markets(
+        self, time: float, spot: Any, rates: dict[str, Any], of_spots: dict[str, Any]
+    ) -> tuple[MarketState, list[MarketState]]:
+        source = self._setup.source
+        assert isinstance(source, HostSource)
+        market = source.observed(
+            self._setup.timeline, self.date, self.paths, self._earlier, spot, **rates, **of_spots
+        )
+        return market, [market]
+
+    def _take(self, now: MarketState) -> None:
+        self._earlier = Ends.of(now)
+
+
+class DrivenBlock(HostBlock):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        source = self._setup.source
+        assert isinstance(source, DrivenSource)
+        self._reader, self._times = source.reader, source.host_times
+        self._driven = DrivenPaths(source, self._setup.timeline, self.paths, source.markets)
+
+    def _markets(
+        self, time: float, spot: Any, rates: dict[str, Any], of_spots: dict[str, Any]
+    ) -> tuple[MarketState, list[MarketState]]:
+        for name in (name for name, given in of_spots.items() if given is not None):
+            raise InputError(
+                f"a `model` gives new spots, which the host's {name} would not match: leave it out"
+            )
+        return self._driven.to(self._reader.date(time, len(self.paths), spot, **rates))
+
+    def sums(self) -> Sums:
+        """Value any close-out dates after the host's last, and return the block's sums."""
+        for market in self._driven.beyond() if self.date == len(self._times) else ():
+            self._block.advance(market)
+        return super().sums()

@@ -18,7 +18,7 @@ from simcal.risk.greeks import Greeks, NodeGreeks
 from simcal.risk.simm import Sensitivity
 from simcal.risk.sums import Sums
 from simcal.scenarios.timeline import SAME_TIME
-from simcal.simulation.block import Block
+from simcal.simulation.block import Block, Fill
 from simcal.simulation.executor import Executor
 from simcal.simulation.layout import Layout
 from simcal.simulation.plan import Planner
@@ -95,25 +95,35 @@ def day0_simm_rows(prepared: PreparedPortfolio) -> dict[int, list[Sensitivity]]:
 class SteppedBlock:
     """A portfolio on one block of paths. `date` counts the steps so far."""
 
-    def __init__(self, planner: Planner, paths: range, run_paths: int | None, vega: bool) -> None:
+    def __init__(
+        self,
+        planner: Planner,
+        paths: range,
+        run_paths: int | None,
+        vega: bool,
+        fill: Fill = lambda date: date,
+    ) -> None:
         plan = planner.plan(Wants(vega=vega))
         self._planner, self._setup, self._vega = planner, plan.setup, vega
-        self._block = Block(plan, paths, plan.layout.measures, run_paths)
-        self.paths, self.date = paths, 0
+        self._block = Block(plan, paths, plan.layout.measures, run_paths, fill=fill)
+        self.paths, self.date, self._times = paths, 0, plan.setup.timeline.steps
 
     def __repr__(self) -> str:
-        dates = len(self._setup.timeline.steps)
+        dates = len(self._times)
         return f"{type(self).__name__}({self.paths}, after {self.date} of {dates} dates)"
 
     @property
     def time(self) -> float:
         """The date that the next step must be for."""
-        if self.date == len(steps := self._setup.timeline.steps):
+        if self.date == len(steps := self._times):
             raise InputError(f"this block has already had all of its {self.date} dates")
         return float(steps[self.date])
 
     def _advance(self, observed: MarketState, fits: Mapping[str, Fit] | None = None) -> Values:
         self._block.advance(observed, fits)
+        return self._count_step()
+
+    def _count_step(self) -> Values:
         self.date += 1
         exposure = self._block.recorders[0]
         assert isinstance(exposure, ExposureRecorder)

@@ -124,5 +124,5 @@ class _OnMoreDates(Scenario):
         self.discounts = self.markets[self.names[0]].discount(times)
         self.fixing_times = np.union1d(base.fixing_times, fixing_times[fixing_times > SAME_TIME])
 
-    def _walk(self, until: float) -> Walk:
-        return self._base._walk(until)
+    def _walk(self, until: float, pinned: bool = False) -> Walk:
+        return self._base._walk(until, pinned)

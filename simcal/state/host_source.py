@@ -14,9 +14,10 @@ from simcal.market.currencies import Currencies
 from simcal.market.curves import Market
 from simcal.market.grid import Grid
 from simcal.models.dynamics import Dynamics
-from simcal.scenarios.correlation import checked
+from simcal.scenarios.correlation import checked, mixing_matrix
 from simcal.scenarios.scenario import Scenario
 from simcal.scenarios.timeline import MAX_HORIZON, SAME_TIME
+from simcal.state.bridged_fixings import Ends, bridge_normals, bridged, short_variance
 from simcal.state.fits import Calibration, Fits, constant
 from simcal.state.market import MarketState, Timeline
 from simcal.state.pilot import Need, Pilot
@@ -58,8 +59,8 @@ class HostSource(Source):
         names = tuple(markets)
         matrix = np.eye(len(names)) if correlation is None else checked("correlation", correlation, names)
         self.driver_correlations = None if correlation is None else (matrix, matrix)
-        self.return_correlations = by_pair(names, matrix)
-        given = {name: self.pick("today", today, name) for name in names}
+        self.return_correlations, self._mixing = by_pair(names, matrix), mixing_matrix(matrix)
+        given = {name: pick("today", today, name, self.markets) for name in names}
         self._surfaces = {
             name: None if vols is None else _screened("today", vols, grid.shape)
             for name, vols in given.items()
@@ -134,45 +135,57 @@ class HostSource(Source):
     def describe(self) -> object:
         return self.seed, self.grid, [np.asarray(each, float).tobytes() for each in self._surfaces.values()]
 
-    def pick(self, what: str, given: Any, name: str) -> Any:
-        """Return one underlying's part of an argument."""
-        if isinstance(given, Mapping) and name in given:
-            return given[name]
-        if given is None or (len(self.markets) == 1 and not isinstance(given, Mapping)):
-            return given
-        raise InputError(f"{what} must be a mapping with an entry for each of {list(self.markets)}")
-
     def observed(
-        self, timeline: Timeline, step: int, paths: range, spot: Any = None, **arrays: Any
+        self,
+        timeline: Timeline,
+        step: int,
+        paths: range,
+        earlier: Ends | None,
+        spot: Any = None,
+        **arrays: Any,
     ) -> MarketState:
-        """Return the market of `timeline.steps[step]`, from the arguments of `HostBlock.step`."""
+        """Return the market of `timeline.steps[step]`, from the arguments of `HostBlock.step`.
+
+        `earlier` is of the step before, if there is one.
+        """
+        fixings = arrays.pop("fixings", None)
         state = self._state(timeline, float(timeline.steps[step]), paths, spot, **arrays)
+        self._add_fixings(state, timeline, earlier, fixings)
         if spot is not None:  # fits alone need no spots or rates
-            self._check_rates(arrays)
+            check_rates(self.currencies, *map(arrays.get, ("discount", "bonds", "accounts")))
         if arrays.get("bonds") is not None:
-            self._check_reach(state.time, timeline)
+            check_bonds_reach(state.time, timeline, self.bond_tenors)
         for name, snapshot in state.underlyings.items() if step == 0 and spot is not None else ():
             self._check_first_spots(name, snapshot)
         return state
 
-    def _check_reach(self, time: float, timeline: Timeline) -> None:
-        if (trade := timeline.longest_swap) and trade[1] > time + self.bond_tenors[-1] + SAME_TIME:
-            raise InputError(
-                f"trade {trade[0]!r} has {trade[1] - time:g} years to go, but the bonds reach "
-                f"{self.bond_tenors[-1]:g}: give longer `bond_tenors`"
-            )
-
-    def _check_rates(self, arrays: Mapping[str, Any]) -> None:
-        base = self.currencies.base
-        with_bonds = self._by_currency("bonds", arrays.get("bonds"))
-        with_accounts = self._by_currency("accounts", arrays.get("accounts")).keys() - {base}
-        with_accounts |= {base} if arrays.get("discount") is not None else set()
-        for name, currency in self.currencies.items():
-            if currency.model and not (name in with_bonds and name in with_accounts):
-                raise InputError(
-                    f"{name or 'the market'} has a rate model, so the host must give its `bonds` and its "
-                    f"`{'discount' if name == base else 'accounts'}` on each date"
-                )
+    def _add_fixings(
+        self, state: MarketState, timeline: Timeline, earlier: Ends | None, fixings: Any
+    ) -> None:
+        """Give each underlying its spots since the date before. Fixings that the host lacks are bridged."""
+        between, count, draws = timeline.fixings_before(state.time), len(state.paths), None
+        if fixings is None and not len(between):
+            return
+        earlier = earlier or Ends.of(self.today())
+        times = np.array([earlier.time, *between, state.time])
+        for place, (name, snapshot) in enumerate(state.underlyings.items()):
+            given = pick("fixings", fixings, name, self.markets)
+            fixed = np.full((count, len(between)), np.nan) if given is None else given
+            fixed = _shaped("fixings", fixed, (count, len(between))).T
+            missing = np.isnan(fixed).all(axis=1)
+            positive("fixings", fixed[~missing], fixed[~missing].shape)
+            spots = np.vstack([np.broadcast_to(earlier.spots[name], count), fixed, snapshot.spot])
+            if missing.any():
+                if draws is None:
+                    # Each step between two fixings or dates of the run has a draw of its own.
+                    first = int(timeline.all_fixing_times.searchsorted(between[0])) + state.index
+                    draws = bridge_normals(
+                        self.seed, self._mixing, state.paths, range(first, first + len(times) - 1)
+                    )
+                surfaces = self._surfaces[name], earlier.surfaces[name], snapshot.surfaces()
+                variance = short_variance(self.grid, *map(np.asarray, surfaces))
+                spots = bridged(self.markets[name], times, spots, variance, draws[place])
+            snapshot.spots_at = functools.partial(_rows_at, times[1:], spots[1:])
 
     def _check_first_spots(self, name: str, snapshot: Snapshot) -> None:
         market, time, today = self.markets[name], snapshot.time, self._surfaces[name]
@@ -195,12 +208,11 @@ class HostSource(Source):
         spot: Any,
         implied_vol: Any,
         discount: Any = None,
-        fixings: Any = None,
         bonds: Any = None,
         forwards: Any = None,
         accounts: Any = None,
     ) -> MarketState:
-        count, between = len(paths), timeline.fixings_before(time)
+        count = len(paths)
         ends = time + np.array([0, *self.grid.expiries])
         base, maturities = self.currencies.base, time + np.array([0, *self.bond_tenors])
         if discount is None:
@@ -208,33 +220,27 @@ class HostSource(Source):
         discount = positive("discount", discount, (count,) if np.ndim(discount) else ())
         bonds = {
             name: _host_factors("bonds", each, maturities, np.ones(count))
-            for name, each in self._by_currency("bonds", bonds).items()
+            for name, each in by_currency("bonds", bonds, self.currencies).items()
         }
         accounts = {
             name: np.log(positive("accounts", each, (count,)))
-            for name, each in self._by_currency("accounts", accounts).items()
+            for name, each in by_currency("accounts", accounts, self.currencies).items()
         } | {base: -np.log(discount)}
         underlyings = {}
         for name in self.markets:
-            given = np.full(count, np.nan) if spot is None else self.pick("spot", spot, name)
+            given = np.full(count, np.nan) if spot is None else pick("spot", spot, name, self.markets)
             spots = given if spot is None and not timeline.fixing_times else positive("spot", given, (count,))
-            vols = self.pick("implied_vol", implied_vol, name)
+            vols = pick("implied_vol", implied_vol, name, self.markets)
             vols = _screened("implied_vol", vols, (count, *self.grid.shape), self._surfaces[name])
-            if (fixed := self.pick("fixings", fixings, name)) is None and len(between):
-                raise InputError(
-                    f"the trades fix {len(between)} times from {between[0]:g} to {between[-1]:g} years, "
-                    "between the host's dates: pass those spots as `fixings`"
-                )
-            fixed = positive(
-                "fixings", np.empty((count, 0)) if fixed is None else fixed, (count, len(between))
-            )
             discounts, growth = self.curves.host_curves(name, time, bonds)
             if (spots <= (cash := Dividends(self.markets[name]))(time)).any():
                 raise InputError(f"each spot of {name} must be above the value of its cash dividends to come")
             if forwards is not None:
-                later = positive("forwards", self.pick("forwards", forwards, name), (count, len(ends) - 1))
+                later = positive(
+                    "forwards", pick("forwards", forwards, name, self.markets), (count, len(ends) - 1)
+                )
                 growth = _host_factors("forwards", later - cash(ends[1:]).T, ends, spots - cash(time))
-            known = functools.partial(_rows_at, np.append(between, time), np.vstack([fixed.T, spots]))
+            known = functools.partial(_rows_at, np.array([time]), spots[None])
             underlyings[name] = Snapshot(
                 time,
                 paths,
@@ -249,12 +255,45 @@ class HostSource(Source):
         currencies = self.curves.host_states(time, bonds, accounts)
         return MarketState(timeline.index(time), time, paths, discount, underlyings, currencies=currencies)
 
-    def _by_currency(self, what: str, given: Any) -> dict[str | None, Any]:
-        """Return an argument by currency. An array alone is the base currency's."""
-        currencies = self.currencies
-        if not isinstance(given, Mapping):
-            return {} if given is None else {currencies.base: given}
-        return {one_of(f"each currency of {what}", name, currencies): each for name, each in given.items()}
+
+def pick(what: str, given: Any, name: str, names: Collection[str]) -> Any:
+    """Return the part of an argument that is for one of the underlyings `names`."""
+    if isinstance(given, Mapping) and name in given:
+        return given[name]
+    if given is None or (len(names) == 1 and not isinstance(given, Mapping)):
+        return given
+    raise InputError(f"{what} must be a mapping with an entry for each of {list(names)}")
+
+
+def by_currency(what: str, given: Any, currencies: Currencies) -> dict[str | None, Any]:
+    """Return an argument by currency. An array alone is the base currency's."""
+    if not isinstance(given, Mapping):
+        return {} if given is None else {currencies.base: given}
+    return {one_of(f"each currency of {what}", name, currencies): each for name, each in given.items()}
+
+
+def check_bonds_reach(time: float, timeline: Timeline, tenors: np.ndarray) -> None:
+    if (trade := timeline.longest_swap) and trade[1] > time + tenors[-1] + SAME_TIME:
+        raise InputError(
+            f"trade {trade[0]!r} has {trade[1] - time:g} years to go, but the bonds reach "
+            f"{tenors[-1]:g}: give longer `bond_tenors`"
+        )
+
+
+def check_rates(
+    currencies: Currencies, discount: Any, bonds: Any, accounts: Any, needs_accounts: bool = True
+) -> None:
+    """Refuse a date that lacks the rates of a currency with a rate model."""
+    base, with_bonds = currencies.base, by_currency("bonds", bonds, currencies)
+    with_accounts = by_currency("accounts", accounts, currencies).keys() - {base}
+    with_accounts |= {base} if discount is not None else set()
+    for name in (name for name, currency in currencies.items() if currency.model):
+        if name not in with_bonds or (needs_accounts and name not in with_accounts):
+            account = f" and its `{'discount' if name == base else 'accounts'}`" * needs_accounts
+            raise InputError(
+                f"{name or 'the market'} has a rate model, so the host must give its `bonds`{account} "
+                "on each date"
+            )
 
 
 def _rows_at(times: np.ndarray, spots: np.ndarray, wanted: np.ndarray) -> np.ndarray:

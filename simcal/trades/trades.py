@@ -73,6 +73,8 @@ class Trade:
     """The formula that values it from a node's curves and vols, if there is one."""
     holds_function: ClassVar[bool] = False
     """Whether one of its fields is a user's function."""
+    has_no_terms: ClassVar[bool] = False
+    """Whether only a host can value it."""
     names_its_underlyings: ClassVar[bool] = False
     """Whether its terms read several underlyings by name, and so need no `basket`."""
     may_be_quanto: ClassVar[bool] = True

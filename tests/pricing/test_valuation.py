@@ -216,7 +216,6 @@ def test_failed_nodes_keep_their_previous_fit_and_are_counted(heston, known):
 def test_a_hosts_mistakes_are_named(valuation, heston):
     block, spot, vols = hosted(valuation).block(2), np.ones(2), np.tile(heston.surface(), (2, 1, 1))
     for arguments, message in (
-        ((spot, vols), "pass those spots as `fixings`"),
         ((spot[:1], vols), r"spot must be shaped \(2,\)"),
         ((-spot, vols), "spot must be finite and above 0"),
         ((spot, 100 * vols), "0.2 is 20%"),

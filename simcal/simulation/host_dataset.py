@@ -1,0 +1,159 @@
+"""Reads a host's Dataset: its day 0, the arrays that blocks of paths need, and the trades that it values."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from simcal.errors import InputError, one_of
+from simcal.market.curves import Market
+from simcal.market.grid import Grid
+from simcal.state.host_source import SAME_SPOT
+from simcal.state.market import Timeline
+from simcal.state.recorded_source import RECORDED_TOLERANCE
+from simcal.trades.hosted import HostTrade
+from simcal.trades.portfolio import Portfolio
+
+Inputs = dict[str, xr.Variable]
+"""Arrays with the paths first."""
+CLOSE_OUT_ADVICE = "the output dates are `times`, and a margin period needs a close-out date after each"
+
+
+def surfaces_today(scenarios: xr.Dataset, grid: Grid) -> dict[str, Any]:
+    names, vols = scenarios.underlying.values.tolist(), scenarios.get("day0_implied_vol")
+    if vols is None and scenarios.time[0] < RECORDED_TOLERANCE:
+        vols = scenarios.implied_vol.isel(time=0, path=0, missing_dims="ignore")
+    if vols is None:
+        return dict.fromkeys(names)
+    return dict(zip(names, _ordered(vols, "underlying", "expiry", grid.axis).values, strict=True))
+
+
+def with_spots(scenarios: xr.Dataset, markets: dict[str, Market]) -> dict[str, Market]:
+    """Take the Dataset's day-0 spots, where it has them. A market that names another one is refused."""
+    spots = scenarios.get("day0_spot")
+    if "spot" in scenarios and scenarios.time[0] < RECORDED_TOLERANCE:
+        spots = scenarios.spot.isel(time=0, path=0, missing_dims="ignore")
+    if spots is None:
+        return markets
+    found = dict(zip(markets, _ordered(spots, "underlying").values.tolist(), strict=True))
+    for name, market in markets.items():
+        if math.isclose(market.spot, found[name], rel_tol=SAME_SPOT):
+            found[name] = market.spot
+        elif market.spot != Market.spot:
+            raise InputError(
+                f"the market of {name} has the spot {market.spot:g}, "
+                f"but the scenarios start at {found[name]:g}"
+            )
+    return {name: dataclasses.replace(market, spot=found[name]) for name, market in markets.items()}
+
+
+def surface_inputs(scenarios: xr.Dataset, grid: Grid, timeline: Timeline, needs_spots: bool) -> Inputs:
+    """Return what blocks read of a host with its own surfaces, on the dates that are stepped."""
+    dated = on_times(scenarios, "time", timeline.steps, CLOSE_OUT_ADVICE)
+    inputs = {"implied_vol": _ordered(dated.implied_vol, "path", "time", "underlying", "expiry", grid.axis)}
+    if not needs_spots:
+        return inputs
+    inputs |= spots_and_rates(dated)
+    if "forwards" in dated:
+        inputs["forwards"] = _ordered(dated.forwards, "path", "time", "underlying", "expiry")
+    between = np.concatenate([timeline.fixings_before(time) for time in timeline.steps])
+    if len(between) and "fixings" in scenarios:
+        spots = on_times(
+            scenarios.fixings, "fixing_time", between, "a trade fixes then, and `fixings` must have it"
+        )
+        inputs["fixings"] = _ordered(spots, "path", "fixing_time", "underlying")
+    elif len(between):  # those that are not among the host's dates are NaN, and are bridged
+        spots = scenarios.spot.reindex(time=between, method="nearest", tolerance=RECORDED_TOLERANCE)
+        inputs["fixings"] = _ordered(spots.rename(time="fixing_time"), "path", "fixing_time", "underlying")
+    return inputs
+
+
+def spots_and_rates(scenarios: xr.Dataset) -> Inputs:
+    if "spot" not in scenarios:
+        raise InputError("a portfolio or a model needs `spot` (path, time) in the scenarios")
+    inputs = {"spot": _ordered(scenarios.spot, "path", "time", "underlying")}
+    tenor = "tenor" if "tenor" in scenarios.coords else "expiry"
+    for name, last in (("discount", ()), ("bonds", (tenor,)), ("accounts", ())):
+        if name in scenarios:
+            by_currency = name == "accounts" or (name == "bonds" and "currency" in scenarios[name].dims)
+            dims = "path", "time", *["currency"] * by_currency, *last
+            common = scenarios[name].isel(underlying=0, missing_dims="ignore")
+            inputs[name] = _ordered(
+                common if "path" in common.dims else common.expand_dims(path=scenarios.sizes["path"]), *dims
+            )
+    return inputs
+
+
+def on_times(data: Any, axis: str, times: np.ndarray, advice: str) -> Any:
+    positions = data.indexes[axis].get_indexer(times, method="nearest", tolerance=RECORDED_TOLERANCE)
+    for time in times[positions < 0][:1]:
+        raise InputError(f"the scenarios lack the time {time:.6g} (in years): {advice}")
+    return data if np.array_equal(positions, range(data.sizes[axis])) else data.isel({axis: positions})
+
+
+def _ordered(array: xr.DataArray, *dims: str) -> xr.Variable:
+    if set(array.dims) != set(dims):
+        found, wanted = ([dim for dim in each if dim != "underlying"] for each in (array.dims, dims))
+        raise InputError(f"{array.name} must have the dimensions {wanted}, not {found}")
+    return array.variable.transpose(*dims)
+
+
+class HostBook(NamedTuple):
+    """A portfolio with the trades that a host values, whose day-0 values `today` has by id."""
+
+    portfolio: Portfolio | None
+    today: Mapping[str, float]
+    inputs: Inputs
+    """`host_value` and, if there is any, `host_payment`: (path, time, trade), on all of the host's dates."""
+    pays: np.ndarray
+    """(time, trade): whether any path has a payment. Blocks must agree on that."""
+
+    @classmethod
+    def of(cls, scenarios: xr.Dataset, portfolio: Portfolio | None) -> HostBook:
+        if "host_value" not in scenarios:
+            if "host_payment" in scenarios:
+                raise InputError("host_payment needs `host_value`")
+            return cls(portfolio, {}, {}, np.empty((0, 0), bool))
+        axis, times = (
+            "trade" if "trade" in scenarios.host_value.dims else "netting_set",
+            scenarios.time.values,
+        )
+        scenarios = scenarios.isel(underlying=0)
+        given = [name for name in ("host_value", "host_payment") if name in scenarios]
+        inputs = {name: _ordered(scenarios[name], "path", "time", axis) for name in given}
+        if axis not in scenarios.coords or not scenarios.indexes[axis].is_unique:
+            raise InputError(f"host_value needs the coordinate `{axis}`, with each id once")
+        ids, first = scenarios[axis].values.tolist(), scenarios.get("day0_host_value")
+        if times[0] < RECORDED_TOLERANCE:
+            first = scenarios.host_value.isel(time=0, path=0)
+        if first is None:
+            raise InputError(f"host_value needs day 0: give the time 0, or `day0_host_value` ({axis})")
+        has_value, *pays = ((each != 0).any("path").values for each in inputs.values())
+        pays = pays or [np.zeros_like(has_value)]
+        if axis == "netting_set" and isinstance(portfolio, Portfolio):
+            # A set's trades have ended by the date after their last value, if the Dataset has one.
+            later = np.append(times, times[-1] + 1)
+            ends = np.maximum(
+                (has_value * later[1:, None]).max(axis=0), (pays[0] * times[:, None]).max(axis=0)
+            )
+            sets, advice = [each.id for each in portfolio.netting_sets], " (or give it a HostTrade)"
+            held = [
+                HostTrade(
+                    f"{name} (host)",
+                    expiry=float(max(end, times[times > RECORDED_TOLERANCE][0])),
+                    netting_set=one_of(f"each netting_set of host_value{advice}", name, sets),
+                )
+                for name, end in zip(ids, ends, strict=True)
+            ]
+            portfolio, ids = (
+                dataclasses.replace(portfolio, trades=[*portfolio.trades, *held]),
+                [each.id for each in held],
+            )
+        return cls(
+            portfolio, dict(zip(ids, _ordered(first, axis).values.tolist(), strict=True)), inputs, pays[0]
+        )

@@ -1,0 +1,109 @@
+"""Trades that the host values itself, netted with simcal's."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import xarray as xr
+
+import simcal as sc
+from simcal.trades.hosted import HostTrade
+
+pytestmark = pytest.mark.slow
+WORLD, MARKET, PATHS = sc.Heston(0.04, 1.5, 0.04, 0.5, -0.7), sc.Market(100, 0.03), 200
+TIMES, OUTPUTS = np.arange(0, 29) * 7 / 365, np.arange(0, 27, 2) * 7 / 365
+END = TIMES[17]
+PUT, HEDGE = (
+    sc.European("put", expiry=OUTPUTS[-1], strike=100, option="put"),
+    sc.Forward("hedge", expiry=END, strike=98, quantity=0.5),
+)
+SETS = [sc.NettingSet("default", sc.Credit(hazard=0.02, recovery=0.4), sc.Collateral(threshold=1))]
+BOOK = sc.Portfolio([PUT, HEDGE], SETS)
+FIGURES = ["cva", "epe", "ene", "pfe", "peak_pfe"]
+
+
+def hedge_value(spots, time):
+    return 0.5 * (spots - 98 * np.exp(-0.03 * (END - time))) * (time < END - 1e-9)
+
+
+def with_hedge(host, spots, **label):
+    """The forward's values and its payment, by their formulas."""
+    value, payment = hedge_value(spots, spots.time), 0.5 * (spots - 98) * (spots.time == END)
+    return host.assign(host_value=value.expand_dims(label), host_payment=payment.expand_dims(label))
+
+
+@pytest.fixture(scope="module")
+def host():
+    run = sc.simulate(WORLD, TIMES, PATHS, market=MARKET)[["spot", "implied_vol"]].compute()
+    return run.drop_attrs()
+
+
+def figures(host, book=BOOK, **options):
+    return sc.evaluate(host, portfolio=book, market=MARKET, times=OUTPUTS, **options)[FIGURES].compute()
+
+
+def test_a_split_set_has_the_figures_of_the_whole(host):
+    split = figures(with_hedge(host, host.spot, trade=["hedge"]), chunk_size=64)
+    xr.testing.assert_allclose(split, figures(host), rtol=1e-6)
+    assert abs(figures(host, sc.Portfolio([PUT], SETS)).cva / split.cva - 1) > 0.1
+
+
+def test_values_by_netting_set_need_no_trades_and_no_payments(host):
+    given = with_hedge(host, host.spot, netting_set=["default"]).drop_vars("host_payment")
+    book = dataclasses.replace(BOOK, integration="end-of-period")
+    book = dataclasses.replace(
+        book, netting_sets=[dataclasses.replace(SETS[0], collateral=sc.Collateral(flows="paid"))]
+    )
+    xr.testing.assert_allclose(
+        figures(given, dataclasses.replace(book, trades=[PUT])), figures(host, book), rtol=1e-6
+    )
+
+
+def test_a_step_loop_values_its_trades_on_the_models_spots():
+    options = {"market": MARKET, "model": WORLD, "host_vol": 0.2}
+    today = {"hedge": hedge_value(100.0, 0)}
+    split = sc.Host(BOOK, OUTPUTS[1:], host_trades=today, host_pays=True, extra_times=[END], **options)
+    steps = np.diff(split.times, prepend=0)
+    moves = 0.2 * np.sqrt(steps) * np.random.default_rng(0).standard_normal((PATHS, len(steps)))
+    spots, block = 100 * np.exp(np.cumsum(moves + 0.01 * steps, axis=1)), split.block(PATHS)
+    for time, spot in zip(split.times, spots.T, strict=True):
+        date = block.step(
+            spot,
+            host_value=lambda new, time=time: {"hedge": hedge_value(new["underlying"], time)},
+            host_payment=lambda new, time=time: (
+                {"hedge": 0.5 * (new["underlying"] - 98)} if time == END else {}
+            ),
+        )
+        if time == OUTPUTS[1]:
+            np.testing.assert_allclose(date.values[1], hedge_value(block.spots["underlying"], time))
+            assert (block.greeks().delta < 0).all()  # the put's alone
+            assert 0 < np.median(block.greeks().gamma) < 10
+    dataset = xr.Dataset({"spot": (("path", "time"), spots)}, {"time": split.times})
+    del options["market"]
+    np.testing.assert_allclose(split.exposure(block.sums()).epe, figures(dataset, **options).epe, rtol=1e-6)
+    new = sc.evaluate(dataset, market=MARKET, **options).spot.compute()
+    given = with_hedge(dataset, new, trade=["hedge"]).assign(day0_host_value=("trade", [today["hedge"]]))
+    np.testing.assert_allclose(split.exposure(block.sums()).epe, figures(given, **options).epe, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("change", "book", "message"),
+    [
+        (lambda x: x.assign_coords(trade=["swap"]), BOOK, "each trade that the host values"),
+        (lambda x: x.isel(time=slice(1, None)), BOOK, "day0_host_value"),
+        (lambda x: x.assign(host_value=x.host_value + 1), BOOK, "ends at time 0.326"),
+        (lambda x: x.assign(host_value=x.host_value.where(x.path > 0)), BOOK, "finite"),
+        (lambda x: x.rename(trade="netting_set"), BOOK, "or give it a HostTrade"),
+        (lambda x: x, sc.Portfolio([HEDGE, HostTrade("other", expiry=0.2)]), "only a host can value"),
+        (
+            lambda x: x,
+            sc.Portfolio(
+                [HEDGE], [sc.NettingSet("default", None, sc.Collateral(initial_margin=sc.VarMargin()))]
+            ),
+            "leave out its initial margin",
+        ),
+    ],
+)
+def test_host_values_that_cannot_be_netted_are_refused(host, change, book, message):
+    with pytest.raises(sc.InputError, match=message):
+        figures(change(with_hedge(host, host.spot, trade=["hedge"])), book)
