@@ -38,6 +38,10 @@ class Dynamics(abc.ABC):
         It is called on every inner path, so it must be cheap: a few nanoseconds a path.
         """
 
+    def spot_loading(self, state: np.ndarray, time: float, length: float) -> np.ndarray:
+        """Return the covariance (tile, LANES) of a step's log return with the normal that drives the spot."""
+        return np.sqrt(np.maximum(self.mean_variance(state, time, length), 0) * np.float32(length))
+
     @abc.abstractmethod
     def shape(self, state: np.ndarray, time: float, horizon: float) -> list[np.ndarray]:
         """Up to four regression features (tile, LANES) that describe each path's smile at `horizon`.

@@ -58,6 +58,10 @@ class SteppedDynamics(Dynamics):
         up, down = (model.step(_INSTANT, zero + sign, zero)[0] for sign in (1, -1))
         return (up - down) ** 2 / (4 * _INSTANT)
 
+    def spot_loading(self, state: np.ndarray, time: float, length: float) -> np.ndarray:
+        """Leave out any jumps, which the mean variance counts."""
+        return np.sqrt(self.variance(state) * length)
+
     def _has_formula(self) -> bool:
         """Whether `implied_vol` is the model's own, and prices many paths in one call."""
         return self.model.broadcasts and self.model.defines("implied_vol")

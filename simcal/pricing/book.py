@@ -34,6 +34,7 @@ class Book:
         if not isinstance(booked, Portfolio | None):
             raise InputError(f"portfolio must be a Portfolio, not {booked!r}")
         self._markets, self._currencies = markets, currencies = source.markets, source.currencies
+        self._economy = source.economy
         self.booked = booked or _NoTrades(())
         """The portfolio as it was given."""
         self.base_market = Market(rate=currencies[currencies.base].rate, date=source.date)
@@ -92,6 +93,10 @@ class Book:
         """Return the currency that a trade pays in."""
         return self.denominations.trades[row] or self._currencies.base
 
+    def assets(self, row: int) -> tuple[str, ...]:
+        """Return the underlyings that a trade's inner paths step: its own, and a quanto's FX rates."""
+        return self._economy.moving(self.underlyings[row], self.currency(row))
+
     def payment_currencies(self, row: int) -> tuple[str | None, ...]:
         """Return that currency, and any in which its other legs pay."""
         return self.currency(row), *self.trades[row].needs.other_currencies
@@ -100,7 +105,7 @@ class Book:
         """Return those that some trades' values come from: underlyings, FX rates and, for swaps, curves."""
         names = set[str]()
         for row in rows:
-            names.update(self.underlyings[row])
+            names.update(self.assets(row))
             names.update(
                 pair for each in self.payment_currencies(row) for pair, _ in self._currencies[each].route
             )

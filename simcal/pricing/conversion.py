@@ -94,9 +94,10 @@ def in_base(flows: list[Flow], currencies: Sequence[str | None], market: MarketS
 
 
 class ForeignSettlement:
-    """This values forwards and options on an FX `pair` that pay payoff / spot, in its `foreign` currency.
+    """This values forwards, options and digitals on an FX `pair` that settle in its `foreign` currency.
 
-    Until the expiry that is worth what the payoff is. `valuer_of` values trades that are settled as usual.
+    Each pays the payoff of its `in_domestic_currency` twin / spot, and until the expiry is worth as much.
+    `valuer_of` values trades that are settled as usual.
     """
 
     def __init__(
@@ -107,7 +108,7 @@ class ForeignSettlement:
         today: MarketState,
         valuer_of: Callable[[list[Trade]], VanillaValuer],
     ) -> None:
-        usual = [dataclasses.replace(each, payment_lag_days=0.0) for each in trades]
+        usual = [dataclasses.replace(each.in_domestic_currency(), payment_lag_days=0.0) for each in trades]
         self.usual, self.pair, self.foreign = valuer_of(usual), pair, foreign
         self.positions, self.day0_outside = self.usual.positions, self.usual.day0_outside
         self.trades = dict(zip(self.positions.tolist(), trades, strict=True))

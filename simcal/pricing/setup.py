@@ -41,16 +41,19 @@ class Setup:
         calibrator = self.calibration.calibrator
         if calibrator is None or self.calibration.is_frozen:
             return False
-        return any(self.source.follows(calibrator.model, name) for name in self.book.underlyings[row])
+        return any(self.source.follows(calibrator.model, name) for name in self.book.assets(row))
 
 
 def calibrated(source: Source, book: Book, timeline: Timeline, calibrator: Calibrator | None) -> Calibration:
     """Fit day 0 on the run's grid, and on any other that the trades need."""
     grid, outputs = source.grid, timeline.dates[timeline.dates.searchsorted(timeline.outputs - SAME_TIME)]
-    blank = Calibration(calibrator, grid, source.long_grid, outputs, {}, {}, {})
+    blank = Calibration(
+        calibrator, grid, source.long_grid, outputs, {}, {}, {}, rate_variances=source.rate_variances
+    )
     # An engine that does not recalibrate has no surface at a node either, so its vanillas read the model.
     from_model = book.portfolio.pricing.vanillas == "model" or blank.is_frozen
-    keys, until = dict.fromkeys((name, grid) for name in source.markets), defaultdict[Key, float](float)
+    keys: dict[Key, None] = {(name, grid): None for name in source.markets}
+    until = defaultdict[Key, float](float)
     has_model = calibrator is not None or not book.valued or source.world_today(blank) is not None
     for row in book.valued:
         trade, names = book.trades[row], book.underlyings[row]
@@ -68,16 +71,20 @@ def calibrated(source: Source, book: Book, timeline: Timeline, calibrator: Calib
                 f"trade {trade.id!r} runs for {trade.end:g} years, but the grid's longest expiry is "
                 f"{reach:g}: use a grid that covers it ('long' reaches 10 years)"
             )
-        for key in ((name, own_grid) for name in names if is_fitted):
+        if is_fitted and needs.model:
+            wanted = [blank.model_key(name, trade.end) for name in book.assets(row)]
+        else:
+            wanted = [(name, own_grid) for name in names if is_fitted]
+        for key in wanted:
             keys[key] = None
             if needs.model or needs.fit or from_model:
                 until[key] = max(until[key], trade.end)
     if calibrator is None and not book.trades:
         return blank
-    today = dict(zip(keys, source.surfaces_today(keys), strict=True))
-    starts = (
-        {} if calibrator is None else {key: Recalibration(calibrator, key[1], today[key]) for key in keys}
-    )
+    today, starts = dict(zip(keys, source.surfaces_today(key[:2] for key in keys), strict=True)), {}
+    for key, vols in today.items() if calibrator is not None else ():
+        target = None if vols is None else blank.target(key, vols[None], 0.0)[0]
+        starts[key] = Recalibration(calibrator, key[1], target)
     calibration = replace(
         blank,
         today=today,

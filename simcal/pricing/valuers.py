@@ -14,7 +14,8 @@ from simcal.market.grid import Grid
 from simcal.pricing.analytic.swaps import SwapValuer
 from simcal.pricing.analytic.vanillas import VanillaValuer
 from simcal.pricing.conversion import Converted, ForeignSettlement
-from simcal.pricing.quanto import PaymentCurrencyView
+from simcal.pricing.quanto import PaymentCurrencyView, Quanto
+from simcal.pricing.regression.basket import Basket
 from simcal.pricing.regression.contracts import ContractValuer, traced
 from simcal.pricing.regression.prepared import PreparedContract
 from simcal.pricing.setup import Setup
@@ -97,9 +98,19 @@ def analytic_valuer(setup: Setup, rows: list[int], grid: Grid, today: MarketStat
 
 def traced_contracts(setup: Setup, rows: Sequence[int], today: MarketState) -> list[PreparedContract]:
     """Trace a batch of trades into their programs, in the market `today` as their currency sees it."""
-    book, source = setup.book, setup.source
-    trades = [book.trades[row] for row in rows]
-    return traced(trades, today, source.driver_correlations, book.portfolio.pricing, source.seed)
+    book, source, pricing = setup.book, setup.source, setup.book.portfolio.pricing
+    trades, names, currency = (
+        [book.trades[row] for row in rows],
+        book.underlyings[rows[0]],
+        book.currency(rows[0]),
+    )
+    basket = Basket.of(names, currency, today.underlyings, source.economy, pricing.inner_steps_per_year)
+    if trades[0].composite:  # the product grows at the interest rate
+        basket = basket._replace(quantos=np.zeros_like(basket.quantos))
+    quanto = (
+        Quanto(source, names[0], currency, max(each.end for each in trades)) if basket.quantos[0] else None
+    )
+    return traced(trades, today, basket, quanto, pricing, source.seed)
 
 
 def contract_valuer(setup: Setup, rows: Batch, arrays: Mapping[str, np.ndarray]) -> Converted:
@@ -116,8 +127,10 @@ def converted_contracts(setup: Setup, valuer: ContractValuer) -> Converted:
 def payment_currency_view(setup: Setup, rows: Sequence[int]) -> PaymentCurrencyView:
     """Return what restates the market in the currency that these trades pay in."""
     book, source = setup.book, setup.source
-    names = tuple(dict.fromkeys(name for row in rows for name in book.underlyings[row]))
-    until, composite = max(book.trades[row].end for row in rows), bool(book.trades[rows[0]].composite)
+    currency, until = book.currency(rows[0]), max(book.trades[row].end for row in rows)
+    names = dict.fromkeys(name for row in rows for name in book.underlyings[row])
+    abroad = tuple(name for name in names if source.currencies.of[name] != currency)
+    restated = () if book.trades[rows[0]].needs.model else abroad
     return PaymentCurrencyView(
-        book.currency(rows[0]), names, until, composite, source.currencies, source.return_correlations
+        currency, abroad, {name: Quanto(source, name, currency, until) for name in restated}
     )

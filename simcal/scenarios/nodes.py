@@ -192,11 +192,7 @@ class Nodes:
         """The scenario model's inner steps, and a state with a lane for each of these nodes to start from."""
         state = aligned_copy(self.state)
         state[:, 0] = 0
-        plain, rates = (
-            self._stretch.walk.processes[self.name].dynamics,
-            self.scenario.rate_variances.get(self.name),
-        )
-        return (plain, state) if rates is None else rates.dynamics(plain, state)
+        return self._stretch.walk.processes[self.name].dynamics, state
 
 
 @dataclass(eq=False)

@@ -22,12 +22,10 @@ from numpy.typing import ArrayLike
 from simcal.kernels.black import black_price, implied_vol
 from simcal.kernels.jit import helper, kernel
 from simcal.lazy import lazy
-from simcal.market.grid import Grid
+from simcal.market.grid import Grid, at_the_money
 from simcal.market.rates import HullWhite, quadrature
 from simcal.models.base import Model, checked_points
-from simcal.models.dynamics import Dynamics
 from simcal.scenarios import sobol
-from simcal.scenarios.rate_dynamics import DynamicsWithRates
 from simcal.scenarios.rates import Economy, Rate, RateProcess
 from simcal.scenarios.timeline import step_times
 from simcal.scenarios.walk import Walk
@@ -42,9 +40,14 @@ _LEAST_HITS = 50  # pilot paths beyond a strike; with fewer, the nearest strike 
 
 
 class RateVariance:
-    """The vols of one underlying with rates included: at nodes by `added`, and on day 0 as a model's."""
+    """The vols of one underlying with rates included: at nodes by `added`, and on day 0 as its model's.
 
-    def __init__(self, model: Model, economy: Economy, name: str, steps_per_year: int) -> None:
+    Without a `model`, as on a host's scenarios, the rule goes uncorrected.
+    """
+
+    def __init__(
+        self, economy: Economy, name: str, model: Model | None = None, steps_per_year: int = _MOST_STEPS
+    ) -> None:
         self.model, self._steps_per_year = model, min(steps_per_year, _MOST_STEPS)
         rates, signs = zip(*economy.accounts(name), strict=True)
         self._models = [economy.models[rate] for rate in rates]
@@ -52,11 +55,6 @@ class RateVariance:
         among = np.array([[economy.correlation(a, b) for a in rates] for b in rates])
         self._among = among * np.outer(signs, signs)
         self._kept: dict[tuple[float, Grid], tuple[np.ndarray, np.ndarray]] = {}
-
-    def dynamics(self, plain: Dynamics, state: np.ndarray) -> tuple[Dynamics, np.ndarray]:
-        """A model's inner paths and their state, with the variance of rates added."""
-        with_rates = DynamicsWithRates(plain, self._models, self._with_spot, self._among)
-        return with_rates, with_rates.start(state)
 
     def _moments(self, time: float, expiry: float) -> tuple[float, float, float]:
         """u, c, and R's loading on the tilt of the spot's driver: how much of its move came early."""
@@ -71,6 +69,8 @@ class RateVariance:
         """A spline in z of (expiry, power). The relative miss is s (1 - s) times a quadratic in share s."""
         from scipy.interpolate import CubicSpline
 
+        if self.model is None:
+            return CubicSpline(_Z, np.zeros((len(_Z), len(_EXPIRIES), len(_SHARES))))
         times, driver = step_times(_EXPIRIES, self._steps_per_year), HullWhite(0, 0.01)
         processes = {"spot": self.model.process(times), Rate(None): RateProcess(driver, times)}
         walk = Walk(processes, np.ones((2, 2, 1)), 0, sobol.knot_steps(times, _EXPIRIES), {})
@@ -121,7 +121,29 @@ class RateVariance:
         levels = vols_on(Grid(expiries, z=[0]))[:, :, 0]
         return _added_on_strikes(vols_on(grid), levels, np.sqrt(expiries), strikes[0], terms, misses)
 
+    def removed(self, vols: np.ndarray, grid: Grid, time: float) -> np.ndarray:
+        """Undo `added`. A vol that is lower than the rates alone would make it becomes NaN."""
+        roots = np.sqrt(grid.times)[:, None]
+        u, c = np.array([self._moments(time, expiry)[:2] for expiry in grid.expiries]).T[..., None]
+
+        def by_rule(totals: np.ndarray) -> np.ndarray:
+            with np.errstate(invalid="ignore"):
+                plain = (np.sqrt((totals * roots) ** 2 + (c * c - u)) - c) / roots
+            return np.where(plain > 0, plain, np.nan).astype(np.float32)
+
+        first = by_rule(vols)
+        if grid.axis == "delta":
+            return first
+        # The rule misses a few percent, so one correction is enough.
+        again = self.added(
+            lambda on: first if on == grid else at_the_money(grid.log_strikes(first), first)[..., None],
+            grid,
+            time,
+        )
+        return np.where(np.isfinite(again), by_rule(vols * vols / again), first)
+
     def implied_vol(self, expiry: ArrayLike, moneyness: ArrayLike) -> np.ndarray:
+        assert self.model
         expiries, log_strikes = np.broadcast_arrays(*checked_points(expiry, moneyness)[:2])
         distinct, rows = np.unique(expiries.ravel(), return_inverse=True)
         (terms, misses), roots = self._terms(0.0, distinct), np.sqrt(distinct)

@@ -8,7 +8,7 @@ day-0 curve; an FX rate is also divided by the same for the foreign currency.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -121,7 +121,17 @@ class Economy:
         }
 
     def _route(self, key: Any) -> tuple[tuple[str, int], ...]:
-        return self.currencies[key.currency if isinstance(key, Rate) else self.currencies.of[key]].route
+        return self.currencies[self.currency_of(key)].route
+
+    def currency_of(self, key: str | Rate) -> str | None:
+        """Return the currency in whose risk-neutral measure a process is written."""
+        return key.currency if isinstance(key, Rate) else self.currencies.of[key]
+
+    def moving(self, names: Sequence[str], currency: str | None) -> tuple[str, ...]:
+        """Return `names`, and then the FX rates that give them or their rates a drift in `currency`."""
+        keys: list[str | Rate] = [*names, *(rate for name in names for rate, _ in self.accounts(name))]
+        pairs = (pair for key in keys for pair in self.currencies.route(self.currency_of(key), currency))
+        return tuple(dict.fromkeys([*names, *pairs]))
 
     def correlation(self, first: Any, second: Any) -> float:
         return float(self.matrices[0, self.keys.index(first), self.keys.index(second)])

@@ -127,7 +127,7 @@ class Scenario:
             rate_correlation and dict(rate_correlation),
         )
         self.rate_variances = {
-            name: RateVariance(each, self.economy, name, self.steps_per_year)
+            name: RateVariance(self.economy, name, each, self.steps_per_year)
             for name, each in self.models.items()
             # History's implied vols already hold what rates add.
             if self.economy.accounts(name) and not self.real_world

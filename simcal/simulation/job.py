@@ -247,8 +247,8 @@ class Job:
             run.attrs["currency"] = source.currencies.base
         for name, array in arrays.items():
             run[name] = ("path", "time", *self.variables[name].dims), array, self.variables[name].attrs
-        starts = self.setup.calibration.starts
-        if fits := [each.day0 for (_, grid), each in starts.items() if grid == source.grid and each.day0]:
+        starts = (self.setup.calibration.starts.get((name, source.grid)) for name in source.markets)
+        if fits := [each.day0 for each in starts if each and each.day0]:
             for name in Fit._fields:
                 run[f"day0_{name}"] = self.on_day_0(name, [getattr(fit, name)[0] for fit in fits])
         return run

@@ -19,8 +19,9 @@ from simcal.errors import whole_number
 from simcal.lazy import lazy
 from simcal.nets.storage import shipped_hashes
 from simcal.pricing.date import Date
+from simcal.pricing.regression.batches import batches
 from simcal.pricing.regression.contracts import simulated_day0
-from simcal.pricing.valuers import analytic_valuers
+from simcal.pricing.valuers import analytic_valuers, payment_currency_view, traced_contracts
 from simcal.risk.measure import Measure
 from simcal.scenarios.scenario import MAX_PATHS, Scenario
 from simcal.simulation.job import Job, Variable
@@ -94,11 +95,11 @@ class ScenarioJob(Job):
         # A recipe knows a user's function by its name alone.
         if own := [row for row in book.valued if book.trades[row].needs.python]:
             arrays += [group.valuer.day0 for group in analytic_valuers(setup, own)]
-            contracts = [book.trades[row] for row in own if book.trades[row].needs.model]
-            light, source = dataclasses.replace(book.portfolio.pricing, inner_paths=32), setup.source
-            arrays.append(
-                simulated_day0(contracts, setup.today(), source.driver_correlations, light, source.seed)
-            )
+            for batch in batches(setup, among=own):
+                today = payment_currency_view(setup, batch)(setup.today())
+                light = dataclasses.replace(book.portfolio.pricing, inner_paths=32)
+                contracts = [each._replace(pricing=light) for each in traced_contracts(setup, batch, today)]
+                arrays.append(simulated_day0(contracts, today))
         return hashlib.sha256(b"".join(array.astype(np.float32).tobytes() for array in arrays)).hexdigest()
 
     def dataset(self, arrays: Mapping[str, Any]) -> xr.Dataset:

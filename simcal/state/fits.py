@@ -22,13 +22,14 @@ from simcal.market.grid import Grid
 from simcal.models.base import Model
 from simcal.models.dynamics import Dynamics
 from simcal.models.family import Family
+from simcal.scenarios.rate_variance import RateVariance
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.state.market import MarketState
 from simcal.state.scatter import scattered
 from simcal.state.snapshot import Snapshot
 
-Key = tuple[str, Grid]
-"""An underlying, and a grid on which its model is fitted."""
+Key = tuple[str, Grid] | tuple[str, Grid, bool]
+"""An underlying, and a grid on which its model is fitted. A third entry asks for a fit net of rates."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -51,6 +52,8 @@ class Calibration:
     """Without a calibrator: the model whose regression features stand in for an underlying's own."""
     scatter_seed: int | None = None
     """If given, each surface after day 0 is `scattered` before it is fitted."""
+    rate_variances: Mapping[str, RateVariance] = dataclasses.field(default_factory=dict)
+    """What stochastic rates add to the vols of the underlyings that they move."""
     _frozen_params: dict[tuple[Key, bytes], np.ndarray] = dataclasses.field(default_factory=dict, init=False)
 
     @property
@@ -61,6 +64,15 @@ class Calibration:
     def grid_for(self, expiry: float) -> Grid:
         return self.grid if expiry <= self.grid.expiries[-1] + SAME_TIME else self.long_grid
 
+    def model_key(self, name: str, expiry: float) -> Key:
+        """Return the fit that inner paths follow. They step the rates too, so it is net of rates."""
+        grid = self.grid_for(expiry)
+        return (name, grid, True) if name in self.rate_variances else (name, grid)
+
+    def target(self, key: Key, vols: np.ndarray, time: float) -> np.ndarray:
+        """Return what a key's model is fitted to, from the market's `vols` (path, expiry, strike)."""
+        return self.rate_variances[key[0]].removed(vols, key[1], time) if key[2:] else vols
+
     def is_output(self, time: float) -> bool:
         return bool((abs(self.outputs - time) <= SAME_TIME).any())
 
@@ -70,7 +82,7 @@ class Calibration:
 
     @property
     def surfaces_today(self) -> dict[str, np.ndarray | None]:
-        return {name: vols for (name, grid), vols in self.today.items() if grid == self.grid}
+        return {key[0]: vols for key, vols in self.today.items() if key[1] == self.grid}
 
     def params_today(self, key: Key) -> np.ndarray:
         """Return day 0's fitted parameters, as one row."""
@@ -85,14 +97,14 @@ class Calibration:
         """Fit day 0 after each row of `shifts` (row, expiry or 1). A row that fails keeps day 0's own fit."""
         grid, vols = key[1], np.asarray(self.today[key])[None].repeat(len(shifts), axis=0)
         driver = Recalibration(self.calibrator, grid) if self.is_frozen else copy.copy(self.starts[key])
-        params = driver.step(shifted_vols(vols, grid, shifts)).params
+        params = driver.step(self.target(key, shifted_vols(vols, grid, shifts), 0.0)).params
         return np.where(np.isfinite(params), params, self.params_today(key))
 
     def frozen_model(
         self, name: str, shifts: np.ndarray, paths: int, expiry: float
     ) -> tuple[Dynamics, np.ndarray]:
         """Return a frozen model as it would be if day 0's vols had been shifted, by the grid's expiries."""
-        key = name, self.grid_for(expiry)
+        key = self.model_key(name, expiry)
         if (key, shifts.tobytes()) not in self._frozen_params:
             by_expiry = np.interp(key[1].times, self.grid.times, shifts)[None]
             self._frozen_params[key, shifts.tobytes()] = self.shifted_params_today(key, by_expiry)
@@ -134,7 +146,7 @@ class Fits:
         calibration = self._calibration
         # Only now are all the fits of the latest output date known.
         self._drivers, self._output_drivers = {**self._drivers, **self._output_drivers}, {}
-        known = {(name, calibration.grid): fit for name, fit in (given or {}).items()}
+        known: dict[Key, Fit] = {(name, calibration.grid): fit for name, fit in (given or {}).items()}
         models = Models(calibration, market, self._drivers, known, self._surfaces)
         live = [key for key, until in calibration.until.items() if market.time <= until + SAME_TIME]
         for key in dict.fromkeys([*live, *known]):
@@ -184,7 +196,7 @@ class Models:
                 last = driver.latest if driver.latest is not None else driver.day0 and driver.day0.params
                 driver.latest = np.where(np.isfinite(fit.params).all(axis=1)[:, None], fit.params, last)  # type: ignore[arg-type]
             else:
-                fit = driver.step(self._to_fit(*key))
+                fit = driver.step(self._calibration.target(key, self._to_fit(*key[:2]), snapshot.time))
             self._fits[key], self.drivers[key] = fit, driver
         return self._fits[key]
 
@@ -195,7 +207,7 @@ class Models:
 
     def surfaces(self, key: Key) -> np.ndarray:
         """Return the surfaces as they were observed."""
-        if key not in self._vols:
+        if (key := key[:2]) not in self._vols:
             self._vols[key] = surfaces_on(key[1], self._observed[key[0]])
         return self._vols[key]
 
@@ -252,7 +264,7 @@ class Models:
 
     def _dynamics_for(self, name: str, expiry: float) -> tuple[Dynamics, np.ndarray]:
         fitted = self._calibration.calibrator is not None
-        return self.dynamics((name, self._calibration.grid_for(expiry * fitted)))
+        return self.dynamics(self._calibration.model_key(name, expiry * fitted))
 
     def _named_params(self, key: Key) -> dict[str, np.ndarray]:
         family, params = self._model(key)
@@ -324,6 +336,9 @@ class DescribedAs(Dynamics):
 
     def mean_variance(self, state: np.ndarray, time: float, horizon: float) -> np.ndarray:
         return self._base.mean_variance(state, time, horizon)
+
+    def spot_loading(self, state: np.ndarray, time: float, length: float) -> np.ndarray:
+        return self._shifted.spot_loading(state, time, length)
 
     def shape(self, state: np.ndarray, time: float, horizon: float) -> list[np.ndarray]:
         return self._base.shape(state, time, horizon)

@@ -15,6 +15,8 @@ from simcal.market.curves import Market
 from simcal.market.grid import Grid
 from simcal.models.dynamics import Dynamics
 from simcal.scenarios.correlation import checked, mixing_matrix
+from simcal.scenarios.rate_variance import RateVariance
+from simcal.scenarios.rates import Economy
 from simcal.scenarios.scenario import Scenario
 from simcal.scenarios.timeline import MAX_HORIZON, SAME_TIME
 from simcal.state.bridged_fixings import Ends, bridge_normals, bridged, short_variance
@@ -23,7 +25,7 @@ from simcal.state.market import MarketState, Timeline
 from simcal.state.pilot import Need, Pilot
 from simcal.state.shifted_fits import ShiftedPilot
 from simcal.state.snapshot import Dividends, Factors, Snapshot
-from simcal.state.source import Arrays, Source, by_pair
+from simcal.state.source import Arrays, Source
 
 SAME_SPOT = 1e-6  # relative, and more than float32 rounds by
 _HIGHEST_VOL = 10.0  # any above it is a sentinel
@@ -59,7 +61,9 @@ class HostSource(Source):
         names = tuple(markets)
         matrix = np.eye(len(names)) if correlation is None else checked("correlation", correlation, names)
         self.driver_correlations = None if correlation is None else (matrix, matrix)
-        self.return_correlations, self._mixing = by_pair(names, matrix), mixing_matrix(matrix)
+        self.economy = economy = Economy(currencies, (matrix, matrix), None)
+        self.rate_variances = {name: RateVariance(economy, name) for name in names if economy.accounts(name)}
+        self._mixing = mixing_matrix(matrix)
         given = {name: pick("today", today, name, self.markets) for name in names}
         self._surfaces = {
             name: None if vols is None else _screened("today", vols, grid.shape)
@@ -93,7 +97,7 @@ class HostSource(Source):
             models = Fits(calibration).step(market)
             if partners:
                 partners.add(models, 0.0)
-            return models.dynamics((name, self.grid))
+            return models.dynamics(calibration.model_key(name, 0.0))
 
         today = calibration.on_day_0(self.today()).market()
         pilot = Pilot.around(today, timeline.dates, timeline.is_shared, needs, fit, paths, self.seed)

@@ -19,6 +19,7 @@ Need = tuple[str, float]
 """An underlying, and the expiry of a trade on it."""
 # How far a host's nodes are taken to stray from day 0, as standard deviations. Any beyond are simulated.
 _HOST_RATES, _HOST_LEVEL, _HOST_SHORT_END, _HOST_SKEW = 0.03, 0.45, 0.25, 0.3
+SHORTEST_RATE = 1e-3  # years; a mean rate over less would drown in rounding
 
 
 class Track(NamedTuple):
@@ -30,7 +31,7 @@ class Track(NamedTuple):
     states: list[np.ndarray]
     """(path, row) each."""
     rate_spreads: list[float]
-    """The root mean square of the nodes' interest and growth rates about those of day 0."""
+    """The root mean square of the nodes' interest and growth rates about those that the models explain."""
     vol_shifts: list[np.ndarray]
     """(path,) each: what was added to all vols of the surfaces that `states` were fitted to."""
 
@@ -60,7 +61,12 @@ class Pilot:
 
     @classmethod
     def record(
-        cls, states: Iterable[MarketState], dates: np.ndarray, shared: np.ndarray, needs: Collection[Need]
+        cls,
+        states: Iterable[MarketState],
+        dates: np.ndarray,
+        shared: np.ndarray,
+        needs: Collection[Need],
+        modelled_rates: bool,
     ) -> Pilot:
         """From the pilot paths' `states`, day 0 first. Only those on `shared` dates are needed."""
         states = iter(states)
@@ -71,8 +77,10 @@ class Pilot:
                 continue
             for name, expiry in ends:
                 nodes = market.underlyings[name]
-                shifts = rate_shifts(nodes, today.underlyings[name], market.time + 1)
-                spread = round(max(float(np.sqrt(np.mean(each**2))) for each in shifts), 6)
+                shifts = (
+                    () if modelled_rates else rate_shifts(nodes, today.underlyings[name], market.time + 1)
+                )
+                spread = round(max((float(np.sqrt(np.mean(each**2))) for each in shifts), default=0), 6)
                 tracks[name, expiry].add(np.log(nodes.pure_spot), nodes.model(expiry)[1], spread)
             if not (ends := [need for need in ends if need[1] > market.time + SAME_TIME]):
                 break
@@ -130,7 +138,7 @@ def _begin(today: MarketState, needs: Collection[Need]) -> tuple[dict[Need, Trac
 
 def rate_shifts(nodes: Snapshot, today: Any, until: float) -> tuple[np.ndarray, np.ndarray]:
     """How far the nodes' mean interest and growth rates up to `until` lie above those that day 0 implied."""
-    years = max(until - nodes.time, 1e-3)
+    years = max(until - nodes.time, SHORTEST_RATE)
     rate, growth = (
         (new.log(nodes.time + years) - old.log(nodes.time + years) + old.log(nodes.time)) / years
         for new, old in ((nodes.discount, today.discount), (nodes.growth, today.growth))

@@ -11,6 +11,7 @@ import numpy as np
 from simcal.errors import InputError
 from simcal.lazy import lazy
 from simcal.market.grid import Grid
+from simcal.models.dynamics import Dynamics
 from simcal.scenarios.nodes import Nodes, Step
 from simcal.scenarios.scenario import Scenario
 from simcal.scenarios.timeline import SAME_TIME
@@ -18,7 +19,7 @@ from simcal.state.fits import Calibration, surfaces_on
 from simcal.state.market import MarketState, Timeline
 from simcal.state.pilot import Need, Pilot
 from simcal.state.snapshot import Dividends, Snapshot
-from simcal.state.source import Arrays, Source, by_pair
+from simcal.state.source import Arrays, Source
 
 _NO_TIMES = np.empty(0)
 
@@ -26,7 +27,7 @@ _NO_TIMES = np.empty(0)
 class ScenarioSource(Source):
     """The paths of a `Scenario`, whose times are the output dates. They can be stepped to any other time."""
 
-    vol_reach = np.inf
+    vol_reach, rates_follow_models = np.inf, True
 
     def __init__(self, scenario: Scenario, horizon: float = 0.0) -> None:
         """A `horizon` beyond the scenario's last date is one more output date, and changes no path."""
@@ -34,12 +35,10 @@ class ScenarioSource(Source):
             raise InputError(f"scenario must be a Scenario, not {scenario!r}")
         outputs = np.append(scenario.times, [horizon] * bool(horizon > scenario.times[-1] + SAME_TIME))
         super().__init__(scenario.markets, scenario.currencies, scenario.grid, outputs, scenario.seed)
-        self.scenario, self.scrambles, economy = scenario, scenario.scrambles, scenario.economy
+        self.scenario, self.scrambles, self.economy = scenario, scenario.scrambles, scenario.economy
         self.long_grid = Grid.of("long") if self.grid == Grid.of("default") else self.grid
         self.driver_correlations, self.real_world = scenario.driver_correlations, scenario.real_world
-        self.return_correlations = {
-            (a, b): economy.correlation(a, b) for a in economy.keys for b in economy.keys
-        } | by_pair(scenario.names, np.asarray(scenario.return_correlation))
+        self.rate_variances = scenario.rate_variances
 
     def today(self) -> MarketState:
         return self.state(self.scenario.today(), Timeline.of_outputs(self.outputs))
@@ -92,6 +91,9 @@ class ScenarioSource(Source):
 
     def scenario_to(self, time: float, calibration: Calibration, curves: Collection[str | None]) -> Scenario:
         return self.scenario.varied(times=[time])
+
+    def own_dynamics(self, name: str) -> tuple[Dynamics, np.ndarray]:
+        return super().own_dynamics(name) if self.real_world else self.scenario.today()[name].dynamics()
 
     def describe(self) -> object:
         scenario, correlations = self.scenario, np.round(self.scenario.driver_correlations, 9).tobytes()

@@ -33,7 +33,7 @@ class ShiftedPilot:
     def __init__(self, calibration: Calibration, needs: Collection[Need], seed: int) -> None:
         self._calibration, self._seed, self._until = calibration, seed, dict[Key, float]()
         for name, expiry in sorted(needs):
-            self._until[name, calibration.grid_for(expiry)] = expiry
+            self._until[calibration.model_key(name, expiry)] = expiry
         self._dates: dict[Key, list[tuple[np.ndarray, np.ndarray]]] = {}
         """The shifts (path,) and the states (path, row) on each date so far."""
         for key in self._until:
@@ -68,7 +68,7 @@ class ShiftedPilot:
         """Return `pilot` with its `shifted` tracks. The last date stands for any that were not added."""
         shifted = {}
         for (name, expiry), track in pilot.tracks.items():
-            dates = self._dates[name, self._calibration.grid_for(expiry)]
+            dates = self._dates[self._calibration.model_key(name, expiry)]
             shifts, states = zip(*(dates + dates[-1:] * len(track.states))[: len(track.states)], strict=True)
             shifted[name, expiry] = track._replace(states=list(states), vol_shifts=list(shifts))
         return dataclasses.replace(pilot, shifted=shifted)

@@ -16,6 +16,7 @@ from simcal.market.curves import Market
 from simcal.market.grid import MAX_EXPIRY, Grid
 from simcal.scenarios.nodes import Nodes
 from simcal.scenarios.timeline import SAME_TIME
+from simcal.state.quanto_smile import LOG_FAIR_VARIANCE, QuantoSmile, change
 from simcal.state.ratios import MarketRatios, ratios_of
 from simcal.state.smile_grid import SmileGrid, smile_grid_of
 from simcal.state.smiles import Smiles
@@ -98,6 +99,9 @@ class Snapshot:
     """The spot is a pure spot plus these. `growth`, the smiles and the variances are the pure spot's."""
     vol_shift: Any = 0.0
     """Added to every vol: a number, or one for each of the grid's expiries."""
+
+    quanto: QuantoSmile | None = None
+    """What changes the smiles, where they are restated for payments in another currency."""
 
     def __post_init__(self) -> None:
         self.outside = np.zeros((2, len(self.paths)))
@@ -198,7 +202,11 @@ class Snapshot:
         forward, net = self.pure_spot * self.growth(expiry), strike - self.dividends(expiry)
         strike, shift = np.maximum(net, NEAR_ZERO * strike), float(self.deviation_shift(expiry))
         anchor = self.ratios.at(self.time, float(expiry), strike) if self.ratios else (0, 0)
-        read = smiles.read(float(self.clock(expiry)), np.log(strike / forward), sign, anchor, shift)
+        log_strikes = np.log(strike / forward)
+        if self.quanto:
+            level, slope = change(log_strikes, list(self.quanto.at(np.array([expiry]))[:, 0]), np.sqrt)
+            anchor = anchor[0] + level, anchor[1] + slope
+        read = smiles.read(float(self.clock(expiry)), log_strikes, sign, anchor, shift)
         self._note_outside(read[3].reshape(-1, len(self.paths)).max(axis=0), expiry)
         read[0] = forward * read[0] + (sign > 0) * (strike - net)
         return read[:3]
@@ -239,6 +247,8 @@ class Snapshot:
             smiles = self.smiles_to(expiries[-1])
             totals, shares = np.swapaxes([smiles.log_contract(clock) for clock in self.clock(expiries)], 0, 1)
             self._note_outside(shares[-1], expiries[-1])
+        if self.quanto:
+            totals = totals * np.exp(self.quanto.at(expiries)[LOG_FAIR_VARIANCE])
         return (np.sqrt(totals) + self.deviation_shift(expiries)[:, None]) ** 2
 
     def total_variance(self, expiry: float) -> np.ndarray:

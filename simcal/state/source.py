@@ -8,9 +8,16 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from simcal.calibration.recalibration import Recalibration
+from simcal.calibration.solver import Solver
+from simcal.errors import InputError
 from simcal.market.currencies import Currencies
 from simcal.market.curves import Market
 from simcal.market.grid import Grid
+from simcal.models.dynamics import Dynamics
+from simcal.models.heston.model import Heston
+from simcal.scenarios.rate_variance import RateVariance
+from simcal.scenarios.rates import Economy
 from simcal.scenarios.scenario import Scenario
 from simcal.state.curves import NodeCurves
 from simcal.state.fits import Calibration, Fits
@@ -19,7 +26,6 @@ from simcal.state.pilot import Need, Pilot
 from simcal.state.shifted_fits import ShiftedPilot
 
 Arrays = Mapping[str, np.ndarray]
-PairCorrelations = Mapping[tuple[object, object], float]
 
 
 class Source(abc.ABC):
@@ -38,8 +44,12 @@ class Source(abc.ABC):
     """The longest expiry, in years, for which a node has vols."""
     driver_correlations: Sequence[np.ndarray] | None
     """The matrices of the spots' drivers and of the second drivers, or None if they are not known."""
-    return_correlations: PairCorrelations
-    """By pair of underlyings or rates."""
+    economy: Economy
+    """How the underlyings and the rates hang together. Unknown correlations count as 0."""
+    rate_variances: Mapping[str, RateVariance]
+    """What stochastic rates add to the vols of the underlyings that they move."""
+    rates_follow_models = False
+    """Whether a node's curves are always day 0's, moved by the Hull-White states alone."""
 
     def __init__(
         self,
@@ -53,6 +63,8 @@ class Source(abc.ABC):
         self.outputs, self.seed = outputs, seed
         self.date = next((each.date for each in markets.values() if each.date), None)
         self.curves = NodeCurves(markets, currencies)
+        self.derived: dict[object, np.ndarray] = {}
+        """What valuers have worked out from day 0, for others to share."""
 
     @abc.abstractmethod
     def today(self) -> MarketState:
@@ -108,6 +120,20 @@ class Source(abc.ABC):
         """Return day 0 under the model that generates the scenarios, if trades can be valued under it."""
         return None
 
+    def own_dynamics(self, name: str) -> tuple[Dynamics, np.ndarray]:
+        """Return the risk-neutral law of an underlying's paths, and its state on day 0.
+
+        Where that is not known, the Heston model that fits day 0's surface stands in.
+        """
+        vols = self.today().underlyings[name].surfaces()
+        vols = (
+            self.rate_variances[name].removed(vols, self.grid, 0.0) if name in self.rate_variances else vols
+        )
+        driver = Recalibration(Solver(Heston), self.grid)
+        if not np.isfinite(params := driver.step(vols).params).all():
+            raise InputError(f"a quanto needs the day-0 surface of {name}, with enough vols for a Heston fit")
+        return driver.family.dynamics(params)
+
     def follows(self, model: type, name: str) -> bool:
         """Return whether an underlying's scenarios come from this class of model."""
         return False
@@ -121,7 +147,7 @@ class Source(abc.ABC):
         shifted: bool,
     ) -> Pilot:
         """Fit the pilot paths' `states`, which are on the shared dates, and record their nodes."""
-        keys = {(name, calibration.grid_for(expiry)) for name, expiry in needs}
+        keys = {calibration.model_key(*need) for need in needs}
         until = {key: end for key, end in calibration.until.items() if key in keys}
         fits = Fits(dataclasses.replace(calibration, until=until))
         partners = ShiftedPilot(calibration, needs, self.seed) if shifted else None
@@ -135,9 +161,5 @@ class Source(abc.ABC):
                 if observed.index:
                     yield models.market()
 
-        pilot = Pilot.record(fitted(), timeline.dates, timeline.is_shared, needs)
+        pilot = Pilot.record(fitted(), timeline.dates, timeline.is_shared, needs, self.rates_follow_models)
         return partners.attached(pilot) if partners else pilot
-
-
-def by_pair(names: Sequence[str], matrix: np.ndarray) -> dict[tuple[object, object], float]:
-    return {(a, b): float(matrix[i][j]) for i, a in enumerate(names) for j, b in enumerate(names)}

@@ -19,7 +19,7 @@ class Denominated(NamedTuple):
     """Here a swap always names its currency, and any other trade only if it is a quanto."""
     currency: str | None
     settled_abroad: bool
-    """It is on an FX rate, and pays its usual payoff / spot in that rate's foreign currency."""
+    """It is on an FX rate, and a formula values what it pays in that rate's foreign currency."""
 
 
 def denominate(
@@ -51,17 +51,13 @@ def denominate(
         if trade.in_foreign_currency == "converted" and needs.model:  # it has expired, and is not paid
             fixing = trade.past_fixings[-1] if trade.past_fixings else markets[names[0]].spot
             trade = dataclasses.replace(trade, quantity=trade.quantity / fixing)
-        elif trade.in_foreign_currency == "converted":
+        elif trade.in_foreign_currency == "converted" or needs.formula == "digital":
             quanto, settled_abroad = False, True
     if needs.model:
         trade = trade.with_ex_dates([time for name in names for time, _ in markets[name].cash_dividends])
     if trade.composite:
         if not quanto or len(names) > 1 or names[0] in currencies.pairs:
             raise InputError(f"{who} is a composite, so it needs one share that is not priced in {currency}")
-        if currencies[currency].model or currencies[currencies.of[names[0]]].model:
-            raise InputError(
-                f"{who} is a composite, which is not valued with a rate model in either currency"
-            )
         route = currencies.route(currencies.of[names[0]], currency)
         past = [(level, *[1.0] * len(route)) for level in trade.past_fixings]
         changes: dict[str, Any] = {"composite": tuple(route.values()), "past_fixings": past}

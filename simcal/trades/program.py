@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import bisect
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -193,6 +193,9 @@ class Program:
     def pauses_between(self, start: int, stop: int) -> list[int]:
         return self.pauses[bisect.bisect_left(self.pauses, start) : bisect.bisect_left(self.pauses, stop)]
 
+    def pause_times(self, start: int, stop: int) -> np.ndarray:
+        return np.unique([self.times[position] for position in self.pauses_between(start, stop)])
+
     def alive_register(self, position: int) -> int:
         """The register of the condition that all later payments depend on, or -1 if there is none."""
         known = bisect.bisect_left(self._alive_positions, position) - 1
@@ -265,31 +268,27 @@ class Program:
         rows: np.ndarray,
         weights: np.ndarray,
         out: np.ndarray,
-        rate_shift: np.ndarray | None = None,
+        log_bond: Callable[[float, float], np.ndarray] | None = None,
     ) -> None:
         """Run the operations from `start` to `stop` on float32 `registers` (register, path).
 
         `spots` (underlying, fixing, path) begin with number `first_fixing` of `fixing_times`. Output i is
-        added to `out[rows[i]]` unless that is -1, times weights[i, 0] x exp(-rate_shift x weights[i, 1]).
-        A decision is taken as "go on".
+        added to `out[rows[i]]` unless that is -1, times weights[i]. A decision is taken as "go on".
+        `log_bond(time, maturity)` says how far the log of each path's bond lies above its day-0 forward.
         """
-        shift = _NO_SHIFT if rate_shift is None else rate_shift
         for pause in (*self.pauses_between(start, stop), stop):
             if pause > start:
                 codes, constants = self.codes[start:pause], self.constants[start:pause]
-                _run(codes, constants, registers, spots, first_fixing, rows, weights, shift, out)
+                _run(codes, constants, registers, spots, first_fixing, rows, weights, out)
             if pause < stop:
                 node = self._nodes[pause]
                 given = [self.read(each, registers) for each in node.args]
                 found = node.detail(given) if node.op == "python" else 0
                 if node.op == "interest":
                     begins, ends, log_growth = node.detail
-                    found = np.expm1(log_growth + (0 if rate_shift is None else rate_shift * (ends - begins)))
+                    found = np.expm1(log_growth - (log_bond(begins, ends) if log_bond else 0))
                 registers[self.codes[pause, 1]] = found
             start = pause + 1
-
-
-_NO_SHIFT = np.empty(0, np.float32)
 
 
 def _bend_level(node: Expression) -> tuple[float, Expression | None] | None:
@@ -347,7 +346,7 @@ def _operate(
 
     A row of `codes` is the operation, its target and three source registers, where -1 means a constant.
     """
-    first_fixing, rows, weights, shift, out = tables
+    first_fixing, rows, weights, out = tables
     code, target = codes[i, 0], codes[i, 1]
     places = []
     for slot in range(SCRATCH):
@@ -368,12 +367,9 @@ def _operate(
         for at in span(count, LANES):
             registers[target, first + at :] = spots[codes[i, 2], codes[i, 3] - first_fixing, first + at :]
     with when(code.equals(_EMIT)), when(rows[target] >= 0):
-        for shifted in (False, True):
-            with when(shift.shape[0] > 0 if shifted else shift.shape[0] < 1):
-                for at in span(count, LANES):
-                    a, b, _ = arguments(first + at)
-                    factor = vmath.exp(shift[first + at :] * -weights[target, 1]) if shifted else 1.0
-                    out[rows[target], first + at :] += (a - b) * weights[target, 0] * factor
+        for at in span(count, LANES):
+            a, b, _ = arguments(first + at)
+            out[rows[target], first + at :] += (a - b) * weights[target]
 
 
 @kernel
@@ -385,10 +381,9 @@ def _run(
     first_fixing: int,
     rows: np.ndarray,
     weights: np.ndarray,
-    shift: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    tables = first_fixing, rows, weights, shift, out
+    tables = first_fixing, rows, weights, out
     for first in range(0, registers.shape[1], _CHUNK):
         for i in range(len(codes)):
             _operate(

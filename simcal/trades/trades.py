@@ -283,6 +283,10 @@ class Trade:
         rows |= zip(times.tolist(), np.reshape(self.past_fixings, (-1, count)), strict=False)
         return {(asset, time): Known(spot) for time, row in rows.items() for asset, spot in enumerate(row)}
 
+    def in_domestic_currency(self) -> Trade:
+        """Return, for a trade that settles in its FX rate's foreign currency, one that pays spot x that."""
+        return self
+
     def terms(self, c: Script) -> None:
         """What a unit pays, in the contract language."""
         raise NotImplementedError

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
 import numpy as np
@@ -64,6 +64,11 @@ class Option(Trade):
             )
 
     @property
+    def pays(self) -> tuple[float, float]:
+        """Return how many Europeans and how many digitals at this strike make up the payoff of a unit."""
+        return 1.0, 0.0
+
+    @property
     def risk(self) -> Risk:
         return Risk(self.quantity, _OPTION_FACTORS[self.option], UNHEDGED, self.strike, not self.basket)
 
@@ -91,11 +96,26 @@ class Digital(Option):
     in_foreign_currency = "units"
 
     @property
+    def pays(self) -> tuple[float, float]:
+        return 0.0, 1.0
+
+    def in_domestic_currency(self) -> Trade:
+        return _AssetOrNothing(**{each.name: getattr(self, each.name) for each in fields(self) if each.init})
+
+    @property
     def risk(self) -> Risk:
         return super().risk._replace(size=PER_DIGITAL * self.quantity, in_units=False)
 
     def terms(self, c: Script) -> None:
         c.pay(c.expiry, intrinsic(c.level(c.expiry), self.strike, self.option) > 0)
+
+
+class _AssetOrNothing(Digital):
+    """Pays the spot if the option ends in the money: on an FX rate, one unit of its foreign currency."""
+
+    @property
+    def pays(self) -> tuple[float, float]:
+        return 1.0 if self.option == "call" else -1.0, self.strike
 
 
 @dataclass(frozen=True, kw_only=True)

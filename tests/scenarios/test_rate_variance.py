@@ -1,10 +1,9 @@
-"""Surfaces and inner paths under stochastic rates."""
+"""Surfaces under stochastic rates."""
 
 import numpy as np
 import pytest
 
 import simcal as sc
-from simcal.kernels.simd import LANES
 
 RATES, FOREIGN = sc.HullWhite(0.03, 0.01), sc.HullWhite(0.1, sc.Curve([3, 9], [0.015, 0.008]))
 HESTON, ROUGH = sc.Heston(0.04, 1.5, 0.04, 0.5, -0.7), sc.RoughBergomi(0.04, 1.5, -0.8, 0.1)
@@ -73,19 +72,12 @@ def test_fixed_strikes_and_z_give_one_surface():
     assert nodes.surface(fixed)[:, 0] == pytest.approx(np.array(read), abs=10e-4)
 
 
-def test_inner_paths_carry_the_rates_variance():
-    scenario, tiles = with_rates(HESTON, 0.3), 2**12
-    dynamics, state = scenario.today(2 * tiles * LANES)["underlying"].dynamics()
-    for first in (0, 5):
-        normals = np.random.default_rng(first).standard_normal((3, tiles, 50, LANES), np.float32)
-        normals = np.concatenate([normals, -normals], axis=1)
-        dynamics.advance(state, first + np.arange(51) / 10, normals, np.empty_like(normals[0]))
-    spots = np.exp(state[:, 0].ravel(), dtype=float)
-    assert spots.mean() == pytest.approx(1, abs=0.003)
-    prices = [sc.black_price(0, spots / spots.mean(), strike, 1, strike >= 1).mean() for strike in STRIKES]
-    assert vols_of(prices) == pytest.approx(
-        scenario.rate_variances["underlying"].implied_vol(10, STRIKES), abs=20e-4
-    )
+@pytest.mark.parametrize("correlation", [0.3, -0.3])
+@pytest.mark.parametrize("grid", ["long", sc.Grid([1, 5, 10], moneyness=np.arange(6, 16) / 10)])
+def test_taking_the_rates_out_of_the_vols_leaves_the_models_own(grid, correlation):
+    scenario = with_rates(HESTON, correlation, grid=grid)
+    found = scenario.rate_variances["underlying"].removed(scenario.today().implied_vol, scenario.grid, 0.0)
+    assert found[0] == pytest.approx(HESTON.surface(grid), abs=6e-4)
 
 
 def test_an_anchored_scenario_still_starts_on_the_market():

@@ -32,7 +32,7 @@ def payments(trade, path, stops=(1.0,)):
     weights = np.array([1, option.quantity if option else 0, option.held if option else 0, 0], np.float32)
     rows, position = quarters.searchsorted(program.pay_times - 1e-9).clip(max=4), 0
     for stop in map(program.position_after, stops):
-        table = weights[program.kinds, None].repeat(2, axis=1)
+        table = weights[program.kinds]
         program.run(position, stop, registers, spots, 0, rows, table, out)
         position = stop
     return out[np.unique(rows[weights[program.kinds] != 0]), 0].tolist()

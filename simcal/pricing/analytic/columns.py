@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from simcal.kernels.jit import kernel
-from simcal.kernels.simd import LANES, Pack, View, blank_rows, lanewise, padded
+from simcal.kernels.simd import LANES, Pack, View, blank_rows, lanewise, padded, when
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.state import smiles
+from simcal.state.quanto_smile import ATM_VARIANCE, change
 from simcal.state.snapshot import NEAR_ZERO, Snapshot
 
 _CHUNK = 32  # options that share a pass over the smiles
@@ -105,8 +106,10 @@ def _value_forwards(
 
 
 # The columns of an option's terms. From _ANCHOR on they are the four of `MarketRatios.terms`.
-_STRIKE, _LOG_STRIKE, _SIGN, _QUANTITY, _DIGITAL, _ANCHOR = range(6)
-_SHIFT, _AGEING = range(2)  # those of a group: what is added to the deviation, and `MarketRatios.ageing`
+_STRIKE, _LOG_STRIKE, _SIGN, _EUROPEANS, _DIGITALS, _ANCHOR = range(6)
+# Those of a group: what is added to the deviation, `MarketRatios.ageing`, and `QuantoSmile.locate`'s share.
+_SHIFT, _AGEING, _QUANTO_SHARE = range(3)
+_NO_QUANTO = np.empty((0, 0, 0), np.float32)
 
 
 class _Book(NamedTuple):
@@ -120,6 +123,9 @@ class _Book(NamedTuple):
     """(2, padded paths): the pure spot and its logarithm."""
     curves: np.ndarray
     """(3, group, LANES or padded paths): the log growth, the growth and the discount factor."""
+    quanto: np.ndarray
+    """`QuantoSmile.terms` with padded paths, or empty."""
+    quanto_rows: np.ndarray
 
 
 def _padded(*arrays: np.ndarray) -> np.ndarray:
@@ -137,32 +143,36 @@ class Options(Columns):
     def __init__(self, trades: Sequence[Any], rows: np.ndarray, today: Snapshot) -> None:
         super().__init__(trades, rows, today)
         self._signs = self._sorted([1 if trade.option == "call" else -1 for trade in trades])
-        self._digital = self._sorted([trade.formula == "digital" for trade in trades])
+        self._pays = self._sorted([trade.pays for trade in trades]).T
         self._spot, anchors = float(today.spot[0]), np.zeros((4, len(trades)))
         positive = np.maximum(self._pure_strikes, NEAR_ZERO * self._strikes)
         if ratios := today.ratios:
             for expiry, members in zip(self._ends, map(slice, self._starts, self._starts[1:]), strict=True):
                 anchors[:, members] = ratios.terms(expiry, positive[members])
         strikes = self._pure_strikes, np.log(positive / self._spot)
-        columns = *strikes, self._signs, self._quantities, self._digital, *anchors
+        columns = *strikes, self._signs, *(self._quantities * self._pays), *anchors
         self._terms = np.column_stack(columns).astype(np.float32)
 
     def _payoff(self, gains: np.ndarray, trades: slice) -> np.ndarray:
         gains = gains * self._signs[trades, None]
-        return np.where(self._digital[trades, None], gains > 0, np.maximum(gains, 0))
+        return self._pays[0, trades, None] * np.maximum(gains, 0) + self._pays[1, trades, None] * (gains > 0)
 
     def _value(
         self, market: Snapshot, groups: slice, trades: slice, values: np.ndarray, outside: Any
     ) -> None:
         ends, rows, group = self._ends[groups], self._rows[trades], self._group[trades] - groups.start
-        group_terms = np.zeros((2, len(ends)), np.float32)
+        group_terms = np.zeros((3, len(ends)), np.float32)
         group_terms[_SHIFT] = market.deviation_shift(ends)
         if market.ratios:
             group_terms[_AGEING] = market.ratios.ageing(market.time, ends)
+        quanto, quanto_rows = _NO_QUANTO, group
+        if market.quanto:
+            quanto = _padded(*market.quanto.terms)
+            quanto_rows, group_terms[_QUANTO_SHARE] = market.quanto.locate(ends)
         log_growth = market.growth.log(ends)
         curves = _padded(log_growth, np.exp(log_growth), market.discount(self._pay_times[groups]))
         spots = _padded(market.pure_spot, np.log(market.pure_spot / self._spot))
-        book = _Book(rows, group, self._terms[trades], group_terms, spots, curves)
+        book = _Book(rows, group, self._terms[trades], group_terms, spots, curves, quanto, quanto_rows)
         table, log_clocks = market.smiles_to(ends[-1]).table, np.log(market.clock(ends))
         _value_options(table, book, log_clocks, values, _NOWHERE if outside is None else outside[0])
         if outside is not None:
@@ -176,6 +186,12 @@ def _look_up(smile: View, axis: Any, book: Any, i: Pack, lane: Pack, found: View
     ageing = book.group_terms[_AGEING, group]
     anchor = [terms[i, _ANCHOR + j] + ageing * terms[i, _ANCHOR + 2 + j] for j in range(2)]
     smiles.look_up(smile, axis, k, anchor, found, at)
+    with when(book.quanto.shape[0] > 0):
+        row, share = book.quanto_rows[group], book.group_terms[_QUANTO_SHARE, group]
+        ends = ((book.quanto[row, j, lane:], book.quanto[row + 1, j, lane:]) for j in range(ATM_VARIANCE + 1))
+        level, slope = change(k, [near + (far - near) * share for near, far in ends], Pack.sqrt)
+        found[at, 1, 0:] += level
+        found[at, 2, 0:] += slope
 
 
 @lanewise
@@ -183,8 +199,8 @@ def _price(book: Any, i: Pack, lane: Pack, found: View, at: Pack, out: View) -> 
     terms, group, column = book.terms, book.group[i], lane.at_most(book.curves.shape[2] - LANES)
     forward, shift = book.spots[0, lane:] * book.curves[1, group, column:], book.group_terms[_SHIFT, group]
     price, exercised, _ = smiles.black(found, at, shift, terms[i, _SIGN], forward, terms[i, _STRIKE])
-    unit = (terms[i, _DIGITAL] > 0).select(exercised, price)
-    out[0, at, lane:] = unit * book.curves[2, group, column:] * terms[i, _QUANTITY]
+    discount = book.curves[2, group, column:]
+    out[0, at, lane:] = price * discount * terms[i, _EUROPEANS] + exercised * discount * terms[i, _DIGITALS]
     out[1, at, lane:] = found[at, 3, 0:]
 
 

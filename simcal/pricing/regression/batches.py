@@ -101,10 +101,10 @@ def pilots_of(
     """Pair each batch with the pilot of its underlyings. Each of those is recorded once."""
     book, needs = setup.book, defaultdict[str, set[Need]](set)
     for row in itertools.chain(*chosen):
-        for name in book.underlyings[row]:
+        for name in book.assets(row):
             needs[name].add((name, book.trades[row].end))
     pilots = dict(zip(needs, executor.map(record, setup, list(needs.values())), strict=True))
-    return [(batch, Pilot.joined([pilots[name] for name in book.underlyings[batch[0]]])) for batch in chosen]
+    return [(batch, Pilot.joined([pilots[name] for name in book.assets(batch[0])])) for batch in chosen]
 
 
 def fit_value_regressions(setup: Setup, executor: Executor, saved: Saved, scattered: bool) -> Regressions:
@@ -131,8 +131,7 @@ def fit_batch(setup: Setup, task: tuple[Batch, Pilot]) -> Arrays:
     )
     compares = setup.calibration.calibrator is not None and not pilot.shifted
     if compares and (world := source.world_today(setup.calibration)):
-        trades, pricing = [setup.book.trades[row] for row in batch], setup.book.portfolio.pricing
-        true = simulated_day0(trades, view(world), source.driver_correlations, pricing, source.seed)
+        true = simulated_day0(valuer.prepared, view(world))
     figures = valuer.day0, valuer.day0_error, valuer.day0 - true[0], np.hypot(valuer.day0_error, true[1])
     return valuer.to_arrays() | {"figures": np.array(figures)}
 

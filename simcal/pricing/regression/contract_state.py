@@ -10,9 +10,10 @@ import numpy as np
 from simcal.errors import InputError
 from simcal.kernels.simd import LANES, padded
 from simcal.market.dates import DAYS_PER_YEAR
+from simcal.pricing.quanto import Quanto
 from simcal.pricing.regression.basis import WIDTH
 from simcal.pricing.regression.inner import Models, horizons
-from simcal.pricing.regression.nested import simulated_parts
+from simcal.pricing.regression.nested import curve_times, simulated_parts
 from simcal.pricing.regression.prepared import PreparedContract, RegressionDate, part_count
 from simcal.pricing.regression.rate_slopes import RateLine, Slopes, basket_shares
 from simcal.pricing.regression.value_function import Regression, continuation_value, is_exercised
@@ -58,6 +59,13 @@ class PaddedMarket:
             self._cache[name].take(self._due[name].searchsorted(times), axis=0, out=rows, mode="clip")
         return out
 
+    def priced(self, name: str, quanto: Quanto | None) -> Snapshot:
+        """Return the snapshot that prices options on an underlying, which may be a `quanto`."""
+        own = self.market.underlyings[name]
+        if quanto and quanto not in self._cache:
+            self._cache[quanto] = own.changed(**quanto.changes(self.market))
+        return self._cache[quanto] if quanto else own
+
     def models(self, name: str, expiry: float) -> Models:
         nodes = self.market.underlyings[name]
         if id(model := nodes.model(expiry)) not in nodes.from_models:
@@ -94,20 +102,21 @@ class ContractState:
     """Payments per unit that are fixed and not yet due."""
     _position: int = 0
     _shifted: bool = False
-    """Whether the nodes' curves have ever differed from those that day 0 implied."""
+    """Whether the nodes' rates have ever differed from those that day 0 implied."""
     _earlier: PaddedMarket | None = None
     """The latest date that the trade would have in any book, or None for day 0."""
 
     def __post_init__(self) -> None:
         self.program: Program = self._prepared.program
-        self._names, self._trade = self._prepared.basket.names, self.program.trade
+        self._basket, self._trade = self._prepared.basket, self.program.trade
+        self._names = self._basket.names
 
     @classmethod
     def on_day_0(cls, prepared: PreparedContract, paths: range) -> ContractState:
         program, vanilla = prepared.program, prepared.program.vanilla
         registers = np.zeros((program.registers + 1 + len(program.names), padded(len(paths), WIDTH)), "f4")
         sizes = np.array([1.0, vanilla.quantity if vanilla else 0, vanilla.held if vanilla else 0, 0])
-        state = cls(prepared, paths, registers, sizes[program.kinds, None].repeat(2, axis=1).astype("f4"), [])
+        state = cls(prepared, paths, registers, sizes[program.kinds].astype("f4"), [])
         state._run(program.position_after(0.0), None)
         return state
 
@@ -128,7 +137,7 @@ class ContractState:
         times = program.fixing_times[first:last]
         spots = nodes.fixings(self._names, times) if nodes and len(times) else np.empty((0, 0, 0), np.float32)
         outputs = program.outputs_between(start, stop)
-        paying = outputs.start + np.flatnonzero(self._weights[outputs, 0])
+        paying = outputs.start + np.flatnonzero(self._weights[outputs])
         due, rows = program.pay_times[paying].tolist(), np.full(len(program.kinds), -1)
         places = {time: i for i, time in enumerate(dict.fromkeys(due))}
         rows[paying] = [places[time] for time in due]
@@ -165,16 +174,21 @@ class ContractState:
         node, time = program.node(position), program.times[position]
         regression = self._prepared.regressions[RegressionDate(position, time, True)]
         spots = nodes.fixings(self._names, np.array([time]))[:, 0]
-        remaining = program.times[-1] - time
         if is_own_date and time >= nodes.market.time - SAME_TIME:
-            self._set_rate_shifts(nodes.market)
-            features = nodes.features(self._names, self._trade.end, remaining)[0]
+            self._set_rate_shifts(nodes)
+            features = self._features(nodes)[0]
         else:
-            if self._earlier:
-                self._set_rate_shifts(self._earlier.market)
-            features = self._moved_models(self._earlier, spots, time).features(remaining)
-        parts = regression.parts(spots, features, registers)
-        discount = self._prepared.basket.curves[0].discount.since(time)
+            features = self._moved_models(self._earlier, spots, time).features(program.times[-1] - time)
+            # The Hull-White states are known at this very time. Anything else is as on the earlier date.
+            shifts = self._basket.bond_shifts(nodes.market, time, self._trade.end)
+            if earlier := self._earlier and self._earlier.market:
+                shifts += self._curve_shifts(earlier) - self._basket.bond_shifts(
+                    earlier, earlier.time, self._trade.end
+                )
+            shifts[1:] += self._basket.quanto_growth(features)[:, : nodes.count]
+            self._rate_shifts[:], self._shifted = shifts, self._shifted or bool(shifts.any())
+        parts = regression.parts(spots, features[: len(spots)], registers)
+        discount = self._basket.curves[0].discount.since(time)
         amount = program.read(node.args[0], registers) * discount(
             time + self._trade.payment_lag_days / DAYS_PER_YEAR
         )
@@ -193,19 +207,18 @@ class ContractState:
             states = [state[:1, :, 0] for _, state in prepared.models]
         else:
             start, before = earlier.market.time, earlier.spots(self._names)
-            states = [by_path(earlier.models(name, self._trade.end).states[0]) for name in self._names]
+            states = [
+                by_path(earlier.models(name, self._trade.end).states[0]) for name in self._basket.assets
+            ]
         rows = [state[np.arange(count) % len(state)] for state in states]
         models = Models.side_by_side([dynamics for dynamics, _ in prepared.models], rows, start)
         times, last = prepared.basket.step_times(start, np.array([time]))
         moves = np.log(prepared.basket.pure(spots, time) / prepared.basket.pure(before, start))
         moves -= prepared.basket.log_growth(start, times[-1:])[:, 0]
-        slopes = (
-            moves
-            * np.exp(-models.features(0.25)[:, 2])
-            / np.float32(np.sqrt((time - start) * (len(times) - 1)))
-        )
+        slopes = moves * np.exp(-models.features(0.25)[: len(spots), 2])
+        slopes /= np.float32(np.sqrt((time - start) * (len(times) - 1)))
         normals = np.zeros((len(rows), models.drivers, count // LANES, len(times) - 1, LANES), np.float32)
-        normals[:, 0] = (3 * np.tanh(slopes / 3)).reshape(len(rows), -1, 1, LANES)
+        normals[: len(spots), 0] = (3 * np.tanh(slopes / 3)).reshape(len(spots), -1, 1, LANES)
         models.advance(times, normals, last[:0])
         return models
 
@@ -218,7 +231,7 @@ class ContractState:
         if not self.is_settled:
             if parts is None:
                 return np.zeros(nodes.count)
-            total += self._on_surface(parts, market) if self.program.vanilla else parts[CASH]
+            total += self._on_surface(parts, nodes) if self.program.vanilla else parts[CASH]
             if market.time >= self._trade.exercisable_from - SAME_TIME:
                 total = np.maximum(total, self._exercised_now(nodes))
         return total * self._trade.quantity
@@ -230,7 +243,7 @@ class ContractState:
         paid = market.time + (trade.pay_time - trade.end)
         return amounts[: nodes.count] * self._goes_on() * market.discount(paid)
 
-    def _on_surface(self, parts: np.ndarray, market: Snapshot) -> np.ndarray:
+    def _on_surface(self, parts: np.ndarray, nodes: PaddedMarket) -> np.ndarray:
         """Return the value with the contract's option priced by the node's surface.
 
         The model says which share of the option will be paid, and the surface gives its `price`:
@@ -251,6 +264,7 @@ class ContractState:
             if type(strike) is Expression
             else strike
         )
+        market = nodes.priced(self._names[0], self._prepared.quanto)
         price = market.option(strikes, self._trade.end, option)
         if self._trade.payment_lag_days:
             price = price * market.discount(self._trade.pay_time) / market.discount(self._trade.end)
@@ -297,7 +311,7 @@ class ContractState:
             return None
         if not program.needs_model:
             return np.zeros((1, count))
-        self._set_rate_shifts(nodes.market)
+        self._set_rate_shifts(nodes)
         regressions = prepared.regressions if regressions is None else regressions
         parts, paths = np.zeros((part_count(program), count)), prepared.pricing.inner_paths
         if prepared.is_regressed:
@@ -319,7 +333,14 @@ class ContractState:
         return RegressionDate(self._position, nodes.market.time)
 
     def _features(self, nodes: PaddedMarket) -> tuple[np.ndarray, np.ndarray]:
-        return nodes.features(self._names, self._trade.end, self.program.times[-1] - nodes.market.time)
+        """Return `PaddedMarket.features` of the trade's own underlyings."""
+        features, extremes = self._all_features(nodes)
+        return features[: len(self._names)], extremes[:, : len(self._names)]
+
+    def _all_features(self, nodes: PaddedMarket) -> tuple[np.ndarray, np.ndarray]:
+        return nodes.features(
+            self._basket.assets, self._trade.end, self.program.times[-1] - nodes.market.time
+        )
 
     def _read(self, regression: Regression, nodes: PaddedMarket) -> np.ndarray:
         parts = regression.parts(nodes.spots(self._names), self._features(nodes)[0], self._registers)
@@ -331,7 +352,7 @@ class ContractState:
         """Return how other curves move this date's parts, and the `uncovered` nodes."""
         if (place := self._regression_date(nodes)) not in slopes:
             return None
-        self._set_rate_shifts(nodes.market)
+        self._set_rate_shifts(nodes)
         regression = self._prepared.regressions[place]
         parts, *by_rate = (self._read(each, nodes) for each in (regression, *slopes[place]))
         if len(by_rate) <= len(self._names):
@@ -347,9 +368,11 @@ class ContractState:
             (features, extremes), (low, high) = self._features(nodes), regression.limits
             if not (self._shifted or (extremes[0] < low).any() or (extremes[1] > high).any()):
                 return beyond
-            outside = ((features < low[..., None]) | (features > high[..., None])).any(axis=(0, 1))
-            outside |= (abs(self._registers[self.program.registers :]) > regression.most_shift).any(axis=0)
-            beyond = outside[: nodes.count]
+            beyond = ((features < low[..., None]) | (features > high[..., None])).any(axis=(0, 1))[
+                : nodes.count
+            ]
+            low, high = regression.rate_limits[..., None]
+            beyond |= ((self._rate_shifts < low) | (self._rate_shifts > high)).any(axis=0)
         return beyond & (self._goes_on() != 0) & self.program.needs_model & (not self.is_settled)
 
     def vega_horizon(self, nodes: PaddedMarket, timings: Regressions) -> np.ndarray | float:
@@ -357,7 +380,7 @@ class ContractState:
         time, fixings = nodes.market.time, self.program.fixing_times
         if (timing := timings.get(self._regression_date(nodes))) is None:
             return self._trade.end - time
-        self._set_rate_shifts(nodes.market)
+        self._set_rate_shifts(nodes)
         soonest = min(fixings[fixings > time + SAME_TIME], default=self._trade.end)
         return vega_horizon(self._read(timing, nodes), soonest - time, self._trade.end - time)
 
@@ -365,26 +388,51 @@ class ContractState:
     def _rate_shifts(self) -> np.ndarray:
         return self._registers[self.program.registers :, : len(self._paths)]
 
-    def _set_rate_shifts(self, market: MarketState) -> None:
-        rows = self._rate_shifts
-        for asset, (name, curves) in enumerate(zip(self._names, self._prepared.basket.curves, strict=True)):
-            nodes = market.underlyings[name]
-            pairs = (nodes.discount, curves.discount), (nodes.growth, curves.growth)
-            if any(type(new) is not Factors or new.times is not old.times for new, old in pairs):
-                rate, rows[1 + asset] = rate_shifts(nodes, curves, self._trade.end)
-                rows[0], self._shifted = rows[0] if asset else rate, True
+    def _set_rate_shifts(self, nodes: PaddedMarket) -> None:
+        if np.ndim(shifts := self._curve_shifts(nodes.market)) or self._shifted:
+            self._rate_shifts[:] = shifts
+        if self._basket.quantos.any():
+            self._rate_shifts[1:] += self._basket.quanto_growth(self._all_features(nodes)[0])[
+                :, : nodes.count
+            ]
+            self._shifted = True
+
+    def _curve_shifts(self, market: MarketState, end: float | None = None) -> np.ndarray | float:
+        """Return how far the nodes' mean rates (1 + underlying, path) up to `end` lie above day 0's.
+
+        The end is the trade's unless it is given.
+        """
+        pairs = list(
+            zip((market.underlyings[name] for name in self._names), self._basket.curves, strict=True)
+        )
+        curves = (
+            each for new, old in pairs for each in ((new.discount, old.discount), (new.growth, old.growth))
+        )
+        if all(type(new) is Factors and new.times is old.times for new, old in curves):
+            return 0.0
+        self._shifted, shifts = True, np.empty((1 + len(pairs), len(market.paths)))
+        for asset, pair in reversed(list(enumerate(pairs))):
+            shifts[0], shifts[1 + asset] = rate_shifts(*pair, self._trade.end if end is None else end)
+        return shifts
 
     def simulated(self, nodes: PaddedMarket, chosen: np.ndarray, paths: int, rounds: int = 1) -> np.ndarray:
         """Return the parts (round, part, node) of some nodes, by nested Monte Carlo."""
         prepared, market = self._prepared, nodes.market
-        models = [nodes.models(name, self._trade.end) for name in self._names]
+        models, curves = [nodes.models(name, self._trade.end) for name in self._basket.assets], None
+        if self._shifted and np.ndim(self._curve_shifts(market)):
+            ends = curve_times(self.program, market.time).tolist()
+            shifts = (
+                np.asarray(self._curve_shifts(market, end))[:, chosen] * (end - market.time) for end in ends
+            )
+            curves = np.stack(list(shifts), axis=1)
         return simulated_parts(
             self.program,
             prepared.basket,
             self._position,
             market.time,
-            self._registers[: None if self._shifted else self.program.registers, chosen],
+            self._registers[: self.program.registers, chosen],
             nodes.spots(self._names)[:, chosen],
+            curves,
             [each.dynamics[0] for each in models],
             [by_path(each.states[0])[chosen] for each in models],
             (market.paths.start + chosen).tolist(),

@@ -14,8 +14,9 @@ import numpy as np
 
 from simcal.errors import InputError
 from simcal.lazy import lazy
+from simcal.pricing.quanto import Quanto
+from simcal.pricing.regression.basket import Basket
 from simcal.pricing.regression.contract_state import ContractState, PaddedMarket
-from simcal.pricing.regression.inner import Basket
 from simcal.pricing.regression.prepared import MOST_STATE, PreparedContract, RegressionDate
 from simcal.pricing.regression.rate_slopes import RateLine
 from simcal.pricing.regression.sweep import FittedValues, fit_values
@@ -123,14 +124,12 @@ _KINDS = [np.dtype(kind) for kind in (np.float32, np.float64, np.int64)]
 def traced(
     trades: Sequence[Trade],
     today: MarketState,
-    correlations: Sequence[np.ndarray] | None,
+    basket: Basket,
+    quanto: Quanto | None,
     pricing: Pricing,
     seed: int,
 ) -> list[PreparedContract]:
-    """Trace each trade into its program, with no regressions yet.
-
-    `correlations` are those of the spots' drivers and of the second drivers, in the order of the underlyings.
-    """
+    """Trace each trade on one `basket` into its program, with no regressions yet."""
     markets = {
         name: SimpleNamespace(spot=each.spot[:1], discount=each.discount)
         for name, each in today.underlyings.items()
@@ -138,12 +137,9 @@ def traced(
     prepared = []
     for trade in trades:
         program = Program(trade, markets)
-        basket = Basket.of(program.names, today.underlyings, correlations, pricing.inner_steps_per_year)
-        if isinstance(trade.composite, tuple):
-            basket = basket._replace(powers=trade.composite)
         own = {name: markets[name] for name in program.names}
-        models = [today.underlyings[name].model(trade.end) for name in program.names]
-        prepared.append(PreparedContract(program, basket, own, models, pricing, seed, {}))
+        models = [today.underlyings[name].model(trade.end) for name in basket.assets]
+        prepared.append(PreparedContract(program, basket, quanto, own, models, pricing, seed, {}))
         if program.decisions and not prepared[-1].is_regressed:
             raise InputError(
                 f"trade {trade.id!r} has a right to end it, and so needs regressions: `pilot_paths` above 0, "
@@ -180,18 +176,11 @@ def _simulated_today(prepared: PreparedContract, today: MarketState, size: int) 
     return state.value(nodes, rounds.mean(axis=0))[0], float(spread / np.sqrt(len(rounds)))
 
 
-def simulated_day0(
-    trades: Sequence[Trade],
-    today: MarketState,
-    correlations: Sequence[np.ndarray] | None,
-    pricing: Pricing,
-    seed: int,
-) -> np.ndarray:
+def simulated_day0(contracts: Sequence[PreparedContract], today: MarketState) -> np.ndarray:
     """Return values and their errors (2, trade) by plain Monte Carlo. A trade with rights gets NaN."""
-    regressed = dataclasses.replace(pricing, pilot_paths=pricing.pilot_paths or Pricing().pilot_paths)
     found = [
         (np.nan, np.nan) if each.program.decisions else _simulated_today(each, today, _CHECK_NODES)
-        for each in traced(trades, today, correlations, regressed, seed)
+        for each in contracts
     ]
     return np.array(found).reshape(-1, 2).T
 

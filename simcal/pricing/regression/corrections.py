@@ -92,14 +92,15 @@ class _Corrections(NamedTuple):
 
 def _residuals(step: Step, points: TrainingPoints, labels: Labels) -> np.ndarray:
     """Return the labels of some points less the base market's regression."""
-    (layout, terms, weights), (_, spots, registers, _) = step.values[step.date][:3], step.sample
-    fitted = basis.evaluate(layout, terms, weights, spots, step.features(points), registers)
-    return labels.means / rate_discount(layout, registers) - fitted
+    (layout, terms, weights), described = step.values[step.date][:3], step.described(points)
+    return labels.means / rate_discount(layout, described[2]) - basis.evaluate(
+        layout, terms, weights, *described
+    )
 
 
 def _base_design(step: Step) -> Design:
     """Return the terms of the base market's regression, with a stiffer penalty."""
-    base, (_, spots, registers, _) = step.values[step.date], step.sample
-    description = describe(base.layout, spots, step.features(step.contract.points), registers)
+    base = step.values[step.date]
+    description = describe(base.layout, *step.described(step.contract.points))
     degrees = np.concatenate([np.arange(1, count + 1) * (row != ONE) for row, count, _ in base.terms.runs])
     return Design(base, _STIFFER * degrees, [description], point_weights(description), np.float32(1))

@@ -95,6 +95,7 @@ def lay_out(
     position: int,
     time: float,
     numbers: list[int],
+    has_rates: bool,
     spots: np.ndarray,
     vol: float,
     dividends: Dividends,
@@ -143,7 +144,7 @@ def lay_out(
         np.array([(each, each in divisors) for each in kept], np.int64).reshape(-1, 2),
         np.array([(abs(lengths - math.log(e.years)).argmin(), e.divisor) for e in edges], np.int64),
         np.array([(e.log_level, e.years**-0.5 / EDGE_WIDTH, e.years) for e in edges], np.float32),
-        program.registers if program.registers in numbers else -1,
+        program.registers if has_rates else -1,
         float(np.float32(remaining)),
     )
     return layout, edges

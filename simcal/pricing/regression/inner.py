@@ -1,104 +1,23 @@
-"""Steps the inner paths, on which several underlyings' pricing models move together."""
+"""Holds several underlyings' pricing models on many inner paths, and draws their normals."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import ArrayLike
 from scipy.special import ndtri
 
-from simcal.errors import InputError
 from simcal.kernels.jit import kernel
 from simcal.kernels.simd import LANES, Cell, Pack, View, aligned_copy, blank_rows, lanewise, padded, span
 from simcal.models.dynamics import Dynamics
 from simcal.pricing.regression.basis import WIDTH
-from simcal.scenarios.timeline import SAME_TIME
-from simcal.state.snapshot import Dividends, Factors, Snapshot
 
 # Normals are drawn once and reused at random offsets. This many tiles and tables take 3 MB.
 # examples/benchmarks/portfolio_nested.py checks the values against those from fresh normals.
 _POOL_TILES, _STRATA_TILES, _STRATA_TABLES = 2**14, 2**12, 8
 _LEAST_VARIANCE = 1e-6  # a year; it keeps the log of a vol finite
-
-
-class Curves(NamedTuple):
-    """The curves of one underlying, as day 0 has them."""
-
-    discount: Factors
-    growth: Factors
-    """The growth of the pure spot, which is the spot less its `dividends`."""
-    dividends: Dividends
-
-
-class Basket(NamedTuple):
-    """The underlyings of a trade, as inner paths need them."""
-
-    names: tuple[str, ...]
-    curves: list[Curves]
-    mixing: np.ndarray
-    """Float32 (2, underlying, factor): turns independent normals into the spots' and the second drivers."""
-    steps_per_year: int
-    powers: tuple[int, ...] = ()
-    """The powers of the FX rates that follow the first underlying, if the trade is on their product."""
-
-    @classmethod
-    def of(
-        cls, names: Sequence[str], today: Mapping[str, Snapshot], drivers: ArrayLike | None, steps: int
-    ) -> Basket:
-        """Pick `names` from day 0's market. `drivers` are correlation matrices, and `steps` are a year's."""
-        if drivers is None and len(names) > 1:
-            raise InputError(f"a trade on {' and '.join(names)} needs their `correlation`")
-        rows = [list(today).index(name) for name in names]
-        matrices = np.asarray(drivers)[:, rows][:, :, rows] if len(names) > 1 else np.ones((2, 1, 1))
-        values, vectors = np.linalg.eigh(matrices)
-        mixing = (vectors * np.sqrt(values.clip(0))[:, None])[..., ::-1].astype(np.float32, order="C")
-        curves = [Curves(today[name].discount, today[name].growth, today[name].dividends) for name in names]
-        return cls(tuple(names), curves, mixing, steps)
-
-    def step_times(self, start: float, marks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return times from `start` that hit the later `marks`, and the step that ends on each of those."""
-        edges = np.concatenate([[start], marks])
-        gaps = np.diff(edges)
-        ends = np.concatenate(
-            [[0], np.cumsum(np.ceil(gaps * self.steps_per_year - 0.1).clip(gaps > SAME_TIME))]
-        )
-        return np.interp(np.arange(ends[-1] + 1), ends, edges), ends[1:].astype(int) - 1
-
-    def log_growth(self, start: float, times: np.ndarray) -> np.ndarray:
-        """Return the log growth of the forwards from `start`, as (underlying, time, 1)."""
-        return np.array([each.growth.log(times) - each.growth.log(start) for each in self.curves], np.float32)
-
-    def dividends(self, times: ArrayLike) -> np.ndarray:
-        """Return the value of the later cash dividends: (underlying, *times' shape, 1)."""
-        return np.array([each.dividends(times) for each in self.curves], np.float32)
-
-    def pure(self, spots: np.ndarray, time: float) -> np.ndarray:
-        """Take the value of the later cash dividends off `spots` (underlying, path)."""
-        if not any(each.dividends for each in self.curves):
-            return spots
-        return np.maximum(spots - self.dividends(time), np.float32(1e-6) * spots)
-
-    def balance(self, moves: np.ndarray, width: int) -> np.ndarray:
-        """Shift `Models.advance`'s moves so that a composite is a martingale over each `width` paths.
-
-        That takes the place of a quanto's drift, with the covariance that these very paths have.
-        """
-        if self.powers:
-            product = moves[0] + sum(power * each for power, each in zip(self.powers, moves[1:], strict=True))
-            means = np.exp(product).reshape(len(product), -1, width).mean(axis=2)
-            moves[0] -= np.log(means).repeat(width, axis=1)
-        return moves
-
-    def mixed(self, normals: np.ndarray) -> np.ndarray:
-        """Correlate the first two drivers of independent normals (underlying, driver, ...), in place."""
-        if len(self.names) > 1:
-            for driver, matrix in enumerate(self.mixing[: normals.shape[1]]):
-                normals[:, driver] = np.einsum("af,f...->a...", matrix, normals[:, driver])
-        return normals
 
 
 class Models:
@@ -217,16 +136,16 @@ def _fill_stratified(
 
 
 def stratified_normals(
-    seed: int, random: np.random.Generator, underlyings: int, drivers: int, tiles: int, times: np.ndarray
+    seed: int, random: np.random.Generator, tiles: int, shape: tuple[int, int], times: np.ndarray
 ) -> np.ndarray:
-    """Draw the normals of inner paths, as (underlying, driver, tile, step, LANES).
+    """Draw the normals of inner paths, as (*shape, tile, step, LANES).
 
     In a tile, each driver's total move is stratified and symmetric. So the mean of a smooth function over a
     tile is nearly a quadrature.
     """
-    lengths, streams = np.diff(times), underlyings * drivers
+    lengths, streams = np.diff(times), math.prod(shape)
     out = blank_rows(streams * tiles * len(lengths)).reshape(streams, tiles, len(lengths), LANES)
     if len(lengths):
         weights = np.sqrt(lengths / lengths.sum()).astype(np.float32)
         _fill_stratified(*_pools(seed), random.integers(0, _POOL_TILES, (streams, 2)), weights, out)
-    return out.reshape(underlyings, drivers, tiles, len(lengths), LANES)
+    return out.reshape(*shape, tiles, len(lengths), LANES)

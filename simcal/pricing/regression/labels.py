@@ -22,7 +22,7 @@ from simcal.kernels.jit import kernel
 from simcal.kernels.simd import LANES, Pack, View, lanewise, span
 from simcal.lazy import lazy
 from simcal.market.dates import DAYS_PER_YEAR
-from simcal.pricing.regression.inner import Basket
+from simcal.pricing.regression.basket import Basket, PathRates
 from simcal.pricing.regression.prepared import RegressionDate, Regressions, part_count
 from simcal.pricing.regression.training_points import TrainingPoints
 from simcal.pricing.regression.training_set import DENSE_FIXINGS, Sample, TrainingSet
@@ -82,10 +82,11 @@ class Step:
         """Return the labels of the points, and then those of any partners."""
         return [self.simulate(each, self.contract.program, self.values) for each in self.contract.sides]
 
-    def features(self, points: TrainingPoints) -> np.ndarray:
-        """Return the features of some points' models on this date."""
-        models = points.models(self.date.time, self.contract.count)
-        return models.features(self.contract.end.time - self.date.time)
+    def described(self, points: TrainingPoints) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the spots, features and registers of some points, as a regression reads them."""
+        (_, spots, registers, _), where = self.sample, (self.date.time, self.contract.count)
+        own = points.basket, points.models(*where), points.rate_states(*where)
+        return spots, *self.contract.described(*own, registers)
 
     def simulate(
         self, points: TrainingPoints, program: Program, values: Regressions, bump: np.ndarray | None = None
@@ -97,33 +98,37 @@ class Step:
         date, later, count, spread = self.date, self.later, self.contract.count, self.contract.rate_spread
         state, spots, registers, _ = self.sample
         first, stop = program.fixings_between(date.position, later.position)
-        period = points.period(date.time, later.time, program.fixing_times[first:stop], count, spread)
-        growth, shift = period.growth, registers[program.registers] if spread else None
+        times, pauses = program.fixing_times[first:stop], program.pause_times(date.position, later.position)
+        period = points.period(date.time, later.time, times, pauses, count, spread)
+        growth, rates, shift = period.growth, period.rates, points.flat_shifts(spread, count)[0]
         if bump is not None:
-            years = (np.append(program.fixing_times[first:stop], later.time) - date.time).astype(np.float32)
+            years = (np.append(times, later.time) - date.time).astype(np.float32)
             growth = growth * np.exp(bump[1:, None] * years[:, None]).repeat(LANES, axis=2)
-            shift = bump[0] if shift is None else shift + bump[0]
-        shift = None if shift is None else shift.repeat(LANES)
+            shift = shift + bump[0]
+        if shift.any():
+            flat = shift.repeat(LANES)
+            rates = rates._replace(spread=lambda time: flat * np.float32(time - date.time))
         fixings = _inner_spots(points.basket.pure(spots, date.time), growth, period.dividends)
         is_own = points is self.contract.points and bump is None
         is_dense = is_own and (stop - first) * DENSE_FIXINGS > later.time - date.time > 0
-        curve, table = points.basket.curves[0].discount, output_table(program, points.basket, date.time)
-        discount = np.float32(np.exp(curve.log(later.time) - curve.log(date.time))[0])
-        if shift is not None:
-            discount = discount * np.exp(shift * np.float32(date.time - later.time))
+        curve = points.basket.curves[0].discount
+        discount = np.float32(np.exp(curve.log(later.time) - curve.log(date.time))[0]) * rates.discount(
+            later.time
+        )
         means, reached, arrivals = [], [], []
         for truths in itertools.product((0.0, 1.0), repeat=len(state.conditions)):
             given = dict(zip(state.conditions, truths, strict=True)) | {state.alive: 1.0}
             given.pop(-1, None)
             inner: np.ndarray = np.empty((len(registers), count, LANES), np.float32)
-            for register in (*program.held_at(date.position), *range(program.registers, len(registers))):
+            for register in program.held_at(date.position):
                 inner[register] = given[register] if register in given else registers[register, :, None]
             inner = inner.reshape(len(inner), -1)
-            parts = np.zeros((part_count(program), inner.shape[1]), np.float32)
-            program.run(date.position, later.position, inner, fixings, first, *table, parts, shift)
+            parts = paid(program, points.basket, date.position, later.position, inner, fixings, rates)
             if regression := values.get(later):
                 ends = np.ascontiguousarray(fixings[:, -1])
-                features = period.models.features(program.times[-1] - later.time)
+                features, inner = self.contract.described(
+                    points.basket, period.models, period.rate_states, inner
+                )
                 alive = inner[regression.alive] if regression.alive >= 0 else np.float32(1)
                 survival = np.broadcast_to(alive * discount, inner.shape[1])
                 rest = regression.parts(ends, features, inner)
@@ -165,12 +170,32 @@ def as_outputs(parts: list[np.ndarray]) -> np.ndarray:
     return np.concatenate([*(each[:VANILLA] for each in parts), parts[0][VANILLA:]])
 
 
-def output_table(program: Program, basket: Basket, time: float) -> tuple[np.ndarray, np.ndarray]:
-    """Return the `rows` and `weights` with which `Program.run` adds up parts, discounted to `time`."""
-    discount = basket.curves[0].discount
-    factors = np.exp(discount.log(program.pay_times) - discount.log(time))[:, 0]
-    rows = np.where(program.kinds < part_count(program), program.kinds, -1)
-    return rows, np.column_stack([factors, program.pay_times - time]).astype(np.float32)
+def paid(
+    program: Program,
+    basket: Basket,
+    start: int,
+    stop: int,
+    registers: np.ndarray,
+    fixings: np.ndarray,
+    rates: PathRates,
+) -> np.ndarray:
+    """Run a program between two positions. Return the parts (part, path), discounted to the paths' start."""
+    curve, first = basket.curves[0].discount, program.fixings_between(start, stop)[0]
+    weights = np.exp(curve.log(program.pay_times) - curve.log(rates.times[0]))[:, 0].astype(np.float32)
+    parts = np.zeros((part_count(program), registers.shape[1]), np.float32)
+    rows = np.where(program.kinds < len(parts), program.kinds, -1)
+    if not (rates.model or rates.spread):
+        program.run(start, stop, registers, fixings, first, rows, weights, parts)
+        return parts
+    # Each time of payment has its own discount factor on each path.
+    outputs, places = program.outputs_between(start, stop), dict[tuple[int, float], int]()
+    for i in outputs.start + np.flatnonzero(rows[outputs] >= 0):
+        rows[i] = places.setdefault((program.kinds[i], program.pay_times[i]), len(places))
+    amounts = np.zeros((len(places), registers.shape[1]), np.float32)
+    program.run(start, stop, registers, fixings, first, rows, weights, amounts, rates.log_bond)
+    for (kind, time), amount in zip(places, amounts, strict=True):
+        parts[kind] += amount * rates.discount(time)
+    return parts
 
 
 @lanewise

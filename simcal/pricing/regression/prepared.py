@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from simcal.models.dynamics import Dynamics
-from simcal.pricing.regression.inner import Basket
+from simcal.pricing.quanto import Quanto
+from simcal.pricing.regression.basket import Basket
 from simcal.pricing.regression.value_function import Regression
 from simcal.trades.portfolio import Pricing
 from simcal.trades.program import Program
@@ -34,10 +35,12 @@ class PreparedContract(NamedTuple):
 
     program: Program
     basket: Basket
+    quanto: Quanto | None
+    """What prices its option on the surface, if it pays in another currency than its first underlying."""
     today: dict[str, Any]
     """The markets that the program was traced in."""
     models: list[tuple[Dynamics, np.ndarray]]
-    """Each underlying's pricing model and its state on day 0."""
+    """Each asset's pricing model and its state on day 0."""
     pricing: Pricing
     seed: int
     regressions: Regressions

@@ -60,7 +60,7 @@ def training_sets(
 
     `roles` (contract, date) gives the `DateRole` of the pilot's dates. FIXED and ADDED ones get regressions.
     """
-    needs = [[(name, each.program.trade.end) for name in each.basket.names] for each in contracts]
+    needs = [[(name, each.program.trade.end) for name in each.basket.assets] for each in contracts]
     alike = defaultdict(list)
     for i, each in enumerate(contracts):
         if each.is_regressed:

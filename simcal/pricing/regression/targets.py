@@ -11,12 +11,14 @@ from simcal.pricing.regression.description import LEVEL, describe
 from simcal.pricing.regression.design import choose_terms, lay_out
 from simcal.pricing.regression.labels import Step
 from simcal.pricing.regression.prepared import Regressions, part_count
+from simcal.pricing.regression.training_set import TrainingSet
 from simcal.pricing.regression.value_function import Design, Regression, rate_discount, trusted_range
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.trades.program import VANILLA
 
-# examples/benchmarks/portfolio_nested.py checks the first, and portfolio_greeks.py the second.
+# examples/benchmarks/portfolio_nested.py checks the first two, and portfolio_greeks.py the third.
 _VOL_FACTORS = 5  # combinations of the models' features: as many as Heston has parameters
+_FEATURE_SLACK = 0.02  # of a log vol, so that points which all have one model still cover its neighbours
 _TRUSTED_RATES = 3.5  # standard deviations, a little inside what the training points cover
 
 
@@ -37,14 +39,16 @@ def point_weights(description: np.ndarray) -> np.ndarray:
 
 def new_design(step: Step, vol_factors: int = _VOL_FACTORS) -> Design:
     """Choose the terms from what lies ahead in the contract, and from how the training points vary."""
-    contract, date, (state, spots, registers, _) = step.contract, step.date, step.sample
+    contract, date, (state, spots, *_) = step.contract, step.date, step.sample
     program, sides = contract.program, len(contract.sides)
-    features = [step.features(each) for each in contract.sides]
+    _, features, registers = zip(*map(step.described, contract.sides), strict=True)
     contract.outlook.back_to(date.position)
     typical = spots.mean(axis=1), float(np.exp(features[0][:, 0].mean()))
     dividends = contract.points.basket.curves[0].dividends
-    layout, edges = lay_out(program, contract.outlook, *date[:2], state.numbers, *typical, dividends)
-    descriptions = [describe(layout, spots, each, registers) for each in features]
+    layout, edges = lay_out(
+        program, contract.outlook, *date[:2], state.numbers, contract.has_rates, *typical, dividends
+    )
+    descriptions = [describe(layout, spots, *each) for each in zip(features, registers, strict=True)]
     if not all(np.isfinite(each).all() for each in (*(x.means for x in step.labels), *descriptions)):
         raise InputError(
             f"trade {program.trade.id!r} pays or keeps what is not finite after year {date.time:g}"
@@ -62,11 +66,18 @@ def new_design(step: Step, vol_factors: int = _VOL_FACTORS) -> Design:
         state.alive,
         np.array(state.conditions, np.int64),
         signs,
-        trusted_range(np.concatenate(features, axis=2)),
-        float(np.float32(_TRUSTED_RATES * contract.rate_spread + 1e-6)),
+        trusted_range(np.concatenate(features, axis=2), _FEATURE_SLACK),
+        _rate_limits(contract, np.hstack(registers)[program.registers :]),
         int(date in contract.chain),
     )
-    return Design(blank, degrees, descriptions, weights, rate_discount(layout, np.tile(registers, sides)))
+    return Design(blank, degrees, descriptions, weights, rate_discount(layout, np.hstack(registers)))
+
+
+def _rate_limits(contract: TrainingSet, shifts: np.ndarray) -> np.ndarray:
+    """Return the trusted range of the rates' `shifts`: what the models give, and a host's spread."""
+    flat = contract.points.flat_shifts(contract.rate_spread, contract.count)
+    moving = shifts - np.tile(flat, len(contract.sides)) * bool(contract.rate_spread) if len(shifts) else flat
+    return trusted_range(moving, _TRUSTED_RATES * contract.rate_spread + 1e-6)
 
 
 class FittedValues:
@@ -84,7 +95,7 @@ class FittedValues:
         return [np.hstack([each.means for each in step.labels])]
 
     def keep(self, step: Step, fitted: list[Regression]) -> None:
-        contract, time, (_, spots, registers, survivors) = step.contract, step.date.time, step.sample
+        contract, time, (*_, registers, survivors) = step.contract, step.date.time, step.sample
         points, self.regressions[step.date] = contract.points, (regression := fitted[0])
         if step.date not in contract.chain:
             return
@@ -92,7 +103,7 @@ class FittedValues:
         if time <= SAME_TIME:
             at_day0 = is_day0 if contract.rate_spread else ~points.is_wide[: contract.count]
             self.day0 = own[:, at_day0].mean(axis=1, dtype=float)
-        residuals = (own - regression.parts(spots, step.features(points), registers)) * (time > SAME_TIME)
+        residuals = (own - regression.parts(*step.described(points))) * (time > SAME_TIME)
         if regression.alive >= 0:
             residuals[:VANILLA] *= survivors
         self.residuals = self.residuals + points.basket.curves[0].discount(time) * residuals[:, is_day0]

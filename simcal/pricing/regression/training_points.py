@@ -8,6 +8,7 @@ follows the model of day 0 throughout, and the residuals along these paths measu
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -17,7 +18,8 @@ import numpy as np
 
 from simcal.kernels.simd import LANES, padded
 from simcal.models.dynamics import Dynamics
-from simcal.pricing.regression.inner import Basket, Models, stratified_normals
+from simcal.pricing.regression.basket import Basket, PathRates
+from simcal.pricing.regression.inner import Models, stratified_normals
 from simcal.pricing.regression.least_squares import GRAM_PATHS
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.state.pilot import Pilot, Track, by_path, generator
@@ -29,6 +31,9 @@ SAME_VOL = 2e-3  # standard deviation of log vols, below which the differences a
 _MOST_JITTER = 1 / 24  # years of spot moves: enough to part a fixing from the spot, and keep it plausible
 _RATE_REACH = 4.0  # standard deviations of the nodes' rates, so that hardly any node lies beyond
 _RATE_STEP = 0.005  # a year; spreads of rates are rounded up to this, so that trades share inner paths
+# examples/benchmarks/joint_paths.py checks these against what the scenarios' own paths pay.
+_RATE_SCATTER = 0.25  # years of a rate's moves that wide points start with, so that day 0 has a slope too
+_QUANTO_SCATTER = 0.003  # a year, on wide points' growth, so that a quanto's has a slope under constant vols
 
 
 class Period(NamedTuple):
@@ -40,15 +45,19 @@ class Period(NamedTuple):
     """(underlying, time): the value of the later cash dividends at those times."""
     models: Models
     """The pricing models at the period's end."""
+    rates: PathRates
+    rate_states: np.ndarray
+    """(rate, path): the Hull-White states at the period's end."""
 
 
 class _Slice(NamedTuple):
-    """The training points at one time. Each field is by underlying, and then by point."""
+    """The training points at one time. Each field is by underlying, asset or rate, and then by point."""
 
     log_spots: np.ndarray
     states: list[np.ndarray]
     short_vols: np.ndarray
     vol_shifts: np.ndarray
+    rate_states: np.ndarray
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +73,7 @@ class TrainingPoints:
     is_wide: np.ndarray
     is_day0: np.ndarray
     slices: list[_Slice] = field(default_factory=list)
+    _flat_shifts: dict[tuple[float, int], np.ndarray] = field(default_factory=dict, init=False)
     _spots: dict[tuple[bytes, int], np.ndarray] = field(default_factory=dict, init=False)
     _models: dict[tuple[float, int], Models] = field(default_factory=dict, init=False)
     _periods: dict[tuple[object, ...], Period] = field(default_factory=dict, init=False)
@@ -95,15 +105,23 @@ class TrainingPoints:
         shifts = np.array([np.resize(track.vol_shifts[0], count) for track in tracks], np.float32)
         models = Models.side_by_side(self.dynamics, states, 0.0)
         years, vols = 0.25 ** random.uniform(1, 3.5, count) * self.is_wide, models.short_vols()
-        scatter = basket.mixed(random.standard_normal((len(tracks), 1, count), np.float32))[:, 0]
-        logs = np.array([track.log_spots[0] for track in tracks]) + scatter * vols * np.sqrt(years)
-        self.slices.append(_Slice(logs.astype(np.float32), states, vols, shifts))
+        names, wider = len(basket.names), np.where(self.is_wide, _WIDER, 1)
+        scatter = basket.mixed(random.standard_normal((names, 1, count), np.float32))[:, 0]
+        logs = np.array([track.log_spots[0] for track in tracks[:names]]) + scatter * vols[:names] * np.sqrt(
+            years
+        )
+        rates = np.zeros((len(basket.rates), count), np.float32)
+        sizes = np.sqrt([model.state_variance(_RATE_SCATTER) for model in basket.rates.values()])
+        offsets = sizes[:, None] * random.standard_normal(rates.shape) * self.is_wide
+        self.slices.append(_Slice(logs.astype(np.float32), states, vols, shifts, offsets.astype(np.float32)))
         for date, (before, time) in enumerate(zip(self.times, self.times[1:], strict=False), 1):
-            steps, last = basket.step_times(before, np.array([time]))
-            draws = len(tracks), models.drivers, count // LANES, len(steps) - 1, LANES
-            normals = basket.mixed(self._random(float(time)).standard_normal(draws, np.float32))
-            moves = models.advance(steps, normals, last)[:, 0] * np.where(self.is_wide, _WIDER, 1)
-            logs = self.slices[-1].log_spots + moves + basket.log_growth(before, steps[-1:])[:, 0]
+            draw = functools.partial(_plain_normals, self._random(float(time)), count // LANES)
+            moves, _, rates = basket.simulate(models, rates, np.array([time]), draw)
+            logs = (
+                self.slices[-1].log_spots
+                + moves[:, 0] * wider
+                + basket.log_growth(before, np.array([time]))[:, 0]
+            )
             states, shifts = [by_path(state) for state in models.states], shifts.copy()
             if date < len(tracks[0].states):
                 # Some wide points take a new node's model, so that their models' ages stay spread evenly.
@@ -111,14 +129,16 @@ class TrainingPoints:
                 renewed = np.flatnonzero(self.is_wide & (chance < (time - before) / time))
                 for asset, track in enumerate(tracks):
                     nodes = np.append(np.arange(len(at_nodes)), renewed) % len(track.states[date])
-                    logs[asset, at_nodes] = track.log_spots[date][nodes[: len(at_nodes)]]
+                    if asset < names:
+                        logs[asset, at_nodes] = track.log_spots[date][nodes[: len(at_nodes)]]
                     states[asset][np.append(at_nodes, renewed)] = track.states[date][nodes]
                     shifts[asset, np.append(at_nodes, renewed)] = track.vol_shifts[date][nodes]
                 models = Models.side_by_side(self.dynamics, states, float(time))
-            self.slices.append(_Slice(logs.astype(np.float32), states, models.short_vols(), shifts))
+            spread = (rates * wider + offsets).astype(np.float32)
+            self.slices.append(_Slice(logs.astype(np.float32), states, models.short_vols(), shifts, spread))
 
     def moved(self, basket: Basket, models: Sequence[tuple[Dynamics, np.ndarray]]) -> TrainingPoints:
-        """Return the same points in another market, with each underlying's dynamics and state on day 0."""
+        """Return the same points in another market, with each asset's dynamics and state on day 0."""
         today = self.slices[0]._replace(states=[by_path(x)[:1].repeat(self.count, axis=0) for _, x in models])
         return replace(self, basket=basket, dynamics=[x for x, _ in models], slices=[today, *self.slices[1:]])
 
@@ -131,22 +151,35 @@ class TrainingPoints:
         return all(np.log(each.short_vols).std(axis=1).max() < SAME_VOL for each in slices)
 
     def rate_spread(self, until: float) -> float:
-        """Return the largest standard deviation of the nodes' rates up to a time, rounded up."""
+        """Return the largest spread up to a time of the rates that no model explains, rounded up."""
         seen = max(spread for track in self.tracks for spread in track.rate_spreads[: self._index(until) + 1])
         return _RATE_STEP * math.ceil(seen / _RATE_STEP - 1e-6)
 
-    def rate_shifts(self, spread: float, count: int) -> np.ndarray:
-        """Return the shifts of the interest rate and of each growth rate, as (1 + underlying, point)."""
-        random, shape = self._random("rates"), (1 + len(self.tracks), self.count)
-        wide = random.uniform(-_RATE_REACH, _RATE_REACH, shape)
-        shifts = np.where(self.is_wide, wide, random.standard_normal(shape)).astype(np.float32)
-        # Most often, growth rates move with the interest rate.
-        shifts[1:, ::2] = shifts[0, ::2] + 0.2 * shifts[1:, ::2]
-        return (shifts * ~self.is_day0)[:, :count] * np.float32(spread)
+    def flat_shifts(self, spread: float, count: int) -> np.ndarray:
+        """Return shifts (1 + underlying, point) of the interest and growth rates that never move."""
+        if (spread, count) not in self._flat_shifts:
+            random, shape = self._random("rates"), (1 + len(self.basket.names), self.count)
+            wide = random.uniform(-_RATE_REACH, _RATE_REACH, shape)
+            shifts = np.where(self.is_wide, wide, random.standard_normal(shape)).astype(np.float32)
+            # Most often, growth rates move with the interest rate.
+            shifts[1:, ::2] = shifts[0, ::2] + 0.2 * shifts[1:, ::2]
+            shifts *= ~self.is_day0 * np.float32(spread)
+            shifts[1:] += random.normal(0, _QUANTO_SCATTER, shifts[1:].shape) * np.outer(
+                self.basket.quantos, self.is_wide
+            )
+            self._flat_shifts[spread, count] = shifts[:, :count]
+        return self._flat_shifts[spread, count]
+
+    def rate_states(self, time: float, count: int) -> np.ndarray:
+        """Return the points' Hull-White states (rate, point). They are linear between the slices."""
+        index = max(self._index(time), 1)
+        (start, end), (before, after) = self.times[index - 1 : index + 1], self.slices[index - 1 : index + 1]
+        share = np.float32((time - start) / (end - start))
+        return (before.rate_states + share * (after.rate_states - before.rate_states))[:, :count]
 
     def vol_shifts(self, time: float, count: int) -> np.ndarray:
         """Return what was added to the vols that the points' models were fitted to: (underlying, point)."""
-        return self.slices[self._index(time)].vol_shifts[:, :count]
+        return self.slices[self._index(time)].vol_shifts[: len(self.basket.names), :count]
 
     def forget(self) -> None:
         """Free the spots, models and inner paths that were kept for the trades to share."""
@@ -172,7 +205,7 @@ class TrainingPoints:
         dates = self.times.searchsorted(times - SAME_TIME)
         years = np.minimum(np.diff(times, append=np.inf) / 2, _MOST_JITTER).astype(np.float32)[:, None]
         normals = self._random("fixings").standard_normal((*fixings.shape[:2], len(wide)), np.float32)
-        vols = np.array([each.short_vols[:, wide] for each in self.slices])[dates].swapaxes(0, 1)
+        vols = np.array([each.short_vols[: len(fixings), wide] for each in self.slices])[dates].swapaxes(0, 1)
         fixings = fixings.copy()
         fixings[:, :, wide] *= np.exp(normals * vols * np.sqrt(years))
         return fixings
@@ -187,7 +220,7 @@ class TrainingPoints:
         shape = len(last), 1, len(gaps), count
         normals = self._random("bridge", float(end)).standard_normal(shape, np.float32)
         walk = np.cumsum(self.basket.mixed(normals)[:, 0] * np.sqrt(gaps), axis=1)
-        walk *= self.slices[date].short_vols[:, None, :count]
+        walk *= self.slices[date].short_vols[: len(last), None, :count]
         shares = ((times - start) / (end - start)).astype(np.float32)[:, None]
         return first + walk[:, :-1] + shares * (last - first - walk[:, -1:])
 
@@ -200,18 +233,28 @@ class TrainingPoints:
             self._models[time, count] = Models.side_by_side(self.dynamics, self._states(time, count), time)
         return self._models[time, count]
 
-    def period(self, start: float, end: float, fixings: np.ndarray, count: int, rate_spread: float) -> Period:
-        """Simulate inner paths from the first `count` points, through the times of some `fixings`."""
-        if (key := (start, end, fixings.tobytes(), count, rate_spread)) not in self._periods:
-            basket, marks = self.basket, np.append(fixings, end).clip(start, end)
-            times, steps = basket.step_times(start, marks)
+    def period(
+        self, start: float, end: float, fixings: np.ndarray, pauses: np.ndarray, count: int, spread: float
+    ) -> Period:
+        """Simulate inner paths from the first `count` points, through some `fixings` and `pauses`."""
+        basket, pauses = self.basket, pauses[: len(pauses) * bool(self.basket.rates)].clip(start, end)
+        if (key := (start, end, fixings.tobytes(), pauses.tobytes(), count, spread)) not in self._periods:
+            marks = np.append(fixings, end).clip(start, end)
             models = Models.repeated(self.dynamics, self._states(start, count), 1, start)
-            shape = len(basket.names), models.drivers, count
-            normals = stratified_normals(self.seed, self._random(start, end), *shape, times)
-            logs = basket.balance(models.advance(times, basket.mixed(normals), steps), LANES)
+            draw = functools.partial(stratified_normals, self.seed, self._random(start, end), count)
+            states = self.rate_states(start, count).repeat(LANES, axis=1)
+            logs, rates, states = basket.simulate(models, states, marks, draw, pauses)
             logs += basket.log_growth(start, marks)
-            if rate_spread:
-                shifts = self.rate_shifts(rate_spread, count)[1:, None].repeat(LANES, axis=2)
+            if spread or basket.quantos.any():
+                shifts = self.flat_shifts(spread, count)[1:, None].repeat(LANES, axis=2)
                 logs += shifts * (marks - start).astype(np.float32)[:, None]
-            self._periods[key] = Period(np.exp(logs, out=logs), basket.dividends(marks)[..., 0], models)
+            self._periods[key] = Period(
+                np.exp(logs, out=logs), basket.dividends(marks)[..., 0], models, rates, states
+            )
         return self._periods[key]
+
+
+def _plain_normals(
+    random: np.random.Generator, tiles: int, shape: tuple[int, int], times: np.ndarray
+) -> np.ndarray:
+    return random.standard_normal((*shape, tiles, len(times) - 1, LANES), np.float32)

@@ -8,7 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from simcal.kernels.simd import padded
+from simcal.pricing.regression.basket import Basket
 from simcal.pricing.regression.design import Outlook
+from simcal.pricing.regression.inner import Models
 from simcal.pricing.regression.least_squares import GRAM_PATHS
 from simcal.pricing.regression.prepared import RegressionDate
 from simcal.pricing.regression.training_points import TrainingPoints
@@ -17,9 +19,8 @@ from simcal.scenarios.timeline import SAME_TIME
 from simcal.state.market import DateRole
 from simcal.trades.program import Program, State
 
-# examples/benchmarks/portfolio_nested.py checks the first, and tests/pricing/test_quanto.py the second.
+# examples/benchmarks/portfolio_nested.py checks it against nested Monte Carlo.
 DENSE_FIXINGS = 8 / 365  # years between fixings, below which a barrier cannot be passed by much
-_QUANTO_SPREAD = 0.015  # a year; a quanto's growth rate moves by about this with each node's vols
 
 
 class Sample(NamedTuple):
@@ -48,8 +49,10 @@ class TrainingSet:
         """
         self.program, self.sides, self.points = program, sides, sides[0]
         self.end = self._later = end = RegressionDate(len(program.times), program.times[-1])
-        is_quanto = bool(program.trade.currency and not program.trade.composite)
-        self.rate_spread = max(self.points.rate_spread(end.time), _QUANTO_SPREAD * is_quanto)
+        self.rate_spread, basket = self.points.rate_spread(end.time), self.points.basket
+        self._rate_rows = _distinct_rates(basket, self.rate_spread)
+        self.has_rates = bool(self._rate_rows)
+        """Whether the interest rate or a growth rate differs between nodes."""
         fixed = times[roles == DateRole.FIXED]
         self.chain = self._dates(np.append(fixed, sides[0].times[sides[0].times > fixed[-1] + SAME_TIME]))
         self.chain |= {RegressionDate(at, program.times[at], True) for at in program.decisions}
@@ -59,7 +62,7 @@ class TrainingSet:
         # With one vol, one underlying and few fixings, there are few terms and little noise in the labels.
         sparse = len(program.fixing_times) * DENSE_FIXINGS < end.time
         one_vol = len(program.names) == 1 and all(each.have_one_vol(end.time) for each in sides)
-        simple = sparse and one_vol and not self.rate_spread
+        simple = sparse and one_vol and not self.has_rates
         self.count = padded(self.points.count // ((2 if numbers else 4) if simple else 1), GRAM_PATHS)
         self.outlook, self._samples = Outlook(program), dict[RegressionDate, Sample]()
         self._follow(states, jitter=any(each < program.registers for each in numbers))
@@ -71,7 +74,7 @@ class TrainingSet:
     def _state(self, date: RegressionDate) -> State:
         """Return the registers that a regression reads: the program's state, and any rate shifts."""
         (alive, conditions, numbers), first = self.program.state(*date[:2]), self.program.registers
-        rates = range(first, first + (1 + len(self.program.names)) * bool(self.rate_spread))
+        rates = [first + row for row in self._rate_rows]
         return State(alive, conditions[:MOST_CONDITIONS], [*rates, *numbers, *conditions[MOST_CONDITIONS:]])
 
     def _follow(self, states: dict[RegressionDate, State], jitter: bool) -> None:
@@ -88,9 +91,7 @@ class TrainingSet:
         self._gap_rows, self._gaps = np.full(len(program.kinds), -1), np.zeros((len(wanted), count), "f4")
         self._gap_rows[sorted(wanted)] = range(len(wanted))
         registers = np.zeros((program.registers, count), np.float32)
-        if self.rate_spread:
-            registers = np.concatenate([registers, self.points.rate_shifts(self.rate_spread, count)])
-        outputs = self._gap_rows, np.ones((len(program.kinds), 2), np.float32), self._gaps
+        outputs = self._gap_rows, np.ones(len(program.kinds), np.float32), self._gaps, self._log_bond
         survivors, position = np.ones(count, np.float32), 0
         for date, state in states.items():
             program.run(position, date.position, registers, fixings, 0, *outputs)
@@ -104,6 +105,29 @@ class TrainingSet:
                 self._revive(date, state, registers)
             self._samples[date] = Sample(state, spots, registers.copy(), survivors)
         program.run(position, self.end.position, registers, fixings, 0, *outputs)
+
+    def _log_bond(self, time: float, maturity: float) -> np.ndarray:
+        """Return how far the log of each point's bond lies above its day-0 forward."""
+        shifts = self.points.basket.model_shifts(self.points.rate_states(time, self.count), time, maturity)
+        return (shifts + self.points.flat_shifts(self.rate_spread, self.count))[0] * (time - maturity)
+
+    def described(
+        self, basket: Basket, models: Models, rate_states: np.ndarray, registers: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the features and the registers that a regression reads, on the points or their inner paths.
+
+        The last registers are how far the interest and growth rates lie from day 0's, as at the nodes.
+        """
+        features = models.features(self.end.time - models.time)
+        if self.has_rates:
+            shifts = basket.model_shifts(rate_states, models.time, self.program.trade.end)
+            shifts += self.points.flat_shifts(self.rate_spread, self.count).repeat(
+                shifts.shape[1] // self.count, axis=1
+            )
+            if basket.quantos.any():
+                shifts[1:] += basket.quanto_growth(features)
+            registers = np.concatenate([registers, shifts])
+        return features[: len(basket.names)], registers
 
     def _revive(self, date: RegressionDate, state: State, registers: np.ndarray) -> None:
         """Give the points on which the trade has ended the running totals of others, which nodes can have."""
@@ -125,3 +149,11 @@ class TrainingSet:
         """Return how far each point's own path ends from the bends in `outlook`, as (bend, point)."""
         gaps = self._gaps[self._gap_rows[[bend.output for bend in self.outlook.gaps()]]]
         return np.nan_to_num(gaps, nan=0, posinf=0, neginf=0)
+
+
+def _distinct_rates(basket: Basket, spread: float) -> list[int]:
+    """Return those of the interest rate (0) and the growth rates that the earlier ones do not determine."""
+    own = np.diag(np.append(False, basket.quantos) | bool(spread))
+    causes = np.column_stack([basket.signs, own])
+    ranks = [0, *(np.linalg.matrix_rank(causes[: row + 1]) for row in range(len(causes)))]
+    return np.flatnonzero(np.diff(ranks)).tolist()

@@ -40,8 +40,8 @@ class Regression(NamedTuple):
     """By part: 1 if it cannot be negative, -1 if it cannot be positive, and otherwise 0."""
     limits: np.ndarray
     """(2, underlying, feature): the range that is trusted."""
-    most_shift: float
-    """How far a node's rates may lie from day 0's for the regression to be trusted."""
+    rate_limits: np.ndarray
+    """(2, 1 + underlying): the same for how far the interest and growth rates lie from day 0's."""
     in_chain: int
     """1 if earlier regressions rest on this one. Its date is then one that the trade has in any book."""
 
@@ -114,10 +114,10 @@ def rate_discount(layout: Layout, registers: np.ndarray) -> np.ndarray | np.floa
     return np.exp(registers[layout.rate_register] * np.float32(-layout.years))
 
 
-def trusted_range(features: np.ndarray) -> np.ndarray:
-    """Return the limits (2, underlying, feature) beyond which a node is not trusted to a regression."""
-    low, high = features.min(axis=2), features.max(axis=2)
-    margin = _MARGIN * (high - low) + 0.02
+def trusted_range(features: np.ndarray, slack: float) -> np.ndarray:
+    """Return the limits (2, ...) of `features` (..., point), beyond which no node is trusted."""
+    low, high = features.min(axis=-1), features.max(axis=-1)
+    margin = _MARGIN * (high - low) + slack
     return np.array([low - margin, high + margin])
 
 
