@@ -295,3 +295,15 @@ def test_any_contract_is_a_martingale_linear_in_quantity_and_raised_by_a_holders
     assert many == pytest.approx(quantity * plain, rel=1e-6, abs=1e-9)
     found = prepared.run(4096)
     assert (abs(found.drift[:3]) <= 4.5 * found.errors["drift"][:3] + 0.01).all()
+
+
+@pytest.mark.slow
+def test_a_regressions_errors_at_lone_training_points_do_not_grow_from_date_to_date():
+    """At a vol of 80%, this seed's backward sweep meets variances far beyond those of all other points."""
+    swap = sc.VarianceSwap("capped", expiry=3, fixings=156, strike=1e-4, cap=2.0, quantity=100)
+    scenario = sc.Scenario(sc.RoughBergomi(0.64, 1.5, -0.5, 0.1), [0.75, 1.5, 3], market=sc.Market(rate=0.03))
+    regressed, simulated = (
+        sc.Valuation(sc.Portfolio([swap], pricing=pricing), scenario).day0.value[0]
+        for pricing in (sc.Pricing(), sc.Pricing(pilot_paths=0, inner_paths=32))
+    )
+    assert regressed == pytest.approx(simulated, rel=0.015)

@@ -303,8 +303,8 @@ class ContractState:
         """Return the value's parts (part, path), or None if it is settled or this date has no regression.
 
         They are read from the trade's own `regressions` unless others are given, or else along a rate `line`.
-        The nodes in the mask `nested`, by default the `uncovered` ones, are read from the `wider` regressions
-        if there are any, and are otherwise simulated.
+        The nodes in the mask `nested`, by default the `uncovered` ones and any with an impossible value, are
+        read from the `wider` regressions if there are any, and are otherwise simulated.
         """
         program, prepared, count = self.program, self._prepared, nodes.count
         if self.is_settled:
@@ -314,13 +314,15 @@ class ContractState:
         self._set_rate_shifts(nodes)
         regressions = prepared.regressions if regressions is None else regressions
         parts, paths = np.zeros((part_count(program), count)), prepared.pricing.inner_paths
+        failed = np.False_
         if prepared.is_regressed:
             if (regression := regressions.get(self._regression_date(nodes))) is None:
                 return None
             parts = line.at(self._rate_shifts) if line else self._read(regression, nodes)
             regression.signed(parts[:1])
-            paths *= _OWN_SIMULATION
-        chosen = np.flatnonzero(self.uncovered(nodes, regressions) if nested is None else nested)
+            low, high = regression.possible()
+            paths, failed = paths * _OWN_SIMULATION, ((parts < low) | (parts > high)).any(axis=0)
+        chosen = np.flatnonzero(self.uncovered(nodes, regressions) | failed if nested is None else nested)
         if len(chosen) and wider:
             parts[:, chosen] = np.asarray(self.parts(nodes, wider))[:, chosen]
             return parts

@@ -59,6 +59,8 @@ class Labels(NamedTuple):
     """Factors on the points' weights, which are small where a point cannot have that combination."""
     arrivals: list[Arrival]
     """The last period has none."""
+    payments: np.ndarray
+    """As in `Regression`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,10 +114,9 @@ class Step:
         is_own = points is self.contract.points and bump is None
         is_dense = is_own and (stop - first) * DENSE_FIXINGS > later.time - date.time > 0
         curve = points.basket.curves[0].discount
-        discount = np.float32(np.exp(curve.log(later.time) - curve.log(date.time))[0]) * rates.discount(
-            later.time
-        )
-        means, reached, arrivals = [], [], []
+        discount = np.float32(np.exp(curve.log(later.time) - curve.log(date.time))[0])
+        discount = discount * rates.discount(later.time)
+        means, reached, arrivals, payments = [], [], [], np.zeros((2, part_count(program)), np.float32)
         for truths in itertools.product((0.0, 1.0), repeat=len(state.conditions)):
             given = dict(zip(state.conditions, truths, strict=True)) | {state.alive: 1.0}
             given.pop(-1, None)
@@ -131,7 +132,9 @@ class Step:
                 )
                 alive = inner[regression.alive] if regression.alive >= 0 else np.float32(1)
                 survival = np.broadcast_to(alive * discount, inner.shape[1])
-                rest = regression.parts(ends, features, inner)
+                # A lone point's inner paths go where no other point is. Unchecked, the fit's error there
+                # would become that point's label, and could grow on each date.
+                rest = regression.parts(ends, features, inner).clip(*regression.possible())
                 if later.decides:
                     node, lag = program.node(later.position), program.trade.payment_lag_days / DAYS_PER_YEAR
                     delay = np.float32(curve.since(later.time)(later.time + lag)[0])
@@ -141,10 +144,14 @@ class Step:
                     parts[CASH] += np.where(used, amount * survival, 0)
                     survival = survival * ~used
                 arrivals.append(Arrival(ends, features, inner, survival, discount))
+            ahead = regression.payments * np.max(discount) if regression else np.zeros_like(payments)
+            payments[0] = np.minimum(payments[0], parts.min(axis=1) + ahead[0])
+            payments[1] = np.maximum(payments[1], parts.max(axis=1) + ahead[1])
+            if regression:
                 parts += arrivals[-1].discounted(rest)
             means.append(tile_means(parts))
             reached.append(self._reached(given, inner) if is_dense and given else None)
-        return Labels(as_outputs(means), reached, arrivals)
+        return Labels(as_outputs(means), reached, arrivals, payments)
 
     def _reached(self, given: dict[int, float], inner: np.ndarray) -> np.ndarray | None:
         """Weigh down the points that cannot have the `given` conditions, or return None if all can.

@@ -59,6 +59,7 @@ def new_design(step: Step, vol_factors: int = _VOL_FACTORS) -> Design:
     signs = np.array([program.cash_sign(date.position), 1, 1][: part_count(program)], np.int64)
     if len(signs) > VANILLA and program.only_exercise:
         signs[:VANILLA] = 0  # exercise makes both parts jump, so their fits err, but not that of their sum
+    payments = np.array([each.payments for each in step.labels])
     blank = Regression(
         layout,
         terms,
@@ -68,6 +69,7 @@ def new_design(step: Step, vol_factors: int = _VOL_FACTORS) -> Design:
         signs,
         trusted_range(np.concatenate(features, axis=2), _FEATURE_SLACK),
         _rate_limits(contract, np.hstack(registers)[program.registers :]),
+        np.array([payments.min(axis=0)[0], payments.max(axis=0)[1]]),
         int(date in contract.chain),
     )
     return Design(blank, degrees, descriptions, weights, rate_discount(layout, np.hstack(registers)))

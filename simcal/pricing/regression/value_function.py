@@ -15,10 +15,11 @@ from simcal.trades.program import CASH, OPTION, VANILLA, Program
 
 MOST_CONDITIONS = 2
 """Each combination of this many conditions gets its own regression. Any further ones count as numbers."""
-# examples/benchmarks/portfolio_nested.py checks the first three, and portfolio_greeks.py the last.
+# examples/benchmarks/portfolio_nested.py checks the first four, and portfolio_greeks.py the last.
 _ROUNDING = 1e-6  # a penalty, as a share of a term's sum of squares, that outweighs float32's rounding
 _PRIOR = 2e-5  # a penalty per squared degree, in points of unit weight, that keeps unseen regions smooth
 _MARGIN = 0.5  # of a feature's range over the training points; terms are bounded, and hold that far beyond
+_OVERSHOOT = 0.25  # of the payments' range; a fit's usual errors stay within it, and so still average out
 _DIFFERENCES = 16.0  # times the weight of a pair's mean, since most noise cancels in its difference
 
 
@@ -42,6 +43,8 @@ class Regression(NamedTuple):
     """(2, underlying, feature): the range that is trusted."""
     rate_limits: np.ndarray
     """(2, 1 + underlying): the same for how far the interest and growth rates lie from day 0's."""
+    payments: np.ndarray
+    """(2, part): the least and the most that inner paths were paid from here on, with 0 between them."""
     in_chain: int
     """1 if earlier regressions rest on this one. Its date is then one that the trade has in any book."""
 
@@ -68,6 +71,11 @@ class Regression(NamedTuple):
             if sign:
                 (np.maximum if sign > 0 else np.minimum)(part, 0, out=part)
         return parts
+
+    def possible(self) -> np.ndarray:
+        """Return the limits (2, part, 1) beyond which a part is a fit's failure, and no mean of payments."""
+        low, high = self.payments[..., None]
+        return np.array([low - _OVERSHOOT * (high - low), high + _OVERSHOOT * (high - low)])
 
     def arrays(self) -> list[np.ndarray]:
         """Return every field as an array, in the order that `from_arrays` takes."""
