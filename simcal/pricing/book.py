@@ -97,6 +97,19 @@ class Book:
         """Return the underlyings that a trade's inner paths step: its own, and a quanto's FX rates."""
         return self._economy.moving(self.underlyings[row], self.currency(row))
 
+    def jumps(self, row: int) -> np.ndarray | None:
+        """Return the factors on a trade's spots when its counterparty defaults, or None if all are 1."""
+        credit = self._counterparties[self.trades[row].netting_set]
+        if not (credit and credit.jump and self.credit_underlyings[credit] in self.underlyings[row]):
+            return None
+        return 1 + np.float32(credit.jump) * (
+            np.array(self.underlyings[row]) == self.credit_underlyings[credit]
+        )
+
+    @lazy
+    def _counterparties(self) -> dict[str, Credit | None]:
+        return {terms.id: terms.counterparty for terms in self.portfolio.netting_sets}
+
     def payment_currencies(self, row: int) -> tuple[str | None, ...]:
         """Return that currency, and any in which its other legs pay."""
         return self.currency(row), *self.trades[row].needs.other_currencies

@@ -110,7 +110,8 @@ def traced_contracts(setup: Setup, rows: Sequence[int], today: MarketState) -> l
     quanto = (
         Quanto(source, names[0], currency, max(each.end for each in trades)) if basket.quantos[0] else None
     )
-    return traced(trades, today, basket, quanto, pricing, source.seed)
+    contracts = traced(trades, today, basket, quanto, pricing, source.seed)
+    return [each._replace(jumps=book.jumps(row)) for each, row in zip(contracts, rows, strict=True)]
 
 
 def contract_valuer(setup: Setup, rows: Batch, arrays: Mapping[str, np.ndarray]) -> Converted:

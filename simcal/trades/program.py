@@ -202,10 +202,13 @@ class Program:
         gate = self._alive[min(self._gates[self.outputs_between(0, position).stop], known)]
         return self.register_of(gate, position) if type(gate) is Expression else -1
 
-    def state(self, position: int, time: float) -> State:
-        """What a path must remember at a position, for regressions of its value at `time`."""
+    def state(self, position: int, time: float, jumps: bool = False) -> State:
+        """What a path must remember at a position, for regressions of its value at `time`.
+
+        If the spot `jumps`, yesterday's level may be far from today's.
+        """
         alive = self.alive_register(position)
-        state, daily = State(alive, [], []), len(self.fixing_times) > _MANY_FIXINGS
+        state, daily = State(alive, [], []), len(self.fixing_times) > _MANY_FIXINGS and not jumps
         for register, node in self.held_at(position).items():
             last = self._last_use[node.number]
             until = self.times[last] if last < len(self.times) else math.inf

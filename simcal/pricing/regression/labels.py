@@ -86,7 +86,7 @@ class Step:
 
     def described(self, points: TrainingPoints) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the spots, features and registers of some points, as a regression reads them."""
-        (_, spots, registers, _), where = self.sample, (self.date.time, self.contract.count)
+        (_, spots, registers, *_), where = self.sample, (self.date.time, self.contract.count)
         own = points.basket, points.models(*where), points.rate_states(*where)
         return spots, *self.contract.described(*own, registers)
 
@@ -98,7 +98,7 @@ class Step:
         A `bump` (1 + underlying, point) is added to the interest and growth rates, in this period alone.
         """
         date, later, count, spread = self.date, self.later, self.contract.count, self.contract.rate_spread
-        state, spots, registers, _ = self.sample
+        state, spots, registers, *_ = self.sample
         first, stop = program.fixings_between(date.position, later.position)
         times, pauses = program.fixing_times[first:stop], program.pause_times(date.position, later.position)
         period = points.period(date.time, later.time, times, pauses, count, spread)

@@ -44,6 +44,8 @@ class PreparedContract(NamedTuple):
     pricing: Pricing
     seed: int
     regressions: Regressions
+    jumps: np.ndarray | None = None
+    """By underlying, the factor on its spot when the counterparty defaults, unless all are 1."""
 
     @property
     def is_regressed(self) -> bool:

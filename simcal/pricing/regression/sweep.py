@@ -64,14 +64,15 @@ def training_sets(
     alike = defaultdict(list)
     for i, each in enumerate(contracts):
         if each.is_regressed:
-            alike[tuple(id(pilot.tracks[need]) for need in needs[i])].append(i)
+            alike[each.jumps is None, *(id(pilot.tracks[need]) for need in needs[i])].append(i)
     for group in alike.values():
         first, until = contracts[group[0]], max(contracts[i].program.times[-1] for i in group)
-        shared = first.basket, until, paths or first.pricing.pilot_paths, first.seed
+        count = (paths or first.pricing.pilot_paths) * (1 if first.jumps is None else 2)  # half of them jump
+        shared = first.basket, until, count, first.seed
         tracks = [[side[need] for need in needs[group[0]]] for side in (pilot.tracks, pilot.shifted) if side]
         sides = [TrainingPoints.lay_out(pilot, each, *shared) for each in tracks]
         for together in (group[i : i + _TOGETHER] for i in range(0, len(group), _TOGETHER)):
-            yield {i: TrainingSet(contracts[i].program, sides, pilot.dates, roles[i]) for i in together}
+            yield {i: TrainingSet(contracts[i], sides, pilot.dates, roles[i]) for i in together}
 
 
 def _fit(

@@ -54,7 +54,7 @@ def new_design(step: Step, vol_factors: int = _VOL_FACTORS) -> Design:
             f"trade {program.trade.id!r} pays or keeps what is not finite after year {date.time:g}"
         )
     weights = point_weights(descriptions[0])
-    described = np.hstack(descriptions), np.tile(contract.gaps(), sides), np.tile(weights, sides)
+    described = np.hstack(descriptions), np.tile(contract.gaps(step.sample), sides), np.tile(weights, sides)
     terms, degrees = choose_terms(layout, edges, features[0].shape[1], *described, vol_factors)
     signs = np.array([program.cash_sign(date.position), 1, 1][: part_count(program)], np.int64)
     if len(signs) > VANILLA and program.only_exercise:
@@ -97,13 +97,18 @@ class FittedValues:
         return [np.hstack([each.means for each in step.labels])]
 
     def keep(self, step: Step, fitted: list[Regression]) -> None:
-        contract, time, (*_, registers, survivors) = step.contract, step.date.time, step.sample
+        contract, time, (*_, registers, survivors, _) = step.contract, step.date.time, step.sample
         points, self.regressions[step.date] = contract.points, (regression := fitted[0])
         if step.date not in contract.chain:
             return
-        own, is_day0 = regression.choose(step.labels[0].means, registers), points.is_day0[: contract.count]
+        own, is_day0 = (
+            regression.choose(step.labels[0].means, registers),
+            points.is_day0[: contract.count] & ~contract.has_jumped,
+        )
         if time <= SAME_TIME:
-            at_day0 = is_day0 if contract.rate_spread else ~points.is_wide[: contract.count]
+            at_day0 = (
+                is_day0 if contract.rate_spread else ~(points.is_wide[: contract.count] | contract.has_jumped)
+            )
             self.day0 = own[:, at_day0].mean(axis=1, dtype=float)
         residuals = (own - regression.parts(*step.described(points))) * (time > SAME_TIME)
         if regression.alive >= 0:

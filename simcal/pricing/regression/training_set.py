@@ -12,15 +12,18 @@ from simcal.pricing.regression.basket import Basket
 from simcal.pricing.regression.design import Outlook
 from simcal.pricing.regression.inner import Models
 from simcal.pricing.regression.least_squares import GRAM_PATHS
-from simcal.pricing.regression.prepared import RegressionDate
+from simcal.pricing.regression.prepared import PreparedContract, RegressionDate
 from simcal.pricing.regression.training_points import TrainingPoints
 from simcal.pricing.regression.value_function import MOST_CONDITIONS
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.state.market import DateRole
-from simcal.trades.program import Program, State
+from simcal.state.pilot import generator
+from simcal.trades.program import State
 
 # examples/benchmarks/portfolio_nested.py checks it against nested Monte Carlo.
 DENSE_FIXINGS = 8 / 365  # years between fixings, below which a barrier cannot be passed by much
+# tests/pricing/test_jump_at_default.py checks it.
+_LATEST_JUMP = 1.5  # times the trade's life, so that on its last date a third of the jumps are still fresh
 
 
 class Sample(NamedTuple):
@@ -31,6 +34,8 @@ class Sample(NamedTuple):
     registers: np.ndarray
     survivors: np.ndarray
     """1 where the trade has never ended along the point's path, and otherwise 0."""
+    gaps: np.ndarray
+    """How far each point's own path ends from the payoff's bends. Rows are shared among dates."""
 
 
 class TrainingSet:
@@ -41,12 +46,17 @@ class TrainingSet:
     """
 
     def __init__(
-        self, program: Program, sides: Sequence[TrainingPoints], times: np.ndarray, roles: np.ndarray
+        self,
+        contract: PreparedContract,
+        sides: Sequence[TrainingPoints],
+        times: np.ndarray,
+        roles: np.ndarray,
     ) -> None:
         """`sides` are the points, and then any partners: the same points with other models.
 
         `roles` gives the `DateRole` of each of the run's `times`.
         """
+        program, self._jumps = contract.program, contract.jumps
         self.program, self.sides, self.points = program, sides, sides[0]
         self.end = self._later = end = RegressionDate(len(program.times), program.times[-1])
         self.rate_spread, basket = self.points.rate_spread(end.time), self.points.basket
@@ -64,6 +74,10 @@ class TrainingSet:
         one_vol = len(program.names) == 1 and all(each.have_one_vol(end.time) for each in sides)
         simple = sparse and one_vol and not self.has_rates
         self.count = padded(self.points.count // ((2 if numbers else 4) if simple else 1), GRAM_PATHS)
+        # Where nodes come twice, they jump in one place and not in the other.
+        blocks = np.arange(self.count) // 8 + np.arange(self.count) // (self.points.count // 2)
+        self.has_jumped = (blocks % 2 == 1) & (self._jumps is not None)
+        """A mask of the points whose spots are as they would be after the counterparty's default."""
         self.outlook, self._samples = Outlook(program), dict[RegressionDate, Sample]()
         self._follow(states, jitter=any(each < program.registers for each in numbers))
 
@@ -73,7 +87,10 @@ class TrainingSet:
 
     def _state(self, date: RegressionDate) -> State:
         """Return the registers that a regression reads: the program's state, and any rate shifts."""
-        (alive, conditions, numbers), first = self.program.state(*date[:2]), self.program.registers
+        (alive, conditions, numbers), first = (
+            self.program.state(*date[:2], self._jumps is not None),
+            self.program.registers,
+        )
         rates = [first + row for row in self._rate_rows]
         return State(alive, conditions[:MOST_CONDITIONS], [*rates, *numbers, *conditions[MOST_CONDITIONS:]])
 
@@ -88,13 +105,22 @@ class TrainingSet:
         for date in reversed(states):
             outlook.back_to(date.position)
             wanted |= {bend.output for bend in outlook.gaps()}
-        self._gap_rows, self._gaps = np.full(len(program.kinds), -1), np.zeros((len(wanted), count), "f4")
+        self._gap_rows, gaps = np.full(len(program.kinds), -1), np.zeros((len(wanted), count), np.float32)
         self._gap_rows[sorted(wanted)] = range(len(wanted))
-        registers = np.zeros((program.registers, count), np.float32)
-        outputs = self._gap_rows, np.ones(len(program.kinds), np.float32), self._gaps, self._log_bond
-        survivors, position = np.ones(count, np.float32), 0
+        registers, outputs = (
+            np.zeros((program.registers, count), "f4"),
+            (self._gap_rows, np.ones(len(program.kinds), "f4")),
+        )
+        survivors, position, ahead = np.ones(count, np.float32), 0, fixings
+        if self._jumps is not None:
+            # The spots have jumped on every date, and the fixings since a random time. So some points are
+            # nodes at their default, and the others are where those nodes' inner paths go later.
+            factors = np.where(self.has_jumped, self._jumps[:, None, None], np.float32(1))
+            since = generator(0, "jumps").uniform(0, _LATEST_JUMP * self.end.time, count)
+            path, ahead = path * factors, fixings * factors
+            fixings = np.where(program.fixing_times[:, None] > since, ahead, fixings)
         for date, state in states.items():
-            program.run(position, date.position, registers, fixings, 0, *outputs)
+            program.run(position, date.position, registers, fixings, 0, *outputs, gaps, self._log_bond)
             later = min(int(times.searchsorted(date.time - SAME_TIME)), len(times) - 1)
             spots, position = path[:, later].copy(), date.position
             if times[later] > date.time + SAME_TIME:
@@ -103,8 +129,13 @@ class TrainingSet:
             if date in self.chain and state.alive >= 0:
                 survivors = survivors * registers[state.alive]
                 self._revive(date, state, registers)
-            self._samples[date] = Sample(state, spots, registers.copy(), survivors)
-        program.run(position, self.end.position, registers, fixings, 0, *outputs)
+            own = gaps if ahead is fixings else np.zeros_like(gaps)
+            if own is not gaps and wanted:
+                program.run(
+                    position, self.end.position, registers.copy(), ahead, 0, *outputs, own, self._log_bond
+                )
+            self._samples[date] = Sample(state, spots, registers.copy(), survivors, own)
+        program.run(position, self.end.position, registers, fixings, 0, *outputs, gaps, self._log_bond)
 
     def _log_bond(self, time: float, maturity: float) -> np.ndarray:
         """Return how far the log of each point's bond lies above its day-0 forward."""
@@ -145,9 +176,9 @@ class TrainingSet:
             yield date, self._later, sample
             self._later = date if date in self.chain else self._later
 
-    def gaps(self) -> np.ndarray:
+    def gaps(self, sample: Sample) -> np.ndarray:
         """Return how far each point's own path ends from the bends in `outlook`, as (bend, point)."""
-        gaps = self._gaps[self._gap_rows[[bend.output for bend in self.outlook.gaps()]]]
+        gaps = sample.gaps[self._gap_rows[[bend.output for bend in self.outlook.gaps()]]]
         return np.nan_to_num(gaps, nan=0, posinf=0, neginf=0)
 
 
