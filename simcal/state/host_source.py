@@ -15,7 +15,6 @@ from simcal.market.curves import Market
 from simcal.market.grid import Grid
 from simcal.models.dynamics import Dynamics
 from simcal.scenarios.correlation import checked, mixing_matrix
-from simcal.scenarios.rate_variance import RateVariance
 from simcal.scenarios.rates import Economy
 from simcal.scenarios.scenario import Scenario
 from simcal.scenarios.timeline import MAX_HORIZON, SAME_TIME
@@ -61,8 +60,7 @@ class HostSource(Source):
         names = tuple(markets)
         matrix = np.eye(len(names)) if correlation is None else checked("correlation", correlation, names)
         self.driver_correlations = None if correlation is None else (matrix, matrix)
-        self.economy = economy = Economy(currencies, (matrix, matrix), None)
-        self.rate_variances = {name: RateVariance(economy, name) for name in names if economy.accounts(name)}
+        self.economy = Economy(currencies, (matrix, matrix), None)
         self._mixing = mixing_matrix(matrix)
         given = {name: pick("today", today, name, self.markets) for name in names}
         self._surfaces = {

@@ -38,7 +38,7 @@ class ScenarioSource(Source):
         self.scenario, self.scrambles, self.economy = scenario, scenario.scrambles, scenario.economy
         self.long_grid = Grid.of("long") if self.grid == Grid.of("default") else self.grid
         self.driver_correlations, self.real_world = scenario.driver_correlations, scenario.real_world
-        self.rate_variances = scenario.rate_variances
+        self.rate_variances.update(scenario.rate_variances)
 
     def today(self) -> MarketState:
         return self.state(self.scenario.today(), Timeline.of_outputs(self.outputs))

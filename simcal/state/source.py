@@ -11,6 +11,7 @@ import numpy as np
 from simcal.calibration.recalibration import Recalibration
 from simcal.calibration.solver import Solver
 from simcal.errors import InputError
+from simcal.lazy import lazy
 from simcal.market.currencies import Currencies
 from simcal.market.curves import Market
 from simcal.market.grid import Grid
@@ -46,8 +47,6 @@ class Source(abc.ABC):
     """The matrices of the spots' drivers and of the second drivers, or None if they are not known."""
     economy: Economy
     """How the underlyings and the rates hang together. Unknown correlations count as 0."""
-    rate_variances: Mapping[str, RateVariance]
-    """What stochastic rates add to the vols of the underlyings that they move."""
     rates_follow_models = False
     """Whether a node's curves are always day 0's, moved by the Hull-White states alone."""
 
@@ -65,6 +64,13 @@ class Source(abc.ABC):
         self.curves = NodeCurves(markets, currencies)
         self.derived: dict[object, np.ndarray] = {}
         """What valuers have worked out from day 0, for others to share."""
+
+    @lazy
+    def rate_variances(self) -> dict[str, RateVariance]:
+        """What stochastic rates add to the vols of the underlyings that they move."""
+        return {
+            name: RateVariance(self.economy, name) for name in self.markets if self.economy.accounts(name)
+        }
 
     @abc.abstractmethod
     def today(self) -> MarketState:
