@@ -106,6 +106,8 @@ def explain(
     spot: the spots, and what the real fixings did to the trades that stay. trades: new, amended and unwound
     trades, and margin terms. vol: the scenario models and surfaces. rates: curves, dividends, rate models
     and swaps' real fixings. credit: counterparties. other: correlations, marks, the calibrator and the rest.
+
+    `progress(part)` gives the callback (done, total) for each run.
     """
     first, last, count = _inputs_of(old), _inputs_of(new), paths or new.paths
     days = (new.scenario.date - old.scenario.date).days if old.scenario.date and new.scenario.date else 0

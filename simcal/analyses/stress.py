@@ -108,6 +108,9 @@ def stress(
 
     It has the day-0 `value`, `cva`, `dva`, `fva`, `mva` and `peak_pfe`, and `cva_change` from the base with
     its standard error on the same paths. A marked trade keeps the gap to its mark, and so its value moves.
+
+    `stresses` maps names to `Stress` objects. Each run values `portfolio` on the first `paths` of `scenario`,
+    with `calibrator` as in `simulate`. `progress(name)` gives the callback (done, total) for each run.
     """
     named = isinstance(stresses, Mapping) and all(isinstance(each, Stress) for each in stresses.values())
     if not named or not stresses or BASE in stresses:

@@ -42,6 +42,9 @@ def value_at_risk(
     `var` is the loss's `quantile`, and `es` its mean from there up, by netting set. `total_var` and
     `total_es` are the book's, and each NAME_error is a standard error. The scenario's own dates, and
     collateral, play no part. Spots grow at their market's `drift`, if it has one.
+
+    `portfolio` is valued on the first `paths` of `scenario`, with `calibrator` as in `simulate`. Amounts are
+    in the base currency. `progress(done, total)` is told how far the run is.
     """
     if not (isinstance(portfolio, Portfolio) and isinstance(scenario, Scenario)):
         raise InputError("value at risk needs a Scenario and a Portfolio")

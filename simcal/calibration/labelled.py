@@ -18,7 +18,7 @@ from simcal.models.family import Family
 
 
 def grid_of(vols: xr.DataArray) -> Grid:
-    """The grid of surfaces with the dimensions `expiry`, and `z`, `moneyness` or `delta`."""
+    """Read the grid from surfaces with the dimensions `expiry`, and `z`, `moneyness` or `delta`."""
     axis = next((name for name in AXES if name in vols.dims), "z")
     if not all(name in vols.dims and name in vols.coords for name in ("expiry", axis)):
         raise InputError(
@@ -28,7 +28,10 @@ def grid_of(vols: xr.DataArray) -> Grid:
 
 
 def calibrate(calibrator: Any, vols: xr.DataArray | Quotes) -> xr.Dataset:
-    """`params`, `fit_error` and `status` for each surface of a DataArray, or for `Quotes`.
+    """Fit surfaces or quotes with a `calibrator`, and return `params`, `fit_error` and `status`.
+
+    `vols` is a DataArray (..., expiry, z or moneyness or delta), or `Quotes`. The results have its leading
+    dimensions, and `params` has `param` too. The error is in vol.
 
     Surfaces are fitted independently, and lazily if they are lazy. A fit to quotes also has their `vol` and
     the `model_vol`.
@@ -102,7 +105,7 @@ def _calibrate_quotes(calibrator: Any, quotes: Quotes) -> xr.Dataset:
 
 
 def fitted_model(fit: xr.Dataset) -> Model:
-    """The model of a single fit from `calibrate` or from a run."""
+    """Build the model from one `fit`: a result of `calibrate`, or a run, selected down to one node."""
     if fit["params"].ndim != 1:
         raise InputError(f"select one fit first: params has the dimensions {fit['params'].dims}")
     return family_named(fit["param"].values.tolist(), fit["params"].attrs).build(fit["params"].values)

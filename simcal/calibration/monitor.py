@@ -21,7 +21,7 @@ _STARTS = 4
 def excess_errors(
     calibrator: Any, vols: np.ndarray, grid: Grid, params: np.ndarray, *, exact: bool = True
 ) -> dict[str, np.ndarray]:
-    """How far each surface's `params` are from its best fit, in scaled bp.
+    """Measure how far each surface's `params` are from its best fit, in scaled bp.
 
     `excess_error` is their fit error less the `best_error`, and `distance` the root mean square gap between
     the two model surfaces. Prices come from the reference pricer if `exact`, and else from the surrogate.
@@ -43,10 +43,13 @@ def excess_errors(
 
 
 def backtest(run: xr.Dataset, calibrator: Any, *, nodes: int = 16, seed: int = 0) -> xr.Dataset:
-    """Re-solve the nodes of a seeded sample of `nodes` paths, and report per date, in scaled bp.
+    """Fit a sample of a run's nodes again with the reference solver, and compare the fits by date.
 
-    It holds the mean and largest excess error, the mean distance to the best fit's surface, the mean best
-    error, and how many sampled nodes had no fit to compare.
+    `calibrator` is the one that made `run`. The sample has `nodes` paths, chosen by `seed`.
+
+    The Dataset holds the mean and largest excess error, the mean distance to the best fit's surface, the mean
+    best error, and how many sampled nodes had no fit to compare. Errors are in bp of vol, scaled down where a
+    surface's mean ATM vol is above 20%.
     """
     if missing := {"implied_vol", "params"} - set(run):
         raise InputError(f"a back-test needs the run's {' and '.join(sorted(missing))}")

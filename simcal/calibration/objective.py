@@ -16,7 +16,7 @@ BP = 1e-4
 
 
 def checked_weights(weights: Any) -> str | np.ndarray | None:
-    """None for equal weights, the name of a rule, or an array."""
+    """Check the option `weights`, and return None for equal ones, a rule's name, or an array."""
     if weights is None or isinstance(weights, str):
         rule = one_of("weights", weights or "equal", ("equal", "atm", "vega", "bid-ask"))
         return None if rule == "equal" else rule
@@ -65,7 +65,9 @@ class Objective:
     def weighted(
         cls, expiries: np.ndarray, log_strikes: np.ndarray, vols: np.ndarray, rule: Any
     ) -> Objective:
-        """`rule` is None for equal weights, an array, "atm" for exp(-z^2 / 2), or "vega" for Black's vega.
+        """Build the objective of some surfaces, with weights that add up to 1 on each.
+
+        `rule` is None for equal weights, an array, "atm" for exp(-z^2 / 2), or "vega" for Black's vega.
 
         A surface with a vol of 0 or less, or a mean vol above MAX_MEAN_VOL, gets no weight at all.
         """
@@ -102,16 +104,16 @@ class Objective:
         return Objective(self.expiries, self.log_strikes[rows], self.vols[rows], self.weights[rows])
 
     def mean(self, values: np.ndarray) -> np.ndarray:
-        """Each surface's weighted mean."""
+        """Average `values` over each surface with its weights. One with no weight gives NaN."""
         total = (np.where(self.weights > 0, values, 0) * self.weights).sum(axis=(1, 2))
         return np.where(self.weights.any(axis=(1, 2)), total, np.nan)
 
     def fit_error(self, model_vols: np.ndarray) -> np.ndarray:
-        """sqrt(the sum of weight (model vol - vol)^2), for each surface."""
+        """Return each surface's weighted root mean square of model vol - vol."""
         return np.sqrt(self.mean((model_vols - self.vols) ** 2))
 
     def in_bp(self, errors: np.ndarray) -> np.ndarray:
-        """Errors in bp of vol, scaled down where the surface's mean ATM vol is above 20%."""
+        """Convert errors to bp of vol, scaled down where the surface's mean ATM vol is above 20%."""
         atm = at_the_money(self.log_strikes, self.vols)
         with np.errstate(all="ignore"):
             return errors / BP * np.minimum(1, 0.2 * np.isfinite(atm).sum(axis=1) / np.nansum(atm, axis=1))

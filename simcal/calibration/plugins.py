@@ -32,7 +32,7 @@ _BUILT_IN = {
 
 
 def find_calibrator(name: str, model: type[Model], **options: Any) -> Calibrator:
-    """A calibrator of `model` by name, made with these options.
+    """Make the calibrator called `name` for the class `model`, with the given options.
 
     The name is a built-in one, or one that a package lists under the entry points `simcal.calibrators`.
     """
@@ -51,7 +51,10 @@ def find_calibrator(name: str, model: type[Model], **options: Any) -> Calibrator
 
 
 class Frozen(Solver):
-    """What engines do today: the solver's fit on day 0, kept at every later node."""
+    """This calibrator keeps the solver's day-0 fit at every later node, as most risk engines do.
+
+    It takes the arguments of `Solver`. In a run, vanillas are read from the frozen model too.
+    """
 
     keeps_start = True
 
@@ -131,6 +134,9 @@ class KerasCalibrator(BuiltInCalibrator):
 
     A plain stack of dense layers is copied, and runs without TensorFlow. `before` and `after` transform its
     inputs and outputs. Its answers are measured by repricing, and are not repaired.
+
+    `keras_model` is the net, and `model` the class whose parameters it gives. `curve` and `weights` are as
+    for `Solver`.
     """
 
     def __init__(

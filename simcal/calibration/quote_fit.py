@@ -54,7 +54,7 @@ class QuoteFit:
     """Fits other quotes with the same settings."""
 
     def net_of(self, with_rates: Any) -> QuoteFit:
-        """Fitted again to the quotes less what stochastic rates add, so that paths pay the market's prices.
+        """Fit again to the quotes less what stochastic rates add, so that paths pay the market's prices.
 
         `with_rates` gives this fit's vols with the rates included. The new `model_vol` includes them too.
         """
@@ -79,7 +79,7 @@ class QuoteFit:
         )
 
     def columns(self) -> dict[str, np.ndarray]:
-        """For each of the chain's quotes. The model's vol is NaN at those that were not fitted."""
+        """Tabulate each quote of the chain with its fitted vols. The model's is NaN if it was left out."""
         chain = self.chain
         surface = self.market.surface and pure_surface(self.market)
         model_vol = np.full(len(self.chain), np.nan)
@@ -114,6 +114,9 @@ def fit_quotes(
     The quotes are those within `expiries` and `z`, and `solver` holds further options of `Solver`.
     By default that is every expiry near the money, weighted evenly in sqrt(time). Quotes that the caller
     selects weigh the same. Mean reversion is fitted unless it is fixed, or the quotes are too few.
+
+    The ranges are (low, high), and `all_quotes` takes the far strikes too. `model` is the class to fit.
+    `rate` and `anchor` are passed to `Quotes.market`.
     """
     from simcal.calibration.labelled import fitted_model
 
@@ -165,13 +168,13 @@ def _near_the_money(quotes: Quotes) -> np.ndarray:
 
 
 def _even_in_root_time(quotes: Quotes) -> np.ndarray:
-    """Weights by which an expiry counts as much as the stretch of sqrt(time) that is nearest to it."""
+    """Weight the quotes so that each expiry counts as much as the stretch of sqrt(time) nearest to it."""
     expiries, rows, counts = np.unique(quotes.expiry, return_inverse=True, return_counts=True)
     return ((np.gradient(np.sqrt(expiries)) if len(expiries) > 1 else 1) / counts)[rows]
 
 
 def _with_piece_per_expiry(fit: xr.Dataset, model: Any, quotes: Quotes, weights: Any) -> xr.Dataset:
-    """The fit with a piece of forward variance per expiry, set so that each is met at the money.
+    """Give the fit a piece of forward variance per expiry, set so that each is met at the money.
 
     The paths then pay what the market charges across every event, which a few long pieces smear.
     """
@@ -204,7 +207,7 @@ def _with_piece_per_expiry(fit: xr.Dataset, model: Any, quotes: Quotes, weights:
 
 
 def _continuation(quotes: Quotes, market: Market, model: Model) -> str:
-    """`QuoteFit.curves`: what is assumed past the last quote, in words."""
+    """Say in words how the curves continue past the last quote, for `QuoteFit.curves`."""
     last = quotes.expiry[-1]
     rate, dividend = (Curve.of("a rate", each, -50, 50)(last + 1) for each in (market.rate, market.dividend))
     text = (

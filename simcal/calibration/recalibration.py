@@ -52,7 +52,7 @@ class Fit(NamedTuple):
 
 
 def family_of(calibrator: Any, grid: Grid) -> Family:
-    """The names and meaning of a calibrator's parameters on a grid."""
+    """Return the `Family` that names a calibrator's parameters on a grid, and refuse a non-calibrator."""
     if isinstance(calibrator, type) or not (hasattr(calibrator, "model") and hasattr(calibrator, "fit")):
         raise InputError(
             "a calibrator is an object with a `model` and a `fit` method, such as "
@@ -62,13 +62,13 @@ def family_of(calibrator: Any, grid: Grid) -> Family:
 
 
 def family_for(calibrator: Any, expiries: Any) -> Family:
-    """As `family_of`, for any list of expiries."""
+    """Return the `Family` that names a calibrator's parameters for surfaces with these expiries."""
     named = [name for option in ("fixed", "bounds") for name in getattr(calibrator, option, None) or ()]
     return Family.of(calibrator.model, getattr(calibrator, "curve", None), expiries, named)
 
 
 def checked_start(start: Any, count: int, family: Family) -> Any:
-    """`start` as floats (surface, parameter), or None."""
+    """Check that `start` is None or shaped (surface, parameter), and return it as floats."""
     if start is not None and (start := floats("start", start)).shape != (count, len(family.names)):
         raise InputError(
             f"start needs {', '.join(family.names)} for each of {count:,} surfaces, not shape {start.shape}"
@@ -77,9 +77,10 @@ def checked_start(start: Any, count: int, family: Family) -> Any:
 
 
 class Recalibration:
-    """Fits one block of paths date by date, in NumPy, with each path's latest fit as its start.
+    """This fits one block of paths date by date, in NumPy, starting from each path's latest fit.
 
-    `today` is the day-0 surface (expiry, strike). Its fit, `day0`, starts every path.
+    `calibrator` makes the fits, to surfaces on `grid`. `today` is the day-0 surface (expiry, strike). Its
+    fit, `day0`, starts every path.
     """
 
     def __init__(self, calibrator: Any, grid: Grid | str = "default", today: np.ndarray | None = None):
@@ -106,7 +107,7 @@ class Recalibration:
         return fit
 
     def _checked(self, vols: np.ndarray, start: np.ndarray | None) -> Fit:
-        """The calibrator's fit, with its shapes checked. A row whose parameters are not finite fails."""
+        """Call the calibrator and check its shapes. A row whose parameters are not finite fails."""
         params, fit_error, status = self.calibrator.fit(vols, self.grid, start)
         fit = Fit(np.asarray(params, float), np.asarray(fit_error, float), np.asarray(status, np.uint8))
         shapes = (len(vols), self._size), (len(vols),), (len(vols),)
@@ -122,7 +123,7 @@ class Recalibration:
         )
 
     def _isolated(self, vols: np.ndarray, start: np.ndarray) -> Fit:
-        """`_checked`, halving the block until a plug-in's numerical error fails only the node that caused it.
+        """Fit a block, halving it until a plug-in's numerical error fails only the node that caused it.
 
         An error in the first fit is raised, since it more likely means that the plug-in is broken.
         """

@@ -17,7 +17,7 @@ from simcal.models.surrogate import surrogate_vols
 def reference_vols(
     family: Family, params: np.ndarray, expiries: np.ndarray, log_strikes: np.ndarray
 ) -> np.ndarray:
-    """As `model_vols`, from the reference pricer. NaN beyond even its limits."""
+    """Price as `model_vols` does, but with the reference pricer. Beyond its limits a vol is NaN."""
     params, log_strikes, expiries = (np.array(x, float, order="C") for x in (params, log_strikes, expiries))
     return family.reference_vols(params, expiries, log_strikes)
 
@@ -25,7 +25,7 @@ def reference_vols(
 def model_vols(
     family: Family, params: np.ndarray, expiries: np.ndarray, log_strikes: np.ndarray
 ) -> np.ndarray:
-    """Vols (row, expiry, strike) of `params` (row, parameter), from the surrogate wherever it holds.
+    """Price `params` (row, parameter) to vols (row, expiry, strike), by the surrogate wherever it holds.
 
     A NaN strike or parameter gives NaN.
     """
@@ -52,7 +52,11 @@ def measure_fit(
     weights: Any = None,
     status: Status = Status.GOOD,
 ) -> Fit:
-    """The `Fit` of given parameters (surface, parameter), by repricing. Those that cannot be priced fail."""
+    """Reprice `params` (surface, parameter) under the class `model`, and return their `Fit`.
+
+    The error is measured against `vols` (surface, expiry, strike) on `grid`, with `weights` as in `Solver`.
+    Each row gets `status`, unless it cannot be priced and so fails.
+    """
     grid = Grid.of(grid)
     params, objective = floats("params", params).copy(), Objective.on_grid(vols, grid, weights)
     family = model if isinstance(model, Family) else Family.of(model, None, grid.expiries)

@@ -28,7 +28,7 @@ def _direct_net(_work: Path, **job: object) -> Network:
 
 
 def recipes() -> dict[str, Callable[[Path], Network]]:
-    """By the name of each shipped net, the function that makes it, given the work folder."""
+    """Map each shipped net's name to the function that makes it, given the work folder."""
     families = [Family(model) for model in MODELS.values()]
     makers = {name: make for family in families for name, make in family.surrogate_recipes().items()}
     for grid, family in itertools.product(SHIPPED_GRIDS, families):

@@ -38,6 +38,8 @@ class Solver(BuiltInCalibrator):
     `weights` are "equal", "atm", "vega", "bid-ask" or an array. `fixed` maps names to values, and `bounds` to
     (low, high). An optional parameter is fitted if either names it.
 
+    `model` is the class to fit, such as `Heston`.
+
     >>> import simcal as sc
     >>> vols = sc.Heston(0.04, 1.5, 0.06, 0.5, -0.7).surface()
     >>> Solver(sc.Heston).fit(vols[None], sc.Grid.of("default")).params.round(4).tolist()
@@ -68,7 +70,7 @@ class Solver(BuiltInCalibrator):
         return self.fit_from(vols, Grid.of(grid), start, self.starts)
 
     def fit_from(self, vols: np.ndarray, grid: Grid, start: np.ndarray | None, starts: int) -> Fit:
-        """As `fit`, with the number of `starts` given."""
+        """Fit as `fit` does, with `starts` searches for each surface."""
         space = self.space(grid.expiries)
         if isinstance(self.pricer, Network):
             space = _trained_box(self.pricer, space, grid)
@@ -82,7 +84,10 @@ class Solver(BuiltInCalibrator):
         return Fit(*map(np.concatenate, zip(*fits, strict=True)))
 
     def fit_quotes(self, quotes: Quotes) -> Fit:
-        """One row. A day-0 fit is made once, so it gets several starts and a tighter tolerance."""
+        """Fit one day's quotes, and return a `Fit` of one row.
+
+        This is done once in a run, so it gets several searches and a tighter tolerance.
+        """
         if isinstance(self.pricer, Network):
             raise InputError(
                 "a surrogate net serves only its own grid: fit quotes with pricer='exact' or 'surrogate'"
@@ -114,7 +119,7 @@ class Solver(BuiltInCalibrator):
 
 
 def _trained_box(net: Network, space: Space, grid: Grid) -> Space:
-    """The space within a surrogate net's training range, after checking that the net is for this job."""
+    """Narrow the bounds to a surrogate net's training range, after checking that it is for this job."""
     check_net(net, "surrogate", space.family, grid)
     lower, upper = np.maximum(space.lower, net.arrays["lower"]), np.minimum(space.upper, net.arrays["upper"])
     for i in np.flatnonzero(lower > upper)[:1]:

@@ -29,7 +29,10 @@ class Space:
 
     @classmethod
     def of(cls, family: Family, fixed: Mapping[str, float] | None, bounds: Mapping[str, Any] | None) -> Space:
-        """A curve's name stands for all its pieces. Bounds lie within each parameter's limits."""
+        """Apply `fixed` and `bounds` to a family's default bounds, within each parameter's limits.
+
+        A curve's name stands for all its pieces.
+        """
         names, stems = family.names, family.stems
         columns = [(each.low, each.high, each.power, each.shift) for each in family.parameters]
         lower, upper, power, shift = np.array(columns, float).T.copy()
@@ -57,12 +60,12 @@ class Space:
         return np.array([-1 if name is None else self.family.names.index(name) for name in partners])
 
     def admits(self, params: np.ndarray) -> np.ndarray:
-        """Whether each row is within the limits that bounds may take."""
+        """Tell whether each row lies within the widest bounds that are allowed."""
         low, high = np.array([each.limits for each in self.family.parameters]).T
         return ((params >= low) & (params <= high)).all(axis=1)
 
     def fit(self, objective: Objective, params: np.ndarray, errors: np.ndarray, limited: Any = False) -> Fit:
-        """A solver's results with their status. Pieces past the last quote continue the one before."""
+        """Turn a search's results into a `Fit`. Pieces past the last quote continue the one before."""
         quoted = np.where(objective.weights.any(axis=2), objective.expiries, 0).max(axis=1)
         for i, start in enumerate(self.family.pieces[:-1], 1):
             params[:, i] = np.where(
@@ -77,19 +80,22 @@ class Space:
         return Fit(np.where(failed[:, None], np.nan, params), errors, status.astype(np.uint8))
 
     def levels(self, objective: Objective) -> np.ndarray:
-        """Each surface's mean vol, or NaN if it has fewer quotes than there are free parameters."""
+        """Return each surface's mean vol, or NaN if it has fewer quotes than there are free parameters."""
         enough = (objective.weights > 0).sum(axis=(1, 2)) >= (self.lower < self.upper).sum()
         return np.where(enough, objective.mean(objective.vols), np.nan)
 
     def scales(self, level: np.ndarray) -> np.ndarray:
-        """(surface, parameter): the surface's `level` to each parameter's power."""
+        """Return the units (surface, parameter) of a search: `level` to each parameter's power."""
         scales = np.where(self.power == 1, level[:, None], level[:, None] ** 2)
         # A search reaches down to -shift x scale, which must lie below a negative upper bound.
         least = -2 * self.upper / np.where(self.power == 0, 1, self.shift)
         return np.where(self.power == 0, 1.0, np.maximum(scales, least))
 
     def starts(self, objective: Objective, level: np.ndarray, count: int) -> np.ndarray:
-        """(surface, start, parameter): the usual start, then a fixed, evenly spread sequence."""
+        """Choose where searches begin, as (surface, start, parameter).
+
+        The first is the usual start, and the rest are a fixed, evenly spread sequence.
+        """
         parameters = self.family.parameters
         usual = np.array([p.start for p in parameters])
         low, high = np.array([p.spread for p in parameters]).T
@@ -111,7 +117,7 @@ class Space:
 
 
 def _primes(count: int) -> list[int]:
-    """At least `count` different primes, one for each axis of the starts."""
+    """List at least `count` different primes, one for each axis of the starts."""
     primes = [13, 2, 11, 3, 7, 5]
     for candidate in itertools.count(17):
         if len(primes) >= count:

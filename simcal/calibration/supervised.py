@@ -18,7 +18,7 @@ _FILLED_STEPS, _FILLED_RIDGE = 40_000, 0.002
 
 
 def _distance(knee: float) -> Callable[..., Any]:
-    """A loss that is quadratic up to `knee`, and linear beyond."""
+    """Return a loss that is quadratic up to `knee`, and linear beyond."""
     return lambda tf, outputs, wanted: tf.sqrt(tf.reduce_sum((outputs - wanted) ** 2, 1) + knee**2)
 
 
@@ -31,7 +31,7 @@ def _fit(inputs: np.ndarray, targets: np.ndarray, width: int, knee: float = 0.01
 
 
 def fit_direct(params: np.ndarray, vols: np.ndarray, box: Any, pieces: int = 0, **settings: Any) -> Network:
-    """A net from surfaces to parameters, of which the first `pieces` are a curve."""
+    """Train a net from surfaces to parameters, of which the first `pieces` are a curve."""
     ridge = max(0.03 * min(_SMALL_SET / len(vols), 1) ** 2, 1e-4)
     if pieces > 1 and len(vols) < _ENOUGH_FOR_CURVES:
         settings["steps"], ridge = settings["steps"] or _FILLED_STEPS, _FILLED_RIDGE
@@ -52,7 +52,7 @@ def fit_direct(params: np.ndarray, vols: np.ndarray, box: Any, pieces: int = 0, 
 def _filled_in(
     params: np.ndarray, vols: np.ndarray, box: Any, pieces: int, *, steps: int, **settings: Any
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The given rows, and many more like them with other curves.
+    """Enlarge a training set with many rows like the given ones, but with other curves.
 
     A few thousand rows cannot fill a dozen dimensions, least of all where a piece barely moves the surface.
     The forward map is much smoother than its inverse, so two nets learn it from the given rows. A new row
@@ -91,12 +91,12 @@ def _filled_in(
 
 
 def fit_pricer(params: np.ndarray, vols: np.ndarray, box: Any, **settings: Any) -> Network:
-    """A net from parameters to surfaces."""
+    """Train a net from parameters to surfaces."""
     unit, middle, centre = np.maximum(box[1] - box[0], 1e-12) / 3, (box[1] + box[0]) / 2, vols.mean(axis=0)
     net = _fit((params - middle) / unit, (vols - centre) / vols.std(), 48, **settings)
     return net.after(np.diag(1 / unit), -middle / unit).then(vols.std() * np.eye(len(centre)), centre)
 
 
 def range_error(found: np.ndarray, params: np.ndarray, box: Any) -> float:
-    """The root mean square over all parameters, in percent of each one's range."""
+    """Return the root mean square error of all parameters, in percent of each one's range."""
     return 100 * float(np.sqrt(np.mean(((found - params) / np.maximum(box[1] - box[0], 1e-12)) ** 2)))

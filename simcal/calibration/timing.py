@@ -34,7 +34,7 @@ def costs(scenario: Scenario, paths: int, calibrators: Mapping[str, Calibrator])
 
 
 def _seconds_per_node(day0: Recalibration, surfaces: np.ndarray) -> float:
-    """`surfaces` are (time, path, expiry, strike). The batch grows for as long as there is time."""
+    """Time the fits of `surfaces` (time, path, expiry, strike), on as many paths as time allows."""
     copy.copy(day0).step(surfaces[0, :1])  # the first call may compile
     paths = 1
     while True:

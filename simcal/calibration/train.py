@@ -59,6 +59,10 @@ def train(
     from `scenario` if there is one. recipe="paper" is Roeder and Dimitroff's direct net, or their two-step
     pricer. For a model with a slow pricer, a surrogate is learned first and kept in the net.
     Accuracy on rows held out of training is stored as `net.about["report"]`. It needs TensorFlow.
+
+    `model` is the class to fit, and `grid` that of the surfaces. `curve`, `weights`, `fixed` and `bounds` are
+    as for `Solver`. The shapes of `data` are (row, parameter) and (row, expiry, strike). `steps` sets the
+    length of the training, and `seed` its random numbers. `progress(stage, share)` is told how far it is.
     """
     solver = Solver(model, curve=curve, weights=weights, fixed=fixed, bounds=bounds)
     grid, random = Grid.of(grid), np.random.default_rng(whole_number("seed", seed, 0, 2**31 - 1))
@@ -142,14 +146,14 @@ def _refined(
     seed: int,
     progress: Progress,
 ) -> Network:
-    """The second stage of training, on three times as many surfaces, since these need no solving."""
+    """Run the second stage of training, on three times as many surfaces, since these need no solving."""
     random = np.random.default_rng([seed, 1])
     vols = training_sets.surfaces(space.family, grid, 3 * count, scenario, random, progress)
     return refined(net, vols, grid, space, weights, steps=steps, seed=seed, progress=progress)
 
 
 def recovered(net: Network, vols: np.ndarray, model: type[Model] | None = None) -> np.ndarray:
-    """The parameters that a net from `train` finds for surfaces, by itself: no check and no repair."""
+    """Return the parameters that a net from `train` finds for surfaces, with no check and no repair."""
     model, grid = model or find_model(net.about["model"]), Grid(**net.about["grid"])
     options = {name: net.about[name] for name in FIT_OPTIONS}
     direct = net.about["kind"] == "direct"
@@ -162,7 +166,7 @@ def recovered(net: Network, vols: np.ndarray, model: type[Model] | None = None) 
 def in_model_order(
     model: type[Model], titles: Sequence[str], params: np.ndarray, grid: Grid
 ) -> tuple[str, np.ndarray]:
-    """The kind of curve that a table of parameters has, and its columns in the family's order.
+    """Find which kind of curve a table of parameters has, and put its columns in the family's order.
 
     The paper's titles are understood too: nu for eta, H for hurst, and xi_0 for a flat curve or for v0.
     """
@@ -186,7 +190,7 @@ def in_model_order(
 
 
 def _checked(params: Any, vols: Any, space: Space, grid: Grid) -> tuple[np.ndarray, np.ndarray]:
-    """The user's parameters (row, parameter) and flat surfaces, after checking them."""
+    """Check the user's training data, and return parameters (row, parameter) and flat surfaces."""
     params, vols, names = floats("params", params), floats("surfaces", vols), space.family.names
     if params.shape[1:] != (len(names),) or vols.shape != (len(params), *grid.shape) or len(params) < 100:
         raise InputError(
@@ -203,7 +207,7 @@ def _checked(params: Any, vols: Any, space: Space, grid: Grid) -> tuple[np.ndarr
 
 
 def _best_fit_report(calibrator: DirectNet, vols: np.ndarray, grid: Grid) -> dict[str, float]:
-    """A new net's accuracy, with its check and repairs, on surfaces that it has not seen."""
+    """Measure a new net's accuracy, with its check and repairs, on surfaces that it has not seen."""
     few = calibrator.model.numerics.slow_exact_fits
     vols = vols.reshape(-1, *grid.shape)[: _HELD_OUT // 20 if few else None]
     with warnings.catch_warnings(action="ignore"):  # about repairs, which the report counts

@@ -19,7 +19,7 @@ _BLOCK = 10_000
 
 
 def _world_surfaces(family: Family, count: int, grid: Grid, random: np.random.Generator) -> np.ndarray:
-    """About `count` flat surfaces of nodes in random worlds of a model."""
+    """Simulate about `count` flat surfaces of nodes, in random worlds of a model."""
     if family.random_world(np.random.default_rng(0)) is None:
         return family.surrogate_surfaces(family.random_params(count, random), grid)
     found = []
@@ -42,7 +42,10 @@ def surfaces(
     random: np.random.Generator,
     progress: Progress,
 ) -> np.ndarray:
-    """About `count` flat surfaces in random order, half of them from `scenario` on paths of their own."""
+    """Generate about `count` flat training surfaces in random order.
+
+    With a `scenario`, half of them are its nodes, on paths of their own.
+    """
     parts = []
     if scenario is not None:
         count //= 2
@@ -68,7 +71,7 @@ def surfaces(
 def own_surfaces(
     space: Space, grid: Grid, count: int, random: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Parameters drawn evenly from the user's bounds, or else the typical ranges, and their surfaces."""
+    """Draw parameters evenly from the user's bounds, or else the typical ranges, and price them."""
     family, default = space.family, Space.of(space.family, None, None)
     low, high = np.array([each.typical for each in family.parameters]).T
     given = (space.lower != default.lower) | (space.upper != default.upper)
@@ -85,7 +88,7 @@ def own_surfaces(
 
 
 def mixed_surfaces(family: Family, grid: Grid, count: int, random: np.random.Generator) -> np.ndarray:
-    """About `count` flat surfaces from all the models, with extra ones from `family`."""
+    """Generate about `count` flat surfaces from all the models, with extra ones from `family`."""
     parts = [
         _world_surfaces(Family(model), int(share * count), grid, random) for model, share in TRAINING_MIX
     ]
@@ -100,7 +103,7 @@ def mixed_surfaces(family: Family, grid: Grid, count: int, random: np.random.Gen
 
 
 def disturbed(vols: np.ndarray, grid: Grid, random: np.random.Generator) -> np.ndarray:
-    """Flat surfaces of which some have smooth bumps, a shift for each expiry, or noise in each vol."""
+    """Add smooth bumps, a shift for each expiry, or noise in each vol to some of the flat surfaces."""
     count, (rows, columns) = len(vols), grid.shape
 
     def sizes(share: float, low: float, high: float) -> np.ndarray:

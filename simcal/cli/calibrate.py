@@ -119,7 +119,7 @@ def _codes(texts: list[str] | None) -> dict[str, dict[str, str]]:
 
 
 def fit_facts(result: QuoteFit) -> dict[str, Any]:
-    """A fit to quotes as plain data, for `--json` and for `print_fit`."""
+    """Describe a fit to quotes as plain data, for `--json` and for `print_fit`."""
     from simcal.calibration.protocol import Status
 
     quotes, fit = result.quotes, result.fit

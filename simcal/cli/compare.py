@@ -54,7 +54,10 @@ def compare(
 
 
 def _as_dict(table: xr.Dataset) -> dict[str, Any]:
-    """Each figure by calibrator. Money is the book's total, and `table` is the whole Dataset."""
+    """Arrange each figure by calibrator for `--json`.
+
+    Money is the book's total, and `table` is the whole Dataset.
+    """
     columns = {
         str(name).removeprefix("total_"): column.to_series().dropna().to_dict()
         for name, column in table.items()

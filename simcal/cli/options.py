@@ -11,12 +11,12 @@ Paths = Annotated[int | None, Option(min=1, metavar="N", help="In place of the f
 
 
 def names_in(text: str | None) -> list[str]:
-    """The names in an option such as `--keep spot,params`. Commas or spaces separate them."""
+    """Split an option such as `--keep spot,params` into names, at commas or spaces."""
     return (text or "").replace(",", " ").split()
 
 
 def fixed_parameter(text: str) -> tuple[str, float]:
-    """The name and value in one `--fix NAME=VALUE`."""
+    """Split one `--fix NAME=VALUE` into its name and its number."""
     name, _, value = text.partition("=")
     try:
         return name.strip(), float(value)

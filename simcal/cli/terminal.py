@@ -36,7 +36,7 @@ def print_table(title: str, columns: Mapping[str, Iterable[str]]) -> None:
 
 
 def print_json(facts: Any) -> None:
-    """Strict JSON: NumPy values become plain ones, and what is not finite becomes null."""
+    """Print strict JSON: NumPy values become plain ones, and what is not finite becomes null."""
     loose = json.dumps(facts, default=lambda value: value.tolist())
     print(json.dumps(json.loads(loose, parse_constant=lambda _: None), indent=2))
 
@@ -58,7 +58,7 @@ def telling_of_compilation() -> contextlib.AbstractContextManager[Any]:
 
 
 def _progress_lines(name: str) -> Callable[[int, int], None]:
-    """For a log file: a line for each tenth of the work, unless the last one was just written."""
+    """Return a callback that logs a line for each tenth of the work, unless it has just written one."""
     last_time, last_tenth = time.monotonic(), 0
 
     def update(done: int, total: int) -> None:
@@ -73,7 +73,7 @@ def _progress_lines(name: str) -> Callable[[int, int], None]:
 
 @contextlib.contextmanager
 def progress_bars() -> Iterator[Callable[[str], Callable[[int, int], None]]]:
-    """Gives a function that adds a bar by name and returns its callback."""
+    """Yield a function that adds a progress bar by name and returns its callback."""
     if not sys.stderr.isatty():
         yield _progress_lines
         return

@@ -49,13 +49,13 @@ _SERIAL_ZERO = datetime.date(1899, 12, 30)
 
 @functools.lru_cache(1024)
 def letters(title: str) -> str:
-    """A title or keyword without case, spaces or punctuation."""
+    """Strip a title or keyword of its case, spaces and punctuation."""
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", title).casefold())
 
 
 @functools.lru_cache(1024)
 def key(title: str) -> str:
-    """A title as it is matched: the `letters` outside its brackets, or else all of them."""
+    """Reduce a title to what is matched: the `letters` outside its brackets, or else all of them."""
     outside = re.sub(r"\([^()]*\)|\[[^\[\]]*\]", "", unicodedata.normalize("NFKC", title))
     return letters(outside) or letters(title)
 
@@ -78,7 +78,7 @@ def unit_in_cell(cell: str) -> str:
 
 
 def as_cell(value: Any, number_format: str = "") -> str:
-    """A typed value as text that reads only one way."""
+    """Write a typed value as text that reads only one way."""
     if isinstance(value, str):
         return value
     if value is None or value is pd.NA or value is pd.NaT or (isinstance(value, float) and math.isnan(value)):
@@ -168,7 +168,10 @@ class Spelling:
         return bool(_WRITTEN_DATE.match(cell))
 
     def number(self, cell: str) -> float:
-        """NaN for a missing value. 20% is 0.2, 20bp is 0.002, and (5) and 5- are -5."""
+        """Read a cell as a number, or NaN if it is missing.
+
+        20% is 0.2, 20bp is 0.002, and (5) and 5- are -5.
+        """
         text = unicodedata.normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-")
         if text.lower() in MISSING:
             return math.nan
@@ -191,7 +194,7 @@ class Spelling:
         return value
 
     def date(self, cell: str) -> datetime.date | None:
-        """None if the cell does not look like a date. A time of day is ignored."""
+        """Read a cell as a date, or None if it does not look like one. A time of day is ignored."""
         if serial := _SERIAL.fullmatch(cell):
             return _SERIAL_ZERO + datetime.timedelta(int(serial[1]))
         if seconds := _SINCE_1970.fullmatch(cell):

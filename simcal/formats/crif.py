@@ -84,7 +84,10 @@ def write_crif(sensitivities: Mapping[str, Iterable[Sensitivity]], simm: Simm, p
 
 
 def write_day0_crif(valuation: Valuation, path: PathLike) -> dict[str, tuple[float, float]]:
-    """Write the day-0 sensitivities of the netting sets under SIMM. Returns each one's margin, both ways."""
+    """Write a `valuation`'s day-0 sensitivities to `path` as CRIF, for its netting sets under `Simm`.
+
+    The result maps each of those sets to the margin that we receive and the margin that we post.
+    """
     sets = valuation.portfolio.netting_sets
     if not (simms := [each.initial_margin for each in sets if isinstance(each.initial_margin, Simm)]):
         raise InputError("a CRIF file needs a netting set whose initial_margin is a Simm, with its buckets")

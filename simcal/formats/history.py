@@ -72,6 +72,8 @@ def read_history(
     under `closes` supplies the spots. Vols are interpolated to `expiries`, by default those that the dates
     share or else usual ones, and are NaN where no quotes surround them. `attrs["notes"]` says what was left
     out or assumed.
+
+    `rate`, `dividend`, `exercise`, `delta`, `atm` and `butterfly` apply to every date.
     """
     Market(100, rate or 0.0, dividend or 0.0)  # checks the two
     stated = {"exercise": exercise, "delta": delta, "atm": atm, "butterfly": butterfly}

@@ -84,7 +84,7 @@ def _check_cells(source: str, rows: int, columns: int, limit: int) -> None:
 
 
 def text_of(data: bytes, source: str) -> str:
-    """With every kind of line end as a newline."""
+    """Decode a file's bytes, with every kind of line end as a newline."""
     encoding = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)["encoding"]
     if encoding is None:
         raise InputError(f'{source} is not text, a workbook or Parquet: save it as "CSV UTF-8" or as .xlsx')
@@ -130,7 +130,7 @@ def is_text(data: bytes) -> bool:
 
 
 def sheets_of(data: bytes | pd.DataFrame, source: str, is_header: IsHeader, limit: int) -> dict[str, Sheet]:
-    """By name. A file that is not a workbook has one sheet, named ""."""
+    """Read a file's sheets by name. A file that is not a workbook has one sheet, whose name is empty."""
     if isinstance(data, pd.DataFrame):
         return _frame(data)
     if other := other_format(data):
@@ -161,7 +161,7 @@ def sheet_of_lines(data: bytes, source: str, titles: list[str]) -> Sheet | None:
 
 
 def _delimited(text: str, source: str, is_header: IsHeader, limit: int) -> Sheet:
-    """The separator is the one that shows a header."""
+    """Split text into cells, by the separator under which a header shows."""
     lines = text[:_MAX_LINE].split("\n")[: 2 * MAX_TITLE_ROWS]
 
     def split(line: str, separator: str) -> list[str]:

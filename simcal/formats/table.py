@@ -188,7 +188,7 @@ def table_of(
 
 
 def _totals(columns: list[np.ndarray], filled: np.ndarray, keep: np.ndarray) -> list[int]:
-    """Rows of numbers after a word like "Total".
+    """Find the rows of totals: numbers after a word like "Total".
 
     It might be a name, so the row must lack a cell that all others have, or stand under dates or tenors.
     """
@@ -210,7 +210,7 @@ def _totals(columns: list[np.ndarray], filled: np.ndarray, keep: np.ndarray) -> 
 
 
 def _cleaned(cells: np.ndarray) -> np.ndarray:
-    """Without outer spaces, or the apostrophe that `write_csv` puts before a formula."""
+    """Strip cells of outer spaces, and of the apostrophe that `write_csv` puts before a formula."""
     stripped = np.fromiter(map(str.strip, cells), object, len(cells))
     if "'" not in (text := "".join(stripped)) and text.isascii():
         return stripped

@@ -41,7 +41,7 @@ def _pairs(name: str, quotes: Any) -> list[tuple[Any, Any]]:
 
 
 def needs_date(quotes: Any) -> bool:
-    """Whether any maturity is a calendar date."""
+    """Tell whether any maturity is a calendar date, which needs day 0."""
     return any(not (isinstance(label, Real) or tenor(label)) for label, _ in _pairs("quote", quotes))
 
 
@@ -52,7 +52,7 @@ def _in_order(
     limits: tuple[float, float],
     length: Callable[[relativedelta, datetime.date | None], float] = tenor_years,
 ) -> list[_Quote]:
-    """Checked quotes by time. `length` gives a tenor in years."""
+    """Check the quotes and sort them by time. `length` converts a tenor to years."""
     found = []
     for label, value in _pairs(name, quotes):
         period = tenor(label)
@@ -67,7 +67,10 @@ def _in_order(
 
 
 def zero_curve(rates: Any, date: Any = None, *, compounding: str = "continuous") -> Curve:
-    """From zero rates, Actual/365. `date` is day 0.
+    """Build a `Curve` from zero rates, Actual/365.
+
+    `rates` maps maturities to decimals. A maturity is in years, a tenor such as "6M", or a date. `date` is
+    day 0. `compounding` is "continuous", "simple", "annual", "semiannual", "quarterly" or "monthly".
 
     >>> round(float(zero_curve({"1Y": 0.02, "2Y": 0.03})(1.5)), 12)
     0.04
@@ -82,7 +85,10 @@ def zero_curve(rates: Any, date: Any = None, *, compounding: str = "continuous")
 
 
 def discount_curve(factors: Any, date: Any = None) -> Curve:
-    """From discount factors, with log-linear interpolation. `date` is day 0."""
+    """Build a `Curve` of rates from discount factors, interpolated log-linearly.
+
+    `factors` maps maturities (years, tenors or dates) to discount factors. `date` is day 0.
+    """
     quotes = _in_order("discount factor", factors, date and as_date(date), (1e-12, 3))
     times, values = np.array([(quote.time, quote.value) for quote in quotes]).T
     if times[0] == 0 and values[0] != 1:
@@ -93,7 +99,10 @@ def discount_curve(factors: Any, date: Any = None) -> Curve:
 def _bootstrap(
     quotes: list[_Quote], value: Callable[[Curve, int], float], low: float, high: float, what: str
 ) -> Curve:
-    """The curve at which `value`, which rises with the last piece, is 0 for each quote."""
+    """Solve for a curve piece by piece, so that `value` is 0 for each quote.
+
+    `value` must rise with the last piece.
+    """
     from scipy.optimize import brentq
 
     if len(quotes) > _MAX_QUOTES:
@@ -114,7 +123,7 @@ def _bootstrap(
 
 
 def _backward(end: float, step: float) -> np.ndarray:
-    """Times from 0 to `end` in steps, of which the first may be short."""
+    """Return times from 0 to `end`, counted back from `end`, so that only the first step may be short."""
     return np.append(0, np.arange(end, 1e-9, -step)[::-1])
 
 
@@ -129,7 +138,10 @@ def swap_curve(
     lag: int = 0,
     end_of_month: bool = True,
 ) -> Curve:
-    """From par rates of swaps whose floating leg earns the curve itself, as overnight index swaps do.
+    """Bootstrap a `Curve` from the par rates of swaps, such as overnight index swaps.
+
+    `rates` maps maturities (years, tenors or dates) to decimals. The floating leg earns the curve itself.
+    `day_count` is the fixed leg's, as in `year_fraction`, and `calendar` and `roll` are as in `schedule`.
 
     Each rate is (P(start) - P(end)) / sum(accrual x P(payment)). The fixed leg pays `every` period, and
     starts `lag` business days after `date`. Without a date there are no holidays, rolls or lags.
@@ -141,7 +153,7 @@ def swap_curve(
         raise InputError("a swap curve with a calendar, a roll or a lag needs day 0: give its `date`")
 
     def fixed_leg(quote: _Quote) -> tuple[np.ndarray, np.ndarray]:
-        """The start and the payment times, and the accruals between them."""
+        """Return a swap's start and payment times in years, and the accruals between them."""
         if not today or isinstance(quote.label, Real):
             times = _backward(quote.time, tenor_years(step, None))
             return times, np.diff(times) * (_ACT_360 if day_count == "ACT/360" else 1)
@@ -167,7 +179,10 @@ def swap_curve(
 
 
 def _standard_cds_years(period: relativedelta, today: datetime.date | None) -> float:
-    """Standard contracts roll on 20 March and 20 September, and mature a tenor after the next IMM date."""
+    """Return the years to the maturity of the standard CDS with this tenor.
+
+    Standard contracts roll on 20 March and 20 September, and mature a tenor after the next IMM date.
+    """
     if today is None:
         return tenor_years(period, None)
     rolls = [datetime.date(year, month, 20) for year in (today.year - 1, today.year) for month in (3, 9)]
@@ -176,7 +191,7 @@ def _standard_cds_years(period: relativedelta, today: datetime.date | None) -> f
 
 
 def _premium_dates(quote: _Quote, today: datetime.date | None) -> tuple[np.ndarray, np.ndarray, float]:
-    """In years: the edges of the accrual periods, their payments, and the settlement of past accrual."""
+    """Return a CDS's accrual edges, its payment times, and when past accrual is settled, in years."""
     if today is None or isinstance(quote.label, Real):
         edges = _backward(quote.time, 0.25)
         return edges, edges[1:], 0.0
@@ -199,7 +214,10 @@ def cds_maturities(spreads: Any, date: datetime.date | None) -> dict[Any, float]
 def hazard_curve(
     spreads: Any, recovery: float, rate: float | Curve = 0.0, date: Any = None, *, coupon: Any = None
 ) -> Curve:
-    """From CDS par spreads, paid quarterly, Actual/360, with the accrued premium due at default.
+    """Bootstrap a `Curve` of default intensities per year from CDS par spreads.
+
+    `spreads` maps maturities (years, tenors or dates) to decimals, and `recovery` is the share recovered.
+    Premiums are quarterly, Actual/360, and the accrued premium is due at default.
 
     Each spread is (1 - recovery) E[P(default)] / E[sum(accrual x P(payment)) + accrued x P(default)], where
     P discounts at `rate`. With a `date`, a tenor such as "5Y" is the standard contract, which ends on

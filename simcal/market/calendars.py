@@ -37,7 +37,7 @@ def _business_days(names: str, first_year: int, last_year: int) -> np.busdaycale
 def rolled(
     dates: Sequence[datetime.date], calendar: str = "weekends", roll: str = "following", lag: int = 0
 ) -> list[datetime.date]:
-    """Each date moved to a business day by the rule `roll`, and then `lag` business days on."""
+    """Move each date to a business day by the rule `roll`, and then `lag` business days on."""
     days = _business_days(str(calendar), min(dates).year, max(dates).year)
     lag = whole_number("lag (in business days)", lag, -_MAX_LAG, _MAX_LAG)
     if one_of("roll", roll, ROLLS) == "none" and not lag:
@@ -64,7 +64,10 @@ def schedule(
     stub: str = "first",
     end_of_month: bool = False,
 ) -> tuple[datetime.date, ...]:
-    """The ends of regular periods from `start` to `end` (a date or a tenor), for a trade's `fixings`.
+    """Return the end dates of regular periods, for a trade's `fixings` or a run's `times`.
+
+    The periods run from the date `start` to `end`, a date or a tenor. Each date moves to a business day of
+    `calendar` by the rule `roll`, and then `lag` business days on. docs/curves.md lists the choices.
 
     `every="1D"` gives each business day. A period that does not fit is the `stub`, "first" or "last".
     With `end_of_month`, dates counted from a month's last business day are their months' last too.
@@ -104,13 +107,16 @@ def _ends_its_month(day: datetime.date, calendar: str) -> bool:
 
 
 def _divides(step: relativedelta, length: relativedelta) -> bool:
-    """Whether both are whole months, and `length` is a multiple of `step`."""
+    """Tell whether both are whole months, and `length` is a multiple of `step`."""
     months, total = (12 * each.years + each.months for each in (step, length))
     return not (step.days or length.days or total % months)
 
 
 def year_fraction(start: Any, end: Any, day_count: str = "ACT/365") -> float:
-    """The accrual between two dates. ACT/ACT is ISDA's, 30/360 the bond basis, 30E/360 the Eurobond basis.
+    """Return the years that accrue from the date `start` to the date `end`.
+
+    `day_count` is "ACT/365", "ACT/360", "ACT/ACT" (ISDA's), "30/360" (the bond basis) or "30E/360" (the
+    Eurobond basis).
 
     >>> year_fraction("2024-01-31", "2024-07-31", "30/360")
     0.5

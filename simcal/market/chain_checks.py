@@ -16,7 +16,10 @@ UNITS = (
 
 
 def check_parity(expiries: list[Pairs]) -> None:
-    """The slope of put-call parity is a discount factor, unless prices and strikes differ in their unit."""
+    """Refuse prices whose put-call parity has a slope that is no discount factor.
+
+    That happens when prices and strikes are in different units.
+    """
     slopes, times = np.array([(slope(each), each.expiry) for each in expiries]).T
     is_sensible = (slopes > 0.7 * np.exp(-0.3 * np.minimum(times, 10))) & (slopes < 1.3 + 0.02 * times)
     if 2 * is_sensible.sum() < np.isfinite(slopes).sum():
@@ -39,7 +42,7 @@ def check_rate_unit(expiries: list[Pairs]) -> None:
 
 
 def far_from_spot(rows: pd.DataFrame, spot: float) -> pd.Series:
-    """The rows whose forward no rate or yield explains. It is an error if most are."""
+    """Flag the rows whose forward no rate or yield explains, and raise if they are the majority."""
     reach = 0.1 + 0.4 * np.minimum(rows.expiry, 1) + 0.1 * np.minimum(rows.expiry, 30)
     far = ~(abs(np.log(rows.forward / spot)) <= reach)
     if far.mean() > 0.5:

@@ -59,7 +59,7 @@ class Currencies(dict[str | None, Currency]):
             self[currency] = Currency(currency, *_agreed(currency, stated[currency], horizon), route)
 
     def _routes(self) -> dict[str | None, tuple[tuple[str, int], ...]]:
-        """Each currency's `route`, by following the FX rates outwards from the base."""
+        """Find each currency's `route`, by following the FX rates outwards from the base currency."""
         routes: dict[str | None, tuple[tuple[str, int], ...]] = {self.base: ()}
         left = dict(self.pairs)
         while name := next((name for name, pair in left.items() if routes.keys() & pair), None):
@@ -73,13 +73,13 @@ class Currencies(dict[str | None, Currency]):
         return routes
 
     def route(self, currency: str | None, into: str | None) -> dict[str, int]:
-        """FX underlyings and their powers, whose product is the price of one currency in another."""
+        """Return the FX underlyings, with powers, whose product is the price of `currency` in `into`."""
         powers = Counter(dict(self[currency].route))
         powers.subtract(dict(self[into].route))
         return {name: power for name, power in powers.items() if power}
 
     def named(self, name: str | None, user: str) -> str | None:
-        """The key of the currency that `user` asks for. None is the base currency."""
+        """Look up the currency that `user` asks for, and refuse an unknown one. None means the base."""
         if name is not None and name not in self:
             known = f"the markets have {', '.join(map(str, self))}" if self.base else "no market names one"
             raise InputError(
@@ -92,7 +92,10 @@ class Currencies(dict[str | None, Currency]):
 def _agreed(
     currency: str | None, stated: list[tuple[str, Curve, Any]], horizon: float
 ) -> tuple[Curve, HullWhite | None]:
-    """A currency's one curve and rate model, from the (market, curve, model) of all that state them."""
+    """Return a currency's curve and rate model, and refuse markets that disagree on them.
+
+    `stated` has a (market, curve, model) for each market that states them.
+    """
     first, curve, _ = stated[0]
     for name, other, _ in stated[1:]:
         times = np.minimum([*curve.times, *other.times, horizon], horizon)

@@ -38,14 +38,14 @@ class Curve:
 
     @classmethod
     def from_averages(cls, times: ArrayLike, averages: ArrayLike) -> Curve:
-        """From averages over [0, time], such as continuously compounded zero rates."""
+        """Build a curve from its averages over [0, time], such as continuous zero rates."""
         given = cls(times, averages)
         totals = np.multiply(given.times, given.values)
         return cls(times, np.diff(totals, prepend=0) / np.diff(given.times, prepend=0))
 
     @classmethod
     def of(cls, name: str, value: Any, low: float, high: float, *, above: bool = False) -> Curve:
-        """A number or a curve as a curve, checked against limits."""
+        """Turn a number or a curve into a curve, and refuse values outside the limits."""
         if not isinstance(value, Curve):
             return cls([1.0], [number(name, value, low, high, above=above)])
         for level in value.values:
@@ -59,7 +59,7 @@ class Curve:
         return np.asarray(self.values)[self._piece(time)]
 
     def integral(self, time: ArrayLike) -> np.ndarray:
-        """The integral from 0 to `time`."""
+        """Integrate the curve from day 0 to each `time`, in years."""
         starts, values = np.array((0, *self.times[:-1])), np.asarray(self.values)
         before = np.concatenate([[0], np.cumsum(np.diff(starts) * values[:-1])])
         piece = self._piece(time)
@@ -67,7 +67,7 @@ class Curve:
 
 
 def currency_code(name: str, given: Any) -> str | None:
-    """Such as "EUR", or None. Case counts, since GBp is not GBP."""
+    """Check a currency code such as "EUR", which may be None. Case counts, since GBp is not GBP."""
     if given is None or (isinstance(given, str) and given.isalnum()):
         return given
     raise InputError(f"{name} must be the code of a currency, such as 'EUR', not {given!r}")
@@ -142,7 +142,7 @@ class Market:
         return not isinstance(self.dividend, _Unstated)
 
     def curve(self, name: str) -> Curve:
-        """The "rate", "dividend" or "drift"."""
+        """Return the market's "rate", "dividend" or "drift" as a `Curve`."""
         kept = self.__dict__.setdefault("_curves", {})
         if name not in kept:
             kept[name] = self._checked_curve(name)
@@ -163,7 +163,10 @@ class Market:
         return np.exp(self.curve("rate").integral(time) - self.curve("dividend").integral(time))
 
     def dividends_ahead(self, time: ArrayLike) -> np.ndarray:
-        """The value at `time` of the later cash dividends, on the day-0 curves. Each is gone on its date."""
+        """Value the cash dividends after `time`, as of that time and on the day-0 curves.
+
+        A dividend no longer counts on its ex-date.
+        """
         if not self.cash_dividends:
             return np.zeros(np.shape(time))
         dates, amounts = np.transpose(self.cash_dividends)
@@ -178,11 +181,14 @@ class Market:
         return replace(self, spot=self.spot - float(self.dividends_ahead(0)), cash_dividends=())
 
     def forward(self, time: ArrayLike) -> np.ndarray:
-        """(spot - D(0)) x exp(the integral of rate - dividend) + D(time), with D = `dividends_ahead`."""
+        """Return the day-0 forward for each `time`, in years.
+
+        With D = `dividends_ahead`, it is (spot - D(0)) x exp(the integral of rate - dividend) + D(time).
+        """
         return (self.spot - self.dividends_ahead(0)) * self._growth(time) + self.dividends_ahead(time)
 
     def expected_spot(self, time: ArrayLike) -> np.ndarray:
-        """The mean of the simulated spot, under deterministic rates in its own currency."""
+        """Return the simulated spot's mean at `time`, under deterministic rates in its own currency."""
         if self.drift is None:
             return self.forward(time)
         growth = np.exp(self.curve("drift").integral(time))
@@ -190,12 +196,12 @@ class Market:
 
 
 def day0_of(markets: Mapping[str, Market]) -> datetime.date | None:
-    """The date of the first market that has one."""
+    """Return the date of the first market that has one."""
     return next((market.date for market in markets.values() if market.date), None)
 
 
 def _cash_dividends(given: Any, today: datetime.date | None) -> tuple[tuple[float, float], ...]:
-    """(years, amount) in order. Those up to day 0 have been paid."""
+    """Return the dividends after day 0 as sorted pairs of (years, amount)."""
     try:
         pairs = [
             (when, amount) for when, amount in (given.items() if isinstance(given, Mapping) else given or ())
@@ -212,6 +218,9 @@ def _cash_dividends(given: Any, today: datetime.date | None) -> tuple[tuple[floa
 
 
 def tenor_shares(years: np.ndarray, tenors: ArrayLike) -> np.ndarray:
-    """(*years' shape, tenor): a linear split between the two nearest tenors, or all to the end one."""
+    """Split each of `years` linearly between the two nearest tenors, along a new last axis.
+
+    A time beyond the tenors goes wholly to the nearest.
+    """
     knots = np.asarray(tenors, float)
     return np.stack([np.interp(years, knots, hat) for hat in np.eye(len(knots))], axis=-1)

@@ -16,7 +16,7 @@ _TENOR = re.compile(r"(?:(\d{1,3})Y)?(?:(\d{1,4})M)?(?:(\d{1,4})W)?(?:(\d{1,5})D
 
 
 def as_date(value: Any) -> datetime.date:
-    """A date, a timestamp or ISO text as a date."""
+    """Convert a date, a timestamp or ISO text to a date, and refuse anything else."""
     day = value.astype("datetime64[D]").item() if isinstance(value, np.datetime64) else value
     try:
         if not isinstance(day, datetime.date):
@@ -30,14 +30,14 @@ def as_date(value: Any) -> datetime.date:
 
 
 def calendar_dates(today: datetime.date, times: ArrayLike) -> np.ndarray:
-    """The dates nearest to `times`, as datetime64[ns]."""
+    """Convert years from `today` to the nearest dates, as datetime64[ns]."""
     days = np.datetime64(today) + np.rint(np.multiply(times, DAYS_PER_YEAR)).astype("timedelta64[D]")
     as_date(days.max())
     return days.astype("datetime64[ns]")
 
 
 def tenor(text: Any) -> relativedelta | None:
-    """A tenor such as 10D, 2W, 3M, 5Y or 1Y6M, or None for anything else."""
+    """Parse a tenor such as 10D, 2W, 3M, 5Y or 1Y6M. Anything else gives None."""
     found = _TENOR.fullmatch(text.strip()) if isinstance(text, str) and text.strip() else None
     if not found:
         return None
@@ -46,14 +46,17 @@ def tenor(text: Any) -> relativedelta | None:
 
 
 def tenor_years(period: relativedelta, today: datetime.date | None) -> float:
-    """The length of a tenor that starts today. Without a date, a month is a twelfth of a year."""
+    """Return the years in a tenor that starts today. Without a date, a month is a twelfth of a year."""
     if today is None:
         return period.years + period.months / 12 + period.days / DAYS_PER_YEAR
     return (as_date(today + period) - today).days / DAYS_PER_YEAR
 
 
 def basel_year(today: datetime.date | None) -> float:
-    """Where Basel's first year ends, as in ORE: after a year and four days, rolled over a weekend."""
+    """Return the time at which Basel's first year ends.
+
+    As in ORE, that is after a year and four days, rolled over a weekend.
+    """
     if today is None:
         return 1 + 4 / DAYS_PER_YEAR
     end = as_date(np.busday_offset(today + relativedelta(years=1, days=4), 0, "following"))
@@ -61,7 +64,7 @@ def basel_year(today: datetime.date | None) -> float:
 
 
 def years(name: str, when: Any, today: datetime.date | None) -> np.ndarray:
-    """Year fractions from `today`. `when` is a number, a date, or a list of either."""
+    """Convert a number, a date or a list of either to years from `today`."""
     if isinstance(when, list | tuple):
         return floats(name, [years(name, item, today) for item in when])
     if np.asarray(when).dtype.kind not in "MOUS":

@@ -37,7 +37,7 @@ class Pairs(NamedTuple):
         return self._replace(strike=self.strike[rows], call=self.call[rows], put=self.put[rows])
 
     def spread_out(self) -> "Pairs":
-        """A sample of all the pairs with some time value, since early exercise shows deep in the money."""
+        """Sample all the pairs that have some time value, since early exercise shows deep in the money."""
         cheaper = np.minimum(self.call, self.put)
         rows = np.flatnonzero(cheaper >= 0.05 * cheaper[0])
         return self.take(rows[:: -(-len(rows) // _PAIRS)])
@@ -68,7 +68,10 @@ class Implied(NamedTuple):
 
 
 def pairs_of(options: pd.DataFrame, cash: CashDividends) -> list[Pairs]:
-    """From the columns expiry, strike, side (1 or -1), price, forward and discount."""
+    """Match calls with puts by expiry and strike, with the pairs nearest the money first.
+
+    `options` has the columns expiry, strike, side (1 or -1), price, forward and discount.
+    """
     prices = options.groupby(["expiry", "strike", "side"]).price.median().unstack().reindex(columns=[1, -1])
     stated, found = options.groupby("expiry")[["forward", "discount"]].median(), []
     for expiry, smile in prices.dropna().groupby(level=0):
@@ -85,7 +88,7 @@ def pairs_of(options: pd.DataFrame, cash: CashDividends) -> list[Pairs]:
 
 
 def slope(pairs: Pairs) -> float:
-    """The fall of call - put per unit of strike. Medians keep a few stale prices from mattering."""
+    """Estimate the fall of call - put per unit of strike, by medians that ignore a few stale prices."""
     from scipy.stats import siegelslopes
 
     gap, strike = (pairs.call - pairs.put)[:_PAIRS], pairs.strike[:_PAIRS]
@@ -100,7 +103,7 @@ def _noise(pairs: Pairs, misses: np.ndarray) -> float:
 
 
 def _european(pairs: Pairs) -> ParityFit:
-    """The rate comes from the slope of call - put, and the forward is the pairs' median."""
+    """Fit European parity: the rate from the slope of call - put, and the forward as the pairs' median."""
     pairs = pairs.take(slice(_PAIRS))
     rate = -np.log(slope(pairs)) / pairs.expiry if np.isnan(pairs.rate) else pairs.rate
     implied = pairs.strike + (pairs.call - pairs.put) * np.exp(rate * pairs.expiry)
@@ -112,7 +115,7 @@ def _european(pairs: Pairs) -> ParityFit:
 
 
 def _american(pairs: Pairs, spot: float | None) -> ParityFit:
-    """The forward and the rate at which the cheaper option's vol reprices the dearer one at each strike.
+    """Fit the forward and rate at which each strike's cheaper option has a vol that reprices the dearer.
 
     Without a spot, there are no dividends.
     """
@@ -145,7 +148,10 @@ def _american(pairs: Pairs, spot: float | None) -> ParityFit:
 
 
 def looks_american(expiries: list[Pairs], spot: float | None) -> bool | None:
-    """Which exercise explains the pairs at least twice as well as the other, or None if neither does."""
+    """Tell whether the options are American, or return None if the prices do not show it.
+
+    One kind of exercise must explain the pairs at least twice as well as the other.
+    """
     # A stated rate that is a little off would favour whichever exercise bends its way.
     expiries = [each._replace(forward=np.nan, rate=np.nan) for each in expiries]
     telling = sorted((each.spread_out() for each in expiries), key=lambda p: len(p.strike) ** 2 * p.expiry)
@@ -161,7 +167,7 @@ def looks_american(expiries: list[Pairs], spot: float | None) -> bool | None:
 
 
 def _pooled(expiries: list[Pairs], fit: Callable[[Pairs], ParityFit]) -> Implied:
-    """Each expiry's `forward` and `discount` by `fit`.
+    """Find each expiry's `forward` and `discount` with the function `fit`.
 
     An expiry that says little about its rate takes a mean of all, which favours the precise and the near.
     """
@@ -204,7 +210,10 @@ def american_forwards(expiries: list[Pairs], spot: float) -> Implied:
 
 
 def american_spot(expiries: list[Pairs]) -> float:
-    """The first forward, run back to day 0 at the growth up to the last. One expiry means no dividends."""
+    """Estimate the spot by running the first forward back to day 0, at its growth up to the last.
+
+    With one expiry, there are taken to be no dividends.
+    """
     ends, spot = expiries[:: max(len(expiries) - 1, 1)], None
     for _ in range(3):
         fits = [_american(each, spot) for each in ends]

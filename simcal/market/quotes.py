@@ -22,6 +22,9 @@ class Quotes:
 
     `bid` and `ask` are vols too. They and `discount` are NaN where unknown. `left_out` counts the rows that
     were dropped, by reason, and `notes` says what was assumed.
+
+    `strike`, `forward` and `spot` are prices, vols are decimals, and `discount` is the discount factor to
+    each row's expiry. The arrays broadcast against each other. `date` is day 0, and `underlying` a name.
     """
 
     expiry: np.ndarray
@@ -75,7 +78,7 @@ class Quotes:
         return np.log(self.strike / self.forward)
 
     def smiles(self) -> list[slice]:
-        """The rows of each expiry."""
+        """Return the slice of rows that belongs to each expiry."""
         starts = np.searchsorted(self.expiry, self.expiries).tolist()
         return [slice(*ends) for ends in zip(starts, [*starts[1:], len(self)], strict=True)]
 
@@ -87,7 +90,7 @@ class Quotes:
         return k / (np.concatenate(atm) * np.sqrt(self.expiry))
 
     def where(self, keep: np.ndarray, reason: str) -> Quotes:
-        """The rows to `keep`; the others are counted under `reason`."""
+        """Return the rows where `keep` is true, and count the others as left out for `reason`."""
         dropped = self.left_out.get(reason, 0) + int((~keep).sum())
         left_out = {**self.left_out, reason: dropped} if dropped else self.left_out
         return dataclasses.replace(self, left_out=left_out, **{n: getattr(self, n)[keep] for n in _COLUMNS})
@@ -95,7 +98,7 @@ class Quotes:
     def select(
         self, *, expiries: tuple[float, float] | None = None, z: tuple[float, float] | None = None
     ) -> Quotes:
-        """The quotes within a range of expiries and of z."""
+        """Keep the quotes within (low, high) of `expiries`, in years, and of `z`."""
         kept = self
         for name, limits in (("expiry", expiries), ("z", z)):
             if limits is not None:
@@ -104,7 +107,7 @@ class Quotes:
         return kept
 
     def padded(self, column: np.ndarray) -> np.ndarray:
-        """A column as (expiry, strike), with NaN after the end of each smile."""
+        """Arrange a column as (expiry, strike), with NaN after the end of each smile."""
         smiles = [column[rows] for rows in self.smiles()]
         table = np.full((len(smiles), max(map(len, smiles))), np.nan)
         for row, smile in zip(table, smiles, strict=True):
@@ -117,7 +120,7 @@ class Quotes:
         return VolSurface.fit(self)
 
     def spot_of_forwards(self, *candidates: float | None) -> float:
-        """The first of these spots that fits the forwards, or else the one that the forwards point to."""
+        """Return the first candidate spot that fits the forwards, or else the spot that they imply."""
         first, later = self.expiry[0], min(self.expiry.searchsorted(self.expiry[0] + 0.25), len(self) - 1)
         span = self.expiry[later] - first
         carry = np.log(self.forward[later] / self.forward[0]) / span if span else 0.0
@@ -129,7 +132,7 @@ class Quotes:
     def market(
         self, rate: float | Curve | None = None, spot: float | None = None, *, anchor: bool = True
     ) -> Market:
-        """A market with the quotes' own forwards at every expiry and, to `anchor` scenarios, their surface.
+        """Build a `Market` with the quotes' forwards at every expiry and, with `anchor`, their surface.
 
         A `spot` that differs from the quotes' moves the forwards with it, and the smiles with the forwards.
 

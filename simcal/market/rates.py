@@ -47,11 +47,11 @@ class HullWhite:
         return self.vol if isinstance(self.vol, Curve) else Curve([1.0], [self.vol])
 
     def loading(self, years: ArrayLike) -> np.ndarray:
-        """B: how far the log of a bond with `years` to go falls for each unit of the state."""
+        """Return B: how far the log of a bond with `years` to go falls for each unit of the state."""
         return _decayed(self.reversion, np.asarray(years, float))
 
     def state_variance(self, time: ArrayLike) -> np.ndarray:
-        """y(time): the integral of vol(s)^2 exp(-2 a (time - s)) up to `time`."""
+        """Return y(time), the integral of vol(s)^2 exp(-2 a (time - s)) up to `time`."""
         time = np.asarray(time, float)[..., None]
         ends, vols = (self.vol.times[:-1], self.vol.values) if isinstance(self.vol, Curve) else ((), self.vol)
         starts, stops = np.minimum([0, *ends], time), np.minimum([*ends, np.inf], time)
@@ -59,21 +59,21 @@ class HullWhite:
         return (np.square(vols) * pieces).sum(axis=-1)
 
     def log_bond_shift(self, time: ArrayLike, maturity: ArrayLike, state: np.ndarray) -> np.ndarray:
-        """ln P(time, maturity) less its day-0 forward. The last axis is for the paths of `state`."""
+        """Return ln P(time, maturity) less its day-0 forward. The last axis is the paths of `state`."""
         level, slope = self.bond_terms(time, maturity)
         return level + slope * state
 
     def bond_terms(self, time: ArrayLike, maturity: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
-        """`log_bond_shift` at a state of 0, and its slope."""
+        """Return the intercept and the slope of `log_bond_shift`, which is linear in the state."""
         loading = self.loading(np.subtract(maturity, time))[..., None]
         return -0.5 * loading**2 * self.state_variance(time)[..., None], -loading
 
     def bond_vol(self, time: ArrayLike, maturity: ArrayLike) -> np.ndarray:
-        """The vol at `time` of the bond that matures at `maturity`. The bond falls as the driver rises."""
+        """Return the vol at `time` of the bond due at `maturity`. The bond falls as the driver rises."""
         return self.vol_curve(time) * self.loading(np.subtract(maturity, time))
 
     def swaption_vol(self, rate: float | Curve, expiry: float, years: float, every: float = 1.0) -> float:
-        """The normal vol of an at-the-money option on a swap that starts at `expiry` and runs for `years`.
+        """Return the normal vol of an at-the-money option on a swap from `expiry` that runs for `years`.
 
         The fixed leg pays `every` so many years. The price is Jamshidian's (1989): a sum of bond options.
         """
@@ -104,7 +104,9 @@ class HullWhite:
         every: float = 1.0,
         day_count: str = "ACT/365",
     ) -> HullWhite:
-        """From at-the-money normal vols by (expiry, length of the swap), each in years or a tenor.
+        """Fit the vol to at-the-money swaptions, on the curve `rate` and with the given `reversion`.
+
+        `swaption_vols` maps (expiry, length of the swap), each in years or a tenor, to normal vols.
 
         A piecewise vol has a piece for each expiry, and meets that expiry's quotes on average, so a single
         quote exactly. A constant vol meets all of them on average. `day_count` is the fixed leg's.
@@ -142,7 +144,7 @@ class HullWhite:
 
 
 def quadrature(start: float, end: float, *models: HullWhite) -> tuple[np.ndarray, np.ndarray]:
-    """Times and weights that integrate products of these models' vols, loadings and decays exactly.
+    """Return times and weights that integrate products of the models' vols, loadings and decays exactly.
 
     The variance that rates add to a forward is `weights @ model.bond_vol(times, end) ** 2`, for example.
     """
@@ -153,7 +155,7 @@ def quadrature(start: float, end: float, *models: HullWhite) -> tuple[np.ndarray
 
 
 def _decayed(rate: float, years: np.ndarray) -> np.ndarray:
-    """(1 - exp(-rate years)) / rate."""
+    """Return (1 - exp(-rate years)) / rate, which is `years` at a rate of 0."""
     return -np.expm1(-rate * years) / rate if abs(rate) > 1e-12 else years
 
 

@@ -33,7 +33,9 @@ def _installed() -> dict[str, importlib.metadata.EntryPoint]:
 
 
 def find_model(name: str) -> type[Model]:
-    """A built-in model, or one that an installed package lists under the entry points `simcal.models`.
+    """Return the model class called `name`, such as "rough-bergomi".
+
+    It is a built-in model, or one that an installed package lists under the entry points `simcal.models`.
 
     Case and punctuation do not matter.
     """
@@ -49,7 +51,7 @@ def find_model(name: str) -> type[Model]:
 
 
 def _model_with_identity(identity: str) -> type[Model]:
-    """The class with this `Model.identity`. A stored name never causes an import, except of entry points."""
+    """Find the class with this `Model.identity`. A stored name causes no import, except of entry points."""
     if identity not in DEFINED:
         for point in _installed().values():
             point.load()
@@ -59,7 +61,7 @@ def _model_with_identity(identity: str) -> type[Model]:
 
 
 def family_named(names: Sequence[str], attrs: Mapping[str, Any]) -> Family:
-    """The family of labelled parameters, from their `Family.attrs`.
+    """Rebuild the family of stored parameters, from their names and their `Family.attrs`.
 
     Format 1 stored no model's name. Its models are the built-in ones, whose parameters' names differ.
     """

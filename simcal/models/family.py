@@ -76,7 +76,7 @@ class Family:
     def of(
         model: Any, curve: str | int | None = None, expiries: ArrayLike = (), named: Iterable[str] = ()
     ) -> Family:
-        """The family of a model class, for surfaces with these `expiries`.
+        """Return the family of a model class, for surfaces with these `expiries`.
 
         `curve` is "flat", a largest number of pieces, or "piecewise" for USUAL_PIECES. There is a piece per
         expiry if that is allowed, or else they are evenly spread in sqrt(time). Optional parameters are
@@ -135,11 +135,11 @@ class Family:
         return {"model": self.model.identity(), "pieces": list(self.pieces)}
 
     def column(self, params: np.ndarray, name: str) -> Any:
-        """One parameter of `params` (..., parameter), or the model's constant if it is not in the vector."""
+        """Pick one parameter from `params` (..., parameter), or the model's constant if it is not there."""
         return params[..., self.names.index(name)] if name in self.names else getattr(self.model, name)
 
     def build(self, params: ArrayLike) -> Any:
-        """The model with one vector of parameters."""
+        """Make the model that has one vector of parameters."""
         values, count = np.asarray(params, float).tolist(), len(self.pieces)
         fields = dict(zip(self.stems, values, strict=True))
         if count:
@@ -147,13 +147,13 @@ class Family:
         return self.model(**fields)
 
     def starting_model(self) -> Any:
-        """The model with its parameters' starts, for a surface at 20% vol."""
+        """Make the model from which a search would begin on a surface at 20% vol."""
         return self.build([min(max(p.start * 0.2**p.power, p.low), p.high) for p in self.parameters])
 
     # Pricers
 
     def reference_vols(self, params: np.ndarray, expiries: np.ndarray, log_strikes: np.ndarray) -> np.ndarray:
-        """Accurate vols (row, expiry, strike) of `params` (row, parameter), each row at its own strikes.
+        """Price `params` (row, parameter) accurately, each at its own strikes, as (row, expiry, strike).
 
         Arguments are C-ordered float64. A vol is NaN for a NaN strike or parameter, or beyond the pricer.
         """
@@ -181,7 +181,7 @@ class Family:
             return self.accurate_vols(model, expiries[:, None], moneyness)
 
     def reference_surfaces(self, params: np.ndarray, grid: Grid) -> np.ndarray:
-        """`reference_vols` on a grid, each surface at the strikes that its own ATM vols give."""
+        """Price `reference_vols` on a grid, each surface at the strikes that its own ATM vols give."""
         if grid.axis == "delta":
             return grid.sample(functools.partial(self.reference_surfaces, params))
         expiries = grid.times
@@ -190,31 +190,34 @@ class Family:
         return self.reference_vols(params, expiries, log_strikes)
 
     def accurate_vols(self, model: Any, expiry: np.ndarray, moneyness: np.ndarray) -> Any:
-        """One model's vols from its reference pricer."""
+        """Price one model's vols with its reference pricer."""
         return model.implied_vol(expiry, moneyness)
 
     def exact_pricer(self, expiries: np.ndarray) -> Any:
-        """The reference pricer with its derivatives, as `kernels.levenberg` takes it. None means bumping."""
+        """Return the reference pricer with its derivatives, as `kernels.levenberg` takes it.
+
+        None means that derivatives are found by bumping.
+        """
         return None
 
     def make_surrogate(self, expiries: np.ndarray) -> Any:
-        """A fast float32 pricer on these expiries, as `models.surrogate` describes it, or None."""
+        """Make a fast float32 pricer on these expiries (see `models.surrogate`), or return None."""
         if self.learned is None:
             return None
         shifts = np.array([each.shift for each in self.parameters], np.float32)
         return LearnedSurrogate(self.learned.layers, expiries.astype(np.float32), shifts)
 
     def wide_surrogate(self, expiries: np.ndarray) -> Any:
-        """A slower surrogate with a larger domain, or None."""
+        """Return a slower surrogate with a larger domain, or None if the model has none."""
         return None
 
     @functools.lru_cache(64)  # noqa: B019 (families are few, small and equal by value)
     def surrogate(self, expiries: tuple[float, ...]) -> Any:
-        """`make_surrogate`, cached."""
+        """Return the result of `make_surrogate`, which is cached by the expiries."""
         return self.make_surrogate(np.array(expiries))
 
     def surrogate_surfaces(self, params: np.ndarray, grid: Grid) -> np.ndarray:
-        """Flat float32 surfaces (row, point) of `params`, with NaN outside the surrogate's domain."""
+        """Price `params` to flat float32 surfaces (row, point), with NaN outside the surrogate's domain."""
         if (surrogate := self.surrogate(grid.expiries)) is None:
             return self.reference_surfaces(params, grid).astype(np.float32).reshape(len(params), -1)
 
@@ -227,7 +230,7 @@ class Family:
         return grid.sample(on).reshape(len(params), -1)
 
     def dynamics(self, params: np.ndarray) -> tuple[Dynamics, np.ndarray]:
-        """Inner paths under fitted `params` (node, parameter), and their state with node i in lane i."""
+        """Return inner paths under fitted `params` (node, parameter), and a state with node i in lane i."""
         if not self.model.defines("step") or self.pieces:
             raise InputError(
                 f"to value path-dependent trades, {self.model.__name__} needs a method `step` of its own"
@@ -241,17 +244,20 @@ class Family:
     # The edge of the surrogate's domain
 
     def towards_edge(self, params: np.ndarray) -> np.ndarray:
-        """`params` moved a few percent towards that edge. If they cross it, the reference pricer goes on."""
+        """Move `params` a few percent towards the edge of the surrogate's domain.
+
+        If they cross it, the search goes on with the reference pricer.
+        """
         return params
 
     def at_limit(self, params: np.ndarray, expiry: float) -> np.ndarray:
-        """Whether each row is held back by a curved limit of the domain, for expiries up to `expiry`."""
+        """Tell which rows a curved limit of the domain holds back, for expiries up to `expiry`."""
         return np.zeros(len(params), bool)
 
     def boxes_inside_limit(
         self, lower: np.ndarray, upper: np.ndarray, expiry: float
     ) -> Iterator[tuple[Any, Any]]:
-        """(lower, upper) bounds that form a staircase just inside that limit.
+        """Yield (lower, upper) bounds that form a staircase just inside the domain's curved limit.
 
         A search stalls where it meets a curved limit, but it can slide along the side of a box.
         """
@@ -264,19 +270,19 @@ class Family:
         return TrainingSize(130_000, 30_000, 112) if self.pieces else TrainingSize(80_000, 12_000, 96)
 
     def random_params(self, count: int, random: np.random.Generator) -> np.ndarray:
-        """Rows of parameters whose surfaces a direct net should know."""
+        """Draw rows of parameters whose surfaces a direct net should know."""
         low, high = np.array([each.typical for each in self.parameters]).T
         shift = np.array([each.shift for each in self.parameters])
         return np.exp(random.uniform(np.log(low + shift), np.log(high + shift), (count, len(low)))) - shift
 
     def random_world(self, random: np.random.Generator) -> Any:
-        """A scenario model whose nodes are unlike any surface of `random_params`, or None."""
+        """Draw a scenario model whose nodes are unlike any surface of `random_params`, or return None."""
         return None
 
     def surrogate_recipes(self) -> dict[str, Callable[[Path], Network]]:
-        """By the name of each shipped surrogate, the function that makes it."""
+        """Map each shipped surrogate's name to the function that makes it."""
         return {self.surrogate_name: self.train_surrogate} if self.surrogate_name else {}
 
     def train_surrogate(self, work: Path) -> Network:
-        """The shipped surrogate, from fixed seeds. Slow intermediate results may be kept in `work`."""
+        """Train the shipped surrogate from fixed seeds. Slow intermediate results may be kept in `work`."""
         raise NotImplementedError

@@ -46,21 +46,21 @@ def parameter(
     pooled_with: str | None = None,
     aliases: tuple[str, ...] = (),
 ) -> Any:
-    """A field of a `Model` that calibrators fit between `low` and `high`, beginning at `start`.
+    """Declare a field of a `Model` that calibrators fit between `low` and `high`, beginning at `start`.
 
     The other options are seldom needed.
 
-    default: the field is optional, and is fitted only when `bounds` or `fixed` names it.
-    limits: how far `bounds`, `fixed` and the model itself may go, if beyond `low` and `high`.
-    power: 1 for a vol and 2 for a variance. `start`, `spread` and `shift` are then in units of the
-        surface's mean vol to that power.
-    shift: searches and nets work in ln(value + shift).
-    spread: the range of further starts.
-    typical: the range of the values that nets are trained on.
-    curve: the model's first field may be a `Curve` of forward variances, fitted piece by piece.
-    expiry: a variance starts from the ATM vol at this position among the expiries, such as 0 or -1.
-    pooled_with: the name of an earlier rate k. Nets learn value x k / (k + 1), which stays finite as k -> 0.
-    aliases: other titles for it in files of training data, in lower case without punctuation.
+    - `default` makes the field optional. It is then fitted only when `bounds` or `fixed` names it.
+    - `limits` say how far `bounds`, `fixed` and the model itself may go, if beyond `low` and `high`.
+    - `power` is 1 for a vol and 2 for a variance. `start`, `spread` and `shift` are then in units of the
+      surface's mean vol to that power.
+    - `shift` sets the coordinate ln(value + shift), in which searches and nets work.
+    - `spread` is the range from which further searches begin.
+    - `typical` is the range of the values that nets are trained on.
+    - `curve` lets the model's first field be a `Curve` of forward variances, fitted piece by piece.
+    - `expiry` is a position among the expiries, such as 0 or -1. A variance starts from the ATM vol there.
+    - `pooled_with` names an earlier rate k. Nets learn value x k / (k + 1), which stays finite as k -> 0.
+    - `aliases` are its other titles in files of training data, in lower case without punctuation.
     """
     low = number("a parameter's low", low)
     high = number("a parameter's high", high, low, above=True)
@@ -81,13 +81,13 @@ def parameter(
 
 
 def variance_parameter(start: float = 1.0, **options: Any) -> Any:
-    """A `parameter` for a variance, which starts at `start` times the surface's own."""
+    """Declare a `parameter` for a variance, whose search begins at `start` times the surface's own."""
     options = {"limits": (0, 100), "power": 2, "spread": (0.3, 2), **options}
     return parameter(1e-8, 100, start, **options)
 
 
 def with_vol_shift(model: Any, shift: float) -> Any:
-    """The model with `shift` added to the root of each of its variances or, if it has none, to its vols."""
+    """Add `shift` to the root of each of a model's variances or, if it has none, to its vols."""
     changes: dict[str, Any] = {}
     parameters = declared(type(model))[0]
     power = max(about.power for about in parameters.values())
@@ -107,7 +107,7 @@ def with_vol_shift(model: Any, shift: float) -> Any:
 
 
 def declared(model: Any) -> tuple[dict[str, Parameter], tuple[str, ...]]:
-    """A model class's parameters by name, and the names of the optional ones."""
+    """Return a model class's parameters by name, and the names of the optional ones."""
     return _declared(model)  # the cache's own signature would refuse a class
 
 

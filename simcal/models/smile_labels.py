@@ -13,7 +13,10 @@ _BANDS = np.arcsinh(
 def labelled_smiles(
     params: np.ndarray, deviations_at: Callable[[np.ndarray], np.ndarray], random: np.random.Generator
 ) -> dict[str, np.ndarray]:
-    """The columns that `train_smiles` takes. `deviations_at` prices log strikes (row, strike) at expiry 1."""
+    """Price smiles at random strikes, and return the columns that `train_smiles` takes.
+
+    `deviations_at` prices log strikes (row, strike) at expiry 1.
+    """
     atm = deviations_at(np.zeros((len(params), 1)))
     z = np.sinh(random.uniform(_BANDS[:-1], _BANDS[1:], (len(params), len(_BANDS) - 1)))
     strikes = np.where(abs(z * atm) < 45, z * atm, np.nan)

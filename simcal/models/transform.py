@@ -10,7 +10,10 @@ from simcal.models.stepping import fields_of, with_fields
 
 
 def characteristic_vols(model: Any, expiries: np.ndarray, log_strikes: np.ndarray) -> np.ndarray:
-    """The model's fields may be arrays. Strikes beyond about five standard deviations give NaN."""
+    """Invert a model's characteristic function to implied vols.
+
+    Its fields may be arrays. Strikes beyond about five standard deviations give NaN.
+    """
     fields = fields_of(model)
     arrays = {name: value for name, value in fields.items() if isinstance(value, np.ndarray) and value.ndim}
     shape = together("expiry, moneyness and the fields", expiries, log_strikes, *arrays.values())

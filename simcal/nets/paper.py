@@ -16,19 +16,22 @@ _BATCH, _EPOCHS, _PATIENCE = 256, 1000, 50
 
 
 def zca(vols: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The matrix and offset of ZCA whitening, which decorrelates columns without rotating them."""
+    """Return the matrix and offset of ZCA whitening, which decorrelates columns without rotating them."""
     values, vectors = np.linalg.eigh(np.cov(vols.T))
     matrix = vectors / np.sqrt(np.maximum(values, 1e-14 * values[-1])) @ vectors.T
     return matrix, -vols.mean(axis=0) @ matrix
 
 
 def direct_widths(inputs: int, outputs: int) -> list[int]:
-    """Three hidden layers that step evenly from the inputs to the outputs, and the output layer."""
+    """List the widths of three hidden layers, which step evenly from inputs to outputs, and of the last."""
     return [int(width) for width in np.linspace(inputs, outputs, 5)[1:]]
 
 
 def fit_direct(params: np.ndarray, vols: np.ndarray, box: Any, **settings: Any) -> Network:
-    """ZCA whitening, three SELU layers, and a hard sigmoid onto parameters scaled to [0, 1]."""
+    """Train the paper's net from surfaces to parameters.
+
+    It has ZCA whitening, three SELU layers, and a hard sigmoid onto parameters scaled to [0, 1].
+    """
     (matrix, offset), (low, high) = zca(vols), box
     layers = zip(direct_widths(vols.shape[1], params.shape[1]), ["selu"] * 3 + ["hard_sigmoid"], strict=True)
     net = _fit(
@@ -41,7 +44,7 @@ def fit_direct(params: np.ndarray, vols: np.ndarray, box: Any, **settings: Any) 
 
 
 def fit_pricer(params: np.ndarray, vols: np.ndarray, box: Any, **settings: Any) -> Network:
-    """The net from parameters in [-1, 1] to standardised vols.
+    """Train the paper's net from parameters in [-1, 1] to standardised vols.
 
     It has ELU layers of 30 units: three for a model of five parameters, and otherwise four.
     """
@@ -59,7 +62,10 @@ def _fit(
     seed: int,
     progress: Progress,
 ) -> Network:
-    """Mean squared error with L2 of 1e-6, by Adam from a rate of 1e-3, which halves when progress stalls."""
+    """Minimise the mean squared error, with L2 of 1e-6, by Adam.
+
+    The rate begins at 1e-3, and halves when progress stalls.
+    """
     tf = tensorflow()
     keras, random = tf.keras, np.random.default_rng(seed)
     functions = {"hard_sigmoid": lambda x: tf.clip_by_value(0.2 * x + 0.5, 0, 1)}

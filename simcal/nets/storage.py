@@ -47,7 +47,10 @@ def check_target(path: PathLike, overwrite: bool) -> None:
 
 
 def save_net(net: Network, path: PathLike, *, overwrite: bool = False) -> None:
-    """Write a net. The file appears whole or not at all."""
+    """Write a `Network` to `path` as safetensors. The file appears whole or not at all.
+
+    An existing file is replaced only with `overwrite`.
+    """
     check_target(path, overwrite)
     tensors, header = _contents(net)
     metadata = {"simcal_net": str(FORMAT_VERSION), "header": header, "sha256": _checksum(tensors, header)}
@@ -55,7 +58,7 @@ def save_net(net: Network, path: PathLike, *, overwrite: bool = False) -> None:
 
 
 def load_net(path: PathLike) -> Network:
-    """Read a net that `save_net` wrote. A damaged file or another format is refused."""
+    """Read the `Network` that `save_net` wrote to `path`. A damaged file or another format is refused."""
     if not (path := user_path(path)).is_file():
         raise InputError(f"there is no net file {path}")
     if (size := path.stat().st_size) > MAX_BYTES:
@@ -83,7 +86,7 @@ def load_net(path: PathLike) -> Network:
 
 @functools.cache
 def shipped(name: str) -> Network:
-    """The net of this name that comes with simcal."""
+    """Read the net of this name that comes with simcal."""
     return load_net(SHIPPED / f"{name}.safetensors")
 
 

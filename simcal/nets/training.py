@@ -22,7 +22,7 @@ _PATIENCE = 15  # checks without a better validation loss
 
 
 def silent(_stage: str, _done: float) -> None:
-    """The `Progress` that shows nothing."""
+    """Ignore a report of progress."""
 
 
 def tensorflow() -> Any:
@@ -49,7 +49,7 @@ class _SoapLayer:
         return self.tf.nn.bias_add(inputs @ self.weights[:-1], self.weights[-1])
 
     def descend(self, gradient: Any, rate: Any, decay: float) -> None:
-        """One Adam step in the eigenbases, with weight `decay`."""
+        """Take one Adam step in the eigenbases, with weight `decay`."""
         tf, (left, right) = self.tf, self.bases
         self.momentum.assign(0.95 * self.momentum + 0.05 * gradient)
         rotated, momentum = (
@@ -64,7 +64,7 @@ class _SoapLayer:
             covariance.assign(0.99 * covariance + 0.01 * tf.matmul(rows, rows, transpose_b=True))
 
     def update_bases(self) -> None:
-        """One power iteration on each eigenbasis, with the squares kept in the order of the eigenvalues."""
+        """Refine each eigenbasis by one power iteration, and reorder the squares by the new eigenvalues."""
         tf = self.tf
         for axis, (covariance, basis) in enumerate(zip(self.covariances, self.bases, strict=True)):
             image = (covariance / tf.linalg.trace(covariance)) @ basis + 1e-9 * basis

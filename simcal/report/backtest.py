@@ -96,7 +96,10 @@ def _moves_table(result: xr.Dataset) -> Table:
 
 
 def plot_exceedances(result: xr.Dataset, ax: Axes | None = None) -> Axes:
-    """Plot each method's share of exceedances with its interval, and a dot for each position."""
+    """Plot each method's share of exceedances with its interval, and a dot for each position.
+
+    `result` is from `backtest_history`. The plot is drawn on `ax`, or on new axes.
+    """
     from simcal.report.plots import labelled_axes
 
     methods, ax = _methods(result), labelled_axes(ax, "exceeded (%)", "")
@@ -114,7 +117,10 @@ def plot_exceedances(result: xr.Dataset, ax: Axes | None = None) -> Axes:
 
 
 def plot_forecasts(result: xr.Dataset, ax: Axes | None = None, *, position: str | None = None) -> Axes:
-    """Plot a position's realised gains, by default the first's, under each scenario's first quantile."""
+    """Plot a position's realised gains, by default the first's, under each scenario's first quantile.
+
+    `result` is from `backtest_history`. The plot is drawn on `ax`, or on new axes.
+    """
     from simcal.report.plots import labelled_axes, legend_above
 
     methods, names = _methods(result), result["position"].values.tolist()

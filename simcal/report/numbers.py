@@ -11,7 +11,10 @@ def _decimals(value: float, digits: int) -> int:
 
 
 def amount(value: Any, digits: int = 4) -> str:
-    """`digits` significant figures, or all the whole ones, never with an exponent. NaN is a dash."""
+    """Format a number to `digits` significant figures, or all its whole ones, with no exponent.
+
+    NaN is a dash.
+    """
     if value is None or not math.isfinite(value := float(value)):
         return "-"
     if not round(value, _MAX_DECIMALS):
@@ -20,7 +23,7 @@ def amount(value: Any, digits: int = 4) -> str:
 
 
 def with_error(value: Any, error: Any, sign: str = "±") -> str:
-    """An amount and its standard error to the same decimals. An error of 0 or NaN is left out."""
+    """Format an amount and its standard error to the same decimals. An error of 0 or NaN is left out."""
     if amount(error) in ("0", "-") or amount(value) == "-":
         return amount(value)
     decimals = _decimals(float(error), 2)
@@ -28,7 +31,7 @@ def with_error(value: Any, error: Any, sign: str = "±") -> str:
 
 
 def share(value: Any) -> str:
-    """A percentage that is 0 only if it is exactly that."""
+    """Format a share as a percentage, which reads 0 only if it is exactly that."""
     return "-" if not math.isfinite(value) else f"{amount(100 * value, 2)}%"
 
 

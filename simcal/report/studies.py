@@ -39,7 +39,7 @@ def loaded(study: Study) -> xr.Dataset | pd.DataFrame:
 
 
 def _table(frame: pd.DataFrame, labels: list[str]) -> Tables:
-    """The labels, then each figure that is known with its error."""
+    """Format a table's labels, and then each figure that is known, with its error."""
     caption = f"The first {_MAX_ROWS:,} of {len(frame):,} rows" * (len(frame) > _MAX_ROWS)
     frame = frame.head(_MAX_ROWS)
     columns: dict[str, Any] = {name: frame[name].astype(str).tolist() for name in labels}
@@ -60,7 +60,7 @@ def _along(table: xr.Dataset, *dims: str) -> Tables:
 
 
 def study_section(found: xr.Dataset | pd.DataFrame) -> tuple[str, str, Tables]:
-    """A section's title, text and tables."""
+    """Recognise which command a result is from, and return its section's title, text and tables."""
     if isinstance(found, pd.DataFrame):
         if {"netting_set", "factor"} <= {*found}:
             shown = found.drop(columns=["kind", "name", "tenor"], errors="ignore")

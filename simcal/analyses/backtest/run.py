@@ -62,6 +62,9 @@ def backtest_history(
 
     At the end of a window, "recalibrated" smiles are the scenario's own, or a `calibrator`'s fit to those.
     "frozen" ones are the first day's by moneyness and time to expiry, and "sticky-strike" keeps each vol.
+
+    `scenarios` and `smiles` choose among these. Each forecast has so many `paths`, from `seed`. `splits` maps
+    the dates of stock splits to their ratios. `progress(done, total)` is told how far the test is.
     """
     scenarios, smiles = _chosen("scenarios", scenarios, SCENARIOS), _chosen("smiles", smiles, SMILES)
     days, every = whole_number("days", days, 1, 3660), whole_number("every", every, 1, 10_000)

@@ -31,12 +31,12 @@ class Examples(NamedTuple):
 
 
 def level_of(vols: np.ndarray) -> np.ndarray:
-    """The geometric mean of each flat surface."""
+    """Return the geometric mean vol of each flat surface."""
     return np.exp(np.log(vols, dtype=float).mean(axis=1))
 
 
 def solved_examples(vols: np.ndarray, grid: Grid, space: Space, weights: Any, progress: Progress) -> Examples:
-    """Flat surfaces with their best fits. Those without one are left out."""
+    """Label flat surfaces with their best fits, and leave out those that have none."""
     parts = []
     for first in range(0, len(vols), _BLOCK):
         rows = vols[first : first + _BLOCK]
@@ -52,7 +52,10 @@ def solved_examples(vols: np.ndarray, grid: Grid, space: Space, weights: Any, pr
 
 
 def _coordinates(examples: Examples, space: Space) -> tuple[np.ndarray, np.ndarray]:
-    """The net's targets, and the derivatives (row, solver's coordinate, net's coordinate)."""
+    """Convert the best fits to the net's targets, and give the derivatives of that change of variables.
+
+    These are shaped (row, solver's coordinate, net's coordinate).
+    """
     scaled = examples.params / space.scales(level_of(examples.vols))
     change = np.tile(np.eye(len(space.shift)), (len(scaled), 1, 1))
     for i in np.flatnonzero(space.pooled >= 0):
@@ -65,7 +68,7 @@ def _coordinates(examples: Examples, space: Space) -> tuple[np.ndarray, np.ndarr
 
 
 def whitened(vols: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    """The net's inputs, and the arrays that make them."""
+    """Whiten the log vols, and return the net's inputs with the arrays that make them."""
     logs = np.log(vols, dtype=float)
     values, vectors = np.linalg.eigh(np.cov(logs.T))
     matrix = (vectors / np.sqrt(np.maximum(values, 0) + _RIDGE**2))[:, ::-1]
@@ -76,7 +79,7 @@ def whitened(vols: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
 
 
 def _components(vols: np.ndarray, arrays: dict[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """The leading components, and the sums of squares of those and of the rest."""
+    """Return the leading principal components, and the sums of squares of those and of the rest."""
     components = np.log(vols, dtype=float) @ arrays["whitening"] + arrays["offset"]
     parts = np.split(components, [min(_LEADING, components.shape[1] - 1)], axis=1)
     return parts[0], np.array([(part**2).sum(axis=1) for part in parts])

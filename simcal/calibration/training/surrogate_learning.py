@@ -23,7 +23,7 @@ _HIDDEN = (64, 64, 64)
 
 
 def is_slow(family: Family, grid: Grid) -> bool:
-    """Whether a model has neither a surrogate nor a quick formula."""
+    """Tell whether a model has neither a surrogate nor a quick formula."""
     if family.surrogate(grid.expiries) is not None:
         return False
     if family.pieces or not (family.model.broadcasts and family.model.defines("implied_vol")):
@@ -36,7 +36,10 @@ def is_slow(family: Family, grid: Grid) -> bool:
 def learn_surrogate(
     space: Space, grid: Grid, count: int, steps: int, random: np.random.Generator, progress: Progress
 ) -> Network:
-    """A rough net on all the typical parameters shows where fits lie. The final one learns mostly there."""
+    """Train a surrogate of a model's pricer, in two stages.
+
+    A rough net on all the typical parameters shows where fits lie, and the final one learns mostly there.
+    """
     family = space.family
     if family.pieces or len(family.names) > MAX_PARAMETERS:
         raise InputError(
@@ -64,7 +67,7 @@ def learn_surrogate(
 def _smiles(
     family: Family, params: np.ndarray, grid: Grid, random: np.random.Generator, progress: Progress
 ) -> dict[str, np.ndarray]:
-    """A smile for each row of parameters, in random order, as `train_smiles` takes them."""
+    """Price a smile for each row of parameters, in random order, as `train_smiles` takes them."""
     parts = []
     blocks = np.array_split(random.permutation(params), len(params) // _SMILES_PER_EXPIRY + 1)
     for done, rows in enumerate(blocks, 1):

@@ -37,7 +37,10 @@ _ORE_MONEYNESS = re.compile(r"MNY/(spot|fwd)/(.+)", re.IGNORECASE)
 
 
 def expiries(column: Column, name: str, today: datetime.date | None, notes: list[str]) -> np.ndarray:
-    """In years. `name` is the kind of column; its title may give a unit, as in "Expiry (months)"."""
+    """Read a column of expiries as years.
+
+    `name` is the kind of column, and its title may give a unit, as in "Expiry (months)".
+    """
     stated = next((each for each in (column.unit, name) if each in TIME_UNITS), "")
     unit = stated[:1] or "y"
     years = column.map(lambda cell: years_of(cell, column.spelling, today, unit), float) * (column.scale or 1)
@@ -51,7 +54,7 @@ def expiries(column: Column, name: str, today: datetime.date | None, notes: list
 
 
 def sides(column: Column) -> np.ndarray:
-    """1 for a call, -1 for a put, and 0 where not stated."""
+    """Read option types as 1 for a call, -1 for a put, and 0 where none is stated."""
 
     def side(cell: str) -> float:
         if signed := re.fullmatch(r"([+-]?1)([.,]0*)?", cell):
@@ -65,7 +68,10 @@ def sides(column: Column) -> np.ndarray:
 
 
 def _label(cell: str, spelling: Spelling, kind: str) -> tuple[str, float, str]:
-    """What a strike is given as, its value, and the kind of delta if it says. A put's delta is negative."""
+    """Read a strike's cell as its kind, its value, and its delta convention if it names one.
+
+    A put's delta is negative.
+    """
     if not re.search("[a-df-zA-DF-Z]", cell):
         return "moneyness" if "%" in cell and kind in ("strike", "label") else kind, spelling.number(cell), ""
     if key(cell) in _AT_THE_MONEY:
@@ -83,7 +89,10 @@ def _label(cell: str, spelling: Spelling, kind: str) -> tuple[str, float, str]:
 
 
 def strike_labels(column: Column, name: str, side: np.ndarray, level: float | None) -> dict[str, np.ndarray]:
-    """The `kind`, `strike` and `basis` of a `Chain`'s rows. `level` is the spot or a forward, if known."""
+    """Read strikes as the `kind`, `strike` and `basis` of a `Chain`'s rows.
+
+    `level` is the spot or a forward, if one is known.
+    """
     basis = name.removesuffix("_delta") if name.endswith("_delta") else ""
     name = "delta" if basis else "moneyness" if name == "strike" and column.titled_percent else name
     name = name.replace("_", " ")
@@ -106,7 +115,7 @@ def strike_labels(column: Column, name: str, side: np.ndarray, level: float | No
 
 
 def _meaning(column: Column, values: np.ndarray, level: float | None) -> str:
-    """Whether the bare numbers along a matrix are strikes or moneyness."""
+    """Decide whether the bare numbers along a matrix are strikes or moneyness, or refuse them."""
     is_near = level is not None and values.min() / 1.2 <= level <= values.max() * 1.2
     if is_near and not (1 in values and level != 1):
         return "strike"

@@ -42,7 +42,7 @@ _LACKS = {
 def table_columns(
     data: bytes | pd.DataFrame, source: str, layout: Layout, expiry: str | None, notes: list[str]
 ) -> Columns:
-    """The columns of a quote table, by the names in TITLES."""
+    """Find the quote table in a file, and return its columns by the names in TITLES."""
 
     def is_header(row: list[str]) -> int:
         if any(each.wrote(row) for each in VENDORS):
@@ -117,7 +117,7 @@ def _lacking(names: set[str]) -> str:
 
 
 def _is_matrix(row: list[str], names: set[str]) -> bool:
-    """Whether a header lists strikes or expiries, after a corner. `names` are the roles of its titles."""
+    """Tell whether a header lists strikes or expiries after a corner. `names` are its titles' roles."""
     labels = [i for i, title in enumerate(row) if _LABEL.fullmatch(title)]
     if len(labels) < 2 or (labels[0] == 0 and not names & {*EXPIRIES}):
         return False
@@ -126,13 +126,16 @@ def _is_matrix(row: list[str], names: set[str]) -> bool:
 
 
 def _axes(corner: str) -> list[str]:
-    """What a title such as "expiry / strike" names."""
+    """List the axes that a corner title such as "expiry / strike" names."""
     titles = [corner] if usual_role(corner) else re.split(r"[/\\|]| x | by | vs\.? ", corner, maxsplit=1)
     return [role.name for role in map(usual_role, titles) if role and role.name in (*EXPIRIES, *STRIKES)]
 
 
 def _from_matrices(tables: dict[str, Table], beside: Columns, notes: list[str]) -> Columns:
-    """Mids, bids and asks may have a sheet each, or stand under each label in a second row of titles."""
+    """Merge the matrices of mids, bids and asks into one long table.
+
+    They may have a sheet each, or stand under each label in a second row of titles.
+    """
     first = tables.get("vol") or next(iter(tables.values()))
     second_row = [letters(c.cells[0]) if _LABEL.fullmatch(c.title or "0") else "" for c in first.columns]
     if {*second_row} & {*_PARTS} and {*second_row} <= {*_PARTS, "spread", ""}:
@@ -159,7 +162,7 @@ def _from_matrices(tables: dict[str, Table], beside: Columns, notes: list[str]) 
 
 
 def _from_matrix(table: Table, beside: Columns, value: str) -> Columns:
-    """One matrix as a long table, with its cells named `value` and the columns `beside` it repeated."""
+    """Unroll one matrix into a long table, with its cells named `value` and the columns `beside` repeated."""
     body = [column for column in table.columns if _LABEL.fullmatch(column.title)]
     others = [column for column in table.columns if not _LABEL.fullmatch(column.title)]
     corners = sorted((column for column in others if _axes(column.title)), key=lambda c: -len(_axes(c.title)))
@@ -201,7 +204,7 @@ def _from_matrix(table: Table, beside: Columns, value: str) -> Columns:
 
 
 def _from_symbols(columns: Columns) -> Columns:
-    """The root, expiry, type and strike in OCC symbols such as SPXW240119C04500000."""
+    """Split OCC symbols such as SPXW240119C04500000 into their root, expiry, type and strike."""
     for name in ("contract", "underlying"):
         if name not in columns:
             continue
@@ -217,7 +220,7 @@ def _from_symbols(columns: Columns) -> Columns:
 
 
 def _stated_outside(table: Table, like: Column) -> Columns:
-    """Day 0 and the spot, where they stand after or under a label, above the table or on another sheet."""
+    """Find day 0 and the spot after or under their labels, above the table or on another sheet."""
     found: dict[str, set[str]] = {"date": set(), "spot": set()}
     for rows in table.around:
         cells = {(i, j): cell for i, row in enumerate(rows) for j, cell in enumerate(row[:100])}

@@ -33,7 +33,10 @@ _VALUES = tuple(dict.fromkeys(name for name, _ in _KEYS.values()))
 
 
 def ore_columns(text: str, source: str, wanted: str | None) -> Columns:
-    """Spots and the pillars of curves are rows with no strike. `unit` scales the levels on each row."""
+    """Read ORE's market data as the columns of a quote table.
+
+    Spots and the pillars of curves are rows with no strike, and `unit` scales the levels on each row.
+    """
     records = []
     for row, line in enumerate(text.replace('"', "").split("\n"), 1):
         if (found := _KEY.search(line)) and not line.lstrip().startswith("#"):

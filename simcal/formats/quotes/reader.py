@@ -157,7 +157,7 @@ def _growth(curves: dict[str, Curve], forwards_follow_spot: bool) -> Curve | Non
 
 
 def _own_spot(found: Columns) -> float:
-    """The file's spot, or 0 if it has none that can be read."""
+    """Return the file's spot, or 0 if it has none that can be read."""
     try:
         return quote_rows.spot_of(found) or 0.0
     except InputError:
@@ -167,7 +167,7 @@ def _own_spot(found: Columns) -> float:
 def conventions_of(
     columns: Columns, rows: pd.DataFrame, underlying: str | None, stated: dict[str, Any]
 ) -> Conventions:
-    """The user's, or else the file's, or else those of the market that the quotes come from."""
+    """Choose the quotes' conventions: the user's, or else the file's, or else their market's usual ones."""
     usual = Conventions()
     if "fx" in columns and columns["fx"].cells.any():
         # ORE's defaults: forward deltas from two years on, and wings of ATM plus the butterfly.

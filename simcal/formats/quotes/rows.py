@@ -24,7 +24,7 @@ _RARE_RATE = 0.2  # few markets with listed options have rates above 20%
 
 
 def _checked_numbers(column: Column, name: str) -> np.ndarray:
-    """Numbers that may be missing, but must otherwise be sensible. Vendors write a missing spot as 0."""
+    """Read numbers that may be missing, and refuse implausible ones. Vendors write a missing spot as 0."""
     values = column.numbers()
     if name == "dividend":  # ORE's are always decimals
         column.require(~(abs(values) >= 0.5), "is not a yield in decimals: write 0.02, or give `dividend`")
@@ -68,7 +68,7 @@ def _unit(columns: Columns) -> np.ndarray | float:
 
 
 def spot_of(columns: Columns) -> float | None:
-    """The file's one spot, from a column or from outside the table, or None."""
+    """Return the file's one spot, from a column or from outside the table, or None."""
     for column in (columns[name] for name in ("spot", "stated_spot") if name in columns):
         if np.isfinite(spots := _checked_numbers(column, "spot") * _unit(columns)).any():
             spot = float(np.nanmedian(spots))
@@ -78,7 +78,7 @@ def spot_of(columns: Columns) -> float | None:
 
 
 def curves_of(columns: Columns, today: datetime.date | None, spot: float | None) -> dict[str, Curve]:
-    """The `dividend` and the forward's `growth`, from the pillars in an ORE file."""
+    """Build the curves of the `dividend` and of the forward's `growth` from the pillars in an ORE file."""
     curves = dict[str, Curve]()
     for name in ("dividend", "forward", "points"):
         if (column := columns.get(f"{name}_pillar")) is None or not (given := column.cells != "").any():
@@ -103,7 +103,7 @@ def rows_of(
     curves: dict[str, Curve],
     notes: list[str],
 ) -> pd.DataFrame:
-    """The table that `Chain` describes. `curves` replace the columns of their names."""
+    """Read the cells into the table that `Chain` describes. `curves` replace the columns of their names."""
     rows = pd.DataFrame({"expiry": _expiries(columns, today, notes)})
     rows["side"] = quote_axes.sides(columns["type"]) if "type" in columns else 0.0
     for name in ("forward", "discount", "rate", "dividend"):
@@ -222,7 +222,7 @@ def _prices_are_better(columns: Columns, rows: pd.DataFrame) -> bool:
 
 
 def _vol_scale(column: Column, values: np.ndarray, is_level: np.ndarray, notes: list[str]) -> float:
-    """0.01 if a column's plain numbers are percentages, and else 1. If they could be either, it raises."""
+    """Return 0.01 if a column's plain numbers are percentages, and else 1. Refuse them if it is unclear."""
     signed = column.map(lambda cell: "%" in cell, bool)
     if (
         column.given_unit
@@ -244,7 +244,9 @@ def _vol_scale(column: Column, values: np.ndarray, is_level: np.ndarray, notes: 
 
 
 def _unit_of_bare(columns: Columns, column: Column, rows: pd.DataFrame) -> str:
-    """Columns titled only bid, ask or mid hold prices if rows have a type, unless they match the vol column.
+    """Decide whether a column titled only bid, ask or mid holds a "price" or a "vol".
+
+    It holds prices if rows have a type, unless it matches the vol column.
 
     Prices fall by a large factor towards one end of the strikes, and vols do not: the file must show that.
     """

@@ -25,7 +25,7 @@ def rows_where(columns: Columns, keep: np.ndarray) -> Columns:
 
 
 def with_skips(columns: Columns) -> Columns:
-    """With the column `skip`, which says why a row is no option on the underlying itself."""
+    """Add the column `skip`, which says why a row is no option on the underlying itself."""
     strike = next(columns[name] for name in (*STRIKES, "label") if name in columns)
     skips = columns.get("skip", strike.holding("")).cells
     is_blank = np.all([columns[name].cells == "" for name in columns.keys() & {*EXPIRIES, *VALUES}], axis=0)
@@ -47,7 +47,7 @@ def with_skips(columns: Columns) -> Columns:
 
 
 def _pick(columns: Columns, name: str, values: np.ndarray, wanted: Any, shown: Any) -> Columns:
-    """The rows with the wanted value, or with the only one."""
+    """Keep the rows with the wanted value. If none is asked for, all rows must have the same."""
     distinct, first = np.unique(values, return_index=True)
     if (len(distinct) > 1) if wanted is None else (wanted not in distinct):
         options = ", ".join(str(each)[:30] for each in shown[first[:20]]) + ", ..." * (len(first) > 20)
@@ -103,7 +103,7 @@ def one_date(
 
 
 def _start(columns: Columns, name: str) -> datetime.date | None:
-    """Day 0, if the dates under `name` less a column of years or days all give the same one."""
+    """Work out day 0 as the dates under `name` less a column of years or days, if all rows agree on it."""
     for unit, lengths in (("years", (365, 365.25)), ("days", (1,))):
         if name in columns and unit in columns:
             with contextlib.suppress(InputError):  # the dates are not needed, so they need not be readable

@@ -81,7 +81,10 @@ class _Role(NamedTuple):
 
 
 def usual_role(title: str) -> _Role | None:
-    """What a title means without a vendor or a user's mapping. A remark in brackets may change that."""
+    """Look up what a title means without a vendor or a user's mapping.
+
+    A remark in brackets may change that.
+    """
     if role := _USUAL.get(letters(title)):
         return _Role(*role)
     if not (role := _USUAL.get(key(title))):
@@ -104,7 +107,7 @@ def usual_role(title: str) -> _Role | None:
 
 
 def _sided_role(title: str) -> _Role | None:
-    """Of a title such as call_bid, "Put IV" or C_ASK."""
+    """Read the role and the side from a title such as call_bid, "Put IV" or C_ASK."""
     short = re.fullmatch(r"\W*([cp])e?[_ ](.+)", title, re.IGNORECASE)
     for side in _SIDES:
         rest = re.sub(f"{side}s?", "", letters(title), count=1)
@@ -139,7 +142,10 @@ def _role_of(column: Column, vendor: Mapping[str, str]) -> _Role | None:
 
 
 def named_columns(table: Table, vendor: Mapping[str, str]) -> Columns:
-    """The columns by the names in TITLES. Calls that stand beside puts are stacked on them, with a type."""
+    """Label the columns by the names in TITLES.
+
+    Calls that stand beside puts are stacked on them, with a type.
+    """
     columns = [c if c.title else c.holding(c.cells, _title_above(c)) for c in table.columns]
     roles = {column: _role_of(column, vendor) for column in columns}
     names = [role.name for role in roles.values() if role and not role.side]
@@ -181,7 +187,7 @@ def _title_above(column: Column) -> str:
 
 
 def _best_ranked(roles: Mapping[Column, _Role], side: str) -> Columns:
-    """For calls, puts or both (`side`): the best-ranked column of each name."""
+    """Choose the best-ranked column of each name, for one `side`: calls, puts or both."""
     columns, best = dict[str, Column](), dict[str, _Role]()
     for column, role in sorted(roles.items(), key=lambda item: (item[1].rank, not item[1].side)):
         if role.side not in ("", side):

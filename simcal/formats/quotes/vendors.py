@@ -39,12 +39,15 @@ class Vendor(NamedTuple):
 
 
 def groups_of(column: Column, pattern: str) -> pd.DataFrame:
-    """The groups of `pattern` in each cell. All are empty where it does not match."""
+    """Extract the groups of `pattern` from each cell. All are empty where it does not match."""
     return pd.Series(column.cells, dtype=object).str.extract(f"^{pattern}$", re.IGNORECASE).fillna("")
 
 
 def _cboe_download(table: Table, columns: Columns) -> None:
-    """The spot and the time stand above the header. Before 2019 the strike was only in the description."""
+    """Read the spot and the time from above Cboe's header, and old contracts from their descriptions.
+
+    Before 2019 the strike was only in the description.
+    """
     contract, above = columns["contract"], [row for row in table.around[0] if any(row)]
     old = groups_of(
         contract, r"\d\d \w+ (?P<k>[\d.]+) \((?P<root>[A-Z]+\d?)(\d\d)(\d\d)([A-X])[\d.]+(?P<venue>-\w)?\)"
@@ -76,7 +79,7 @@ def _optionmetrics(table: Table, columns: Columns) -> None:
 
 
 def _j_quants(table: Table, columns: Columns) -> None:
-    """The Japan Exchange writes 1 for a put and 2 for a call, and its rates in percent."""
+    """Translate the Japan Exchange's codes: 1 for a put, 2 for a call, and rates in percent."""
     sides = columns["type"]
     columns["type"] = sides.holding(sides.map(lambda cell: {"1": "put", "2": "call"}.get(cell, cell)))
     columns["exercise"] = sides.holding("european")
@@ -84,7 +87,10 @@ def _j_quants(table: Table, columns: Columns) -> None:
 
 
 def _nse_bhavcopy(table: Table, columns: Columns) -> None:
-    """A future has no option type, and a contract that did not trade has a model's price."""
+    """Skip NSE's futures and untraded options, and take the forwards from the futures.
+
+    A future has no option type, and a contract that did not trade has a model's price.
+    """
     is_future = np.isin(columns["type"].map(str.upper), ["", "XX"])
     volume = table.find("TtlTradgVol contracts")
     is_idle = volume.numbers() == 0 if volume and len(volume.cells) == len(is_future) else False
@@ -106,7 +112,10 @@ def _rates_in_percent(table: Table, columns: Columns) -> None:
 
 
 def _bloomberg_monitor(table: Table, columns: Columns) -> None:
-    """Tickers read SPX 4/19/24 C4400. A row such as "19-Apr-24 (46d); ..." heads each expiry."""
+    """Read contracts from tickers such as SPX 4/19/24 C4400, and day 0 from the count of days.
+
+    A row such as "19-Apr-24 (46d); ..." heads each expiry.
+    """
     ticker = columns["contract"]
     found = groups_of(ticker, r"(\w+)(?: [A-Z]{2})? (\d\d?/\d\d?/\d\d) ([CP])[\d.,]+(?: \w+)?")
     expiry = pd.to_datetime(found[1], format="%m/%d/%y", errors="coerce")
@@ -124,14 +133,17 @@ def _bloomberg_monitor(table: Table, columns: Columns) -> None:
 
 
 def _instant(cell: str) -> Any:
-    """Milliseconds since 1970, or a time with or without its zone."""
+    """Parse milliseconds since 1970, or a time with or without its zone, as UTC."""
     if re.fullmatch(r"\d{13}(\.0)?", cell):
         return np.datetime64(int(float(cell)), "ms")
     return pd.to_datetime(cell, utc=True, errors="coerce", format="ISO8601").tz_localize(None).to_datetime64()
 
 
 def _deribit(table: Table, columns: Columns) -> None:
-    """Instruments read BTC-19APR24-60000-C, and expire at 08:00 UTC. Those on a pair are priced in cash."""
+    """Read contracts from Deribit's names, such as BTC-19APR24-60000-C.
+
+    They expire at 08:00 UTC. Those on a pair are priced in cash, and the others in coins.
+    """
     name = columns.pop("contract")
     found = groups_of(name, r"(\w+)-(\d\d?[A-Z]{3}\d\d)-([\dd]+)-([CP])")
     expiry = pd.to_datetime(found[1], format="%d%b%y", errors="coerce")

@@ -38,7 +38,10 @@ class BatesNumerics(Family):
         return TrainingSize(70_000, 25_000, 96, refining=12_000)
 
     def random_params(self, count: int, random: np.random.Generator) -> np.ndarray:
-        """Jumps that carry a small to a large share of the variance, from rare crashes to frequent steps."""
+        """Draw parameters whose jumps carry a small to a large share of the variance.
+
+        They range from rare crashes to frequent small steps.
+        """
         either = partial(mixture, random)
         level = np.clip(np.exp(random.normal(np.log(0.18), 0.8, count)), 0.008, 2)
         v0 = np.exp(either(0.75, random.normal(-0.5, 0.5, count), random.normal(-2, 1.8, count)))

@@ -73,7 +73,10 @@ class BergomiFamily(CurveModel):
         return BergomiProcess(self, times)
 
     def implied_vol(self, expiry: ArrayLike, moneyness: ArrayLike) -> np.ndarray:
-        """Black vols from the surrogate, or from `monte_carlo` outside its domain. Arguments broadcast."""
+        """Return Black vols from the surrogate, or from `monte_carlo` outside its domain.
+
+        Expiries are in years, moneyness is strike / forward, and the two broadcast.
+        """
         expiries, log_strikes = np.broadcast_arrays(*checked_points(expiry, moneyness)[:2])
         vols, given = np.empty(expiries.size), np.array([self.hurst, self.beta], np.float32)
         params = np.array([[1, self.eta, self.rho, 0]], np.float32)
@@ -96,7 +99,7 @@ class BergomiFamily(CurveModel):
     def monte_carlo(
         self, expiry: ArrayLike, moneyness: ArrayLike, *, paths: int = 2**15, steps: int = 256, seed: int = 0
     ) -> MonteCarloVols:
-        """Black vols and their standard errors from the reference pricer, with `steps` to each expiry.
+        """Estimate Black vols and their standard errors by Monte Carlo, with `steps` to each expiry.
 
         `paths` is rounded up to a power of two. A vol is NaN at a strike that the spot cannot reach.
         """
@@ -122,7 +125,7 @@ class BergomiFamily(CurveModel):
 
 
 def _smiles(expiries: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
-    """The distinct expiries, and the flat positions of each."""
+    """Group points by expiry, and return the distinct expiries and the flat positions of each."""
     order = np.argsort(expiries, axis=None, kind="stable")
     distinct, starts = np.unique(expiries.flat[order], return_index=True)
     return distinct, np.split(order, starts[1:])

@@ -51,7 +51,7 @@ class BergomiNumerics(Family):
         return BergomiSurrogate(layers, expiries.astype(np.float32), moments, np.array(given, np.float32))
 
     def _largest_eta(self, params: np.ndarray, expiry: float) -> Any:
-        """The eta at which each row's `Shape.strength` at `expiry` reaches what Monte Carlo can price."""
+        """Return the eta at which each row's `Shape.strength` at `expiry` reaches Monte Carlo's limit."""
         hurst, beta = self.column(params, "hurst"), self.column(params, "beta")
         return MAX_STRENGTH / Shape(expiry**hurst, 0, hurst, beta * expiry).strength
 
@@ -77,7 +77,7 @@ class BergomiNumerics(Family):
                 yield floor, cap
 
     def random_params(self, count: int, random: np.random.Generator) -> np.ndarray:
-        """In the ranges of Roeder and Dimitroff's data sets, at any level."""
+        """Draw parameters from the ranges of Roeder and Dimitroff's data sets, at any level of vol."""
         params = np.column_stack([random.uniform(p.typical[0], p.typical[1], count) for p in self.parameters])
         curve = params[:, : self.names.index("eta")]
         curve[:] = curve[:, :1] * (curve / curve[:, :1]) ** np.minimum(random.uniform(0, 1.6, (count, 1)), 1)

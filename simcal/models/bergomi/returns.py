@@ -20,7 +20,7 @@ _POINTS, _WEIGHTS = np.polynomial.legendre.leggauss(3)
 
 @functools.lru_cache(1024)
 def _integrals(edges: bytes, eta: float, hurst: float, beta: float) -> tuple[np.ndarray, np.ndarray]:
-    """The two integrals for each period, over its length to the powers 2 and 3/2."""
+    """Compute each period's two integrals, divided by its length to the powers 2 and 3/2."""
     times = np.frombuffer(edges)
     lengths = np.diff(times)[:, None, None]
     cells = lengths * _LAGS[:, None]
@@ -38,6 +38,6 @@ def _integrals(edges: bytes, eta: float, hurst: float, beta: float) -> tuple[np.
 def excess(
     edges: np.ndarray, variances: np.ndarray, eta: float, rho: float, hurst: float, beta: float
 ) -> np.ndarray:
-    """See `Model.squared_return_excess`."""
+    """Return `Model.squared_return_excess` for a Bergomi model."""
     squares, crosses = _integrals(edges.tobytes(), eta, hurst, beta)
     return variances * (0.25 * squares * variances - rho * eta * crosses * np.sqrt(variances))

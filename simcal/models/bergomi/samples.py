@@ -14,7 +14,7 @@ _BANDS = np.arcsinh([-110, -30, -11, -5.5, -3.2, -2.2, -1.4, -0.7, 0, 0.5, 0.9, 
 
 
 def _random_model(random: np.random.Generator) -> tuple[float, float, float, float, float]:
-    """eta, rho, hurst, beta and an expiry, a little beyond the surrogate's domain."""
+    """Draw eta, rho, hurst, beta and an expiry, from a little more than the surrogate's domain."""
     kind = random.random()
     hurst = 0.5 if kind < 0.27 else min(0.018 + 0.5 * random.random() ** 1.6, 0.5)
     beta = 0.0 if kind > 0.45 else 12.5 * random.random() ** 1.5
@@ -27,7 +27,10 @@ def _random_model(random: np.random.Generator) -> tuple[float, float, float, flo
 def _log_curve(
     random: np.random.Generator, eta: float, hurst: float, beta: float, expiry: float
 ) -> np.ndarray:
-    """A node's curve, a stepped one, their product, or now and then a flat or a ragged one."""
+    """Draw the log of a forward variance curve.
+
+    It is a node's, a stepped one, their product, or now and then a flat or a ragged one.
+    """
     edges = montecarlo.edges(CELLS)
     middles, logs = 0.5 * (edges[1:] + edges[:-1]), np.zeros(CELLS)
     if random.random() < 0.55:
@@ -48,7 +51,10 @@ def _log_curve(
 
 
 def sample_smiles(count: int, seed: int) -> dict[str, np.ndarray]:
-    """Rows of params (CELLS forward variances, then a `Shape`), log strikes, deviations and their errors."""
+    """Price random smiles, and return their params, log strikes, deviations and errors.
+
+    A row of params holds CELLS forward variances, then a `Shape`.
+    """
     random, lengths = np.random.default_rng(seed), np.diff(montecarlo.edges(CELLS))
     rows: list[tuple[np.ndarray, ...]] = []
     while len(rows) < count:

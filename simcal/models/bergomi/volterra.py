@@ -14,7 +14,7 @@ _RATIO = 3.0  # between neighbouring rates
 
 
 def _damping(order: float, decay: np.ndarray) -> np.ndarray:
-    """1F1(1; order; -decay)."""
+    """Return 1F1(1; order; -decay), the factor by which mean reversion damps a power of time."""
     if order == 1:
         return np.exp(-decay)
     if order == 2:
@@ -25,20 +25,20 @@ def _damping(order: float, decay: np.ndarray) -> np.ndarray:
 
 
 def average_decay(x: np.ndarray) -> np.ndarray:
-    """(1 - exp(-x)) / x."""
+    """Return the mean of exp(-t) over [0, x], which is (1 - exp(-x)) / x."""
     x = np.maximum(x, 1e-300)
     return -np.expm1(-x) / x
 
 
 def integral(time: np.ndarray, hurst: float, beta: float) -> np.ndarray:
-    """The integral of K from 0 to `time`."""
+    """Integrate K from 0 to `time`."""
     order = hurst + 0.5
     rough = math.sqrt(2 * hurst) / order * time**order
     return rough * _damping(order + 1, beta * time) if beta else rough
 
 
 def variance(time: np.ndarray, hurst: float, beta: float) -> np.ndarray:
-    """Var Y(time), the integral of K^2."""
+    """Return Var Y(time), which is the integral of K^2."""
     if beta < 1e-12:
         return time ** (2 * hurst)
     if hurst == 0.5:
@@ -50,7 +50,7 @@ def variance(time: np.ndarray, hurst: float, beta: float) -> np.ndarray:
 
 
 def rough_weights(hurst: float, rates: np.ndarray, step: float, memory: float) -> np.ndarray:
-    """Weights w such that the sum of w exp(-rate t) has the rough kernel's averages, up to `memory`."""
+    """Fit weights w so that the sum of w exp(-rate t) has the rough kernel's averages, up to `memory`."""
     edges = np.concatenate([[0], np.geomspace(0.5 * step, memory, 4 * len(rates))])
     wanted = np.diff(integral(edges, hurst, 0))
     design = np.diff(edges[:, None] * average_decay(edges[:, None] * rates), axis=0) / wanted[:, None]
@@ -59,13 +59,16 @@ def rough_weights(hurst: float, rates: np.ndarray, step: float, memory: float) -
 
 
 def rate_scale(beta: ArrayLike, ratio: float) -> np.ndarray:
-    """A factor near 1 on the powers of `ratio` that puts beta midway between two, as `reverting` needs."""
+    """Return a factor near 1 on the powers of `ratio` that puts beta midway between two of them.
+
+    `reverting` needs beta to stay clear of the rates.
+    """
     place = np.log(np.maximum(beta, 1e-12)) / math.log(ratio)
     return ratio ** (place % 1 - 0.5)
 
 
 def reverting(rates: np.ndarray, weights: np.ndarray, beta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """From exponentials (..., factor) of the rough kernel to those of K, with `beta` (..., 1) added."""
+    """Add mean reversion at `beta` (..., 1) to the rough kernel's exponentials (..., factor)."""
     shares = weights / (rates - beta)
     return (
         np.concatenate([rates, beta], axis=-1),
@@ -74,7 +77,7 @@ def reverting(rates: np.ndarray, weights: np.ndarray, beta: np.ndarray) -> tuple
 
 
 def exponentials(hurst: float, beta: float, step: float) -> tuple[np.ndarray, np.ndarray]:
-    """Rates r and weights w such that the sum of w exp(-r t) has K's averages over steps of this length."""
+    """Find rates r and weights w so that the sum of w exp(-r t) has K's averages over such steps."""
     if hurst == 0.5:
         return np.array([float(beta)]), np.ones(1)
     scale = rate_scale(beta or 1.0, _RATIO)

@@ -67,7 +67,7 @@ class HestonNumerics(Family):
         return TrainingSize(150_000, 20_000, 96)
 
     def random_params(self, count: int, random: np.random.Generator) -> np.ndarray:
-        """Parameters like those of fits and of nodes, including a v0 near 0."""
+        """Draw parameters like those of fits and of nodes, some with a v0 near 0."""
         theta, kappa = log_uniform(random, 0.06, 0.7, count) ** 2, log_uniform(random, 0.08, 25, count)
         v0 = theta * np.exp(random.normal(-0.7, 1.8, count)) * (random.random(count) > 0.08) + 1e-8
         rho = np.where(

@@ -14,7 +14,7 @@ _POINTS, _WEIGHTS = np.polynomial.legendre.leggauss(8)
 
 
 def excess(edges: np.ndarray, variances: np.ndarray, params: np.ndarray) -> np.ndarray:
-    """See `Model.squared_return_excess`."""
+    """Return `Model.squared_return_excess` for Heston's model."""
     _, kappa, theta, sigma, rho = params
     kappa, lengths = max(kappa, 1e-12), np.diff(edges)[:, None]
     start, whole, inside = (

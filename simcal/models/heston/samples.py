@@ -18,7 +18,7 @@ _WIDE_BANDS = np.arcsinh(
 
 
 def sample_smiles(count: int, seed: int, wide: bool = False) -> dict[str, np.ndarray]:
-    """Rows of params, log strikes, deviations and their (zero) errors, at expiry 1.
+    """Price random smiles at expiry 1, and return their params, log strikes, deviations and zero errors.
 
     They are drawn in the terms of `HestonSurrogate.features`, so that they fill its domain.
     """

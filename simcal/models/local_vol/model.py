@@ -20,7 +20,7 @@ from simcal.models.surrogate_training import UNTRAINED, log_uniform
 
 
 def _vols(theta: np.ndarray, shape: ArrayLike, expiry: np.ndarray, log_strike: np.ndarray) -> np.ndarray:
-    """SSVI's vols, from the ATM total variance `theta` and `shape` = (eta, rho, gamma)."""
+    """Return SSVI's vols, from the ATM total variance `theta` and `shape` = (eta, rho, gamma)."""
     eta, rho, gamma = np.asarray(shape)
     phi = ssvi.curvature(theta, eta, rho, gamma, ssvi.NUMPY)[0]
     return np.sqrt(theta / expiry * ssvi.smile(phi * log_strike, rho, ssvi.NUMPY)[0])
@@ -30,12 +30,12 @@ class LocalVolNumerics(Family):
     default_curve = "piecewise"
 
     def _split(self, params: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The curve (row, piece), and eta, rho and gamma as (3, row)."""
+        """Split parameters into the curve (row, piece), and eta, rho and gamma as (3, row)."""
         first = self.names.index("eta")
         return params[:, :first], params.T[first:]
 
     def _spans(self, expiries: np.ndarray) -> np.ndarray:
-        """(expiry, piece): the years of each piece of the curve before each expiry."""
+        """Return the years of each piece of the curve that lie before each expiry: (expiry, piece)."""
         edges = np.array([0, *self.pieces[:-1], np.inf])
         return np.diff(np.minimum(edges, expiries[:, None]))
 
@@ -59,7 +59,7 @@ class LocalVolNumerics(Family):
         return TrainingSize(80_000, 15_000, 96)
 
     def random_params(self, count: int, random: np.random.Generator) -> np.ndarray:
-        """Curves at any level, with smiles of every strength that is free of arbitrage."""
+        """Draw curves at any level, with smiles of every strength that is free of arbitrage."""
         steps = random.standard_normal((count, self.names.index("eta"))) * random.uniform(0, 0.4, (count, 1))
         xi = log_uniform(random, 0.06, 0.7, count)[:, None] ** 2 * np.exp(np.cumsum(steps, axis=1))
         gamma, rho = random.uniform(0.1, 0.7, count), 0.6 - 1.55 * np.sqrt(random.random(count))
@@ -93,7 +93,7 @@ class LocalVol(CurveModel):
         return _vols(self.curve.integral(expiries), (self.eta, self.rho, self.gamma), expiries, log_strikes)
 
     def local_vol(self, time: ArrayLike, moneyness: ArrayLike) -> np.ndarray:
-        """Dupire's vol at `time`, where the spot is `moneyness` times today's forward for that time."""
+        """Return Dupire's vol at `time`, where the spot is `moneyness` times today's forward for then."""
         times, log_strikes, _ = checked_points(time, moneyness)
         theta = self.curve.integral(times)
         phi, fall = ssvi.curvature(theta, self.eta, self.rho, self.gamma, ssvi.NUMPY)

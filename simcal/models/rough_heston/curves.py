@@ -7,12 +7,12 @@ from simcal.models.rough_heston.surrogate import EDGES
 
 
 def curve_totals(curve: Curve, time: float, lags: np.ndarray) -> np.ndarray:
-    """The integrals of a curve between `lags` (..., cell + 1) after `time`."""
+    """Integrate a curve between `lags` (..., cell + 1) after `time`."""
     return np.diff(curve.integral(time + lags))
 
 
 def basis_totals(curve: Curve, time: float, rates: np.ndarray, lags: np.ndarray) -> np.ndarray:
-    """`curve_totals`, then those of exp(-rate lag) for each rate, as (..., basis function, cell)."""
+    """Integrate the curve, and then exp(-rate lag) for each rate, as (..., basis function, cell)."""
     rates, starts = rates[:, None], lags[..., None, :-1]
     decaying = (
         np.exp(-np.minimum(rates * starts, 60)) * -np.expm1(-rates * np.diff(lags)[..., None, :]) / rates
@@ -21,5 +21,5 @@ def basis_totals(curve: Curve, time: float, rates: np.ndarray, lags: np.ndarray)
 
 
 def cell_lags(expiries: np.ndarray) -> np.ndarray:
-    """The surrogate's cell edges (expiry, cell + 1), in years."""
+    """Return the surrogate's cell edges (expiry, cell + 1), in years."""
     return np.outer(expiries, EDGES)

@@ -43,7 +43,7 @@ class RoughHestonNumerics(Family):
         return TrainingSize(70_000, 15_000, 96) if self.pieces else TrainingSize(60_000, 10_000, 80)
 
     def random_params(self, count: int, random: np.random.Generator) -> np.ndarray:
-        """The typical ranges at any level, with a vol of vol in proportion."""
+        """Draw parameters from the typical ranges at any level of vol, with a vol of vol in proportion."""
         params = np.column_stack([random.uniform(p.typical[0], p.typical[1], count) for p in self.parameters])
         sigma, level = self.names.index("sigma"), log_uniform(random, 0.05, 0.8, count)[:, None]
         bends = np.cumsum(random.standard_normal((count, sigma)), axis=1) * random.uniform(0, 0.4, (count, 1))

@@ -17,7 +17,7 @@ _STEPS = 100
 
 
 def _node_curves(hurst: float, random: np.random.Generator) -> np.ndarray:
-    """Cell totals of nodes' curves, from young and old, calm and wild paths."""
+    """Simulate the cell totals of nodes' curves, on young and old, calm and wild paths."""
     ones, flat = np.ones(_GROUP), Curve([1], [1])
     kappa = np.where(random.random(_GROUP) < 0.6, 0, log_uniform(random, 0.1, 8, _GROUP))
     sigma = log_uniform(random, 0.7, 5, _GROUP)
@@ -36,7 +36,7 @@ def _node_curves(hurst: float, random: np.random.Generator) -> np.ndarray:
 
 
 def _curves(hurst: float, random: np.random.Generator) -> np.ndarray:
-    """Cell totals that add up to 1: flat, a node's, stepped, or a node's on a stepped curve."""
+    """Draw cell totals that add up to 1: flat, a node's, stepped, or a node's on a stepped curve."""
     lengths, middles = np.diff(EDGES), 0.5 * (EDGES[1:] + EDGES[:-1])
     nodes = _node_curves(hurst, random)
     usable = (random.random(_GROUP) < 0.55) & (nodes.sum(axis=1) > 0.8 * abs(nodes).sum(axis=1))
@@ -50,7 +50,7 @@ def _curves(hurst: float, random: np.random.Generator) -> np.ndarray:
 
 
 def _group(random: np.random.Generator) -> dict[str, np.ndarray]:
-    """Smiles that share a Hurst exponent, drawn in the terms of `RoughHestonSurrogate.features`."""
+    """Price random smiles with one Hurst exponent, drawn in the terms of `RoughHestonSurrogate.features`."""
     either = functools.partial(mixture, random)
     draw = functools.partial(log_uniform, random, size=_GROUP)
     hurst = float(np.clip(-0.005 + 0.54 * random.random() ** 1.5, 0.008, 0.5))
@@ -72,7 +72,10 @@ def _group(random: np.random.Generator) -> dict[str, np.ndarray]:
 
 
 def sample_smiles(count: int, seed: int) -> dict[str, np.ndarray]:
-    """About `count` smiles of expiry 1. Their params are the cells' totals, sigma, rho, hurst and kappa."""
+    """Price about `count` random smiles of expiry 1.
+
+    Their params are the cells' totals, sigma, rho, hurst and kappa.
+    """
     random = np.random.default_rng(seed)
     groups = [_group(random) for _ in range(-(-count // _GROUP))]
     return {name: np.concatenate([group[name] for group in groups]) for name in groups[0]}
