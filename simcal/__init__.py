@@ -86,6 +86,7 @@ _HOMES = {
     "Credit": "trades.netting",
     "Funding": "trades.netting",
     "Portfolio": "trades.portfolio",
+    "Capital": "trades.capital",
     "Pricing": "trades.portfolio",
     "Simm": "risk.simm",
     "Exposure": "risk.exposure.figures",

@@ -100,7 +100,7 @@ class ReplayJob(ScenarioJob):
         self.unwinding: ScenarioJob | None = None
         """This values the trades that go, on the dates that they had."""
         if gone := {trade.id for trade in before if trade.id not in kept}:
-            book = dataclasses.replace(stored, trades=before)
+            book = dataclasses.replace(stored, trades=before, capital=None)
             self.unwinding = ScenarioJob(scenario, paths, calibrator, book, unvalued=kept)
             self._gone = _Links(entries, stored, self.unwinding, gone)
 

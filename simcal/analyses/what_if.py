@@ -85,7 +85,7 @@ def what_if(
 
     def book_after(sets: Collection[str]) -> Portfolio:
         chosen = [each for each in (*kept.values(), *new) if each.netting_set in sets]
-        return replace(portfolio, trades=chosen, netting_sets=list(terms.values()))
+        return replace(portfolio, trades=chosen, netting_sets=list(terms.values()), capital=None)
 
     def revalued(book: Portfolio) -> xr.Dataset:
         return outcome(ScenarioJob(scenario, paths, calibrator, book, horizon=horizon), progress).exposure[
@@ -121,7 +121,7 @@ def what_if(
 
     before = [] if outdated else [_stored(run, scenario).drop_sel(netting_set=list(stale))]
     if again := [each for each in portfolio.trades if each.netting_set in stale]:
-        before.append(revalued(replace(portfolio, trades=again)))
+        before.append(revalued(replace(portfolio, trades=again, capital=None)))
     market = Market(rate=scenario.currencies[scenario.currencies.base].rate, date=scenario.date)
     annuities = [risky_annuity(terms[id], market, last_payments[id]) for id in changed]
     valued = [id for id in changed if id in staying and id in reasons]
@@ -190,6 +190,8 @@ def _check_is_of(
         for each in book["trades"]
     ]
     given = {field.name: getattr(portfolio, field.name) for field in fields(portfolio)}
+    for each in (book, given):
+        each.pop("capital", None)  # none of the FIGURES depends on it
     given["trades"] = [
         each if each.netting_set in sets else f"{each.id} in {each.netting_set}" for each in portfolio.trades
     ]

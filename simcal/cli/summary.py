@@ -44,6 +44,7 @@ def print_xva(exposure: xr.Dataset, currency: str | None, discounting: str, limi
         for name in findings.ADJUSTMENTS
         if name in totals
     ]
+    parts += [f"{title} {amount(totals[name])}" for name, title in findings.CAPITAL.items() if name in totals]
     parts.append(f"value {amount(totals['value'])}")
     print(f"Book{f' in {currency}' if currency else ''}: {', '.join(parts)}")
     title = f"By netting set ({discounting}; +- is a standard error)"

@@ -17,7 +17,9 @@ from simcal.market.surface import meets
 from simcal.report.numbers import amount, duration, share, with_error
 from simcal.scenarios.sobol import SCRAMBLES
 
-ADJUSTMENTS = ("cva", "dva", "fva", "mva")
+ADJUSTMENTS = ("cva", "dva", "fva", "mva", "kva")
+CAPITAL = {"ead": "EAD", "ba_cva": "BA-CVA", "capital": "capital"}
+"""The titles of the regulatory figures, which are shown for day 0."""
 # A check asks for attention above these.
 MAX_DRIFT = 0.02  # of a trade's size, beyond its Monte Carlo noise
 MAX_NOISE = 0.05  # a standard error, as a share of the book's CVA
@@ -104,6 +106,7 @@ def netting_set_figures(exposure: xr.Dataset) -> xr.Dataset:
     figures = xr.Dataset({"value": ("netting_set", values), "peak_epe": exposure["epe"].max("time")})
     figures["peak_pfe"] = exposure["peak_pfe"] if "peak_pfe" in exposure else exposure["pfe"].max("time")
     figures["eepe"] = exposure["basel_eepe"]
+    figures.update({name: exposure[name].isel(time=0, drop=True) for name in CAPITAL if name in exposure})
     given = [name for name in ADJUSTMENTS if name in exposure and exposure[name].notnull().any()]
     return figures.merge(exposure[[each for name in given for each in (name, f"{name}_error")]])
 
@@ -111,7 +114,8 @@ def netting_set_figures(exposure: xr.Dataset) -> xr.Dataset:
 def book_totals(exposure: xr.Dataset) -> dict[str, float]:
     """The book's totals. Each error is the run's own or else, as a bound, the sets' sum."""
     figures = netting_set_figures(exposure).drop_vars(["peak_epe", "peak_pfe", "eepe"])
-    return {str(name): float(exposure.get(f"total_{name}", figures[name].sum())) for name in figures}
+    today = exposure.isel(time=0)
+    return {str(name): float(today.get(f"total_{name}", figures[name].sum())) for name in figures}
 
 
 def netting_set_columns(figures: xr.Dataset, quantile: float, sign: str) -> dict[str, list[str]]:
@@ -122,6 +126,7 @@ def netting_set_columns(figures: xr.Dataset, quantile: float, sign: str) -> dict
         pairs = zip(figures[name].values, figures[f"{name}_error"].values, strict=True)
         columns[name.upper()] = [with_error(*pair, sign) for pair in pairs]
     titles = {"peak_epe": "peak EPE", "peak_pfe": f"peak PFE {100 * quantile:g}%", "eepe": "EEPE"}
+    titles |= {name: title for name, title in CAPITAL.items() if name in figures}
     return columns | {
         title: [amount(each) for each in figures[name].values] for name, title in titles.items()
     }

@@ -273,6 +273,7 @@ def _totals(run: xr.Dataset, exposure: xr.Dataset) -> _Section:
     columns["value"] = [amount(totals["value"])]
     for name in filter(totals.__contains__, findings.ADJUSTMENTS):
         columns[name.upper()] = [with_error(totals[name], totals[f"{name}_error"])]
+    columns |= {title: [amount(totals[name])] for name, title in findings.CAPITAL.items() if name in totals}
     caption = f"In {findings.currency_of(run) or 'the currency of the spot'}"
     return _Section("Totals", "Discounted to day 0. ± is a standard error.", tables=[(caption, columns)])
 

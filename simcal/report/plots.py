@@ -280,7 +280,9 @@ def plot_exposure(run: Any, ax: Axes | None = None, *, netting_set: str | None =
     }
     if "initial_margin" in one and one["initial_margin"].any():
         labels["initial_margin"] = "initial margin held"
-    for (name, label), colour in zip(labels.items(), ("C3", "C0", "C2", "C7"), strict=False):
+    if "ead" in one:
+        labels["ead"] = "SA-CCR EAD"
+    for (name, label), colour in zip(labels.items(), ("C3", "C0", "C2", "C7", "C4"), strict=False):
         ax.plot(one["time"], one[name], color=colour, label=label)
         margin = 2 * one[f"{name}_error"]
         ax.fill_between(one["time"], one[name] - margin, one[name] + margin, color=colour, alpha=0.2, lw=0)

@@ -228,6 +228,7 @@ class Job:
         if not plan.layout.exposure:
             return xr.Dataset()
         blank = Exposure.blank(self.setup.book.portfolio, Timeline.of_outputs(self.times).dates)
+        blank = plan.layout.capital.added_to(blank, None) if plan.layout.capital else blank
         found = (plan.exposure(sums) if sums else blank).to_dataset(measures=False)
         found = found.rename(time="exposure_time", discount="exposure_discount")
         found = found.assign_attrs(paths=self.paths, exposure_variables=" ".join(map(str, found)))

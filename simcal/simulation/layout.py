@@ -13,6 +13,7 @@ from simcal.errors import InputError
 from simcal.lazy import lazy
 from simcal.pricing.book import Book
 from simcal.pricing.setup import Setup, calibrated
+from simcal.risk.capital.measure import CapitalBook, CapitalMeasure
 from simcal.risk.exposure.dates import default_dates, set_dates
 from simcal.risk.exposure.events import Booked
 from simcal.risk.exposure.measure import ExposureMeasure
@@ -35,11 +36,13 @@ class Layout:
     exposure: ExposureMeasure | None
     """None for a run without trades."""
     user_measures: tuple[Measure, ...] = ()
+    capital: CapitalBook | None = None
 
     @property
     def measures(self) -> list[Measure]:
         """Those whose sums make the run's results."""
-        return [*filter(None, [self.exposure]), *self.user_measures]
+        capital = self.capital and self.exposure and CapitalMeasure(self.capital, self.exposure.margin)
+        return [*filter(None, [self.exposure, capital]), *self.user_measures]
 
     @lazy
     def bumps(self) -> Bumps:
@@ -98,7 +101,8 @@ def lay_out(
     roles = functools.partial(_date_roles, netting, every_date)
     setup = Setup(source, book, timeline, calibrated(source, book, timeline, calibrator), roles)
     wrong_way = WrongWay.of(setup, netting)
-    layout = Layout(setup, ExposureMeasure(netting, wrong_way, InitialMargin.of(setup, netting)), own)
+    capital = portfolio.capital and CapitalBook(setup, netting, portfolio.capital)
+    layout = Layout(setup, ExposureMeasure(netting, wrong_way, InitialMargin.of(setup, netting)), own, capital)
     sample = wrong_way.unfitted and source.sample_spots(netting.times[1:], wrong_way.unfitted, SAMPLE_PATHS)
     return layout.with_hazards(sample) if sample else layout
 
@@ -140,20 +144,20 @@ def _netting(source: Source, book: Book, knows_flows: bool) -> Netting:
 def _check_xva(source: Source, book: Book) -> None:
     portfolio, horizon = book.portfolio, source.outputs[-1]
     for terms, members in zip(portfolio.netting_sets, portfolio.members, strict=True):
-        if not asked(portfolio, terms):
+        if not asked(portfolio, terms) and not (portfolio.capital and portfolio.capital.cost):
             continue
         if source.real_world:
             raise InputError(
                 "XVA is a price, so it is refused on Historical paths, which are not risk-neutral. For PFE "
-                "and margin, leave out the credit and funding inputs. For both, give a scenario file a "
-                "[model] beside its [real_world]"
+                "and margin, leave out the credit and funding inputs and any cost of capital. For both, give "
+                "a scenario file a [model] beside its [real_world]"
             )
         for name in book.markets_of(members):
             if source.markets[name].drift is not None:
                 raise InputError(
                     f"XVA is a price, so it is refused on the real-world drift of {name}: "
-                    "leave out the drift, or for PFE alone the credit and funding inputs. For both, give the "
-                    "drift under [real_world] in a scenario file"
+                    "leave out the drift, or for PFE alone the credit and funding inputs and any cost of "
+                    "capital. For both, give the drift under [real_world] in a scenario file"
                 )
             if not source.markets[name].has_rate:
                 raise InputError(

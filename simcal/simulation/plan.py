@@ -85,7 +85,8 @@ class Plan:
         """Return the exposure with those figures."""
         assert self.layout.exposure
         figures = self.figures(sums)
-        return replace(summarise(self.layout.exposure.netting, sums, self.day0), measures=figures)
+        exposure = replace(summarise(self.layout.exposure.netting, sums, self.day0), measures=figures)
+        return self.layout.capital.added_to(exposure, sums) if self.layout.capital else exposure
 
 
 def wants_of(measures: Iterable[Measure], setup: Setup) -> Wants:

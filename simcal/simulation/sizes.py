@@ -43,6 +43,7 @@ def working_bytes_per_path(job: Job) -> int:
     held = (times.searchsorted(times + period) - np.arange(len(times))).max()
     trades = (_BYTES_PER_TRADE + 8 * max(held - 2, 0)) * len(portfolio.trades)
     book = trades + _BYTES_PER_SET * len(portfolio.netting_sets) + _BYTES_PER_FIXING * fixings
+    book += job.layout.capital.bytes_per_path if job.layout.capital else 0
     return int(surfaces + exposure.margin.bytes_per_path(surfaces) + book + job.input_bytes_per_path())
 
 

@@ -13,6 +13,7 @@ from simcal.errors import InputError, one_of
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.trades.events import PER_DIGITAL, Risk
 from simcal.trades.script import Script
+from simcal.trades.supervisory import Position
 from simcal.trades.trades import TRADING_DAYS, Scheduled
 from simcal.trades.vanillas import Option
 
@@ -105,6 +106,9 @@ class Barrier(Option, Watched):
         super()._check()
         self._number("rebate", 0)
 
+    def positions(self) -> list[Position]:
+        return [] if self.knocked and not self.knocks_in else super().positions()
+
     def terms(self, c: Script) -> None:
         # A knock-in is the European less the knock-out, so the two add up whatever the model.
         if self.knocks_in:
@@ -136,6 +140,14 @@ class Touch(Watched):
         self._flag("pay_at_hit")
         if self.pay_at_hit and not self.knocks_in:
             raise InputError("pay_at_hit needs a kind that knocks in")
+
+    def positions(self) -> list[Position]:
+        """It is a digital at each barrier, bought if it knocks in."""
+        amount = 0 if self.knocked else self.quantity if self.knocks_in else -self.quantity
+        sides = {1 if self.kind.startswith("up") else -1: self.barrier}
+        sides |= {1: self.upper_barrier} if self.upper_barrier else {}
+        digitals = (Position(amount, self.end, self.pay_time, *each) for each in sides.items())
+        return [part for each in digitals for part in each.as_digital()]
 
     def terms(self, c: Script) -> None:
         late = self.knocks_in and not self.pay_at_hit

@@ -17,6 +17,7 @@ from simcal.scenarios.timeline import SAME_TIME, merged
 from simcal.trades.events import Risk
 from simcal.trades.expressions import Expression, ExpressionArray, Known, clip, operand
 from simcal.trades.script import Script, intrinsic
+from simcal.trades.supervisory import Position
 from simcal.trades.trades import Schedule, Scheduled, When
 from simcal.trades.vanillas import Option
 
@@ -45,6 +46,9 @@ class ForwardStart(Option, Scheduled):
     @property
     def risk(self) -> Risk:
         return super().risk._replace(strike=0.0)  # its own is a share of the spot
+
+    def positions(self) -> list[Position]:
+        return [super().positions()[0]._replace(start=self.schedule[0])]
 
     def terms(self, c: Script) -> None:
         c.pay_option(self.strike * (1.0 if self.basket else c.spot(c.start)), self.option)
@@ -112,6 +116,9 @@ class Asian(Option, Scheduled):
         super()._check()
         one_of("average", self.average, ("arithmetic", "geometric"))
 
+    def positions(self) -> list[Position]:
+        return [super().positions()[0]._replace(average=self.average)]
+
     def terms(self, c: Script) -> None:
         levels = [c.level(date) for date in c.dates]
         if self.average == "geometric":
@@ -147,6 +154,17 @@ class Cliquet(Scheduled):
             pairs = zip(floors, caps, strict=True) if len(floors) == len(caps) else ()
             for floor, cap in itertools.product(floors, caps) if 1 in (len(floors), len(caps)) else pairs:
                 number(f"{scope}_cap", cap, floor)
+
+    def positions(self) -> list[Position]:
+        """Only the period under way moves with the spot: a call at its floor, less one at its cap."""
+        found, limits = [], (self.by_date(name, self.dates) for name in ("local_floor", "local_cap"))
+        for i, (start, end, floor, cap) in enumerate(zip(self.schedule, self.dates, *limits, strict=False)):
+            since = start if i else -math.inf
+            whole = Position(self.quantity, end, self.pay_time, start=start, in_units=False, since=since)
+            found.append(whole if floor is None else whole._replace(side=1, strike=1 + floor))
+            if cap is not None:
+                found.append(whole._replace(amount=-self.quantity, side=1, strike=1 + cap, notional_share=0))
+        return found
 
     def _limits(self, name: str, check: Callable[[str, float], None], most: int) -> list[float]:
         """The checked numbers of a floor or a cap. There are none if it is not given."""

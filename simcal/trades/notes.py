@@ -15,6 +15,7 @@ from simcal.scenarios.timeline import SAME_TIME
 from simcal.trades.events import Risk
 from simcal.trades.expressions import Known
 from simcal.trades.script import Script
+from simcal.trades.supervisory import SIDES, Position
 from simcal.trades.trades import Schedule, Scheduled, When
 
 _MOST_LEVEL = 10.0
@@ -76,6 +77,11 @@ class Autocallable(Scheduled):
         if self.knock_in != "expiry":
             found["knock_in"] = self.days(today, None if self.knock_in == "daily" else self.knock_in)
         return found
+
+    def positions(self) -> list[Position]:
+        """Its holder has sold the put that it may knock in."""
+        put = Position(-self.quantity / self.strike, self.end, self.pay_time, -1, self.strike)
+        return [put._replace(start=self.schedule[0], in_units=False, notional_share=self.strike)]
 
     @lazy
     def fixing_times(self) -> np.ndarray:
@@ -146,6 +152,14 @@ class _Geared(Scheduled):
         self._schedule("strike", 0, _MOST_LEVEL if self.basket else np.inf)
         one_of("option", self.option, ("call", "put"))
         self._number("gearing", 0, 100)
+
+    def positions(self) -> list[Position]:
+        """Each fixing is an option bought, and `gearing` of the opposite kind sold."""
+        found, side, lag = [], SIDES[self.option], self.pay_time - self.end
+        for date, strike in zip(self.dates, self.by_date("strike", self.dates), strict=True):
+            gain = Position(self.quantity, date, date + lag, side, strike)
+            found += [gain, gain._replace(amount=-self.gearing * self.quantity, side=-side, notional_share=0)]
+        return found
 
     def gains_and_losses(self, c: Script) -> list[tuple[float, Any, Any]]:
         """For each fixing: its time, the forward's gain (0 or more), and its geared loss (0 or less)."""

@@ -14,6 +14,7 @@ import numpy as np
 from simcal.errors import InputError, number, one_of, whole_number
 from simcal.lazy import lazy
 from simcal.market.curves import Market
+from simcal.trades.capital import Capital
 from simcal.trades.netting import Credit, Funding, NettingSet, check_kind
 from simcal.trades.trades import Trade
 
@@ -50,6 +51,7 @@ class Portfolio:
     CVA is computed for netting sets with a counterparty, DVA given `own_credit`, and FVA given `funding`.
     `quantile` is that of PFE. `integration` over time is "trapezoid", which follows each payment between two
     dates, or ORE's "end-of-period". With `first_to_default`, a default costs only while the other side lives.
+    `capital` asks for SA-CCR, BA-CVA and KVA.
 
     >>> from simcal import Forward
     >>> Portfolio([Forward("a", expiry=1, strike=100), Forward("b", expiry=2, strike=90, netting_set="x")])
@@ -65,6 +67,7 @@ class Portfolio:
     integration: str = "trapezoid"
     pricing: Pricing = Pricing()
     first_to_default: bool = False
+    capital: Capital | None = None
 
     def __post_init__(self) -> None:
         trades = _distinct("trade", self.trades, Trade)
@@ -79,6 +82,7 @@ class Portfolio:
         object.__setattr__(self, "netting_sets", tuple(each for each in sets if each.id in named))
         for name, kind in (("own_credit", Credit), ("funding", Funding), ("pricing", Pricing)):
             check_kind(name, getattr(self, name), kind)
+        check_kind("capital", self.capital, Capital)
         number("quantile (0.975 is 97.5%)", self.quantile, 0, 1, above=True)
         one_of("integration", self.integration, ("trapezoid", "end-of-period"))
         if self.own_credit and self.own_credit.is_dependent:

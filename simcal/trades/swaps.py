@@ -17,6 +17,7 @@ from simcal.market.curves import Market, currency_code
 from simcal.market.dates import DAYS_PER_YEAR, calendar_dates
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.trades.events import PER_SWAP_YEAR, Event, Risk
+from simcal.trades.supervisory import Position
 from simcal.trades.trades import Schedule, Scheduled, When
 
 FLOATING = ("term", "overnight")
@@ -172,6 +173,11 @@ class Legs(Scheduled):
             raise InputError("the notional may change only where the periods of both legs end")
         return starts, np.array(ends), shares[np.searchsorted(self.dates, starts + SAME_TIME)]
 
+    def _rate_position(self, notional: float) -> Position:
+        """Return a swap that pays a fixed rate on this notional, and amortises as the trade does."""
+        periods = None if self.amortisation == 1 else self._periods()
+        return Position(notional, self.end, self.pay_time, driver="rate", start=self.schedule[0], periods=periods)
+
     def _leg(
         self,
         today: datetime.date | None,
@@ -268,6 +274,13 @@ class Leg(Legs):
     def legs(self, today: datetime.date | None) -> list[Cash | Growth]:
         return self._one_leg(today, self.quantity)
 
+    def positions(self) -> list[Position]:
+        """Floating coupons gain from higher rates and a principal loses, so two legs add up to their swap."""
+        floats, repays = self.fixed_rate is None, self.exchange != "none"
+        rate = self._rate_position(self.quantity * (floats - repays))
+        principal = rate._replace(amount=self.quantity * repays, driver="currency", foreign=self.currency)
+        return [rate, principal._replace(notional_share=floats)]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Swap(Legs):
@@ -286,6 +299,9 @@ class Swap(Legs):
     def legs(self, today: datetime.date | None) -> list[Cash | Growth]:
         floating = self._leg(today, self.quantity, False, "", self.floating_fixings, self.floating_day_count)
         return self._leg(today, -self.quantity, True) + floating
+
+    def positions(self) -> list[Position]:
+        return [self._rate_position(self.quantity)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -331,6 +347,11 @@ class CrossCurrencySwap(Legs):
         foreign = self._exchanges(self.foreign, self.quantity / self.fx_rate, self.foreign_fixings)
         return self._exchanges(self.currency, -self.quantity) + foreign
 
+    def positions(self) -> list[Position]:
+        """It is an FX contract, whatever its legs (CRE52.46)."""
+        swap = self._rate_position(self.quantity / self.fx_rate)
+        return [swap._replace(driver="currency", foreign=self.foreign, strike=self.fx_rate)]
+
 
 @dataclass(frozen=True, kw_only=True)
 class TotalReturnSwap(Legs):
@@ -350,6 +371,22 @@ class TotalReturnSwap(Legs):
 
     def legs(self, today: datetime.date | None) -> list[Cash | Growth]:
         return self._one_leg(today, -self.quantity)
+
+    def positions(self) -> list[Position]:
+        """Each period holds the shares that its notional bought at its start."""
+        return [
+            Position(self.quantity * share, end, self.pay_time, start=start, in_units=False)._replace(
+                since=start if i else -np.inf
+            )
+            for i, (start, end, share) in enumerate(zip(*self._periods(), strict=True))
+        ]
+
+    def known_fixings(self, spots: Sequence[float]) -> dict[tuple[int, float], Any]:
+        starts, ends, _ = self._periods()
+        paid = ends + self.payment_lag_days / DAYS_PER_YEAR
+        begun = starts[_begun("past_fixings", len(self.past_fixings), starts, paid)]
+        today = dict.fromkeys(starts[abs(starts) <= SAME_TIME], spots[0])
+        return {(0, t): spot for t, spot in (today | dict(zip(begun, self.past_fixings, strict=True))).items()}
 
     def returns(self, spot: float) -> list[Cash | Growth]:
         starts, ends, shares = self._periods()

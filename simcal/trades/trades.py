@@ -20,6 +20,7 @@ from simcal.trades.events import SPARSE_FIXINGS, Event, Risk
 from simcal.trades.expressions import Known
 from simcal.trades.needs import Formula, Needs, needs_of
 from simcal.trades.script import Script
+from simcal.trades.supervisory import Position
 
 When = float | datetime.date | str
 Schedule = float | Sequence[float]
@@ -219,6 +220,10 @@ class Trade:
     def runs_off(self) -> bool:
         """Whether its risk steps down at each payment, so that little is left when it ends."""
         return False
+
+    def positions(self) -> list[Position] | None:
+        """Return the plain parts that SA-CCR sees in it, or None if its terms do not tell."""
+        return None
 
     @property
     def payment_times(self) -> np.ndarray:

@@ -12,6 +12,7 @@ import numpy as np
 from simcal.errors import InputError, number, one_of
 from simcal.trades.events import PER_DIGITAL, PER_VARIANCE, UNHEDGED, Risk
 from simcal.trades.script import Script, intrinsic
+from simcal.trades.supervisory import SIDES, Position
 from simcal.trades.trades import Scheduled, Trade
 
 _OPTION_FACTORS = {"call": {"spot": 0.5, "gamma": 0.5}, "put": {"spot": -0.5, "gamma": 0.5}}
@@ -34,6 +35,9 @@ class Forward(Trade):
     @property
     def risk(self) -> Risk:
         return Risk(self.quantity, {"spot": 1.0}, 0.0, self.strike, in_units=not self.basket)
+
+    def positions(self) -> list[Position]:
+        return [Position(self.quantity, self.end, self.pay_time, strike=self.strike)]
 
     def _check(self) -> None:
         self._number("strike", 0, 10 if self.basket else np.inf)
@@ -72,6 +76,9 @@ class Option(Trade):
     def risk(self) -> Risk:
         return Risk(self.quantity, _OPTION_FACTORS[self.option], UNHEDGED, self.strike, not self.basket)
 
+    def positions(self) -> list[Position]:
+        return [Position(self.quantity, self.end, self.pay_time, SIDES[self.option], self.strike)]
+
 
 @dataclass(frozen=True, kw_only=True)
 class European(Option):
@@ -105,6 +112,9 @@ class Digital(Option):
     @property
     def risk(self) -> Risk:
         return super().risk._replace(size=PER_DIGITAL * self.quantity, in_units=False)
+
+    def positions(self) -> list[Position]:
+        return super().positions()[0].as_digital()
 
     def terms(self, c: Script) -> None:
         c.pay(c.expiry, intrinsic(c.level(c.expiry), self.strike, self.option) > 0)
@@ -169,6 +179,9 @@ class VarianceSwap(Scheduled):
     @property
     def risk(self) -> Risk:
         return super().risk._replace(size=PER_VARIANCE * self.quantity * self.strike**2 or np.nan)
+
+    def positions(self) -> list[Position]:
+        return [Position(self.quantity, self.end, self.pay_time, driver="variance")]
 
     def realised_variance(self, squares: Any) -> Any:
         """From the sum of squared log returns."""

@@ -40,6 +40,7 @@ FEATURES = {
         "trades = [",
         f"trades = [{SEASONED}, {SEASONED.replace('2025-12', '2024-12').replace('live', 'old')}, ",
     ),
+    "capital": BASE + "capital.cost = 0.1",
     "a mark": BASE.replace("strike = 100", "strike = 100, mark = 50"),
 }
 

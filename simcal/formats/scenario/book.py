@@ -17,6 +17,7 @@ from simcal.formats.cells import listed
 from simcal.formats.faults import Faults
 from simcal.formats.fixings import read_fixings, under_names
 from simcal.formats.scenario import schema
+from simcal.formats.scenario.capital import read_capital
 from simcal.formats.scenario.values import built, credit, file_and_options, file_in, showing_options
 
 if TYPE_CHECKING:
@@ -124,6 +125,8 @@ class Book:
                     value = credit(value, self.folder, self.today, self.rate)
                 elif name in ("collateral", "funding", "pricing"):
                     value = built(getattr(simcal, name.title()), value, self.folder, self.today)
+                elif name == "capital":
+                    value = read_capital(value, self._context)
                 found[name] = value
         return found
 

@@ -172,6 +172,7 @@ class PortfolioSection(BookSection):
     own_credit: Any = None
     funding: Any = None
     pricing: Any = None
+    capital: Any = None
     quantile: Number | None = None
     integration: Word | None = None
     first_to_default: bool | None = None

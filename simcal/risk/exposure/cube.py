@@ -48,6 +48,8 @@ def exposure_from_cube(
         )
     held = [Trade(id, expiry=times[-1] + 1, netting_set=name) for id, name in trades.items()]
     portfolio = Portfolio(held, netting_sets, **settings)
+    if portfolio.capital:
+        raise InputError("a cube does not tell the terms of its trades, so it can give no capital")
     for terms in portfolio.netting_sets:
         if (terms.counterparty and terms.counterparty.is_dependent) or (
             terms.collateral and terms.collateral.currency

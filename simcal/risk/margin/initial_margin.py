@@ -99,6 +99,10 @@ class InitialMargin(Measure):
         groups = (each for each in self.netting.groups if abs(each.times - time).min() <= SAME_TIME)
         return {i for each in groups for i in each.sets[each.maturities > time + SAME_TIME].tolist()}
 
+    def exchanged(self, date: Date) -> np.ndarray:
+        """Return the array that `at` gives, which is found once for all the measures that read it."""
+        return date.once(self, lambda: self.at(date)["initial_margin"])
+
     def at(self, date: Date) -> dict[str, np.ndarray]:
         """Return 0 for the sets that are not due, so that each set costs only on its own dates."""
         sets = self.setup.book.portfolio.netting_sets
