@@ -41,8 +41,9 @@ class Layout:
     @property
     def measures(self) -> list[Measure]:
         """Those whose sums make the run's results."""
-        capital = self.capital and self.exposure and CapitalMeasure(self.capital, self.exposure.margin)
-        return [*filter(None, [self.exposure, capital]), *self.user_measures]
+        if self.capital and self.exposure:
+            return [self.exposure, CapitalMeasure(self.capital, self.exposure.margin), *self.user_measures]
+        return [*filter(None, [self.exposure]), *self.user_measures]
 
     @lazy
     def bumps(self) -> Bumps:
@@ -101,8 +102,10 @@ def lay_out(
     roles = functools.partial(_date_roles, netting, every_date)
     setup = Setup(source, book, timeline, calibrated(source, book, timeline, calibrator), roles)
     wrong_way = WrongWay.of(setup, netting)
-    capital = portfolio.capital and CapitalBook(setup, netting, portfolio.capital)
-    layout = Layout(setup, ExposureMeasure(netting, wrong_way, InitialMargin.of(setup, netting)), own, capital)
+    capital = CapitalBook(setup, netting, portfolio.capital) if portfolio.capital else None
+    layout = Layout(
+        setup, ExposureMeasure(netting, wrong_way, InitialMargin.of(setup, netting)), own, capital
+    )
     sample = wrong_way.unfitted and source.sample_spots(netting.times[1:], wrong_way.unfitted, SAMPLE_PATHS)
     return layout.with_hazards(sample) if sample else layout
 

@@ -70,7 +70,9 @@ class Capital:
             "ratio": number("ratio (0.08 is 8%)", self.ratio, 0, 1),
             "risk_weight": _weights("risk_weight (1 is 100%)", self.risk_weight, 12.5),
             "cva_risk_weight": _weights("cva_risk_weight (0.05 is 5%)", self.cva_risk_weight, 1),
-            "indices": self.indices if isinstance(self.indices, bool) else _listed("indices", self.indices, str),
+            "indices": self.indices
+            if isinstance(self.indices, bool)
+            else _listed("indices", self.indices, str),
             "equivalents": {
                 id: _listed(f"the equivalents of trade {id!r}", each, Trade)
                 for id, each in self.equivalents.items()
@@ -92,7 +94,9 @@ class Capital:
         if not isinstance(given := getattr(self, name), Mapping):
             return [given] * len(netting_sets)
         for id in (id for id in netting_sets if id not in given):
-            raise InputError(f"the capital's {name} lacks netting set {id!r}: add it, or give one number for all")
+            raise InputError(
+                f"the capital's {name} lacks netting set {id!r}: add it, or give one number for all"
+            )
         return [given[id] for id in netting_sets]
 
 

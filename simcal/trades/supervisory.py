@@ -24,15 +24,15 @@ class Position(NamedTuple):
     """1 for a call, -1 for a put, and 0 if it is linear."""
     strike: float = 0.0
     driver: Literal["level", "variance", "rate", "currency"] = "level"
-    """What it gains from: the trade's level, its variance, its currency's rates, or the `foreign` currency."""
+    """What it gains from: the trade's level or variance, its currency's rates, or the `foreign` one."""
     start: float | None = None
-    """For rates, when interest starts to run. Otherwise, if given, the strike is a share of the level then."""
+    """For rates, when interest starts. Otherwise, if given, the strike is a share of the level then."""
     in_units: bool = True
     since: float = -math.inf
     average: str | None = None
     """The kind of average over the trade's fixings that the strike is compared with."""
     foreign: str | None = None
-    """The currency that the amount is in. It is exchanged for the trade's own at the strike, if there is one."""
+    """The amount's currency. It is bought with the trade's own at the strike, or else with the base."""
     periods: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
     """The starts, the ends and the shares of an amount that changes."""
     notional_share: float = 1.0
@@ -42,6 +42,8 @@ class Position(NamedTuple):
         """Return the two options that pay this one's amount where it ends well in the money."""
         units = self.side * self.amount / (2 * _COLLAR * self.strike)
         return [
-            self._replace(amount=sign * units, strike=self.strike * (1 - sign * _COLLAR), notional_share=_COLLAR)
+            self._replace(
+                amount=sign * units, strike=self.strike * (1 - sign * _COLLAR), notional_share=_COLLAR
+            )
             for sign in (1, -1)
         ]

@@ -176,7 +176,9 @@ class Legs(Scheduled):
     def _rate_position(self, notional: float) -> Position:
         """Return a swap that pays a fixed rate on this notional, and amortises as the trade does."""
         periods = None if self.amortisation == 1 else self._periods()
-        return Position(notional, self.end, self.pay_time, driver="rate", start=self.schedule[0], periods=periods)
+        return Position(
+            notional, self.end, self.pay_time, driver="rate", start=self.schedule[0], periods=periods
+        )
 
     def _leg(
         self,
@@ -386,7 +388,9 @@ class TotalReturnSwap(Legs):
         paid = ends + self.payment_lag_days / DAYS_PER_YEAR
         begun = starts[_begun("past_fixings", len(self.past_fixings), starts, paid)]
         today = dict.fromkeys(starts[abs(starts) <= SAME_TIME], spots[0])
-        return {(0, t): spot for t, spot in (today | dict(zip(begun, self.past_fixings, strict=True))).items()}
+        return {
+            (0, t): spot for t, spot in (today | dict(zip(begun, self.past_fixings, strict=True))).items()
+        }
 
     def returns(self, spot: float) -> list[Cash | Growth]:
         starts, ends, shares = self._periods()

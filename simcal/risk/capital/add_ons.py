@@ -30,7 +30,7 @@ class AddOns(NamedTuple):
 
 
 class _Terms(NamedTuple):
-    """Holds the positions that count at some time, for the kernel. Several columns are as in `Positions`."""
+    """Holds the positions that count at some time, for the kernel. Several columns are as in `Record`."""
 
     netting_set: np.ndarray
     row: np.ndarray
@@ -39,7 +39,7 @@ class _Terms(NamedTuple):
     on_price: np.ndarray
     on_strike: np.ndarray
     slope: np.ndarray
-    """An option's delta is the normal distribution at slope x log level + `shift`. Others have a slope of 0."""
+    """An option's delta is N(slope x log level + `shift`). Other positions have a slope of 0."""
     shift: np.ndarray
     weights: np.ndarray
     """(position, unmargined or margined): the add-on for a price and a delta of 1."""
@@ -90,7 +90,9 @@ class Aggregation:
 
         least, rate = numbers.least_days / numbers.business_days, numbers.duration_rate
         durations, rates = np.ones_like(instants), np.flatnonzero(own["is_rate"])
-        near, far = (np.exp(-rate * (own[end][rates] - instants[:, rates]).clip(0)) for end in ("start", "expiry"))
+        near, far = (
+            np.exp(-rate * (own[end][rates] - instants[:, rates]).clip(0)) for end in ("start", "expiry")
+        )
         durations[:, rates] = np.maximum((near - far) / rate, least)
         maturity_factors = np.sqrt(np.clip(own["paid"] - instants, least, 1))
         weights = np.column_stack([(durations * maturity_factors).mean(axis=0), durations.mean(axis=0)])
@@ -105,11 +107,13 @@ class Aggregation:
         # With these loadings on one factor, the three rate buckets have Basel's correlations.
         years, outer = own["expiry"] - middle, np.sqrt(numbers.far_bucket_correlation)
         bucket = own["is_rate"] * (1 + (years >= _SHORT_END - SAME_TIME) + (years > _LONG_END + SAME_TIME))
-        correlation = np.choose(bucket, [own["correlation"], outer, numbers.near_bucket_correlation / outer, outer])
+        correlation = np.choose(
+            bucket, [own["correlation"], outer, numbers.near_bucket_correlation / outer, outer]
+        )
         ends_hedging_set = _is_last(own["netting_set"]) | _is_last(own["hedging_set"])
         notionals = np.column_stack([own["contract_strike"] == 0, own["contract_strike"]])
         return _Terms(
-            *(own[name] for name in ("netting_set", "row", "strike_row", "life_row", "on_price", "on_strike")),
+            **{name: own[name] for name in _Terms._fields[: _Terms._fields.index("slope")]},
             slope=slope,
             shift=shift,
             weights=weights,
@@ -140,13 +144,20 @@ def _deltas(logs: View, slope: Pack, shift: Pack, out: View) -> None:
 
 
 @kernel
-def _aggregate(terms: _Terms, prices: np.ndarray, logs: np.ndarray, lives: np.ndarray, totals: np.ndarray) -> None:
+def _aggregate(
+    terms: _Terms, prices: np.ndarray, logs: np.ndarray, lives: np.ndarray, totals: np.ndarray
+) -> None:
     """Add to `totals`, by netting set: both add-ons, the notional, and the notional times its maturity.
 
     With each entity's add-on A and correlation r, a hedging set's is sqrt((sum r A)^2 + sum (1 - r^2) A^2).
     """
     paths = prices.shape[1]
-    sizes, entity, common, apart = np.empty(paths), np.zeros((2, paths)), np.zeros((2, paths)), np.zeros((2, paths))
+    sizes, entity, common, apart = (
+        np.empty(paths),
+        np.zeros((2, paths)),
+        np.zeros((2, paths)),
+        np.zeros((2, paths)),
+    )
     for j in range(len(terms.row)):
         price, other, life = prices[terms.row[j]], prices[terms.strike_row[j]], lives[terms.life_row[j]]
         if terms.slope[j]:

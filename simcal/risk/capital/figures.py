@@ -19,7 +19,9 @@ class ExposureWithCapital(Exposure):
     add_on: np.ndarray = _output(_PROFILE, False, "SA-CCR add-on, before its multiplier")
     ead: np.ndarray = _output(_PROFILE, False, "SA-CCR exposure at default")
     ba_cva: np.ndarray = _output(_PROFILE, False, "BA-CVA of the netting set alone")
-    capital: np.ndarray = _output(_PROFILE, False, "capital for default and CVA risk of the netting set alone")
+    capital: np.ndarray = _output(
+        _PROFILE, False, "capital for default and CVA risk of the netting set alone"
+    )
     total_ba_cva: np.ndarray = _output("time", False, "BA-CVA of the book")
     total_capital: np.ndarray = _output("time", False, "capital for default and CVA risk of the book")
     kva: np.ndarray = _output("netting_set", True, "capital valuation adjustment of the netting set alone")

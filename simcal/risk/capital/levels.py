@@ -74,7 +74,9 @@ class Follower:
         return prices
 
     def _performances(self, prices: np.ndarray) -> np.ndarray:
-        return prices / (prices if self._first is None else self._first) if self._level.is_relative else prices
+        return (
+            prices / (prices if self._first is None else self._first) if self._level.is_relative else prices
+        )
 
     def _combined(self, performances: np.ndarray) -> np.ndarray:
         if self._level.basket == "average":

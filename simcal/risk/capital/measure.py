@@ -57,7 +57,9 @@ class CapitalBook:
         for rows in (table["row"], table["strike_row"]):
             np.minimum.at(self.spans[0], rows, times[(times.searchsorted(table["since"]) - 1).clip(0)])
             np.maximum.at(self.spans[1], rows, times[times[:-1].searchsorted(table["expiry"])])
-        self.early_ends = np.array([_mean_ends(book.trades[row].fixing_times, times) for row in book.modelled])
+        self.early_ends = np.array(
+            [_mean_ends(book.trades[row].fixing_times, times) for row in book.modelled]
+        )
         """(modelled trade, interval): when a trade that ends in an interval does so, on average."""
         ends = np.minimum(times, self.maturities[:, None])
         middles = (ends[:, 1:] + ends[:, :-1]) / 2
@@ -69,7 +71,9 @@ class CapitalBook:
 
     @property
     def bytes_per_path(self) -> int:
-        return _BYTES_PER_ROW * (self.positions.rows + len(self.modelled)) + _BYTES_PER_SET * len(self.maturities)
+        return _BYTES_PER_ROW * (self.positions.rows + len(self.modelled)) + _BYTES_PER_SET * len(
+            self.maturities
+        )
 
     def blank_totals(self) -> dict[str, np.ndarray]:
         sets, outputs = len(self.maturities), len(self.netting.outputs)
@@ -147,7 +151,7 @@ class _CapitalRecorder(Recorder):
         node = self._node(date)
         if self._index and book.cost:
             self._add_cost(self._latest, node, book.cost)
-        for column in np.flatnonzero(book.netting.outputs == self._index):
+        for column in np.flatnonzero(book.netting.outputs == self._index).tolist():
             self._add_charges(node, column)
         self._latest, self._index = node, self._index + 1
 
@@ -175,8 +179,12 @@ class _CapitalRecorder(Recorder):
 
     def _add_charges(self, node: _Node, column: int) -> None:
         rules, maturities = self._book.rules, self._book.maturities
-        add_ons = self._add_ons(node.time, np.full(len(maturities), node.time), node.prices, node.logs, node.lives)
-        is_running = node.time < maturities[:, None] - SAME_TIME  # all collateral goes back with the last trade
+        add_ons = self._add_ons(
+            node.time, np.full(len(maturities), node.time), node.prices, node.logs, node.lives
+        )
+        is_running = (
+            node.time < maturities[:, None] - SAME_TIME
+        )  # all collateral goes back with the last trade
         charges = np.array(rules.charges(node.standing, add_ons, is_day0=not column)) * is_running
         self._totals["capital by set"][:, :, column] = self._moments(charges)
         self._totals["capital of the book"][:, column] = self._moments(rules.of_book(*charges[-2:]))

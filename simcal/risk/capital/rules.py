@@ -71,7 +71,9 @@ class Rules:
         independent = self._independent * fx + initial_margin
         uncovered = np.clip(value, -self._own_threshold * fx, self._threshold * fx)
         if is_day0:
-            uncovered = np.where(np.isnan(self._opening_balance), uncovered, value - self._opening_balance * fx)
+            uncovered = np.where(
+                np.isnan(self._opening_balance), uncovered, value - self._opening_balance * fx
+            )
         uncovered = uncovered - independent
         costs = [np.maximum(uncovered, 0)]
         costs.append(np.maximum(costs[0], (self._threshold + self._minimum_transfer) * fx - independent))
@@ -99,7 +101,7 @@ class Rules:
         return add_ons._replace(margined=add_ons.margined * shares.mean(axis=1, keepdims=True))
 
     def _potential(self, uncovered: np.ndarray, add_on: np.ndarray) -> np.ndarray:
-        """Return the add-on times its multiplier, floor + (1 - floor) exp((V - C) / (2 (1 - floor) add-on))."""
+        """Return the add-on times floor + (1 - floor) exp((V - C) / (2 (1 - floor) add-on))."""
         floor, power = self._numbers.multiplier_floor, np.zeros_like(add_on)
         np.divide(np.minimum(uncovered, 0), 2 * (1 - floor) * add_on, out=power, where=add_on > 0)
         return add_on * (floor + (1 - floor) * np.exp(power))

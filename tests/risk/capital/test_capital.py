@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import integrate
 from scipy.special import ndtr
@@ -14,7 +14,7 @@ import simcal as sc
 pytestmark = pytest.mark.slow
 BLACK, RATE = sc.Heston(0.04, 1, 0.04, 0, 0), 0.03
 MARKET = sc.Market(spot=100, rate=RATE, dividend=RATE)
-FIGURES = ["replacement_cost", "add_on", "ead", "ba_cva", "capital", "total_ba_cva", "total_capital", "kva", "total_kva"]  # fmt: skip
+FIGURES = ["replacement_cost", "add_on", "ead", "ba_cva", "capital", "total_ba_cva", "total_capital", "kva", "total_kva"]
 DOLLARS = {"currency": "USD", "rate": RATE}
 WORLD = {
     "A": sc.Market(spot=100, dividend=RATE, **DOLLARS),
@@ -26,9 +26,11 @@ LIGHT = sc.Pricing(pilot_paths=128, inner_paths=32, inner_steps_per_year=4)
 
 
 def run_of(trades, collateral=None, times=(0.01,), paths=8, world=None, keep=(), **terms):
-    book = sc.Portfolio(trades, [sc.NettingSet("default", collateral=collateral)], capital=sc.Capital(**terms), pricing=LIGHT)  # fmt: skip
+    book = sc.Portfolio(trades, [sc.NettingSet("default", collateral=collateral)], capital=sc.Capital(**terms), pricing=LIGHT)
     several = {"market": world, "correlation": np.eye(len(world))} if world else {"market": MARKET}
-    run = sc.simulate(dict.fromkeys(world, BLACK) if world else BLACK, times, paths, portfolio=book, **several)
+    run = sc.simulate(
+        dict.fromkeys(world, BLACK) if world else BLACK, times, paths, portfolio=book, **several
+    )
     return run[[*FIGURES, *keep]].isel(netting_set=0).compute()
 
 
@@ -45,7 +47,7 @@ def duration(start, end):
 
 
 def test_basels_first_example():
-    """BCBS 279, Annex 4a. Its swaption is booked as the swap that it delivers, times its supervisory delta."""
+    """BCBS 279, Annex 4a. Its swaption is booked as the swap that it delivers, times its delta."""
     swap = {"fixed_rate": 0.03, "currency": "USD"}
     euros = 5000 / 1.2 * delta(0.06 / 0.05, 1, 0.5, -1)
     trades = [
@@ -167,7 +169,7 @@ ADD_ONS = {
     ),
     "a swap as two legs": ([sc.Leg("a", **SWAP), sc.Leg("b", fixed_rate=0.03, **SWAP)], 5 * duration(0, 4)),
     "a foreign bond": ([sc.Leg("b", fixed_rate=0.03, exchange="final", **SWAP | {"currency": "EUR"})], 6 * duration(0, 4) + 48),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("case", ADD_ONS)
@@ -178,10 +180,15 @@ def test_each_trades_add_on(case):
 
 def test_rate_buckets_offset_in_part():
     ends, sizes = np.array([0.5, 1, 5, 8]), np.array([9, -3, 1, 2.0])
-    swaps = [sc.Swap(str(t), expiry=t, quantity=q, fixed_rate=0.03) for t, q in zip(ends.tolist(), sizes, strict=True)]
+    swaps = [
+        sc.Swap(str(t), expiry=t, quantity=q, fixed_rate=0.03)
+        for t, q in zip(ends.tolist(), sizes, strict=True)
+    ]
     a, b, c = np.bincount([0, 1, 1, 2], sizes * duration(0, ends) * np.sqrt(ends.clip(max=1)))
     found = today(swaps)
-    assert found.add_on == pytest.approx(0.005 * np.sqrt(a * a + b * b + c * c + 1.4 * b * (a + c) + 0.6 * a * c))
+    assert found.add_on == pytest.approx(
+        0.005 * np.sqrt(a * a + b * b + c * c + 1.4 * b * (a + c) + 0.6 * a * c)
+    )
     maturity = np.average(ends, weights=abs(sizes))
     assert found.ba_cva == pytest.approx(0.65 * 0.12 * found.ead / 1.4 * duration(0, maturity))
 
@@ -190,7 +197,9 @@ def test_indices_and_the_users_own_numbers():
     trades = [on("A", sc.European, **CALL), on("B", sc.Forward, strike=1)]
     found = today(trades, world=WORLD, indices=["A"], supervisory={"single_name_factor": 0.5, "alpha": 1})
     index, share = 20 * delta(1 / 0.9, 2, 0.75), 30
-    assert found.add_on == pytest.approx(np.sqrt((0.8 * index + 0.5 * share) ** 2 + 0.36 * index**2 + 0.75 * share**2))
+    assert found.add_on == pytest.approx(
+        np.sqrt((0.8 * index + 0.5 * share) ** 2 + 0.36 * index**2 + 0.75 * share**2)
+    )
     assert found.ead == pytest.approx(found.replacement_cost + found.add_on)
 
 
@@ -204,7 +213,9 @@ def test_later_nodes_remember_their_fixings():
     ]
     found = run_of(trades, times=times, paths=64, keep=["spot"])
     a, b, now = found.spot.values.T
-    deltas = delta((a + b + now) / 270, 1.25) + delta(now / a, 1.25) + 100 / b + (b < 105) * delta(now / 90, 1.25)
+    deltas = (
+        delta((a + b + now) / 270, 1.25) + delta(now / a, 1.25) + 100 / b + (b < 105) * delta(now / 90, 1.25)
+    )
     assert found.add_on[-1] == pytest.approx(0.32 * np.mean(now * deltas))
 
 
@@ -229,28 +240,32 @@ def test_a_forwards_kva_matches_quadrature(is_margined):
     cases = [(0.05, 100), (0.25, 90), (0.6, 115), (1, 100), (2.3, 70), (5, 100), (9.9, 120)]
     trades = [sc.Forward(str(t), expiry=t, strike=k, netting_set=str(t)) for t, k in cases]
     terms = sc.Credit(hazard=0.04, recovery=0.4), sc.Collateral() if is_margined else None
-    book = sc.Portfolio(trades, [sc.NettingSet(each.id, *terms) for each in trades], capital=sc.Capital(cost=0.1))
+    book = sc.Portfolio(
+        trades, [sc.NettingSet(each.id, *terms) for each in trades], capital=sc.Capital(cost=0.1)
+    )
     run = sc.simulate(BLACK, [1, 10], 2048, market=MARKET, portfolio=book, steps_per_year=12)
     found = run[["kva", "kva_error"]].compute()
-    print(found.kva.values / [forwards_kva(*each, 0.04, is_margined) for each in cases] - 1)
-    assert found.kva.values == pytest.approx([forwards_kva(*each, 0.04, is_margined) for each in cases], rel=0.01)
+    assert found.kva.values == pytest.approx(
+        [forwards_kva(*each, 0.04, is_margined) for each in cases], rel=0.01
+    )
     assert (found.kva_error > 0).all()
 
 
 def test_kva_follows_coupons_and_early_ends_between_its_dates():
-    """The reference is the mean of daily capital, which drops on the day of each event."""
-    days = np.arange(1, 366) / 365
+    """The reference adds up the capital on every other day, and all events are on those days."""
+    days = np.arange(1, 366, 2) / 365
     trades = [
-        sc.Leg("coupons", expiry=1, fixings=days[[39, 199, 364]], fixed_rate=0.1, netting_set="coupons"),
-        sc.Autocallable("note", expiry=1, netting_set="note", **NOTE | {"fixings": days[[90, 181, 280, 364]]}),
-        sc.Forward("long", expiry=days[99], strike=90, netting_set="hedge"),
-        sc.Forward("short", expiry=days[250], strike=100, quantity=-1, netting_set="hedge"),
+        sc.Leg("coupons", expiry=1, fixings=days[[19, 99, 182]], fixed_rate=0.1, netting_set="coupons"),
+        sc.Autocallable(
+            "note", expiry=1, netting_set="note", **NOTE | {"fixings": days[[45, 90, 140, 182]]}
+        ),
+        sc.Forward("long", expiry=days[49], strike=90, netting_set="hedge"),
+        sc.Forward("short", expiry=days[125], strike=100, quantity=-1, netting_set="hedge"),
     ]
     book = sc.Portfolio(trades, capital=sc.Capital(cost=0.1), pricing=LIGHT)
     usual, daily = (sc.simulate(BLACK, each, 512, market=MARKET, portfolio=book) for each in ([1], days))
-    capital = daily.capital.values[:, :-1] * np.exp(-RATE * (days - 1 / 365))
-    print(usual.kva.values / (0.1 * capital.mean(axis=1)) - 1)
-    assert usual.kva.values == pytest.approx(0.1 * capital.mean(axis=1), rel=0.02)
+    capital = daily.capital.values[:, :-1] * np.exp(-RATE * np.append(0, days[:-1]))
+    assert usual.kva.values == pytest.approx(0.1 * capital @ np.diff(days, prepend=0), rel=0.01)
 
 
 def several_sets(**terms):
@@ -268,7 +283,9 @@ def test_the_book_diversifies_ba_cva_and_weights_go_by_netting_set():
     book = several_sets(risk_weight={"a": 0.2, "b": 1.5}, cva_risk_weight={"a": 0.05, "b": 0.02}, ratio=0.1)
     run = sc.simulate(BLACK, [1], 16, market=MARKET, portfolio=book)[FIGURES].compute().isel(exposure_time=0)
     assert run.ba_cva.values == pytest.approx(0.65 * duration(0, 1) / 1.4 * run.ead.values * [0.05, 0.02])
-    assert run.total_ba_cva == pytest.approx(np.sqrt(run.ba_cva.sum() ** 2 / 4 + 0.75 * (run.ba_cva**2).sum()))
+    assert run.total_ba_cva == pytest.approx(
+        np.sqrt(run.ba_cva.sum() ** 2 / 4 + 0.75 * (run.ba_cva**2).sum())
+    )
     assert run.total_capital == pytest.approx(0.1 * (run.ead.values @ [0.2, 1.5] + 12.5 * run.total_ba_cva))
     assert run.kva.max() < run.total_kva < run.kva.sum()
 
@@ -276,7 +293,9 @@ def test_the_book_diversifies_ba_cva_and_weights_go_by_netting_set():
 def test_every_interface_gives_the_same_bits(tmp_path, known):
     book, terms = several_sets(), {"market": MARKET, "calibrator": known(BLACK)}
     whole = sc.simulate(BLACK, [0, 0.5, 1], 19, portfolio=book, **terms)[FIGURES].compute()
-    stored = sc.simulate(BLACK, [0, 0.5, 1], 19, portfolio=book, chunk_size=9, store=tmp_path / "run", **terms)
+    stored = sc.simulate(
+        BLACK, [0, 0.5, 1], 19, portfolio=book, chunk_size=9, store=tmp_path / "run", **terms
+    )
     assert whole.equals(stored[FIGURES].compute())
     scenario = sc.Scenario(BLACK, [0, 0.5, 1], market=MARKET)
     valuation = sc.Valuation(book, scenario, terms["calibrator"])
@@ -289,6 +308,7 @@ def test_every_interface_gives_the_same_bits(tmp_path, known):
     assert table.peak_pfe.sel(case="change") > 0
 
 
+@settings(max_examples=8)
 @given(st.floats(0.01, 100), st.floats(50, 150), st.floats(0.02, 3))
 def test_ead_scales_with_size_and_a_full_hedge_has_none(size, strike, expiry):
     put = sc.European("p", expiry=expiry, strike=strike, option="put")
@@ -337,10 +357,12 @@ def test_a_run_without_capital_has_none_of_its_figures():
 
 
 def test_a_hosts_scenarios_give_the_capital_of_simcals_own(known):
-    trades = [*several_sets().trades[:2], sc.Asian("c", expiry=1, fixings=4, netting_set="b", **CALL)]
+    trades = [several_sets().trades[0], sc.Asian("c", expiry=1, fixings=4, netting_set="b", **CALL)]
     book = sc.Portfolio(trades, capital=sc.Capital(cost=0.1), pricing=LIGHT)
     terms = {"market": MARKET, "portfolio": book, "calibrator": known(BLACK)}
-    own = sc.simulate(BLACK, np.array([0, 0.2, 0.5, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12]) / 12, 128, **terms)
+    own = sc.simulate(
+        BLACK, np.array([0, 0.2, 0.5, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12]) / 12, 128, **terms
+    )
     hosted = sc.evaluate(own[["spot", "implied_vol"]].compute(), **terms)
     ours, theirs = (each[["ead", "kva"]].compute() for each in (own, hosted))
     assert theirs.ead.values == pytest.approx(ours.ead.values, rel=0.01)

@@ -113,15 +113,21 @@ def ores_reports(folder, sets):
     analytic += parameters('Analytic type="saccr"', active="Y", nameMappingInputFile="names", **inputs)
     setup = parameters("Setup", counterpartyFile="parties", baseCurrency="USD").removesuffix("</Setup>")
     main = files["ore.xml"].replace("<Setup>", setup)
-    run_ore(folder, files | {"ore.xml": re.sub("<Analytics>.*</Analytics>", xml("Analytics", analytic), main)})
+    run_ore(
+        folder, files | {"ore.xml": re.sub("<Analytics>.*</Analytics>", xml("Analytics", analytic), main)}
+    )
     saccr, bacva = (pd.read_csv(folder / f"{name}.csv") for name in ("saccr", "bacva"))
     return saccr[saccr.AssetClass == "All"].set_index("#NettingSet"), bacva
 
 
 def our_figures(sets):
     dollar = {"currency": "USD", "rate": RATES["USD"], "date": TODAY}
-    markets = {name: sc.Market(spot=spot, dividend=RATES["USD"], **dollar) for name, spot in (("A", 100), ("B", 50))}
-    markets |= {c: sc.Market(spot=IN_DOLLARS[c], dividend=RATES[c], foreign=c, **dollar) for c in ("EUR", "GBP")}
+    markets = {
+        name: sc.Market(spot=spot, dividend=RATES["USD"], **dollar) for name, spot in (("A", 100), ("B", 50))
+    }
+    markets |= {
+        c: sc.Market(spot=IN_DOLLARS[c], dividend=RATES[c], foreign=c, **dollar) for c in ("EUR", "GBP")
+    }
     vols = dict(zip(markets, [EQUITY_VOL, EQUITY_VOL, FX_VOL, FX_VOL], strict=True))
     trades = [
         kind(f"{id} {i}", netting_set=id, **terms)
@@ -155,7 +161,6 @@ def column(bacva, name):
 def test_ead_and_ba_cva_are_ores_on_equity_and_fx(tmp_path):
     sets = {id: name for id, name in SETS.items() if name not in ("swaps", "all classes")}
     ours, saccr, bacva = both(tmp_path, sets)
-    print(ours.ead.to_series()/saccr.EAD-1, ours.ba_cva.to_series()/.65/column(bacva, "sCVA")-1, ours.total_ba_cva.item()/column(bacva, "BA_CVA_CAPITAL")["All"]-1)
     assert ours.ead.values == pytest.approx(saccr.EAD[list(sets)].values, rel=1e-3)
     assert ours.ba_cva.values == pytest.approx(0.65 * column(bacva, "sCVA")[list(sets)].values, rel=1e-3)
     assert ours.total_ba_cva == pytest.approx(column(bacva, "BA_CVA_CAPITAL")["All"], rel=1e-3)
@@ -164,7 +169,6 @@ def test_ead_and_ba_cva_are_ores_on_equity_and_fx(tmp_path):
 def test_ead_is_ores_with_swaps_and_so_is_ba_cva_but_for_the_maturity(tmp_path):
     sets = {id: name for id, name in SETS.items() if name in ("swaps", "all classes")}
     ours, saccr, bacva = both(tmp_path, sets)
-    print(ours.ead.to_series()/saccr.EAD-1)
     assert ours.ead.values == pytest.approx(saccr.EAD[list(sets)].values, rel=1e-3)
     # ORE weighs the times of the coupons received, where CRE32.49 weighs the trades' ends by notional.
     by_notional, by_coupon = (10 * 3640 + 3 * 2548) / 13 / 365, column(bacva, "EffMaturity")["swaps"]
