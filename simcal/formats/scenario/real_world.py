@@ -122,4 +122,6 @@ def real_scenario(top: schema.ScenarioSection, neutral: Scenario, folder: Path) 
 def without_prices(portfolio: Portfolio) -> Portfolio:
     """Return the book without the credit and funding inputs that ask for XVA."""
     netting_sets = [dataclasses.replace(each, counterparty=None) for each in portfolio.netting_sets]
-    return dataclasses.replace(portfolio, netting_sets=netting_sets, own_credit=None, funding=None, capital=None)
+    return dataclasses.replace(
+        portfolio, netting_sets=netting_sets, own_credit=None, funding=None, capital=None
+    )

@@ -14,7 +14,17 @@ import simcal as sc
 pytestmark = pytest.mark.slow
 BLACK, RATE = sc.Heston(0.04, 1, 0.04, 0, 0), 0.03
 MARKET = sc.Market(spot=100, rate=RATE, dividend=RATE)
-FIGURES = ["replacement_cost", "add_on", "ead", "ba_cva", "capital", "total_ba_cva", "total_capital", "kva", "total_kva"]
+FIGURES = [
+    "replacement_cost",
+    "add_on",
+    "ead",
+    "ba_cva",
+    "capital",
+    "total_ba_cva",
+    "total_capital",
+    "kva",
+    "total_kva",
+]
 DOLLARS = {"currency": "USD", "rate": RATE}
 WORLD = {
     "A": sc.Market(spot=100, dividend=RATE, **DOLLARS),
@@ -26,7 +36,9 @@ LIGHT = sc.Pricing(pilot_paths=128, inner_paths=32, inner_steps_per_year=4)
 
 
 def run_of(trades, collateral=None, times=(0.01,), paths=8, world=None, keep=(), **terms):
-    book = sc.Portfolio(trades, [sc.NettingSet("default", collateral=collateral)], capital=sc.Capital(**terms), pricing=LIGHT)
+    book = sc.Portfolio(
+        trades, [sc.NettingSet("default", collateral=collateral)], capital=sc.Capital(**terms), pricing=LIGHT
+    )
     several = {"market": world, "correlation": np.eye(len(world))} if world else {"market": MARKET}
     run = sc.simulate(
         dict.fromkeys(world, BLACK) if world else BLACK, times, paths, portfolio=book, **several
@@ -123,16 +135,34 @@ ADD_ONS = {
         equities(16, -0.32 * 60),
     ),
     "a quanto": ([on("B", sc.Forward, strike=1, currency="USD")], 0.32 * 50),
-    "a composite": ([on("B", sc.European, currency="USD", composite=True, **CALL)], 0.32 * 60 * delta(60 / 90, 2)),
-    "an American put": ([on("A", sc.American, strike=90, option="put", fixings=4)], -32 * delta(1 / 0.9, 2, side=-1)),
+    "a composite": (
+        [on("B", sc.European, currency="USD", composite=True, **CALL)],
+        0.32 * 60 * delta(60 / 90, 2),
+    ),
+    "an American put": (
+        [on("A", sc.American, strike=90, option="put", fixings=4)],
+        -32 * delta(1 / 0.9, 2, side=-1),
+    ),
     "a digital": ([on("A", sc.Digital, **CALL)], 0.32 * digital(1 / 0.9)),
     "a no-touch against a forward": (
-        [on("A", sc.Touch, barrier=80, kind="down-and-out", fixings=4, quantity=100), on("A", sc.Forward, strike=1)],
+        [
+            on("A", sc.Touch, barrier=80, kind="down-and-out", fixings=4, quantity=100),
+            on("A", sc.Forward, strike=1),
+        ],
         32 * (digital(1 / 0.8) + 1),
     ),
-    "a barrier": ([on("A", sc.Barrier, barrier=80, kind="down-and-in", fixings=4, **CALL)], 32 * delta(1 / 0.9, 2)),
-    "a knocked barrier": ([on("A", sc.Barrier, barrier=80, kind="down-and-out", knocked=True, fixings=4, **CALL)], 0),
-    "a seasoned Asian": ([on("A", sc.Asian, fixings=[-0.1, 1, 2], past_fixings=[70], **CALL)], 32 * delta(1, 2)),
+    "a barrier": (
+        [on("A", sc.Barrier, barrier=80, kind="down-and-in", fixings=4, **CALL)],
+        32 * delta(1 / 0.9, 2),
+    ),
+    "a knocked barrier": (
+        [on("A", sc.Barrier, barrier=80, kind="down-and-out", knocked=True, fixings=4, **CALL)],
+        0,
+    ),
+    "a seasoned Asian": (
+        [on("A", sc.Asian, fixings=[-0.1, 1, 2], past_fixings=[70], **CALL)],
+        32 * delta(1, 2),
+    ),
     "a forward start": ([on("A", sc.ForwardStart, option="call", **PAST)], 32 * delta(1.25, 2)),
     "a cliquet": (
         [on("A", sc.Cliquet, fixings=[0.5, 2], local_floor=0, local_cap=0.1, **PAST)],
@@ -140,10 +170,21 @@ ADD_ONS = {
     ),
     "an autocallable": ([on("A", sc.Autocallable, **NOTE, **PAST)], -320 * 1.25 * delta(1.25, 2, side=-1)),
     "a worst-of": (
-        [sc.Autocallable("w", expiry=2, underlying=["A", "B"], basket="worst", **NOTE | PAST | {"past_fixings": [[80, 100]]})],
+        [
+            sc.Autocallable(
+                "w",
+                expiry=2,
+                underlying=["A", "B"],
+                basket="worst",
+                **NOTE | PAST | {"past_fixings": [[80, 100]]},
+            )
+        ],
         -320 * 0.5 * delta(0.5, 2, side=-1),
     ),
-    "an average basket": ([sc.Forward("b", expiry=2, strike=1, underlying=["A", "B"], basket="average")], equities(0.16, 0.16)),
+    "an average basket": (
+        [sc.Forward("b", expiry=2, strike=1, underlying=["A", "B"], basket="average")],
+        equities(0.16, 0.16),
+    ),
     "a target forward": (
         [on("EURUSD", sc.Tarf, strike=1.1, fixings=[0.25, 2], target=1)],
         0.048 * sum(min(t, 1) ** 0.5 * (2 - delta(1.2 / 1.1, t, 0.15)) for t in (0.25, 2)),
@@ -156,7 +197,10 @@ ADD_ONS = {
     "a rate against the base": ([on("USDCHF", sc.Forward, strike=0.9, quantity=100)], 0.04 * 90 / 0.8),
     "a forward that settles abroad": ([on("EURUSD", sc.Forward, strike=1.5, currency="EUR")], 0.04 * 1.2),
     "a currency swap hedged by a forward": (
-        [sc.CrossCurrencySwap("x", foreign="CHF", fx_rate=1.25, **SWAP), on("USDCHF", sc.Forward, strike=0.8, quantity=600)],
+        [
+            sc.CrossCurrencySwap("x", foreign="CHF", fx_rate=1.25, **SWAP),
+            on("USDCHF", sc.Forward, strike=0.8, quantity=600),
+        ],
         0.04 * 400,
     ),
     "a currency swap in neither base": (
@@ -168,7 +212,10 @@ ADD_ONS = {
         0.005 * 700 * duration(0, 4),
     ),
     "a swap as two legs": ([sc.Leg("a", **SWAP), sc.Leg("b", fixed_rate=0.03, **SWAP)], 5 * duration(0, 4)),
-    "a foreign bond": ([sc.Leg("b", fixed_rate=0.03, exchange="final", **SWAP | {"currency": "EUR"})], 6 * duration(0, 4) + 48),
+    "a foreign bond": (
+        [sc.Leg("b", fixed_rate=0.03, exchange="final", **SWAP | {"currency": "EUR"})],
+        6 * duration(0, 4) + 48,
+    ),
 }
 
 
@@ -256,9 +303,7 @@ def test_kva_follows_coupons_and_early_ends_between_its_dates():
     days = np.arange(1, 366, 2) / 365
     trades = [
         sc.Leg("coupons", expiry=1, fixings=days[[19, 99, 182]], fixed_rate=0.1, netting_set="coupons"),
-        sc.Autocallable(
-            "note", expiry=1, netting_set="note", **NOTE | {"fixings": days[[45, 90, 140, 182]]}
-        ),
+        sc.Autocallable("note", expiry=1, netting_set="note", **NOTE | {"fixings": days[[45, 90, 140, 182]]}),
         sc.Forward("long", expiry=days[49], strike=90, netting_set="hedge"),
         sc.Forward("short", expiry=days[125], strike=100, quantity=-1, netting_set="hedge"),
     ]
