@@ -26,3 +26,10 @@ class ExposureWithCapital(Exposure):
     total_capital: np.ndarray = _output("time", False, "capital for default and CVA risk of the book")
     kva: np.ndarray = _output("netting_set", True, "capital valuation adjustment of the netting set alone")
     total_kva: float = _output("", True, "KVA of the book")
+
+    def __repr__(self) -> str:
+        line = f"  On day 0: EAD {self.ead[:, 0].sum():.6g}, BA-CVA {self.total_ba_cva[0]:.6g}"
+        kva = f". KVA {self.total_kva:.6g} +- {self.errors['total_kva']:.2g}" * bool(
+            np.isfinite(self.total_kva)
+        )
+        return f"{super().__repr__()}\n{line}{kva}"
