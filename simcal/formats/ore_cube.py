@@ -211,14 +211,11 @@ def write_engine_cube(cube: Cube, folder: PathLike) -> None:
     """
     for id in filter(re.compile("[,;\t\r\n]").search, cube.trades):
         raise InputError(f"ORE cannot read the id {id!r}, which has a separator in it")
-    ids, dates, paths = cube.values.shape
+    _, dates, paths = cube.values.shape
 
     days = ",".join(f"{count}D" for count in (cube.dates[1:] - cube.dates[0]).astype(int))
     settings = {"Grid": days, "Calendar": "NullCalendar", "Sequence": "Sobol", "Seed": 1, "Samples": paths}
     grid = "".join(f"<{tag}>{value}</{tag}>" for tag, value in settings.items())
-
-    def heading(*lines: Any, **tags: Any) -> str:
-        return "".join(f"# {line}\n" for line in (*(f"{t:<11}: {v}" for t, v in tags.items()), *lines))
 
     with whole_files() as draft_of:
 
@@ -227,14 +224,8 @@ def write_engine_cube(cube: Cube, folder: PathLike) -> None:
 
         with opened("grid.xml") as file:
             file.write(f"<Simulation><Parameters>{grid}</Parameters></Simulation>\n")
-        with opened("cube.csv") as file:
-            sizes = {"numIds": ids, "numDates": dates - 1, "samples": paths, "depth": 1}
-            file.write(heading(*cube.dates[1:], asof=cube.dates[0], **sizes, usesDblPrc="true", dates=""))
-            file.write(heading(*sorted(cube.trades), ids="") + engine_cube.titles(cube.trades))
-            for i, (_, index, sample, values) in enumerate(cube._records()):
-                rows = zip(index.tolist(), np.maximum(sample - 1, 0).tolist(), values.tolist(), strict=True)
-                file.writelines(f"{i},{date},{each},0,{value!r}\n" for date, each, value in rows)
+        engine_cube.write(draft_of(user_path(folder) / "cube.csv"), cube)
         with opened("scenariodata.csv") as file:
-            file.write(heading(f"{_NUMERAIRE},", dimDates=dates - 1, dimSamples=paths, keys=1))
+            file.write(engine_cube.heading(f"{_NUMERAIRE},", dimDates=dates - 1, dimSamples=paths, keys=1))
             file.write(2 * "#date,sample,key,value\n")  # ORE skips two lines of titles
             file.writelines(f"{date},{each},0,1\n" for date in range(1, dates) for each in range(paths))

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import io
+import itertools
 import json
 import re
-from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
 from simcal.errors import InputError
+from simcal.files import PathLike, whole_file
 from simcal.simulation.sizes import check_memory
+
+if TYPE_CHECKING:
+    from simcal.formats.ore_cube import Cube
 
 _TITLES = "#id,date,sample,depth,value"
 # ORE passes over the line of titles, so simcal's own cubes keep their netting sets at the end of it.
@@ -24,9 +29,35 @@ def is_engine_cube(data: bytes) -> bool:
     return data.startswith(b"# asof")
 
 
-def titles(netting_sets: Mapping[str, str | None]) -> str:
-    """Return the line that ends the heading."""
-    return f"{_TITLES}{_SETS}{json.dumps([netting_sets[id] for id in sorted(netting_sets)])}\n"
+def heading(*lines: object, **tags: object) -> str:
+    """Return lines of a heading. ORE reads each tag's value from a fixed column."""
+    return "".join(f"# {line}\n" for line in (*(f"{t:<11}: {v}" for t, v in tags.items()), *lines))
+
+
+def write(path: PathLike, cube: Cube, grid: str | None = None) -> None:
+    """Write a cube. With `grid`, the XML of ORE's dates and lag, it has its close-out values too."""
+    ids, (_, dates, paths) = sorted(cube.trades), cube.values.shape
+    depths = [cube.values, cube.close_outs] if grid and cube.close_outs is not None else [cube.values]
+    sizes = {"numIds": len(ids), "numDates": dates - 1, "samples": paths, "depth": len(depths)}
+    places = {id: place for place, id in enumerate(cube.trades)}
+    with whole_file(path) as draft, open(draft, "w", encoding="utf-8", newline="\n") as file:
+        file.write(heading(*cube.dates[1:], asof=cube.dates[0], **sizes, usesDblPrc="true", dates=""))
+        file.write(
+            heading(*ids, ids="")
+            + (heading(scenGenDta=grid, storeFlows="false", storeCrSt=0) if grid else "")
+        )
+        file.write(f"{_TITLES}{_SETS}{json.dumps([cube.trades[id] for id in ids])}\n")
+        for i, id in enumerate(ids):
+            file.write(f"{i},0,0,0,{cube.values[places[id], 0, 0].item()!r}\n")
+            for (depth, values), date in itertools.product(enumerate(depths), range(1, dates)):
+                row = enumerate(values[places[id], date].tolist())
+                file.writelines(f"{i},{date},{sample},{depth},{value!r}\n" for sample, value in row)
+
+
+def grid_of(path: PathLike) -> str:
+    """Return the XML of the dates and the close-out lag, from a cube that ORE saved as text."""
+    with open(path, encoding="utf-8") as file:
+        return next(line.partition(":")[2].strip() for line in file if line.startswith("# scenGenDta"))
 
 
 def parse(data: bytes, source: str) -> CubeFields:

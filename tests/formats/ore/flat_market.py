@@ -108,6 +108,16 @@ def ore_files(portfolio, equities, samples):
         if c != "USD":
             quotes[f"FX/RATE/{c}/USD"] = IN_DOLLARS[c]
             todays.append(("FxSpots", xml(f'FxSpot pair="{c}USD"', f"FX/{c}/USD")))
+    hazard, recovery = "HAZARD_RATE/RATE/X/SR/USD/30Y", "RECOVERY_RATE/RATE/X/SR/USD"
+    quotes |= {hazard: 0.02, recovery: 0.4}
+    credit = {
+        "Type": "HazardRate",
+        "RecoveryRate": recovery,
+        "Quotes": xml("Quote", hazard),
+        "Conventions": "cds",
+    }
+    use = {"DefaultCurves": 'DefaultCurve name="X"'}
+    curve("DefaultCurves", "DefaultCurve", "Default/USD/X", use, Currency="USD", DiscountCurve="", **credit)
     # Today's forward, since simcal takes that for a period that is under way.
     days = PAST[~PAST.strftime("%m-%d").isin(["12-25", "12-26", "01-01", "05-01", "03-29", "04-01"])]
     fixings["EUR-EURIBOR-3M"] = pd.Series(np.expm1(RATES["EUR"] * 91 / 365) * 360 / 91, days)
@@ -165,6 +175,8 @@ def ore_files(portfolio, equities, samples):
         "Compounding": "Continuous",
         "TenorCalendar": "NullCalendar",
     }
+    cds = {"SettlementDays": 0, "Calendar": "TARGET", "Frequency": "Quarterly", "PaymentConvention": "F"}
+    cds |= {"Rule": "CDS", "DayCounter": "A365", "SettlesAccrual": "true", "PaysAtDefaultTime": "true"}
     fx = {"SpotDays": 0, "PointsFactor": 1, "AdvanceCalendar": "NullCalendar"}
     files = {
         "marketDataFile": "".join(f"{TODAY} {key} {value}\n" for key, value in quotes.items()),
@@ -174,6 +186,7 @@ def ore_files(portfolio, equities, samples):
         "conventionsFile": xml(
             "Conventions",
             xml("Zero", Id="zero", **zero),
+            xml("CDS", Id="cds", **cds),
             *(xml("FX", Id=f"{a}-{b}-FX", SourceCurrency=a, TargetCurrency=b, **fx) for a, b in pairs),
         ),
         "curveConfigFile": xml("CurveConfiguration", *grouped(curves)),
