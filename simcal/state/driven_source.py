@@ -287,7 +287,7 @@ class DrivenPaths:
         source, times = self._source, self._source.scenario.times
         place = int(times.searchsorted(date.time - SAME_TIME))
         scores = source.law.scores(self._moves.to(date), place)
-        self._check.add(scores)
+        self._check.add(date.time, scores, self._moves.density)
         keys, root = source.scenario.economy.keys, math.sqrt(date.time - self._gaps.time)
         motions = np.zeros((len(keys), len(self._skeletons) * LANES))
         for key, weights in zip(keys, source.unmixing.T, strict=True):  # a matrix product's bits would vary

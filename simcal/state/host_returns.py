@@ -34,6 +34,7 @@ _SAME_RATE_VOL = 0.05  # relative; pieces that agree so well make one constant v
 # A sample is refused if it misses its law by so many standard errors, and by a margin besides.
 _ERRORS = 6
 _VOL_MARGIN, _KURTOSIS_MARGIN, _CORRELATION_MARGIN = 0.03, 0.3, 0.1
+_SHARPE_MARGIN = 0.01  # a driver's drift a year: 0.2% of the spot at a vol of 20%
 _DRIFT_MARGIN = 0.25  # a year: more than any real-world drift
 
 
@@ -191,9 +192,14 @@ class NormalityCheck:
     def __init__(self, names: Sequence[str], correlation: np.ndarray) -> None:
         self._names, self._correlation, self._count = names, correlation, 0
         self._products, self._fourths = np.zeros_like(correlation), np.zeros(len(names))
+        self._motions, self._time = np.zeros((len(names), 1)), 0.0
 
-    def add(self, scores: Moves) -> None:
+    def add(self, time: float, scores: Moves, density: np.ndarray) -> None:
+        """Take the scores of the moves to `time`. `density` is that of `HostMoves` there."""
+        if not self._names:
+            return
         normals = np.array([scores[name] for name in self._names])
+        self._motions, self._time = self._motions + math.sqrt(time - self._time) * normals, time
         self._products += normals @ normals.T
         self._fourths += np.square(np.square(normals)).sum(axis=1)
         self._count += normals.shape[1]
@@ -212,12 +218,24 @@ class NormalityCheck:
                     f"the host's returns of {name} have the kurtosis {fourth / size**4:.3g}, so they are not "
                     "normal and cannot drive a `model`: give lognormal spots, or the host's own `implied_vol`"
                 )
+        self._check_means(np.exp(density) * self._motions)
         found = self._products / self._count / np.outer(sizes, sizes)
         for i, j in np.argwhere(abs(found - self._correlation) > _CORRELATION_MARGIN + noise)[:1]:
             raise InputError(
                 f"the host's returns of {self._names[i]} and {self._names[j]} have the correlation "
                 f"{found[i, j]:.2f}, and not {self._correlation[i, j]:.2f}: give the host's own `correlation`"
             )
+
+    def _check_means(self, motions: np.ndarray) -> None:
+        """A driver that drifts would make every value drift."""
+        paths = motions.shape[1]
+        for name, each in zip(self._names, motions, strict=True) if paths >= FEWEST_PATHS else ():
+            if abs(each.mean()) > _ERRORS * each.std() / math.sqrt(paths) + _SHARPE_MARGIN * self._time:
+                side = "above" if each.mean() > 0 else "below"
+                raise InputError(
+                    f"by time {self._time:g}, the host's spots of {name} lie {side} "
+                    "its market's forwards: give the market the host's spot, rate, `dividend` and any `drift`"
+                )
 
 
 def measured_rate_model(dates: Iterable[HostDate], name: str | None) -> HullWhite | None:

@@ -171,6 +171,7 @@ def heavy_tailed():
         (lognormal(500), {"host_vol": 0.2}, r"1.5.? times as wide"),
         (lognormal(500), {"host_vol": 20}, "0.2 is 20%"),
         (lognormal(500), {"market": sc.Market(50, 0.03)}, "give the market the host's day-0 spot"),
+        (lognormal(4000), {"host_vol": 0.3, "market": sc.Market(100, 0.03, 0.08)}, "lie above its market's"),
         (lognormal(8), {}, "too few"),
         (lognormal(64, vol=0), {}, "not random"),
         (heavy_tailed(), {}, "kurtosis"),
