@@ -12,7 +12,7 @@ Pair = tuple[float, float] | None
 
 
 def exposure(
-    cube: Annotated[Path, typer.Argument(help="ORE's rawcube or netcube file.")],
+    cube: Annotated[Path, typer.Argument(help="ORE's rawcube, netcube or own cube.")],
     out: Annotated[Path, Option(metavar="DIR", help="The folder for the reports.")],
     quantile: Annotated[float, Option(help="Of PFE.")] = 0.95,
     rate: Annotated[float | None, Option(help="The discount rate, for FVA and the Basel figures.")] = None,
@@ -21,6 +21,7 @@ def exposure(
     funding: Annotated[Pair, Option(metavar="BORROWING LENDING", help="Spreads, for FVA.")] = None,
     threshold: Annotated[float | None, Option(help="Of a two-way margin agreement, for a rawcube.")] = None,
     scenario_data: Annotated[Path | None, Option(help="ORE's scenario data, for --threshold.")] = None,
+    portfolio: Annotated[Path | None, Option(help="ORE's portfolio XML, for its cube.csv.gz.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace reports that are there.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -46,6 +47,7 @@ def exposure(
             funding=spreads,
             collateral=None if threshold is None else Collateral(threshold=threshold),
             scenario_data=scenario_data,
+            portfolio=portfolio,
             overwrite=overwrite,
         )
     if as_json:

@@ -9,7 +9,20 @@ from typing import Any
 
 import typer
 
-from simcal.cli import backtest, calibrate, check, compare, crif, exposure, init, report, run, studies, train
+from simcal.cli import (
+    backtest,
+    calibrate,
+    check,
+    compare,
+    crif,
+    exposure,
+    init,
+    ore,
+    report,
+    run,
+    studies,
+    train,
+)
 from simcal.cli.escapes import VisibleOutput, visible
 
 app = typer.Typer(
@@ -34,6 +47,7 @@ for command in (
     calibrate.calibrate,
     crif.crif,
     exposure.exposure,
+    ore.ore,
     report.report,
     train.train,
 ):

@@ -93,8 +93,8 @@ class Cube:
     def _sets(self) -> Mapping[str, str | None]:
         if None in self.trades.values():
             raise InputError(
-                "ORE's own cube does not say which trades net: use the run's rawcube file or, in Python, "
-                "give ORE's portfolio XML as `portfolio`"
+                "ORE's own cube does not say which trades net: use the run's rawcube file, or "
+                "give ORE's portfolio XML as `portfolio` (--portfolio on the command line)"
             )
         return self.trades
 

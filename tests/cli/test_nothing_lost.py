@@ -10,11 +10,13 @@ import shutil
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from small_scenario import SCENARIO
 
 import simcal as sc
 from simcal.cli.main import main
+from simcal.cli.ore import Results
 
 pytestmark = pytest.mark.slow
 NO_BOOK = SCENARIO.partition("calibrator")[0].replace("paths = 40", 'paths = 16\nkeep = ["forward"]')
@@ -64,6 +66,12 @@ def fail_one_write(patch, count):
     patch.setattr(os, "replace", failing_replace)
 
 
+def results_without_ore(project, *_):
+    """Each attempt would run ORE four times, and none of those runs writes to the output folder."""
+    table = pd.DataFrame({"Trade": [project.name]})
+    return Results({"xva.csv": project, "ore_alone/xva.csv": project}, table, table, {})
+
+
 def outputs():
     return {file: file.read_bytes() for file in Path("out").rglob("*") if file.is_file()}
 
@@ -77,11 +85,13 @@ def outputs():
         ("risk a.toml --factors spot --out out/a", "risk b.toml --factors spot --out out/a --overwrite"),
         ("crif a.toml --out out/a.csv", "crif b.toml --out out/a.csv --overwrite"),
         ("exposure a.csv --out out", "exposure b.csv --out out --overwrite"),
+        ("ore a.csv --out out", "ore b.csv --out out --overwrite"),
     ],
     ids=lambda command: command.partition(" ")[0],
 )
 def test_after_each_failed_write_the_earlier_output_is_whole(simcal, monkeypatch, earlier, command):
     monkeypatch.setattr("simcal.report.html._Section.draw", lambda *_, **__: None)
+    monkeypatch.setattr("simcal.cli.ore._results", results_without_ore)
     Path("simm.xml").write_text(SIMM_FILE)
     for name, quantity in (("a", 1), ("b", 2)):
         book = FORWARD.replace("strike = 100", f"strike = 100, quantity = {quantity}")

@@ -97,7 +97,7 @@ class Booking:
                 if {market.foreign, market.currency} == {foreign, domestic}:
                     return Underlying(name, market.currency, market.foreign, market.foreign != foreign)
             raise InputError(f"the market has no FX rate between {foreign} and {domestic}")
-        first, second = sorted([foreign, domestic], key=_place_in_pair)
+        first, second = usual_pair(foreign, domestic)
         if self._market and {self._market.foreign, self._market.currency} == {first, second}:
             first, second = str(self._market.foreign), str(self._market.currency)
         return Underlying(first + second, second, first, first != foreign)
@@ -169,6 +169,11 @@ class Booking:
         for count, (amount, currency, day) in enumerate(self._premiums, 1):
             payment = {"fixings": 1, "fixed_rate": 0.0, "exchange": "final"}
             self.add(Leg, f"premium {count}", expiry=day, quantity=-amount, currency=currency, **payment)
+
+
+def usual_pair(*codes: str) -> list[str]:
+    """Return two currencies in the order in which the market quotes them."""
+    return sorted(codes, key=_place_in_pair)
 
 
 def _place_in_pair(code: str) -> tuple[bool, int, str]:

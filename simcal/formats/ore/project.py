@@ -2,29 +2,35 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
+import functools
 import importlib.util
 import json
 import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Collection, Mapping
+import tempfile
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from simcal.errors import InputError
-from simcal.files import PathLike, user_path, whole_files, write_whole
+from simcal.files import PathLike, user_path, write_whole
+from simcal.formats.fixings import read_fixings
 from simcal.formats.ore import engine_cube
 from simcal.formats.ore.nodes import Node
 from simcal.formats.ore.portfolio import netting_sets_of_trades
 from simcal.formats.ore.scenarios import read_ore_scenarios, write_ore_scenarios
 from simcal.formats.ore_cube import Cube, read_cube
+from simcal.market.calendars import period
 from simcal.market.curves import Curve, Market
 from simcal.market.dates import DAYS_PER_YEAR
 from simcal.market.quotes import Quotes
@@ -35,9 +41,27 @@ Settings = Mapping[str, str | Path | None]
 _CUBE, _SCENARIO_DATA, _DUMP = "cube.csv", "scenariodata.csv", "scenariodump.csv"
 # Weekly for a quarter, monthly to five years, and then quarterly to fifty.
 _CURVE_DAYS = [*range(7, 91, 7), *range(91, 1826, 30), *range(1826, 18251, 91)]
-_EXPIRY_DAYS = [30, 61, 91, 182, 273, 365, 547, 730, 1095, 1461, 1826, 2556, 3652]
+_EXPIRY_DAYS = [30, 61, 91, 182, 273, 365, 547, 730, 1095, 1461, 1826, 2556, 3650, 4383, 5479, 7305, 10957]
 _Z = [-2.5, -2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2]
+_OF_DAY_0 = ("npv", "cashflow", "curves")  # the analytics that run with ORE alone, if they are active
 _ERRORS_AND_WORSE = "7"  # as ORE's log mask. Its examples log everything, which is slow
+
+
+class OreError(InputError):
+    """ORE failed, and the message names its log."""
+
+
+@contextlib.contextmanager
+def work_folder() -> Iterator[Path]:
+    """Give a temporary folder for a `Project`. It is kept only if ORE fails, for the sake of its log."""
+    with contextlib.ExitStack() as removal:
+        folder = Path(tempfile.mkdtemp(prefix="simcal-ore-"))
+        removal.callback(shutil.rmtree, folder, ignore_errors=True)
+        try:
+            yield folder
+        except OreError:
+            removal.pop_all()
+            raise
 
 
 class OreRun(NamedTuple):
@@ -67,6 +91,10 @@ class Project:
         self._root, self._work = Node.of_file(ore_xml, "ORE"), user_path(work).resolve()
         self._home = user_path(home).resolve()
         self._inputs = self._home / self._root.text(_parameter("Setup", "inputPath"))
+        for kind in (kind for kind in ("simulation", "xva") if not self._root.has(_analytic(kind))):
+            raise InputError(
+                f"{ore_xml} has no `{kind}` analytic: give a project that simulates and finds XVA"
+            )
         self.date = self._root.date(_parameter("Setup", "asofDate"))
         self.currency = self._root.text(_parameter(_analytic("simulation"), "baseCurrency"))
         self.simulation_file = self._inputs / self._root.text(
@@ -76,25 +104,55 @@ class Project:
             raise InputError(
                 f"{self.simulation_file} is missing: run this from the folder that ORE is run from"
             )
-        # ORE takes a list of portfolio files.
+        self._grid = Node.of_file(self.simulation_file, "Simulation").child("Parameters")
+        self._check_supported()
         self._portfolio = Element("Portfolio")
-        for name in re.split("[,;]", self._root.text(_parameter("Setup", "portfolioFile"))):
-            self._portfolio.extend(
-                Node.of_file(self._inputs / name.strip(), "Portfolio").element.findall("Trade")
-            )
+        for file in self._files("portfolioFile"):
+            self._portfolio.extend(Node.of_file(file, "Portfolio").element.findall("Trade"))
         self.portfolio_file = write_whole(self._work / "portfolio.xml", tostring(self._portfolio))
         self.netting_sets = netting_sets_of_trades(self.portfolio_file)
         """By the id of each trade."""
 
+    def _files(self, parameter: str) -> list[Path]:
+        """Return the input files that a parameter lists."""
+        listed = self._root.text(_parameter("Setup", parameter))
+        return [self._inputs / name.strip() for name in re.split("[,;]", listed)]
+
+    def _check_supported(self) -> None:
+        """Refuse the settings under which ORE's cube holds more than each path's values on its dates."""
+        for analytic, name in (("simulation", "amc"), ("xva", "dim"), ("xva", "mva")):
+            if self._root.flag(_parameter(_analytic(analytic), name)):
+                raise InputError(f"simcal's values cannot join ORE's `{name}`: set that parameter to N")
+        if self._root.text(_parameter(_analytic("xva"), "mporCashFlowMode"), "BothPay") not in (
+            "BothPay",
+            "Unspecified",
+        ):
+            raise InputError("simcal gives ORE no cash flows: set mporCashFlowMode to BothPay")
+        if self._grid.has("CloseOutLag") and self._grid.text("MporMode", "StickyDate") != "ActualDate":
+            raise InputError(
+                "simcal values a close-out on its own date: set MporMode to ActualDate in "
+                f"{self.simulation_file}"
+            )
+
+    def fixings(self) -> pd.DataFrame:
+        """Read the project's past fixings, under ORE's names."""
+        return functools.reduce(pd.DataFrame.combine_first, map(read_fixings, self._files("fixingDataFile")))
+
+    def close_outs(self, dates: np.ndarray) -> np.ndarray:
+        """Return the grid's `dates` one close-out lag later. ORE then moves each on to a business day."""
+        lag = period("CloseOutLag", self._grid.text("CloseOutLag")) if self._grid.has("CloseOutLag") else None
+        return np.array([day + lag for day in dates.tolist()], "datetime64[D]") if lag else dates
+
     def simulate(self) -> OreRun:
         """Run the project's simulation and XVA on ORE alone, and return its cube and its scenarios."""
-        folder = self._run("ore_alone", {"simulation": _simulation(scenariodump=_DUMP), "xva": {}})
+        others: dict[str, Settings] = {
+            kind: {} for kind in _OF_DAY_0 if self._root.flag(_parameter(_analytic(kind), "active"))
+        }
+        folder = self._run("ore_alone", {"simulation": _simulation(scenariodump=_DUMP), "xva": {}, **others})
         cube = self._cube_in(folder)
         return OreRun(folder, cube, read_ore_scenarios(folder / _DUMP, self.simulation_file, self.date))
 
-    def todays_market(
-        self, equities: Collection[str], pairs: Collection[str], with_vols: Collection[str]
-    ) -> TodaysMarket:
+    def todays_market(self, equities: Collection[str], pairs: Collection[str]) -> TodaysMarket:
         """Ask ORE's market for these equities, and for FX rates such as EURUSD in either direction.
 
         Each `rate` is its currency's discount curve. An equity's `dividend` is what gives ORE's forwards,
@@ -102,7 +160,6 @@ class Project:
         """
         request = {
             "underlyings": dict.fromkeys(equities) | {name: [name[:3], name[3:]] for name in pairs},
-            "with_vols": list(with_vols),
             "configuration": self._root.text(_parameter("Markets", "simulation"), "default"),
             "days": _CURVE_DAYS,
             "expiry_days": _EXPIRY_DAYS,
@@ -140,8 +197,8 @@ class Project:
         folder = self._run("revalued", {"simulation": _simulation(scenarioFile=path)}, ids)
         return OreRun(folder, self._cube_in(folder), scenarios)
 
-    def report(self, cube: Cube, run: OreRun, out: PathLike) -> None:
-        """Have ORE's XVA analytic write its usual reports on `cube` into the folder `out`.
+    def report(self, cube: Cube, run: OreRun) -> Path:
+        """Have ORE's XVA analytic write its usual reports on `cube`, and return their folder.
 
         `run` is the one on the same scenarios. It gives the numeraire, and the rates that collateral earns.
         """
@@ -154,9 +211,7 @@ class Project:
         folder = self._run("reports", {"xva": xva}, cube.trades)
         if not (folder / "xva.csv").exists():
             raise _failure(folder, "wrote no xva.csv")
-        with whole_files() as draft_of:
-            for report in folder.glob("*.csv"):
-                shutil.copyfile(report, draft_of(user_path(out) / report.name))
+        return folder
 
     def _cube_in(self, folder: Path) -> Cube:
         """Read a run's cube, which lacks the trades that have matured."""
@@ -197,6 +252,31 @@ class Project:
         return folder
 
 
+def reports_in(folder: Path) -> list[Path]:
+    """Return a run's reports, without the files that only pass its paths on."""
+    return sorted(each for each in folder.glob("*.csv") if each.name not in (_CUBE, _SCENARIO_DATA, _DUMP))
+
+
+def _report(path: Path) -> pd.DataFrame:
+    """Read one of ORE's reports. Its ids stay text, even if they look like numbers."""
+    ids = dict.fromkeys(("#TradeId", "NettingSetId", "#NettingSet"), str)
+    return pd.read_csv(path, dtype=ids, keep_default_na=False, na_values="#N/A")
+
+
+def cva_by(what: Literal["trade", "netting set"], folder: Path) -> pd.Series:
+    """Return the CVA of each netting set in a run's folder, or that of each trade on its own."""
+    table, by_trade = _report(folder / "xva.csv"), what == "trade"
+    return table[(table["#TradeId"] != "") == by_trade].set_index("#TradeId" if by_trade else "NettingSetId")[
+        "CVA"
+    ]
+
+
+def peak_pfes(folder: Path) -> pd.Series:
+    """Return each netting set's highest PFE after day 0, if the project asks for exposure profiles."""
+    profiles = map(_report, sorted(folder.glob("exposure_nettingset_*.csv")))
+    return pd.Series({each["#NettingSet"][0]: each["PFE"][1:].max() for each in profiles}, dtype=float)
+
+
 def _analytic(kind: str) -> str:
     return f"Analytics/Analytic[@type='{kind}']"
 
@@ -210,6 +290,7 @@ def _simulation(**settings: str | Path) -> Settings:
         "cubeFile": _CUBE,
         "aggregationScenarioDataFileName": _SCENARIO_DATA,
         "scenariodump": None,
+        "storeFlows": None,
     } | settings
 
 
@@ -229,6 +310,6 @@ def _errors(folder: Path) -> list[str]:
     ]
 
 
-def _failure(folder: Path, what: str) -> InputError:
+def _failure(folder: Path, what: str) -> OreError:
     last = "".join(f"\n  {line.split(' : ', 1)[-1][:400]}" for line in _errors(folder)[-3:])
-    return InputError(f"ORE {what}. Its log is {folder / 'log.txt'}{last}")
+    return OreError(f"ORE {what}. Its log is {folder / 'log.txt'}{last}")

@@ -7,6 +7,7 @@ A request asks for day 0's market, as ORE built it for its `npv` analytic. It im
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 import sys
@@ -39,7 +40,7 @@ def _on_days(curve: Any, market: Any, days: list[int]) -> list[float]:
 
 
 def _underlying(market: Any, name: str, pair: list[str] | None, wanted: dict[str, Any]) -> dict[str, Any]:
-    """Return the spot, the forwards and, if they are asked for, the smiles of an equity or an FX rate."""
+    """Return the spot, the forwards and, if there are any, the smiles of an equity or an FX rate."""
     use, days = wanted["configuration"], wanted["days"]
     if pair:
         foreign, currency = pair
@@ -54,9 +55,10 @@ def _underlying(market: Any, name: str, pair: list[str] | None, wanted: dict[str
         factors = zip(_on_days(yielding, market, days), _on_days(growing, market, days), strict=True)
         return [spot * kept / discount for kept, discount in factors]
 
-    quotes = []
-    if name in wanted["with_vols"]:
+    quotes, surface = [], None
+    with contextlib.suppress(RuntimeError):  # the market has no vols of it
         surface = market.fxVol("".join(pair), use) if pair else market.equityVol(name, use)
+    if surface is not None:
         for count, forward in zip(wanted["expiry_days"], forwards(wanted["expiry_days"]), strict=True):
             day, years = market.asofDate() + count, count / 365
             # Total variances carry over to simcal's day count, and vols do not.

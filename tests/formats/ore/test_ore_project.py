@@ -30,7 +30,7 @@ def opened(folder, changes=lambda files: {}):
 
 
 def test_todays_market_is_the_one_that_ore_built(tmp_path):
-    found = opened(tmp_path).todays_market(["A"], ["USDEUR"], ["A", "USDEUR"])
+    found = opened(tmp_path).todays_market(["A"], ["USDEUR"])
     given = flat_market.markets({"A": ("EUR", 100.0)}, ["USDEUR"])
     for name, vol in (("A", flat_market.EQUITY_VOL), ("USDEUR", flat_market.FX_VOL)):
         np.testing.assert_allclose(found.markets[name].forward([0, 1, 9]), given[name].forward([0, 1, 9]))
@@ -47,10 +47,8 @@ def test_ore_reports_on_a_cube_that_is_merged_from_two_runs(tmp_path):
         name: 2 * np.stack([getattr(alone.cube, name)[0], getattr(part.cube, name)[0]])
         for name in ("values", "close_outs")
     }
-    ours.report(dataclasses.replace(alone.cube, **merged), part, tmp_path / "out")
-    once, twice = (
-        pd.read_csv(each / "exposure_nettingset_N.csv") for each in (alone.folder, tmp_path / "out")
-    )
+    reports = ours.report(dataclasses.replace(alone.cube, **merged), part)
+    once, twice = (pd.read_csv(each / "exposure_nettingset_N.csv") for each in (alone.folder, reports))
     assert once.EPE[1] > 1000
     np.testing.assert_allclose(twice[["EPE", "ENE", "PFE"]], 2 * once[["EPE", "ENE", "PFE"]], atol=0.1)
 

@@ -1,0 +1,29 @@
+<!-- The conventions of the quotes. -->
+<Conventions>
+  <Zero>
+    <Id>zero</Id>
+    <TenorBased>true</TenorBased>
+    <DayCounter>A365</DayCounter>
+    <Compounding>Continuous</Compounding>
+    <TenorCalendar>NullCalendar</TenorCalendar>
+  </Zero>
+  <CDS>
+    <Id>cds</Id>
+    <SettlementDays>0</SettlementDays>
+    <Calendar>TARGET</Calendar>
+    <Frequency>Quarterly</Frequency>
+    <PaymentConvention>F</PaymentConvention>
+    <Rule>CDS</Rule>
+    <DayCounter>A365</DayCounter>
+    <SettlesAccrual>true</SettlesAccrual>
+    <PaysAtDefaultTime>true</PaysAtDefaultTime>
+  </CDS>
+  <FX>
+    <Id>EUR-USD-FX</Id>
+    <SourceCurrency>EUR</SourceCurrency>
+    <TargetCurrency>USD</TargetCurrency>
+    <SpotDays>0</SpotDays>
+    <PointsFactor>1</PointsFactor>
+    <AdvanceCalendar>NullCalendar</AdvanceCalendar>
+  </FX>
+</Conventions>

@@ -1,0 +1,29 @@
+<!-- The fund posts margin, and the corporate does not. -->
+<NettingSetDefinitions>
+  <NettingSet>
+    <NettingSetId>FUND</NettingSetId>
+    <ActiveCSAFlag>true</ActiveCSAFlag>
+    <CSADetails>
+      <ThresholdPay>0</ThresholdPay>
+      <ThresholdReceive>0</ThresholdReceive>
+      <MinimumTransferAmountPay>0</MinimumTransferAmountPay>
+      <MinimumTransferAmountReceive>0</MinimumTransferAmountReceive>
+      <CollateralCompoundingSpreadPay>0</CollateralCompoundingSpreadPay>
+      <CollateralCompoundingSpreadReceive>0</CollateralCompoundingSpreadReceive>
+      <Bilateral>Bilateral</Bilateral>
+      <CSACurrency>EUR</CSACurrency>
+      <Index>EUR-ESTER</Index>
+      <MarginPeriodOfRisk>2W</MarginPeriodOfRisk>
+      <IndependentAmount>
+        <IndependentAmountHeld>0</IndependentAmountHeld>
+        <IndependentAmountType>FIXED</IndependentAmountType>
+      </IndependentAmount>
+      <MarginingFrequency>
+        <CallFrequency>1D</CallFrequency>
+        <PostFrequency>1D</PostFrequency>
+      </MarginingFrequency>
+      <EligibleCollaterals><Currencies><Currency>EUR</Currency></Currencies></EligibleCollaterals>
+    </CSADetails>
+  </NettingSet>
+  <NettingSet><NettingSetId>CORPORATE</NettingSetId><ActiveCSAFlag>false</ActiveCSAFlag></NettingSet>
+</NettingSetDefinitions>

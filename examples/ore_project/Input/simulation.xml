@@ -1,0 +1,109 @@
+<!-- Two years of monthly dates with close-outs. Spots are lognormal, near their ATM vols. -->
+<Simulation>
+  <Parameters>
+    <Grid>24,1M</Grid>
+    <Calendar>TARGET</Calendar>
+    <Sequence>SobolBrownianBridge</Sequence>
+    <Seed>42</Seed>
+    <Samples>1000</Samples>
+    <CloseOutLag>2W</CloseOutLag>
+    <MporMode>ActualDate</MporMode>
+  </Parameters>
+  <CrossAssetModel>
+    <DomesticCcy>EUR</DomesticCcy>
+    <Currencies><Currency>EUR</Currency><Currency>USD</Currency></Currencies>
+    <Equities><Equity>INDEX</Equity><Equity>ACME</Equity></Equities>
+    <BootstrapTolerance>0.0001</BootstrapTolerance>
+    <InterestRateModels>
+      <LGM ccy="default">
+        <CalibrationType>None</CalibrationType>
+        <Volatility>
+          <Calibrate>N</Calibrate>
+          <ParamType>Constant</ParamType>
+          <TimeGrid/>
+          <InitialValue>0.008</InitialValue>
+          <VolatilityType>HullWhite</VolatilityType>
+        </Volatility>
+        <Reversion>
+          <Calibrate>N</Calibrate>
+          <ParamType>Constant</ParamType>
+          <TimeGrid/>
+          <InitialValue>0.03</InitialValue>
+          <ReversionType>HullWhite</ReversionType>
+        </Reversion>
+        <ParameterTransformation><ShiftHorizon>0</ShiftHorizon><Scaling>1</Scaling></ParameterTransformation>
+      </LGM>
+    </InterestRateModels>
+    <ForeignExchangeModels>
+      <CrossCcyLGM foreignCcy="USD">
+        <DomesticCcy>EUR</DomesticCcy>
+        <CalibrationType>None</CalibrationType>
+        <CalibrationOptions><Expiries/><Strikes/></CalibrationOptions>
+        <Sigma>
+          <Calibrate>N</Calibrate>
+          <ParamType>Constant</ParamType>
+          <TimeGrid/>
+          <InitialValue>0.09</InitialValue>
+        </Sigma>
+      </CrossCcyLGM>
+    </ForeignExchangeModels>
+    <EquityModels>
+      <CrossAssetLGM name="INDEX">
+        <Currency>EUR</Currency>
+        <CalibrationType>None</CalibrationType>
+        <CalibrationOptions><Expiries/><Strikes/></CalibrationOptions>
+        <Sigma>
+          <Calibrate>N</Calibrate>
+          <ParamType>Constant</ParamType>
+          <TimeGrid/>
+          <InitialValue>0.165</InitialValue>
+        </Sigma>
+      </CrossAssetLGM>
+      <CrossAssetLGM name="ACME">
+        <Currency>USD</Currency>
+        <CalibrationType>None</CalibrationType>
+        <CalibrationOptions><Expiries/><Strikes/></CalibrationOptions>
+        <Sigma>
+          <Calibrate>N</Calibrate>
+          <ParamType>Constant</ParamType>
+          <TimeGrid/>
+          <InitialValue>0.27</InitialValue>
+        </Sigma>
+      </CrossAssetLGM>
+    </EquityModels>
+    <InstantaneousCorrelations>
+      <Correlation factor1="IR:EUR" factor2="IR:USD">0.5</Correlation>
+      <Correlation factor1="IR:EUR" factor2="EQ:INDEX">0.2</Correlation>
+      <Correlation factor1="EQ:INDEX" factor2="EQ:ACME">0.6</Correlation>
+      <Correlation factor1="FX:USDEUR" factor2="EQ:ACME">-0.2</Correlation>
+    </InstantaneousCorrelations>
+  </CrossAssetModel>
+  <Market>
+    <BaseCurrency>EUR</BaseCurrency>
+    <Currencies><Currency>EUR</Currency><Currency>USD</Currency></Currencies>
+    <YieldCurves><Configuration><Tenors>3M,1Y,2Y,5Y</Tenors></Configuration></YieldCurves>
+    <Indices><Index>EUR-ESTER</Index><Index>EUR-EURIBOR-6M</Index><Index>USD-SOFR</Index></Indices>
+    <FxRates><CurrencyPairs><CurrencyPair>USDEUR</CurrencyPair></CurrencyPairs></FxRates>
+    <Equities>
+      <Names><Name>INDEX</Name><Name>ACME</Name></Names>
+      <DividendTenors>1Y,5Y</DividendTenors>
+    </Equities>
+    <FxVolatilities>
+      <Simulate>false</Simulate>
+      <ReactionToTimeDecay>ConstantVariance</ReactionToTimeDecay>
+      <CurrencyPairs><CurrencyPair>USDEUR</CurrencyPair></CurrencyPairs>
+      <Expiries>1Y,2Y</Expiries>
+    </FxVolatilities>
+    <EquityVolatilities>
+      <Simulate>false</Simulate>
+      <ReactionToTimeDecay>ConstantVariance</ReactionToTimeDecay>
+      <Names><Name>INDEX</Name><Name>ACME</Name></Names>
+      <Expiries>1M,3M,6M,1Y,2Y</Expiries>
+    </EquityVolatilities>
+    <AggregationScenarioDataCurrencies>
+      <Currency>EUR</Currency>
+      <Currency>USD</Currency>
+    </AggregationScenarioDataCurrencies>
+    <AggregationScenarioDataIndices><Index>EUR-ESTER</Index></AggregationScenarioDataIndices>
+  </Market>
+</Simulation>

@@ -1,0 +1,126 @@
+"""simcal ore"""
+
+from __future__ import annotations
+
+import shutil
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, NamedTuple
+
+import typer
+from typer import Option
+
+from simcal.cli.options import Json
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from simcal.cli.ore_smiles import Smiled
+    from simcal.formats.ore.project import OreRun
+
+_ROWS_SHOWN = 30
+_ALONE = "ore_alone"
+
+
+class Results(NamedTuple):
+    """What a project's runs give, before any of it is written to the user's folder."""
+
+    reports: dict[str, Path]
+    """ORE's files, by their names in that folder."""
+    trades: pd.DataFrame
+    netting_sets: pd.DataFrame
+    models: dict[str, str]
+
+
+def ore(
+    project: Annotated[Path, typer.Argument(metavar="ORE.xml", help="The project's main file.")],
+    out: Annotated[Path, Option(metavar="DIR", help="The folder for the reports.")],
+    model: Annotated[
+        str, Option(help="The model that moves the smiles, and values under them.")
+    ] = "rough-bergomi",
+    calibrator: Annotated[str, Option(help="What fits that model at each node.")] = "direct",
+    leave: Annotated[list[str] | None, Option(metavar="ID", help="A trade to leave to ORE.")] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace reports that are there.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Run an ORE project with moving smiles, and write ORE's reports. Start it where you would start ORE."""
+    from simcal.cli import terminal
+    from simcal.errors import InputError
+    from simcal.files import user_path, whole_files
+    from simcal.formats.ore.project import work_folder
+    from simcal.formats.table import write_csv
+
+    out = user_path(out)
+    if not overwrite and (earlier := next(out.glob("*.csv"), None)):
+        raise InputError(f"{earlier} exists: give another folder, or --overwrite to replace its reports")
+    with work_folder() as work, terminal.telling_of_compilation():
+        found = _results(project, work, model, calibrator, leave or [])
+        with whole_files() as draft_of:
+            for name, file in found.reports.items():
+                shutil.copyfile(file, draft_of(out / name))
+            write_csv(found.trades, draft_of(out / "valued_by.csv"))
+            write_csv(found.netting_sets, draft_of(out / "comparison.csv"))
+    if as_json:
+        trades, sets = (each.to_dict("records") for each in (found.trades, found.netting_sets))
+        terminal.print_json({"trades": trades, "netting_sets": sets, "models": found.models})
+    else:
+        _print("Who valued each trade", found.trades)
+        _print("Netting sets. As in ORE, every figure is discounted", found.netting_sets)
+    terminal.note(f"\nWrote ORE's reports to {out}, and those of ORE alone to {out / _ALONE}")
+
+
+def _results(ore_xml: Path, work: Path, model: str, calibrator: str, leave: list[str]) -> Results:
+    from simcal.cli import terminal
+    from simcal.cli.ore_smiles import with_smiles
+    from simcal.formats.ore.project import Project, reports_in
+    from simcal.models.catalogue import find_model
+
+    family, project = find_model(model), Project(ore_xml, work)
+    terminal.note("ORE builds its market and its scenarios, and values the project alone")
+    alone = project.simulate()
+    smiled = with_smiles(project, alone, family, calibrator, leave, terminal.note)
+    folder = project.report(smiled.cube, smiled.run)
+    reports = {file.name: file for file in reports_in(folder)}
+    reports |= {f"{_ALONE}/{file.name}": file for file in reports_in(alone.folder)}
+    models = {name: repr(each) for name, each in smiled.models.items()}
+    return Results(reports, _trades(alone, smiled, folder), _netting_sets(alone.folder, folder), models)
+
+
+def _trades(alone: OreRun, smiled: Smiled, reports: Path) -> pd.DataFrame:
+    """Return who valued each trade, with its day-0 value and its CVA alone, beside ORE's own."""
+    import pandas as pd
+
+    from simcal.formats.ore.project import cva_by
+
+    ids, cvas = list(alone.cube.trades), [cva_by("trade", folder) for folder in (alone.folder, reports)]
+    return pd.DataFrame(
+        {
+            "Trade": ids,
+            "NettingSet": list(alone.cube.trades.values()),
+            "ValuedBy": ["ORE" if id in smiled.reasons else "simcal" for id in ids],
+            "Day0OreAlone": alone.cube.values[:, 0, 0].round(2),
+            "Day0": smiled.cube.values[:, 0, 0].round(2),
+            "CVAOreAlone": cvas[0].reindex(ids).to_numpy(),
+            "CVA": cvas[1].reindex(ids).to_numpy(),
+            "Reason": [smiled.reasons.get(id, "") for id in ids],
+        }
+    )
+
+
+def _netting_sets(alone: Path, reports: Path) -> pd.DataFrame:
+    import pandas as pd
+
+    from simcal.formats.ore.project import cva_by, peak_pfes
+
+    columns = {"CVAOreAlone": cva_by("netting set", alone), "CVA": cva_by("netting set", reports)}
+    columns |= {"PeakPFEOreAlone": peak_pfes(alone), "PeakPFE": peak_pfes(reports)}
+    return pd.DataFrame(columns).rename_axis("NettingSet").reset_index()
+
+
+def _print(title: str, table: pd.DataFrame) -> None:
+    from simcal.cli import terminal
+
+    shown = table.head(_ROWS_SHOWN)
+    texts = {name: [x if isinstance(x, str) else f"{x:,.2f}" for x in shown[name]] for name in shown}
+    terminal.print_table(
+        title + f" (the first {_ROWS_SHOWN} of {len(table):,})" * (len(table) > _ROWS_SHOWN), texts
+    )

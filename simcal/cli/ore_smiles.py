@@ -1,0 +1,250 @@
+"""Runs an ORE project with smiles: ORE's scenarios drive simcal's models, and each values its own trades."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from simcal.calibration.plugins import find_calibrator
+from simcal.calibration.protocol import Calibrator
+from simcal.calibration.quote_fit import fit_quotes
+from simcal.errors import InputError, one_of
+from simcal.formats.fixings import under_names
+from simcal.formats.ore.booking import usual_pair
+from simcal.formats.ore.portfolio import read_ore_trades
+from simcal.formats.ore.project import OreRun, Project, TodaysMarket
+from simcal.formats.ore_cube import Cube
+from simcal.market.curves import Market
+from simcal.market.dates import DAYS_PER_YEAR, years
+from simcal.market.grid import Grid
+from simcal.market.quotes import Quotes
+from simcal.models.base import Model
+from simcal.models.bergomi.model import Bergomi
+from simcal.models.family import Family
+from simcal.scenarios.scenario import Scenario
+from simcal.scenarios.timeline import SAME_TIME
+from simcal.simulation.hosted import driven_scenario, evaluate
+from simcal.simulation.sizes import check_memory
+from simcal.trades.portfolio import Portfolio
+from simcal.trades.roll import roll
+from simcal.trades.trades import Trade
+
+_FLAT = 1e-5  # in vol: a smile that varies by less than this is only ORE's rounding
+_LONGEST = Grid.of("long").expiries[-1]  # years; no model is fitted further out
+_LOGNORMAL = {"eta": 0.0, "rho": 0.0, "beta": 0.0}
+
+
+class Split(NamedTuple):
+    """Who values each of the project's live trades."""
+
+    ours: dict[str, list[Trade]]
+    """By ORE's id: the trade's parts."""
+    reasons: dict[str, str]
+    """By id: why a trade is left to ORE."""
+
+
+class Smiled(NamedTuple):
+    """A project's values on the paths with smiles."""
+
+    cube: Cube
+    run: OreRun
+    """ORE's run on those paths."""
+    reasons: dict[str, str]
+    models: dict[str, Model]
+
+
+def with_smiles(
+    project: Project,
+    alone: OreRun,
+    model: type[Model],
+    calibrator: str,
+    leave: Collection[str],
+    tell: Callable[[str], None],
+) -> Smiled:
+    """Value the project again, on the scenarios of ORE's run `alone`. The trades in `leave` stay ORE's."""
+    scenarios, pairs = _with_usual_pairs(alone.scenarios)
+    names = scenarios.underlying.values.tolist() if "spot" in scenarios else []
+    today = project.todays_market([name for name in names if name not in pairs], pairs)
+    ours, reasons = _split(project, alone.cube, today, leave)
+    if not ours:
+        return Smiled(alone.cube, alone, reasons, {})
+    trades = [trade for parts in ours.values() for trade in parts]
+    markets = _markets_of(trades, today.markets, project.currency)
+    currencies = sorted({code for each in markets.values() for code in (each.currency, each.foreign) if code})
+    host = scenarios[["spot", "discount", "bonds"]].sel(underlying=list(markets), currency=currencies)
+    tell("simcal fits a model to ORE's surfaces")
+    options = _options_reach(trades, project, alone.cube)
+    quotes = {name: _up_to(today.quotes[name], reach) for name, reach in options.items()}
+    markets |= {
+        name: dataclasses.replace(markets[name], surface=each.surface) for name, each in quotes.items()
+    }
+    build = functools.partial(driven_scenario, host, market=markets, currency=project.currency)
+    models = _fitted(quotes, model, build)
+    tell(f"simcal values {len(ours):,} of the {len(ours) + len(reasons):,} trades")
+    run = evaluate(
+        host,
+        model=models,
+        market=markets,
+        currency=project.currency,
+        portfolio=Portfolio(trades, integration="end-of-period"),
+        calibrator=_calibrator(calibrator, model, trades, quotes, project),
+    )
+    check_memory(4 * run.value.nbytes, "simcal's part of the cube", "use fewer samples or dates")
+    run = run[["spot", "value", "discount", "trade_value"]].compute()
+    tell(f"ORE values the other {len(reasons):,} on the new spots")
+    # ORE needs a trade even where it values none, to record the new FX rates that collateral follows.
+    again = project.revalue(
+        _with_spots(alone.scenarios, run.spot.sel(underlying=list(models))), list(reasons) or list(ours)[:1]
+    )
+    return Smiled(_merged(project, alone.cube, again.cube, ours, run), again, reasons, models)
+
+
+def _with_usual_pairs(scenarios: xr.Dataset) -> tuple[xr.Dataset, list[str]]:
+    """Return ORE's scenarios with each FX rate as the market quotes it, and the names of those."""
+    if "spot" not in scenarios:
+        return scenarios, []
+    names, is_fx = (
+        scenarios.underlying.values.tolist(),
+        np.char.startswith(scenarios.ore_key.values, "FXSpot/"),
+    )
+    usual = np.array(
+        [
+            "".join(usual_pair(name[:3], name[3:])) if fx else name
+            for name, fx in zip(names, is_fx, strict=True)
+        ]
+    )
+    spots = scenarios.spot ** xr.DataArray(np.where(usual == names, 1, -1), dims="underlying")
+    return scenarios.assign(spot=spots).assign_coords(underlying=usual).drop_vars("ore_key"), usual[
+        is_fx
+    ].tolist()
+
+
+def _with_spots(scenarios: xr.Dataset, new: xr.DataArray) -> xr.Dataset:
+    """Return ORE's scenarios with some `new` spots, in ORE's own directions."""
+    spots, names = scenarios.spot.values.copy(), scenarios.underlying.values.tolist()
+    for name in new.underlying.values.tolist():
+        values = new.sel(underlying=name).values
+        own = name if name in names else name[3:] + name[:3]
+        spots[..., names.index(own)] = values if own == name else 1 / values
+    return scenarios.assign(spot=scenarios.spot.copy(data=spots))
+
+
+def _split(project: Project, cube: Cube, today: TodaysMarket, leave: Collection[str]) -> Split:
+    """Take the options that simcal can value. Trades that have matured are not in the `cube`."""
+    found, split = read_ore_trades(project.portfolio_file, market=today.markets), Split({}, {})
+    for id in leave:
+        one_of("each trade to leave to ORE", id, project.netting_sets)
+    closes = functools.cache(lambda: under_names(project.fixings(), today.markets))
+    for id in cube.trades:
+        try:
+            if id in leave or id in found.left_to_ore:
+                raise InputError(found.left_to_ore.get(id, "it was asked for with --leave"))
+            parts = found.read[id]
+            if any(each.dated(project.date).fixing_times.min(initial=0) < -SAME_TIME for each in parts):
+                parts = roll(parts, closes(), today.markets).trades
+            _check_options([each.dated(project.date) for each in parts], today)
+            split.ours[id] = parts
+        except InputError as error:
+            split.reasons[id] = str(error).removeprefix(f"trade {id!r}: ")
+    return split
+
+
+def _check_options(parts: list[Trade], today: TodaysMarket) -> None:
+    if not (options := [each for each in parts if each.needs.vols]):
+        raise InputError("it needs no vols")
+    for trade in options:
+        for name in (name for name in trade.underlyings if name not in today.quotes):
+            raise InputError(f"ORE's market has no vols of {name}")
+        if trade.needs.model and trade.end > _LONGEST:
+            raise InputError(f"it is path-dependent, and runs for more than {_LONGEST:g} years")
+
+
+def _markets_of(trades: list[Trade], markets: Mapping[str, Market], base: str) -> dict[str, Market]:
+    """Return those of the trades' underlyings, and of the FX rates that convert their currencies."""
+    names = {name for trade in trades for name in trade.underlyings}
+    currencies = {trade.currency for trade in trades} | {markets[name].currency for name in names}
+    converting = {
+        name
+        for name, each in markets.items()
+        if each.foreign and ({each.foreign, each.currency} - {base}) & currencies
+    }
+    return {name: each for name, each in markets.items() if name in names | converting}
+
+
+def _options_reach(trades: list[Trade], project: Project, cube: Cube) -> dict[str, float]:
+    """Return, for each underlying of an option, the years over which its model must fit ORE's vols.
+
+    The trades that ORE keeps are valued on that model's spots too, so their lives count, up to ten years.
+    """
+    last = np.flatnonzero(cube.values.any(axis=(0, 2))).max(initial=0)
+    least, reaches = min(float(years("dates", cube.dates[last], project.date)), _LONGEST), dict[str, float]()
+    for trade in (each.dated(project.date) for each in trades):
+        for name in trade.underlyings if trade.needs.vols else ():
+            reaches[name] = max(reaches.get(name, least), trade.end)
+    return reaches
+
+
+def _up_to(quotes: Quotes, reach: float) -> Quotes:
+    """Return the quotes up to the first expiry that covers `reach` years, and of at least a year."""
+    expiries = quotes.expiries
+    return quotes.select(expiries=(0, expiries[min(int(expiries.searchsorted(max(reach, 1))), len(expiries) - 1)]))
+
+
+def _is_flat(quotes: Quotes) -> bool:
+    return all(np.ptp(quotes.vol[rows]) < _FLAT for rows in quotes.smiles())
+
+
+def _fitted(
+    quotes: Mapping[str, Quotes], model: type[Model], build: Callable[[dict[str, Model]], Scenario]
+) -> dict[str, Model]:
+    """Fit each underlying's model, net of what ORE's rates add. Vols without a smile stay lognormal."""
+    quotes = {name: each.select(expiries=(0, _LONGEST)) for name, each in quotes.items()}
+    fits = {
+        name: fit_quotes(each, Bergomi, fixed=_LOGNORMAL) if _is_flat(each) else fit_quotes(each, model)
+        for name, each in quotes.items()
+    }
+    for _ in range(2):  # what rates add depends a little on the model
+        with_rates = build({name: fit.model for name, fit in fits.items()}).rate_variances
+        fits |= {name: fit.net_of(with_rates[name]) for name, fit in fits.items() if name in with_rates}
+    return {name: fit.model for name, fit in fits.items()}
+
+
+def _calibrator(
+    name: str, model: type[Model], trades: list[Trade], quotes: Mapping[str, Quotes], project: Project
+) -> Calibrator | None:
+    """Return none if no trade is valued under a model with a smile: a lognormal one needs no fit."""
+    options = {"curve": "piecewise"} if Family.of(model).has_curve else {}
+    calibrator = find_calibrator(name, model, **options)
+    names = {name for trade in trades if trade.dated(project.date).needs.model for name in trade.underlyings}
+    return None if all(_is_flat(quotes[name]) for name in names & quotes.keys()) else calibrator
+
+
+def _merged(
+    project: Project, alone: Cube, theirs: Cube, ours: Mapping[str, list[Trade]], run: xr.Dataset
+) -> Cube:
+    """Return the cube `alone`, with the values of ORE's second run and of simcal's `run` in its place."""
+    values, close_outs = alone.values.copy(), None if alone.close_outs is None else alone.close_outs.copy()
+    days = np.datetime64(project.date) + np.rint(run.time.values * DAYS_PER_YEAR).astype(int)
+    defaults, later = (
+        days.searchsorted(alone.dates[1:]),
+        days.searchsorted(project.close_outs(alone.dates[1:])),
+    )
+    places = {id: place for place, id in enumerate(theirs.trades)}
+    for row, id in enumerate(alone.trades):
+        if id in ours:
+            parts = run.sel(trade=[each.id for each in ours[id]])
+            total = parts.value.sum("trade").values.T
+            values[row, 0] = parts.trade_value.values[:, 0].sum()
+            values[row, 1:] = (total * run.discount.values.T)[defaults]
+            late = np.vstack([values[row, :1], total[later]])
+        else:
+            values[row] = theirs.values[places[id]]
+            late = values[row] if theirs.close_outs is None else theirs.close_outs[places[id]]
+        if close_outs is not None:
+            close_outs[row] = late
+    return Cube(values, alone.dates, alone.trades, close_outs)

@@ -1,0 +1,108 @@
+"""`simcal ore` on the example project, cut to a few paths and dates."""
+
+import gzip
+import importlib.util
+import json
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from simcal.formats.ore import engine_cube
+from simcal.formats.ore_cube import Cube, read_cube
+
+pytestmark = pytest.mark.slow
+EXAMPLE = Path(__file__).parents[2] / "examples" / "ore_project" / "Input"
+COMMAND = "ore", "Input/ore.xml", "--out", "out"
+
+
+def edit(name, pattern, replacement):
+    file = Path("Input") / name
+    text, count = re.subn(pattern, replacement, file.read_text())
+    assert count
+    file.write_text(text)
+
+
+@pytest.fixture
+def project(simcal):
+    if not importlib.util.find_spec("ORE"):
+        pytest.skip("open-source-risk-engine is not installed")
+    shutil.copytree(EXAMPLE, "Input")
+    edit("simulation.xml", "<Samples>1000", "<Samples>200")
+    edit("simulation.xml", "24,1M", "3,3M")
+    edit(
+        "ore.xml", '(?=<Parameter name="cva">)', '<Parameter name="rawCubeOutputFile">rawcube.csv</Parameter>'
+    )
+
+
+def test_each_engine_values_its_own_trades_on_the_same_paths(simcal, project):
+    """The index keeps its smile. The share's vol is flat at ORE's own, so there the two must agree."""
+    edit("market.txt", r"(RATE_LNVOL/ACME\S+) \S+", r"\1 0.27")
+    edit("ore.xml", "portfolio.xml", "portfolio.xml,more.xml")
+    forward = "<LongShort>Long</LongShort><Maturity>2026-01-15</Maturity><Name>INDEX</Name>"
+    Path("Input/more.xml").write_text(
+        '<Portfolio><Trade id="007"><TradeType>EquityForward</TradeType><Envelope><CounterParty>FUND'
+        f"</CounterParty><NettingSetId>FUND</NettingSetId></Envelope><EquityForwardData>{forward}<Currency>EUR"
+        "</Currency><Strike>0</Strike><Quantity>1</Quantity></EquityForwardData></Trade></Portfolio>"
+    )
+    edit(
+        "pricingengine.xml",
+        "(?=</PricingEngines>)",
+        '<Product type="EquityForward"><Model>DiscountedCashflows</Model><ModelParameters/>'
+        "<Engine>DiscountingEquityForwardEngine</Engine><EngineParameters/></Product>",
+    )
+    facts = json.loads(simcal(*COMMAND, "--leave", "index_knock_in_put", "--json"))
+    trades = pd.DataFrame(facts["trades"]).set_index("Trade")
+    ours, kept = (trades[trades.ValuedBy == name] for name in ("simcal", "ORE"))
+    assert set(ours.index) == {"acme_knock_out_call", "acme_put", "corporate_euro_put", "index_one_touch"}
+    assert (kept.Day0 == kept.Day0OreAlone).all()
+    assert kept.Reason["fund_swap"] == "simcal does not read the type Swap"
+    assert trades.CVA.notna().all()
+
+    npv = pd.read_csv("out/ore_alone/npv.csv", index_col=0)["NPV(Base)"]
+    alone, merged = (read_cube(f"{folder}/rawcube.csv") for folder in ("out/ore_alone", "out"))
+    rows = {id: row for row, id in enumerate(alone.trades)}
+    for id in ("acme_put", "corporate_euro_put"):
+        assert ours.Day0[id] == pytest.approx(npv[id], rel=1e-3)
+        for theirs, new in ((alone.values, merged.values), (alone.close_outs, merged.close_outs)):
+            assert np.std(new[rows[id]] - theirs[rows[id]]) < 0.15 * np.std(theirs[rows[id]])
+        assert ours.CVA[id] == pytest.approx(ours.CVAOreAlone[id], rel=0.04)
+    assert ours.Day0["acme_knock_out_call"] == pytest.approx(npv["acme_knock_out_call"], rel=0.04)
+
+    # ORE has valued the index's forward on the model's spots, which are skewed where its own are not.
+    before, after = (pd.Series(np.log(each.values[rows["007"], 1])).skew() for each in (alone, merged))
+    assert after < -0.5 < before
+    xva = pd.read_csv("out/xva.csv")
+    assert xva.CVA[xva["#TradeId"].isna()].tolist() == [each["CVA"] for each in facts["netting_sets"]]
+    assert "--overwrite" in simcal(*COMMAND, fails=True)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (("simulation.xml", "ActualDate", "StickyDate"), "set MporMode to ActualDate"),
+        (("ore.xml", 'name="cva"', 'name="dim"'), "cannot join ORE's `dim`"),
+        (("ore.xml", 'type="xva"', 'type="other"'), "has no `xva` analytic"),
+        (("ore.xml", ">Input<", ">Elsewhere<"), "from the folder that ORE is run from"),
+    ],
+)
+def test_a_project_that_cannot_take_simcals_values_is_refused(simcal, project, change, message):
+    edit(*change)
+    assert message in simcal(*COMMAND, fails=True)
+    assert not Path("out").exists()
+
+
+def test_ores_own_cube_is_netted_by_its_portfolio(simcal):
+    values = [[[0, 0], [5, 1]], [[0, 0], [-2, -3]]]
+    engine_cube.write(
+        "cube.csv", Cube(values, ["2025-02-10", "2025-03-10"], dict.fromkeys(["acme_put", "fund_swap"]))
+    )
+    Path("cube.csv.gz").write_bytes(
+        gzip.compress(re.sub(b" # netting sets.*", b"", Path("cube.csv").read_bytes()))
+    )
+    assert "--portfolio" in simcal("exposure", "cube.csv.gz", "--out", "out", fails=True)
+    simcal("exposure", "cube.csv.gz", "--out", "out", "--portfolio", EXAMPLE / "portfolio.xml")
+    assert pd.read_csv("out/exposure_nettingset_FUND.csv").EPE[1] == 1.5
