@@ -192,7 +192,9 @@ def _options_reach(trades: list[Trade], project: Project, cube: Cube) -> dict[st
 def _up_to(quotes: Quotes, reach: float) -> Quotes:
     """Return the quotes up to the first expiry that covers `reach` years, and of at least a year."""
     expiries = quotes.expiries
-    return quotes.select(expiries=(0, expiries[min(int(expiries.searchsorted(max(reach, 1))), len(expiries) - 1)]))
+    return quotes.select(
+        expiries=(0, expiries[min(int(expiries.searchsorted(max(reach, 1))), len(expiries) - 1)])
+    )
 
 
 def _is_flat(quotes: Quotes) -> bool:

@@ -24,6 +24,10 @@ def valued_by_host(portfolio: Portfolio | None, ids: Collection[str]) -> Collect
         return ids
     trades = {trade.id: trade for trade in portfolio.trades}
     sets = {trades[one_of("each trade that the host values", id, trades)].netting_set for id in ids}
+    if ids and portfolio.capital:
+        raise InputError(
+            "capital needs each trade's delta, which the host's values do not give: leave it out"
+        )
     for terms in (each for each in portfolio.netting_sets if each.id in sets):
         if terms.initial_margin or (terms.counterparty and terms.counterparty.jump):
             raise InputError(

@@ -95,6 +95,7 @@ def test_a_step_loop_values_its_trades_on_the_models_spots():
         (lambda x: x.assign(host_value=x.host_value.where(x.path > 0)), BOOK, "finite"),
         (lambda x: x.rename(trade="netting_set"), BOOK, "or give it a HostTrade"),
         (lambda x: x, sc.Portfolio([HEDGE, HostTrade("other", expiry=0.2)]), "only a host can value"),
+        (lambda x: x, dataclasses.replace(BOOK, capital=sc.Capital(cost=0.1)), "each trade's delta"),
         (
             lambda x: x,
             sc.Portfolio(

@@ -6,7 +6,8 @@ import io
 import itertools
 import json
 import re
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import Protocol
 
 import numpy as np
 import pandas as pd
@@ -15,14 +16,24 @@ from simcal.errors import InputError
 from simcal.files import PathLike, whole_file
 from simcal.simulation.sizes import check_memory
 
-if TYPE_CHECKING:
-    from simcal.formats.ore_cube import Cube
-
 _TITLES = "#id,date,sample,depth,value"
 # ORE passes over the line of titles, so simcal's own cubes keep their netting sets at the end of it.
 _SETS = " # netting sets: "
 
 CubeFields = tuple[np.ndarray, np.ndarray, dict[str, str | None], np.ndarray | None]
+
+
+class Cube(Protocol):
+    """What is read of an `ore_cube.Cube`, whose file imports this one."""
+
+    @property
+    def values(self) -> np.ndarray: ...
+    @property
+    def dates(self) -> np.ndarray: ...
+    @property
+    def trades(self) -> Mapping[str, str | None]: ...
+    @property
+    def close_outs(self) -> np.ndarray | None: ...
 
 
 def is_engine_cube(data: bytes) -> bool:
