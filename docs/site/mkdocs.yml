@@ -23,6 +23,7 @@ nav:
       - Measure its risk:
           - greeks.md
           - simm.md
+          - limits.md
           - capital.md
           - stresses.md
           - history.md

@@ -27,13 +27,14 @@ from simcal.simulation.store.folder import StoredRows, is_outdated
 from simcal.simulation.store.netted import is_recordable
 from simcal.simulation.store.recipe import plain
 from simcal.trades.netting import NettingSet
-from simcal.trades.portfolio import Portfolio
+from simcal.trades.portfolio import Portfolio, linked_sets
 from simcal.trades.trades import Trade
 
 FIGURES = ["cva", "dva", "fva", "mva", "peak_pfe", "basel_eepe"]
 _KEPT = [*FIGURES, "xva_noise"]
 _MOST_UNWOUND = 100  # times the size of what is kept, which the rows' rounding would otherwise blur
 _SAME_VALUE = 1e-7
+_LINKED = "it shares its dates and margin threshold with another set of its group"
 
 
 def what_if(
@@ -64,6 +65,8 @@ def what_if(
     new = list(Portfolio(trades).trades) if trades else []
     gone = {id: old[id] for id in sorted((unwound | {trade.id for trade in new}) & old.keys())}
     changed = list(dict.fromkeys(trade.netting_set for trade in (*new, *gone.values())))
+    links = _links(portfolio, [each for each in netting_sets if each.id in changed])
+    changed = list(_with_linked(dict.fromkeys(changed, ""), links))
     outdated = is_outdated(run, scenario)
     _check_is_of(run, recipe_of(scenario, paths, calibrator, None), portfolio, set(changed), outdated)
     for id in unwound - old.keys():
@@ -103,6 +106,9 @@ def what_if(
     reasons = (
         _unserved(run, rows, portfolio, terms, staying, list(kept.values()), list(gone.values())) | stale
     )
+    # A linked set that is new, or keeps no trade, cannot be replayed with the others.
+    reasons |= {id: _LINKED for ids in links for id in ids if id in changed and id not in staying}
+    stale, reasons = _with_linked(stale, links), _with_linked(reasons, links)
     while rows and (served := staying - reasons.keys()) and not after:
         job = ReplayJob(
             scenario, paths, calibrator, book_after(served), kept.keys(), portfolio, rows, horizon
@@ -116,6 +122,7 @@ def what_if(
             job.prepare()
             with in_this_process():  # a cluster's workers need not see the store
                 after.append(outcome(job, progress).exposure[_KEPT])
+        stale, reasons = _with_linked(stale, links), _with_linked(reasons, links)
     if others := (staying | {each.netting_set for each in new}) - (staying - reasons.keys()):
         after.append(revalued(book_after(others)))
 
@@ -123,11 +130,29 @@ def what_if(
     if again := [each for each in portfolio.trades if each.netting_set in stale]:
         before.append(revalued(replace(portfolio, trades=again, capital=None)))
     market = Market(rate=scenario.currencies[scenario.currencies.base].rate, date=scenario.date)
-    annuities = [risky_annuity(terms[id], market, last_payments[id]) for id in changed]
+    annuities = [
+        risky_annuity(terms[id], market, last_payments.get(id, max(last_payments.values()))) for id in changed
+    ]
     valued = [id for id in changed if id in staying and id in reasons]
     return _table(before, after, xr.DataArray(annuities, {"netting_set": changed})).assign_attrs(
         paths=paths, quantile=portfolio.quantile, revalued=valued, reasons=[reasons[id] for id in valued]
     )
+
+
+def _links(portfolio: Portfolio, new_terms: Sequence[NettingSet]) -> list[list[str]]:
+    """Return the ids of the netting sets that depend on each other, before the change or after it."""
+    after = list({each.id: each for each in (*portfolio.netting_sets, *new_terms)}.values())
+    return [
+        [sets[i].id for i in linked]
+        for sets in (portfolio.netting_sets, after)
+        for linked in linked_sets(sets)
+    ]
+
+
+def _with_linked(reasons: dict[str, str], links: list[list[str]]) -> dict[str, str]:
+    """Add to the `reasons`, which are by netting set, one for each set that is linked to those."""
+    more = {id: _LINKED for ids in links if reasons.keys() & ids for id in ids if id not in reasons}
+    return _with_linked(reasons | more, links) if more else reasons
 
 
 def _last_payments(trades: Sequence[Trade], scenario: Scenario) -> dict[str, float]:

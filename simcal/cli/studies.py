@@ -123,7 +123,7 @@ def whatif(
     if not (scenario := scenario or run.attrs.get("scenario_file")):
         raise simcal.InputError(f"{store} names no scenario file with a portfolio: give --scenario")
     with _opened_book(Path(scenario), workers, scheduler) as (file, bars):
-        terms = file.sections.portfolio.netting_sets
+        terms = {each.id: each for each in file.netting_sets()}
         new, events = file.further_trades(trades) if trades else ([], {})
         for id, event in events.items():
             terminal.note(f"By the past fixings, {id} is {event}.")
@@ -136,7 +136,7 @@ def whatif(
             portfolio=file.portfolio,
             calibrator=file.calibrator,
             netting_sets=[
-                simcal.NettingSet(id, *((terms[id].counterparty, terms[id].collateral) if terms else ()))
+                terms.get(id) or simcal.NettingSet(id)
                 for id in dict.fromkeys(each.netting_set for each in new)
             ],
             unwind=[id.strip() for id in unwind.split(",") if id.strip()] + ended,

@@ -12,6 +12,7 @@ from simcal.calibration.protocol import Status
 from simcal.cli.calibrate import fit_facts, print_fit
 from simcal.cli.terminal import print_table
 from simcal.report import findings
+from simcal.report.limits import limit_tables, limits_as_dict, with_real_world
 from simcal.report.numbers import amount, duration, with_error
 from simcal.scenarios.scenario import DEFAULT_NAME
 from simcal.simulation.results import exposure_of
@@ -33,6 +34,7 @@ def xva_as_dict(exposure: xr.Dataset) -> dict[str, Any]:
         "total": findings.book_totals(exposure),
         "quantile": exposure.attrs["quantile"],
         "netting_sets": by_set,
+        **limits_as_dict(exposure),
     }
 
 
@@ -53,12 +55,14 @@ def print_xva(exposure: xr.Dataset, currency: str | None, discounting: str, limi
         figures = figures.sortby(-figures[key]).head(netting_set=limit)
         title += f". These are the largest {limit} of {count:,}: --verbose shows all"
     print_table(title, findings.netting_set_columns(figures, exposure.attrs["quantile"], "+-"))
+    for table in limit_tables(exposure, "+-", limit):
+        print_table(*table)
 
 
 class Summary:
     def __init__(self, file: ScenarioFile, run: xr.Dataset, seconds: float) -> None:
         self.file, self.run, self.seconds = file, run, seconds
-        self.exposure = exposure_of(run) if "exposure_time" in run.dims else None
+        self.exposure = with_real_world(exposure_of(run), run) if "exposure_time" in run.dims else None
         self.real_world = findings.real_world_figures(run)
         self.paths, self.dates = run.sizes["path"], run.sizes["time"]
         self.nodes = findings.node_count(run)

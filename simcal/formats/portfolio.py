@@ -114,7 +114,7 @@ def _fields(table: Table, ignore: Sequence[str], faults: Faults) -> list[tuple[s
                 "take that out, or `ignore` the column"
             )
         is_displaced = place in ignored or name in named or (has_id and not column.title)
-        if not column.name and (is_displaced or not (name or _counts(column))):
+        if not column.name and (is_displaced or not (name or holds_data(column))):
             continue
         if name:
             found.append((name, _with_units(table.layout.decoded(name, column), name)))
@@ -137,9 +137,18 @@ def _fields(table: Table, ignore: Sequence[str], faults: Faults) -> list[tuple[s
     return found
 
 
-def _counts(column: Column) -> bool:
+def holds_data(column: Column) -> bool:
     """Return whether a column of an unknown title holds something other than remarks."""
     return not is_remark(column.title) and any(cell.lower() not in MISSING for cell in set(column.cells))
+
+
+def refuse_other_unit(column: Column, name: str) -> None:
+    """Refuse a title that speaks of thousands or millions, unless the user has named the column."""
+    if _OTHER_UNIT.search(column.title) and not column.name:
+        raise InputError(
+            f"{column.source}: {column.title!r} is not in plain units: give its factor, as in `columns` "
+            f'{{"{name}": "{column.title} * 1000"}}'
+        )
 
 
 def _with_units(column: Column, name: str) -> np.ndarray:
@@ -148,11 +157,8 @@ def _with_units(column: Column, name: str) -> np.ndarray:
     if column.scale not in (None, 1):
         column = column.holding([as_cell(float(f"{each:.15g}")) for each in column.numbers()])
         unit = "" if unit == "%" or column.given_unit == "bp" else unit
-    elif _OTHER_UNIT.search(column.title) and not column.name:
-        raise InputError(
-            f"{column.source}: {column.title!r} is not in plain units: give its factor, as in `columns` "
-            f'{{"{name}": "{column.title} * 1000"}}'
-        )
+    else:
+        refuse_other_unit(column, name)
     if unit in ("%", "bp"):
         return column.map(lambda cell: _END_OF_BARE_NUMBER.sub(unit, cell))
     if unit not in TIME_UNITS[:-1] or unit[:-1] in name:

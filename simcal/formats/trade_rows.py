@@ -44,7 +44,7 @@ _CHOICES = {
 }
 _NAMES = ("id", "underlying", "netting_set", "counterparty")
 _LEVELS = ("strike", "barrier", "upper_barrier")
-_FLAGS = dict.fromkeys(["true", "yes", "y", "1"], True) | dict.fromkeys(["false", "no", "n", "0"], False)
+FLAGS = dict.fromkeys(["true", "yes", "y", "1"], True) | dict.fromkeys(["false", "no", "n", "0"], False)
 _WORDS: dict[str, dict[str, str]] = {
     "type": {key(name): name for name in TRADE_TYPES},
     "option": {"c": "call", "p": "put"},
@@ -252,7 +252,7 @@ class TradeReader:
         if datetime.date in allowed:
             return self.spelling.date(cell) or years_of(cell, self.spelling, self.today)
         if bool in allowed:
-            return _FLAGS.get(key(cell), cell)
+            return FLAGS.get(key(cell), cell)
         if str in allowed and not (float in allowed and re.search(r"\d", cell)):
             is_code = name in ("currency", "foreign")  # GBp is not GBP
             return (cell.upper() if cell.islower() else cell) if is_code else _word(name, cell)

@@ -14,10 +14,11 @@ from simcal.analyses.comparison import SCENARIO_MODEL
 from simcal.calibration.objective import BP
 from simcal.calibration.protocol import Status
 from simcal.market.surface import meets
+from simcal.report.limits import limit_checks
 from simcal.report.numbers import amount, duration, share, with_error
 from simcal.scenarios.sobol import SCRAMBLES
 
-ADJUSTMENTS = ("cva", "dva", "fva", "mva", "kva")
+ADJUSTMENTS = ("cva", "dva", "fva", "mva", "colva", "kva")
 CAPITAL = {"ead": "EAD", "ba_cva": "BA-CVA", "capital": "capital"}
 """The titles of the regulatory figures, which are shown for day 0."""
 # A check asks for attention above these.
@@ -294,6 +295,7 @@ def _drift(exposure: xr.Dataset) -> Check:
 
 
 def _valuation_checks(exposure: xr.Dataset) -> Iterator[Check]:
+    yield from map(Check._make, limit_checks(exposure))
     totals = book_totals(exposure)
     if totals.get("cva"):
         noise = totals["cva_error"] / totals["cva"]

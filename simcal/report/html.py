@@ -21,6 +21,7 @@ from simcal.calibration.protocol import Status
 from simcal.errors import InputError
 from simcal.files import PathLike, user_path, write_whole
 from simcal.report import backtest, findings, plots
+from simcal.report.limits import limit_tables, with_real_world
 from simcal.report.numbers import amount, share, with_error
 from simcal.report.studies import Study, loaded, study_section
 from simcal.simulation.results import exposure_of
@@ -77,16 +78,22 @@ def write_report(
     names = run["underlying"].values.tolist() if "underlying" in run.dims else [None]
     small = _page_data(run)
     has_exposure = "exposure_time" in run.dims and not findings.missing_exposure(run)
-    exposure = exposure_of(small["all"]) if has_exposure else None
+    exposure = with_real_world(exposure_of(small["all"]), small["all"]) if has_exposure else None
     sections = [] if exposure is None else [_totals(run, exposure)]
     if real := findings.real_world_figures(small["all"]):
         table = "", findings.real_world_columns(real, run.attrs["quantile"])
         sections += [
-            _Section("Real world", "For limits. All other figures are risk-neutral.", tables=[table])
+            _Section(
+                "Real world",
+                "These and any limits are in the real world. The rest is risk-neutral.",
+                tables=[table],
+            )
         ]
     sections += [_validation(small["all"], exposure)]
     sections += studies
-    sections += [] if exposure is None else [_netting_sets(run, exposure), _trades(exposure)]
+    sections += (
+        [] if exposure is None else [_limits(exposure), _netting_sets(run, exposure), _trades(exposure)]
+    )
     sections += _models(run)
     sections += [each for name in names[:MAX_SECTIONS] for each in _underlying_sections(small, name)]
     sections += _cost(small["all"])
@@ -302,6 +309,20 @@ def _greeks(greeks: xr.Dataset, name: str | None) -> _Section:
     return section
 
 
+def _limits(exposure: xr.Dataset) -> _Section:
+    section = _Section(
+        "Counterparties and limits" if "counterparty" in exposure.dims else "PFE by tenor",
+        "A bucket runs from the tenor before it, and its peak may lie between the run's dates. "
+        "A counterparty's exposure is that of its netting sets, added path by path. PFE is not discounted.",
+        tables=list(limit_tables(exposure, "±", MAX_TRADES)),
+    )
+    if "limit_usage" in exposure:
+        usage = exposure["limit_usage"].fillna(0).max("bucket")[exposure["limit"].notnull().any("bucket")]
+        for name in usage.sortby(-usage)["counterparty"].values.tolist()[:MAX_SECTIONS]:
+            section.draw(name, plots.plot_limits, exposure, counterparty=name)
+    return section
+
+
 def _netting_sets(run: xr.Dataset, exposure: xr.Dataset) -> _Section:
     section = _Section(
         "Netting sets",
@@ -329,7 +350,8 @@ def _netting_sets(run: xr.Dataset, exposure: xr.Dataset) -> _Section:
 def _terms(netting_sets: list[dict[str, Any]]) -> dict[str, list[str]]:
     """From a recipe: a column for each term that any netting set uses."""
     rows = [
-        {"netting set": each["id"], **(each["counterparty"] or {}), **(each["collateral"] or {})}
+        {"netting set": each["id"], "counterparty": (each.get("firm") or {}).get("name")}
+        | {**(each["counterparty"] or {}), **(each["collateral"] or {}), "break_date": each.get("break_date")}
         for each in netting_sets
     ]
     used = (name for row in rows for name, value in row.items() if value or name == "threshold")

@@ -266,11 +266,31 @@ def plot_cost(costs: xr.Dataset, ax: Axes | None = None) -> Axes:
     return ax
 
 
+def _exposure(run: Any) -> xr.Dataset:
+    exposure = run if isinstance(run, xr.Dataset) else run.to_dataset()
+    return exposure_of(exposure) if "epe" not in exposure or "exposure_time" in exposure.dims else exposure
+
+
+def plot_limits(run: Any, ax: Axes | None = None, *, counterparty: str | None = None) -> Axes:
+    """A counterparty's PFE on the output dates, its peak in each bucket, and its limits."""
+    if "counterparty_bucket_pfe" not in (exposure := _exposure(run)):
+        raise InputError("this run has no counterparty with limits or `pfe_buckets`")
+    one = exposure.sel(counterparty=_chosen("counterparty", counterparty, exposure["counterparty"]))
+    ax, times = labelled_axes(ax, _YEARS, "exposure (currency units)"), one["time"].values
+    ax.plot(times, one["counterparty_pfe"], color="C0", label=f"PFE {100 * one.attrs['quantile']:g}%")
+    peaks = one["counterparty_bucket_pfe_time"], one["counterparty_bucket_pfe"]
+    ax.plot(*peaks, "o", color="C0", label="peak in bucket")
+    if "limit" in one and one["limit"].notnull().any():
+        edges = np.append(0, one["bucket_end"]).clip(max=times[-1])
+        shown = np.count_nonzero(np.diff(edges))
+        ax.stairs(one["limit"][:shown], edges[: shown + 1], baseline=None, color="C3", lw=1.5, label="limit")
+    ax.set_ylim(bottom=0)
+    return legend_above(ax)
+
+
 def plot_exposure(run: Any, ax: Axes | None = None, *, netting_set: str | None = None) -> Axes:
     """EPE, ENE and PFE with two standard errors, from a run, an `Exposure` or its Dataset."""
-    exposure = run if isinstance(run, xr.Dataset) else run.to_dataset()
-    if "epe" not in exposure or "exposure_time" in exposure.dims:
-        exposure = exposure_of(exposure)
+    exposure = _exposure(run)
     one = exposure.sel(netting_set=_chosen("netting_set", netting_set, exposure["netting_set"]))
     ax = labelled_axes(ax, _YEARS, "exposure (currency units)")
     labels = {

@@ -227,10 +227,11 @@ class Job:
         """Its dates start with day 0, unlike `time`."""
         if not plan.layout.exposure:
             return xr.Dataset()
-        blank = Exposure.blank(self.setup.book.portfolio, Timeline.of_outputs(self.times).dates)
+        blank = Exposure.blank(plan.layout.exposure.netting)
         blank = plan.layout.capital.added_to(blank, None) if plan.layout.capital else blank
         found = (plan.exposure(sums) if sums else blank).to_dataset(measures=False)
         found = found.rename(time="exposure_time", discount="exposure_discount")
+        found = found.rename(date="exposure_date") if "date" in found.coords else found
         found = found.assign_attrs(paths=self.paths, exposure_variables=" ".join(map(str, found)))
         if (scrambles := self.setup.source.scrambles) > 1:
             found["xva_noise"] = xva_noise(sums, found.sizes["netting_set"], scrambles)

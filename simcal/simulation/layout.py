@@ -14,10 +14,10 @@ from simcal.lazy import lazy
 from simcal.pricing.book import Book
 from simcal.pricing.setup import Setup, calibrated
 from simcal.risk.capital.measure import CapitalBook, CapitalMeasure
-from simcal.risk.exposure.dates import default_dates, set_dates
+from simcal.risk.exposure.dates import SetDates, default_dates, set_dates, with_more_dates
 from simcal.risk.exposure.events import Booked
 from simcal.risk.exposure.measure import ExposureMeasure
-from simcal.risk.exposure.netting import Netting, asked
+from simcal.risk.exposure.netting import Netting, asked, stops_of
 from simcal.risk.exposure.wrong_way import SAMPLE_PATHS, WrongWay
 from simcal.risk.greeks import Bumps
 from simcal.risk.margin.initial_margin import InitialMargin
@@ -25,7 +25,7 @@ from simcal.risk.measure import Measure
 from simcal.scenarios.timeline import SAME_TIME, merged
 from simcal.state.market import DateRole, Timeline
 from simcal.state.source import Source
-from simcal.trades.portfolio import Portfolio
+from simcal.trades.portfolio import Portfolio, linked_sets
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,6 +131,7 @@ def _netting(source: Source, book: Book, knows_flows: bool) -> Netting:
             set_dates(terms, [booked[i] for i in members], source.currencies.base, shared, source.has_times)
             for terms, members in zip(portfolio.netting_sets, portfolio.members, strict=True)
         ]
+        own = _with_links_and_breaks(source, portfolio, own)
     discounts = book.base_market.discount(shared)
     return Netting(
         portfolio,
@@ -142,6 +143,16 @@ def _netting(source: Source, book: Book, knows_flows: bool) -> Netting:
         knows_flows=knows_flows,
         today=source.date,
     )
+
+
+def _with_links_and_breaks(source: Source, portfolio: Portfolio, own: list[SetDates]) -> list[SetDates]:
+    """Give linked sets each other's dates, on which their margins and exposures are added up."""
+    sets, stops = portfolio.netting_sets, stops_of(portfolio, source.date)
+    more = {i: np.empty(0) for i, terms in enumerate(sets) if terms.break_date is not None}
+    for linked in linked_sets(sets):
+        times = np.unique(np.concatenate([own[i].times for i in linked]))
+        more |= {i: times[source.has_times(times + sets[i].margin_period)] for i in linked}
+    return [with_more_dates(each, more[i], stops[i]) if i in more else each for i, each in enumerate(own)]
 
 
 def _check_xva(source: Source, book: Book) -> None:
@@ -167,7 +178,9 @@ def _check_xva(source: Source, book: Book) -> None:
                     f"XVA needs an explicit discount curve: give the market of {name!r} a rate"
                     " (`rate` under [market] in a scenario file)"
                 )
-        if (maturity := portfolio.last_payments[members].max()) > horizon + SAME_TIME:
+        if (
+            maturity := min(portfolio.last_payments[members].max(), terms.break_time(source.date))
+        ) > horizon + SAME_TIME:
             raise InputError(
                 f"XVA needs a horizon that covers the trades, but netting set {terms.id!r} runs to "
                 f"{maturity:.10g} years and the last date is at {horizon:.10g}"

@@ -16,6 +16,7 @@ def exposure_of(run: xr.Dataset) -> xr.Dataset:
         raise InputError("this run has no portfolio, and so no exposure")
     exposure = run[run.attrs["exposure_variables"].split()].compute()
     exposure = exposure.rename(exposure_time="time", exposure_discount="discount")
+    exposure = exposure.rename(exposure_date="date") if "exposure_date" in exposure.coords else exposure
     return exposure.drop_attrs(deep=False).assign_attrs(
         paths=run.attrs["paths"], quantile=run.attrs["quantile"]
     )

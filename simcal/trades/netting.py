@@ -1,9 +1,11 @@
-"""Netting sets, their collateral terms, and credit and funding inputs."""
+"""Netting sets, their counterparties and collateral terms, and credit and funding inputs."""
 
 from __future__ import annotations
 
+import datetime
 import math
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,10 @@ from simcal.errors import InputError, number, one_of
 from simcal.lazy import lazy
 from simcal.market.bootstrap import MAX_HAZARD, hazard_curve, needs_date
 from simcal.market.curves import Curve, Market, currency_code
-from simcal.market.dates import DAYS_PER_YEAR
+from simcal.market.dates import DAYS_PER_YEAR, as_date, years
+from simcal.trades.limits import checked_limits
+
+MAX_LEVELS = 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,6 +120,10 @@ class Collateral:
     and so join the claim, or "paid". `balance` is the variation margin that we hold on day 0 (negative if
     posted), before that day's call. Without it, day 0's call has been met.
 
+    What the counterparty posts counts at 1 - `haircut` of its worth, so it posts more. We pay `spread` over
+    the overnight rate on what we hold, which gives ColVA. `own_haircut` and `own_spread` are those of what we
+    post, and the same unless given.
+
     `initial_margin`, a `VarMargin` or a `Simm`, is posted by both sides and is kept apart.
 
     These amounts and the cash are in `currency`, by default the base currency, and earn its overnight rate.
@@ -129,10 +138,18 @@ class Collateral:
     balance: float | None = None
     currency: str | None = None
     initial_margin: Any = None
+    haircut: float = 0.0
+    own_haircut: float | None = None
+    spread: float = 0.0
+    own_spread: float | None = None
 
     def __post_init__(self) -> None:
-        if self.own_threshold is None:
-            object.__setattr__(self, "own_threshold", self.threshold)
+        for name in ("threshold", "haircut", "spread"):
+            if getattr(self, f"own_{name}") is None:
+                object.__setattr__(self, f"own_{name}", getattr(self, name))
+        for side in ("", "own_"):
+            number(f"{side}haircut (0.02 is 2%)", getattr(self, f"{side}haircut"), 0, 0.9)
+            number(f"{side}spread (0.001 is 10 bp)", getattr(self, f"{side}spread"), -0.1, 0.1)
         for name in ("threshold", "own_threshold"):
             if getattr(self, name) != math.inf:
                 number(name, getattr(self, name), 0)
@@ -149,22 +166,97 @@ class Collateral:
             raise InputError("a VarMargin covers the margin period, so margin_period_days must be above 0")
         one_of("flows", self.flows, ("withheld", "paid"))
 
+    @property
+    def leaves_value(self) -> bool:
+        """Whether exposure depends on the value itself, and not only on its change until the close-out."""
+        return bool(self.threshold or self.own_threshold or self.haircut or self.own_haircut)
+
     def required(self, value: np.ndarray) -> np.ndarray:
         """The variation margin that we are due at a value V: V - clip(V, -own_threshold, threshold)."""
         return value - np.clip(value, -self.own_threshold, self.threshold)  # type: ignore[operator]
 
 
 @dataclass(frozen=True)
+class Counterparty:
+    """A firm that holds netting sets, or the `parent` of such firms. Its exposure is the sum of them all.
+
+    `limits` maps tenors to the highest PFE that is allowed from the tenor before up to that one. `credit`
+    gives its own netting sets their CVA.
+
+    A firm without a parent heads a group, whose netting sets share one threshold of initial margin. With
+    `shares_threshold=False` on that firm, each set has its threshold to itself.
+
+    >>> group = Counterparty("Group", limits={"1Y": 5e6, "5Y": 2e6})
+    >>> [each.name for each in Counterparty("Bank", parent=group).lineage]
+    ['Group', 'Bank']
+    """
+
+    name: str
+    parent: Counterparty | None = None
+    limits: Any = None
+    _: KW_ONLY
+    credit: Credit | None = None
+    shares_threshold: bool = True
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.name, str) and self.name.strip()):
+            raise InputError(f"a counterparty's name must be text, not {self.name!r}")
+        whose = f"counterparty {self.name!r}"
+        check_kind(f"the parent of {whose}", self.parent, Counterparty)
+        check_kind(f"the credit of {whose}", self.credit, Credit)
+        if not one_of("shares_threshold", self.shares_threshold, (True, False)) and self.parent:
+            raise InputError(
+                f"give shares_threshold to {self.lineage[0].name!r}, which heads the group of {whose}"
+            )
+        if len(self.lineage) > MAX_LEVELS:
+            raise InputError(f"{whose} is more than {MAX_LEVELS} levels deep in its group")
+        object.__setattr__(self, "limits", checked_limits(whose, self.limits))
+
+    @property
+    def lineage(self) -> tuple[Counterparty, ...]:
+        """The firms from the head of its group down to itself."""
+        return (*(self.parent.lineage if self.parent else ()), self)
+
+
+@dataclass(frozen=True)
 class NettingSet:
-    """The terms of the trades that name this `id`. CVA needs the `counterparty`'s credit."""
+    """The terms of the trades that name this `id`. CVA needs the `counterparty`'s credit.
+
+    That is a `Credit`, or a `Counterparty`, which is then kept as `firm` while its credit takes its place.
+    On a mandatory `break_date`, in years or as a date, all trades are settled at their value.
+    """
 
     id: str
     counterparty: Credit | None = None
     collateral: Collateral | None = None
+    _: KW_ONLY
+    break_date: float | datetime.date | str | None = None
+    firm: Counterparty | None = None
 
     def __post_init__(self) -> None:
-        check_kind(f"the counterparty of netting set {self.id!r}", self.counterparty, Credit)
+        if isinstance(firm := self.counterparty, Counterparty):
+            object.__setattr__(self, "firm", firm)
+            object.__setattr__(self, "counterparty", firm.credit)
+        check_kind(f"the firm of netting set {self.id!r}", self.firm, Counterparty)
+        check_kind(
+            f"the counterparty of netting set {self.id!r}, if no Counterparty,", self.counterparty, Credit
+        )
+        if isinstance(self.break_date, Real):
+            self.break_time(None)
+        elif self.break_date is not None:
+            object.__setattr__(self, "break_date", as_date(self.break_date))
         check_kind(f"the collateral of netting set {self.id!r}", self.collateral, Collateral)
+
+    def break_time(self, today: datetime.date | None) -> float:
+        """Return the years to the break date, or infinity if there is none."""
+        if self.break_date is None:
+            return math.inf
+        name = f"the break_date of netting set {self.id!r}"
+        if (time := number(name, years(name, self.break_date, today))) <= 0:
+            raise InputError(
+                f"{name}, {self.break_date}, has passed: take out its trades, or give the next one"
+            )
+        return time
 
     @property
     def initial_margin(self) -> Any:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import datetime
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -15,10 +15,12 @@ from simcal.errors import InputError, number, one_of, whole_number
 from simcal.lazy import lazy
 from simcal.market.curves import Market
 from simcal.trades.capital import Capital
-from simcal.trades.netting import Credit, Funding, NettingSet, check_kind
+from simcal.trades.limits import End, checked_end
+from simcal.trades.netting import Counterparty, Credit, Funding, NettingSet, check_kind
 from simcal.trades.trades import Trade
 
 MAX_TRADES = 100_000
+MAX_QUANTILES = 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +55,9 @@ class Portfolio:
     dates, or ORE's "end-of-period". With `first_to_default`, a default costs only while the other side lives.
     `capital` asks for SA-CCR, BA-CVA and KVA.
 
+    `pfe_buckets` are the ends of the stretches of time in which the peak PFE is wanted: years, tenors or
+    dates. The tenors of counterparties' limits are added. `pfe_quantiles` give those peaks further quantiles.
+
     >>> from simcal import Forward
     >>> Portfolio([Forward("a", expiry=1, strike=100), Forward("b", expiry=2, strike=90, netting_set="x")])
     Portfolio(2 trades in 2 netting sets)
@@ -68,6 +73,8 @@ class Portfolio:
     pricing: Pricing = Pricing()
     first_to_default: bool = False
     capital: Capital | None = None
+    pfe_buckets: Sequence[End | datetime.date] = ()
+    pfe_quantiles: Sequence[float] = ()
 
     def __post_init__(self) -> None:
         trades = _distinct("trade", self.trades, Trade)
@@ -89,6 +96,14 @@ class Portfolio:
             raise InputError("own_credit cannot have an elasticity or a jump: only a counterparty's can")
         if one_of("first_to_default", self.first_to_default, (True, False)) and not self.own_credit:
             raise InputError("first_to_default needs own_credit")
+        ends = (checked_end("each of pfe_buckets", each) for each in _listed(self.pfe_buckets))
+        levels = {
+            number("each of pfe_quantiles", each, 0, 1, above=True) for each in _listed(self.pfe_quantiles)
+        }
+        whole_number("the number of pfe_quantiles", len(levels), 0, MAX_QUANTILES)
+        object.__setattr__(self, "pfe_buckets", tuple(ends))
+        object.__setattr__(self, "pfe_quantiles", tuple(sorted(levels)))
+        self.counterparties  # noqa: B018 (checks them)
 
     def __repr__(self) -> str:
         return f"Portfolio({len(self.trades):,} trades in {len(self.netting_sets):,} netting sets)"
@@ -115,9 +130,46 @@ class Portfolio:
         return [np.array(each) for each in positions.values()]
 
     @lazy
+    def counterparties(self) -> dict[Counterparty, tuple[int, ...]]:
+        """Each counterparty, with the positions of all the netting sets below it. Parents come first."""
+        found, named = defaultdict(list), dict[str, Counterparty]()
+        for i, terms in enumerate(self.netting_sets):
+            for firm in terms.firm.lineage if terms.firm else ():
+                if named.setdefault(firm.name, firm) != firm:
+                    raise InputError(f"two counterparties are named {firm.name!r}, but their terms differ")
+                found[firm].append(i)
+        order = sorted(found, key=lambda firm: [each.name for each in firm.lineage])
+        return {firm: tuple(found[firm]) for firm in order}
+
+    @lazy
+    def joint_sets(self) -> list[tuple[int, ...]]:
+        """The distinct lists of several netting sets that a counterparty adds up."""
+        return [sets for sets in dict.fromkeys(self.counterparties.values()) if len(sets) > 1]
+
+    @lazy
     def last_payments(self) -> np.ndarray:
         """When each trade of a dated portfolio makes its last payment."""
         return np.array([max(trade.pay_time, trade.premium_time) for trade in self.trades])
+
+
+def linked_sets(netting_sets: Iterable[NettingSet]) -> list[list[int]]:
+    """Return the positions of the sets with collateral in each group of counterparties that has several.
+
+    They share their default dates and their threshold of initial margin, so each depends on the others.
+    """
+    found = defaultdict(list)
+    for i, terms in enumerate(netting_sets):
+        if terms.firm and terms.collateral:
+            found[terms.firm.lineage[0].name].append(i)
+    return [sets for sets in found.values() if len(sets) > 1]
+
+
+def _listed(given: Any) -> list[Any]:
+    return (
+        list(given)
+        if isinstance(given, Iterable) and not isinstance(given, str)
+        else [given] * (given is not None)
+    )
 
 
 def _distinct(name: str, items: Any, kind: type) -> tuple[Any, ...]:

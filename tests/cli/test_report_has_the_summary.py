@@ -40,6 +40,9 @@ FEATURES = {
         "trades = [",
         f"trades = [{SEASONED}, {SEASONED.replace('2025-12', '2024-12').replace('live', 'old')}, ",
     ),
+    "a spread on collateral": BASE + f"{SET}.collateral = {{ spread = 0.002, haircut = 0.02 }}",
+    "buckets": BASE + 'pfe_buckets = ["3M"]\npfe_quantiles = [0.9]',
+    "limits": BASE + 'counterparties."[/b]:smile:".limits = { 3M = 1000, 1Y = 5 }',
     "capital": BASE + "capital.cost = 0.1",
     "a mark": BASE.replace("strike = 100", "strike = 100, mark = 50"),
 }

@@ -6,7 +6,7 @@ import pytest
 import xarray as xr
 from hypothesis import example, given
 from hypothesis import strategies as st
-from test_simm import calibration
+from simm_calibration import calibration
 
 import simcal as sc
 from simcal.calibration.quote_fit import fit_quotes

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from ore_inputs import parameters, run_ore, xml
-from test_simm import calibration
+from simm_calibration import calibration
 
 import simcal as sc
 from simcal.risk.simm import Sensitivity

@@ -17,6 +17,7 @@ from simcal.formats.cells import listed
 from simcal.formats.faults import Faults
 from simcal.formats.fixings import read_fixings, under_names
 from simcal.formats.scenario import schema
+from simcal.formats.scenario.agreements import Agreements, when
 from simcal.formats.scenario.capital import read_capital
 from simcal.formats.scenario.values import built, credit, file_and_options, file_in, showing_options
 
@@ -61,9 +62,6 @@ class Book:
         trades, events = rolled = self._rolled(trades, closes)
         if not trades:
             raise InputError(f"every trade has ended by {self.today}")
-        for each in netting_sets:  # a what-if may need the terms of a set that has no trade yet
-            terms = self.section.netting_sets[each.id]
-            terms.counterparty, terms.collateral = each.counterparty, each.collateral
         return simcal.Portfolio(trades, netting_sets, **settings), events, dict(rolled.filled)
 
     def further_trades(self, path: PathLike) -> tuple[list[Trade], Events]:
@@ -71,8 +69,12 @@ class Book:
         from simcal.formats.portfolio import read_trades
 
         options = {name: each for name, each in self._layout.items() if name not in ("sheet", "row")}
-        trades = read_trades(path, market=self.markets, **options, **self._context)
+        trades = read_trades(path, market=self.markets, **options, **self._context(self.netting_sets()))
         return self._rolled(trades, self._closes())
+
+    def netting_sets(self) -> list[NettingSet]:
+        """Return the terms of all the netting sets, those without trades too."""
+        return Agreements(self.section, self.folder, self.today, self.rate).netting_sets()
 
     @property
     def _layout(self) -> dict[str, Any]:
@@ -80,12 +82,11 @@ class Book:
             include={*schema.TableSection.model_fields, "ignore"}, exclude_none=True
         )
 
-    @property
-    def _context(self) -> dict[str, Any]:
+    def _context(self, netting_sets: Sequence[NettingSet]) -> dict[str, Any]:
         return {
             "today": self.today,
             "underlyings": self.underlyings,
-            "netting_sets": list(self.section.netting_sets),
+            "netting_sets": [each.id for each in netting_sets],
             "may_have_expired": bool(self.section.fixings) or not (self.markets or self.today),
         }
 
@@ -95,38 +96,46 @@ class Book:
         from simcal.formats.trade_rows import trades_from_rows
 
         section, faults, trades, closes, netting_sets = self.section, Faults(), list["Trade"](), None, []
+        of_terms = Faults()
+        with of_terms.noting():
+            netting_sets = self.netting_sets()
+        if of_terms.found and not (section.agreements or section.counterparties or section.limits):
+            netting_sets = list(
+                map(simcal.NettingSet, section.netting_sets)
+            )  # their names can still be checked
+        context = self._context(netting_sets)
         with faults.noting():
             if section.file:
                 trades += read_trades(
-                    file_in(self.folder, section.file), market=self.markets, **self._layout, **self._context
+                    file_in(self.folder, section.file), market=self.markets, **self._layout, **context
                 )
         with faults.noting():
-            trades += trades_from_rows(section.trades, **self._context)
+            trades += trades_from_rows(section.trades, **context)
         with faults.noting("fixings"):
             closes = self._closes()
-        for id, each in section.netting_sets.items():
-            terms = self._terms(dict(each), f"netting_sets.{id}.", faults)
-            netting_sets.append(simcal.NettingSet(id, **terms))
+        faults.found += of_terms.found
         given = {name: each for name, each in section if name not in schema.BookSection.model_fields}
-        settings = self._terms(given, "", faults)
+        settings = self._terms(given, faults)
         if not self.markets and not self.today:  # the quotes that could not be read may have day 0
             faults.found = [each for each in faults.found if "day 0" not in each]
         faults.refuse()
         return trades, closes, netting_sets, settings
 
-    def _terms(self, given: dict[str, Any], place: str, faults: Faults) -> dict[str, Any]:
+    def _terms(self, given: dict[str, Any], faults: Faults) -> dict[str, Any]:
         """Return the keys that are given, with their tables built into objects."""
         found = {}
         for name, value in given.items():
-            with faults.noting(place + name):
+            with faults.noting(name):
                 if value is None:
                     continue
-                if name in ("counterparty", "own_credit"):
+                if name == "pfe_buckets":
+                    value = list(map(when, value))
+                elif name == "own_credit":
                     value = credit(value, self.folder, self.today, self.rate)
-                elif name in ("collateral", "funding", "pricing"):
+                elif name in ("funding", "pricing"):
                     value = built(getattr(simcal, name.title()), value, self.folder, self.today)
                 elif name == "capital":
-                    value = read_capital(value, self._context)
+                    value = read_capital(value, self._context(()))
                 found[name] = value
         return found
 

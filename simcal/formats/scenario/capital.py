@@ -26,10 +26,7 @@ def read_capital(table: Any, context: Mapping[str, Any]) -> Capital:
                     raise InputError(
                         'must give a list of trades by id, as in note = [{ type = "forward", ... }]'
                     )
-                terms[name] = {
-                    id: trades_from_rows(rows, **{**context, "netting_sets": ()})
-                    for id, rows in value.items()
-                }
+                terms[name] = {id: trades_from_rows(rows, **context) for id, rows in value.items()}
             elif isinstance(value, dict):  # the ids of netting sets keep their letter case
                 entries = lowered(value) if name == "supervisory" else value
                 terms[name] = {key: numbers(each) for key, each in entries.items()}

@@ -40,6 +40,7 @@ from simcal.simulation.store.recipe import plain
 from simcal.simulation.store.writing import save
 
 if TYPE_CHECKING:
+    from simcal.trades.netting import NettingSet
     from simcal.trades.portfolio import Portfolio
     from simcal.trades.trades import Trade
 
@@ -91,6 +92,11 @@ class ScenarioFile:
         """A file of trades, read and rolled as the book's own are: the live ones, and their `events`."""
         section = self.sections.portfolio or schema.PortfolioSection()
         return Book.in_scenario(section, self.folder, self.scenario).further_trades(path)
+
+    def netting_sets(self) -> list[NettingSet]:
+        """Return the terms of all the file's netting sets, those without trades too."""
+        section = self.sections.portfolio or schema.PortfolioSection()
+        return Book.in_scenario(section, self.folder, self.scenario).netting_sets()
 
     @property
     def folder(self) -> Path:
@@ -181,9 +187,10 @@ def _limits(real: ScenarioFile | None) -> xr.Dataset:
     if real is None:
         return xr.Dataset()
     names = [name + end for name in ("pfe", "peak_pfe", "initial_margin") for end in ("", "_error")]
-    return (
-        real.simulate()[names].rename({name: f"real_world_{name}" for name in names}).drop_attrs(deep=False)
-    )
+    run = real.simulate()
+    names += [str(name) for name in run if {"bucket", "counterparty"} & {*run[name].dims}]
+    run = run[names].reset_coords(drop=True)
+    return run.rename({name: f"real_world_{name}" for name in names}).drop_attrs(deep=False)
 
 
 def read_scenario(path: str | os.PathLike[str]) -> ScenarioFile:

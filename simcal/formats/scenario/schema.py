@@ -153,6 +153,7 @@ class UnderlyingSection(Section):
 class NettingSetSection(Section):
     counterparty: Any = None
     collateral: Any = None
+    break_date: Any = None
 
 
 class BookSection(TableSection):
@@ -164,6 +165,9 @@ class BookSection(TableSection):
     calendars: dict[str, str] | str | None = None
     trades: list[dict[str, Any]] = []
     netting_sets: dict[str, NettingSetSection] = {}
+    agreements: Any = None
+    counterparties: Any = None
+    limits: Any = None
 
 
 class PortfolioSection(BookSection):
@@ -176,6 +180,8 @@ class PortfolioSection(BookSection):
     quantile: Number | None = None
     integration: Word | None = None
     first_to_default: bool | None = None
+    pfe_buckets: list[Any] | None = None
+    pfe_quantiles: Numbers = None
 
 
 class ScenarioSection(UnderlyingSection):

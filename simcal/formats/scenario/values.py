@@ -127,7 +127,7 @@ def showing_options(given: Any) -> Iterator[None]:
         raise
 
 
-def _is_file(quotes: Any) -> bool:
+def is_file(quotes: Any) -> bool:
     return isinstance(quotes, str) or (isinstance(quotes, dict) and "file" in map(str.lower, quotes))
 
 
@@ -138,7 +138,7 @@ def _curve_table(quotes: Any, folder: Path, today: datetime.date | None) -> Curv
 
 def by_maturity(quotes: Any, kind: str, folder: Path, today: datetime.date | None) -> dict[Maturity, float]:
     """Read a table such as { 6M = 0.03, "1.5" = 0.032 }, or a file. `kind` is as in `CurveTable.values`."""
-    if _is_file(quotes):
+    if is_file(quotes):
         with showing_options(quotes):
             return _curve_table(quotes, folder, today).values(kind)
     if not isinstance(quotes, dict) or any(isinstance(value, dict) for value in quotes.values()):
@@ -196,7 +196,7 @@ def _term(name: str, value: Any, folder: Path, today: datetime.date | None) -> A
         if name == "cds":
             return value  # `credit` has read it
         if name == "initial_margin":
-            return _initial_margin(value, folder)
+            return initial_margin(value, folder)
         return value if re.search("currency|underlying", name) else level(value, folder, today)
 
 
@@ -209,7 +209,7 @@ def credit(table: Any, folder: Path, today: datetime.date | None, rate: float | 
             raise InputError("a coupon goes with `cds`, which then holds upfronts")
         return built(simcal.Credit, given, folder, today)
     with at("cds"), showing_options(given["cds"]):
-        if _is_file(given["cds"]):
+        if is_file(given["cds"]):
             file = _curve_table(given["cds"], folder, today)
             if "recovery" not in given and file.holds("recovery"):
                 if len(recoveries := set(file.values("recovery").values())) > 1:
@@ -231,7 +231,7 @@ def credit(table: Any, folder: Path, today: datetime.date | None, rate: float | 
     return built(simcal.Credit, given, folder, today)
 
 
-def _initial_margin(table: Any, folder: Path) -> Any:
+def initial_margin(table: Any, folder: Path) -> Any:
     """SIMM if the table names a calibration file, and otherwise a quantile."""
     if "simm" not in lowered(table):
         return built(simcal.VarMargin, table, folder)

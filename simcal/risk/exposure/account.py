@@ -14,6 +14,7 @@ from simcal.risk.exposure.batches import Payments, Trades
 from simcal.risk.exposure.collateral import SIGNS, Balances, Held, jump_exposure
 from simcal.risk.exposure.columns import add_rows, allocate, netted
 from simcal.risk.exposure.instants import Instants, both_ends, inner_instants, payment_events
+from simcal.risk.exposure.interest import spread_cost, spread_cost_between
 from simcal.risk.exposure.netting import SIDES, Group, Netting
 from simcal.risk.exposure.transfers import NetValue
 from simcal.scenarios.timeline import SAME_TIME
@@ -51,11 +52,15 @@ class Default(NamedTuple):
     place: int
     """Its position among the group's default dates."""
     date: Date
-    net: np.ndarray
+    value: NetValue
     held: Held
     default_weight: np.ndarray
     jump: np.ndarray
     """What an underlying's jump adds to the exposure, for CVA alone."""
+
+    @property
+    def net(self) -> np.ndarray:
+        return self.value.net
 
 
 class CloseOut(NamedTuple):
@@ -88,6 +93,7 @@ class Account:
     def __init__(self, netting: Netting, group: Group, paths: range, shares: np.ndarray) -> None:
         self.netting, self.group, self._shares = netting, group, shares
         self.adjustments = np.zeros((len(SIDES), len(group.sets), len(paths)))
+        self.colva = np.zeros(self.adjustments.shape[1:]) if group.spreads.any() else None
         self._balances = Balances(group, paths, daily=netting.bridged)
         self._flows = Flows(np.empty(0, np.int64), np.empty(0), np.empty((0, len(paths))))
         """The payments since the latest default that is closed out."""
@@ -95,6 +101,7 @@ class Account:
         # Nothing is left to follow after the first date without trades.
         last = group.times.searchsorted(group.maturities.max() - SAME_TIME)
         self._to_come = deque(enumerate(group.times[: last + 1].tolist()))
+        self.last_place = len(self._to_come) - 1
         self._open = deque[Default]()
         self._previous: CloseOut | None = None
 
@@ -137,6 +144,8 @@ class Account:
                 between = (self._average if group.averaged[default.place - 1] else self._bridge)(
                     earlier, closed
                 )
+            if earlier and self.colva is not None:
+                self.colva += self._spread_cost(earlier.default, default)
             self._flows = self._flows.where(self._flows.times > default.date.time + SAME_TIME)
             if self.next_time == np.inf:
                 self._previous = None
@@ -171,7 +180,7 @@ class Account:
             changes, fx = date.jumps[:, :, group.sets]
             jump = jump_exposure(group, value, held, changes * date.discount, fx)
         default_weight = self._ones if date.default_weight is None else date.default_weight[group.sets]
-        return Default(place, date, value.net, held, default_weight, jump)
+        return Default(place, date, value, held, default_weight, jump)
 
     def _close(self, default: Default, date: Date, net: np.ndarray) -> CloseOut:
         """Settle a default: the claim is the net value and the withheld payments, less the collateral."""
@@ -183,7 +192,18 @@ class Account:
             add_rows(claim, group.set_of[withheld.ranks], withheld.amounts)
         if date.collateral_fx is not None:
             collateral = collateral * (self._deposits(date) / self._deposits(default.date))
-        return CloseOut(default, date, net, withheld, collateral, claim - collateral)
+        exposure = claim - collateral
+        if len(broken := group.breaks[group.stops[group.breaks] <= default.date.time + SAME_TIME]):
+            exposure[:, broken] = default.jump[broken] = 0
+        return CloseOut(default, date, net, withheld, collateral, exposure)
+
+    def _spread_cost(self, a: Default, b: Default) -> np.ndarray:
+        """Return the ColVA between two default dates. ORE's sums take the collateral at the later one."""
+        group, paid = self.group, self._flows.where(self._flows.times <= b.date.time + SAME_TIME)
+        if self.netting.portfolio.integration != "end-of-period":
+            return spread_cost_between(group, (a.value, b.value), a.held, paid)
+        start, stop = (np.full(len(group.sets), each.date.time) for each in (a, b))
+        return spread_cost(group, start, stop, b.held.due + b.held.spare)
 
     def allocate(self, closed: CloseOut, slopes: np.ndarray, totals: np.ndarray) -> None:
         """Add each trade's marginal (Euler) share of figures whose derivatives by the exposure are `slopes`:

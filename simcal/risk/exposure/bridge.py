@@ -172,7 +172,7 @@ def _take_margin(
     late: bool,
     nearer: int,
 ) -> int:
-    """Take g R(V) off the claim, where R(V) = V - clip(V, -own threshold, threshold).
+    """Take g R(V) off the claim, where R(V) = (V - clip(V, -own threshold, threshold)) / (1 - haircut).
 
     Return the first row of the window that stood in for the margin period, or -1 if there is no period.
     """
@@ -186,9 +186,11 @@ def _take_margin(
         for p in range(len(value)):
             now.growth[p] = 1 + scale * (after[p] / before[p] - 1)
     high, low, fx = terms.threshold[s], -terms.own_threshold[s], links.fx[nearer][s]
+    cover, own_cover = terms.cover[s], terms.own_cover[s]
     for p in range(len(value)):
         unit = now.discount[p] * fx[p]
         margin = value[p] - min(max(value[p], low * unit), high * unit)
+        margin *= cover if margin > 0 else own_cover
         now.covered[p] = margin / value[p] if margin != 0 else 0.0
         now.uncovered[p] -= margin * now.growth[p]
     return window

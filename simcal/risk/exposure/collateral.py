@@ -17,11 +17,13 @@ class Held(NamedTuple):
     """Describes the collateral on one default date. Arrays end in (set, path), and are discounted."""
 
     due: np.ndarray
-    """The variation margin R(V)."""
+    """The variation margin R(V), as it is posted under a haircut."""
     total: np.ndarray
     """(side, ...): all that counts against each side's exposure."""
     excess: np.ndarray
     """(side, ...): how far that exceeds what is due, once this date's call is met."""
+    spare: np.ndarray
+    """That excess without initial margin."""
 
 
 class Balances:
@@ -58,7 +60,7 @@ class Balances:
         group, (time, net, unit, _) = self._group, value
         if not group.terms.margined.any():
             nothing = np.zeros((2, *net.shape))
-            return Held(nothing[0], nothing, nothing)
+            return Held(nothing[0], nothing, nothing, nothing[0])
         if len(self._seen) > 1:
             call_between(self._balance, group.terms, self._seen, payments, self._paths, self._calls)
         due, minimum = group.due(net / unit), group.terms.minimum_transfer[:, None]
@@ -67,8 +69,10 @@ class Balances:
         if not self._calls:  # day 0's call is still open, where the balance is given
             balance = np.where(np.isfinite(group.opening_balance), group.opening_balance, balance)
         self._seen, self._calls = self._seen[-1:], self._calls + 1
-        running = time < group.maturities[:, None] - SAME_TIME  # all goes back with the last trade
-        return Held(due * unit, (balance + on_top) * unit * running, (self._balance - due + on_top) * unit)
+        running = time < group.stops[:, None] - SAME_TIME  # all goes back with the last trade
+        due = group.worth(due)
+        skipped, total = group.worth(self._balance) - due, (group.worth(balance) + on_top) * unit * running
+        return Held(due * unit, total, (skipped + on_top) * unit, (skipped + group.independent_amount) * unit)
 
 
 def jump_exposure(
@@ -82,5 +86,5 @@ def jump_exposure(
         change after - (fx after x (R(V + change before) + excess) - (R(V) + excess))
     """
     before, after = changes
-    called = value.unit * group.due((value.net + before) / (value.unit * fx[0]))
+    called = value.unit * group.worth(group.due((value.net + before) / (value.unit * fx[0])))
     return after - (fx[1] * (called + held.excess[0]) - (held.due + held.excess[0]))

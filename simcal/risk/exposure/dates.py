@@ -107,6 +107,13 @@ def set_dates(
     return SetDates(times, has_its_dates & is_smooth & ~spans_year_end)
 
 
+def with_more_dates(dates: SetDates, more: np.ndarray, stop: float) -> SetDates:
+    """Add the dates of a set's linked sets. The bridge serves from the gap on in which it ends, at `stop`."""
+    times = merged(dates.times, more)
+    averaged = dates.averaged[dates.times.searchsorted(times[1:]) - 1]
+    return SetDates(times, averaged & (times[1:] < stop - SAME_TIME))
+
+
 def _that_matter(events: list[RiskEvent], margined: bool) -> list[RiskEvent]:
     """Leave out the events that the bridge follows well on the shared dates."""
     if not margined:
@@ -139,7 +146,7 @@ def _days_around(
         days += [-round(share * period) for share in _IN_PERIOD]
     elif event.restrikes:
         days.append(-round(_IN_PERIOD_OF_HEDGE[-1] * period))
-    if agreement.threshold or agreement.own_threshold:  # exposure jumps with the value
+    if agreement.leaves_value:  # exposure jumps with the value
         goes_on = event.expires and any(each.end > event.time + SAME_TIME for each in trades)
         days += [-1, *_DAYS_AFTER * goes_on, *[-_HOURS] * event.hedge]
     if agreement.flows == "paid":  # and here with the claim, a period earlier
@@ -171,7 +178,7 @@ def _breaks(agreement: Collateral, trades: Sequence[Trade], events: Sequence[Ris
     breaks = [just_after, payments.max()]
     if agreement.flows == "paid":
         breaks += [*payments, *(payments - period)]
-    elif agreement.threshold or agreement.own_threshold:
+    elif agreement.leaves_value:
         breaks += [*payments]
     else:
         breaks += [event.time for event in events if event.expires]

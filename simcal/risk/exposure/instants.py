@@ -91,6 +91,7 @@ def inner_instants(group: Group, start: float, stop: float, paying: Events) -> I
     cuts = [
         (payers, paying.times),
         (payers, paying.times - group.period),
+        (group.breaks, group.stops[group.breaks]),
         (every, start),
         (every, stop),
         (every, BASEL_YEAR),
@@ -99,8 +100,8 @@ def inner_instants(group: Group, start: float, stop: float, paying: Events) -> I
     ]
     sets = np.concatenate([each for each, _ in cuts])
     wanted = np.concatenate([np.full(len(each), when) for each, when in cuts])
-    times = np.clip(wanted, start, np.clip(group.maturities, start, stop)[sets])
-    jumps = (np.arange(len(sets)) < 2 * len(payers)) & (abs(times - wanted) <= _APART)
+    times = np.clip(wanted, start, np.clip(group.stops, start, stop)[sets])
+    jumps = (np.arange(len(sets)) < 2 * len(payers) + len(group.breaks)) & (abs(times - wanted) <= _APART)
     order, first = _distinct(sets, times)
     sets, times = sets[order][first], times[order][first]
     jumps = np.logical_or.reduceat(jumps[order], np.flatnonzero(first))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import datetime
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from simcal.market.curves import Curve
 from simcal.risk.exposure.dates import SetDates
 from simcal.scenarios.timeline import SAME_TIME, merged
 from simcal.state.market import DateRole
+from simcal.trades.limits import LATER, Buckets
 from simcal.trades.netting import Collateral, NettingSet
 from simcal.trades.portfolio import Portfolio
 
@@ -27,6 +28,14 @@ def asked(portfolio: Portfolio, terms: NettingSet) -> list[str]:
     """Return the adjustments for which a netting set has the inputs."""
     inputs = terms.counterparty, portfolio.own_credit, portfolio.funding, portfolio.funding
     return [name for name, given in zip(SIDES, inputs, strict=True) if given]
+
+
+def stops_of(portfolio: Portfolio, today: datetime.date | None) -> np.ndarray:
+    """Return when each netting set's exposure ends: with its last payment, or on its break date."""
+    pairs = zip(portfolio.netting_sets, portfolio.members, strict=True)
+    return np.array(
+        [min(portfolio.last_payments[rows].max(), terms.break_time(today)) for terms, rows in pairs]
+    )
 
 
 class Members(NamedTuple):
@@ -54,16 +63,22 @@ class Terms(NamedTuple):
     threshold: np.ndarray
     own_threshold: np.ndarray
     minimum_transfer: np.ndarray
+    cover: np.ndarray
+    own_cover: np.ndarray
+    """What each side posts for a unit of margin: 1 / (1 - haircut)."""
 
 
 class Group:
     """Holds netting sets with the same default dates and the same margin period. Arrays are by set.
 
-    `shared` are the default dates of every set, which are among the group's own `dates`.
+    `shared` are the default dates of every set, which are among the group's own `dates`. `stops` are the
+    times at which the sets' exposures end.
     """
 
-    def __init__(self, portfolio: Portfolio, sets: np.ndarray, dates: SetDates, shared: np.ndarray) -> None:
-        self.portfolio, self.sets = portfolio, sets
+    def __init__(
+        self, portfolio: Portfolio, sets: np.ndarray, dates: SetDates, shared: np.ndarray, stops: np.ndarray
+    ) -> None:
+        self.portfolio, self.sets, self.stops = portfolio, sets, stops
         self.times, self.averaged = dates
         self.shared_places = np.full(len(self.times), -1)
         """Each date's position among the shared ones, or -1."""
@@ -78,6 +93,8 @@ class Group:
         """The set of each rank."""
         self.runs_off = np.array([portfolio.trades[i].runs_off for i in trades.tolist()])
         self.maturities = np.maximum.reduceat(self.members.ends, starts[:-1])
+        self.breaks = np.flatnonzero(stops < self.maturities)
+        """The sets that stop before their trades do."""
         self.period = terms[0].margin_period
         self.close_outs = self.times + self.period * (self.times < self.maturities.max() - SAME_TIME)
         agreements = [each.collateral or _NO_TERMS for each in terms]
@@ -90,7 +107,10 @@ class Group:
             np.array([each.collateral is not None for each in terms]),
             np.array([each.flows == "paid" for each in agreements]),
             *map(column, ("threshold", "own_threshold", "minimum_transfer")),
+            *(1 / (1 - column(name)) for name in ("haircut", "own_haircut")),
         )
+        self._has_haircuts = any(each.haircut or each.own_haircut for each in agreements)
+        self.spreads = np.array([column("spread"), column("own_spread")])[..., None]
         self.independent_amount = column("independent_amount")[:, None]
         self.opening_balance = column("balance")[:, None]
         """NaN where none is given."""
@@ -101,6 +121,18 @@ class Group:
     def due(self, values: np.ndarray) -> np.ndarray:
         """Return R(V), the variation margin that we are due against `values` (set, path), in its currency."""
         return values - np.clip(values, -self.terms.own_threshold[:, None], self.terms.threshold[:, None])
+
+    def worth(self, margins: np.ndarray) -> np.ndarray:
+        """Return what is posted to meet `margins` (set, path), since a haircut is taken off it."""
+        if not self._has_haircuts:
+            return margins
+        return margins * np.where(margins > 0, self.terms.cover[:, None], self.terms.own_cover[:, None])
+
+    def survivals(self, sets: np.ndarray, times: np.ndarray) -> np.ndarray:
+        """Return the counterparties' survival and ours, on a new first axis."""
+        (begins, lengths, rates), own = self._hazards[:, sets], self.portfolio.own_credit
+        theirs = np.exp(-(rates * np.clip(times[..., None] - begins, 0, lengths)).sum(axis=-1))
+        return np.array([theirs, own.survival(times) if own else np.ones_like(times)])
 
     def costs(
         self, sets: np.ndarray, start: np.ndarray, stop: np.ndarray, growth: np.ndarray | float = 1.0
@@ -118,9 +150,7 @@ class Group:
         """
         portfolio, times = self.portfolio, np.array([start, stop])
         own, at_end = portfolio.own_credit, portfolio.integration == "end-of-period"
-        begins, lengths, rates = self._hazards[:, sets]
-        theirs = np.exp(-(rates * np.clip(times[..., None] - begins, 0, lengths)).sum(axis=-1))
-        ours = own.survival(times) if own else np.ones_like(times)
+        theirs, ours = self.survivals(sets, times)
         they_live, we_live = (each[0] if at_end else each.mean(axis=0) for each in (theirs, ours))
         costs = np.zeros((len(SIDES), *theirs.shape[1:]))
         costs[0] = self._losses[sets] * (theirs[0] - theirs[1])
@@ -168,12 +198,16 @@ class Netting:
         self.portfolio, self.times, self.scrambles, self.today = portfolio, times, scrambles, today
         self.outputs = times.searchsorted(output_times - SAME_TIME)
         """The positions in `times` of day 0 and the output dates."""
-        self.ends = portfolio.last_payments
+        self.ends, self.stops = portfolio.last_payments, stops_of(portfolio, today)
+        self._lay_out_limits()
         set_dates = set_dates or [SetDates(times, np.zeros(len(times) - 1, bool))] * len(portfolio.members)
         alike = defaultdict(list)
         for i, (terms, dates) in enumerate(zip(portfolio.netting_sets, set_dates, strict=True)):
             alike[terms.margin_period, dates.times.tobytes(), dates.averaged.tobytes()].append(i)
-        self.groups = [Group(portfolio, np.array(sets), set_dates[sets[0]], times) for sets in alike.values()]
+        self.groups = [
+            Group(portfolio, np.array(sets), set_dates[sets[0]], times, self.stops[sets])
+            for sets in alike.values()
+        ]
         self.group_of, self.rank_of = np.empty((2, len(self.ends)), np.int64)
         """Each trade's group, and its rank there."""
         self.dates = times
@@ -192,11 +226,31 @@ class Netting:
         self.date_costs = np.zeros((len(SIDES), len(set_dates), len(times)))
         """(adjustment, set, date): the costs of the shared dates' exposures, where nothing between counts."""
         for group in self.groups:
-            spans = np.minimum(times, group.maturities[:, None])
+            spans = np.minimum(times, group.stops[:, None])
             sets, growth = np.arange(len(group.sets))[:, None], discounts[:-1] / discounts[1:]
             costs = group.costs(sets, spans[:, :-1], spans[:, 1:], growth)
             self.date_costs[:, group.sets, 1:] = costs if at_end else costs / 2
             self.date_costs[:, group.sets, :-1] += 0 if at_end else costs / 2
+
+    def _lay_out_limits(self) -> None:
+        """Exposure has a *row* for each netting set, and then one for each of `Portfolio.joint_sets`."""
+        portfolio, count = self.portfolio, len(self.stops)
+        joint = {sets: count + i for i, sets in enumerate(portfolio.joint_sets)}
+        self.counterparty_rows = np.array(
+            [joint.get(s, s[0]) for s in portfolio.counterparties.values()], int
+        )
+        self.row_stops = np.append(self.stops, [self.stops[list(sets)].max() for sets in joint])
+        tenors = [end for firm in portfolio.counterparties for end, _ in firm.limits]
+        ends: list[Any] = [*tenors, *portfolio.pfe_buckets]
+        last = self.stops.max() if tenors else min(self.stops.max(), self.times[-1])
+        if (ends or portfolio.pfe_quantiles) and last > Buckets.of(ends, self.today).ends.max(
+            initial=0
+        ) + SAME_TIME:
+            ends.append(LATER)
+        self.buckets = Buckets.of(ends, self.today)
+        limits = [self.buckets.limits(f"counterparty {f.name!r}", f.limits) for f in portfolio.counterparties]
+        self.limits = np.array(limits) if tenors else None
+        """(counterparty, bucket), if any counterparty has limits."""
 
     @lazy
     def margin_costs(self) -> np.ndarray:
@@ -207,12 +261,12 @@ class Netting:
         """
         costs, times = self.date_costs[2].copy(), self.times
         for group in self.groups if self.bridged else ():
-            ends = group.members.ends
+            ends = np.minimum(group.members.ends, group.stops[group.set_of])
             after = times.searchsorted(ends - SAME_TIME)
             counts, totals = np.zeros((2, len(group.sets), len(times) + 1))
             np.add.at(counts, (group.set_of, after), 1)
             np.add.at(totals, (group.set_of, after), ends)
-            spans = np.minimum(times, group.maturities[:, None])
+            spans = np.minimum(times, group.stops[:, None])
             start, stop, counts = spans[:, :-1], spans[:, 1:], counts[:, 1:-1]
             switch = np.where(counts, totals[:, 1:-1] / np.maximum(counts, 1), (start + stop) / 2)
             sets = np.arange(len(group.sets))[:, None]

@@ -7,18 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from simcal.errors import InputError
 from simcal.market.dates import basel_year
 from simcal.pricing.day0 import Day0
 from simcal.risk.exposure.columns import GAIN, VALUE
 from simcal.risk.exposure.figures import Exposure
 from simcal.risk.exposure.netting import ALLOCATED, SIDES, Netting, asked
-from simcal.risk.exposure.tally import ADJUSTMENTS, COUNTS, pfe_ranks
+from simcal.risk.exposure.peaks import Figures, add_pfe
+from simcal.risk.exposure.tally import ADJUSTMENTS, COUNTS
 from simcal.risk.sums import Sums, as_float, mean_and_error
 from simcal.scenarios.timeline import SAME_TIME
-
-Figures = dict[str, np.ndarray]
-"""Figures, or their standard errors, by the names in `Exposure`."""
 
 
 def summarise(netting: Netting, sums: Sums, day0: Day0 | None = None) -> Exposure:
@@ -39,7 +36,10 @@ def summarise(netting: Netting, sums: Sums, day0: Day0 | None = None) -> Exposur
     ):
         for table, found in zip((figures, errors), mean_and_error(total, sums.ranges), strict=True):
             table |= zip(names, found, strict=True)
-    _add_pfe(netting, sums, figures, errors)
+    if "colva" in totals:
+        for table, found in zip((figures, errors), mean_and_error(totals["colva"], sums.ranges), strict=True):
+            table["colva"], table["total_colva"] = found[:-1], found[-1]
+    add_pfe(netting, sums, figures, errors)
     shifts = _add_valuation_errors(netting, sums, day0.value_error, errors)
     _add_basel(netting, sums, discounts, figures, errors)
     for i, terms in enumerate(portfolio.netting_sets):
@@ -56,32 +56,7 @@ def summarise(netting: Netting, sums: Sums, day0: Day0 | None = None) -> Exposur
     errors["drift"] = np.hypot(errors["drift"], day0.value_error[:, None] * (times > 0))
     counts = dict(zip(COUNTS, map(round, as_float(totals["counts"]).tolist()), strict=True))
     fields: dict[str, Any] = {"paths": sums.paths, "errors": errors, "counts": counts, **figures}
-    return replace(Exposure.blank(portfolio, times), **fields)
-
-
-def _add_pfe(netting: Netting, sums: Sums, figures: Figures, errors: Figures) -> None:
-    """Add PFE on the output dates, and its peak over all dates and instants."""
-
-    def quantiles(tails: np.ndarray) -> np.ndarray:
-        """Return (value or error, ...). The error is half the range of ranks a standard error away."""
-        places = np.array(pfe_ranks(sums.paths, netting.portfolio.quantile)) - (sums.paths - tails.shape[-1])
-        if places[0] < 0:
-            raise InputError(
-                f"these blocks hold {sums.paths:,} paths, more than the run that they were made for"
-            )
-        low, pfe, high = np.moveaxis(np.maximum(np.partition(tails, places)[..., places], 0), -1, 0)
-        return np.array([pfe + 0.0, 0.5 * (high - low)], float)
-
-    dated = quantiles(sums.tails["dates"])
-    figures["pfe"], errors["pfe"] = dated[:, :, netting.outputs]
-    found, sets = dated.reshape(2, -1), np.arange(dated.shape[1]).repeat(dated.shape[2])
-    if "peaks" in sums.tails:
-        found, sets = (
-            np.hstack([found, quantiles(sums.tails["peaks"])]),
-            np.append(sets, sums.labels["peak_sets"]),
-        )
-    highest = np.lexsort((found[0], sets))[np.bincount(sets).cumsum() - 1]
-    figures["peak_pfe"], errors["peak_pfe"] = found[:, highest]
+    return replace(Exposure.blank(netting), **fields)
 
 
 def _add_valuation_errors(
@@ -98,7 +73,14 @@ def _add_valuation_errors(
     shifts = dict(zip(SIDES, (abs(netting.date_costs) * np.tile(moved, (2, 1, 1))).sum(axis=-1), strict=True))
     shifts |= {"fva": shifts["fca"] + shifts["fba"], "epe": moved[0][:, outputs], "ene": moved[1][:, outputs]}
     shift *= np.array([[terms.collateral is None] for terms in portfolio.netting_sets])
-    shifts |= {"pfe": shift[:, outputs], "peak_pfe": shift[:, 0]}
+    levels = {"": shift}
+    if firms := portfolio.counterparties.values():
+        levels["counterparty_"] = np.array([np.linalg.norm(shift[list(sets)], axis=0) for sets in firms])
+    for prefix, each in levels.items():
+        shifts |= {f"{prefix}pfe": each[:, outputs], f"{prefix}peak_pfe": each[:, 0]}
+        at_starts = each[:, netting.times[:-1].searchsorted(np.append(0, netting.buckets.ends)[:-1])]
+        buckets = {f"{prefix}bucket_pfe": at_starts, f"{prefix}bucket_pfe_by_quantile": at_starts[..., None]}
+        shifts |= {name: buckets[name] for name in buckets.keys() & errors.keys()}
     for name, each in shifts.items():
         errors[name] = np.hypot(errors[name], each)
     return shifts
@@ -126,13 +108,13 @@ def _add_basel(
         between /= np.exp(np.interp(labels["times"], netting.times, np.log(discounts)))
         chosen = np.split(labels["sets"].argsort(kind="stable"), np.bincount(labels["sets"]).cumsum()[:-1])
     averages = np.empty((2, 2, len(portfolio.netting_sets)))
-    for i, members in enumerate(portfolio.members):
+    for i, stop in enumerate(netting.stops):
         if netting.bridged:
             order = np.append(times, labels["times"][chosen[i]]).argsort(kind="stable")
             ee = np.hstack([dated[:, i], between[:, chosen[i]]])[:, order]
             weights = np.append(0 * times, labels["lengths"][chosen[i]])[order]
         else:  # ORE's rule
-            horizon = max(min(netting.ends[members].max(), basel_year(netting.today)), times[1])
+            horizon = max(min(stop, basel_year(netting.today)), times[1])
             ee, weights = dated[:, i], np.diff(times, prepend=0) * (times <= horizon + SAME_TIME)
         averages[:, :, i] = (np.array([ee, _running_peak(ee)]) * weights).sum(axis=-1) / weights.sum()
     (figures["basel_epe"], errors["basel_epe"]), (figures["basel_eepe"], errors["basel_eepe"]) = averages

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import heapq
+import itertools
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -11,9 +13,10 @@ import numpy as np
 
 from simcal.errors import InputError
 from simcal.pricing.valuer import Flow
-from simcal.risk.exposure.account import Account, CloseOut, Date, Flows
+from simcal.risk.exposure.account import Account, Between, CloseOut, Date, Flows
 from simcal.risk.exposure.collateral import SIGNS
 from simcal.risk.exposure.columns import GAIN, TRADE_SUMS, add_means, add_rows
+from simcal.risk.exposure.counterparties import JointExposure, Samples
 from simcal.risk.exposure.dates import BASEL_YEAR
 from simcal.risk.exposure.instants import Instants
 from simcal.risk.exposure.netting import ALLOCATED, SIDES, Netting
@@ -25,6 +28,8 @@ COUNTS = ("previous_fit", "filled_surface", "inner_simulation", "beyond_pilot")
 ADJUSTMENTS = (*SIDES, "fva", "mva")
 _MISSED = 1e-6
 """The years by which a date is surely a later one, and no rounding of the date that is due."""
+_JUST_BEFORE = 100 * SAME_TIME
+"""The years by which the exposure before a jump is dated earlier than that after it."""
 
 
 @dataclass(eq=False)
@@ -61,6 +66,10 @@ def pfe_ranks(paths: int, quantile: float) -> tuple[int, int, int]:
     return max(rank - spread, 0), rank, min(rank + spread, paths - 1)
 
 
+def _sided_times(instants: Instants) -> np.ndarray:
+    return instants.times - _JUST_BEFORE * ((instants.lengths == 0) & (instants.times > instants.middles))
+
+
 class Tally:
     """Takes in each of `netting.dates` in order, for a block of `paths`.
 
@@ -72,7 +81,8 @@ class Tally:
         self, netting: Netting, paths: range, run_paths: int | None = None, *, by_path_only: bool = False
     ) -> None:
         self.netting, self.paths, portfolio = netting, paths, netting.portfolio
-        self._keep = run_paths - pfe_ranks(run_paths, portfolio.quantile)[0] if run_paths else 2**31
+        quantiles = portfolio.quantile, *portfolio.pfe_quantiles
+        self._keep = run_paths - min(pfe_ranks(run_paths, q)[0] for q in quantiles) if run_paths else 2**31
         sets, trades = len(portfolio.netting_sets), len(portfolio.trades)
         outputs, defaults = len(netting.outputs), len(netting.times)
         self._by_path_only = by_path_only
@@ -97,10 +107,17 @@ class Tally:
         heapq.heapify(self._waiting)
         self._latest: list[np.ndarray | None] = [None] * 3
         self._columns = {int(index): column for column, index in enumerate(netting.outputs)}
-        self._tails = np.zeros((sets, defaults, min(len(paths), self._keep)))
+        self._tails = np.zeros((len(netting.row_stops), defaults, min(len(paths), self._keep)))
         self._paid, self._mva = np.zeros((trades, len(paths))), np.zeros((sets, len(paths)))
         self._counts, self._defaults = np.zeros(len(COUNTS)), 0
-        self._peaks: list[tuple[np.ndarray, np.ndarray]] = []
+        self._peaks: list[tuple[np.ndarray, ...]] = []
+        """Rows, times and tails, for where PFE may peak besides the shared default dates."""
+        self._joint: dict[int, list[tuple[int, JointExposure]]] = defaultdict(list)
+        """By netting set, the sums that it is in, with their rows."""
+        for row, members in enumerate(portfolio.joint_sets, sets):
+            joint = JointExposure(netting, members, len(paths))
+            for i in members:
+                self._joint[i].append((row, joint))
         self._first_year: list[tuple[np.ndarray, ...]] = []
 
     def add(self, today: Values) -> None:
@@ -144,6 +161,8 @@ class Tally:
                     self._add_close_out(account, closed)
                     if between:
                         self._add_between(account, *between)
+                    if self._joint:
+                        self._add_to_counterparties(account, closed, between)
             heapq.heappush(self._waiting, (account.next_time, position))
 
     def _pay(self, flows: Sequence[Flow]) -> None:
@@ -172,7 +191,8 @@ class Tally:
             sizes = abs(date.values * date.discount)
             totals["outside"] = added(totals["outside"], exact_sum(np.array([sizes, *(sizes * outside)])))
         if date.initial_margin is not None:
-            totals["initial_margin"][:, column] = self._moments(date.initial_margin[0])
+            running = date.time < netting.stops[:, None] - SAME_TIME
+            totals["initial_margin"][:, column] = self._moments(date.initial_margin[0] * running)
 
     def _moments(self, values: np.ndarray) -> np.ndarray:
         return moments(values, self.paths, self.netting.scrambles)
@@ -181,7 +201,7 @@ class Tally:
         totals, sets, default = self._totals, account.group.sets, closed.default
         tails = largest(closed.exposure[0] / default.date.discount, self._keep)
         if (index := account.group.shared_places[default.place]) < 0:
-            self._peaks.append((sets, tails.astype(np.float32)))
+            self._peaks.append((sets, np.full(len(sets), default.date.time), tails.astype(np.float32)))
             return
         slopes = SIGNS * (SIGNS * closed.exposure > 0)  # of EPE and ENE, by the exposure
         totals["exposed"][:, sets, index] = exact_sum(abs(slopes) * (default.held.due == 0))
@@ -195,10 +215,39 @@ class Tally:
         """Keep what peak PFE and the Basel averages need from between two dates."""
         sets, jumps = account.group.sets[instants.sets], instants.lengths == 0
         if jumps.any():
-            self._peaks.append((sets[jumps], largest(exposures[1, jumps].astype(np.float32), self._keep)))
+            tails = largest(exposures[1, jumps].astype(np.float32), self._keep)
+            self._peaks.append((sets[jumps], _sided_times(instants)[jumps], tails))
         if (early := instants.middles < BASEL_YEAR).any():
             labels = sets[early], instants.times[early], instants.lengths[early]
             self._first_year.append((*labels, self._moments(exposures[0, early])))
+
+    def _add_to_counterparties(self, account: Account, closed: CloseOut, between: Between | None) -> None:
+        """Hand each set's exposures to the sums that it is in, and keep the tails of those that are whole."""
+        date, touched = closed.default.date, dict[int, JointExposure]()
+        known_until = np.inf if closed.default.place == account.last_place else date.time
+        times = _sided_times(between.instants) if between else np.empty(0)
+        for s, position in enumerate(account.group.sets.tolist()):
+            if position not in self._joint:
+                continue
+            exposure = np.maximum(closed.exposure[0, s, None], 0) / date.discount
+            parts = [Samples(np.array([date.time]), exposure, np.array([True]))]
+            if between:
+                own = slice(*between.instants.starts[s : s + 2])
+                parts.append(
+                    Samples(times[own], between.exposures[1, own], between.instants.lengths[own] == 0)
+                )
+            for (row, joint), samples in itertools.product(self._joint[position], parts):
+                touched[row] = joint
+                joint.add(position, samples, known_until)
+        for row, joint in touched.items():
+            if found := joint.take():
+                times, tails, shared = found[0], largest(found[1], self._keep), self.netting.times
+                places = shared[:-1].searchsorted(times - SAME_TIME)
+                is_own = abs(shared[places] - times) > SAME_TIME
+                self._tails[row, places[~is_own]] = tails[~is_own]
+                self._peaks.append(
+                    (np.full(is_own.sum(), row), times[is_own], tails[is_own].astype(np.float32))
+                )
 
     def by_path(self, name: str) -> np.ndarray:
         """Return one of the ADJUSTMENTS on each path: (netting set, path)."""
@@ -222,9 +271,15 @@ class Tally:
         totals["adjustments"] = self._moments(adjustments)
         # sum() would add the sets in another order for a block of one path.
         totals["book"] = self._moments(adjustments.cumsum(axis=1)[:, -1])
+        if with_spreads := [each for each in self.accounts if each.colva is not None]:
+            colva = np.zeros_like(self._mva)
+            for account in with_spreads:
+                colva[account.group.sets] = account.colva
+            totals["colva"] = self._moments(np.vstack([colva, colva.cumsum(axis=0)[-1]]))
         tails, labels = {"dates": self._tails}, {}
         if self._peaks:
-            labels["peak_sets"], tails["peaks"] = map(np.concatenate, zip(*self._peaks, strict=True))
+            peaks = map(np.concatenate, zip(*self._peaks, strict=True))
+            labels["peak_sets"], labels["peak_times"], tails["peaks"] = peaks
         if self._first_year:
             *columns, totals["first_year"] = map(np.concatenate, zip(*self._first_year, strict=True))
             labels |= zip(("sets", "times", "lengths"), columns, strict=True)

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,6 +26,34 @@ from simcal.scenarios.timeline import SAME_TIME
 from simcal.trades.exemptions import currency_swap_legs
 
 
+class Threshold(NamedTuple):
+    sets: list[int]
+    """The positions of the netting sets that share it."""
+    amount: float
+    currency: str | None
+
+
+def _thresholds(setup: Setup) -> list[Threshold]:
+    """Return one for each group of counterparties that shares its threshold, and each other set's own."""
+    found: dict[int | str, Threshold] = {}
+    for i, terms in enumerate(sets := setup.book.portfolio.netting_sets):
+        if not (terms.collateral and terms.initial_margin and terms.initial_margin.threshold):
+            continue
+        head = terms.firm and terms.firm.lineage[0]
+        own = Threshold(
+            [], terms.initial_margin.threshold, terms.collateral.currency or setup.source.currencies.base
+        )
+        shared = found.setdefault(head.name if head and head.shares_threshold else i, own)
+        if head and shared[1:] != own[1:]:
+            raise InputError(
+                f"netting sets {sets[shared.sets[0]].id!r} and {terms.id!r} share the initial margin "
+                f"threshold of the group {head.name!r}, but state different amounts or currencies. Give both "
+                f"the whole threshold or, if each has its own part, give {head.name!r} shares_threshold=False"
+            )
+        shared.sets.append(i)
+    return list(found.values())
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class InitialMargin(Measure):
     """It gives "initial_margin" (received or posted, netting set, path), not discounted, once `drawn`.
@@ -38,6 +67,7 @@ class InitialMargin(Measure):
     """The netting sets that have initial margin, with the underlyings that their trades read."""
     bumps: Bumps | None
     """For SIMM, if any set is under it."""
+    thresholds: list[Threshold]
     periods: tuple[PeriodMargin, ...] = ()
     """One for each margin period of a `VarMargin`."""
 
@@ -60,7 +90,7 @@ class InitialMargin(Measure):
             read = {name for row in members for name in book.reads[row]}
             positions[i] = [name for name in setup.source.markets if name in read]
         has_simm = any(isinstance(each.initial_margin, Simm) for each in sets)
-        return cls(setup, netting, positions, Bumps(setup) if has_simm else None)
+        return cls(setup, netting, positions, Bumps(setup) if has_simm else None, _thresholds(setup))
 
     def _sets(self, simm: bool) -> list[int]:
         sets = self.setup.book.portfolio.netting_sets
@@ -115,11 +145,13 @@ class InitialMargin(Measure):
         return {"initial_margin": found}
 
     def _take_thresholds(self, date: Date, margins: np.ndarray) -> None:
-        sets = self.setup.book.portfolio.netting_sets
-        for i in (i for i in self.positions if sets[i].initial_margin.threshold):
-            collateral = sets[i].collateral
-            threshold = sets[i].initial_margin.threshold * date.market.fx(collateral and collateral.currency)
-            margins[:, i] = np.maximum(margins[:, i] - threshold, 0)
+        """Leave each set its share of what its group's margins exceed their threshold by."""
+        for sets, threshold, currency in self.thresholds:
+            own, has_stopped = margins[:, sets], date.time >= self.netting.stops[sets, None] - SAME_TIME
+            # The first date after a set's break still stands for the days before it, for that set alone.
+            total = (own * ~has_stopped).cumsum(axis=1)[:, -1:] + own * has_stopped
+            excess = np.maximum(total - threshold * date.market.fx(currency), 0)
+            margins[:, sets] = excess * np.divide(own, total, out=np.zeros_like(own), where=total > 0)
 
     @lazy
     def _currency_swaps(self) -> dict[int, tuple[dict[str | None, Payments], dict[str | None, Payments]]]:
