@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from simcal.errors import InputError, number, one_of
+from simcal.trades.netting import NettingSet
 from simcal.trades.trades import Trade
 
 
@@ -44,7 +45,7 @@ class Capital:
     """Asks for SA-CCR's exposure at default and for BA-CVA and, given the yearly `cost` of capital, for KVA.
 
     Capital is `ratio` x (`risk_weight` x EAD + 12.5 x BA-CVA). BA-CVA has its own `cva_risk_weight`. Each
-    weight is a number, or one for each netting set by id. The defaults are those of an unrated company.
+    weight is a number, or a dict by netting set or counterparty. The defaults are an unrated company's.
 
     An equity is a single name unless it is among the `indices`; True marks all. `equivalents` maps a trade's
     id to the plain trades that stand for it in the add-on. `supervisory` replaces Basel's numbers by name.
@@ -89,15 +90,20 @@ class Capital:
         """Basel's numbers, with the user's in their place."""
         return Supervisory(**self.supervisory)
 
-    def weights(self, name: str, netting_sets: Sequence[str]) -> list[float]:
-        """Return the `risk_weight` or the `cva_risk_weight` of each netting set."""
+    def weights(self, name: str, netting_sets: Sequence[NettingSet]) -> list[float]:
+        """Return each set's `risk_weight` or `cva_risk_weight`: its own, or else its nearest firm's."""
         if not isinstance(given := getattr(self, name), Mapping):
             return [given] * len(netting_sets)
-        for id in (id for id in netting_sets if id not in given):
-            raise InputError(
-                f"the capital's {name} lacks netting set {id!r}: add it, or give one number for all"
-            )
-        return [given[id] for id in netting_sets]
+        found = []
+        for terms in netting_sets:
+            keys = [terms.id, *(each.name for each in (terms.firm.lineage[::-1] if terms.firm else ()))]
+            if not (known := [given[key] for key in keys if key in given]):
+                raise InputError(
+                    f"the capital's {name} lacks netting set {terms.id!r}: add it or its counterparty, "
+                    "or give one number for all"
+                )
+            found.append(known[0])
+        return found
 
 
 def _weights(name: str, given: object, most: float) -> float | dict[str, float]:

@@ -50,7 +50,7 @@ class CapitalBook:
         trades, starts = np.concatenate(portfolio.members), np.cumsum([0, *map(len, portfolio.members)])
         self.members = Members(starts, trades, trades, portfolio.last_payments[trades])
         self.set_of = np.repeat(np.arange(len(starts) - 1), np.diff(starts))[trades.argsort()]
-        self.maturities = np.maximum.reduceat(self.members.ends, starts[:-1])
+        self.stops = netting.stops
 
         table, self.spans = self.positions.table, np.tile([[np.inf], [-np.inf]], self.positions.rows)
         """(first or last, row): the dates between which some position reads each row of prices."""
@@ -61,22 +61,20 @@ class CapitalBook:
             [_mean_ends(book.trades[row].fixing_times, times) for row in book.modelled]
         )
         """(modelled trade, interval): when a trade that ends in an interval does so, on average."""
-        ends = np.minimum(times, self.maturities[:, None])
+        ends = np.minimum(times, self.stops[:, None])
         middles = (ends[:, 1:] + ends[:, :-1]) / 2
         self.survivals = np.ones_like(middles)
         """(set, interval): the chance that both sides live."""
-        for row, own, terms in zip(self.survivals, middles, portfolio.netting_sets, strict=True):
-            for credit in filter(None, [terms.counterparty, portfolio.own_credit]):
-                row *= credit.survival(own)
+        for group in netting.groups:
+            own = np.arange(len(group.sets))[:, None]
+            self.survivals[group.sets] = group.survivals(own, middles[group.sets]).prod(axis=0)
 
     @property
     def bytes_per_path(self) -> int:
-        return _BYTES_PER_ROW * (self.positions.rows + len(self.modelled)) + _BYTES_PER_SET * len(
-            self.maturities
-        )
+        return _BYTES_PER_ROW * (self.positions.rows + len(self.modelled)) + _BYTES_PER_SET * len(self.stops)
 
     def blank_totals(self) -> dict[str, np.ndarray]:
-        sets, outputs = len(self.maturities), len(self.netting.outputs)
+        sets, outputs = len(self.stops), len(self.netting.outputs)
         shapes = zip(_TOTALS.items(), [(sets, outputs), (outputs,), (sets,), ()], strict=True)
         return {key: blank(len(names), *shape, self.netting.scrambles + 1) for (key, names), shape in shapes}
 
@@ -132,8 +130,8 @@ class _CapitalRecorder(Recorder):
         book, self._index, self._totals = measure.book, 0, measure.book.blank_totals()
         self._followers = [(Follower(level), rows) for level, rows in book.positions.levels.items()]
         self._next_fixings = np.array([each.next_time for each, _ in self._followers])
-        self._paid = np.zeros((2, len(book.maturities), len(paths)))
-        """The discounted payments since the latest node, and the same times the years from that node."""
+        self._paid = np.zeros((2, len(book.stops), len(paths)))
+        """The discounted payments since the latest node, and the same times the years that each was owed."""
         self._kva, self._total_kva = np.zeros(self._paid.shape[1:]), np.zeros(len(paths))
 
     def add(self, date: Date) -> None:
@@ -145,7 +143,8 @@ class _CapitalRecorder(Recorder):
             self._next_fixings[i] = self._followers[i][0].next_time
         for trade, time, amount in date.flows if book.cost else ():
             self._paid[0, book.set_of[trade]] += amount
-            self._paid[1, book.set_of[trade]] += amount * (time - self._latest.time)
+            owed_until = min(time, book.stops[book.set_of[trade]])
+            self._paid[1, book.set_of[trade]] += amount * (owed_until - self._latest.time)
         if date.time < times[self._index] - SAME_TIME:
             return
         node = self._node(date)
@@ -178,35 +177,31 @@ class _CapitalRecorder(Recorder):
         return moments(np.asarray(values), self._paths, self._book.netting.scrambles)
 
     def _add_charges(self, node: _Node, column: int) -> None:
-        rules, maturities = self._book.rules, self._book.maturities
-        add_ons = self._add_ons(
-            node.time, np.full(len(maturities), node.time), node.prices, node.logs, node.lives
-        )
-        is_running = (
-            node.time < maturities[:, None] - SAME_TIME
-        )  # all collateral goes back with the last trade
+        rules, stops = self._book.rules, self._book.stops
+        add_ons = self._add_ons(node.time, np.full(len(stops), node.time), node.prices, node.logs, node.lives)
+        is_running = node.time < stops[:, None] - SAME_TIME  # all collateral goes back then
         charges = np.array(rules.charges(node.standing, add_ons, is_day0=not column)) * is_running
         self._totals["capital by set"][:, :, column] = self._moments(charges)
         self._totals["capital of the book"][:, column] = self._moments(rules.of_book(*charges[-2:]))
 
     def _add_cost(self, early: _Node, late: _Node, cost: float) -> None:
-        """Add cost x survival x discounted capital between two nodes, up to each set's last payment.
+        """Add cost x survival x discounted capital between two nodes, up to each set's last payment or break.
 
         Capital drops when a trade pays or ends, which the trapezoid rule alone would miss. So each position
         and each payment counts for its share of the interval. The add-on takes the mean of both markets. The
         value is taken from each end in turn, since their mean would vary too little.
         """
         book, interval = self._book, self._index - 1
-        stops = np.clip(book.maturities, early.time, late.time)
+        stops = np.clip(book.stops, early.time, late.time)
         years, lives = (stops - early.time)[:, None], late.lives.copy()
         if len(book.modelled):
             lasted = (book.early_ends[:, interval, None] - early.time) / (late.time - early.time)
             lives[:-1] += lasted * (early.lives[:-1] > late.lives[:-1])
         prices, logs = (early.prices + late.prices) / 2, (early.logs + late.logs) / 2
         add_ons = self._add_ons(early.time, stops, prices, logs, lives)
-        add_ons = book.rules.within_cap(add_ons, book.maturities[:, None] - early.time - years * INSTANTS)
+        add_ons = book.rules.within_cap(add_ons, book.stops[:, None] - early.time - years * INSTANTS)
         unpaid = self._paid[1] / np.maximum(years, SAME_TIME)
-        has_ended = book.maturities[:, None] <= late.time + SAME_TIME
+        has_ended = book.stops[:, None] <= late.time + SAME_TIME
         last_margin = np.where(has_ended, early.standing.initial_margin, late.standing.initial_margin)
         charges = np.zeros((2, *self._kva.shape))
         for node, owed, margin in (

@@ -85,6 +85,9 @@ class Positions:
             for record in self._records(netting_set, trade, holder, row)
         ]
         self.table = np.array(sorted(records), list(get_type_hints(Record).items()))
+        breaks = np.array([terms.break_time(source.date) for terms in book.portfolio.netting_sets])
+        # A mandatory break shortens a trade's maturity, and not the period of its rate (CRE52.31).
+        self.table["paid"] = np.minimum(self.table["paid"], breaks[self.table["netting_set"]])
         longest = max((len(ends) for _, ends, _ in self._schedules), default=0)
         self.schedules = np.zeros((3, len(self._schedules), longest))
         """(start, end or share, schedule, period), padded with empty periods."""

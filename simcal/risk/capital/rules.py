@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from simcal.risk.capital.add_ons import AddOns
+from simcal.risk.exposure.columns import add_rows
 from simcal.trades.capital import Capital
-from simcal.trades.netting import Collateral
+from simcal.trades.netting import Collateral, Counterparty
 from simcal.trades.portfolio import Portfolio
 
 _NO_TERMS = Collateral(threshold=np.inf)
@@ -54,9 +55,11 @@ class Rules:
         days = np.maximum(_WEEKDAYS * column("margin_period_days"), least)
         self._maturity_factor = numbers.margined_scale * np.sqrt(days / numbers.business_days)
         self._risk_weight, self._cva_risk_weight = (
-            np.array(capital.weights(name, [each.id for each in sets]))[:, None]
-            for name in ("risk_weight", "cva_risk_weight")
+            np.array(capital.weights(name, sets))[:, None] for name in ("risk_weight", "cva_risk_weight")
         )
+        firsts: dict[Counterparty | str, int] = {}
+        self._holders = np.array([firsts.setdefault(each.firm or each.id, len(firsts)) for each in sets])
+        """Each set's counterparty. A set that names none has one to itself."""
 
     def charges(self, standing: Standing, add_ons: AddOns, is_day0: bool = False) -> Charges:
         """Return the charges with the date's margin call met, unless day 0 has a balance of its own.
@@ -111,8 +114,10 @@ class Rules:
 
         BA-CVA = sqrt((rho x the sum over counterparties)^2 + (1 - rho^2) x the sum of their squares)
         """
+        by_holder = np.zeros((self._holders.max() + 1, ba_cva.shape[1]))
+        add_rows(by_holder, self._holders, ba_cva)
         # sum() would add the sets in another order for a block of one path.
-        total, squares, capital = (each.cumsum(axis=0)[-1] for each in (ba_cva, ba_cva**2, capital))
+        total, squares, capital = (each.cumsum(axis=0)[-1] for each in (by_holder, by_holder**2, capital))
         rho = self._numbers.cva_correlation
         diversified = np.sqrt((rho * total) ** 2 + (1 - rho**2) * squares)
         return diversified, capital - self._ratio * _ASSETS_PER_CAPITAL * (total - diversified)

@@ -412,3 +412,27 @@ def test_a_hosts_scenarios_give_the_capital_of_simcals_own(known):
     ours, theirs = (each[["ead", "kva"]].compute() for each in (own, hosted))
     assert theirs.ead.values == pytest.approx(ours.ead.values, rel=0.01)
     assert theirs.kva.values == pytest.approx(ours.kva.values, rel=0.01)
+
+
+def test_one_counterpartys_sets_share_its_weight_and_do_not_diversify():
+    firm = sc.Counterparty("firm", parent=sc.Counterparty("group"))
+    trades = [sc.Forward(id, expiry=1, strike=100, netting_set=id) for id in "abc"]
+    sets = [sc.NettingSet("a", firm), sc.NettingSet("b"), sc.NettingSet("c", firm)]
+    book = sc.Portfolio(trades, sets, capital=sc.Capital(cva_risk_weight={"group": 0.02, "b": 0.06}))
+    run = (
+        sc.simulate(BLACK, [0.01], 8, market=MARKET, portfolio=book)[FIGURES].compute().isel(exposure_time=0)
+    )
+    unit = 0.65 * 32 * duration(0, 1)
+    assert run.ba_cva.values == pytest.approx([0.02 * unit, 0.06 * unit, 0.02 * unit])
+    assert run.total_ba_cva == pytest.approx(unit * np.sqrt(0.05**2 + 0.75 * (0.04**2 + 0.06**2)))
+
+
+def test_a_break_is_like_an_earlier_expiry():
+    """Without rates, a forward's value does not depend on its expiry."""
+    ends = {"broken": 5, "short": 0.6, "paid after its break": 0.62}
+    trades = [sc.Forward(id, expiry=end, strike=90, netting_set=id) for id, end in ends.items()]
+    sets = [sc.NettingSet(id, break_date=None if id == "short" else 0.6) for id in ends]
+    book = sc.Portfolio(trades, sets, capital=sc.Capital(cost=0.1))
+    run = sc.simulate(BLACK, [0.5, 1], 256, market=sc.Market(rate=0), portfolio=book)[FIGURES].compute()
+    assert run.ead.values == pytest.approx(run.ead.values[[1, 1, 1]])
+    assert run.kva.values == pytest.approx(run.kva.values[1], rel=0.002)
