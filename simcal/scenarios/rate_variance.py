@@ -121,14 +121,21 @@ class RateVariance:
         levels = vols_on(Grid(expiries, z=[0]))[:, :, 0]
         return _added_on_strikes(vols_on(grid), levels, np.sqrt(expiries), strikes[0], terms, misses)
 
+    def _rule_undone(self, time: float, expiries: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+        """Return the rule's inverse for deviations (..., expiry, point). It gives 0 where there is none."""
+        u, c = np.array([self._moments(time, expiry)[:2] for expiry in expiries]).T[..., None]
+        return lambda total: np.maximum(np.sqrt(np.maximum(total**2 + (c * c - u), 0)) - c, 0)
+
+    def spot_variances(self, totals: np.ndarray, expiries: np.ndarray, time: float) -> np.ndarray:
+        """Return the spot's own part of the forwards' total variances (expiry, path)."""
+        return self._rule_undone(time, expiries)(np.sqrt(totals)) ** 2
+
     def removed(self, vols: np.ndarray, grid: Grid, time: float) -> np.ndarray:
         """Undo `added`. A vol that is lower than the rates alone would make it becomes NaN."""
-        roots = np.sqrt(grid.times)[:, None]
-        u, c = np.array([self._moments(time, expiry)[:2] for expiry in grid.expiries]).T[..., None]
+        roots, undone = np.sqrt(grid.times)[:, None], self._rule_undone(time, grid.times)
 
         def by_rule(totals: np.ndarray) -> np.ndarray:
-            with np.errstate(invalid="ignore"):
-                plain = (np.sqrt((totals * roots) ** 2 + (c * c - u)) - c) / roots
+            plain = undone(totals * roots) / roots
             return np.where(plain > 0, plain, np.nan).astype(np.float32)
 
         first = by_rule(vols)

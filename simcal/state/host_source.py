@@ -253,6 +253,7 @@ class HostSource(Source):
                 constant(vols),
                 spots_at=known,
                 dividends=cash,
+                rate_variance=self.rate_variances.get(name),
             )
         currencies = self.curves.host_states(time, bonds, accounts)
         return MarketState(timeline.index(time), time, paths, discount, underlyings, currencies=currencies)

@@ -65,6 +65,7 @@ class ScenarioSource(Source):
                 self.grid,
                 functools.partial(getattr, nodes, "implied_vol"),
                 nodes=nodes,
+                rate_variance=self.rate_variances.get(name),
                 dividends=Dividends(self.markets[name]),
                 spots_at=_Fixings(nodes, timeline.fixing_times.get(name, _NO_TIMES)),
             )

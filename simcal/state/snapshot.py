@@ -15,6 +15,7 @@ from simcal.lazy import lazy
 from simcal.market.curves import Market
 from simcal.market.grid import MAX_EXPIRY, Grid
 from simcal.scenarios.nodes import Nodes
+from simcal.scenarios.rate_variance import RateVariance
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.state.quanto_smile import LOG_FAIR_VARIANCE, QuantoSmile, change
 from simcal.state.ratios import MarketRatios, ratios_of
@@ -100,6 +101,8 @@ class Snapshot:
     vol_shift: Any = 0.0
     """Added to every vol: a number, or one for each of the grid's expiries."""
 
+    rate_variance: RateVariance | None = None
+    """What stochastic rates add to the vols, if any move the forwards."""
     quanto: QuantoSmile | None = None
     """What changes the smiles, where they are restated for payments in another currency."""
 
@@ -247,6 +250,8 @@ class Snapshot:
             smiles = self.smiles_to(expiries[-1])
             totals, shares = np.swapaxes([smiles.log_contract(clock) for clock in self.clock(expiries)], 0, 1)
             self._note_outside(shares[-1], expiries[-1])
+            if self.rate_variance:  # a strip holds the bonds' variance too, which the spot's returns lack
+                totals = self.rate_variance.spot_variances(totals, remaining, self.time)
         if self.quanto:
             totals = totals * np.exp(self.quanto.at(expiries)[LOG_FAIR_VARIANCE])
         return (np.sqrt(totals) + self.deviation_shift(expiries)[:, None]) ** 2

@@ -164,6 +164,19 @@ class Script:
         node.known, node.earliest = (start, 0), start
         return node
 
+    def bond(self, time: float, maturity: float) -> Any:
+        """Return the price at `time` of a unit that is paid at `maturity`, in the trade's currency."""
+        if (
+            not -SAME_TIME
+            <= number("a bond's time", time)
+            <= min(number("a bond's maturity", maturity), self.expiry + SAME_TIME)
+        ):
+            raise InputError(
+                f"it observes a bond at {time:g} years that matures at {maturity:g}: "
+                "observe it between day 0 and the trade's expiry, and no later than it matures"
+            )
+        return 1 / (1 + self.interest(time, maturity))
+
     def pay(self, time: float, amount: Any) -> None:
         """Receive `amount` (pay it, if negative) at `time` plus the lag, unless the trade has ended."""
         self.only_exercise = False

@@ -1,5 +1,7 @@
 """Trades whose values need the rates and the FX vols to move along with the spot."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -195,3 +197,60 @@ def test_an_fx_digital_in_the_foreign_currency_is_its_static_hedge_on_every_path
     run = sc.Valuation(sc.Portfolio(trades), sc.Scenario({"X": model}, [1, 2], market=market)).run(256)
     assert run.trade_value[0, 0] > 0.2
     assert max(run.epe.max(), run.ene.max(), abs(run.drift.sum(axis=0)).max()) < 1e-6
+
+
+@pytest.mark.slow
+def test_a_variance_swap_that_is_read_from_a_strip_leaves_out_the_bonds_variance():
+    book = sc.Portfolio([sc.VarianceSwap("v", expiry=LATE, strike=0)], pricing=sc.Pricing(vanillas="model"))
+    found = sc.Valuation(book, with_rates([LATE]), sc.Solver(sc.Heston)).day0.value[0]
+    assert found == pytest.approx(VOL**2 * np.exp(-RATE * LATE), rel=0.015)
+
+
+def cap(c):
+    for start, end in itertools.pairwise(c.dates):
+        c.pay(end, np.maximum(c.interest(start, end) - 0.035 * (end - start), 0))
+
+
+def payer_swaption(c):
+    """It settles in cash, on a swap with yearly periods up to year 6."""
+    for time in c.dates:
+        bonds = [c.bond(time, end) for end in range(round(time) + 1, 7)]
+        c.holder_may_end(time, np.maximum(1 - bonds[-1] - 0.035 * sum(bonds), 0))
+
+
+def quantlibs_rate_options(ql):
+    today = ql.Settings.instance().evaluationDate = ql.Date(1, 1, 2030)
+    count, calendar, dates = ql.Actual365Fixed(), ql.NullCalendar(), [today + 365 * i for i in range(1, 7)]
+    curve = ql.YieldTermStructureHandle(ql.FlatForward(today, RATE, count))
+    index = ql.IborIndex(
+        "rate", ql.Period(365, ql.Days), 0, ql.EURCurrency(), calendar, ql.Unadjusted, False, count, curve
+    )
+    model, schedule = ql.HullWhite(curve, 0.05, 0.012), ql.Schedule(dates, calendar, ql.Unadjusted)
+    swap = ql.VanillaSwap(ql.Swap.Payer, 1, schedule, 0.035, count, schedule, index, 0, count)
+    options = [
+        (ql.Cap(ql.IborLeg([1], schedule, index, count), [0.035]), ql.AnalyticCapFloorEngine(model)),
+        (ql.Swaption(swap, ql.EuropeanExercise(dates[0])), ql.JamshidianSwaptionEngine(model)),
+        (ql.Swaption(swap, ql.BermudanExercise(dates[:-1])), ql.FdHullWhiteSwaptionEngine(model, 400, 400)),
+    ]
+    for option, engine in options:
+        option.setPricingEngine(engine)
+    return [option.NPV() for option, _ in options]
+
+
+@pytest.mark.slow
+def test_a_cap_and_swaptions_written_as_contracts_against_quantlib():
+    expected = quantlibs_rate_options(pytest.importorskip("QuantLib"))
+    trades = [
+        sc.Contract("cap", expiry=6, fixings=6, script=cap),
+        sc.Contract("European", expiry=1, script=payer_swaption),
+        sc.Contract("Bermudan", expiry=5, fixings=5, script=payer_swaption),
+    ]
+    scenario = sc.Scenario(FLAT, [6], market=sc.Market(rate=RATE, rate_model=sc.HullWhite(0.05, 0.012)))
+    assert sc.Valuation(sc.Portfolio(trades), scenario).day0.value == pytest.approx(expected, rel=0.005)
+
+
+@pytest.mark.parametrize(("time", "maturity"), [(-0.5, 2), (1, 0.5), (1.5, 2)])
+def test_a_bond_must_be_observed_during_its_life_and_the_trades(time, maturity):
+    trade = sc.Contract("c", expiry=1, script=lambda c: c.pay(1, c.bond(time, maturity)))
+    with pytest.raises(sc.InputError, match="observes a bond"):
+        sc.Valuation(sc.Portfolio([trade]), with_rates([1])).run(1)
