@@ -9,7 +9,7 @@ import numpy as np
 from portfolio_book import MARKET, ROUGH, lookback, parser
 
 import simcal as sc
-from simcal.pricing.regression.contract_state import PaddedMarket
+from simcal.pricing.regression.padded_market import PaddedMarket
 from simcal.pricing.regression.prepared import part_count
 from simcal.simulation.block import Block
 from simcal.simulation.layout import lay_out

@@ -43,11 +43,10 @@ LIGHT = {"inner_steps_per_year": 12}
 def test_a_call_that_is_paid_years_later_has_its_convexity_at_every_node(calibrator, pilot_paths):
     pricing = sc.Pricing(pilot_paths=pilot_paths, inner_paths=256 if pilot_paths else 2048, **LIGHT)
     scenario, book = with_rates([2]), sc.Portfolio([LATE_CALL], pricing=pricing, integration="end-of-period")
-    valuation = sc.Valuation(book, scenario, calibrator)
     today = late_call_value(0, 100, *np.exp(-RATE * np.array([EARLY, LATE])))
-    assert valuation.day0.value[0] == pytest.approx(today, rel=0.005)
     settings = {"market": scenario.markets, "rate_correlation": scenario.rate_correlation}
     run = sc.simulate(FLAT, [2], 32, steps_per_year=12, calibrator=calibrator, portfolio=book, **settings)
+    assert run.day0_value.item() == pytest.approx(today, rel=0.005)
     step = next(scenario.steps(32))
     bonds = (
         np.exp(RATES.log_bond_shift(2, end, step.rates[None].state) - RATE * (end - 2))
@@ -147,6 +146,20 @@ def test_quantos_under_stochastic_vols_against_euler_steps():
     assert values[0] == pytest.approx(expected[0], rel=0.001)
     assert values[1:5] == pytest.approx(expected[1:], rel=0.015)
     assert values[-1] == pytest.approx(expected[2], rel=0.015)
+
+
+@pytest.mark.slow
+def test_a_quanto_contract_has_the_fx_vega_of_the_same_payoff_on_the_surface():
+    terms, world = QUANTO | {"expiry": 1, "strike": 105, "option": "call"}, two_hestons([1])
+    trades = [sc.European("a", netting_set="a", **terms), sc.Asian("b", netting_set="b", fixings=1, **terms)]
+    book = sc.Portfolio(trades, [sc.NettingSet("a"), sc.NettingSet("b")], integration="end-of-period")
+    settings = {"market": world.markets, "currency": "EUR", "driver_correlation": world.driver_correlation}
+    run = sc.simulate(
+        world.models, [0.25, 1], 64, calibrator=sc.DirectNet(sc.Heston), portfolio=book, **settings
+    )
+    vegas = run.vega.sel(underlying="X", time=0.25).mean("path").transpose("netting_set", ...).values
+    assert vegas[0].sum() < -1
+    assert vegas[1].sum() == pytest.approx(vegas[0].sum(), rel=0.1)
 
 
 @pytest.mark.slow

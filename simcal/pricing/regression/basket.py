@@ -226,14 +226,18 @@ class Basket(NamedTuple):
             shifts -= signs[:, None] * (logs + curve.integral(time + years) - curve.integral(time)) / years
         return shifts
 
-    def quanto_growth(self, features: np.ndarray) -> np.ndarray:
-        """Estimate what the drifts add to each growth rate (underlying, path), from all assets' features.
+    def rate_registers(self, shifts: np.ndarray, features: np.ndarray) -> np.ndarray:
+        """Return the registers (1 + asset, path) that follow a program's own, from all assets' `features`.
 
-        No path follows this. It tells a regression where the spots are heading.
+        They are the `shifts` of the interest and growth rates, and then each further FX rate's log vol. A
+        quanto's growth gets an estimate of its drift, which only tells a regression where the spot heads.
         """
-        vols = np.exp(features[:, 0])
-        drifts = self.drifts[: len(self.names)] * self.quantos[:, None]
-        return vols[: len(self.names)] * np.einsum("ua,ap->up", drifts, vols)
+        count, logs = len(self.names), features[:, 0, : shifts.shape[1]]
+        registers = np.concatenate([shifts, logs[count:]])
+        if self.quantos.any():
+            vols, drifts = np.exp(logs), self.drifts[:count] * self.quantos[:, None]
+            registers[1 : 1 + count] += vols[:count] * np.einsum("ua,ap->up", drifts, vols)
+        return registers
 
 
 def _root(matrix: np.ndarray, count: int) -> np.ndarray:

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
 from simcal.errors import InputError
 from simcal.kernels.simd import LANES, padded
 from simcal.market.dates import DAYS_PER_YEAR
-from simcal.pricing.quanto import Quanto
 from simcal.pricing.regression.basis import WIDTH
-from simcal.pricing.regression.inner import Models, horizons
+from simcal.pricing.regression.inner import Models
 from simcal.pricing.regression.nested import curve_times, simulated_parts
+from simcal.pricing.regression.padded_market import PaddedMarket
 from simcal.pricing.regression.prepared import PreparedContract, RegressionDate, part_count
 from simcal.pricing.regression.rate_slopes import RateLine, Slopes, basket_shares
 from simcal.pricing.regression.value_function import Regression, continuation_value, is_exercised
@@ -21,7 +20,7 @@ from simcal.pricing.regression.vega import vega_horizon
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.state.market import MarketState
 from simcal.state.pilot import by_path, rate_shifts
-from simcal.state.snapshot import Factors, Snapshot
+from simcal.state.snapshot import Factors
 from simcal.trades.expressions import Expression
 from simcal.trades.program import CASH, OPTION, VANILLA, Program
 
@@ -31,63 +30,6 @@ _OWN_SIMULATION = 8
 Regressions = dict[RegressionDate, Regression]
 
 
-class PaddedMarket:
-    """One date's market as padded float32 arrays, each made once for all trades."""
-
-    def __init__(self, market: MarketState, due: dict[str, np.ndarray] | None = None) -> None:
-        """`due` are the times of each underlying's fixings since the previous date."""
-        self.market, self.count, self._due = market, len(market.paths), due or {}
-        self._cache: dict[Any, Any] = {}
-
-    def _padded(self, rows: Any) -> np.ndarray:
-        rows = np.asarray(rows)
-        out = np.empty((*rows.shape[:-1], padded(self.count, WIDTH)), np.float32)
-        out[..., : self.count], out[..., self.count :] = rows, rows[..., :1]
-        return np.maximum(out, 1e-30, out=out)
-
-    def spots(self, names: tuple[str, ...]) -> np.ndarray:
-        if names not in self._cache:
-            self._cache[names] = self._padded([self.market.underlyings[name].spot for name in names])
-        return self._cache[names]
-
-    def fixings(self, names: tuple[str, ...], times: np.ndarray) -> np.ndarray:
-        """Return the spots (underlying, time, path) at some of the `due` times."""
-        out = np.empty((len(names), len(times), padded(self.count, WIDTH)), np.float32)
-        for name, rows in zip(names, out, strict=True):
-            if name not in self._cache:
-                self._cache[name] = self._padded(self.market.underlyings[name].spots_at(self._due[name]))
-            self._cache[name].take(self._due[name].searchsorted(times), axis=0, out=rows, mode="clip")
-        return out
-
-    def priced(self, name: str, quanto: Quanto | None) -> Snapshot:
-        """Return the snapshot that prices options on an underlying, which may be a `quanto`."""
-        own = self.market.underlyings[name]
-        if quanto and quanto not in self._cache:
-            self._cache[quanto] = own.changed(**quanto.changes(self.market))
-        return self._cache[quanto] if quanto else own
-
-    def models(self, name: str, expiry: float) -> Models:
-        nodes = self.market.underlyings[name]
-        if id(model := nodes.model(expiry)) not in nodes.from_models:
-            nodes.from_models[id(model)] = Models([model[0]], [model[1]], self.market.time), model
-        return nodes.from_models[id(model)][0]
-
-    def features(
-        self, names: tuple[str, ...], expiry: float, remaining: float
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Return `Models.features`, and their lowest and highest values (2, underlying, feature)."""
-        models = [self.models(name, expiry) for name in names]
-        known = self.market.underlyings[names[0]].from_models if len(names) == 1 else self._cache
-        if (key := (*models, horizons(remaining))) not in known:
-            tables = [each.features(remaining)[0] for each in models]
-            table = np.zeros((len(tables), max(map(len, tables)), padded(self.count, WIDTH)), np.float32)
-            for target, source in zip(table, tables, strict=True):
-                target[: len(source), : self.count] = source[:, : self.count]
-            table[..., self.count :] = table[..., :1]
-            known[key] = table, np.array([table.min(axis=2), table.max(axis=2)])
-        return known[key]
-
-
 @dataclass(eq=False)
 class ContractState:
     """One contract on one block of paths. Call `advance` on each date in turn, and then read its value."""
@@ -95,7 +37,7 @@ class ContractState:
     _prepared: PreparedContract
     _paths: range
     _registers: np.ndarray
-    """The program's registers, and then how far the nodes' interest and growth rates are from day 0's."""
+    """The program's registers, and then `Basket.rate_registers`."""
     _weights: np.ndarray
     """Of each of the program's outputs in a payment."""
     _owed: list[tuple[float, np.ndarray]]
@@ -114,7 +56,9 @@ class ContractState:
     @classmethod
     def on_day_0(cls, prepared: PreparedContract, paths: range) -> ContractState:
         program, vanilla = prepared.program, prepared.program.vanilla
-        registers = np.zeros((program.registers + 1 + len(program.names), padded(len(paths), WIDTH)), "f4")
+        registers = np.zeros(
+            (program.registers + 1 + len(prepared.basket.assets), padded(len(paths), WIDTH)), "f4"
+        )
         sizes = np.array([1.0, vanilla.quantity if vanilla else 0, vanilla.held if vanilla else 0, 0])
         state = cls(prepared, paths, registers, sizes[program.kinds].astype("f4"), [])
         state._run(program.position_after(0.0), None)
@@ -185,8 +129,8 @@ class ContractState:
                 shifts += self._curve_shifts(earlier) - self._basket.bond_shifts(
                     earlier, earlier.time, self._trade.end
                 )
-            shifts[1:] += self._basket.quanto_growth(features)[:, : nodes.count]
-            self._rate_shifts[:], self._shifted = shifts, self._shifted or bool(shifts.any())
+            self._rate_registers[:] = self._basket.rate_registers(shifts, features)
+            self._shifted |= bool(shifts.any())
         parts = regression.parts(spots, features[: len(spots)], registers)
         discount = self._basket.curves[0].discount.since(time)
         amount = program.read(node.args[0], registers) * discount(
@@ -374,7 +318,7 @@ class ContractState:
                 : nodes.count
             ]
             low, high = regression.rate_limits[..., None]
-            beyond |= ((self._rate_shifts < low) | (self._rate_shifts > high)).any(axis=0)
+            beyond |= ((self._rate_registers < low) | (self._rate_registers > high)).any(axis=0)
         return beyond & (self._goes_on() != 0) & self.program.needs_model & (not self.is_settled)
 
     def vega_horizon(self, nodes: PaddedMarket, timings: Regressions) -> np.ndarray | float:
@@ -387,17 +331,19 @@ class ContractState:
         return vega_horizon(self._read(timing, nodes), soonest - time, self._trade.end - time)
 
     @property
-    def _rate_shifts(self) -> np.ndarray:
+    def _rate_registers(self) -> np.ndarray:
         return self._registers[self.program.registers :, : len(self._paths)]
 
+    @property
+    def _rate_shifts(self) -> np.ndarray:
+        return self._rate_registers[: 1 + len(self._names)]
+
     def _set_rate_shifts(self, nodes: PaddedMarket) -> None:
-        if np.ndim(shifts := self._curve_shifts(nodes.market)) or self._shifted:
-            self._rate_shifts[:] = shifts
-        if self._basket.quantos.any():
-            self._rate_shifts[1:] += self._basket.quanto_growth(self._all_features(nodes)[0])[
-                :, : nodes.count
-            ]
-            self._shifted = True
+        shifts = self._curve_shifts(nodes.market)
+        self._shifted |= bool(self._basket.quantos.any())
+        if self._shifted:
+            shifts = np.broadcast_to(shifts, self._rate_shifts.shape)
+            self._rate_registers[:] = self._basket.rate_registers(shifts, self._all_features(nodes)[0])
 
     def _curve_shifts(self, market: MarketState, end: float | None = None) -> np.ndarray | float:
         """Return how far the nodes' mean rates (1 + underlying, path) up to `end` lie above day 0's.

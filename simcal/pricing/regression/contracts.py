@@ -16,7 +16,8 @@ from simcal.errors import InputError
 from simcal.lazy import lazy
 from simcal.pricing.quanto import Quanto
 from simcal.pricing.regression.basket import Basket
-from simcal.pricing.regression.contract_state import ContractState, PaddedMarket
+from simcal.pricing.regression.contract_state import ContractState
+from simcal.pricing.regression.padded_market import PaddedMarket
 from simcal.pricing.regression.prepared import MOST_STATE, PreparedContract, RegressionDate
 from simcal.pricing.regression.rate_slopes import RateLine
 from simcal.pricing.regression.sweep import FittedValues, fit_values

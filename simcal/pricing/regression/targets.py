@@ -16,9 +16,10 @@ from simcal.pricing.regression.value_function import Design, Regression, rate_di
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.trades.program import VANILLA
 
-# examples/benchmarks/portfolio_nested.py checks the first two, and portfolio_greeks.py the third.
+# examples/benchmarks/portfolio_nested.py checks the first three, and portfolio_greeks.py the last.
 _VOL_FACTORS = 5  # combinations of the models' features: as many as Heston has parameters
 _FEATURE_SLACK = 0.02  # of a log vol, so that points which all have one model still cover its neighbours
+_DRIFT_SLACK = 0.002  # a year; about what that much of both vols moves a large quanto drift
 _TRUSTED_RATES = 3.5  # standard deviations, a little inside what the training points cover
 
 
@@ -75,11 +76,16 @@ def new_design(step: Step, vol_factors: int = _VOL_FACTORS) -> Design:
     return Design(blank, degrees, descriptions, weights, rate_discount(layout, np.hstack(registers)))
 
 
-def _rate_limits(contract: TrainingSet, shifts: np.ndarray) -> np.ndarray:
-    """Return the trusted range of the rates' `shifts`: what the models give, and a host's spread."""
-    flat = contract.points.flat_shifts(contract.rate_spread, contract.count)
-    moving = shifts - np.tile(flat, len(contract.sides)) * bool(contract.rate_spread) if len(shifts) else flat
-    return trusted_range(moving, _TRUSTED_RATES * contract.rate_spread + 1e-6)
+def _rate_limits(contract: TrainingSet, registers: np.ndarray) -> np.ndarray:
+    """Return the trusted range of `Basket.rate_registers`: what the models give, and a host's spread."""
+    basket, flat = contract.points.basket, contract.points.flat_shifts(contract.rate_spread, contract.count)
+    moving = registers.copy() if contract.has_rates else np.zeros_like(flat)
+    moving[: len(flat)] -= np.tile(flat, moving.shape[1] // contract.count)
+    slack = np.full(len(moving), _FEATURE_SLACK, np.float32)
+    slack[: len(flat)] = _TRUSTED_RATES * contract.rate_spread + np.where(
+        [False, *basket.quantos], _DRIFT_SLACK, 1e-6
+    )
+    return trusted_range(moving, slack)
 
 
 class FittedValues:

@@ -31,9 +31,8 @@ SAME_VOL = 2e-3  # standard deviation of log vols, below which the differences a
 _MOST_JITTER = 1 / 24  # years of spot moves: enough to part a fixing from the spot, and keep it plausible
 _RATE_REACH = 4.0  # standard deviations of the nodes' rates, so that hardly any node lies beyond
 _RATE_STEP = 0.005  # a year; spreads of rates are rounded up to this, so that trades share inner paths
-# examples/benchmarks/joint_paths.py checks these against what the scenarios' own paths pay.
+# examples/benchmarks/joint_paths.py checks it against what the scenarios' own paths pay.
 _RATE_SCATTER = 0.25  # years of a rate's moves that wide points start with, so that day 0 has a slope too
-_QUANTO_SCATTER = 0.003  # a year, on wide points' growth, so that a quanto's has a slope under constant vols
 
 
 class Period(NamedTuple):
@@ -145,10 +144,10 @@ class TrainingPoints:
     def _index(self, time: float) -> int:
         return int(self.times.searchsorted(time - SAME_TIME))
 
-    def have_one_vol(self, until: float) -> bool:
-        """Tell whether all points have the same vols up to a time, as under Black-Scholes."""
+    def vols_vary(self, until: float) -> np.ndarray:
+        """Tell, by asset, whether the points' vols differ up to a time. Under Black-Scholes they do not."""
         slices = self.slices[: self._index(until) + 1]
-        return all(np.log(each.short_vols).std(axis=1).max() < SAME_VOL for each in slices)
+        return np.max([np.log(each.short_vols).std(axis=1) for each in slices], axis=0) >= SAME_VOL
 
     def rate_spread(self, until: float) -> float:
         """Return the largest spread up to a time of the rates that no model explains, rounded up."""
@@ -164,9 +163,6 @@ class TrainingPoints:
             # Most often, growth rates move with the interest rate.
             shifts[1:, ::2] = shifts[0, ::2] + 0.2 * shifts[1:, ::2]
             shifts *= ~self.is_day0 * np.float32(spread)
-            shifts[1:] += random.normal(0, _QUANTO_SCATTER, shifts[1:].shape) * np.outer(
-                self.basket.quantos, self.is_wide
-            )
             self._flat_shifts[spread, count] = shifts[:, :count]
         return self._flat_shifts[spread, count]
 
@@ -245,7 +241,7 @@ class TrainingPoints:
             states = self.rate_states(start, count).repeat(LANES, axis=1)
             logs, rates, states = basket.simulate(models, states, marks, draw, pauses)
             logs += basket.log_growth(start, marks)
-            if spread or basket.quantos.any():
+            if spread:
                 shifts = self.flat_shifts(spread, count)[1:, None].repeat(LANES, axis=2)
                 logs += shifts * (marks - start).astype(np.float32)[:, None]
             self._periods[key] = Period(

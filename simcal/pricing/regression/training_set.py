@@ -60,9 +60,13 @@ class TrainingSet:
         self.program, self.sides, self.points = program, sides, sides[0]
         self.end = self._later = end = RegressionDate(len(program.times), program.times[-1])
         self.rate_spread, basket = self.points.rate_spread(end.time), self.points.basket
-        self._rate_rows = _distinct_rates(basket, self.rate_spread)
-        self.has_rates = bool(self._rate_rows)
-        """Whether the interest rate or a growth rate differs between nodes."""
+        varies, count = np.any([each.vols_vary(end.time) for each in sides], axis=0), len(basket.names)
+        self._rate_rows = [
+            *_distinct_rates(basket, self.rate_spread),
+            *1 + count + np.flatnonzero(varies[count:]),
+        ]
+        self.has_rates = bool(self._rate_rows or basket.quantos.any())
+        """Whether the interest rate or a growth rate may differ between nodes."""
         fixed = times[roles == DateRole.FIXED]
         self.chain = self._dates(np.append(fixed, sides[0].times[sides[0].times > fixed[-1] + SAME_TIME]))
         self.chain |= {RegressionDate(at, program.times[at], True) for at in program.decisions}
@@ -71,8 +75,7 @@ class TrainingSet:
         numbers = [each for date in self.chain for each in states[date].numbers]
         # With one vol, one underlying and few fixings, there are few terms and little noise in the labels.
         sparse = len(program.fixing_times) * DENSE_FIXINGS < end.time
-        one_vol = len(program.names) == 1 and all(each.have_one_vol(end.time) for each in sides)
-        simple = sparse and one_vol and not self.has_rates
+        simple = sparse and count == 1 and not (varies.any() or self.has_rates)
         self.count = padded(self.points.count // ((2 if numbers else 4) if simple else 1), GRAM_PATHS)
         # Where nodes come twice, they jump in one place and not in the other.
         blocks = np.arange(self.count) // 8 + np.arange(self.count) // (self.points.count // 2)
@@ -147,7 +150,7 @@ class TrainingSet:
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return the features and the registers that a regression reads, on the points or their inner paths.
 
-        The last registers are how far the interest and growth rates lie from day 0's, as at the nodes.
+        The last registers are `Basket.rate_registers`, as at the nodes.
         """
         features = models.features(self.end.time - models.time)
         if self.has_rates:
@@ -155,9 +158,7 @@ class TrainingSet:
             shifts += self.points.flat_shifts(self.rate_spread, self.count).repeat(
                 shifts.shape[1] // self.count, axis=1
             )
-            if basket.quantos.any():
-                shifts[1:] += basket.quanto_growth(features)
-            registers = np.concatenate([registers, shifts])
+            registers = np.concatenate([registers, basket.rate_registers(shifts, features)])
         return features[: len(basket.names)], registers
 
     def _revive(self, date: RegressionDate, state: State, registers: np.ndarray) -> None:
@@ -184,7 +185,6 @@ class TrainingSet:
 
 def _distinct_rates(basket: Basket, spread: float) -> list[int]:
     """Return those of the interest rate (0) and the growth rates that the earlier ones do not determine."""
-    own = np.diag(np.append(False, basket.quantos) | bool(spread))
-    causes = np.column_stack([basket.signs, own])
+    causes = np.column_stack([basket.signs, spread * np.eye(len(basket.signs))])
     ranks = [0, *(np.linalg.matrix_rank(causes[: row + 1]) for row in range(len(causes)))]
     return np.flatnonzero(np.diff(ranks)).tolist()

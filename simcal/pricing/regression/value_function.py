@@ -42,7 +42,7 @@ class Regression(NamedTuple):
     limits: np.ndarray
     """(2, underlying, feature): the range that is trusted."""
     rate_limits: np.ndarray
-    """(2, 1 + underlying): the same for how far the interest and growth rates lie from day 0's."""
+    """(2, 1 + asset): the same for `Basket.rate_registers`."""
     payments: np.ndarray
     """(2, part): the least and the most that inner paths were paid from here on, with 0 between them."""
     in_chain: int
@@ -122,7 +122,7 @@ def rate_discount(layout: Layout, registers: np.ndarray) -> np.ndarray | np.floa
     return np.exp(registers[layout.rate_register] * np.float32(-layout.years))
 
 
-def trusted_range(features: np.ndarray, slack: float) -> np.ndarray:
+def trusted_range(features: np.ndarray, slack: float | np.ndarray) -> np.ndarray:
     """Return the limits (2, ...) of `features` (..., point), beyond which no node is trusted."""
     low, high = features.min(axis=-1), features.max(axis=-1)
     margin = _MARGIN * (high - low) + slack
