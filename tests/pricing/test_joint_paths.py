@@ -45,14 +45,15 @@ def test_a_call_that_is_paid_years_later_has_its_convexity_at_every_node(calibra
     scenario, book = with_rates([2]), sc.Portfolio([LATE_CALL], pricing=pricing, integration="end-of-period")
     today = late_call_value(0, 100, *np.exp(-RATE * np.array([EARLY, LATE])))
     settings = {"market": scenario.markets, "rate_correlation": scenario.rate_correlation}
-    run = sc.simulate(FLAT, [2], 32, steps_per_year=12, calibrator=calibrator, portfolio=book, **settings)
-    assert run.day0_value.item() == pytest.approx(today, rel=0.005)
+    run = sc.simulate(FLAT, [0, 2], 32, steps_per_year=12, calibrator=calibrator, portfolio=book, **settings)
+    values = run.value.squeeze().transpose("time", "path").values
+    assert values[0] == pytest.approx(today, rel=0.005)
     step = next(scenario.steps(32))
     bonds = (
         np.exp(RATES.log_bond_shift(2, end, step.rates[None].state) - RATE * (end - 2))
         for end in (EARLY, LATE)
     )
-    misses = run.value.values.ravel() - late_call_value(2, step.spot, *bonds)
+    misses = values[1] - late_call_value(2, step.spot, *bonds)
     assert abs(misses.mean()) < 0.01 * today
     assert misses.std() < 0.025 * today
 
