@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import time
 import warnings
@@ -91,7 +92,7 @@ class DirectNet(BuiltInCalibrator):
         slow = learned or model.numerics.slow_exact_fits
         self._solver = Solver(model, pricer="surrogate" if slow else None, **options)
         self._learned = self._solver._learned = learned
-        self._warned = False
+        self._warned = self._trusts_steps = False
         self._prepared: dict[Grid, _Job] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -99,6 +100,16 @@ class DirectNet(BuiltInCalibrator):
 
     def _own_options(self) -> dict[str, Any]:
         return {"net": self.net, "check": self.check}
+
+    def for_short_trades(self) -> DirectNet | None:
+        """Return a copy that takes more Gauss-Newton steps, and keeps where they end unless they fail.
+
+        A net finds most surfaces of a few days unfamiliar. The solver then takes ten times as long, and gains
+        under 3 bp on average.
+        """
+        trusting = copy.copy(self)
+        trusting._trusts_steps = True
+        return trusting if super().for_short_trades() else None
 
     def _prepare(self, grid: Grid) -> _Job:
         space = self.space(grid.expiries)
@@ -120,7 +131,9 @@ class DirectNet(BuiltInCalibrator):
             direct_arrays(net, space, grid, np.inf if self.net else _USUAL) if same_job else None,
             surrogate,
             None if isinstance(self.weights, str) else self._weights(np.ones((1, *grid.shape)), grid),
-            Polisher(net, family, space, grid, surrogate) if "whitening" in net.arrays else None,
+            Polisher(net, family, space, grid, surrogate, self._trusts_steps)
+            if "whitening" in net.arrays
+            else None,
         )
         return self._prepared[grid]
 
@@ -136,6 +149,8 @@ class DirectNet(BuiltInCalibrator):
             fit, repairs = self._plain_fit(job.net(rows), vols, grid, job.space), self.check
         elif job.kernel is None:
             fit, repairs = job.polisher.fit(vols, self.weights), self.check
+            if self._trusts_steps:
+                fit.status[(fit.status >= MISSED) & np.isfinite(fit.fit_error)] = Status.REPAIRED
         else:
             fit, repairs = self._one_pass(job, rows, vols, grid)
         if not self.check:

@@ -25,6 +25,8 @@ _TUNING: dict[str, Any] = {
     "rounds": 40,
 }
 _REPAIR: dict[str, Any] = {"tolerance": 1e-4, "last_step": 5e-4}  # rare, so it may take longer
+# The smiles of a few days hardly tell parameters apart, and an early stop shows as noise in a vega.
+_FINE: dict[str, Any] = {"tolerance": 1e-5, "last_step": 5e-5, "resolution": 2e-6}
 _AS_GOOD_AS_EXACT = 3e-4  # a bound then costs nothing, as in the net's own check
 _RECENT = 4  # rounds. A search that met the surrogate's edge this close to its end may be stuck there.
 _EXACT_ENOUGH = 5  # bp. No other start could do much better than this.
@@ -37,12 +39,16 @@ _HIGH_VOL = 3.0  # above this, bounds on variances make basins of their own
 class Polisher:
     """Fits surfaces on `grid` within `space`, starting from a net whose own parameters are `family`'s."""
 
-    def __init__(self, net: Network, family: Family, space: Space, grid: Grid, surrogate: Any) -> None:
+    def __init__(
+        self, net: Network, family: Family, space: Space, grid: Grid, surrogate: Any, fine: bool = False
+    ) -> None:
         self.space, self.grid = space, grid
         self._regridding = Regridding.of(net, grid)
         self._net = direct_arrays(net, Space.of(family, None, None), Grid(**net.about["grid"]))
         self._transfer = _transfer(family, space.family)
-        self._search = Search(space.lower, space.upper, space.shift, sure_starts=1, **_TUNING)
+        self._search = Search(
+            space.lower, space.upper, space.shift, sure_starts=1, **_TUNING | (_FINE if fine else {})
+        )
         wide = space.family.wide_surrogate(grid.times)
         # Tried in turn, each with the range of z beyond which it leaves a surface to the next.
         self._pricers: list[tuple[BumpedPricer, Any]] = [(bumped_reference(space.family, grid.times), None)]

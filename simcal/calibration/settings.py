@@ -39,6 +39,12 @@ class BuiltInCalibrator(Calibrator):
         self.fixed, self.bounds = dict(fixed or {}), dict(bounds or {})
         self.space(np.arange(1.0, MAX_PIECES + 1))  # bad options fail here, not in a worker
 
+    def for_short_trades(self) -> BuiltInCalibrator | None:
+        """Return what fits a short trade's own grid, or None if a net, pricer or option rules that out."""
+        options = self.weights, *self._own_options().values()
+        tied = any(callable(each) or isinstance(each, Network | np.ndarray) for each in options)
+        return None if tied or any(name.startswith("xi_") for name in (*self.fixed, *self.bounds)) else self
+
     def space(self, expiries: Any) -> Space:
         """The parameters and their bounds, for surfaces with these expiries."""
         return Space.of(replace(family_for(self, expiries), learned=self._learned), self.fixed, self.bounds)

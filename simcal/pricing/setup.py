@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from simcal.calibration.protocol import Calibrator, Recalibration
+from simcal.calibration.settings import BuiltInCalibrator
 from simcal.errors import InputError
 from simcal.market.grid import Grid
 from simcal.pricing.book import Book
@@ -44,6 +45,20 @@ class Setup:
         return any(self.source.follows(calibrator.model, name) for name in self.book.assets(row))
 
 
+def _with_short_grids(calibration: Calibration, source: Source) -> Calibration:
+    """Let short trades have grids of their own, where the run chooses its grids and the calibrator can.
+
+    In the model's own world every grid gives the same fit, and a few days tell the parameters apart worst.
+    """
+    calibrator = calibration.calibrator
+    if source.long_grid == source.grid or not isinstance(calibrator, BuiltInCalibrator):
+        return calibration
+    if not (short := calibrator.for_short_trades()):
+        return calibration
+    exact = {n for n, each in source.markets.items() if source.follows(short.model, n) and not each.surface}
+    return replace(calibration, short_names=source.markets.keys() - exact, short_calibrator=short)
+
+
 def calibrated(source: Source, book: Book, timeline: Timeline, calibrator: Calibrator | None) -> Calibration:
     """Fit day 0 on the run's grid, and on any other that the trades need."""
     grid, outputs = source.grid, timeline.dates[timeline.dates.searchsorted(timeline.outputs - SAME_TIME)]
@@ -52,6 +67,7 @@ def calibrated(source: Source, book: Book, timeline: Timeline, calibrator: Calib
     )
     # An engine that does not recalibrate has no surface at a node either, so its vanillas read the model.
     from_model = book.portfolio.pricing.vanillas == "model" or blank.is_frozen
+    blank = blank if from_model else _with_short_grids(blank, source)
     keys: dict[Key, None] = {(name, grid): None for name in source.markets}
     until = defaultdict[Key, float](float)
     has_model = calibrator is not None or not book.valued or source.world_today(blank) is not None
@@ -84,7 +100,8 @@ def calibrated(source: Source, book: Book, timeline: Timeline, calibrator: Calib
     today, starts = dict(zip(keys, source.surfaces_today(key[:2] for key in keys), strict=True)), {}
     for key, vols in today.items() if calibrator is not None else ():
         target = None if vols is None else blank.target(key, vols[None], 0.0)[0]
-        starts[key] = Recalibration(calibrator, key[1], target)
+        fitter = blank.short_calibrator if blank.is_short(key[1]) else calibrator
+        starts[key] = Recalibration(fitter, key[1], target)
     calibration = replace(
         blank,
         today=today,

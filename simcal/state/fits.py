@@ -9,7 +9,8 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from simcal.calibration.direct import DirectNet
 from simcal.calibration.protocol import Calibrator, Fit, Recalibration
 from simcal.calibration.repricing import model_vols
 from simcal.errors import InputError
+from simcal.market.dates import DAYS_PER_YEAR
 from simcal.market.grid import Grid
 from simcal.models.base import Model
 from simcal.models.dynamics import Dynamics
@@ -30,6 +32,21 @@ from simcal.state.snapshot import Snapshot
 
 Key = tuple[str, Grid] | tuple[str, Grid, bool]
 """An underlying, and a grid on which its model is fitted. A third entry asks for a fit net of rates."""
+
+# tests/pricing/test_replicated.py checks these.
+_OWN_DAYS = 36
+"""A trade that ends before the default grid's first expiry is fitted up to its own last day, so that an event
+just after it is left out."""
+_SHORT_DAYS = 73
+"""Longer trades up to this many days share one grid. A fit costs 50 times as much off the default grid."""
+_SHORT_SHARES = np.array([0.25, 0.5, 0.75, 1])
+"""A short grid's expiries, as shares of its last."""
+_SOONEST = 1e-3  # years: a nearer expiry holds too little variance to price
+
+
+@functools.cache
+def _short_grid(days: int) -> Grid:
+    return Grid(_SHORT_SHARES * days / DAYS_PER_YEAR, z=Grid.of("default").strikes)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -54,6 +71,9 @@ class Calibration:
     """If given, each surface after day 0 is `scattered` before it is fitted."""
     rate_variances: Mapping[str, RateVariance] = dataclasses.field(default_factory=dict)
     """What stochastic rates add to the vols of the underlyings that they move."""
+    short_names: Collection[str] = ()
+    """The underlyings on which a short trade has a grid of its own."""
+    short_calibrator: Calibrator | None = None
     _frozen_params: dict[tuple[Key, bytes], np.ndarray] = dataclasses.field(default_factory=dict, init=False)
 
     @property
@@ -64,9 +84,14 @@ class Calibration:
     def grid_for(self, expiry: float) -> Grid:
         return self.grid if expiry <= self.grid.expiries[-1] + SAME_TIME else self.long_grid
 
+    def is_short(self, grid: Grid) -> bool:
+        return bool(self.short_names) and grid not in (self.grid, self.long_grid)
+
     def model_key(self, name: str, expiry: float) -> Key:
         """Return the fit that inner paths follow. They step the rates too, so it is net of rates."""
-        grid = self.grid_for(expiry)
+        days = math.ceil((expiry - SAME_TIME) * DAYS_PER_YEAR)
+        is_short = name in self.short_names and 0 < days <= _SHORT_DAYS
+        grid = _short_grid(days if days <= _OWN_DAYS else _SHORT_DAYS) if is_short else self.grid_for(expiry)
         return (name, grid, True) if name in self.rate_variances else (name, grid)
 
     def target(self, key: Key, vols: np.ndarray, time: float) -> np.ndarray:
@@ -121,6 +146,13 @@ def surfaces_on(grid: Grid, snapshot: Snapshot) -> np.ndarray:
         if grid == snapshot.grid or not snapshot.nodes
         else snapshot.nodes.market_surface(grid)
     )
+
+
+def _surfaces_to_end(grid: Grid, snapshot: Snapshot) -> np.ndarray:
+    """Read a short grid, whose trades end at its last expiry from day 0. Later smiles repeat that day's."""
+    left = max(grid.expiries[-1] - snapshot.time, _SOONEST)
+    expiries, places = np.unique(grid.times.clip(max=left), return_inverse=True)
+    return surfaces_on(Grid(expiries, z=grid.strikes), snapshot)[:, places]
 
 
 def shifted_vols(vols: np.ndarray, grid: Grid, shifts: np.ndarray) -> np.ndarray:
@@ -208,7 +240,8 @@ class Models:
     def surfaces(self, key: Key) -> np.ndarray:
         """Return the surfaces as they were observed."""
         if (key := key[:2]) not in self._vols:
-            self._vols[key] = surfaces_on(key[1], self._observed[key[0]])
+            read = _surfaces_to_end if self._calibration.is_short(key[1]) else surfaces_on
+            self._vols[key] = read(key[1], self._observed[key[0]])
         return self._vols[key]
 
     def _to_fit(self, name: str, grid: Grid) -> np.ndarray:

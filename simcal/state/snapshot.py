@@ -196,7 +196,7 @@ class Snapshot:
     def below_grid(self, expiry: Any) -> np.ndarray:
         return self.on_grid & (np.asarray(expiry) - self.time < self.grid.expiries[0] - SAME_TIME)
 
-    def _read(self, strike: Any, expiry: float, option: str) -> np.ndarray:
+    def read(self, strike: Any, expiry: float, option: str) -> np.ndarray:
         """The undiscounted price, the probability of exercise and the pure spot's total variance."""
         sign = 1.0 if one_of("option", option, ("call", "put")) == "call" else -1.0
         smiles, strike = self.smiles_to(expiry), floats("strike", strike)
@@ -217,24 +217,24 @@ class Snapshot:
     def implied_vol(self, strike: Any, expiry: float) -> np.ndarray:
         """Black's vol for the whole `forward`."""
         if not self.dividends(expiry).any():
-            return np.sqrt(self._read(strike, expiry, "call")[2] / (expiry - self.time))
+            return np.sqrt(self.read(strike, expiry, "call")[2] / (expiry - self.time))
         forward, (call, put) = (
             self.forward(expiry),
-            (self._read(strike, expiry, each)[0] for each in ("call", "put")),
+            (self.read(strike, expiry, each)[0] for each in ("call", "put")),
         )
         return implied_vol(np.minimum(call, put), forward, strike, expiry - self.time, call < put)
 
     def atm_variance(self, expiry: float) -> np.ndarray:
         """The pure spot's implied variance at the forward, times the years to go."""
-        return self._read(self.forward(expiry), expiry, "call")[2]
+        return self.read(self.forward(expiry), expiry, "call")[2]
 
     def option(self, strike: Any, expiry: float, option: str) -> np.ndarray:
         """The value on this date of a European "call" or "put". There may be a strike per path."""
-        return self.discount(expiry) * self._read(strike, expiry, option)[0]
+        return self.discount(expiry) * self.read(strike, expiry, option)[0]
 
     def digital(self, strike: Any, expiry: float, option: str) -> np.ndarray:
         """The value on this date of 1 paid if the option ends in the money, with the skew's part."""
-        return self.discount(expiry) * self._read(strike, expiry, option)[1]
+        return self.discount(expiry) * self.read(strike, expiry, option)[1]
 
     def total_variances(self, expiries: np.ndarray, start: float = 0.0) -> np.ndarray:
         """(expiry, path): the fair variance to each of some rising expiries, times the years to go.

@@ -20,6 +20,7 @@ from simcal.kernels.simd import LANES, Pack, View, lanewise, span, when
 from simcal.lazy import lazy
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.trades.expressions import KINKS, Expression, operand
+from simcal.trades.replication import Replicable, Replication, replicate
 from simcal.trades.script import SMOOTH, Script
 from simcal.trades.trades import Trade
 
@@ -45,9 +46,9 @@ _SPOT, _EMIT = _CODES["spot"], _CODES["emit"]
 SCRATCH = 3  # the first registers hold an operation's constant arguments
 _MANY_FIXINGS, _WEEKEND = 100, 4 / 365
 _CHUNK = 512  # paths, whose registers stay in the cache
-CASH, OPTION, VANILLA, GAP = range(4)
-"""What an output is: a payment, the part of the script's option that is paid, that option's whole payoff, or
-the difference between the two sides of a bend."""
+CASH, OPTION, VANILLA, GAP, REPLICATED = range(5)
+"""What an output is: a payment, the part of the script's option that is paid, that option's whole payoff, the
+difference between the two sides of a bend, or a payment that the surface prices and no regression sees."""
 
 
 class Bend(NamedTuple):
@@ -73,19 +74,22 @@ class State(NamedTuple):
 class Program:
     """A dated trade's terms in day-0 `markets`, each with a `spot` and a `discount` function.
 
-    A *position* counts the operations that have run.
+    A *position* counts the operations that have run. What is `replicable` is set apart, as `strips`.
     """
 
-    def __init__(self, trade: Trade, markets: Mapping[str, Any]) -> None:
+    def __init__(
+        self, trade: Trade, markets: Mapping[str, Any], replicable: Replicable | None = None
+    ) -> None:
         self.trade = trade
         try:
             script = Script(trade, markets)
             trade.terms(script)
             self.references = [operand(each) for each in script.references()]
-            nodes = _needed(self._outputs(script))
+            split = replicate(script, replicable)
+            nodes = _needed(self._outputs(script, split))
         except InputError as error:
             raise InputError(f"trade {trade.id!r}: {error}") from None
-        self.names, self.vanilla = script.names, script.vanilla
+        self.names, self.vanilla, self.strips = script.names, split.vanilla, split.strips
         self.only_exercise = script.only_exercise
         self._nodes, self._alive = nodes, script.alive
         self.times = [node.known[0] for node in nodes]
@@ -96,16 +100,17 @@ class Program:
         self.calls_python = any(nodes[position].op == "python" for position in self.pauses)
         later = self.kinds[self.outputs_between(self.position_after(0.0), len(nodes))]
         self.needs_model = bool((later <= OPTION).any())
-        """Whether a payment is unknown on day 0, beyond an option that is held on every path."""
+        """Whether a payment is unknown on day 0, beyond those that the surface prices."""
 
-    def _outputs(self, script: Script) -> list[Expression]:
+    def _outputs(self, script: Script, split: Replication) -> list[Expression]:
         """An "emit" node for each output, with its kind, its payment time and its place in `script.alive`."""
         places = {id(alive): place for place, alive in enumerate(script.alive)}
         found = [
             (each.amount * each.alive, OPTION if each.is_option else CASH, each.time, places[id(each.alive)])
-            for each in script.payments
+            for each in split.payments
         ]
-        if vanilla := script.vanilla:
+        found += [(amount, REPLICATED, time, 0) for time, amount in split.amounts]
+        if vanilla := split.vanilla:
             found.append((vanilla.payoff, VANILLA, self.trade.pay_time, len(places)))
         return [Expression("emit", (operand(amount), 0.0), detail=rest) for amount, *rest in found]
 

@@ -99,7 +99,10 @@ def test_a_collateralised_forward_over_a_ten_day_margin_period():
 
 def test_a_regressed_call_under_full_collateral_matches_the_surfaces(heston, market, known):
     terms = {"expiry": 1, "strike": 100, "option": "call"}
-    trades = [sc.European("e", netting_set="e", **terms), sc.Asian("a", netting_set="a", fixings=1, **terms)]
+    trades = [
+        sc.European("e", netting_set="e", **terms),
+        sc.Asian("a", netting_set="a", fixings=[0.999, 1], **terms),
+    ]
     portfolio = sc.Portfolio(trades, [sc.NettingSet(name, BANK, sc.Collateral()) for name in "ea"])
     found = sc.Valuation(portfolio, sc.Scenario(heston, QUARTERS, market=market), known(heston)).run(20_000)
     assert found.cva[1] == pytest.approx(found.cva[0], rel=0.01)
@@ -130,7 +133,9 @@ def test_cva_delta_and_vega_in_the_black_scholes_limit(known):
         sc.ForwardStart(
             "struck today", start=0, expiry=0.9, strike=1.05, option="call", netting_set="struck"
         ),
-        sc.Asian("one fixing", fixings=1, expiry=0.9, strike=105, option="call", netting_set="regressed"),
+        sc.Asian(
+            "late", fixings=[0.899, 0.9], expiry=0.9, strike=105, option="call", netting_set="regressed"
+        ),
     ]
     sets = [sc.NettingSet(trade.netting_set, BANK) for trade in trades]
     scenario = sc.Scenario(BLACK, QUARTERS, market=sc.Market(rate=0.03), steps_per_year=1)

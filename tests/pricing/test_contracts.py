@@ -136,7 +136,9 @@ def test_a_hosts_worst_of_has_the_scenarios_value():
 def test_day_0s_regression_follows_the_spot():
     call = {"expiry": 1.5, "strike": 105, "option": "call"}
     prepared = valuation(
-        [sc.European("e", **call), sc.Asian("a", fixings=1, **call)], HESTON, sc.DirectNet(sc.Heston)
+        [sc.European("e", **call), sc.Asian("a", fixings=[1.499, 1.5], **call)],
+        HESTON,
+        sc.DirectNet(sc.Heston),
     )
     today = planner_of(prepared).plan().today()
     for factor in (0.95, 1, 1.01):

@@ -135,7 +135,9 @@ def test_quantos_under_stochastic_vols_against_euler_steps():
             sc.VarianceSwap(f"{name} variance", strike=0, fixings=150, **terms),
         ]
 
-    contract = sc.Asian("call as a contract", strike=135, option="call", fixings=1, **QUANTO)
+    contract = sc.Asian(
+        "call as a contract", strike=135, option="call", fixings=[YEARS - 0.001, YEARS], **QUANTO
+    )
     book = sc.Portfolio(
         [*trades("quanto", **QUANTO), *trades("plain", underlying="S", expiry=YEARS), contract]
     )

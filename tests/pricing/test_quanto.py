@@ -41,7 +41,7 @@ def trades(years=2):
     call = {"underlying": "S", "currency": "EUR", "expiry": years, "option": "call"}
     return [
         sc.European("quanto", strike=100, **call),
-        sc.Asian("regressed quanto", strike=100, fixings=1, **call),
+        sc.Asian("regressed quanto", strike=100, fixings=[years - 0.001, years], **call),
         sc.European("composite", strike=80, composite=True, **call),
     ]
 

@@ -174,7 +174,10 @@ def test_a_host_with_the_same_scenarios_gets_the_same_exposure(valuation):
 
 
 def test_a_hosts_own_rates(heston, known):
-    trades = [sc.Forward("f", expiry=1.5, strike=100), dataclasses.replace(ASIAN, expiry=1.5, fixings=1)]
+    trades = [
+        sc.Forward("f", expiry=1.5, strike=100),
+        dataclasses.replace(ASIAN, expiry=1.5, fixings=[1.499, 1.5]),
+    ]
     portfolio = sc.Portfolio([*trades, dataclasses.replace(CALL, expiry=1.5)])
     host = sc.Host(
         portfolio, [0.5], market=sc.Market(dividend=0.01), today=heston.surface(), calibrator=known(heston)

@@ -130,7 +130,7 @@ def test_each_underlying_of_a_basket_has_its_own_vega():
 def test_vega_lies_where_the_vols_matter():
     terms = {"expiry": 2, "fixings": 4, "coupon": 0.04}
     trades = [
-        sc.Asian("one fixing", expiry=1.45, fixings=1, strike=100, option="call"),
+        sc.Asian("nearly European", expiry=1.45, fixings=[1.449, 1.45], strike=100, option="call"),
         sc.Asian("average", expiry=2, fixings=24, strike=100, option="call"),
         sc.Touch("early", expiry=2, fixings=[0.85, 2], barrier=140, kind="up-and-out"),
         sc.Autocallable("never called", call_level=5, protection_level=0.8, **terms),
@@ -164,7 +164,7 @@ def test_vega_depends_neither_on_chunks_nor_on_other_trades():
 
 def test_a_host_gets_the_vega_of_its_own_surfaces():
     run = sc.simulate(FLAT, [0.25], 32, market=MARKET).compute()
-    book = sc.Portfolio([sc.Asian("call", fixings=1, **CALL)], integration="end-of-period")
+    book = sc.Portfolio([sc.Asian("call", fixings=[0.999, 1], **CALL)], integration="end-of-period")
     spot, vols = run.spot.values[:, 0], run.implied_vol.values[:, 0]
     block = sc.Host(book, [0.25], market=MARKET, today=vols[0], calibrator=NET).block(32, vega=True)
     block.step(spot, vols + 0.1)

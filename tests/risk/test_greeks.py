@@ -27,7 +27,7 @@ def test_greeks_match_black_scholes():
 
 
 def test_a_contract_has_the_greeks_of_the_same_vanilla_through_its_fit(heston):
-    twin = sc.Asian("twin", expiry=1.5, fixings=1, strike=105, option="call", netting_set="twin")
+    twin = sc.Asian("twin", expiry=1.5, fixings=[1.499, 1.5], strike=105, option="call", netting_set="twin")
     book, options = sc.Portfolio([CALL, twin], pricing=SMALL), {"market": MARKET}
     run = sc.simulate(heston, [0, 0.5], 64, portfolio=book, calibrator=sc.DirectNet(sc.Heston), **options)
     run = run[["delta", "vega"]].compute()

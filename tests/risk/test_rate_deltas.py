@@ -36,7 +36,7 @@ def black_rho(spot, left):
 
 
 def test_a_call_and_the_same_contract_have_black_scholes_rho_at_their_remaining_life():
-    contract = sc.Asian("contract", expiry=1.5, fixings=1, strike=105, option="call")
+    contract = sc.Asian("contract", expiry=1.5, fixings=[1.499, 1.5], strike=105, option="call")
     options = {"market": MARKET, "portfolio": apart([CALL, contract])}
     run = sc.simulate(FLAT, [0, 0.25, 1], 64, **options)
     alone, run = run.value.values, run[["spot", "value", "rate_delta"]].compute()

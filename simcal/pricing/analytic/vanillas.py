@@ -96,7 +96,7 @@ class VanillaBlock(ValuerBlock):
                 self._accruals[row] = self._accruals[row].advanced(snapshot)
             if trade.end <= market.time + SAME_TIME:
                 if row in self._accruals:
-                    payoff = self._accruals.pop(row).expected_payoff(snapshot)
+                    payoff = self._accruals.pop(row).expected_payoff(trade, snapshot)
                 else:
                     payoff = trade.payoff(snapshot.spots_at(np.array([trade.end]))[0])
                 amount = self._times_quantity(trade, payoff, f"payment a path at time {trade.end:g}")
@@ -111,7 +111,9 @@ class VanillaBlock(ValuerBlock):
             snapshot = market.underlyings[name]
             snapshot.outside[:] = 0
             if row in self._accruals:
-                unit = snapshot.discount(trade.pay_time) * self._accruals[row].expected_payoff(snapshot)
+                unit = snapshot.discount(trade.pay_time) * self._accruals[row].expected_payoff(
+                    trade, snapshot
+                )
             else:
                 unit = trade.price(snapshot)
             values[row] = self._times_quantity(trade, unit, f"value a path at time {market.time:g}")

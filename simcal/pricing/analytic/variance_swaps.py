@@ -17,9 +17,9 @@ _MOST_DATES = 25  # at which the forward variance is read
 
 
 class Accrual(NamedTuple):
-    """A swap after its first `seen` fixings. Arrays are over paths, or hold one number for all."""
+    """The squared log returns between `times`, after `seen` of them. Arrays are over paths, or one number."""
 
-    swap: VarianceSwap
+    times: np.ndarray
     seen: int
     last: np.ndarray
     """The latest fixing."""
@@ -39,32 +39,38 @@ class Accrual(NamedTuple):
                 f"trade {swap.id!r} has {before} fixings before day 0, but its past_fixings has {len(past)}"
             )
         spots = np.array(past + [spot] * (due - len(past)))[:, None]
-        return cls(swap, 0, np.ones(1), np.zeros(1))._after(spots)
+        return cls.starting(swap.fixing_times)._after(spots)
+
+    @classmethod
+    def starting(cls, times: np.ndarray, first_level: float | None = None) -> Accrual:
+        """Return the state before any return. The `first_level` is given if it has been fixed."""
+        return cls(times, int(first_level is not None), np.full(1, first_level or 1.0), np.zeros(1))
 
     def _after(self, spots: np.ndarray) -> Accrual:
         if not len(spots):
             return self
         earlier = np.broadcast_to(self.last, spots[:1].shape) if self.seen else spots[:1]
         returns = np.log(spots / np.concatenate([earlier, spots[:-1]]))
-        return Accrual(self.swap, self.seen + len(spots), spots[-1], self.squares + path_sums(returns**2))
+        return Accrual(self.times, self.seen + len(spots), spots[-1], self.squares + path_sums(returns**2))
 
     def advanced(self, market: Snapshot) -> Accrual:
-        times = self.swap.fixing_times
-        due = times[self.seen : times.searchsorted(market.time + SAME_TIME, "right")]
+        due = self.times[self.seen : self.times.searchsorted(market.time + SAME_TIME, "right")]
         return self._after(market.spots_at(due)) if len(due) else self
 
-    def expected_payoff(self, market: Snapshot) -> np.ndarray:
+    def expected(self, market: Snapshot) -> np.ndarray:
+        """Return the expected sum of all the squares, past and to come."""
+        return self.squares + (self._to_come(market) if self.seen < len(self.times) else 0)
+
+    def expected_payoff(self, swap: VarianceSwap, market: Snapshot) -> np.ndarray:
         """E[realised variance] - strike^2, per unit of variance notional and not discounted."""
-        swap, times = self.swap, self.swap.fixing_times
-        squares = self.squares + (self._to_come(market) if self.seen < len(times) else 0)
-        return swap.realised_variance(squares) - swap.strike**2
+        return swap.realised_variance(self.expected(market)) - swap.strike**2
 
     def _to_come(self, market: Snapshot) -> np.ndarray:
         """A period's log return is a + m + x: `a` has accrued, `m` is the carry, and x has the mean -V / 2.
 
         So its expected square is (a + m)^2 - (a + m) V + V + excess, for a fair total variance V.
         """
-        times, running = self.swap.fixing_times, int(self.seen > 0)
+        times, running = self.times, int(self.seen > 0)
         edges = np.append([market.time] * running, times[self.seen :])
         daily, lengths = times[-1] - times[0] <= _DAILY * (len(times) - 1), np.diff(edges)[:, None]
         # Between these dates, variance and carry are taken to be evenly spread.

@@ -74,7 +74,7 @@ def batches(setup: Setup, workers: int = 1, among: Collection[int] | None = None
     book, groups = setup.book, defaultdict(list)
     for row in (row for row in book.modelled if among is None or row in among):
         trade = book.trades[row]
-        grid = setup.calibration.grid_for(trade.end)
+        grid = tuple(setup.calibration.model_key(name, trade.end) for name in book.assets(row))
         groups[book.underlyings[row], grid, book.currency(row), trade.composite].append(row)
     size = min(_BATCH_TRADES, math.ceil(sum(map(len, groups.values())) / workers))
     found = [part for each in groups.values() for part in np.array_split(each, math.ceil(len(each) / size))]

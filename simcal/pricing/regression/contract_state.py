@@ -9,6 +9,7 @@ import numpy as np
 from simcal.errors import InputError
 from simcal.kernels.simd import LANES, padded
 from simcal.market.dates import DAYS_PER_YEAR
+from simcal.pricing.analytic.strips import Markets, Strips
 from simcal.pricing.regression.basis import WIDTH
 from simcal.pricing.regression.inner import Models
 from simcal.pricing.regression.nested import curve_times, simulated_parts
@@ -23,6 +24,7 @@ from simcal.state.pilot import by_path, rate_shifts
 from simcal.state.snapshot import Factors
 from simcal.trades.expressions import Expression
 from simcal.trades.program import CASH, OPTION, VANILLA, Program
+from simcal.trades.replication import VARIANCE
 
 # Times the inner paths for a node that no regression covers, since its noise is not averaged away.
 # examples/benchmarks/portfolio_nested.py checks the exposures.
@@ -42,6 +44,7 @@ class ContractState:
     """Of each of the program's outputs in a payment."""
     _owed: list[tuple[float, np.ndarray]]
     """Payments per unit that are fixed and not yet due."""
+    _strips: Strips
     _position: int = 0
     _shifted: bool = False
     """Whether the nodes' rates have ever differed from those that day 0 implied."""
@@ -59,8 +62,9 @@ class ContractState:
         registers = np.zeros(
             (program.registers + 1 + len(prepared.basket.assets), padded(len(paths), WIDTH)), "f4"
         )
-        sizes = np.array([1.0, vanilla.quantity if vanilla else 0, vanilla.held if vanilla else 0, 0])
-        state = cls(prepared, paths, registers, sizes[program.kinds].astype("f4"), [])
+        sizes = np.array([1.0, vanilla.quantity if vanilla else 0, vanilla.held if vanilla else 0, 0, 1])
+        weights = sizes[program.kinds].astype("f4")
+        state = cls(prepared, paths, registers, weights, [], Strips.on_day_0(program.strips))
         state._run(program.position_after(0.0), None)
         return state
 
@@ -107,6 +111,7 @@ class ContractState:
                 self._registers[program.codes[position, 1], : len(self._paths)] = np.expm1(-bond)
                 self._position = position + 1
         self._run(stop, nodes)
+        self._strips = self._strips.advanced(time, lambda asset: nodes.market.underlyings[self._names[asset]])
         self._earlier = nodes if is_own and program.decisions else self._earlier
         due = sorted((each for each in self._owed if each[0] <= time + SAME_TIME), key=lambda each: each[0])
         self._owed = [each for each in self._owed if each[0] > time + SAME_TIME]
@@ -167,7 +172,7 @@ class ContractState:
         return models
 
     def value(self, nodes: PaddedMarket, parts: np.ndarray | None) -> np.ndarray:
-        """Return quantity x (the discounted payments that are fixed and not due + the value of `parts`)."""
+        """Return quantity x (the payments that are fixed and not due + the strips + the value of `parts`)."""
         market = nodes.market.underlyings[self._names[0]]
         total = np.zeros(nodes.count)
         for time, amount in self._owed:
@@ -176,6 +181,8 @@ class ContractState:
             if parts is None:
                 return np.zeros(nodes.count)
             total += self._on_surface(parts, nodes) if self.program.vanilla else parts[CASH]
+            for _, value in self._strips.values(self._markets(nodes)):
+                total += value
             if market.time >= self._trade.exercisable_from - SAME_TIME:
                 total = np.maximum(total, self._exercised_now(nodes))
         return total * self._trade.quantity
@@ -186,6 +193,9 @@ class ContractState:
         amounts = self.program.exercise_value(self._position, self._registers, nodes.spots(self._names))
         paid = market.time + (trade.pay_time - trade.end)
         return amounts[: nodes.count] * self._goes_on() * market.discount(paid)
+
+    def _markets(self, nodes: PaddedMarket) -> Markets:
+        return lambda asset: nodes.priced(self._names[asset], None if asset else self._prepared.quanto)
 
     def _on_surface(self, parts: np.ndarray, nodes: PaddedMarket) -> np.ndarray:
         """Return the value with the contract's option priced by the node's surface.
@@ -201,6 +211,9 @@ class ContractState:
         program = self.program
         assert program.vanilla
         strike, option, _, quantity, held = program.vanilla
+        if option == VARIANCE:
+            capped = self._strips.capped_squares(self._markets(nodes), strike, parts[OPTION], parts[VANILLA])
+            return parts[CASH] + quantity * capped
         if type(strike) is Expression and program.register_of(strike, self._position) < 0:
             return continuation_value(program, parts)
         strikes = (
@@ -224,7 +237,7 @@ class ContractState:
 
     def exists(self) -> np.ndarray | bool:
         """Return where the trade may still pay: it goes on, holds an option, or owes an amount."""
-        holds_option = bool(self.program.vanilla and self.program.vanilla.held)
+        holds_option = bool(self._strips or (self.program.vanilla and self.program.vanilla.held))
         exists = not self.is_settled and (holds_option or self._goes_on() != 0)
         for _, amount in self._owed:
             exists = exists | (amount != 0)
@@ -324,11 +337,15 @@ class ContractState:
     def vega_horizon(self, nodes: PaddedMarket, timings: Regressions) -> np.ndarray | float:
         """Return the years to the expiry at which the vega counts: without a timing, the remaining life."""
         time, fixings = nodes.market.time, self.program.fixing_times
-        if (timing := timings.get(self._regression_date(nodes))) is None:
+        if timing := timings.get(self._regression_date(nodes)):
+            self._set_rate_shifts(nodes)
+        elif self.program.needs_model or not self._strips:
             return self._trade.end - time
-        self._set_rate_shifts(nodes)
+        sums = self._read(timing, nodes) if timing else np.zeros((3, nodes.count))
+        for fixing, vega in self._strips.vegas(self._markets(nodes)):
+            sums[:2] += [vega, vega * (fixing - time) / 2]
         soonest = min(fixings[fixings > time + SAME_TIME], default=self._trade.end)
-        return vega_horizon(self._read(timing, nodes), soonest - time, self._trade.end - time)
+        return vega_horizon(sums, soonest - time, self._trade.end - time)
 
     @property
     def _rate_registers(self) -> np.ndarray:

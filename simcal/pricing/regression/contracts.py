@@ -28,6 +28,7 @@ from simcal.state.market import MarketState
 from simcal.state.pilot import Pilot
 from simcal.trades.portfolio import Pricing
 from simcal.trades.program import Program
+from simcal.trades.replication import Replicable
 from simcal.trades.trades import Trade
 
 # examples/benchmarks/portfolio_nested.py checks day 0's values and errors.
@@ -135,9 +136,12 @@ def traced(
         name: SimpleNamespace(spot=each.spot[:1], discount=each.discount)
         for name, each in today.underlyings.items()
     }
+    plain = [name for name in basket.names if not today.underlyings[name].dividends]
     prepared = []
     for trade in trades:
-        program = Program(trade, markets)
+        # Only the first underlying has smiles in the currency that the trade pays in.
+        has_smiles = not (trade.composite or basket.quantos[1:].any())
+        program = Program(trade, markets, Replicable(not basket.rates, plain) if has_smiles else None)
         own = {name: markets[name] for name in program.names}
         models = [today.underlyings[name].model(trade.end) for name in basket.assets]
         prepared.append(PreparedContract(program, basket, quanto, own, models, pricing, seed, {}))
