@@ -13,7 +13,6 @@ from simcal.kernels.black import black_price
 from simcal.market.curves import Market
 from simcal.market.dates import years
 from simcal.trades.portfolio import Portfolio
-from simcal.trades.vanillas import European, Forward
 
 _STANDARD_SPOT = 100.0
 
@@ -76,9 +75,9 @@ def standard_books(surfaces: Surfaces) -> Books:
 
 def books_of(portfolio: Portfolio, market: Market, dates: int) -> Books:
     """Take each netting set as a book that keeps its moneyness, its times to expiry and its size in money."""
-    trades = portfolio.trades
+    trades: Sequence[Any] = portfolio.trades  # with the fields that their formulas read
     for trade in trades:
-        if type(trade) not in (European, Forward) or trade.basket or trade.composite:
+        if trade.formula not in ("option", "forward") or trade.basket or trade.composite:
             raise InputError(
                 f"trade {trade.id!r}: a history of surfaces gives the realised values of Europeans and "
                 "forwards alone. Leave the other trades out, or test the standard books (--standard)"
@@ -88,12 +87,12 @@ def books_of(portfolio: Portfolio, market: Market, dates: int) -> Books:
     if len(named := {str(each.underlying) for each in trades if each.underlying}) > 1:
         raise InputError(f"a back-test takes trades on one underlying, not on {', '.join(sorted(named))}")
     names = list(dict.fromkeys(each.netting_set for each in trades))
-    options = [each for each in trades if isinstance(each, European)]
+    options = [each for each in trades if each.formula == "option"]
     calls, shares = np.zeros((len(names), len(options))), np.zeros(len(names))
     for i, option in enumerate(options):
         calls[names.index(option.netting_set), i] = option.quantity * market.spot
     for trade in trades:
-        held = -(trade.option == "put") if isinstance(trade, European) else 1
+        held = -(trade.option == "put") if trade.formula == "option" else 1
         shares[names.index(trade.netting_set)] += held * trade.quantity * market.spot
     expiries = np.array([float(years("expiry", each.expiry, market.date)) for each in options])
     if not options or expiries.min() <= 0:
