@@ -275,4 +275,8 @@ def when_of(cell: str, spelling: Spelling, unit: str = "") -> Any:
     if cell.strip().lower() == LATER:
         return LATER
     in_unit = tenor_of(cell + unit[0]) if unit in ("days", "weeks", "months") else None
-    return in_unit or tenor_of(cell) or spelling.date(cell) or spelling.number(cell)
+    if found := in_unit or tenor_of(cell) or spelling.date(cell):
+        return found
+    if not re.search(r"\d", cell):
+        raise InputError("is not a tenor such as 6M, a date, or a number of years")
+    return spelling.number(cell)

@@ -277,7 +277,7 @@ def plot_limits(run: Any, ax: Axes | None = None, *, counterparty: str | None = 
         raise InputError("this run has no counterparty with limits or `pfe_buckets`")
     one = exposure.sel(counterparty=_chosen("counterparty", counterparty, exposure["counterparty"]))
     ax, times = labelled_axes(ax, _YEARS, "exposure (currency units)"), one["time"].values
-    ax.plot(times, one["counterparty_pfe"], color="C0", label=f"PFE {100 * one.attrs['quantile']:g}%")
+    ax.plot(times, one["counterparty_pfe"], ".:", color="C0", label=f"PFE {100 * one.attrs['quantile']:g}%")
     peaks = one["counterparty_bucket_pfe_time"], one["counterparty_bucket_pfe"]
     ax.plot(*peaks, "o", color="C0", label="peak in bucket")
     if "limit" in one and one["limit"].notnull().any():
