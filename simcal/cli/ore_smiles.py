@@ -206,14 +206,15 @@ def _fitted(
 ) -> dict[str, Model]:
     """Fit each underlying's model, net of what ORE's rates add. Vols without a smile stay lognormal."""
     quotes = {name: each.select(expiries=(0, _LONGEST)) for name, each in quotes.items()}
+    fit = functools.partial(fit_quotes, anchor=False)  # the markets have their surfaces already
     fits = {
-        name: fit_quotes(each, Bergomi, fixed=_LOGNORMAL) if _is_flat(each) else fit_quotes(each, model)
+        name: fit(each, Bergomi, fixed=_LOGNORMAL) if _is_flat(each) else fit(each, model)
         for name, each in quotes.items()
     }
     for _ in range(2):  # what rates add depends a little on the model
-        with_rates = build({name: fit.model for name, fit in fits.items()}).rate_variances
-        fits |= {name: fit.net_of(with_rates[name]) for name, fit in fits.items() if name in with_rates}
-    return {name: fit.model for name, fit in fits.items()}
+        with_rates = build({name: each.model for name, each in fits.items()}).rate_variances
+        fits |= {name: each.net_of(with_rates[name]) for name, each in fits.items() if name in with_rates}
+    return {name: each.model for name, each in fits.items()}
 
 
 def _calibrator(

@@ -208,3 +208,19 @@ def test_fixings_are_bridged_for_a_host_with_its_own_surfaces():
     )
     assert last.std() < 0.5 * float(paid.value[:, -2, 0].mean())
     assert (whole == parts).all()
+
+
+def test_the_spots_follow_the_hosts_rates_as_on_simcals_own_paths(global_host):
+    def correlation(spots, bonds):
+        logs = np.log(spots[..., 1]), -np.log(bonds.sel(currency="USD", tenor=5))
+        return float(xr.corr(*((each - each.mean("path")).diff("time") for each in logs)))
+
+    options = two_currencies(KNOWN, driver_correlation=DRIVERS, rate_correlation=WITH_RATES)
+    own = sc.simulate({"EURUSD": flat(0.15), "S": HESTON}, global_host.time, 4096, **options)
+    own, driven = (
+        own[["spot", "bonds"]].compute(),
+        sc.evaluate(global_host, model={"S": HESTON}, **two_currencies({})),
+    )
+    found = correlation(driven.spot.compute(), global_host.bonds)
+    assert found == pytest.approx(correlation(own.spot, own.bonds), abs=0.02)
+    assert found > 0.3
