@@ -92,13 +92,16 @@ def _sections(entries: list) -> Iterator[tuple[str, list]]:
 def _with_site_links(page: Path) -> str:
     """Return a page's text, with the links that are written for the repository pointed at the site."""
 
-    def site_path(link: re.Match[str]) -> str:
-        path = posixpath.normpath(page.parent.relative_to(ROOT) / link[0])
+    def site_link(link: re.Match[str]) -> str:
+        text, target, anchor = link.groups("")
+        path = posixpath.normpath(page.parent.relative_to(ROOT) / target)
+        if (ROOT / path).is_dir():
+            return text  # The site has no page for a folder.
         if path.startswith("examples/"):
-            return f"{path}.md"
-        return "index.md" if path == "README.md" else posixpath.relpath(path, "docs")
+            return f"[{text}]({path}.md)"
+        return f"[{text}]({'index.md' if path == 'README.md' else posixpath.relpath(path, 'docs')}{anchor})"
 
-    return re.sub(r"(?<=\]\()[\w./-]+(?=[#)])", site_path, page.read_text("utf-8"))
+    return re.sub(r"\[([^][]*)\]\(([\w./-]+)(#[^)]*)?\)", site_link, page.read_text("utf-8"))
 
 
 def gather_pages() -> None:
