@@ -19,6 +19,7 @@ import simcal
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = ROOT / "build" / "manual"
+EXAMPLES = sorted([*ROOT.glob("examples/*.py"), *ROOT.glob("examples/*.toml")])
 # Each page of the Python API has the public names of some of the package's folders.
 API_PAGES = {
     "Runs": ("simulation", "errors"),
@@ -75,7 +76,7 @@ def _api_pages() -> Iterator[tuple[str, str]]:
 
 def _example_pages() -> Iterator[tuple[str, str]]:
     """Yield the path and the text of a page for each example program and scenario."""
-    for file in sorted([*ROOT.glob("examples/*.py"), *ROOT.glob("examples/*.toml")]):
+    for file in EXAMPLES:
         code = f"````{file.suffix[1:]}\n{file.read_text('utf-8')}````"
         yield f"examples/{file.name}.md", f"# {file.name}\n\n{code}"
 
@@ -95,10 +96,10 @@ def _with_site_links(page: Path) -> str:
     def site_link(link: re.Match[str]) -> str:
         text, target, anchor = link.groups("")
         path = posixpath.normpath(page.parent.relative_to(ROOT) / target)
-        if (ROOT / path).is_dir():
-            return text  # The site has no page for a folder.
-        if path.startswith("examples/"):
+        if ROOT / path in EXAMPLES:
             return f"[{text}]({path}.md)"
+        if path.startswith("examples/") and (ROOT / path).exists():
+            return text  # The site has no page for a folder, a benchmark or an example's data.
         return f"[{text}]({'index.md' if path == 'README.md' else posixpath.relpath(path, 'docs')}{anchor})"
 
     return re.sub(r"\[([^][]*)\]\(([\w./-]+)(#[^)]*)?\)", site_link, page.read_text("utf-8"))
