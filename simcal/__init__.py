@@ -92,6 +92,7 @@ _HOMES = {
     "Simm": "risk.simm",
     "Exposure": "risk.exposure.figures",
     "exposure_from_cube": "risk.exposure.cube",
+    "HostTrade": "trades.hosted",
     "Measure": "risk.measure",
     "Valuation": "simulation.valuation",
     "Host": "simulation.host",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -40,6 +41,8 @@ class Block:
 
     def advance(self, observed: MarketState, given: Mapping[str, Fit] | None = None) -> Date:
         """Fit, value and measure the next date. Fits that are `given` stand in for the block's own."""
+        # Regressions are kept by their exact time, which a source may give but for rounding.
+        observed = replace(observed, time=float(self.plan.setup.timeline.dates[observed.index]))
         return self._record(self._valuers.step(self._fits.step(observed, given)))
 
     def _record(self, date: Date) -> Date:

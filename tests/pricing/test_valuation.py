@@ -241,3 +241,16 @@ assert not {"tensorflow", "xarray", "pandas", "dask"} & set(sys.modules)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+
+
+def test_a_step_whose_time_is_off_by_rounding_gives_the_same_values(heston, market):
+    book = sc.Portfolio(
+        [sc.Asian("asian", expiry=1, fixings=2, strike=100, option="call")],
+        pricing=sc.Pricing(pilot_paths=128),
+    )
+    valuation = sc.Valuation(book, sc.Scenario(heston, [0.02], market=market))
+    (step,) = valuation.scenario.steps(8)
+    exact = valuation.block(8).step(step).values
+    rounded = valuation.block(8).step(dataclasses.replace(step, time=step.time + 1e-12)).values
+    assert exact.min() > 0
+    np.testing.assert_allclose(rounded, exact, rtol=1e-6)
