@@ -266,7 +266,7 @@ def _model_risk(exposure: xr.Dataset) -> Iterator[Check]:
     if not (simulated := (errors > 0).values).any():
         return
     excess = np.where(simulated, _excess(gaps, errors, sizes), -np.inf)
-    count, named = int((excess > 0).sum()), []
+    count, named = int((excess > 0).sum()), list[str]()
     for row in np.argsort(-excess)[: min(max(count, 1), _NAMED_TRADES)]:
         gap, value = gaps.values[row], exposure["trade_value"].isel(time=0).values[row]
         part = f" ({gap / abs(value - gap):+.0%})" if abs(value - gap) > abs(gap) else ""

@@ -350,7 +350,9 @@ def _deviations(
 
 
 def _stated_law(times: np.ndarray, deviations: Mapping[str, np.ndarray], economy: Economy) -> HostLaw:
-    correlations = {(a, b): economy.correlation(a, b) for a in economy.keys for b in economy.currencies.pairs}
+    correlations: dict[tuple[str | Rate, str | Rate], float] = {
+        (a, b): economy.correlation(a, b) for a in economy.keys for b in economy.currencies.pairs
+    }
     return HostLaw.of_vols(times, deviations, economy.currencies, correlations)
 
 

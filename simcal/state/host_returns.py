@@ -97,7 +97,8 @@ class HostMoves:
             earned = sum(sign * accounts[name] for name, sign in rates_of(currencies, underlying))
             spots[underlying] = date.spots[underlying] - np.log(market.pure.expected_spot(date.time)) - earned
             moves[underlying] = spots[underlying] - before[underlying]
-        self._levels, self.accounts, self._time = {**before, **levels, **spots}, accounts, date.time
+        self._levels = dict(itertools.chain(before.items(), levels.items(), spots.items()))
+        self.accounts, self._time = accounts, date.time
         return moves
 
 

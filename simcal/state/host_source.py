@@ -154,7 +154,7 @@ class HostSource(Source):
         state = self._state(timeline, float(timeline.steps[step]), paths, spot, **arrays)
         self._add_fixings(state, timeline, earlier, fixings)
         if spot is not None:  # fits alone need no spots or rates
-            check_rates(self.currencies, *map(arrays.get, ("discount", "bonds", "accounts")))
+            check_rates(self.currencies, arrays.get("discount"), arrays.get("bonds"), arrays.get("accounts"))
         if arrays.get("bonds") is not None:
             check_bonds_reach(state.time, timeline, self.bond_tenors)
         for name, snapshot in state.underlyings.items() if step == 0 and spot is not None else ():

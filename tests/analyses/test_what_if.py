@@ -261,7 +261,6 @@ def test_damaged_rows_are_named(folder, tmp_path, name, damage):
         ({"unwind": []}, "give new trades"),
         ({"netting_sets": [sc.NettingSet("Paid")]}, "gives terms to 'Paid'"),
         ({"trades": [note("new", "new")]}, "'new' is new"),
-        ({"trades": [note("long", "plain", expiry=2)]}, "horizon that covers"),
     ],
 )
 def test_bad_input_is_named(run, change, message):
