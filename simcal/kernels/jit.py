@@ -12,6 +12,7 @@ import re
 import sys
 import uuid
 from collections.abc import Callable
+from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +56,8 @@ def source_digest(module: str) -> str:
 
 def _platform_folder(codegen: Any) -> Path:
     """One folder for each compiler and processor, since machines may share a home folder."""
-    versions = sys.implementation.cache_tag, llvmlite.__version__, np.__version__
+    # The suffix tells a free-threaded Python, whose objects have another layout, from the usual one.
+    versions = sys.implementation.cache_tag, EXTENSION_SUFFIXES[0], llvmlite.__version__, np.__version__
     settings = [getattr(config, name) for name in ("BOUNDSCHECK", "OPT", "DEBUGINFO_DEFAULT")]
     root = Path(os.environ.get("SIMCAL_CACHE_DIR") or platformdirs.user_cache_dir("simcal"))
     return root / f"numba-{numba.__version__}-{_digest(codegen.magic_tuple(), versions, settings)}"

@@ -53,6 +53,12 @@ def test_the_code_of_another_signature_is_never_run(cache):
     assert compilations(1.5) + compilations(3) == 1
 
 
+def test_free_threaded_python_has_a_cache_of_its_own(cache, monkeypatch):
+    for suffix, expected in [("314", 1), ("314t", 1), ("314", 0)]:
+        monkeypatch.setattr(jit, "EXTENSION_SUFFIXES", [f".cpython-{suffix}-x86_64-linux-gnu.so"])
+        assert compilations() == expected
+
+
 def test_writers_at_once_leave_one_whole_file(cache):
     compiled = jit.kernel(double)
     compiled(1.5)
