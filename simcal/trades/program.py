@@ -24,7 +24,6 @@ from simcal.trades.replication import Replicable, Replication, replicate
 from simcal.trades.script import SMOOTH, Script
 from simcal.trades.trades import Trade
 
-MAX_OPERATIONS = 1_000_000
 _FUNCTIONS = {
     "add": lambda a, b, c: a + b,
     "subtract": lambda a, b, c: a - b,
@@ -341,8 +340,6 @@ def _needed(outputs: list[Expression]) -> list[Expression]:
             if each.number not in found:
                 found[each.number] = each
                 waiting += [each] * (each.op != "emit")
-        if len(found) > MAX_OPERATIONS:
-            raise InputError(f"its terms take over {MAX_OPERATIONS:,} operations")
     return sorted(found.values(), key=lambda node: (node.known, node.number))
 
 
