@@ -189,10 +189,14 @@ def cva_sensitivities(
     factors: Collection[str] = ("spot", "vol"),
     progress: Progress | None = None,
 ) -> Sensitivities:
-    """Find the sensitivities to some kinds of `factors`. Other KINDS are found when they are read.
+    """Find the sensitivities of a `valuation`'s CVA, DVA and FVA, on so many `paths`.
 
-    `spot_bump` is a share of the spot. Strikes, barriers and day 0's fixings stay. The shifted runs go
-    through `map`, which may be that of a thread pool, or to the dask cluster if one is active.
+    The kinds in `factors` are computed now, and the others when they are read. The kinds are "spot", "vol",
+    "vega", "credit", "rate" and "correlation". Each figure is per unit of its factor: see docs/greeks.md.
+
+    `spot_bump` is a share of the spot, and `vol_bump` is added to the vol. Strikes, barriers and day 0's
+    fixings stay. The shifted runs go through `map`, which may be that of a thread pool, or to the dask
+    cluster if one is active. `progress(done, total)` is told how far they are.
     """
     number("spot_bump", spot_bump, 0, 0.5, above=True)
     number("vol_bump", vol_bump, 0, 0.5, above=True)

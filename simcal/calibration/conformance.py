@@ -26,7 +26,7 @@ _PATH_ALLOWANCE = 0.015  # of the vol, beyond noise: time steps and smile formul
 
 
 def check_calibrator(calibrator: Any, grid: Grid | str = "default") -> None:
-    """Raise an AssertionError that lists each rule of the `Calibrator` protocol that is broken.
+    """Test a `calibrator` on `grid`, and raise an AssertionError that lists each rule that it breaks.
 
     It fits a few rough Bergomi nodes. How good the fits are is a question for `backtest`.
     """
@@ -90,7 +90,7 @@ def _enforce(name: str, rules: dict[str, Callable[[], Any]]) -> None:
 
 
 def check_model(model: Model | type[Model], grid: Grid | str = "default") -> None:
-    """Raise an AssertionError that lists each rule of the `Model` protocol that is broken.
+    """Test a `model` on `grid`, and raise an AssertionError that lists each rule that it breaks.
 
     Give a model with ordinary parameters; a class stands for its parameters' starts. If it makes paths, they
     must reprice its own half-year smile within 1.5% of each vol plus four standard errors.

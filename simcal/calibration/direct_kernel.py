@@ -83,7 +83,10 @@ def _fill_inputs(direct: Any, components: View, summary: View) -> None:
 
 @lanewise
 def _fill_parameters(direct: Any, outputs: View, summary: View, params: View) -> None:
-    """From the net's outputs: param = level^power (exp(output) - shift), unpooled and held to its bounds."""
+    """Convert the net's outputs to parameters within their bounds, and to its estimate of the error.
+
+    Each parameter is level^power (exp(output) - shift), with any pooling undone.
+    """
     level = summary[_LEVEL, 0:]
     for i in span(params.shape[0]):
         low, high, power, shift = (direct.box[row, i] for row in range(4))
@@ -126,7 +129,9 @@ def _judge(vols: View, model_vols: View, weights: View, summary: View) -> None:
 def fit_surfaces(
     direct: DirectArrays, surrogate: Any, vols: np.ndarray, weights: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
-    """Parameters, fit errors, verdicts and how many need repair, for float32 `vols` (surface, point).
+    """Run the net and its check on float32 `vols` (surface, point).
+
+    The result is the parameters, the fit errors, the verdicts, and how many need repair.
 
     `weights` has a row for each surface, or one for all. Without a `surrogate` there is no check, and the
     errors are the net's estimates of the best.
@@ -163,7 +168,10 @@ def fit_surfaces(
 def judge(
     vols: np.ndarray, model_vols: np.ndarray, weights: np.ndarray, errors: np.ndarray, verdicts: np.ndarray
 ) -> None:
-    """The check of `fit_surfaces`, on its unchecked results and their float32 `model_vols`, in place."""
+    """Apply the check of `fit_surfaces` to its unchecked results in place, given their `model_vols`.
+
+    The vols are float32.
+    """
     points = vols.shape[1]
     given, priced, shares = pack_rows(points), pack_rows(points), pack_rows(points)
     summary = pack_rows(_UNUSUAL + 1)
@@ -183,7 +191,7 @@ def judge(
 
 @kernel
 def confine(params: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> None:
-    """np.clip in place, which is slow on short rows."""
+    """Clip the parameters to their bounds in place. np.clip is slow on short rows."""
     for row in range(len(params)):
         for i in range(len(lower)):
             value = params[row, i]
@@ -191,7 +199,10 @@ def confine(params: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> None:
 
 
 def direct_arrays(net: Network, space: Space, grid: Grid, usual: float = np.inf) -> DirectArrays:
-    """`usual` is the largest sum of squares of the leading components at which the check stays lenient."""
+    """Pack a net, its bounds and its grid as the kernel takes them.
+
+    `usual` is the largest sum of squares of the leading components at which the check stays lenient.
+    """
     whitening = dense.stacked([net.arrays["whitening"]], [net.arrays["offset"]], ["linear"])
     box = np.array([space.lower, space.upper, space.power, space.shift], np.float32)
     strikes, roots = np.zeros((2, *grid.shape), np.float32), np.sqrt(grid.times)[:, None]

@@ -57,7 +57,7 @@ class Polisher:
             self._pricers += [(bumped_surrogate(wide), None)] if wide else []
 
     def fit(self, vols: np.ndarray, weights: Any, verdicts: np.ndarray | None = None) -> Fit:
-        """As a calibrator's, but the status is MISSED or UNFAMILIAR where the solver should look further.
+        """Fit surfaces, with the status MISSED or UNFAMILIAR where the solver should look further.
 
         Surfaces that a net's own check has rejected come with its `verdicts`.
         """
@@ -69,7 +69,7 @@ class Polisher:
         return Fit(*map(np.concatenate, zip(*fits, strict=True)))
 
     def _starts(self, objective: Objective) -> tuple[np.ndarray, Any, np.ndarray]:
-        """The net's parameters, whether each surface is familiar to it, and each quote's z."""
+        """Return the net's first guesses, whether each surface is familiar to it, and each quote's z."""
         atm = at_the_money(objective.log_strikes, objective.vols) * np.sqrt(objective.expiries)
         with np.errstate(all="ignore"):
             z = objective.log_strikes * (1 / atm)[..., None]
@@ -82,7 +82,10 @@ class Polisher:
         return params, (figures <= _FAMILIAR).all(axis=1), z
 
     def _fit(self, objective: Objective, search: Search, known: Any) -> Fit:
-        """`known` is False for surfaces that a net's own check has found unfamiliar."""
+        """Improve the net's guesses for one block of surfaces by Gauss-Newton steps.
+
+        `known` is False for surfaces that a net's own check has found unfamiliar.
+        """
         space, level = self.space, self.space.levels(objective)
         params, familiar, z = self._starts(objective)
         errors, waiting = np.full(len(level), np.nan), np.isfinite(level) & np.isfinite(params).all(axis=1)
@@ -114,7 +117,10 @@ class Polisher:
 
 
 def _transfer(source: Family, target: Family) -> np.ndarray:
-    """The matrix from one family's parameters, with a 1 after them, to another's of the same model."""
+    """Build the matrix that maps one family's parameters to another's of the same model.
+
+    It acts on the parameters with a 1 after them.
+    """
     matrix = np.zeros((len(source.names) + 1, len(target.names)))
     for j, name in list(enumerate(target.names))[len(target.pieces) :]:
         if name in source.names:

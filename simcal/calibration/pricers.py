@@ -48,7 +48,7 @@ class BumpedPricer(NamedTuple):
         starts: np.ndarray,
         *found: np.ndarray,
     ) -> None:
-        """As `kernels.levenberg.minimise`."""
+        """Do the work of `kernels.levenberg.minimise`, with derivatives by finite differences."""
         settled, usable = np.zeros(len(targets), bool), np.isfinite(starts).all(axis=2)
         # The sure starts run together, which saves rounds, and each later one on its own.
         for stop in range(min(search.sure_starts, starts.shape[1]), starts.shape[1] + 1):

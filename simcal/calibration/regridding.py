@@ -51,7 +51,9 @@ class Regridding(NamedTuple):
         )
 
     def __call__(self, objective: Objective, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Flat float32 surfaces on the net's grid, and two measures (surface, 2) of how unusual each is.
+        """Complete the surfaces on the net's grid, flat and in float32, and measure how unusual each is.
+
+        There are two measures, shaped (surface, 2).
 
         These are the sum of squares of its components, and the root mean square of the log vols' residuals.
         """
@@ -68,7 +70,7 @@ def _interpolate(table: View, expiry: Pack, column: Pack, share: Pack, rows: Vie
 
 @kernel
 def _completed(regridding: Regridding, logs: np.ndarray, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """`Regridding.__call__` on log vols: a ridge regression for each surface's components."""
+    """Estimate each surface's components from its log vols by ridge regression, and rebuild it."""
     (count, expiries, strikes), knots, basis = logs.shape, regridding.strikes, regridding.basis
     found, figures = np.empty((count, basis.shape[1]), np.float32), np.empty((count, 2))
     rows, weights = pack_rows(expiries * strikes), np.empty(expiries * strikes)

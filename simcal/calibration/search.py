@@ -116,7 +116,7 @@ class BestFits:
         return family.exact_pricer(expiries) or bumped_reference(family, expiries)
 
     def _near_edge(self, surrogate: Any) -> np.ndarray:
-        """Whether a fit is missing, or so near the surrogate's edge that it may be stuck there."""
+        """Flag the fits that are missing, or so near the surrogate's edge that they may be stuck there."""
         pushed, strikes = self.space.family.towards_edge(self.params), _flat(self.objective.log_strikes)
         vols = (1.02 * strikes).astype(np.float32)
         surrogate_vols(surrogate, pushed.astype(np.float32), vols, False, vols)

@@ -59,14 +59,14 @@ class Complex(_Field):
         return self.real * other.real - self.imag * other.imag
 
     def norm(self) -> Pack:
-        """The squared modulus."""
+        """Return the squared modulus."""
         return self.real * self.real + self.imag * self.imag
 
     def inverse(self) -> Complex:
         return Complex(self.real, -self.imag) * (1 / self.norm())
 
     def sqrt(self) -> Complex:
-        """The principal root. Its larger part comes first, so that nothing cancels."""
+        """Return the principal root. Its larger part is computed first, so that nothing cancels."""
         large = (0.5 * (self.norm().sqrt() + abs(self.real))).sqrt()
         small, right = 0.5 * self.imag / large, self.real >= 0
         signed_large = (self.imag < 0).select(-large, large)
@@ -135,7 +135,7 @@ class Dual(_Field):
 
     @staticmethod
     def unpack(pack: Pack) -> Dual:
-        """From the stored form: the value in lane 0 and a partial derivative in each other lane."""
+        """Read a dual number from a pack with its value in lane 0 and a derivative in each other lane."""
         return Dual(pack.shuffle([0] * pack.width), pack)
 
     def pack(self) -> Pack:
@@ -150,12 +150,12 @@ exp, expm1, log, log1p = map(_elementary, ("exp", "expm1", "log", "log1p"))
 
 
 def value_of(x: Any) -> Any:
-    """A dual number's value, or a plain number itself."""
+    """Return a dual number's value, or a plain number as it is."""
     return x.value if isinstance(x, Dual) else x
 
 
 def where(mask: Pack, yes: Any, no: Any) -> Any:
-    """`Pack.select` for two numbers of the same kind."""
+    """Choose lane by lane between two numbers of the same kind: plain, complex or dual."""
     if isinstance(yes, Dual):
         return Dual(where(mask, yes.value, no.value), where(mask, yes.slope, no.slope))
     if isinstance(yes, Complex):

@@ -16,7 +16,10 @@ from simcal.kernels.simd import LANES64, Cell, Pack, View, lanewise, padded, spa
 
 
 def _log_price(distance: Pack, deviation: Pack) -> tuple[Pack, Pack]:
-    """ln(price / sqrt(F K)) and its derivative by the deviation (Jaeckel, "Let's be rational", 2015)."""
+    """Return ln(price / sqrt(F K)) and its derivative by the deviation.
+
+    The form is from Jaeckel, "Let's be rational", 2015.
+    """
     h, t = distance / deviation, 0.5 * deviation
     exponent = -0.5 * (h * h + t * t)
     near = Cell(vmath.erfcx(abs(h - t) * math.sqrt(0.5)))
@@ -40,7 +43,7 @@ def _first_guess(log_strikes: View, log_prices: View, deviations: View, i: Pack)
 def _improve(
     log_strikes: View, log_prices: View, deviations: View, slopes: View, open_lanes: View, i: Pack
 ) -> None:
-    """One Householder step of order four. Converged lanes stop, whatever their neighbours do."""
+    """Take one Householder step of order four. Converged lanes stop, whatever their neighbours do."""
     active = open_lanes[i:] > 0
     with when(active.any()):
         distance, s = abs(log_strikes[i:]), deviations[i:]
@@ -122,7 +125,7 @@ def log_otm_price(log_strike: ArrayLike, deviation: ArrayLike) -> np.ndarray:
 
 
 def deviation_of(log_strike: ArrayLike, log_price: ArrayLike) -> np.ndarray:
-    """The inverse of `log_otm_price`. It is NaN where no vol gives the price."""
+    """Invert `log_otm_price` to vol x sqrt(expiry). It is NaN where no vol gives the price."""
     shape, size, (strikes, prices) = _flat(log_strike, log_price)
     deviations = np.empty_like(strikes)
     invert(strikes, prices, deviations, np.empty_like(strikes))
@@ -132,7 +135,11 @@ def deviation_of(log_strike: ArrayLike, log_price: ArrayLike) -> np.ndarray:
 def black_price(
     vol: ArrayLike, forward: ArrayLike, strike: ArrayLike, expiry: ArrayLike, call: ArrayLike = True
 ) -> np.ndarray:
-    """Black's undiscounted price, with NumPy broadcasting."""
+    """Return Black's undiscounted price of a call or, where `call` is false, of a put.
+
+    `vol` is a decimal and `expiry` is in years. The price is in the unit of `forward` and `strike`. All
+    arguments broadcast.
+    """
     log_price = log_otm_price(np.log(np.divide(strike, forward)), np.multiply(vol, np.sqrt(expiry)))
     return np.exp(log_price) * forward + intrinsic_value(forward, strike, call)
 
@@ -147,7 +154,9 @@ def intrinsic_value(forward: ArrayLike, strike: ArrayLike, call: ArrayLike) -> n
 def implied_vol(
     price: ArrayLike, forward: ArrayLike, strike: ArrayLike, expiry: ArrayLike, call: ArrayLike = True
 ) -> np.ndarray:
-    """Black's implied vol of undiscounted prices, with NumPy broadcasting.
+    """Find the vol at which `black_price` gives an undiscounted `price`.
+
+    The other arguments are that function's, and all broadcast.
 
     It is 0 at the intrinsic value, and NaN below that or from the upper bound on.
 

@@ -11,7 +11,7 @@ from simcal.kernels.simd import LANES64, Cell, Pack, View, lanewise, span
 def bumped_points(
     search: Search, state: Descents, rows: np.ndarray, bump: float, strikes: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """What to price for the searches in `rows`: parameters and strikes, both of the type of `strikes`.
+    """Lay out the parameters and strikes to price for the searches in `rows`, in the type of `strikes`.
 
     Each trial is followed by a copy for each free parameter, moved by `bump` in the search's coordinates.
     """

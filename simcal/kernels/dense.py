@@ -31,14 +31,14 @@ class Layers(NamedTuple):
 
 
 def blocked(matrix: np.ndarray, bias: np.ndarray) -> np.ndarray:
-    """An (input, output) matrix and its bias in the order that `products` reads them."""
+    """Reorder an (input, output) matrix and its bias as `products` reads them."""
     both = np.zeros((len(matrix) + 1, padded(len(bias), BLOCK)), np.float32)
     both[0, : len(bias)], both[1:, : len(bias)] = bias, matrix
     return both.reshape(len(both), -1, BLOCK).transpose(1, 0, 2).ravel()
 
 
 def stacked(matrices: list[np.ndarray], biases: list[np.ndarray], activations: list[str]) -> Layers:
-    """The layers of a net, packed for the kernels, from its (input, output) matrices."""
+    """Pack a net's (input, output) matrices, biases and activations for the kernels."""
     weights = [blocked(*pair) for pair in zip(matrices, biases, strict=True)]
     offsets = np.cumsum([0, *map(len, weights[:-1])])
     plan = [
@@ -49,17 +49,17 @@ def stacked(matrices: list[np.ndarray], biases: list[np.ndarray], activations: l
 
 
 def read(pack: Pack, jets: Any) -> Any:
-    """A stored pack as a number to compute with: itself, or a `Dual` if it holds jets."""
+    """Turn a stored pack into a number to compute with: itself, or a `Dual` if it holds jets."""
     return pack if jets is None else Dual.unpack(pack)
 
 
 def stored(number: Any) -> Pack:
-    """The inverse of `read`."""
+    """Turn a number back into the pack that `read` takes."""
     return number.pack() if isinstance(number, Dual) else number
 
 
 def products(weights: View, at: Pack, row: Callable[[Pack], Pack], count: Pack, unit: Pack) -> list[Pack]:
-    """One block of outputs: bias x `unit` plus the weighted sum of the first `count` rows."""
+    """Compute one block of outputs: bias x `unit` plus the weighted sum of the first `count` rows."""
     totals: list[Cell] = []
     for first in range(0, BLOCK, _AT_ONCE):
         sums = [Cell(unit * weights[at + first + j]) for j in range(_AT_ONCE)]
@@ -85,7 +85,7 @@ def _silu(x: Any) -> Any:
 
 
 def _hard_sigmoid(x: Any) -> Any:
-    """0.2 x + 0.5 clipped to [0, 1], as in Roeder and Dimitroff's net. Keras 3 uses the slope 1/6."""
+    """Clip 0.2 x + 0.5 to [0, 1], as Roeder and Dimitroff's net does. Keras 3 uses the slope 1/6."""
     return where(value_of(x) > 2.5, x * 0 + 1, where(value_of(x) < -2.5, x * 0, x * 0.2 + 0.5))
 
 
@@ -94,7 +94,7 @@ _FUNCTIONS = (_silu, _elu, lambda x: _elu(x, 1.0507009873554805, 1.6732632423543
 
 @lanewise
 def apply_layer(layers: Any, layer: Pack, inputs: View, outputs: View, jets: Any) -> None:
-    """outputs = activation(inputs @ matrix + bias), on (row, LANES). The bias adds to no derivative."""
+    """Set outputs to activation(inputs @ matrix + bias), on (row, LANES). The bias adds to no derivative."""
     offset, count, size, activation = (layers.plan[layer, j] for j in range(4))
     unit = inputs[0, 0:].like([1] + [int(jets is None)] * (LANES - 1))
     for first in span(size, BLOCK):
@@ -109,7 +109,7 @@ def apply_layer(layers: Any, layer: Pack, inputs: View, outputs: View, jets: Any
 
 @helper
 def workspace(layers: Layers, rows: int = 0) -> np.ndarray:
-    """Two buffers (row, LANES) for `forward`, with at least `rows`."""
+    """Allocate the two buffers (row, LANES) that `forward` needs, with at least `rows` each."""
     for layer in range(len(layers.plan)):
         rows = max(rows, layers.plan[layer, 1], layers.plan[layer, 2])
     return pack_rows(2 * rows).reshape(2, rows, LANES)
@@ -117,7 +117,7 @@ def workspace(layers: Layers, rows: int = 0) -> np.ndarray:
 
 @helper
 def as_jets(inputs: np.ndarray) -> np.ndarray:
-    """One vector as jets (input, LANES), with lane i + 1 for the derivative by input i."""
+    """Turn one vector into jets (input, LANES), with lane i + 1 for the derivative by input i."""
     lanes = pack_rows(len(inputs))
     for i in range(len(inputs)):
         lanes[i, 0], lanes[i, i + 1] = inputs[i], 1
@@ -135,7 +135,7 @@ def forward(layers: Layers, work: np.ndarray, jets: Any) -> np.ndarray:
 
 
 def _transposed(packs: list[Pack]) -> list[Pack]:
-    """The transpose of LANES packs, by interleaving their halves log2(LANES) times."""
+    """Transpose LANES packs, by interleaving their halves log2(LANES) times."""
     half = LANES // 2
     low = [lane // 2 + LANES * (lane % 2) for lane in range(LANES)]
     for _ in range(LANES.bit_length() - 1):
@@ -173,7 +173,7 @@ def gather(rows: np.ndarray, first: int, columns: np.ndarray) -> None:
 
 @helper
 def scatter(columns: np.ndarray, rows: np.ndarray, first: int) -> None:
-    """The inverse of `gather`."""
+    """Write the lanes of `columns` back to the rows from `first` on, undoing `gather`."""
     count, width = rows.shape
     if width >= LANES and first + LANES <= count and rows.itemsize == 4:
         for column in range(0, width, LANES):

@@ -38,7 +38,7 @@ def _source(module: str) -> str:
 
 @functools.cache
 def source_digest(module: str) -> str:
-    """A hash of a module, of the numbers that it imports, and of every file that it imports kernels from.
+    """Hash a module, the numbers that it imports, and every file that it imports kernels from.
 
     Numba compiles all of these into a kernel, but notices a change only in the file that defines it.
     """
@@ -127,5 +127,5 @@ def kernel(function: Callable[..., Any]) -> Any:
 
 
 def helper(function: Callable[..., Any]) -> Any:
-    """Like `kernel`, for a function that only kernels call. It is cached as part of its callers."""
+    """Compile a function that only kernels call. It is cached as part of its callers."""
     return numba.njit(**OPTIONS | {"no_cpython_wrapper": True})(function)

@@ -77,7 +77,7 @@ COST, ROUNDS, BLOCKED, LAST, _PROMISED, _DAMPING, _GROWTH, _SQUARE, _CURVATURE, 
 
 
 def _jets(pricer: Any, params: Any, strikes: Any, values: Any, rows: Any) -> Any:
-    """Lets a kernel call the static method `jets` of its pricer's class."""
+    """Let a kernel call the static method `jets` of its pricer's class."""
     return pricer.instance_class.jets
 
 
@@ -86,7 +86,7 @@ overload(_jets, jit_options=OPTIONS, strict=False)(_jets)
 
 @lanewise
 def weighted_products(rows: View, weights: View, size: Pack, out: View) -> None:
-    """out[i, j] = the sum over m of weights[m] rows[m, i] rows[m, j], for i below `size`, in float64."""
+    """Set out[i, j] to the sum over m of weights[m] rows[m, i] rows[m, j], in float64, for i below `size`."""
     for first in span(size, 4):
         sums = [Cell(rows[0, 0:].astype(F64).like(0)) for _ in range(4)]
         for m in span(rows.shape[0]):
@@ -154,7 +154,7 @@ def _damped_step(
 def descents(
     search: Search, starts: np.ndarray, scales: np.ndarray, targets: np.ndarray, weights: np.ndarray
 ) -> Descents:
-    """Searches that are about to price their `starts`."""
+    """Set up searches whose next move is to price their `starts`."""
     count, size = starts.shape
     state = Descents(
         starts.copy(),
@@ -301,7 +301,9 @@ def minimise(
     costs: np.ndarray,
     curvatures: np.ndarray,
 ) -> None:
-    """For each row of `targets`, the best of its `starts` (row, start, param), which lie within the bounds.
+    """Search from each of a target's `starts` (row, start, param), and keep the best result.
+
+    The starts lie within the bounds.
 
     `params` and `costs` hold the best so far, or NaN, and change only for a better one. `curvatures`
     (row, 1 + param, param) receives r'WJ above J'WJ, in x.

@@ -14,7 +14,7 @@ from simcal.kernels.simd import F32, I32, I64, LANES, Pack, View, blank_rows, la
 
 
 def philox(counter: list[Pack], key: list[Pack]) -> list[Pack]:
-    """Four 32-bit words from four counter words and two key words."""
+    """Generate four random 32-bit words from four counter words and two key words."""
     # Words stay in 64-bit lanes, where a 32 x 32 bit product is one instruction.
     a, b, c, d = (word.astype(I64) for word in counter)
     first, second = key
@@ -53,7 +53,7 @@ def _fill(out: np.ndarray, seed: int, stream: int, first_path: int, first_draw: 
 
 
 def normals(seed: int, stream: int, paths: range, draws: range) -> tuple[np.ndarray, int]:
-    """Float32 normals of shape (tile, draw, LANES), and the row at which `draws` starts."""
+    """Draw float32 normals (tile, draw, LANES), and return them with the row at which `draws` starts."""
     skipped = draws.start % 4
     tiles, rows = padded(len(paths)) // LANES, padded(len(draws) + skipped, 4)
     out = blank_rows(tiles * rows).reshape(tiles, rows, LANES)
@@ -62,5 +62,5 @@ def normals(seed: int, stream: int, paths: range, draws: range) -> tuple[np.ndar
 
 
 def by_path(tiles: np.ndarray, count: int) -> np.ndarray:
-    """From (tile, row, LANES) to (row, path), without the padding."""
+    """Rearrange (tile, row, LANES) as (row, path), without the padding."""
     return tiles.transpose(1, 0, 2).reshape(tiles.shape[1], len(tiles) * LANES)[:, :count]

@@ -80,7 +80,7 @@ class Pack:
         return ir.VectorType(element, self.width) if self.width else element
 
     def like(self, other: Any) -> Pack:
-        """`other` (a number, a list with one per lane, or a scalar) with this pack's type and width."""
+        """Give `other` this pack's type and width. It is a number, a list with one per lane, or a scalar."""
         if not isinstance(other, Pack):
             lanes = other if isinstance(other, list) else [other] * max(self.width, 1)
             constants = [ir.Constant(self.element, (float if self.is_float else int)(x)) for x in lanes]
@@ -109,7 +109,7 @@ class Pack:
         return self.wrap(getattr(self.builder, how)(self.value, self._type_of(element)))
 
     def reinterpret(self) -> Pack:
-        """The bits of floats as integers, or the other way round."""
+        """Read the bits of floats as integers, or the other way round."""
         twin = {F32: I32, F64: I64, I32: F32, I64: F64}[self.element]
         return self.wrap(self.builder.bitcast(self.value, self._type_of(twin)))
 
@@ -132,14 +132,14 @@ class Pack:
         return self.wrap(self.builder.not_(self.value))
 
     def select(self, yes: Any, no: Any) -> Pack:
-        """On a mask: `yes` where it is set, else `no`."""
+        """Choose `yes` in the lanes where this mask is set, and `no` in the others."""
         yes, no = yes.matched(no) if isinstance(yes, Pack) else no.matched(yes)[::-1]
         if self.width and not yes.width:
             yes, no = yes.broadcast(self.width), no.broadcast(self.width)
         return self.wrap(self.builder.select(self.value, yes.value, no.value))
 
     def at_least(self, floor: Any) -> Pack:
-        """The maximum. A NaN in `self` stays NaN."""
+        """Raise each lane to `floor` if it is below it. A NaN in `self` stays NaN."""
         return (self < floor).select(floor, self)
 
     def at_most(self, cap: Any) -> Pack:
@@ -156,7 +156,7 @@ class Pack:
         )
 
     def sum(self) -> Pack:
-        """The sum over lanes, in a fixed order."""
+        """Add up the lanes, in a fixed order."""
         if self.width == 1:
             return self.wrap(self.builder.extract_element(self.value, I32(0)))
         lanes = list(range(self.width))
@@ -226,14 +226,14 @@ class Cell:
 
 
 def span(stop: Pack, step: int = 1) -> Iterator[Pack]:
-    """A run-time loop over range(0, stop, step)."""
+    """Emit a loop over range(0, stop, step) that runs at run time."""
     with cgutils.for_range_slice(stop.builder, I64(0), stop.value, I64(step)) as (index, _):
         yield stop.wrap(index)
 
 
 @contextlib.contextmanager
 def when(condition: Pack) -> Iterator[None]:
-    """A run-time branch on a scalar."""
+    """Emit a branch on a scalar that is taken at run time."""
     with condition.builder.if_then(condition.value):
         yield
 
@@ -269,13 +269,16 @@ def lanewise(function: Callable[..., Any]) -> Any:
 
 
 def padded(count: int, lanes: int = LANES) -> int:
-    """`count` rounded up to whole packs."""
+    """Round `count` up to whole packs."""
     return -(-count // lanes) * lanes
 
 
 @kernel
 def blank_rows(rows: int) -> np.ndarray:
-    """Unset float32 (rows, LANES), each row on its own cache line: a load across two takes twice as long."""
+    """Allocate unset float32 (rows, LANES), each row on its own cache line.
+
+    A read across two lines takes twice as long.
+    """
     spare = np.empty((rows + 1) * LANES, np.float32)
     skip = (LANES - np.int64(spare.ctypes.data) // 4 % LANES) % LANES
     return spare[skip : skip + rows * LANES].reshape(rows, LANES)
@@ -283,7 +286,7 @@ def blank_rows(rows: int) -> np.ndarray:
 
 @kernel
 def pack_rows(rows: int) -> np.ndarray:
-    """`blank_rows`, set to 0."""
+    """Allocate `blank_rows`, and set them to 0."""
     zeros = blank_rows(rows)
     zeros.fill(0)
     return zeros

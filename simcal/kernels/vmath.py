@@ -30,7 +30,10 @@ _LN2 = math.log(2)
 
 
 def polynomial(x: Pack, coefficients: Sequence[float]) -> Pack:
-    """Highest power first. Long ones run as two interleaved halves, which halves the latency."""
+    """Evaluate a polynomial whose coefficients have the highest power first.
+
+    A long one runs as two interleaved halves, which halves the latency.
+    """
     if len(coefficients) > 8:
         rising, square = coefficients[::-1], x * x
         return polynomial(square, rising[0::2][::-1]) + x * polynomial(square, rising[1::2][::-1])
@@ -41,19 +44,19 @@ def polynomial(x: Pack, coefficients: Sequence[float]) -> Pack:
 
 
 def _format(x: Pack) -> tuple[int, int]:
-    """Mantissa bits and exponent bias."""
+    """Return the mantissa bits and the exponent bias of the pack's type."""
     return (52, 1023) if x.is_double else (23, 127)
 
 
 def _rounded(x: Pack) -> tuple[Pack, Pack]:
-    """The nearest whole number, as a float and in the low bits of an integer."""
+    """Round to the nearest whole number, and return it as a float and in the low bits of an integer."""
     magic = 1.5 * 2 ** _format(x)[0]
     shifted = x + magic
     return shifted - magic, shifted.reinterpret()
 
 
 def _exp_parts(x: Pack) -> tuple[Pack, Pack]:
-    """exp(x) = scale (1 + excess). At the clamps the scale is exactly 0 and infinity."""
+    """Split exp(x) into scale (1 + excess). At the clamps the scale is exactly 0 and infinity."""
     mantissa, bias = _format(x)
     x = x.at_least(-bias * _LN2).at_most((bias + 1.1) * _LN2)
     count, bits = _rounded(x * (1 / _LN2))
@@ -64,7 +67,10 @@ def _exp_parts(x: Pack) -> tuple[Pack, Pack]:
 
 
 def exp(x: Pack) -> Pack:
-    """Results below the smallest normal number are 0; those above 70% of the largest are infinite."""
+    """Return exp(x).
+
+    Results below the smallest normal number are 0, and those above 70% of the largest are infinite.
+    """
     scale, excess = _exp_parts(x)
     return scale * (1 + excess)
 
@@ -75,14 +81,17 @@ def expm1(x: Pack) -> Pack:
 
 
 def quick_exp(x: Pack) -> Pack:
-    """exp in float32 to 1e-5 for |x| < 41, and flat beyond: nets spend a quarter of their time here."""
+    """Approximate exp in float32, to 1e-5 for |x| < 41 and flat beyond.
+
+    Nets spend a quarter of their time here.
+    """
     power = (x * (1 / _LN2)).at_least(-60).at_most(60)
     count, bits = _rounded(power)
     return ((bits + 127) << 23).reinterpret() * polynomial(power - count, _EXP2)
 
 
 def log(x: Pack) -> Pack:
-    """Subnormal numbers count as 0."""
+    """Return the natural logarithm. Subnormal numbers count as 0."""
     mantissa, bias = _format(x)
     root_half = x.like(math.sqrt(0.5)).reinterpret()
     bits = x.reinterpret() + (x.like(1).reinterpret() - root_half)
@@ -101,7 +110,7 @@ def log1p(x: Pack) -> Pack:
 
 
 def sincos(x: Pack) -> tuple[Pack, Pack]:
-    """The absolute error grows as |x| times the type's precision."""
+    """Return the sine and the cosine. The absolute error grows as |x| times the type's precision."""
     quarter, bits = _rounded(x * (2 / math.pi))
     high, low = (1.5707963267341256, 6.077100506506192e-11) if x.is_double else (1.5703125, 4.838267949e-4)
     r = x - quarter * high - quarter * low
@@ -127,7 +136,7 @@ def atan2(y: Pack, x: Pack) -> Pack:
 
 
 def erfcx(x: Pack) -> Pack:
-    """exp(x^2) erfc(x), for 0 <= x < 1e18."""
+    """Return exp(x^2) erfc(x), for 0 <= x < 1e18."""
     both = 1 / ((x + 4) * (1 + 2 * x))
     return polynomial((x - 4) * (1 + 2 * x) * both, _ERFCX64 if x.is_double else _ERFCX32) * (x + 4) * both
 
@@ -138,7 +147,7 @@ def normal_cdf(x: Pack) -> Pack:
 
 
 def chebyshev(x: Any, coefficients: Sequence[Any]) -> Any:
-    """Clenshaw's sum, lowest order first."""
+    """Sum a Chebyshev series by Clenshaw's recurrence. The coefficients have the lowest order first."""
     twice, later, latest = 2 * x, coefficients[-1], 0.0
     for coefficient in coefficients[-2:0:-1]:
         later, latest = twice * later + (coefficient - latest), later

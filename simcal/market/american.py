@@ -27,7 +27,7 @@ _ROOTS = (1 - np.cos(np.pi * np.arange(1, _NODES + 1) / _NODES)) / 2
 
 
 def _rule(roots: np.ndarray, count: int) -> np.ndarray:
-    """Gauss points for integrals over the wait w from each node: (node, point, column).
+    """Build Gauss points (node, point, column) for integrals over the wait w from each time node.
 
     The columns are sqrt(w / expiry), the weight, and the weights that interpolate the nodes at that time.
     Substituting w = time x cos(angle)^2 removes the square roots at both ends.
@@ -45,7 +45,7 @@ _BOUNDARY_RULE, _PRICE_RULE = _rule(_ROOTS, 6), _rule(np.ones(1), 24)
 def _integrals(
     terms: list[Pack], depths: View, rule: View, node: Pack | int, height: Pack, sign: int
 ) -> tuple[Pack, Pack]:
-    """The integrals over w of r exp(-r w) N(sign d-) and of q exp(-q w) N(sign d+).
+    """Integrate r exp(-r w) N(sign d-) and q exp(-q w) N(sign d+) over the wait w.
 
     `terms` are r, q and the variance, each times the expiry. `height` is ln(level / B at expiry), and
     `depths` are ln(B at expiry / B) squared, which is nearly a polynomial.
@@ -104,12 +104,12 @@ class CashDividends(NamedTuple):
     amounts: np.ndarray = np.zeros(0)
 
     def value(self, growth: ArrayLike, expiry: ArrayLike) -> np.ndarray:
-        """The day-0 value of the dividends up to `expiry`. `growth` is the rate less the yield."""
+        """Discount the dividends up to `expiry` to day 0, at `growth`: the rate less the yield."""
         is_due = np.greater_equal.outer(np.add(expiry, 1e-9), self.times)
         return (is_due * np.exp(-np.multiply.outer(growth, self.times))) @ self.amounts
 
     def growth(self, spot: float, forward: ArrayLike, expiry: ArrayLike) -> np.ndarray:
-        """The rate less the yield at which `spot` has this forward."""
+        """Solve for the rate less the yield at which `spot` has this forward."""
         growth = np.log(np.divide(forward, spot)) / expiry
         for _ in range(10 * bool(len(self.times))):
             growth = np.log(forward / (spot - self.value(growth, expiry))) / expiry
@@ -177,7 +177,9 @@ def american_price(
     call: ArrayLike,
     cash: CashDividends = NO_CASH,
 ) -> np.ndarray:
-    """Prices under a continuous rate, a dividend yield and cash dividends, with NumPy broadcasting.
+    """Price American options under Black-Scholes, with NumPy broadcasting.
+
+    `rate` and `dividend` are continuous, and `cash` holds any cash dividends.
 
     >>> american_price(0.2, 36, 40, 1, 0.06, 0, call=False).round(2)
     array([4.49])
@@ -212,7 +214,7 @@ def american_vol(
     call: ArrayLike,
     cash: CashDividends = NO_CASH,
 ) -> np.ndarray:
-    """The inverse of `american_price`. It is NaN where no vol gives the price, or where many do."""
+    """Invert `american_price`. The vol is NaN where none gives the price, or where many do."""
     price, *terms = _columns(price, spot, strike, expiry, rate, dividend, call)
     spot, strike, expiry, rate, dividend, call = terms
     growth = np.exp(rate * expiry)

@@ -104,7 +104,7 @@ def _at(values: np.ndarray, positions: np.ndarray) -> np.ndarray:
 
 
 def _sizes(expiries: np.ndarray, log_strikes: np.ndarray, sold: np.ndarray, bought: np.ndarray) -> np.ndarray:
-    """How far each vol that can be `sold` is above its ceilings, which come from those that can be `bought`.
+    """Measure how far each vol that can be `sold` lies above the ceilings that the `bought` vols set.
 
     The result is (kind, ..., expiry, strike). Smiles have increasing strikes, and NaN after their end.
     """
@@ -118,7 +118,10 @@ def _sizes(expiries: np.ndarray, log_strikes: np.ndarray, sold: np.ndarray, boug
 
 
 def _calendar_ceiling(times: np.ndarray, log_strikes: np.ndarray, vols: np.ndarray) -> np.ndarray:
-    """The vol with the next smile's total variance, which is linear between strikes and unknown outside."""
+    """Find the highest vols at which total variance does not fall to the next expiry.
+
+    The next smile's total variance is linear between its strikes, and unknown outside them.
+    """
     own, later, variance = log_strikes[..., :-1, :], log_strikes[..., 1:, :], (vols**2 * times)[..., 1:, :]
     count = own.shape[-1]
     ranks = np.argsort(np.argsort(np.concatenate([later, own], -1), -1, kind="stable"), -1)
@@ -134,7 +137,7 @@ def _calendar_ceiling(times: np.ndarray, log_strikes: np.ndarray, vols: np.ndarr
 
 
 def _butterfly_ceiling(times: np.ndarray, log_strikes: np.ndarray, vols: np.ndarray) -> np.ndarray:
-    """The vol at which an option costs as much as the two neighbours that cover it."""
+    """Find the vol at which each option costs as much as the two neighbours that cover it."""
     strikes, call = np.exp(log_strikes), log_strikes > 0
     edge = np.zeros_like(strikes[..., :1])
     # A strike of 0 stands before the first. After the last, an infinite one leaves a call spread.

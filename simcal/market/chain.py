@@ -118,13 +118,16 @@ class Chain:
             self.rows["discount"] = np.nan
 
     def _mark_unbid_twins(self) -> None:
-        """An option that is offered for next to nothing shows that its twin has no time value."""
+        """Mark the strikes at which an option has an ask but no bid.
+
+        That option is worth next to nothing, so the opposite one at its strike has no time value.
+        """
         rows = self.rows
         unbid = rows.is_price & rows.two_sided & ~(rows.bid > 0) & (rows.ask > 0)
         rows["has_unbid_twin"] = unbid.groupby([rows.expiry, rows.strike]).transform("any")
 
     def _find_forwards(self) -> None:
-        """The stated ones, or else from put-call parity, or else from the spot and the rates."""
+        """Fill in the forwards: as stated, or else by put-call parity, or else from spot and rates."""
         rows = self.rows
         if rows.in_forwards.any():
             if rows.forward.isna().all():
@@ -239,7 +242,7 @@ class Chain:
         return self.rows.kind.replace("atm", f"atm {self.conventions.atm}")
 
     def _bases(self) -> pd.Series:
-        """The kind of delta on each row that needs one."""
+        """Return the delta convention of each row, or "" where it needs none."""
         rows, given = self.rows, self.conventions
         usual = np.where(rows.expiry <= given.spot_deltas_until, "spot", "forward").astype(object)
         usual += "-premium-adjusted" * given.premium_adjusted
@@ -275,7 +278,7 @@ class Chain:
         self.drop(~((rows.strike > 0) & np.isfinite(rows.strike / rows.forward)), "no strike has this delta")
 
     def _moneyness(self, rows: pd.DataFrame) -> np.ndarray:
-        """Strike / forward of rows that are not given by an absolute strike."""
+        """Convert strikes given by delta, z or a share to strike / forward."""
         deviation, spot = rows.mid * np.sqrt(rows.expiry), (self.spot or np.nan) / rows.forward
         by_kind = {
             "moneyness": rows.strike,

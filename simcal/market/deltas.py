@@ -15,7 +15,7 @@ DELTAS = ("spot", "forward", "spot-premium-adjusted", "forward-premium-adjusted"
 
 
 def delta_strike(delta: ArrayLike, deviation: ArrayLike, adjusted: ArrayLike) -> np.ndarray:
-    """The log strike with this forward delta, which is negative for a put. NaN where no strike has it.
+    """Find the log strike with this forward delta, or NaN if none has it. A put's delta is negative.
 
     The delta is sign N(sign d1) or, adjusted for the premium, sign exp(log strike) N(sign d2). Two calls
     have each adjusted delta, and the market means the higher strike.
@@ -36,14 +36,16 @@ def delta_strike(delta: ArrayLike, deviation: ArrayLike, adjusted: ArrayLike) ->
 
 
 def neutral_strike(deviation: ArrayLike, adjusted: ArrayLike) -> np.ndarray:
-    """The log strike at which a straddle has no delta."""
+    """Return the log strike at which a straddle has no delta."""
     return np.where(adjusted, -0.5, 0.5) * np.square(deviation)
 
 
 def smile_butterfly(
     atm_strike: float, atm: float, reversal: float, broker: float, delta: float, adjusted: bool
 ) -> float:
-    """The mean of the two wings less `atm`, from a broker's butterfly. All of these are deviations.
+    """Convert a broker's butterfly to a smile butterfly: the mean of the two wings less `atm`.
+
+    Vols are given and returned as deviations, vol x sqrt(expiry).
 
     A broker quotes a strangle whose strikes and price both come from the one vol `atm + broker`. The smile,
     a parabola in the log strike through its three points, must give that strangle the same price.

@@ -72,7 +72,7 @@ class Grid:
 
     @classmethod
     def of(cls, grid: Grid | str) -> Grid:
-        """A grid, or the name of one: "default", "long" or "paper"."""
+        """Return a grid as it is, or the one named "default", "long" or "paper"."""
         return grid if isinstance(grid, Grid) else NAMED[one_of("grid", grid, NAMED)]
 
     @property
@@ -100,7 +100,10 @@ class Grid:
         return np.array(self.expiries), np.tile(strikes, (len(self.expiries), 1)), atm
 
     def log_strikes(self, vols: np.ndarray) -> np.ndarray:
-        """ln(strike / forward) of surfaces (..., expiry, strike). A missing ATM vol comes from its smile."""
+        """Return ln(strike / forward) at each point of the surfaces `vols` (..., expiry, strike).
+
+        On a z grid, a missing ATM vol is interpolated from its smile.
+        """
         vols = np.asarray(vols)
         if self.axis == "delta":
             deviations = vols * np.sqrt(self.times)[:, None]
@@ -114,7 +117,7 @@ class Grid:
         return strikes * levels[..., None] * np.sqrt(expiries)[:, None]
 
     def check(self, vols: Any) -> np.ndarray:
-        """Surfaces on this grid as a plain array, with NaN for masked vols."""
+        """Check the shape of surfaces on this grid, and return a plain array with NaN for masked vols."""
         if not (type(vols) is np.ndarray and vols.dtype.kind == "f"):
             vols = unmasked("surfaces", vols, np.nan)
         if vols.shape[1:] != self.shape:
@@ -122,7 +125,7 @@ class Grid:
         return vols
 
     def sample(self, surfaces: Callable[[Grid], np.ndarray]) -> np.ndarray:
-        """`surfaces(self)`, shaped (..., expiry, strike), for a function that knows only z and moneyness.
+        """Get vols (..., expiry, strike) from `surfaces(grid)`, a function that takes no delta grid.
 
         Vols by delta are interpolated from a fine z grid, by cubics in d1.
         """
@@ -141,15 +144,17 @@ class Grid:
         return found.reshape(*vols.shape[:-1], -1).astype(vols.dtype)
 
     def matches(self, other: Grid) -> bool:
-        """Equal up to rounding."""
+        """Tell whether two grids are equal up to rounding."""
         return (self.axis, self.shape) == (other.axis, other.shape) and np.allclose(
             self.expiries + self.strikes, other.expiries + other.strikes, rtol=1e-6, atol=0
         )
 
 
 def at_the_money(strikes: np.ndarray, vols: np.ndarray) -> np.ndarray:
-    """Each smile's vol at strike 0: linear between the nearest quotes, or the nearest if all are on one
-    side."""
+    """Interpolate each smile's vol at log strike 0.
+
+    It is linear between the nearest quotes, or is the nearest quote if all are on one side.
+    """
     strikes, vols = np.broadcast_arrays(strikes, vols)
     rows = (
         np.array(each, float, copy=None, order="C").reshape(-1, vols.shape[-1]) for each in (strikes, vols)
@@ -175,7 +180,10 @@ def _at_the_money(strikes: np.ndarray, vols: np.ndarray) -> np.ndarray:
 
 @kernel
 def _by_d1(vols: np.ndarray, d1: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """Smiles (row, strike) at other values of d1, which falls with the strike. NaN beyond their ends."""
+    """Interpolate smiles (row, strike) to other values of d1, which falls with the strike.
+
+    The result is NaN beyond a smile's ends.
+    """
     found, count = np.full((len(vols), len(wanted)), np.nan), vols.shape[1]
     for row in range(len(vols)):
         for column, target in enumerate(wanted):
@@ -199,7 +207,7 @@ def _by_d1(vols: np.ndarray, d1: np.ndarray, wanted: np.ndarray) -> np.ndarray:
 
 
 def unmasked(name: str, values: Any, blank: float) -> np.ndarray:
-    """Numbers as a float array, with `blank` where they are masked."""
+    """Convert numbers to a float array, with `blank` where they are masked."""
     if isinstance(values, np.ma.MaskedArray | list | tuple):
         with contextlib.suppress(TypeError, ValueError):  # `floats` names the fault
             values = np.ma.asarray(values, float).filled(blank)

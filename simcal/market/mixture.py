@@ -35,12 +35,12 @@ class Smile(NamedTuple):
         return self._replace(deviation=self.deviation * factors)
 
     def nearest(self, deviations: np.ndarray) -> np.ndarray:
-        """The closest deviations that lie well inside the spreads."""
+        """Move `deviations` as little as possible, so that they lie well inside the spreads."""
         room = _INNER * self.half_spread * self.two_sided
         return deviations.clip(self.deviation - room, self.deviation + room)
 
     def trust(self, misses: np.ndarray) -> np.ndarray:
-        """Factors on the rows of quotes that are missed by so much. A stale quote ends up with no pull."""
+        """Return each quote's weight in a robust fit, given its miss. A stale quote gets almost none."""
         return 1 / (1 + (misses / (self.half_spread * np.where(self.two_sided, 4, 8))) ** 2)
 
 
@@ -48,7 +48,7 @@ NO_QUOTES = Smile(np.empty(0), np.empty(0), np.empty(0), np.empty(0, bool))
 
 
 def _density(k: np.ndarray, deviation: np.ndarray) -> np.ndarray:
-    """Of the standardised log spot under Black's model. It is also the vega over the strike."""
+    """Return the density of the standardised log spot under Black's model. It equals vega / strike."""
     return np.exp(-0.5 * np.minimum((k / deviation + 0.5 * deviation) ** 2, 600)) / np.sqrt(2 * np.pi)
 
 
@@ -65,13 +65,13 @@ class _Lognormals:
         self.log_means = centres + 0.5 * self.widths**2
 
     def prices(self, k: np.ndarray) -> np.ndarray:
-        """(strike, part): puts below the forward, and calls above."""
+        """Price puts below the forward, and calls above, under each lognormal: (strike, part)."""
         time_value = np.exp(log_otm_price(k[:, None] - self.log_means, self.widths) + self.log_means)
         payoffs = (np.exp(self.log_means) - np.exp(k)[:, None]) * np.where(k > 0, 1, -1)[:, None]
         return (time_value + np.maximum(payoffs, 0)) * self.weights
 
     def solve(self, rows: np.ndarray, targets: np.ndarray, least: float) -> np.ndarray:
-        """Factors of at least `least` on the weights, smooth and with unit mass and mean."""
+        """Fit smooth factors on the weights, none below `least`, that keep the mass and the mean at 1."""
         count, exact = len(self.weights), 1e10
         moments = exact * self.weights * np.exp(np.outer([0, 1], self.log_means))
         matrix = np.vstack([moments, rows, 0.05 * np.diff(np.eye(count), 2, axis=0)])
@@ -81,7 +81,9 @@ class _Lognormals:
 
 
 def closest_mixture(k: np.ndarray, sketch: np.ndarray, smile: Smile, caution: int) -> np.ndarray:
-    """w at `k`, from a mixture that meets the quotes and otherwise follows the total variances `sketch`.
+    """Fit a mixture of lognormals to a smile, and return its total variances at the log strikes `k`.
+
+    The mixture meets the quotes, and elsewhere follows the total variances `sketch`.
 
     `k` has 0 in its middle. The result is NaN in the far wings, where options are worth next to nothing.
     Each step of `caution` makes the lognormals wider and the least density higher.

@@ -18,7 +18,7 @@ from simcal.market.surface import VolSurface
 
 
 def pure_quotes(quotes: Quotes, market: Market) -> Quotes:
-    """The quotes restated on the pure spot, with the vols that keep each option's price."""
+    """Restate the quotes on the pure spot, with the vols that keep each option's price."""
     if not market.cash_dividends:
         return quotes
     ahead = quotes.forward * market.dividends_ahead(quotes.expiry) / market.forward(quotes.expiry)
@@ -39,6 +39,6 @@ def pure_quotes(quotes: Quotes, market: Market) -> Quotes:
 
 @functools.lru_cache(64)
 def pure_surface(market: Market) -> VolSurface:
-    """The surface of the pure spot, for a market that has a surface."""
+    """Return the surface of the pure spot. The market must have a surface."""
     assert market.surface
     return pure_quotes(market.surface.quotes, market).surface if market.cash_dividends else market.surface

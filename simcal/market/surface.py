@@ -20,7 +20,7 @@ MID_TOLERANCE = 1e-3  # of vol: within this, a quote without a spread is met
 
 
 def meets(fitted: np.ndarray, vol: np.ndarray, bid: np.ndarray, ask: np.ndarray) -> np.ndarray:
-    """Whether each `fitted` vol is inside its quote's spread or, without one, within MID_TOLERANCE."""
+    """Tell whether each `fitted` vol is inside its quote's spread or, without one, within MID_TOLERANCE."""
     return np.where(ask > bid, (bid <= fitted) & (fitted <= ask), abs(fitted - vol) <= MID_TOLERANCE)
 
 
@@ -45,7 +45,7 @@ class VolSurface:
 
     @classmethod
     def fit(cls, quotes: Any) -> VolSurface:
-        """Through `Quotes`: inside their spreads where they have any, and otherwise close to their vols."""
+        """Fit a surface to `Quotes`: inside their spreads where they have any, or else near their vols."""
         from simcal.market.surface_fit import fit_splines  # SciPy's solvers take a while to load
 
         if not hasattr(quotes, "smiles"):
@@ -57,7 +57,7 @@ class VolSurface:
         return f"VolSurface({len(quotes.expiries)} expiries; {met:,} of {len(quotes):,} quotes met)"
 
     def describe(self) -> dict[str, Any]:
-        """What tells this surface from another in a run's recipe."""
+        """Return what tells this surface from another in a run's recipe."""
         quotes = self.quotes
         columns = np.array([quotes.expiry, quotes.log_strike, quotes.vol, quotes.bid, quotes.ask], np.float32)
         return {"quotes": len(quotes), "hash": hashlib.sha256(np.nan_to_num(columns).tobytes()).hexdigest()}
@@ -69,7 +69,7 @@ class VolSurface:
         return len(self.quotes)
 
     def total_variance(self, expiry: ArrayLike, log_strike: ArrayLike) -> np.ndarray:
-        """vol^2 x expiry at ln(strike / forward), with NumPy broadcasting and without checks."""
+        """Return vol^2 x expiry at ln(strike / forward), with NumPy broadcasting and without checks."""
         times, strikes = np.broadcast_arrays(np.asarray(expiry, float), np.asarray(log_strike, float))
         found = _total_variance(
             self.expiries, self._knots, self._coefficients, times.flatten(), strikes.flatten()
@@ -77,7 +77,7 @@ class VolSurface:
         return found.reshape(times.shape)
 
     def implied_vol(self, expiry: ArrayLike, moneyness: ArrayLike) -> np.ndarray:
-        """Black vols at expiries in years and moneyness = strike / forward, with NumPy broadcasting."""
+        """Return Black vols at expiries in years and moneyness = strike / forward, which broadcast."""
         expiry, moneyness = floats("expiry", expiry), floats("moneyness", moneyness)
         together("expiry and moneyness", expiry, moneyness)
         if not ((expiry > 0) & (expiry <= MAX_EXPIRY)).all():
@@ -87,7 +87,7 @@ class VolSurface:
         return np.sqrt(self.total_variance(expiry, np.log(moneyness)) / expiry)[()]
 
     def surface(self, grid: Grid | str = "default") -> np.ndarray:
-        """The implied vols on a grid, shaped (expiry, strike)."""
+        """Return the implied vols on a grid, shaped (expiry, strike)."""
         return Grid.of(grid).sample(self._surface)
 
     def _surface(self, grid: Grid) -> np.ndarray:
@@ -96,7 +96,7 @@ class VolSurface:
         return np.sqrt(self.total_variance(expiries, grid.log_strikes(atm)) / expiries)
 
     def fair_variance(self, expiry: float) -> float:
-        """The variance per year that a strip of this surface's options replicates.
+        """Return the variance per year up to `expiry` that a strip of the surface's options replicates.
 
         It is 2 / expiry times the integral over K of the out-of-the-money price / K^2, on a forward of 1.
         """
@@ -131,7 +131,7 @@ class VolSurface:
 def _total_variance(
     expiries: np.ndarray, knots: np.ndarray, coefficients: np.ndarray, times: np.ndarray, strikes: np.ndarray
 ) -> np.ndarray:
-    """The spline at each (time, log strike), with its coefficients blended between two expiries."""
+    """Evaluate the spline at each (time, log strike), with its coefficients blended between expiries."""
     found, points = np.empty(len(times)), np.empty(4)
     later, piece = 0, 3
     for i, time in enumerate(times):

@@ -40,7 +40,10 @@ class _NoImpliedVol(Exception):
 
 
 def fit_splines(quotes: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The expiries, and the knots and coefficients (expiry, coefficient) of w as cubic B-splines in k."""
+    """Fit the total variance w at each expiry as a cubic B-spline in the log strike k.
+
+    The result is the expiries, the knots, and the coefficients (expiry, coefficient).
+    """
     if (widest := (quotes.vol * np.sqrt(quotes.expiry)).max()) > _WIDEST or quotes.expiry[-1] > MAX_EXPIRY:
         raise InputError(
             f"a surface needs expiries of at most {MAX_EXPIRY:g} years and vol x sqrt(expiry) of at most "
@@ -73,13 +76,16 @@ def fit_splines(quotes: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 def _rising_splines(k: np.ndarray, w: np.ndarray) -> BSpline:
-    """B-splines are not negative, so coefficients in order give variances in order at every strike."""
+    """Interpolate the smiles by splines whose total variance never falls with the expiry.
+
+    B-splines are not negative, so it is enough to put their coefficients in order.
+    """
     spline = make_interp_spline(k, w.T, k=3)
     return BSpline(spline.t, np.maximum.accumulate(spline.c, axis=1), 3)
 
 
 def _least_density(k: np.ndarray, spline: BSpline, shares: np.ndarray) -> np.ndarray:
-    """The least of Durrleman's g, the density over Black's, at `shares` of the way between smiles."""
+    """Find the lowest density over Black's (Durrleman's g) at `shares` of the way between smiles."""
     ends = (spline(k, order) for order in range(3))
     w, slope, bend = (each[:, :-1] + shares[:, None, None] * np.diff(each) for each in ends)
     density = (1 - 0.5 * k[:, None] * slope / w) ** 2 - 0.25 * slope**2 * (1 / w + 0.25) + 0.5 * bend
@@ -87,7 +93,7 @@ def _least_density(k: np.ndarray, spline: BSpline, shares: np.ndarray) -> np.nda
 
 
 def _sound_between(k: np.ndarray, w: np.ndarray) -> np.ndarray:
-    """For each two neighbouring smiles, whether a straight line in w between them keeps a density."""
+    """Tell, for each two neighbouring smiles, whether the density stays positive between them."""
     return _least_density(k, make_interp_spline(k, w.T, k=3), np.array([0.1, 0.3, 0.6])) > _MARGIN
 
 
@@ -125,7 +131,10 @@ def _smile(quotes: Any, rows: slice) -> Smile:
 
 
 def _sketch(smile: Smile, k: np.ndarray) -> np.ndarray:
-    """w at `k`, from a penalised spline for the log deviation in a stretched strike."""
+    """Smooth a smile's quotes, and return the total variance at `k`.
+
+    The curve is a penalised spline for the log deviation in a stretched strike.
+    """
     scale = 2 * np.interp(0, smile.k, smile.deviation)
     low, high = np.arcsinh(smile.k[[0, -1]] / scale)
     step = max(1.001 * (high - low) / _PIECES, 0.03)
@@ -158,7 +167,7 @@ def _sketch(smile: Smile, k: np.ndarray) -> np.ndarray:
 
 
 def _first_weights(smile: Smile) -> np.ndarray:
-    """Low for a quote that lies off every line through two of its neighbours."""
+    """Give a low first weight to each quote that lies off every line through two of its neighbours."""
     count, logs = len(smile.k), np.log(smile.deviation)
     if count < _ENOUGH:
         return np.ones(count)
@@ -177,13 +186,16 @@ def _steepest(w: Any, k: Any) -> np.ndarray:
 
 
 def _wing(w: Any, slope: Any, beyond: np.ndarray, edge: Any) -> np.ndarray:
-    """w at a signed distance `beyond` an `edge` in k: linear if it rises, and levelling off if it falls."""
+    """Extend the total variance by the signed distance `beyond` an `edge` in k.
+
+    It is linear if it rises, and levels off if it falls.
+    """
     change, room = np.minimum(slope * np.sign(beyond), _steepest(w, edge)) * abs(beyond), (1 - _LOWEST) * w
     return w + np.where(change > 0, change, room * np.expm1(np.minimum(change, 0) / room))
 
 
 def _mixture_with_wings(k: np.ndarray, sketch: np.ndarray, smile: Smile, caution: int) -> np.ndarray:
-    """w of the closest mixture, with wings whose slope settles from the mixture's to the sketch's."""
+    """Return the closest mixture's total variance, with wings whose slope settles to the sketch's."""
     w = closest_mixture(k, sketch, smile, caution)
     known = np.flatnonzero(np.isfinite(w))
     if len(known) < 3 or np.ptp(known) >= len(known):
@@ -201,7 +213,10 @@ def _mixture_with_wings(k: np.ndarray, sketch: np.ndarray, smile: Smile, caution
 
 
 def _in_calendar_order(expiries: np.ndarray, smiles: list[Smile], k: np.ndarray, w: np.ndarray) -> np.ndarray:
-    """Where sketches cross, a wing gives way to quotes, and an expiry out of line to its neighbours."""
+    """Adjust the sketched smiles so that total variance never falls with the expiry.
+
+    Where two cross, a wing gives way to quotes, and an expiry that is out of line to its neighbours.
+    """
     logs, ends = np.log(w), np.array([smile.k[[0, -1]] for smile in smiles])
     beyond = np.maximum(np.maximum(ends[:, :1] - k, k - ends[:, 1:]), 0) / np.sqrt(w[:, [len(k) // 2]])
     vols = 0.5 * (logs[:, len(k) // 2] - np.log(expiries))

@@ -63,12 +63,15 @@ class Model:
 
     @classmethod
     def defines(cls, method: str) -> bool:
-        """Whether the class has its own version of one of `Model`'s methods."""
+        """Tell whether the class has its own version of one of `Model`'s methods."""
         return getattr(cls, method) is not getattr(Model, method)
 
     @classmethod
     def identity(cls) -> str:
-        """The name in stored results. A user's model is never taken for a built-in one of the same name."""
+        """Return the model's name in stored results.
+
+        A user's model has its module in it, so it is never taken for a built-in one of the same name.
+        """
         return cls.name if cls.is_built_in() else f"{cls.__module__}.{cls.__qualname__}"
 
     def __post_init__(self) -> None:
@@ -80,17 +83,20 @@ class Model:
                 object.__setattr__(self, name, number(name, value, *about.limits))
 
     def implied_vol(self, expiry: ArrayLike, moneyness: ArrayLike) -> np.ndarray:
-        """Black vols at expiries in years and moneyness = strike / forward, with NumPy broadcasting."""
+        """Return Black vols at expiries in years and moneyness = strike / forward, which broadcast."""
         return characteristic_vols(self, *checked_points(expiry, moneyness)[:2])
 
     def characteristic_function(self, u: np.ndarray, expiry: ArrayLike) -> np.ndarray:
-        """E exp(i u ln(spot / forward)) at complex `u` with -1 <= Im u <= 0. It may replace `implied_vol`."""
+        """Return E exp(i u ln(spot / forward)) at complex `u` with -1 <= Im u <= 0.
+
+        A model may define this in place of `implied_vol`.
+        """
         raise InputError(f"{type(self).__name__} needs a method implied_vol or characteristic_function")
 
     def step(
         self, dt: float, spot_normal: np.ndarray, own_normal: np.ndarray
     ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        """One time step of many paths: the log return of spot / forward, and the fields that move.
+        """Move many paths by `dt` years, and return the log return of spot / forward and the new fields.
 
         Fields arrive as arrays, one value a path. The two standard normals are independent, and the first
         drives the spot. With its moved fields, the model must describe the market as seen after the step.
@@ -98,7 +104,7 @@ class Model:
         raise InputError(f"{type(self).__name__} needs a method `step` of its own to make paths")
 
     def process(self, times: np.ndarray) -> Process:
-        """The model's paths on these step times."""
+        """Return the `Process` that makes the model's paths on these step times."""
         if self.is_built_in():
             name = type(self).__name__
             raise InputError(
@@ -121,7 +127,7 @@ class Model:
         return replace(self, **{"rho": self.rho + shift})
 
     def squared_return_excess(self, edges: np.ndarray, variances: np.ndarray) -> np.ndarray | None:
-        """E ln(end / forward)^2 less the fair total variance, for each period between `edges`.
+        """Return E ln(end / forward)^2 less the fair total variance, for each period between `edges`.
 
         `edges` are years from a node, and `variances` (period, path) are those totals. Without a formula it
         is None, and the smile stands in.
@@ -129,11 +135,11 @@ class Model:
         return None
 
     def price(self, expiry: ArrayLike, moneyness: ArrayLike, call: ArrayLike = True) -> np.ndarray:
-        """Undiscounted European prices per unit of forward."""
+        """Price European calls or puts, undiscounted and per unit of forward."""
         return black_price(self.implied_vol(expiry, moneyness), 1.0, moneyness, expiry, call)
 
     def surface(self, grid: Grid | str = "default") -> np.ndarray:
-        """The day-0 implied vols on a grid, shaped (expiry, strike)."""
+        """Return the day-0 implied vols on a grid, shaped (expiry, strike)."""
         return Grid.of(grid).sample(self._surface)
 
     def _surface(self, grid: Grid) -> np.ndarray:
@@ -146,7 +152,10 @@ class Model:
 
 
 def _drop_shortcuts(model: Any) -> None:
-    """A built-in model's kernels and nets know only that model, so a subclass that changes it loses them."""
+    """Take a built-in model's kernels and nets away from a subclass that changes it.
+
+    They know only the original model.
+    """
     own = [each for each in model.__mro__ if each not in (Model, object) and not _is_built_in(each)]
     parent = next((each for each in model.__mro__ if _is_built_in(each)), None)
     defined = {name for each in own for name in vars(each)}
@@ -172,7 +181,7 @@ def _all_within(values: np.ndarray, cap: float) -> bool:
 
 
 def checked_points(expiry: ArrayLike, moneyness: ArrayLike) -> tuple[np.ndarray, np.ndarray, tuple[int, ...]]:
-    """Expiries, log strikes and the shape that they broadcast to."""
+    """Check expiries and moneyness, and return the expiries, log strikes and their broadcast shape."""
     expiry, moneyness = floats("expiry", expiry), floats("moneyness", moneyness)
     if not _all_within(expiry.ravel(), MAX_EXPIRY):
         raise InputError(f"expiry must be in years, above 0 and at most {MAX_EXPIRY:g}")

@@ -39,7 +39,9 @@ _BLOCK = 2**14  # strikes priced together, which bounds the memory
 def deviations(
     log_moments: LogMoments, log_strikes: np.ndarray, *, tolerance: float = 1e-10, wings: bool = True
 ) -> np.ndarray:
-    """Vol x sqrt(expiry) at `log_strikes` (smile, strike). NaN where the strike is, or no price is resolved.
+    """Invert the moments to vol x sqrt(expiry) at `log_strikes` (smile, strike).
+
+    The result is NaN for a NaN strike, or where no price is resolved.
 
     Without `wings`, only Re p = 1/2 is used, where every model has moments. The `tolerance` is then absolute,
     so strikes beyond about five deviations are NaN.
@@ -66,7 +68,10 @@ def deviations(
 def by_smile(
     price: Callable[[np.ndarray, np.ndarray], np.ndarray], expiry: np.ndarray, log_strike: np.ndarray
 ) -> np.ndarray:
-    """Vols at points that broadcast, from `price(expiries, log_strikes)` on (smile,) and (smile, strike)."""
+    """Group points that broadcast into smiles, and return their vols.
+
+    `price(expiries, log_strikes)` gets the shapes (smile,) and (smile, strike).
+    """
     expiry, log_strike = np.broadcast_arrays(expiry, log_strike)
     if not expiry.size:
         return np.empty(expiry.shape)
@@ -82,13 +87,13 @@ def by_smile(
 
 
 def _on_axis(log_moments: LogMoments, smiles: np.ndarray, ladder: np.ndarray) -> np.ndarray:
-    """ln M on rungs that lead away from a pole. It is infinite from the first explosion on."""
+    """Evaluate ln M at real points that lead away from a pole. It is infinite once a moment explodes."""
     logs = log_moments(smiles, ladder.astype(complex)).real
     return np.where(np.logical_and.accumulate(np.isfinite(logs), axis=1), logs, np.inf)
 
 
 def _heights(strikes: np.ndarray, ladder: np.ndarray, logs: np.ndarray) -> np.ndarray:
-    """The log of the integrand on the real axis, (smile, rung, strike)."""
+    """Return the log of the integrand at the real points of `ladder`, as (smile, point, strike)."""
     at_the_money = logs - np.log(abs(ladder * (ladder - 1)))
     heights = at_the_money[..., None] + (1 - ladder[..., None]) * strikes[:, None]
     return np.where(np.isnan(heights), np.inf, heights)
@@ -132,7 +137,10 @@ def _log_prices(
     units: np.ndarray,
     tolerance: float,
 ) -> np.ndarray:
-    """Log out-of-the-money prices, on as few of the `ladder`'s lines as serve all the strikes."""
+    """Integrate for log out-of-the-money prices, on as few vertical lines as serve all the strikes.
+
+    Each line crosses the real axis at a point of `ladder`.
+    """
     heights = _heights(strikes, ladder, logs)
     lowest = heights.min(axis=1, keepdims=True)
     rises, rungs = heights - lowest, np.full(strikes.shape, -1)
@@ -167,7 +175,10 @@ def _integrals(
     strikes: np.ndarray,
     tolerance: float,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each line's integrals (line, strike) and their error, over the integrand's size on the real axis."""
+    """Integrate along each line, and return the integrals (line, strike) and their error.
+
+    Both are relative to the integrand's size on the real axis.
+    """
     totals, errors = np.zeros(strikes.shape), np.zeros(len(smiles))
     edges = widths[:, None] * (2.0 ** np.arange(_FIRST_PANELS + 1) - 1)
     lines = np.arange(len(smiles)).repeat(_FIRST_PANELS)
@@ -186,7 +197,7 @@ def _integrals(
 
 @helper
 def _bessel(x: float, sine: float, cosine: float, out: np.ndarray) -> None:
-    """The spherical Bessel functions j_0(x), j_1(x), ..., by recurrence in the stable direction."""
+    """Fill `out` with the spherical Bessel functions j_0(x), j_1(x), ..., by the stable recurrence."""
     if abs(x) > ORDER:
         before, out[0] = cosine / x, sine / x
         for n in range(1, ORDER):

@@ -33,7 +33,7 @@ class Dynamics(abc.ABC):
 
     @abc.abstractmethod
     def mean_variance(self, state: np.ndarray, time: float, horizon: float) -> np.ndarray:
-        """Each path's expected variance per year over the `horizon` years after `time`: (tile, LANES).
+        """Return each path's expected variance per year (tile, LANES) over `horizon` years from `time`.
 
         It is called on every inner path, so it must be cheap: a few nanoseconds a path.
         """
@@ -44,7 +44,7 @@ class Dynamics(abc.ABC):
 
     @abc.abstractmethod
     def shape(self, state: np.ndarray, time: float, horizon: float) -> list[np.ndarray]:
-        """Up to four regression features (tile, LANES) that describe each path's smile at `horizon`.
+        """Return up to four regression features (tile, LANES) that describe each smile at `horizon`.
 
         They are smooth, bounded or logarithmic, and the most important comes first. With the mean variance
         to a few horizons, they tell the paths' models apart.
@@ -52,7 +52,7 @@ class Dynamics(abc.ABC):
 
 
 def lanes_of(columns: np.ndarray) -> np.ndarray:
-    """A state with 0 in row 0 and `columns` (path, column) in the others. The last path fills spare lanes."""
+    """Pack `columns` (path, column) into a state, below a row of zeros. The last path fills spare lanes."""
     count, rows = padded(len(columns)), 1 + columns.shape[1]
     state = pack_rows(count // LANES * rows).reshape(-1, rows, LANES)
     filled = columns[np.minimum(np.arange(count), len(columns) - 1)]
@@ -61,7 +61,7 @@ def lanes_of(columns: np.ndarray) -> np.ndarray:
 
 
 def curve_integral(level: Callable[[Pack], Pack], edges: View, start: Pack, length: Pack) -> Pack:
-    """In kernels: the integral over `length` years from `start` of a curve that is flat between `edges`.
+    """Integrate a curve that is flat between `edges` over `length` years from `start`, inside a kernel.
 
     `level(i)` gives each lane's value on piece i.
     """

@@ -42,7 +42,7 @@ class LearnedSurrogate(_Arrays):
 
 
 def with_surrogate(net: Network, surrogate: Network) -> Network:
-    """A direct net that carries the surrogate which checks it."""
+    """Store in a direct net the surrogate that checks it, and return the net."""
     for i, (matrix, bias) in enumerate(zip(surrogate.matrices, surrogate.biases, strict=True)):
         net.arrays[f"{_PREFIX}{i}"] = np.vstack([matrix, bias])
     net.about["surrogate"] = surrogate.activations
@@ -50,7 +50,7 @@ def with_surrogate(net: Network, surrogate: Network) -> Network:
 
 
 def surrogate_in(net: Network) -> Network | None:
-    """The surrogate that `with_surrogate` put in a direct net, or None."""
+    """Return the surrogate that `with_surrogate` put in a direct net, or None."""
     if not (activations := net.about.get("surrogate")):
         return None
     layers = [net.arrays[f"{_PREFIX}{i}"] for i in range(len(activations))]

@@ -27,7 +27,7 @@ class Process(abc.ABC):
 
     @abc.abstractmethod
     def start(self, tiles: int) -> np.ndarray:
-        """The state on day 0."""
+        """Return the state of `tiles` tiles of paths on day 0."""
 
     @property
     def leverage(self) -> float:
@@ -35,7 +35,7 @@ class Process(abc.ABC):
         return float(getattr(self.model, "rho", 0))
 
     def branch(self, step: int, times: np.ndarray) -> "Process":
-        """A process that takes the states of `step` on over other `times`, the first of which is times[step].
+        """Return a process that continues the states of `step` over other `times`, from times[step] on.
 
         Override it if the rows of a state, or a step's constants, depend on the other steps.
         """
@@ -59,13 +59,13 @@ class Process(abc.ABC):
 
     @abc.abstractmethod
     def variance(self, state: np.ndarray, step: int, normals: np.ndarray) -> np.ndarray:
-        """The instantaneous variance (tile, LANES) at times[step].
+        """Return the instantaneous variance (tile, LANES) at times[step].
 
         `normals` draw the part of it that moves too fast for the steps to resolve, if there is any.
         """
 
     def spot_loading(self, state: np.ndarray, step: int) -> np.ndarray:
-        """The covariance (tile, LANES) of the next step's log return with the normal that drives the spot."""
+        """Return the covariance (tile, LANES) of the next step's log return with the spot's normal."""
         variance = self.variance(state, step, np.zeros_like(state[:, 0]))
         return np.sqrt(variance * float(self.times[step + 1] - self.times[step]))
 
@@ -75,19 +75,19 @@ class Process(abc.ABC):
         return np.zeros((2, 2))
 
     def mean_variance(self, state: np.ndarray, step: int, horizon: float) -> np.ndarray:
-        """Each path's expected variance per year (tile, LANES) over the `horizon` years after times[step]."""
+        """Return each path's expected variance per year (tile, LANES), for `horizon` years from `step`."""
         return self.dynamics.mean_variance(state, float(self.times[step]), horizon)
 
     @abc.abstractmethod
     def model_at(self, state: np.ndarray, step: int, path: int) -> Any:
-        """The model as seen from one node: its day 0 is the node's date."""
+        """Return the model as it is seen from one node, whose date is that model's day 0."""
 
     @abc.abstractmethod
     def surfaces(self, state: np.ndarray, step: int, count: int, grid: Grid) -> np.ndarray:
-        """The conditional implied vols of the first `count` paths, as float32 (path, expiry, strike)."""
+        """Price the implied vols at the first `count` paths' nodes, as float32 (path, expiry, strike)."""
 
     def surrogate_surfaces(self, state: np.ndarray, step: int, count: int, grid: Grid) -> np.ndarray:
-        """As `surfaces`, but NaN is allowed where a vol would need a slow pricer."""
+        """Price as `surfaces` does, except that a vol may be NaN where it would need a slow pricer."""
         return self.surfaces(state, step, count, grid)
 
 

@@ -21,7 +21,7 @@ _SLOPE_STEP = 1e-4  # of a characteristic function's argument
 
 
 def with_fields(model: Any, fields: Mapping[str, Any]) -> Any:
-    """A model of the class `model` whose fields may be arrays."""
+    """Make a model of the class `model` whose fields may be arrays."""
     if model.broadcasts:
         return model(**fields)
     # Its own checks may not take arrays.
@@ -37,7 +37,7 @@ class SteppedDynamics(Dynamics):
         self.model, self.rows, self.constants = model, rows, dict(constants)
 
     def fields(self, state: np.ndarray) -> dict[str, Any]:
-        """The model's fields, with an array (tile, LANES) for each that moves."""
+        """Read the model's fields from a state, with an array (tile, LANES) for each that moves."""
         return self.constants | {name: state[:, i].astype(float) for i, name in enumerate(self.rows, 1)}
 
     def advance(self, state: np.ndarray, times: np.ndarray, normals: Any, record: np.ndarray) -> None:
@@ -53,7 +53,7 @@ class SteppedDynamics(Dynamics):
             raise InputError(f"{self.model.__name__}.step gave NaN before year {times[-1]:.4g}")
 
     def variance(self, state: np.ndarray) -> np.ndarray:
-        """The instantaneous variance: the square of the spot's response to its driver."""
+        """Measure the instantaneous variance, as the square of the spot's response to its driver."""
         model, zero = with_fields(self.model, self.fields(state)), np.zeros((len(state), LANES))
         up, down = (model.step(_INSTANT, zero + sign, zero)[0] for sign in (1, -1))
         return (up - down) ** 2 / (4 * _INSTANT)
@@ -63,11 +63,13 @@ class SteppedDynamics(Dynamics):
         return np.sqrt(self.variance(state) * length)
 
     def _has_formula(self) -> bool:
-        """Whether `implied_vol` is the model's own, and prices many paths in one call."""
+        """Tell whether `implied_vol` is the model's own, and prices many paths in one call."""
         return self.model.broadcasts and self.model.defines("implied_vol")
 
     def mean_variance(self, state: np.ndarray, time: float, horizon: float) -> np.ndarray:
-        """From a characteristic function it is exact: -2 E ln(spot / forward) / horizon.
+        """Return each path's expected variance per year over `horizon`.
+
+        From a characteristic function it is exact: -2 E ln(spot / forward) / horizon.
 
         Otherwise the ATM implied variance stands in, or the instantaneous one if the vols take no arrays.
         """
@@ -82,7 +84,7 @@ class SteppedDynamics(Dynamics):
         return variance.astype(np.float32)
 
     def shape(self, state: np.ndarray, time: float, horizon: float) -> list[np.ndarray]:
-        """The smile's skew and curvature over one standard deviation, or else the first fields."""
+        """Return the smile's skew and curvature over one standard deviation, or else the first fields."""
         if not self._has_formula():
             return list(np.arcsinh(state[:, 1:5]).transpose(1, 0, 2))
         model, one = with_fields(self.model, self.fields(state)), np.ones((len(state), LANES))
@@ -96,7 +98,7 @@ class SteppedDynamics(Dynamics):
 
 
 def moving_fields(model: Any) -> tuple[str, ...]:
-    """The fields that a model's `step` moves, after checking what it returns."""
+    """Try a model's `step`, check what it returns, and name the fields that it moves."""
     result, fields = model.step(_INSTANT, np.zeros(1), np.zeros(1)), fields_of(model)
     name = type(model).__name__
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
@@ -108,7 +110,7 @@ def moving_fields(model: Any) -> tuple[str, ...]:
 
 
 def fields_of(model: Any) -> dict[str, Any]:
-    """A model's constructor arguments, by name."""
+    """Return a model's constructor arguments by name."""
     return {field.name: getattr(model, field.name) for field in dataclasses.fields(model) if field.init}
 
 
@@ -139,7 +141,9 @@ class SteppedProcess(Process):
         return self.dynamics.variance(state)
 
     def mean_variance(self, state: np.ndarray, step: int, horizon: float) -> np.ndarray:
-        """Variance swaps are valued by this, so beyond a few days a formula's whole smile is used.
+        """Return each path's fair variance per year over `horizon`.
+
+        Variance swaps are valued by this, so beyond a few days a formula's whole smile is used.
 
         The fair variance is the mean of the implied variance over N(d2) (Gatheral, "The volatility surface").
         """

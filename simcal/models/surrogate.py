@@ -31,7 +31,7 @@ MAX_LOG_STRIKE = 40.0
 
 
 def coordinates(surrogate: Any, z: Any, asinh: Any, sqrt: Any) -> tuple[Any, Any]:
-    """u, a stretched z that is 0 at the money, and its place in [-1, 1] over the surrogate's Z_RANGE.
+    """Stretch z to u, which is 0 at the money, and return u and its place in [-1, 1] over Z_RANGE.
 
     FOCUS is the z that the series resolves best, and how strongly the coordinate zooms in on it.
     """
@@ -86,7 +86,7 @@ def _smile(
 
 @lanewise
 def _has_strikes(strikes: View, first: Pack, count: Pack) -> Pack:
-    """Whether any of `count` rows from `first` on holds a strike that is not NaN."""
+    """Tell whether any of `count` rows from `first` on holds a strike that is not NaN."""
     found = Cell(strikes[0, 0:].like(0))
     for i in span(count):
         found.value = (abs(strikes[first + i, 0:]) >= 0).select(1, found.value)
@@ -107,7 +107,7 @@ def _evaluate_net(
 
 
 def evaluate(surrogate: Any, params: Any, on_z: Any, vols: Any, work: Any, jets: Any) -> Any:
-    """In kernels: replace the z or log strikes in `vols` (expiry x strike, LANES) by their vols.
+    """Replace the z or log strikes in `vols` (expiry x strike, LANES) by their vols, inside a kernel.
 
     `params` is (row, LANES), and `work` a `dense.workspace`.
     """
@@ -118,7 +118,7 @@ overload(evaluate, jit_options=OPTIONS, strict=False)(evaluate)
 
 
 def smile_jets(pricer: Any, params: Any, strikes: Any, values: Any, rows: Any) -> None:
-    """A surrogate's vols and their derivatives by the parameters, as `kernels.levenberg` asks for them."""
+    """Fill in a surrogate's vols and their derivatives by the parameters, for `kernels.levenberg`."""
     lanes = as_jets(params)
     for i in range(len(strikes)):
         for lane in range(LANES):

@@ -21,12 +21,12 @@ def log_uniform(random: np.random.Generator, low: float, high: float, size: int 
 
 
 def mixture(random: np.random.Generator, share: float, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Each entry from `first` with probability `share`, and otherwise from `second`."""
+    """Take each entry from `first` with probability `share`, and otherwise from `second`."""
     return np.where(random.random(len(first)) < share, first, second)
 
 
 def kept_smiles(file: Path, sample: Callable[[], dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
-    """The smiles in `file`, which are sampled if it is missing. So an interrupted run loses little."""
+    """Read the smiles in `file`, sampling them first if it is missing, so that training can resume."""
     if not file.exists():
         partial = file.with_name("partial.npz")
         np.savez(partial, allow_pickle=False, **sample())
@@ -35,7 +35,10 @@ def kept_smiles(file: Path, sample: Callable[[], dict[str, np.ndarray]]) -> dict
 
 
 def root_variances(surrogate: Any, params: np.ndarray) -> np.ndarray:
-    """The deviation that a surrogate's net multiplies, for each row at expiry 1. NaN outside its domain."""
+    """Return the deviation that scales a surrogate's output, for each row at expiry 1.
+
+    It is NaN outside the surrogate's domain.
+    """
     outputs = 1 + surrogate.TERMS
     nothing = stacked([np.zeros((surrogate.FEATURES, outputs))], [np.zeros(outputs)], ["linear"])
     found = np.zeros((len(params), 1), np.float32)

@@ -11,7 +11,7 @@ _SKIPPED = ("InputLayer", "Dropout", "GaussianNoise")  # they do nothing after t
 
 
 def from_keras(model: Any) -> Any:
-    """A `Network` with the same outputs if the model is a plain stack of dense layers, and else the model."""
+    """Copy a plain stack of dense layers into a `Network`. Any other model is returned as it is."""
     layers = [layer for layer in model.layers if type(layer).__name__ not in _SKIPPED]
     names = [getattr(getattr(layer, "activation", None), "__name__", "") for layer in layers]
     # Keras's hard sigmoid has another slope than the paper's.

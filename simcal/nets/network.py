@@ -14,7 +14,7 @@ from simcal.kernels import dense
 
 
 def expanded(vols: np.ndarray) -> np.ndarray:
-    """A net's inputs from flat surfaces: ln(vol) beside 10 vol^2.
+    """Make a net's inputs from flat surfaces: ln(vol) beside 10 vol^2.
 
     Logs suit a surface's shape, and squares its forward variances. The factor puts them on one scale.
     """
@@ -28,6 +28,9 @@ class Network:
 
     `arrays` holds further tensors, such as a whitening. `about` is JSON: what the net is for, how it was
     trained, and under "report" its held-out accuracy.
+
+    `matrices`, `biases` and `activations` have an entry for each layer. Calling the net maps (row, input) to
+    (row, output).
     """
 
     matrices: list[np.ndarray]
@@ -51,7 +54,7 @@ class Network:
         return dense.stacked(self.matrices, self.biases, self.activations)
 
     def __call__(self, inputs: ArrayLike) -> np.ndarray:
-        """(row, output) from (row, input), computed in float32.
+        """Run the net on inputs (row, input) in float32, and return (row, output).
 
         The inputs are first replaced by `expanded` ones if `about["expanded"]`, and `arrays["centre"]` is
         subtracted if there is one.
@@ -65,14 +68,14 @@ class Network:
         return outputs
 
     def after(self, matrix: np.ndarray, bias: np.ndarray) -> Network:
-        """This net applied to inputs @ matrix + bias, at no extra cost."""
+        """Return a net that applies this one to inputs @ matrix + bias, at no extra cost."""
         first = self.matrices[0].astype(float)
         matrices = [matrix @ first, *self.matrices[1:]]
         biases = [bias @ first + self.biases[0], *self.biases[1:]]
         return Network(matrices, biases, self.activations, self.arrays, self.about)
 
     def then(self, matrix: np.ndarray, bias: np.ndarray) -> Network:
-        """outputs @ matrix + bias, at no extra cost if the last layer is linear."""
+        """Return a net that gives outputs @ matrix + bias, at no extra cost if the last layer is linear."""
         matrices, biases, activations = [*self.matrices, matrix], [*self.biases, bias], self.activations
         if activations[-1] != "linear":
             return Network(matrices, biases, [*activations, "linear"], self.arrays, self.about)

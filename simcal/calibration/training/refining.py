@@ -23,7 +23,7 @@ from simcal.nets.training import tensorflow, train_network
 
 
 def _lifted(function: Any) -> Any:
-    """`function` of tensors, as a function of `_Tensor`s."""
+    """Wrap a function of tensors so that it takes and returns `_Tensor`s."""
     return lambda *numbers: _Tensor(function(*(getattr(each, "tensor", each) for each in numbers)))
 
 
@@ -46,7 +46,10 @@ for _name in ("add", "sub", "mul", "truediv", "and", "lt", "le", "neg", "abs"):
 
 
 def _vols(tf: Any, space: Space, grid: Grid, params: list[Any], log_strikes: Any) -> Any:
-    """`models.surrogate.evaluate` on tensors: a (row, 1) for each parameter, and (row, expiry, strike)."""
+    """Price on the surrogate in TensorFlow, as `models.surrogate.evaluate` does in kernels.
+
+    Each parameter is shaped (row, 1), and the strikes and vols (row, expiry, strike).
+    """
     family, expiries = space.family, grid.times.astype(np.float32)
     surrogate, net = family.surrogate(grid.expiries), shipped(str(family.surrogate_name))
     rows = np.empty((len(params), 1), object)
@@ -72,7 +75,7 @@ def _vols(tf: Any, space: Space, grid: Grid, params: list[Any], log_strikes: Any
 def refined(
     net: Network, vols: np.ndarray, grid: Grid, space: Space, weights: Any, **settings: Any
 ) -> Network:
-    """`net` trained further on flat `vols`. Its estimate of the best error stays as it was."""
+    """Train `net` further, on its fit error to flat `vols`. Its estimate of the best error is kept."""
     inputs, level = net_inputs(vols, net.arrays), level_of(vols)
     before = net(inputs)
     centre, spread = before.mean(axis=0).astype(np.float32), (before.std(axis=0) + 1e-3).astype(np.float32)

@@ -49,7 +49,7 @@ def _log_moments(params: np.ndarray, expiries: np.ndarray, smiles: np.ndarray, p
 def smile_vols(
     params: np.ndarray, expiries: np.ndarray, log_strikes: np.ndarray, tolerance: float = 1e-10
 ) -> np.ndarray:
-    """Vols (smile, strike), with a row of `params` and an expiry for each smile."""
+    """Price vols (smile, strike), with a row of `params` and an expiry for each smile."""
     params, expiries = np.array(params, float, order="C"), np.array(expiries, float)
     found = deviations(lambda *at: _log_moments(params, expiries, *at), log_strikes, tolerance=tolerance)
     return found / np.sqrt(expiries)[:, None]

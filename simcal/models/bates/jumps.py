@@ -25,13 +25,13 @@ def _splitmix(word: np.uint64) -> np.uint64:
 
 @helper
 def _uniform(word: np.uint64) -> float:
-    """A number strictly between 0 and 1, from the top 52 bits."""
+    """Turn a word's top 52 bits into a number strictly between 0 and 1."""
     return (np.int64(word >> np.uint64(12)) + 0.5) * 2.0**-52
 
 
 @helper
 def _jump(word: np.uint64, expected: float, mean: float, vol: float) -> float:
-    """The sum of a step's log jumps. There are none if the uniform number of `word` is `expected` or more."""
+    """Draw the sum of a step's log jumps. There are none if the uniform of `word` is `expected` or more."""
     # Arrivals are an exponential time apart.
     count, clock = 0, -math.log1p(-_uniform(word))
     while clock < expected:
@@ -83,7 +83,7 @@ class BatesDynamics(HestonDynamics):
         add_jumps(state, self._params(state), times, normals[1].view(np.uint32), 0, record)
 
     def _jump_variance(self, state: np.ndarray) -> np.ndarray:
-        """The variance that jumps add in a year: intensity (jump_mean^2 + jump_vol^2)."""
+        """Return the variance that jumps add in a year: intensity (jump_mean^2 + jump_vol^2)."""
         params = self._params(state)
         return params[:, _INTENSITY] * (params[:, _MEAN] ** 2 + params[:, _VOL] ** 2)
 

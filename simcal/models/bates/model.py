@@ -30,6 +30,8 @@ class Bates(Model):
 
     The drift makes up for the jumps, so the spot keeps its forward.
 
+    `v0`, `kappa`, `theta`, `sigma` and `rho` describe the variance between jumps, as in `Heston`.
+
     >>> crashes = Bates(0.04, 1.5, 0.04, 0.5, -0.7, intensity=0.5, jump_mean=-0.1, jump_vol=0.15)
     >>> crashes.implied_vol(0.1, [0.8, 1.0]).round(3).tolist()
     [0.356, 0.215]
@@ -72,7 +74,7 @@ class Bates(Model):
         return by_smile(price, *checked_points(expiry, moneyness)[:2])
 
     def squared_return_excess(self, edges: np.ndarray, variances: np.ndarray) -> np.ndarray:
-        """Heston's for the diffusion, and what the compensated jumps add to the square of the mean."""
+        """Add to Heston's excess for the diffusion what the compensated jumps add to the squared mean."""
         counts, mean, spread = self.intensity * np.diff(edges)[:, None], self.jump_mean, self.jump_vol**2
         diffusive = np.maximum(variances - counts * (mean**2 + spread), 0)
         drift = counts * (mean - np.expm1(mean + spread / 2))
@@ -127,7 +129,7 @@ class BatesProcess(HestonProcess):
 
 
 def _surfaces(model: Bates, variances: np.ndarray, grid: Grid) -> np.ndarray:
-    """The model's surfaces with v0 set to each of `variances`."""
+    """Price the model's surface with v0 set to each of `variances`."""
     params = np.tile(model.params, (len(variances), 1))
     params[:, 0] = variances
     return Family(Bates).reference_surfaces(params, grid)

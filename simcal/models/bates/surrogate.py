@@ -18,7 +18,9 @@ class BatesSurrogate(HestonSurrogate):
     def features(
         self: Any, params: View, index: Pack, read: Callable[[Pack], Any]
     ) -> tuple[list[Any], Any, Pack]:
-        """`count` is the expected number of jumps, and `size` the root mean square of one.
+        """Return the net's inputs, the deviation that scales its output, and whether it is in its domain.
+
+        `count` is the expected number of jumps, and `size` the root mean square of one.
 
         `reach` is that size in deviations of the smile, and `share` the jumps' part of the ATM variance.
         """

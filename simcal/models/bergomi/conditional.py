@@ -91,7 +91,7 @@ def _normalise(paths: View) -> None:
 
 @lanewise
 def _add_payoffs(paths: View, log_strike: Pack, payoff: Any, scale: Pack, squares: View) -> Pack:
-    """The mean payoff over exp(scale). Its mean square is added to squares[0]."""
+    """Return the paths' mean payoff over exp(scale), and add its mean square to squares[0]."""
     total, square = Cell(paths[0, 0:].like(0)), Cell(paths[0, 0:].like(0))
     for i in span(paths.shape[1], LANES64):
         log_forward, deviation, weight = paths[0, i:], paths[1, i:], paths[2, i:] - scale
@@ -124,7 +124,7 @@ def _estimate(paths: np.ndarray, log_strike: float, payoff: Any, scale: float, o
 
 @helper
 def _d2_and_gradient(scheme: Scheme, shift: np.ndarray, log_strike: float, gradient: np.ndarray) -> float:
-    """Black's d2 on the path whose normals are `shift`, and its gradient."""
+    """Return Black's d2 on the path whose normals are `shift`, and fill in its `gradient`."""
     sizes, log_forward, variance = scheme.levels.copy(), 0.0, 0.0
     for i in range(len(shift)):
         sizes[i], rho = math.exp(min(sizes[i], 8.0)), scheme.rhos[i]
@@ -173,7 +173,9 @@ def _most_likely_shift(scheme: Scheme, shift: np.ndarray, log_strike: float) -> 
 
 @kernel
 def log_prices(scheme: Scheme, normals: np.ndarray, log_weights: np.ndarray, log_strikes: np.ndarray) -> Any:
-    """Log prices (strike, batch) and each strike's rarity, from normals (batch, tile, step, LANES).
+    """Estimate log prices (strike, batch) and each strike's rarity.
+
+    The normals are shaped (batch, tile, step, LANES).
 
     `log_strikes` are in increasing order.
     """

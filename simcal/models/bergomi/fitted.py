@@ -32,7 +32,7 @@ def _weight_table() -> tuple[np.ndarray, np.ndarray]:
 def _exponentials(
     hurst: np.ndarray, beta: np.ndarray, rough: bool, reverts: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Rates and weights (path, factor)."""
+    """Approximate each path's kernel by exponentials, and return their rates and weights (path, factor)."""
     if not rough:
         return beta[:, None], np.ones((len(beta), 1))
     hursts, table = _weight_table()
@@ -45,7 +45,7 @@ def _exponentials(
 
 
 def fitted_dynamics(family: Any, params: np.ndarray) -> tuple[Dynamics, np.ndarray]:
-    """`Family.dynamics` for the Bergomi family. Each path starts with its factors at 0."""
+    """Return the Bergomi family's inner paths and their state, in which each path's factors are 0."""
     zeros = np.zeros(len(params))
     eta, rho, hurst, beta = (zeros + family.column(params, name) for name in ("eta", "rho", "hurst", "beta"))
     rates, weights = _exponentials(hurst, beta, "hurst" in family.names, "beta" in family.names)
@@ -81,12 +81,15 @@ def _factor(state: View, k: Pack) -> list[Pack]:
 
 
 def _covariance_row(count: Pack, k: Pack) -> Pack:
-    """The state's row where row k of the lower triangle begins, with `count` factors."""
+    """Return the state's row at which row k of the covariance's lower triangle begins.
+
+    The state has `count` factors.
+    """
     return 3 * count + _FACTORS + ((k * (k + 1)) >> 1)
 
 
 def _expected_variance(state: View, count: Pack, knots: View, filters: View, lag: Any, length: Pack) -> Pack:
-    """The total variance expected over a period that starts `lag` from now.
+    """Return the total variance that is expected over a period that starts `lag` from now.
 
     With y the factors, C their covariance and w their weights in that period, it is the fitted curve's total
     times exp(w'y - w'Cw / 2).
@@ -105,7 +108,7 @@ def _expected_variance(state: View, count: Pack, knots: View, filters: View, lag
 
 @lanewise
 def _prepare(state: View, count: Pack, lag: Pack, length: Pack, filters: View) -> None:
-    """Each factor's weight in the period's variance, its decay, and its loading on the period's normal."""
+    """Store each factor's weight in a period's variance, its decay, and its loading on the normal."""
     for k in span(count):
         rate, weight, _ = _factor(state, k)
         x = (rate * length).at_least(1e-20)

@@ -48,12 +48,12 @@ class Draws(NamedTuple):
 
 
 def edges(steps: int) -> np.ndarray:
-    """The times of the steps, from 0 to 1. Steps are short at first, where a node's curve is steep."""
+    """Return the steps' times from 0 to 1. Steps are short at first, where a node's curve is steep."""
     return np.linspace(0, 1, steps + 1) ** 2
 
 
 def cell_totals(curve: Curve, start: float, expiries: np.ndarray, steps: int) -> np.ndarray:
-    """Integrals of xi and of sqrt(xi T) / T over each step after `start`, shaped (2, expiry, step)."""
+    """Integrate xi and sqrt(xi T) / T over each step after `start`, as (2, expiry, step)."""
     times = start + expiries[:, None] * edges(steps)
     roots = np.diff(Curve(curve.times, np.sqrt(curve.values)).integral(times)) / np.sqrt(expiries)[:, None]
     return np.maximum([np.diff(curve.integral(times)), roots], 1e-30)
@@ -61,7 +61,10 @@ def cell_totals(curve: Curve, start: float, expiries: np.ndarray, steps: int) ->
 
 @functools.lru_cache(4)
 def draws(steps: int, paths: int, seed: int, batches: int = BATCHES) -> Draws:
-    """The normals of `batches` independent scrambles. `steps` and `paths` (per batch) are powers of two."""
+    """Draw the normals of `batches` independent scrambles.
+
+    `steps` and `paths` (per batch) are powers of two.
+    """
     from scipy.special import ndtri
     from scipy.stats import qmc
 
@@ -85,7 +88,7 @@ def draws(steps: int, paths: int, seed: int, batches: int = BATCHES) -> Draws:
 
 
 def _schemes(shape: Shape, totals: np.ndarray) -> list[conditional.Scheme]:
-    """The fine and the coarse scheme, from `cell_totals` of one expiry."""
+    """Build the fine and the coarse scheme from the `cell_totals` of one expiry."""
     times = edges(totals.shape[1])
     lags = times - times[:, None]
     integrals = np.zeros_like(lags)
@@ -104,7 +107,10 @@ def _schemes(shape: Shape, totals: np.ndarray) -> list[conditional.Scheme]:
 
 
 def smile(shape: Shape, totals: np.ndarray, log_strikes: np.ndarray, numbers: Draws) -> np.ndarray:
-    """Vol x sqrt(expiry) and its standard error, shaped (2, strike). NaN where no path reaches a strike."""
+    """Estimate vol x sqrt(expiry) and its standard error, shaped (2, strike).
+
+    Both are NaN at a strike that no path reaches.
+    """
     order = np.argsort(log_strikes)
     strikes = log_strikes[order]
     results = [

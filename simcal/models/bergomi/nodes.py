@@ -47,13 +47,13 @@ class NodePricer(NamedTuple):
         )
 
     def vols(self, state: np.ndarray, count: int) -> np.ndarray:
-        """Float32 (path, expiry, strike), with NaN outside the surrogate's domain."""
+        """Price float32 vols (path, expiry, strike), with NaN outside the surrogate's domain."""
         out = np.empty((count, len(self.surrogate.expiries), len(self.strikes)), np.float32)
         _node_vols(self, state, out.reshape(count, -1))
         return out
 
     def with_wings(self, state: np.ndarray, count: int) -> np.ndarray:
-        """As `vols`, with each smile continued beyond the surrogate's range of z.
+        """Price as `vols` does, and continue each smile beyond the surrogate's range of z.
 
         Fixed strikes are thousands of deviations away from a node whose vol has collapsed. With w the total
         variance at log strike k, f = |k| / sqrt(w) - sqrt(w) / 2 counts the normal deviations by which the
@@ -70,14 +70,17 @@ class NodePricer(NamedTuple):
 
 
 def lanes(state: np.ndarray, paths: np.ndarray) -> np.ndarray:
-    """The state of some of the paths."""
+    """Gather some of the paths into a state of their own."""
     paths = np.resize(paths, (-(-len(paths) // LANES), LANES))
     return aligned_copy(state[paths // LANES, :, paths % LANES].swapaxes(1, 2))
 
 
 @kernel
 def _moments(totals: np.ndarray, hats: np.ndarray, root_hats: np.ndarray, places: np.ndarray) -> np.ndarray:
-    """`surrogate.moment_weights` for cubics through the lags, with the cells' middles at `places`."""
+    """Compute `surrogate.moment_weights` for a curve that is cubic between the lags.
+
+    The cells' middles lie at `places` among the lags.
+    """
     moments = np.zeros((len(places), LAGS, len(hats) + len(root_hats)), np.float32)
     for expiry, cell in np.ndindex(places.shape):
         first = min(max(int(places[expiry, cell]) - 1, 0), LAGS - 4)

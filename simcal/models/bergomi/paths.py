@@ -64,7 +64,10 @@ class BergomiDynamics(Dynamics):
         return np.column_stack([np.diff(times), np.log(totals) - 0.5 * spreads])
 
     def covariance(self, time: float) -> np.ndarray:
-        """The factors' covariance at `time`. Past the end of `times`, steps go on at their usual length."""
+        """Return the factors' covariance at `time`.
+
+        Past the end of `times`, steps go on at their usual length.
+        """
         step = max(int(np.searchsorted(self._times, time + 1e-9, "right")) - 1, 0)
         checkpoint, rest = step // _CHECKPOINT, max(time - self._times[step], 0)
         count = math.ceil(rest / self.factors.step - 1e-6) if step == len(self.steps) else int(rest > 1e-9)
@@ -76,7 +79,7 @@ class BergomiDynamics(Dynamics):
         return covariance
 
     def bend(self, time: float, lags: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The matrix and bias that turn a state into ln(its forward variance / day 0's) at `lags`."""
+        """Return the matrix and bias that turn a state into ln(forward variance / day 0's) at `lags`."""
         loadings = self.factors.weights[:, None] * np.exp(-self.factors.rates[:, None] * lags)
         spreads = (np.einsum("kj,jl->kl", self.covariance(time), loadings) * loadings).sum(axis=0)
         return np.vstack([0 * lags, loadings]), -0.5 * spreads
@@ -94,19 +97,19 @@ class BergomiDynamics(Dynamics):
         return variances(state, self.factors, edges, levels)
 
     def shape(self, state: np.ndarray, time: float, horizon: float) -> list[np.ndarray]:
-        """All paths share their parameters, so their mean variances tell them apart."""
+        """Return no features: all paths share their parameters, so mean variances tell them apart."""
         return []
 
 
 @helper
 def _mean_decay(x: float) -> float:
-    """(1 - exp(-x)) / x."""
+    """Return the mean of exp(-t) over [0, x], which is (1 - exp(-x)) / x."""
     return -math.expm1(-x) / x if x > 0 else 1.0
 
 
 @helper
 def _loadings(factors: Factors, lag: float, length: float) -> np.ndarray:
-    """The weights of today's factors in the mean of eta Y over a later period."""
+    """Return the weights of today's factors in the mean of eta Y over a later period."""
     loadings = np.empty(len(factors.rates))
     for k, rate in enumerate(factors.rates):
         loadings[k] = factors.weights[k] * math.exp(-rate * lag) * _mean_decay(rate * length)
@@ -115,7 +118,7 @@ def _loadings(factors: Factors, lag: float, length: float) -> np.ndarray:
 
 @helper
 def _spread(covariance: np.ndarray, loadings: np.ndarray) -> float:
-    """The variance of the factors' sum with these `loadings`."""
+    """Return the variance of the factors' sum with these `loadings`."""
     total = 0.0
     for k, j in np.ndindex(covariance.shape):
         total += loadings[k] * covariance[k, j] * loadings[j]
@@ -124,7 +127,7 @@ def _spread(covariance: np.ndarray, loadings: np.ndarray) -> float:
 
 @kernel
 def _spreads(covariance: np.ndarray, factors: Factors, edges: np.ndarray) -> np.ndarray:
-    """The variance of the expected mean of eta Y, between each two lags."""
+    """Return the variance of the expected mean of eta Y, for each period between the lags `edges`."""
     spreads = np.empty(len(edges) - 1)
     for i in range(len(spreads)):
         spreads[i] = _spread(covariance, _loadings(factors, edges[i], edges[i + 1] - edges[i]))
@@ -161,7 +164,7 @@ def _sum_exponentials(state: View, table: View, out: View, tile: Pack) -> None:
 
 @kernel
 def variances(state: np.ndarray, factors: Factors, edges: np.ndarray, levels: np.ndarray) -> np.ndarray:
-    """The sum over periods of exp(level + the expected mean of eta Y), as (tile, LANES)."""
+    """Sum exp(level + the expected mean of eta Y) over the periods, as (tile, LANES)."""
     table, out = np.empty((len(levels), state.shape[1]), np.float32), blank_rows(len(state))
     for i in range(len(levels)):
         table[i, 0] = levels[i]
@@ -180,7 +183,7 @@ def _set_constants(row: View, shape: View, length: Pack) -> None:
 
 @kernel
 def constants(shape: np.ndarray, length: float) -> np.ndarray:
-    """`scheme.step_constants` as numbers."""
+    """Evaluate `scheme.step_constants` for one model and step length, as plain numbers."""
     row = np.empty(CONSTANTS)
     _set_constants(row, shape, length)
     return row
@@ -190,7 +193,7 @@ def constants(shape: np.ndarray, length: float) -> np.ndarray:
 def _step(
     state: View, row: View, spot_normals: View, own_normals: View, first: Pack, draw: Pack, count: Pack
 ) -> None:
-    """One step of _TOGETHER tiles from `first` on. The last tile stands in for missing ones.
+    """Move _TOGETHER tiles, from `first` on, by one step. The last tile stands in for missing ones.
 
     `row` holds the step's constants, its log deviation where the factors are 0, and each factor's weight,
     decay and loading on the normal.

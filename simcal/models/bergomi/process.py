@@ -111,7 +111,7 @@ class BergomiProcess(Process):
         return self._completed(vols, state, step, grid)
 
     def _completed(self, vols: np.ndarray, state: np.ndarray, step: int, grid: Grid) -> np.ndarray:
-        """With Monte Carlo for the smiles that lie outside the surrogate's domain.
+        """Fill in by Monte Carlo the smiles that lie outside the surrogate's domain.
 
         If the model itself lies inside, these are rare nodes whose vol has exploded or whose curve spans many
         orders of magnitude, and a small sample serves.
@@ -141,7 +141,10 @@ class BergomiProcess(Process):
 
 
 def _fill_smile(smile: np.ndarray, model: Any, grid: Grid, row: int, effort: dict[str, int]) -> None:
-    """A vol stays NaN where vol x sqrt(expiry) is so large that its price cannot be told from the bound."""
+    """Fill in one smile's missing vols by Monte Carlo.
+
+    A vol stays NaN where vol x sqrt(expiry) is so large that its price cannot be told from the bound.
+    """
     expiry, strikes, atm = grid.expiries[row], grid.arrays[1][row], grid.arrays[2]
     if atm >= 0:
         if np.isnan(smile[atm]):

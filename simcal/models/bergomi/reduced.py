@@ -39,7 +39,7 @@ class Polynomial(NamedTuple):
     """From the terms, and then the log total variances, to the log vols."""
 
     def vols(self, pricer: NodePricer, state: np.ndarray, count: int) -> np.ndarray:
-        """As `pricer.with_wings`, which takes the nodes that lie beyond the made-up ones."""
+        """Evaluate the nodes' surfaces. Those beyond the made-up nodes go to `pricer.with_wings`."""
         out = np.empty((count, len(pricer.surrogate.expiries), len(pricer.strikes)), np.float32)
         beyond = _evaluate(self, state, out.reshape(count, -1))
         if len(beyond):
@@ -48,7 +48,7 @@ class Polynomial(NamedTuple):
 
 
 def fit(pricer: NodePricer, factors: Factors, covariance: np.ndarray) -> Polynomial | None:
-    """None if a polynomial would not be accurate."""
+    """Fit a polynomial to the pricer on made-up nodes, or return None if it would not be accurate."""
     expiries = pricer.surrogate.expiries.astype(float)
     normals, weights = _design(len(covariance))
     values, vectors = np.linalg.eigh(covariance)
@@ -95,7 +95,7 @@ def fit(pricer: NodePricer, factors: Factors, covariance: np.ndarray) -> Polynom
 
 @functools.cache
 def _design(factors: int) -> tuple[np.ndarray, np.ndarray]:
-    """Widened normals (node, factor), and weights that lean back towards the usual nodes."""
+    """Return the made-up nodes' widened normals (node, factor), and weights that favour the usual nodes."""
     from scipy.special import ndtri
     from scipy.stats import qmc
 
@@ -119,7 +119,9 @@ def _products(components: int) -> np.ndarray:
 def _least_squares(
     components: np.ndarray, products: np.ndarray, wanted: np.ndarray, weights: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Coefficients (term, point) and each point's weighted mean square error, by modified Gram-Schmidt.
+    """Solve for coefficients (term, point) by modified Gram-Schmidt.
+
+    Each point's weighted mean square error is returned with them.
 
     A term that the earlier ones all but explain is left out.
     """
@@ -199,7 +201,7 @@ def _log_totals(bend: Any, totals: Any, state: np.ndarray, expiries: int) -> np.
 
 @lanewise
 def _fill_terms(terms: View, components: View, products: View, reach: View) -> None:
-    """`reach` is above 1 for a node outside the box that holds the made-up ones."""
+    """Fill in the polynomial's terms, and set `reach` above 1 for nodes outside the made-up ones' box."""
     reach[0:] = 0
     for i in span(components.shape[0]):
         size = abs(components[i, 0:])

@@ -23,7 +23,7 @@ CONSTANTS = 6
 
 
 def step_constants(eta: Pack, rho: Pack, hurst: Pack, beta: Pack, length: Pack) -> list[Pack]:
-    """p, c, s, b, and the weights of the spot's and the second driver in z."""
+    """Return the step's p, c, s and b, and the weights of the spot's and the second driver in z."""
     size, decay = eta * vmath.exp(hurst * vmath.log(length)), beta * length
     a = 0.5 * size * (2 * hurst).sqrt() / ((hurst + 0.5) * (hurst + 1.5) * (1 + decay / (hurst + 2.5)))
     unexplained = (size * size / ((2 * hurst + 1) * (1 + decay * (2 / 3))) - 4 * a * a).at_least(0)
@@ -36,12 +36,15 @@ def step_constants(eta: Pack, rho: Pack, hurst: Pack, beta: Pack, length: Pack) 
 
 
 def variance_normal(constants: list[Pack], spot_normal: Pack, own_normal: Pack) -> Pack:
-    """z, the normal that moves the variance."""
+    """Combine the step's two normals into z, the one that moves the variance."""
     return constants[4] * spot_normal + constants[5] * own_normal
 
 
 def log_return(constants: list[Pack], deviation: Pack, spot_normal: Pack, own_normal: Pack) -> Pack:
-    """`deviation` is sqrt(V). Since rho <= 0, the quadratic's exponential always has a mean."""
+    """Return the spot's log return over a step whose `deviation` is sqrt(V).
+
+    Since rho <= 0, the quadratic's exponential always has a mean.
+    """
     p, c, s, b, along, across = constants
     z, y = variance_normal(constants, spot_normal, own_normal), across * spot_normal - along * own_normal
     linear, rest = deviation * p, deviation * s * vmath.exp(b * (z - b))
@@ -52,7 +55,7 @@ def log_return(constants: list[Pack], deviation: Pack, spot_normal: Pack, own_no
 
 
 def projections(constants: np.ndarray) -> tuple[float, np.ndarray]:
-    """The log return over sqrt(V), expanded to second order in the step's two normals.
+    """Expand the log return over sqrt(V) to second order in the step's two normals.
 
     Returns its loading on the spot's normal, and the matrix of its quadratic part.
     """

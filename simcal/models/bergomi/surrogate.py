@@ -29,7 +29,7 @@ DOMAIN = (
 
 
 def _hats(count: int) -> np.ndarray:
-    """(hat, cell), evenly spaced in sqrt(time). They add up to 1."""
+    """Build hat functions (hat, cell) that are evenly spaced in sqrt(time), and add up to 1."""
     middles = (np.arange(CELLS) + 0.5) / CELLS * (count - 1)
     return np.maximum(1 - abs(middles - np.arange(count)[:, None]), 0)
 
@@ -39,7 +39,7 @@ _AREAS = [(hats * np.diff(edges(CELLS))).sum(axis=1).tolist() for hats in HATS]
 
 
 def moment_weights(totals: np.ndarray, basis: np.ndarray) -> np.ndarray:
-    """Each basis function's share of the averages under the hats: (expiry, basis function, hat).
+    """Return each basis function's share of the averages under the hats: (expiry, basis function, hat).
 
     The curve is one whose `cell_totals` are `totals`, times a weighted sum of `basis` (expiry, cell,
     basis function).
@@ -52,7 +52,7 @@ def moment_weights(totals: np.ndarray, basis: np.ndarray) -> np.ndarray:
 
 
 def _with_trained_hurst(eta: Any, rho: Any, hurst: Any, expiry: Pack) -> tuple[Any, Any, Any]:
-    """Parameters with the same smile, whose hurst the net has seen.
+    """Replace a hurst below the net's training range by parameters that give the same smile.
 
     Near hurst 0 all kernels have almost one shape, and what is faster than the lags that matter only lowers
     the correlation. So eta keeps the kernel's size at such a lag, and rho keeps the lowered correlation.

@@ -83,7 +83,7 @@ def _fill_features(state: View, params: View, tile: Pack, source: Pack, horizon:
 
 @kernel
 def _features(state: np.ndarray, params: np.ndarray, horizon: float, rows: int) -> np.ndarray:
-    """The mean variance, and with 4 `rows` the shape, as (row, tile, LANES)."""
+    """Compute the mean variance, and with 4 `rows` the smile's shape too, as (row, tile, LANES)."""
     out = blank_rows(rows * len(state)).reshape(rows, len(state), LANES)
     for tile in range(len(state)):
         _fill_features(state, params, tile, min(tile, len(params) - 1), horizon, out)

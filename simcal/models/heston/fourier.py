@@ -30,7 +30,7 @@ _NODE_ROWS = 6 + 2 * 5
 
 
 def _exponents(p: Complex, beta: Any, sigma2: Any, expiry: Pack) -> tuple[Any, Any]:
-    """A and B of ln M(p) = kappa theta A + v0 B, without cancellation as sigma or kappa go to 0.
+    """Return A and B of ln M(p) = kappa theta A + v0 B, without cancellation as sigma or kappa go to 0.
 
     With beta = kappa - rho sigma p, d = sqrt(beta^2 - sigma^2 p (p - 1)) and T the expiry,
 
@@ -47,14 +47,14 @@ def _exponents(p: Complex, beta: Any, sigma2: Any, expiry: Pack) -> tuple[Any, A
 
 
 def _unpacked(params: View, p: Complex) -> tuple[Pack, Pack, Pack, Pack, Pack, Complex]:
-    """The five parameters as packs, and beta."""
+    """Return the five parameters as packs, and beta = kappa - rho sigma p."""
     v0, kappa, theta, sigma, rho = (p.real.like(params[i]) for i in range(5))
     sigma = sigma.at_least(1e-20)
     return v0, kappa, theta, sigma, rho, kappa - p * (rho * sigma)
 
 
 def log_moment(params: View, expiry: Pack, p: Complex) -> tuple[Complex, Pack]:
-    """ln M(p), and for a real p whether that moment is finite."""
+    """Return ln M(p) and, for a real p, whether that moment is finite."""
     v0, kappa, theta, sigma, _, beta = _unpacked(params, p)
     a, b = _exponents(p, beta, sigma * sigma, expiry)
     m = p.real * (p.real - 1)
@@ -66,7 +66,10 @@ def log_moment(params: View, expiry: Pack, p: Complex) -> tuple[Complex, Pack]:
 
 @lanewise
 def _heights(params: View, expiry: Pack, log_strike: Pack, ladder: View) -> None:
-    """ladder[1] = the log of the integrand at the real points ladder[0]; infinite past moment explosion."""
+    """Set ladder[1] to the log of the integrand at the real points ladder[0].
+
+    It is infinite where the moment has exploded.
+    """
     p = ladder[0, 0:]
     value, finite = log_moment(params, expiry, Complex(p, p.like(0)))
     height = value.real + (1 - p) * log_strike - vmath.log(abs(p * (p - 1)))
@@ -77,7 +80,10 @@ def _heights(params: View, expiry: Pack, log_strike: Pack, ladder: View) -> None
 def _crossing(
     params: np.ndarray, expiry: float, log_strike: float, variance: float, ladder: np.ndarray
 ) -> tuple[float, float, float]:
-    """Where the contour crosses the real axis, the room on each side, and the integrand's log there."""
+    """Choose where the contour crosses the real axis, near the integrand's saddle point.
+
+    The result is that point, the room on each side of it, and the integrand's log there.
+    """
     pole, side = (1.0, 1.0) if log_strike >= 0 else (0.0, -1.0)
     low, high = 0.0, abs(log_strike) / variance + 5 / math.sqrt(variance)
     bounded = False
@@ -110,7 +116,10 @@ def _crossing(
 
 @lanewise
 def _nodes(params: View, expiry: Pack, contour: Any, block: Pack, slopes: Pack, nodes: View) -> None:
-    """One pack of quadrature nodes: 1 - p, ln M(p), the weight, and with `slopes` the gradient of ln M."""
+    """Fill one pack of quadrature nodes with 1 - p, ln M(p) and the weight.
+
+    With `slopes`, the gradient of ln M follows.
+    """
     centre, reach, step, lean = contour
     position = nodes[0, 0:].lane_numbers() + block * LANES64
     grown = vmath.exp(position * step)
@@ -161,14 +170,17 @@ def _accumulate(nodes: View, members: View, count: Pack, slopes: Pack, tolerance
 
 @lanewise
 def _total(sums: View, member: Pack, row: Pack, odd_sign: Pack) -> Pack:
-    """One of a strike's sums over its nodes. With `odd_sign` -1, what half the nodes would miss."""
+    """Add up one of a strike's sums over its nodes.
+
+    With `odd_sign` -1, the result is what a rule with half the nodes would miss.
+    """
     lanes = sums[member, row, 0:]
     return (lanes * (lanes.like([0, 1] * (LANES64 // 2)) > 0).select(odd_sign, 1)).sum()
 
 
 @helper
 def mean_variance(params: np.ndarray, expiry: float) -> float:
-    """The expected variance per year up to `expiry`."""
+    """Return the expected variance per year up to `expiry`."""
     v0, kappa, theta = params[0], params[1], params[2]
     decay = kappa * expiry
     share = -math.expm1(-decay) / decay if decay > 0 else 1.0
@@ -184,7 +196,7 @@ def log_prices(
     out: np.ndarray,
     gradient: np.ndarray,
 ) -> None:
-    """Log out-of-the-money prices of one expiry, to a relative `tolerance`.
+    """Fill `out` with one expiry's log out-of-the-money prices, to a relative `tolerance`.
 
     `gradient` is (strike, 5), or empty to skip it. A NaN strike gives NaN.
     """

@@ -23,9 +23,11 @@ from simcal.models.process import Process
 
 @dataclass(frozen=True)
 class Heston(Model):
-    """dv = kappa (theta - v) dt + sigma sqrt(v) dW, where W has correlation rho with the spot's driver.
+    """Heston's model has the variance dv = kappa (theta - v) dt + sigma sqrt(v) dW.
 
-    `v0` is today's variance (Heston, "A closed-form solution for options with stochastic volatility", 1993).
+    `v0` is today's variance per year, so 0.04 is a vol of 20%. It reverts to `theta` at the rate `kappa` a
+    year. `sigma` is its vol, and `rho` the correlation of W with the spot's driver (Heston, "A closed-form
+    solution for options with stochastic volatility", 1993).
 
     >>> round(float(Heston(v0=0.04, kappa=1.5, theta=0.04, sigma=0, rho=-0.7).implied_vol(1.0, 1.2)), 8)
     0.2

@@ -19,7 +19,7 @@ CONSTANTS = 8  # of a step
 
 
 def step_constants(kappa: Pack, theta: Pack, sigma: Pack, rho: Pack, dt: Pack) -> list[Pack]:
-    """What `quadratic_exponential` needs for a step of length `dt`."""
+    """Compute what `quadratic_exponential` needs for a step of length `dt`."""
     sigma, decay = sigma.at_least(1e-7), (kappa * dt).at_least(1e-20)
     pull = -vmath.expm1(-decay)
     spread, rest = sigma * sigma * dt * (pull / decay), (1 - rho * rho).at_least(0)
@@ -36,7 +36,7 @@ def _fill_row(params: View, dt: Pack, row: View) -> None:
 
 @kernel
 def step_table(params: np.ndarray, times: np.ndarray) -> np.ndarray:
-    """The constants of each step between `times`."""
+    """Tabulate the constants of each step between `times`."""
     table = np.empty((len(times) - 1, CONSTANTS), np.float32)
     for i in range(len(table)):
         _fill_row(params, times[i + 1] - times[i], table[i])
@@ -44,7 +44,7 @@ def step_table(params: np.ndarray, times: np.ndarray) -> np.ndarray:
 
 
 def quadratic_exponential(constants: list[Pack], v: Pack, whole: Pack, own: Pack) -> tuple[Pack, Pack]:
-    """The log return and the new variance.
+    """Take one step from the variance `v`, and return the spot's log return and the new variance.
 
     The normal `whole` drives the whole spot, and `own` the part of the variance that is independent of it.
     """

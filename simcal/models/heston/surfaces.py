@@ -21,7 +21,10 @@ TOP = 16.0  # the largest tabulated variance
 
 @kernel
 def vols_at(params: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """Implied vols at `points` = (expiries, moneyness), in any order. Empty if a point is out of range."""
+    """Price implied vols at `points` = (expiries, moneyness), in any order.
+
+    The result is empty if a point is out of range.
+    """
     count = points.shape[1]
     for i in range(count):
         if not (0 < points[0, i] <= MAX_EXPIRY and 0 < points[1, i] <= 1e300):
@@ -49,7 +52,7 @@ def vols_at(params: np.ndarray, points: np.ndarray) -> np.ndarray:
 
 @kernel
 def surface(params: np.ndarray, expiries: np.ndarray, strikes: np.ndarray, atm: int) -> np.ndarray:
-    """One model's vols (expiry, strike), on a grid given as `Grid.arrays`."""
+    """Price one model's vols (expiry, strike), on a grid given as `Grid.arrays`."""
     log_strikes, vols, no_jacobian = strikes.copy(), np.empty(strikes.shape), np.empty((0, 5))
     if atm >= 0:
         level = np.zeros((len(expiries), 1))
@@ -62,7 +65,10 @@ def surface(params: np.ndarray, expiries: np.ndarray, strikes: np.ndarray, atm: 
 
 @kernel
 def tabulated_variances(params: np.ndarray, first_expiry: float) -> tuple[np.ndarray, float]:
-    """The variance of each row of a table, and their shift."""
+    """Choose the variances at which surfaces are tabulated, and return them with their shift.
+
+    They are evenly spaced in ln(variance + shift).
+    """
     node = params.copy()
     node[0] = 0.0
     shift = max(0.5 * mean_variance(node, first_expiry), 1e-9)
@@ -76,7 +82,7 @@ def tabulated_variances(params: np.ndarray, first_expiry: float) -> tuple[np.nda
 def tabulate(
     params: np.ndarray, expiries: np.ndarray, strikes: np.ndarray, atm: int
 ) -> tuple[np.ndarray, float]:
-    """The flat surface at each of `tabulated_variances`, and their shift."""
+    """Price the flat surface at each of `tabulated_variances`, and return the table and the shift."""
     node, (variances, shift) = params.copy(), tabulated_variances(params, expiries[0])
     table = np.empty((len(variances), strikes.size), np.float32)
     for i in range(len(table)):
@@ -96,7 +102,7 @@ def interpolate(
     strikes: np.ndarray,
     atm: int,
 ) -> np.ndarray:
-    """Surfaces (path, expiry, strike) at `variances`, by Lagrange's cubic through four rows of `table`."""
+    """Interpolate surfaces (path, expiry, strike) at `variances`, by cubics through rows of `table`."""
     out, node = np.empty((len(variances), strikes.size), np.float32), params.copy()
     for path, variance in enumerate(variances):
         position = math.log1p(variance / shift) / _SPACING
@@ -116,7 +122,7 @@ def interpolate(
 
 @kernel
 def many_surfaces(params: np.ndarray, expiries: np.ndarray, log_strikes: np.ndarray) -> np.ndarray:
-    """Vols (row, expiry, strike), with parameters and strikes for each row."""
+    """Price vols (row, expiry, strike), with each row's own parameters and strikes."""
     vols, no_jacobian = np.empty(log_strikes.shape), np.empty((0, 5))
     for row in range(len(params)):
         implied_vols(params[row], expiries, log_strikes[row], TOLERANCE, vols[row], no_jacobian)

@@ -31,7 +31,9 @@ class HestonSurrogate(_Arrays):
     def features(
         self: Any, params: View, index: Pack, read: Callable[[Pack], Any]
     ) -> tuple[list[Any], Any, Pack]:
-        """`decay` is kappa T, and `share` the part of the mean variance that comes from v0.
+        """Return the net's inputs, the deviation that scales its output, and whether it is in its domain.
+
+        `decay` is kappa T, and `share` the part of the mean variance that comes from v0.
 
         `strength` = sigma T / (deviation (1 + kappa T / 2)) is about the vol of the total variance, relative
         to its level. `sharpness` is that over sqrt(1 - rho^2).

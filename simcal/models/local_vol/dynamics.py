@@ -29,7 +29,7 @@ _TINY = 1e-14
 
 
 def _curve_total(state: View, tile: Pack, edges: View, start: Pack, length: Pack) -> Pack:
-    """The integral of each path's own curve over `length` years from `start`."""
+    """Integrate each path's own curve over `length` years from `start`."""
     return curve_integral(lambda piece: state[tile, piece + _CURVE, 0:], edges, start, length)
 
 
@@ -38,7 +38,7 @@ def _shape(state: View, tile: Pack) -> list[Pack]:
 
 
 def _quantile(z: Pack, theta: Pack, eta: Pack, rho: Pack, gamma: Pack) -> Pack:
-    """The log moneyness at `theta` with the probability of the normal z: Newton's method on the log tail."""
+    """Find the log moneyness at `theta` that has the normal z's probability, by Newton on the log tail."""
     phi, side = curvature(theta, eta, rho, gamma)[0], (z < 0).select(z.like(-1), 1)
     wanted, k = vmath.normal_cdf(-abs(z)), Cell(z * theta.sqrt() - 0.5 * theta)
     for _ in range(2):
@@ -57,7 +57,7 @@ def _quantile(z: Pack, theta: Pack, eta: Pack, rho: Pack, gamma: Pack) -> Pack:
 
 @lanewise
 def _step(state: View, tile: Pack, edges: View, length: Pack, normals: View, i: Pack, mix: Any) -> None:
-    """A step whose normal is the two drivers, weighted by `mix`."""
+    """Move a tile by one step, whose normal is the two drivers weighted by `mix`."""
     k, age, theta = (state[tile, row, 0:] for row in (_MONEYNESS, _AGE, _THETA))
     eta, rho, gamma = _shape(state, tile)
     gained = _curve_total(state, tile, edges, age, length).at_least(_TINY)
@@ -111,7 +111,7 @@ def _fill_features(state: View, tile: Pack, edges: View, horizon: Pack, out: Vie
 
 @kernel
 def _features(state: np.ndarray, edges: np.ndarray, horizon: float) -> np.ndarray:
-    """The mean variance, the local skew, the smile's curvature and rho, as (4, tile, LANES)."""
+    """Compute the mean variance, the local skew, the smile's curvature and rho, as (4, tile, LANES)."""
     out = blank_rows(4 * len(state)).reshape(4, len(state), -1)
     for tile in range(len(state)):
         _fill_features(state, tile, edges, horizon, out)
@@ -119,7 +119,10 @@ def _features(state: np.ndarray, edges: np.ndarray, horizon: float) -> np.ndarra
 
 
 def starting_state(xi: np.ndarray, eta: np.ndarray, rho: np.ndarray, gamma: np.ndarray) -> np.ndarray:
-    """Paths at the money on the day of their fit. `xi` is (path, piece), and the others (path,)."""
+    """Make the state of paths that are at the money on the day of their fit.
+
+    `xi` is (path, piece), and the others are (path,).
+    """
     moneyness = age = theta = np.zeros(len(xi))
     return lanes_of(np.column_stack([moneyness, age, theta, eta, rho, gamma, xi]))
 
@@ -132,7 +135,10 @@ class LocalVolDynamics(Dynamics):
         _advance(state, self._edges, np.diff(times).astype(np.float32), normals, record)
 
     def mean_variance(self, state: np.ndarray, time: float, horizon: float) -> np.ndarray:
-        """An estimate: the local variance halfway to the horizon, averaged over where the path may be."""
+        """Estimate each path's mean variance over `horizon`.
+
+        The estimate is the local variance halfway there, averaged over where the path may be.
+        """
         return _features(state, self._edges, np.float32(max(horizon, 1e-6)))[0]
 
     def shape(self, state: np.ndarray, time: float, horizon: float) -> list[np.ndarray]:

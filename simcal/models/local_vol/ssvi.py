@@ -38,14 +38,14 @@ TRACED = Functions(
 
 
 def curvature(theta: Any, eta: Any, rho: Any, gamma: Any, functions: Functions = TRACED) -> tuple[Any, Any]:
-    """phi, and its `fall`: -d ln phi / d ln theta."""
+    """Return SSVI's phi at `theta`, and its `fall`, which is -d ln phi / d ln theta."""
     law, bend = functions.power(theta, 2 * gamma), 0.25 * (1 + functions.absolute(rho)) * theta
     total = law + eta * eta * bend * (1 + bend)
     return eta / functions.sqrt(total), (gamma * law + eta * eta * bend * (0.5 + bend)) / total
 
 
 def smile(x: Any, rho: Any, functions: Functions = TRACED) -> tuple[Any, Any]:
-    """w / theta, and the square root in it."""
+    """Return w / theta at x = phi k, and the square root in its formula."""
     root = functions.sqrt((x + rho) * (x + rho) + (1 - rho) * (1 + rho))
     return 0.5 * (1 + rho * x + root), root
 
@@ -53,7 +53,10 @@ def smile(x: Any, rho: Any, functions: Functions = TRACED) -> tuple[Any, Any]:
 def smile_terms(
     k: Any, theta: Any, phi: Any, rho: Any, functions: Functions = TRACED
 ) -> tuple[Any, Any, Any]:
-    """w / theta, its derivative by x, and Gatheral's g(k): the density over Black's at the strike's vol."""
+    """Return w / theta, its derivative by x, and Gatheral's g(k).
+
+    That is the density over Black's at the strike's vol.
+    """
     x = phi * k
     f, root = smile(x, rho, functions)
     inverse = 1 / root
@@ -68,7 +71,7 @@ def smile_terms(
 
 
 def local_rate(k: Any, theta: Any, phi: Any, fall: Any, rho: Any, functions: Functions = TRACED) -> Any:
-    """Dupire's local variance over the ATM forward variance: dw / dtheta over g(k)."""
+    """Return Dupire's local variance over the ATM forward variance, which is dw / dtheta over g(k)."""
     f, slope, g = smile_terms(k, theta, phi, rho, functions)
     return (f - fall * phi * k * slope) / g
 

@@ -31,7 +31,7 @@ _TOGETHER = 4  # a step waits on the one before, so several tiles take turns
 
 
 def exponentials(hurst: np.ndarray, kappa: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Rates r and weights w (row, FACTORS): the sum of w exp(-r t) is the forward variance's response.
+    """Find rates r and weights w (row, FACTORS) whose sum of w exp(-r t) is the forward variance's response.
 
     Without mean reversion that is t^(alpha - 1) / Gamma(alpha), the integral of exp(-r t) r^-alpha
     sin(pi alpha) / pi. The trapezoid rule in ln r is used, with each endless tail merged into one term.
@@ -56,7 +56,7 @@ def exponentials(hurst: np.ndarray, kappa: np.ndarray) -> tuple[np.ndarray, np.n
 
 
 def _decays(x: Pack) -> tuple[Pack, Pack, Pack]:
-    """exp(-x), its mean over [0, x], and its mean over the lags between two points of [0, x]."""
+    """Return exp(-x), its mean over [0, x], and its mean over the lags between two points of [0, x]."""
     x = x.at_least(1e-20)
     fallen = -vmath.expm1(-x)
     mean = fallen / x
@@ -107,7 +107,10 @@ def _advance(
     skipped: int,
     record: np.ndarray,
 ) -> None:
-    """`params` is the state itself, or one tile for all. `levels` are a shared curve's means by step."""
+    """Move all tiles through steps of these `lengths`.
+
+    `params` is the state itself, or one tile for all. `levels` are a shared curve's means by step.
+    """
     constants, shared = blank_rows(_TOGETHER * _SLOT), len(params) == 1
     for first in range(0, len(state), _TOGETHER):
         for i in range(len(lengths)):
@@ -133,7 +136,7 @@ def _mean(state: View, tile: Pack, xi: View, decays: View, out: View) -> None:
 
 @kernel
 def _means(state: np.ndarray, params: np.ndarray, horizon: float) -> np.ndarray:
-    """The mean over `horizon` of the factors, plus the xi of `params`."""
+    """Return each path's mean forward variance over `horizon`: its factors' mean plus the xi of `params`."""
     out, decays = blank_rows(len(state)), blank_rows(FACTORS)
     for tile in range(len(state)):
         if tile < len(params):
@@ -143,7 +146,7 @@ def _means(state: np.ndarray, params: np.ndarray, horizon: float) -> np.ndarray:
 
 
 def starting_state(params: np.ndarray) -> np.ndarray:
-    """Paths with parameters of their own, from rows of a flat xi, sigma, rho, hurst and kappa."""
+    """Make the state of paths with their own rows of a flat xi, sigma, rho, hurst and kappa."""
     zeros = np.zeros((len(params), FACTORS))
     xi, sigma, rho, hurst, kappa = params.T
     return lanes_of(np.column_stack([zeros, xi, sigma, rho, *exponentials(hurst, kappa)]))
@@ -160,18 +163,18 @@ class RoughHestonDynamics(Dynamics):
         return state if self._shared is None else self._shared
 
     def _levels(self, times: np.ndarray) -> np.ndarray:
-        """The shared curve's mean between each two `times`. It is 0 for paths with an xi of their own."""
+        """Average the shared curve between each two `times`. It is 0 for paths with an xi of their own."""
         return (np.diff(self._curve.integral(times)) / np.diff(times)).astype(np.float32)
 
     def advance(self, state: np.ndarray, times: np.ndarray, normals: np.ndarray, record: np.ndarray) -> None:
         self.take_steps(state, times, normals[0], normals[1], 0, record)
 
     def take_steps(self, state: np.ndarray, times: np.ndarray, *draws: object) -> None:
-        """`draws` are as in `Process.advance`."""
+        """Move the state through `times` in place, on `draws` as in `Process.advance`."""
         _advance(state, self._params(state), self._levels(times), np.diff(times).astype(np.float32), *draws)
 
     def signed_mean(self, state: np.ndarray, time: float, horizon: float) -> np.ndarray:
-        """`mean_variance` before its floor. It is negative where the day-0 curve has fallen too fast."""
+        """Return `mean_variance` before its floor. It is negative where the day-0 curve falls too fast."""
         horizon = max(horizon, 1e-6)
         level = self._levels(np.array([time, time + horizon]))
         return _means(state, self._params(state), np.float32(horizon)) + level

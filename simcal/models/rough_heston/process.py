@@ -72,7 +72,7 @@ class RoughHestonProcess(Process):
         self.dynamics.take_steps(state, self.times[steps.start : steps.stop + 1], *draws)
 
     def variance(self, state: np.ndarray, step: int, normals: np.ndarray) -> np.ndarray:
-        """The mean of the node's curve over the next day. A rough variance itself has no usable value."""
+        """Average the node's curve over the next day, since a rough variance has no usable value itself."""
         return self.mean_variance(state, step, _DAY)
 
     def spot_loading(self, state: np.ndarray, step: int) -> np.ndarray:
@@ -115,7 +115,7 @@ class RoughHestonProcess(Process):
 
 @functools.lru_cache(64)
 def _loading_shares(shape: tuple[float, ...], length: float) -> np.ndarray:
-    """A step's covariance with the spot's normal over its deviation, at each of the variances `_LEVELS`.
+    """Compute a step's correlation with the spot's normal, at each of the variances `_LEVELS`.
 
     It is below 1, since the step is skewed, and most where the variance is low.
     """

@@ -54,7 +54,7 @@ def _grid(depth: int) -> _Grid:
 
 @kernel
 def _trapezoid(roots: np.ndarray, alpha: float) -> np.ndarray:
-    """Weights (i, j) of the value at node j in the fractional integral at node i."""
+    """Build the weights (i, j) of the value at time node j in the fractional integral at node i."""
     times, weights = roots ** (1 / alpha), np.zeros((len(roots), len(roots)))
     scale = 1 / math.gamma(alpha)
     for j in range(len(roots) - 1):
@@ -130,7 +130,7 @@ def _log_moments(
     smiles: np.ndarray,
     p: np.ndarray,
 ) -> np.ndarray:
-    """ln M(p) on both grids, extrapolated by Richardson's rule for an error of second order."""
+    """Solve for ln M(p) on both grids, and extrapolate by Richardson's rule for a second-order error."""
     out, work, past = np.empty_like(p), np.empty((3, 2, ORDER)), np.empty((len(fine), 2, ORDER))
     for i, smile in enumerate(smiles):
         for j in range(ORDER):
@@ -152,7 +152,7 @@ def smile_deviations(
     log_strikes: np.ndarray,
     tolerance: float = 1e-8,
 ) -> np.ndarray:
-    """Vol x sqrt(expiry) at `log_strikes` (smile, strike).
+    """Price vol x sqrt(expiry) at `log_strikes` (smile, strike).
 
     `shapes` (smile, 3) are sigma T^alpha, rho and kappa T^alpha. The forward variance is flat between `edges`
     (smile or 1, cell + 1), which are shares of the expiry, and adds up to `totals` (smile, cell) there.

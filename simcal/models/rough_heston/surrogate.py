@@ -26,7 +26,10 @@ _SLACK = 1.0001  # so that a parameter on its limit stays inside after rounding
 
 
 def _averages() -> np.ndarray:
-    """(cell, average): weights with a mean of 1, by the share of the expiry that is left."""
+    """Build the weights (cell, average) of the curve's averages.
+
+    Each has a mean of 1, and depends on the share of the expiry that is left.
+    """
     left = 1 - 0.5 * (EDGES[1:] + EDGES[:-1])
     weights = np.array([left**0, left**0.5, left, left**2, 1 / (left + 0.06), (left + 0.003) ** -0.7]).T
     return weights / (np.diff(EDGES)[:, None] * weights).sum(axis=0)
@@ -53,14 +56,18 @@ class RoughHestonSurrogate(_Arrays):
 
     @classmethod
     def of(cls, layers: Layers, expiries: np.ndarray, totals: np.ndarray) -> "RoughHestonSurrogate":
-        """For basis functions with these `totals` (expiry, basis function, cell)."""
+        """Make the surrogate for curves whose basis functions have `totals` (expiry, function, cell)."""
         moments = np.einsum("ebc,ca->eba", totals, _AVERAGES)
         return cls(layers, expiries.astype(np.float32), np.ascontiguousarray(moments, np.float32))
 
     def features(
         self: Any, params: View, index: Pack, read: Callable[[Pack], Any]
     ) -> tuple[list[Any], Any, Pack]:
-        """As Heston's, with `clock` = T^(H + 1/2) in place of T, and the curve's averages over its total."""
+        """Return the net's inputs, the deviation that scales its output, and whether it is in its domain.
+
+        The inputs are Heston's with `clock` = T^(H + 1/2) in place of T, and the curve's averages over its
+        total.
+        """
         size, cells = self.moments.shape[1], [Cell(params[0, 0:].like(0)) for _ in _AVERAGES.T]
         for i in span(size):
             for j, cell in enumerate(cells):
