@@ -72,6 +72,8 @@ class DirectNet(BuiltInCalibrator):
     file. `check=False` skips the check and the repairs. `curve`, `weights`, `fixed` and `bounds` are as for
     `Solver`.
 
+    `model` is the class to fit, such as `Heston`.
+
     >>> import simcal as sc
     >>> vols = sc.RoughBergomi(xi=0.04, eta=1.9, rho=-0.9, hurst=0.07).surface()
     >>> sc.Status(DirectNet(sc.Heston).fit(vols[None], sc.Grid.of("default")).status[0]).name
@@ -185,7 +187,7 @@ class DirectNet(BuiltInCalibrator):
         solve(slice(2 * _TIMED, None))
 
     def _one_pass(self, job: _Job, rows: np.ndarray, vols: np.ndarray, grid: Grid) -> tuple[Fit, bool]:
-        """The net's own answers, and whether any is left for the solver."""
+        """Return the net's checked answers, and whether any surface is left for the solver."""
         weights = self._weights(vols, grid) if job.weights is None else job.weights
         params, errors, verdicts, doubts = fit_surfaces(
             job.kernel, job.surrogate if self.check else None, rows, weights
@@ -220,7 +222,7 @@ class DirectNet(BuiltInCalibrator):
         return fit, True
 
     def _plain_fit(self, params: np.ndarray, vols: np.ndarray, grid: Grid, space: Space) -> Fit:
-        """For a net from vols straight to parameters, such as the paper's."""
+        """Check the answers of a net that does not estimate the best error, such as the paper's."""
         confine(params, space.lower, space.upper)
         if not self.check:
             return Fit(params, np.empty(len(vols)), np.empty(len(vols), np.uint8))
@@ -229,7 +231,7 @@ class DirectNet(BuiltInCalibrator):
         return fit
 
     def fit_quotes(self, quotes: Quotes) -> Fit:
-        """Quotes lie on no grid, so the solver fits them."""
+        """Fit quotes with the solver, since they lie on no grid."""
         return _as_repair(Solver(self.model, **self.options()).fit_quotes(quotes))
 
 
@@ -243,7 +245,7 @@ def _put(fit: Fit, nodes: np.ndarray, new: Fit) -> None:
 
 
 def _shipped_net(family: Family, grid: Grid) -> tuple[Network, Family]:
-    """The shipped net whose expiries suit the grid best, and the layout of its parameters."""
+    """Choose the shipped net whose expiries suit the grid best, and return it with its own family."""
     for name in SHIPPED_GRIDS[:: 1 if grid.expiries[-1] <= _LONG else -1]:
         own = Family(family.model, NAMED[name].expiries if family.pieces else ())
         if family.model.is_built_in() and (SHIPPED / f"{shipped_name(own, name)}.safetensors").exists():

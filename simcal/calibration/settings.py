@@ -46,11 +46,11 @@ class BuiltInCalibrator(Calibrator):
         return None if tied or any(name.startswith("xi_") for name in (*self.fixed, *self.bounds)) else self
 
     def space(self, expiries: Any) -> Space:
-        """The parameters and their bounds, for surfaces with these expiries."""
+        """Return the parameters and their bounds, for surfaces with these expiries."""
         return Space.of(replace(family_for(self, expiries), learned=self._learned), self.fixed, self.bounds)
 
     def options(self) -> dict[str, Any]:
-        """The shared options, as plain values."""
+        """Return `curve`, `weights`, `fixed` and `bounds` as plain values."""
         weights = self.weights.tolist() if isinstance(self.weights, np.ndarray) else self.weights
         fixed = {name: float(value) for name, value in self.fixed.items()}
         bounds = {name: [float(end) for end in ends] for name, ends in self.bounds.items()}
@@ -60,7 +60,7 @@ class BuiltInCalibrator(Calibrator):
         return {}
 
     def describe(self) -> dict[str, Any]:
-        """All that decides the results, for a run's recipe. A net appears as its hash."""
+        """Return all that decides the results, for a run's recipe. A net appears as its hash."""
         own = {k: net_hash(v) if isinstance(v, Network) else v for k, v in self._own_options().items()}
         return {"calibrator": type(self).__name__, "model": self.model.identity(), **self.options(), **own}
 
@@ -71,13 +71,13 @@ class BuiltInCalibrator(Calibrator):
 
 
 def job_record(kind: str, family: Family, grid: Grid) -> dict[str, Any]:
-    """What a net is for, as it is stored with the net."""
+    """Describe the model, parameters and grid that a net serves, as they are stored with it."""
     strikes = {"expiries": list(grid.expiries), grid.axis: list(grid.strikes)}
     return {"kind": kind, "model": family.model.name, "params": list(family.names), "grid": strikes}
 
 
 def training_command(kind: str, family: Family, grid: Grid, weights: Any = None) -> str:
-    """The command that makes a net for a job."""
+    """Write out the `simcal train` command that makes a net for this job."""
     words = ["simcal train --model", family.model.name, *(["--kind", kind] if kind != "direct" else [])]
     if family.pieces:
         curves: list[Any] = ["piecewise", *range(1, MAX_PIECES + 1)]

@@ -80,7 +80,7 @@ def risk(
     workers: Workers = None,
     scheduler: Scheduler = None,
 ) -> None:
-    """Sensitivities of CVA, DVA and FVA by netting set, per unit of each factor."""
+    """Find the sensitivities of CVA, DVA and FVA by netting set, per unit of each factor."""
     import simcal
     from simcal.analyses.sensitivities import KINDS
     from simcal.cli import terminal
@@ -115,7 +115,7 @@ def whatif(
     workers: Workers = None,
     scheduler: Scheduler = None,
 ) -> None:
-    """The change in each figure from new or unwound trades. The rest of the book is not valued again."""
+    """Show what new or unwound trades change. The rest of the book is not valued again."""
     import simcal
     from simcal.cli import terminal
 

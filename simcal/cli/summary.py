@@ -24,7 +24,7 @@ _NETTING_SETS = 15
 
 
 def records(table: xr.Dataset, dim: str) -> dict[str, dict[str, Any]]:
-    """A Dataset along one dimension, by label and then by variable."""
+    """Turn a Dataset along one dimension into a dict by label, and then by variable."""
     return table.reset_coords(drop=True).to_dataframe([dim]).to_dict("index")
 
 
@@ -39,7 +39,7 @@ def xva_as_dict(exposure: xr.Dataset) -> dict[str, Any]:
 
 
 def print_xva(exposure: xr.Dataset, currency: str | None, discounting: str, limit: int | None = None) -> None:
-    """The book's totals, then up to `limit` netting sets."""
+    """Print the book's totals, and then up to `limit` netting sets."""
     totals, figures = findings.book_totals(exposure), findings.netting_set_figures(exposure)
     parts = [
         f"{name.upper()} {with_error(totals[name], totals[f'{name}_error'], '+-')}"

@@ -34,6 +34,8 @@ def read_portfolio(path: PathLike, netting_sets: Sequence[NettingSet] = (), **op
     (docs/tables.md), `ignore` with the titles of columns to leave out, and the keywords of `Portfolio`.
 
     The file may also be ORE's portfolio XML, whose FX trades need day 0's `market`.
+
+    `netting_sets` give the credit and margin terms of the sets that the trades name.
     """
     reading = {
         name: options.pop(name)

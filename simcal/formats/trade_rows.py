@@ -68,7 +68,7 @@ def _alternatives(hint: Any) -> frozenset[Any]:
 
 @functools.cache
 def _fields_of(name: str) -> dict[str, _FieldTypes]:
-    """A trade's annotations say how its cells are read, so a new trade needs no code here."""
+    """Find how each of a trade's fields is read from its annotations, so a new trade needs no code here."""
     kind = TRADE_TYPES[name]
     hints, found = typing.get_type_hints(kind), {}
     for field in dataclasses.fields(kind):
@@ -89,7 +89,7 @@ def trades_from_rows(
     netting_sets: Collection[str] = (),
     may_have_expired: bool = False,
 ) -> list[Trade]:
-    """Trades from mappings of field to value, where text is read like a file's cell.
+    """Build trades from mappings of field to value, in which text is read like a file's cell.
 
     A row that does not suit day 0, or the names of the `underlyings` and `netting_sets`, is refused.
 
@@ -186,7 +186,7 @@ class TradeReader:
         return make_trade(kind, **fields)
 
     def _parties(self, cells: dict[str, Any], is_basket: bool, on_underlying: bool) -> dict[str, Any]:
-        """Takes the id, the underlyings and the netting set out of `cells`."""
+        """Take the id, the underlyings and the netting set out of `cells`, and return them as fields."""
         fields: dict[str, Any] = {"id": str(cells.pop("id"))} if "id" in cells else {}
         counterparty = str(cells.pop("counterparty", ""))
         if (home := str(cells.pop("netting_set", counterparty))) or self.known["netting_set"]:
@@ -210,7 +210,7 @@ class TradeReader:
         return fields
 
     def _name(self, field: str, written: str) -> str:
-        """As the scenario spells it. Two spellings of a netting set would silently not net."""
+        """Spell a name as the scenario does, since two spellings of a netting set would not net."""
         if known := self.known[field]:
             same = [each for each in known if each.casefold() == written.casefold()]
             return one_of(field, same[0] if len(same) == 1 else written, known)
@@ -219,7 +219,7 @@ class TradeReader:
         return written
 
     def _regular_dates(self, start: Any, expiry: Any, every: str, calendar: str | None) -> tuple[Any, ...]:
-        """The last is the expiry, even on a holiday."""
+        """List fixings `every` period after the start. The last is the expiry, even on a holiday."""
         if (today := self.today) is None and not all(isinstance(x, datetime.date) for x in (start, expiry)):
             raise InputError(f"fixings every {every} need day 0, or dates for the start and the expiry")
         today = today or start
@@ -232,7 +232,7 @@ class TradeReader:
         return (*(day for day in dates[:-1] if day < last), expiry)
 
     def _read(self, name: str, cell: Any, takes: _FieldTypes, is_basket: bool) -> Any:
-        """One cell as the value of a field, which may be a list."""
+        """Read one cell as the value of a field, which may be a list."""
         if isinstance(cell, str):
             if int in takes.one and re.fullmatch(r"\d{1,4}([.,]0)?", cell):
                 return int(self.spelling.number(cell))
@@ -246,7 +246,7 @@ class TradeReader:
         return values[0] if len(values) == 1 and float in takes.one else values
 
     def _one(self, name: str, cell: Any, allowed: frozenset[Any]) -> Any:
-        """A single value as the first of the `allowed` types that it can be."""
+        """Read a single value as the first of the `allowed` types that it can be."""
         if not isinstance(cell, str):
             return cell
         if datetime.date in allowed:
@@ -259,7 +259,7 @@ class TradeReader:
         return self.spelling.number(cell)
 
     def _items(self, cell: str, has_groups: bool) -> list[str]:
-        """A cell split into the items of a list."""
+        """Split a cell into the items of a list."""
         cell = cell.strip("[]").replace(" %", "%")
         if not has_groups and re.search("[;|]|[A-Za-z]{3} ", cell):
             items = re.split("[;|]", cell)
@@ -277,7 +277,7 @@ def is_remark(title: str) -> bool:
 
 
 def _cells(row: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    """The cells that hold something, by field. An unknown title is kept, for `make_trade` to refuse."""
+    """Collect a row's filled cells by field. An unknown title is kept, for `make_trade` to refuse."""
     cells = {}
     for title, cell in row:
         name = FIELDS.get(key(title))
@@ -292,13 +292,13 @@ def _cells(row: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _is_empty(name: str | None, cell: str) -> bool:
-    """NA may be a name, and "none" a choice."""
+    """Tell whether a cell is empty or marked as missing. NA may be a name, and "none" a choice."""
     is_meant = name in _NAMES or (name in _CHOICES and cell.lower() == "none")
     return not cell or (cell.lower() in MISSING and not is_meant)
 
 
 def _word(name: str, cell: Any) -> str:
-    """A choice as simcal spells it, such as "call" for C."""
+    """Spell a choice as simcal does, such as "call" for C."""
     return _WORDS.get(name, {}).get(key(str(cell)), str(cell).lower())
 
 

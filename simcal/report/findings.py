@@ -50,7 +50,7 @@ def recipe_of(run: xr.Dataset) -> dict[str, Any]:
 
 
 def currency_of(run: xr.Dataset) -> str | None:
-    """The currency of the figures, if the run names one."""
+    """Return the currency of the figures, or None if the run names none."""
     return run.attrs.get("currency") or None
 
 
@@ -101,7 +101,7 @@ def table_by_date(sample: xr.Dataset, underlying: str | None) -> tuple[str, dict
 
 
 def netting_set_figures(exposure: xr.Dataset) -> xr.Dataset:
-    """Along `netting_set`: the day-0 value, the peaks, and each adjustment whose inputs were given."""
+    """Collect each netting set's day-0 value, its peaks, and each adjustment whose inputs were given."""
     homes = exposure["netting_set"].to_index().get_indexer(exposure["trade_netting_set"].values)
     values = np.bincount(homes, exposure["trade_value"].isel(time=0).values, exposure.sizes["netting_set"])
     figures = xr.Dataset({"value": ("netting_set", values), "peak_epe": exposure["epe"].max("time")})
@@ -113,14 +113,14 @@ def netting_set_figures(exposure: xr.Dataset) -> xr.Dataset:
 
 
 def book_totals(exposure: xr.Dataset) -> dict[str, float]:
-    """The book's totals. Each error is the run's own or else, as a bound, the sets' sum."""
+    """Add up the book's figures. Each error is the run's own or else, as a bound, the sum of the sets'."""
     figures = netting_set_figures(exposure).drop_vars(["peak_epe", "peak_pfe", "eepe"])
     today = exposure.isel(time=0)
     return {str(name): float(today.get(f"total_{name}", figures[name].sum())) for name in figures}
 
 
 def netting_set_columns(figures: xr.Dataset, quantile: float, sign: str) -> dict[str, list[str]]:
-    """`netting_set_figures` as columns of text."""
+    """Format `netting_set_figures` as columns of text."""
     columns = {"netting set": figures["netting_set"].values.tolist()}
     columns["value"] = [amount(each) for each in figures["value"].values]
     for name in (name for name in ADJUSTMENTS if name in figures):
@@ -153,7 +153,10 @@ def real_world_columns(figures: xr.Dataset, quantile: float) -> dict[str, list[s
 
 
 def comparison_tables(table: xr.Dataset, sign: str, limit: int) -> Iterator[tuple[str, dict[str, list[str]]]]:
-    """`compare`'s result as captions and columns of text: the book, then the `limit` worst netting sets."""
+    """Yield `compare`'s result as captions and columns of text.
+
+    The book comes first, and then the `limit` netting sets with the largest errors.
+    """
     if table.sizes.get("netting_set", 0) > limit:
         table = table.sortby(-abs(table["cva_gap"]).max("calibrator")).head(netting_set=limit)
     rows = [table.sel(calibrator=name) for name in table["calibrator"].values]
@@ -192,7 +195,7 @@ def comparison_tables(table: xr.Dataset, sign: str, limit: int) -> Iterator[tupl
 
 
 def checks(run: xr.Dataset, exposure: xr.Dataset | None, status_counts: np.ndarray | None) -> list[Check]:
-    """Everything that says how far the figures can be trusted. `status_counts` is by `Status`."""
+    """List every check of how far the figures can be trusted. `status_counts` is by `Status`."""
     valuation = [] if exposure is None else list(_valuation_checks(exposure))
     if exposure is None and "exposure_time" in run.dims:
         lacking = f"left out, since this selection from the run lacks {', '.join(missing_exposure(run)[:5])}"
@@ -236,7 +239,7 @@ def _fit_checks(run: xr.Dataset, counts: np.ndarray | None) -> Iterator[Check]:
 
 
 def quote_error_bp(run: xr.Dataset, name: str, underlying: str | None = None) -> float:
-    """The root mean square of a `quote_` vol less the quoted one."""
+    """Return the root mean square of the fitted vol `name` less the quoted one, in bp."""
     gaps = (run[name] - run["quote_vol"]).values
     gaps = gaps if underlying is None else gaps[run["quote_underlying"].values == underlying]
     gaps = gaps[np.isfinite(gaps)]
@@ -244,7 +247,7 @@ def quote_error_bp(run: xr.Dataset, name: str, underlying: str | None = None) ->
 
 
 def trade_sizes(exposure: xr.Dataset) -> xr.DataArray:
-    """What a trade's errors are measured against: the most that it is worth, or adds to exposure."""
+    """Return what each trade's errors are measured against: the most it is worth, or adds to exposure."""
     exposed = abs(exposure["trade_epe"]) + abs(exposure["trade_ene"])
     return exposed.clip(min=abs(exposure["trade_value"])).max("time")
 

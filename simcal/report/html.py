@@ -132,7 +132,7 @@ def _is_report(path: Path) -> bool:
 
 
 def _page_data(run: xr.Dataset) -> dict[str, xr.Dataset]:
-    """All that the page shows, from one pass over the run: of all paths, of the first ones, and of path 0."""
+    """Compute all that the page shows in one pass: figures of all paths, of the first ones, and of path 0."""
     fixed = run.drop_dims("path", errors="ignore")
     parts = {
         "all": fixed.assign(status_counts=plots.status_counts(run["status"])) if "status" in run else fixed
@@ -196,7 +196,7 @@ def _models(run: xr.Dataset) -> Iterator[_Section]:
 
 
 def _as_constructor(settings: dict[str, Any]) -> str:
-    """An object of a recipe as text, such as Heston(v0=0.04, ...)."""
+    """Write an object of a recipe as text, such as Heston(v0=0.04, ...)."""
     shown = {float: amount, dict: lambda _: "curve", list: lambda _: "array"}
     values = (f"{n}={shown.get(type(v), str)(v)}" for n, v in settings.items() if n != "class")
     return f"{settings.get('class')}({', '.join(values)})"
@@ -298,7 +298,7 @@ def _validation(run: xr.Dataset, exposure: xr.Dataset | None) -> _Section:
 
 
 def _greeks(greeks: xr.Dataset, name: str | None) -> _Section:
-    """Fans of the Greeks that the run has kept, for its first netting sets."""
+    """Draw fans of the Greeks that the run has kept, for its first netting sets."""
     section = _Section("Greeks" + f": {name}" * (name is not None), link=name and "")
     section.text = f"Quantiles over the first paths, for up to {_GREEK_SETS} netting sets. Not discounted."
     for netting_set in greeks["netting_set"].values.tolist():
@@ -348,7 +348,7 @@ def _netting_sets(run: xr.Dataset, exposure: xr.Dataset) -> _Section:
 
 
 def _terms(netting_sets: list[dict[str, Any]]) -> dict[str, list[str]]:
-    """From a recipe: a column for each term that any netting set uses."""
+    """Tabulate a recipe's netting sets, with a column for each term that any of them uses."""
     rows = [
         {"netting set": each["id"], "counterparty": (each.get("firm") or {}).get("name")}
         | {**(each["counterparty"] or {}), **(each["collateral"] or {}), "break_date": each.get("break_date")}

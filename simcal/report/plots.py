@@ -31,7 +31,7 @@ _STATUS_COLOURS = {"GOOD": "C0", "REPAIRED": "C1", "AT_BOUND": "C4", "FAILED": "
 
 
 def first_paths(values: Any) -> Any:
-    """The paths that quantiles are taken from. Any first paths are a fair sample of a run."""
+    """Select the paths that quantiles are taken from. Any first paths are a fair sample of a run."""
     return values.isel(path=slice(min(MAX_PATHS, _MAX_NODES // values.sizes["time"])))
 
 
@@ -44,7 +44,7 @@ def _variable(run: xr.Dataset, name: str, underlying: str | None) -> xr.DataArra
 
 
 def _chosen(kind: str, name: str | None, names: Any) -> str:
-    """The name given, which may be left out where there is only one."""
+    """Check a name against the known ones. It may be left out where there is only one."""
     known = list(dict.fromkeys(names.values.tolist()))
     return one_of(kind, known[0] if name is None and len(known) == 1 else name, known)
 
@@ -64,14 +64,14 @@ def labelled_axes(ax: Axes | None, x: str, y: str) -> Axes:
 
 
 def legend_above(ax: Axes) -> Axes:
-    """Above the axes, where it hides nothing."""
+    """Put the legend above the axes, where it hides nothing."""
     spacing = {"borderaxespad": 0.1, "borderpad": 0.1, "columnspacing": 1, "handlelength": 1.2}
     ax.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, frameon=False, fontsize="small", **spacing)
     return ax
 
 
 def _few_with_colours(values: np.ndarray) -> list[tuple[Any, Any]]:
-    """A few of the values from first to last, each with a colour."""
+    """Pick a few of the values from first to last, each with a colour."""
     chosen = values[np.unique(np.linspace(0, len(values) - 1, _SMILES).round().astype(int))]
     return list(zip(chosen, colormaps["viridis"](np.linspace(0, 0.85, len(chosen))), strict=True))
 
@@ -79,7 +79,11 @@ def _few_with_colours(values: np.ndarray) -> list[tuple[Any, Any]]:
 def plot_fan(
     values: xr.DataArray, ax: Axes | None = None, *, label: str | None = None, today: Any = None
 ) -> Axes:
-    """The median and quantile bands of any (path, time) array. `today` is its value on day 0."""
+    """Plot the median and the 25% to 75% and 5% to 95% bands of `values` (path, time).
+
+    `label` titles the vertical axis, and `today` is the value on day 0. Like every plot, it draws on the
+    matplotlib axes `ax`, or on new ones, and returns them.
+    """
     if set(values.dims) != {"path", "time"}:
         raise InputError(f"a fan needs the dimensions path and time, not {values.dims}")
     times, sample = values["time"].values, first_paths(values).transpose("path", "time").values
@@ -103,7 +107,10 @@ def _fan(run: xr.Dataset, name: str, ax: Axes | None, underlying: str | None, la
 
 
 def plot_spot(run: xr.Dataset, ax: Axes | None = None, *, underlying: str | None = None) -> Axes:
-    """The fan of the spot."""
+    """Plot the spot's median and quantile bands by date, on `ax` or on new axes.
+
+    Name the `underlying` if the run has several.
+    """
     return _fan(run, "spot", ax, underlying, "spot (currency units)", lambda spot: spot)
 
 
@@ -111,7 +118,7 @@ _AT_THE_MONEY = {"z": 0.0, "moneyness": 1.0, "delta": 0.5}
 
 
 def near_the_money(vols: xr.DataArray, expiry: float) -> xr.DataArray:
-    """The grid point nearest to the forward and to `expiry`, with its dimensions kept."""
+    """Select the grid point nearest to the forward and to `expiry`, and keep its dimensions."""
     axis = next(name for name in _AT_THE_MONEY if name in vols.dims)
     nearest = int(abs(abs(vols[axis].values) - _AT_THE_MONEY[axis]).argmin())
     return vols.sel(expiry=[expiry], method="nearest").isel({axis: [nearest]})
@@ -120,7 +127,11 @@ def near_the_money(vols: xr.DataArray, expiry: float) -> xr.DataArray:
 def plot_atm_vol(
     run: xr.Dataset, ax: Axes | None = None, *, expiry: float = 1.0, underlying: str | None = None
 ) -> Axes:
-    """The fan of the at-the-money vol, at the grid's expiry nearest to `expiry`."""
+    """Plot the at-the-money vol's median and quantile bands by date, in percent, on `ax` or on new axes.
+
+    The vol is that of the grid's expiry nearest to `expiry` years. Name the `underlying` if the run has
+    several.
+    """
     point = near_the_money(_variable(run, "implied_vol", underlying), expiry)
     moneyness = point["moneyness"].item() if "moneyness" in point.dims else 1
     label = (
@@ -133,7 +144,10 @@ def plot_atm_vol(
 
 
 def plot_param(run: xr.Dataset, ax: Axes | None = None, *, param: str, underlying: str | None = None) -> Axes:
-    """The fan of one calibrated parameter."""
+    """Plot the median and quantile bands of the calibrated parameter `param`, on `ax` or on new axes.
+
+    Name the `underlying` if the run has several.
+    """
     one_of("param", param, _variable(run, "params", underlying)["param"].values.tolist())
     units = dict.fromkeys(["v0", "theta", "xi"], "variance per year")
     units |= dict.fromkeys(["kappa", "beta"], "per year")
@@ -143,19 +157,25 @@ def plot_param(run: xr.Dataset, ax: Axes | None = None, *, param: str, underlyin
 
 
 def plot_fit_error(run: xr.Dataset, ax: Axes | None = None, *, underlying: str | None = None) -> Axes:
-    """The fan of the fit error."""
+    """Plot the fit error's median and quantile bands by date, in bp of vol, on `ax` or on new axes.
+
+    Name the `underlying` if the run has several.
+    """
     ax = _fan(run, "fit_error", ax, underlying, "fit error (bp of vol)", lambda error: 1e4 * error)
     ax.set_ylim(bottom=0)
     return ax
 
 
 def status_counts(status: xr.DataArray) -> xr.DataArray:
-    """The number of paths with each status `code`, lazily if `status` is lazy."""
+    """Count the paths with each status `code`, lazily if `status` is lazy."""
     return (status == xr.DataArray(np.arange(len(Status), dtype=np.uint8), dims="code")).sum("path")
 
 
 def plot_status(run: xr.Dataset, ax: Axes | None = None, *, underlying: str | None = None) -> Axes:
-    """The share of all paths with each status, by date. Rare ones show, on a logarithmic scale."""
+    """Plot the share of all paths with each status by date, on `ax` or on new axes.
+
+    The scale is logarithmic, so that rare ones show. Name the `underlying` if the run has several.
+    """
     if "status_counts" in run:
         counts = _variable(run, "status_counts", underlying)
     else:
@@ -173,7 +193,10 @@ def plot_status(run: xr.Dataset, ax: Axes | None = None, *, underlying: str | No
 
 
 def plot_backtest(run: xr.Dataset, ax: Axes | None = None, *, underlying: str | None = None) -> Axes:
-    """The excess error over the best fit by date, from `backtest` or a run with a monitor."""
+    """Plot the mean and largest excess error by date, in bp of vol, on `ax` or on new axes.
+
+    `run` is a result of `backtest`, or a run with a monitor. Name the `underlying` if it has several.
+    """
     ax = labelled_axes(ax, _YEARS, "excess error (bp of vol)")
     for name, label in (("excess_error", "mean"), ("max_excess_error", "largest")):
         ax.plot(run["time"], _variable(run, name, underlying), ".-", label=label)
@@ -189,7 +212,10 @@ def plot_smiles(
     expiry: float = 1.0,
     underlying: str | None = None,
 ) -> Axes:
-    """One path's smile at several dates, at the grid's expiry nearest to `expiry`."""
+    """Plot the smile of path number `path` on several dates, on `ax` or on new axes.
+
+    It is that of the grid's expiry nearest to `expiry` years. Name the `underlying` if the run has several.
+    """
     vols = _variable(run, "implied_vol", underlying)
     vols = vols.isel(path=whole_number("path", path, 0, vols.sizes["path"] - 1))
     vols = vols.sel(expiry=[expiry], method="nearest").compute()
@@ -216,7 +242,11 @@ def _plot_points(
 
 
 def plot_quote_fit(fit: xr.Dataset, ax: Axes | None = None, *, underlying: str | None = None) -> Axes:
-    """Quotes against their model: from `calibrate(quotes)`, or a run whose model was fitted to a file."""
+    """Plot quoted vols against their model's, on `ax` or on new axes.
+
+    `fit` is from `calibrate` on quotes, or is a run whose model was fitted to a file. Name the `underlying`
+    if it has several.
+    """
     names = ("expiry", "moneyness", "vol", "model_vol")
     if "model_vol" in fit:
         return _plot_points(ax, *(fit[name].values for name in names))
@@ -227,7 +257,7 @@ def plot_quote_fit(fit: xr.Dataset, ax: Axes | None = None, *, underlying: str |
 
 
 def calibrated_family(run: xr.Dataset) -> Family | None:
-    """The model whose parameters the run holds, if it is defined in this process."""
+    """Return the family whose parameters the run holds, or None if its model is not defined here."""
     labelled = next((run[name] for name in ("params", "day0_params") if name in run), run)
     attrs = {"pieces": labelled.attrs.get("pieces", ())} | ({} if labelled is run else labelled.attrs)
     try:
@@ -237,7 +267,10 @@ def calibrated_family(run: xr.Dataset) -> Family | None:
 
 
 def plot_day0_fit(run: xr.Dataset, ax: Axes | None = None, *, underlying: str | None = None) -> Axes:
-    """The calibrator's fit to the scenario's day-0 surface."""
+    """Plot the calibrator's fit against the scenario's day-0 surface, on `ax` or on new axes.
+
+    Name the `underlying` if the run has several.
+    """
     vols, params = (_variable(run, f"day0_{name}", underlying) for name in ("implied_vol", "params"))
     if (family := calibrated_family(run)) is None:
         raise InputError("the day-0 fit needs its model: import or install it first")
@@ -255,7 +288,10 @@ def plot_day0_fit(run: xr.Dataset, ax: Axes | None = None, *, underlying: str | 
 
 
 def plot_cost(costs: xr.Dataset, ax: Axes | None = None) -> Axes:
-    """The time that each calibrator takes for one date, from a stored run or from `compare`."""
+    """Plot the time that each calibrator takes for one date on one core, on `ax` or on new axes.
+
+    `costs` is a stored run, or a result of `compare`.
+    """
     seconds = _variable(costs, "seconds_per_step", None).dropna("calibrator")
     ax, positions = labelled_axes(ax, "time per step on one core (ms)", "calibrator"), range(len(seconds))
     ax.bar_label(
@@ -272,7 +308,10 @@ def _exposure(run: Any) -> xr.Dataset:
 
 
 def plot_limits(run: Any, ax: Axes | None = None, *, counterparty: str | None = None) -> Axes:
-    """A counterparty's PFE on the output dates, its peak in each bucket, and its limits."""
+    """Plot a counterparty's PFE, its peak in each bucket and its limits, on `ax` or on new axes.
+
+    `run` is a run, an `Exposure` or its Dataset. Name the `counterparty` if it has several.
+    """
     if "counterparty_bucket_pfe" not in (exposure := _exposure(run)):
         raise InputError("this run has no counterparty with limits or `pfe_buckets`")
     one = exposure.sel(counterparty=_chosen("counterparty", counterparty, exposure["counterparty"]))
@@ -289,7 +328,10 @@ def plot_limits(run: Any, ax: Axes | None = None, *, counterparty: str | None = 
 
 
 def plot_exposure(run: Any, ax: Axes | None = None, *, netting_set: str | None = None) -> Axes:
-    """EPE, ENE and PFE with two standard errors, from a run, an `Exposure` or its Dataset."""
+    """Plot EPE, ENE and PFE by date with two standard errors, on `ax` or on new axes.
+
+    `run` is a run, an `Exposure` or its Dataset. Name the `netting_set` if it has several.
+    """
     exposure = _exposure(run)
     one = exposure.sel(netting_set=_chosen("netting_set", netting_set, exposure["netting_set"]))
     ax = labelled_axes(ax, _YEARS, "exposure (currency units)")

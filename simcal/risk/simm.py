@@ -81,6 +81,8 @@ class Simm:
     In a run, each side posts only what lies above `threshold`, which is in the collateral's currency. With
     `exempt_principal`, FX forwards that deliver and swaps' exchanges of principal do not count. `day_counts`
     maps currencies to "ACT/360" or "ACT/365", where their swaps are not quoted as usual.
+
+    `version` picks one calibration from a file that has several.
     """
 
     def __init__(

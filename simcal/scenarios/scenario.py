@@ -45,6 +45,8 @@ class Scenario:
 
     With `Historical` models the scenario is `real_world`, and takes its correlations from their history.
 
+    Time steps are at most 1 / `steps_per_year` years long. Each node's surface is given on `grid`.
+
     >>> import simcal as sc
     >>> scenario = Scenario(sc.Heston(0.04, 1.5, 0.04, 0.5, -0.7), [0.5, 1.0], seed=1)
     >>> [step.implied_vol.shape for step in scenario.steps(100)]

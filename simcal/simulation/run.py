@@ -63,6 +63,11 @@ def simulate(
     that Zarr folder, or resumed there; `keep` names the variables to hold (by default, all but `value`).
     With `what_if`, it also holds the netted values that make `sc.what_if` quick.
 
+    `times` are the output dates, in years or as dates, and `paths` is the number of paths. `model`, `seed`,
+    `market`, `currency`, `steps_per_year`, `grid` and the four correlations are those of `Scenario`.
+    `chunk_size` is the number of paths in one task, and changes no result. `overwrite` lets the run replace
+    another in `store`.
+
     >>> import simcal as sc
     >>> run = simulate(sc.Heston(0.04, 1.5, 0.04, 0.5, -0.7), times=[0.5, 1.0], paths=1000, seed=1)
     >>> run[["spot", "implied_vol"]].compute().implied_vol.shape

@@ -82,7 +82,10 @@ class Credit:
 
 @dataclass(frozen=True, kw_only=True)
 class Funding:
-    """Spreads over the discount rate (numbers or curves) at which exposure is funded and cash is lent."""
+    """Spreads over the discount rate (numbers or curves) at which exposure is funded and cash is lent.
+
+    `borrowing` applies to positive exposure, and `lending` to negative. Both are decimals a year.
+    """
 
     borrowing: float | Curve
     lending: float | Curve
@@ -224,6 +227,8 @@ class NettingSet:
 
     That is a `Credit`, or a `Counterparty`, which is then kept as `firm` while its credit takes its place.
     On a mandatory `break_date`, in years or as a date, all trades are settled at their value.
+
+    `collateral` is the trades' margin agreement, if they have one.
     """
 
     id: str

@@ -195,8 +195,8 @@ class Accumulator(_Geared):
 class Tarf(_Geared):
     """A target redemption forward: pays spot - `strike` at each fixing, `gearing` times where that is a loss.
 
-    It ends once its gains add up to `target`. The gain that reaches it is paid "capped" at the target, in
-    "full", or not at all ("none"). With `option="put"` it pays strike - spot.
+    It ends once its gains add up to `target`. By `last_gain`, the gain that reaches it is paid "capped" at
+    the target, in "full", or not at all ("none"). With `option="put"` it pays strike - spot.
     """
 
     fixings: int | Sequence[When] = field()

@@ -31,6 +31,8 @@ class Pricing:
     Path-dependent trades are valued by backward induction, from up to 2 x `pilot_paths` starts a date.
     `inner_paths` sizes the nested simulations of nodes that no regression covers. With `pilot_paths=0` there
     is no regression, and every node has one.
+
+    Inner paths take `inner_steps_per_year` steps a year, and one at each fixing.
     """
 
     vanillas: str = "surface"

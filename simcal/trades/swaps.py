@@ -60,6 +60,8 @@ class Legs(Scheduled):
 
     A floating period that began before day 0 and is not yet paid needs its `current_rate`, without the
     spread: the term fixing, or the compounded overnight rate so far.
+
+    Rates and spreads are decimals a year, and accrue by `day_count` (see `year_fraction`).
     """
 
     floating: str = "term"
@@ -311,8 +313,8 @@ class CrossCurrencySwap(Legs):
     """A positive quantity pays a leg in `currency`, and receives one in `foreign` on quantity / `fx_rate`.
 
     A leg is fixed if it has a fixed rate, and floating otherwise. The foreign leg has the terms that start
-    with `foreign_`, and shares the other's `fixings` and `day_count` unless it has its own. Notionals are
-    exchanged at the start and the end ("both"), at the end alone ("final") or never ("none").
+    with `foreign_`, and shares the other's `fixings` and `day_count` unless it has its own. By `exchange`,
+    notionals are exchanged at the start and the end ("both"), at the end alone ("final") or never ("none").
     """
 
     foreign: str

@@ -51,6 +51,8 @@ class Trade:
     currency. In another currency than an underlying's it is a quanto, which pays the same numbers in that
     one. But a forward or European on an FX rate, in the rate's foreign currency, pays its usual payoff /
     spot. A `composite` is on its underlying's price in `currency`, and so are its strikes and past fixings.
+
+    `id` names the trade in the results, and `netting_set` is the id of its `NettingSet`.
     """
 
     id: str = field(kw_only=False)

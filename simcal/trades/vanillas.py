@@ -97,7 +97,7 @@ class European(Option):
 
 @dataclass(frozen=True, kw_only=True)
 class Digital(Option):
-    """Pays 1 if the option ends in the money."""
+    """A digital option pays 1 a unit if it ends in the money: above `strike` for a call, below for a put."""
 
     formula = "digital"
     in_foreign_currency = "units"

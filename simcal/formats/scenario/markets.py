@@ -49,7 +49,10 @@ def underlyings(top: schema.ScenarioSection, folder: Path) -> dict[str, Underlyi
 def _market_keys(
     top: schema.ScenarioSection, own: schema.MarketSection, earlier: list[Market]
 ) -> dict[str, Any]:
-    """A market's keys: its own, then its currencies', then the top [market]'s, then an earlier market's."""
+    """Merge a market's keys.
+
+    Its own win, then its currencies', then the top [market]'s, then an earlier market's.
+    """
 
     def keys(section: schema.Section | None) -> dict[str, Any]:
         return {key: value for key, value in section or () if value is not None}

@@ -79,7 +79,7 @@ class ScenarioFile:
         return _calibrator_name((self.sections.calibrator or schema.CalibratorSection()).name)
 
     def rival(self, name: str) -> Calibrator:
-        """The calibrator of that name, with the model, weights and bounds of the file's own."""
+        """Make the calibrator of that name, with the model, weights and bounds of the file's own."""
         from simcal.calibration.plugins import find_calibrator
 
         name, own = _calibrator_name(name), self.sections.calibrator or schema.CalibratorSection()
@@ -89,7 +89,7 @@ class ScenarioFile:
         return find_calibrator(name, find_model(own.model), **options)
 
     def further_trades(self, path: str | os.PathLike[str]) -> tuple[list[Trade], dict[str, str]]:
-        """A file of trades, read and rolled as the book's own are: the live ones, and their `events`."""
+        """Read and roll a file of trades as the book's own, and return the live ones and the `events`."""
         section = self.sections.portfolio or schema.PortfolioSection()
         return Book.in_scenario(section, self.folder, self.scenario).further_trades(path)
 
@@ -126,7 +126,7 @@ class ScenarioFile:
         overwrite: bool = False,
         progress: Progress | None = None,
     ) -> xr.Dataset:
-        """As `simcal.simulate`: lazy, or computed into `store`.
+        """Run the file as `simcal.simulate` would: lazily, or computed into `store`.
 
         With a `real_world` and a portfolio, it adds that run's PFE and initial margin as real_world_NAME.
         """
@@ -171,7 +171,7 @@ class ScenarioFile:
         )
 
     def _quotes(self) -> xr.Dataset:
-        """The quotes with their day-0 fits, along the dimension `quote`."""
+        """Tabulate the quotes with their day-0 fits, along the dimension `quote`."""
         tables = [
             xr.Dataset(
                 {f"quote_{column}": ("quote", values) for column, values in each.columns().items()}
@@ -197,6 +197,8 @@ def read_scenario(path: str | os.PathLike[str]) -> ScenarioFile:
     """Read a scenario file with the quotes and trades that it names, and fit its models to the quotes.
 
     One error lists the faults of all these files.
+
+    `path` is the TOML file, whose keys docs/scenario-file.md lists. The result's `simulate` runs it.
     """
     top, folder, faults = schema.read_sections(path), user_path(path).parent, Faults()
     scenario, portfolio, events = None, None, dict[str, str]()
@@ -312,7 +314,7 @@ def _multiple(tenor: str, count: int) -> str:
 
 
 def _calibrator_name(name: str) -> str:
-    """Entry points keep their letter case."""
+    """Put a built-in calibrator's name in lower case. An entry point keeps its own."""
     return name.lower() if name.lower() in ("direct", "solver", "frozen", "scipy") else name
 
 

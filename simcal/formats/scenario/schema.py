@@ -42,7 +42,7 @@ def _stress(table: Any) -> Any:
 
 
 def _options(table: Any) -> dict[str, Any]:
-    """The keywords of a calibrator. Those of a plug-in are passed on as they are."""
+    """Read the keywords of a calibrator. Those of a plug-in are passed on as they are."""
     options = lowered(table)
     for name in options.keys() & {"fixed", "bounds"}:
         options[name] = {param: numbers(value) for param, value in lowered(options[name]).items()}

@@ -34,7 +34,7 @@ _DISTRESSED = 0.2
 def lowered(
     table: Any, allowed: Collection[str] | None = None, required: Collection[str] = ()
 ) -> dict[str, Any]:
-    """A table whose keys may be in any letter case, with - or a space for _."""
+    """Normalise and check a table's keys, which may be in any letter case, with - or a space for _."""
     if not isinstance(table, dict):
         raise InputError(f"must be a table of keys and values, not {table!r}")
     result = {}
@@ -51,7 +51,10 @@ def lowered(
 
 
 def numbers(value: Any, tenors: bool = False) -> Any:
-    """Numbers that were written as text, such as "2%" or "0,02", also within lists. `tenors` may stay."""
+    """Convert numbers written as text, such as "2%" or "0,02", also within lists.
+
+    With `tenors`, a tenor is left as it is.
+    """
     if isinstance(value, list):
         return [numbers(item, tenors) for item in value]
     if tenors and tenor(value):
@@ -85,12 +88,12 @@ def date_of(value: Any) -> datetime.date:
 
 
 def file_in(folder: Path, written: str) -> Path:
-    """A path as it is written in a scenario file, which may be relative to that file's `folder`."""
+    """Resolve a path that is written in a scenario file, and may be relative to that file's `folder`."""
     return folder / user_path(written.replace("\\", "/"))
 
 
 def keywords(function: Callable[..., Any], table: Any, *required: str) -> dict[str, Any]:
-    """A table of the `required` keys and of the keywords of `function`, typed like their defaults."""
+    """Read a table of the `required` keys and of keywords of `function`, typed like their defaults."""
     options = [
         each for each in inspect.signature(function).parameters.values() if each.kind is each.KEYWORD_ONLY
     ]
@@ -167,7 +170,7 @@ def _maturity(cell: str, spelling: Spelling) -> Any:
 
 
 def level(value: Any, folder: Path, today: datetime.date | None = None) -> Any:
-    """A number, or a curve: of `values` or `averages` by `times`, or from quotes by maturity."""
+    """Read a number or a curve. A curve has `values` or `averages` by `times`, or quotes by maturity."""
     if not isinstance(value, dict):
         return numbers(value)
     for name in lowered(value).keys() & _BOOTSTRAPS:
@@ -182,7 +185,7 @@ def level(value: Any, folder: Path, today: datetime.date | None = None) -> Any:
 
 
 def terms(kind: type, table: Any, folder: Path, today: datetime.date | None = None) -> dict[str, Any]:
-    """The keywords of a dataclass, from a table of its fields."""
+    """Read a table of a dataclass's fields as its keywords."""
     fields = {field.name.lower(): field for field in dataclasses.fields(kind) if field.init}
     needed = [name for name, field in fields.items() if field.default is field.default_factory]
     return {
@@ -232,7 +235,7 @@ def credit(table: Any, folder: Path, today: datetime.date | None, rate: float | 
 
 
 def initial_margin(table: Any, folder: Path) -> Any:
-    """SIMM if the table names a calibration file, and otherwise a quantile."""
+    """Build a `Simm` if the table names a calibration file, and otherwise a `VarMargin`."""
     if "simm" not in lowered(table):
         return built(simcal.VarMargin, table, folder)
     further = "threshold", "exempt_principal", "day_counts"
@@ -247,7 +250,10 @@ def initial_margin(table: Any, folder: Path) -> Any:
 
 
 def rate_model(table: Any, rate: Curve, folder: Path) -> HullWhite:
-    """From `reversion` and `vol`, or fitted to `swaption_vols` such as { 5Yx10Y = 0.009 }."""
+    """Build a rate model from `reversion` and `vol`, or fit it to `swaption_vols`.
+
+    Those are written as in { 5Yx10Y = 0.009 }.
+    """
     if "swaption_vols" not in (given := lowered(table)):
         return built(HullWhite, table, folder)
     options = lowered(given, ("swaption_vols", "reversion", "piecewise", "every", "day_count"), ["reversion"])
@@ -265,5 +271,5 @@ def rate_model(table: Any, rate: Curve, folder: Path) -> HullWhite:
 
 
 def built(kind: type, table: Any, folder: Path, today: datetime.date | None = None) -> Any:
-    """An object of the dataclass `kind`, from a table of its fields. It checks its own values."""
+    """Make an object of the dataclass `kind` from a table of its fields. It checks its own values."""
     return kind(**terms(kind, table, folder, today))

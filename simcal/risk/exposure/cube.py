@@ -36,6 +36,8 @@ def exposure_from_cube(
     then is too. `settings` are the keywords of `Portfolio`. With a margin period, the output dates are those
     whose close-out date is in the cube as well. A cube knows no cash flows, so they count as paid.
 
+    `netting_sets` give the credit and margin terms of the sets that `trades` names.
+
     >>> exposure_from_cube([[[1, 1], [4, -2]]], [0, 1], {"swap": "bank"}).epe
     array([[1., 2.]])
     """

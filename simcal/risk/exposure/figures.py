@@ -47,6 +47,10 @@ class Exposure:
 
     `time` starts with day 0. An adjustment whose inputs were not given is NaN. ColVA and the figures by
     bucket or counterparty are None unless the portfolio has them.
+
+    Profiles such as `epe` are shaped (netting_set, time), and adjustments such as `cva` (netting_set,).
+    Figures that start with `trade_` have `trade` in place of `netting_set`. Amounts are in the base currency,
+    and docs/portfolio.md defines each figure.
     """
 
     time: np.ndarray
