@@ -169,7 +169,7 @@ def var(
     workers: Workers = None,
     scheduler: Scheduler = None,
 ) -> None:
-    """Value at risk and expected shortfall of the book, with recalibration."""
+    """Find the book's value at risk and expected shortfall, with recalibration."""
     import simcal
     from simcal.cli import terminal
 

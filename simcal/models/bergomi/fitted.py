@@ -76,7 +76,7 @@ class FittedDynamics(Dynamics):
 
 
 def _factor(state: View, k: Pack) -> list[Pack]:
-    """Factor k's rate, weight and value."""
+    """Read factor k's rate, weight and value from the state."""
     return [state[3 * k + (_FACTORS + j), 0:] for j in range(3)]
 
 
