@@ -27,11 +27,13 @@ def run_python(folder, *arguments):
     return done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
 def test_example(example, tmp_path):
     assert run_python(tmp_path, example, "--small").strip()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
 def test_python_blocks(page, tmp_path):
     text = page.read_text("utf-8")

@@ -82,7 +82,7 @@ def _outcome(job: ScenarioJob, progress: Progress | None) -> tuple[xr.Dataset, n
 
 
 def _with_gaps(row: xr.Dataset, gaps: np.ndarray, scrambles: int) -> xr.Dataset:
-    """`gaps` (netting set, path) are CVA less the scenario model's. Their noise mostly cancels."""
+    """Add the mean `gaps` (netting set, path) from the scenario model's CVA, in which noise cancels."""
     known = row["cva"].notnull().values
     for name, values in (("cva", gaps), ("total_cva", gaps[known].sum(axis=0))):
         found = path_mean(values, scrambles)

@@ -229,7 +229,7 @@ def _check_is_of(
 
 
 def _agree(old: Any, new: Any) -> bool:
-    """Two parts of recipes, but for the fields that only one version of simcal has."""
+    """Return two parts of recipes, but for the fields that only one version of simcal has."""
     if isinstance(old, dict) and isinstance(new, dict):
         shared = old.keys() & new.keys()
         return ("class" in old or old.keys() == new.keys()) and all(_agree(old[k], new[k]) for k in shared)

@@ -91,6 +91,10 @@ class Recalibration:
         self.latest: np.ndarray | None = None
         """Each path's most recent parameters that did not fail, or else day 0's."""
 
+    def __repr__(self) -> str:
+        progress = "before its first step" if self.latest is None else f"on {len(self.latest):,} paths"
+        return f"Recalibration({self.calibrator!r}, {progress})"
+
     def step(self, vols: np.ndarray) -> Fit:
         """Fit the next date's surfaces (path, expiry, strike)."""
         vols = self.grid.check(vols)

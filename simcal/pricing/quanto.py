@@ -129,7 +129,7 @@ class Quanto:
         return products | {rate: float((weights * vol).sum()) for rate, vol in vols.items()}
 
     def _loadings(self, name: str, nodes: Snapshot, tenor: float, rates: dict[Any, float]) -> dict[Any, Any]:
-        """What moves an underlying's forward: its own vol, and bonds with their signs."""
+        """Return what moves an underlying's forward: its own vol, and bonds with their signs."""
         signs = Counter({Rate(self._currencies.of[name]): 1})
         signs.subtract(Rate(foreign) for foreign in self._currencies.pairs.get(name, ())[:1])
         bonds = {rate: sign for rate, sign in signs.items() if rate in rates}

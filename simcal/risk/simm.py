@@ -121,7 +121,7 @@ class Simm:
         }
 
     def describe(self) -> dict[str, Any]:
-        """For a run's recipe, which must not hold the licensed parameters themselves."""
+        """Describe it for a run's recipe, which must not hold the licensed parameters themselves."""
         digest = hashlib.sha256(repr(self.parameters).encode()).hexdigest()[:16]
         options = ("buckets", "currency", "usd", "threshold", "exempt_principal", "day_counts")
         return {"parameters": digest} | {name: getattr(self, name) for name in options}
@@ -138,7 +138,7 @@ class Simm:
         pair: str | None = None,
         product_class: str = "RatesFX",
     ) -> list[Sensitivity]:
-        """The rows for one underlying's Greeks: spot x delta, and vega (..., expiry) per unit of vol.
+        """Return the rows for one underlying's Greeks: spot x delta, and vega (..., expiry) per unit of vol.
 
         Vega is split linearly between SIMM's two nearest tenors. An FX rate gives its `pair`, such as
         "EURUSD" for the dollars that a euro costs, and the `product_class` of the trades; any other
@@ -169,7 +169,7 @@ class Simm:
         bonds: Callable[[np.ndarray], np.ndarray],
         product_class: str,
     ) -> list[Sensitivity]:
-        """The rows for one currency's `zero_deltas` (node, tenor), per unit of the zero rates at `TENORS`.
+        """Return the rows for a currency's `zero_deltas` (node, tenor), per unit of zero rate at `TENORS`.
 
         `bonds(years)` are the nodes' discount factors (year, node). The rows are by par rates, as ISDA asks.
         """
@@ -187,7 +187,7 @@ class Simm:
         ]
 
     def basis_sensitivity(self, currency: str, delta: np.ndarray) -> Sensitivity:
-        """The row for a `delta` by the spread of a currency's basis swaps against the US dollar."""
+        """Return the row for a `delta` by the spread of a currency's basis swaps against the US dollar."""
         return Sensitivity(
             "RatesFX", "Risk_XCcyBasis", currency, "", "", "", self._basis_point(currency) * delta
         )
@@ -198,7 +198,7 @@ class Simm:
         return 1e-4 * _ACCRUAL_PER_YEAR[self.day_counts.get(currency, usual)]
 
     def margin(self, sensitivities: Iterable[Sensitivity]) -> tuple[Any, Any]:
-        """The margin that we receive and the margin that we post, each shaped like the amounts.
+        """Return the margin that we receive and the margin that we post, each shaped like the amounts.
 
         Each is a sum over product classes of sqrt(sum(psi_rs IM_r IM_s)) over risk classes, and IM is the
         sum of the delta, vega and curvature margins. The two differ only in the sign of curvature.
@@ -287,7 +287,7 @@ class Simm:
         return np.sqrt(np.maximum(abs(net) / (1e6 * self.usd * threshold), 1))
 
     def _rho(self, kind: str, is_vol: bool, bucket: str, first: Any, second: Any) -> float:
-        """The correlation of two factors in one bucket."""
+        """Return the correlation of two factors in one bucket."""
         given, within = self.parameters, f"{kind}/Correlations/IntraBucket/Correlation"
         if _BASIS in (first, second):
             return given("InterestRate/Correlations/XCcyBasis")
@@ -303,7 +303,7 @@ class Simm:
         )
 
     def _gamma(self, kind: str, first: str, second: str) -> float:
-        """The correlation of two buckets."""
+        """Return the correlation of two buckets."""
         if kind == "InterestRate":
             return self.parameters("InterestRate/Correlations/Outer")
         return self.parameters(f"{kind}/Correlations/InterBucket/Correlation", "", first, second)
@@ -335,7 +335,7 @@ class Simm:
         return _across(parts, gamma) + residual
 
     def _curvature(self, kind: str, buckets: dict[str, dict[Any, _Factor]], sign: int) -> Any:
-        """max(sum(CVR) + lambda K, 0), where K has squared correlations; the residual bucket stands alone.
+        """Return max(sum(CVR) + lambda K, 0), with squared correlations in K. The residual bucket is apart.
 
         lambda = (z^2 - 1) (1 + theta) - theta, with z at 99.5% and theta = min(sum(CVR) / sum(|CVR|), 0).
         """
@@ -358,7 +358,7 @@ class Simm:
 
 
 def _by_par_rates(zero_deltas: np.ndarray, bonds: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-    """(tenor, node): the sizes in par swaps that have the same `zero_deltas`, times their annuities.
+    """Return (tenor, node): the sizes in par swaps with the same `zero_deltas`, times their annuities.
 
     The swap to T pays yearly, or once if T is shorter. With A = sum(accrual P(t)), its rate is
 
@@ -388,7 +388,10 @@ def _ratio(first: Any, second: Any) -> Any:
 
 
 def _norm(terms: dict[Any, Any], correlation: Callable[[Any, Any], Any], squares: Any = None) -> Any:
-    """sqrt(squares + the sum over i != j of correlation x term_i x term_j). Squares default to the terms'."""
+    """Return sqrt(squares + the sum over i != j of correlation x term_i x term_j).
+
+    Squares default to the terms'.
+    """
     total = sum(term * term for term in terms.values()) if squares is None else squares
     for first, second in itertools.combinations(terms, 2):
         total = total + 2 * correlation(first, second) * terms[first] * terms[second]
@@ -396,6 +399,6 @@ def _norm(terms: dict[Any, Any], correlation: Callable[[Any, Any], Any], squares
 
 
 def _across(parts: dict[str, tuple[Any, Any]], gamma: Callable[[str, str], Any]) -> Any:
-    """sqrt(sum(K^2) + sum(gamma S S)), from each bucket's K and its net sensitivity S, limited to +-K."""
+    """Return sqrt(sum(K^2) + sum(gamma S S)), from each bucket's K and its net sensitivity S within +-K."""
     nets = {bucket: np.clip(net, -k, k) for bucket, (k, net) in parts.items()}
     return _norm(nets, gamma, sum(k * k for k, _ in parts.values()))

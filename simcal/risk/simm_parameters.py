@@ -46,7 +46,7 @@ class SimmParameters:
         return found
 
     def __call__(self, place: str, bucket: str = "", first: str = "", second: str = "") -> float:
-        """A parameter. One that is given without a bucket holds for all, and labels may come in any order."""
+        """Return a parameter. One without a bucket holds for all, and labels may come in any order."""
         keys = (place, bucket, first, second), (place, bucket, second, first), (place, "", "", "")
         text = next((self.entries[key] for key in keys if key in self.entries), "")
         try:

@@ -143,7 +143,7 @@ def mean_and_error(totals: np.ndarray, ranges: np.ndarray) -> tuple[np.ndarray, 
     return mean, np.sqrt(np.where(variance * paths <= 1e-15 * mean * mean, 0, variance))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Sums:
     """Holds what a block of paths adds to an `Exposure`. Blocks of one run merge with `+`, in any order."""
 
@@ -161,6 +161,9 @@ class Sums:
     @property
     def paths(self) -> int:
         return int(np.diff(self.ranges).sum())
+
+    def __repr__(self) -> str:
+        return f"Sums({self.paths:,} paths of run {self.run[:8]})"
 
     def holds(self, paths: range) -> bool:
         return bool(((self.ranges[:, 0] <= paths.start) & (paths.stop <= self.ranges[:, 1])).any())

@@ -93,6 +93,12 @@ class Nodes:
     _dividends: float
     _stretch: Stretch
 
+    def __repr__(self) -> str:
+        return f"Nodes({self.name} at time {self.time:g} on {len(self.paths):,} paths)"
+
+    def __dir__(self) -> list[str]:
+        return [name for name in super().__dir__() if name not in ("dynamics", "process", "state", "step")]
+
     @property
     def previous_time(self) -> float:
         return self._stretch.previous_time

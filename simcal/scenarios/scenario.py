@@ -172,6 +172,10 @@ class Scenario:
         models = ", ".join(f"{name}: {model}" for name, model in self.models.items())
         return f"Scenario({models}; {len(self.times)} dates to {self.times[-1]:g} years; seed {self.seed})"
 
+    def __dir__(self) -> list[str]:
+        internal = "anchors", "economy", "mixing", "processes", "rate_variances"
+        return [name for name in super().__dir__() if name not in internal]
+
     def _walk(self, until: float, pinned: bool = False) -> Walk:
         """On the scenario's steps, continued as far as is needed. If `pinned`, each date is a knot."""
         more = timeline.years_beyond(self.step_times, until)

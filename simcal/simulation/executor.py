@@ -54,7 +54,7 @@ def in_this_process() -> contextlib.AbstractContextManager[Any]:
 
 @contextlib.contextmanager
 def thread_pool() -> Iterator[ThreadPoolExecutor]:
-    """After an error or an interrupt, the tasks that have not started never do."""
+    """Give a pool. After an error or an interrupt, the tasks that have not started never do."""
     pool = ThreadPoolExecutor(local_threads(), "simcal")
     try:
         yield pool

@@ -117,7 +117,7 @@ def _guarded(array: Any, variable: str) -> da.Array:
 
 
 def lazy_run(job: Job, chunk_size: int | None, inputs: dict[str, xr.Variable] | None = None) -> xr.Dataset:
-    """`inputs` are a host's arrays, of which each block gets its own paths."""
+    """Return a job as a lazy Dataset. `inputs` are a host's arrays, which are cut into blocks too."""
     size = sizes.block_size(job, job.usual, chunk_size)
     sizes.check_memory_to_stream(job, (), size)
     job.prepare()

@@ -224,7 +224,7 @@ class Job:
         return found
 
     def _exposure(self, plan: Plan, sums: Sums | None) -> xr.Dataset:
-        """Its dates start with day 0, unlike `time`."""
+        """Return the exposure's variables. Their dates start with day 0, unlike `time`."""
         if not plan.layout.exposure:
             return xr.Dataset()
         blank = Exposure.blank(plan.layout.exposure.netting)

@@ -107,7 +107,7 @@ def check_memory(needed: float, purpose: str, remedy: str) -> None:
 
 
 def check_memory_to_stream(job: Job, kept: Collection[str], size: int, more_per_path: int = 0) -> None:
-    """A block is held as arrays and as files, and one more waits to be written."""
+    """Refuse a run that cannot fit. A block is held as arrays and as files, and one more waits."""
     threads = 1 if active_client() else min(local_threads(), math.ceil(job.paths / size))
     per_path = 3 * job.bytes_per_path(kept) + working_bytes_per_path(job) + more_per_path
     block = size * per_path + sums_bytes(job, size)
@@ -120,7 +120,7 @@ def check_memory_to_stream(job: Job, kept: Collection[str], size: int, more_per_
 
 
 def check_disk(needed: float, folder: Path, remedy: str = "") -> None:
-    """What `folder` holds already is reused or replaced."""
+    """Refuse a run that the disk cannot hold. What `folder` holds already is reused or replaced."""
     existing = next(parent for parent in (folder, *folder.absolute().parents) if parent.exists())
     held = sum(file.stat().st_size for files in ("*/c/**/0", "netted/*") for file in folder.glob(files))
     remedy += "keep fewer variables, use fewer paths, or free some space"

@@ -33,16 +33,16 @@ class NodeCurves:
         return by_name | {None: by_name[self.currencies.base]}
 
     def forward_curves(self, name: str, time: float) -> tuple[Factors, Factors]:
-        """An underlying's discount and growth factors from `time` on that the day-0 market implies."""
+        """Return an underlying's discount and growth factors from `time` on that the day-0 market implies."""
         return self._own[name][0].since(time), self._own[name][1].since(time)
 
     def _powers(self, name: str) -> list[tuple[int, Name]]:
-        """The currencies whose bonds an underlying's growth factor holds."""
+        """Return the currencies whose bonds an underlying's growth factor holds."""
         foreign = self.currencies.pairs.get(name, ())[:1]
         return [(-1, self.currencies.of[name]), *((1, each) for each in foreign)]
 
     def shifted(self, market: MarketState, shifts: Mapping[Name, Factors]) -> MarketState:
-        """With some currencies' bonds multiplied by factors. Spots and dividend yields stay."""
+        """Multiply some currencies' bonds by factors. Spots and dividend yields stay."""
 
         def moved(factors: Factors, powers: Any) -> Factors:
             for power, shift in ((power, shifts[name]) for power, name in powers if name in shifts):
@@ -86,7 +86,7 @@ class NodeCurves:
     # On a host's. `bonds` are its curves from this date on, and `accounts` the logs of its bank accounts.
 
     def host_curves(self, name: str, time: float, bonds: Mapping[Name, Factors]) -> tuple[Factors, Factors]:
-        """The dividend yield stays, so the forwards move with the rates."""
+        """Return the discount and growth factors. The dividend yield stays, so forwards move with rates."""
         discount, growth = self.forward_curves(name, time)
         if not (moves := [(power, each) for power, each in self._powers(name) if each in bonds]):
             return discount, growth
@@ -139,7 +139,7 @@ class _HostRates:
 
 
 def _factors(rate: Curve, *others: Curve) -> Factors:
-    """exp(-integral of `rate`), with a knot wherever any of the curves has one."""
+    """Return exp(-integral of `rate`), with a point wherever any of the curves has one."""
     ends = [time for curve in (rate, *others) for time in curve.times]
     times = np.unique([0, *ends, max(ends) + 1])
     return Factors(times, -rate.integral(times)[:, None])

@@ -28,7 +28,7 @@ _COMPONENTS, _LEAST_SPREAD = 3, 1e-3  # of a log variance: smaller components ho
 
 
 def forward_variances(totals: np.ndarray, expiries: np.ndarray, lapse: float) -> np.ndarray:
-    """From each expiry's predecessor to it, as `totals` (expiry, path) expect them `lapse` years from now."""
+    """Return the variance between expiries that `totals` (expiry, path) expect `lapse` years from now."""
     times, totals = np.append(0, expiries), np.vstack([0 * totals[0], totals])
     later = times + lapse
     i = times[1:-1].searchsorted(later)
@@ -38,7 +38,7 @@ def forward_variances(totals: np.ndarray, expiries: np.ndarray, lapse: float) ->
 
 
 def atm_and_smiles(vols: np.ndarray, grid: Grid) -> tuple[np.ndarray, np.ndarray]:
-    """Of surfaces on a grid: the ATM total variances (expiry, path), and ln(vol / ATM vol)."""
+    """Split surfaces on a grid into the ATM total variances (expiry, path), and ln(vol / ATM vol)."""
     atm = at_the_money(grid.log_strikes(vols), vols)
     return atm.T**2 * grid.times[:, None], np.log(vols / atm[..., None])
 
@@ -54,7 +54,7 @@ class SmileMoves(NamedTuple):
 
     @classmethod
     def fit(cls, grid: Grid, atm_moves: np.ndarray, smile_moves: np.ndarray) -> SmileMoves:
-        """By least squares, from draws (expiry, draw) and (draw, expiry, strike).
+        """Fit by least squares, from draws (expiry, draw) and (draw, expiry, strike).
 
         The bend is the first principal component of what that leaves.
         """
@@ -68,7 +68,7 @@ class SmileMoves(NamedTuple):
         return cls(grid, components, slopes.reshape(-1, *grid.shape))
 
     def on(self, grid: Grid) -> np.ndarray:
-        """`slopes` on another grid: flat beyond this one's points, and 0 along another kind of axis."""
+        """Return `slopes` on another grid: flat beyond this one's points, and 0 on another kind of axis."""
         own, by_strike = self.grid, np.zeros((grid.shape[1], self.grid.shape[1]))
         if (grid.axis, grid.strikes) == (own.axis, own.strikes):
             by_strike = np.eye(grid.shape[1])
@@ -91,7 +91,7 @@ class LaterUnderlying:
         self._forwards = forward_variances(self._totals, smiles.grid.times, later - now.time)
 
     def with_vols(self, moves: np.ndarray, bend: float) -> Snapshot:
-        """With the ATM forward variances times exp(`moves`). The smiles follow, and `bend`."""
+        """Multiply the ATM forward variances by exp(`moves`). The smiles follow, and `bend`."""
         now, logs = self.now, np.log((self._forwards * np.exp(moves)[:, None]).cumsum(axis=0) / self._totals)
         expiries = self._smiles.grid.times
         scales = Factors(np.array([0, *expiries, expiries[-1] + 1]), np.vstack([logs[:1], logs, logs[-1:]]))
@@ -107,7 +107,7 @@ class LaterUnderlying:
         )
 
     def with_spot(self, snapshot: Snapshot, move: float, variance: float, detour: float) -> Snapshot:
-        """After a log return `move` and a `detour`, in deviations. All returns have this `variance`."""
+        """Apply a log return `move` and a `detour`, in deviations. All returns have this `variance`."""
         now = self.now
 
         def spots_at(times: np.ndarray) -> np.ndarray:
@@ -152,7 +152,7 @@ class _MovedNodes:
 def later_market(
     now: MarketState, later: float, underlyings: Mapping[str, Snapshot], shifts: Mapping[Any, Factors]
 ) -> MarketState:
-    """With the forward curves. The rates that fix until `later` take their part of the curves' `shifts`."""
+    """Move a market along its forward curves. Rates that fix until `later` take part of the `shifts`."""
     currencies = {
         name: _later_currency(state, now.time, later, shifts.get(name))
         for name, state in now.currencies.items()
@@ -162,7 +162,7 @@ def later_market(
 
 
 def standing(now: Snapshot, later: float) -> Snapshot:
-    """For the trades whose values are not asked for, but which share a valuer with those that are."""
+    """Leave an underlying where it is, for trades that only share a valuer with those that are wanted."""
     return dataclasses.replace(now, time=later, spots_at=lambda times: np.tile(now.spot, (len(times), 1)))
 
 

@@ -33,7 +33,7 @@ class MarketState:
     """By name. The key None is the base currency."""
 
     def fx(self, currency: str | None, into: str | None = None, times: np.ndarray | None = None) -> Any:
-        """The price of one unit on each path: now, or (time, path) at `times` since the previous date."""
+        """Return a unit's price on each path: now, or (time, path) at `times` since the previous date."""
         powers, price = Counter(dict(self.currencies[currency].route)), 1.0
         powers.subtract(dict(self.currencies[into].route))
         for name, power in powers.items():

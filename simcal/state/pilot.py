@@ -54,7 +54,7 @@ class Pilot:
 
     @classmethod
     def joined(cls, pilots: Sequence[Pilot]) -> Pilot:
-        """Of several underlyings."""
+        """Join the pilots of several underlyings."""
         tracks = {need: track for each in pilots for need, track in each.tracks.items()}
         shifted = {need: track for each in pilots for need, track in each.shifted.items()}
         return cls(pilots[0].dates, pilots[0].times, tracks, shifted)
@@ -68,7 +68,7 @@ class Pilot:
         needs: Collection[Need],
         modelled_rates: bool,
     ) -> Pilot:
-        """From the pilot paths' `states`, day 0 first. Only those on `shared` dates are needed."""
+        """Record the pilot paths' `states`, day 0 first. Only those on `shared` dates are needed."""
         states = iter(states)
         today = next(states)
         tracks, ends = _begin(today, needs)
@@ -97,7 +97,7 @@ class Pilot:
         paths: int,
         seed: int,
     ) -> Pilot:
-        """For a host whose paths are not known ahead: wide random moves of day 0's spots and surfaces."""
+        """Move day 0's spots and surfaces widely at random, for a host whose paths are not known ahead."""
         tracks, ends = _begin(today, needs)
         times = dates[shared]
         for name, expiry in ends if paths else ():
@@ -137,7 +137,7 @@ def _begin(today: MarketState, needs: Collection[Need]) -> tuple[dict[Need, Trac
 
 
 def rate_shifts(nodes: Snapshot, today: Any, until: float) -> tuple[np.ndarray, np.ndarray]:
-    """How far the nodes' mean interest and growth rates up to `until` lie above those that day 0 implied."""
+    """Return how far the nodes' mean interest and growth rates to `until` lie above day 0's forwards."""
     years = max(until - nodes.time, SHORTEST_RATE)
     rate, growth = (
         (new.log(nodes.time + years) - old.log(nodes.time + years) + old.log(nodes.time)) / years
@@ -147,7 +147,7 @@ def rate_shifts(nodes: Snapshot, today: Any, until: float) -> tuple[np.ndarray, 
 
 
 def by_path(state: np.ndarray) -> np.ndarray:
-    """From (tile, row, LANES) to (path, row)."""
+    """Rearrange (tile, row, LANES) as (path, row)."""
     return state.transpose(0, 2, 1).reshape(-1, state.shape[1])
 
 

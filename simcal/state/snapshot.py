@@ -123,11 +123,11 @@ class Snapshot:
         return params
 
     def bumped(self, spot: float | np.ndarray = 1.0, vol: float | np.ndarray = 0.0) -> Snapshot:
-        """With the spot times a factor and the smiles moved along, and `vol` added as `vol_shift` is."""
+        """Multiply the spot by a factor, with the smiles moved along, and add `vol` to `vol_shift`."""
         return self.changed(spot=self.spot * spot, vol_shift=self.vol_shift + np.asarray(vol))
 
     def changed(self, **changes: Any) -> Snapshot:
-        """With other spots, curves or vol shifts, and the smiles that have been computed so far."""
+        """Change the spots, curves or vol shifts, and keep the smiles that have been computed so far."""
         moved = dataclasses.replace(self, **changes)
         moved._smiles, moved._smile_grid, moved.from_models = self._smiles, self._smile_grid, self.from_models
         return moved
@@ -137,7 +137,7 @@ class Snapshot:
         return np.maximum(self.spot - self.dividends(self.time), NEAR_ZERO * self.spot)
 
     def forward(self, time: float) -> np.ndarray:
-        """pure spot x growth + the value at `time` of the cash dividends after it."""
+        """Return pure spot x growth + the value at `time` of the cash dividends after it."""
         return self.pure_spot * self.growth(time) + self.dividends(time)
 
     @property
@@ -182,12 +182,12 @@ class Snapshot:
         return ratios_of(anchor, nodes.scenario.markets[nodes.name]) if nodes and anchor else None
 
     def clock(self, expiry: Any) -> np.ndarray:
-        """The time to `expiry`, as the smiles count it."""
+        """Return the time to `expiry`, as the smiles count it."""
         remaining = np.asarray(expiry) - self.time
         return remaining if self.on_grid else self._smile_grid.clock(remaining)
 
     def deviation_shift(self, expiry: Any) -> np.ndarray:
-        """`vol_shift` x sqrt(years to go). The shift is linear between expiries, and flat beyond."""
+        """Return `vol_shift` x sqrt(years to go). It is linear between expiries, and flat beyond."""
         remaining, shift = np.asarray(expiry) - self.time, self.vol_shift
         return (np.interp(remaining, self.grid.expiries, shift) if np.ndim(shift) else shift) * np.sqrt(
             remaining
@@ -197,7 +197,7 @@ class Snapshot:
         return self.on_grid & (np.asarray(expiry) - self.time < self.grid.expiries[0] - SAME_TIME)
 
     def read(self, strike: Any, expiry: float, option: str) -> np.ndarray:
-        """The undiscounted price, the probability of exercise and the pure spot's total variance."""
+        """Return the undiscounted price, the probability of exercise and the pure spot's total variance."""
         sign = 1.0 if one_of("option", option, ("call", "put")) == "call" else -1.0
         smiles, strike = self.smiles_to(expiry), floats("strike", strike)
         if not (strike.min() > 0 and strike.max() < np.inf):
@@ -225,19 +225,19 @@ class Snapshot:
         return implied_vol(np.minimum(call, put), forward, strike, expiry - self.time, call < put)
 
     def atm_variance(self, expiry: float) -> np.ndarray:
-        """The pure spot's implied variance at the forward, times the years to go."""
+        """Return the pure spot's implied variance at the forward, times the years to go."""
         return self.read(self.forward(expiry), expiry, "call")[2]
 
     def option(self, strike: Any, expiry: float, option: str) -> np.ndarray:
-        """The value on this date of a European "call" or "put". There may be a strike per path."""
+        """Return the value on this date of a European "call" or "put". There may be a strike per path."""
         return self.discount(expiry) * self.read(strike, expiry, option)[0]
 
     def digital(self, strike: Any, expiry: float, option: str) -> np.ndarray:
-        """The value on this date of 1 paid if the option ends in the money, with the skew's part."""
+        """Return the value on this date of 1 paid if the option ends in the money, with the skew's part."""
         return self.discount(expiry) * self.read(strike, expiry, option)[1]
 
     def total_variances(self, expiries: np.ndarray, start: float = 0.0) -> np.ndarray:
-        """(expiry, path): the fair variance to each of some rising expiries, times the years to go.
+        """Return the fair variance (expiry, path) to some rising expiries, times the years to go.
 
         A model gives its own forward variance, which is anchored over the time from `start` to the last
         expiry. Otherwise a strip of options replicates it.
@@ -257,7 +257,7 @@ class Snapshot:
         return (np.sqrt(totals) + self.deviation_shift(expiries)[:, None]) ** 2
 
     def total_variance(self, expiry: float) -> np.ndarray:
-        """The fair variance to `expiry`, times the years to go."""
+        """Return the fair variance to `expiry`, times the years to go."""
         self._remaining(expiry)
         return self.total_variances(np.array([float(expiry)]))[0]
 

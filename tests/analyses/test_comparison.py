@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 import simcal as sc
 
@@ -17,6 +18,7 @@ def compared(seed):
     return sc.compare(scenario, 250, {"frozen": sc.Frozen(sc.Heston)}, portfolio=book, timed_only=timed)
 
 
+@pytest.mark.slow
 def test_the_error_of_a_gap_is_its_scatter_over_seeds_with_two_underlyings():
     tables = [compared(seed) for seed in range(12)]
     first = tables[0]

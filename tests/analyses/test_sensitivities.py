@@ -22,6 +22,7 @@ BANK, FLAT = sc.Credit(hazard=0.02, recovery=0.4), sc.RoughBergomi(xi=0.04, eta=
 LOSS = 0.6 * -math.expm1(-0.02 * 2)
 
 
+@pytest.mark.slow
 def test_each_factor_of_a_bought_call():
     call = sc.European("call", expiry=2, strike=105, option="call")
     book = sc.Portfolio(
@@ -44,6 +45,7 @@ def test_each_factor_of_a_bought_call():
     assert table.dva.isna().all()
 
 
+@pytest.mark.slow
 def test_the_rate_sensitivity_of_a_short_swap_is_that_of_a_small_central_stress():
     market = sc.Market(rate=0.03, rate_model=sc.HullWhite(reversion=0.03, vol=0.008))
     scenario = sc.Scenario(FLAT, [1], market=market, steps_per_year=12)
@@ -98,6 +100,7 @@ def scenario_of(world):
     return sc.Scenario(models, [0.2, 0.4], market=markets, driver_correlation=correlation, steps_per_year=50)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "world", ["plain", "stochastic rates", "anchored", "other models", "wrong way", "initial margin"]
 )
@@ -132,6 +135,7 @@ def test_a_move_that_borrows_from_the_base_market_equals_a_whole_run(world):
         np.testing.assert_allclose(changes[:2], expected, rtol=2e-3, atol=2e-8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [FLAT, sc.RoughHeston(0.04, 0.002, 0, 0.3)])
 def test_rates_and_vols_by_tenor_reach_a_regressed_trade(model):
     """The log of a geometric average is normal, and each period counts by the fixings that follow it."""
@@ -176,6 +180,7 @@ def test_correlation_reaches_a_regressed_basket():
     assert row.cva == pytest.approx(LOSS * norm.pdf(spread / 2) * 0.08 / spread, rel=0.03)
 
 
+@pytest.mark.slow
 def test_groups_blocks_and_threads_change_no_bit(monkeypatch):
     note = sc.Autocallable("note", underlying="a", expiry=0.4, fixings=2, coupon=0.02, protection_level=0.8)
     book = sc.Portfolio([note], [sc.NettingSet("default", BANK, sc.Collateral())])

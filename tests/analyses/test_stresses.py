@@ -70,6 +70,7 @@ def test_stresses_move_the_market_and_leave_the_contracts_alone():
         sc.Stress(spot=-20)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("continuous", [False, True])
 def test_a_crash_pays_what_it_triggers_and_ends_what_it_knocks_out(continuous):
     terms = {"start": -0.25, "expiry": 0.25, "barrier": 80, "continuous": continuous}
@@ -149,6 +150,7 @@ def write(folder, name, changes):
     return str(folder / name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("part", CHANGES)
 def test_only_the_part_whose_input_changed_is_not_zero(tmp_path, part):
     old, new = (
@@ -158,6 +160,7 @@ def test_only_the_part_whose_input_changed_is_not_zero(tmp_path, part):
     assert list(change.index[change != 0]) == [part]
 
 
+@pytest.mark.slow
 def test_the_parts_add_up_and_the_commands_print_them(tmp_path):
     everything = {key: value for each in CHANGES.values() for key, value in each.items()}
     old, new = write(tmp_path, "old.toml", {}), write(tmp_path, "new.toml", everything)
@@ -173,6 +176,7 @@ def test_the_parts_add_up_and_the_commands_print_them(tmp_path):
         assert words in runner.invoke(app, command, catch_exceptions=False).stdout
 
 
+@pytest.mark.slow
 def test_dva_and_fva_are_explained_too(tmp_path):
     terms = {
         "own_credit": sc.Credit(hazard=0.01, recovery=0.4),
@@ -193,6 +197,7 @@ def test_dva_and_fva_are_explained_too(tmp_path):
     assert table.mva_change.isnull().any()
 
 
+@pytest.mark.slow
 def test_a_swap_ages_at_the_old_rates_whether_it_stays_or_is_unwound(tmp_path):
     swap = """
 [[portfolio.trades]]
@@ -222,6 +227,7 @@ quantity = 1000
     assert list(unwound.index[unwound != 0]) == ["time", "trades"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("credit", [{"hazard": 0.02}, {"cds": {"1Y": 0.01, "3Y": 0.02, "5Y": 0.03}}])
 def test_the_credit_sensitivities_add_up_to_a_credit_stress(credit):
     terms = sc.NettingSet("default", sc.Credit(recovery=0.4, **credit))

@@ -91,6 +91,7 @@ def run(folder):
     return sc.open_run(folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("expiry", [0.02, 0.52, 1.43])
 def test_a_new_trade_of_any_expiry_is_the_only_one_valued(run, expiry, monkeypatch):
     new = [note(f"new {home}", home, expiry=expiry, underlying="B") for home in TERMS]
@@ -106,11 +107,13 @@ def test_a_new_trade_of_any_expiry_is_the_only_one_valued(run, expiry, monkeypat
     assert stepped == {"B"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gone", [["call"], ["twin", "put"], ["note"], ["forward", "call", "twin"]])
 def test_unwound_trades_are_taken_out(run, gone):
     assert check(run, unwind=[f"{home} {id}" for home in TERMS for id in gone]).revalued == []
 
 
+@pytest.mark.slow
 def test_trades_are_amended_moved_and_put_in_a_new_set(run):
     moved, amended = note("plain note", "paid"), note("margined note", "margined", coupon=0.1)
     terms = [
@@ -121,11 +124,13 @@ def test_trades_are_amended_moved_and_put_in_a_new_set(run):
     assert (table.revalued, set(table.netting_set.values)) == ([], {*TERMS, "new"})
 
 
+@pytest.mark.slow
 def test_a_set_that_loses_all_its_trades_has_no_exposure(run):
     table = check(run, unwind=[each.id for each in trades_of("plain")] + ["paid call"])
     assert table.peak_pfe.sel(case="after", netting_set="plain") == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "terms",
     [
@@ -139,18 +144,21 @@ def test_terms_that_need_more_than_the_rows_value_their_set_again(run, terms):
     assert check(run, new, netting_sets=[terms]).revalued == [terms.id]
 
 
+@pytest.mark.slow
 def test_mending_a_mistyped_quantity_leaves_no_rounding_of_it(tmp_path):
     right, *others = trades_of("plain")[1:4]
     book = dataclasses.replace(BOOK, trades=[dataclasses.replace(right, quantity=-1e9), *others])
     assert check(simulate(book, tmp_path), [right], book=book).revalued == ["plain"]
 
 
+@pytest.mark.slow
 def test_end_of_period_integrals(tmp_path):
     book = dataclasses.replace(BOOK, integration="end-of-period")
     new, gone = [note(f"new {home}", home) for home in TERMS], [f"{home} twin" for home in TERMS]
     assert check(simulate(book, tmp_path), new, gone, book=book).revalued == []
 
 
+@pytest.mark.slow
 def test_swaps_and_collateral_in_two_currencies_with_stochastic_rates(tmp_path):
     eur, usd = sc.HullWhite(0.03, 0.01), sc.HullWhite(0.05, 0.012)
     fx = sc.Market(0.9, 0.03, 0.04, currency="EUR", foreign="USD", rate_model=eur, foreign_rate_model=usd)
@@ -172,6 +180,7 @@ def test_swaps_and_collateral_in_two_currencies_with_stochastic_rates(tmp_path):
         assert check(run, trades(home, " 2"), [f"{home} swap"], book=book, world=world).revalued == []
 
 
+@pytest.mark.slow
 def test_chunks_and_an_interruption_change_no_bit(run, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         fill_the_disk(patch, 12)
@@ -184,6 +193,7 @@ def test_chunks_and_an_interruption_change_no_bit(run, tmp_path, monkeypatch):
     assert found.revalued == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("at_first", [False, True])
 def test_a_run_resumes_with_or_without_the_rows(tmp_path, monkeypatch, at_first):
     with monkeypatch.context() as patch:
@@ -196,6 +206,7 @@ def test_a_run_resumes_with_or_without_the_rows(tmp_path, monkeypatch, at_first)
     assert check(sc.open_run(tmp_path), unwind=["paid put"]).revalued == ["paid"] * at_first
 
 
+@pytest.mark.slow
 def test_rows_of_another_run_or_of_other_paths_are_not_used(run, folder, tmp_path, monkeypatch):
     earlier = sc.open_run(shutil.copytree(folder, tmp_path / "run")).compute()
     doubled = [dataclasses.replace(each, quantity=2 * each.quantity) for each in BOOK.trades]
@@ -208,6 +219,7 @@ def test_rows_of_another_run_or_of_other_paths_are_not_used(run, folder, tmp_pat
     assert table.cva[0].item() == simulate().cva.sel(netting_set="paid") != run.cva.sel(netting_set="paid")
 
 
+@pytest.mark.slow
 def test_a_trade_that_is_now_valued_otherwise_is_not_taken_out_of_the_rows(tmp_path):
     @dataclasses.dataclass(frozen=True, kw_only=True)
     class Fee(sc.Contract):
@@ -230,6 +242,7 @@ def test_a_trade_that_is_now_valued_otherwise_is_not_taken_out_of_the_rows(tmp_p
     assert table.cva[0].item() == simulate(book).cva[0] > run.cva[0]
 
 
+@pytest.mark.slow
 def test_a_trade_that_gives_its_set_other_dates_has_that_set_valued_again(run):
     lump = sc.European(
         "lump", expiry=0.8, strike=99, option="put", quantity=20, underlying="A", netting_set="paid"
@@ -237,6 +250,7 @@ def test_a_trade_that_gives_its_set_other_dates_has_that_set_valued_again(run):
     assert check(run, [lump, note("new", "margined")]).revalued == ["paid"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["netted/1", "netted/index", "netted/run.json"])
 @pytest.mark.parametrize("damage", ["flip", "truncate"])
 def test_damaged_rows_are_named(folder, tmp_path, name, damage):
@@ -247,6 +261,7 @@ def test_damaged_rows_are_named(folder, tmp_path, name, damage):
         what_if(sc.open_run(tmp_path / "run", verify=False), unwind=[f"{home} put" for home in TERMS])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -280,6 +295,7 @@ def test_any_rows_of_a_file_read_back_with_their_bits(tmp_path):
     np.testing.assert_array_equal(read_rows(tmp_path / "rows", wanted, 13), rows[wanted])
 
 
+@pytest.mark.slow
 def test_a_trade_beyond_the_horizon_is_valued_on_the_same_paths_continued(run):
     home, expiry = next(iter(TERMS)), WORLD["times"][-1] + 1
     name = next(iter(WORLD["model"]))

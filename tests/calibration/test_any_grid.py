@@ -34,6 +34,7 @@ def assert_best_fits(calibrator, vols, grid):
     return fit
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weights", [None, "vega"])
 @pytest.mark.parametrize("grid", GRIDS)
 def test_any_grid_with_holes_gets_the_best_fit_without_the_solver(grid, weights):
@@ -41,6 +42,7 @@ def test_any_grid_with_holes_gets_the_best_fit_without_the_solver(grid, weights)
     assert (fit.status == sc.Status.REPAIRED).mean() < 0.05
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "options"),
     [
@@ -54,6 +56,7 @@ def test_options_need_no_training(model, options):
     assert_best_fits(sc.DirectNet(model, **options), nodes(DELTA, 4), DELTA)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("grid", ["default", "paper"])
 def test_heston_nodes_with_no_variance_left_need_no_fourier_pricer(grid, monkeypatch):
     grid = sc.Grid.of(grid)
@@ -73,6 +76,7 @@ def test_a_result_does_not_depend_on_order_or_neighbours(order, count):
     assert all(np.array_equal(a[order[:count]], b) for a, b in zip(whole, part, strict=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [sc.DirectNet, sc.Solver, sc.LeastSquares])
 def test_a_masked_vol_is_missing_whatever_lies_under_the_mask(kind):
     vols = nodes(DEFAULT, 1)

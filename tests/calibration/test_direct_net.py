@@ -36,6 +36,7 @@ def test_the_heston_net_is_as_good_as_the_solver_on_rough_nodes():
     assert excess_errors(calibrator, vols, GRID, noisy.params)["excess_error"].mean() <= 1.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("grid", ["default", "long"])
 @pytest.mark.parametrize(("model", "curve"), FAMILIES)
 def test_every_shipped_net_on_every_models_nodes(model, curve, grid):
@@ -46,6 +47,7 @@ def test_every_shipped_net_on_every_models_nodes(model, curve, grid):
         assert (fit.status == sc.Status.REPAIRED).mean() < 0.2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "world",
     [

@@ -63,6 +63,7 @@ def test_zca_whitens_and_is_symmetric():
     assert matrix == pytest.approx(matrix.T)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("activations", [("silu", "elu", "selu"), ("tanh",)])
 def test_a_wrapped_keras_model_gives_its_own_outputs(keras, activations):
     keras.utils.set_random_seed(0)
@@ -79,6 +80,7 @@ def test_a_wrapped_keras_model_gives_its_own_outputs(keras, activations):
     assert fit.params == pytest.approx(scaled(model(np.log(vols.reshape(37, -1)))), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_direct_net_for_a_users_grid_and_weights(keras, tmp_path):
     grid, file = sc.Grid([0.25, 1, 3], z=[-2, -1, 0, 1]), tmp_path / "net.safetensors"
     words = "train --expiries=0.25,1,3 --z=-2,-1,0,1 --weights vega --fix kappa=2"
@@ -101,6 +103,7 @@ def test_a_direct_net_for_a_users_grid_and_weights(keras, tmp_path):
         sc.DirectNet(sc.Heston, net=file, weights="vega").fit(vols, grid)
 
 
+@pytest.mark.slow
 def test_training_is_seeded(keras):
     scenario = sc.Scenario(ROUGH, [0.5, 1])
     nets = [
@@ -111,6 +114,7 @@ def test_training_is_seeded(keras):
     assert (nets[0].matrices[1] != nets[2].matrices[1]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["simcal", "paper"])
 @pytest.mark.parametrize("kind", ["direct", "surrogate"])
 def test_each_recipe_learns_from_files(keras, tmp_path, kind, recipe):

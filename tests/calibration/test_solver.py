@@ -75,6 +75,7 @@ def test_a_flat_surface_calibrates(calibrator, kind):
     assert fit.params[0] == pytest.approx(0.0625, rel=0.01)
 
 
+@pytest.mark.slow
 def test_the_surrogate_finds_the_exact_pricers_fit():
     for model, vols in ((sc.Heston, ROUGH.surface()), (sc.RoughBergomi, HESTON.surface())):
         exact, quick = (fit_one(sc.Solver(model, pricer=pricer), vols) for pricer in ("exact", "surrogate"))
@@ -106,6 +107,7 @@ def test_the_best_known_fits_to_market_quotes(shared, file, window, params, erro
     assert fit.params.values == pytest.approx(params, rel=5e-4)
 
 
+@pytest.mark.slow
 def test_the_rough_fit_to_spx_holds_under_monte_carlo(shared):
     quotes = sc.read_quotes(shared / "market/spx_implied_vol_20230215.csv").select(
         expiries=(0.08, 2.1), z=(-2.5, 1.5)

@@ -31,6 +31,7 @@ def test_help_imports_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", code], env=ENVIRONMENT, text=True) == "set()\n"
 
 
+@pytest.mark.slow
 def test_from_init_to_a_report(simcal):
     simcal("init", "new/mine.toml")
     assert "exists already" in simcal("init", "new/mine.toml", fails=True)
@@ -50,6 +51,7 @@ def test_from_init_to_a_report(simcal):
     assert "Fund" in Path("report.html").read_text("utf-8")
 
 
+@pytest.mark.slow
 def test_a_cube_from_a_run_gives_the_runs_exposure(simcal):
     text = simcal("run", "small.toml", "--out", "run.zarr", "--cube", "cube.csv")
     assert "[/b]:smile:" in text
@@ -64,6 +66,7 @@ def strict_json(text):
     return json.loads(text, parse_constant=pytest.fail)
 
 
+@pytest.mark.slow
 def test_json_is_all_that_a_run_prints(simcal):
     facts = strict_json(simcal("run", "small.toml", "--json", "--out", "run.zarr", "--cube", "cube.csv"))
     cva = sc.open_run("run.zarr").cva.values.item()
@@ -74,6 +77,7 @@ def test_json_is_all_that_a_run_prints(simcal):
     }
 
 
+@pytest.mark.slow
 def test_the_summary_says_what_needs_attention(simcal):
     Path("small.toml").write_text(SCENARIO.replace("chunk_size = 16", "").replace("solver", "direct"))
     assert "Use more paths" in simcal("run", "small.toml", "--paths", 8)
@@ -83,12 +87,14 @@ def test_the_summary_says_what_needs_attention(simcal):
     assert "kappa" in simcal("run", "small.toml", "--verbose")
 
 
+@pytest.mark.slow
 def test_progress_is_plain_lines_when_piped(simcal):
     notes = simcal("run", "small.toml", notes=True)
     assert "Simulating: 100%\n" in notes
     assert notes.isascii()
 
 
+@pytest.mark.slow
 def test_compare_freezes_the_smile_of_vanillas_and_reaches_the_report(simcal):
     Path("table.json").write_text(text := simcal("compare", "small.toml", "--json"), "utf-16")
     table = strict_json(text)
@@ -104,6 +110,7 @@ def test_compare_freezes_the_smile_of_vanillas_and_reaches_the_report(simcal):
     assert re.search(r"scenario model +0\.\d+ \+- ", simcal("compare", "small.toml"))
 
 
+@pytest.mark.slow
 def test_a_report_includes_greeks_and_other_commands_results(simcal):
     Path("small.toml").write_text(SCENARIO.replace("solver", "direct") + "[stresses.crash]\nspot = -0.3")
     simcal("run", "small.toml", "--out", "run.zarr", "--keep", "delta,vega")
@@ -204,6 +211,7 @@ def test_compiling_is_announced_once(capsys):
     assert capsys.readouterr().err.count("Compiling") == 1
 
 
+@pytest.mark.slow
 @posix
 @pytest.mark.parametrize("cluster", [[], ["--workers", "2"]])
 def test_ctrl_c_leaves_a_message_and_a_store_that_resumes(simcal, cluster):
@@ -227,6 +235,7 @@ def test_ctrl_c_leaves_a_message_and_a_store_that_resumes(simcal, cluster):
     xr.testing.assert_equal(sc.open_run("run.zarr").params[:40], expected)
 
 
+@pytest.mark.slow
 @posix
 def test_a_failed_write_leaves_a_message_and_a_store_that_resumes(simcal):
     import resource
@@ -243,6 +252,7 @@ def test_a_failed_write_leaves_a_message_and_a_store_that_resumes(simcal):
     assert "held 100% of this run already" in simcal(*arguments, notes=True)
 
 
+@pytest.mark.slow
 @posix
 @pytest.mark.parametrize(("script", "outcome"), [("runs_kills", "identical"), ("runs_scaling", "Ten times")])
 def test_benchmarks_at_a_small_size(script, outcome):
@@ -250,6 +260,7 @@ def test_benchmarks_at_a_small_size(script, outcome):
     assert outcome in subprocess.check_output(command, env=ENVIRONMENT, text=True)
 
 
+@pytest.mark.slow
 def test_whatif_equals_a_full_run_and_risk_writes_its_table(simcal):
     simcal("run", "small.toml", "--out", "run.zarr")
     Path("new.csv").write_text("id,type,expiry,strike,netting_set\ncall,call,0.7,105,[/b]:smile:\n")
@@ -268,6 +279,7 @@ def test_whatif_equals_a_full_run_and_risk_writes_its_table(simcal):
     assert Path("risk.csv").read_text().startswith("netting_set,factor,kind,name,tenor,cva,cva_error")
 
 
+@pytest.mark.slow
 def test_whatif_rolls_its_trades_with_the_books_past_fixings(simcal):
     Path("closes.csv").write_text("date,SPX\n2024-12-30,100\n2024-12-31,69\n2025-01-01,100\n")
     head, row = "id,type,start,expiry,strike,option,kind,barrier,netting_set\n", "{},barrier,2024-12-30"

@@ -61,6 +61,7 @@ def test_a_price_at_exercise_has_no_vol():
     assert np.isnan(american_vol([50, 49, 101], 50, 100, 1, 0.05, 0, False)).all()
 
 
+@pytest.mark.slow
 @given(st.floats(0.02, 0.07), st.floats(0, 0.04), st.sampled_from([{}, {"spot": 100}]))
 @settings(max_examples=4, phases=[Phase.generate])
 def test_an_american_chain_shows_its_exercise_forwards_and_vols(rate, dividend, options):
@@ -76,6 +77,7 @@ def test_an_american_chain_shows_its_exercise_forwards_and_vols(rate, dividend, 
     np.testing.assert_allclose(quotes.discount, np.exp(-rate * quotes.expiry), atol=2e-4)
 
 
+@pytest.mark.slow
 def test_an_american_chain_with_cash_dividends():
     cash = {40: 1.5, 131: 1.5, 222: 1.5}
     table = pd.MultiIndex.from_product([[45, 240], range(88, 116, 4), [1, -1]]).to_frame(index=False)

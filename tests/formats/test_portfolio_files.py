@@ -153,6 +153,7 @@ def test_errors_name_the_row(read, old, new, message):
         read(BOOK.replace(old, new), underlyings=["SPX"], today=datetime.date(2024, 1, 15))
 
 
+@pytest.mark.slow
 @given(st.data())
 @settings(max_examples=150)
 def test_any_text_gives_trades_or_a_clear_error(read, data):

@@ -30,6 +30,7 @@ MARKETS = st.builds(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", WRITERS)
 @given(MARKETS)
 @settings(max_examples=4, phases=[Phase.generate])
@@ -37,6 +38,7 @@ def test_each_layout_gives_back_the_market(read, layout, m):
     assert_is(read(WRITERS[layout](m)), m, vol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", WRITERS)
 @given(MARKETS, st.sampled_from([100, 1000]))
 @settings(max_examples=2, phases=[Phase.generate])
@@ -155,6 +157,7 @@ OPTIONS = [
 ]
 
 
+@pytest.mark.slow
 @given(damaged() | st.text(), st.sampled_from(OPTIONS))
 @settings(max_examples=200)
 def test_any_text_gives_quotes_or_a_clear_error(read, text, options):
@@ -173,11 +176,13 @@ LACKING = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*USUAL.split(), *LACKING])
 def test_the_shared_files_of_the_usual_market(shared, name):
     assert_is(sc.read_quotes(shared / "quote_files" / name, **LACKING.get(name, {})), market(), 2e-4, 0.05)
 
 
+@pytest.mark.slow
 def test_the_other_shared_files(shared):
     def read(name, count, **options):
         quotes = sc.read_quotes(shared / "quote_files" / name, **options)

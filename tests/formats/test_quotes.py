@@ -130,6 +130,7 @@ def chain(rate=0.05, half_spread=0.0):
     )
 
 
+@pytest.mark.slow
 @given(st.floats(-0.01, 0.1))
 @settings(max_examples=5)
 def test_parity_gives_back_the_forwards_rates_and_vols(read, rate):
@@ -150,6 +151,7 @@ def test_a_rounded_chain_with_stale_prices(read):
     assert "European" in repr(quotes)
 
 
+@pytest.mark.slow
 def test_other_chains_give_the_same(read):
     table = chain(half_spread=0.05)
     wide = table.pivot(index=["expiration", "strike"], columns="option_type", values=["bid", "ask"])

@@ -34,6 +34,7 @@ def read(tmp_path_factory):
     return read
 
 
+@pytest.mark.slow
 def test_a_file_gives_the_run_of_the_same_call(read):
     model, market = sc.Heston(0.04, 1.5, 0.06, 0.5, -0.7), sc.Market(4500.5, 0.02, date="2024-01-02")
     xr.testing.assert_identical(
@@ -170,6 +171,7 @@ def test_curves_credit_and_dates_as_desks_give_them(read):
     assert file.portfolio.trades[0].fixings == (datetime.date(2024, 3, 29), 183 / 365)
 
 
+@pytest.mark.slow
 def test_quotes_under_the_users_titles(read):
     rows = "".join(
         f"{days},{100 * k},{0.2 - (k - 100) / 500}\n" for days in (91, 365) for k in (90, 100, 110)
@@ -182,6 +184,7 @@ def test_quotes_under_the_users_titles(read):
     assert set(file.fits["underlying"].quotes.strike) == {90, 100, 110}
 
 
+@pytest.mark.slow
 def test_currencies_are_stated_once(read):
     file = read(
         f"""
@@ -275,6 +278,7 @@ def test_underlyings_share_the_market_and_trades_come_inline_and_from_a_file(rea
     )
 
 
+@pytest.mark.slow
 def test_a_model_fitted_to_spx_has_its_forwards_and_a_piecewise_curve(read, shared):
     path = shared / "market" / "spx_implied_vol_20230215.csv"
     quotes = sc.read_quotes(path)
@@ -295,6 +299,7 @@ def test_a_grid_of_tenors_and_deltas(read):
     assert file.scenario.grid == sc.Grid([0.25, 1], delta=[-0.25, 0.5, 0.25])
 
 
+@pytest.mark.slow
 def test_a_curve_of_any_name_is_fitted_to_quotes():
     @dataclasses.dataclass(frozen=True)
     class Levels(sc.Model):

@@ -89,6 +89,7 @@ def test_kernels_run_where_the_cache_cannot_be_written(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_results_hold_without_avx512():
     code = """import simcal as sc
 world = sc.RoughBergomi(0.04, 1.9, -0.9, 0.07)

@@ -19,6 +19,7 @@ ROLLS = [ql.Following, ql.ModifiedFollowing, ql.Preceding, ql.ModifiedPreceding,
 DAYS = st.dates(datetime.date(2003, 1, 1), datetime.date(2060, 1, 1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CALENDARS)
 def test_business_days_are_quantlibs(name):
     theirs = CALENDARS[name].businessDayList(ql.Date(1, 1, 2003), ql.Date(30, 12, 2070))

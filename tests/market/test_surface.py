@@ -94,6 +94,7 @@ def test_a_stale_expiry_gives_way_to_its_neighbours():
     assert_no_arbitrage(surface)
 
 
+@pytest.mark.slow
 @settings(max_examples=25, deadline=None, derandomize=True)
 @given(
     level=st.floats(0.02, 1.2),

@@ -13,6 +13,7 @@ MODEL = sc.Bates(0.04, 1.5, 0.05, 0.5, -0.7, 0.5, -0.1, 0.15)
 RANGES = [(0.005, 0.2), (0.1, 8), (0.01, 0.2), (0.05, 1.2), (-0.95, 0.5), (0.01, 5), (-0.3, 0.1), (0.01, 0.3)]
 
 
+@pytest.mark.slow
 @settings(max_examples=10)
 @given(st.tuples(*(st.floats(*ends) for ends in RANGES)), st.sampled_from([7, 30, 365, 1825]))
 def test_vols_against_quantlib(quantlib_vols, params, days):
@@ -45,11 +46,13 @@ def test_jumps_of_one_size_against_mertons_series():
     assert model.price(1, strikes) == pytest.approx(wanted, abs=1e-10)
 
 
+@pytest.mark.slow
 def test_paths_reprice_the_smile(smile_gaps):
     step = next(sc.Scenario(MODEL, [1 / 12], seed=1).steps(1_000_000))
     assert smile_gaps(MODEL, 1 / 12, step.spot / step.forward).max() < 15
 
 
+@pytest.mark.slow
 def test_inner_paths_have_their_own_jumps(smile_gaps, inner_spots):
     params = np.array([MODEL.params, [0.01, 2, 0.02, 0.3, -0.3, 15, 0.03, 0.02]])
     for row, spots in zip(
@@ -72,6 +75,7 @@ def test_node_surfaces_are_the_nodes_own(v0):
     assert step.implied_vol == pytest.approx(exact, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_the_solver_recovers_the_parameters():
     assert sc.Solver(sc.Bates).fit(MODEL.surface()[None], "default").params[0] == pytest.approx(
         MODEL.params, rel=1e-4

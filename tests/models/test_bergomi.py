@@ -31,6 +31,7 @@ def paid_vols(model, expiry, strikes, paths, **settings):
     return vols_of(np.array(prices), strikes, expiry)
 
 
+@pytest.mark.slow
 def test_without_correlation_the_surrogate_and_the_paths_match_the_published_table():
     strikes, model = np.exp(TABLE[0][0]), sc.RoughBergomi(0.235**2, 1.9, 0, 0.07)
     assert model.implied_vol(0.25, strikes) == pytest.approx(TABLE[0][1], abs=5e-4)
@@ -63,6 +64,7 @@ def hybrid_vols(steps, paths, strikes):
     return vols_of(np.array(prices), strikes, 0.25)
 
 
+@pytest.mark.slow
 def test_with_correlation_they_match_the_tables_method_once_its_steps_are_small():
     strikes, model = np.exp(TABLE[-0.9][0]), sc.RoughBergomi(0.235**2, 1.9, -0.9, 0.07)
     assert hybrid_vols(312, 100_000, strikes) == pytest.approx(TABLE[-0.9][1], abs=8e-4)
@@ -140,6 +142,7 @@ def test_no_vol_of_vol_is_black_scholes():
     assert model.monte_carlo(2, [0.2, 1, 5]).vol == pytest.approx(0.065**0.5, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_standard_errors_match_the_spread_over_seeds():
     runs = [
         WORLDS["rough"].monte_carlo(1, [0.6, 1, 1.3], paths=4096, steps=64, seed=seed) for seed in range(40)
@@ -148,6 +151,7 @@ def test_standard_errors_match_the_spread_over_seeds():
     assert np.sqrt((errors**2).mean(axis=0)) == pytest.approx(vols.std(axis=0), rel=0.35)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", list(WORLDS)[1:])
 def test_node_surfaces_match_monte_carlo_on_the_nodes_own_curve(name):
     grid, gaps = sc.Grid([0.1, 0.6, 2], z=[-2.5, -1, 0, 0.5, 1.5]), []
@@ -186,11 +190,13 @@ def tower_gaps(model, smiles):
     return vols_of(np.array(prices), strikes, 1.1) - model.implied_vol(1.1, strikes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WORLDS)
 def test_node_values_average_to_the_day_zero_price(name):
     assert abs(tower_gaps(WORLDS[name], lambda step, _: step.implied_vol)).max() < 10e-4
 
 
+@pytest.mark.slow
 def test_restarting_from_a_flat_curve_does_not():
     model = dataclasses.replace(WORLDS["rough"], xi=0.04)
 

@@ -27,6 +27,7 @@ def stepped(dynamics, state):
     return state[:, 0].astype(float)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "params"),
     [

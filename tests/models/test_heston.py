@@ -175,6 +175,7 @@ def test_node_surfaces_are_those_of_the_nodes_variance(grid):
         np.testing.assert_allclose(step.implied_vol, exact, rtol=2e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "expiry", "steps_per_year"),
     [

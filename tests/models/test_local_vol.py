@@ -31,6 +31,7 @@ def test_the_local_vol_is_dupires_from_prices():
     assert MODEL.local_vol(times, strikes) == pytest.approx(np.sqrt(2 * growth / density) / strikes, rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("expiry", "steps"), [(1 / 12, 4), (0.25, 13)])
 def test_inner_paths_reprice_the_smile(smile_gaps, inner_spots, expiry, steps):
     family, params = (
@@ -59,6 +60,7 @@ def test_paths_keep_their_place_on_the_surface_between_calls():
     assert (parts[:, 1:] == whole[:, 1:]).all()
 
 
+@pytest.mark.slow
 def test_a_fit_has_an_atm_variance_per_expiry():
     grid = sc.Grid([0.1, 1, 2], moneyness=[0.8, 0.9, 1, 1.1])
     fit = sc.Solver(sc.LocalVol).fit(MODEL.surface(grid)[None], grid)

@@ -178,6 +178,7 @@ class OneAtATime(Smile):
         return float(self.level) * moneyness ** float(self.skew)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [Smile, OneAtATime])
 def test_a_trained_net_gives_the_solvers_fits(model, tmp_path):
     pytest.importorskip("tensorflow")

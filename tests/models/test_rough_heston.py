@@ -67,6 +67,7 @@ def test_the_exponentials_follow_the_kernel(hurst, kappa):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model", [MODEL, sc.RoughHeston(sc.Curve([0.05, 1], [0.03, 0.05]), 0.4, -0.9, 0.03, 1)]
 )
@@ -75,6 +76,7 @@ def test_paths_reprice_the_smile(smile_gaps, model):
     assert smile_gaps(model, 1 / 12, step.spot / step.forward).max() < 15
 
 
+@pytest.mark.slow
 def test_inner_paths_have_their_own_parameters(smile_gaps, inner_spots):
     family = Family(sc.RoughHeston, extra=("kappa",))
     params = np.array([[0.03, 0.3, -0.7, 0.1, 0], [0.04, 0.6, -0.3, 0.4, 3]])
@@ -104,6 +106,7 @@ def test_a_curve_that_the_variance_cannot_follow_is_refused():
         Family(sc.RoughHeston, (0.5, 2)).dynamics(np.array([[0.09, 0.03, 0.3, -0.7, 0.1]]))
 
 
+@pytest.mark.slow
 def test_node_surfaces_are_those_of_the_nodes_curves():
     step = next(sc.Scenario(dataclasses.replace(MODEL, kappa=0.3), [2.0], seed=3).steps(12))
     exact = np.array([step["underlying"].model(row).surface() for row in range(12)])
@@ -117,6 +120,7 @@ def test_strikes_beyond_the_surrogate_come_from_the_reference_pricer():
     assert step.implied_vol == pytest.approx(exact, rel=0.01)
 
 
+@pytest.mark.slow
 def test_the_solver_recovers_the_parameters():
     model = dataclasses.replace(MODEL, kappa=0.8)
     solver = sc.Solver(sc.RoughHeston, pricer="exact", bounds={"kappa": (0, 5)})

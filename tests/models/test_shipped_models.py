@@ -50,6 +50,7 @@ def test_the_surrogate_is_within_3_bp(model):
     assert np.sqrt(np.nanmean(gaps**2)) < 3e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "grid"),
     [*((model, "default") for model in MODELS), (sc.LocalVol, "long"), (sc.RoughHeston, "long")],

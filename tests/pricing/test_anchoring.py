@@ -88,6 +88,7 @@ def test_the_default_fit_does_not_change_with_the_number_of_quotes():
     assert fit_quotes(fit.chain, sc.RoughBergomi, anchor=False, fixed={"beta": 0}).model.beta == 0
 
 
+@pytest.mark.slow
 def test_the_spx_fit_leaves_little_to_carry(spx):
     near, model = spx.chain.select(z=(-2.5, 1.5)), spx.model
     errors = model.implied_vol(near.expiry, near.strike / near.forward) - near.vol
@@ -100,6 +101,7 @@ def test_the_spx_fit_leaves_little_to_carry(spx):
     assert np.quantile(next(sc.Scenario(model, [5]).steps(2048)).implied_vol[:, 3, 5], 0.05) > 0.06
 
 
+@pytest.mark.slow
 def test_spx_options_start_inside_their_spreads_and_stay_put_for_a_day(spx):
     quotes, scenario = spx.chain, sc.Scenario(spx.model, [1 / 365], market=spx.market)
     valuer = VanillaValuer(options_on(quotes), range(len(quotes)), state(scenario.today(), scenario))
@@ -116,6 +118,7 @@ def test_spx_options_start_inside_their_spreads_and_stay_put_for_a_day(spx):
     assert np.mean(drifts[lasting] < 0.005) > 0.96
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["spx_implied_vol_20230215", "dax_20020705"])
 def test_anchored_surfaces_are_sound_and_familiar_to_the_direct_net(shared, name):
     fit = fit_quotes(sc.read_quotes(shared / "market" / f"{name}.csv"), sc.RoughBergomi)
@@ -140,6 +143,7 @@ def test_with_cash_dividends_day_0_is_still_the_markets():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("correlation", [-0.3, 0.3])
 def test_with_stochastic_rates_day_0_is_still_the_markets(spx, correlation):
     quotes = spx.chain

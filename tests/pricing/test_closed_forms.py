@@ -24,6 +24,7 @@ def loss(time):
     return 0.6 * (1 - BANK.survival(time))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("calibrated", [True, False])
 def test_value_plus_paid_flows_is_a_martingale(heston, market, known, every_type, calibrated):
     portfolio = sc.Portfolio(every_type, pricing=sc.Pricing(pilot_paths=1024))
@@ -55,6 +56,7 @@ def test_a_frozen_model_shows_as_drift_and_a_wrong_one_as_a_gap(heston, market, 
     assert found.drift[:, -1] == pytest.approx([0, -found.day0_gap[1]], abs=0.2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("expiry", "times"), [(1, MONTHS), (0.87, MONTHS), (0.3, [1]), (0.6, [0.5, 1])])
 def test_a_bought_options_cva_is_its_price_times_the_expected_loss(heston, market, expiry, times):
     portfolio = against_bank([sc.European("put", expiry=expiry, strike=110, option="put")])
@@ -65,6 +67,7 @@ def test_a_bought_options_cva_is_its_price_times_the_expected_loss(heston, marke
     assert found.errors["cva"] < 0.003 * found.cva
 
 
+@pytest.mark.slow
 def test_the_end_of_period_sum_loses_the_last_month(market):
     put = sc.European("put", expiry=1, strike=110, option="put")
     scenario = sc.Scenario(BLACK, MONTHS, market=market, steps_per_year=1)
@@ -86,6 +89,7 @@ def test_a_notes_cva_follows_payments_between_dates(market):
     assert found.cva[0] == pytest.approx([0.1, 0.1, 1.1] @ (market.discount(times) * loss(times)), rel=1e-6)
 
 
+@pytest.mark.slow
 def test_a_collateralised_forward_over_a_ten_day_margin_period():
     portfolio = against_bank([sc.Forward("f", expiry=1, strike=90)], sc.Collateral(margin_period_days=10))
     scenario = sc.Scenario(BLACK, MONTHS, market=sc.Market(rate=0.03), steps_per_year=1)
@@ -97,6 +101,7 @@ def test_a_collateralised_forward_over_a_ten_day_margin_period():
     assert found.cva[0] == pytest.approx(epe * loss(1 - 10 / 365 / 3), rel=0.012)
 
 
+@pytest.mark.slow
 def test_a_regressed_call_under_full_collateral_matches_the_surfaces(heston, market, known):
     terms = {"expiry": 1, "strike": 100, "option": "call"}
     trades = [
@@ -117,6 +122,7 @@ def test_a_posted_independent_amount_is_at_risk_until_the_last_trade_ends():
     assert found.cva[0] == pytest.approx(5 * loss(0.7))
 
 
+@pytest.mark.slow
 def test_pfe_under_a_real_world_drift():
     scenario = sc.Scenario(BLACK, [1], market=sc.Market(rate=0.03, drift=0.08), steps_per_year=1)
     forward = sc.Forward("f", expiry=2, strike=90)
@@ -127,6 +133,7 @@ def test_pfe_under_a_real_world_drift():
         sc.Valuation(against_bank([forward]), scenario)
 
 
+@pytest.mark.slow
 def test_cva_delta_and_vega_in_the_black_scholes_limit(known):
     trades = [
         sc.European("call", expiry=0.9, strike=105, option="call"),
@@ -146,6 +153,7 @@ def test_cva_delta_and_vega_in_the_black_scholes_limit(known):
     assert (found.delta_error < 0.005 * found.delta).all()
 
 
+@pytest.mark.slow
 def test_two_assets_with_strong_leverage_correlate_at_0_8():
     model = dataclasses.replace(BLACK, sigma=0.001, rho=-0.9)
     trades = [sc.Forward(x, underlying=x, expiry=2, strike=100, quantity=q) for x, q in (("a", 1), ("b", -1))]
@@ -205,6 +213,7 @@ def quantlib(heston):
     return ql, process, today, value, sc.Market(rate=0.03, dividend=0.01, date="2023-01-02")
 
 
+@pytest.mark.slow
 def test_europeans_and_forward_starts_against_quantlib(quantlib, heston, known):
     ql, process, today, value, market = quantlib
     trades, expected, exercise = [], [], ql.EuropeanExercise(today + 500)
@@ -229,6 +238,7 @@ def test_europeans_and_forward_starts_against_quantlib(quantlib, heston, known):
     assert found.value[1::2] == pytest.approx(expected[1::2], abs=0.03)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "option", "barrier"), [("down-and-in", "put", 80), ("up-and-out", "call", 130)]
 )
@@ -270,6 +280,7 @@ def assert_asians_match(trades, prices, model, rate, known, accuracy):
     assert found.value_error.max() < 0.06
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", KIM_AND_WEE)
 def test_geometric_asians_against_kim_and_wee(known, model):
     trades = []
@@ -280,12 +291,14 @@ def test_geometric_asians_against_kim_and_wee(known, model):
     assert_asians_match(trades, np.ravel(list(KIM_AND_WEE[model].values())), model, 0.05, known, 0.01)
 
 
+@pytest.mark.slow
 def test_arithmetic_asians_against_zeng_and_kwok(known):
     trades = [sc.Asian(str(k), expiry=10, fixings=120, strike=k, option="call") for k in ZENG_AND_KWOK]
     model = sc.Heston(0.0175, 1.5768, 0.0398, 0.5751, -0.5711)
     assert_asians_match(trades, list(ZENG_AND_KWOK.values()), model, 0.03, known, 0.03)
 
 
+@pytest.mark.slow
 def test_a_variance_swap_whose_cap_is_out_of_reach_is_worth_the_models_variance():
     """The regressions must hold the square of the return since the last fixing."""
     swap = sc.VarianceSwap("capped", expiry=2, fixings=104, strike=0, cap=2)

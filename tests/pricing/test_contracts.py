@@ -69,6 +69,7 @@ def peer():
     return QuantLib()
 
 
+@pytest.mark.slow
 def test_americans_and_bermudans_under_heston(peer):
     ql, terms = peer.ql, [("put", 100), ("put", 115), ("call", 100)]
     trades = [sc.American(f"{option}{k}", expiry=1, strike=k, option=option) for option, k in terms]
@@ -84,6 +85,7 @@ def test_americans_and_bermudans_under_heston(peer):
     assert (abs(found.drift[:, -1]) < 0.005 * expected + 3 * found.errors["drift"][:, -1]).all()
 
 
+@pytest.mark.slow
 def test_continuous_and_double_barriers_rebates_and_touches(peer):
     ql, trades, expected = peer.ql, [], []
     for kind, theirs, option, level, rebate in (
@@ -122,6 +124,7 @@ def test_worst_and_best_of_two_against_stulz(peer):
     )
 
 
+@pytest.mark.slow
 def test_a_hosts_worst_of_has_the_scenarios_value():
     terms = {"underlying": ["a", "b"], "basket": "worst", "option": "put"}
     book, matrix = sc.Portfolio([sc.European("w", expiry=0.5, strike=1, **terms)]), [[1, 0.5], [0.5, 1]]
@@ -161,6 +164,7 @@ def test_a_marks_gap_stays_on_paths_where_a_live_option_is_worthless():
     assert found[0] - found[1] == pytest.approx((3 - found[1, 0]) * np.linspace(1, 0, 5), rel=1e-4, abs=1e-6)
 
 
+@pytest.mark.slow
 def test_barriers_agree_with_the_surfaces_europeans_in_a_rough_world():
     put = {"expiry": 1, "strike": 100, "option": "put"}
     trades = [
@@ -177,6 +181,7 @@ def test_barriers_agree_with_the_surfaces_europeans_in_a_rough_world():
         assert np.array(same) == pytest.approx(np.array([european] * 2), rel=2e-3, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_daily_barriers_first_margin_period_against_quadrature():
     spacing, days = 5e-4, np.arange(1, 253) / 252
     logs = np.arange(-4000, 4001) * spacing
@@ -281,6 +286,7 @@ def scripts(draw):
     return with_right
 
 
+@pytest.mark.slow
 @settings(max_examples=6, deadline=None, derandomize=True)
 @given(scripts(), st.integers(2, 6), st.floats(-1e6, 1e6))
 def test_any_contract_is_a_martingale_linear_in_quantity_and_raised_by_a_holders_right(

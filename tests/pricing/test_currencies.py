@@ -85,6 +85,7 @@ def reference(name):
     return kind(name, expiry=10, **terms)
 
 
+@pytest.mark.slow
 def test_profiles_match_the_exact_ones():
     found = exposure(map(reference, REFERENCE), np.arange(1, 11), 65536, integration="end-of-period")
     for i, name in enumerate(REFERENCE):
@@ -109,6 +110,7 @@ def test_a_running_period_follows_the_path(floating):
     )
 
 
+@pytest.mark.slow
 def test_a_swap_between_resets_matches_quadrature():
     """In the measure of the bond to t, the states at the last reset s and at t are jointly normal."""
     times = np.array([0.5, 3.9, 9.6])
@@ -124,6 +126,7 @@ def test_a_swap_between_resets_matches_quadrature():
         assert ours == pytest.approx(np.maximum(value, 0).mean(), rel=0.005)
 
 
+@pytest.mark.slow
 def test_every_trade_is_a_martingale_in_the_base_currency():
     shares = dataclasses.replace(WORLD["market"]["SPX"], cash_dividends={0.4: 3, 1.5: 4})
     for market, book in ((WORLD["market"], BOOK), (WORLD["market"] | {"SPX": shares}, BOOK[4:5])):
@@ -184,6 +187,7 @@ def test_an_fx_option_is_worth_the_same_in_either_currency():
     assert found.trade_value[2, 1] == pytest.approx(found.trade_value[0, 1] * np.exp(-0.04 * 0.2))
 
 
+@pytest.mark.slow
 def test_collateral_carries_the_fx_risk_of_its_currency():
     """A dollar deposit has no exposure against dollars. A euro one has a two-week FX option's."""
     deposits = [
@@ -203,6 +207,7 @@ def test_collateral_carries_the_fx_risk_of_its_currency():
     assert found.cva[0] == pytest.approx(0.6 * 0.25 * 0.9 * 0.02 * -np.expm1(-0.12) / 0.06, rel=2e-3)
 
 
+@pytest.mark.slow
 def test_stored_and_hosted_runs_agree_in_any_chunks(tmp_path):
     times, book = np.arange(0, 41) / 20, [*BOOK[2:4], sc.Swap("s", expiry=2, fixed_rate=0.03, quantity=100)]
     book += [sc.Leg("o", expiry=2, floating="overnight", currency="USD", quantity=100), BOOK[6]]

@@ -46,6 +46,7 @@ def trades(years=2):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inverse", [False, True])
 def test_quantos_and_composites_against_blacks_formula(inverse):
     quanto = sc.black_price(STOCK_VOL, 100 * np.exp(2 * (USD - YIELD - RHO * STOCK_VOL * FX_VOL)), 100, 2)
@@ -57,6 +58,7 @@ def test_quantos_and_composites_against_blacks_formula(inverse):
     assert (abs(found.drift[:, 1:]) < 0.01 * expected[:, None]).all()
 
 
+@pytest.mark.slow
 def test_with_stochastic_rates_the_paths_pay_the_day_0_values():
     swap = sc.Autocallable(
         "swap", underlying="S", expiry=5, fixings=5, coupon=0.08, protection_level=0.7, funding_spread=0.01
@@ -71,6 +73,7 @@ def test_with_stochastic_rates_the_paths_pay_the_day_0_values():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("option", ["call", "put"])
 def test_americans_with_cash_dividends_against_quantlibs_escrowed_model(option):
     ql = pytest.importorskip("QuantLib")

@@ -17,6 +17,7 @@ def benchmark(monkeypatch):
     return lambda name: importlib.import_module(f"portfolio_{name}")
 
 
+@pytest.mark.slow
 def test_against_nested_monte_carlo(benchmark):
     nested = benchmark("nested")
     trades = [
@@ -28,12 +29,14 @@ def test_against_nested_monte_carlo(benchmark):
     assert max(collateralised) < 0.05
 
 
+@pytest.mark.slow
 def test_the_direct_net_costs_little_against_the_solver(benchmark):
     calibrators = sc.DirectNet(sc.Heston), sc.Solver(sc.Heston, pricer="exact")
     table, _ = benchmark("calibrators").gaps(ROUGH, 1, 4, 1000, sc.Pricing(), calibrators)
     assert 0 < abs(table).max() < 0.003
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("world", "calibrator"), [(ROUGH, None), (sc.Bergomi(xi=0.04, eta=2, rho=-0.7, beta=2), sc.Bergomi)]
 )

@@ -30,12 +30,14 @@ def valuation(heston, market, known, every_type):
     )
 
 
+@pytest.mark.slow
 def test_the_same_bits_for_any_blocks_after_pickling(valuation):
     whole, twin = valuation.run(1500), pickle.loads(pickle.dumps(valuation))
     parts = [twin.sums(block, 1500) for block in (range(301, 1500), range(300, 301), range(300))]
     assert twin.exposure(parts[0] + parts[1] + parts[2]).to_dataset().identical(whole.to_dataset())
 
 
+@pytest.mark.slow
 def test_the_same_bits_when_threads_prepare(valuation, heston, market):
     scenario = sc.Scenario(heston, QUARTERS, market=market, steps_per_year=12)
     with ThreadPoolExecutor(2) as pool:
@@ -158,6 +160,7 @@ def hosted(valuation):
     return sc.Host(valuation.portfolio, QUARTERS, market=market, today=today, **options)
 
 
+@pytest.mark.slow
 def test_a_host_with_the_same_scenarios_gets_the_same_exposure(valuation):
     host = hosted(valuation)
     block, reused = host.block(400), np.empty(400)
@@ -216,6 +219,7 @@ def test_failed_nodes_keep_their_previous_fit_and_are_counted(heston, known):
     }
 
 
+@pytest.mark.slow
 def test_a_hosts_mistakes_are_named(valuation, heston):
     block, spot, vols = hosted(valuation).block(2), np.ones(2), np.tile(heston.surface(), (2, 1, 1))
     for arguments, message in (
@@ -229,6 +233,7 @@ def test_a_hosts_mistakes_are_named(valuation, heston):
         sc.Host(sc.Portfolio([ASIAN]), [1], market=sc.Market(), today=vols[0])
 
 
+@pytest.mark.slow
 def test_embedding_starts_no_thread_prints_nothing_and_imports_nothing_heavy():
     script = """
 import sys, threading, numpy as np, simcal as sc

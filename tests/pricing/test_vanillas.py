@@ -138,6 +138,7 @@ def test_a_daily_variance_swap_has_the_models_forward_variance(expiry):
     assert day0(swap, ANDERSEN, market) == pytest.approx(0.04, rel=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [SPX_HESTON, ROUGH, sc.Bergomi(0.04, 2.0, -0.7, 3.0)])
 def test_quarterly_fixings_have_what_the_paths_pay(model):
     """A squared return x^2 less 2 (exp(x) - 1 - x), whose mean is the forward variance, has little noise."""

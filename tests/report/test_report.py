@@ -51,6 +51,7 @@ def ax():
     return Figure().subplots()
 
 
+@pytest.mark.slow
 def test_the_page_is_self_contained_and_names_stay_text(store, tmp_path):
     path, run = store
     page = Page(sc.write_report(path, tmp_path / "report.html"))
@@ -63,6 +64,7 @@ def test_the_page_is_self_contained_and_names_stay_text(store, tmp_path):
     assert with_error(run.cva.item(), run.cva_error.item()) in page.texts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kept", [["spot"], ["status"], ["implied_vol"], ["params", "day0_params"], ["discount"]]
 )
@@ -72,6 +74,7 @@ def test_a_run_that_lacks_variables(store, tmp_path, kept):
     assert sum(link.startswith("data:image") for link in page.links) == pictures[kept[0]]
 
 
+@pytest.mark.slow
 def test_a_lazy_run_far_larger_than_memory_with_two_underlyings(tmp_path):
     models = {NAME: HESTON, "b": HESTON}
     run = sc.simulate(models, [0.01], 2 * 10**8, correlation=np.eye(2))[["spot", "implied_vol"]]
@@ -144,6 +147,7 @@ def test_a_missing_variable_is_named(store, ax):
         sc.plot_param(store[1][["spot"]], ax, param="v0")
 
 
+@pytest.mark.slow
 def test_a_run_on_a_grid_of_deltas_has_a_report(tmp_path):
     grid = sc.Grid([0.5, 1], delta=[-0.1, -0.25, 0.5, 0.25, 0.1])
     run = sc.simulate(

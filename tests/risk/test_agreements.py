@@ -73,6 +73,7 @@ def test_above_its_threshold_a_set_exchanges_the_rest(spots):
     np.testing.assert_allclose([found.cva[0], found.mva[0]], exact, rtol=0.02)
 
 
+@pytest.mark.slow
 def test_a_threshold_is_in_the_collaterals_currency():
     market = sc.Market(spot=2, rate=0.03, dividend=0.03, currency="USD", foreign="EUR")
     margins = []

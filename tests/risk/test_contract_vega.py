@@ -42,6 +42,7 @@ def geometric_call(spot, vol, times):
     return np.exp(-0.03 * times[-1]) * payoff
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("calibrator", [NET, sc.Frozen(sc.Heston)])
 def test_contracts_have_their_black_scholes_greeks(calibrator):
     fixings = np.array([1.0]), np.array([0.5, 0.75, 1])
@@ -55,6 +56,7 @@ def test_contracts_have_their_black_scholes_greeks(calibrator):
         assert error(greeks.vega[:, 0, i].sum(axis=1), vega) < 0.015  # the inner paths' noise
 
 
+@pytest.mark.slow
 def test_an_american_puts_vega_is_a_trees():
     def tree(spots, vol, steps=600):
         up, discount = np.exp(vol * np.sqrt(0.75 / steps)), np.exp(-0.03 * 0.75 / steps)
@@ -72,6 +74,7 @@ def test_an_american_puts_vega_is_a_trees():
     assert error(greeks.vega[alive, 0, 0].sum(axis=1), exact[alive]) < 0.02
 
 
+@pytest.mark.slow
 def test_vega_in_a_rough_world_is_that_of_nested_paths():
     trades = [
         sc.Barrier("barrier", fixings=4, barrier=85, kind="down-and-in", expiry=1, strike=100, option="put"),
@@ -84,6 +87,7 @@ def test_vega_in_a_rough_world_is_that_of_nested_paths():
     assert max(map(error, found, nested)) < 0.05
 
 
+@pytest.mark.slow
 def test_a_cliquets_vega_is_that_of_nested_paths():
     """Its caps and its floor pull opposite ways, so a small error in either shows."""
     cliquet = sc.Cliquet("cliquet", expiry=1.5, fixings=6, local_cap=0.05, global_floor=0, quantity=100)
@@ -94,6 +98,7 @@ def test_a_cliquets_vega_is_that_of_nested_paths():
     assert error(found, nested) < 0.12
 
 
+@pytest.mark.slow
 def test_an_american_puts_cva_has_a_trees_sensitivity_to_vol():
     def cva(vol, steps=2000):
         """Of a put that may be exercised on every twentieth step."""
@@ -117,6 +122,7 @@ def test_an_american_puts_cva_has_a_trees_sensitivity_to_vol():
     assert found.item() == pytest.approx((cva(0.205) - cva(0.195)) / 0.01, rel=0.1)
 
 
+@pytest.mark.slow
 def test_each_underlying_of_a_basket_has_its_own_vega():
     names, matrix = ["A", "B"], np.array([[1, 0.5], [0.5, 1]])
     put = sc.European("put", underlying=names, basket="worst", expiry=1, strike=1, option="put")
@@ -127,6 +133,7 @@ def test_each_underlying_of_a_basket_has_its_own_vega():
     assert error(found, nested) < 0.04 < error(found[:, ::-1], nested) / 4
 
 
+@pytest.mark.slow
 def test_vega_lies_where_the_vols_matter():
     terms = {"expiry": 2, "fixings": 4, "coupon": 0.04}
     trades = [
@@ -143,6 +150,7 @@ def test_vega_lies_where_the_vols_matter():
     assert years[3] > 1.4
 
 
+@pytest.mark.slow
 def test_vega_depends_neither_on_chunks_nor_on_other_trades():
     asian = sc.Asian("asian", fixings=4, netting_set="own", **CALL)
     cliquet = sc.Cliquet("cliquet", expiry=1.5, fixings=3, local_cap=0.05, netting_set="other")

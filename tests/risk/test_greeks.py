@@ -1,6 +1,7 @@
 """Greeks at the nodes."""
 
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.stats import norm
 
@@ -26,6 +27,7 @@ def test_greeks_match_black_scholes():
     assert_allclose(shares.sel(expiry=[0.9, 1.2]).mean("path"), [2 / 3, 1 / 3], atol=0.01)
 
 
+@pytest.mark.slow
 def test_a_contract_has_the_greeks_of_the_same_vanilla_through_its_fit(heston):
     twin = sc.Asian("twin", expiry=1.5, fixings=[1.499, 1.5], strike=105, option="call", netting_set="twin")
     book, options = sc.Portfolio([CALL, twin], pricing=SMALL), {"market": MARKET}

@@ -60,6 +60,7 @@ def daily_values():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in AGREEMENTS if name != "none"])
 def test_a_margined_forward_matches_daily_margining_whatever_else_pays(daily_values, name):
     terms, days = AGREEMENTS[name], np.arange(201)
@@ -97,6 +98,7 @@ books = st.lists(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=8, deadline=None, phases=[Phase.explicit, Phase.generate])
 @example([(28, 1.0, False), (42, -1.0, True), (14, 3.0, True)], AGREEMENTS["full"])
 @given(books, st.sampled_from(list(AGREEMENTS.values())))
@@ -151,6 +153,7 @@ def test_a_premium_is_owed_until_it_is_paid_and_a_mark_runs_off():
     assert_array_equal(paid, plain)
 
 
+@pytest.mark.slow
 def test_errors_are_those_between_seeds():
     book = sc.Portfolio([forward(0.1)], [sc.NettingSet("default", BANK)])
     world = sc.Heston(0.04, 1.5, 0.04, 0.5, -0.7)
@@ -161,6 +164,7 @@ def test_errors_are_those_between_seeds():
     assert reported == pytest.approx(np.std([each.cva for each in runs], ddof=1), rel=0.3)
 
 
+@pytest.mark.slow
 def test_other_trades_change_no_value():
     terms = {"strike": 100, "option": "put"}
     own = [sc.Asian("asian", expiry=0.5, fixings=5, **terms), sc.European("put", expiry=0.4, **terms)]
@@ -184,6 +188,7 @@ def test_other_trades_change_no_value():
     assert together.sel(trade=alone.trade, netting_set=["default"]).equals(alone)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("integration", ["trapezoid", "end-of-period"])
 def test_a_tally_by_path_only_gives_the_same_adjustments(integration):
     agreements = AGREEMENTS | {"transfer": sc.Collateral(minimum_transfer=2, margin_period_days=9)}

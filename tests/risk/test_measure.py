@@ -50,6 +50,7 @@ def test_the_figures_are_means_over_the_runs_own_nodes(run):
     assert (run.excess_error[1] > 0).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 33])
 def test_chunks_change_no_bit(run, size):
     xr.testing.assert_equal(simulate(chunk_size=size)[FIGURES].compute(), run[FIGURES])
@@ -62,6 +63,7 @@ def test_a_cluster_changes_no_bit(run):
         xr.testing.assert_equal(simulate(chunk_size=30)[FIGURES].compute(), run[FIGURES])
 
 
+@pytest.mark.slow
 def test_a_resume_changes_no_bit_and_another_measure_is_another_run(run, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         fill_the_disk(patch, 12)
@@ -133,6 +135,7 @@ def test_axes_of_the_same_length_are_told_apart_or_asked_for():
     assert simulate([both], portfolio=book).x.dims == ("time", "trade")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("measures", "message"),
     [

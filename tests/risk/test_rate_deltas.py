@@ -60,6 +60,7 @@ def rate_deltas_at_the_end(valuation):
     return block.greeks(rates=True).rate_delta.sum(axis=-1)
 
 
+@pytest.mark.slow
 def test_a_regressed_rate_delta_is_that_of_nested_monte_carlo_and_needs_none(monkeypatch):
     note = sc.Autocallable("note", expiry=2, fixings=4, coupon=0.04, protection_level=0.7, quantity=100)
 
@@ -86,6 +87,7 @@ def american_put(spots, rate, years, steps=600):
     return values[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "tolerance"), [(None, 0.02), (EURO, 0.1)])
 def test_an_american_puts_rate_delta_is_a_trees(model, tolerance):
     book = sc.Portfolio([sc.American("put", expiry=1, strike=100, option="put")])
@@ -133,6 +135,7 @@ def regressed_and_nested(trade, scenario):
     return rate_deltas_at_the_end(valuation()), reference.found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [None, EURO])
 def test_a_barriers_rate_delta_is_that_of_nested_monte_carlo(model):
     call = sc.Barrier("call", expiry=3, fixings=12, barrier=150, kind="up-and-out", strike=100, option="call")
@@ -140,6 +143,7 @@ def test_a_barriers_rate_delta_is_that_of_nested_monte_carlo(model):
     assert relative_error(*regressed_and_nested(call, scenario)) < 0.12
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("basket", ["worst", "average"])
 def test_each_currency_moves_its_own_underlyings_in_a_basket(basket):
     put = sc.European(

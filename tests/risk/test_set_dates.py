@@ -64,6 +64,7 @@ def brute_force(trades, terms, per_day=1):
     return cva, eepe, np.quantile(exposures, 0.975, axis=2).max()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("trades", "terms", "per_day"),
     [
@@ -92,12 +93,14 @@ def test_sets_with_risk_events_match_daily_margining_by_brute_force(trades, term
     assert_allclose(found.peak_pfe, peak, rtol=0.05)
 
 
+@pytest.mark.slow
 def test_an_exercised_option_has_the_exposure_of_close_dates():
     put = sc.American("put", expiry=0.5, strike=105, option="put")
     sparse, close = (valuation([put], FULL, times).run(16_384) for times in ([0.5], np.arange(1, 92) / 182))
     assert_allclose(sparse.cva, close.cva, rtol=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("credit", "terms"),
     [
@@ -114,6 +117,7 @@ def test_own_dates_have_wrong_way_risk_and_initial_margin(credit, terms):
     assert_allclose(sparse.cva, daily.cva, rtol=0.02)
 
 
+@pytest.mark.slow
 def test_own_dates_change_no_value_and_no_other_set():
     note = sc.Autocallable(
         "note", expiry=0.55, fixings=3, coupon=0.02, protection_level=0.9, issuer_call=True

@@ -74,12 +74,14 @@ def ores_margin(file, simm, rows, nodes):
     return theirs.loc[["Call", "Post"]].values
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("currency", "usd"), [("USD", 1.0), ("BRL", 5.0)])
 def test_margin_at_nodes_is_ores_on_the_same_crif(file, currency, usd):
     simm, rows = sc.Simm(file, currency=currency, usd=usd), random_rows(6)
     np.testing.assert_allclose(np.divide(simm.margin(rows), usd), ores_margin(file, simm, rows, 6), rtol=1e-7)
 
 
+@pytest.mark.slow
 def test_a_runs_margin_for_equity_fx_and_rates_is_ores_on_day_0_and_at_nodes(file):
     rates, model = sc.HullWhite(reversion=0.03, vol=0.01), sc.Heston(0.04, 1.5, 0.04, 0.5, -0.6)
     euro = {"rate": 0.02, "rate_model": rates, "currency": "EUR"}

@@ -48,6 +48,7 @@ def assert_covered(shares):
     assert ((shares > 0.005) & (shares < 0.02)).all(), shares
 
 
+@pytest.mark.slow
 def test_a_forwards_margin_and_mva_have_their_closed_forms():
     sets = [sc.NettingSet("default", BANK, MARGINED)]
     book = sc.Portfolio([sc.Forward("f", expiry=1, strike=100)], sets, funding=FUNDING)
@@ -71,6 +72,7 @@ def test_a_bonds_margin_is_the_quantile_of_hull_whites_lognormal_price():
     assert_allclose(date.initial_margin[:, 0], exact[:, None] * date.values, rtol=0.005)
 
 
+@pytest.mark.slow
 def test_margin_covers_options_and_an_autocallable_in_a_rough_world():
     options = [sc.European(kind, expiry=1.5, strike=103, option=kind) for kind in ("call", "put")]
     scenario = sc.Scenario(
@@ -91,6 +93,7 @@ def test_margin_covers_the_hedge_that_an_option_leaves_when_it_expires_inside_th
     )
 
 
+@pytest.mark.slow
 def test_margin_covers_swaps_in_two_currencies_with_stochastic_rates():
     euro = {"currency": "EUR", "rate": 0.03, "rate_model": RATES}
     usdeur = sc.Market(spot=0.9, foreign="USD", dividend=0.04, foreign_rate_model=RATES, **euro)
@@ -139,6 +142,7 @@ def against_full_revaluation(sets, scenario, calibrator=None):
     return margins / np.quantile([by_set, -by_set], 0.99, axis=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("correlation", [1, 0.9, 0, -0.3])
 def test_margin_of_baskets_and_their_hedges_is_that_of_full_revaluation(correlation):
     scenario, net = alike(FLAT, correlation, [1]), sc.DirectNet(sc.Heston)
@@ -148,6 +152,7 @@ def test_margin_of_baskets_and_their_hedges_is_that_of_full_revaluation(correlat
     assert_allclose(against_full_revaluation(sets, scenario, net), 1, atol=0.1)
 
 
+@pytest.mark.slow
 def test_margin_stops_at_what_a_worst_of_note_gains_when_it_is_called_inside_the_period():
     terms = {"underlying": list("ABC"), "basket": "worst", "expiry": 0.27, "fixings": [0.02, 0.27]}
     note, net = dataclasses.replace(NOTE, **terms), sc.DirectNet(sc.Heston)
@@ -156,6 +161,7 @@ def test_margin_stops_at_what_a_worst_of_note_gains_when_it_is_called_inside_the
     assert 1 < posted < 1.5  # the loss has no floor at which to stop the spline's overshoot beside the jump
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("correlation", [0.8, 0, -0.5])
 def test_margin_of_a_foreign_share_has_the_product_of_its_return_and_the_fx_rates(correlation):
     markets = {
@@ -170,12 +176,14 @@ def test_margin_of_a_foreign_share_has_the_product_of_its_return_and_the_fx_rate
     assert_allclose(against_full_revaluation([trades], scenario), 1, atol=0.1)
 
 
+@pytest.mark.slow
 def test_margin_covers_baskets_on_later_dates_in_a_rough_world():
     scenario, net = alike(ROUGH, 0.6, [0.1, 0.3]), sc.DirectNet(sc.Heston)
     sets = [on_basket("ABC", "worst")], hedged([on_basket("AB", "average")], scenario, net)
     assert_covered(exceeded(sc.Valuation(book_of(*sets), scenario, net), 4096))
 
 
+@pytest.mark.slow
 def test_a_baskets_margin_depends_on_no_other_set_or_path(heston):
     mine = [on_basket("AB", "worst"), sc.Forward("hedge", underlying="B", expiry=1, strike=100)]
     others = [on_basket("ABC", "average", expiry=0.26)]  # more rungs, and a fixing inside the period
@@ -188,6 +196,7 @@ def test_a_baskets_margin_depends_on_no_other_set_or_path(heston):
     assert_array_equal(alone, beside)
 
 
+@pytest.mark.slow
 def test_margin_changes_no_value_and_depends_on_no_other_set_or_path(heston):
     mine = [
         dataclasses.replace(NOTE, underlying="A"),
@@ -212,6 +221,7 @@ def test_margin_changes_no_value_and_depends_on_no_other_set_or_path(heston):
             assert_array_equal(margin, alone.initial_margin[:, 0, -margin.shape[1] :])
 
 
+@pytest.mark.slow
 def test_a_hosts_margin_is_that_of_the_same_scenarios(heston):
     market, net = sc.Market(rate=0.03, rate_model=RATES), sc.DirectNet(sc.Heston)
     book = book_of(
@@ -233,6 +243,7 @@ def test_margin_is_refused_where_its_moves_are_not_known(heston):
         sc.Collateral(initial_margin=sc.VarMargin(), margin_period_days=0)
 
 
+@pytest.mark.slow
 def test_a_world_of_the_calibrated_model_needs_no_nested_paths(monkeypatch):
     put = sc.Barrier("put", expiry=1, fixings=12, barrier=80, kind="down-and-in", strike=100, option="put")
     scenario = sc.Scenario(sc.Heston(0.04, 1.5, 0.05, 0.5, -0.7), [0.3], market=MARKET)

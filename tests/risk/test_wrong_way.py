@@ -49,6 +49,7 @@ def simulated_cva(elasticity, jump, margined=False, paths=100_000, steps=50):
     return cva
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("elasticity", "jump", "margined"), [(-3, 0, 0), (2, 0, 0), (-2, -0.3, 0), (0, -0.3, 1)]
 )
@@ -66,6 +67,7 @@ def test_no_dependence_gives_the_plain_cva():
     np.testing.assert_array_equal(valuation(book(elasticity=-3, jump=-0.5)).run(1024).epe, plain.epe)
 
 
+@pytest.mark.slow
 def test_survival_is_kept_on_other_paths():
     """A bond's discounted value is constant, so its CVA gives the probability of default."""
     credit = sc.Credit(hazard=sc.Curve([1, 5], [0.02, 0.08]), recovery=0)

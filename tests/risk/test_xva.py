@@ -99,6 +99,7 @@ def test_basel_measures():
     assert_allclose([found.basel_epe, found.basel_eepe], [[3], [4]])
 
 
+@pytest.mark.slow
 def test_standard_errors_match_the_spread_between_runs():
     cubes = np.random.default_rng(1).standard_normal((300, 1, 2, 2000))
     runs = [exposure(cube, times=[0, 1]) for cube in cubes]

@@ -45,6 +45,7 @@ def test_fixings_change_no_path():
     assert (one["underlying"].spots_at([0.77]) == other["underlying"].fixings.T).all()
 
 
+@pytest.mark.slow
 def test_daily_fixings_on_monthly_steps_are_brownian():
     scenario = sc.Scenario(
         dict.fromkeys("ab", BLACK), [2 / 12], correlation=[[1, 0.5], [0.5, 1]], steps_per_year=12

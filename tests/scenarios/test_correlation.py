@@ -21,6 +21,7 @@ def measured(scenario):
     return np.mean([np.corrcoef(path) for path in returns.transpose(2, 0, 1)], axis=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [ROUGH, HESTON])
 @pytest.mark.parametrize(("target", "steps"), [(0.3, 252), (0.6, 252), (0.85, 252), (-0.4, 252), (0.6, 12)])
 def test_daily_returns_have_the_given_correlation(model, target, steps):

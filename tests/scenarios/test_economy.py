@@ -38,6 +38,7 @@ def assert_mean(values, expected, bias=0.0):
     assert means.std() < 0.03
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stock", "fx", "last", "steps"),
     [
@@ -127,6 +128,7 @@ def test_bad_input_is_named(make, message):
         make()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("quote", [("EUR", "USD"), ("USD", "EUR")])
 def test_the_quanto_drift_counts_the_skew_within_rough_steps(quote):
     rough = sc.RoughBergomi(0.04, 1.9, -0.9, 0.07)

@@ -20,6 +20,7 @@ def vols_of(prices):
     return sc.implied_vol(np.array(prices), 1, STRIKES, 10, STRIKES >= 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("grid", ["long", sc.Grid([1, 10], moneyness=[0.5, 1.2])])
 def test_a_black_scholes_fx_rate_has_the_closed_form_of_two_hull_white_rates(grid):
     market = sc.Market(
@@ -35,6 +36,7 @@ def test_a_black_scholes_fx_rate_has_the_closed_form_of_two_hull_white_rates(gri
     assert next(scenario.steps(3)).implied_vol[:, -1] == pytest.approx(variance.mean() ** 0.5, rel=2e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [HESTON, ROUGH])
 @pytest.mark.parametrize("correlation", [0.3, -0.3])
 def test_a_ten_year_options_node_values_and_payoffs_average_to_its_price(model, correlation):
@@ -72,6 +74,7 @@ def test_fixed_strikes_and_z_give_one_surface():
     assert nodes.surface(fixed)[:, 0] == pytest.approx(np.array(read), abs=10e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("correlation", [0.3, -0.3])
 @pytest.mark.parametrize("grid", ["long", sc.Grid([1, 5, 10], moneyness=np.arange(6, 16) / 10)])
 def test_taking_the_rates_out_of_the_vols_leaves_the_models_own(grid, correlation):

@@ -30,6 +30,7 @@ worlds = st.one_of(
 )
 
 
+@pytest.mark.slow
 @given(worlds)
 def test_the_discounted_spot_is_a_martingale(model):
     market = sc.Market(50, sc.Curve([0.3, 1], [0.01, 0.05]), 0.02)
@@ -40,6 +41,7 @@ def test_the_discounted_spot_is_a_martingale(model):
         assert abs(gains.mean() - 50) < 4 * gains.std() / 200
 
 
+@pytest.mark.slow
 def test_times_are_hit_exactly():
     scenario = sc.Scenario(sc.RoughBergomi(0.04, 0, 0, 0.1), [0, 7 / 365, 0.1234], fixings=[0.05, 7 / 365])
     assert {7 / 365, 0.1234} < set(scenario.step_times)

@@ -55,6 +55,7 @@ def simulate(calibrator, **options):
     return sc.simulate(HESTON, TIMES, 640, calibrator=calibrator, chunk_size=16, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stored", [False, True])
 def test_a_killed_worker_changes_no_bit(client, tmp_path, stored):
     with client.as_current():
@@ -63,6 +64,7 @@ def test_a_killed_worker_changes_no_bit(client, tmp_path, stored):
     xr.testing.assert_equal(run.drop_dims("calibrator", errors="ignore"), simulate(Smoother()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stored", [False, True])
 def test_a_plug_in_does_not_travel_with_each_of_forty_tasks(client, tmp_path, stored):
     (arrivals := tmp_path / "arrivals").mkdir()
@@ -72,6 +74,7 @@ def test_a_plug_in_does_not_travel_with_each_of_forty_tasks(client, tmp_path, st
     assert 1 <= len(list(arrivals.iterdir())) <= 6  # the scheduler, the workers, and dask's own checks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("calibrator", [sc.DirectNet, sc.Solver])
 def test_real_calibrators_give_the_same_bits_on_any_scheduler(client, calibrator):
     rough = sc.RoughBergomi(xi=0.04, eta=1.9, rho=-0.9, hurst=0.07)
@@ -86,6 +89,7 @@ def test_real_calibrators_give_the_same_bits_on_any_scheduler(client, calibrator
     xr.testing.assert_identical(run(37, scheduler=client), whole)
 
 
+@pytest.mark.slow
 def test_exposure_from_a_cluster_has_the_bits_of_one_thread(client, tmp_path):
     payoff = sc.Payoff("own", expiry=1, fixings=4, payoff=lambda spots: spots.max(axis=1))
     book = sc.Portfolio([payoff], pricing=sc.Pricing(pilot_paths=128, inner_paths=32))
@@ -97,6 +101,7 @@ def test_exposure_from_a_cluster_has_the_bits_of_one_thread(client, tmp_path):
             )
 
 
+@pytest.mark.slow
 def test_what_if_with_a_cluster_has_the_bits_of_one_thread(client, tmp_path):
     asian = sc.Asian("asian", expiry=1, fixings=4, strike=100, option="put")
     trades = [asian, sc.Forward("hedge", expiry=0.7, strike=100)]
@@ -127,6 +132,7 @@ def test_the_command_uses_a_scheduler_by_its_address(client, tmp_path):
     xr.testing.assert_equal(sc.open_run(tmp_path / "run").spot, sc.simulate(HESTON, [1], 64).spot)
 
 
+@pytest.mark.slow
 def test_sensitivities_are_the_same_on_a_cluster(client):
     note = sc.Autocallable("note", expiry=0.5, fixings=2, coupon=0.02, protection_level=0.8)
     book = sc.Portfolio([note], [sc.NettingSet("default", sc.Credit(hazard=0.02, recovery=0.4))])
@@ -138,6 +144,7 @@ def test_sensitivities_are_the_same_on_a_cluster(client):
     assert remote.equals(sc.cva_sensitivities(valuation, 64, factors=()).table)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stored", [False, True])
 def test_workers_share_the_regressions_of_greeks_and_change_no_bit(client, tmp_path, monkeypatch, stored):
     calls = [sc.Asian(str(k), expiry=0.5, fixings=2, strike=k, option="call") for k in (95, 105)]

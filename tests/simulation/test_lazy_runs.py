@@ -83,6 +83,7 @@ def test_params_alone_do_not_hold_all_surfaces():
     assert peak < run.implied_vol.nbytes / 2
 
 
+@pytest.mark.slow
 @given(st.integers(1, 70), st.integers(1, 60), st.sampled_from(["sync", "threads"]), st.integers(1, 4))
 def test_bits_do_not_depend_on_chunks_workers_or_the_number_of_paths(chunk_size, paths, scheduler, workers):
     def run(paths, chunk_size):

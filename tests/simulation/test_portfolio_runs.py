@@ -39,6 +39,7 @@ def run():
     return simulate().drop_vars(["delta", "gamma", "vega"]).compute()
 
 
+@pytest.mark.slow
 def test_exposure_has_the_bits_of_a_serial_run(run, valuation):
     xr.testing.assert_identical(sc.exposure_of(run), valuation.run(200).to_dataset())
 
@@ -55,6 +56,7 @@ def test_chunks_and_selection_change_no_bit(run):
     xr.testing.assert_equal(other.params, run.params)
 
 
+@pytest.mark.slow
 def test_exposure_and_parameters_together_fit_each_node_once(valuation):
     lazy = simulate(calibrator=(calibrator := Smoother()))
     before = calibrator.fitted
@@ -62,6 +64,7 @@ def test_exposure_and_parameters_together_fit_each_node_once(valuation):
     assert calibrator.fitted - before == 200 * sum(valuation.times <= 1)  # no trade needs a later fit
 
 
+@pytest.mark.slow
 def test_exposure_is_reduced_without_the_cube():
     trades = [sc.Forward(str(i), expiry=1, strike=90 + i) for i in range(10)]
     lazy = sc.simulate(HESTON, np.arange(1, 21) / 20, 20_000, portfolio=sc.Portfolio(trades), chunk_size=1000)
@@ -73,6 +76,7 @@ def test_exposure_is_reduced_without_the_cube():
     assert peak < lazy.value.nbytes / 4
 
 
+@pytest.mark.slow
 def test_a_resumed_store_keeps_the_exposure(run, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         fill_the_disk(patch, 4)
@@ -83,6 +87,7 @@ def test_a_resumed_store_keeps_the_exposure(run, tmp_path, monkeypatch):
     assert not [name for name in stored if "path" in stored[name].dims]
 
 
+@pytest.mark.slow
 def test_a_resume_keeps_the_regressions_and_a_finished_store_needs_none(run, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         fill_the_disk(patch, 8)
@@ -126,6 +131,7 @@ def test_other_terms_are_another_run(tmp_path):
         simulate(store=tmp_path, portfolio=dataclasses.replace(vanilla, quantile=0.99))
 
 
+@pytest.mark.slow
 def test_compare_gives_each_calibrators_own_figures(run):
     scenario = sc.Scenario(HESTON, TIMES, market=MARKET)
     table = sc.compare(scenario, 200, {"mine": Smoother()}, portfolio=PORTFOLIO)
@@ -160,6 +166,7 @@ def scenarios(valuation):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chunks", [None, {"path": 50, "time": 3}])
 def test_a_hosts_dataset_gives_the_results_of_the_same_paths(run, scenarios, chunks):
     given = scenarios.chunk(chunks) if chunks else scenarios

@@ -62,6 +62,7 @@ def test_no_reader_opens_an_unfinished_store(unfinished):
         xr.open_zarr(unfinished)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("overwrite", [False, True])
 def test_resuming_computes_only_missing_and_damaged_blocks(unfinished, overwrite):
     (unfinished / "spot/c/1/0").write_bytes(b"")
@@ -71,6 +72,7 @@ def test_resuming_computes_only_missing_and_damaged_blocks(unfinished, overwrite
     xr.testing.assert_equal(run.drop_dims("calibrator"), simulate())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("writes", [0, 1, 8, 9, 40, 41, 45, 60, 70])
 def test_a_full_disk_at_any_point_leaves_a_store_that_resumes(store, monkeypatch, writes):
     with monkeypatch.context() as patch:
@@ -121,6 +123,7 @@ def test_a_result_is_replaced_only_when_asked(store):
     assert not (store / "params").exists()
 
 
+@pytest.mark.slow
 def test_overwriting_leaves_the_users_files_in_a_store(store):
     simulate(store)
     (store / "notes").mkdir()
@@ -129,6 +132,7 @@ def test_overwriting_leaves_the_users_files_in_a_store(store):
     assert (store / "notes" / "report.html").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_an_unfinished_store_of_an_earlier_format_starts_again(unfinished):
     header = unfinished / "simcal.json"
     header.write_text(header.read_text().replace('"format": 2', '"format": 1'))
@@ -159,6 +163,7 @@ def test_two_runs_never_write_at_once(unfinished, overwrite):
     assert contents(unfinished) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["params/c/2/0/0", "time/c/0", "zarr.json", "simcal.json", "checksums.json"])
 @pytest.mark.parametrize("damage", ["flip", "truncate", "delete"])
 def test_damage_gets_a_clear_error(store, name, damage):

@@ -21,6 +21,7 @@ def opened(name, folder):
     return sc.open_run(folder).compute()
 
 
+@pytest.mark.slow
 def test_run_format_1(tmp_path):
     run = opened("run-format-1", tmp_path)
     assert len(run) == 60
@@ -51,6 +52,7 @@ PUT = sc.European("put", expiry=1, strike=95, option="put")
 HEDGE = sc.Forward("hedge", expiry=0.6, strike=100, quantity=0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "trades", "collateral"),
     [

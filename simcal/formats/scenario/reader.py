@@ -66,6 +66,10 @@ class ScenarioFile:
     filled: Filled = dataclasses.field(default_factory=dict)
     """By underlying without a calendar: the weekdays without a close, which took the previous one."""
 
+    def __repr__(self) -> str:
+        parts = (repr(each) for each in (self.calibrator, self.portfolio) if each)
+        return f"ScenarioFile({'; '.join([f'{self.paths:,} paths of {list(self.scenario.names)}', *parts])})"
+
     @property
     def notes(self) -> dict[str, str]:
         """Return what the roll did, by title. A stored run keeps this for its report."""

@@ -40,7 +40,7 @@ class Columns(abc.ABC):
         return int(self._ends.searchsorted(time + SAME_TIME, "right"))
 
     def payoffs(self, market: Snapshot, since: float) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
-        """The rows, pay times and amounts (trade, path) of those that fixed after `since`."""
+        """Return the rows, pay times and amounts (trade, path) of those that fixed after `since`."""
         first, last = self._fixed_by(since), self._fixed_by(market.time)
         if first == last:
             return None
@@ -57,7 +57,7 @@ class Columns(abc.ABC):
 
     @abc.abstractmethod
     def _payoff(self, gains: np.ndarray, trades: slice) -> np.ndarray:
-        """Of a unit, from spot - strike."""
+        """Return a unit's payoff, from spot - strike."""
 
     @abc.abstractmethod
     def _value(
@@ -93,7 +93,7 @@ def _value_forwards(
     discount: np.ndarray,
     values: np.ndarray,
 ) -> None:
-    """In float64, since the forward and the strike cancel. Curves are (group, path or 1)."""
+    """Value in float64, since the forward and the strike cancel. Curves are (group, path or 1)."""
     forward, factor = np.empty(len(spot)), np.empty(len(spot))
     for i in range(len(rows)):
         if i == 0 or group[i] != group[i - 1]:

@@ -60,7 +60,7 @@ class _Terms:
         _add_slopes(totals, places[self._rows], self._weights, self._firsts, columns, prices, slopes)
 
     def flows(self, columns: np.ndarray, amounts: np.ndarray) -> list[Flow]:
-        """What the trades receive, if these keys pay `amounts` (column, path)."""
+        """Return what the trades receive, if these keys pay `amounts` (column, path)."""
         found: list[Flow] = []
         for column, amount in zip(columns, amounts, strict=True):
             held, time = slice(*self._firsts[column : column + 2]), float(self.keys[column, _PAY])
@@ -251,7 +251,7 @@ class RunningPeriods:
         return found
 
     def spread(self, count: int) -> None:
-        """From day 0's one path to a block's."""
+        """Repeat day 0's one path for each of a block's."""
         self._logs = self._logs.repeat(count, axis=1)
 
     def prices(self, market: MarketState, paths: int) -> Iterator[_Prices]:

@@ -62,7 +62,7 @@ class Accrual(NamedTuple):
         return self.squares + (self._to_come(market) if self.seen < len(self.times) else 0)
 
     def expected_payoff(self, swap: VarianceSwap, market: Snapshot) -> np.ndarray:
-        """E[realised variance] - strike^2, per unit of variance notional and not discounted."""
+        """Return E[realised variance] - strike^2, per unit of variance notional and not discounted."""
         return swap.realised_variance(self.expected(market)) - swap.strike**2
 
     def _to_come(self, market: Snapshot) -> np.ndarray:
@@ -93,20 +93,20 @@ class Accrual(NamedTuple):
 
 
 def _by_smile(market: Snapshot, length: float) -> np.ndarray:
-    """E x^2 / V - 1 for a period of this length, from the smile that the node has for that expiry."""
+    """Return E x^2 / V - 1 for a period of this length, from the smile that the node has for that expiry."""
     horizon = market.time + length
     return market.smiles_to(horizon).squared_return_share(float(market.clock(horizon))) - 1
 
 
 def _excess(market: Snapshot, edges: np.ndarray, variances: np.ndarray) -> np.ndarray:
-    """By how much E x^2 exceeds V in each period. With a skew, large returns are mostly falls, so it does."""
+    """Return E x^2 - V for each period. With a skew, large returns are mostly falls, so it is above 0."""
     model = market.own_nodes.scenario.models[market.own_nodes.name] if market.own_nodes else None
     known = None if model is None else model.squared_return_excess(edges - market.time, variances)
     return variances * _by_smile(market, np.diff(edges).max()) if known is None else known
 
 
 def _daily_excess(market: Snapshot) -> np.ndarray | float:
-    """E x^2 / V - 1 for daily fixings. They count as continuous, so it is 0 for a built-in model.
+    """Return E x^2 / V - 1 for daily fixings. They count as continuous, so it is 0 for a built-in model.
 
     A user's model states the variance of the log contract, which its jumps may set apart.
     """

@@ -67,7 +67,7 @@ class ExposureRecorder(Recorder):
         self._tally.add(self.latest)
 
     def _on_all_paths(self, array: np.ndarray | None) -> np.ndarray | None:
-        """Day 0 has one path."""
+        """Repeat an array of day 0, which has one path, for each of the block's."""
         is_short = array is not None and array.shape[-1] < len(self._paths)
         return np.repeat(np.asarray(array), len(self._paths), axis=-1) if is_short else array
 

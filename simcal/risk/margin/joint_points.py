@@ -42,7 +42,7 @@ class JointPoints(NamedTuple):
 
 
 def joint_weights(basket: Sequence[RevaluationPoints]) -> np.ndarray:
-    """(kind, point, draw): for the changes without the detours, and for what the detours add."""
+    """Return the weights (kind, point, draw) of the changes without detours, and of what the detours add."""
     first = 1 + point_count(len(basket))
     spots, vols, detours = np.transpose([_places(own, first - 1) for own in basket], (1, 2, 0))
     # An average bends along its underlyings' common move, and a worst-of on the scale of each principal
@@ -59,7 +59,7 @@ def joint_weights(basket: Sequence[RevaluationPoints]) -> np.ndarray:
 
 
 def bounded(changes: np.ndarray, weights: np.ndarray) -> Bounded:
-    """From a basket's `changes` (kind, point, path) and its `joint_weights`.
+    """Bound a basket's change, from its `changes` (kind, point, path) and its `joint_weights`.
 
     A spline overshoots beside a jump, as where a note is called. So the change may pass that of the highest
     point only by the range of the highest few, which is 0 under a ceiling. The same holds for the lowest.
@@ -70,14 +70,14 @@ def bounded(changes: np.ndarray, weights: np.ndarray) -> Bounded:
 
 
 def _places(own: RevaluationPoints, count: int) -> np.ndarray:
-    """As `RevaluationPoints.draws`: the centre, `count` joint points, and then the draws."""
+    """Return, laid out as `RevaluationPoints.draws`, the centre, `count` joint points, and then the draws."""
     joint = JointPoints.of(own)
     points = np.array([joint.spots, own.levels[joint.levels], joint.detours])[:, :count]
     return np.column_stack([[own.spots[0], own.levels[0], 0], points, own.draws])
 
 
 def _weights(points: np.ndarray, draws: np.ndarray) -> np.ndarray:
-    """Of a spline in the directions that `points` span: vols may be still, and a correlation 1."""
+    """Return a spline's weights in the directions that `points` span, which may be few."""
     _, spreads, axes = np.linalg.svd(points - points.mean(axis=0), full_matrices=False)
     # Some points must be left over when the spline's linear part is settled.
     axes = axes[spreads > _LEAST_SPREAD * spreads[0]][: len(points) // 2].T

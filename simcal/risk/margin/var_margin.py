@@ -70,7 +70,7 @@ class RevaluationPoints(NamedTuple):
 def revaluation_points(
     returns: np.ndarray, detours: np.ndarray, expected: np.ndarray, drawn: np.ndarray
 ) -> RevaluationPoints:
-    """From SPOT_DRAWS `returns` and, for the first DRAWS, `detours` and forward variances (expiry, draw).
+    """Choose the points from SPOT_DRAWS `returns`, and DRAWS `detours` and variances (expiry, draw).
 
     Each draw's return takes the quantile of its rank among them all.
     """
@@ -99,7 +99,7 @@ def revaluation_points(
 
 
 def rate_weights(states: np.ndarray) -> np.ndarray:
-    """(side, draw), from the draws of a rate's state. Each takes the normal quantile of its rank."""
+    """Return the weights (side, draw) of a rate's states, each at the normal quantile of its rank."""
     return _parabola(ndtri(_ranks(states)))
 
 
@@ -108,7 +108,7 @@ def _levels(common: np.ndarray) -> np.ndarray:
 
 
 def _cubic(draws: np.ndarray, common: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The least-squares cubic of `draws` in the vols' `common` move: at its levels, and the rest."""
+    """Return the least-squares cubic of `draws` in the vols' `common` move: at its levels, and the rest."""
     fitted = np.linalg.lstsq(np.vander(common, 4), draws, rcond=None)[0]
     return np.vander(_levels(common), 4) @ fitted, draws - np.vander(common, 4) @ fitted
 
@@ -121,7 +121,7 @@ def _spreads(draws: np.ndarray, common: np.ndarray) -> tuple[np.ndarray, np.ndar
 
 
 def spline(points: np.ndarray, draws: np.ndarray, degree: int, smoothing: float = 0.0) -> np.ndarray:
-    """The weights (point, draw) of a cubic spline that is exact for polynomials of this degree."""
+    """Return the weights (point, draw) of a cubic spline that is exact for polynomials of this degree."""
     from scipy.interpolate import RBFInterpolator
 
     each = np.eye(len(points))
@@ -129,7 +129,7 @@ def spline(points: np.ndarray, draws: np.ndarray, degree: int, smoothing: float 
 
 
 def _parabola(draws: np.ndarray) -> np.ndarray:
-    """The weights of `SIDES` in the parabola that is 0 at the centre."""
+    """Return the weights of `SIDES` in the parabola that is 0 at the centre."""
     return np.array([draws * (draws + side) / (2 * side**2) for side in SIDES])
 
 
@@ -162,7 +162,7 @@ class Bounded(NamedTuple):
 def margin(
     centre: np.ndarray, changes: np.ndarray, weights: np.ndarray, baskets: Sequence[Bounded], quantile: float
 ) -> np.ndarray:
-    """(received or posted, path): the `quantile` of the rise in value, and of the fall.
+    """Return (received or posted, path) with the `quantile` of the rise in value, and of the fall.
 
     `centre` (path,) is the change there, and `changes` are (change, path). The `baskets` add to those.
     """

@@ -135,8 +135,7 @@ class StoredRows:
 
 
 def is_outdated(run: xr.Dataset, scenario: Scenario) -> bool:
-    """Whether another version of simcal stored `run`, or `scenario` now has other paths, as after a change
-    to a plug-in."""
+    """Return whether another version of simcal stored `run`, or `scenario` now has other paths."""
     if "simcal_format" not in run.attrs:
         return False
     if is_of_another_version(run):

@@ -15,7 +15,7 @@ from dask.tokenize import tokenize
 
 
 def plain(value: Any) -> Any:
-    """`value` as JSON. An object that cannot describe itself is known by its class and a hash."""
+    """Return `value` as JSON. An object that cannot describe itself is known by its class and a hash."""
     if isinstance(value, type):
         return value.__name__
     kind = {"class": type(value).__name__}
