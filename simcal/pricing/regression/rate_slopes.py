@@ -22,7 +22,7 @@ from simcal.pricing.regression.prepared import RegressionDate
 from simcal.pricing.regression.value_function import Regression
 from simcal.state.pilot import generator
 
-# tests/portfolio/test_rate_deltas.py checks these against revaluations on bumped curves.
+# tests/risk/test_rate_deltas.py checks these against revaluations on bumped curves.
 _DEVIATIONS = 0.2  # standard deviations that a bump moves the spots, so that enough paths cross a barrier
 _MOST_LOG_DISCOUNT = 0.25  # the most that it moves the last payment's log discount, to stay nearly linear
 _SHARE_STEP = 0.01  # the move of a log spot that gives its delta; a smaller one drowns in float32's rounding
