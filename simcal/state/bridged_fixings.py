@@ -42,7 +42,8 @@ def short_variance(grid: Grid, today: np.ndarray, *surfaces: np.ndarray) -> np.n
     usual, *found = (
         at_the_money(grid.log_strikes(each), each)[:, 0] ** 2 for each in (today[None], *surfaces)
     )
-    return np.mean([np.where(np.isnan(each), usual, each) for each in found], axis=0)
+    # Day 0 has one surface for all paths.
+    return np.mean(np.broadcast_arrays(*(np.where(np.isnan(each), usual, each) for each in found)), axis=0)
 
 
 def bridged(
