@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,10 @@ from hypothesis.internal.conjecture import providers
 from picklable import KnownHeston, lookback, straddle_payoff, straddle_price
 
 import simcal as sc
+
+# The test workers fill the cores already, and a library's own threads then spin against them.
+for threads in ("OPENBLAS_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"):
+    os.environ.setdefault(threads, "1")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
