@@ -389,9 +389,10 @@ def _trades(exposure: xr.Dataset) -> _Section:
     return _Section(
         "Trades",
         "XVA is each trade's share of its netting set's. The model gap is the day-0 value under the pricing "
-        "model, less that on the day-0 surface. Drift is the mean discounted value plus paid flows, less the "
-        "day-0 value; once a trade has ended, that compares the paths' mean payoff with it. Any percentages "
-        "are the shares of exposure valued outside the grid.",
+        "model, less that on the day-0 surface or, for a path-dependent trade, under the scenario model. "
+        "Drift is the mean discounted value plus paid flows, less the day-0 value; once a trade has ended, "
+        "that compares the paths' mean payoff with it. Any percentages are the shares of exposure valued "
+        "outside the grid.",
         tables=[(f"The largest {MAX_TRADES} of {count:,}" if count > MAX_TRADES else "All trades", columns)],
     )
 
