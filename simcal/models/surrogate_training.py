@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from simcal.files import whole_file
 from simcal.kernels.dense import stacked
 from simcal.models.surrogate import coordinates, feature_rows, surrogate_vols
 from simcal.nets.network import Network
@@ -28,9 +29,9 @@ def mixture(random: np.random.Generator, share: float, first: np.ndarray, second
 def kept_smiles(file: Path, sample: Callable[[], dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
     """Read the smiles in `file`, sampling them first if it is missing, so that training can resume."""
     if not file.exists():
-        partial = file.with_name("partial.npz")
-        np.savez(partial, allow_pickle=False, **sample())
-        partial.replace(file)
+        smiles = sample()
+        with whole_file(file) as draft:
+            np.savez(draft, allow_pickle=False, **smiles)
     return dict(np.load(file))
 
 

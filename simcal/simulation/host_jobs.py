@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,8 +32,12 @@ from simcal.simulation.plan import make_plan
 from simcal.state.market import Timeline
 from simcal.state.recorded_source import RECORDED_TOLERANCE, RecordedSource
 from simcal.state.source import Arrays
+from simcal.trades.portfolio import FEWEST_PILOT_PATHS
 
-FEWEST_PILOT_PATHS = 128  # as `Pricing` has it
+
+def _market_inputs(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """Leave out the inputs that belong to the trades that the host values."""
+    return {name: each for name, each in inputs.items() if not name.startswith("host_")}
 
 
 def first_paths_of(inputs: Inputs, count: int) -> Arrays:
@@ -83,7 +87,7 @@ class DatasetJob(Job):
         measures: Sequence[Measure] = (),
         fill: Fill = lambda date: date,
     ) -> dict[str, Any]:
-        own = {name: each for name, each in (inputs or {}).items() if not name.startswith("host_")}
+        own = _market_inputs(inputs or {})
         if self._today and inputs:
             trades = HostTrades(self.setup.book, self._today, len(paths), "host_payment" in inputs)
             fill = functools.partial(self._filled, trades, inputs, self._host_dates())
@@ -127,7 +131,7 @@ class HostJob(DatasetJob):
         self._output_steps = timeline.steps.searchsorted(timeline.outputs - SAME_TIME)
 
     def prepare(self, saved: Saved | None = None, held_gaps: np.ndarray | None = None) -> None:
-        inputs = {name: each for name, each in self.inputs.items() if not name.startswith("host_")}
+        inputs = _market_inputs(self.inputs)
         self.inputs, layout, book = {}, self.layout, self.setup.book
         count = min(book.portfolio.pricing.pilot_paths, self.paths)
         source = self._recorded(

@@ -27,13 +27,13 @@ from simcal.simulation.host_dataset import (
     surfaces_today,
     with_spots,
 )
-from simcal.simulation.host_jobs import FEWEST_PILOT_PATHS, DatasetJob, DrivenJob, HostJob, first_paths_of
+from simcal.simulation.host_jobs import DatasetJob, DrivenJob, HostJob, first_paths_of
 from simcal.simulation.host_trades import valued_by_host
 from simcal.simulation.layout import Layout, lay_out
 from simcal.state.driven_source import DrivenSource, Models, RateCorrelation, Vols
 from simcal.state.recorded_source import RecordedSource
 from simcal.state.source import Source
-from simcal.trades.portfolio import Portfolio
+from simcal.trades.portfolio import FEWEST_PILOT_PATHS, Portfolio
 
 _MEASURED_NUMBERS = 2**25  # of a host's arrays that are loaded at once to measure its model: 256 MB
 

@@ -21,6 +21,7 @@ from simcal.trades.trades import Trade
 
 MAX_TRADES = 100_000
 MAX_QUANTILES = 20
+FEWEST_PILOT_PATHS = 128
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +44,7 @@ class Pricing:
     def __post_init__(self) -> None:
         one_of("vanillas", self.vanillas, ("surface", "model"))
         if self.pilot_paths != 0:
-            whole_number("pilot_paths (if not 0)", self.pilot_paths, 128, 100_000)
+            whole_number("pilot_paths (if not 0)", self.pilot_paths, FEWEST_PILOT_PATHS, 100_000)
         whole_number("inner_paths", self.inner_paths, 32, 2**22)
         whole_number("inner_steps_per_year", self.inner_steps_per_year, 1, 10_000)
 
