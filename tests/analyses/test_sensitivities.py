@@ -164,6 +164,7 @@ def test_rates_and_vols_by_tenor_reach_a_regressed_trade(model):
     np.testing.assert_allclose(table.cva, expected, rtol=0.03, atol=0.005 * expected[0])
 
 
+@pytest.mark.slow
 def test_correlation_reaches_a_regressed_basket():
     """The worse of two shares is the first, less Margrabe's option to exchange it for the second."""
     worst = sc.European("worst", underlying=["a", "b"], basket="worst", expiry=2, strike=0.01, option="call")

@@ -24,6 +24,7 @@ def nodes(world, count, grid=GRID):
     )
 
 
+@pytest.mark.slow
 def test_the_heston_net_is_as_good_as_the_solver_on_rough_nodes():
     calibrator, vols = sc.DirectNet(sc.Heston), nodes(WORLDS[0], 300)
     fit = calibrator.fit(vols, GRID)

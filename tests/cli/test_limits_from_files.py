@@ -69,6 +69,7 @@ def test_limits_reach_every_output_and_a_what_if_moves_the_groups_other_set(simc
     assert after[1] > 1.1 * before[1]
 
 
+@pytest.mark.slow
 def test_limits_are_checked_in_the_real_world_where_there_is_one(simcal):
     typed = 'counterparties."[/b]:smile:".limits = { 1Y = 5 }\n[real_world]\ndrift = -0.5'
     Path("small.toml").write_text(SCENARIO.replace('calibrator.name = "solver"', "") + typed)

@@ -64,6 +64,7 @@ def months_of(tenor):
     return int(tenor[:-1]) * (12 if tenor.endswith("Y") else 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 @given(
     kind=st.sampled_from(["rate", "spread"]),

@@ -49,6 +49,7 @@ def test_closes(folder, name, columns, closes):
     assert sc.read_fixings(folder / name, columns=columns).to_numpy().T.tolist() == [closes]
 
 
+@pytest.mark.slow
 def test_quotes(folder):
     def read(name, **options):
         return sc.read_quotes(folder / name, **options)

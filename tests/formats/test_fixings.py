@@ -31,6 +31,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 @given(
     closes=st.lists(st.floats(0.001, 90_000).map(lambda x: round(x, 3)), min_size=1, max_size=12),

@@ -56,6 +56,7 @@ def test_no_option_passes_a_wrong_unit(read, options):
         read(WRITERS["prices"](market().eval("strike = 100 * strike")), **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rate", [0.0, 0.06])
 def test_another_rate_does_not_make_prices_american(read, rate):
     assert "read as European" in repr(read(WRITERS["yfinance"](market()), rate=rate))
@@ -68,6 +69,7 @@ def test_a_wrong_spot_or_date_is_caught(read):
         read(WRITERS["yfinance"](market()), date="2023-03-04")
 
 
+@pytest.mark.slow
 def test_the_users_titles(read, tmp_path):
     m = market()
     table = pd.DataFrame({"Laufzeit": m.days, "Basis": 100 * m.strike, "Art": m.cp, "Kurs": m.price, "K": 1})

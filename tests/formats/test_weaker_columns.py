@@ -40,6 +40,7 @@ def test_prices_beat_a_vendors_vols_unless_they_are_old_trades():
     assert (sc.read_quotes(one.assign(last=m.price)).forward == 5000).all()
 
 
+@pytest.mark.slow
 def test_the_last_snapshot_counts_unless_another_is_picked():
     early, late = market(spot=4950.0).assign(strike=market().strike), market()
     early["price"] = black(early.forward, early.strike, early.vol, early.years, early.sign)
@@ -71,6 +72,7 @@ def noisy_closes(m, seed=0):
     return m.assign(price=black(forward, m.strike, m.vol, m.years, m.sign) * np.exp(-m.rate * m.years))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strikes", [2, 3, 7])
 @pytest.mark.parametrize("seed", range(3))
 def test_noisy_prices_give_no_rate(seed, strikes):

@@ -81,6 +81,7 @@ def run_python(code, **environment):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_kernels_run_where_the_cache_cannot_be_written(tmp_path):
     (tmp_path / "file").touch()
     code = "import simcal as sc; print(sc.black_price(0.2, 100, 100, 1))"

@@ -27,6 +27,7 @@ def sweep(low, high, kind):
     return values.astype(kind)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [np.float32, np.float64])
 @pytest.mark.parametrize(
     ("name", "reference", "last_places"),

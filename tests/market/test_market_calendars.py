@@ -56,6 +56,7 @@ def differences(name):
     return theirs - ours, ours - theirs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BY_NAME)
 def test_business_days_are_quantlibs_but_for_those_in_the_manual(name):
     slack = 0 if IS_AS_IN_MANUAL else 10 if name in LISTED else 2

@@ -38,6 +38,7 @@ def assert_no_arbitrage(surface):
     assert (later / (vols**2 * expiries)[:-1]).min() > 1 - 1e-12
 
 
+@pytest.mark.slow
 def test_spx_is_met_inside_its_spreads(shared):
     quotes = sc.read_quotes(shared / "market" / "spx_implied_vol_20230215.csv")
     surface = sc.VolSurface.fit(quotes)
@@ -124,6 +125,7 @@ def test_a_market_carries_the_surface_and_travels():
     assert market.surface != shifted(quotes, 1e-4).surface
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stated", ["spot,", ""])
 def test_another_spot_moves_the_forwards(tmp_path, stated):
     forwards = {0.02: 100.06, 0.5: 101.5, 1: 103.0}

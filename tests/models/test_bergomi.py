@@ -75,6 +75,7 @@ def test_with_correlation_they_match_the_tables_method_once_its_steps_are_small(
     assert paid_vols(model, 0.25, strikes, 2**20) == pytest.approx(converged, abs=10e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("expiry", "limit"), [(7 / 365, 30e-4), (1 / 12, 15e-4)])
 def test_paths_pay_what_the_pricer_charges_at_the_default_step(expiry, limit):
     model = sc.RoughBergomi(0.04, 1.9, -0.9, 0.07)
@@ -91,6 +92,7 @@ def test_the_step_error_falls_at_least_as_the_step_to_the_power_hurst_and_a_half
     assert (errors[1:] < errors[:-1] * 4**-0.8).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", list(WORLDS)[1:])
 def test_a_nodes_mean_variance_is_that_of_its_curve_and_of_its_future(name):
     now, later = (step["underlying"] for step in sc.Scenario(WORLDS[name], [0.3, 0.9]).steps(2**17))

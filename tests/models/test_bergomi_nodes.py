@@ -9,6 +9,7 @@ from simcal.models.bergomi.model import BergomiFamily
 EARNINGS = sc.Curve([0.2, 0.52, 0.53, 1, 3], [0.02, 0.04, 0.3, 0.03, 0.06])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "grid", ["default", "long", sc.Grid([0.005, 0.05, 0.4, 4], z=[-7, -1, 0, 1, 4.5]), sc.Grid([1], z=[0])]
 )

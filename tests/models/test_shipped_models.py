@@ -23,6 +23,7 @@ def test_dates_between_the_steps_and_past_the_end(model):
     assert all(np.isfinite(step.implied_vol).all() for step in steps)
 
 
+@pytest.mark.slow
 def test_refining_prices_as_the_surrogate_does():
     tf = pytest.importorskip("tensorflow")
     from simcal.calibration.training.refining import _vols

@@ -45,6 +45,7 @@ def test_the_same_bits_when_threads_prepare(valuation, heston, market):
     assert threaded.run(50).to_dataset().identical(valuation.run(50).to_dataset())
 
 
+@pytest.mark.slow
 def test_close_out_dates_are_added_and_other_steps_refused(valuation, heston, market):
     assert_allclose(valuation.scenario.times[valuation.outputs], QUARTERS)
     assert all(abs(valuation.scenario.times - time).min() < 1e-9 for time in np.arange(4) / 4 + 14 / 365)

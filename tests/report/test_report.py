@@ -84,6 +84,7 @@ def test_a_lazy_run_far_larger_than_memory_with_two_underlyings(tmp_path):
     assert "Fans are quantiles over the first 10,000 paths." in page.texts
 
 
+@pytest.mark.slow
 def test_only_a_report_is_replaced(store, tmp_path):
     run, out = store[1][["discount"]], tmp_path / "report.html"
     assert sc.write_report(run, out).read_bytes() == sc.write_report(run, out).read_bytes()

@@ -117,6 +117,7 @@ def test_what_if_with_a_cluster_has_the_bits_of_one_thread(client, tmp_path):
     assert expected.revalued == []
 
 
+@pytest.mark.slow
 def test_the_command_uses_a_scheduler_by_its_address(client, tmp_path):
     model = 'name = "heston", v0 = 0.04, kappa = 1.5, theta = 0.04, sigma = 0.5, rho = -0.7'
     (tmp_path / "s.toml").write_text(f"paths = 64\nchunk_size = 16\ntimes = [1]\nmodel = {{ {model} }}")

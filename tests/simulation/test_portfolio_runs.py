@@ -44,6 +44,7 @@ def test_exposure_has_the_bits_of_a_serial_run(run, valuation):
     xr.testing.assert_identical(sc.exposure_of(run), valuation.run(200).to_dataset())
 
 
+@pytest.mark.slow
 def test_values_give_the_exposure(run):
     call = run.value.sel(trade="call")
     np.testing.assert_allclose((call * run.discount).mean("path"), run.epe.sel(netting_set="plain")[1:])
@@ -124,6 +125,7 @@ def test_a_run_that_cannot_fit_is_refused_before_the_pilot(tmp_path):
     assert calibrator.fitted == 1
 
 
+@pytest.mark.slow
 def test_other_terms_are_another_run(tmp_path):
     vanilla = sc.Portfolio(PORTFOLIO.trades[:1])
     simulate(store=tmp_path, portfolio=vanilla)
