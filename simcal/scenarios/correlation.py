@@ -10,16 +10,17 @@ simulation, so it holds for any model.
 """
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.polynomial.polynomial import polyvander
-from numpy.typing import ArrayLike
 
-from simcal.errors import InputError, floats
+from simcal.errors import InputError
 from simcal.kernels.simd import LANES
 from simcal.models.process import Process
+from simcal.scenarios.correlation_forms import Correlation, as_array, checked, is_valid
+from simcal.scenarios.mixing import common_factors, factor_matrix, mixing_matrix
 from simcal.scenarios.timeline import step_times
 from simcal.scenarios.walk import Walk
 
@@ -27,40 +28,13 @@ _DAYS, _PATHS = 252, 512
 _MOST_STEPS = 8 * _DAYS  # finer steps hardly change daily returns
 _SPOT_LEVELS, _SECOND_LEVELS = np.array([0, 0.4, 0.75, 0.93, 1]), np.array([-1, 0, 0.7, 1])
 _TOLERANCE = 0.01
+# tests/scenarios/test_wide.py checks the returns' correlations that these give.
+_MOST_MODELS = 32  # that are measured against each other; any further one is a blend of those
+_FEW_PATHS = 64  # on which the blends are found
+_NEARLY = 0.004  # by which a driver's correlation may move so that few factors serve: the sampling error
+_TRIALS = 101  # drivers' correlations, between which each pair's is interpolated
 
-
-def checked(label: str, given: ArrayLike, names: tuple[str, ...]) -> np.ndarray:
-    size = len(names)
-    matrix = floats(label, given)
-    if matrix.shape != (size, size):
-        raise InputError(f"{label} must be a {size} x {size} matrix, not of shape {matrix.shape}")
-    for wrong, rule in (
-        (~(abs(matrix) <= 1 + 1e-12), "must lie from -1 to 1"),
-        (np.diag(abs(np.diag(matrix) - 1) > 1e-12), "must be 1"),
-        (abs(matrix - matrix.T) > 1e-12, "must equal its mirror image, since the matrix is symmetric"),
-    ):
-        for i, j in np.argwhere(wrong)[:1]:
-            raise InputError(f"the {label} of {names[i]} with {names[j]} is {matrix[i, j]:g}, but {rule}")
-    values, vectors = np.linalg.eigh(matrix)
-    if values[0] < -1e-10:
-        involved = ", ".join(
-            name for name, weight in zip(names, vectors[:, 0], strict=True) if abs(weight) > 0.1
-        )
-        raise InputError(
-            f"the {label} matrix is not positive semi-definite: a portfolio of "
-            f"{involved} would have the negative variance {values[0]:.3g}"
-        )
-    return matrix
-
-
-def mixing_matrix(matrix: np.ndarray) -> np.ndarray:
-    """A lower triangular L with L L' = matrix. If that is singular, rows share their sources exactly."""
-    rest, lower = matrix.copy(), np.zeros_like(matrix)
-    for j in range(len(matrix)):
-        if rest[j, j] > 1e-9:
-            lower[j:, j] = rest[j:, j] / np.sqrt(rest[j, j])
-            rest -= np.outer(lower[:, j], lower[:, j])
-    return lower / np.linalg.norm(lower, axis=1, keepdims=True)
+__all__ = ["as_given", "checked", "driver_matrices", "mixing_matrix", "mixing_near"]
 
 
 def mixing_near(mixing: np.ndarray, row: int, correlations: np.ndarray) -> np.ndarray:
@@ -75,33 +49,46 @@ def mixing_near(mixing: np.ndarray, row: int, correlations: np.ndarray) -> np.nd
     return moved.round(9)  # the last bits of a matrix product depend on the number of threads
 
 
+def as_given(names: tuple[str, ...], *given: Correlation) -> list[np.ndarray | None]:
+    """Return a scenario's `correlation`, `driver_correlation` and `vol_correlation` as numbers."""
+    labels = "correlation", "driver_correlation", "vol_correlation"
+    return [x if x is None else as_array(label, x, names) for label, x in zip(labels, given, strict=True)]
+
+
 def driver_matrices(
-    processes: Mapping[str, Process], steps_per_year: int, returns: Any, drivers: Any, vols: Any
+    processes: Mapping[str, Process],
+    steps_per_year: int,
+    returns: Correlation,
+    drivers: Correlation,
+    vols: Correlation,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """C and D, from the arguments `correlation`, `driver_correlation` and `vol_correlation` of a scenario."""
+    """Return C and D, from a scenario's `correlation`, `driver_correlation` and `vol_correlation`."""
     names = tuple(processes)
     if returns is not None and drivers is not None:
         raise InputError("give correlation (of returns) or driver_correlation, not both")
     if returns is None and drivers is None:
         if len(names) > 1:
             raise InputError(
-                f"{len(names)} underlyings need a correlation matrix, in the order {', '.join(names)}"
+                f"{len(names)} underlyings need a correlation: one number, a table with their names, or a "
+                f"matrix in the order {', '.join(names)[:200]}"
             )
         drivers = [[1.0]]
-    if vols is None and floats("driver_correlation", drivers if returns is None else ()).shape[:-2] == (2,):
+    drivers = None if drivers is None else as_array("driver_correlation", drivers, names)
+    if vols is None and np.shape(drivers)[:-2] == (2,):
         return checked("driver_correlation", drivers[0], names), checked(
             "driver_correlation", drivers[1], names
         )
     vols = None if vols is None else checked("vol_correlation", vols, names)
     leverage = np.array([process.leverage for process in processes.values()])
 
-    def second(spots: np.ndarray) -> np.ndarray:
-        """D for any C (..., underlying, underlying). It may lie outside -1 to 1."""
+    def second(spots: np.ndarray, rows: int | slice = slice(None)) -> np.ndarray:
+        """Return some rows of D for the same rows of any C. They may lie outside -1 to 1."""
         if vols is None:
             return spots
-        rest = np.sqrt(1 - leverage**2)
-        found = (vols - np.outer(leverage, leverage) * spots) / np.maximum(np.outer(rest, rest), 1e-9)
-        return np.where(np.eye(len(names), dtype=bool), 1, found.round(12))
+        rest, places = np.sqrt(1 - leverage**2), np.arange(len(names))
+        found = vols[rows] - leverage[rows, None] * leverage * spots
+        found /= np.maximum(rest[rows, None] * rest, 1e-9)
+        return np.where(places[rows, None] == places, 1, found.round(12))
 
     if returns is None:
         spots = checked("driver_correlation", drivers, names)
@@ -112,7 +99,7 @@ def driver_matrices(
             target if independent else _solved(processes, steps_per_year, target, second, vols is not None)
         )
     try:
-        return spots, checked("correlation", second(spots), names)
+        return spots, spots if vols is None else checked("correlation", second(spots), names)
     except InputError as error:
         raise InputError(
             "vol_correlation is out of reach, since each vol also follows its own spot. "
@@ -140,81 +127,120 @@ class _Brownian:
         return np.ones_like(state[:, 0])
 
 
-def _daily_returns(processes: Mapping[Any, Any], spot: float, second: float) -> np.ndarray:
-    """(process, day x path), standardised by path. The drivers have these correlations with fixed ones."""
+def _daily_returns(
+    processes: Mapping[Any, Any], spot: float, second: float, paths: int = _PATHS
+) -> np.ndarray:
+    """Return (process, day x path), standardised by path. Drivers have these correlations with fixed ones."""
     mixing = np.array([[[level, np.sqrt(1 - level**2)]] * len(processes) for level in (spot, second)])
     walk = Walk(processes, mixing, 0, np.empty(0, int), {})
-    start = walk.start(range(_PATHS), tuple(processes))
+    start = walk.start(range(paths), tuple(processes))
     logs = walk.first_rows(start, np.arange(_DAYS + 1) / _DAYS, walk.cells(start))
     returns = np.diff(np.concatenate(list(logs.values())), axis=1).astype(float)
     returns -= returns.mean(axis=1, keepdims=True)
-    returns /= np.sqrt(np.einsum("udp,udp->up", returns, returns) * _PATHS + 1e-300)[:, None]
+    returns /= np.sqrt(np.einsum("udp,udp->up", returns, returns) * paths + 1e-300)[:, None]
     return returns.reshape(len(processes), -1)
+
+
+def _blends(year: list[Process]) -> tuple[list[int], np.ndarray]:
+    """Choose some processes, and write each one's daily returns as a blend (process, chosen) of theirs.
+
+    On the same drivers, the returns of similar models are nearly alike. Each next choice is the process that
+    the earlier ones explain worst.
+    """
+    if len(year) <= _MOST_MODELS:
+        return list(range(len(year))), np.eye(len(year))
+    parts = (dict(enumerate(year[i : i + _MOST_MODELS])) for i in range(0, len(year), _MOST_MODELS))
+    returns = np.vstack([_daily_returns(each, 1, 1, _FEW_PATHS) for each in parts])
+    chosen, shares = list[int](), np.empty((len(year), 0))
+    while len(chosen) < _MOST_MODELS and (left := (1 - (shares**2).sum(axis=1)).round(9)).max() > 1e-4:
+        chosen.append(worst := int(left.argmax()))
+        more = (returns @ returns[worst] - shares @ shares[worst]) / np.sqrt(left[worst])
+        shares = np.column_stack([shares, more])
+    return chosen, np.linalg.solve(shares[chosen].T, shares.T).T
 
 
 def _measured(
     processes: Mapping[str, Process], steps_per_year: int, pairs: list[tuple[float, float]]
 ) -> np.ndarray:
-    """The mean sample correlation (pair, underlying, underlying) under each pair of entries of C and D."""
+    """Return the mean sample correlation (pair, underlying, underlying) under pairs of entries of C and D."""
     steps = min(steps_per_year, _MOST_STEPS)
     # Steps of about a day are taken as whole days, which need no bridge.
     times = step_times(np.ones(1), _DAYS if abs(steps / _DAYS - 1) < 0.1 else steps)
-    year: dict[Any, Any] = {name: process.model.process(times) for name, process in processes.items()}
-    year[None] = _Brownian(times)
-    fixed, found = _daily_returns(year, 1, 1), []
-    for spot, second in pairs:
-        if spot == second == 0:
-            found.append(np.zeros((len(processes),) * 2))
-            continue
-        means = fixed @ (fixed if spot == second == 1 else _daily_returns(year, spot, second)).T
-        found.append(0.5 * (means + means.T)[:-1, :-1] - (means[-1, -1] - spot))
-    return np.round(found, 6)  # the last bits of a matrix product depend on the number of threads
+    every = [process.model.process(times) for process in processes.values()]
+    chosen, blends = _blends(every)
+    year: dict[int | None, Any] = {i: every[i] for i in chosen} | {None: _Brownian(times)}
+    fixed, found = _daily_returns(year, 1, 1), np.zeros((len(pairs), len(every), len(every)))
+    for table, (spot, second) in zip(found, pairs, strict=True):
+        if spot or second:
+            means = fixed @ (fixed if spot == second == 1 else _daily_returns(year, spot, second)).T
+            table[:] = blends @ (0.5 * (means + means.T)[:-1, :-1] - (means[-1, -1] - spot)) @ blends.T
+    return found.round(6, found)  # the last bits of a matrix product depend on the number of threads
 
 
 def _solved(
-    processes: Mapping[str, Process], steps_per_year: int, target: np.ndarray, second: Any, tied: bool
+    processes: Mapping[str, Process],
+    steps_per_year: int,
+    target: np.ndarray,
+    second: Callable[[np.ndarray, int], np.ndarray],
+    tied: bool,
 ) -> np.ndarray:
-    """The C that gives returns the correlation `target`. `tied` says that vol_correlation was given."""
+    """Return the C that gives returns the correlation `target`. If `tied`, vol_correlation was given."""
     names, size = tuple(processes), len(target)
     levels = np.union1d(_SPOT_LEVELS, -_SPOT_LEVELS) if tied or target.min() < 0 else _SPOT_LEVELS
     pairs = list(itertools.product(levels, _SECOND_LEVELS) if tied else zip(levels, levels, strict=True))
     table = _measured(processes, steps_per_year, pairs).reshape(len(levels), -1, size, size)
 
-    def realised(spots: np.ndarray) -> np.ndarray:
-        across = _lagrange(_SECOND_LEVELS if tied else np.zeros(1), second(spots))
-        return np.einsum("...ija,...ijb,abij->...ij", _lagrange(levels, spots), across, table)
+    def realised(spots: np.ndarray, i: int) -> np.ndarray:
+        """Return row i of the returns' matrix, for that row of C or a column of values for all of it."""
+        along = np.einsum("...a,ab...->...b", _lagrange(levels, spots), table[:, :, i])
+        return (along * _lagrange(_SECOND_LEVELS, second(spots, i))).sum(axis=-1) if tied else along[..., 0]
 
-    trials = np.linspace(levels[0], 1, 101)
-    matrices = trials[:, None, None] * np.ones((size, size))
-    curves, valid = realised(matrices), abs(second(matrices)) <= 1
-    spots = np.eye(size)
-    for i, j in itertools.combinations(range(size), 2):
-        pair, usable = f"{names[i]} and {names[j]}", valid[:, i, j]
-        if not usable.any():
+    trials, spots = np.linspace(levels[0], 1, _TRIALS)[:, None], np.eye(size)
+    for i in range(size - 1):
+        later = slice(i + 1, None)
+        usable = np.broadcast_to(abs(second(trials, i)) <= 1, (_TRIALS, size))[:, later]
+        for j in i + 1 + np.flatnonzero(~usable.any(axis=0))[:1]:
             raise InputError(
-                f"the vol_correlation of {pair} is out of reach, since each vol follows its own spot"
+                f"the vol_correlation of {names[i]} and {names[j]} is out of reach, "
+                "since each vol follows its own spot"
             )
-        curve = np.maximum.accumulate(curves[usable, i, j])
-        if not curve[0] - _TOLERANCE <= target[i, j] <= curve[-1] + _TOLERANCE:
-            end, reach = ("highest", curve[-1]) if target[i, j] > curve[-1] else ("lowest", curve[0])
+        curves = np.maximum.accumulate(np.where(usable, realised(trials, i)[:, later], -2))
+        found, reached = _inverted(trials[:, 0], curves, usable, target[i, later])
+        for at in np.flatnonzero(abs(reached - target[i, later]) > _TOLERANCE)[:1]:
+            j = i + 1 + at
             raise InputError(
-                f"the daily returns of {pair} cannot have the correlation {target[i, j]:g}: with their models"
-                f"{' and vol_correlation' * tied}, the {end} is {reach:.2f}. To set the correlation of the "
-                "Brownian motions instead, give driver_correlation"
+                f"the daily returns of {names[i]} and {names[j]} cannot have the correlation "
+                f"{target[i, j]:g}: with their models{' and vol_correlation' * tied}, the "
+                f"{'highest' if target[i, j] > reached[at] else 'lowest'} is {reached[at]:.2f}. To set the "
+                "correlation of the Brownian motions instead, give driver_correlation"
             )
-        spots[i, j] = spots[j, i] = np.interp(target[i, j], curve, trials[usable]).round(5)
-    values, vectors = np.linalg.eigh(spots)
-    if values[0] < -1e-10:
+        spots[i, later] = spots[later, i] = found.round(5)
+    if (loadings := common_factors(spots, _NEARLY)) is not None:
+        return factor_matrix(loadings * (1 - 1e-7))  # rounding must not leave a negative variance
+    if not is_valid(spots):
+        values, vectors = np.linalg.eigh(spots)
         spots = np.einsum("ik,k,jk->ij", vectors, np.maximum(values, 0), vectors)
         spots /= np.sqrt(np.outer(np.diag(spots), np.diag(spots)))
-        found = realised(spots)
-        i, j = np.unravel_index(np.triu(abs(found - target), 1).argmax(), target.shape)
+        found = np.array([realised(row, i) for i, row in enumerate(spots)])
+        i, j = divmod(int(np.triu(abs(found - target), 1).argmax()), size)
         if abs(found[i, j] - target[i, j]) > 1.5 * _TOLERANCE:
             raise InputError(
                 "each pair's correlation can be reached, but not all at once: the nearest valid drivers give "
                 f"{names[i]} and {names[j]} {found[i, j]:.2f} instead of {target[i, j]:g}"
             )
     return spots
+
+
+def _inverted(
+    trials: np.ndarray, curves: np.ndarray, usable: np.ndarray, wanted: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return where each rising curve (trial, pair) comes nearest to what is `wanted`, and its value there."""
+    pairs, first, last = np.arange(len(wanted)), usable.argmax(axis=0), _TRIALS - 1 - usable[::-1].argmax(0)
+    below = ((curves <= wanted).sum(axis=0) - 1).clip(first, last)
+    above = np.minimum(below + 1, last)
+    low, rise = curves[below, pairs], curves[above, pairs] - curves[below, pairs]
+    share = np.divide(wanted - low, rise, np.zeros(len(wanted)), where=rise > 0).clip(0, 1)
+    return trials[below] + share * (trials[above] - trials[below]), low + share * rise
 
 
 def _lagrange(knots: np.ndarray, at: np.ndarray) -> np.ndarray:

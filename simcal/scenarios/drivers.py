@@ -25,6 +25,8 @@ class Noise(NamedTuple):
     """What the motions of some paths carry from step to step."""
 
     paths: range
+    sources: np.ndarray
+    """The numbers of those that it holds, in order. Each has two motions."""
     skeletons: np.ndarray
     to_go: np.ndarray
     """Each motion's move until the next knot, (tile, motion, LANES). Drawing updates it."""
@@ -34,7 +36,9 @@ class Noise(NamedTuple):
 
     def part(self, first: int, count: int) -> "Noise":
         tiles = slice(first // LANES, (first + count) // LANES)
-        return Noise(self.paths[first : first + count], self.skeletons[tiles], self.to_go[tiles])
+        return Noise(
+            self.paths[first : first + count], self.sources, self.skeletons[tiles], self.to_go[tiles]
+        )
 
 
 class Cells(NamedTuple):
@@ -49,16 +53,34 @@ class Cells(NamedTuple):
     kept: dict[tuple[int, int], np.ndarray]
 
 
+class _Weights(NamedTuple):
+    """Lists the weights of some rows that are not 0."""
+
+    sources: np.ndarray
+    """The numbers of all that these rows need, in order."""
+    starts: np.ndarray
+    """(kind, row + 1): where each row's terms start."""
+    places: np.ndarray
+    """Each term's position among the `sources`."""
+    values: np.ndarray
+
+    @classmethod
+    def of(cls, mixing: np.ndarray) -> "_Weights":
+        kinds, rows, columns = np.nonzero(mixing)
+        (sources, places), count = np.unique(columns, return_inverse=True), mixing.shape[1]
+        starts = (kinds * count + rows).searchsorted(np.arange(count + 1) + np.array([[0], [count]]))
+        return cls(sources, starts, places, mixing[kinds, rows, columns].astype(np.float32))
+
+
 class Drivers:
     """`mixing` is (2, underlying, source): the weights of independent motions in both kinds of driver.
 
-    Source j of kind k is motion 2 j + k.
+    Source j of kind k is motion 2 j + k. A further source changes no other, once each row has one.
     """
 
     def __init__(self, seed: int, mixing: np.ndarray, times: np.ndarray, knots: np.ndarray) -> None:
-        self._seed, self._mixing, self._lengths = seed, mixing.astype(np.float32), np.diff(times)
-        self._needs = [np.flatnonzero(row)[-1] + 1 for row in abs(self._mixing).sum(axis=0)]
-        self._chosen: dict[tuple[int, ...], np.ndarray] = {}
+        self._seed, self._mixing, self._lengths = seed, mixing, np.diff(times)
+        self._chosen: dict[tuple[int, ...], _Weights] = {}
         self._knot_times = times[knots]
         steps = np.arange(len(self._lengths))
         interval = np.searchsorted(knots, steps, "right")
@@ -73,18 +95,24 @@ class Drivers:
         knots = self._knot_times
         return sobol.principal_moves(knots) if len(knots) else np.empty((0, 0), np.float32)
 
-    def start(self, paths: range, skeletons: np.ndarray | None = None) -> Noise:
-        """Start some paths. `skeletons` stand in for those of `sobol.skeletons`, and are not copied."""
-        motions = 2 * self._mixing.shape[2]
-        if skeletons is None:
-            skeletons = sobol.skeletons(self._seed, paths, motions, self._moves)
-        return Noise(paths, skeletons, np.zeros((len(skeletons), motions, LANES), np.float32))
+    def start(
+        self, paths: range, skeletons: np.ndarray | None = None, rows: list[int] | None = None
+    ) -> Noise:
+        """Start some paths, for the drivers of some `rows` or else of all.
 
-    def _weights(self, rows: list[int]) -> np.ndarray:
-        """Without the last sources, where these rows do not need them."""
+        `skeletons` stand in for those that `sobol.skeletons` gives all motions, and are not copied.
+        """
+        _, count, width = self._mixing.shape
+        sources = self._weights(rows).sources if rows and skeletons is None else np.arange(width)
+        if skeletons is None:
+            motions = (2 * sources[:, None] + np.arange(2)).ravel()
+            skeletons = sobol.skeletons(self._seed, paths, 2 * min(count, width), self._moves, motions)
+        assert skeletons.shape[1] == 2 * len(sources)
+        return Noise(paths, sources, skeletons, np.zeros((*skeletons.shape[:2], LANES), np.float32))
+
+    def _weights(self, rows: list[int]) -> _Weights:
         if (key := tuple(rows)) not in self._chosen:
-            needed = max(self._needs[row] for row in rows)
-            self._chosen[key] = np.ascontiguousarray(self._mixing[:, rows, :needed])
+            self._chosen[key] = _Weights.of(self._mixing[:, rows])
         return self._chosen[key]
 
     def normals(self, rows: list[int], noise: Noise, steps: range) -> tuple[np.ndarray, int]:
@@ -92,12 +120,14 @@ class Drivers:
         skipped = steps.start % 4
         out = _blank(2, len(rows), len(noise.to_go), padded(skipped + len(steps), 4))
         table, first = self._table[steps.start : steps.stop], (noise.paths.start, steps.start - skipped)
-        _normals(out, self._weights(rows), table, noise.skeletons, noise.to_go, self._seed, *first, skipped)
+        weights = self._weights(rows)
+        held = noise.sources.searchsorted(weights.sources)
+        _normals(out, weights, held, table, noise.skeletons, noise.to_go, self._seed, *first, skipped)
         return out, skipped
 
     def fine_normals(self, row: int, paths: range, key: int) -> np.ndarray:
         """(tile, LANES), for what moves faster than the steps. They are correlated as the second drivers."""
-        weights, first = self._mixing[1, row], (key << 32) + _FINE_STREAMS
+        weights, first = self._mixing[1, row].astype(np.float32), (key << 32) + _FINE_STREAMS
         sources = np.flatnonzero(weights).tolist()
         return np.sum(
             [weights[j] * normals(self._seed, first + j, paths, range(1))[0][:, 0] for j in sources], axis=0
@@ -131,7 +161,7 @@ class Drivers:
 
     def _cell(self, cells: Cells, rows: list[int], step: int, number: int) -> np.ndarray:
         out, stream = _blank(len(rows), padded(len(cells.paths)) // LANES, 3), (number << 32) + cells.kind
-        _cell_normals(out, self._weights(rows)[cells.kind], self._seed, stream, cells.paths.start, 4 * step)
+        _cell_normals(out, self._weights(rows), cells.kind, self._seed, stream, cells.paths.start, 4 * step)
         return out
 
 
@@ -153,14 +183,15 @@ def _tie(normals: View, table: View, skeleton: View, to_go: View, skipped: Pack)
 
 
 @lanewise
-def _mix(sources: View, weights: View, out: View, tile: Pack) -> None:
-    """Four draws at a time; `sources` (source, draw, LANES) is padded to suit."""
-    for row in span(weights.shape[0]):
+def _mix(sources: View, starts: View, places: View, values: View, out: View, tile: Pack) -> None:
+    """Mix four draws at a time. `sources` (source, draw, LANES) is padded to suit."""
+    for row in span(out.shape[0]):
         for draw in span(out.shape[2], 4):
             totals = [Cell(sources[0, 0, 0:].like(0)) for _ in range(4)]
-            for source in span(weights.shape[1]):
+            for term in span(starts[row + 1] - starts[row]):
+                weight, source = values[starts[row] + term], places[starts[row] + term]
                 for i, total in enumerate(totals):
-                    total.value += weights[row, source] * sources[source, draw + i, 0:]
+                    total.value += weight * sources[source, draw + i, 0:]
             for i, total in enumerate(totals):
                 with when(draw + i < out.shape[2]):
                     out[row, tile, draw + i, 0:] = total.value
@@ -169,7 +200,8 @@ def _mix(sources: View, weights: View, out: View, tile: Pack) -> None:
 @kernel
 def _normals(
     out: np.ndarray,
-    weights: np.ndarray,
+    weights: _Weights,
+    held: np.ndarray,
     table: np.ndarray,
     skeletons: np.ndarray,
     to_go: np.ndarray,
@@ -178,26 +210,28 @@ def _normals(
     first_draw: int,
     skipped: int,
 ) -> None:
-    count, draws = weights.shape[2], out.shape[3]
+    """Draw the steps' normals. `held` are the positions of the weights' sources in the two noise arrays."""
+    count, draws = len(held), out.shape[3]
     sources = blank_rows(count * draws).reshape(count, draws, LANES)
     for tile in range(len(to_go)):
         for kind in range(2):
             for source in range(count):
-                motion = 2 * source + kind
+                motion, at = 2 * weights.sources[source] + kind, 2 * held[source] + kind
                 fill_tile(sources[source], seed, motion, first_path + tile * LANES, first_draw)
-                _tie(sources[source], table, skeletons[tile, motion], to_go[tile, motion], skipped)
-            _mix(sources, weights[kind], out[kind], tile)
+                _tie(sources[source], table, skeletons[tile, at], to_go[tile, at], skipped)
+            _mix(sources, weights.starts[kind], weights.places, weights.values, out[kind], tile)
 
 
 @kernel
 def _cell_normals(
-    out: np.ndarray, weights: np.ndarray, seed: int, stream: int, first_path: int, first_draw: int
+    out: np.ndarray, weights: _Weights, kind: int, seed: int, stream: int, first_path: int, first_draw: int
 ) -> None:
-    sources = blank_rows(4 * weights.shape[1]).reshape(-1, 4, LANES)
+    sources = blank_rows(4 * len(weights.sources)).reshape(-1, 4, LANES)
     for tile in range(out.shape[1]):
         for source in range(len(sources)):
-            fill_tile(sources[source], seed, stream + 2 * source, first_path + tile * LANES, first_draw)
-        _mix(sources, weights, out, tile)
+            own = stream + 2 * weights.sources[source]
+            fill_tile(sources[source], seed, own, first_path + tile * LANES, first_draw)
+        _mix(sources, weights.starts[kind], weights.places, weights.values, out, tile)
 
 
 @lanewise

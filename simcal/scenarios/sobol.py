@@ -20,6 +20,7 @@ SCRAMBLES = 16
 KNOTS = 16
 _BITS = 12  # after 2^_BITS points, a scramble starts again under a new key
 _ROUND = SCRAMBLES << _BITS
+_SOBOL_DIMENSIONS = 21201  # that have published direction numbers
 _STREAM = 2**31 - 1  # of the keys, apart from every stream of normals
 
 
@@ -39,7 +40,14 @@ def principal_moves(knots: np.ndarray) -> np.ndarray:
 
 @functools.cache
 def _directions(dimensions: int) -> np.ndarray:
-    """Sobol's direction numbers (dimension, bit), with the first binary digit in the lowest bit."""
+    """Return direction numbers (dimension, bit), with the first binary digit in the lowest bit.
+
+    They are Sobol's. Any beyond those are random, which still spreads each dimension's own points evenly.
+    """
+    if dimensions > _SOBOL_DIMENSIONS:
+        leading = 1 << np.arange(_BITS)
+        drawn = np.random.default_rng(0).integers(2**_BITS, size=(dimensions - _SOBOL_DIMENSIONS, _BITS))
+        return np.vstack([_directions(_SOBOL_DIMENSIONS), leading + drawn % leading], dtype=np.int32)
     from scipy.stats import qmc
 
     # In Gray code order, point 2^(k + 1) - 1 is direction number k.
@@ -70,14 +78,14 @@ def _normal_quantile(word: Pack) -> Pack:
 
 
 @lanewise
-def _draw_keys(keys: View, seed: Pack, first_path: Pack) -> None:
+def _draw_keys(keys: View, dimensions: View, seed: Pack, first_path: Pack) -> None:
     """(4 x dimension, LANES). They are the same for all tiles of a round."""
     paths = first_path.astype(I32).broadcast(LANES).lane_numbers() + first_path
     scrambles = paths & (SCRAMBLES - 1 - _ROUND)
-    for row in span(keys.shape[0], 4):
-        counter = [scrambles, paths.like(row), paths.like(_STREAM), paths.like(0)]
+    for row in span(dimensions.shape[0]):
+        counter = [scrambles, paths.like(4 * dimensions[row]), paths.like(_STREAM), paths.like(0)]
         for i, word in enumerate(philox(counter, [seed, seed >> 32])):
-            keys[row + i, 0:] = word
+            keys[4 * row + i, 0:] = word
 
 
 @lanewise
@@ -97,7 +105,7 @@ def _draw_normals(normals: View, directions: View, keys: View, first_path: Pack)
 
 @lanewise
 def _combine(moves: View, normals: View, out: View) -> None:
-    """Early dimensions are the most even, so they go to the first component of every motion."""
+    """Add up each motion's principal components, whose `normals` are (component x motion, LANES)."""
     for motion in span(out.shape[0]):
         for knot in span(moves.shape[0]):
             total = Cell(normals[0, 0:].like(0))
@@ -107,20 +115,38 @@ def _combine(moves: View, normals: View, out: View) -> None:
 
 
 @kernel
-def _fill(out: np.ndarray, moves: np.ndarray, directions: np.ndarray, seed: int, first_path: int) -> None:
+def _fill(
+    out: np.ndarray,
+    moves: np.ndarray,
+    dimensions: np.ndarray,
+    directions: np.ndarray,
+    seed: int,
+    first_path: int,
+) -> None:
     normals, keys = blank_rows(len(directions)), np.empty((4 * len(directions), LANES), np.int32)
     for tile in range(len(out)):
         first = first_path + tile * LANES
         if tile == 0 or (first + LANES - 1) // _ROUND != (first - LANES) // _ROUND:
-            _draw_keys(keys, seed, first)
+            _draw_keys(keys, dimensions, seed, first)
         _draw_normals(normals, directions, keys, first)
         _combine(moves, normals, out[tile])
 
 
-def skeletons(seed: int, paths: range, motions: int, moves: np.ndarray) -> np.ndarray:
-    """The moves of independent Brownian motions from knot to knot: float32 (tile, motion, knot, LANES)."""
-    tiles, dimensions = padded(len(paths)) // LANES, motions * len(moves)
-    out = blank_rows(tiles * dimensions).reshape(tiles, motions, len(moves), LANES)
-    if dimensions:
-        _fill(out, moves, _directions(dimensions), seed, paths.start)
+def skeletons(
+    seed: int, paths: range, leading: int, moves: np.ndarray, motions: np.ndarray | None = None
+) -> np.ndarray:
+    """Return the moves of independent Brownian motions from knot to knot: (tile, motion, knot, LANES).
+
+    `motions` are their numbers, by default those of all the `leading` ones. Early dimensions are the most
+    even, so they go to the first component of every leading motion. Further motions come after all those.
+    """
+    motions, components = np.arange(leading) if motions is None else motions, np.arange(len(moves))[:, None]
+    dimensions = np.where(
+        motions < leading, components * leading + motions, motions * len(moves) + components
+    )
+    shape = padded(len(paths)) // LANES, len(motions), len(moves)
+    out = blank_rows(math.prod(shape)).reshape(*shape, LANES)
+    if dimensions.size:
+        directions = _directions(1 << int(dimensions.max()).bit_length())[dimensions.ravel()]
+        _fill(out, moves, dimensions.ravel(), directions, seed, paths.start)
     return out
