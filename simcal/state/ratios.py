@@ -61,6 +61,10 @@ class MarketRatios:
         lived = clocks[0] / clocks[1:]
         return lived * (1 - lived)
 
+    def on_date(self, time: float, expiries: np.ndarray, groups: np.ndarray, terms: np.ndarray) -> np.ndarray:
+        """Return ln Q and its slope (option, 2), from `terms` (option, 4) that end at `expiries[groups]`."""
+        return terms[:, :2] + self.ageing(time, expiries)[groups, None] * terms[:, 2:]
+
     def _table_at(self, expiry: float) -> tuple[np.ndarray, np.ndarray]:
         k = _Z * min(np.sqrt(self._surface.total_variance(expiry, 0.0)), 1.0)
         strikes = self._market.forward(expiry) * np.exp(k)
