@@ -79,7 +79,8 @@ class Book:
     def _fixing_times(self) -> dict[str, np.ndarray]:
         times = defaultdict(list, {name: [np.empty(0)] for name in self.credit_underlyings.values()})
         times |= {name: list(each) for name, each in self.denominations.fixing_times.items()}
-        for row in self.valued:
+        # Capital reads the spots of the unvalued trades too.
+        for row in range(len(self.trades)) if self.portfolio.capital else self.valued:
             for name in self.underlyings[row]:
                 times[name].append(self.trades[row].fixing_times)
         return {name: np.unique(np.concatenate(each)) for name, each in times.items()}

@@ -105,10 +105,11 @@ def _value_forwards(
             row[path] = quantity * factor[path] * (forward[path] - strike)
 
 
-# The columns of an option's terms. From _ANCHOR on they are the four of `MarketRatios.terms`.
+# The columns of an option's terms. From _ANCHOR on they are `MarketRatios.terms`. For the kernel, the first two
+# of those are replaced by `MarketRatios.on_date`.
 _STRIKE, _LOG_STRIKE, _SIGN, _EUROPEANS, _DIGITALS, _ANCHOR = range(6)
-# Those of a group: what is added to the deviation, `MarketRatios.ageing`, and `QuantoSmile.locate`'s share.
-_SHIFT, _AGEING, _QUANTO_SHARE = range(3)
+# Those of a group: what is added to the deviation, and `QuantoSmile.locate`'s share.
+_SHIFT, _QUANTO_SHARE = range(2)
 _NO_QUANTO = np.empty((0, 0, 0), np.float32)
 
 
@@ -161,10 +162,13 @@ class Options(Columns):
         self, market: Snapshot, groups: slice, trades: slice, values: np.ndarray, outside: Any
     ) -> None:
         ends, rows, group = self._ends[groups], self._rows[trades], self._group[trades] - groups.start
-        group_terms = np.zeros((3, len(ends)), np.float32)
+        group_terms, terms = np.zeros((2, len(ends)), np.float32), self._terms[trades]
         group_terms[_SHIFT] = market.deviation_shift(ends)
         if market.ratios:
-            group_terms[_AGEING] = market.ratios.ageing(market.time, ends)
+            terms = terms.copy()
+            terms[:, _ANCHOR : _ANCHOR + 2] = market.ratios.on_date(
+                market.time, ends, group, terms[:, _ANCHOR:]
+            )
         quanto, quanto_rows = _NO_QUANTO, group
         if market.quanto:
             quanto = _padded(*market.quanto.terms)
@@ -172,7 +176,7 @@ class Options(Columns):
         log_growth = market.growth.log(ends)
         curves = _padded(log_growth, np.exp(log_growth), market.discount(self._pay_times[groups]))
         spots = _padded(market.pure_spot, np.log(market.pure_spot / self._spot))
-        book = _Book(rows, group, self._terms[trades], group_terms, spots, curves, quanto, quanto_rows)
+        book = _Book(rows, group, terms, group_terms, spots, curves, quanto, quanto_rows)
         table, log_clocks = market.smiles_to(ends[-1]).table, np.log(market.clock(ends))
         _value_options(table, book, log_clocks, values, _NOWHERE if outside is None else outside[0])
         if outside is not None:
@@ -183,8 +187,7 @@ class Options(Columns):
 def _look_up(smile: View, axis: Any, book: Any, i: Pack, lane: Pack, found: View, at: Pack) -> None:
     terms, group, column = book.terms, book.group[i], lane.at_most(book.curves.shape[2] - LANES)
     k = terms[i, _LOG_STRIKE] - book.spots[1, lane:] - book.curves[0, group, column:]
-    ageing = book.group_terms[_AGEING, group]
-    anchor = [terms[i, _ANCHOR + j] + ageing * terms[i, _ANCHOR + 2 + j] for j in range(2)]
+    anchor = [terms[i, _ANCHOR + j] for j in range(2)]
     smiles.look_up(smile, axis, k, anchor, found, at)
     with when(book.quanto.shape[0] > 0):
         row, share = book.quanto_rows[group], book.group_terms[_QUANTO_SHARE, group]
