@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Literal, NamedTuple
 
-Formula = Literal["forward", "option", "digital", "variance_swap", "pricer", "legs"]
+Formula = Literal["forward", "option", "digital", "variance_swap", "pricer", "legs", "rate_option"]
 """The ways to value a trade from a node's curves and surface, with no paths."""
 
 
@@ -24,6 +24,8 @@ class Needs(NamedTuple):
     """It is read from the surface at its own expiry alone. A quanto is not: its drift reads other vols."""
     bonds: bool
     """It is valued from its currencies' bonds up to its end."""
+    rate_vols: bool
+    """Its value depends on the vols of its currency's rates."""
     other_currencies: tuple[str, ...]
     """The currencies that it pays in besides its own."""
     quanto: bool
@@ -44,7 +46,7 @@ def needs_of(
     has_premium: bool,
 ) -> Needs:
     """Work out all of a trade's needs from the few terms that decide them."""
-    model, bonds = formula is None, formula == "legs"
+    model, bonds = formula is None, formula in ("legs", "rate_option")
     return Needs(
         formula=formula,
         model=model,
@@ -52,6 +54,7 @@ def needs_of(
         fit=formula == "pricer",
         one_vol=formula in ("forward", "option", "digital") and not has_currency,
         bonds=bonds,
+        rate_vols=formula == "rate_option",
         other_currencies=other_currencies,
         quanto=has_currency and not bonds,
         python=python,
