@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from simcal.errors import InputError, floats, increasing, number
+from simcal.lazy import lazy
 from simcal.market.dates import as_date, years
 from simcal.market.surface import VolSurface
 
@@ -52,16 +53,21 @@ class Curve:
             number(f"each value of {name}", level, low, high, above=above)
         return value
 
+    @lazy
+    def _arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each piece's start, its value, and the integral up to its start."""
+        starts, values = np.array((0.0, *self.times[:-1])), np.asarray(self.values)
+        return starts, values, np.concatenate([[0], np.cumsum(np.diff(starts) * values[:-1])])
+
     def _piece(self, time: ArrayLike) -> np.ndarray:
-        return np.searchsorted(self.times[:-1], np.asarray(time))
+        return self._arrays[0][1:].searchsorted(np.asarray(time))
 
     def __call__(self, time: ArrayLike) -> np.ndarray:
-        return np.asarray(self.values)[self._piece(time)]
+        return self._arrays[1][self._piece(time)]
 
     def integral(self, time: ArrayLike) -> np.ndarray:
         """Integrate the curve from day 0 to each `time`, in years."""
-        starts, values = np.array((0, *self.times[:-1])), np.asarray(self.values)
-        before = np.concatenate([[0], np.cumsum(np.diff(starts) * values[:-1])])
+        starts, values, before = self._arrays
         piece = self._piece(time)
         return before[piece] + values[piece] * (np.asarray(time) - starts[piece])
 
@@ -185,6 +191,8 @@ class Market:
 
         With D = `dividends_ahead`, it is (spot - D(0)) x exp(the integral of rate - dividend) + D(time).
         """
+        if not self.cash_dividends:
+            return self.spot * self._growth(time)
         return (self.spot - self.dividends_ahead(0)) * self._growth(time) + self.dividends_ahead(time)
 
     def expected_spot(self, time: ArrayLike) -> np.ndarray:

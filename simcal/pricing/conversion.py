@@ -26,7 +26,8 @@ class Converted:
     def __init__(
         self, valuer: Valuer, grid: Grid, currencies: Sequence[str | None], view: PaymentCurrencyView | None
     ) -> None:
-        self.valuer, self.grid, self.currencies, self._view = valuer, grid, currencies, view
+        self.valuer, self.grid, self.currencies = valuer, grid, currencies
+        self._view = view if view and (view.currency or view.abroad) else None
         held = [currencies[row] for row in valuer.positions]
         self.foreign_rows = {
             name: valuer.positions[[each == name for each in held]].tolist() for name in set(held) - {None}

@@ -36,9 +36,11 @@ class Valuers:
     bookings: Bookings
     regressions: MoveRegressions
 
-    def sheet(self, time: float, paths: int) -> Sheet:
+    def sheet(self, time: float, paths: int, chosen: np.ndarray | None = None) -> Sheet:
         due = self.setup.book.pay_times > time + SAME_TIME
-        return Sheet(np.zeros((len(due), paths)), due[:, None].repeat(paths, axis=1))
+        alive = np.zeros((len(due), paths), bool)
+        alive[due] = True
+        return Sheet(np.zeros(alive.shape), alive, only=chosen)
 
     def today(self, values: np.ndarray) -> Date:
         """Return day 0 on one path, where the trades are worth `values`."""
@@ -75,7 +77,10 @@ class ValuersBlock:
             return Date(
                 valuers, markets, lambda: self._blocks, self._today.sheet_on(self._paths), (), self._today
             )
-        sheet, flows = valuers.sheet(observed.time, len(self._paths)), []
+        sheet, flows = (
+            valuers.sheet(observed.time, len(self._paths), valuers.setup.read_on(observed.index)),
+            [],
+        )
         for block in self._blocks:
             flows += block.step(markets[block.grid], sheet)
         flows += valuers.bookings.add(observed, self._earlier.time, sheet)
@@ -237,7 +242,10 @@ class Date:
         """
         valuers, markets = self._valuers, self._moved(move)
         chosen = np.ones(len(self.sheet.values), bool) if chosen is None else chosen
-        sheet, flows = valuers.sheet(move.later.time if move.later else self.time, len(self.paths)), []
+        sheet, flows = (
+            valuers.sheet(move.later.time if move.later else self.time, len(self.paths), chosen),
+            [],
+        )
         grid = valuers.setup.source.grid
         for block in self._blocks_of(chosen):
             grid = block.grid

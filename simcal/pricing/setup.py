@@ -29,6 +29,16 @@ class Setup:
     calibration: Calibration
     date_roles: Callable[[np.ndarray], np.ndarray] = np.zeros_like
     """For some rows, the `DateRole` (trade, date) of each valuation date."""
+    readers: tuple[np.ndarray, np.ndarray] | None = None
+    """Which groups of netting sets read their trades' values (date, group), and each trade's group. Without
+    it, all values are read on all dates."""
+
+    def read_on(self, index: int) -> np.ndarray | None:
+        """Return a mask of the trades whose values are read on a valuation date, or None for all."""
+        if self.readers is None:
+            return None
+        reads, group_of = self.readers
+        return reads[index, group_of]
 
     def models_today(self) -> Models:
         return self.calibration.on_day_0(self.source.today())

@@ -12,6 +12,7 @@ from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
+from simcal.lazy import lazy
 from simcal.pricing.regression.prepared import RegressionDate
 from simcal.pricing.regression.rate_slopes import Slopes
 from simcal.pricing.regression.value_function import Regression
@@ -38,6 +39,13 @@ class Sheet:
     """(trade, path): whether a trade still exists. It starts as true until the last payment that is due."""
     outside: np.ndarray | None = None
     """(2, trade, path): the share of a value read beyond a host's strikes, and below its first expiry."""
+    only: np.ndarray | None = None
+    """A mask of the trades whose rows will be read, unless all will."""
+
+    @lazy
+    def chosen(self) -> np.ndarray:
+        """A mask of the rows that valuers must write. They may skip the others."""
+        return np.ones(len(self.values), bool) if self.only is None else self.only
 
 
 @dataclass(frozen=True, eq=False)

@@ -76,8 +76,8 @@ def lay_out(
 ) -> Layout:
     """Check a run's inputs, choose its dates, and fit day 0.
 
-    The trades with the ids `unvalued` only give the book its dates. Without `every_date`, a contract is not
-    valued on close-out dates that only other netting sets have, which saves their regressions. Without
+    The trades with the ids `unvalued` only give the book its dates. Without `every_date`, a trade is not
+    valued on dates that only other netting sets have. Without
     `knows_flows`, some payments will not be told, so exposure between two dates is their average.
     """
     if not isinstance(measures, Sequence):
@@ -100,7 +100,8 @@ def lay_out(
     is_shared = np.isin(netting.dates, netting.times)
     timeline = Timeline(source.outputs, netting.dates, is_shared, book.fixing_times, longest)
     roles = functools.partial(_date_roles, netting, every_date)
-    setup = Setup(source, book, timeline, calibrated(source, book, timeline, calibrator), roles)
+    readers = None if every_date else (netting.dates_of_groups(), netting.group_of)
+    setup = Setup(source, book, timeline, calibrated(source, book, timeline, calibrator), roles, readers)
     wrong_way = WrongWay.of(setup, netting)
     capital = CapitalBook(setup, netting, portfolio.capital) if portfolio.capital else None
     layout = Layout(

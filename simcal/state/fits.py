@@ -174,18 +174,22 @@ class Fits:
         self._output_drivers: Mapping[Key, Recalibration] = {}
 
     def step(self, market: MarketState, given: Mapping[str, Fit] | None = None) -> Models:
-        """Fit what live trades need, but for what is `given`. Any other fit is made when it is first read."""
+        """Return a date's fits, but for those that are `given`.
+
+        An output date makes the fits that live trades need, since later ones start from them. Any other fit
+        is made when it is first read.
+        """
         calibration = self._calibration
         # Only now are all the fits of the latest output date known.
         self._drivers, self._output_drivers = {**self._drivers, **self._output_drivers}, {}
         known: dict[Key, Fit] = {(name, calibration.grid): fit for name, fit in (given or {}).items()}
-        models = Models(calibration, market, self._drivers, known, self._surfaces)
         live = [key for key, until in calibration.until.items() if market.time <= until + SAME_TIME]
-        for key in dict.fromkeys([*live, *known]):
+        models = Models(calibration, market, self._drivers, known, self._surfaces, set(live))
+        is_output = calibration.is_output(market.time)
+        for key in [*live * is_output, *known]:
             if key in self._drivers and key[0] in market.underlyings:
-                failed = ~np.isfinite(models.fit(key).params).all(axis=1)
-                market.counts["previous_fit"] += int(failed.sum()) * (key in live)
-        if calibration.is_output(market.time):
+                models.fit(key)
+        if is_output:
             self._output_drivers, self._surfaces = models.drivers, models.completed
         return models
 
@@ -200,8 +204,13 @@ class Models:
         drivers: Mapping[Key, Recalibration],
         given: Mapping[Key, Fit],
         surfaces: Mapping[str, np.ndarray | None],
+        counted: Collection[Key] = (),
     ) -> None:
-        """Gaps in a host's surfaces are filled for the underlyings that have earlier `surfaces`."""
+        """Gaps in a host's surfaces are filled for the underlyings that have earlier `surfaces`.
+
+        The market counts the failures among the `counted` fits.
+        """
+        self._counted = counted
         self._calibration, self._before, self._given = calibration, drivers, given
         self.observed, self._observed = market, market.underlyings
         self._vols: dict[Key, np.ndarray] = {}
@@ -230,6 +239,8 @@ class Models:
             else:
                 fit = driver.step(self._calibration.target(key, self._to_fit(*key[:2]), snapshot.time))
             self._fits[key], self.drivers[key] = fit, driver
+            if key in self._counted and not np.isfinite(fit.params).all():
+                self.observed.counts["previous_fit"] += int((~np.isfinite(fit.params).all(axis=1)).sum())
         return self._fits[key]
 
     @property

@@ -55,14 +55,13 @@ class SmileGrid:
         first = np.concatenate(
             [[*(start + expiries[1.3 * expiries < stop - start]), stop] for start, stop in stretches]
         )
-        self._kinks = kinks
+        self._kinks, self._total_so_far = kinks, curve.integral(time)
         self._bands = [_band(tuple(first.tolist())), *map(_band, _BANDS[1:])]
         self._joined: dict[int, tuple[Grid, ExpiryAxis]] = {}
 
     def clock(self, remaining: np.ndarray) -> np.ndarray:
         """Return the day-0 curve's total variance over the `remaining` years."""
-        totals = self._curve.integral(self._time + np.append(0, remaining))
-        return np.maximum(totals[1:] - totals[0], 1e-30).reshape(np.shape(remaining))
+        return np.maximum(self._curve.integral(self._time + remaining) - self._total_so_far, 1e-30)
 
     def bands_to(self, remaining: float) -> int:
         """Count the bands that are needed to reach an expiry."""

@@ -49,11 +49,15 @@ class Columns(abc.ABC):
         gains = market.spots_at(self._ends[first:last])[group - first] - self._strikes[due, None]
         return self._rows[due], self._pay_times[group], self._payoff(gains, due) * self._quantities[due, None]
 
-    def value(self, market: Snapshot, values: np.ndarray, outside: np.ndarray | None) -> None:
-        """Write the rows of `values`, and of `outside` (2, trade, path), of those that have not yet fixed."""
+    def value(
+        self, market: Snapshot, chosen: np.ndarray, values: np.ndarray, outside: np.ndarray | None
+    ) -> None:
+        """Write the `chosen` rows of `values`, and of `outside` (2, trade, path), but for fixed trades."""
         first = self._fixed_by(market.time)
-        if first < len(self._ends):
-            self._value(market, slice(first, None), slice(self._starts[first], None), values, outside)
+        start = self._starts[first]
+        trades = start + chosen[self._rows[start:]].nonzero()[0]
+        if len(trades):
+            self._value(market, slice(first, self._group[trades[-1]] + 1), trades, values, outside)
 
     @abc.abstractmethod
     def _payoff(self, gains: np.ndarray, trades: slice) -> np.ndarray:
@@ -61,7 +65,7 @@ class Columns(abc.ABC):
 
     @abc.abstractmethod
     def _value(
-        self, market: Snapshot, groups: slice, trades: slice, values: np.ndarray, outside: Any
+        self, market: Snapshot, groups: slice, trades: np.ndarray, values: np.ndarray, outside: Any
     ) -> None: ...
 
 
@@ -70,7 +74,7 @@ class Forwards(Columns):
         return gains
 
     def _value(
-        self, market: Snapshot, groups: slice, trades: slice, values: np.ndarray, outside: Any
+        self, market: Snapshot, groups: slice, trades: np.ndarray, values: np.ndarray, outside: Any
     ) -> None:
         terms = (
             self._rows[trades],
@@ -105,8 +109,8 @@ def _value_forwards(
             row[path] = quantity * factor[path] * (forward[path] - strike)
 
 
-# The columns of an option's terms. From _ANCHOR on they are `MarketRatios.terms`. For the kernel, the first two
-# of those are replaced by `MarketRatios.on_date`.
+# The columns of an option's terms. From _ANCHOR on they are `MarketRatios.terms`, and in the kernel
+# `MarketRatios.on_date`.
 _STRIKE, _LOG_STRIKE, _SIGN, _EUROPEANS, _DIGITALS, _ANCHOR = range(6)
 # Those of a group: what is added to the deviation, and `QuantoSmile.locate`'s share.
 _SHIFT, _QUANTO_SHARE = range(2)
@@ -159,13 +163,12 @@ class Options(Columns):
         return self._pays[0, trades, None] * np.maximum(gains, 0) + self._pays[1, trades, None] * (gains > 0)
 
     def _value(
-        self, market: Snapshot, groups: slice, trades: slice, values: np.ndarray, outside: Any
+        self, market: Snapshot, groups: slice, trades: np.ndarray, values: np.ndarray, outside: Any
     ) -> None:
         ends, rows, group = self._ends[groups], self._rows[trades], self._group[trades] - groups.start
         group_terms, terms = np.zeros((2, len(ends)), np.float32), self._terms[trades]
         group_terms[_SHIFT] = market.deviation_shift(ends)
         if market.ratios:
-            terms = terms.copy()
             terms[:, _ANCHOR : _ANCHOR + 2] = market.ratios.on_date(
                 market.time, ends, group, terms[:, _ANCHOR:]
             )

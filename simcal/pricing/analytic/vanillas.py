@@ -77,11 +77,11 @@ class VanillaBlock(ValuerBlock):
         self._owed = [each for each in self._owed if each[1].time > market.time + SAME_TIME]
         if sheet.outside is None and any(each.on_grid for each in market.underlyings.values()):
             sheet.outside = np.zeros((2, *sheet.values.shape), np.float32)
-        self._write(market, sheet.values, sheet.outside)
+        self._write(market, sheet, sheet.outside)
         return paid
 
     def revalue(self, market: MarketState, sheet: Sheet, request: Revaluation) -> None:
-        self._write(market, sheet.values, None)
+        self._write(market, sheet, None)
 
     def _fix(self, market: MarketState) -> None:
         """Take in the fixings since the previous date, and note what the trades that expired will pay."""
@@ -104,10 +104,11 @@ class VanillaBlock(ValuerBlock):
         self._singles = [each for each in self._singles if each[2].end > market.time + SAME_TIME]
         self._time = market.time
 
-    def _write(self, market: MarketState, values: np.ndarray, outside: np.ndarray | None) -> None:
+    def _write(self, market: MarketState, sheet: Sheet, outside: np.ndarray | None) -> None:
+        values = sheet.values
         for name, columns, _ in self._columns:
-            columns.value(market.underlyings[name], values, outside)
-        for row, name, trade in self._singles:
+            columns.value(market.underlyings[name], sheet.chosen, values, outside)
+        for row, name, trade in (each for each in self._singles if sheet.chosen[each[0]]):
             snapshot = market.underlyings[name]
             snapshot.outside[:] = 0
             if row in self._accruals:

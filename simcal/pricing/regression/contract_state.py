@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from itertools import starmap
 
 import numpy as np
 
@@ -16,12 +17,13 @@ from simcal.pricing.regression.nested import curve_times, simulated_parts
 from simcal.pricing.regression.padded_market import PaddedMarket
 from simcal.pricing.regression.prepared import PreparedContract, RegressionDate, part_count
 from simcal.pricing.regression.rate_slopes import RateLine, Slopes, basket_shares
+from simcal.pricing.regression.screening import beyond_training, mark_impossible
 from simcal.pricing.regression.value_function import Regression, continuation_value, is_exercised
 from simcal.pricing.regression.vega import vega_horizon
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.state.market import MarketState
 from simcal.state.pilot import by_path, rate_shifts
-from simcal.state.snapshot import Factors
+from simcal.state.snapshot import Factors, Snapshot
 from simcal.trades.expressions import Expression
 from simcal.trades.program import CASH, OPTION, VANILLA, Program
 from simcal.trades.replication import VARIANCE
@@ -29,7 +31,15 @@ from simcal.trades.replication import VARIANCE
 # Times the inner paths for a node that no regression covers, since its noise is not averaged away.
 # examples/benchmarks/portfolio_nested.py checks the exposures.
 _OWN_SIMULATION = 8
+_NO_SPOTS = np.empty((0, 0, 0), np.float32)
 Regressions = dict[RegressionDate, Regression]
+
+
+def _has_curves_of(node: Snapshot, today: Snapshot) -> bool:
+    """Tell whether a node's curves are those that day 0 implied."""
+    discount, growth = node.discount, node.growth
+    is_plain = type(discount) is Factors and type(growth) is Factors
+    return is_plain and discount.times is today.discount.times and growth.times is today.growth.times
 
 
 @dataclass(eq=False)
@@ -46,6 +56,8 @@ class ContractState:
     """Payments per unit that are fixed and not yet due."""
     _strips: Strips
     _position: int = 0
+    _alive: int = -1
+    """`Program.alive_register` at that position."""
     _shifted: bool = False
     """Whether the nodes' rates have ever differed from those that day 0 implied."""
     _earlier: PaddedMarket | None = None
@@ -54,7 +66,7 @@ class ContractState:
     def __post_init__(self) -> None:
         self.program: Program = self._prepared.program
         self._basket, self._trade = self._prepared.basket, self.program.trade
-        self._names = self._basket.names
+        self._names, self._is_quanto = self._basket.names, bool(self._basket.quantos.any())
 
     @classmethod
     def on_day_0(cls, prepared: PreparedContract, paths: range) -> ContractState:
@@ -77,30 +89,39 @@ class ContractState:
         """Whether every payment is known."""
         return self._position == len(self.program.times)
 
+    @property
+    def is_finished(self) -> bool:
+        """Whether every payment has been made."""
+        return self.is_settled and not self._owed
+
     def _run(self, stop: int, nodes: PaddedMarket | None) -> None:
         program, start = self.program, self._position
         if stop <= start:
             return
         first, last = program.fixings_between(start, stop)
-        times = program.fixing_times[first:last]
-        spots = nodes.fixings(self._names, times) if nodes and len(times) else np.empty((0, 0, 0), np.float32)
-        outputs = program.outputs_between(start, stop)
-        paying = outputs.start + np.flatnonzero(self._weights[outputs])
-        due, rows = program.pay_times[paying].tolist(), np.full(len(program.kinds), -1)
-        places = {time: i for i, time in enumerate(dict.fromkeys(due))}
-        rows[paying] = [places[time] for time in due]
+        spots = nodes.fixings(self._names, program.fixing_times[first:last]) if nodes else _NO_SPOTS
+        outputs, places = program.outputs_between(start, stop), dict[float, int]()
+        rows = np.full(len(program.kinds), -1)
+        for output in range(outputs.start, outputs.stop):
+            if self._weights[output]:
+                rows[output] = places.setdefault(float(program.pay_times[output]), len(places))
         amounts = np.zeros((len(places), self._registers.shape[1]), np.float32)
         program.run(start, stop, self._registers, spots, first, rows, self._weights, amounts)
         if places and not np.isfinite(amounts[:, : len(self._paths)]).all():
-            raise InputError(f"trade {self._trade.id!r} needs one finite payment a path at time {due[0]:g}")
+            raise InputError(
+                f"trade {self._trade.id!r} needs one finite payment a path at time {min(places):g}"
+            )
         self._owed += zip(places, amounts[:, : len(self._paths)], strict=True)
-        self._position = stop
+        self._move_to(stop)
+
+    def _move_to(self, position: int) -> None:
+        self._position, self._alive = position, self.program.alive_register(position)
 
     def advance(self, nodes: PaddedMarket) -> list[tuple[float, np.ndarray]]:
         """Move on to the date of `nodes`, and return the payments made since the previous one."""
         program, time = self.program, nodes.market.time
         stop = program.position_after(time)
-        regression = self._prepared.regressions.get(RegressionDate(stop, time))
+        regression = program.decisions and self._prepared.regressions.get(RegressionDate(stop, time))
         is_own = bool(regression and regression.in_chain)
         for position in program.pauses_between(self._position, stop):
             self._run(position, nodes)
@@ -109,10 +130,14 @@ class ContractState:
             elif node.op == "interest":
                 (bond,) = nodes.market.currencies[None].log_bonds_at(*np.array(node.detail)[:2, None])
                 self._registers[program.codes[position, 1], : len(self._paths)] = np.expm1(-bond)
-                self._position = position + 1
+                self._move_to(position + 1)
         self._run(stop, nodes)
-        self._strips = self._strips.advanced(time, lambda asset: nodes.market.underlyings[self._names[asset]])
-        self._earlier = nodes if is_own and program.decisions else self._earlier
+        if self._strips:
+            underlyings = nodes.market.underlyings
+            self._strips = self._strips.advanced(time, lambda asset: underlyings[self._names[asset]])
+        self._earlier = nodes if is_own else self._earlier
+        if not self._owed:
+            return []
         due = sorted((each for each in self._owed if each[0] <= time + SAME_TIME), key=lambda each: each[0])
         self._owed = [each for each in self._owed if each[0] > time + SAME_TIME]
         return [(when, np.multiply(amount, self._trade.quantity, dtype=float)) for when, amount in due]
@@ -125,7 +150,7 @@ class ContractState:
         spots = nodes.fixings(self._names, np.array([time]))[:, 0]
         if is_own_date and time >= nodes.market.time - SAME_TIME:
             self._set_rate_shifts(nodes)
-            features = self._features(nodes)[0]
+            features = self._features(nodes)
         else:
             features = self._moved_models(self._earlier, spots, time).features(program.times[-1] - time)
             # The Hull-White states are known at this very time. Anything else is as on the earlier date.
@@ -142,7 +167,8 @@ class ContractState:
             time + self._trade.payment_lag_days / DAYS_PER_YEAR
         )
         used = is_exercised(node.detail, amount, continuation_value(program, regression.signed(parts)))
-        registers[program.codes[position, 1]], self._position = used, position + 1
+        registers[program.codes[position, 1]] = used
+        self._move_to(position + 1)
 
     def _moved_models(self, earlier: PaddedMarket | None, spots: np.ndarray, time: float) -> Models:
         """Return, between two dates, the earlier date's models, driven along a straight line to `spots`.
@@ -181,7 +207,7 @@ class ContractState:
             if parts is None:
                 return np.zeros(nodes.count)
             total += self._on_surface(parts, nodes) if self.program.vanilla else parts[CASH]
-            for _, value in self._strips.values(self._markets(nodes)):
+            for _, value in self._strips.values(self._markets(nodes)) if self._strips else ():
                 total += value
             if market.time >= self._trade.exercisable_from - SAME_TIME:
                 total = np.maximum(total, self._exercised_now(nodes))
@@ -245,8 +271,7 @@ class ContractState:
 
     def _goes_on(self) -> np.ndarray | float:
         """Return 1 on the paths where the trade has not ended early, and otherwise 0."""
-        register = self.program.alive_register(self._position)
-        return self._registers[register, : len(self._paths)] if register >= 0 else 1.0
+        return self._registers[self._alive, : len(self._paths)] if self._alive >= 0 else 1.0
 
     def parts(
         self,
@@ -270,16 +295,19 @@ class ContractState:
             return np.zeros((1, count))
         self._set_rate_shifts(nodes)
         regressions = prepared.regressions if regressions is None else regressions
-        parts, paths = np.zeros((part_count(program), count)), prepared.pricing.inner_paths
-        failed = np.False_
-        if prepared.is_regressed:
-            if (regression := regressions.get(self._regression_date(nodes))) is None:
-                return None
-            parts = line.at(self._rate_shifts) if line else self._read(regression, nodes)
+        if not prepared.is_regressed:
+            parts, paths = np.zeros((part_count(program), count)), prepared.pricing.inner_paths
+            nested = self.uncovered(nodes, regressions) if nested is None else nested
+        elif regression := regressions.get(self._regression_date(nodes)):
+            features, paths = self._features(nodes), prepared.pricing.inner_paths * _OWN_SIMULATION
+            parts = line.at(self._rate_shifts) if line else self._read(regression, nodes, features)
             regression.signed(parts[:1])
-            low, high = regression.possible()
-            paths, failed = paths * _OWN_SIMULATION, ((parts < low) | (parts > high)).any(axis=0)
-        chosen = np.flatnonzero(self.uncovered(nodes, regressions) | failed if nested is None else nested)
+            if nested is None:
+                nested = self._beyond(regression, features)
+                mark_impossible(parts, regression.possible(), nested)
+        else:
+            return None
+        (chosen,) = nested.nonzero()
         if len(chosen) and wider:
             parts[:, chosen] = np.asarray(self.parts(nodes, wider))[:, chosen]
             return parts
@@ -291,18 +319,17 @@ class ContractState:
     def _regression_date(self, nodes: PaddedMarket) -> RegressionDate:
         return RegressionDate(self._position, nodes.market.time)
 
-    def _features(self, nodes: PaddedMarket) -> tuple[np.ndarray, np.ndarray]:
+    def _features(self, nodes: PaddedMarket) -> np.ndarray:
         """Return `PaddedMarket.features` of the trade's own underlyings."""
-        features, extremes = self._all_features(nodes)
-        return features[: len(self._names)], extremes[:, : len(self._names)]
+        return self._all_features(nodes)[: len(self._names)]
 
-    def _all_features(self, nodes: PaddedMarket) -> tuple[np.ndarray, np.ndarray]:
+    def _all_features(self, nodes: PaddedMarket) -> np.ndarray:
         return nodes.features(
             self._basket.assets, self._trade.end, self.program.times[-1] - nodes.market.time
         )
 
-    def _read(self, regression: Regression, nodes: PaddedMarket) -> np.ndarray:
-        parts = regression.parts(nodes.spots(self._names), self._features(nodes)[0], self._registers)
+    def _read(self, regression: Regression, nodes: PaddedMarket, features: np.ndarray) -> np.ndarray:
+        parts = regression.parts(nodes.spots(self._names), features, self._registers)
         if regression.alive >= 0:
             parts[:VANILLA] *= self._registers[regression.alive]
         return parts[:, : nodes.count]
@@ -312,27 +339,26 @@ class ContractState:
         if (place := self._regression_date(nodes)) not in slopes:
             return None
         self._set_rate_shifts(nodes)
-        regression = self._prepared.regressions[place]
-        parts, *by_rate = (self._read(each, nodes) for each in (regression, *slopes[place]))
+        regression, features = self._prepared.regressions[place], self._features(nodes)
+        parts, *by_rate = (self._read(each, nodes, features) for each in (regression, *slopes[place]))
         if len(by_rate) <= len(self._names):
-            described = nodes.spots(self._names), self._features(nodes)[0], self._registers
+            described = nodes.spots(self._names), features, self._registers
             by_rate[1:] = basket_shares(regression, *described)[..., : nodes.count] * by_rate[1]
         line = RateLine(self._rate_shifts.copy(), parts, np.array(by_rate))
         return line, self.uncovered(nodes, self._prepared.regressions)
 
     def uncovered(self, nodes: PaddedMarket, regressions: Regressions) -> np.ndarray:
         """Return a mask of the nodes where the trade goes on, and no regression is to be trusted."""
-        beyond = np.full(nodes.count, not self._prepared.is_regressed)
+        if self.is_settled or not self.program.needs_model:
+            return np.zeros(nodes.count, bool)
         if regression := regressions.get(self._regression_date(nodes)):
-            (features, extremes), (low, high) = self._features(nodes), regression.limits
-            if not (self._shifted or (extremes[0] < low).any() or (extremes[1] > high).any()):
-                return beyond
-            beyond = ((features < low[..., None]) | (features > high[..., None])).any(axis=(0, 1))[
-                : nodes.count
-            ]
-            low, high = regression.rate_limits[..., None]
-            beyond |= ((self._rate_registers < low) | (self._rate_registers > high)).any(axis=0)
-        return beyond & (self._goes_on() != 0) & self.program.needs_model & (not self.is_settled)
+            return self._beyond(regression, self._features(nodes))
+        return np.full(nodes.count, not self._prepared.is_regressed) & (self._goes_on() != 0)
+
+    def _beyond(self, regression: Regression, features: np.ndarray) -> np.ndarray:
+        rates = self._registers[self.program.registers :][: None if self._shifted else 0]
+        limits = features, regression.limits, rates, regression.rate_limits
+        return beyond_training(*limits, self._registers, self._alive, len(self._paths))
 
     def vega_horizon(self, nodes: PaddedMarket, timings: Regressions) -> np.ndarray | float:
         """Return the years to the expiry at which the vega counts: without a timing, the remaining life."""
@@ -341,7 +367,7 @@ class ContractState:
             self._set_rate_shifts(nodes)
         elif self.program.needs_model or not self._strips:
             return self._trade.end - time
-        sums = self._read(timing, nodes) if timing else np.zeros((3, nodes.count))
+        sums = self._read(timing, nodes, self._features(nodes)) if timing else np.zeros((3, nodes.count))
         for fixing, vega in self._strips.vegas(self._markets(nodes)):
             sums[:2] += [vega, vega * (fixing - time) / 2]
         soonest = min(fixings[fixings > time + SAME_TIME], default=self._trade.end)
@@ -357,10 +383,10 @@ class ContractState:
 
     def _set_rate_shifts(self, nodes: PaddedMarket) -> None:
         shifts = self._curve_shifts(nodes.market)
-        self._shifted |= bool(self._basket.quantos.any())
+        self._shifted |= self._is_quanto
         if self._shifted:
             shifts = np.broadcast_to(shifts, self._rate_shifts.shape)
-            self._rate_registers[:] = self._basket.rate_registers(shifts, self._all_features(nodes)[0])
+            self._rate_registers[:] = self._basket.rate_registers(shifts, self._all_features(nodes))
 
     def _curve_shifts(self, market: MarketState, end: float | None = None) -> np.ndarray | float:
         """Return how far the nodes' mean rates (1 + underlying, path) up to `end` lie above day 0's.
@@ -368,12 +394,9 @@ class ContractState:
         The end is the trade's unless it is given.
         """
         pairs = list(
-            zip((market.underlyings[name] for name in self._names), self._basket.curves, strict=True)
+            zip([market.underlyings[name] for name in self._names], self._basket.curves, strict=True)
         )
-        curves = (
-            each for new, old in pairs for each in ((new.discount, old.discount), (new.growth, old.growth))
-        )
-        if all(type(new) is Factors and new.times is old.times for new, old in curves):
+        if all(starmap(_has_curves_of, pairs)):
             return 0.0
         self._shifted, shifts = True, np.empty((1 + len(pairs), len(market.paths)))
         for asset, pair in reversed(list(enumerate(pairs))):

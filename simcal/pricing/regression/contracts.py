@@ -23,7 +23,6 @@ from simcal.pricing.regression.rate_slopes import RateLine
 from simcal.pricing.regression.sweep import FittedValues, fit_values
 from simcal.pricing.regression.value_function import Regression
 from simcal.pricing.valuer import Flow, MoveRegressions, Revaluation, Sheet, ValuerBlock
-from simcal.scenarios.timeline import SAME_TIME
 from simcal.state.market import MarketState
 from simcal.state.pilot import Pilot
 from simcal.trades.portfolio import Pricing
@@ -214,16 +213,15 @@ class ContractBlock(ValuerBlock):
         return ContractBlock(states, self._fixing_times, self._time, regressions.wide)
 
     def step(self, market: MarketState, sheet: Sheet) -> list[Flow]:
-        limits = np.array([self._time, market.time]) + SAME_TIME
-        due = {
-            name: times[slice(*times.searchsorted(limits, "right"))]
-            for name, times in self._fixing_times.items()
-        }
-        nodes, flows = PaddedMarket(market, due), []
+        nodes, flows = PaddedMarket(market, self._fixing_times, self._time), []
         for row, state in self._states.items():
+            if state.is_finished:
+                sheet.alive[row] = False
+                continue
             flows += [Flow(row, *payment) for payment in state.advance(nodes)]
-            sheet.values[row] = state.value(nodes, state.parts(nodes, wider=self._wider.get(row)))
-            sheet.alive[row] = state.exists()
+            if sheet.chosen[row]:
+                sheet.values[row] = state.value(nodes, state.parts(nodes, wider=self._wider.get(row)))
+                sheet.alive[row] = state.exists()
         self._time, self._rate_lines = market.time, {}
         return flows
 

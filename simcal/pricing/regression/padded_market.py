@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from simcal.kernels.simd import padded
 from simcal.pricing.quanto import Quanto
 from simcal.pricing.regression.basis import WIDTH
 from simcal.pricing.regression.inner import Models, horizons
+from simcal.scenarios.timeline import SAME_TIME
 from simcal.state.market import MarketState
 from simcal.state.snapshot import Snapshot
 
@@ -17,9 +19,12 @@ from simcal.state.snapshot import Snapshot
 class PaddedMarket:
     """One date's market as padded float32 arrays, each made once for all trades."""
 
-    def __init__(self, market: MarketState, due: dict[str, np.ndarray] | None = None) -> None:
-        """`due` are the times of each underlying's fixings since the previous date."""
-        self.market, self.count, self._due = market, len(market.paths), due or {}
+    def __init__(
+        self, market: MarketState, fixing_times: Mapping[str, np.ndarray] | None = None, since: float = 0.0
+    ) -> None:
+        """`fixing_times` are by underlying, and `since` is the previous date."""
+        self.market, self.count = market, len(market.paths)
+        self._fixing_times, self._since = fixing_times or {}, since
         self._cache: dict[Any, Any] = {}
 
     def _padded(self, rows: Any) -> np.ndarray:
@@ -30,17 +35,31 @@ class PaddedMarket:
 
     def spots(self, names: tuple[str, ...]) -> np.ndarray:
         if names not in self._cache:
-            self._cache[names] = self._padded([self.market.underlyings[name].spot for name in names])
+            self._cache[names] = np.array([self._spot(self.market.underlyings[name]) for name in names])
         return self._cache[names]
 
+    def _spot(self, snapshot: Snapshot) -> np.ndarray:
+        if "padded spot" not in snapshot.derived:
+            snapshot.derived["padded spot"] = self._padded(snapshot.spot)
+        return snapshot.derived["padded spot"]
+
     def fixings(self, names: tuple[str, ...], times: np.ndarray) -> np.ndarray:
-        """Return the spots (underlying, time, path) at some of the `due` times."""
+        """Return the spots (underlying, time, path) at some of the fixing times since the previous date."""
         out = np.empty((len(names), len(times), padded(self.count, WIDTH)), np.float32)
-        for name, rows in zip(names, out, strict=True):
-            if name not in self._cache:
-                self._cache[name] = self._padded(self.market.underlyings[name].spots_at(self._due[name]))
-            self._cache[name].take(self._due[name].searchsorted(times), axis=0, out=rows, mode="clip")
+        for name, rows in zip(names, out, strict=True) if len(times) else ():
+            due, spots = self._due(name)
+            spots.take(due.searchsorted(times), axis=0, out=rows, mode="clip")
         return out
+
+    def _due(self, name: str) -> tuple[np.ndarray, np.ndarray]:
+        """Return an underlying's fixing times since the previous date, and its spots then."""
+        if name not in self._cache:
+            times = self._fixing_times[name]
+            due = times[
+                slice(*times.searchsorted(np.add([self._since, self.market.time], SAME_TIME), "right"))
+            ]
+            self._cache[name] = due, self._padded(self.market.underlyings[name].spots_at(due))
+        return self._cache[name]
 
     def priced(self, name: str, quanto: Quanto | None) -> Snapshot:
         """Return the snapshot that prices options on an underlying, which may be a `quanto`."""
@@ -51,21 +70,22 @@ class PaddedMarket:
 
     def models(self, name: str, expiry: float) -> Models:
         nodes = self.market.underlyings[name]
-        if id(model := nodes.model(expiry)) not in nodes.from_models:
-            nodes.from_models[id(model)] = Models([model[0]], [model[1]], self.market.time), model
-        return nodes.from_models[id(model)][0]
+        known = nodes.from_models
+        if (key := (nodes.model, expiry)) not in known:
+            if id(model := nodes.model(expiry)) not in known:
+                known[id(model)] = Models([model[0]], [model[1]], self.market.time), model
+            known[key] = known[id(model)][0]
+        return known[key]
 
-    def features(
-        self, names: tuple[str, ...], expiry: float, remaining: float
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Return `Models.features`, and their lowest and highest values (2, underlying, feature)."""
+    def features(self, names: tuple[str, ...], expiry: float, remaining: float) -> np.ndarray:
+        """Return `Models.features` (underlying, feature, path). Spare lanes may hold any paths' figures."""
+        if len(names) == 1:
+            return self.models(names[0], expiry).features(remaining)
         models = [self.models(name, expiry) for name in names]
-        known = self.market.underlyings[names[0]].from_models if len(names) == 1 else self._cache
-        if (key := (*models, horizons(remaining))) not in known:
+        if (key := (*models, horizons(remaining))) not in self._cache:
             tables = [each.features(remaining)[0] for each in models]
             table = np.zeros((len(tables), max(map(len, tables)), padded(self.count, WIDTH)), np.float32)
             for target, source in zip(table, tables, strict=True):
-                target[: len(source), : self.count] = source[:, : self.count]
-            table[..., self.count :] = table[..., :1]
-            known[key] = table, np.array([table.min(axis=2), table.max(axis=2)])
-        return known[key]
+                target[: len(source)] = source
+            self._cache[key] = table
+        return self._cache[key]

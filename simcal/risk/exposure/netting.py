@@ -283,6 +283,13 @@ class Netting:
                 needed[self._places(group.times)] = True
         return needed
 
+    def dates_of_groups(self) -> np.ndarray:
+        """Return which of `dates` each group has, as (date, group)."""
+        has = np.zeros((len(self.dates), len(self.groups)), bool)
+        for column, group in zip(has.T, self.groups, strict=True):
+            column[self._places(np.concatenate([self.times, group.times, group.close_outs]))] = True
+        return has
+
     def own_dates(self, trades: np.ndarray) -> np.ndarray:
         """Return what each of `dates` is to each of `trades`, as a `DateRole`: (trade, date)."""
         usual = np.full(len(self.dates), DateRole.NONE, np.int8)
