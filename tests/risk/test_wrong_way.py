@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 from scipy.optimize import brentq
+from scipy.special import ndtr
 from scipy.stats import norm
 
 import simcal as sc
@@ -57,6 +58,30 @@ def test_a_puts_cva_matches_a_plain_simulation(elasticity, jump, margined):
     collateral = sc.Collateral(margin_period_days=0) if margined else None
     found = valuation(book(PUT, collateral, elasticity=elasticity, jump=jump)).run(16384).cva[0]
     assert found == pytest.approx(simulated_cva(elasticity, jump, margined), rel=0.02)
+
+
+def no_touch_cva(expiry, barrier, jump, looks=63, paths=60_000):
+    """Steps from look to look. What is left after the jump is a continuous barrier, shifted for them."""
+    rng, step, mu, cva = np.random.default_rng(1), expiry / looks, RATE - VOL**2 / 2, 0.0
+    logs, alive = np.full(paths, np.log(100 / barrier)), np.ones(paths)
+    for time in step * (np.arange(looks) + 0.5):
+        moves = mu * step / 2 + VOL * np.sqrt(step / 2) * rng.standard_normal((2, paths))
+        after = logs + moves[0] + np.log1p(jump) - jump * HAZARD * time
+        gap, left = (after + 0.5826 * VOL * np.sqrt(step)).clip(0), expiry - time
+        up, down = (ndtr((mu * left + sign * gap) / (VOL * np.sqrt(left))) for sign in (1, -1))
+        stays = alive * (up - np.exp(-2 * mu * gap / VOL**2) * down)
+        cva += 0.6 * HAZARD * step * np.exp(-HAZARD * time - RATE * expiry) * stays.mean()
+        logs += moves.sum(axis=0)
+        alive *= logs > 0
+    return cva
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("expiry", "barrier", "jump"), [(1, 80, -0.3), (1, 80, -0.9), (0.1, 93, -0.1)])
+def test_a_jump_through_a_barrier_leaves_only_the_exposure_that_survives(expiry, barrier, jump):
+    touch = sc.Touch("no-touch", expiry=expiry, fixings=63, kind="down-and-out", barrier=barrier)
+    found = valuation(book(touch, jump=jump), times=[expiry]).run(8192).cva[0]
+    assert found == pytest.approx(no_touch_cva(expiry, barrier, jump), rel=0.025, abs=1e-6)
 
 
 def test_no_dependence_gives_the_plain_cva():

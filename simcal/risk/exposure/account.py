@@ -15,6 +15,7 @@ from simcal.risk.exposure.collateral import SIGNS, Balances, Held, jump_exposure
 from simcal.risk.exposure.columns import add_rows, allocate, netted
 from simcal.risk.exposure.instants import Instants, both_ends, inner_instants, payment_events
 from simcal.risk.exposure.interest import spread_cost, spread_cost_between
+from simcal.risk.exposure.jumps import Jumps
 from simcal.risk.exposure.netting import SIDES, Group, Netting
 from simcal.risk.exposure.transfers import NetValue
 from simcal.scenarios.timeline import SAME_TIME
@@ -42,7 +43,7 @@ class Date(NamedTuple):
     alive: np.ndarray
     initial_margin: np.ndarray | None
     default_weight: np.ndarray | None
-    jumps: np.ndarray | None
+    jumps: Jumps | None
     collateral_fx: np.ndarray | None
 
 
@@ -57,6 +58,7 @@ class Default(NamedTuple):
     default_weight: np.ndarray
     jump: np.ndarray
     """What an underlying's jump adds to the exposure, for CVA alone."""
+    jumps: Jumps
 
     @property
     def net(self) -> np.ndarray:
@@ -176,11 +178,11 @@ class Account:
         group, flows, jump = self.group, self._flows, np.zeros_like(value.net)
         initial = None if date.initial_margin is None else date.initial_margin[:, group.sets] / self._fx(date)
         held = self._balances.call(value, initial, (group.set_of[flows.ranks], flows.times, flows.amounts))
-        if date.jumps is not None:
-            changes, fx = date.jumps[:, :, group.sets]
-            jump = jump_exposure(group, value, held, changes * date.discount, fx)
+        if (jumps := Jumps.of_group(date.jumps, group)).has_jump.any():
+            changes = np.add.reduceat(jumps.changes, group.members.starts[:-1], axis=1)
+            jump = jump_exposure(group, value, held, changes * date.discount, jumps.fx)
         default_weight = self._ones if date.default_weight is None else date.default_weight[group.sets]
-        return Default(place, date, value, held, default_weight, jump)
+        return Default(place, date._replace(jumps=None), value, held, default_weight, jump, jumps)
 
     def _close(self, default: Default, date: Date, net: np.ndarray) -> CloseOut:
         """Settle a default: the claim is the net value and the withheld payments, less the collateral."""
@@ -268,7 +270,7 @@ class Account:
             default_weights=(a.default_weight, b.default_weight),
             fx=(self._fx(a.date), self._fx(b.date)),
             deposits=tuple(map(self._deposits, dates)),
-            jump=a.jump,
+            jumps=(a.jumps, b.jumps),
         )
         instants = inner_instants(group, a.date.time, b.date.time, events)
         exposures = np.empty((2, len(instants.times) if len(self._shares) else 0, self._ones.shape[1]))

@@ -20,6 +20,7 @@ from simcal.risk.exposure import blends
 from simcal.risk.exposure.batches import Trades, collect, share_out
 from simcal.risk.exposure.blends import EARLY, LATE, ROWS, add_multiple, add_product, blend
 from simcal.risk.exposure.instants import Events, Instants
+from simcal.risk.exposure.jumps import AFTER, BEFORE, VALUE, Jumps, add_payers, jump_size, sum_without_payers
 from simcal.risk.exposure.netting import Terms
 
 CVA, DVA, FCA, FBA = range(4)  # as in SIDES
@@ -37,8 +38,8 @@ class Links(NamedTuple):
     """At a and at b: the price of a unit of collateral."""
     deposits: tuple[np.ndarray, ...]
     """At the four known times: the discounted value of a deposit of collateral, 1 in the base currency."""
-    jump: np.ndarray
-    """What an underlying's jump adds to the exposure of CVA."""
+    jumps: tuple[Jumps, ...]
+    """At a and at b: what an underlying's jump does, for CVA alone."""
 
 
 class _Instant(NamedTuple):
@@ -53,6 +54,8 @@ class _Instant(NamedTuple):
     """(batch, path): the derivatives of the period's gain by each batch's."""
     uncovered: np.ndarray
     """K - g R(V). This and the rest are (path,)."""
+    value: np.ndarray
+    """V, if the set is margined."""
     covered: np.ndarray
     """R(V) / V."""
     growth: np.ndarray
@@ -90,6 +93,11 @@ def integrate(
         ends = events.times[events.starts[s] : events.starts[s + 1]]
         rows, now = all_rows[: len(ends) + 1], _room(len(ends) + 1, paths)
         collect(trades, s, rows)
+        has_jump = links.jumps[0].has_jump[s]
+        steady, size = np.empty((2, VALUE + 1, paths * has_jump)), np.empty(paths * has_jump)
+        if has_jump:
+            sum_without_payers(trades, links.jumps, s, steady)
+            jump_size(trades, links.jumps, s, size)
         for figure in figures:
             slopes[figure, : len(rows)].fill(0)
         for q in range(first, stop):
@@ -106,10 +114,17 @@ def integrate(
             for kind in range(FBA + 1):
                 cost = instants.costs[kind, q]
                 if cost:
-                    default_weight, jump = links.default_weights[nearer][s], links.jump[s]
-                    _add_cost(
-                        now, kind, cost, excess[kind % 2, s], default_weight, jump, adjustments[kind, s]
-                    )
+                    weight, total = links.default_weights[nearer][s], adjustments[kind, s]
+                    if kind == CVA and has_jump:
+                        sums, times = steady.copy(), trades.times
+                        add_payers(trades, links.jumps, s, middle, sums)
+                        elapsed = (t - times[EARLY]) / (times[LATE] - times[EARLY])
+                        now.slope.fill(0)
+                        for end in range(2):
+                            _jump(now, links, terms, s, end, nearer, sums[end], size, excess[0, s])
+                            _add_jumped_cost(now, cost * (elapsed if end else 1 - elapsed), weight, total)
+                    else:
+                        _add_cost(now, kind, cost, excess[kind % 2, s], weight, total)
                     if in_full:
                         sign = -1.0 if kind == FBA else 1.0  # FVA is FCA - FBA
                         _add_slopes(now, sign, terms.margined[s], window, slopes[min(kind, FVA)])
@@ -123,9 +138,9 @@ def integrate(
 @helper
 def _room(batches: int, paths: int) -> _Instant:
     weights, sizes, slopes = np.empty((2, batches, ROWS)), np.empty((2, batches)), np.empty((batches, paths))
-    rows = np.empty((7, paths))
+    rows = np.empty((8, paths))
     return _Instant(
-        weights[0], weights[1], sizes, slopes, rows[0], rows[1], rows[2], rows[3], rows[4], rows[5:]
+        weights[0], weights[1], sizes, slopes, rows[0], rows[1], rows[2], rows[3], rows[4], rows[5], rows[6:]
     )
 
 
@@ -176,7 +191,7 @@ def _take_margin(
 
     Return the first row of the window that stood in for the margin period, or -1 if there is no period.
     """
-    value, gain, window = now.spare[0], now.spare[1], -1
+    value, gain, window = now.value, now.spare[1], -1
     blend(value, now.value_weights, rows)
     if terms.period:
         window = blends.choose_window(known, terms.period, ends, t, middle, late, terms.paid[s], now.sizes)
@@ -189,11 +204,53 @@ def _take_margin(
     cover, own_cover = terms.cover[s], terms.own_cover[s]
     for p in range(len(value)):
         unit = now.discount[p] * fx[p]
-        margin = value[p] - min(max(value[p], low * unit), high * unit)
-        margin *= cover if margin > 0 else own_cover
+        margin = _margin(value[p], low * unit, high * unit, cover, own_cover)
         now.covered[p] = margin / value[p] if margin != 0 else 0.0
         now.uncovered[p] -= margin * now.growth[p]
     return window
+
+
+@helper
+def _margin(value: float, low: float, high: float, cover: float, own_cover: float) -> float:
+    margin = value - min(max(value, low), high)
+    return margin * (cover if margin > 0 else own_cover)
+
+
+@helper
+def _jump(
+    now: _Instant,
+    links: Links,
+    terms: Terms,
+    s: int,
+    end: int,
+    nearer: int,
+    sums: np.ndarray,
+    size: np.ndarray,
+    excess: np.ndarray,
+) -> None:
+    """Write X after the jump to `now.spare[0]`, from the `sums` at one `end`. Margin is called before it."""
+    exposure, fx = now.spare[0], links.jumps[end].fx
+    high, low, prices = terms.threshold[s], -terms.own_threshold[s], links.fx[nearer][s]
+    for p in range(len(exposure)):
+        value = now.value[p] if terms.margined[s] else now.uncovered[p]
+        to_date = size[p] * (sums[VALUE, p] - value)
+        exposure[p] = now.uncovered[p] + to_date + sums[AFTER, p]
+        if terms.margined[s]:
+            unit, called_on = now.discount[p] * prices[p], value + to_date + sums[BEFORE, p]
+            called = _margin(
+                called_on / fx[BEFORE, s, p], low * unit, high * unit, terms.cover[s], terms.own_cover[s]
+            )
+            exposure[p] += now.growth[p] * (now.covered[p] * value - fx[AFTER, s, p] * (called + excess[p]))
+
+
+@helper
+def _add_jumped_cost(now: _Instant, cost: float, default_weight: np.ndarray, total: np.ndarray) -> None:
+    """Add cost x max(X, 0) to CVA's `total` for the X of `_jump`, and its derivative to `now.slope`."""
+    exposure = now.spare[0]
+    for p in range(len(total)):
+        slope = cost * default_weight[p] if exposure[p] > 0 else 0.0
+        now.slope[p] += slope
+        total[p] += slope * exposure[p]
 
 
 @helper
@@ -203,14 +260,13 @@ def _add_cost(
     cost: float,
     excess: np.ndarray,
     default_weight: np.ndarray,
-    jump: np.ndarray,
     total: np.ndarray,
 ) -> None:
     """Add cost x max(+-X, 0) to one adjustment's `total`. CVA alone has wrong-way risk."""
     sign = 1.0 - 2 * (kind % 2)
     for p in range(len(total)):
         slope = sign * cost * (default_weight[p] if kind == CVA else 1.0)
-        exposure = now.uncovered[p] - excess[p] * now.growth[p] + (jump[p] if kind == CVA else 0.0)
+        exposure = now.uncovered[p] - excess[p] * now.growth[p]
         now.slope[p] = slope if sign * exposure > 0 else 0.0
         total[p] += now.slope[p] * exposure
 

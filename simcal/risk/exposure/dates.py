@@ -35,6 +35,8 @@ _DAYS_AFTER = (1, 3, 7)
 """Dates after an expiry, where exposure under a threshold starts afresh."""
 _HOURS = 0.25
 """In days: the gap beside a jump or a square root of the exposure, where a whole day is too long."""
+_JUMP_DATES = 10
+"""The fewest dates in a large contract's life under a jump. tests/risk/test_wrong_way.py checks it."""
 _CALL_STEPS = (2, 7, 14, 28)
 """The days between even dates. Each fits a margin period of 14 days, so close-outs add few dates."""
 _NOTABLE_TRANSFER, _LARGE_TRANSFER = 0.002, 0.008
@@ -88,8 +90,9 @@ def set_dates(
     """
     trades, agreement = [each.trade for each in booked], terms.collateral if terms.margin_period else None
     events, risks = survey(booked)
+    days = _days_for_jump(trades, events, shared) if terms.counterparty and terms.counterparty.jump else []
     events = _that_matter(events, margined=agreement is not None)
-    days = [_days_around(event, agreement, trades, shared) for event in events]
+    days += [_days_around(event, agreement, trades, shared) for event in events]
     if agreement:
         risk, maturity = risks.get(agreement.currency or base), max(each.end for each in trades)
         has_events = not all(event.fixes_rates for event in events)  # a swap's value stays normal
@@ -152,6 +155,15 @@ def _days_around(
     if agreement.flows == "paid":  # and here with the claim, a period earlier
         days += [-period - 1, -1]
     return (day + np.array(days)) / DAYS_PER_YEAR
+
+
+def _days_for_jump(trades: Sequence[Trade], events: list[RiskEvent], shared: np.ndarray) -> list[np.ndarray]:
+    """Return dates up to the day before each large contract ends, since a jump reaches ever fewer fixings."""
+    ends, found = {day_of(each.end) for each in trades if each.needs.model}, []
+    for day in sorted({day_of(event.time) for event in events if event.expires} & ends):
+        steps = _JUMP_DATES if (shared * DAYS_PER_YEAR < day).sum() < _JUMP_DATES else 1
+        found.append(np.linspace(0, day - 1, steps + 1).round() / DAYS_PER_YEAR)
+    return found
 
 
 def _call_days(agreement: Collateral, risk: float | None, maturity: float, has_events: bool) -> np.ndarray:

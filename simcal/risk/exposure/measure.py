@@ -60,7 +60,7 @@ class ExposureRecorder(Recorder):
             counts=dict(market.counts) if date.time > SAME_TIME else {},
             initial_margin=self._on_all_paths(margin.exchanged(date) if is_due else None),
             default_weight=weights,
-            jumps=self._on_all_paths(jumps),
+            jumps=jumps,
             collateral_fx=self._on_all_paths(self._setup.book.denominations.collateral_fx(market)),
             alive=sheet.alive,
         )

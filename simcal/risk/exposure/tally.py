@@ -19,6 +19,7 @@ from simcal.risk.exposure.columns import GAIN, TRADE_SUMS, add_means, add_rows
 from simcal.risk.exposure.counterparties import JointExposure, Samples
 from simcal.risk.exposure.dates import BASEL_YEAR
 from simcal.risk.exposure.instants import Instants
+from simcal.risk.exposure.jumps import Jumps
 from simcal.risk.exposure.netting import ALLOCATED, SIDES, Netting
 from simcal.risk.sums import Sums, added, blank, exact_sum, largest, moments
 from simcal.scenarios.timeline import SAME_TIME
@@ -50,9 +51,8 @@ class Values:
     """(received or posted, netting set, path), not discounted."""
     default_weight: np.ndarray | None = None
     """(netting set, path): the counterparty's default density on the path, relative to its mean."""
-    jumps: np.ndarray | None = None
-    """(2, just before or after, netting set, path): what a jump at default adds to the value, and the factor
-    by which it moves the price of collateral."""
+    jumps: Jumps | None = None
+    """What a jump at default does, on the default dates of the sets that have one."""
     collateral_fx: np.ndarray | None = None
     """(2, netting set, path): the price of a unit of collateral, and the discounted value of a deposit."""
     alive: np.ndarray | None = None
@@ -105,7 +105,7 @@ class Tally:
         self._waiting = [(np.inf, -1), *((0.0, position) for position in range(len(self.accounts)))]
         """A heap of each account's next date."""
         heapq.heapify(self._waiting)
-        self._latest: list[np.ndarray | None] = [None] * 3
+        self._latest: list[np.ndarray | None] = [None] * 2
         self._columns = {int(index): column for column, index in enumerate(netting.outputs)}
         self._tails = np.zeros((len(netting.row_stops), defaults, min(len(paths), self._keep)))
         self._paid, self._mva = np.zeros((trades, len(paths))), np.zeros((sets, len(paths)))
@@ -125,9 +125,9 @@ class Tally:
         discount = np.full(len(self.paths), today.discount, float)
         values = np.require(today.values, float, ["C", "W"])
         # What is given on the shared default dates alone holds until the next of them.
-        given = today.initial_margin, today.default_weight, today.jumps
+        given = today.initial_margin, today.default_weight
         self._latest = [old if new is None else new for old, new in zip(self._latest, given, strict=True)]
-        initial_margin, default_weight, jumps = self._latest
+        (initial_margin, default_weight), jumps = self._latest, today.jumps
         alive = today.alive
         if alive is None:
             alive = (self.netting.ends > today.time + SAME_TIME)[:, None].repeat(len(self.paths), axis=1)

@@ -18,6 +18,7 @@ import numpy as np
 from simcal.errors import InputError
 from simcal.pricing.date import Date
 from simcal.pricing.setup import Setup
+from simcal.risk.exposure.jumps import AFTER, BEFORE, Jumps
 from simcal.risk.exposure.netting import Netting
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.state.market import MarketState
@@ -100,29 +101,27 @@ class WrongWay:
         ]
         return dataclasses.replace(self, links=links)
 
-    def jumps(self, index: int, drifts: Sequence[float | np.ndarray], date: Date) -> np.ndarray | None:
+    def jumps(self, drifts: Sequence[float | np.ndarray], date: Date, paths: int) -> Jumps | None:
         """Return `Values.jumps`, where each link's spot has drifted by a factor until the default."""
-        netting, portfolio = self.netting, self.netting.portfolio
-        if not any(link.credit.jump for link in self.links):
-            return None
-        found = np.zeros((2, 2, len(portfolio.netting_sets), len(date.paths)))
-        found[1] = 1
-        start, stop = netting.times[[index, min(index + 1, len(netting.times) - 1)]]
+        netting, portfolio, found = self.netting, self.netting.portfolio, None
         for link, drift in zip(self.links, drifts, strict=True):
-            for side, factor in enumerate(
-                (drift, drift * (1 + link.credit.jump)) if link.credit.jump else ()
-            ):
-                chosen = np.zeros(len(portfolio.trades), bool)
-                chosen[np.concatenate([portfolio.members[each] for each in link.sets])] = True
-                moves = date.revalue(Move(spots={link.name: factor}), chosen) - date.unmoved
-                for each in link.sets:
-                    # A date's jumps serve until the next date, which some trades do not live to see.
-                    members = portfolio.members[each]
-                    lives = np.clip(netting.ends[members], start, stop) - start
-                    shares = lives / (lives.max() or 1) if netting.bridged else np.ones(len(members))
-                    for member, share in zip(members, shares, strict=True):
-                        found[0, side, each] += share * moves[member]
-                    found[1, side, each] = factor ** self.routes[each].get(link.name, 0)
+            sets = [
+                each
+                for each in link.sets * bool(link.credit.jump)
+                if abs(netting.groups[netting.group_of[portfolio.members[each][0]]].times - date.time).min()
+                <= SAME_TIME
+            ]
+            if not sets:
+                continue
+            found = found or Jumps.nothing(len(portfolio.trades), len(portfolio.netting_sets), paths)
+            chosen = np.zeros(len(portfolio.trades), bool)
+            chosen[np.concatenate([portfolio.members[each] for each in sets])] = True
+            found.has_jump[sets] = True
+            for side, factor in ((BEFORE, drift), (AFTER, drift * (1 + link.credit.jump))):
+                moved = date.revalue(Move(spots={link.name: factor}), chosen)
+                found.changes[side, chosen] = moved[chosen] - date.unmoved[chosen]
+                for each in sets:
+                    found.fx[side, each] = factor ** self.routes[each].get(link.name, 0)
         return found
 
 
@@ -154,29 +153,26 @@ class WrongWayBlock:
         self._earlier = [np.zeros(paths) for _ in run.links]
         """The same, to the start of the latest date's."""
 
-    def step(self, today: Date) -> tuple[np.ndarray | None, np.ndarray | None]:
+    def step(self, today: Date) -> tuple[np.ndarray | None, Jumps | None]:
         """Return `Values.default_weight` and `Values.jumps`."""
-        run, date, market, drifts = self._run, self._date, today.models.observed, []
+        run, date, market = self._run, self._date, today.models.observed
         if market.time <= SAME_TIME:
-            return None, run.jumps(0, [1.0] * len(run.links), today)
+            return None, run.jumps([1.0] * len(run.links), today, self._paths)
         if not run.links or date == len(run.netting.times):
             return None, None
-        if market.time < run.netting.times[date] - SAME_TIME:  # some netting sets have default dates here
-            in_next_cell = market.time > run.netting.times[date - 1 : date + 1].mean()
-            cell, integrals = (date, self._integrals) if in_next_cell else (date - 1, self._earlier)
-            return self._default_weight(market, cell, integrals), None
-        default_weight, self._earlier = (
-            self._default_weight(market, date, self._integrals),
-            [each.copy() for each in self._integrals],
-        )
-        for link, integral in zip(run.links, self._integrals, strict=True):
-            start, now, end = link.hazards[:, date]
-            more = link.levels[date] * link.shape(date, market.underlyings[link.name].spot)
-            so_far = np.minimum(integral + more * (now - start) / (end - start or 1), _GONE)
-            drifts.append(np.exp(-link.credit.jump * so_far))
-            integral += more
-        self._date += 1
-        return default_weight, run.jumps(date, drifts, today)
+        # Some netting sets have default dates of their own between the shared ones.
+        in_next_cell = market.time > run.netting.times[date - 1 : date + 1].mean()
+        cell, integrals = (date, self._integrals) if in_next_cell else (date - 1, self._earlier)
+        default_weight, drifts, steps = self._default_weight(market, cell, integrals), [], []
+        for link, integral in zip(run.links, integrals, strict=True):
+            start, _, end = link.hazards[:, cell]
+            steps.append(link.levels[cell] * link.shape(cell, market.underlyings[link.name].spot))
+            passed = (link.credit.curve.integral(market.time) - start) / (end - start or 1)
+            drifts.append(np.exp(-link.credit.jump * np.minimum(integral + steps[-1] * passed, _GONE)))
+        if market.time >= run.netting.times[date] - SAME_TIME:
+            self._date, self._earlier = date + 1, integrals
+            self._integrals = [integral + step for integral, step in zip(integrals, steps, strict=True)]
+        return default_weight, run.jumps(drifts, today, self._paths)
 
     def _default_weight(self, market: MarketState, cell: int, integrals: Sequence[np.ndarray]) -> np.ndarray:
         """Return the chance of a default in a date's cell, at this market's spots, over its mean."""
