@@ -74,6 +74,8 @@ class Calibration:
     short_names: Collection[str] = ()
     """The underlyings on which a short trade has a grid of its own."""
     short_calibrator: Calibrator | None = None
+    own_grids: Mapping[str, Grid] = dataclasses.field(default_factory=dict)
+    """By underlying: the grid that a host has chosen for the trades that it reaches."""
     _frozen_params: dict[tuple[Key, bytes], np.ndarray] = dataclasses.field(default_factory=dict, init=False)
 
     @property
@@ -85,13 +87,15 @@ class Calibration:
         return self.grid if expiry <= self.grid.expiries[-1] + SAME_TIME else self.long_grid
 
     def is_short(self, grid: Grid) -> bool:
-        return bool(self.short_names) and grid not in (self.grid, self.long_grid)
+        return bool(self.short_names) and grid not in (self.grid, self.long_grid, *self.own_grids.values())
 
     def model_key(self, name: str, expiry: float) -> Key:
         """Return the fit that inner paths follow. They step the rates too, so it is net of rates."""
         days = math.ceil((expiry - SAME_TIME) * DAYS_PER_YEAR)
         is_short = name in self.short_names and 0 < days <= _SHORT_DAYS
         grid = _short_grid(days if days <= _OWN_DAYS else _SHORT_DAYS) if is_short else self.grid_for(expiry)
+        if (own := self.own_grids.get(name)) and expiry <= own.expiries[-1] + SAME_TIME:
+            grid = own
         return (name, grid, True) if name in self.rate_variances else (name, grid)
 
     def target(self, key: Key, vols: np.ndarray, time: float) -> np.ndarray:
