@@ -15,11 +15,15 @@ def normals(days, seed):
     return np.random.default_rng(seed).standard_normal((days, 4))
 
 
-def history(shocks, scale=1.0):
-    """Columns of `shocks` drive the spot, the rest of the level, the slope and the skew."""
+def history(shocks, scale=1.0, stress=0.0):
+    """Columns of `shocks` drive the spot, the rest of the level, the slope and the skew.
+
+    The level's loading on the spot's shock changes by `stress` per unit of the log one-month vol.
+    """
     step, factors = 1 / DAYS_PER_YEAR, np.zeros((len(shocks), 3))
     own = np.column_stack([LEVERAGE * shocks[:, 0] + np.sqrt(1 - LEVERAGE**2) * shocks[:, 1], shocks[:, 2:]])
     for day in range(1, len(shocks)):
+        own[day, 0] += stress * shocks[day, 0] * (factors[day - 1, :2] @ WEIGHTS[:, 0])
         factors[day] = factors[day - 1] * np.exp(-SPEEDS * step) + VOLS * np.sqrt(step) * own[day]
     atm = scale * 0.2 * np.exp(factors[:, :2] @ WEIGHTS)
     line = 1 + (factors[:, 2, None, None] - 0.4) * Z

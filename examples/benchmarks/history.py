@@ -75,11 +75,11 @@ def moves(file, scale):
         np.log(history.spot.values),
         np.log(history.implied_vol.values),
     )
-    starts = world.started_from_each(lambda grid: history.implied_vol.values[::40, :, 1:-1])
+    starts = world.started_from_each(lambda grid: history.implied_vol.values[::10])
     for years, lag in ((14 / 365, 10), (1.0, 252)):
         print(f"Over {years:.3g} years")
         describe("history", spots[lag:] - spots[:-lag], vols[lag:] - vols[:-lag])
-        for label, models in (("from the last date", [world]), ("from every 40th date", starts)):
+        for label, models in (("from the last date", [world]), ("from every tenth date", starts)):
             returns, changes = [], []
             for seed, model in enumerate(models):
                 scenario = sc.Scenario(model, [years], seed=seed, grid=GRID)

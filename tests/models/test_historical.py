@@ -8,7 +8,7 @@ import pytest
 import xarray as xr
 from hypothesis import given
 from hypothesis import strategies as st
-from known_history import EXPIRIES, LEVERAGE, Z, deviations_from_today, history, normals
+from known_history import DAYS_PER_YEAR, EXPIRIES, LEVERAGE, VOLS, Z, deviations_from_today, history, normals
 
 import simcal as sc
 
@@ -52,6 +52,30 @@ def test_a_known_model_gives_back_its_moves(world, years, tolerance):
     if years == FORTNIGHT:
         assert np.corrcoef(returns, vols[:, -1])[0, 1] == pytest.approx(LEVERAGE, abs=0.04)
         assert returns.std() == pytest.approx(world.implied_vol(1 / 12, 1.0) * np.sqrt(years), rel=0.06)
+
+
+def test_returns_move_high_vols_harder_only_where_history_says_so(world):
+    def slope(model, above):
+        """Of the two-year log vol on the spot, over a day that starts from a log vol `above` the mean."""
+        today = history(np.zeros((1, 4)), scale=np.exp(above)).implied_vol.values
+        returns, vols = moves(model.started_from_each(lambda grid: today)[0], 1 / 365)
+        return np.polyfit(returns / returns.std(), vols[:, -1], 1)[0] * DAYS_PER_YEAR**0.5 / VOLS[0]
+
+    stressed = sc.Historical.fit(history(normals(8000, 1), stress=-1.0))
+    assert slope(world, 0.4) == pytest.approx(LEVERAGE, abs=0.07)
+    assert slope(stressed, 0.4) == pytest.approx(LEVERAGE - 0.4, abs=0.1)
+    # A calm start keeps the whole history's moves.
+    assert slope(stressed, -0.4) == pytest.approx(LEVERAGE, abs=0.07)
+
+
+@pytest.mark.parametrize("strikes", [slice(None), slice(2, -2)])
+def test_a_start_from_the_last_surface_is_the_fit_itself_although_smiles_are_no_ssvi(strikes):
+    past = SHORT.assign(implied_vol=SHORT.implied_vol * (1 + 0.01 * SHORT.z**3)).isel(z=strikes)
+    fitted = sc.Historical.fit(past)
+    (started,) = fitted.started_from_each(
+        lambda grid: past.implied_vol[-1:].interp(z=list(grid.strikes)).values
+    )
+    assert started.surface(GRID) == pytest.approx(fitted.surface(GRID), rel=1e-5)
 
 
 @pytest.mark.slow

@@ -33,7 +33,6 @@ if TYPE_CHECKING:
 FEWEST_STEPS = 200
 """A year. Longer steps would hide whole days of the history from the fixings and dates inside them."""
 _ROUND_UP = 0.7  # of a trading day, so that a horizon of half a calendar day has one, and two weeks have ten
-_START_Z = np.arange(-5, 4) / 2  # where today's smiles are read
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -145,7 +144,7 @@ class Historical(Model):
 
     def started_from_each(self, vols_on: Callable[[Grid], np.ndarray]) -> list[Historical]:
         """Return a model for each of the surfaces (surface, expiry, z) that `vols_on` gives on a grid."""
-        grid = Grid(self.moves.knots, z=_START_Z)
+        grid = Grid(self.moves.knots, z=self.moves.z)
         return [self.with_factors(each) for each in self.moves.factors_of(coordinates(vols_on(grid), grid))]
 
     @property
@@ -192,11 +191,14 @@ class HistoricalProcess(Process):
     def __init__(self, model: Historical, times: np.ndarray) -> None:
         self.model, self.times, moves = model, times, model.moves
         self._days = np.floor(times * moves.days_per_year + _ROUND_UP).astype(np.int64)
-        self._shocks, self._run_length = moves.shocks.astype(np.float32), moves.run_length
-        # The first column is the spot's: half its variance per day, and the short ATM vol's centre.
+        self._shocks = np.column_stack([moves.shocks, moves.levers]).astype(np.float32)
+        self._run_length = moves.run_length
+        # Later columns are the factors'. The first has half the spot's variance per day, the centre of the
+        # short ATM vol, and the limits of the pull and of the stress.
         shares = np.append(0.5 * moves.run_variance, 1 - moves.kept)
         short_vol = np.append(model.centre[0, moves.short], moves.loadings[:, 0, moves.short])
-        self._constants = np.array([shares, short_vol, 0 * shares + estimation.FULL_PULL], np.float32)
+        pull, leverage = 0 * shares + estimation.FULL_PULL, np.append(moves.most_stress, moves.leverage)
+        self._constants = np.array([shares, short_vol, pull, leverage], np.float32)
         self._realised = float(moves.shocks[:, 0].var() * moves.days_per_year)
 
     @property
@@ -280,15 +282,15 @@ def fit_together(
     fitted, models = {name: estimation.surface_coordinates(each) for name, each in quoted.items()}, {}
     for history in histories:
         lender = quoted.get(history.name) or _lender(history.name, borrow, quoted)
-        knots, surfaces = fitted[lender.name]
+        grid, surfaces = fitted[lender.name]
         if lender is not history:
             own, other = (np.diff(np.log(each.spots))[history.one_day].std() for each in (history, lender))
             surfaces = surfaces + np.array([np.log(own / other), 0, 0])[:, None]
             history = history.noting(
                 f"Surfaces are those of {lender.name} times {own / other:.3g}, the ratio of realised vols."
             )
-        moves = estimation.estimate(history, knots, surfaces, chosen)
-        notes = *history.notes, *estimation.remarks(history, knots)
+        moves = estimation.estimate(history, lender, grid, surfaces, chosen)
+        notes = *history.notes, *estimation.remarks(history, grid.times)
         models[history.name] = Historical(moves, moves.factors_of(surfaces[-1:])[0], 0 * moves.centre, notes)
     return JointHistorical(models)
 

@@ -19,13 +19,16 @@ def _pick_run(state: View, normals: View, draw: Pack, days: Pack) -> None:
 
 @lanewise
 def _take_day(state: View, constants: View, shocks: View) -> None:
-    log_vol = Cell(state[0, 0:].like(constants[1, 0]))
+    """Move a state by one day's `shocks`: the return, the factors', and last the lever of `Moves`."""
+    above = Cell(state[0, 0:].like(0))
     for factor in span(constants.shape[1] - 1):
-        value = state[FIRST_FACTOR + factor, 0:]
-        log_vol.value += constants[1, factor + 1] * value
+        above.value += constants[1, factor + 1] * state[FIRST_FACTOR + factor, 0:]
+    lever = shocks[shocks.shape[0] - 1, 0:] * above.value.at_least(0).at_most(constants[3, 0])
+    for factor in span(constants.shape[1] - 1):
+        value, extra = state[FIRST_FACTOR + factor, 0:], constants[3, factor + 1] * lever
         pull = constants[0, factor + 1] * value.at_least(-constants[2, 0]).at_most(constants[2, 0])
-        state[FIRST_FACTOR + factor, 0:] = value - pull + shocks[factor + 1, 0:]
-    vol = vmath.exp(log_vol.value)
+        state[FIRST_FACTOR + factor, 0:] = value - pull + shocks[factor + 1, 0:] + extra
+    vol = vmath.exp(above.value + constants[1, 0])
     state[0, 0:] += vol * (shocks[0, 0:] - constants[0, 0] * vol)
 
 

@@ -32,12 +32,17 @@ _LEAST_FORWARD = 0.05  # a forward variance's least share of the mean variance b
 _STEEPEST = 1.9  # the largest sum of the wings' slopes; at 2 a variance swap is worth infinitely much
 
 
-def coordinates(vols: np.ndarray, grid: Grid) -> np.ndarray:
-    """Fit each smile of `vols` (surface, expiry, strike), and return (surface, coordinate, expiry)."""
+def standardised(vols: np.ndarray, grid: Grid) -> tuple[np.ndarray, np.ndarray]:
+    """Return the ATM vol (surface, expiry, 1) of each smile of `vols`, and the z of each point."""
     log_strikes = grid.log_strikes(vols)
     atm = at_the_money(log_strikes, vols)[..., None]
-    z = np.nan_to_num(log_strikes / (atm * np.sqrt(grid.times)[:, None]))
-    y = np.nan_to_num((vols / atm) ** 2, nan=1.0)
+    return atm, log_strikes / (atm * np.sqrt(grid.times)[:, None])
+
+
+def coordinates(vols: np.ndarray, grid: Grid) -> np.ndarray:
+    """Fit each smile of `vols` (surface, expiry, strike), and return (surface, coordinate, expiry)."""
+    atm, z = standardised(vols, grid)
+    z, y = np.nan_to_num(z), np.nan_to_num((vols / atm) ** 2, nan=1.0)
     bell = np.isfinite(vols) * np.exp(-0.5 * (z / _FIT_WIDTH) ** 2)
     terms, weights = np.stack([y * z, z * z], axis=-1), bell / y**2
     # The slice's equation is linear in the skew and the squared curvature. The weights turn its residual
