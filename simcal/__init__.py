@@ -33,6 +33,7 @@ _HOMES = {
     "LocalVol": "models.local_vol.model",
     "Historical": "models.historical.model",
     "Scenario": "scenarios.scenario",
+    "FactorCorrelation": "scenarios.correlation_forms",
     # Calibration
     "Calibrator": "calibration.protocol",
     "Fit": "calibration.protocol",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -91,10 +92,16 @@ class HestonProcess(Process):
         return replace(self.model, v0=float(state[path // LANES, 1, path % LANES]))
 
     def surfaces(self, state: np.ndarray, step: int, count: int, grid: Grid) -> np.ndarray:
-        variances = state[:, 1].ravel()[:count].astype(float)
-        return surfaces.interpolate(self.model.params, variances, *_tabulated(self.model, grid), *grid.arrays)
+        variances, tables = state[:, 1].ravel()[:count].astype(float), _TABLES.setdefault(self.model, {})
+        if grid not in tables:
+            tables[grid] = _tabulated(replace(self.model, v0=1.0), grid)  # a table covers every variance
+        return surfaces.interpolate(self.model.params, variances, *tables[grid], *grid.arrays)
 
 
-@functools.lru_cache(512)  # each underlying has its own grid and the bands of the pricing ladder
+_TABLES = weakref.WeakKeyDictionary[Heston, dict[Grid, tuple[np.ndarray, float]]]()
+"""Each model keeps its tables for as long as it lives, since a wide book has more than any cache holds."""
+
+
+@functools.lru_cache(512)
 def _tabulated(model: Heston, grid: Grid) -> tuple[np.ndarray, float]:
     return surfaces.tabulate(model.params, *grid.arrays)

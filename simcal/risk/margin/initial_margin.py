@@ -82,12 +82,17 @@ class InitialMargin(Measure):
             for trade in (book.trades[row] for row in members):
                 if trade.needs.model and setup.calibration.calibrator is None:
                     raise InputError(f"{whose} needs a calibrator, to value trade {trade.id!r} at other vols")
+                if trade.needs.rate_vols and isinstance(model, Simm):
+                    raise InputError(
+                        f"{whose} is SIMM, which needs the rate vega of trade {trade.id!r}, and a run has "
+                        "none: use VarMargin, or put the trade in a netting set without SIMM"
+                    )
             if isinstance(model, Simm) and base not in (None, model.currency):
                 raise InputError(
                     f"{whose} is in {model.currency}, and the book in {base}: give Simm "
                     f"currency={base!r}, and as `usd` the value of a US dollar in it"
                 )
-            read = {name for row in members for name in book.reads[row]}
+            read = {name for row in np.setdiff1d(members, book.unvalued) for name in book.reads[row]}
             positions[i] = [name for name in setup.source.markets if name in read]
         has_simm = any(isinstance(each.initial_margin, Simm) for each in sets)
         return cls(setup, netting, positions, Bumps(setup) if has_simm else None, _thresholds(setup))
@@ -158,7 +163,8 @@ class InitialMargin(Measure):
         """By SIMM set and currency: its cross-currency swaps' payments that count, and the exempt ones."""
         portfolio, found = self.setup.book.portfolio, {}
         for i in self._sets(simm=True):
-            trades = (portfolio.trades[row] for row in portfolio.members[i])
+            valued = np.setdiff1d(portfolio.members[i], self.setup.book.unvalued)
+            trades = (portfolio.trades[row] for row in valued)
             legs, principal = currency_swap_legs(trades, self.setup.source.date)
             exempt = principal if portfolio.netting_sets[i].initial_margin.exempt_principal else []
             counted = [*legs, *(each._replace(amounts=-each.amounts) for each in exempt)]
@@ -167,10 +173,14 @@ class InitialMargin(Measure):
 
     def simm_rows(self, date: Date) -> dict[int, list[Sensitivity]]:
         """Return the sensitivities of each netting set under SIMM that is due, by its position."""
+        return date.once("simm rows", lambda: self._simm_rows(date))
+
+    def _simm_rows(self, date: Date) -> dict[int, list[Sensitivity]]:
         bumps, book, currencies = self.bumps, self.setup.book, self.setup.source.currencies
         if bumps is None or not (due := sorted(self._due(date.time) & bumps.second_subsets.keys())):
             return {}
         chosen = book.mask(np.concatenate([book.portfolio.members[i] for i in due]))
+        chosen[book.unvalued] = False
         delta, vega, rate_delta = (
             bumps.spot_greeks(date, chosen)[0],
             bumps.vega(date, chosen),
