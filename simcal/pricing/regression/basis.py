@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from simcal.kernels import vmath
 from simcal.kernels.jit import helper, kernel
-from simcal.kernels.simd import LANES, Cell, Pack, View, blank_rows, lanewise, span, when
+from simcal.kernels.simd import LANES, Cell, Pack, View, blank_rows, lanewise, pack_rows, span, when
 from simcal.pricing.regression.description import Layout, Views, describe_into, described_rows, squashed
 
 WIDTH = 4 * LANES
@@ -31,6 +32,12 @@ class Terms(NamedTuple):
     """(family, 2): a row, and the highest degree. Degrees from 1 up to it get rows."""
     runs: np.ndarray
     """(run, 3): the first of some consecutive rows, their number, and the row that multiplies them."""
+
+    def degrees(self, described: int) -> np.ndarray:
+        """Return each term's degree in its polynomial, or 0, given the number of `described` rows."""
+        first, counts, _ = self.runs.T
+        places = np.arange(1, counts.sum() + 1) - (counts.cumsum() - counts).repeat(counts)
+        return places * (first >= described + len(self.factor_rows)).repeat(counts)
 
 
 _PACKS = range(0, WIDTH, LANES)
@@ -57,13 +64,15 @@ def _expand(terms: Views, rows: View, described: Pack) -> None:
             rows[described + factor, lane:] = cell.value * rows[multiplier, lane:]
     row = Cell(described + terms.factor_rows.shape[0])
     for family in span(terms.polynomials.shape[0]):
-        xs = [rows[terms.polynomials[family, 0], lane:] for lane in _PACKS]
-        earlier, latest = [Cell(x.like(1)) for x in xs], [Cell(x) for x in xs]
-        for _ in span(terms.polynomials[family, 1]):
-            for x, before, now, lane in zip(xs, earlier, latest, _PACKS, strict=True):
-                rows[row.value, lane:] = now.value
-                before.value, now.value = now.value, (x + x) * now.value - before.value
-            row.value += 1
+        degree = terms.polynomials[family, 1]
+        for half in (_PACKS[:2], _PACKS[2:]):  # all of the packs would not fit the registers
+            xs = [rows[terms.polynomials[family, 0], lane:] for lane in half]
+            earlier, latest = [Cell(x.like(1)) for x in xs], [Cell(x) for x in xs]
+            for i in span(degree):
+                for x, before, now, lane in zip(xs, earlier, latest, half, strict=True):
+                    rows[row.value + i, lane:] = now.value
+                    before.value, now.value = now.value, (x + x) * now.value - before.value
+        row.value += degree
 
 
 @helper
@@ -75,14 +84,14 @@ def _work_rows(terms: Terms, described: int) -> np.ndarray:
 
 
 @lanewise
-def _write_terms(terms: Views, rows: View, out: View, at: Pack) -> None:
+def _write_terms(terms: Views, rows: View, centres: View, out: View, at: Pack) -> None:
     term = Cell(at.like(0))
     for run in span(terms.runs.shape[0]):
+        first, factors = terms.runs[run, 0], [rows[terms.runs[run, 2], lane:] for lane in _PACKS]
         for i in span(terms.runs[run, 1]):
-            for lane in _PACKS:
-                out[term.value, at + lane :] = (
-                    rows[terms.runs[run, 0] + i, lane:] * rows[terms.runs[run, 2], lane:]
-                )
+            centre = centres[term.value]
+            for factor, lane in zip(factors, _PACKS, strict=True):
+                out[term.value, at + lane :] = rows[first + i, lane:] * factor - centre
             term.value += 1
 
 
@@ -94,28 +103,34 @@ def _copy_in(description: View, at: Pack, rows: View) -> None:
 
 
 @kernel
-def fill_terms(terms: Terms, description: np.ndarray, out: np.ndarray) -> None:
-    """Write the terms into the first rows and columns of `out`."""
+def fill_terms(
+    terms: Terms, description: np.ndarray, start: int, stop: int, centres: np.ndarray, out: np.ndarray
+) -> None:
+    """Write the terms of some points, less their `centres`, into the first rows and columns of `out`."""
     rows = _work_rows(terms, len(description))
-    for at in range(0, description.shape[1], WIDTH):
+    for at in range(start, stop, WIDTH):
         _copy_in(description, at, rows)
         _expand(terms, rows, len(description))
-        _write_terms(terms, rows, out, at)
+        _write_terms(terms, rows, centres, out, at - start)
 
 
 @lanewise
 def _weigh(terms: Views, rows: View, weights: View, output: Pack, out: View, at: Pack) -> None:
-    term, totals = Cell(at.like(0)), [Cell(rows[0, 0:].like(0)) for _ in _PACKS]
+    term = Cell(at.like(0))
+
+    def weight(i: Pack | int) -> Pack:
+        return weights[(output, term.value + i, slice(0, None))[: len(weights.shape)]]
+
     for run in span(terms.runs.shape[0]):
-        sums, first = [Cell(rows[0, 0:].like(0)) for _ in _PACKS], terms.runs[run, 0]
-        for i in span(terms.runs[run, 1]):
+        first, count, factor = (terms.runs[run, i] for i in range(3))
+        sums = [Cell(rows[first, lane:] * weight(0)) for lane in _PACKS]
+        for i in span(count - 1):
+            own = weight(i + 1)
             for cell, lane in zip(sums, _PACKS, strict=True):
-                cell.value += rows[first + i, lane:] * weights[output, term.value + i]
-        term.value += terms.runs[run, 1]
-        for total, cell, lane in zip(totals, sums, _PACKS, strict=True):
-            total.value += cell.value * rows[terms.runs[run, 2], lane:]
-    for total, lane in zip(totals, _PACKS, strict=True):
-        out[output, at + lane :] = total.value
+                cell.value += rows[first + i + 1, lane:] * own
+        term.value += count
+        for cell, lane in zip(sums, _PACKS, strict=True):
+            out[output, at + lane :] += cell.value * rows[factor, lane:]
 
 
 @kernel
@@ -127,13 +142,59 @@ def evaluate(
     features: np.ndarray,
     registers: np.ndarray,
 ) -> np.ndarray:
-    """Sum the terms with each row of `weights`, into float32 (output, path)."""
-    described, out = described_rows(layout, features), np.zeros((len(weights), spots.shape[1]), np.float32)
+    """Sum the terms with each row of `weights`, into float32 (output, path).
+
+    The weights are (output, term), or (output, term, LANES) if path p is to have those of lane p % LANES.
+    """
+    described, count = described_rows(layout, features), spots.shape[1]
+    out = pack_rows(len(weights) * count // LANES).reshape(len(weights), count)
     rows, own = _work_rows(terms, described), blank_rows(4 * len(spots))
     used = [output for output in range(len(weights)) if weights[output].any()]
-    for at in range(0, spots.shape[1], WIDTH):
+    for at in range(0, count, WIDTH):
         describe_into(layout, spots, features, registers, at, np.int64(WIDTH), rows, own)
         _expand(terms, rows, described)
         for output in used:
             _weigh(terms, rows, weights, output, out, at)
     return out
+
+
+@lanewise
+def _discount(layout: Views, registers: View, outputs: View) -> None:
+    for at in span(outputs.shape[1], LANES):
+        factor = vmath.exp(registers[layout.rate_register, at:] * -layout.years)
+        for output in span(outputs.shape[0]):
+            outputs[output, at:] *= factor
+
+
+@lanewise
+def _choose(outputs: View, own: Pack, conditions: View, registers: View, part: Pack, parts: View) -> None:
+    """Pick a part that each combination of the conditions has `own` of."""
+    for at in span(outputs.shape[1], LANES):
+        combination, found = Cell(outputs[0, at:].like(0)), Cell(outputs[part, at:])
+        for i in span(conditions.shape[0]):
+            is_true = (registers[conditions[i], at:] > 0).select(found.value.like(1), 0)
+            combination.value = 2 * combination.value + is_true
+        for i in span(own.like(1) << conditions.shape[0]):
+            found.value = combination.value.equals(i).select(outputs[i * own + part, at:], found.value)
+        parts[part, at:] = found.value
+
+
+@kernel
+def choose(outputs: np.ndarray, count: int, conditions: np.ndarray, registers: np.ndarray) -> np.ndarray:
+    """Pick each path's `count` parts from the `outputs`, by the registers that hold its `conditions`.
+
+    An output that is left over after all combinations is the last part on every path.
+    """
+    parts = blank_rows(count * outputs.shape[1] // LANES).reshape(count, outputs.shape[1])
+    own = len(outputs) >> len(conditions)
+    for part in range(own):
+        _choose(outputs, own, conditions, registers, part, parts)
+    for at in range(outputs.shape[1] * (own < count)):
+        parts[own, at] = outputs[len(outputs) - 1, at]
+    return parts
+
+
+@kernel
+def discount(layout: Layout, registers: np.ndarray, outputs: np.ndarray) -> None:
+    """Multiply `outputs` by exp(-the node's rate shift x years to the trade's end). Fits are without it."""
+    _discount(layout, registers, outputs)

@@ -18,6 +18,7 @@ from simcal.kernels.simd import LANES, aligned_copy, blank_rows
 from simcal.market.curves import Curve
 from simcal.market.rates import HullWhite
 from simcal.pricing.regression.inner import Models
+from simcal.pricing.regression.inner_kernels import mix
 from simcal.scenarios.rates import Economy, Rate, RateProcess
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.state.market import MarketState
@@ -146,6 +147,11 @@ class Basket(NamedTuple):
         """Return the log growth of day 0's forwards from `start`, as (underlying, time, 1)."""
         return np.array([each.growth.log(times) - each.growth.log(start) for each in self.curves], np.float32)
 
+    def discount(self, rates: PathRates, time: float, paths: int) -> np.ndarray:
+        """Return each inner path's discount factor from its start to a `time`."""
+        before, after = self.curves[0].discount.log(np.array([rates.times[0], time]))[:, 0]
+        return np.full(paths, np.float32(np.exp(after - before)) * rates.discount(time), np.float32)
+
     def dividends(self, times: ArrayLike) -> np.ndarray:
         """Return the value of the later cash dividends: (underlying, *times' shape, 1)."""
         return np.array([each.dividends(times) for each in self.curves], np.float32)
@@ -158,9 +164,10 @@ class Basket(NamedTuple):
 
     def mixed(self, normals: np.ndarray) -> np.ndarray:
         """Correlate independent normals (driver, first or second, ...) in place, or the leading drivers."""
+        normals = np.ascontiguousarray(normals)
         for kind, matrix in enumerate(self.mixing[: normals.shape[1], : len(normals), : len(normals)]):
             if (matrix != np.eye(len(matrix))).any():
-                normals[:, kind] = np.einsum("af,f...->a...", matrix, normals[:, kind])
+                mix(np.ascontiguousarray(matrix), normals.reshape(*normals.shape[:2], -1), kind)
         return normals
 
     def simulate(

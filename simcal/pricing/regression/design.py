@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -20,21 +22,21 @@ from simcal.pricing.regression.description import (
     VOL,
     Layout,
 )
+from simcal.pricing.regression.forecasts import Forecast, error_width, short_tail
 from simcal.pricing.regression.inner import horizons
-from simcal.pricing.regression.least_squares import gram, ridge_solve
+from simcal.pricing.regression.least_squares import centred_covariance
 from simcal.pricing.regression.training_points import SAME_VOL
 from simcal.state.snapshot import Dividends
 from simcal.trades.expressions import Expression
 from simcal.trades.program import Bend, Program
 
 # examples/benchmarks/portfolio_nested.py checks these against nested Monte Carlo.
-_SOONEST = 1 / 365  # years; no edge is taken to be nearer, so that its width stays above 0
+SOONEST = 1 / 365  # years; no edge is taken to be nearer, so that its width stays above 0
 _MOST_EDGES = 3  # far edges, and as many near ones; each costs some tens of terms
 _APART = 0.4  # standard deviations between two edges, below which one edge's terms serve for both
 _NEW = 0.03  # the share of a feature's spread that earlier ones must leave unexplained, to earn a factor
 _FAINT = 1e-3  # the least such spread, in the feature's units, since a fit's noise must not become a factor
 _GAP_WIDTH = 2.5  # standard deviations, as EDGE_WIDTH, but wider, since the edge is only forecast
-_BOUND = 0.98  # the expectile of a gap that stands for the most that it can be; a higher one is too noisy
 _ROOM = 3.0  # standard deviations, towards which a vol factor is squashed, so that no term grows unbounded
 # The highest degree of an edge's polynomials beside each other factor: for a far edge, and for a near one.
 _DEGREES = {
@@ -54,39 +56,39 @@ class Edge(NamedTuple):
     """If not, the payoff has no bend at a known level, and this one only lets the value curve."""
 
 
-class Outlook:
-    """An outlook knows the bends that lie ahead in a program. Call `back_to` with ever earlier positions."""
+class Outlook(NamedTuple):
+    """The bends that lie ahead of one position in a program."""
 
-    def __init__(self, program: Program) -> None:
-        self._waiting = list(program.bends)
-        self._next: dict[tuple[float, int], Bend] = {}
-        self._last: list[Bend] = []
-        self._gaps: list[Bend] = []
+    far: list[Bend]
+    """The bends at a level on the last date with any."""
+    near: list[Bend]
+    """The next bend at each level."""
+    gaps: list[Bend]
+    """The last two and the next of the bends that lie at no fixed level."""
 
-    def back_to(self, position: int) -> None:
-        while self._waiting and self._waiting[-1].position >= position:
-            bend = self._waiting.pop()
+
+def outlooks(program: Program, positions: Iterable[int]) -> dict[int, Outlook]:
+    """Return the outlook from each of some positions."""
+    waiting, found = list(program.bends), {}
+    next_at, last, gaps = dict[tuple[float, int], Bend](), list[Bend](), list[Bend]()
+    for position in sorted(set(positions), reverse=True):
+        while waiting and waiting[-1].position >= position:
+            bend = waiting.pop()
             if bend.output >= 0:
-                self._gaps.append(bend)
+                gaps.append(bend)
             elif 0 < bend.level < math.inf:
                 key = bend.level, -1 if bend.divisor is None else bend.divisor.number
-                self._next.pop(key, None)
-                self._next[key] = bend
-                self._last += [bend] * (not self._last or self._last[0].time == bend.time)
-
-    def levels(self) -> tuple[list[Bend], list[Bend]]:
-        """Return the bends at a level on the last date with any, and the next bend at each level."""
-        soonest = itertools.islice(reversed(self._next.values()), 4 * _MOST_EDGES)
+                next_at.pop(key, None)
+                next_at[key] = bend
+                last += [bend] * (not last or last[0].time == bend.time)
+        soonest = itertools.islice(reversed(next_at.values()), 4 * _MOST_EDGES)
         # The order in which a script happens to name its levels must not matter.
-        last, near = (
-            sorted(each, key=lambda bend: (bend.time, bend.level)) for each in (self._last, soonest)
+        far, near = (sorted(each, key=lambda bend: (bend.time, bend.level)) for each in (last, soonest))
+        final = [bend for bend in gaps[:2] if bend.time == gaps[0].time]
+        found[position] = Outlook(
+            far, near, final + [bend for bend in gaps[-1:] if bend.time < final[0].time]
         )
-        return last, near
-
-    def gaps(self) -> list[Bend]:
-        """Return the last two and the next of the bends that lie at no fixed level."""
-        last = [bend for bend in self._gaps[:2] if bend.time == self._gaps[0].time]
-        return last + [bend for bend in self._gaps[-1:] if bend.time < last[0].time]
+    return found
 
 
 def lay_out(
@@ -104,7 +106,7 @@ def lay_out(
 
     `spots` (underlying,) and `vol` are typical of the points. `dividends` are the first underlying's.
     """
-    trade, remaining = program.trade, max(program.times[-1] - time, _SOONEST)
+    trade, remaining = program.trade, max(program.times[-1] - time, SOONEST)
     registers = [
         program.register_of(r, position) if type(r) is Expression else -1 for r in program.references
     ]
@@ -120,7 +122,7 @@ def lay_out(
         middle = float((powers * np.log(spots)).sum())
     edges: list[Edge] = []
     divisors = program.resets_at(position) if started else set()
-    for is_far, bends in zip((True, False), outlook.levels() if started else ([], []), strict=True):
+    for is_far, bends in zip((True, False), outlook[:2] if started else ([], []), strict=True):
         for bend in bends:
             divisor = -1 if bend.divisor is None else program.register_of(bend.divisor, position)
             if (bend.divisor is None or divisor >= 0) and sum(
@@ -129,7 +131,7 @@ def lay_out(
                 level = bend.level
                 if dividends and divisor < 0 and len(spots) == 1:  # it is reached from higher up
                     level += max(float((dividends(time) - dividends(bend.time))[0]), 0.0) / references[0]
-                edge = Edge(math.log(level), divisor, max(bend.time - time, _SOONEST), is_far)
+                edge = Edge(math.log(level), divisor, max(bend.time - time, SOONEST), is_far)
                 edges += [edge] * all(_differ(edge, other, vol) for other in edges)
                 divisors.add(divisor)
         if not edges:
@@ -166,7 +168,7 @@ class _Builder:
         self._squashes: list[float] = []
         self._entries: list[tuple[int, float]] = []
         self._families: list[tuple[int, list[tuple[int, int]]]] = []
-        self.plain = [ONE]
+        self._plain = [(ONE, ONE)]
 
     def factor(
         self, entries: dict[int, float], squash: float = 0.0, over: int = ONE, times: int = ONE
@@ -179,22 +181,27 @@ class _Builder:
     def product(self, a: int, b: int) -> int:
         return self.factor({a: 1.0}, times=b)
 
+    def plain(self, rows: list[int], factors: Iterable[int] = (ONE,)) -> None:
+        """Add each of some `rows` times each of some `factors`."""
+        self._plain += itertools.product(factors, rows)
+
     def family(self, row: int, degrees: list[tuple[int, int]]) -> None:
         """Add polynomials of `row` up to a degree beside each of some factors."""
         self._families.append((row, [(factor, degree) for factor, degree in degrees if degree]))
 
-    def finish(self) -> tuple[Terms, np.ndarray]:
-        """Return the terms, and each one's degree."""
-        runs, polynomials = [(ONE, 1, row) for row in self.plain], []
-        degrees, first = [0] * len(runs), self._described + len(self._factors)
+    def finish(self) -> Terms:
+        runs, polynomials, first = list[list[int]](), [], self._described + len(self._factors)
+        for factor, row in sorted(self._plain):
+            if runs and runs[-1][2] == factor and runs[-1][0] + runs[-1][1] == row:
+                runs[-1][1] += 1
+            else:
+                runs.append([row, 1, factor])
         for row, family in self._families:
             polynomials.append((row, max(degree for _, degree in family)))
-            for factor, degree in family:
-                runs.append((first, degree, factor))
-                degrees += range(1, degree + 1)
+            runs += [[first, degree, factor] for factor, degree in family]
             first += polynomials[-1][1]
         rows, entries = zip(*self._entries, (ONE, 0.0), strict=True)
-        terms = Terms(
+        return Terms(
             np.array(self._factors, np.int64).reshape(-1, 3),
             np.array(self._squashes, np.float32),
             np.array(rows, np.int64),
@@ -202,7 +209,6 @@ class _Builder:
             np.array(polynomials, np.int64).reshape(-1, 2),
             np.array(runs, np.int64),
         )
-        return terms, np.array(degrees)
 
 
 def choose_terms(
@@ -213,8 +219,8 @@ def choose_terms(
     gaps: np.ndarray,
     weights: np.ndarray,
     vol_factors: int,
-) -> tuple[Terms, np.ndarray]:
-    """Choose terms and their degrees, for training points with this `description` and these `weights`.
+) -> Terms:
+    """Choose terms, for training points with this `description` and these `weights`.
 
     They use at most `vol_factors` combinations of the models' features.
 
@@ -224,9 +230,7 @@ def choose_terms(
     it, as when every later return of a cliquet is capped. That edge does not widen with the vol.
     """
     table = np.concatenate([description, gaps])
-    means = (table * weights).sum(axis=1, dtype=float) / weights.sum(dtype=float)
-    table -= means.astype(np.float32)[:, None]
-    covariance = gram(table, weights) / weights.sum(dtype=float)
+    means, covariance = centred_covariance(table, weights)
     spreads = np.sqrt(covariance.diagonal())
     varies = (spreads > 1e-5 * abs(means) + 1e-12).tolist()
     if spreads[FEATURES : FEATURES + 3].max() < SAME_VOL:
@@ -263,7 +267,7 @@ def choose_terms(
         mixed = [build.product(a, b) for a in crowd for b in crowd + vol]
         kinds = (beside | {"crowd": crowd, "crowd and more": mixed}).items()
         build.family(row, [(factor, _DEGREES[kind][not is_far]) for kind, rows in kinds for factor in rows])
-        build.plain += crowd
+        build.plain(crowd)
 
     for row, is_far in level_edges:
         add_edge(row, is_far, standard([row + 1] if layout.side else []))
@@ -274,69 +278,37 @@ def choose_terms(
     for gap in range(len(description), len(table)):
         if varies[gap] and forecasters:
             rows = [*forecasters, gap]
-            forecast = _Forecast(rows, table[rows], means[rows], covariance[np.ix_(rows, rows)])
-            width, over = _error_width(forecast, description, weights)
-            add_edge(build.factor(forecast.entries(width), 1.0, over), True, [])
+            forecast = Forecast(rows, table[rows], means[rows], covariance[rows][:, rows])
+            size, over = error_width(forecast, description, weights)
+            add_edge(build.factor(forecast.entries(_GAP_WIDTH * size), 1.0, over), True, [])
             if gap == len(description):
-                bound = _short_tail(forecast, description[VOL], weights)
-                add_edge(build.factor(bound.entries(width * means[over]), 1.0), True, [])
+                bound = short_tail(forecast, description[VOL], weights)
+                add_edge(build.factor(bound.entries(_GAP_WIDTH * size * means[over]), 1.0), True, [])
     for row in numbers:
         build.family(build.factor({row: 0.5}, 1.0), [(ONE, 4), *((each, 2) for each in level + shapes[:1])])
     for row in shapes[:1]:
         build.family(build.factor({row: 1 / _ROOM}), [(each, 4) for each in (ONE, *level, *shapes[1:])])
-    build.plain += level + vol + numbers + shapes[1:] + standard([VARIANCE, LEVEL_VOL])
-    pairs = [(a, b) for a in level for b in shapes[1:] + numbers] + [(a, b) for a in numbers for b in vol]
-    pairs += [(a, b) for i, a in enumerate(numbers) for b in numbers[: i + 1]]
+    build.plain(level + vol + numbers + shapes[1:] + standard([VARIANCE, LEVEL_VOL]))
+    build.plain(numbers + shapes[1:], level)
+    build.plain(numbers, vol)
+    for i, row in enumerate(numbers):
+        build.plain(numbers[: i + 1], [row])
     squares = [build.product(a, b) for i, a in enumerate(shapes[1:], 1) for b in shapes[1 : i + 1]]
-    pairs += [(a, b) for a in squares for b in (shapes[:1] if edges[0].is_real else level + shapes[:2])]
-    build.plain += squares + [build.product(a, b) for a, b in pairs]
+    build.plain(squares, [ONE, *(shapes[:1] if edges[0].is_real else level + shapes[:2])])
     return build.finish()
 
 
 def _whitened(rows: list[int], means: np.ndarray, covariance: np.ndarray) -> list[dict[int, float]]:
     """Return the entries of uncorrelated unit factors, each with what one more of `rows` adds."""
-    rest, recipes, found = covariance[np.ix_(rows, rows)], np.eye(len(rows)), list[dict[int, float]]()
+    rest, centres, found = covariance[rows][:, rows].tolist(), means[rows].tolist(), list[dict[int, float]]()
+    recipes = np.eye(len(rows)).tolist()
     for i, row in enumerate(rows):
-        if rest[i, i] > max(_NEW**2 * covariance[row, row], _FAINT**2):
-            recipe = recipes[i] / math.sqrt(rest[i, i])
-            entries = {r: weight for r, weight in zip(rows, recipe.tolist(), strict=True) if weight}
-            found.append(entries | {ONE: -float((recipe * means[rows]).sum())})
-            shares = rest[:, i, None] / rest[i, i]
-            rest, recipes = rest - shares * rest[i], recipes - shares * recipes[i]
+        if (variance := rest[i][i]) > max(_NEW**2 * covariance[row, row], _FAINT**2):
+            recipe = [each / math.sqrt(variance) for each in recipes[i]]
+            entries = {r: weight for r, weight in zip(rows, recipe, strict=True) if weight}
+            found.append(entries | {ONE: -sum(map(operator.mul, recipe, centres))})
+            for j in range(i + 1, len(rows)):
+                share = rest[j][i] / variance
+                for table in (rest, recipes):
+                    table[j] = [a - share * b for a, b in zip(table[j], table[i], strict=True)]
     return found
-
-
-class _Forecast:
-    """The best linear forecast of the last of some `rows` from the others. `centred` lacks their `means`."""
-
-    def __init__(self, rows: list[int], centred: np.ndarray, means: np.ndarray, covariance: np.ndarray):
-        self.rows, self.centred, self.means = rows, centred, means
-        self.spread = math.sqrt(covariance[-1, -1])
-        (self._slopes,) = ridge_solve(covariance, len(rows) - 1, 1e-5 * covariance.diagonal())
-        self.errors = centred[-1] - (self._slopes.astype(np.float32)[:, None] * centred[:-1]).sum(axis=0)
-
-    def entries(self, width: float) -> dict[int, float]:
-        """Return the entries of the factor forecast / width."""
-        entries = dict(zip(self.rows, (self._slopes / width).tolist(), strict=False))
-        return entries | {ONE: float(self.means[-1] - (self._slopes * self.means[:-1]).sum()) / width}
-
-
-def _error_width(forecast: _Forecast, description: np.ndarray, weights: np.ndarray) -> tuple[float, int]:
-    """Find the row that a forecast's error grows with. Return the edge's width per unit of it, and it."""
-    sizes = abs(forecast.errors) + np.float32(1e-3 * forecast.spread)
-    candidates = description[[VOL, LEVEL_VOL]].clip(1e-12)
-    scales = (sizes * weights / candidates).sum(axis=1) / weights.sum()
-    likeliest = int((np.log(scales) + (np.log(candidates) * weights).sum(axis=1) / weights.sum()).argmin())
-    return _GAP_WIDTH * math.sqrt(math.pi / 2) * float(scales[likeliest]), (VOL, LEVEL_VOL)[likeliest]
-
-
-def _short_tail(forecast: _Forecast, vols: np.ndarray, weights: np.ndarray) -> _Forecast:
-    """Forecast an extreme expectile, on the side away from the skew, by reweighted least squares."""
-    long_side = np.sign(((forecast.errors / vols).astype(float) ** 3).mean())
-    for _ in range(3):
-        uneven = weights * np.where(forecast.errors * long_side < 0, _BOUND, 1 - _BOUND).astype(np.float32)
-        shifts = (forecast.centred * uneven).sum(axis=1) / uneven.sum()
-        centred = forecast.centred - shifts[:, None]
-        covariance = gram(centred, uneven) / uneven.sum(dtype=float)
-        forecast = _Forecast(forecast.rows, centred, forecast.means + shifts, covariance)
-    return forecast

@@ -18,19 +18,33 @@ from typing import NamedTuple
 
 import numpy as np
 
-from simcal.kernels.jit import kernel
-from simcal.kernels.simd import LANES, Pack, View, lanewise, span
+from simcal.kernels.simd import LANES
 from simcal.lazy import lazy
 from simcal.market.dates import DAYS_PER_YEAR
 from simcal.pricing.regression.basket import Basket, PathRates
+from simcal.pricing.regression.inner_kernels import inner_registers, inner_spots, period_means, tile_means
 from simcal.pricing.regression.prepared import RegressionDate, Regressions, part_count
-from simcal.pricing.regression.training_points import TrainingPoints
+from simcal.pricing.regression.training_points import Period, TrainingPoints
 from simcal.pricing.regression.training_set import DENSE_FIXINGS, Sample, TrainingSet
-from simcal.pricing.regression.value_function import Design, continuation_value, is_exercised
+from simcal.pricing.regression.value_function import (
+    Design,
+    Regression,
+    Solver,
+    continuation_value,
+    is_exercised,
+)
 from simcal.trades.program import CASH, VANILLA, Program
 
 # It is not 0, so that the solve stays well posed. examples/benchmarks/portfolio_nested.py checks it.
 _UNREACHED = np.float32(1e-3)  # the share of its weight that a point keeps in a state that it cannot have
+
+
+class Described(NamedTuple):
+    """Some training points, as a regression reads them."""
+
+    spots: np.ndarray
+    features: np.ndarray
+    registers: np.ndarray
 
 
 class Arrival(NamedTuple):
@@ -41,7 +55,7 @@ class Arrival(NamedTuple):
     registers: np.ndarray
     survival: np.ndarray
     """The period's `discount` factor where the trade goes on, and otherwise 0."""
-    discount: np.ndarray | np.float32
+    discount: np.ndarray
 
     def discounted(self, parts: np.ndarray) -> np.ndarray:
         """Turn parts at the period's end into their worth at its start, in place."""
@@ -84,11 +98,27 @@ class Step:
         """Return the labels of the points, and then those of any partners."""
         return [self.simulate(each, self.contract.program, self.values) for each in self.contract.sides]
 
-    def described(self, points: TrainingPoints) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return the spots, features and registers of some points, as a regression reads them."""
-        (_, spots, registers, *_), where = self.sample, (self.date.time, self.contract.count)
-        own = points.basket, points.models(*where), points.rate_states(*where)
-        return spots, *self.contract.described(*own, registers)
+    @lazy
+    def solver(self) -> Solver:
+        return Solver(self.design, self.labels[0].reached)
+
+    @lazy
+    def sides(self) -> list[Described]:
+        """Return the points, and then any partners."""
+        return [self.described(each) for each in self.contract.sides]
+
+    def described(self, points: TrainingPoints) -> Described:
+        sample, count = self.sample, self.contract.count
+        own = points.models(self.date.time, count, sample.time), points.rate_states(sample.time, count)
+        return Described(sample.spots, *self.contract.described(points.basket, *own, sample.registers))
+
+    def fit(self, labels: list[np.ndarray]) -> list[Regression]:
+        """Regress each block of labels (output, point)."""
+        found = self.coefficients([each / self.design.discount for each in labels])
+        return [self.design.blank._replace(weights=each) for each in found]
+
+    def coefficients(self, labels: list[np.ndarray]) -> list[np.ndarray]:
+        return self.solver.coefficients(labels)
 
     def simulate(
         self, points: TrainingPoints, program: Program, values: Regressions, bump: np.ndarray | None = None
@@ -100,56 +130,42 @@ class Step:
         date, later, count, spread = self.date, self.later, self.contract.count, self.contract.rate_spread
         state, spots, registers, *_ = self.sample
         first, stop = program.fixings_between(date.position, later.position)
-        times, pauses = program.fixing_times[first:stop], program.pause_times(date.position, later.position)
-        period = points.period(date.time, later.time, times, pauses, count, spread)
+        times = program.fixing_times[first:stop]
+        pauses = program.pause_times(date.position, later.position) if points.basket.rates else times[:0]
+        period = points.period(date.time, later.time, times, pauses, count, spread, self.sample.time)
         growth, rates, shift = period.growth, period.rates, points.flat_shifts(spread, count)[0]
         if bump is not None:
-            years = (np.append(times, later.time) - date.time).astype(np.float32)
+            years = (period.times - date.time).astype(np.float32)
             growth = growth * np.exp(bump[1:, None] * years[:, None]).repeat(LANES, axis=2)
             shift = shift + bump[0]
-        if shift.any():
+        if spread or bump is not None:
             flat = shift.repeat(LANES)
             rates = rates._replace(spread=lambda time: flat * np.float32(time - date.time))
-        fixings = _inner_spots(points.basket.pure(spots, date.time), growth, period.dividends)
+        fixings = inner_spots(points.basket.pure(spots, date.time), growth, period.dividends)
         is_own = points is self.contract.points and bump is None
         is_dense = is_own and (stop - first) * DENSE_FIXINGS > later.time - date.time > 0
-        curve = points.basket.curves[0].discount
-        discount = np.float32(np.exp(curve.log(later.time) - curve.log(date.time))[0])
-        discount = discount * rates.discount(later.time)
+        discount = (
+            period.discount
+            if rates is period.rates
+            else points.basket.discount(rates, later.time, count * LANES)
+        )
+        regression = values.get(later)
+        ending = regression and _Ending(self, regression, points.basket, period, fixings, discount)
         means, reached, arrivals, payments = [], [], [], np.zeros((2, part_count(program)), np.float32)
         for truths in itertools.product((0.0, 1.0), repeat=len(state.conditions)):
             given = dict(zip(state.conditions, truths, strict=True)) | {state.alive: 1.0}
             given.pop(-1, None)
-            inner: np.ndarray = np.empty((len(registers), count, LANES), np.float32)
-            for register in program.held_at(date.position):
-                inner[register] = given[register] if register in given else registers[register, :, None]
-            inner = inner.reshape(len(inner), -1)
+            starts = np.array([(each, given.get(each, -1)) for each in self.sample.held], np.int64)
+            inner = inner_registers(registers, starts.reshape(-1, 2))
             parts = paid(program, points.basket, date.position, later.position, inner, fixings, rates)
-            if regression := values.get(later):
-                ends = np.ascontiguousarray(fixings[:, -1])
-                features, inner = self.contract.described(
-                    points.basket, period.models, period.rate_states, inner
-                )
-                alive = inner[regression.alive] if regression.alive >= 0 else np.float32(1)
-                survival = np.broadcast_to(alive * discount, inner.shape[1])
-                # A lone point's inner paths go where no other point is. Unchecked, the fit's error there
-                # would become that point's label, and could grow on each date.
-                rest = regression.parts(ends, features, inner).clip(*regression.possible())
-                if later.decides:
-                    node, lag = program.node(later.position), program.trade.payment_lag_days / DAYS_PER_YEAR
-                    delay = np.float32(curve.since(later.time)(later.time + lag)[0])
-                    amount = program.read(node.args[0], inner) * delay
-                    continuation = continuation_value(program, regression.signed(rest.copy()))
-                    used = is_exercised(node.detail, amount, continuation)
-                    parts[CASH] += np.where(used, amount * survival, 0)
-                    survival = survival * ~used
-                arrivals.append(Arrival(ends, features, inner, survival, discount))
-            ahead = regression.payments * np.max(discount) if regression else np.zeros_like(payments)
-            payments[0] = np.minimum(payments[0], parts.min(axis=1) + ahead[0])
-            payments[1] = np.maximum(payments[1], parts.max(axis=1) + ahead[1])
-            if regression:
-                parts += arrivals[-1].discounted(rest)
-            means.append(tile_means(parts))
+            if ending:
+                found, extremes, arrival = ending.settled(program, parts, inner)
+                arrivals.append(arrival)
+            else:
+                found, extremes = tile_means(parts), np.array([parts.min(axis=1), parts.max(axis=1)])
+            np.minimum(payments[0], extremes[0], out=payments[0])
+            np.maximum(payments[1], extremes[1], out=payments[1])
+            means.append(found)
             reached.append(self._reached(given, inner) if is_dense and given else None)
         return Labels(as_outputs(means), reached, arrivals, payments)
 
@@ -167,6 +183,55 @@ class Step:
         natural = np.all([registers[register] == truth for register, truth in given.items()], axis=0)
         reached = natural | (tile_means(kept[None])[0] > 0)
         return None if reached.all() else np.where(reached, np.float32(1), _UNREACHED)
+
+
+class _Ending:
+    """The end of one period's inner paths, where the `regression` of the later date takes over."""
+
+    def __init__(
+        self,
+        step: Step,
+        regression: Regression,
+        basket: Basket,
+        period: Period,
+        fixings: np.ndarray,
+        discount: np.ndarray,
+    ) -> None:
+        self._step, self._regression, self._basket, self._period = step, regression, basket, period
+        self._spots, self._discount = np.ascontiguousarray(fixings[:, -1]), discount
+        self._last_read: tuple[np.ndarray, np.ndarray] | None = None
+
+    def _parts(self, features: np.ndarray, registers: np.ndarray) -> np.ndarray:
+        """Read the regression, but only once for all combinations of conditions that leave the same state."""
+        regression, layout = self._regression, self._regression.layout
+        rows = [*layout.reference_registers, *layout.numbers[:, 0], *layout.edge_rows[:, 1]]
+        last = self._last_read
+        if not (last and all(np.array_equal(last[0][row], registers[row]) for row in rows if row >= 0)):
+            last = self._last_read = registers, regression.outputs(self._spots, features, registers)
+        return regression.choose(last[1], registers)
+
+    def settled(
+        self, program: Program, parts: np.ndarray, inner: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, Arrival]:
+        """Add what remains to the `parts` that the period paid. Return the means and the payments' range."""
+        regression, period, later, discount = self._regression, self._period, self._step.later, self._discount
+        features, inner = self._step.contract.described(
+            self._basket, period.models, period.rate_states, inner
+        )
+        survival = inner[regression.alive] * discount if regression.alive >= 0 else discount
+        # A lone point's inner paths go where no other point is. Unchecked, the fit's error there would
+        # become that point's label, and could grow on each date.
+        rest, limits = self._parts(features, inner), regression.possible()
+        if later.decides:
+            node, lag = program.node(later.position), program.trade.payment_lag_days / DAYS_PER_YEAR
+            delay = np.float32(self._basket.curves[0].discount.since(later.time)(later.time + lag)[0])
+            amount = program.read(node.args[0], inner) * delay
+            continuation = continuation_value(program, regression.signed(rest.clip(*limits)))
+            used = is_exercised(node.detail, amount, continuation)
+            parts[CASH] += np.where(used, amount * survival, 0)
+            survival = survival * ~used
+        means, extremes = period_means(parts, rest, limits, regression.payments, survival, discount)
+        return means, extremes, Arrival(self._spots, features, inner, survival, discount)
 
 
 Designer = Callable[[Step], Design]
@@ -188,7 +253,8 @@ def paid(
 ) -> np.ndarray:
     """Run a program between two positions. Return the parts (part, path), discounted to the paths' start."""
     curve, first = basket.curves[0].discount, program.fixings_between(start, stop)[0]
-    weights = np.exp(curve.log(program.pay_times) - curve.log(rates.times[0]))[:, 0].astype(np.float32)
+    logs = curve.log(np.append(program.pay_times, rates.times[0]))[:, 0]
+    weights = np.exp(logs[:-1] - logs[-1]).astype(np.float32)
     parts = np.zeros((part_count(program), registers.shape[1]), np.float32)
     rows = np.where(program.kinds < len(parts), program.kinds, -1)
     if not (rates.model or rates.spread):
@@ -203,34 +269,3 @@ def paid(
     for (kind, time), amount in zip(places, amounts, strict=True):
         parts[kind] += amount * rates.discount(time)
     return parts
-
-
-@lanewise
-def _tile_means(values: View, row: Pack, out: View) -> None:
-    for tile in span(out.shape[1]):
-        out[row, tile] = values[row, tile * LANES :].sum() * (1 / LANES)
-
-
-@kernel
-def tile_means(values: np.ndarray) -> np.ndarray:
-    """Average (row, path) over each training point's inner paths."""
-    out = np.empty((len(values), values.shape[1] // LANES), np.float32)
-    for row in range(len(values)):
-        _tile_means(values, row, out)
-    return out
-
-
-@lanewise
-def _grow(pure_spots: View, growth: View, dividend: Pack, asset: Pack, time: Pack, out: View) -> None:
-    for point in span(pure_spots.shape[1]):
-        spots = growth[asset, time, point * LANES :] * pure_spots[asset, point] + dividend
-        out[asset, time, point * LANES :] = spots.at_least(1e-30)
-
-
-@kernel
-def _inner_spots(pure_spots: np.ndarray, growth: np.ndarray, dividends: np.ndarray) -> np.ndarray:
-    out = np.empty_like(growth)
-    for asset in range(len(growth)):
-        for time in range(growth.shape[1]):
-            _grow(pure_spots, growth, dividends[asset, time], asset, time, out)
-    return out

@@ -1,13 +1,14 @@
 """The backward sweep, which fits contracts' regressions from their last dates back to day 0.
 
-On each regression date it asks a list of targets for their labels, regresses them all in one solve, and
-hands each target its regressions. Contracts on the same underlyings go back in step, and share inner paths.
+On each regression date it asks a list of targets for their labels, regresses them on one factorisation,
+and hands each target its regressions. Contracts on the same underlyings go back in step, and share inner
+paths.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ import numpy as np
 from simcal.pricing.regression.labels import Designer, Step
 from simcal.pricing.regression.prepared import PreparedContract, Regressions
 from simcal.pricing.regression.rate_slopes import RateSlopes, Slopes
+from simcal.pricing.regression.sharing import Lenders
 from simcal.pricing.regression.targets import FittedValues, Target, new_design
 from simcal.pricing.regression.training_points import TrainingPoints
 from simcal.pricing.regression.training_set import TrainingSet
@@ -22,9 +24,16 @@ from simcal.pricing.regression.vega import VegaRegressions, VegaTimings, vega_de
 from simcal.state.pilot import Pilot
 
 _TOGETHER = 16  # trades that go back in step; more would hold more memory (benchmarks/portfolio_bank.py)
+_KEPT_BYTES = 31 * 2**20  # just under the most that glibc takes note of
 
 
 Contracts = Sequence[PreparedContract]
+Placing = Callable[[Step], Step]
+"""It may move a step to the training points of another date."""
+
+
+def _on_own_points(step: Step) -> Step:
+    return step
 
 
 class Task(NamedTuple):
@@ -35,22 +44,24 @@ class Task(NamedTuple):
     """The contract's value, which all labels rest on. It is given, or one of the targets fills it in."""
     design: Designer
     targets: Sequence[Target]
+    placed: Placing = _on_own_points
 
 
 def sweep(tasks: Sequence[Task], also_used: Sequence[TrainingPoints] = ()) -> None:
     """Fit some `tasks` that share training points. `also_used` are further points of their targets."""
     sides = tasks[0].contract.sides
+    # The C library hands freed memory back to the system, beyond twice the largest array that it has seen
+    # freed. Without this one, each date's arrays would come as fresh pages, for a tenth of the time.
+    np.empty(_KEPT_BYTES, np.uint8)
     for time in sides[0].times[::-1]:
         for points in (*sides, *also_used):
             points.forget()
-        for contract, values, design, targets in tasks:
+        for contract, values, design, targets, placed in tasks:
             for date, later, sample in contract.back_to(time):
-                step = Step(contract, date, later, sample, values, design)
-                wanted = [(target, labels) for target in targets if (labels := target.labels(step))]
-                if blocks := [block for _, labels in wanted for block in labels]:
-                    fitted = iter(step.design.fit(blocks, step.labels[0].reached))
-                    for target, labels in wanted:
-                        target.keep(step, [next(fitted) for _ in labels])
+                step = placed(Step(contract, date, later, sample, values, design))
+                for target in targets:
+                    if labels := target.labels(step):
+                        target.keep(step, step.fit(labels))
 
 
 def training_sets(
@@ -76,12 +87,17 @@ def training_sets(
 
 
 def _fit(
-    contracts: Contracts, pilot: Pilot, roles: np.ndarray, design: Designer, *more: Sequence[Target]
+    contracts: Contracts,
+    pilot: Pilot,
+    roles: np.ndarray,
+    design: Designer,
+    *more: Sequence[Target],
+    placing: Callable[[], Placing] = Lenders,
 ) -> list[FittedValues]:
     """Fit each contract's value, and with it that contract's target in each of `more`."""
     targets = list(zip(values := [FittedValues() for _ in contracts], *more, strict=True))
     for group in training_sets(contracts, pilot, roles):
-        sweep([Task(each, values[i].regressions, design, targets[i]) for i, each in group.items()])
+        sweep([Task(each, values[i].regressions, design, targets[i], placing()) for i, each in group.items()])
     return values
 
 
@@ -93,7 +109,7 @@ def fit_values(contracts: Contracts, pilot: Pilot, roles: np.ndarray) -> list[Fi
 def fit_vega(contracts: Contracts, pilot: Pilot, roles: np.ndarray) -> list[VegaRegressions]:
     """Fit how each contract's value moves with the vols, from a pilot with `shifted` tracks."""
     timings = [VegaTimings() for _ in contracts]
-    values = _fit(contracts, pilot, roles, vega_design, timings)
+    values = _fit(contracts, pilot, roles, vega_design, timings, placing=lambda: _on_own_points)
     return [VegaRegressions(a.regressions, b.regressions) for a, b in zip(values, timings, strict=True)]
 
 

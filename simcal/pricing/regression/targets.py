@@ -7,7 +7,8 @@ from typing import Protocol
 import numpy as np
 
 from simcal.errors import InputError
-from simcal.pricing.regression.description import LEVEL, describe
+from simcal.pricing.regression.basis import Terms
+from simcal.pricing.regression.description import LEVEL, Layout, describe
 from simcal.pricing.regression.design import choose_terms, lay_out
 from simcal.pricing.regression.labels import Step
 from simcal.pricing.regression.prepared import Regressions, part_count
@@ -40,40 +41,53 @@ def point_weights(description: np.ndarray) -> np.ndarray:
 
 def new_design(step: Step, vol_factors: int = _VOL_FACTORS) -> Design:
     """Choose the terms from what lies ahead in the contract, and from how the training points vary."""
-    contract, date, (state, spots, *_) = step.contract, step.date, step.sample
-    program, sides = contract.program, len(contract.sides)
-    _, features, registers = zip(*map(step.described, contract.sides), strict=True)
-    contract.outlook.back_to(date.position)
-    typical = spots.mean(axis=1), float(np.exp(features[0][:, 0].mean()))
-    dividends = contract.points.basket.curves[0].dividends
+    contract, date, sample = step.contract, step.date, step.sample
+    program, sides, (_, features, by_side) = contract.program, len(step.sides), zip(*step.sides, strict=True)
+    typical = sample.spots.mean(axis=1), float(np.exp(features[0][:, 0].mean()))
+    dividends, registers = contract.points.basket.curves[0].dividends, np.hstack(by_side)
     layout, edges = lay_out(
-        program, contract.outlook, *date[:2], state.numbers, contract.has_rates, *typical, dividends
+        program, sample.outlook, *date[:2], sample.state.numbers, contract.has_rates, *typical, dividends
     )
-    descriptions = [describe(layout, spots, *each) for each in zip(features, registers, strict=True)]
-    if not all(np.isfinite(each).all() for each in (*(x.means for x in step.labels), *descriptions)):
-        raise InputError(
-            f"trade {program.trade.id!r} pays or keeps what is not finite after year {date.time:g}"
-        )
+    descriptions = [describe(layout, *each) for each in step.sides]
+    _check_finite(step, descriptions)
     weights = point_weights(descriptions[0])
-    described = np.hstack(descriptions), np.tile(contract.gaps(step.sample), sides), np.tile(weights, sides)
-    terms, degrees = choose_terms(layout, edges, features[0].shape[1], *described, vol_factors)
+    described = np.hstack(descriptions), np.tile(contract.gaps(sample), sides), np.tile(weights, sides)
+    terms = choose_terms(layout, edges, features[0].shape[1], *described, vol_factors)
+    limits = trusted_range(np.concatenate(features, axis=2), _FEATURE_SLACK)
+    blank = dated(step, layout, terms, limits, _rate_limits(contract, registers[program.registers :]))
+    return Design(
+        blank, terms.degrees(len(descriptions[0])), descriptions, weights, rate_discount(layout, registers)
+    )
+
+
+def dated(
+    step: Step, layout: Layout, terms: Terms, limits: np.ndarray, rate_limits: np.ndarray
+) -> Regression:
+    """Return a regression on some terms for this step's date, without its weights."""
+    program, date, state = step.contract.program, step.date, step.sample.state
+    _check_finite(step, [each.means for each in step.labels])
     signs = np.array([program.cash_sign(date.position), 1, 1][: part_count(program)], np.int64)
     if len(signs) > VANILLA and program.only_exercise:
         signs[:VANILLA] = 0  # exercise makes both parts jump, so their fits err, but not that of their sum
-    payments = np.array([each.payments for each in step.labels])
-    blank = Regression(
+    own, other = step.labels[0].payments, step.labels[-1].payments
+    return Regression(
         layout,
         terms,
         np.empty(0),
         state.alive,
         np.array(state.conditions, np.int64),
         signs,
-        trusted_range(np.concatenate(features, axis=2), _FEATURE_SLACK),
-        _rate_limits(contract, np.hstack(registers)[program.registers :]),
-        np.array([payments.min(axis=0)[0], payments.max(axis=0)[1]]),
-        int(date in contract.chain),
+        limits,
+        rate_limits,
+        np.array([np.minimum(own[0], other[0]), np.maximum(own[1], other[1])]),
+        int(date in step.contract.chain),
     )
-    return Design(blank, degrees, descriptions, weights, rate_discount(layout, np.hstack(registers)))
+
+
+def _check_finite(step: Step, arrays: list[np.ndarray]) -> None:
+    if not all(np.isfinite(each).all() for each in arrays):
+        trade, time = step.contract.program.trade, step.date.time
+        raise InputError(f"trade {trade.id!r} pays or keeps what is not finite after year {time:g}")
 
 
 def _rate_limits(contract: TrainingSet, registers: np.ndarray) -> np.ndarray:
@@ -100,10 +114,10 @@ class FittedValues:
         """(part, path): discounted sums along the paths of day 0's model. Their mean is day 0's error."""
 
     def labels(self, step: Step) -> list[np.ndarray]:
-        return [np.hstack([each.means for each in step.labels])]
+        return [np.concatenate([each.means for each in step.labels], axis=1)]
 
     def keep(self, step: Step, fitted: list[Regression]) -> None:
-        contract, time, (*_, registers, survivors, _) = step.contract, step.date.time, step.sample
+        contract, time, (_, _, registers, survivors, *_) = step.contract, step.date.time, step.sample
         points, self.regressions[step.date] = contract.points, (regression := fitted[0])
         if step.date not in contract.chain:
             return
@@ -116,7 +130,7 @@ class FittedValues:
                 is_day0 if contract.rate_spread else ~(points.is_wide[: contract.count] | contract.has_jumped)
             )
             self.day0 = own[:, at_day0].mean(axis=1, dtype=float)
-        residuals = (own - regression.parts(*step.described(points))) * (time > SAME_TIME)
+        residuals = (own - regression.parts(*step.sides[0])) * (time > SAME_TIME)
         if regression.alive >= 0:
             residuals[:VANILLA] *= survivors
         self.residuals = self.residuals + points.basket.curves[0].discount(time) * residuals[:, is_day0]

@@ -28,7 +28,7 @@ from simcal.state.pilot import Pilot, Track, by_path, generator
 _WIDER = 1.3  # times its model's own moves, so that the wide points surround the nodes
 _LATE_STEP = 1 / 12  # years between regressions past the run's last date, so that periods stay short
 SAME_VOL = 2e-3  # standard deviation of log vols, below which the differences are a calibration's noise
-_MOST_JITTER = 1 / 24  # years of spot moves: enough to part a fixing from the spot, and keep it plausible
+MOST_JITTER = 1 / 24  # years of spot moves: enough to part a fixing from the spot, and keep it plausible
 _RATE_REACH = 4.0  # standard deviations of the nodes' rates, so that hardly any node lies beyond
 _RATE_STEP = 0.005  # a year; spreads of rates are rounded up to this, so that trades share inner paths
 # examples/benchmarks/joint_paths.py checks it against what the scenarios' own paths pay.
@@ -38,8 +38,10 @@ _RATE_SCATTER = 0.25  # years of a rate's moves that wide points start with, so 
 class Period(NamedTuple):
     """LANES inner paths from each training point, over the time between two regression dates."""
 
+    times: np.ndarray
+    """The fixings, and then the end unless it is one of them."""
     growth: np.ndarray
-    """(underlying, time, path): the pure spot over its first value, at the fixings and then at the end."""
+    """(underlying, time, path): the pure spot over its first value."""
     dividends: np.ndarray
     """(underlying, time): the value of the later cash dividends at those times."""
     models: Models
@@ -47,6 +49,8 @@ class Period(NamedTuple):
     rates: PathRates
     rate_states: np.ndarray
     """(rate, path): the Hull-White states at the period's end."""
+    discount: np.ndarray
+    """(path,): from the end to the start."""
 
 
 class _Slice(NamedTuple):
@@ -74,7 +78,7 @@ class TrainingPoints:
     slices: list[_Slice] = field(default_factory=list)
     _flat_shifts: dict[tuple[float, int], np.ndarray] = field(default_factory=dict, init=False)
     _spots: dict[tuple[bytes, int], np.ndarray] = field(default_factory=dict, init=False)
-    _models: dict[tuple[float, int], Models] = field(default_factory=dict, init=False)
+    _models: dict[tuple[float, int, int], Models] = field(default_factory=dict, init=False)
     _periods: dict[tuple[object, ...], Period] = field(default_factory=dict, init=False)
 
     @classmethod
@@ -199,7 +203,7 @@ class TrainingPoints:
         """
         wide = np.flatnonzero(self.is_wide[: fixings.shape[2]])
         dates = self.times.searchsorted(times - SAME_TIME)
-        years = np.minimum(np.diff(times, append=np.inf) / 2, _MOST_JITTER).astype(np.float32)[:, None]
+        years = np.minimum(np.diff(times, append=np.inf) / 2, MOST_JITTER).astype(np.float32)[:, None]
         normals = self._random("fixings").standard_normal((*fixings.shape[:2], len(wide)), np.float32)
         vols = np.array([each.short_vols[: len(fixings), wide] for each in self.slices])[dates].swapaxes(0, 1)
         fixings = fixings.copy()
@@ -223,30 +227,41 @@ class TrainingPoints:
     def _states(self, time: float, count: int) -> list[np.ndarray]:
         return [states[:count] for states in self.slices[self._index(time)].states]
 
-    def models(self, time: float, count: int) -> Models:
-        """Return the pricing models of the first `count` points."""
-        if (time, count) not in self._models:
-            self._models[time, count] = Models.side_by_side(self.dynamics, self._states(time, count), time)
-        return self._models[time, count]
+    def models(self, time: float, count: int, origin: float) -> Models:
+        """Return the pricing models that the first `count` points have at the `origin`, as of a `time`."""
+        if (key := (time, count, self._index(origin))) not in self._models:
+            self._models[key] = Models.side_by_side(self.dynamics, self._states(origin, count), time)
+        return self._models[key]
 
     def period(
-        self, start: float, end: float, fixings: np.ndarray, pauses: np.ndarray, count: int, spread: float
+        self,
+        start: float,
+        end: float,
+        fixings: np.ndarray,
+        pauses: np.ndarray,
+        count: int,
+        spread: float,
+        origin: float,
     ) -> Period:
-        """Simulate inner paths from the first `count` points, through some `fixings` and `pauses`."""
+        """Simulate inner paths through some `fixings` and `pauses`.
+
+        They start from the first `count` points, with the models and rates that these have at the `origin`.
+        """
         basket, pauses = self.basket, pauses[: len(pauses) * bool(self.basket.rates)].clip(start, end)
-        if (key := (start, end, fixings.tobytes(), pauses.tobytes(), count, spread)) not in self._periods:
-            marks = np.append(fixings, end).clip(start, end)
-            models = Models.repeated(self.dynamics, self._states(start, count), 1, start)
+        marks = np.array([min(max(each, start), end) for each in fixings.tolist()])
+        marks = marks if len(marks) and marks[-1] == end else np.append(marks, end)
+        source = origin if basket.rates else self._index(origin)
+        if (key := (start, marks.tobytes(), pauses.tobytes(), count, spread, source)) not in self._periods:
+            models = Models.repeated(self.dynamics, self._states(origin, count), 1, start)
             draw = functools.partial(stratified_normals, self.seed, self._random(start, end), count)
-            states = self.rate_states(start, count).repeat(LANES, axis=1)
+            states = self.rate_states(origin, count).repeat(LANES, axis=1)
             logs, rates, states = basket.simulate(models, states, marks, draw, pauses)
             logs += basket.log_growth(start, marks)
             if spread:
                 shifts = self.flat_shifts(spread, count)[1:, None].repeat(LANES, axis=2)
                 logs += shifts * (marks - start).astype(np.float32)[:, None]
-            self._periods[key] = Period(
-                np.exp(logs, out=logs), basket.dividends(marks)[..., 0], models, rates, states
-            )
+            ends = models, rates, states, basket.discount(rates, end, logs.shape[2])
+            self._periods[key] = Period(marks, np.exp(logs, out=logs), basket.dividends(marks)[..., 0], *ends)
         return self._periods[key]
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from simcal.kernels.simd import padded
 from simcal.pricing.regression.basket import Basket
-from simcal.pricing.regression.design import Outlook
+from simcal.pricing.regression.design import Outlook, outlooks
 from simcal.pricing.regression.inner import Models
 from simcal.pricing.regression.least_squares import GRAM_PATHS
 from simcal.pricing.regression.prepared import PreparedContract, RegressionDate
@@ -18,6 +18,7 @@ from simcal.pricing.regression.value_function import MOST_CONDITIONS
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.state.market import DateRole
 from simcal.state.pilot import generator
+from simcal.trades.expressions import Expression
 from simcal.trades.program import State
 
 # examples/benchmarks/portfolio_nested.py checks it against nested Monte Carlo.
@@ -36,6 +37,11 @@ class Sample(NamedTuple):
     """1 where the trade has never ended along the point's path, and otherwise 0."""
     gaps: np.ndarray
     """How far each point's own path ends from the payoff's bends. Rows are shared among dates."""
+    outlook: Outlook
+    held: dict[int, Expression]
+    """What the registers hold."""
+    time: float
+    """The points have the models and rates of this time."""
 
 
 class TrainingSet:
@@ -81,7 +87,7 @@ class TrainingSet:
         blocks = np.arange(self.count) // 8 + np.arange(self.count) // (self.points.count // 2)
         self.has_jumped = (blocks % 2 == 1) & (self._jumps is not None)
         """A mask of the points whose spots are as they would be after the counterparty's default."""
-        self.outlook, self._samples = Outlook(program), dict[RegressionDate, Sample]()
+        self._samples: dict[RegressionDate, Sample] = {}
         self._follow(states, jitter=any(each < program.registers for each in numbers))
 
     def _dates(self, times: np.ndarray) -> set[RegressionDate]:
@@ -104,10 +110,8 @@ class TrainingSet:
         path = self.points.spots(times, count)
         fixings = np.ascontiguousarray(path[:, times.searchsorted(program.fixing_times)])
         fixings = self.points.jitter_fixings(fixings, program.fixing_times) if jitter else fixings
-        outlook, wanted = Outlook(program), set[int]()
-        for date in reversed(states):
-            outlook.back_to(date.position)
-            wanted |= {bend.output for bend in outlook.gaps()}
+        bends = outlooks(program, (date.position for date in states))
+        wanted = {bend.output for each in bends.values() for bend in each.gaps}
         self._gap_rows, gaps = np.full(len(program.kinds), -1), np.zeros((len(wanted), count), np.float32)
         self._gap_rows[sorted(wanted)] = range(len(wanted))
         registers, outputs = (
@@ -129,15 +133,18 @@ class TrainingSet:
             if times[later] > date.time + SAME_TIME:
                 share = (times[later] - date.time) / (times[later] - times[later - 1])
                 spots += np.float32(share) * (path[:, later - 1] - spots)
+            held = program.held_at(position)
             if date in self.chain and state.alive >= 0:
                 survivors = survivors * registers[state.alive]
-                self._revive(date, state, registers)
+                _revive(held, state, registers)
             own = gaps if ahead is fixings else np.zeros_like(gaps)
             if own is not gaps and wanted:
                 program.run(
                     position, self.end.position, registers.copy(), ahead, 0, *outputs, own, self._log_bond
                 )
-            self._samples[date] = Sample(state, spots, registers.copy(), survivors, own)
+            self._samples[date] = Sample(
+                state, spots, registers.copy(), survivors, own, bends[position], held, date.time
+            )
         program.run(position, self.end.position, registers, fixings, 0, *outputs, gaps, self._log_bond)
 
     def _log_bond(self, time: float, maturity: float) -> np.ndarray:
@@ -161,26 +168,33 @@ class TrainingSet:
             registers = np.concatenate([registers, basket.rate_registers(shifts, features)])
         return features[: len(basket.names)], registers
 
-    def _revive(self, date: RegressionDate, state: State, registers: np.ndarray) -> None:
-        """Give the points on which the trade has ended the running totals of others, which nodes can have."""
-        held = self.program.held_at(date.position)
-        totals = [i for i in state.numbers if i in held and not (held[i].line or held[i].op == "spot")]
-        ended, living = (np.flatnonzero((registers[state.alive] > 0) == truth) for truth in (False, True))
-        if totals and len(living):
-            for row in (*totals, state.alive):
-                registers[row, ended] = registers[row, living[ended % len(living)]]
-
     def back_to(self, time: float) -> Iterator[tuple[RegressionDate, RegressionDate, Sample]]:
-        """Use up the dates from `time` on, latest first. Yield each with the chain's next and its sample."""
+        """Use up the dates from `time` on. Yield each with the chain's next date and its sample.
+
+        The chain's dates come latest first. Each is followed by the other dates of its period.
+        """
+        others = []
         while self._samples and next(reversed(self._samples)).time >= time:
             date, sample = self._samples.popitem()
-            yield date, self._later, sample
-            self._later = date if date in self.chain else self._later
+            others.append((date, self._later, sample))
+            if date in self.chain:
+                yield from reversed(others)
+                self._later, others = date, []
+        yield from others
 
     def gaps(self, sample: Sample) -> np.ndarray:
-        """Return how far each point's own path ends from the bends in `outlook`, as (bend, point)."""
-        gaps = sample.gaps[self._gap_rows[[bend.output for bend in self.outlook.gaps()]]]
+        """Return how far each point's own path ends from the bends ahead, as (bend, point)."""
+        gaps = sample.gaps[self._gap_rows[[bend.output for bend in sample.outlook.gaps]]]
         return np.nan_to_num(gaps, nan=0, posinf=0, neginf=0)
+
+
+def _revive(held: dict[int, Expression], state: State, registers: np.ndarray) -> None:
+    """Give the points on which the trade has ended the running totals of others, which nodes can have."""
+    totals = [i for i in state.numbers if i in held and not (held[i].line or held[i].op == "spot")]
+    if totals:
+        ended, living = (np.flatnonzero((registers[state.alive] > 0) == truth) for truth in (False, True))
+        for row in (*totals, state.alive) if len(living) else ():
+            registers[row, ended] = registers[row, living[ended % len(living)]]
 
 
 def _distinct_rates(basket: Basket, spread: float) -> list[int]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,14 +12,12 @@ import numpy as np
 from simcal.pricing.regression import basis
 from simcal.pricing.regression.basis import Terms
 from simcal.pricing.regression.description import Layout
-from simcal.pricing.regression.least_squares import centre, gram, ridge_solve, to_means_and_differences
+from simcal.pricing.regression.least_squares import LeastSquares
 from simcal.trades.program import CASH, OPTION, VANILLA, Program
 
 MOST_CONDITIONS = 2
 """Each combination of this many conditions gets its own regression. Any further ones count as numbers."""
-# examples/benchmarks/portfolio_nested.py checks the first four, and portfolio_greeks.py the last.
-_ROUNDING = 1e-6  # a penalty, as a share of a term's sum of squares, that outweighs float32's rounding
-_PRIOR = 2e-5  # a penalty per squared degree, in points of unit weight, that keeps unseen regions smooth
+# examples/benchmarks/portfolio_nested.py checks the first two, and portfolio_greeks.py the last.
 _MARGIN = 0.5  # of a feature's range over the training points; terms are bounded, and hold that far beyond
 _OVERSHOOT = 0.25  # of the payments' range; a fit's usual errors stay within it, and so still average out
 _DIFFERENCES = 16.0  # times the weight of a pair's mean, since most noise cancels in its difference
@@ -50,20 +50,20 @@ class Regression(NamedTuple):
 
     def parts(self, spots: np.ndarray, features: np.ndarray, registers: np.ndarray) -> np.ndarray:
         """Return float32 (part, path), as if the trade were alive on every path."""
+        return self.choose(self.outputs(spots, features, registers), registers)
+
+    def outputs(self, spots: np.ndarray, features: np.ndarray, registers: np.ndarray) -> np.ndarray:
+        """Return the parts for all combinations of the conditions, as (output, path)."""
         outputs = basis.evaluate(self.layout, self.terms, self.weights, spots, features, registers)
         if self.layout.rate_register >= 0:
-            outputs *= rate_discount(self.layout, registers)
-        return self.choose(outputs, registers)
+            basis.discount(self.layout, registers, outputs)
+        return outputs
 
     def choose(self, outputs: np.ndarray, registers: np.ndarray) -> np.ndarray:
         """Pick each path's parts from the `outputs`, by its conditions."""
         if not len(self.conditions):
             return outputs
-        common = len(self.signs) > VANILLA
-        own = outputs[: len(outputs) - common]
-        for register in self.conditions:
-            own = np.where(registers[register] > 0, own[len(own) // 2 :], own[: len(own) // 2])
-        return np.concatenate([own, outputs[-1:]]) if common else own
+        return basis.choose(outputs, len(self.signs), self.conditions, registers)
 
     def signed(self, parts: np.ndarray) -> np.ndarray:
         """Set a part to 0, in place, where the fit gives it a sign that its payments cannot have."""
@@ -74,8 +74,7 @@ class Regression(NamedTuple):
 
     def possible(self) -> np.ndarray:
         """Return the limits (2, part, 1) beyond which a part is a fit's failure, and no mean of payments."""
-        low, high = self.payments[..., None]
-        return np.array([low - _OVERSHOOT * (high - low), high + _OVERSHOOT * (high - low)])
+        return (self.payments + np.float32(_OVERSHOOT) * (self.payments - self.payments[::-1]))[..., None]
 
     def arrays(self) -> list[np.ndarray]:
         """Return every field as an array, in the order that `from_arrays` takes."""
@@ -101,18 +100,36 @@ class Design(NamedTuple):
     discount: np.ndarray | np.float32
     """What the labels are divided by before the fit."""
 
-    def fit(self, labels: list[np.ndarray], reached: list[np.ndarray | None]) -> list[Regression]:
-        """Regress each block of `labels` (output, point). `reached` scales the weights by conditions."""
-        sides, by_output = len(self.descriptions), []
-        common = np.concatenate([self.weights, self.weights * _DIFFERENCES][:sides])
-        own = [common if mask is None else common * np.tile(mask, sides) for mask in reached]
-        for block in labels:  # outputs that get the same array of weights share a solve
-            rows = [weights for weights in own for _ in range(min(len(block) // len(own), VANILLA))]
-            by_output += rows + [common] * (len(block) - len(rows))
-        data = np.hstack(self.descriptions), np.concatenate(labels) / self.discount
-        found = fit_weights(self.blank.terms, self.degrees, *data, by_output, paired=sides > 1)
-        blocks = np.split(found, np.cumsum([len(block) for block in labels[:-1]], dtype=int))
-        return [self.blank._replace(weights=block) for block in blocks]
+
+class Solver:
+    """The least-squares problems of one design: one for each distinct weighting of its points."""
+
+    def __init__(self, design: Design, reached: list[np.ndarray | None]) -> None:
+        """`reached` scales the points' weights, for each combination of the conditions."""
+        descriptions = np.array(design.descriptions)
+        weights = np.array([design.weights, design.weights * _DIFFERENCES][: len(descriptions)], np.float32)
+        problem = functools.partial(LeastSquares, design.blank.terms, design.degrees, descriptions)
+        self._sides, self._size, self._common = len(descriptions), len(design.degrees), problem(weights)
+        self._own = [self._common if mask is None else problem(weights * mask) for mask in reached]
+
+    def coefficients(self, blocks: list[np.ndarray]) -> list[np.ndarray]:
+        """Regress each block of labels (output, point). Any partners come after all the points."""
+        problems: list[LeastSquares] = []
+        for block in blocks:
+            own = [each for each in self._own for _ in range(min(len(block) // len(self._own), VANILLA))]
+            problems += own + [self._common] * (len(block) - len(own))
+        labels = np.concatenate(blocks, dtype=np.float32).reshape(len(problems), self._sides, -1)
+        found, is_used = np.zeros((len(labels), self._size), np.float32), labels.any(axis=(1, 2)).tolist()
+        for problem in dict.fromkeys(problems):
+            if rows := [i for i, each in enumerate(problems) if each is problem and is_used[i]]:
+                found[rows] = problem.solve(labels[rows])
+        return in_blocks(found, blocks)
+
+
+def in_blocks(rows: np.ndarray, blocks: list[np.ndarray]) -> list[np.ndarray]:
+    """Split `rows` into blocks that are as long as those given."""
+    ends = itertools.accumulate(map(len, blocks), initial=0)
+    return [rows[start:stop] for start, stop in itertools.pairwise(ends)]
 
 
 def rate_discount(layout: Layout, registers: np.ndarray) -> np.ndarray | np.float32:
@@ -127,39 +144,6 @@ def trusted_range(features: np.ndarray, slack: float | np.ndarray) -> np.ndarray
     low, high = features.min(axis=-1), features.max(axis=-1)
     margin = _MARGIN * (high - low) + slack
     return np.array([low - margin, high + margin])
-
-
-def fit_weights(
-    terms: Terms,
-    degrees: np.ndarray,
-    description: np.ndarray,
-    labels: np.ndarray,
-    weights: Sequence[np.ndarray],
-    paired: bool = False,
-) -> np.ndarray:
-    """Fit each row of `labels` by penalised least squares, with its own `weights` of the points.
-
-    If `paired`, the second half of the points are partners of the first. The first half of the weights are
-    then those of the pairs' means, and the second those of their differences.
-    """
-    size, count = len(degrees), description.shape[1]
-    # Rows a power of two apart would fight over the same lines of the cache.
-    table = np.empty((size + len(labels), count + 48), np.float32)
-    basis.fill_terms(terms, description, table)
-    table[size:, :count] = labels
-    means = centre(table, count)
-    if paired:
-        to_means_and_differences(table, count // 2)
-    found, solved = np.zeros((len(labels), size)), dict[int, np.ndarray]()
-    for output in np.flatnonzero(table[size:, :count].any(axis=1)).tolist():
-        if (key := id(weights[output])) not in solved:
-            products = gram(table, weights[output])
-            penalties = _ROUNDING * products.diagonal()[:size] + _PRIOR * (0.1 + degrees**2)
-            solved[key] = ridge_solve(products, size, penalties)
-        found[output] = solved[key][output]
-    found = found.astype(np.float32)
-    found[:, 0] += means[size:] - (found[:, 1:] * means[1:size]).sum(axis=1)
-    return found
 
 
 def continuation_value(program: Program, parts: np.ndarray) -> np.ndarray:
