@@ -64,7 +64,7 @@ def basel_year(today: datetime.date | None) -> float:
 
 
 def years(name: str, when: Any, today: datetime.date | None) -> np.ndarray:
-    """Convert a number, a date or a list of either to years from `today`."""
+    """Convert a number, a tenor, a date or a list of these to years from `today`."""
     if isinstance(when, list | tuple):
         return floats(name, [years(name, item, today) for item in when])
     if np.asarray(when).dtype.kind not in "MOUS":
@@ -73,10 +73,12 @@ def years(name: str, when: Any, today: datetime.date | None) -> np.ndarray:
         return years(name, list(when), today)
     if isinstance(when, int):  # too large for NumPy
         return floats(name, when)
+    if (period := tenor(when)) is not None:
+        return np.asarray(tenor_years(period, today))
     try:
         date = as_date(when)
     except InputError as error:
-        raise InputError(f"{name} must be in years or a date: {error}") from None
+        raise InputError(f"{name} must be in years or a date, or a tenor such as '6M': {error}") from None
     if today is None:
         raise InputError(f"{name} has the date {date}, which needs day 0: give the market a `date`")
     return np.asarray((date - today).days / DAYS_PER_YEAR)

@@ -15,7 +15,7 @@ from simcal.errors import InputError, number, one_of
 from simcal.lazy import lazy
 from simcal.market.bootstrap import MAX_HAZARD, hazard_curve, needs_date
 from simcal.market.curves import Curve, Market, currency_code
-from simcal.market.dates import DAYS_PER_YEAR, as_date, years
+from simcal.market.dates import DAYS_PER_YEAR, as_date, tenor, years
 from simcal.trades.limits import checked_limits
 
 MAX_LEVELS = 20
@@ -226,7 +226,7 @@ class NettingSet:
     """The terms of the trades that name this `id`. CVA needs the `counterparty`'s credit.
 
     That is a `Credit`, or a `Counterparty`, which is then kept as `firm` while its credit takes its place.
-    On a mandatory `break_date`, in years or as a date, all trades are settled at their value.
+    On a mandatory `break_date`, in years or as a tenor or a date, all trades are settled at their value.
 
     `collateral` is the trades' margin agreement, if they have one.
     """
@@ -246,7 +246,7 @@ class NettingSet:
         check_kind(
             f"the counterparty of netting set {self.id!r}, if no Counterparty,", self.counterparty, Credit
         )
-        if isinstance(self.break_date, Real):
+        if isinstance(self.break_date, Real) or tenor(self.break_date):
             self.break_time(None)
         elif self.break_date is not None:
             object.__setattr__(self, "break_date", as_date(self.break_date))
