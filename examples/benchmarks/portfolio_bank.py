@@ -1,9 +1,10 @@
-"""Time, memory and disk for a bank's book, stored with its spots, fits and exposure; then a what-if.
+"""Time, memory and disk for a bank's book, stored with its spots, fits and exposure; then what-ifs.
 
 It has 9,500 vanillas and forwards, 400 single-name exotics and 100 worst-ofs to five years, on 20 rough
 Bergomi underlyings, in 200 netting sets of which half have collateral. The direct net fits Heston on
 5,000 paths x 60 dates. A small run compiles first. The scenario file and the trades are written beside the
-store. The what-if adds a five-year autocallable to a netting set without collateral, and to one with it.
+store. Each what-if adds an autocallable: to a netting set without collateral, to one with it, for a new
+client, a year past the horizon and, with --simm, to a set under SIMM.
 """
 
 import contextlib
@@ -21,6 +22,7 @@ import pandas as pd
 from portfolio_book import BANK, MARKET, parser
 
 import simcal as sc
+from simcal.analyses.what_if import FIGURES
 from simcal.trades.catalogue import TRADE_TYPES
 
 KEEP = ["spot", "params", "fit_error", "status"]
@@ -97,8 +99,8 @@ def write_trades(path, trades):
     pd.DataFrame(rows).to_csv(path, index=False)
 
 
-def scenario_file(store, given):
-    """Write `arguments` as files beside the store, and read them."""
+def scenario_file(store, given, simm=None, capital=False):
+    """Write `arguments` as files beside the store, and read them. `simm` is for the last netting set."""
     write_trades(store.with_suffix(".csv"), given["portfolio"].trades)
     lines = [
         f"paths = {given['paths']}",
@@ -112,10 +114,16 @@ def scenario_file(store, given):
     for name, model in given["model"].items():
         terms = ", ".join(f"{key} = {getattr(model, key)}" for key in ("xi", "eta", "rho", "hurst"))
         lines.append(f"underlyings.{name}.model = {{ name = 'rough-bergomi', {terms} }}")
-    for each in given["portfolio"].netting_sets:
+    sets, buckets = given["portfolio"].netting_sets, ", ".join(f"{name} = 5" for name in given["model"])
+    for each in [*sets, sc.NettingSet("new client")]:
         table = f"portfolio.netting_sets.'{each.id}'"
         lines.append(f"{table}.counterparty = {{ hazard = {BANK.hazard}, recovery = {BANK.recovery} }}")
-        lines += [f"{table}.collateral = {{}}"] * bool(each.collateral)
+        if simm and each is sets[-1]:
+            margin = f"{{ simm = '{simm.resolve()}', buckets = {{ {buckets} }} }}"
+            lines.append(f"{table}.collateral.initial_margin = {margin}")
+        elif each.collateral:
+            lines.append(f"{table}.collateral = {{}}")
+    lines += ["portfolio.capital.cost = 0.1"] * capital
     store.with_suffix(".toml").write_text("\n".join(lines) + "\n")
     return sc.read_scenario(store.with_suffix(".toml"))
 
@@ -146,22 +154,31 @@ def timed(function, *given, **options):
     return function(*given, **options), time.perf_counter() - wall
 
 
-def what_if(store):
-    """Time the command, start-up included, and the function. Compare with the netting set valued again."""
+def what_ifs(store, verify):
+    """Time the function, and the command with its start-up, against the run."""
     file, run = sc.read_scenario(store.with_suffix(".toml")), sc.open_run(store, verify=False)
-    book, trades = {"portfolio": file.portfolio, "calibrator": file.calibrator}, store.with_suffix(".new.csv")
-    for home in ("set 0", "set 1"):
-        terms = {"id": "new", "netting_set": home, "quantity": 1.0, "expiry": 5}
-        note = exotic(0, np.random.default_rng(0), file.scenario.names[-1:], **terms)
+    whole, trades = float(store.with_suffix(".seconds").read_text()), store.with_suffix(".new.csv")
+    terms, last = {each.id: each for each in file.netting_sets()}, file.portfolio.netting_sets[-1]
+    cases = {"no collateral": ("set 0", 5), "collateral": ("set 1", 5), "new client": ("new client", 5)}
+    cases |= {"past the horizon": ("set 0", 6)} | ({"SIMM": (last.id, 5)} if last.initial_margin else {})
+    for title, (home, years) in cases.items():
+        booking = {"id": "new", "netting_set": home, "quantity": 1.0, "expiry": years}
+        note = exotic(0, np.random.default_rng(0), file.scenario.names[-1:], **booking)
         write_trades(trades, [note])
-        again, slow = timed(sc.what_if, run.drop_encoding(), file.scenario, [note], **book)
+        book = {"portfolio": file.portfolio, "calibrator": file.calibrator, "netting_sets": [terms[home]]}
         table, function = timed(sc.what_if, run, file.scenario, [note], **book)
         line = [sys.executable, "-m", "simcal", "whatif", store, trades, "--json"]
         printed, command = timed(subprocess.check_output, line)
         assert json.loads(printed)["data_vars"]["cva"]["data"] == table.cva.values.tolist()
-        error = float(abs(table / again - 1).sel(case="after").to_dataarray().max())
-        print(f"what-if in {home}: {command:.1f} s by the command, {function:.1f} s by sc.what_if")
-        print(f"  valuing the set again takes {slow:.1f} s, and no figure differs by more than {error:.0e}")
+        times = f"{function:.1f} s by sc.what_if ({function / whole:.1%} of the run)"
+        times += f", {command:.1f} s by the command"
+        print(f"what-if, {title}: {times}", *table.reasons, sep="; valued again, since ")
+        if verify:
+            again, slow = timed(sc.what_if, run.drop_encoding(), file.scenario, [note], **book)
+            error = float(abs(table / again - 1)[FIGURES].sel(case="after").to_dataarray().max())
+            print(
+                f"  valuing the set again takes {slow:.1f} s, and no figure differs by more than {error:.0e}"
+            )
 
 
 if __name__ == "__main__":
@@ -170,9 +187,12 @@ if __name__ == "__main__":
     options.add_argument("--vanillas", action="store_true", help="time 10,000 and 100,000 vanillas instead")
     options.add_argument("--store", type=Path, help="keep the run here")
     options.add_argument("--what-if", action="store_true", help="time only that, on an earlier --store")
+    options.add_argument("--simm", type=Path, help="a SIMM calibration, for one of the netting sets")
+    options.add_argument("--verify", action="store_true", help="value each what-if's set again, and compare")
+    options.add_argument("--capital", action="store_true", help="run again with KVA, and give the extra time")
     chosen = options.parse_args()
     if chosen.what_if:
-        sys.exit(what_if(chosen.store) if chosen.store else "--what-if needs --store")
+        sys.exit(what_ifs(chosen.store, chosen.verify) if chosen.store else "--what-if needs --store")
     with contextlib.ExitStack() as stack:
         store = chosen.store or Path(stack.enter_context(tempfile.TemporaryDirectory()), "bank.zarr")
         if chosen.workers:
@@ -186,11 +206,13 @@ if __name__ == "__main__":
             cases = [(1, count // (10 if chosen.small else 1), 0, 0, 200) for count in (10_000, 100_000)]
         for case in cases:
             paths = 1000 if chosen.small or chosen.vanillas else 5000
-            file = scenario_file(store, arguments(*case) | {"paths": paths})
+            given = arguments(*case) | {"paths": paths}
+            file = scenario_file(store, given, chosen.simm)
             elsewhere = sum(client.run(time.process_time).values()) if chosen.workers else 0
             processor = time.process_time()
             (run, disk), wall = timed(stored, store, file)
             processor = time.process_time() - processor
+            store.with_suffix(".seconds").write_text(str(wall))
             cva, error = float(run.total_cva), float(run.total_cva_error)
             print(f"{run.sizes['trade']:,} trades: CVA {cva:.3f} +- {error:.3f}")
             print(f"  {wall:.1f} s, {processor:.1f} s of processor time here")
@@ -203,4 +225,12 @@ if __name__ == "__main__":
                 print(f"  {processor / (processor + elsewhere):.1%} of the work was in this process")
         print(f"peak memory {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.2f} GB (on Linux)")
         if not chosen.vanillas:
-            what_if(store)
+            what_ifs(store, chosen.verify)
+        if chosen.capital:
+            other = store.with_stem(f"{store.stem}-capital")
+            run, seconds = timed(
+                scenario_file(other, given, chosen.simm, True).simulate, other, overwrite=True
+            )
+            print(
+                f"with capital: KVA {float(run.total_kva):.3f}; {seconds:.1f} s, or {seconds / wall - 1:+.0%}"
+            )

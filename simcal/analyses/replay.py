@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection, Sequence
+import functools
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from simcal.analyses.change import Change
 from simcal.calibration.protocol import Calibrator
 from simcal.pricing.date import Date
 from simcal.pricing.regression.batches import Wants
@@ -15,13 +17,16 @@ from simcal.pricing.setup import Setup
 from simcal.pricing.valuer import Flow
 from simcal.risk.exposure.columns import add_rows
 from simcal.risk.measure import Measure, Recorder
+from simcal.risk.simm import Sensitivity, Simm
 from simcal.scenarios.scenario import Scenario
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.simulation.block import Fill
 from simcal.simulation.simulated import ScenarioJob
 from simcal.simulation.store.folder import StoredRows
-from simcal.simulation.store.netted import DEFAULT_DATE, PAYMENT, REST, Entries
+from simcal.simulation.store.netted import DEFAULT_DATE, PAYMENT, REST, SENSITIVITY, Entries
+from simcal.simulation.store.simm_factors import SimmFactors
 from simcal.state.source import Arrays
+from simcal.trades.netting import NettingSet
 from simcal.trades.portfolio import Portfolio
 
 
@@ -38,12 +43,30 @@ class _Links:
         self._set_of = np.array([sets[trades[i].netting_set] for i in self.trades])
         self._places = np.full(len(stored.trades), -1)
         self._places[[positions[trades[i].id] for i in self.trades]] = range(len(self.trades))
-        own = entries.where((entries.trade == REST) | (self._places[entries.trade] >= 0))
+        own = entries.where(entries.kind != SENSITIVITY)
+        own = own.where((own.trade == REST) | (self._places[own.trade] >= 0))
         own = own.where(np.lexsort((self._places[own.trade], own.time)))
         self._values, paid = own.where(own.kind != PAYMENT), own.where(own.kind == PAYMENT)
         self.payments = paid._replace(trade=self.trades[self._places[paid.trade]])
         """In order of time and then of the netting's trades."""
         self._sets, self._defaults = sets, entries.where(entries.kind == DEFAULT_DATE)
+        self._margin, self._sensitivities = (
+            job.layout.exposure.margin,
+            entries.where(entries.kind == SENSITIVITY),
+        )
+        self._factors = functools.cache(functools.partial(SimmFactors, job.setup.source))
+
+    def sensitivities(
+        self, date: Date
+    ) -> Iterator[tuple[Simm, SimmFactors, list[Sensitivity], dict[int, int]]]:
+        """Yield, for each SIMM set that is due: its valued trades' own, and the row of each factor."""
+        today = self._sensitivities.where(abs(self._sensitivities.time - date.time) <= SAME_TIME)
+        for position, valued in self._margin.simm_rows(date).items():
+            terms = self.netting.portfolio.netting_sets[position]
+            own, simm = today.where(today.netting_set == self._sets.get(terms.id, -1)), terms.initial_margin
+            if len(own.row):
+                rows = dict(zip(own.trade.tolist(), own.row.tolist(), strict=True))
+                yield simm, self._factors(simm.currency), valued, rows
 
     def values_at(self, time: float) -> tuple[np.ndarray, np.ndarray]:
         """Return the live trades that have a row on this date, and those rows."""
@@ -63,7 +86,9 @@ class _Links:
         netting, found = self.netting, set()
         for group in netting.groups:
             for id in (netting.portfolio.netting_sets[i].id for i in group.sets):
-                end = netting.ends[self.trades[self._set_of == self._sets[id]]].max() - SAME_TIME
+                if not len(own := self.trades[self._set_of == self._sets.get(id, -1)]):
+                    continue
+                end = netting.ends[own].max() - SAME_TIME
                 stored = np.unique(self._defaults.time[self._defaults.netting_set == self._sets[id]])
                 stored, needed = stored[stored < end], group.times[group.times < end]
                 if len(stored) != len(needed) or (abs(stored - needed) > SAME_TIME).any():
@@ -71,11 +96,28 @@ class _Links:
         return found
 
 
-class ReplayJob(ScenarioJob):
-    """The netting sets of `after`, whose trades `kept` are as in the `stored` portfolio and are not valued.
+class CapitalJob(ScenarioJob):
+    """Finds the portfolio's capital too, which other analyses leave out."""
 
-    Each set must keep one. Its figures are right, but not their shares by trade: one trade stands for all
-    that share its row.
+    def block(
+        self,
+        paths: range,
+        wanted: Collection[str],
+        inputs: Arrays | None = None,
+        each_date: Callable[[], None] = lambda: None,
+        measures: Sequence[Measure] = (),
+        fill: Fill = lambda date: date,
+    ) -> dict[str, Any]:
+        layout = self.plan.layout
+        capital = [each for each in layout.measures if each is not layout.exposure]
+        return super().block(paths, wanted, inputs, each_date, [*measures, *capital], fill)
+
+
+class ReplayJob(CapitalJob):
+    """The netting sets that a `change` involves, after it. What the `served` ones keep is not valued.
+
+    Each of those must keep a trade. Its figures are right, but not their shares by trade: one trade stands
+    for all that share its row.
     """
 
     def __init__(
@@ -83,25 +125,27 @@ class ReplayJob(ScenarioJob):
         scenario: Scenario,
         paths: int,
         calibrator: Calibrator | None,
-        after: Portfolio,
-        kept: Collection[str],
-        stored: Portfolio,
+        change: Change,
+        served: Collection[str],
         rows: StoredRows,
         horizon: float,
     ) -> None:
+        stored, kept = change.portfolio, {each.id for each in change.kept if each.netting_set in served}
+        after = change.after(change.involved)
         super().__init__(scenario, paths, calibrator, after, unvalued=kept, horizon=horizon)
-        sets = {terms.id for terms in after.netting_sets}
-        places = [i for i, terms in enumerate(stored.netting_sets) if terms.id in sets]
+        places = [i for i, terms in enumerate(stored.netting_sets) if terms.id in served]
         entries = rows.entries.where(np.isin(rows.entries.netting_set, places))
         self._rows, (self._wanted, numbers) = rows, np.unique(entries.row, return_inverse=True)
         entries = entries._replace(row=numbers)
         self.kept = _Links(entries, stored, self, kept)
-        before = [trade for trade in stored.trades if trade.netting_set in sets]
         self.unwinding: ScenarioJob | None = None
         """This values the trades that go, on the dates that they had."""
-        if gone := {trade.id for trade in before if trade.id not in kept}:
-            book = dataclasses.replace(stored, trades=before, capital=None)
-            self.unwinding = ScenarioJob(scenario, paths, calibrator, book, unvalued=kept)
+        gone = {each.id for each in change.gone if each.netting_set in served}
+        if gone and (book := change.before(change.involved)):
+            terms = [each if each.id in served else _for_its_dates(each) for each in book.netting_sets]
+            book = dataclasses.replace(book, netting_sets=terms, capital=None)
+            others = {each.id for each in book.trades} - gone
+            self.unwinding = ScenarioJob(scenario, paths, calibrator, book, unvalued=others)
             self._gone = _Links(entries, stored, self.unwinding, gone)
 
     def input_bytes_per_path(self) -> int:
@@ -124,8 +168,14 @@ class ReplayJob(ScenarioJob):
         return super().block(paths, wanted, inputs, each_date, measures, _Filling(self.kept, rows, alive))
 
 
+def _for_its_dates(terms: NettingSet) -> NettingSet:
+    """Return the terms of a set that is there only to give its dates to linked ones."""
+    collateral = terms.collateral and dataclasses.replace(terms.collateral, initial_margin=None)
+    return dataclasses.replace(terms, counterparty=None, collateral=collateral)
+
+
 class _TakingOut(Measure, Recorder):
-    """This subtracts the linked trades' values and payments from one block's `rows`."""
+    """This subtracts the linked trades' values, payments and sensitivities from one block's `rows`."""
 
     def __init__(self, links: _Links, rows: np.ndarray) -> None:
         self._links, self._rows, self._time, paid = links, rows, -1.0, links.payments
@@ -145,6 +195,9 @@ class _TakingOut(Measure, Recorder):
         for flow in date.flows:
             if flow.trade in self._links.trades:
                 self._rows[self._payment_rows[flow.trade, flow.time]] -= flow.amount
+        for _, factors, valued, by_factor in self._links.sensitivities(date):
+            for number, amount in factors.amounts(valued):
+                self._rows[by_factor[number]] -= amount
 
 
 class _Filling:
@@ -166,6 +219,11 @@ class _Filling:
         now = self._unpaid.time <= date.time + SAME_TIME
         paid, self._unpaid = self._unpaid.where(now), self._unpaid.where(~now)
         flows = [flow for flow in date.flows if flow.trade not in self._linked]
-        return date.changed(
+        date = date.changed(
             flows=[*flows, *map(Flow, paid.trade.tolist(), paid.time.tolist(), self._rows[paid.row])]
         )
+        # The date keeps these lists, and the margin is found from them.
+        for simm, factors, valued, by_factor in self._links.sensitivities(date):
+            held = ((number, self._rows[row, :paths]) for number, row in by_factor.items())
+            valued += [factors.sensitivity(number, each, simm) for number, each in held if each.any()]
+        return date

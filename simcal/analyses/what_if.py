@@ -2,39 +2,40 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Collection, Sequence
-from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from simcal.analyses.charge import charges, risky_annuity
+from simcal.analyses import limit_usage as limits
+from simcal.analyses.change import Change
+from simcal.analyses.charge import charges, last_payment
 from simcal.analyses.paired import outcome
-from simcal.analyses.replay import ReplayJob
+from simcal.analyses.replay import CapitalJob, ReplayJob
+from simcal.analyses.stored import OUTDATED, StoredRun
 from simcal.calibration.protocol import Calibrator
 from simcal.errors import InputError
-from simcal.market.curves import Market
 from simcal.risk.exposure.netting import asked
 from simcal.scenarios.scenario import Scenario
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.simulation.executor import Progress, in_this_process
-from simcal.simulation.results import xva_noise
-from simcal.simulation.simulated import ScenarioJob, recipe_of
-from simcal.simulation.store.folder import StoredRows, is_outdated
+from simcal.simulation.simulated import ScenarioJob
+from simcal.simulation.store.folder import StoredRows
 from simcal.simulation.store.netted import is_recordable
 from simcal.simulation.store.recipe import plain
 from simcal.trades.netting import NettingSet
-from simcal.trades.portfolio import Portfolio, linked_sets
+from simcal.trades.portfolio import Portfolio
 from simcal.trades.trades import Trade
 
 FIGURES = ["cva", "dva", "fva", "mva", "peak_pfe", "basel_eepe"]
-_KEPT = [*FIGURES, "xva_noise"]
+_IF_ASKED = ["colva", "kva", "ead"]
+_BY_SET = [*FIGURES, *_IF_ASKED, "xva_noise"]
 _MOST_UNWOUND = 100  # times the size of what is kept, which the rows' rounding would otherwise blur
 _SAME_VALUE = 1e-7
-_LINKED = "it shares its dates and margin threshold with another set of its group"
+Reasons = dict[str, str]
+"""By netting set, why all its trades must be valued again."""
 
 
 def what_if(
@@ -46,196 +47,202 @@ def what_if(
     calibrator: Calibrator | None = None,
     netting_sets: Sequence[NettingSet] = (),
     unwind: Collection[str] = (),
+    real_world: Scenario | None = None,
     progress: Progress | None = None,
 ) -> xr.Dataset:
-    """Return FIGURES along `case` ("before", "after" and "change"), for the netting sets that change.
+    """Return XVA, peak PFE and EEPE along `case` ("before", "after", "change"), for the sets that change.
 
     `scenario`, `portfolio` and `calibrator` are those of `run`. Each of `trades` is added, or replaces the
     one with its id, and the ids in `unwind` are taken out. `netting_sets` give new terms to the sets that
     change. Only those trades are valued, if `run` is from a store whose netted values can serve. The
     attribute `revalued` lists the sets whose other trades had to be valued again, and `reasons` says why.
 
-    By netting set, `charge` is the change in CVA - DVA + FVA + MVA, and `running_charge` the amount a year
-    that is worth as much, until those trades end. `charge_error` and NAME_change_error are standard errors.
+    By netting set, `charge` is the change in CVA - DVA + FVA + MVA + ColVA + KVA. `running_charge` is the
+    amount a year that is worth as much, and `running_spread` is that as a share of the trades' `notional`.
+    `charge_error` and NAME_change_error are standard errors.
+
+    Counterparties with limits get `counterparty_bucket_pfe`, `limit` and `limit_usage` in each case. If the
+    run checked its limits on other paths, `real_world` is their scenario.
     """
-    if "exposure_time" not in run.dims:
-        raise InputError("this run has no portfolio, and so no exposure")
-    old, paths = {trade.id: trade for trade in portfolio.trades}, run.attrs["paths"]
-    unwound = {unwind} if isinstance(unwind, str) else set(unwind)
-    new = list(Portfolio(trades).trades) if trades else []
-    gone = {id: old[id] for id in sorted((unwound | {trade.id for trade in new}) & old.keys())}
-    changed = list(dict.fromkeys(trade.netting_set for trade in (*new, *gone.values())))
-    links = _links(portfolio, [each for each in netting_sets if each.id in changed])
-    changed = list(_with_linked(dict.fromkeys(changed, ""), links))
-    outdated = is_outdated(run, scenario)
-    _check_is_of(run, recipe_of(scenario, paths, calibrator, None), portfolio, set(changed), outdated)
-    for id in unwound - old.keys():
-        raise InputError(f"the run has no trade {id!r} to unwind")
-    if not changed:
-        raise InputError("give new trades, or some to unwind")
-    known = {*changed, *(each.id for each in portfolio.netting_sets)}
-    for id in (each.id for each in netting_sets if each.id not in known):
-        raise InputError(f"`netting_sets` gives terms to {id!r}, which neither the run nor a new trade has")
-    terms = {each.id: each for each in (*portfolio.netting_sets, *netting_sets)}
-    for id in set(changed) - terms.keys():
-        raise InputError(f"netting set {id!r} is new, so it needs its terms in `netting_sets`")
-    kept = {id: each for id, each in old.items() if each.netting_set in changed and id not in gone}
-    staying = {each.netting_set for each in kept.values()}
-
-    last_payments = _last_payments([*new, *gone.values()], scenario)
-    with_xva = {id for id in changed if asked(portfolio, terms[id])}
-    horizon = max((_last_payments(new, scenario).get(id, 0.0) for id in with_xva), default=0.0)
-
-    def book_after(sets: Collection[str]) -> Portfolio:
-        chosen = [each for each in (*kept.values(), *new) if each.netting_set in sets]
-        return replace(portfolio, trades=chosen, netting_sets=list(terms.values()), capital=None)
-
-    def revalued(book: Portfolio) -> xr.Dataset:
-        return outcome(ScenarioJob(scenario, paths, calibrator, book, horizon=horizon), progress).exposure[
-            _KEPT
-        ]
-
-    # By netting set, why its figures before the change would not be the run's if they were found now.
-    stale = (
-        dict.fromkeys(changed, "another version of simcal, or of a plug-in, made the run") if outdated else {}
-    )
-    if horizon > (end := scenario.times[-1] + SAME_TIME):
-        ends = _last_payments([each for each in old.values() if each.netting_set in changed], scenario)
-        stale |= {id: "its trades outlast the run, which had to go further" for id in ends if ends[id] > end}
-    rows, after = StoredRows.of(run) if staying - stale.keys() else None, list[xr.Dataset]()
-    reasons = (
-        _unserved(run, rows, portfolio, terms, staying, list(kept.values()), list(gone.values())) | stale
-    )
-    # A linked set that is new, or keeps no trade, cannot be replayed with the others.
-    reasons |= {id: _LINKED for ids in links for id in ids if id in changed and id not in staying}
-    stale, reasons = _with_linked(stale, links), _with_linked(reasons, links)
-    while rows and (served := staying - reasons.keys()) and not after:
-        job = ReplayJob(
-            scenario, paths, calibrator, book_after(served), kept.keys(), portfolio, rows, horizon
+    if not isinstance(portfolio, Portfolio):
+        raise InputError(f"portfolio must be the run's Portfolio, not {portfolio!r}")
+    change = Change(portfolio, trades, unwind, netting_sets)
+    stored = StoredRun(run, scenario, portfolio, calibrator, change.involved)
+    if change.limited and real_world is None and "real_world_limit_usage" in run:
+        raise InputError(
+            "this run checks its limits in the real world: give real_world=file.real_world.scenario"
         )
-        if moved := job.kept.sets_on_other_dates():
-            reasons |= dict.fromkeys(moved, "the change moves its default dates")
-        elif repriced := _valued_otherwise(run, job.unwinding):
-            stale |= dict.fromkeys(repriced, "an unwound trade's value today is not the run's")
-            reasons |= stale
-        else:
-            job.prepare()
-            with in_this_process():  # a cluster's workers need not see the store
-                after.append(outcome(job, progress).exposure[_KEPT])
-        stale, reasons = _with_linked(stale, links), _with_linked(reasons, links)
-    if others := (staying | {each.netting_set for each in new}) - (staying - reasons.keys()):
-        after.append(revalued(book_after(others)))
-
-    before = [] if outdated else [_stored(run, scenario).drop_sel(netting_set=list(stale))]
-    if again := [each for each in portfolio.trades if each.netting_set in stale]:
-        before.append(revalued(replace(portfolio, trades=again, capital=None)))
-    market = Market(rate=scenario.currencies[scenario.currencies.base].rate, date=scenario.date)
-    annuities = [
-        risky_annuity(terms[id], market, last_payments.get(id, max(last_payments.values()))) for id in changed
-    ]
-    valued = [id for id in changed if id in staying and id in reasons]
-    return _table(before, after, xr.DataArray(annuities, {"netting_set": changed})).assign_attrs(
-        paths=paths, quantile=portfolio.quantile, revalued=valued, reasons=[reasons[id] for id in valued]
+    runs = _Runs(change, stored, scenario, calibrator, progress)
+    after = runs.after()
+    before = runs.before()
+    table, reasons = _table(change, scenario, before, after), runs.reasons
+    if change.limited:
+        if real_world:
+            before, after = runs.in_real_world(real_world)
+            reasons = dict.fromkeys(change.limited, "its limits are checked in the real world") | reasons
+        buckets = limits.buckets_of(change, scenario.date)
+        table = table.merge(limits.limit_usage(change, buckets, before, after))
+    valued = [id for id in change.involved if id in reasons and id in runs.staying]
+    return table.assign_attrs(
+        paths=stored.paths,
+        quantile=portfolio.quantile,
+        revalued=valued,
+        reasons=[reasons[id] for id in valued],
     )
 
 
-def _links(portfolio: Portfolio, new_terms: Sequence[NettingSet]) -> list[list[str]]:
-    """Return the ids of the netting sets that depend on each other, before the change or after it."""
-    after = list({each.id: each for each in (*portfolio.netting_sets, *new_terms)}.values())
-    return [
-        [sets[i].id for i in linked]
-        for sets in (portfolio.netting_sets, after)
-        for linked in linked_sets(sets)
-    ]
+class _Runs:
+    """Finds the involved netting sets' figures after a `change`, and then before it, valuing what it must."""
+
+    def __init__(
+        self,
+        change: Change,
+        stored: StoredRun,
+        scenario: Scenario,
+        calibrator: Calibrator | None,
+        progress: Progress | None,
+    ) -> None:
+        self._change, self._stored, self._scenario = change, stored, scenario
+        self._calibrator, self._progress = calibrator, progress
+        self.staying = {each.netting_set for each in change.kept}
+        """The netting sets that keep a trade."""
+        capital = change.portfolio.capital
+        whole_lives = [
+            id
+            for id in change.involved
+            if asked(change.portfolio, change.terms[id]) or id in change.limited or (capital and capital.cost)
+        ]
+        self._horizon = max((self._last_payment(change.new, id) for id in whole_lives), default=0.0)
+        self.reasons: Reasons = {}
+        self._stale: set[str] = set()
+        """The sets whose figures before the change would not be the run's if they were found now."""
+        self._add_stale(self._stale_at_first())
+
+    def _last_payment(self, trades: Sequence[Trade], id: str) -> float:
+        own = [each for each in trades if each.netting_set == id]
+        return last_payment(own, self._change.terms[id], self._scenario)
+
+    def _stale_at_first(self) -> Reasons:
+        change, run, end = self._change, self._stored.run, self._scenario.times[-1] + SAME_TIME
+        if self._stored.is_outdated:
+            return dict.fromkeys(change.involved, OUTDATED)
+        if not _has_same_capital(change, self._stored.capital):
+            return dict.fromkeys(change.involved, "the terms of capital are not the run's")
+        found = {
+            id: "its trades outlast the run, which had to go further"
+            for id in (change.involved if self._horizon > end else ())
+            if self._last_payment(change.portfolio.trades, id) > end
+        }
+        if held := change.limited & change.old_terms.keys():
+            ends = limits.buckets_of(change, self._scenario.date).ends[:-1]
+            if "limit_usage" not in run or not np.isin(ends, run["bucket_end"].values).all():
+                found |= dict.fromkeys(held, "the run lacks a tenor of the limits")
+        return found
+
+    def _add_stale(self, reasons: Reasons) -> None:
+        linked = self._change.with_linked(reasons)
+        self._stale.update(linked)
+        shared = "it shares a margin threshold or limits with a set that had to be"
+        self.reasons |= {id: reasons.get(id, shared) for id in linked}
+
+    def after(self) -> list[xr.Dataset]:
+        change, stored = self._change, self._stored
+        if not (book := change.after(change.involved)):
+            return []
+        rows = StoredRows.of(stored.run) if self.staying - self._stale else None
+        self.reasons = _unserved(change, stored.run, rows) | self.reasons
+        while rows and (served := self.staying - self.reasons.keys()):
+            job = ReplayJob(
+                self._scenario, stored.paths, self._calibrator, change, served, rows, self._horizon
+            )
+            if moved := job.kept.sets_on_other_dates():
+                self.reasons |= dict.fromkeys(moved, "the change moves its default dates")
+            elif repriced := _valued_otherwise(stored.run, job.unwinding):
+                self._add_stale(dict.fromkeys(repriced, "an unwound trade's value today is not the run's"))
+            else:
+                job.prepare()
+                with in_this_process():  # a cluster's workers need not see the store
+                    return [outcome(job, self._progress).exposure]
+        return self._valued(book, self._scenario)
+
+    def before(self) -> list[xr.Dataset]:
+        """Return runs of which the later ones count."""
+        names = [*_BY_SET, *limits.NEEDED * bool(self._change.limited)]
+        held = [] if self._stale >= {*self._change.involved} else [self._stored.figures(names)]
+        return held + self._valued(self._change.before(self._stale), self._scenario)
+
+    def in_real_world(self, scenario: Scenario) -> tuple[list[xr.Dataset], list[xr.Dataset]]:
+        """Return the runs before and after the change, for the sets under limits. No store has their rows."""
+        books = self._change.before(self._change.limited), self._change.after(self._change.limited)
+        before, after = (self._valued(each and each.without_prices(), scenario) for each in books)
+        return before, after
+
+    def _valued(self, book: Portfolio | None, scenario: Scenario) -> list[xr.Dataset]:
+        if book is None:
+            return []
+        job = CapitalJob(scenario, self._stored.paths, self._calibrator, book, horizon=self._horizon)
+        return [outcome(job, self._progress).exposure]
 
 
-def _with_linked(reasons: dict[str, str], links: list[list[str]]) -> dict[str, str]:
-    """Add to the `reasons`, which are by netting set, one for each set that is linked to those."""
-    more = {id: _LINKED for ids in links if reasons.keys() & ids for id in ids if id not in reasons}
-    return _with_linked(reasons | more, links) if more else reasons
+def _has_same_capital(change: Change, stored: dict[str, Any] | None) -> bool:
+    """Compare the terms of capital with the run's, but for what they say of new trades and clients."""
+    if not (stored and (given := plain(change.portfolio.capital))):
+        return not (stored or change.portfolio.capital)
+    portfolio = change.portfolio
+    holders = {*change.old_terms, *(each.name for each in portfolio.counterparties)}
+    names = {"equivalents": {each.id for each in change.kept + change.gone}}
+    names |= {"risk_weight": holders, "cva_risk_weight": holders}
+
+    def of_the_run(terms: dict[str, Any]) -> dict[str, Any]:
+        tables = (name for name in names if isinstance(terms[name], dict))
+        return terms | {n: {key: terms[n][key] for key in terms[n].keys() & names[n]} for n in tables}
+
+    return of_the_run(given) == of_the_run(stored)
 
 
-def _last_payments(trades: Sequence[Trade], scenario: Scenario) -> dict[str, float]:
-    """Return, by netting set, when the last of these trades makes its last payment."""
-    found: dict[str, float] = {}
-    for trade in (each.dated(scenario.date) for each in trades):
-        found[trade.netting_set] = max(found.get(trade.netting_set, 0), trade.pay_time, trade.premium_time)
-    return found
-
-
-def _stored(run: xr.Dataset, scenario: Scenario) -> xr.Dataset:
-    """Return the run's own figures. Without its `xva_noise`, no change has a known error."""
-    # Left to choose, dask would take a third of a second to import distributed.
-    found = run[[name for name in _KEPT if name in run]].compute(scheduler="sync")
-    unknown = np.nan * xva_noise(None, run.sizes["netting_set"], scenario.scrambles)
-    return found if "xva_noise" in found else found.assign(xva_noise=unknown)
-
-
-def _unserved(
-    run: xr.Dataset,
-    rows: StoredRows | None,
-    portfolio: Portfolio,
-    terms: dict[str, NettingSet],
-    sets: set[str],
-    kept: list[Trade],
-    gone: list[Trade],
-) -> dict[str, str]:
-    """Return, for those of the `sets` that the stored rows cannot serve under their new `terms`, why not."""
+def _unserved(change: Change, run: xr.Dataset, rows: StoredRows | None) -> Reasons:
+    """Return the involved sets that the stored rows cannot serve under their new terms."""
     if rows is None:
-        return dict.fromkeys(sets, "the run has no stored netted values")
-    found = dict.fromkeys(_dwarfed(run, kept, gone), "what is unwound dwarfs what stays")
-    for old, new in ((each, terms[each.id]) for each in portfolio.netting_sets if each.id in sets):
+        return dict.fromkeys(change.involved, "the run has no stored netted values")
+    found = dict.fromkeys(_dwarfed(run, change.kept, change.gone), "what is unwound dwarfs what stays")
+    for id in change.old_terms.keys() & change.involved:
+        old, new = change.old_terms[id], change.terms[id]
         if not (is_recordable(old) and is_recordable(new)):
-            found[old.id] = "its terms need the trades' values in other markets too"
+            found[id] = "its terms need the trades' values in other markets too"
         elif old.margin_period != new.margin_period:
-            found[old.id] = "its margin period changes"
+            found[id] = "its margin period changes"
+        elif new.initial_margin and _simm_terms(old) != _simm_terms(new):
+            found[id] = "its SIMM changes in more than the threshold"
     return found
 
 
-def _table(before: list[xr.Dataset], after: list[xr.Dataset], annuities: xr.DataArray) -> xr.Dataset:
-    """Join the figures of some netting sets each. A set without trades has 0."""
-    blank, sets = 0 * [*before, *after][0], annuities["netting_set"].values
+def _simm_terms(terms: NettingSet) -> dict[str, object]:
+    return (plain(terms.initial_margin) or {}) | {"threshold": None}
+
+
+def _table(
+    change: Change, scenario: Scenario, before: list[xr.Dataset], after: list[xr.Dataset]
+) -> xr.Dataset:
+    """Join the figures of the netting sets that are shown. A set without trades has 0."""
+    parts = [[_by_set(each) for each in runs] for runs in (before, after)]
+    blank = 0 * [*parts[0], *parts[1]][0].isel(netting_set=[0])
     old, new = (
-        xr.concat(parts or [blank], "netting_set").reindex(netting_set=sets, fill_value=0.0)
-        for parts in (before, after)
+        xr.concat(each or [blank], "netting_set")
+        .drop_duplicates("netting_set", keep="last")
+        .reindex(netting_set=change.shown, fill_value=0.0)
+        for each in parts
     )
-    change, cases = new - old, pd.Index(["before", "after", "change"], name="case", dtype=object)
-    table = xr.concat([each[FIGURES] for each in (old, new, change)], cases, data_vars="all")
-    return table.merge(charges(change, change["xva_noise"], annuities)).drop_attrs(deep=False)
+    names = FIGURES + [name for name in _IF_ASKED if any(each[name].fillna(0).any() for each in (old, new))]
+    moves, cases = new - old, pd.Index(["before", "after", "change"], name="case", dtype=object)
+    table = xr.concat([each[names] for each in (old, new, moves)], cases, data_vars="all")
+    return table.merge(charges(change, scenario, moves[[*names, "xva_noise"]])).drop_attrs(deep=False)
 
 
-def _check_is_of(
-    run: xr.Dataset, recipe: dict[str, Any], portfolio: Portfolio, sets: set[str], outdated: bool
-) -> None:
-    """Of the trades outside `sets`, only the ids and netting sets can matter."""
-    stored = json.loads(run.attrs.get("recipe", "{}"))
-    book = stored.get("portfolio") or {"trades": []}
-    book["trades"] = [
-        each if each["netting_set"] in sets else f"{each['id']} in {each['netting_set']}"
-        for each in book["trades"]
-    ]
-    given = {field.name: getattr(portfolio, field.name) for field in fields(portfolio)}
-    for each in (book, given):
-        each.pop("capital", None)  # none of the FIGURES depends on it
-    given["trades"] = [
-        each if each.netting_set in sets else f"{each.id} in {each.netting_set}" for each in portfolio.trades
-    ]
-    recipe = recipe | {"portfolio": {"class": type(portfolio).__name__} | plain(given)}
-    if outdated:
-        recipe.pop("nets")
-    for key, setting in recipe.items():
-        if not (_agree(stored.get(key, setting), setting) if outdated else stored.get(key) == setting):
-            raise InputError(f"the run differs from this scenario in {key}: give the one that made it")
-
-
-def _agree(old: Any, new: Any) -> bool:
-    """Return two parts of recipes, but for the fields that only one version of simcal has."""
-    if isinstance(old, dict) and isinstance(new, dict):
-        shared = old.keys() & new.keys()
-        return ("class" in old or old.keys() == new.keys()) and all(_agree(old[k], new[k]) for k in shared)
-    if isinstance(old, list) and isinstance(new, list):
-        return len(old) == len(new) and all(map(_agree, old, new))
-    return bool(old == new) or (isinstance(old, str) and new is None)  # a word that is no longer a default
+def _by_set(run: xr.Dataset) -> xr.Dataset:
+    """Return a run's figures by netting set, with day 0's EAD, and 0 for those that it does not ask for."""
+    found = run[[name for name in _BY_SET if name in run]]
+    found = found.isel(exposure_time=0, drop=True, missing_dims="ignore").reset_coords(drop=True)
+    return found.assign({name: xr.zeros_like(found["peak_pfe"]) for name in _IF_ASKED if name not in found})
 
 
 def _dwarfed(run: xr.Dataset, kept: list[Trade], gone: list[Trade]) -> set[str]:

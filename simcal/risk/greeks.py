@@ -97,7 +97,11 @@ class Bumps:
         tenors = np.array(list(TENORS.values()) if self.second_subsets else [])
         self.vega_times = np.union1d(self._expiries, tenors[: tenors.searchsorted(self._ends.max()) + 1])
         """The grid's expiries and any of SIMM's tenors, so that a split between these is exact for both."""
-        self._groups = [(group, self._places(group)) for group in independent_groups(self._names, book.reads)]
+        # An unvalued trade does not move, and its underlyings may not be simulated.
+        self._reads = [
+            each * bool(valued) for each, valued in zip(book.reads, book.mask(book.valued), strict=True)
+        ]
+        self._groups = [(each, self._places(each)) for each in independent_groups(self._names, self._reads)]
         self._unknown = np.zeros((len(self._names), self.subset_count), bool)
         for row in book.modelled if calibration.calibrator is None else ():
             self._unknown[[self._names.index(name) for name in book.reads[row]], self._subsets[row]] = True
@@ -110,9 +114,7 @@ class Bumps:
     def _places(self, group: list[str]) -> np.ndarray:
         """Return each trade's place among (underlying, subset), or -1 if it reads none of the `group`."""
         positions = {name: self._names.index(name) for name in group}
-        owners = np.array(
-            [max((positions.get(n, -1) for n in each), default=-1) for each in self._setup.book.reads]
-        )
+        owners = np.array([max((positions.get(n, -1) for n in each), default=-1) for each in self._reads])
         return np.where(owners < 0, -1, owners * self.subset_count + self._subsets)
 
     def by_set(self, greek: np.ndarray) -> np.ndarray:

@@ -124,6 +124,22 @@ class Portfolio:
         ]
         return dataclasses.replace(self, netting_sets=sets, own_credit=solved[self.own_credit])
 
+    def with_trades(self, trades: Sequence[Trade], **changes: Any) -> Portfolio:
+        """Return the book with other trades, and with the capital's equivalents for those alone."""
+        if capital := self.capital:
+            known = {
+                each.id: capital.equivalents[each.id] for each in trades if each.id in capital.equivalents
+            }
+            capital = dataclasses.replace(capital, equivalents=known)
+        return dataclasses.replace(self, trades=trades, capital=capital, **changes)
+
+    def without_prices(self) -> Portfolio:
+        """Return the book without the credit, funding and capital inputs that ask for XVA."""
+        sets = [dataclasses.replace(each, counterparty=None) for each in self.netting_sets]
+        return dataclasses.replace(
+            self, netting_sets=sets, own_credit=None, funding=None, capital=None, first_to_default=False
+        )
+
     @lazy
     def members(self) -> list[np.ndarray]:
         """The positions of each netting set's trades."""

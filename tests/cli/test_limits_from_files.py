@@ -65,7 +65,7 @@ def test_limits_reach_every_output_and_a_what_if_moves_the_groups_other_set(simc
     rerun = sc.exposure_of(sc.read_scenario("desk.toml").simulate())
     assert change["coords"]["netting_set"]["data"] == ["B1", "B2"]
     before, after, _ = change["data_vars"]["mva"]["data"]
-    np.testing.assert_allclose(after, rerun.mva.sel(netting_set=["B1", "B2"]), rtol=1e-9)
+    np.testing.assert_allclose(after, rerun.mva.sel(netting_set=["B1", "B2"]), rtol=1e-6)  # of float32 rows
     assert after[1] > 1.1 * before[1]
 
 

@@ -42,7 +42,7 @@ class CapitalBook:
         book, portfolio, times = setup.book, setup.book.portfolio, netting.times
         self.netting, self.cost, self.rules = netting, capital.cost, Rules(portfolio, capital)
         self.positions = Positions(book, setup.source, capital)
-        self.modelled = np.array(book.modelled, int)
+        self.modelled = np.flatnonzero([trade.needs.model for trade in book.trades])
         """The rows of the trades that may end early."""
         life_rows = np.full(len(book.trades), len(self.modelled))
         life_rows[self.modelled] = range(len(self.modelled))
@@ -58,7 +58,7 @@ class CapitalBook:
             np.minimum.at(self.spans[0], rows, times[(times.searchsorted(table["since"]) - 1).clip(0)])
             np.maximum.at(self.spans[1], rows, times[times[:-1].searchsorted(table["expiry"])])
         self.early_ends = np.array(
-            [_mean_ends(book.trades[row].fixing_times, times) for row in book.modelled]
+            [_mean_ends(book.trades[row].fixing_times, times) for row in self.modelled.tolist()]
         )
         """(modelled trade, interval): when a trade that ends in an interval does so, on average."""
         ends = np.minimum(times, self.stops[:, None])
@@ -163,7 +163,7 @@ class _CapitalRecorder(Recorder):
             prices[rows, :count], logs[rows, :count] = follower.read(market)
         lives = np.ones((len(book.modelled) + 1, prices.shape[1]))
         lives[:-1, :count] = date.sheet.alive[book.modelled]
-        value = netted(np.require(date.sheet.values, float, ["C", "W"]), book.members, date.time + SAME_TIME)
+        value = netted(np.require(date.sheet.values, float, ["C", "W"]), book.members, date.time - SAME_TIME)
         initial_margin = self._margin.exchanged(date)[0] if self._margin.positions else np.zeros(1)
         fx = self._setup.book.denominations.collateral_fx(market)
         standing = Standing(value, initial_margin, np.ones(1) if fx is None else fx[0])

@@ -13,6 +13,9 @@ from typing import Any
 import numpy as np
 from dask.tokenize import tokenize
 
+_LARGEST_TABLE = 2 * 300**2
+"""The most numbers that are written out: two matrices of the 300 underlyings that release 0.3.0 allowed."""
+
 
 def plain(value: Any) -> Any:
     """Return `value` as JSON. An object that cannot describe itself is known by its class and a hash."""
@@ -25,6 +28,8 @@ def plain(value: Any) -> Any:
         return kind | {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
         return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, np.ndarray) and value.ndim > 1 and value.size > _LARGEST_TABLE:
+        return kind | {"hash": tokenize(value)}
     if isinstance(value, np.ndarray | np.generic):
         return plain(value.tolist())
     if isinstance(value, list | tuple):

@@ -349,8 +349,13 @@ def test_every_interface_gives_the_same_bits(tmp_path, known):
     assert np.array_equal(stepped.kva, whole.kva)
 
     new = sc.Contract("new", expiry=1, script=lambda c: c.pay(1, c.spot(1) - 100), netting_set="a")
+    with pytest.raises(sc.InputError, match="supervisory terms of trade 'new'"):
+        sc.what_if(stored, scenario, [new], portfolio=book, calibrator=terms["calibrator"])
+    same = {**book.capital.equivalents, "new": [sc.Forward("new", expiry=1, strike=100)]}
+    book = dataclasses.replace(book, capital=dataclasses.replace(book.capital, equivalents=same))
     table = sc.what_if(stored, scenario, [new], portfolio=book, calibrator=terms["calibrator"])
-    assert table.peak_pfe.sel(case="change") > 0
+    assert "the terms of capital are not the run's" not in table.reasons
+    assert table.kva.sel(case="change") > 0
 
 
 @settings(max_examples=8)
