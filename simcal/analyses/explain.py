@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from simcal.analyses.paired import outcome, path_mean
+from simcal.analyses.paired import outcome
 from simcal.analyses.shifts import Inputs, Replacement
+from simcal.analyses.stored import StoredRun
 from simcal.errors import InputError
 from simcal.market.currencies import Currencies
 from simcal.market.dates import DAYS_PER_YEAR
@@ -22,6 +23,7 @@ from simcal.trades.portfolio import Portfolio
 from simcal.trades.roll import aged, same_contract, with_rates_of
 
 ADJUSTMENTS = ("cva", "dva", "fva", "mva")
+_READ = [*ADJUSTMENTS, "xva_noise", "mark_gap"]
 PARTS = ("time", "spot", "trades", "vol", "rates", "credit", "other")
 _SETTINGS = (
     "times",
@@ -93,7 +95,13 @@ def _steps(old: Inputs, new: Inputs, days: int, ended: Any) -> Iterator[tuple[st
 
 
 def explain(
-    old: Any, new: Any, paths: int | None = None, *, progress: Callable[[str], Progress] | None = None
+    old: Any,
+    new: Any,
+    paths: int | None = None,
+    *,
+    old_run: xr.Dataset | None = None,
+    new_run: xr.Dataset | None = None,
+    progress: Callable[[str], Progress] | None = None,
 ) -> xr.Dataset:
     """Explain the change in XVA between two results of `read_scenario`, on the new one's number of paths.
 
@@ -107,6 +115,7 @@ def explain(
     trades, and margin terms. vol: the scenario models and surfaces. rates: curves, dividends, rate models
     and swaps' real fixings. credit: counterparties. other: correlations, marks, the calibrator and the rest.
 
+    `old_run` and `new_run` are finished runs of the two files, which then are not run again.
     `progress(part)` gives the callback (done, total) for each run.
     """
     first, last, count = _inputs_of(old), _inputs_of(new), paths or new.paths
@@ -115,48 +124,59 @@ def explain(
         raise InputError(f"the new scenario's date, {new.scenario.date}, is before the old one's")
     names = list(dict.fromkeys(each.id for inputs in (last, first) for each in inputs.book["netting_sets"]))
     gaps: dict[str, float] = {}
+    marked = any(trade.mark is not None for inputs in (first, last) for trade in inputs.book["trades"])
+    old_stored, new_stored = (
+        None
+        if run is None
+        else StoredRun(run, file.scenario, file.portfolio, file.calibrator).reused(count, _READ)
+        for file, run in ((old, old_run), (new, new_run))
+    )
 
-    def xva(label: str, inputs: Inputs, own_marks: bool) -> tuple[np.ndarray, np.ndarray]:
-        """Return, by netting set, the figure and its value on each path."""
-        scenario = Scenario(inputs.models, market=inputs.markets, **inputs.settings)
-        found = np.zeros((len(ADJUSTMENTS), len(names))), np.zeros((len(ADJUSTMENTS), len(names), count))
-        if trades := inputs.book["trades"]:
+    def xva(
+        label: str, inputs: Inputs, own_marks: bool, run: xr.Dataset | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return, by netting set, the figures and their `xva_noise`. A `run` may have them already."""
+        shape = len(ADJUSTMENTS), len(names)
+        found = np.zeros(shape), np.zeros((*shape, new.scenario.scrambles))
+        if not (trades := inputs.book["trades"]):
+            return found
+        if run is None:
+            scenario = Scenario(inputs.models, market=inputs.markets, **inputs.settings)
             job = ScenarioJob(
                 scenario, count, (old if inputs is first else new).calibrator, inputs.portfolio()
             )
             held = None if own_marks else np.array([gaps.get(trade.id, np.nan) for trade in trades])
-            exposure, by_path = outcome(
-                job, progress(label) if progress else None, held_gaps=held, adjustments=ADJUSTMENTS
-            )
-            if label == "old":
-                gaps.update(zip((trade.id for trade in trades), job.plan.day0.mark_gap, strict=True))
-            rows = [names.index(name) for name in exposure["netting_set"].values.tolist()]
-            found[0][:, rows], found[1][:, rows] = [exposure[name].values for name in ADJUSTMENTS], by_path
+            run = outcome(job, progress(label) if progress else None, held_gaps=held).exposure
+        if label == "old":
+            gaps.update(zip(run["trade"].values.tolist(), run["mark_gap"].values, strict=True))
+        rows = [names.index(name) for name in run["netting_set"].values.tolist()]
+        found[0][:, rows] = [run[name].values for name in ADJUSTMENTS]
+        found[1][:, rows] = run["xva_noise"].sel(adjustment=list(ADJUSTMENTS)).values
         return found
 
-    start = before = xva("old", first, True)
+    start = before = xva("old", first, True, old_stored)
     changes = dict.fromkeys(PARTS, (0 * start[0], 0 * start[1]))
-    marked = any(trade.mark is not None for inputs in (first, last) for trade in inputs.book["trades"])
-    seen = _recipe(first, old.calibrator)
+    seen, final = _recipe(first, old.calibrator), _recipe(last, new.calibrator)
     for part, inputs in (*_steps(first, last, days, new.events), ("other", last)):
         recipe, own_marks = _recipe(inputs, new.calibrator), inputs is last
         if recipe != seen or (own_marks and marked and before is not start):
-            after = xva(part, inputs, own_marks)
+            is_final = recipe == final and (own_marks or not marked)
+            after = xva(part, inputs, own_marks, new_stored if is_final else None)
             changes[part] = changes[part][0] + after[0] - before[0], changes[part][1] + after[1] - before[1]
             before, seen = after, recipe
-    figures, by_path = (np.array([changes[part][i] for part in PARTS]) for i in (0, 1))
-    variables, scrambles, by_set = dict[str, Any](), new.scenario.scrambles, ("part", "netting_set")
+    figures, noise = (np.array([changes[part][i] for part in PARTS]) for i in (0, 1))
+    variables, by_set = dict[str, Any](), ("part", "netting_set")
     for i, name in enumerate(ADJUSTMENTS):
         change, own = "change" if name == "cva" else f"{name}_change", figures[:, i]
         variables |= {
             f"old_{name}": ("netting_set", start[0][i]),
             f"new_{name}": ("netting_set", before[0][i]),
             change: (by_set, own),
-            f"{change}_error": (by_set, 0 * own + path_mean(by_path[:, i], scrambles)[1]),
+            f"{change}_error": (by_set, 0 * own + np.linalg.norm(noise[:, i], axis=-1)),
             f"total_{change}": ("part", np.nansum(own, axis=1)),
             f"total_{change}_error": (
                 "part",
-                path_mean((by_path[:, i] * np.isfinite(own)[..., None]).sum(axis=1), scrambles)[1],
+                np.linalg.norm((noise[:, i] * np.isfinite(own)[..., None]).sum(axis=1), axis=-1),
             ),
         }
     return xr.Dataset(variables, {"part": list(PARTS), "netting_set": names}, {"paths": count})

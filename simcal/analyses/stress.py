@@ -7,20 +7,25 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import xarray as xr
 
 from simcal.analyses import shifts
-from simcal.analyses.paired import outcome, path_mean
+from simcal.analyses.paired import outcome
+from simcal.analyses.stored import StoredRun
 from simcal.calibration.protocol import Calibrator
 from simcal.errors import InputError, number, one_of
 from simcal.scenarios.scenario import Scenario
 from simcal.simulation.executor import Progress
+from simcal.simulation.results import error_of
 from simcal.simulation.simulated import ScenarioJob
 from simcal.trades.portfolio import Portfolio
 from simcal.trades.roll import struck, watching_from_tomorrow
 
 BASE = "base"
+_FIGURES = ["cva", "dva", "fva", "mva", "peak_pfe"]
+_READ = [*_FIGURES, "xva_noise", "mark_gap", "trade_value", "trade_netting_set"]
 Size = float | Mapping[str, float]
 _LIMITS = {
     "spot": ("-0.2 is a fall of 20%", -0.999, 10),
@@ -102,6 +107,7 @@ def stress(
     *,
     portfolio: Portfolio,
     calibrator: Calibrator | None = None,
+    run: xr.Dataset | None = None,
     progress: Callable[[str], Progress] | None = None,
 ) -> xr.Dataset:
     """Run each stress, and return a table along `stress`, with "base" first, and `netting_set`.
@@ -111,6 +117,7 @@ def stress(
 
     `stresses` maps names to `Stress` objects. Each run values `portfolio` on the first `paths` of `scenario`,
     with `calibrator` as in `simulate`. `progress(name)` gives the callback (done, total) for each run.
+    A finished `run` of the same inputs gives the base, which is then not run again.
     """
     named = isinstance(stresses, Mapping) and all(isinstance(each, Stress) for each in stresses.values())
     if not named or not stresses or BASE in stresses:
@@ -119,24 +126,31 @@ def stress(
         )
     if not isinstance(portfolio, Portfolio):
         raise InputError(f"portfolio must be a Portfolio, not {portfolio!r}")
-    jobs = {BASE: ScenarioJob(scenario, paths, calibrator, portfolio)}
+    base = None if run is None else StoredRun(run, scenario, portfolio, calibrator).reused(paths, _READ)
+    jobs = {BASE: ScenarioJob(scenario, paths, calibrator, portfolio)} if base is None else {}
     for name, each in stresses.items():
         try:
             stressed, book = each.applied(scenario, portfolio)
             jobs[name] = ScenarioJob(stressed, paths, calibrator, book)
         except InputError as error:
             raise InputError(f"stress {name!r}: {error}") from None
-    rows, gaps, base = [], None, None
+    runs = [] if base is None else [base]
     for name in list(jobs):
-        job = jobs.pop(name)
-        found = outcome(job, progress(name) if progress else None, held_gaps=gaps, adjustments=("cva",))
-        gaps, base = job.plan.day0.mark_gap if base is None else gaps, base or found
-        row = found.exposure[["cva", "dva", "fva", "mva", "peak_pfe"]]
-        values = [job.plan.day0.value[members].sum() for members in job.setup.book.portfolio.members]
-        errors = path_mean(found.by_path[0] - base.by_path[0], scenario.scrambles)[1]
-        change = row["cva"] - base.exposure["cva"]
-        rows.append(
-            row.assign(value=("netting_set", values), cva_change=change, cva_change_error=0 * change + errors)
+        gaps = runs[0]["mark_gap"].values if runs else None
+        runs.append(
+            outcome(jobs.pop(name), progress(name) if progress else None, held_gaps=gaps).exposure[_READ]
         )
+    rows = [_row(each, runs[0]) for each in runs]
     table = xr.concat(rows, pd.Index([BASE, *stresses], name="stress", dtype=object), data_vars="all")
-    return table.assign_attrs(paths=paths)
+    return table.drop_attrs(deep=False).assign_attrs(paths=paths, quantile=portfolio.quantile)
+
+
+def _row(run: xr.Dataset, base: xr.Dataset) -> xr.Dataset:
+    """Return one run's figures by netting set."""
+    homes = run["netting_set"].to_index().get_indexer(run["trade_netting_set"].values)
+    change, noise = run["cva"] - base["cva"], run["xva_noise"] - base["xva_noise"]
+    return run[_FIGURES].assign(
+        value=("netting_set", np.bincount(homes, run["trade_value"].values[:, 0])),
+        cva_change=change,
+        cva_change_error=0 * change + error_of(noise.sel(adjustment="cva", drop=True)),
+    )

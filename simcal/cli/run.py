@@ -11,7 +11,8 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from simcal.cli.cluster import Scheduler, Workers, cluster
+from simcal.cli import batch
+from simcal.cli.cluster import Scheduler, Workers
 from simcal.cli.options import Json, Paths, ScenarioPath, names_in, refuse_existing
 
 
@@ -35,7 +36,9 @@ def run(
         str | None,
         Option(metavar="A,B", help="The variables to store. By default, all but `value` and Greeks."),
     ] = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace what --out and --cube hold.")] = False,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace the store and files that are there.")
+    ] = False,
     paths: Paths = None,
     monitor: Annotated[
         int | None,
@@ -47,7 +50,10 @@ def run(
     verbose: Annotated[
         bool, Option("--verbose", help="Also print every check, and the fits in full.")
     ] = False,
+    set_aside: batch.SetAside = False,
     as_json: Json = False,
+    csv: batch.Csv = None,
+    parquet: batch.Parquet = None,
     workers: Workers = None,
     scheduler: Scheduler = None,
 ) -> None:
@@ -63,8 +69,9 @@ def run(
         if keep is not None and out is None:
             raise InputError("--keep needs --out")
         refuse_existing(cube, overwrite)
+        output = batch.Output("run", as_json, csv, parquet, overwrite)
         with terminal.telling_of_compilation(), contextlib.ExitStack() as stack:
-            file = read_scenario(scenario)
+            file = read_scenario(scenario, set_aside=set_aside)
             kept = file.keep if keep is None else names_in(keep)
             if out is None:
                 kept = ["spot", *["params", "fit_error", "status"] * (file.calibrator is not None)]
@@ -76,7 +83,7 @@ def run(
             file = dataclasses.replace(file, keep=kept, paths=paths or file.paths, monitor=monitor)
             file = file if out else dataclasses.replace(file, what_if=False)
             store = out or stack.enter_context(tempfile.TemporaryDirectory(prefix="simcal-"))
-            with cluster(workers, scheduler), terminal.progress_bars() as bar:
+            with batch.working(workers, scheduler, file) as bar:
                 progress = _ResumedProgress(bar("Simulating"))
                 result = file.simulate(store, overwrite=overwrite, progress=progress)
             if share := progress.share_at_start:
@@ -86,10 +93,7 @@ def run(
             # Left to choose, dask would take a third of a second to import distributed.
             stack.enter_context(dask.config.set(scheduler=dask.threaded.get))
             facts = summary.Summary(file, result, time.perf_counter() - start)
-            if as_json:
-                terminal.print_json(facts.as_dict())
-            else:
-                facts.print(verbose)
+            output.finish(file.set_aside, facts.tables, facts.as_dict, lambda: facts.print(verbose))
             if cube:
                 from simcal.formats.ore_cube import Cube, write_cube
 
@@ -104,3 +108,4 @@ def run(
         if out
         else "\nAdd --out RUN.zarr to store the run."
     )
+    batch.end(file.set_aside)

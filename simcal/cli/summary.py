@@ -5,12 +5,14 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from simcal.calibration.objective import BP
 from simcal.calibration.protocol import Status
 from simcal.cli.calibrate import fit_facts, print_fit
 from simcal.cli.terminal import print_table
+from simcal.formats.results import tables_of
 from simcal.report import findings
 from simcal.report.limits import limit_tables, limits_as_dict, with_real_world
 from simcal.report.numbers import amount, duration, with_error
@@ -72,6 +74,12 @@ class Summary:
         self.status = {} if counts is None else {s.name.lower(): counts[s] for s in Status if counts[s]}
         self.checks = findings.checks(run, self.exposure, counts)
         self.sample = findings.sample_of(run).compute()
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        """Return every figure that is not by path, and the checks."""
+        real = self.real_world.rename({name: f"real_world_{name}" for name in self.real_world})
+        figures = {} if self.exposure is None else tables_of(self.exposure.merge(real))
+        return figures | {"checks": pd.DataFrame(self.checks, columns=findings.Check._fields)}
 
     def as_dict(self) -> dict[str, Any]:
         facts: dict[str, Any] = {"currency": findings.currency_of(self.run)}

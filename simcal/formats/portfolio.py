@@ -9,6 +9,7 @@ import numpy as np
 
 from simcal.errors import InputError
 from simcal.files import PathLike
+from simcal.formats.bad_trades import BadTrade
 from simcal.formats.cells import MISSING, Spelling, as_cell, key, listed
 from simcal.formats.column import TIME_UNITS, Column
 from simcal.formats.faults import Faults
@@ -61,7 +62,7 @@ def read_trades(
     if (other := other_format(data)) and other[0] == "XML":
         if layout.row is not None:
             raise InputError(f"{path} is XML and no table, so `row` cannot pick its trades: leave that out")
-        return _ore_trades(path, market, TradeReader(Spelling([]), **options))
+        return _ore_trades(path, market, TradeReader(source, Spelling([]), **options))
 
     def is_header(row: list[str]) -> int:
         found = {FIELDS.get(key(title)) for title in row} - {None}
@@ -73,7 +74,7 @@ def read_trades(
     table = only_table(find_tables(data, source, is_header, lambda _: needs, layout), source)
     if len(table) > MAX_TRADES:
         raise InputError(f"{path} has {len(table):,} trades; the limit is {MAX_TRADES:,}")
-    book = TradeReader(table.columns[0].spelling, **options)
+    book = TradeReader(source, table.columns[0].spelling, **options)
     fields = _fields(
         table,
         [str(each) for each in ignore]
@@ -82,8 +83,8 @@ def read_trades(
         book.faults,
     )
     for row, *values in zip(table.columns[0].rows, *(cells for _, cells in fields), strict=True):
-        book.add(zip((title for title, _ in fields), values, strict=True), row)
-    return book.finished(source)
+        book.add(zip((title for title, _ in fields), values, strict=True), int(row))
+    return book.finished()
 
 
 def _ore_trades(
@@ -92,13 +93,11 @@ def _ore_trades(
     """Read ORE's XML, and check its trades against the names and the date that the `book` knows."""
     from simcal.formats.ore import read_ore_trades
 
-    found, trades = read_ore_trades(path, market=market or None), []
-    book.faults.found += [f"{path}, trade {id!r}: {reason}" for id, reason in found.left_to_ore.items()]
+    found = read_ore_trades(path, market=market or None)
+    book.log.bad += [BadTrade(id, "", book.source, None, reason) for id, reason in found.left_to_ore.items()]
     for trade in found.trades:
-        with book.faults.noting(f"{path}, trade {trade.id!r}"):
-            trades.append(book.checked(trade))
-    book.faults.refuse()
-    return trades
+        book.add_built(trade)
+    return book.finished()
 
 
 def _fields(table: Table, ignore: Sequence[str], faults: Faults) -> list[tuple[str, np.ndarray]]:

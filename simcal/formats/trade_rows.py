@@ -3,7 +3,6 @@
 import dataclasses
 import datetime
 import functools
-import itertools
 import re
 import types
 import typing
@@ -11,6 +10,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from simcal.errors import InputError, number, one_of
+from simcal.formats.bad_trades import BadTrade, TradeLog, described
 from simcal.formats.cells import MISSING, Spelling, key, unit_in_cell, years_of
 from simcal.formats.faults import Faults
 from simcal.market.calendars import schedule
@@ -88,38 +88,43 @@ def trades_from_rows(
     underlyings: Collection[str] = (),
     netting_sets: Collection[str] = (),
     may_have_expired: bool = False,
+    log: TradeLog | None = None,
 ) -> list[Trade]:
     """Build trades from mappings of field to value, in which text is read like a file's cell.
 
-    A row that does not suit day 0, or the names of the `underlyings` and `netting_sets`, is refused.
+    A row that does not suit day 0, or the names of the `underlyings` and `netting_sets`, is refused. With a
+    `log`, such rows are noted there and left out.
 
     >>> trades_from_rows([{"id": "a", "Type": "Put", "expiry": "6M", "strike": 90}])[0].option
     'put'
     """
     rows = list(rows)
     texts = [value for row in rows for value in row.values() if isinstance(value, str)]
-    book = TradeReader(Spelling([texts]), today, underlyings, netting_sets, may_have_expired)
+    book = TradeReader(source, Spelling([texts]), today, underlyings, netting_sets, may_have_expired, log)
     for line, row in enumerate(rows, 1):
         book.add(row.items(), line)
-    return book.finished(source)
+    return book.finished()
 
 
 class TradeReader:
-    """Turns rows into trades, and checks them against each other."""
+    """Turns the rows of a `source` into trades, and checks them against each other."""
 
     def __init__(
         self,
+        source: str,
         spelling: Spelling,
         today: datetime.date | None = None,
         underlyings: Collection[str] = (),
         netting_sets: Collection[str] = (),
         may_have_expired: bool = False,
+        log: TradeLog | None = None,
     ) -> None:
-        self.spelling, self.today = spelling, today
+        self.source, self.spelling, self.today = source, spelling, today
+        self.log, self._refuses_bad_trades = log or TradeLog(), log is None
         self.checks_dates = bool(today or underlyings) and not may_have_expired
         self.known = {"underlying": underlyings, "netting_set": netting_sets}
         self.trades: list[Trade] = []
-        self.faults, self.bad_rows = Faults(), dict[str, list[int]]()
+        self.faults = Faults()
         self.rows_by_id: dict[str, int] = {}
         self.counterparties: dict[str, str] = {}
         self.spellings: dict[tuple[str, str], str] = {}
@@ -128,31 +133,40 @@ class TradeReader:
         self.name = functools.cache(self._name)
 
     def add(self, row: Iterable[tuple[str, Any]], line: int) -> None:
+        row = list(row)
         try:
             cells = _cells(row)
             if "id" in cells and self.rows_by_id.setdefault(id := str(cells["id"]), line) != line:
                 raise InputError(f"the id {id!r} is taken by row {self.rows_by_id[id]}")
-            self.trades.append(self._dates_checked(self._trade(cells)))
+            self._keep(self._trade(cells), line)
         except InputError as error:
-            self.bad_rows.setdefault(str(error), []).append(line)
+            written = {FIELDS.get(key(title)): str(cell) for title, cell in row}
+            home = written.get("netting_set") or written.get("counterparty", "")
+            self.log.bad.append(BadTrade(written.get("id", ""), home, self.source, line, str(error)))
 
-    def checked(self, trade: Trade) -> Trade:
-        """Return a trade from another reader under the names that are known, if it suits day 0."""
+    def add_built(self, trade: Trade) -> None:
+        """Take a trade from another reader under the names that are known, if it suits day 0."""
+        try:
+            self._keep(self._renamed(trade), None)
+        except InputError as error:
+            self.log.bad.append(BadTrade(trade.id, trade.netting_set, self.source, None, str(error)))
+
+    def _renamed(self, trade: Trade) -> Trade:
         names = [self.name("underlying", each) for each in trade.underlyings]
         changes: dict[str, Any] = {"netting_set": self.name("netting_set", trade.netting_set)}
         if names != list(trade.underlyings):
             changes["underlying"] = names[0] if len(names) == 1 else names
-        return self._dates_checked(dataclasses.replace(trade, **changes))
+        return dataclasses.replace(trade, **changes)
 
-    def _dates_checked(self, trade: Trade) -> Trade:
+    def _keep(self, trade: Trade, line: int | None) -> None:
         if self.checks_dates:
             trade.dated(self.today)
-        return trade
+        self.trades.append(trade)
+        self.log.places[trade.id] = self.source, line
 
-    def finished(self, source: str) -> list[Trade]:
-        """Return the trades, or refuse all the bad rows. Rows with the same fault share a line."""
-        for fault, lines in self.bad_rows.items():
-            self.faults.found.append(f"{source}, row{'s' * (len(lines) > 1)} {_ranges(lines)}: {fault}")
+    def finished(self) -> list[Trade]:
+        """Return the trades, or refuse all the faults. Those of single trades count only without a `log`."""
+        self.faults.found += described(self.log.bad) if self._refuses_bad_trades else []
         self.faults.refuse()
         return self.trades
 
@@ -311,13 +325,6 @@ def _choice(name: str, word: str, allowed: Collection[str]) -> str:
     return word
 
 
-def _ranges(lines: list[int]) -> str:
-    """Return rising row numbers as a text such as "2 to 5, 9"."""
-    runs = [
-        [line for _, line in run] for _, run in itertools.groupby(enumerate(lines), lambda at: at[1] - at[0])
-    ]
-    return ", ".join(f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
-
-
 def _has_relative_strike(kind: str) -> bool:
-    return kind == "variance_swap" or getattr(TRADE_TYPES[kind], "strike", None) == 1
+    is_rate = not TRADE_TYPES[kind].on_underlying
+    return is_rate or kind == "variance_swap" or getattr(TRADE_TYPES[kind], "strike", None) == 1

@@ -21,6 +21,7 @@ from simcal.scenarios.sobol import SCRAMBLES
 ADJUSTMENTS = ("cva", "dva", "fva", "mva", "colva", "kva")
 CAPITAL = {"ead": "EAD", "ba_cva": "BA-CVA", "capital": "capital"}
 """The titles of the regulatory figures, which are shown for day 0."""
+SET_ASIDE = "Trades set aside, which no figure includes"
 # A check asks for attention above these.
 MAX_DRIFT = 0.02  # of a trade's size, beyond its Monte Carlo noise
 MAX_NOISE = 0.05  # a standard error, as a share of the book's CVA
@@ -47,6 +48,21 @@ class Check(NamedTuple):
 
 def recipe_of(run: xr.Dataset) -> dict[str, Any]:
     return json.loads(run.attrs.get("recipe", "{}"))
+
+
+def set_aside_of(run: xr.Dataset) -> list[dict[str, Any]]:
+    """Return a record of each trade that a stored run left out."""
+    return json.loads(run.attrs.get("set_aside", "[]"))
+
+
+def set_aside_columns(records: list[dict[str, Any]]) -> dict[str, list[str]]:
+    """Format such records as columns of text."""
+    return {
+        "trade": [each["id"] or "-" for each in records],
+        "netting set": [each["netting_set"] or "-" for each in records],
+        "file": [each["file"] + f", row {each['row']}" * bool(each["row"]) for each in records],
+        "reason": [each["reason"].removeprefix(f"trade {each['id']!r}: ") for each in records],
+    }
 
 
 def currency_of(run: xr.Dataset) -> str | None:
@@ -200,7 +216,14 @@ def checks(run: xr.Dataset, exposure: xr.Dataset | None, status_counts: np.ndarr
     if exposure is None and "exposure_time" in run.dims:
         lacking = f"left out, since this selection from the run lacks {', '.join(missing_exposure(run)[:5])}"
         valuation = [Check("Exposure and XVA", lacking, "Report the whole run.")]
-    return [*_quote_checks(run), *_fit_checks(run, status_counts), *valuation]
+    return [*_completeness(run), *_quote_checks(run), *_fit_checks(run, status_counts), *valuation]
+
+
+def _completeness(run: xr.Dataset) -> Iterator[Check]:
+    if names := [each["id"] or f"row {each['row']}" for each in set_aside_of(run)]:
+        named = ", ".join(names[:_NAMED_TRADES]) + ", ..." * (len(names) > _NAMED_TRADES)
+        advice = "Their netting sets' figures are incomplete. Mend the trades, and run again."
+        yield Check("Trades set aside", f"{len(names):,}: {named}", advice)
 
 
 def _quote_checks(run: xr.Dataset) -> Iterator[Check]:

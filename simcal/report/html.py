@@ -24,6 +24,7 @@ from simcal.report import backtest, findings, plots
 from simcal.report.limits import limit_tables, with_real_world
 from simcal.report.numbers import amount, share, with_error
 from simcal.report.studies import Study, loaded, study_section
+from simcal.report.terms import as_constructor, terms_tables
 from simcal.simulation.results import exposure_of
 from simcal.simulation.store.folder import open_run
 
@@ -80,6 +81,12 @@ def write_report(
     has_exposure = "exposure_time" in run.dims and not findings.missing_exposure(run)
     exposure = with_real_world(exposure_of(small["all"]), small["all"]) if has_exposure else None
     sections = [] if exposure is None else [_totals(run, exposure)]
+    if left_out := findings.set_aside_of(run):
+        sections += [
+            _Section(
+                findings.SET_ASIDE, link="Set aside", tables=[("", findings.set_aside_columns(left_out))]
+            )
+        ]
     if real := findings.real_world_figures(small["all"]):
         table = "", findings.real_world_columns(real, run.attrs["quantile"])
         sections += [
@@ -170,9 +177,9 @@ def _facts(run: xr.Dataset, sample: xr.Dataset) -> dict[str, str]:
     if error := findings.median_fit_error(sample):
         facts["Median fit error"] = error
     for name, model in models.items() if len(models := recipe.get("models", {})) <= _LISTED_MODELS else ():
-        facts["Scenario model" + f" of {name}" * ("underlying" in run.dims)] = _as_constructor(model)
+        facts["Scenario model" + f" of {name}" * ("underlying" in run.dims)] = as_constructor(model)
     if calibrator := recipe.get("calibrator"):
-        facts["Calibrator"] = _as_constructor(
+        facts["Calibrator"] = as_constructor(
             {n: calibrator[n] for n in ("class", "model", "weights") if calibrator.get(n)}
         )
     if run.sizes.get("underlying", 0) > MAX_SECTIONS:
@@ -191,15 +198,8 @@ def _settings(run: xr.Dataset) -> str:
 
 def _models(run: xr.Dataset) -> Iterator[_Section]:
     if len(models := findings.recipe_of(run).get("models", {})) > _LISTED_MODELS:
-        columns = {"underlying": list(models), "model": [_as_constructor(model) for model in models.values()]}
+        columns = {"underlying": list(models), "model": [as_constructor(model) for model in models.values()]}
         yield _Section("Scenario models", tables=[("", columns)])
-
-
-def _as_constructor(settings: dict[str, Any]) -> str:
-    """Write an object of a recipe as text, such as Heston(v0=0.04, ...)."""
-    shown = {float: amount, dict: lambda _: "curve", list: lambda _: "array"}
-    values = (f"{n}={shown.get(type(v), str)(v)}" for n, v in settings.items() if n != "class")
-    return f"{settings.get('class')}({', '.join(values)})"
 
 
 def _underlying_sections(parts: dict[str, xr.Dataset], name: str | None) -> Iterator[_Section]:
@@ -333,38 +333,13 @@ def _netting_sets(run: xr.Dataset, exposure: xr.Dataset) -> _Section:
     figures = figures.sortby(-figures["cva" if "cva" in figures else "peak_pfe"])
     columns = findings.netting_set_columns(figures, exposure.attrs["quantile"], "±")
     section.tables.append(("Largest first. A dash is an adjustment whose inputs were not given.", columns))
-    terms = {
-        each["id"]: each for each in (findings.recipe_of(run).get("portfolio") or {}).get("netting_sets", ())
-    }
-    if terms:
-        section.tables.append(
-            ("Credit and margin terms", _terms([terms[name] for name in columns["netting set"]]))
-        )
+    if portfolio := findings.recipe_of(run).get("portfolio"):
+        section.tables += terms_tables(portfolio, columns["netting set"])
     for name in columns["netting set"][:MAX_SECTIONS]:
         section.draw(name, plots.plot_exposure, exposure, netting_set=name)
     if figures.sizes["netting_set"] > MAX_SECTIONS:
         section.text += f" The largest {MAX_SECTIONS} are plotted."
     return section
-
-
-def _terms(netting_sets: list[dict[str, Any]]) -> dict[str, list[str]]:
-    """Tabulate a recipe's netting sets, with a column for each term that any of them uses."""
-    rows = [
-        {"netting set": each["id"], "counterparty": (each.get("firm") or {}).get("name")}
-        | {**(each["counterparty"] or {}), **(each["collateral"] or {}), "break_date": each.get("break_date")}
-        for each in netting_sets
-    ]
-    used = (name for row in rows for name, value in row.items() if value or name == "threshold")
-    names = [name for name in dict.fromkeys(used) if name != "class"]
-    return {name.replace("_", " "): [_term(row.get(name)) for row in rows] for name in names}
-
-
-def _term(value: Any) -> str:
-    if isinstance(value, dict):
-        return "curve" if value.get("class") == "Curve" else _as_constructor(value)
-    if isinstance(value, list):
-        return "curve"
-    return "-" if value is None else value if isinstance(value, str) else f"{value:,.10g}"
 
 
 def _trades(exposure: xr.Dataset) -> _Section:

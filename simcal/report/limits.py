@@ -74,8 +74,8 @@ def _fullest_first(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return sorted(limited, key=lambda row: -1 if np.isnan(row["usage"]) else -row["usage"])
 
 
-def _usage(row: dict[str, Any]) -> str:
-    if np.isnan(usage := row["usage"]):
+def usage_text(usage: float) -> str:
+    if np.isnan(usage):
         return "unknown"
     # Rounded up, so that a breach never reads as 100%.
     return f"{np.ceil(100 * usage):,.0f}%" if np.isfinite(usage) else "none allowed"
@@ -96,7 +96,7 @@ def _columns(rows: list[dict[str, Any]], level: str, sign: str) -> Columns:
         columns[f"at {100 * quantile:g}%"] = [amount(row["by_quantile"][quantile]) for row in rows]
     if np.isfinite(rows[0].get("limit", np.nan)):
         columns["limit"] = [amount(row["limit"]) for row in rows]
-        columns["usage"] = [_usage(row) + ", breach" * bool(row["breach"]) for row in rows]
+        columns["usage"] = [usage_text(row["usage"]) + ", breach" * bool(row["breach"]) for row in rows]
     return columns
 
 
@@ -131,7 +131,8 @@ def limit_checks(exposure: xr.Dataset) -> Iterator[tuple[str, str, str]]:
         return
     breaches, unknown = ([row for row in rows if row["breach"] is each] for each in (True, None))
     named = [
-        f"{row['counterparty']} up to {row['bucket']}: {_usage(row)} on {_when(row)}" for row in breaches
+        f"{row['counterparty']} up to {row['bucket']}: {usage_text(row['usage'])} on {_when(row)}"
+        for row in breaches
     ]
     advice = "Reduce or hedge the exposure, or have the limit raised." * bool(breaches)
     if any(np.isinf(row["usage"]) for row in breaches):

@@ -14,11 +14,12 @@ from simcal.errors import InputError
 from simcal.files import user_path
 from simcal.report.findings import comparison_tables
 from simcal.report.numbers import with_error
+from simcal.report.what_if import what_if_tables
 
 Tables = list[tuple[str, dict[str, list[str]]]]
 Study: TypeAlias = xr.Dataset | pd.DataFrame | str | os.PathLike[str]
 _MAX_TABLES, _MAX_ROWS = 12, 2000
-_CAPITALS = {"cva", "dva", "fva", "pfe", "var", "es"}
+_CAPITALS = {"cva", "dva", "fva", "mva", "pfe", "var", "es"}
 
 
 def loaded(study: Study) -> xr.Dataset | pd.DataFrame:
@@ -76,6 +77,10 @@ def study_section(found: xr.Dataset | pd.DataFrame) -> tuple[str, str, Tables]:
         book = pd.DataFrame([{name: each.item() for name, each in found.items() if not each.dims}])
         text = f"The loss over {found.attrs['days']:g} days at {100 * found.attrs['quantile']:g}%."
         return "Value at risk", text, _table(book, []) + _along(found, "netting_set")
+    elif "charge" in found:
+        return "Pre-deal quote", "On the run's own paths.", list(what_if_tables(found, "±"))
     elif "part" in found.dims:
-        return "Why CVA moved", "", _along(found, "part") + _along(found, "netting_set", "part")
-    raise InputError("a report includes only the results of compare, stress, risk, var, explain and backtest")
+        return "Why XVA moved", "", _along(found, "part") + _along(found, "netting_set", "part")
+    raise InputError(
+        "a report includes only the results of compare, stress, risk, whatif, var, explain and backtest"
+    )

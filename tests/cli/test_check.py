@@ -54,7 +54,7 @@ def test_five_faults_in_three_files_come_from_one_command(tmp_path):
 def test_faults_that_only_the_engine_sees_are_all_listed_too(tmp_path):
     rows = ["long,european,2,100,call,A,,", "fine,european,1,100,call,B,,"]
     rows += [f"{id},asian,1,100,call,B,-1,4" for id in ("x", "y")]
-    with pytest.raises(sc.InputError, match=r"(?s)3 faults.*netting set 'A' runs to 2.*'x'.*fixings.*'y'"):
+    with pytest.raises(sc.InputError, match=r"(?s)row 2: trade 'long'.*horizon.*rows 4 to 5: .*fixings"):
         checked(tmp_path, rows)
 
 

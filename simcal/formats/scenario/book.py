@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +14,7 @@ import pandas as pd
 import simcal
 from simcal.errors import InputError
 from simcal.files import PathLike
+from simcal.formats.bad_trades import TradeLog, described
 from simcal.formats.cells import listed
 from simcal.formats.faults import Faults
 from simcal.formats.fixings import read_fixings, under_names
@@ -44,6 +46,8 @@ class Book:
     markets: Mapping[str, Market] = field(default_factory=dict)
     rate: float | Curve = 0.0
     """The base currency's, which turns CDS upfronts into spreads."""
+    log: TradeLog = field(default_factory=TradeLog)
+    """It takes the trades that cannot be read or rolled, and `portfolio` goes on without them."""
 
     @classmethod
     def in_scenario(cls, section: schema.PortfolioSection, folder: Path, scenario: Scenario) -> Book:
@@ -54,23 +58,30 @@ class Book:
         """Refuse all the faults that can be found without the markets."""
         self._parts()
 
-    def portfolio(self) -> tuple[Portfolio, Events, Filled]:
-        """Return the portfolio on day 0, what past fixings did to its trades, and the days without one."""
+    def portfolio(self) -> tuple[Portfolio | None, Events, Filled]:
+        """Return the portfolio on day 0, what past fixings did to its trades, and the days without one.
+
+        There is no portfolio if every live trade is bad.
+        """
         trades, closes, netting_sets, settings = self._parts()
-        if not trades:
+        if not trades and not self.log.bad:
             raise InputError("needs a file of trades, or [[portfolio.trades]]")
         trades, events = rolled = self._rolled(trades, closes)
-        if not trades:
+        if not trades and not self.log.bad:
             raise InputError(f"every trade has ended by {self.today}")
-        return simcal.Portfolio(trades, netting_sets, **settings), events, dict(rolled.filled)
+        portfolio = simcal.Portfolio(trades, netting_sets, **settings) if trades else None
+        return portfolio, events, dict(rolled.filled)
 
     def further_trades(self, path: PathLike) -> tuple[list[Trade], Events]:
         """Read and roll another file of trades. It has the columns of the book's own."""
         from simcal.formats.portfolio import read_trades
 
         options = {name: each for name, each in self._layout.items() if name not in ("sheet", "row")}
-        trades = read_trades(path, market=self.markets, **options, **self._context(self.netting_sets()))
-        return self._rolled(trades, self._closes())
+        context = self._context(self.netting_sets())
+        trades = read_trades(path, market=self.markets, **options, **context, log=self.log)
+        rolled = self._rolled(trades, self._closes())
+        Faults(described(self.log.bad)).refuse()
+        return rolled
 
     def netting_sets(self) -> list[NettingSet]:
         """Return the terms of all the netting sets, those without trades too."""
@@ -103,7 +114,7 @@ class Book:
             netting_sets = list(
                 map(simcal.NettingSet, section.netting_sets)
             )  # their names can still be checked
-        context = self._context(netting_sets)
+        context: dict[str, Any] = self._context(netting_sets) | {"log": self.log}
         with faults.noting():
             if section.file:
                 trades += read_trades(
@@ -118,6 +129,7 @@ class Book:
         settings = self._terms(given, faults)
         if not self.markets and not self.today:  # the quotes that could not be read may have day 0
             faults.found = [each for each in faults.found if "day 0" not in each]
+            self.log.bad[:] = [each for each in self.log.bad if "day 0" not in each.reason]
         faults.refuse()
         return trades, closes, netting_sets, settings
 
@@ -160,6 +172,26 @@ class Book:
 
         if closes is None:
             return Rolled(trades, {})
+        try:
+            return self._all_rolled(trades, closes)
+        except InputError:
+            self._all_rolled([], closes)  # a fault of the closes or the calendars is no trade's
+        with warnings.catch_warnings(action="ignore"):  # of filled days, which the last roll tells
+            sound = self._that_roll(trades, closes)
+        return self._all_rolled(sound, closes)
+
+    def _that_roll(self, trades: list[Trade], closes: pd.DataFrame) -> list[Trade]:
+        """Return the trades that can be rolled, and log the others. They are found by halving."""
+        try:
+            self._all_rolled(trades, closes)
+        except InputError as error:
+            if half := len(trades) // 2:
+                return self._that_roll(trades[:half], closes) + self._that_roll(trades[half:], closes)
+            self.log.reject(trades[0].id, trades[0].netting_set, str(error))
+            return []
+        return trades
+
+    def _all_rolled(self, trades: list[Trade], closes: pd.DataFrame) -> Rolled:
         try:
             return simcal.roll(trades, closes, self.markets, calendars=self.section.calendars)
         except InputError as error:

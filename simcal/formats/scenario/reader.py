@@ -9,21 +9,25 @@ import json
 import os
 import re
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import xarray as xr
 
+from simcal.analyses.check import faults_of_run
 from simcal.calibration.protocol import FIT_OPTIONS, Calibrator
 from simcal.calibration.quote_fit import QuoteFit
 from simcal.calibration.timing import costs
 from simcal.errors import InputError, number, whole_number
 from simcal.files import user_path
+from simcal.formats.bad_trades import BadTrade, TradeLog, described
 from simcal.formats.cells import Spelling, years_of
 from simcal.formats.faults import Faults, at
 from simcal.formats.scenario import real_world, schema
 from simcal.formats.scenario.book import Book, Filled
+from simcal.formats.scenario.correlations import correlation_of
 from simcal.formats.scenario.markets import underlyings
 from simcal.formats.scenario.values import file_in, keywords
 from simcal.lazy import lazy
@@ -45,6 +49,7 @@ if TYPE_CHECKING:
     from simcal.trades.trades import Trade
 
 MAX_DATES = 25_000
+_CORRELATIONS = "correlation", "driver_correlation", "vol_correlation"
 
 
 @dataclass(frozen=True)
@@ -65,10 +70,49 @@ class ScenarioFile:
     what_if: bool = True
     filled: Filled = dataclasses.field(default_factory=dict)
     """By underlying without a calendar: the weekdays without a close, which took the previous one."""
+    trade_log: TradeLog = dataclasses.field(default_factory=TradeLog, repr=False, compare=False)
+    given_path: str = dataclasses.field(default="", repr=False)
+    """The path as it was written, for messages."""
 
     def __repr__(self) -> str:
         parts = (repr(each) for each in (self.calibrator, self.portfolio) if each)
         return f"ScenarioFile({'; '.join([f'{self.paths:,} paths of {list(self.scenario.names)}', *parts])})"
+
+    @property
+    def set_aside(self) -> list[BadTrade]:
+        """The trades that cannot be valued, and that `portfolio` leaves out."""
+        return self.trade_log.bad
+
+    def checked(self, *, set_aside: bool = False) -> ScenarioFile:
+        """Prepare a run without simulating, and refuse all its faults in one error.
+
+        With `set_aside`, a fault of one trade is no error: the file that is returned leaves that trade out.
+        """
+        found = faults_of_run(self.scenario, self.portfolio, self.calibrator)
+        if real := self.real_world:
+            more = faults_of_run(real.scenario, real.portfolio, real.calibrator)
+            known = {each.reason for each in found}
+            found += [
+                each._replace(reason=f"real_world: {each.reason}")
+                for each in more
+                if each.reason not in known
+            ]
+        bad = {each.trade.id: each for each in reversed(found) if each.trade}
+        log, trades = (
+            TradeLog(list(self.set_aside), self.trade_log.places),
+            self.portfolio.trades if self.portfolio else (),
+        )
+        for trade in (each for each in trades if each.id in bad):
+            log.reject(trade.id, trade.netting_set, bad[trade.id].reason)
+        sound, others = (
+            [each for each in trades if each.id not in bad],
+            [each.reason for each in found if not each.trade],
+        )
+        if others or (log.bad and not (set_aside and sound)):
+            lines = [*(f"portfolio: {each}" for each in described(log.bad)), *others]
+            Faults(f"{self.given_path}: {each}" for each in lines).refuse()
+        portfolio = self.portfolio.with_trades(sound) if self.portfolio and log.bad else self.portfolio
+        return dataclasses.replace(self, portfolio=portfolio, trade_log=log)
 
     @property
     def notes(self) -> dict[str, str]:
@@ -118,7 +162,7 @@ class ScenarioFile:
         return dataclasses.replace(
             self,
             scenario=real_world.real_scenario(self.sections, self.scenario, self.folder),
-            portfolio=self.portfolio and real_world.without_prices(self.portfolio),
+            portfolio=self.portfolio and self.portfolio.without_prices(),
             sections=self.sections.model_copy(update={"real_world": None, "underlyings": underlyings}),
             monitor=0,
         )
@@ -139,10 +183,12 @@ class ScenarioFile:
         named, chunk_size = bool(self.sections.underlyings), self.sections.chunk_size
         job = ScenarioJob(self.scenario, self.paths, self.calibrator, self.portfolio, named=named)
         real = self.real_world if self.portfolio else None
+        left_out = (
+            {"set_aside": json.dumps([each._asdict() for each in self.set_aside])} if self.set_aside else {}
+        )
         if store is None:
-            return xr.merge(
-                [lazy_run(job, chunk_size), self._quotes(), _limits(real)], combine_attrs="override"
-            )
+            parts = [lazy_run(job, chunk_size), self._quotes(), _limits(real)]
+            return xr.merge(parts, combine_attrs="override").assign_attrs(left_out)
 
         def extras() -> xr.Dataset:
             timed = [self.calibrator_name, "solver"] if self.calibrator else []
@@ -157,7 +203,7 @@ class ScenarioFile:
                 f"{sum(fit.quotes.left_out.values()):,} left out"
                 for name, fit in self.fits.items()
             }
-            found = found.assign_attrs(notes=json.dumps(self.notes | counts))
+            found = found.assign_attrs(left_out, notes=json.dumps(self.notes | counts))
             return found.assign_attrs(scenario_file=str(self.path)) if self.path and self.portfolio else found
 
         return save(
@@ -169,9 +215,8 @@ class ScenarioFile:
             overwrite=overwrite,
             what_if=self.what_if,
             progress=progress,
-            extras_recipe={"real world": plain([real.scenario.models, real.scenario.markets])}
-            if real
-            else {},
+            extras_recipe={"the trades set aside": [each.id for each in self.set_aside] or None}
+            | ({"real world": plain([real.scenario.models, real.scenario.markets])} if real else {}),
         )
 
     def _quotes(self) -> xr.Dataset:
@@ -197,10 +242,11 @@ def _limits(real: ScenarioFile | None) -> xr.Dataset:
     return run.rename({name: f"real_world_{name}" for name in names}).drop_attrs(deep=False)
 
 
-def read_scenario(path: str | os.PathLike[str]) -> ScenarioFile:
+def read_scenario(path: str | os.PathLike[str], *, set_aside: bool = False) -> ScenarioFile:
     """Read a scenario file with the quotes and trades that it names, and fit its models to the quotes.
 
-    One error lists the faults of all these files.
+    One error lists the faults of all these files. With `set_aside`, trades that cannot be read, rolled or
+    valued are left out instead, and the result's `set_aside` lists them.
 
     `path` is the TOML file, whose keys docs/scenario-file.md lists. The result's `simulate` runs it.
     """
@@ -213,15 +259,23 @@ def read_scenario(path: str | os.PathLike[str]) -> ScenarioFile:
         calibrator = _calibrator(top.calibrator, folder) if top.calibrator else None
     with faults.noting(str(path)):
         scenario, fits = _scenario(top, folder)
+    log, of_book = TradeLog(), Faults()
     if top.portfolio:
-        with faults.noting(f"{path}: portfolio"):
+        if scenario is None:
+            book = Book(top.portfolio, folder, top.market.date, list(top.underlyings))
+        else:
+            book = Book.in_scenario(top.portfolio, folder, scenario)
+        with of_book.noting(f"{path}: portfolio"):
             if scenario is None:
-                Book(top.portfolio, folder, top.market.date, list(top.underlyings)).check()
+                book.check()
             else:
-                portfolio, events, filled = Book.in_scenario(top.portfolio, folder, scenario).portfolio()
+                portfolio, events, filled = book.portfolio()
+        log = book.log
+    if faults.found or portfolio is None:
+        faults.found += [f"{path}: portfolio: {each}" for each in described(log.bad)] + of_book.found
     faults.refuse()
     assert scenario is not None
-    return ScenarioFile(
+    file = ScenarioFile(
         scenario,
         paths,
         calibrator,
@@ -234,7 +288,10 @@ def read_scenario(path: str | os.PathLike[str]) -> ScenarioFile:
         user_path(path).absolute(),
         top.what_if,
         filled,
+        log,
+        str(path),
     )
+    return file.checked(set_aside=set_aside) if set_aside or log.bad else file
 
 
 def _scenario(top: schema.ScenarioSection, folder: Path) -> tuple[Scenario, dict[str, QuoteFit]]:
@@ -252,14 +309,12 @@ def _scenario(top: schema.ScenarioSection, folder: Path) -> tuple[Scenario, dict
         raise InputError(f"underlyings.{name} needs a [model], since others have one")
     with at("times"):
         times = _times(top.times, today)
-    build = functools.partial(
+    build: Callable[..., Scenario] = functools.partial(
         Scenario,
         times=times,
         seed=top.seed,
         market=markets,
-        correlation=top.correlation,
-        driver_correlation=top.driver_correlation,
-        vol_correlation=top.vol_correlation,
+        **{key: correlation_of(key, getattr(top, key), list(models), folder) for key in _CORRELATIONS},
         currency=top.currency,
         rate_correlation={(a, b): x for a, row in top.rate_correlation.items() for b, x in row.items()}
         or None,

@@ -18,7 +18,7 @@ from simcal.models.historical.model import FEWEST_STEPS, Historical
 from simcal.scenarios.scenario import Scenario
 
 if TYPE_CHECKING:
-    from simcal.trades.portfolio import Portfolio
+    pass
 
 _SOURCES = ("history", "closes", "model")
 
@@ -117,11 +117,3 @@ def real_scenario(top: schema.ScenarioSection, neutral: Scenario, folder: Path) 
         changes["steps_per_year"] = max(neutral.steps_per_year, FEWEST_STEPS)
     with at("real_world"):
         return neutral.varied(**changes)
-
-
-def without_prices(portfolio: Portfolio) -> Portfolio:
-    """Return the book without the credit and funding inputs that ask for XVA."""
-    netting_sets = [dataclasses.replace(each, counterparty=None) for each in portfolio.netting_sets]
-    return dataclasses.replace(
-        portfolio, netting_sets=netting_sets, own_credit=None, funding=None, capital=None
-    )

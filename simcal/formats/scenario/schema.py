@@ -192,9 +192,9 @@ class ScenarioSection(UnderlyingSection):
     grid: Annotated[Any, PlainValidator(_grid)] = "default"
     underlying: str | None = None
     underlyings: dict[str, UnderlyingSection] = {}
-    correlation: Numbers = None
-    driver_correlation: Numbers = None
-    vol_correlation: Numbers = None
+    correlation: Any = None
+    driver_correlation: Any = None
+    vol_correlation: Any = None
     currency: str | None = None
     currencies: dict[str, CurrencySection] = {}
     rate_correlation: dict[str, dict[str, Number]] = {}
