@@ -18,6 +18,7 @@ nav:
           - portfolio.md
           - currencies.md
           - wrong-way-risk.md
+          - daily-batch.md
           - large-runs.md
           - report.md
       - Measure its risk:
@@ -25,6 +26,7 @@ nav:
           - simm.md
           - limits.md
           - capital.md
+          - pre-deal.md
           - stresses.md
           - history.md
       - Extend simcal:
