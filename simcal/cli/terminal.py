@@ -3,6 +3,7 @@
 import contextlib
 import json
 import shutil
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -42,19 +43,38 @@ def print_json(facts: Any) -> None:
 
 
 class _Compiling(event.Listener):
-    told = False
+    def __init__(self, processes: contextlib.ExitStack) -> None:
+        self._processes, self._has_told, self._has_help = processes, False, False
 
-    def on_start(self, _: event.Event) -> None:
-        if not self.told:
-            self.told = True
+    def on_start(self, compiling: event.Event) -> None:
+        if not self._has_told:
+            self._has_told = True
             note("Compiling for this machine. That takes about a minute, and is kept for later runs.")
+        # A user's own kernel is compiled in every run, and says nothing about simcal's.
+        if not self._has_help and compiling.data["dispatcher"].__module__.startswith("simcal."):
+            self._has_help = True
+            self._use_spare_cores()
+
+    def _use_spare_cores(self) -> None:
+        from simcal.cli import precompile
+        from simcal.simulation.executor import local_threads
+
+        count, quiet = min(local_threads() - 1, len(precompile.STAGES)), subprocess.DEVNULL
+        for number in range(count):
+            # Without -P, files in the user's working folder could stand in for libraries.
+            command = [sys.executable, "-P", "-m", precompile.__name__, str(number), str(count)]
+            process = self._processes.enter_context(subprocess.Popen(command, stdout=quiet, stderr=quiet))
+            self._processes.callback(process.kill)  # the cache takes a kernel whole or not at all
 
     def on_end(self, _: event.Event) -> None:
         pass
 
 
-def telling_of_compilation() -> contextlib.AbstractContextManager[Any]:
-    return event.install_listener("numba:compile", _Compiling())
+@contextlib.contextmanager
+def telling_of_compilation() -> Iterator[None]:
+    """Inside it, the first kernel that is compiled brings a note, and spare cores compile later ones."""
+    with contextlib.ExitStack() as processes, event.install_listener("numba:compile", _Compiling(processes)):
+        yield
 
 
 def _progress_lines(name: str) -> Callable[[int, int], None]:
