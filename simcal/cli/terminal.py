@@ -16,6 +16,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from rich.table import Table
 
 from simcal.cli.escapes import visible
+from simcal.simulation.executor import local_threads, showing_stages
 
 _PLAIN: dict[str, Any] = {"markup": False, "highlight": False, "emoji": False}
 _SECONDS_BETWEEN_LINES = 5
@@ -57,7 +58,6 @@ class _Compiling(event.Listener):
 
     def _use_spare_cores(self) -> None:
         from simcal.cli import precompile
-        from simcal.simulation.executor import local_threads
 
         count, quiet = min(local_threads() - 1, len(precompile.STAGES)), subprocess.DEVNULL
         for number in range(count):
@@ -93,9 +93,10 @@ def _progress_lines(name: str) -> Callable[[int, int], None]:
 
 @contextlib.contextmanager
 def progress_bars() -> Iterator[Callable[[str], Callable[[int, int], None]]]:
-    """Yield a function that adds a progress bar by name and returns its callback."""
+    """Yield a function that adds a progress bar by name and returns its callback. Stages add their own."""
     if not sys.stderr.isatty():
-        yield _progress_lines
+        with showing_stages(_progress_lines):
+            yield _progress_lines
         return
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
     bars = Progress(
@@ -110,5 +111,5 @@ def progress_bars() -> Iterator[Callable[[str], Callable[[int, int], None]]]:
         task = bars.add_task(visible(name), total=None)
         return lambda done, total: bars.update(task, completed=done, total=total)
 
-    with bars:
+    with bars, showing_stages(add):
         yield add

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import contextvars
 import functools
 import itertools
 import sys
@@ -23,6 +24,17 @@ R = TypeVar("R")
 _CHECK_SECONDS = 2.0  # between two looks at a cluster's workers, each of which asks the scheduler
 Progress = Callable[[int, int], None]
 """Called with the nodes done and the nodes in all, possibly from another thread."""
+_STAGES = contextvars.ContextVar[Callable[[str], Progress] | None]("stages", default=None)
+
+
+@contextlib.contextmanager
+def showing_stages(add_bar: Callable[[str], Progress]) -> Iterator[None]:
+    """Inside it, each named stage of this thread's work reports its tasks to `add_bar(name)`."""
+    token = _STAGES.set(add_bar)
+    try:
+        yield
+    finally:
+        _STAGES.reset(token)
 
 
 def active_client() -> Any:
@@ -80,12 +92,29 @@ class Executor:
             return max(sum(self._client.nthreads().values()), 1)
         return 1 if self._map else local_threads()
 
-    def map(self, task: Callable[[S, T], R], shared: S, items: Sequence[T]) -> Generator[R, None, None]:
-        """Yield `task(shared, item)` for each item in order. Closing this cancels what has not started."""
-        if self._map:
-            yield from self._map(functools.partial(task, shared), items)
-        elif items:
-            yield from self._ahead(task, shared, items)
+    def map(
+        self, task: Callable[[S, T], R], shared: S, items: Sequence[T], stage: str = ""
+    ) -> Generator[R, None, None]:
+        """Yield `task(shared, item)` for each item in order. Closing this cancels what has not started.
+
+        Work that has a `stage`, which is its name for users, shows its progress inside `showing_stages`.
+        """
+        if not items:
+            return
+        add_bar = _STAGES.get()
+        progress = add_bar(stage) if add_bar and stage else lambda done, total: None
+        progress(0, len(items))
+        with contextlib.closing(self._results(task, shared, items)) as results:
+            for done, result in enumerate(results, 1):
+                progress(done, len(items))
+                yield result
+
+    def _results(self, task: Callable[[S, T], R], shared: S, items: Sequence[T]) -> Generator[R, None, None]:
+        yield from (
+            self._map(functools.partial(task, shared), items)
+            if self._map
+            else self._ahead(task, shared, items)
+        )
 
     def _ahead(self, task: Callable[[S, T], R], shared: S, items: Sequence[T]) -> Iterator[R]:
         """Keep just enough tasks running that the workers stay busy, which bounds the memory."""
