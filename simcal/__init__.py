@@ -1,7 +1,6 @@
 """Recalibrate a pricing model at every node of a Monte Carlo risk simulation."""
 
-import importlib
-from typing import Any
+from simcal.lazy import lazy_names
 
 # Names load on first use, so that the command line and host engines import only what they need.
 _HOMES = {
@@ -142,13 +141,7 @@ _HOMES = {
     "plot_status": "report.plots",
 }
 __all__ = list(_HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'simcal' has no attribute {name!r}")
-    globals()[name] = getattr(importlib.import_module(f"simcal.{_HOMES[name]}"), name)
-    return globals()[name]
+__getattr__ = lazy_names(__name__, _HOMES)
 
 
 def __dir__() -> list[str]:

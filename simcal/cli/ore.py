@@ -13,12 +13,10 @@ from simcal.cli.options import Json
 
 if TYPE_CHECKING:
     import pandas as pd
-
-    from simcal.cli.ore_smiles import Smiled
-    from simcal.formats.ore.project import OreRun
+    import xarray as xr
 
 _ROWS_SHOWN = 30
-_ALONE = "ore_alone"
+_ALONE, _STORE = "ore_alone", "run.zarr"
 
 
 class Results(NamedTuple):
@@ -53,7 +51,7 @@ def ore(
     if not overwrite and (earlier := next(out.glob("*.csv"), None)):
         raise InputError(f"{earlier} exists: give another folder, or --overwrite to replace its reports")
     with work_folder() as work, terminal.telling_of_compilation():
-        found = _results(project, work, model, calibrator, leave or [])
+        found = _results(project, work, out / _STORE, overwrite, model, calibrator, leave or [])
         with whole_files() as draft_of:
             for name, file in found.reports.items():
                 shutil.copyfile(file, draft_of(out / name))
@@ -66,54 +64,41 @@ def ore(
         _print("Who valued each trade", found.trades)
         _print("Netting sets. As in ORE, every figure is discounted", found.netting_sets)
     terminal.note(f"\nWrote ORE's reports to {out}, and those of ORE alone to {out / _ALONE}")
+    if found.models:
+        terminal.note(f"Next: simcal report {out / _STORE} --out report.html")
+    elif (out / _STORE).exists():
+        terminal.note(f"simcal valued no trade, so {out / _STORE} is still that of an earlier run")
 
 
-def _results(ore_xml: Path, work: Path, model: str, calibrator: str, leave: list[str]) -> Results:
+def _results(
+    ore_xml: Path, work: Path, store: Path, overwrite: bool, model: str, calibrator: str, leave: list[str]
+) -> Results:
+    """Run the project. The `store` is finished last, so that a failure of ORE's leaves an earlier one."""
     from simcal.cli import terminal
-    from simcal.cli.ore_smiles import with_smiles
+    from simcal.cli.ore_smiles import SmiledProject
+    from simcal.formats.ore.comparison import compared, netting_set_table, trade_table
     from simcal.formats.ore.project import Project, reports_in
     from simcal.models.catalogue import find_model
 
     family, project = find_model(model), Project(ore_xml, work)
     terminal.note("ORE builds its market and its scenarios, and values the project alone")
-    alone = project.simulate()
-    smiled = with_smiles(project, alone, family, calibrator, leave, terminal.note)
-    folder = project.report(smiled.cube, smiled.run)
+    alone, concluded = project.simulate(), []
+    smiled = SmiledProject(project, alone, family, calibrator, leave, terminal.note)
+
+    def conclude(run: xr.Dataset | None) -> xr.Dataset:
+        cube, again = (alone.cube, alone) if run is None else smiled.completed(run)
+        folder = project.report(cube, again)
+        concluded.append((folder, compared((alone.cube, cube), (alone.folder, folder), smiled.reasons)))
+        return concluded[-1][1]
+
+    run = smiled.store(store, overwrite, conclude) if smiled.ours else None
+    if not concluded:  # simcal has no trades, or an interrupted command had finished the store
+        conclude(run)
+    folder, figures = concluded[-1]
     reports = {file.name: file for file in reports_in(folder)}
     reports |= {f"{_ALONE}/{file.name}": file for file in reports_in(alone.folder)}
     models = {name: repr(each) for name, each in smiled.models.items()}
-    return Results(reports, _trades(alone, smiled, folder), _netting_sets(alone.folder, folder), models)
-
-
-def _trades(alone: OreRun, smiled: Smiled, reports: Path) -> pd.DataFrame:
-    """Return who valued each trade, with its day-0 value and its CVA alone, beside ORE's own."""
-    import pandas as pd
-
-    from simcal.formats.ore.project import cva_by
-
-    ids, cvas = list(alone.cube.trades), [cva_by("trade", folder) for folder in (alone.folder, reports)]
-    return pd.DataFrame(
-        {
-            "Trade": ids,
-            "NettingSet": list(alone.cube.trades.values()),
-            "ValuedBy": ["ORE" if id in smiled.reasons else "simcal" for id in ids],
-            "Day0OreAlone": alone.cube.values[:, 0, 0].round(2),
-            "Day0": smiled.cube.values[:, 0, 0].round(2),
-            "CVAOreAlone": cvas[0].reindex(ids).to_numpy(),
-            "CVA": cvas[1].reindex(ids).to_numpy(),
-            "Reason": [smiled.reasons.get(id, "") for id in ids],
-        }
-    )
-
-
-def _netting_sets(alone: Path, reports: Path) -> pd.DataFrame:
-    import pandas as pd
-
-    from simcal.formats.ore.project import cva_by, peak_pfes
-
-    columns = {"CVAOreAlone": cva_by("netting set", alone), "CVA": cva_by("netting set", reports)}
-    columns |= {"PeakPFEOreAlone": peak_pfes(alone), "PeakPFE": peak_pfes(reports)}
-    return pd.DataFrame(columns).rename_axis("NettingSet").reset_index()
+    return Results(reports, trade_table(figures), netting_set_table(figures), models)
 
 
 def _print(title: str, table: pd.DataFrame) -> None:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import hashlib
 from collections.abc import Callable, Collection, Mapping
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -28,7 +30,7 @@ from simcal.models.bergomi.model import Bergomi
 from simcal.models.family import Family
 from simcal.scenarios.scenario import Scenario
 from simcal.scenarios.timeline import SAME_TIME
-from simcal.simulation.hosted import driven_scenario, evaluate
+from simcal.simulation.hosted import dataset_job, driven_scenario, stored
 from simcal.simulation.sizes import check_memory
 from simcal.trades.portfolio import Portfolio
 from simcal.trades.roll import roll
@@ -48,60 +50,72 @@ class Split(NamedTuple):
     """By id: why a trade is left to ORE."""
 
 
-class Smiled(NamedTuple):
-    """A project's values on the paths with smiles."""
+class SmiledProject:
+    """A project on the scenarios of ORE's run `alone`, with smiles. The trades in `leave` stay ORE's."""
 
-    cube: Cube
-    run: OreRun
-    """ORE's run on those paths."""
-    reasons: dict[str, str]
-    models: dict[str, Model]
+    def __init__(
+        self,
+        project: Project,
+        alone: OreRun,
+        model: type[Model],
+        calibrator: str,
+        leave: Collection[str],
+        tell: Callable[[str], None],
+    ) -> None:
+        self._project, self._alone, self._tell = project, alone, tell
+        scenarios, pairs = _with_usual_pairs(alone.scenarios)
+        names = scenarios.underlying.values.tolist() if "spot" in scenarios else []
+        today = project.todays_market([name for name in names if name not in pairs], pairs)
+        self.ours, self.reasons = _split(project, alone.cube, today, leave)
+        self.models: dict[str, Model] = {}
+        if not self.ours:
+            return
+        # Only ORE nets whole sets, so the names keep a reader of the store from taking these for those.
+        trades = [
+            dataclasses.replace(trade, netting_set=f"{trade.netting_set}: simcal's trades")
+            for parts in self.ours.values()
+            for trade in parts
+        ]
+        markets = _markets_of(trades, today.markets, project.currency)
+        codes = sorted({code for each in markets.values() for code in (each.currency, each.foreign) if code})
+        self._host = scenarios[["spot", "discount", "bonds"]].sel(underlying=list(markets), currency=codes)
+        tell("simcal fits a model to ORE's surfaces")
+        options = _options_reach(trades, project, alone.cube)
+        quotes = {name: _up_to(today.quotes[name], reach) for name, reach in options.items()}
+        markets |= {
+            name: dataclasses.replace(markets[name], surface=each.surface) for name, each in quotes.items()
+        }
+        build = functools.partial(driven_scenario, self._host, market=markets, currency=project.currency)
+        self.models = _fitted(quotes, model, build)
+        self._job = dataset_job(
+            self._host,
+            model=self.models,
+            market=markets,
+            currency=project.currency,
+            portfolio=Portfolio(trades, integration="end-of-period"),
+            calibrator=_calibrator(calibrator, model, trades, quotes, project),
+        )
 
+    def store(
+        self, folder: Path, overwrite: bool, conclude: Callable[[xr.Dataset], xr.Dataset]
+    ) -> xr.Dataset:
+        """Value simcal's trades into a store, which also keeps what `conclude` draws from them."""
+        job, alone = self._job, self._alone
+        self._tell(f"simcal values {len(self.ours):,} of the {len(self.ours) + len(self.reasons):,} trades")
+        needed = 4 * job.paths * job.bytes_per_path(["value"])
+        check_memory(needed, "simcal's part of the cube", "use fewer samples or dates")
+        figures = hashlib.sha256((alone.folder / "xva.csv").read_bytes()).hexdigest()
+        options: dict[str, Any] = {"keep": ["all"], "overwrite": overwrite, "conclusions": conclude}
+        return stored(job, self._host, folder, {"ORE's own figures": figures}, **options)
 
-def with_smiles(
-    project: Project,
-    alone: OreRun,
-    model: type[Model],
-    calibrator: str,
-    leave: Collection[str],
-    tell: Callable[[str], None],
-) -> Smiled:
-    """Value the project again, on the scenarios of ORE's run `alone`. The trades in `leave` stay ORE's."""
-    scenarios, pairs = _with_usual_pairs(alone.scenarios)
-    names = scenarios.underlying.values.tolist() if "spot" in scenarios else []
-    today = project.todays_market([name for name in names if name not in pairs], pairs)
-    ours, reasons = _split(project, alone.cube, today, leave)
-    if not ours:
-        return Smiled(alone.cube, alone, reasons, {})
-    trades = [trade for parts in ours.values() for trade in parts]
-    markets = _markets_of(trades, today.markets, project.currency)
-    currencies = sorted({code for each in markets.values() for code in (each.currency, each.foreign) if code})
-    host = scenarios[["spot", "discount", "bonds"]].sel(underlying=list(markets), currency=currencies)
-    tell("simcal fits a model to ORE's surfaces")
-    options = _options_reach(trades, project, alone.cube)
-    quotes = {name: _up_to(today.quotes[name], reach) for name, reach in options.items()}
-    markets |= {
-        name: dataclasses.replace(markets[name], surface=each.surface) for name, each in quotes.items()
-    }
-    build = functools.partial(driven_scenario, host, market=markets, currency=project.currency)
-    models = _fitted(quotes, model, build)
-    tell(f"simcal values {len(ours):,} of the {len(ours) + len(reasons):,} trades")
-    run = evaluate(
-        host,
-        model=models,
-        market=markets,
-        currency=project.currency,
-        portfolio=Portfolio(trades, integration="end-of-period"),
-        calibrator=_calibrator(calibrator, model, trades, quotes, project),
-    )
-    check_memory(4 * run.value.nbytes, "simcal's part of the cube", "use fewer samples or dates")
-    run = run[["spot", "value", "discount", "trade_value"]].compute()
-    tell(f"ORE values the other {len(reasons):,} on the new spots")
-    # ORE needs a trade even where it values none, to record the new FX rates that collateral follows.
-    again = project.revalue(
-        _with_spots(alone.scenarios, run.spot.sel(underlying=list(models))), list(reasons) or list(ours)[:1]
-    )
-    return Smiled(_merged(project, alone.cube, again.cube, ours, run), again, reasons, models)
+    def completed(self, run: xr.Dataset) -> tuple[Cube, OreRun]:
+        """Return the cube of all trades, and the run in which ORE values its own on the `run`'s spots."""
+        run = run[["spot", "value", "discount", "trade_value"]].compute()
+        self._tell(f"ORE values the other {len(self.reasons):,} on the new spots")
+        scenarios = _with_spots(self._alone.scenarios, run.spot.sel(underlying=list(self.models)))
+        # ORE needs a trade even where it values none, to record the new FX rates that collateral follows.
+        again = self._project.revalue(scenarios, list(self.reasons) or list(self.ours)[:1])
+        return _merged(self._project, self._alone.cube, again.cube, self.ours, run), again
 
 
 def _with_usual_pairs(scenarios: xr.Dataset) -> tuple[xr.Dataset, list[str]]:

@@ -7,7 +7,7 @@ import typer
 
 
 def report(
-    run: Annotated[Path, typer.Argument(help="A store that `simcal run --out` wrote.")],
+    run: Annotated[str, typer.Argument(help="The folder or URL of a stored run.")],
     out: Annotated[Path, typer.Option(metavar="FILE.html", help="The page to write.")],
     include: Annotated[
         list[Path] | None,

@@ -31,7 +31,10 @@ class _ResumedProgress:
 
 def run(
     scenario: ScenarioPath,
-    out: Annotated[Path | None, Option(metavar="RUN.zarr", help="Store the run here, or resume it.")] = None,
+    out: Annotated[
+        str | None,
+        Option(metavar="RUN.zarr", help="Store the run in this folder or at this URL, or resume it."),
+    ] = None,
     keep: Annotated[
         str | None,
         Option(metavar="A,B", help="The variables to store. By default, all but `value` and Greeks."),

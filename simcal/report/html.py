@@ -20,13 +20,13 @@ from matplotlib.figure import Figure
 from simcal.calibration.protocol import Status
 from simcal.errors import InputError
 from simcal.files import PathLike, user_path, write_whole
-from simcal.report import backtest, findings, plots
+from simcal.report import backtest, findings, ore, plots
 from simcal.report.limits import limit_tables, with_real_world
 from simcal.report.numbers import amount, share, with_error
 from simcal.report.studies import Study, loaded, study_section
 from simcal.report.terms import as_constructor, terms_tables
 from simcal.simulation.results import exposure_of
-from simcal.simulation.store.folder import open_run
+from simcal.simulation.store.folder import StoreLike, open_run, place_of
 
 MAX_SECTIONS = 12
 """Underlyings, and netting sets, that get plots."""
@@ -55,7 +55,7 @@ class _Section:
 
 
 def write_report(
-    run: xr.Dataset | PathLike,
+    run: xr.Dataset | StoreLike,
     out: PathLike,
     *,
     include: Iterable[Study] = (),
@@ -73,14 +73,15 @@ def write_report(
         run = run.drop_vars([name for name in _GREEKS if name in run.data_vars and run[name].chunks])
     title = "Simulation report"
     if not isinstance(run, xr.Dataset):
-        title, run = f"{title}: {user_path(run).name}", open_run(run, verify=False)
+        title, run = f"{title}: {place_of(run).name}", open_run(run, verify=False)
     if "time" not in run.dims and "exposure_time" not in run.dims:
         raise InputError("a report needs the Dataset of a run, which has the dimension `time`")
     names = run["underlying"].values.tolist() if "underlying" in run.dims else [None]
     small = _page_data(run)
     has_exposure = "exposure_time" in run.dims and not findings.missing_exposure(run)
     exposure = with_real_world(exposure_of(small["all"]), small["all"]) if has_exposure else None
-    sections = [] if exposure is None else [_totals(run, exposure)]
+    sections = [_ore_project(small["all"])] if "ore_cva" in run else []
+    sections += [] if exposure is None else [_totals(run, exposure)]
     if left_out := findings.set_aside_of(run):
         sections += [
             _Section(
@@ -127,6 +128,13 @@ def _study(study: Study) -> _Section:
     )
     section.draw("Exceedances by method, with a dot for each position", backtest.plot_exceedances, found)
     section.draw("The first position's gains, and their forecast quantiles", backtest.plot_forecasts, found)
+    return section
+
+
+def _ore_project(run: xr.Dataset) -> _Section:
+    section = _Section("ORE project", ore.TEXT, tables=ore.tables(run, MAX_TRADES))
+    for name in ore.plotted_sets(run)[:MAX_SECTIONS]:
+        section.draw(name, ore.plot_profiles, run, netting_set=name)
     return section
 
 

@@ -12,7 +12,7 @@ import functools
 import itertools
 import sys
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -21,6 +21,7 @@ from simcal.simulation.workers import check_workers
 S = TypeVar("S")
 T = TypeVar("T")
 R = TypeVar("R")
+B = TypeVar("B", bound=Sized)
 _CHECK_SECONDS = 2.0  # between two looks at a cluster's workers, each of which asks the scheduler
 Progress = Callable[[int, int], None]
 """Called with the nodes done and the nodes in all, possibly from another thread."""
@@ -155,9 +156,9 @@ class Executor:
     @contextlib.contextmanager
     def streamed(
         self,
-        task: Callable[[S, range, Callable[[], None]], R],
+        task: Callable[[S, B, Callable[[], None]], R],
         shared: S,
-        blocks: list[range],
+        blocks: Sequence[B],
         size: tuple[int, int],
         progress: Progress | None,
     ) -> Iterator[Iterator[R]]:
@@ -177,7 +178,7 @@ class Executor:
                     done += nodes
                     progress(done, paths * dates)
 
-        def local(shared: S, block: range) -> R:
+        def local(shared: S, block: B) -> R:
             return task(shared, block, lambda: advance(len(block)))
 
         def results() -> Iterator[R]:
@@ -209,5 +210,5 @@ def _unsealed(task: Callable[[S, Any], R], shared: S, item: _Sealed) -> R:
     return task(shared, item.content)
 
 
-def _silent(task: Callable[[S, range, Callable[[], None]], R], shared: S, block: range) -> R:
+def _silent(task: Callable[[S, B, Callable[[], None]], R], shared: S, block: B) -> R:
     return task(shared, block, lambda: None)

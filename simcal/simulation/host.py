@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from simcal.calibration.protocol import Calibrator, Fit
-from simcal.errors import InputError, increasing
+from simcal.errors import InputError, increasing, one_of
 from simcal.market.curves import Market, day0_of
 from simcal.market.dates import years
 from simcal.market.grid import Grid
@@ -23,7 +23,8 @@ from simcal.simulation.layout import Layout, lay_out
 from simcal.simulation.plan import Planner
 from simcal.simulation.steps import PreparedPortfolio, SteppedBlock
 from simcal.state.bridged_fixings import Ends
-from simcal.state.driven_source import DrivenPaths, DrivenSource, Models, RateCorrelation, Vols
+from simcal.state.driven_source import DrivenPaths, DrivenSource, Grids, Models, RateCorrelation, Vols
+from simcal.state.fits import surfaces_on
 from simcal.state.host_source import HostSource, pick, positive
 from simcal.state.market import MarketState
 from simcal.trades.portfolio import Portfolio
@@ -46,6 +47,8 @@ class Host(PreparedPortfolio):
     A host with lognormal spots and no surfaces gives a `model`, or one by underlying, in place of `today`.
     Its returns then drive that model, and simcal fills in the dates between its own. `host_vol`,
     `correlation`, `rate_correlation` and the markets' rate models must be those of the host's own paths.
+    `grid` may then be a mapping by underlying. An underlying on which no trade needs vols may be left out of
+    `model`, or of `today` and each step's `implied_vol`.
 
     `host_trades` maps the ids of the trades that the host values itself to their day-0 values. With
     `host_pays`, it tells their payments too.
@@ -64,7 +67,7 @@ class Host(PreparedPortfolio):
         host_trades: Mapping[str, float] | None = None,
         host_pays: bool = False,
         calibrator: Calibrator | None = None,
-        grid: Grid | str = "default",
+        grid: Grids = "default",
         seed: int = 0,
         correlation: ArrayLike | None = None,
         extra_times: Any = (),
@@ -95,7 +98,7 @@ class Host(PreparedPortfolio):
             "currency": currency,
             "bond_tenors": bond_tenors,
         }
-        source = HostSource(markets, today, Grid.of(grid), outputs, extra_times=extra, **options)
+        source = HostSource(markets, today, shared_grid(grid, model), outputs, extra_times=extra, **options)
         self._source: HostSource | DrivenSource = source
         if model is not None:
             dates = merged(outputs, extra)
@@ -107,7 +110,7 @@ class Host(PreparedPortfolio):
                 "rate_correlation": rate_correlation,
                 "adds_dates": not host_trades,
             }
-            self._source = DrivenSource(model, markets, dates, outputs, grid=source.grid, **options)
+            self._source = DrivenSource(model, markets, dates, outputs, grid=grid, **options)
         layout = lay_out(
             self._source,
             portfolio,
@@ -117,9 +120,7 @@ class Host(PreparedPortfolio):
             every_date=True,
             knows_flows=knows_flows,
         )
-        super().__init__(
-            with_models_checked(layout, self._source) if isinstance(self._source, DrivenSource) else layout
-        )
+        super().__init__(with_vols_checked(layout, self._source))
         if pilot:
             self.fit_regressions()
 
@@ -157,13 +158,20 @@ class Host(PreparedPortfolio):
         return kind(self._planner, chosen, run_paths, vega, trades)
 
 
-def with_models_checked(layout: Layout, source: DrivenSource) -> Layout:
-    """Refuse an option on an underlying without a model, which the host's flat vol would value."""
-    book = layout.setup.book
+def shared_grid(grid: Grids, model: Models | None) -> Grid:
+    """Return the grid of a host's `params`. Beside grids by underlying, that is the default one."""
+    if isinstance(grid, Mapping) and model is None:
+        raise InputError("grids by underlying need a `model`: put the host's own surfaces on one grid")
+    return Grid.of("default" if isinstance(grid, Mapping) else grid)
+
+
+def with_vols_checked(layout: Layout, source: HostSource | DrivenSource) -> Layout:
+    """Refuse an option on an underlying that has neither a model nor a surface."""
+    book, lack = layout.setup.book, "a `model`" if isinstance(source, DrivenSource) else "its day-0 surface"
     for trade, names in ((book.trades[row], book.underlyings[row]) for row in book.valued):
         own = names[:1] if trade.composite else names
-        for name in (name for name in own if trade.needs.vols and name in source.kept):
-            raise InputError(f"trade {trade.id!r} needs the vols of {name}: give that a `model` too")
+        for name in (name for name in own if trade.needs.vols and name in source.without_vols):
+            raise InputError(f"trade {trade.id!r} needs the vols of {name}: give that {lack} too")
     return layout
 
 
@@ -190,6 +198,13 @@ class HostBlock(SteppedBlock):
         """The latest step's spots by underlying: the model's, if there is one."""
         self.fits: Mapping[str, Fit] = {}
         """The latest step's calibration, by the name of the underlying."""
+        self._now: MarketState | None = None
+
+    def implied_vol(self, name: str = DEFAULT_NAME) -> np.ndarray:
+        """Return an underlying's surfaces (path, expiry, strike) of the latest step, on its own grid."""
+        source, now = self._setup.source, self._now or self._setup.source.today()
+        snapshot = now.underlyings[one_of("the underlying", name, source.markets)]
+        return surfaces_on(source.own_grids.get(name, source.grid), snapshot).copy()
 
     def step(
         self,
@@ -229,7 +244,7 @@ class HostBlock(SteppedBlock):
         self._trades.take(now.time, now.discount, *given)
         for market in due:
             self._block.advance(market)
-        self._take(now)
+        self._now = now
         if self._setup.calibration.calibrator is not None:
             self.fits = {name: self._block.latest.fit(name) for name in self.spots}
         return self._count_step()
@@ -240,25 +255,23 @@ class HostBlock(SteppedBlock):
         """Return the market on the host's next date, and those of the valuation dates up to it."""
         raise NotImplementedError
 
-    def _take(self, now: MarketState) -> None:
-        """Note that a step has succeeded."""
-
 
 class SurfaceBlock(HostBlock):
-    _earlier: Ends | None = None
-
     def _markets(
         self, time: float, spot: Any, rates: dict[str, Any], of_spots: dict[str, Any]
     ) -> tuple[MarketState, list[MarketState]]:
         source = self._setup.source
         assert isinstance(source, HostSource)
         market = source.observed(
-            self._setup.timeline, self.date, self.paths, self._earlier, spot, **rates, **of_spots
+            self._setup.timeline,
+            self.date,
+            self.paths,
+            Ends.of(self._now) if self._now else None,
+            spot,
+            **rates,
+            **of_spots,
         )
         return market, [market]
-
-    def _take(self, now: MarketState) -> None:
-        self._earlier = Ends.of(now)
 
 
 class DrivenBlock(HostBlock):

@@ -3,25 +3,67 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 import math
+import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import dask
 import numpy as np
 import xarray as xr
 
 from simcal.errors import InputError, one_of
 from simcal.market.curves import Market
 from simcal.market.grid import Grid
+from simcal.simulation.host_close_outs import CloseOuts
 from simcal.state.host_source import SAME_SPOT
 from simcal.state.market import Timeline
 from simcal.state.recorded_source import RECORDED_TOLERANCE
+from simcal.state.source import Arrays
 from simcal.trades.hosted import HostTrade
-from simcal.trades.portfolio import Portfolio
+from simcal.trades.portfolio import FEWEST_PILOT_PATHS, Portfolio
 
 Inputs = dict[str, xr.Variable]
 """Arrays with the paths first."""
-CLOSE_OUT_ADVICE = "the output dates are `times`, and a margin period needs a close-out date after each"
+_MEASURED_NUMBERS = 2**25  # of a host's arrays that are loaded at once to measure its law: 256 MB
+
+
+def currencies_of(scenarios: xr.Dataset) -> list[str]:
+    return scenarios.currency.values.tolist() if "currency" in scenarios.dims else []
+
+
+def first_paths_of(inputs: Inputs, count: int) -> Arrays:
+    first = xr.Dataset(inputs).isel(path=slice(count)).compute()
+    return {name: first[name].values for name in inputs}
+
+
+def sample_of(inputs: Inputs) -> Arrays:
+    """Load as many of the first paths as serve to measure a host's law."""
+    count = _MEASURED_NUMBERS // sum(each[0].size for each in inputs.values())
+    return first_paths_of(inputs, max(count, FEWEST_PILOT_PATHS))
+
+
+def digest_of(scenarios: xr.Dataset) -> str:
+    """Return a hash of all that a Dataset holds, whatever its chunks. Lazy arrays are read on the workers."""
+    parts = {}
+    for name, each in sorted(scenarios.variables.items(), key=str):
+        if "path" in each.dims and each.dtype.kind == "f":
+            others = sorted(set(each.dims) - {"path"}, key=str)
+            each = each.transpose("path", *others)
+            if each.chunks:
+                rows = each.chunk(dict.fromkeys(others, -1)).data
+                parts[name] = rows.map_blocks(_row_checksums, drop_axis=range(1, each.ndim), dtype=np.uint32)
+            else:
+                parts[name] = _row_checksums(each.values)
+        else:
+            parts[name] = each.values
+    (parts,) = dask.compute(parts)
+    return hashlib.sha256(repr({name: each.tolist() for name, each in parts.items()}).encode()).hexdigest()
+
+
+def _row_checksums(rows: np.ndarray) -> np.ndarray:
+    return np.array([zlib.crc32(row.tobytes()) for row in rows], np.uint32)
 
 
 def surfaces_today(scenarios: xr.Dataset, grid: Grid) -> dict[str, Any]:
@@ -52,9 +94,18 @@ def with_spots(scenarios: xr.Dataset, markets: dict[str, Market]) -> dict[str, M
     return {name: dataclasses.replace(market, spot=found[name]) for name, market in markets.items()}
 
 
-def surface_inputs(scenarios: xr.Dataset, grid: Grid, timeline: Timeline, needs_spots: bool) -> Inputs:
-    """Return what blocks read of a host with its own surfaces, on the dates that are stepped."""
-    dated = on_times(scenarios, "time", timeline.steps, CLOSE_OUT_ADVICE)
+def surface_inputs(
+    scenarios: xr.Dataset, grid: Grid, timeline: Timeline, needs_spots: bool, close_outs: CloseOuts
+) -> Inputs:
+    """Return what blocks read of a host with its own surfaces.
+
+    That is on the dates that are stepped or, if some must be bridged, on all of the host's.
+    """
+    if close_outs and "fixings" in scenarios:
+        raise close_outs.lack("a bridge would not match with the host's `fixings`: give it, or drop those")
+    dated = (
+        scenarios if close_outs else _on_times(scenarios, "time", timeline.steps, "it is a valuation date")
+    )
     inputs = {"implied_vol": _ordered(dated.implied_vol, "path", "time", "underlying", "expiry", grid.axis)}
     if not needs_spots:
         return inputs
@@ -63,7 +114,7 @@ def surface_inputs(scenarios: xr.Dataset, grid: Grid, timeline: Timeline, needs_
         inputs["forwards"] = _ordered(dated.forwards, "path", "time", "underlying", "expiry")
     between = np.concatenate([timeline.fixings_before(time) for time in timeline.steps])
     if len(between) and "fixings" in scenarios:
-        spots = on_times(
+        spots = _on_times(
             scenarios.fixings, "fixing_time", between, "a trade fixes then, and `fixings` must have it"
         )
         inputs["fixings"] = _ordered(spots, "path", "fixing_time", "underlying")
@@ -89,7 +140,11 @@ def spots_and_rates(scenarios: xr.Dataset) -> Inputs:
     return inputs
 
 
-def on_times(data: Any, axis: str, times: np.ndarray, advice: str) -> Any:
+def check_outputs(scenarios: xr.Dataset, outputs: np.ndarray) -> None:
+    _on_times(scenarios.time, "time", outputs, "each of `times` must be one of the host's dates")
+
+
+def _on_times(data: Any, axis: str, times: np.ndarray, advice: str) -> Any:
     positions = data.indexes[axis].get_indexer(times, method="nearest", tolerance=RECORDED_TOLERANCE)
     for time in times[positions < 0][:1]:
         raise InputError(f"the scenarios lack the time {time:.6g} (in years): {advice}")

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xarray as xr
@@ -19,23 +19,25 @@ from simcal.market.grid import Grid
 from simcal.risk.measure import Measure
 from simcal.scenarios.scenario import DEFAULT_NAME, Scenario
 from simcal.simulation.graph import lazy_run
-from simcal.simulation.host import with_models_checked
+from simcal.simulation.host import with_vols_checked
 from simcal.simulation.host_dataset import (
     HostBook,
+    currencies_of,
+    digest_of,
+    sample_of,
     spots_and_rates,
-    surface_inputs,
     surfaces_today,
     with_spots,
 )
-from simcal.simulation.host_jobs import DatasetJob, DrivenJob, HostJob, first_paths_of
+from simcal.simulation.host_jobs import DatasetJob, DrivenJob, Handed, HostJob
 from simcal.simulation.host_trades import valued_by_host
 from simcal.simulation.layout import Layout, lay_out
-from simcal.state.driven_source import DrivenSource, Models, RateCorrelation, Vols
+from simcal.state.driven_source import DrivenSource, Grids, Models, RateCorrelation, Vols
 from simcal.state.recorded_source import RecordedSource
-from simcal.state.source import Source
-from simcal.trades.portfolio import FEWEST_PILOT_PATHS, Portfolio
+from simcal.trades.portfolio import Portfolio
 
-_MEASURED_NUMBERS = 2**25  # of a host's arrays that are loaded at once to measure its model: 256 MB
+if TYPE_CHECKING:
+    from simcal.simulation.store.folder import StoreLike
 
 
 def evaluate(
@@ -53,7 +55,10 @@ def evaluate(
     chunk_size: int | None = None,
     host_vol: Vols | None = None,
     rate_correlation: RateCorrelation | None = None,
-    grid: Grid | str | None = None,
+    grid: Grids | None = None,
+    store: StoreLike | None = None,
+    keep: Collection[str] | None = None,
+    overwrite: bool = False,
 ) -> xr.Dataset:
     """Find parameters, values and exposure on a host's scenarios, lazily and under `simulate`'s names.
 
@@ -71,14 +76,71 @@ def evaluate(
     `day0_implied_vol`. A portfolio needs that and the day-0 `market`, whose curves stand in for what is left
     out. The day-0 spot is the one at time 0, or `day0_spot`, or else the market's. `times` are the output
     dates, where `time` also has close-out dates or fixings; its other dates refine the integrals over time.
-    `correlation` and `currency` are those of `Host`. With path-dependent trades, the pilot paths are read and
-    valued now.
+    Close-out dates that it lacks are bridged. `correlation` and `currency` are those of `Host`. With
+    path-dependent trades, the pilot paths are read and valued now. `store`, `keep` and `overwrite` are those
+    of `simulate`.
 
     With a `model`, or one by underlying, the host gives lognormal spots and no `implied_vol`. Its returns
     then drive the model, whose `spot` and `implied_vol` on `grid` are in the result. An underlying without a
     model keeps the host's spots. `host_vol`, `correlation`, `rate_correlation` and the markets' rate models
-    describe the host's own model, and are measured on its paths where they are left out.
+    describe the host's own model, and are measured on its paths where they are left out. With a `grid` by
+    underlying, each one's trades are valued with fits on its own, and the result has `implied_vol_NAME`.
     """
+    if store is None and (keep is not None or overwrite):
+        raise InputError("keep and overwrite need a `store`; without one, select variables from the result")
+    job = dataset_job(
+        scenarios,
+        model=model,
+        calibrator=calibrator,
+        portfolio=portfolio,
+        market=market,
+        times=times,
+        seed=seed,
+        correlation=correlation,
+        currency=currency,
+        measures=measures,
+        host_vol=host_vol,
+        rate_correlation=rate_correlation,
+        grid=grid,
+    )
+    chunks = next(iter(job.inputs.values())).chunks
+    size = chunk_size or (chunks[0][0] if chunks and len(chunks[0]) > 1 else None)
+    if store is None:
+        return lazy_run(job, size, job.inputs)
+    return stored(job, scenarios, store, keep=keep, chunk_size=size, overwrite=overwrite)
+
+
+def stored(
+    job: DatasetJob,
+    scenarios: xr.Dataset,
+    store: StoreLike,
+    extras_recipe: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> xr.Dataset:
+    """Compute the `job` of these `scenarios` into a store. The `options` are those of `save`."""
+    from simcal.simulation.store.writing import save
+
+    recipe = {"the host's scenarios": digest_of(scenarios), **(extras_recipe or {})}
+    return save(job, store, inputs=job.inputs, what_if=False, extras_recipe=recipe, **options)
+
+
+def dataset_job(
+    scenarios: xr.Dataset,
+    *,
+    model: Models | None,
+    calibrator: Calibrator | None,
+    portfolio: Portfolio | None,
+    market: Market | Mapping[str, Market] | None,
+    currency: str | None,
+    times: Any = None,
+    seed: int = 0,
+    correlation: ArrayLike | None = None,
+    measures: Sequence[Measure] = (),
+    host_vol: Vols | None = None,
+    rate_correlation: RateCorrelation | None = None,
+    grid: Grids | None = None,
+) -> DatasetJob:
+    """Check the arguments of `evaluate`, and lay out its run."""
     if model is None and calibrator is None and portfolio is None and not measures:
         raise InputError("evaluate needs a model, a calibrator, a portfolio or measures")
     _check_variables(scenarios, model, host_vol=host_vol, rate_correlation=rate_correlation, grid=grid)
@@ -98,40 +160,36 @@ def evaluate(
         "correlation": correlation,
         "currency": currency,
     }
+    of_model: dict[str, Any] = {"host_vol": host_vol, "rate_correlation": rate_correlation}
+    settings = {"markets": markets, "times": outputs, "calibrator": calibrator, "portfolio": portfolio}
+    settings |= options | of_model | {"grid": grid}
     laid_out = functools.partial(_laid_out, book, calibrator, measures)
-    job: DatasetJob
-    if model is None:
-        grid = grid_of(scenarios.implied_vol)
-        today = surfaces_today(scenarios, grid)
-        if portfolio is not None and (lacks_market or next(iter(today.values())) is None):
-            raise InputError(
-                "a portfolio needs each underlying's `market`, and its surface at time 0 or day0_implied_vol"
-            )
-        recorded = functools.partial(
-            RecordedSource,
-            scenarios.time.values,
-            _currencies(scenarios),
-            markets,
-            today,
-            grid,
-            outputs,
-            bond_tenors=scenarios.get("tenor"),
-            **options,
-        )
-        layout = laid_out(recorded())
-        inputs = surface_inputs(scenarios, grid, layout.setup.timeline, needs_spots)
-        job = HostJob(layout, named, scenarios, book, inputs, recorded)
-    else:
+    if model is not None:
         if lacks_market:
             raise InputError("a model needs each underlying's `market`")
-        inputs = spots_and_rates(scenarios)
-        options |= {"host_vol": host_vol, "rate_correlation": rate_correlation, "adds_dates": not book.today}
-        source = _driven(scenarios, model, markets, outputs, grid=Grid.of(grid or "default"), **options)
-        job = DrivenJob(with_models_checked(laid_out(source), source), named, scenarios, book, inputs)
-    chunks = next(iter(inputs.values())).chunks
-    size = chunk_size or (chunks[0][0] if chunks and len(chunks[0]) > 1 else None)
-    run = job.completed(lazy_run(job, size, job.inputs), inputs)
-    return run.assign_coords(path=scenarios.path) if "path" in scenarios.coords else run
+        options |= of_model | {"adds_dates": not book.today, "grid": grid or "default"}
+        source = _driven(scenarios, model, markets, outputs, **options)
+        models = {name: model.get(name) if isinstance(model, Mapping) else model for name in markets}
+        settings["models"] = {name: each for name, each in models.items() if each}
+        return DrivenJob(laid_out(source), Handed(scenarios, named, book, settings))
+    own_grid = grid_of(scenarios.implied_vol)
+    today = surfaces_today(scenarios, own_grid)
+    if portfolio is not None and (lacks_market or next(iter(today.values())) is None):
+        raise InputError(
+            "a portfolio needs each underlying's `market`, and its surface at time 0 or day0_implied_vol"
+        )
+    recorded = functools.partial(
+        RecordedSource,
+        scenarios.time.values,
+        currencies_of(scenarios),
+        markets,
+        today,
+        own_grid,
+        outputs,
+        bond_tenors=scenarios.get("tenor"),
+        **options,
+    )
+    return HostJob(laid_out(recorded()), Handed(scenarios, named, book, settings), recorded, needs_spots)
 
 
 def driven_scenario(
@@ -146,22 +204,16 @@ def driven_scenario(
 def _driven(
     scenarios: xr.Dataset, model: Models, markets: Mapping[str, Market], outputs: np.ndarray, **options: Any
 ) -> DrivenSource:
-    inputs = spots_and_rates(scenarios)
-    count = max(_MEASURED_NUMBERS // sum(each[0].size for each in inputs.values()), FEWEST_PILOT_PATHS)
     return DrivenSource(
         model,
         markets,
         scenarios.time.values,
         outputs,
         bond_tenors=scenarios.get("tenor", scenarios.get("expiry")),
-        first_paths=first_paths_of(inputs, count),
-        currency_labels=_currencies(scenarios),
+        first_paths=sample_of(spots_and_rates(scenarios)),
+        currency_labels=currencies_of(scenarios),
         **options,
     )
-
-
-def _currencies(scenarios: xr.Dataset) -> list[str]:
-    return scenarios.currency.values.tolist() if "currency" in scenarios.dims else []
 
 
 def _check_variables(scenarios: xr.Dataset, model: Models | None, **of_model: object) -> None:
@@ -205,10 +257,14 @@ def _with_names_and_years(
 
 
 def _laid_out(
-    book: HostBook, calibrator: Calibrator | None, measures: Sequence[Measure], source: Source
+    book: HostBook,
+    calibrator: Calibrator | None,
+    measures: Sequence[Measure],
+    source: RecordedSource | DrivenSource,
 ) -> Layout:
     unvalued, knows_flows = (
         valued_by_host(book.portfolio, book.today),
         not book.today or "host_payment" in book.inputs,
     )
-    return lay_out(source, book.portfolio, calibrator, measures, unvalued=unvalued, knows_flows=knows_flows)
+    layout = lay_out(source, book.portfolio, calibrator, measures, unvalued=unvalued, knows_flows=knows_flows)
+    return with_vols_checked(layout, source)

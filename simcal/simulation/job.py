@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import hashlib
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,10 +15,13 @@ import xarray as xr
 
 from simcal.calibration.protocol import STATUS_ATTRS, Fit
 from simcal.errors import InputError
+from simcal.lazy import lazy
 from simcal.market.dates import calendar_dates
 from simcal.pricing.date import Date
 from simcal.pricing.regression.batches import Saved, Wants, batches, fit_move_regressions
+from simcal.pricing.regression.contracts import simulated_day0
 from simcal.pricing.valuer import MoveRegressions
+from simcal.pricing.valuers import analytic_valuers, payment_currency_view, traced_contracts
 from simcal.risk.exposure.figures import Exposure
 from simcal.risk.greeks import Greeks, NodeGreeks
 from simcal.risk.measure import ByPath, Measure
@@ -134,6 +139,25 @@ class Job:
             )
         self._planner = Planner(plan.layout, plan)
 
+    @lazy
+    def recipe(self) -> dict[str, Any]:
+        """What the run is made from, as JSON. A store resumes only under the same recipe."""
+        raise NotImplementedError
+
+    def fingerprint(self, inputs: Arrays | None = None) -> str:
+        """Digest the first path, so that a changed plug-in, net or library is noticed under one recipe."""
+        arrays, setup = list(self.block(range(1), self.usual, inputs).values()), self.setup
+        book = setup.book
+        # A recipe knows a user's function by its name alone.
+        if own := [row for row in book.valued if book.trades[row].needs.python]:
+            arrays += [group.valuer.day0 for group in analytic_valuers(setup, own)]
+            for batch in batches(setup, among=own):
+                today = payment_currency_view(setup, batch)(setup.today())
+                light = dataclasses.replace(book.portfolio.pricing, inner_paths=32)
+                contracts = [each._replace(pricing=light) for each in traced_contracts(setup, batch, today)]
+                arrays.append(simulated_day0(contracts, today))
+        return hashlib.sha256(b"".join(array.astype(np.float32).tobytes() for array in arrays)).hexdigest()
+
     def wants(self, wanted: Collection[str]) -> Wants:
         """Return what some variables need beyond the plan."""
         return wants_of(self._node_measures(wanted), self.setup)
@@ -250,7 +274,7 @@ class Job:
         for name, array in arrays.items():
             run[name] = ("path", "time", *self.variables[name].dims), array, self.variables[name].attrs
         starts = (self.setup.calibration.starts.get((name, source.grid)) for name in source.markets)
-        if fits := [each.day0 for each in starts if each and each.day0]:
+        if len(fits := [each.day0 for each in starts if each and each.day0]) == len(self.names):
             for name in Fit._fields:
                 run[f"day0_{name}"] = self.on_day_0(name, [getattr(fit, name)[0] for fit in fits])
         return run

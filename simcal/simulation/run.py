@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +20,7 @@ from simcal.simulation.graph import lazy_run
 from simcal.simulation.simulated import ScenarioJob
 
 if TYPE_CHECKING:
+    from simcal.simulation.store.folder import StoreLike
     from simcal.trades.portfolio import Portfolio
 
 
@@ -42,7 +42,7 @@ def simulate(
     steps_per_year: int = 250,
     grid: Grid | str = "default",
     chunk_size: int | None = None,
-    store: str | os.PathLike[str] | None = None,
+    store: StoreLike | None = None,
     keep: Collection[str] | None = None,
     overwrite: bool = False,
     what_if: bool = True,
@@ -60,8 +60,8 @@ def simulate(
 
     A mapping of models, with their `correlation`, adds the dimension `underlying` after `time`. Each access
     computes again, so select what you need and compute that once. With `store`, the run is computed now into
-    that Zarr folder, or resumed there; `keep` names the variables to hold (by default, all but `value`).
-    With `what_if`, it also holds the netted values that make `sc.what_if` quick.
+    that folder, fsspec URL or Zarr store, or resumed there; `keep` names the variables to hold (by default,
+    all but `value`). With `what_if`, it also holds the netted values that make `sc.what_if` quick.
 
     `times` are the output dates, in years or as dates, and `paths` is the number of paths. `model`, `seed`,
     `market`, `currency`, `steps_per_year`, `grid` and the four correlations are those of `Scenario`.

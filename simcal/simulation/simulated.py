@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import hashlib
 import inspect
@@ -19,9 +18,6 @@ from simcal.errors import whole_number
 from simcal.lazy import lazy
 from simcal.nets.storage import shipped_hashes
 from simcal.pricing.date import Date
-from simcal.pricing.regression.batches import batches
-from simcal.pricing.regression.contracts import simulated_day0
-from simcal.pricing.valuers import analytic_valuers, payment_currency_view, traced_contracts
 from simcal.risk.measure import Measure
 from simcal.scenarios.scenario import MAX_PATHS, Scenario
 from simcal.simulation.job import Job, Variable
@@ -85,22 +81,9 @@ class ScenarioJob(Job):
 
     @lazy
     def recipe(self) -> dict[str, Any]:
-        measures = [_describe(each) for each in self.layout.user_measures]
+        measures = [describe_measure(each) for each in self.layout.user_measures]
         recipe = recipe_of(self.scenario, self.paths, self.calibrator, self.portfolio)
         return recipe | ({"measures": measures} if measures else {})
-
-    def fingerprint(self) -> str:
-        """Digest the first path, so that a changed plug-in, net or library is noticed under one recipe."""
-        arrays, setup, book = list(self.block(range(1), self.usual).values()), self.setup, self.setup.book
-        # A recipe knows a user's function by its name alone.
-        if own := [row for row in book.valued if book.trades[row].needs.python]:
-            arrays += [group.valuer.day0 for group in analytic_valuers(setup, own)]
-            for batch in batches(setup, among=own):
-                today = payment_currency_view(setup, batch)(setup.today())
-                light = dataclasses.replace(book.portfolio.pricing, inner_paths=32)
-                contracts = [each._replace(pricing=light) for each in traced_contracts(setup, batch, today)]
-                arrays.append(simulated_day0(contracts, today))
-        return hashlib.sha256(b"".join(array.astype(np.float32).tobytes() for array in arrays)).hexdigest()
 
     def dataset(self, arrays: Mapping[str, Any]) -> xr.Dataset:
         run = super().dataset(arrays).assign_attrs(recipe=json.dumps(self.recipe))
@@ -140,7 +123,7 @@ def recipe_of(
     return plain(settings | {"nets": shipped_hashes()})
 
 
-def _describe(measure: Measure) -> dict[str, Any]:
+def describe_measure(measure: Measure) -> dict[str, Any]:
     """Describe a user's measure by its class, its attributes and a hash of its code, where that is known."""
     code = ""
     with contextlib.suppress(OSError, TypeError):

@@ -46,6 +46,15 @@ def short_variance(grid: Grid, today: np.ndarray, *surfaces: np.ndarray) -> np.n
     return np.mean(np.broadcast_arrays(*(np.where(np.isnan(each), usual, each) for each in found)), axis=0)
 
 
+def realised_variance(market: Market, times: np.ndarray, spots: np.ndarray) -> np.ndarray:
+    """Return each path's own variance from the first of `times` to the last, for want of a surface."""
+    ends = times[[0, -1]]
+    logs = np.log(
+        (spots[[0, -1]] - market.dividends_ahead(ends)[:, None]) / market.pure.forward(ends)[:, None]
+    )
+    return (logs[1] - logs[0]) ** 2 / (ends[1] - ends[0])
+
+
 def bridged(
     market: Market, times: np.ndarray, spots: np.ndarray, variance: np.ndarray, draws: np.ndarray
 ) -> np.ndarray:

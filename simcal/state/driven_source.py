@@ -42,6 +42,7 @@ from simcal.state.scenario_source import ScenarioSource
 from simcal.state.source import Arrays
 
 Models = Model | Mapping[str, Model | None]
+Grids = Grid | str | Mapping[str, Grid | str]
 Vols = float | Curve | Mapping[str, float | Curve]
 RateCorrelation = Mapping[tuple[str, str], float]
 
@@ -108,7 +109,7 @@ class DrivenSource(ScenarioSource):
         host_times: np.ndarray,
         outputs: np.ndarray,
         *,
-        grid: Grid,
+        grid: Grids,
         seed: int = 0,
         host_vol: Vols | None = None,
         correlation: ArrayLike | None = None,
@@ -125,8 +126,15 @@ class DrivenSource(ScenarioSource):
                 f"the host's dates must pass day 0, and reach the last output date, {outputs[-1]:g}"
             )
         models = _by_name(model, markets)
-        self.kept = [name for name, each in models.items() if each is None]
+        self.without_vols = [name for name, each in models.items() if each is None]
         """The underlyings without a model, which keep the host's spots."""
+        by_name = grid if isinstance(grid, Mapping) else {}
+        modelled = [name for name in markets if name not in self.without_vols]
+        self.own_grids = {
+            one_of("each underlying with a grid, which needs a model too,", name, modelled): Grid.of(each)
+            for name, each in by_name.items()
+        }
+        grid = Grid.of("default" if isinstance(grid, Mapping) else grid)
         tenors = (
             grid.times
             if bond_tenors is None
@@ -146,7 +154,9 @@ class DrivenSource(ScenarioSource):
         if measured and rate_correlation is None:
             rate_correlation = _rate_correlation(measured)
         deviations = _deviations(host_vol, measured, times, markets)
-        for name in (name for name in markets if name not in self.kept and deviations[name].min() <= 1e-12):
+        for name in (
+            name for name in markets if name not in self.without_vols and deviations[name].min() <= 1e-12
+        ):
             raise InputError(
                 f"the host's spots of {name} are not random on every date, so they drive no model"
             )
@@ -155,7 +165,7 @@ class DrivenSource(ScenarioSource):
             times,
             seed=seed,
             market={
-                name: dataclasses.replace(each, surface=None) if name in self.kept else each
+                name: dataclasses.replace(each, surface=None) if name in self.without_vols else each
                 for name, each in markets.items()
             },
             driver_correlation=correlation,
@@ -203,7 +213,8 @@ class DrivenSource(ScenarioSource):
         return super().payment_discounts(earlier, market, times) * np.exp(first + shares * (last - first))
 
     def describe(self) -> object:
-        return super().describe(), [np.round(each, 9).tobytes() for each in self.law.deviations.values()]
+        deviations = [np.round(each, 9).tobytes() for each in self.law.deviations.values()]
+        return super().describe(), deviations, self.own_grids
 
 
 class DrivenPaths:
@@ -213,11 +224,11 @@ class DrivenPaths:
         self, source: DrivenSource, timeline: Timeline, paths: range, names: Collection[str]
     ) -> None:
         self._source, self._timeline, self._paths, scenario = source, timeline, paths, source.scenario
-        shape = padded(len(paths)) // LANES, 2 * len(scenario.economy.keys), len(scenario.times)
+        shape = padded(len(paths)) // LANES, 2 * scenario.mixing.shape[2], len(scenario.times)
         self._skeletons = blank_rows(math.prod(shape)).reshape(*shape, LANES)
         self._steps = scenario.pinned_steps(paths, timeline.steps, tuple(names), self._skeletons)
         self._moves = HostMoves(source.markets, source.currencies, len(paths))
-        driving = [i for i, name in enumerate(scenario.names) if name not in source.kept]
+        driving = [i for i, name in enumerate(scenario.names) if name not in source.without_vols]
         matrix = scenario.driver_correlations[0][np.ix_(driving, driving)]
         self._check = NormalityCheck([scenario.names[i] for i in driving], matrix)
         self._gaps, self._passed = Gaps(0.0, {}), list[MarketState]()
@@ -244,7 +255,7 @@ class DrivenPaths:
                 break
         before, self._gaps = (
             self._gaps,
-            Gaps.on(date, self._moves.accounts, driven[-1], source.curves, source.kept),
+            Gaps.on(date, self._moves.accounts, driven[-1], source.curves, source.without_vols),
         )
         between = GapsBetween(before, self._gaps, date.tenors)
         markets = [between.closed(each, source.curves) if each.time > SAME_TIME else each for each in driven]
@@ -289,11 +300,11 @@ class DrivenPaths:
         scores = source.law.scores(self._moves.to(date), place)
         self._check.add(date.time, scores, self._moves.density)
         keys, root = source.scenario.economy.keys, math.sqrt(date.time - self._gaps.time)
-        motions = np.zeros((len(keys), len(self._skeletons) * LANES))
+        motions = np.zeros((len(source.unmixing), len(self._skeletons) * LANES))
         for key, weights in zip(keys, source.unmixing.T, strict=True):  # a matrix product's bits would vary
             motions[:, : len(self._paths)] += weights[:, None] * scores[key]
-        self._skeletons[:, ::2, place] = root * motions.reshape(len(keys), -1, LANES).swapaxes(0, 1)
-        for i in range(len(keys)):
+        self._skeletons[:, ::2, place] = root * motions.reshape(len(motions), -1, LANES).swapaxes(0, 1)
+        for i in range(len(motions)):
             drawn, row = normals(source.seed, _STREAM + i, self._paths, range(place, place + 1))
             self._skeletons[:, 2 * i + 1, place] = root * drawn[:, row]
 

@@ -14,11 +14,12 @@ from simcal.market.currencies import Currencies
 from simcal.market.curves import Market
 from simcal.market.grid import Grid
 from simcal.models.dynamics import Dynamics
-from simcal.scenarios.correlation import checked, mixing_matrix
+from simcal.scenarios.correlation_forms import checked
+from simcal.scenarios.mixing import mixing_matrix
 from simcal.scenarios.rates import Economy
 from simcal.scenarios.scenario import Scenario
 from simcal.scenarios.timeline import MAX_HORIZON, SAME_TIME
-from simcal.state.bridged_fixings import Ends, bridge_normals, bridged, short_variance
+from simcal.state.bridged_fixings import Ends, bridge_normals, bridged, realised_variance, short_variance
 from simcal.state.fits import Calibration, Fits, constant
 from simcal.state.market import MarketState, Timeline
 from simcal.state.pilot import Need, Pilot
@@ -27,7 +28,7 @@ from simcal.state.snapshot import Dividends, Factors, Snapshot
 from simcal.state.source import Arrays, Source
 
 SAME_SPOT = 1e-6  # relative, and more than float32 rounds by
-_HIGHEST_VOL = 10.0  # any above it is a sentinel
+HIGHEST_VOL = 10.0  # any above it is a sentinel
 _PERCENT_FACTOR, _PERCENT_FLOOR = 25.0, 2.0  # a surface this far above day 0's, and this high, is in percent
 # No first date lies so many standard deviations, plus such a log jump, from day 0 on every path.
 _FAR_DEVIATIONS, _FAR_JUMP = 8.0, 0.5
@@ -62,11 +63,17 @@ class HostSource(Source):
         self.driver_correlations = None if correlation is None else (matrix, matrix)
         self.economy = Economy(currencies, (matrix, matrix), None)
         self._mixing = mixing_matrix(matrix)
-        given = {name: pick("today", today, name, self.markets) for name in names}
+        given = {
+            name: today.get(name) if isinstance(today, Mapping) else pick("today", today, name, names)
+            for name in names
+        }
         self._surfaces = {
             name: None if vols is None else _screened("today", vols, grid.shape)
             for name, vols in given.items()
         }
+        self.without_vols = [name for name, x in self._surfaces.items() if x is None or np.isnan(x).all()]
+        """The underlyings without a day-0 surface, such as an FX rate that only converts."""
+        self._surfaces |= dict.fromkeys(self.without_vols)
 
     def today(self) -> MarketState:
         spots = {name: [market.spot] for name, market in self.markets.items()}
@@ -184,17 +191,17 @@ class HostSource(Source):
                     draws = bridge_normals(
                         self.seed, self._mixing, state.paths, range(first, first + len(times) - 1)
                     )
-                surfaces = self._surfaces[name], earlier.surfaces[name], snapshot.surfaces()
-                variance = short_variance(self.grid, *map(np.asarray, surfaces))
+                if (today := self._surfaces[name]) is None:
+                    variance = realised_variance(self.markets[name], times, spots)
+                else:
+                    variance = short_variance(self.grid, today, earlier.surfaces[name], snapshot.surfaces())
                 spots = bridged(self.markets[name], times, spots, variance, draws[place])
             snapshot.spots_at = functools.partial(_rows_at, times[1:], spots[1:])
 
     def _check_first_spots(self, name: str, snapshot: Snapshot) -> None:
         market, time, today = self.markets[name], snapshot.time, self._surfaces[name]
-        far = (
-            _FAR_DEVIATIONS * np.nanmax(snapshot.surfaces() if today is None else today) * np.sqrt(time)
-            + _FAR_JUMP
-        )
+        highest = np.nan_to_num(snapshot.surfaces() if today is None else today).max()
+        far = _FAR_DEVIATIONS * highest * np.sqrt(time) + _FAR_JUMP
         distances = abs(np.log(snapshot.spot / market.forward(time)))
         if distances.min() > far if time > SAME_TIME else distances.max() > SAME_SPOT:
             raise InputError(
@@ -232,7 +239,10 @@ class HostSource(Source):
         for name in self.markets:
             given = np.full(count, np.nan) if spot is None else pick("spot", spot, name, self.markets)
             spots = given if spot is None and not timeline.fixing_times else positive("spot", given, (count,))
-            vols = pick("implied_vol", implied_vol, name, self.markets)
+            if name in self.without_vols and isinstance(implied_vol, Mapping) and name not in implied_vol:
+                vols = np.full((count, *self.grid.shape), np.nan)
+            else:
+                vols = pick("implied_vol", implied_vol, name, self.markets)
             vols = _screened("implied_vol", vols, (count, *self.grid.shape), self._surfaces[name])
             discounts, growth = self.curves.host_curves(name, time, bonds)
             if (spots <= (cash := Dividends(self.markets[name]))(time)).any():
@@ -306,7 +316,7 @@ def _rows_at(times: np.ndarray, spots: np.ndarray, wanted: np.ndarray) -> np.nda
 def _screened(name: str, values: Any, shape: tuple[int, ...], today: Any = None) -> np.ndarray:
     """Return a host's surfaces, with NaN for each sentinel and for all of a surface that is in percent."""
     masked = np.ma.filled(values.astype(float), np.nan) if np.ma.isMaskedArray(values) else values
-    vols, limit = _shaped(name, masked, shape), _HIGHEST_VOL
+    vols, limit = _shaped(name, masked, shape), HIGHEST_VOL
     if today is not None and np.isfinite(today).any():
         limit = min(max(_PERCENT_FACTOR * np.nanmedian(today), _PERCENT_FLOOR), limit)
     if vols.min() > 0 and vols.max() <= limit:
@@ -314,7 +324,7 @@ def _screened(name: str, values: Any, shape: tuple[int, ...], today: Any = None)
     high, usual = (each.sum(axis=(-2, -1)) for each in (vols > limit, (vols > 0) & (vols <= limit)))
     if high.sum() > usual.sum():
         raise InputError(f"{name} must be in decimals (0.2 is 20%), but most of it is above {limit:.2g}")
-    return np.where((vols > 0) & (vols <= _HIGHEST_VOL) & (high <= usual)[..., None, None], vols, np.nan)
+    return np.where((vols > 0) & (vols <= HIGHEST_VOL) & (high <= usual)[..., None, None], vols, np.nan)
 
 
 def _shaped(name: str, values: Any, shape: tuple[int, ...]) -> np.ndarray:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import dataclasses
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from types import MappingProxyType
 
 import numpy as np
 
@@ -41,6 +42,8 @@ class Source(abc.ABC):
     """Whether the paths are known to be statistical, so that their means are no prices."""
     long_grid: Grid
     """The grid of the fits for trades that outlast `grid`."""
+    own_grids: Mapping[str, Grid] = MappingProxyType({})
+    """By underlying: the grid of the fits that value its trades, in place of the usual ones."""
     vol_reach: float
     """The longest expiry, in years, for which a node has vols."""
     driver_correlations: Sequence[np.ndarray] | None

@@ -292,7 +292,8 @@ def test_any_rows_of_a_file_read_back_with_their_bits(tmp_path):
         writer.add(part)
     (tmp_path / "rows").write_bytes(writer.finish())
     wanted = np.array([0, 15, 20, 33, 34, 69])
-    np.testing.assert_array_equal(read_rows(tmp_path / "rows", wanted, 13), rows[wanted])
+    with (tmp_path / "rows").open("rb") as file:
+        np.testing.assert_array_equal(read_rows(file, wanted, 13), rows[wanted])
 
 
 @pytest.mark.slow

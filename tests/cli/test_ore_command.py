@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import simcal as sc
 from simcal.formats.ore import engine_cube
 from simcal.formats.ore_cube import Cube, read_cube
 
@@ -78,6 +79,16 @@ def test_each_engine_values_its_own_trades_on_the_same_paths(simcal, project):
     xva = pd.read_csv("out/xva.csv")
     assert xva.CVA[xva["#TradeId"].isna()].tolist() == [each["CVA"] for each in facts["netting_sets"]]
     assert "--overwrite" in simcal(*COMMAND, fails=True)
+
+    run = sc.open_run("out/run.zarr")
+    assert set(run.trade.values) == set(ours.index)
+    assert run.ore_cva.sel(ore_run="with simcal").values.tolist() == [x["CVA"] for x in facts["netting_sets"]]
+    profile = pd.read_csv("out/exposure_nettingset_FUND.csv")
+    np.testing.assert_array_equal(run.ore_pfe.sel(ore_run="with simcal", ore_netting_set="FUND"), profile.PFE)
+    simcal("report", "out/run.zarr", "--out", "page.html")
+    assert all(
+        each in Path("page.html").read_text() for each in ("ORE project", "fund_swap", "Scenarios: INDEX")
+    )
 
 
 @pytest.mark.parametrize(

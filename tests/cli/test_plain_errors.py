@@ -21,7 +21,17 @@ def test_a_tls_address_without_certificates_names_the_settings(simcal):
     assert "distributed.comm.tls.ca-file" in error
 
 
-@pytest.mark.parametrize("command", ["init", "run small.toml --out", "run small.toml --cube", "whatif"])
+@pytest.mark.parametrize("command", ["init", "run small.toml --cube"])
 def test_a_url_never_becomes_a_folder(simcal, command):
     assert "is a URL" in simcal(*command.split(), "memory://bucket/name", fails=True)
     assert os.listdir() == ["small.toml"]
+
+
+@pytest.mark.slow
+def test_a_run_is_stored_at_a_url_and_read_from_there(simcal, monkeypatch):
+    monkeypatch.setattr("simcal.report.html._Section.draw", lambda *_, **__: None)
+    Path("small.toml").write_text(SCENARIO.partition("calibrator")[0])
+    simcal("run", "small.toml", "--out", "memory://commands/run.zarr")
+    simcal("report", "memory://commands/run.zarr", "--out", "page.html")
+    assert "Simulation report: run.zarr" in Path("page.html").read_text()
+    assert sorted(os.listdir()) == ["page.html", "small.toml"]

@@ -4,6 +4,7 @@ import os
 import signal
 import uuid
 from dataclasses import replace
+from pathlib import Path
 
 import dask
 import numpy as np
@@ -62,6 +63,21 @@ def test_a_killed_worker_changes_no_bit(client, tmp_path, stored):
         run = simulate(Fatal(tmp_path / "killed"), store=tmp_path / "run.zarr" if stored else None).compute()
     assert (tmp_path / "killed").exists()
     xr.testing.assert_equal(run.drop_dims("calibrator", errors="ignore"), simulate(Smoother()))
+
+
+@pytest.mark.slow
+def test_workers_write_the_chunks_of_a_store_that_they_reach(client, tmp_path, monkeypatch):
+    """Each process has a `memory://` of its own, so there the caller must write them."""
+    written, write = [], Path.write_bytes
+    monkeypatch.setattr(Path, "write_bytes", lambda path, data: (written.append(path), write(path, data)))
+    options = {"model": HESTON, "times": TIMES, "paths": 48, "chunk_size": 16}
+    with client.as_current():
+        runs = [
+            sc.simulate(**options, store=store, keep=["spot"]) for store in (tmp_path, "memory://cluster")
+        ]
+    assert [path.name for path in written if "spot" in path.parts] == ["zarr.json"]
+    for run in runs:
+        xr.testing.assert_equal(run.spot, sc.simulate(**options).spot)
 
 
 @pytest.mark.slow

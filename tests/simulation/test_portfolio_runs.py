@@ -195,7 +195,7 @@ def test_a_hosts_dataset_is_read_only_when_needed():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda given: given.sel(time=TIMES), "lack the time 0.038.*close-out"),
+        (lambda given: given.sel(time=TIMES), "lack the close-out date 0.038.*`fixings`"),
         (lambda given: given.isel(fixing_time=slice(1, None)), "lack the time 0.125.*fixings"),
         (lambda given: given.drop_vars("day0_implied_vol"), "surface at time 0"),
         (lambda given: given.drop_vars("spot"), "needs `spot`"),

@@ -137,13 +137,10 @@ def test_a_run_that_was_opened_before_it_was_replaced_gives_none_of_the_new_numb
         opened.spot.compute()
 
 
-def test_a_store_may_lie_in_the_home_folder_but_not_at_a_url(tmp_path, monkeypatch):
+def test_a_store_may_lie_in_the_home_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for variable in ("HOME", "USERPROFILE"):
         monkeypatch.setenv(variable, str(tmp_path / "home"))
-    for place in ("memory://bucket/run.zarr", zarr.storage.MemoryStore()):
-        with pytest.raises(sc.InputError, match=r"is a URL|not a MemoryStore"):
-            simulate(place)
     xr.testing.assert_equal(simulate("~/run.zarr"), sc.open_run("~/run.zarr"))
     assert os.listdir() == ["home"]
 

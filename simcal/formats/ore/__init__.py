@@ -1,7 +1,6 @@
 """The files of the Open Source Risk Engine (ORE)."""
 
-import importlib
-from typing import Any
+from simcal.lazy import lazy_names
 
 # Names load on first use, so that reading a portfolio does not import the engine.
 _HOMES = {
@@ -13,9 +12,4 @@ _HOMES = {
     "write_reports": "reports",
 }
 __all__ = list(_HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+__getattr__ = lazy_names(__name__, _HOMES)

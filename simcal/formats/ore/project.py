@@ -15,7 +15,7 @@ import sys
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 import numpy as np
@@ -255,26 +255,6 @@ class Project:
 def reports_in(folder: Path) -> list[Path]:
     """Return a run's reports, without the files that only pass its paths on."""
     return sorted(each for each in folder.glob("*.csv") if each.name not in (_CUBE, _SCENARIO_DATA, _DUMP))
-
-
-def _report(path: Path) -> pd.DataFrame:
-    """Read one of ORE's reports. Its ids stay text, even if they look like numbers."""
-    ids = dict.fromkeys(("#TradeId", "NettingSetId", "#NettingSet"), str)
-    return pd.read_csv(path, dtype=ids, keep_default_na=False, na_values="#N/A")
-
-
-def cva_by(what: Literal["trade", "netting set"], folder: Path) -> pd.Series:
-    """Return the CVA of each netting set in a run's folder, or that of each trade on its own."""
-    table, by_trade = _report(folder / "xva.csv"), what == "trade"
-    return table[(table["#TradeId"] != "") == by_trade].set_index("#TradeId" if by_trade else "NettingSetId")[
-        "CVA"
-    ]
-
-
-def peak_pfes(folder: Path) -> pd.Series:
-    """Return each netting set's highest PFE after day 0, if the project asks for exposure profiles."""
-    profiles = map(_report, sorted(folder.glob("exposure_nettingset_*.csv")))
-    return pd.Series({each["#NettingSet"][0]: each["PFE"][1:].max() for each in profiles}, dtype=float)
 
 
 def _analytic(kind: str) -> str:

@@ -8,7 +8,7 @@ In memory, a number that is not there is NaN.
 from __future__ import annotations
 
 import os
-from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from numcodecs import Zstd
@@ -49,23 +49,22 @@ class PageWriter:
         return self._content
 
 
-def read_rows(path: Path, rows: np.ndarray, width: int) -> np.ndarray:
+def read_rows(file: BinaryIO, rows: np.ndarray, width: int) -> np.ndarray:
     """Read some increasing `rows` of a file. Raises OSError or ValueError if what they need is damaged."""
     found = np.empty((len(rows), width), np.float32)
-    with open(path, "rb") as file:
-        size = file.seek(-8, os.SEEK_END)
-        if not 0 < (count := int.from_bytes(file.read(), "little")) <= size // 8:
-            raise ValueError("the offsets are missing")
-        file.seek(size - 8 * count)
-        offsets = np.frombuffer(file.read(8 * count), "<i8")
-        if offsets[0] or offsets[-1] != size - 8 * count or (np.diff(offsets) < 0).any():
-            raise ValueError("the offsets are altered")
-        for page in np.unique(rows // _ROWS).tolist():
-            limits = offsets[page * _FRAMES : (page + 1) * _FRAMES + 1]
-            file.seek(limits[0])
-            numbers = _page([file.read(length) for length in np.diff(limits)], _ROWS * width)
-            wanted = slice(*rows.searchsorted([page * _ROWS, (page + 1) * _ROWS]))
-            found[wanted] = numbers.reshape(_ROWS, width)[rows[wanted] % _ROWS]
+    size = file.seek(-8, os.SEEK_END)
+    if not 0 < (count := int.from_bytes(file.read(), "little")) <= size // 8:
+        raise ValueError("the offsets are missing")
+    file.seek(size - 8 * count)
+    offsets = np.frombuffer(file.read(8 * count), "<i8")
+    if offsets[0] or offsets[-1] != size - 8 * count or (np.diff(offsets) < 0).any():
+        raise ValueError("the offsets are altered")
+    for page in np.unique(rows // _ROWS).tolist():
+        limits = offsets[page * _FRAMES : (page + 1) * _FRAMES + 1]
+        file.seek(limits[0])
+        numbers = _page([file.read(length) for length in np.diff(limits)], _ROWS * width)
+        wanted = slice(*rows.searchsorted([page * _ROWS, (page + 1) * _ROWS]))
+        found[wanted] = numbers.reshape(_ROWS, width)[rows[wanted] % _ROWS]
     return found
 
 

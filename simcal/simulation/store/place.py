@@ -1,140 +1,197 @@
-"""The folder that a run is written to: its lock, and the replacement of one run by the next.
-
-Only files that simcal wrote are ever deleted. A user may keep others anywhere in a store.
-"""
+"""Where a store's files lie. A `Place` is a folder here, and a URL or a Zarr store in remote.py."""
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import errno
-import json
+import io
 import os
-import re
 import shutil
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
+from typing import BinaryIO
 
 import filelock
 
 from simcal.errors import InputError
-from simcal.files import DRAFTS, sync_to_disk
-from simcal.simulation.store.folder import (
-    BLOCKS,
-    CHECKSUMS,
-    COSTS,
-    HEADER,
-    LOCK,
-    NETTED,
-    REPLACEMENT,
-    ROOT,
-    WHOLE_REPLACEMENT,
-    read_json,
-)
+from simcal.files import DRAFTS, WriteError, sync_to_disk, whole_file
+from simcal.simulation import sizes
 
-# The names that simcal gives to files in a store's subfolders. Release 0.3.0 left drafts that end in ".part".
-_OWN_NAME = re.compile(
-    r"([^/]+/(zarr\.json|c(/\d+)*)|netted/(\d+|index|run\.json)|blocks/[^/]+\.zst)(\.part)?"
-)
+LOCK = "lock"
+Files = Mapping[str, bytes]
+"""Contents by name."""
 _NO_LOCKS = errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP
 
 
-def holds_run(folder: Path) -> bool:
-    """Say whether a run was started in `folder`. A place that holds anything else is refused."""
-    if (folder / HEADER).is_file() and b'"recipe"' in (folder / HEADER).read_bytes():
-        return True
-    with contextlib.suppress(InputError, NotADirectoryError):
-        if HEADER in read_json(folder, CHECKSUMS):  # a run with a damaged header
-            return True
-    ours = {folder / LOCK, folder / f"{HEADER}.part", *folder.glob(DRAFTS)}
-    if folder.is_file() or (folder.is_dir() and set(folder.iterdir()) - ours):
-        raise InputError(
-            f"{folder} exists and is not a simcal run, so it is left alone: choose another place"
-        )
-    return False
+class Place(abc.ABC):
+    """A place holds files, whose names have slashes on any system. `str` gives its name for messages.
+
+    A failure is an OSError whose `filename` starts with `address`.
+    """
+
+    address: str
+    """This names the place from any working folder. It holds no password."""
+
+    def __str__(self) -> str:
+        return self.address
+
+    @property
+    def name(self) -> str:
+        """The last part of the address."""
+        return Path(self.address).name
+
+    @abc.abstractmethod
+    def below(self, subfolder: str) -> Place: ...
+
+    @abc.abstractmethod
+    def for_workers(self) -> Place | None:
+        """Return the place as another process may try to reach it, or None if it would only get a copy."""
+
+    @abc.abstractmethod
+    def read(self, name: str) -> bytes | None:
+        """Return a file's content, or None if it is not there."""
+
+    def open(self, name: str) -> BinaryIO:
+        """Open a file, to read parts of it."""
+        if (content := self.read(name)) is None:
+            raise FileNotFoundError(name)
+        return io.BytesIO(content)
+
+    @abc.abstractmethod
+    def has(self, name: str) -> bool: ...
+
+    @abc.abstractmethod
+    def entries(self) -> set[str]:
+        """Return the files and subfolders at the top. If the place is itself a file, that is its entry."""
+
+    @abc.abstractmethod
+    def names(self, subfolder: str) -> set[str]:
+        """Return the files at any depth in a subfolder. Their names start with it."""
+
+    @abc.abstractmethod
+    def write(self, files: Files, *, whole: bool = False) -> None:
+        """Write files in any order. An interruption may cut one short, unless `whole` is asked for."""
+
+    @abc.abstractmethod
+    def delete(self, names: Collection[str]) -> None:
+        """Delete those of these files that are there."""
+
+    @abc.abstractmethod
+    def move_up(self, subfolder: str, names: Collection[str]) -> None:
+        """Give files of a subfolder the same `names` at the top. Each is always whole in one of the two."""
+
+    @abc.abstractmethod
+    def locked(self) -> contextlib.AbstractContextManager[Place]:
+        """Keep other writers out, and give the place to write to. It is refused if one is at work."""
+
+    def remove(self, subfolder: str) -> None:
+        self.delete(self.names(subfolder))
+
+    def check_room(self, needed: float, remedy: str) -> None:  # noqa: B027
+        """Refuse a run of `needed` bytes, if the place is known to be too small."""
+
+    def sync(self, names: Collection[str]) -> None:  # noqa: B027
+        """Wait until these files would outlast a power cut."""
+
+    def drop_drafts(self) -> None:  # noqa: B027
+        """Delete the drafts that a killed writer has left."""
+
+    def in_use(self) -> InputError:
+        return InputError(f"another run is writing {self}: wait for it, or choose another place")
 
 
-@contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        held = filelock.FileLock(folder / LOCK).acquire(blocking=False)
-    except filelock.Timeout:
-        raise InputError(f"another run is writing {folder}: wait for it, or choose another place") from None
-    except (NotImplementedError, OSError) as error:
-        if isinstance(error, OSError) and error.errno not in _NO_LOCKS:
-            raise
-        raise InputError(
-            f"the file system of {folder} has no locks, which keep two runs from writing there at once: "
-            "store the run on a local disk, and copy it over when it is finished"
-        ) from None
-    with held:
-        yield
+class Folder(Place):
+    """A folder on a local or mounted disk."""
 
+    def __init__(self, path: Path) -> None:
+        self._shown, self._path = path, path.absolute()
+        self.address = str(self._path)
 
-def clear(folder: Path, subfolders: Collection[str]) -> None:
-    """Delete simcal's own files in some subfolders of a store, and any drafts that a killed run left."""
-    for draft in [*folder.glob(DRAFTS), *folder.glob(f"*/**/{DRAFTS}")]:
-        shutil.rmtree(draft, ignore_errors=True)
-    _delete(folder, _files_in(folder, subfolders))
+    def __str__(self) -> str:
+        return str(self._shown)
 
+    def below(self, subfolder: str) -> Folder:
+        return Folder(self._path / subfolder)
 
-def commit_replacement(folder: Path) -> None:
-    """Make the finished replacement the store's run, in one step, and then move its files into place."""
-    new = read_json(folder / REPLACEMENT, CHECKSUMS)
-    subfolders, earlier = _subfolders(new), _files_of_run(folder, new)
-    in_the_way = {name for name in subfolders if (folder / name).is_file()} | _files_in(folder, subfolders)
-    for name in sorted(in_the_way - earlier):
-        raise InputError(
-            f"{folder / name} is not part of the stored run, and the new run needs its name: "
-            "move it, and start the same run again, which is finished and takes no time"
-        )
-    for name in (*new, CHECKSUMS):  # else a power cut could lose both runs
-        sync_to_disk(folder / REPLACEMENT / name)
-    os.replace(folder / REPLACEMENT, folder / WHOLE_REPLACEMENT)
-    finish_replacement(folder)
+    def for_workers(self) -> Folder:
+        return self
 
+    def read(self, name: str) -> bytes | None:
+        try:
+            return (self._path / name).read_bytes()
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            return None
 
-def finish_replacement(folder: Path) -> None:
-    """Move up the files of a committed replacement, if there is one. An interruption does no harm."""
-    waiting = folder / WHOLE_REPLACEMENT
-    if (waiting / ROOT).exists():
-        new = read_json(folder, CHECKSUMS)
-        (folder / ROOT).unlink(missing_ok=True)  # no other Zarr reader may see a mixture of the two runs
-        _delete(folder, _files_of_run(folder, new) - new.keys())
-        for name in (*_files_in(waiting, _subfolders(new)), COSTS, HEADER, CHECKSUMS, ROOT):
-            if (waiting / name).exists():
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                os.replace(waiting / name, folder / name)
-    shutil.rmtree(waiting, ignore_errors=True)
+    def open(self, name: str) -> BinaryIO:
+        return (self._path / name).open("rb")
 
+    def has(self, name: str) -> bool:
+        return os.path.isfile(self._path / name)
 
-def _files_of_run(folder: Path, new: Collection[str]) -> set[str]:
-    """Return the files that the run in `folder` wrote in subfolders, whether or not it was finished."""
-    subfolders = {BLOCKS, NETTED}
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-        subfolders |= set(json.loads((folder / HEADER).read_bytes())["recipe"]["keep"])
-    try:
-        listed = json.loads((folder / CHECKSUMS).read_bytes())
-    except (OSError, ValueError):  # without the list, arrays that have the new run's names count as its own
-        return _files_in(folder, subfolders | _subfolders(new))
-    return _files_in(folder, subfolders | _subfolders(listed))
+    def entries(self) -> set[str]:
+        if not self._path.is_dir():
+            return {self._path.name} if self._path.exists() else set()
+        return {each.name for each in self._path.iterdir() if not each.match(DRAFTS)}
 
+    def names(self, subfolder: str) -> set[str]:
+        files = (self._path / subfolder).rglob("*")
+        return {file.relative_to(self._path).as_posix() for file in files if file.is_file()}
 
-def _subfolders(names: Iterable[str]) -> set[str]:
-    return {name.partition("/")[0] for name in names if "/" in name}
+    def write(self, files: Files, *, whole: bool = False) -> None:
+        for name, content in files.items():
+            file = self._path / name
+            if whole or file.exists():
+                with whole_file(file, sync=False) as draft:
+                    draft.write_bytes(content)
+                continue
+            try:
+                file.parent.mkdir(parents=True, exist_ok=True)
+                file.write_bytes(content)
+            except OSError as error:
+                raise WriteError(f"cannot write {file}: {error.strerror}") from error
 
+    def delete(self, names: Collection[str]) -> None:
+        """Delete the subfolders that this leaves empty too."""
+        for name in names:
+            (self._path / name).unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                for parent in Path(name).parents[:-1]:
+                    (self._path / parent).rmdir()
 
-def _files_in(folder: Path, subfolders: Collection[str]) -> set[str]:
-    """Return the files in these subfolders whose names are of simcal's making."""
-    files = (file for each in folder.iterdir() if each.name in subfolders for file in each.rglob("*"))
-    names = (file.relative_to(folder).as_posix() for file in files if file.is_file())
-    return set(filter(_OWN_NAME.fullmatch, names))
+    def move_up(self, subfolder: str, names: Collection[str]) -> None:
+        for name in names:
+            (self._path / name).parent.mkdir(parents=True, exist_ok=True)
+            os.replace(self._path / subfolder / name, self._path / name)
 
+    def remove(self, subfolder: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            shutil.rmtree(self._path / subfolder)
 
-def _delete(folder: Path, names: Iterable[str]) -> None:
-    """Delete files, and the subfolders that this leaves empty."""
-    for name in names:
-        (folder / name).unlink()
-        with contextlib.suppress(OSError):
-            for parent in Path(name).parents[:-1]:
-                (folder / parent).rmdir()
+    def check_room(self, needed: float, remedy: str) -> None:
+        sizes.check_disk(needed, self._shown, remedy)
+
+    def sync(self, names: Collection[str]) -> None:
+        for name in names:
+            sync_to_disk(self._path / name)
+
+    def drop_drafts(self) -> None:
+        for draft in [*self._path.glob(DRAFTS), *self._path.glob(f"*/**/{DRAFTS}")]:
+            shutil.rmtree(draft, ignore_errors=True)
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[Folder]:
+        self._path.mkdir(parents=True, exist_ok=True)
+        try:
+            held = filelock.FileLock(self._path / LOCK).acquire(blocking=False)
+        except filelock.Timeout:
+            raise self.in_use() from None
+        except (NotImplementedError, OSError) as error:
+            if isinstance(error, OSError) and error.errno not in _NO_LOCKS:
+                raise
+            raise InputError(
+                f"the file system of {self} has no locks, which keep two runs from writing there at once: "
+                "store the run on a local disk, and copy it over when it is finished"
+            ) from None
+        with held:
+            yield self

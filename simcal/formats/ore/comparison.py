@@ -1,0 +1,77 @@
+"""An ORE project's figures with smiles, beside those of ORE alone."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import pandas as pd
+import xarray as xr
+
+from simcal.formats.ore_cube import Cube
+
+_RUNS = ["ORE alone", "with simcal"]
+
+
+def compared(cubes: tuple[Cube, Cube], folders: tuple[Path, Path], reasons: Mapping[str, str]) -> xr.Dataset:
+    """Collect the figures of both runs from their cubes and their folders of reports.
+
+    `reasons` says why each trade that stayed ORE's did so.
+    """
+    runs = [_figures(cube, folder) for cube, folder in zip(cubes, folders, strict=True)]
+    found = xr.concat(runs, "ore_run", join="outer").assign_coords(ore_run=_RUNS)
+    ids = found["ore_trade"].values.tolist()
+    return found.assign(
+        ore_trade_netting_set=("ore_trade", [cubes[0].trades[id] for id in ids]),
+        ore_valued_by=("ore_trade", ["ORE" if id in reasons else "simcal" for id in ids]),
+        ore_reason=("ore_trade", [reasons.get(id, "") for id in ids]),
+    )
+
+
+def _figures(cube: Cube, folder: Path) -> xr.Dataset:
+    xva, ids = _report(folder / "xva.csv"), list(cube.trades)
+    of_sets, of_trades = xva[xva["#TradeId"] == ""], xva[xva["#TradeId"] != ""].set_index("#TradeId")
+    found = xr.Dataset(
+        {
+            "ore_day0_value": ("ore_trade", cube.values[:, 0, 0].round(2)),
+            "ore_trade_cva": ("ore_trade", of_trades["CVA"].reindex(ids).to_numpy(float)),
+            "ore_cva": ("ore_netting_set", of_sets["CVA"].to_numpy(float)),
+        },
+        {"ore_trade": ids, "ore_netting_set": of_sets["NettingSetId"].tolist()},
+    )
+    # A project need not ask for exposure profiles.
+    if not (profiles := [_report(each) for each in sorted(folder.glob("exposure_nettingset_*.csv"))]):
+        return found.assign(ore_peak_pfe=xr.full_like(found["ore_cva"], float("nan")))
+    labels = {"ore_netting_set": [each["#NettingSet"][0] for each in profiles]}
+    labels["ore_time"] = profiles[0]["Time"].tolist()
+    for name in ("EPE", "PFE"):
+        found[f"ore_{name.lower()}"] = xr.DataArray([each[name].to_numpy(float) for each in profiles], labels)
+    return found.assign(ore_peak_pfe=found["ore_pfe"][:, 1:].max("ore_time"))
+
+
+def _report(path: Path) -> pd.DataFrame:
+    """Read one of ORE's reports. Its ids stay text, even if they look like numbers."""
+    ids = dict.fromkeys(("#TradeId", "NettingSetId", "#NettingSet"), str)
+    return pd.read_csv(path, dtype=ids, keep_default_na=False, na_values="#N/A")
+
+
+def trade_table(figures: xr.Dataset) -> pd.DataFrame:
+    """Return who valued each trade, with its day-0 value and its CVA alone, beside ORE's own."""
+    columns = {"Trade": "ore_trade", "NettingSet": "ore_trade_netting_set", "ValuedBy": "ore_valued_by"}
+    return _table(
+        figures, columns | {"Day0": "ore_day0_value", "CVA": "ore_trade_cva", "Reason": "ore_reason"}
+    )
+
+
+def netting_set_table(figures: xr.Dataset) -> pd.DataFrame:
+    return _table(figures, {"NettingSet": "ore_netting_set", "CVA": "ore_cva", "PeakPFE": "ore_peak_pfe"})
+
+
+def _table(figures: xr.Dataset, names: Mapping[str, str]) -> pd.DataFrame:
+    columns = {}
+    for title, name in names.items():
+        if "ore_run" in figures[name].dims:
+            columns[f"{title}OreAlone"], columns[title] = figures[name].values
+        else:
+            columns[title] = figures[name].values
+    return pd.DataFrame(columns)
