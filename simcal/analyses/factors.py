@@ -10,19 +10,20 @@ from typing import NamedTuple
 
 import numpy as np
 
+from simcal.analyses.correlation_pass import Turn
 from simcal.analyses.shifts import (
-    CorrelationShift,
     CreditShift,
+    PairShift,
     Period,
     RateShift,
     Shift,
     SpotShift,
     VolShift,
-    given_correlation,
 )
 from simcal.market.curves import Curve
 from simcal.models.parameters import forward_vols
 from simcal.pricing.book import Book
+from simcal.scenarios.correlation import driver_slopes
 from simcal.scenarios.scenario import Scenario
 from simcal.scenarios.timeline import SAME_TIME
 
@@ -31,6 +32,10 @@ _TENORS = np.array([0.25, 0.5, 1, 2, 3, 5, 7, 10, 15, 20, 30, 60])
 # Each is large beside float32's rounding of what it moves, and small beside that figure's curvature.
 # examples/benchmarks/portfolio_sensitivities.py checks them against central bumps.
 _CREDIT_BUMP, _RATE_BUMP, _CORRELATION_BUMP = 1e-4, 2e-3, 0.01
+# The correlation pass turns by this s^2, or by this share of the matrix's least eigenvalue. A smaller turn is
+# noisier. tests/analyses/test_correlation_pass.py checks the bias.
+_TURN, _TURN_SHARE = 0.08, 0.16
+_PAIRS_PER_NAME = 2  # with fewer, a bump for each pair costs no more than the pass, and has less noise
 _USUAL_VOL = 0.2  # a lower vol gets a smaller bump, since a one-sided difference errs by its relative size
 
 
@@ -41,6 +46,8 @@ class Factor(NamedTuple):
     name: str
     tenor: float
     weights: dict[Shift, float]
+    turn: Turn | None = None
+    """In place of weights, for a correlation that the one pass gives."""
 
     @property
     def label(self) -> str:
@@ -118,13 +125,32 @@ def _rates(scenario: Scenario, book: Book, periods: list[Period]) -> Iterator[Fa
 
 
 def _correlations(scenario: Scenario, book: Book) -> Iterator[Factor]:
-    """Yield a factor for each pair that meets in a netting set."""
-    room = min(
-        np.linalg.eigvalsh(each)[0] for each in (given_correlation(scenario), scenario.economy.matrices[0])
-    )
-    if (size := -min(_CORRELATION_BUMP, 0.05 * room)) > -1e-4:  # no shift keeps the matrix valid
+    """Yield a factor for each pair that meets in a netting set.
+
+    The pass serves where a correlation acts through the trades' values alone. So it does not serve for
+    initial margin, for an FX rate, for wrong-way risk, or where the second drivers must offset the first.
+    """
+    order = {name: i for i, name in enumerate(scenario.names)}
+    held = ({order[name] for i in rows for name in book.reads[i]} for rows in book.portfolio.members)
+    if not (pairs := sorted({pair for each in held for pair in itertools.combinations(sorted(each), 2)})):
         return
-    held = [{name for i in members for name in book.reads[i]} for members in book.portfolio.members]
-    for pair in itertools.combinations(scenario.names, 2):
-        if any(each.issuperset(pair) for each in held):
-            yield Factor("correlation", "/".join(pair), np.nan, {CorrelationShift(size, pair): 1 / size})
+    given = scenario.correlation, scenario.driver_correlation, scenario.vol_correlation
+    slopes = driver_slopes(
+        scenario.processes, scenario.steps_per_year, scenario.driver_correlations[0], *given
+    )
+    moving = zip(scenario.economy.matrices, abs(slopes[:, *np.transpose(pairs)]).max(axis=1), strict=True)
+    rooms = [(np.linalg.eigvalsh(matrix)[0], slope) for matrix, slope in moving if slope]
+    if (size := -min(_CORRELATION_BUMP, *(0.05 * room / slope for room, slope in rooms))) > -1e-4:
+        return  # no shift keeps the matrices valid
+    sets, apart = book.portfolio.netting_sets, {*scenario.currencies.pairs, *book.credit_underlyings.values()}
+    is_whole = any(each.initial_margin or (each.counterparty and each.counterparty.jump) for each in sets)
+    is_wide = len(pairs) >= _PAIRS_PER_NAME * len(np.unique(pairs))
+    has_pass = is_wide and not is_whole and scenario.vol_correlation is None
+    turn = min(_TURN, _TURN_SHARE * float(rooms[0][0]))
+    for i, j in pairs:
+        pair, (first, second) = (scenario.names[i], scenario.names[j]), slopes[:, i, j].tolist()
+        label = "correlation", "/".join(pair), np.nan
+        if has_pass and apart.isdisjoint(pair):
+            yield Factor(*label, {}, Turn(pair, turn, (first, second)))
+        else:
+            yield Factor(*label, {PairShift(pair, (size * first, size * second)): 1 / size})

@@ -10,6 +10,7 @@ from __future__ import annotations
 import dataclasses
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
 
 import numpy as np
 
@@ -31,18 +32,29 @@ from simcal.state.snapshot import Snapshot
 _OF_THE_PATHS = "spot", "spots_at", "nodes", "discount", "growth", "dividends"  # a snapshot's fields
 
 
-def changes_by_path(
-    base: Plan, shifted: Sequence[Shifted], paths: range, executor: Executor, each_date: Callable[[], None]
-) -> np.ndarray:
-    """Return what each shift adds to each of ALLOCATED: (shift, adjustment, netting set, path)."""
-    block = Block(base, paths, _adjustments(base))
-    followers = [_Follower(each, block) for each in shifted]
-    for date in block.dates():
-        list(executor.map(lambda observed, each: each.advance(observed), date.models.observed, followers))
-        each_date()
-    return (
-        np.array([each.block.arrays()["adjustments"] for each in followers]) - block.arrays()["adjustments"]
-    )
+class Follower(Protocol):
+    """Something that is stepped after the base run on each date."""
+
+    def advance(self, base: MarketState) -> None: ...
+
+
+class Lockstep:
+    """The `base` run and some `shifted` ones on a block of `paths`."""
+
+    def __init__(self, base: Plan, shifted: Sequence[Shifted], paths: range) -> None:
+        self.base = Block(base, paths, _adjustments(base))
+        self._followers = [_Follower(each, self.base) for each in shifted]
+
+    def changes(
+        self, executor: Executor, each_date: Callable[[], None], others: Sequence[Follower] = ()
+    ) -> list[np.ndarray]:
+        """Step through the dates. Return what each shift adds to each of ALLOCATED: (name, set, path)."""
+        followers = [*others, *self._followers]
+        for date in self.base.dates():
+            list(executor.map(lambda observed, each: each.advance(observed), date.models.observed, followers))
+            each_date()
+        before = self.base.arrays()["adjustments"]
+        return [each.block.arrays()["adjustments"] - before for each in self._followers]
 
 
 def _adjustments(plan: Plan) -> list[Measure]:

@@ -9,15 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from simcal.analyses.correlation_pass import CorrelationPass, PassFollower
 from simcal.analyses.factors import KINDS, Factor, factors_of
-from simcal.analyses.lockstep import changes_by_path
+from simcal.analyses.lockstep import Lockstep
 from simcal.analyses.shifted import Base, shifted_runs
 from simcal.analyses.shifts import Shift
 from simcal.errors import InputError, number, one_of, whole_number
 from simcal.kernels.simd import padded
 from simcal.lazy import lazy
 from simcal.risk.exposure.netting import ALLOCATED, asked
-from simcal.risk.sums import added, mean_and_error, moments
+from simcal.risk.sums import added, blank, mean_and_error, moments
 from simcal.scenarios.scenario import MAX_PATHS
 from simcal.simulation import sizes
 from simcal.simulation.executor import Executor, Progress, active_client
@@ -82,20 +83,23 @@ class Sensitivities:
         chosen = [i for i, each in enumerate(self._factors) if each.kind in wanted]
         shifts = {shift for i in chosen if i not in self._slopes for shift in self._factors[i].weights}
         # A factor whose shifts are among these comes for free.
-        missing = {i: each for i, each in enumerate(self._factors) if shifts >= each.weights.keys()}
+        missing = {
+            i: each
+            for i, each in enumerate(self._factors)
+            if i not in self._slopes
+            and (each.kind in wanted or (each.weights and shifts >= each.weights.keys()))
+        }
         base, remote, done = self._base, bool(active_client()), 0
-        most, blocks = _sizes(base, len(shifts), self._paths)
-        groups = list(_groups(missing, most))
-        tasks, dates = (
-            [list(each.values()) for each in groups],
-            len(blocks) * len(base.plan.setup.timeline.steps),
-        )
+        most, blocks = _sizes(base, len(shifts), _pass_of(base, missing.values()), self._paths)
+        groups, dates = list(_groups(missing, most)), len(blocks) * len(base.plan.setup.timeline.steps)
+        tasks = [list(each.values()) for each in groups]
+        steps = [dates + len(_shifts_of(each)) for each in tasks]
 
         def count(more: int = 1) -> None:
             nonlocal done
             done += more
             if progress:
-                progress(done, len(groups) * dates)
+                progress(done, sum(steps))
 
         if remote:
             found: Iterable[np.ndarray] = Executor().map(
@@ -103,10 +107,10 @@ class Sensitivities:
             )
         else:
             found = (_slopes(base, each, blocks, Executor(map), count) for each in tasks)
-        for group, slopes in zip(groups, found, strict=True):
+        for group, slopes, own_steps in zip(groups, found, steps, strict=True):
             self._slopes |= zip(group, slopes * self._known, strict=True)
             if remote:
-                count(dates)
+                count(own_steps)
         return chosen
 
     def table_of(self, kinds: Collection[str]) -> pd.DataFrame:
@@ -133,16 +137,26 @@ def _base(valuation: Valuation, executor: Executor) -> Base:
     return Base(plan, source.scenario, scattered=True)
 
 
-def _sizes(base: Base, shifts: int, paths: int) -> tuple[int, list[range]]:
+def _pass_of(base: Base, factors: Iterable[Factor]) -> CorrelationPass | None:
+    turns = [each.turn for each in factors if each.turn]
+    return CorrelationPass(base, turns) if turns else None
+
+
+def _shifts_of(factors: list[Factor]) -> list[Shift]:
+    return list(dict.fromkeys(shift for factor in factors for shift in factor.weights))
+
+
+def _sizes(
+    base: Base, shifts: int, correlations: CorrelationPass | None, paths: int
+) -> tuple[int, list[range]]:
     """Return how many shifts are stepped together, and on which blocks of paths."""
     portfolio = base.plan.setup.book.portfolio
-    affordable = _BYTES // (
-        _BYTES_PER_TRADE * len(portfolio.trades) + _BYTES_PER_SET * len(portfolio.members)
-    )
-    most = max(affordable // min(paths, _EFFICIENT_PATHS), _FEWEST_SHIFTS)
+    per_shift = _BYTES_PER_TRADE * len(portfolio.trades) + _BYTES_PER_SET * len(portfolio.members)
+    most = max(_BYTES // per_shift // min(paths, _EFFICIENT_PATHS), _FEWEST_SHIFTS)
     if active_client():  # each worker takes a group
         most = min(most, math.ceil(shifts / Executor().workers) + 1)
-    size = np.clip(affordable // max(min(most, shifts), 1), _FEWEST_PATHS, _MOST_PATHS)
+    per_path = per_shift * max(min(most, shifts), 1) + (correlations.bytes_per_path if correlations else 0)
+    size = np.clip(_BYTES // per_path, _FEWEST_PATHS, _MOST_PATHS)
     return most, sizes.blocks(paths, padded(math.ceil(paths / math.ceil(paths / size))))
 
 
@@ -164,16 +178,38 @@ def _slopes(
     factors: list[Factor],
     blocks: list[range],
     executor: Executor = SERIAL,
-    each_date: Callable[[], None] = lambda: None,
+    each_step: Callable[[], None] = lambda: None,
 ) -> np.ndarray:
-    """Return (factor, mean or error, CVA or DVA or FVA, netting set)."""
-    shifts = list(dict.fromkeys(shift for factor in factors for shift in factor.weights))
-    runs = shifted_runs(base, shifts, executor)
+    """Return (factor, mean or error, CVA or DVA or FVA, netting set).
+
+    `each_step` is called for each shift that is prepared, and then on each date of each block.
+    """
+    shifts, correlations = _shifts_of(factors), _pass_of(base, factors)
+    weighted, turned = (
+        [i for i, each in enumerate(factors) if bool(each.turn) == has] for has in (False, True)
+    )
+    runs = shifted_runs(base, shifts, executor, each_step, correlations.shifts if correlations else ())
+    prepared = correlations and (
+        correlations,
+        correlations.source(),
+        correlations.variants(runs[len(shifts) :]),
+    )
+    sets = len(base.plan.setup.book.portfolio.members)
 
     def totals(paths: range) -> np.ndarray:
-        changes = dict(zip(shifts, changes_by_path(base.plan, runs, paths, executor, each_date), strict=True))
-        slopes = [sum(weight * changes[shift] for shift, weight in each.weights.items()) for each in factors]
-        return moments(np.array(slopes), paths, base.scenario.scrambles)
+        lockstep = Lockstep(base.plan, runs[: len(shifts)], paths)
+        passes = [PassFollower(*prepared, lockstep.base)] if prepared else []
+        changes = dict(zip(shifts, lockstep.changes(executor, each_step, passes), strict=True))
+        found = blank(len(factors), len(ALLOCATED), sets, base.scenario.scrambles + 1)
+        for i in weighted:
+            slopes = np.sum([weight * changes[shift] for shift, weight in factors[i].weights.items()], axis=0)
+            found[i] = moments(slopes, paths, base.scenario.scrambles)
+        if correlations:
+            pairs, own_sets = correlations.meetings
+            found[np.array(turned)[pairs], :, own_sets] = moments(
+                passes[0].slopes(), paths, base.scenario.scrambles
+            )
+        return found
 
     found = functools.reduce(added, (totals(each) for each in blocks))
     return np.stack(mean_and_error(found, np.array([[0, blocks[-1].stop]])), axis=1)

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from simcal.analyses.shifts import Inputs, Reach, Shift
+from simcal.calibration.protocol import Recalibration
+from simcal.lazy import lazy
+from simcal.pricing.conversion import Converted
 from simcal.pricing.date import Valuers
 from simcal.pricing.regression import corrections
 from simcal.pricing.regression.batches import fit_batch, pilots_of, record_pilot
@@ -28,6 +31,8 @@ from simcal.scenarios.scenario import Scenario
 from simcal.simulation.executor import Executor
 from simcal.simulation.layout import Layout, lay_out
 from simcal.simulation.plan import SERIAL, Plan
+from simcal.state.fits import Calibration
+from simcal.state.market import MarketState
 from simcal.state.pilot import Pilot
 from simcal.state.scenario_source import ScenarioSource
 
@@ -39,6 +44,10 @@ class Base(NamedTuple):
     scenario: Scenario
     scattered: bool
     """Whether its regressions also hold for the surfaces around the nodes' own."""
+
+    @property
+    def contract_groups(self) -> list[Converted]:
+        return [each for each in self.plan.valuers.groups if isinstance(each.valuer, ContractValuer)]
 
     @property
     def contracts(self) -> dict[Batch, ContractValuer]:
@@ -56,6 +65,29 @@ class Shifted(NamedTuple):
     """Initial margin and a jump at default need all of a netting set's trades, in yet other markets."""
 
 
+class _Source(ScenarioSource):
+    """A shifted scenario, whose day 0 is made once for all the valuers that ask for it."""
+
+    @lazy
+    def _today(self) -> MarketState:
+        return super().today()
+
+    def today(self) -> MarketState:
+        return self._today
+
+
+def _refitted(calibration: Calibration, source: ScenarioSource, names: Collection[str]) -> Calibration:
+    """Fit day 0 of some underlyings again, and keep the other fits."""
+    keys = [key for key in calibration.today if key[0] in names]
+    today = dict(zip(keys, source.surfaces_today(key[:2] for key in keys), strict=True))
+    shifted = replace(calibration, today={**calibration.today, **today}, rate_variances=source.rate_variances)
+    starts = dict(calibration.starts)
+    for key in today.keys() & starts.keys():
+        target = shifted.target(key, np.asarray(today[key])[None], 0.0)[0]
+        starts[key] = Recalibration(starts[key].calibrator, key[1], target)
+    return replace(shifted, starts=starts)
+
+
 class _Draft:
     """A shifted run before its regressions are corrected."""
 
@@ -67,11 +99,15 @@ class _Draft:
             each.credit.jump for each in exposure.wrong_way.links
         )
         everywhere = self._is_whole or self.reach.rates_until > 0
+        names, pair = set(self.reach.names), set(self.reach.pair)
         self._reached = np.array(
-            [everywhere or any(n in self.reach.names for n in each) for each in book.reads]
+            [
+                everywhere or not names.isdisjoint(each) or (bool(pair) and pair <= {*each})
+                for each in book.reads
+            ]
         )
         inputs = shift.apply(Inputs.of(base.scenario, book.booked))
-        source, self._has_new_states = ScenarioSource(inputs.scenario()), False
+        source, self._has_new_states = _Source(inputs.scenario()), False
         if self.reach.spot_factor == 1:
             self._layout = self._laid_out(source, inputs)
             self._terms = self._layout.setup
@@ -86,19 +122,27 @@ class _Draft:
         }
 
     def _laid_out(self, source: ScenarioSource, inputs: Inputs) -> Layout:
-        base, calibrator = self._base.plan, self._base.plan.setup.calibration.calibrator
-        layout = lay_out(source, inputs.portfolio(), calibrator)
-        assert layout.exposure
-        assert base.layout.exposure
-        setup = replace(layout.setup, date_roles=base.setup.date_roles)
-        margin = layout.exposure.margin.drawn() if self.reach.names else base.layout.exposure.margin
+        base, reach, exposure = self._base.plan, self.reach, self._base.plan.layout.exposure
+        assert exposure
+        if (reach.model_until or reach.pair) and not (
+            reach.rates_until or self._is_whole or exposure.wrong_way.links
+        ):
+            # The book, its dates and its hazards stay.
+            calibration = _refitted(base.setup.calibration, source, reach.names)
+            setup = replace(base.setup, source=source, calibration=calibration)
+        else:
+            layout = lay_out(source, inputs.portfolio(), base.setup.calibration.calibrator)
+            assert layout.exposure
+            setup = replace(layout.setup, date_roles=base.setup.date_roles)
+            margin = layout.exposure.margin.drawn() if reach.names else exposure.margin
+            exposure = replace(layout.exposure, margin=margin)
         if self._shifts_own_pricing:
             self._has_new_states = bool(self._base.contracts) and self._states_differ(source.scenario)
             if not self._has_new_states:
                 today = base.setup.today().underlyings
                 described_by = {name: today[name].model(0)[0] for name in self.reach.names}
                 setup = replace(setup, calibration=replace(setup.calibration, described_by=described_by))
-        return Layout(setup, replace(layout.exposure, margin=margin))
+        return Layout(setup, exposure)
 
     @property
     def _shifts_own_pricing(self) -> bool:
@@ -151,9 +195,22 @@ class _Draft:
         return Shifted(Plan(self._layout, valuers, day0), self.reach, self._reached, self._is_whole)
 
 
-def shifted_runs(base: Base, shifts: Sequence[Shift], executor: Executor = SERIAL) -> list[Shifted]:
-    """Prepare a run for each shift. All of them share the solves that correct their regressions."""
-    setup, contracts, drafts = base.plan.setup, base.contracts, [_Draft(base, shift) for shift in shifts]
+def shifted_runs(
+    base: Base,
+    shifts: Sequence[Shift],
+    executor: Executor = SERIAL,
+    each_shift: Callable[[], None] = lambda: None,
+    uncounted: Sequence[Shift] = (),
+) -> list[Shifted]:
+    """Prepare a run for each shift, and then for the `uncounted` ones, of which `each_shift` is not told.
+
+    All of them share the solves that correct their regressions.
+    """
+    setup, contracts, drafts = base.plan.setup, base.contracts, []
+    for shift in shifts:
+        drafts.append(_Draft(base, shift))
+        each_shift()
+    drafts += [_Draft(base, shift) for shift in uncounted]
     wanted = collections.defaultdict[Batch, dict[int, corrections.Moved]](dict)
     for i, draft in enumerate(drafts if setup.book.portfolio.pricing.pilot_paths else ()):
         for batch, valuer in draft.contracts.items():

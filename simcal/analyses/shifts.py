@@ -20,6 +20,7 @@ from simcal.trades.netting import Credit
 from simcal.trades.portfolio import Portfolio
 
 Period = tuple[float, float]
+Pair = tuple[str, str]
 ALWAYS: Period = 0.0, math.inf
 _CDS_ROLL = 0.3  # years by which a standard CDS may outlast its tenor, and still count as that tenor
 
@@ -95,8 +96,10 @@ class Shift(abc.ABC):
         return Reach(scenario.names, model_until=math.inf, rates_until=math.inf)
 
 
-def _following(scenario: Scenario, name: str) -> list[str]:
+def following(scenario: Scenario, name: str) -> list[str]:
     """Return an underlying, and those whose drift depends on its vol."""
+    if name not in scenario.currencies.pairs:
+        return [name]
     return [each for each in scenario.names if name in scenario.economy.needed([each])]
 
 
@@ -131,7 +134,7 @@ class VolShift(Shift):
         return inputs.with_model(self.name, model.with_vol_shift(self.size))
 
     def reach(self, scenario: Scenario) -> Reach:
-        return Reach(_following(scenario, self.name), model_until=(self.period or ALWAYS)[1])
+        return Reach(following(scenario, self.name), model_until=(self.period or ALWAYS)[1])
 
 
 @dataclass(frozen=True)
@@ -206,31 +209,51 @@ class CreditShift(Shift):
 
 @dataclass(frozen=True)
 class CorrelationShift(Shift):
-    """`size` is added to the correlation of one `pair` of underlyings, or of every pair."""
+    """`size` is added to the correlation of every pair of underlyings, as the scenario was given it."""
 
     size: float
-    pair: tuple[str, str] | None = None
 
     def apply(self, inputs: Inputs) -> Inputs:
         scenario = inputs.origin
-        chosen = np.isin(scenario.names, self.pair or scenario.names)
-        matrix = given_correlation(scenario) + self.size * (
-            np.outer(chosen, chosen) - np.diag(chosen).astype(float)
-        )
+        given = scenario.driver_correlations[0] if scenario.correlation is None else scenario.correlation
+        matrix = given + self.size * (1 - np.eye(len(given)))
         key = "driver_correlation" if scenario.correlation is None else "correlation"
         changes = {key: matrix, "vol_correlation": scenario.vol_correlation}
         if scenario.driver_correlation is not None and scenario.driver_correlation.ndim == 3:
             changes = {key: np.array([matrix, scenario.driver_correlations[1]])}
-        return replace(
-            inputs, settings={**inputs.settings, **changes}, moved_driver=self.pair and self.pair[1]
+        return replace(inputs, settings={**inputs.settings, **changes})
+
+
+@dataclass(frozen=True)
+class PairShift(Shift):
+    """`sizes` are added to the correlations of a `pair`'s first drivers and of its second ones."""
+
+    pair: Pair
+    sizes: tuple[float, float]
+
+    def apply(self, inputs: Inputs) -> Inputs:
+        return replace(self._with_matrices(inputs), moved_driver=self.pair[1])
+
+    def _with_matrices(self, inputs: Inputs) -> Inputs:
+        matrices, (i, j) = (
+            np.array(inputs.origin.driver_correlations),
+            map(inputs.origin.names.index, self.pair),
         )
+        matrices[:, i, j] = matrices[:, j, i] = matrices[:, i, j] + self.sizes
+        return replace(inputs, settings={**inputs.settings, "driver_correlation": matrices})
 
     def reach(self, scenario: Scenario) -> Reach:
-        return (
-            Reach(_following(scenario, self.pair[1]), pair=self.pair)
-            if self.pair
-            else super().reach(scenario)
-        )
+        return Reach(following(scenario, self.pair[1]), pair=self.pair)
+
+
+class BasketShift(PairShift):
+    """This reaches only the trades that read both of the pair. Their paths come from elsewhere."""
+
+    def apply(self, inputs: Inputs) -> Inputs:
+        return self._with_matrices(inputs)
+
+    def reach(self, scenario: Scenario) -> Reach:
+        return Reach(pair=self.pair)
 
 
 @dataclass(frozen=True, eq=False)
@@ -246,12 +269,6 @@ class Replacement(Shift):
             taken = {key: getattr(self.other.markets[name], key) for key in self.market_fields}
             inputs = inputs.with_market(name, **taken)
         return replace(inputs, models=self.other.models) if self.models else inputs
-
-
-def given_correlation(scenario: Scenario) -> np.ndarray:
-    return np.asarray(
-        scenario.driver_correlations[0] if scenario.correlation is None else scenario.correlation
-    )
 
 
 def raised(curve: Curve, size: float, period: Period) -> Curve:

@@ -34,14 +34,18 @@ _FEW_PATHS = 64  # on which the blends are found
 _NEARLY = 0.004  # by which a driver's correlation may move so that few factors serve: the sampling error
 _TRIALS = 101  # drivers' correlations, between which each pair's is interpolated
 
-__all__ = ["as_given", "checked", "driver_matrices", "mixing_matrix", "mixing_near"]
+_STEP = 0.01  # of a driver's correlation, over which a slope is taken
+Rows = Callable[[np.ndarray, int], np.ndarray]
+"""It gives row i of a matrix, from row i of C or from a column of values for all of that row."""
+
+__all__ = ["as_given", "checked", "driver_matrices", "driver_slopes", "mixing_matrix", "mixing_near"]
 
 
 def mixing_near(mixing: np.ndarray, row: int, correlations: np.ndarray) -> np.ndarray:
     """`mixing`, with one row turned as little as gives it these `correlations` with the other rows."""
     others, wanted = np.delete(mixing, row, axis=0), np.delete(correlations, row)
     inverse, moved = np.linalg.pinv(others, 1e-6), mixing.copy()
-    shared, free = inverse @ wanted, np.eye(len(mixing)) - inverse @ others
+    shared, free = inverse @ wanted, np.eye(mixing.shape[1]) - inverse @ others
     own = free @ mixing[row]
     if np.linalg.norm(own) < 1e-6:  # the other rows explain it all, so any unused source will do
         own = free[free.diagonal().argmax()]
@@ -79,32 +83,64 @@ def driver_matrices(
             "driver_correlation", drivers[1], names
         )
     vols = None if vols is None else checked("vol_correlation", vols, names)
-    leverage = np.array([process.leverage for process in processes.values()])
-
-    def second(spots: np.ndarray, rows: int | slice = slice(None)) -> np.ndarray:
-        """Return some rows of D for the same rows of any C. They may lie outside -1 to 1."""
-        if vols is None:
-            return spots
-        rest, places = np.sqrt(1 - leverage**2), np.arange(len(names))
-        found = vols[rows] - leverage[rows, None] * leverage * spots
-        found /= np.maximum(rest[rows, None] * rest, 1e-9)
-        return np.where(places[rows, None] == places, 1, found.round(12))
-
+    second = _second_drivers(processes, vols)
     if returns is None:
         spots = checked("driver_correlation", drivers, names)
     else:
         target = checked("correlation", returns, names)
         independent = vols is None and (target == np.eye(len(names))).all()
-        spots = (
-            target if independent else _solved(processes, steps_per_year, target, second, vols is not None)
-        )
+        spots, tied = target, vols is not None
+        if not independent:
+            levels = _levels(tied or target.min() < 0)
+            realised = _realised(processes, steps_per_year, levels, second if tied else None)
+            spots = _solved(names, target, levels[0], realised, second, tied)
     try:
-        return spots, spots if vols is None else checked("correlation", second(spots), names)
+        seconds = np.array([second(row, i) for i, row in enumerate(spots)])
+        return spots, spots if vols is None else checked("correlation", seconds, names)
     except InputError as error:
         raise InputError(
             "vol_correlation is out of reach, since each vol also follows its own spot. "
             f"For the drivers that are left, {error}"
         ) from None
+
+
+def driver_slopes(
+    processes: Mapping[str, Process],
+    steps_per_year: int,
+    spots: np.ndarray,
+    returns: np.ndarray | None,
+    drivers: np.ndarray | None,
+    vols: np.ndarray | None,
+) -> np.ndarray:
+    """Return what a unit of each pair's given correlation adds to C and to D: (2, underlying, underlying).
+
+    `spots` is C, and the three arguments after it are `as_given`.
+    """
+    second = _second_drivers(processes, vols)
+
+    def slopes(rows: Rows) -> np.ndarray:
+        return np.array([rows(x + _STEP, i) - rows(x - _STEP, i) for i, x in enumerate(spots)]) / (2 * _STEP)
+
+    first = np.ones_like(spots)
+    if returns is not None:
+        levels = _levels(vols is not None or returns.min() < 0)
+        first /= slopes(_realised(processes, steps_per_year, levels, None if vols is None else second))
+    has_own_second = np.ndim(drivers) == 3
+    return np.array([first, first * slopes(second).round(9) * (not has_own_second)])
+
+
+def _second_drivers(processes: Mapping[str, Process], vols: np.ndarray | None) -> Rows:
+    """Return what gives the rows of D. They may lie outside -1 to 1."""
+    if vols is None:
+        return lambda spots, _: spots
+    leverage = np.array([process.leverage for process in processes.values()])
+    rest, places = np.sqrt(1 - leverage**2), np.arange(len(leverage))
+
+    def second(spots: np.ndarray, i: int) -> np.ndarray:
+        found = (vols[i] - leverage[i] * leverage * spots) / np.maximum(rest[i] * rest, 1e-9)
+        return np.where(places == i, 1, found.round(12))
+
+    return second
 
 
 class _Brownian:
@@ -177,25 +213,33 @@ def _measured(
     return found.round(6, found)  # the last bits of a matrix product depend on the number of threads
 
 
-def _solved(
-    processes: Mapping[str, Process],
-    steps_per_year: int,
-    target: np.ndarray,
-    second: Callable[[np.ndarray, int], np.ndarray],
-    tied: bool,
-) -> np.ndarray:
-    """Return the C that gives returns the correlation `target`. If `tied`, vol_correlation was given."""
-    names, size = tuple(processes), len(target)
-    levels = np.union1d(_SPOT_LEVELS, -_SPOT_LEVELS) if tied or target.min() < 0 else _SPOT_LEVELS
-    pairs = list(itertools.product(levels, _SECOND_LEVELS) if tied else zip(levels, levels, strict=True))
-    table = _measured(processes, steps_per_year, pairs).reshape(len(levels), -1, size, size)
+def _levels(has_negative: bool) -> np.ndarray:
+    return np.union1d(_SPOT_LEVELS, -_SPOT_LEVELS) if has_negative else _SPOT_LEVELS
+
+
+def _realised(
+    processes: Mapping[str, Process], steps_per_year: int, levels: np.ndarray, second: Rows | None
+) -> Rows:
+    """Return what gives the rows of the returns' matrix. It is measured at some `levels` of C.
+
+    `second` gives D, where that is not C.
+    """
+    pairs = list(itertools.product(levels, _SECOND_LEVELS) if second else zip(levels, levels, strict=True))
+    table = _measured(processes, steps_per_year, pairs).reshape(len(levels), -1, *[len(processes)] * 2)
 
     def realised(spots: np.ndarray, i: int) -> np.ndarray:
-        """Return row i of the returns' matrix, for that row of C or a column of values for all of it."""
         along = np.einsum("...a,ab...->...b", _lagrange(levels, spots), table[:, :, i])
-        return (along * _lagrange(_SECOND_LEVELS, second(spots, i))).sum(axis=-1) if tied else along[..., 0]
+        return (along * _lagrange(_SECOND_LEVELS, second(spots, i))).sum(axis=-1) if second else along[..., 0]
 
-    trials, spots = np.linspace(levels[0], 1, _TRIALS)[:, None], np.eye(size)
+    return realised
+
+
+def _solved(
+    names: tuple[str, ...], target: np.ndarray, lowest: float, realised: Rows, second: Rows, tied: bool
+) -> np.ndarray:
+    """Return the C that gives returns the correlation `target`. If `tied`, vol_correlation was given."""
+    size = len(names)
+    trials, spots = np.linspace(lowest, 1, _TRIALS)[:, None], np.eye(size)
     for i in range(size - 1):
         later = slice(i + 1, None)
         usable = np.broadcast_to(abs(second(trials, i)) <= 1, (_TRIALS, size))[:, later]

@@ -11,7 +11,7 @@ from scipy.stats import norm
 import simcal as sc
 from simcal.analyses import sensitivities
 from simcal.analyses.factors import KINDS, factors_of
-from simcal.analyses.lockstep import changes_by_path
+from simcal.analyses.lockstep import Lockstep
 from simcal.analyses.paired import outcome
 from simcal.analyses.shifted import Base, shifted_runs
 from simcal.analyses.shifts import Inputs
@@ -123,9 +123,8 @@ def test_a_move_that_borrows_from_the_base_market_equals_a_whole_run(world):
     factors = [each for each in factors_of(scenario, job.setup.book, 0.01, 0.005) if each.kind != "spot"]
     shifts = list(dict.fromkeys(shift for each in factors for shift in each.weights))
     assert {"vol", "credit", "rate"} <= {each.kind for each in factors if each.weights}
-    found = changes_by_path(job.plan, shifted_runs(base, shifts), range(48), SERIAL, lambda: None).mean(
-        axis=-1
-    )
+    lockstep = Lockstep(job.plan, shifted_runs(base, shifts), range(48))
+    found = np.mean(lockstep.changes(SERIAL, lambda: None), axis=-1)
     for shift, changes in zip(shifts, found, strict=True):
         inputs = shift.apply(Inputs.of(scenario, book))
         whole = ScenarioJob(inputs.scenario(), 48, None, inputs.portfolio())
