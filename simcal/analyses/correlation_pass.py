@@ -221,12 +221,16 @@ class PassFollower:
             if places[flow.trade] >= 0:
                 self._paid[places[flow.trade]] += sign * flow.amount
 
-    def slopes(self) -> np.ndarray:
-        """Return, after the last date, (meeting, CVA or DVA or FVA, path) per unit of the correlation."""
-        plan = self._plan
-        totals = np.empty((len(plan.cases), *self._accounts[0][1].adjustments.shape[1:]))
+    def totals(self) -> np.ndarray:
+        """Return, after the last date, (case, CVA or DVA or FVA, path)."""
+        totals = np.empty((len(self._plan.cases), *self._accounts[0][1].adjustments.shape[1:]))
         for own, account in self._accounts:
             totals[own] = account.adjustments
+        return totals
+
+    def slopes(self) -> np.ndarray:
+        """Return the same for each meeting, per unit of its correlation."""
+        plan, totals = self._plan, self.totals()
         both, first, second, neither = plan.corners.T
         mixed = (totals[both] - totals[first]) - (totals[second] - totals[neither])
         return mixed * plan.scales[plan.meetings[0], None, None]

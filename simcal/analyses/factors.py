@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -31,7 +31,7 @@ KINDS = ("spot", "vol", "vega", "credit", "rate", "correlation")
 _TENORS = np.array([0.25, 0.5, 1, 2, 3, 5, 7, 10, 15, 20, 30, 60])
 # Each is large beside float32's rounding of what it moves, and small beside that figure's curvature.
 # examples/benchmarks/portfolio_sensitivities.py checks them against central bumps.
-_CREDIT_BUMP, _RATE_BUMP, _CORRELATION_BUMP = 1e-4, 2e-3, 0.01
+CREDIT_BUMP, _RATE_BUMP, _CORRELATION_BUMP = 1e-4, 2e-3, 0.01
 # The correlation pass turns by this s^2, or by this share of the matrix's least eigenvalue. A smaller turn is
 # noisier. tests/analyses/test_correlation_pass.py checks the bias.
 _TURN, _TURN_SHARE = 0.08, 0.16
@@ -45,7 +45,8 @@ class Factor(NamedTuple):
     kind: str
     name: str
     tenor: float
-    weights: dict[Shift, float]
+    weights: Mapping[Shift, float | np.ndarray]
+    """Each is a number, or a column by netting set."""
     turn: Turn | None = None
     """In place of weights, for a correlation that the one pass gives."""
 
@@ -110,8 +111,8 @@ def _credit(book: Book, periods: list[Period]) -> Iterator[Factor]:
     sets = frozenset(each.id for each in book.booked.netting_sets if each.counterparty)
     whose = [*[("counterparty", sets)] * bool(sets), *[("own", None)] * bool(book.booked.own_credit)]
     for (name, chosen), (start, stop) in itertools.product(whose, periods):
-        shift = CreditShift(chosen, _CREDIT_BUMP, (start, stop if stop < periods[-1][1] else math.inf))
-        yield Factor("credit", name, stop, {shift: 1 / _CREDIT_BUMP})
+        shift = CreditShift(chosen, CREDIT_BUMP, (start, stop if stop < periods[-1][1] else math.inf))
+        yield Factor("credit", name, stop, {shift: 1 / CREDIT_BUMP})
 
 
 def _rates(scenario: Scenario, book: Book, periods: list[Period]) -> Iterator[Factor]:

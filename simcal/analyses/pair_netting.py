@@ -71,9 +71,10 @@ def _date_costs(netting: Netting, group: Group) -> np.ndarray:
 
     A date's exposure stands until the mean time at which trades end before the next date, or else half way.
     """
-    if not netting.bridged:
-        return netting.date_costs[:, group.sets]
     times, sets = group.times, np.arange(len(group.sets))[:, None]
+    is_running = times < group.stops[:, None] - SAME_TIME
+    if not netting.bridged:
+        return netting.date_costs[:, group.sets] * is_running
     ends = np.minimum(group.members.ends, group.stops[group.set_of])
     counts, totals = np.zeros((2, len(sets), len(times) + 1))
     for sums, terms in ((counts, 1), (totals, ends)):
@@ -81,7 +82,7 @@ def _date_costs(netting: Netting, group: Group) -> np.ndarray:
     spans, counts, totals = np.minimum(times, group.stops[:, None]), counts[:, 1:-1], totals[:, 1:-1]
     switches = np.where(counts, totals / np.maximum(counts, 1), (spans[:, :-1] + spans[:, 1:]) / 2)
     edges = np.hstack([spans[:, :1], switches, spans[:, -1:]])
-    return group.costs(sets, edges[:, :-1], edges[:, 1:]) * (times < group.stops[:, None] - SAME_TIME)
+    return group.costs(sets, edges[:, :-1], edges[:, 1:]) * is_running
 
 
 @kernel

@@ -11,6 +11,7 @@ import numpy as np
 
 from simcal.analyses.correlation_pass import CorrelationPass, PassFollower
 from simcal.analyses.factors import KINDS, Factor, factors_of
+from simcal.analyses.hedges import BOOK, HEDGE_KINDS, hedges_of
 from simcal.analyses.lockstep import Lockstep
 from simcal.analyses.shifted import Base, shifted_runs
 from simcal.analyses.shifts import Shift
@@ -35,6 +36,7 @@ Map = Callable[..., Iterable[Any]]
 _BYTES = 2**31  # for all the shifted runs that are stepped together
 _BYTES_PER_TRADE, _BYTES_PER_SET = 32, 320  # in each of them, on a path: a few dates are open at once
 _FEWEST_PATHS, _EFFICIENT_PATHS, _MOST_PATHS = 128, 1024, 8192  # Python's cost per date shows on few
+_BASIS_POINT = 1e-4
 _FEWEST_SHIFTS = 16  # each group of shifts costs one base run too
 
 
@@ -43,28 +45,43 @@ class Sensitivities:
 
     They are NaN for a netting set without a counterparty.
 
-    `delta` is per unit of spot, and `vega` per unit of vol, so a vol point is a hundredth of it.
+    `delta` is per unit of spot, and `vega` per unit of vol, so a vol point is a hundredth of it. `table`
+    has every factor by netting set, `totals` has them for the book, and `hedges` has CDS and swaps.
     """
 
     def __init__(self, factors: list[Factor], base: Base, paths: int) -> None:
-        self._factors, self._base, self._paths = factors, base, paths
+        self._hedges, self._base, self._paths = (
+            hedges_of(base.scenario, base.plan.setup.book, factors),
+            base,
+            paths,
+        )
+        # A hedge's factor comes just before those that it is made of, so that one group steps their shifts.
+        kinds = [
+            each for kind in KINDS for each in (HEDGE_KINDS.get(kind), kind) if each not in (None, "vega")
+        ]
+        every = {id(each): each for each in (*factors, *(hedge.factor for hedge in self._hedges))}.values()
+        self._factors = sorted(
+            every, key=lambda each: kinds.index("vol" if each.kind == "vega" else each.kind)
+        )
         portfolio, self._slopes = base.plan.setup.book.portfolio, dict[int, np.ndarray]()
-        """By the factor's position: (mean or error, CVA or DVA or FVA, netting set)."""
+        """By the factor's position: (mean or error, CVA or DVA or FVA, netting set and then the book)."""
         self.underlying = base.scenario.names
         self.netting_set = tuple(terms.id for terms in portfolio.netting_sets)
         given = [asked(portfolio, terms) for terms in portfolio.netting_sets]
+        given.append([name for each in given for name in each])
         self._known = np.array(
             [[1 if name in each else np.nan for each in given] for name in ("cva", "dva", "fca")]
         )
 
     def __repr__(self) -> str:
+        listed = [i for i, each in enumerate(self._factors) if each.kind in KINDS]
         return (
             f"Sensitivities({len(self.netting_set):,} netting sets on {self._paths:,} paths; "
-            f"{len(self._slopes):,} of {len(self._factors):,} factors computed)"
+            f"{len(self._slopes.keys() & listed):,} of {len(listed):,} factors computed)"
         )
 
     def _by_underlying(self, kind: str, part: int) -> np.ndarray:
-        return np.array([self._slopes[i][part, 0] for i in self.find([kind])])
+        return np.array([self._slopes[i][part, 0, :BOOK] for i in self.find([kind])])
 
     delta = property(lambda self: self._by_underlying("spot", 0))
     delta_error = property(lambda self: self._by_underlying("spot", 1))
@@ -76,12 +93,23 @@ class Sensitivities:
         """A row for each netting set and factor."""
         return self.table_of(KINDS)
 
+    @lazy
+    def totals(self) -> pd.DataFrame:
+        """A row for each factor, for the whole book."""
+        return self.totals_of(KINDS)
+
+    @lazy
+    def hedges(self) -> pd.DataFrame:
+        """A row for each CDS and swap, with the risk per bp of its quote and the notional that hedges CVA."""
+        return self.hedges_of(KINDS)
+
     def find(self, kinds: Collection[str], map: Map = map, progress: Progress | None = None) -> list[int]:
         """Compute the factors of some kinds, and return their positions."""
-        named = [kinds] if isinstance(kinds, str) else kinds
-        wanted = {one_of("each kind of factor", kind, KINDS) for kind in named}
+        wanted = _checked_kinds(kinds)
         chosen = [i for i, each in enumerate(self._factors) if each.kind in wanted]
-        shifts = {shift for i in chosen if i not in self._slopes for shift in self._factors[i].weights}
+        wanted |= {HEDGE_KINDS[kind] for kind in wanted & HEDGE_KINDS.keys()}
+        due = [each for i, each in enumerate(self._factors) if each.kind in wanted and i not in self._slopes]
+        shifts = set(_shifts_of(due))
         # A factor whose shifts are among these comes for free.
         missing = {
             i: each
@@ -113,18 +141,46 @@ class Sensitivities:
                 count(own_steps)
         return chosen
 
-    def table_of(self, kinds: Collection[str]) -> pd.DataFrame:
-        """Return the rows of some kinds of factor."""
+    def _rows(self, kinds: Collection[str], places: dict[int, str]) -> pd.DataFrame:
         import pandas as pd
 
-        rows = []
-        for i in self.find(kinds):
-            factor = self._factors[i]
-            by_set = self._slopes[i].transpose(2, 1, 0).reshape(len(self.netting_set), -1)
-            labelled = zip(self.netting_set, by_set, strict=True)
-            rows += [(id, factor.label, *factor[:3], *each) for id, each in labelled]
+        rows = [
+            (id, self._factors[i].label, *self._factors[i][:3], *self._slopes[i][..., place].T.flat)
+            for i in self.find(kinds)
+            for place, id in places.items()
+        ]
         figures = [name + suffix for name in ALLOCATED for suffix in ("", "_error")]
         return pd.DataFrame(rows, columns=["netting_set", "factor", "kind", "name", "tenor", *figures])
+
+    def table_of(self, kinds: Collection[str]) -> pd.DataFrame:
+        """Return the rows of `table` for some kinds of factor."""
+        return self._rows(kinds, dict(enumerate(self.netting_set)))
+
+    def totals_of(self, kinds: Collection[str]) -> pd.DataFrame:
+        """Return the rows of `totals` for some kinds of factor."""
+        return self._rows(kinds, {BOOK: ""}).drop(columns="netting_set")
+
+    def hedges_of(self, kinds: Collection[str]) -> pd.DataFrame:
+        """Return the rows of `hedges` for some kinds of factor, of which "credit" and "rate" have any."""
+        import pandas as pd
+
+        hedged = _checked_kinds(kinds) & HEDGE_KINDS.keys()
+        self.find(hedged)
+        slopes, rows = {id(self._factors[i]): each for i, each in self._slopes.items()}, []
+        for factor, place, name, maturity, annuity in self._hedges:
+            if factor.kind in map(HEDGE_KINDS.get, hedged):
+                own = slopes[id(factor)][..., place].T
+                label = f"{maturity:g}Y" if isinstance(maturity, int | float) else str(maturity)
+                rows.append((factor.kind, name, label, *(own[0] / annuity), *(_BASIS_POINT * own).flat))
+        names = ["notional", *(f"{name}_per_bp" for name in ALLOCATED)]
+        figures = [name + suffix for name in names for suffix in ("", "_error")]
+        return pd.DataFrame(rows, columns=["instrument", "name", "maturity", *figures])
+
+
+def _checked_kinds(kinds: Collection[str]) -> set[str]:
+    return {
+        one_of("each kind of factor", each, KINDS) for each in ([kinds] if isinstance(kinds, str) else kinds)
+    }
 
 
 def _base(valuation: Valuation, executor: Executor) -> Base:
@@ -180,7 +236,7 @@ def _slopes(
     executor: Executor = SERIAL,
     each_step: Callable[[], None] = lambda: None,
 ) -> np.ndarray:
-    """Return (factor, mean or error, CVA or DVA or FVA, netting set).
+    """Return (factor, mean or error, CVA or DVA or FVA, netting set and then the book).
 
     `each_step` is called for each shift that is prepared, and then on each date of each block.
     """
@@ -200,15 +256,17 @@ def _slopes(
         lockstep = Lockstep(base.plan, runs[: len(shifts)], paths)
         passes = [PassFollower(*prepared, lockstep.base)] if prepared else []
         changes = dict(zip(shifts, lockstep.changes(executor, each_step, passes), strict=True))
-        found = blank(len(factors), len(ALLOCATED), sets, base.scenario.scrambles + 1)
+        found = blank(len(factors), len(ALLOCATED), sets + 1, base.scenario.scrambles + 1)
+        summed = functools.partial(moments, paths=paths, scrambles=base.scenario.scrambles)
         for i in weighted:
             slopes = np.sum([weight * changes[shift] for shift, weight in factors[i].weights.items()], axis=0)
-            found[i] = moments(slopes, paths, base.scenario.scrambles)
+            # sum() would add the sets in another order for a block of one path.
+            found[i] = summed(np.concatenate([slopes, slopes.cumsum(axis=1)[:, -1:]], axis=1))
         if correlations:
-            pairs, own_sets = correlations.meetings
-            found[np.array(turned)[pairs], :, own_sets] = moments(
-                passes[0].slopes(), paths, base.scenario.scrambles
-            )
+            (pairs, own_sets), slopes = correlations.meetings, passes[0].slopes()
+            book = np.zeros((len(turned), *slopes.shape[1:]))
+            np.add.at(book, pairs, slopes)
+            found[np.array(turned)[pairs], :, own_sets], found[turned, :, BOOK] = summed(slopes), summed(book)
         return found
 
     found = functools.reduce(added, (totals(each) for each in blocks))

@@ -181,30 +181,43 @@ class CreditShift(Shift):
 
     def apply(self, inputs: Inputs) -> Inputs:
         if self.sets is None:
-            return inputs.with_book(own_credit=self._wider(inputs.book["own_credit"], inputs.origin))
+            own = inputs.book["own_credit"]
+            return inputs.with_book(own_credit=own and self.widened(own, inputs.origin))
         sets = [
-            replace(each, counterparty=self._wider(each.counterparty, inputs.origin))
-            if each.id in self.sets
+            replace(each, counterparty=self.widened(each.counterparty, inputs.origin))
+            if each.id in self.sets and each.counterparty
             else each
             for each in inputs.book["netting_sets"]
         ]
         return inputs.with_book(netting_sets=sets)
 
-    def _wider(self, credit: Credit | None, scenario: Scenario) -> Credit | None:
-        if credit is None or credit.recovery == 1:
+    def widened(self, credit: Credit, scenario: Scenario) -> Credit:
+        if credit.recovery == 1:
             return credit
         if credit.cds is None:
             return replace(
                 credit, hazard=raised(credit.curve, self.size / (1 - credit.recovery), self.period)
             )
+        moved = self._moved(cds_maturities(credit.cds, scenario.date))
+        return replace(credit, cds={key: quote + self.size * (key in moved) for key, quote in credit.cds})
+
+    def _moved(self, years: Mapping[object, float]) -> list[object]:
+        """Return the quotes that move, from all maturities in order."""
         start, stop = self.period[0] and self.period[0] + _CDS_ROLL, self.period[1] + _CDS_ROLL
-        years = cds_maturities(credit.cds, scenario.date)
-        return replace(
-            credit, cds={key: quote + self.size * (start < years[key] <= stop) for key, quote in credit.cds}
-        )
+        return [label for label, time in years.items() if start < time <= stop]
 
     def reach(self, scenario: Scenario) -> Reach:
         return Reach()
+
+
+@dataclass(frozen=True)
+class QuoteShift(CreditShift):
+    """One CDS quote of each of these counterparties widens: that at this `place` among its maturities."""
+
+    place: int = 0
+
+    def _moved(self, years: Mapping[object, float]) -> list[object]:
+        return list(years)[self.place : self.place + 1]
 
 
 @dataclass(frozen=True)

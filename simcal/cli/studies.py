@@ -62,6 +62,19 @@ def stress(
     output.finish_with(table, file.set_aside, show)
 
 
+_ADJUSTMENTS = {"cva": "CVA", "dva": "DVA", "fva": "FVA"}
+
+
+def _print_figures(title: str, rows: pd.DataFrame, labels: list[str], figures: dict[str, str]) -> None:
+    """Print some `labels`, and under their titles those `figures` that any row has, with their errors."""
+    from simcal.cli import terminal
+
+    columns = {key: rows[key].tolist() for key in labels}
+    for key in (key for key in figures if rows[key].notna().any()):
+        columns[figures[key]] = _amounts(rows[key].to_numpy(), rows[f"{key}_error"].to_numpy())
+    terminal.print_table(title, columns)
+
+
 def risk(
     start: Start,
     factors: Annotated[
@@ -80,7 +93,7 @@ def risk(
     workers: Workers = None,
     scheduler: Scheduler = None,
 ) -> None:
-    """Find the sensitivities of CVA, DVA and FVA by netting set, per unit of each factor."""
+    """Find the sensitivities of CVA, DVA and FVA by netting set and for the book, and their hedges."""
     import pandas as pd
 
     import simcal
@@ -101,20 +114,24 @@ def risk(
             valuation = simcal.Valuation(file.portfolio, file.scenario, file.calibrator, pilot=False)
             kinds = names_in(factors) or KINDS
             options = {"map": pool.map, "factors": kinds, "progress": bars("dates")}
-            table = simcal.cva_sensitivities(valuation, paths or book.paths, **options).table_of(kinds)
+            found = simcal.cva_sensitivities(valuation, paths or book.paths, **options)
+            table, totals, hedges = found.table_of(kinds), found.totals_of(kinds), found.hedges_of(kinds)
     if out:
         beside = out.with_stem(f"{out.stem}_set_aside")
         write_tables({out: table} | ({beside: pd.DataFrame(file.set_aside)} if file.set_aside else {}))
 
     def show() -> None:
-        for name, rows in table.groupby("netting_set", sort=False):
-            columns = {"factor": rows["factor"].tolist()}
-            for key in (key for key in ("cva", "dva", "fva") if rows[key].notna().any()):
-                columns[key.upper()] = _amounts(rows[key].to_numpy(), rows[f"{key}_error"].to_numpy())
-            terminal.print_table(f"Netting set {name}, per unit of each factor", columns)
+        by_set = {f"Netting set {name}": rows for name, rows in table.groupby("netting_set", sort=False)}
+        for title, rows in (by_set | ({"The book": totals} if len(by_set) > 1 else {})).items():
+            _print_figures(f"{title}, per unit of each factor", rows, ["factor"], _ADJUSTMENTS)
+        if len(hedges):
+            per_bp = {f"{key}_per_bp": f"{title} per bp" for key, title in _ADJUSTMENTS.items()}
+            title = "Hedges of CVA: protection to buy, and swaps on which to pay fixed"
+            _print_figures(title, hedges, ["instrument", "name", "maturity"], {"notional": "notional"} | per_bp)
 
-    facts = {"sensitivities": table.to_dict("records")}
-    output.finish(file.set_aside, lambda: {"by_netting_set_factor": table}, lambda: facts, show)
+    tables = {"by_netting_set_factor": table, "totals": totals, "by_hedge": hedges}
+    facts = {"sensitivities": table, "totals": totals, "hedges": hedges}
+    output.finish(file.set_aside, lambda: tables, lambda: {k: x.to_dict("records") for k, x in facts.items()}, show)
     end(file.set_aside)
 
 

@@ -4,7 +4,7 @@ Quotes map a maturity to a number. A maturity is in years, a tenor such as "6M",
 """
 
 import datetime
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from numbers import Real
 from typing import Any, NamedTuple
@@ -28,6 +28,15 @@ class _Quote(NamedTuple):
     time: float
     label: Any
     value: float
+
+
+class ParSwap(NamedTuple):
+    """The fixed leg of a quoted swap."""
+
+    maturity: Any
+    times: np.ndarray
+    """Its start and its payments, in years."""
+    accruals: np.ndarray
 
 
 def _pairs(name: str, quotes: Any) -> list[tuple[Any, Any]]:
@@ -175,7 +184,16 @@ def swap_curve(
         return discounts[0] - discounts[-1] - quotes[i].value * (accruals @ discounts[1:])
 
     paid = [quote._replace(time=times[-1]) for quote, (times, _) in zip(quotes, legs, strict=True)]
-    return _bootstrap(paid, payer_value, -0.5, 2.0, "forward rate")
+    curve = _bootstrap(paid, payer_value, -0.5, 2.0, "forward rate")
+    # These are no field, since curves with the same rates are equal however they were made.
+    vars(curve)["swaps"] = [ParSwap(quote.label, *leg) for quote, leg in zip(quotes, legs, strict=True)]
+    return curve
+
+
+def par_swaps(curve: Curve, maturities: Sequence[float]) -> list[ParSwap]:
+    """Return the swaps that a `swap_curve` meets or, for any other curve, yearly ones of these maturities."""
+    yearly = (_backward(each, 1.0) for each in maturities)
+    return vars(curve).get("swaps") or [ParSwap(float(x[-1]), x, np.diff(x)) for x in yearly]
 
 
 def _standard_cds_years(period: relativedelta, today: datetime.date | None) -> float:
@@ -240,6 +258,12 @@ def par_spreads(
     curve = quotes.hazards()
     legs = {quote.label: quotes.legs(curve, i) for i, quote in enumerate(quotes.quotes)}
     return {label: protection / annuity for label, (protection, annuity) in legs.items()}
+
+
+def cds_legs(maturities: Sequence[Any], hazard: Curve, recovery: float, rate: Any, date: Any) -> np.ndarray:
+    """Return the values of protection, and of premiums at a coupon of 1, for some rising `maturities`."""
+    contracts = _CdsQuotes(dict.fromkeys(maturities, 0.0), recovery, rate, date, None)
+    return np.transpose([contracts.legs(hazard, i) for i in range(len(maturities))])
 
 
 class _CdsQuotes:

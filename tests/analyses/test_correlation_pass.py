@@ -8,7 +8,12 @@ from scipy.stats import norm
 
 import simcal as sc
 from simcal.analyses import factors
+from simcal.analyses.correlation_pass import CorrelationPass, PassFollower, Turn
+from simcal.analyses.lockstep import Lockstep
+from simcal.analyses.shifted import Base
 from simcal.analyses.shifts import PairShift
+from simcal.simulation.plan import SERIAL
+from simcal.simulation.simulated import ScenarioJob
 
 BANK, FLAT = sc.Credit(hazard=0.02, recovery=0.4), sc.Heston(0.04, 1, 0.04, 0, 0)
 CALM = sc.Heston(0.0025, 1, 0.0025, 0, 0)
@@ -66,31 +71,47 @@ def test_the_pass_reaches_a_regressed_basket(monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_pass_agrees_with_bumps_at_thresholds_and_calls(monkeypatch):
+@pytest.mark.parametrize("integration", [{"integration": "end-of-period"}, {}])
+def test_the_pass_nets_as_a_run_does(integration):
+    """A run that does not bridge between its dates does the very same sums."""
     terms = {
-        "threshold": sc.Collateral(threshold=5),
-        "transfer": sc.Collateral(minimum_transfer=2),
-        "no": None,
+        "none": None,
+        "threshold": sc.Collateral(threshold=3, own_threshold=1, haircut=0.1, independent_amount=0.5),
+        "transfer": sc.Collateral(minimum_transfer=3, flows="paid"),
+        "dollars": sc.Collateral(currency="USD", margin_period_days=20),
     }
     trades = [
         trade
         for id in terms
         for trade in (
             sc.European(id + "a", underlying="a", netting_set=id, expiry=0.5, strike=100, option="call"),
-            sc.Forward(id + "b", underlying="b", netting_set=id, expiry=0.4, strike=100, quantity=-0.8),
+            sc.Forward(id + "b", underlying="b", netting_set=id, expiry=0.27, strike=100, quantity=-0.8),
         )
     ]
-    sets = [sc.NettingSet(id, BANK, each) for id, each in terms.items()]
-    world = dict.fromkeys("ab", sc.Heston(0.04, 1.5, 0.05, 0.6, -0.7))
-    scenario = sc.Scenario(
-        world, [0.5], market=sc.Market(rate=0.03), correlation=0.3 + 0.7 * np.eye(2), steps_per_year=25
+    euros, sets = (
+        sc.Market(rate=0.03, currency="EUR"),
+        [sc.NettingSet(id, BANK, x) for id, x in terms.items()],
     )
-    bumped = correlations(trades, sets, scenario, 4096)
-    monkeypatch.setattr(factors, "_PAIRS_PER_NAME", 0)
-    turned = correlations(trades, sets, scenario, 4096)
-    for name in ("cva", "dva"):
-        joint = np.hypot(bumped[name + "_error"], turned[name + "_error"])
-        assert (abs(turned[name] - bumped[name]) < 3 * joint).all()
-        # Collateral changes these figures by far more than that.
-        assert (abs(bumped[name] - bumped[name].loc["no"].item()) > 6 * joint).drop("no").all()
-    assert not turned.cva.equals(bumped.cva)
+    markets = {"a": euros, "b": euros, "FX": sc.Market(0.9, 0.03, 0.04, currency="EUR", foreign="USD")}
+    scenario = sc.Scenario(
+        dict.fromkeys(markets, FLAT),
+        [0.25, 0.5],
+        market=markets,
+        driver_correlation=np.eye(3),
+        steps_per_year=25,
+    )
+    funding = sc.Funding(borrowing=0.01, lending=0.004)
+    book = sc.Portfolio(trades, sets, own_credit=BANK, funding=funding, **integration)
+    plan, paths = ScenarioJob(scenario, 512, None, book).plan, range(512)
+    turned = CorrelationPass(Base(plan, scenario, scattered=False), [Turn(("a", "b"), 0.04, (1, 1))])
+    lockstep = Lockstep(plan, [], paths)
+    follower = PassFollower(turned, turned.source(), turned.variants([]), lockstep.base)
+    lockstep.changes(SERIAL, lambda: None, [follower])
+    found, run = (
+        follower.totals()[turned.corners[:, -1]],
+        lockstep.base.arrays()["adjustments"].swapaxes(0, 1),
+    )
+    if integration:
+        np.testing.assert_allclose(found, run, atol=1e-12)
+    else:
+        np.testing.assert_allclose(found[:, :2].mean(axis=-1), run[:, :2].mean(axis=-1), rtol=0.08)
