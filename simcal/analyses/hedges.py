@@ -73,7 +73,9 @@ def _quoted_cds(scenario: Scenario, book: Book) -> Iterator[Hedge]:
         end = portfolio.last_payments[portfolio.members[i]].max()
         labels = list(years)[: 1 + sum(time < end - SAME_TIME for time in years.values())]
         assert terms.counterparty
-        legs = cds_legs(labels, terms.counterparty.curve, credit.recovery, book.base_market.rate, scenario.date)
+        legs = cds_legs(
+            labels, terms.counterparty.curve, credit.recovery, book.base_market.rate, scenario.date
+        )
         for place, (label, annuity) in enumerate(zip(labels, legs[1].tolist(), strict=True)):
             yield Hedge(factor(place), i, terms.id, label, annuity)
 
@@ -131,4 +133,6 @@ def _swaps(
         swaps, np.linalg.solve(np.transpose(slopes), spread), annuities, strict=True
     ):
         if abs(shares).max() > _STEP:  # a swap beyond the book has no risk
-            yield Hedge(_combined("swap", factors, shares), BOOK, factors[0].name, swap.maturity, annuity * fx)
+            yield Hedge(
+                _combined("swap", factors, shares), BOOK, factors[0].name, swap.maturity, annuity * fx
+            )

@@ -47,7 +47,7 @@ class CaseAccount:
         self._rows = places.reshape(rows.shape)
         self.adjustments = np.zeros((len(sets), len(ALLOCATED), paths))
         self._balances = np.nan_to_num(group.opening_balance)[sets].repeat(paths, axis=1)
-        self._to_come = deque(np.flatnonzero(self._costs.any(axis=(0, 1))).tolist())
+        self._to_come = deque(range(np.flatnonzero(self._costs.any(axis=(0, 1))).max(initial=-1) + 1))
         self._open = deque[tuple[int, Tables]]()
 
     def add(self, date: Tables) -> None:

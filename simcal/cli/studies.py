@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from simcal.cli.batch import Csv, Output, Overwrite, Parquet, SetAside, Start, end, open_book, working
 from simcal.cli.cluster import Scheduler, Workers
 from simcal.cli.options import Json, Paths, names_in, refuse_existing
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 Moved = Annotated[Path | None, Option(metavar="FILE", help="A stored run's scenario file, if it has moved.")]
 
@@ -127,11 +130,15 @@ def risk(
         if len(hedges):
             per_bp = {f"{key}_per_bp": f"{title} per bp" for key, title in _ADJUSTMENTS.items()}
             title = "Hedges of CVA: protection to buy, and swaps on which to pay fixed"
-            _print_figures(title, hedges, ["instrument", "name", "maturity"], {"notional": "notional"} | per_bp)
+            _print_figures(
+                title, hedges, ["instrument", "name", "maturity"], {"notional": "notional"} | per_bp
+            )
 
     tables = {"by_netting_set_factor": table, "totals": totals, "by_hedge": hedges}
     facts = {"sensitivities": table, "totals": totals, "hedges": hedges}
-    output.finish(file.set_aside, lambda: tables, lambda: {k: x.to_dict("records") for k, x in facts.items()}, show)
+    output.finish(
+        file.set_aside, lambda: tables, lambda: {k: x.to_dict("records") for k, x in facts.items()}, show
+    )
     end(file.set_aside)
 
 

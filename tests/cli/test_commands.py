@@ -275,7 +275,8 @@ def test_whatif_equals_a_full_run_and_risk_writes_its_table(simcal):
     assert "differs from this scenario in portfolio" in simcal(
         "whatif", "run.zarr", "new.csv", "--scenario", "more.toml", fails=True
     )
-    assert "spot underlying" in simcal("risk", "small.toml", "--factors", "spot", "--out", "risk.csv")
+    shown = simcal("risk", "small.toml", "--factors", "spot,credit", "--out", "risk.csv")
+    assert re.search(r"(?s)spot underlying.*Hedges of CVA.*cds +\S+ +\S+Y", shown)
     assert Path("risk.csv").read_text().startswith("netting_set,factor,kind,name,tenor,cva,cva_error")
 
 
