@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,11 @@ if TYPE_CHECKING:
     import pandas as pd
 
 MID_TOLERANCE = 1e-3  # of vol: within this, a quote without a spread is met
+
+
+@functools.cache
+def _strip_points() -> tuple[np.ndarray, np.ndarray]:
+    return np.polynomial.legendre.leggauss(64)
 
 
 def meets(fitted: np.ndarray, vol: np.ndarray, bid: np.ndarray, ask: np.ndarray) -> np.ndarray:
@@ -101,7 +107,7 @@ class VolSurface:
         It is 2 / expiry times the integral over K of the out-of-the-money price / K^2, on a forward of 1.
         """
         unit = float(self.implied_vol(expiry, 1.0)) * np.sqrt(expiry)
-        points, weights = np.polynomial.legendre.leggauss(64)
+        points, weights = _strip_points()
         reach = np.arcsinh(self._knots[-1] / unit)
         places = np.outer([-0.5, 0.5], reach * (1 + points))
         k = unit * np.sinh(places)

@@ -24,6 +24,8 @@ class Process(abc.ABC):
     """Whether a node's surface is the same whatever its row 0."""
     jump_variance = 0.0
     """The part of `mean_variance` that jumps make. Unless it is 0, a state's last row is the jumps' sum."""
+    jump_excess = 0.0
+    """How much of `jump_variance` a strip of options does not replicate. It is above 0 if jumps are falls."""
 
     @abc.abstractmethod
     def start(self, tiles: int) -> np.ndarray:

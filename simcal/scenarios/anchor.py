@@ -17,6 +17,8 @@ from simcal.kernels.simd import LANES, Pack, View, blank_rows, lanewise, span, w
 from simcal.market.grid import MAX_EXPIRY, Grid
 from simcal.market.surface import VolSurface
 from simcal.models.base import Model
+from simcal.scenarios.rate_variance import RateVariance
+from simcal.scenarios.targets import Targets
 
 _STEP = 0.1
 _Z = _STEP * np.arange(-40, 18)  # where the ratio is tabulated, in today's z; it is flat beyond
@@ -27,8 +29,8 @@ _BLUR = 0.8  # in z, times the fourth root of the share of an expiry's life that
 class Anchor:
     """`model` is the one that is compared with `surface`. A bumped scenario keeps the unbumped anchor."""
 
-    def __init__(self, surface: VolSurface, model: Model, with_rates: Any = None) -> None:
-        self.priced = with_rates or model
+    def __init__(self, surface: VolSurface, model: Model, rates: RateVariance | None = None) -> None:
+        self.targets, self.priced = Targets(surface, model, rates), rates or model
         """Gives the model's vols on day 0, with what stochastic rates add."""
         self.surface, self.model, quotes = surface, model, surface.quotes
         z = quotes.padded(quotes.log_strike) / np.sqrt(surface.total_variance(quotes.expiries, 0.0))[:, None]
@@ -36,7 +38,7 @@ class Anchor:
         self._tables: dict[tuple[float, Grid], tuple[np.ndarray, np.ndarray]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Anchor, (self.surface, self.model, self.priced)
+        return Anchor, (self.surface, self.model, self.targets.rates)
 
     def _ratios(self, expiries: np.ndarray, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Today's ATM deviations, and the ratios at `z`. Past the quoted strikes the ratio stays as it is."""

@@ -17,6 +17,7 @@ from simcal.models.base import Model
 from simcal.models.dynamics import Dynamics
 from simcal.models.process import Process
 from simcal.scenarios.drivers import Cells
+from simcal.scenarios.leverage import LeveredProcess, own_state, start_inner
 from simcal.scenarios.rates import Economy, Rate
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.scenarios.walk import Position, Walk
@@ -85,10 +86,10 @@ class Nodes:
     name: str
     time: float
     paths: range
-    process: Process
+    _walker: Process | LeveredProcess
     step: int
     """The position of `time` in `process.times`."""
-    state: np.ndarray
+    _walked: np.ndarray
     _mean_pure_spot: float
     _dividends: float
     _stretch: Stretch
@@ -98,6 +99,16 @@ class Nodes:
 
     def __dir__(self) -> list[str]:
         return [name for name in super().__dir__() if name not in ("dynamics", "process", "state", "step")]
+
+    @property
+    def process(self) -> Process:
+        """The scenario model's own steps."""
+        return self._walker.process if isinstance(self._walker, LeveredProcess) else self._walker
+
+    @lazy
+    def state(self) -> np.ndarray:
+        """The scenario model's own state."""
+        return own_state(self._walked) if isinstance(self._walker, LeveredProcess) else self._walked
 
     @property
     def previous_time(self) -> float:
@@ -158,10 +169,10 @@ class Nodes:
         """The instantaneous variance."""
         moment = round(self.time * 2**25)  # in about seconds
         fine = self._stretch.walk.fine_normals(self.name, self.paths, moment)
-        return self._by_path(self.process.variance(self.state, self.step, fine)).astype(float)
+        return self._by_path(self._walker.variance(self._walked, self.step, fine)).astype(float)
 
     def mean_variance(self, horizon: ArrayLike) -> np.ndarray:
-        """The expected variance per year over the next `horizon` years, shaped (*horizon's shape, path)."""
+        """The model's expected variance per year over `horizon` years, as (*horizon's shape, path)."""
         horizons = floats("horizon", horizon)
         if not ((horizons > 0) & (horizons <= MAX_EXPIRY)).all():
             raise InputError(f"horizon must be in years, above 0 and at most {MAX_EXPIRY:g}")
@@ -196,9 +207,11 @@ class Nodes:
 
     def dynamics(self) -> tuple[Dynamics, np.ndarray]:
         """The scenario model's inner steps, and a state with a lane for each of these nodes to start from."""
-        state = aligned_copy(self.state)
+        process, state = self._stretch.walk.processes[self.name], aligned_copy(self._walked)
+        if isinstance(process, LeveredProcess):
+            start_inner(state)
         state[:, 0] = 0
-        return self._stretch.walk.processes[self.name].dynamics, state
+        return process.dynamics, state
 
 
 @dataclass(eq=False)

@@ -56,6 +56,21 @@ class RateVariance:
         self._among = among * np.outer(signs, signs)
         self._kept: dict[tuple[float, Grid], tuple[np.ndarray, np.ndarray]] = {}
 
+    def _key(self) -> tuple[object, ...]:
+        return (
+            self.model,
+            self._steps_per_year,
+            *self._models,
+            self._with_spot.tobytes(),
+            self._among.tobytes(),
+        )
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, RateVariance) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
     def _moments(self, time: float, expiry: float) -> tuple[float, float, float]:
         """u, c, and R's loading on the tilt of the spot's driver: how much of its move came early."""
         times, weights = quadrature(time, time + expiry, *self._models)

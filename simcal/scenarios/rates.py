@@ -99,9 +99,10 @@ class Economy:
         self.models = {Rate(name): each.model for name, each in currencies.items() if each.model}
         fx = list(dict.fromkeys(name for each in currencies.values() for name, _ in each.route))
         self.keys: list[Any] = [*fx, *self.models, *(name for name in names if name not in fx)]
+        self._places = {key: i for i, key in enumerate(self.keys)}
         self.matrices = np.array([np.eye(len(self.keys))] * 2)
         """Of the first and the second drivers, in the order of `keys`."""
-        places = np.array([self.keys.index(name) for name in names])
+        places = np.array([self._places[name] for name in names])
         self.matrices[:, places[:, None], places] = drivers
         self._set_rate_correlations(rate_correlation)
 
@@ -110,7 +111,7 @@ class Economy:
 
         def covariance(key: Any, fx: str) -> float:
             """Of the two steps, over their loadings. Skewed steps covary beyond their drivers."""
-            both = self.matrices[:, self.keys.index(key), self.keys.index(fx)]
+            both = self.matrices[:, self._places[key], self._places[fx]]
             bends = (
                 0 if isinstance(key, Rate) else processes[key].spot_curvature * processes[fx].spot_curvature
             )
@@ -134,7 +135,7 @@ class Economy:
         return tuple(dict.fromkeys([*names, *pairs]))
 
     def correlation(self, first: Any, second: Any) -> float:
-        return float(self.matrices[0, self.keys.index(first), self.keys.index(second)])
+        return float(self.matrices[0, self._places[first], self._places[second]])
 
     def accounts(self, name: str) -> list[tuple[Rate, int]]:
         """The stochastic rates at which an underlying grows, with their signs."""
@@ -151,7 +152,7 @@ class Economy:
             *(rate for key in wanted if not isinstance(key, Rate) for rate, _ in self.accounts(key)),
         ]
         found += [name for key in found for name, _ in self._route(key)]
-        return [key for key in self.keys if key in found]
+        return sorted(set(found), key=self._places.__getitem__)
 
     def _key(self, name: Any) -> Any:
         rate = Rate(None if name == "rate" and self.currencies.base is None else name)

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from simcal.errors import InputError, increasing, one_of, whole_number
+from simcal.lazy import lazy
 from simcal.market.currencies import Currencies
 from simcal.market.curves import Market, currency_code
 from simcal.market.dates import years
@@ -18,7 +18,11 @@ from simcal.models.base import Model
 from simcal.models.process import Process
 from simcal.scenarios import replay, sobol, timeline
 from simcal.scenarios.anchor import Anchor
-from simcal.scenarios.correlation import driver_matrices, mixing_matrix
+from simcal.scenarios.correlation import as_given, driver_matrices
+from simcal.scenarios.correlation_forms import Correlation
+from simcal.scenarios.leverage import WEEKS, LeveredProcess
+from simcal.scenarios.leverage_fit import Leverage, leverage_of
+from simcal.scenarios.mixing import mixing_of
 from simcal.scenarios.nodes import Nodes, RateNodes, Step, Stretch
 from simcal.scenarios.rate_variance import RateVariance
 from simcal.scenarios.rates import Economy, Rate, RateProcess
@@ -26,7 +30,7 @@ from simcal.scenarios.timeline import MAX_HORIZON, SAME_TIME
 from simcal.scenarios.walk import Walk, branch
 
 MAX_PATHS = 2**31 - 1
-MAX_UNDERLYINGS = 300  # with a rate each, they use nearly all of Sobol's dimensions
+MAX_UNDERLYINGS = 4000  # their correlation matrices then take about 1 GB
 DEFAULT_NAME = "underlying"
 
 
@@ -38,7 +42,8 @@ class Scenario:
 
     Matrices follow the order of the models. `correlation` is the expected sample correlation of daily log
     returns over the first year. `driver_correlation`, in its place, is that of the spots' Brownian motions.
-    `vol_correlation` is that of the variances' Brownian motions.
+    `vol_correlation` is that of the variances' Brownian motions. In place of a matrix, each may be one number
+    for all pairs, a table with the underlyings' names, or a `FactorCorrelation`.
 
     Paths are risk-neutral in `currency`, by default the first market's. `rate_correlation` maps pairs such as
     ("EUR", "SPX") or ("EUR", "USD") to the correlation of a stochastic rate's driver with another driver.
@@ -63,12 +68,12 @@ class Scenario:
         *,
         seed: int = 0,
         market: Market | Mapping[str, Market] | None = None,
-        correlation: ArrayLike | None = None,
+        correlation: Correlation = None,
         steps_per_year: int = 250,
         grid: Grid | str = "default",
         fixings: Any = (),
-        driver_correlation: Any = None,
-        vol_correlation: ArrayLike | None = None,
+        driver_correlation: Correlation = None,
+        vol_correlation: Correlation = None,
         currency: str | None = None,
         rate_correlation: Mapping[tuple[str, str], float] | None = None,
     ) -> None:
@@ -79,7 +84,9 @@ class Scenario:
                 f"model must be a model with its parameters, such as sc.Heston(...), not {model!r}"
             )
         if len(self.names) > MAX_UNDERLYINGS:
-            raise InputError(f"a scenario has at most {MAX_UNDERLYINGS} underlyings, not {len(self.names):,}")
+            raise InputError(
+                f"a scenario has at most {MAX_UNDERLYINGS:,} underlyings, not {len(self.names):,}"
+            )
         markets = market if isinstance(market, Mapping) else dict.fromkeys(self.names, market or Market())
         if set(markets) != set(self.names) or not all(isinstance(m, Market) for m in markets.values()):
             raise InputError(f"market must be a Market, or map each of {list(self.names)} to one")
@@ -107,20 +114,18 @@ class Scenario:
         self.discounts = np.exp(-self._rate.integral(self.times))
         """The day-0 discount factor of each date, in the base currency."""
         self.processes: dict[str, Process] = {n: m.process(self.step_times) for n, m in self.models.items()}
-        given = correlation, driver_correlation, vol_correlation
+        given = as_given(self.names, correlation, driver_correlation, vol_correlation)
         self.driver_correlations = (
             replay.replayed_matrices(self.models, self.steps_per_year, any(x is not None for x in given))
             if self.real_world
             else driver_matrices(self.processes, self.steps_per_year, *given)
         )
         """The matrices of the spots' drivers, and of the second drivers, which are independent of those."""
-        self.correlation, self.driver_correlation, self.vol_correlation = (
-            None if each is None else np.asarray(each, float) for each in given
-        )
+        self.correlation, self.driver_correlation, self.vol_correlation = given
         self.return_correlation = self.driver_correlations[0] if correlation is None else self.correlation
         """The correlation of returns. Where only the drivers' is given, that stands in."""
         self.economy = Economy(self.currencies, self.driver_correlations, rate_correlation)
-        self.mixing = np.array([mixing_matrix(matrix) for matrix in self.economy.matrices])
+        self.mixing = mixing_of(self.economy.matrices)
         """As `Drivers` takes it. Any other root of the same matrices gives paths with the same law."""
         if self.real_world:
             self.mixing = replay.replaying(self.mixing, self.economy, self.names)
@@ -140,6 +145,12 @@ class Scenario:
             if each.surface
         }
         self._walks: dict[tuple[int, bool], Walk] = {}
+
+    @lazy
+    def leverages(self) -> dict[str, Leverage]:
+        """What makes the paths of each anchored underlying pay today's prices, if they are risk-neutral."""
+        anchors = {} if self.real_world else self.anchors
+        return {name: leverage_of(each.targets, self.steps_per_year) for name, each in anchors.items()}
 
     def varied(self, **changes: Any) -> Scenario:
         """With some arguments changed. It keeps the drivers' matrices, unless a correlation is among them.
@@ -173,7 +184,7 @@ class Scenario:
         return f"Scenario({models}; {len(self.times)} dates to {self.times[-1]:g} years; seed {self.seed})"
 
     def __dir__(self) -> list[str]:
-        internal = "anchors", "economy", "mixing", "processes", "rate_variances"
+        internal = "anchors", "economy", "leverages", "mixing", "processes", "rate_variances"
         return [name for name in super().__dir__() if name not in internal]
 
     def _walk(self, until: float, pinned: bool = False) -> Walk:
@@ -184,6 +195,9 @@ class Scenario:
             processes: dict[Any, Any] = {
                 n: branch(p, 0, times) if more else p for n, p in self.processes.items()
             }
+            for name, each in self.leverages.items():
+                weekly = leverage_of(each.targets, WEEKS)
+                processes[name] = LeveredProcess(processes[name], each.tables, weekly.tables)
             processes |= {rate: RateProcess(model, times) for rate, model in self.economy.models.items()}
             self._walks[more, pinned] = Walk(
                 {key: processes[key] for key in self.economy.keys},

@@ -63,7 +63,7 @@ class Walk:
 
     def start(self, paths: range, keys: Iterable[Any], skeletons: np.ndarray | None = None) -> Position:
         states = {key: self.processes[key].start(padded(len(paths)) // LANES) for key in keys}
-        return Position(0, states, self._drivers.start(paths, skeletons))
+        return Position(0, states, self._drivers.start(paths, skeletons, [self._rows[key] for key in states]))
 
     def _take(
         self,

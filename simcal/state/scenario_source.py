@@ -126,9 +126,8 @@ class _Fixings:
         return self._nodes.spots_at(self._times)
 
     def __call__(self, times: np.ndarray) -> np.ndarray:
-        if (
-            np.min(times, initial=np.inf) >= self._nodes.time - SAME_TIME
-            or not np.isin(times, self._times).all()
-        ):
-            return self._nodes.spots_at(times)
-        return self._spots[self._times.searchsorted(times)]
+        if np.min(times, initial=np.inf) < self._nodes.time - SAME_TIME:
+            places = self._times.searchsorted(times)
+            if places.max() < len(self._times) and (self._times[places] == times).all():
+                return self._spots[places]
+        return self._nodes.spots_at(times)

@@ -34,7 +34,9 @@ class Factors:
 
     def log(self, time: Any) -> np.ndarray:
         i = self.times[1:-1].searchsorted(time)
-        share = np.asarray((time - self.times[i]) / (self.times[i + 1] - self.times[i]))[..., None]
+        share = (time - self.times[i]) / (self.times[i + 1] - self.times[i])
+        if not isinstance(time, float):  # one time is by far the commonest, and needs no array
+            share = np.asarray(share)[..., None]
         return self.logs[i] + share * (self.logs[i + 1] - self.logs[i])
 
     def __call__(self, time: Any) -> np.ndarray:
@@ -107,13 +109,16 @@ class Snapshot:
     """What changes the smiles, where they are restated for payments in another currency."""
 
     def __post_init__(self) -> None:
-        self.outside = np.zeros((2, len(self.paths)))
-        """How much of the latest value was read beyond a host's strikes, and below its shortest expiry."""
         self._smiles: dict[int, Smiles] = {}
         self.derived: dict[Any, Any] = {}
         """What valuers have worked out from this snapshot, for others to share."""
         self.from_models: dict[Any, Any] = {}
         """The same for what depends on the nodes' models alone, and so holds for other spots and curves."""
+
+    @lazy
+    def outside(self) -> np.ndarray:
+        """How much of the latest value was read beyond a host's strikes, and below its shortest expiry."""
+        return np.zeros((2, len(self.paths)))
 
     @property
     def params(self) -> dict[str, np.ndarray]:
@@ -178,8 +183,10 @@ class Snapshot:
     def ratios(self) -> MarketRatios | None:
         """What anchors the options to today's surface, if anything."""
         nodes = self.own_nodes
-        anchor = nodes and nodes.scenario.anchors.get(nodes.name)
-        return ratios_of(anchor, nodes.scenario.markets[nodes.name]) if nodes and anchor else None
+        if not nodes or nodes.name not in (scenario := nodes.scenario).anchors:
+            return None
+        name = nodes.name
+        return ratios_of(scenario.anchors[name], scenario.leverages.get(name), scenario.markets[name])
 
     def clock(self, expiry: Any) -> np.ndarray:
         """Return the time to `expiry`, as the smiles count it."""
@@ -239,13 +246,15 @@ class Snapshot:
     def total_variances(self, expiries: np.ndarray, start: float = 0.0) -> np.ndarray:
         """Return the fair variance (expiry, path) to some rising expiries, times the years to go.
 
-        A model gives its own forward variance, which is anchored over the time from `start` to the last
-        expiry. Otherwise a strip of options replicates it.
+        A model gives its own forward variance, which is anchored over the time from `start`, if that is
+        still to come, to the last expiry. Otherwise a strip of options replicates it.
         """
         remaining = expiries - self.time
         if nodes := self.own_nodes:
             totals = nodes.mean_variance(remaining) * remaining[:, None]
-            totals *= self.ratios.of_variance(start, float(expiries[-1])) if self.ratios else 1
+            totals *= (
+                self.ratios.of_variance(max(start, self.time), float(expiries[-1])) if self.ratios else 1
+            )
         else:
             smiles = self.smiles_to(expiries[-1])
             totals, shares = np.swapaxes([smiles.log_contract(clock) for clock in self.clock(expiries)], 0, 1)

@@ -96,7 +96,7 @@ def test_a_market_has_the_quotes_forwards():
         (lambda: sc.Scenario(HESTON, ["2024-01-01"]), "needs day 0"),
         (lambda: sc.Scenario(HESTON, [1], grid="wide"), "'default', 'long', 'paper'"),
         (lambda: sc.Scenario(HESTON, [50], steps_per_year=10**6), "the limit is 200,000"),
-        (lambda: sc.Scenario(dict.fromkeys("ab", HESTON), [1]), "need a correlation matrix"),
+        (lambda: sc.Scenario(dict.fromkeys("ab", HESTON), [1]), "need a correlation: one number"),
         (
             lambda: sc.Scenario(dict.fromkeys("abc", HESTON), [1], correlation=1.9 * np.eye(3) - 0.9),
             "not positive",

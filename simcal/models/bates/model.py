@@ -96,6 +96,7 @@ class BatesProcess(HestonProcess):
         self._params = lanes_of(model.params[None])
         self.jump_variance = model.intensity * (model.jump_mean**2 + model.jump_vol**2)
         self._drift = -model.intensity * np.expm1(model.jump_mean + 0.5 * model.jump_vol**2)
+        self.jump_excess = self.jump_variance + 2 * (self._drift + model.intensity * model.jump_mean)
 
     def start(self, tiles: int) -> np.ndarray:
         return np.pad(super().start(tiles), [(0, 0), (0, 1), (0, 0)])
