@@ -135,7 +135,7 @@ class LeveredProcess:
     def __init__(self, process: Process, tables: Tables, weekly: Tables) -> None:
         """The `weekly` tables are fitted to steps as long as inner paths take."""
         self.process, self._tables, self._weekly = process, tables, weekly
-        self.times, self.jump_variance = process.times, process.jump_variance
+        self.model, self.times, self.jump_variance = process.model, process.times, process.jump_variance
         self.dynamics = LeveredDynamics(process.dynamics, tables, weekly)
 
     def start(self, tiles: int) -> np.ndarray:

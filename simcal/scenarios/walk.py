@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from simcal.kernels.simd import LANES, aligned_copy, padded
+from simcal.market.curves import Curve
 from simcal.scenarios.drivers import Cells, Drivers, Noise
 from simcal.scenarios.rates import Rate
 from simcal.scenarios.timeline import locate
@@ -26,6 +27,20 @@ def branch(process: Any, step: int, times: np.ndarray) -> Any:
     if (key := (step, times.tobytes())) not in known:
         known[key] = process.branch(step, times)
     return known[key]
+
+
+def _variance_shares(process: Any, steps: np.ndarray, fractions: np.ndarray) -> np.ndarray:
+    """Return the share of each step's expected variance that comes in a fraction of its time.
+
+    The two differ where a model's forward variance curve changes inside the step, as it does at earnings.
+    """
+    curve = getattr(getattr(process, "model", None), "curve", None)
+    if not isinstance(curve, Curve) or len(curve.times) == 1:
+        return fractions
+    starts, ends = process.times[steps], process.times[steps + 1]
+    before, now, after = curve.integral(np.array([starts, starts + fractions * (ends - starts), ends]))
+    shares = ((now - before) / np.maximum(after - before, 1e-300)).clip(0, 1 - 1e-9)
+    return np.where(abs(shares - fractions) > 1e-6, shares, fractions)
 
 
 class Position(NamedTuple):
@@ -128,11 +143,11 @@ class Walk:
     def first_rows(self, position: Position, times: np.ndarray, cells: Cells) -> dict[Any, np.ndarray]:
         """Float32 (row, time, path) at times from `position` on, by walking there again.
 
-        An underlying has its log spot, and a rate its state and that state's integral. A fraction f into a
-        step from x0 to x1, row 0 is x0 + f (x1 - x0) + sqrt(V) b(f), where V is the step's expected variance
-        and b the driver's bridge. That is exact if the vol is constant over the step. Under any model, the
-        parts of a step's return are uncorrelated and have their share of its variance. A step's jumps are
-        left out of that, and come at one instant in it.
+        An underlying has its log spot, and a rate its state and that state's integral. After the share f of
+        the variance of a step from x0 to x1, row 0 is x0 + f (x1 - x0) + sqrt(V) b(f), where V is the step's
+        expected variance and b the driver's bridge. That is exact if the vol is constant over the step. Under
+        any model, the parts of a step's return are uncorrelated and have their share of its variance. A
+        step's jumps are left out of that, and come at one instant in it.
         """
         steps, fractions = locate(self.times, times)
         inside, count = np.flatnonzero(fractions), len(position.noise.paths)
@@ -156,11 +171,12 @@ class Walk:
         if len(inside):
             rows, at, steps = [self._rows[key] for key in found], places[inside], steps[inside]
             bridges = self._drivers.bridges(cells, rows, steps, fractions[inside])
-            share, lengths = (
-                x.astype(np.float32)[:, None, None]
-                for x in (fractions[inside], self.times[steps + 1] - self.times[steps])
-            )
-            for key, bridge in zip(found, bridges, strict=True):
+            lengths = (self.times[steps + 1] - self.times[steps]).astype(np.float32)[:, None, None]
+            for key, row, bridge in zip(found, rows, bridges, strict=True):
+                shares = _variance_shares(self.processes[key], steps, fractions[inside])
+                if (uneven := shares != fractions[inside]).any():
+                    bridge[uneven] = self._drivers.bridges(cells, [row], steps[uneven], shares[uneven])[0]
+                share = shares.astype(np.float32)[:, None, None]
                 moves = share * (ends[key][:, at + 1] - ends[key][:, at])
                 if isinstance(key, Rate):  # the integral of a straight line is a parabola
                     moves[1] -= 0.5 * (1 - share) * lengths * moves[0]

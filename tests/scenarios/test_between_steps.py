@@ -93,3 +93,11 @@ def test_scrambles_give_honest_and_small_errors():
     true_error = np.sqrt(np.mean((means.mean(axis=1) - sc.black_price(0.2, 100, 100, 1)) ** 2))
     assert np.sqrt(means.var(axis=1, ddof=1).mean() / 16) == pytest.approx(true_error, rel=0.25)
     assert true_error < 13.2 / 2048**0.5 / 4
+
+
+def test_a_fixing_just_before_an_event_has_none_of_its_variance():
+    """The step from 0.02 to 0.03 holds the fixing, and then an event."""
+    xi = sc.Curve([0.026, 0.028, 1], [0.04, 2.0, 0.04])
+    scenario = sc.Scenario(sc.RoughBergomi(xi, 0, -0.7, 0.1), [0.04], steps_per_year=100)
+    times = np.array([0.025, 0.027, 0.029])
+    assert np.log(spots(scenario, 8192, times)).var(axis=1) == pytest.approx(xi.integral(times), rel=0.05)
