@@ -11,6 +11,7 @@ import numpy as np
 
 from simcal.lazy import lazy
 from simcal.market.grid import Grid
+from simcal.pricing.analytic.rate_options import RateOptionValuer
 from simcal.pricing.analytic.swaps import SwapValuer
 from simcal.pricing.analytic.vanillas import VanillaValuer
 from simcal.pricing.conversion import Converted, ForeignSettlement
@@ -53,6 +54,7 @@ class AnalyticKind(NamedTuple):
     """Trades that need no model share a valuer if this is the same."""
 
     is_swap: bool
+    reads_rate_vols: bool
     settling_pair: str | None
     """The FX rate in whose foreign currency the trade settles."""
     quanto_currency: str | None
@@ -63,8 +65,9 @@ class AnalyticKind(NamedTuple):
     def of(cls, setup: Setup, row: int) -> AnalyticKind:
         book, trade = setup.book, setup.book.trades[row]
         pair = book.underlyings[row][0] if row in book.denominations.settled_abroad else None
+        needs = trade.needs
         return cls(
-            trade.needs.bonds, pair, trade.currency if trade.needs.quanto else None, trade.needs.one_vol
+            needs.bonds, needs.rate_vols, pair, trade.currency if needs.quanto else None, needs.one_vol
         )
 
 
@@ -83,7 +86,9 @@ def analytic_valuer(setup: Setup, rows: list[int], grid: Grid, today: MarketStat
     book, markets, kind = setup.book, setup.source.markets, AnalyticKind.of(setup, rows[0])
     trades, view = [book.trades[row] for row in rows], None
     valuer: Valuer
-    if kind.is_swap:
+    if kind.reads_rate_vols:
+        valuer = RateOptionValuer(trades, rows, today, setup.source.currencies, setup.source.date)
+    elif kind.is_swap:
         valuer = SwapValuer(trades, rows, today, markets, setup.source.date)  # type: ignore[arg-type]
     elif kind.quanto_currency:
         view = payment_currency_view(setup, rows)

@@ -9,7 +9,9 @@ from simcal.errors import InputError, one_of
 from simcal.trades.barriers import Barrier, Touch
 from simcal.trades.exotics import American, Asian, Bermudan, Cliquet, ForwardStart
 from simcal.trades.notes import Accumulator, Autocallable, ReverseConvertible, Tarf
-from simcal.trades.swaps import CrossCurrencySwap, Leg, Swap, TotalReturnSwap
+from simcal.trades.rate_options import Cap, Floor, Swaption
+from simcal.trades.swaps import CrossCurrencySwap, Leg, Swap
+from simcal.trades.total_return import TotalReturnSwap
 from simcal.trades.trades import Trade
 from simcal.trades.vanillas import Digital, European, Forward, VarianceSwap
 
@@ -33,6 +35,9 @@ TRADE_TYPES: dict[str, type[Trade]] = {
     "swap": Swap,
     "cross_currency_swap": CrossCurrencySwap,
     "total_return_swap": TotalReturnSwap,
+    "cap": Cap,
+    "floor": Floor,
+    "swaption": Swaption,
 }
 
 

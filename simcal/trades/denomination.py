@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from simcal.errors import InputError
 from simcal.market.currencies import Currencies
-from simcal.market.curves import Market
+from simcal.market.curves import Market, day0_of
 from simcal.trades.trades import Trade
 
 
@@ -42,6 +42,8 @@ def denominate(
             )
     if quanto and not trade.may_be_quanto:
         raise InputError(f"{who} must be in its underlying's currency, {currencies.of[names[0]]}")
+    if quanto:
+        trade = trade.as_quanto(markets[names[0]], day0_of(markets))
     if quanto and not trade.basket and currencies.pairs.get(names[0], [None])[0] == currency:
         if trade.in_foreign_currency == "refused":
             raise InputError(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Literal, NamedTuple
 
-Formula = Literal["forward", "option", "digital", "variance_swap", "pricer", "legs", "rate_option"]
+Formula = Literal["forward", "option", "digital", "variance_swap", "pricer", "legs", "caplets", "swaption"]
 """The ways to value a trade from a node's curves and surface, with no paths."""
 
 
@@ -46,7 +46,8 @@ def needs_of(
     has_premium: bool,
 ) -> Needs:
     """Work out all of a trade's needs from the few terms that decide them."""
-    model, bonds = formula is None, formula in ("legs", "rate_option")
+    rate_vols = formula in ("caplets", "swaption")
+    model, bonds = formula is None, formula == "legs" or rate_vols
     return Needs(
         formula=formula,
         model=model,
@@ -54,7 +55,7 @@ def needs_of(
         fit=formula == "pricer",
         one_vol=formula in ("forward", "option", "digital") and not has_currency,
         bonds=bonds,
-        rate_vols=formula == "rate_option",
+        rate_vols=rate_vols,
         other_currencies=other_currencies,
         quanto=has_currency and not bonds,
         python=python,

@@ -130,6 +130,8 @@ class Program:
         fixings = sorted({node.known[0] for node in nodes if node.op == "spot"})
         self.fixing_times = np.array(fixings)
         self._first_reads = [bisect.bisect_left(self.times, time) for time in fixings]
+        # A floating rate that fixes at the same time may pause the run before a spot is read.
+        self._last_reads = [*{node.known[0]: i for i, node in enumerate(nodes) if node.op == "spot"}.values()]
         self.bends: list[Bend] = []
         self.pauses: list[int] = []
         """The positions of decisions, floating rates and Python calls, which the kernel does not run."""
@@ -248,7 +250,7 @@ class Program:
 
     def fixings_between(self, start: int, stop: int) -> tuple[int, int]:
         """The range of `fixing_times` that these operations read."""
-        return bisect.bisect_left(self._first_reads, start), bisect.bisect_left(self._first_reads, stop)
+        return bisect.bisect_left(self._last_reads, start), bisect.bisect_left(self._first_reads, stop)
 
     def cash_sign(self, position: int) -> int:
         """1 if no later payment can be negative, -1 if none can be positive, and otherwise 0."""

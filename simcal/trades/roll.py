@@ -22,6 +22,7 @@ from simcal.trades.closes import Closes, Table, is_rate, name_key
 from simcal.trades.notes import Autocallable
 from simcal.trades.past_resets import past_resets
 from simcal.trades.program import OPTION, Program
+from simcal.trades.rate_options import Swaption
 from simcal.trades.script import Script
 from simcal.trades.swaps import Legs
 from simcal.trades.trades import Contract, Scheduled, Trade
@@ -151,6 +152,8 @@ def aged(trade: Trade, markets: Mapping[str, Market], currencies: Currencies, da
     """The trade on the date of `markets`, had they stood still for `days`, or None if it has been paid."""
     if _is_paid(trade, day0_of(markets)):
         return None
+    if isinstance(trade, Swaption):
+        return None if trade.has_lapsed(day0_of(markets)) else trade
     if isinstance(trade, Legs):
         return _reset(trade, markets, currencies, days)
     return struck(trade, markets, currencies)

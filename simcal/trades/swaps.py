@@ -13,7 +13,7 @@ import numpy as np
 
 from simcal.errors import InputError, one_of
 from simcal.market.calendars import DAY_COUNTS, year_fraction
-from simcal.market.curves import Market, currency_code
+from simcal.market.curves import currency_code
 from simcal.market.dates import DAYS_PER_YEAR, calendar_dates
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.trades.events import PER_SWAP_YEAR, Event, Risk
@@ -23,7 +23,7 @@ from simcal.trades.trades import Schedule, Scheduled, When
 FLOATING = ("term", "overnight")
 EXCHANGES = ("none", "final", "both")
 _MAX_LAG = 10  # days; a longer one would need a convexity adjustment
-_MAX_RATE = 0.999
+MAX_RATE = 0.999
 _SCHEDULES = "floating_fixings", "foreign_fixings"
 
 
@@ -87,7 +87,7 @@ class Legs(Scheduled):
             if given is None:
                 continue
             if name.endswith(("fixed_rate", "spread", "current_rate")):
-                self._schedule(name, -_MAX_RATE, _MAX_RATE)
+                self._schedule(name, -MAX_RATE, MAX_RATE)
             elif name.endswith("day_count"):
                 self._set(name, one_of(name, str(given).upper(), DAY_COUNTS))
             elif name.endswith("floating"):
@@ -196,21 +196,45 @@ class Legs(Scheduled):
         With N the period's notional, a fixed period pays N x accrual x fixed rate, and a floating one pays
         N x (the index's growth - 1 + accrual x spread). An exchange pays back each fall in N.
         """
-        currency = getattr(self, "foreign" if prefix else "currency")
-        (starts, ends, shares), day_count = self._periods(fixings), day_count or self.day_count
-        paid, notionals = ends + self.payment_lag_days / DAYS_PER_YEAR, notional * shares
-        accruals = _accruals(starts, ends, day_count, today)
-        coupons = accruals * self.by_date(prefix + ("fixed_rate" if fixed else "spread"), ends.tolist())
-        found: list[Cash | Growth] = [Cash(currency, paid, notionals * coupons)]
-        found += self._exchanges(currency, notional, fixings)
-        if fixed:
-            return found
-        index = getattr(self, prefix + "floating")
+        periods, accruals = self._accruing(today, notional, prefix, fixings, day_count)
+        rates = self.by_date(prefix + ("fixed_rate" if fixed else "spread"), periods.ends.tolist())
+        found: list[Cash | Growth] = [
+            Cash(periods.currency, periods.times, periods.amounts * (accruals * rates))
+        ]
+        found += self._exchanges(periods.currency, notional, fixings)
+        return (
+            found
+            if fixed
+            else found + growing(periods, *self._grown_so_far(today, periods, prefix, day_count))
+        )
+
+    def _accruing(
+        self,
+        today: datetime.date | None,
+        notional: float,
+        prefix: str = "",
+        fixings: Any = None,
+        day_count: str | None = None,
+    ) -> tuple[Growth, np.ndarray]:
+        """Return all of a leg's periods with their notionals, and their year fractions."""
+        currency, index = (
+            getattr(self, "foreign" if prefix else "currency"),
+            getattr(self, prefix + "floating"),
+        )
+        starts, ends, shares = self._periods(fixings)
+        paid = ends + self.payment_lag_days / DAYS_PER_YEAR
+        accruals = _accruals(starts, ends, day_count or self.day_count, today)
+        return Growth(currency, index, starts, ends, paid, notional * shares), accruals
+
+    def _grown_so_far(
+        self, today: datetime.date | None, periods: Growth, prefix: str = "", day_count: str | None = None
+    ) -> tuple[slice, np.ndarray, np.ndarray]:
+        """Return the unpaid floating periods that have begun, their known growth, and when that ends."""
         rates = np.atleast_1d(getattr(self, prefix + "current_rate"))
-        begun = _begun(prefix + "current_rate", len(rates), starts, paid)
-        known = ends[begun] if index == "term" else np.minimum(ends[begun], 0)
-        so_far = 1 + rates * _accruals(starts[begun], known, day_count, today)
-        return found + _growing(Growth(currency, index, starts, ends, paid, notionals), begun, so_far, known)
+        begun = begun_periods(prefix + "current_rate", len(rates), periods.starts, periods.times)
+        known = periods.ends[begun] if periods.index_name == "term" else np.minimum(periods.ends[begun], 0)
+        accruals = _accruals(periods.starts[begun], known, day_count or self.day_count, today)
+        return begun, 1 + rates * accruals, known.copy()
 
     def _exchanges(self, currency: str | None, notional: float, fixings: Any = None) -> list[Cash]:
         """Return one leg's exchanges of principal."""
@@ -243,7 +267,7 @@ def _accruals(
     return np.array(list(itertools.starmap(year_fraction, ((*each, day_count) for each in periods))))
 
 
-def _begun(name: str, given: int, starts: np.ndarray, paid: np.ndarray) -> slice:
+def begun_periods(name: str, given: int, starts: np.ndarray, paid: np.ndarray) -> slice:
     """The unpaid periods that began before day 0 and, if it has a figure, the one that begins then."""
     first, (before, due) = paid.searchsorted(SAME_TIME, "right"), starts.searchsorted([-SAME_TIME, SAME_TIME])
     if not before <= first + given <= due:
@@ -253,7 +277,7 @@ def _begun(name: str, given: int, starts: np.ndarray, paid: np.ndarray) -> slice
     return slice(first, first + given)
 
 
-def _growing(periods: Growth, begun: slice, so_far: np.ndarray, known: np.ndarray) -> list[Cash | Growth]:
+def growing(periods: Growth, begun: slice, so_far: np.ndarray, known: np.ndarray) -> list[Cash | Growth]:
     """Amount x (growth - 1) for each period, where those that have `begun` grew by `so_far` until `known`."""
     starts, grown = periods.starts.copy(), periods.amounts.copy()
     starts[begun], grown[begun] = known, grown[begun] * so_far
@@ -355,50 +379,3 @@ class CrossCurrencySwap(Legs):
         """It is an FX contract, whatever its legs (CRE52.46)."""
         swap = self._rate_position(self.quantity / self.fx_rate)
         return [swap._replace(driver="currency", foreign=self.foreign, strike=self.fx_rate)]
-
-
-@dataclass(frozen=True, kw_only=True)
-class TotalReturnSwap(Legs):
-    """A positive quantity receives each period's return of the underlying, with its dividends reinvested.
-
-    It pays `fixed_rate` or, without one, the floating rate plus `spread`. A period that began before day 0
-    and is not yet paid has in `past_fixings` the spot at its start, lowered by the dividends reinvested
-    since.
-    """
-
-    fixed_rate: Schedule | None = None
-    on_underlying = True
-    may_be_quanto = False
-
-    def reinvestment_times(self, market: Market) -> np.ndarray:
-        return np.array([time for time, _ in market.cash_dividends if time <= self.end])
-
-    def legs(self, today: datetime.date | None) -> list[Cash | Growth]:
-        return self._one_leg(today, -self.quantity)
-
-    def positions(self) -> list[Position]:
-        """Each period holds the shares that its notional bought at its start."""
-        return [
-            Position(self.quantity * share, end, self.pay_time, start=start, in_units=False)._replace(
-                since=start if i else -np.inf
-            )
-            for i, (start, end, share) in enumerate(zip(*self._periods(), strict=True))
-        ]
-
-    def known_fixings(self, spots: Sequence[float]) -> dict[tuple[int, float], Any]:
-        starts, ends, _ = self._periods()
-        paid = ends + self.payment_lag_days / DAYS_PER_YEAR
-        begun = starts[_begun("past_fixings", len(self.past_fixings), starts, paid)]
-        today = dict.fromkeys(starts[abs(starts) <= SAME_TIME], spots[0])
-        return {
-            (0, t): spot for t, spot in (today | dict(zip(begun, self.past_fixings, strict=True))).items()
-        }
-
-    def returns(self, spot: float) -> list[Cash | Growth]:
-        starts, ends, shares = self._periods()
-        paid = ends + self.payment_lag_days / DAYS_PER_YEAR
-        begun = _begun("past_fixings", len(self.past_fixings), starts, paid)
-        # A period that has ended and is not yet paid ends at the next one's fixing.
-        so_far = np.append(self.past_fixings[1:], spot)[: len(self.past_fixings)] / self.past_fixings
-        periods = Growth(self.currency, "equity", starts, ends, paid, self.quantity * shares)
-        return _growing(periods, begun, so_far, np.minimum(ends[begun], 0))

@@ -290,6 +290,10 @@ class Trade:
         rows |= zip(times.tolist(), np.reshape(self.past_fixings, (-1, count)), strict=False)
         return {(asset, time): Known(spot) for time, row in rows.items() for asset, spot in enumerate(row)}
 
+    def as_quanto(self, market: Market, today: datetime.date | None) -> Trade:
+        """Return it as it is valued where it pays in another currency than its underlying's `market`."""
+        return self
+
     def in_domestic_currency(self) -> Trade:
         """Return, for a trade that settles in its FX rate's foreign currency, one that pays spot x that."""
         return self

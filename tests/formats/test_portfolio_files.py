@@ -103,8 +103,9 @@ NEEDED |= {"foreign": "USD", "fx_rate": 0.9}
 @pytest.mark.parametrize("name", TRADE_TYPES)
 def test_every_field_of_every_type_can_be_booked(read, name):
     fields = dataclasses.fields(TRADE_TYPES[name])[1:]
+    needed = NEEDED | ({} if TRADE_TYPES[name].on_underlying else {"strike": 0.03, "option": "payer"})
     trade = TRADE_TYPES[name](
-        "a", **{f.name: NEEDED[f.name] for f in fields if f.default is dataclasses.MISSING}
+        "a", **{f.name: needed[f.name] for f in fields if f.default is dataclasses.MISSING}
     )
     cells = {field.name: value for field in fields if (value := getattr(trade, field.name)) != ()}
     assert read(pd.DataFrame([{"id": "a", "type": name} | cells]).to_csv(index=False)) == [trade]
@@ -133,7 +134,7 @@ def test_rows_as_mappings():
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("asian", "swaption", "row 4: type must be one of"),
+        ("asian", "ladder", "row 4: type must be one of"),
         ("fund,SPX,0.5", "fund,DAX,0.5", "row 5: underlying must be one of 'SPX', not 'DAX'"),
         ("3500.25", "", "row 3: type 'barrier' needs barrier"),
         ("\nd,", "\na,", "row 5: the id 'a' is taken by row 2"),
@@ -187,7 +188,7 @@ def test_another_systems_table(written):
 
 
 def test_all_bad_rows_are_told_at_once(read):
-    rows = ["a,call,1,x", "b,swaption,1,9", "c,call,1,9", "a,put,1,9", "d,swaption,1,9", "e,swaption,2,9"]
+    rows = ["a,call,1,x", "b,ladder,1,9", "c,call,1,9", "a,put,1,9", "d,ladder,1,9", "e,ladder,2,9"]
     with pytest.raises(sc.InputError) as error:
         read("\n".join(["id,type,expiry,strike", *rows]))
     count, *faults = str(error.value).split("\n")

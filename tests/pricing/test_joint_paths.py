@@ -234,35 +234,31 @@ def payer_swaption(c):
         c.holder_may_end(time, np.maximum(1 - bonds[-1] - 0.035 * sum(bonds), 0))
 
 
-def quantlibs_rate_options(ql):
-    today = ql.Settings.instance().evaluationDate = ql.Date(1, 1, 2030)
-    count, calendar, dates = ql.Actual365Fixed(), ql.NullCalendar(), [today + 365 * i for i in range(1, 7)]
-    curve = ql.YieldTermStructureHandle(ql.FlatForward(today, RATE, count))
-    index = ql.IborIndex(
-        "rate", ql.Period(365, ql.Days), 0, ql.EURCurrency(), calendar, ql.Unadjusted, False, count, curve
-    )
-    model, schedule = ql.HullWhite(curve, 0.05, 0.012), ql.Schedule(dates, calendar, ql.Unadjusted)
-    swap = ql.VanillaSwap(ql.Swap.Payer, 1, schedule, 0.035, count, schedule, index, 0, count)
-    options = [
-        (ql.Cap(ql.IborLeg([1], schedule, index, count), [0.035]), ql.AnalyticCapFloorEngine(model)),
-        (ql.Swaption(swap, ql.EuropeanExercise(dates[0])), ql.JamshidianSwaptionEngine(model)),
-        (ql.Swaption(swap, ql.BermudanExercise(dates[:-1])), ql.FdHullWhiteSwaptionEngine(model, 400, 400)),
-    ]
-    for option, engine in options:
-        option.setPricingEngine(engine)
-    return [option.NPV() for option, _ in options]
-
-
 @pytest.mark.slow
-def test_a_cap_and_swaptions_written_as_contracts_against_quantlib():
-    expected = quantlibs_rate_options(pytest.importorskip("QuantLib"))
+def test_a_cap_and_swaptions_written_as_contracts_are_worth_the_built_in_ones():
+    swap = {"start": 1, "expiry": 6, "fixed_rate": 0.035, "option": "payer"}
     trades = [
         sc.Contract("cap", expiry=6, fixings=6, script=cap),
         sc.Contract("European", expiry=1, script=payer_swaption),
         sc.Contract("Bermudan", expiry=5, fixings=5, script=payer_swaption),
+        sc.Cap("built-in cap", start=1, expiry=6, strike=0.035),
+        sc.Swaption("built-in European", **swap),
+        sc.Swaption("built-in Bermudan", exercise="bermudan", **swap),
     ]
     scenario = sc.Scenario(FLAT, [6], market=sc.Market(rate=RATE, rate_model=sc.HullWhite(0.05, 0.012)))
-    assert sc.Valuation(sc.Portfolio(trades), scenario).day0.value == pytest.approx(expected, rel=0.005)
+    values = sc.Valuation(sc.Portfolio(trades), scenario).day0.value
+    assert values[:3] == pytest.approx(values[3:], rel=0.005)
+
+
+@pytest.mark.slow
+def test_a_spot_is_read_after_a_rate_that_fixes_at_the_same_time():
+    def script(c):
+        c.pay(1, c.interest(0.5, 1) * c.spot(0.5))
+
+    trade = sc.Contract("c", expiry=1, fixings=2, script=script)
+    scenario = sc.Scenario(FLAT, [0.5, 1], market=sc.Market(rate=RATE), steps_per_year=12)
+    found = sc.Valuation(sc.Portfolio([trade], pricing=sc.Pricing(pilot_paths=256)), scenario).run(256)
+    assert found.trade_value[0, 1] == pytest.approx(100 * (1 - np.exp(-RATE / 2)), rel=0.005)
 
 
 @pytest.mark.parametrize(("time", "maturity"), [(-0.5, 2), (1, 0.5), (1.5, 2)])

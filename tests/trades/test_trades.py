@@ -259,7 +259,7 @@ def test_daily_fixings_are_weekdays_or_252_a_year():
 @pytest.mark.parametrize(
     ("kind", "fields", "message"),
     [
-        ("swaption", CALL, "type must be one of"),
+        ("ladder", CALL, "type must be one of"),
         ("european", CALL | {"exercise": "bermudan"}, "early exercise"),
         ("european", CALL | {"underlying": PAIR}, "basket must be one of"),
         ("european", CALL | {"underlying": PAIR, "basket": "worst"}, "share of the start"),

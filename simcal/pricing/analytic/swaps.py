@@ -24,13 +24,14 @@ from simcal.market.curves import Market, tenor_shares
 from simcal.pricing.valuer import Flow, MoveRegressions, Revaluation, Sheet, ValuerBlock, blank_sheet
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.state.market import MarketState
+from simcal.state.snapshot import Factors
 from simcal.trades.swaps import Cash, Legs
 
 _CHUNK = 2**16  # bonds x paths that are priced at once, so that they stay in the cache
 _START, _END, _PAY = range(3)
 
 
-class _Terms:
+class Terms:
     """Weights of trades' `rows` on distinct `keys` (start, end, pay time), which are in order of start."""
 
     def __init__(self, parts: Sequence[tuple[Any, ...]]) -> None:
@@ -58,6 +59,17 @@ class _Terms:
     ) -> None:
         """Add to `totals` (place, tenor, path) the `prices` times their log `slopes` (column, tenor)."""
         _add_slopes(totals, places[self._rows], self._weights, self._firsts, columns, prices, slopes)
+
+    def ahead(self, curve: Factors, time: float, paths: int) -> Iterator[_Prices]:
+        """Yield P(s) P(p) / P(e) for the keys that start after `time`."""
+        first = int(self.keys[:, _START].searchsorted(time + SAME_TIME, "right"))
+        for chunk in _chunks(first, len(self.keys), paths):
+            starts, ends, pay_times = self.keys[chunk].T
+            logs = curve.log(starts)
+            if (lagged := ends != pay_times).any():
+                logs[lagged] += curve.log(pay_times[lagged]) - curve.log(ends[lagged])
+            bonds = [(starts, 1.0), (pay_times, 1.0 * lagged), (ends, -1.0 * lagged)]
+            yield _Prices(self, np.arange(chunk.start, chunk.stop), np.exp(logs, out=logs), bonds)
 
     def flows(self, columns: np.ndarray, amounts: np.ndarray) -> list[Flow]:
         """Return what the trades receive, if these keys pay `amounts` (column, path)."""
@@ -113,7 +125,7 @@ def _add_slopes(
 class _Prices(NamedTuple):
     """What some `columns` of `terms` are worth in their legs' currency."""
 
-    terms: _Terms
+    terms: Terms
     columns: np.ndarray
     prices: np.ndarray
     """(column, path or 1)."""
@@ -126,10 +138,10 @@ class _Group(NamedTuple):
 
     currency: str | None
     into: str | None
-    ahead: _Terms
+    ahead: Terms
     """What is worth P(s) P(p) / P(e) until s."""
-    cash: _Terms
-    periods: dict[tuple[str, str | None], _Terms]
+    cash: Terms
+    periods: dict[tuple[str, str | None], Terms]
     """By the kind of index and its underlying."""
 
 
@@ -149,8 +161,8 @@ class SwapValuer:
         self.positions, self.markets = np.asarray(positions, np.int64), markets
         parts: dict[Any, dict[Any, list[Any]]] = defaultdict(lambda: defaultdict(list))
         for trade, row in zip(trades, self.positions.tolist(), strict=True):
-            name = next(iter(trade.underlyings or markets))
-            for leg in legs_of(trade, date, markets[name].spot):
+            name = next(iter(trade.underlyings or markets), "")
+            for leg in legs_of(trade, date, markets[name].spot if name else 0.0):
                 found = parts[leg.currency, trade.currency]
                 if isinstance(leg, Cash):
                     due = leg.times > SAME_TIME
@@ -164,8 +176,8 @@ class SwapValuer:
         self.groups = []
         for (currency, into), found in parts.items():
             cash, ahead = found.pop("cash"), found.pop("ahead", [])
-            periods = {key: _Terms(each) for key, each in sorted(found.items())}
-            self.groups.append(_Group(currency, into, _Terms(cash + ahead), _Terms(cash), periods))
+            periods = {key: Terms(each) for key, each in sorted(found.items())}
+            self.groups.append(_Group(currency, into, Terms(cash + ahead), Terms(cash), periods))
         self.groups.sort(key=lambda group: str(group.currency))
         self._today, sheet = today, blank_sheet(self.positions)
         self.block(range(1)).write(today, sheet.values)
@@ -199,7 +211,7 @@ class RunningPeriods:
     While a period accrues, that lacks the log of the index on the current date.
     """
 
-    terms: _Terms
+    terms: Terms
     _index: str
     _currency: str | None
     _name: Any
@@ -331,15 +343,7 @@ class SwapBlock(ValuerBlock):
 
     def _prices(self, market: MarketState, paths: int) -> Iterator[tuple[_Group, _Prices]]:
         for group, running in zip(self._valuer.groups, self._running, strict=True):
-            curve, keys = market.currencies[group.currency].discount, group.ahead.keys
-            first = int(keys[:, _START].searchsorted(market.time + SAME_TIME, "right"))
-            for chunk in _chunks(first, len(keys), paths):
-                starts, ends, pay_times = keys[chunk].T
-                logs = curve.log(starts)
-                if (lagged := ends != pay_times).any():
-                    logs[lagged] += curve.log(pay_times[lagged]) - curve.log(ends[lagged])
-                bonds = [(starts, 1.0), (pay_times, 1.0 * lagged), (ends, -1.0 * lagged)]
-                columns = np.arange(chunk.start, chunk.stop)
-                yield group, _Prices(group.ahead, columns, np.exp(logs, out=logs), bonds)
+            curve = market.currencies[group.currency].discount
+            yield from ((group, each) for each in group.ahead.ahead(curve, market.time, paths))
             for periods in running:
                 yield from ((group, each) for each in periods.prices(market, paths))
