@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,10 +13,12 @@ from simcal.calibration.protocol import Calibrator, Recalibration
 from simcal.calibration.settings import BuiltInCalibrator
 from simcal.errors import InputError
 from simcal.market.grid import Grid
+from simcal.models.heston.model import Heston
 from simcal.pricing.book import Book
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.state.fits import Calibration, Key, Models
 from simcal.state.market import MarketState, Timeline
+from simcal.state.short_fits import CLOCK_GRID, LEAST_STEPS, Clock, ShortFit
 from simcal.state.source import Source
 
 
@@ -47,6 +50,15 @@ class Setup:
         """Return day 0 with its models. Pricers read the fits on `grid`."""
         return self.models_today().market(grid)
 
+    def inner_steps_per_year(self, row: int) -> int:
+        """Return the portfolio's number, or more for a trade that is short enough for a fit of its own."""
+        calibration, end = self.calibration, self.book.trades[row].end
+        keys = (calibration.model_key(name, end) for name in self.book.assets(row))
+        needed = (
+            math.ceil(LEAST_STEPS / key[1].expiries[-1]) for key in keys if key in calibration.short_fits
+        )
+        return max([self.book.portfolio.pricing.inner_steps_per_year, *needed])
+
     def keeps_parameters(self, row: int) -> bool:
         """Return whether the nodes' fits for a trade differ in their state alone, as in the model's world."""
         calibrator = self.calibration.calibrator
@@ -67,6 +79,20 @@ def _with_short_grids(calibration: Calibration, source: Source) -> Calibration:
         return calibration
     exact = {n for n, each in source.markets.items() if source.follows(short.model, n) and not each.surface}
     return replace(calibration, short_names=source.markets.keys() - exact, short_calibrator=short)
+
+
+def _short_fits(calibration: Calibration, source: Source, keys: Iterable[Key]) -> dict[Key, ShortFit]:
+    """Give each short trade's fit the clock of its underlying."""
+    if not (short := [key for key in keys if calibration.is_short(key[1])]):
+        return {}
+    names, fitter = list(dict.fromkeys(key[0] for key in short)), calibration.short_calibrator
+    vols = dict(zip(names, source.surfaces_today((name, CLOCK_GRID) for name in names), strict=True))
+    assert isinstance(fitter, BuiltInCalibrator)
+    is_stretched = fitter.model is Heston and not (fitter.fixed or fitter.bounds)
+    return {
+        key: ShortFit(key[1], Clock.of(np.asarray(vols[key[0]]), key[1].expiries[-1]), is_stretched)
+        for key in short
+    }
 
 
 def calibrated(source: Source, book: Book, timeline: Timeline, calibrator: Calibrator | None) -> Calibration:
@@ -108,11 +134,15 @@ def calibrated(source: Source, book: Book, timeline: Timeline, calibrator: Calib
                 until[key] = max(until[key], trade.end)
     if calibrator is None and not book.trades:
         return blank
-    today, starts = dict(zip(keys, source.surfaces_today(key[:2] for key in keys), strict=True)), {}
+    blank = replace(blank, short_fits=_short_fits(blank, source, keys))
+    surfaces = source.surfaces_today((key[0], blank.market_grid(key, 0.0)) for key in keys)
+    today, starts = dict(zip(keys, surfaces, strict=True)), {}
     for key, vols in today.items() if calibrator is not None else ():
         target = None if vols is None else blank.target(key, vols[None], 0.0)[0]
-        fitter = blank.short_calibrator if blank.is_short(key[1]) else calibrator
-        starts[key] = Recalibration(fitter, key[1], target)
+        if blank.short_calibrator and key in blank.short_fits:
+            starts[key] = blank.short_fits[key].started(blank.short_calibrator, target)
+        else:
+            starts[key] = Recalibration(calibrator, key[1], target)
     calibration = replace(
         blank,
         today=today,

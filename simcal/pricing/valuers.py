@@ -109,7 +109,9 @@ def traced_contracts(setup: Setup, rows: Sequence[int], today: MarketState) -> l
         book.underlyings[rows[0]],
         book.currency(rows[0]),
     )
-    basket = Basket.of(names, currency, today.underlyings, source.economy, pricing.inner_steps_per_year)
+    basket = Basket.of(
+        names, currency, today.underlyings, source.economy, setup.inner_steps_per_year(rows[0])
+    )
     if trades[0].composite:  # the product grows at the interest rate
         basket = basket._replace(quantos=np.zeros_like(basket.quantos))
     quanto = (

@@ -9,7 +9,6 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
@@ -19,7 +18,6 @@ from simcal.calibration.direct import DirectNet
 from simcal.calibration.protocol import Calibrator, Fit, Recalibration
 from simcal.calibration.repricing import model_vols
 from simcal.errors import InputError
-from simcal.market.dates import DAYS_PER_YEAR
 from simcal.market.grid import Grid
 from simcal.models.base import Model
 from simcal.models.dynamics import Dynamics
@@ -28,25 +26,11 @@ from simcal.scenarios.rate_variance import RateVariance
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.state.market import MarketState
 from simcal.state.scatter import scattered
+from simcal.state.short_fits import OnClock, ShortFit, short_grid
 from simcal.state.snapshot import Snapshot
 
 Key = tuple[str, Grid] | tuple[str, Grid, bool]
 """An underlying, and a grid on which its model is fitted. A third entry asks for a fit net of rates."""
-
-# tests/pricing/test_replicated.py checks these.
-_OWN_DAYS = 36
-"""A trade that ends before the default grid's first expiry is fitted up to its own last day, so that an event
-just after it is left out."""
-_SHORT_DAYS = 73
-"""Longer trades up to this many days share one grid. A fit costs 50 times as much off the default grid."""
-_SHORT_SHARES = np.array([0.25, 0.5, 0.75, 1])
-"""A short grid's expiries, as shares of its last."""
-_SOONEST = 1e-3  # years: a nearer expiry holds too little variance to price
-
-
-@functools.cache
-def _short_grid(days: int) -> Grid:
-    return Grid(_SHORT_SHARES * days / DAYS_PER_YEAR, z=Grid.of("default").strikes)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -74,6 +58,7 @@ class Calibration:
     short_names: Collection[str] = ()
     """The underlyings on which a short trade has a grid of its own."""
     short_calibrator: Calibrator | None = None
+    short_fits: Mapping[Key, ShortFit] = dataclasses.field(default_factory=dict)
     own_grids: Mapping[str, Grid] = dataclasses.field(default_factory=dict)
     """By underlying: the grid that a host has chosen for the trades that it reaches."""
     _frozen_params: dict[tuple[Key, bytes], np.ndarray] = dataclasses.field(default_factory=dict, init=False)
@@ -91,16 +76,29 @@ class Calibration:
 
     def model_key(self, name: str, expiry: float) -> Key:
         """Return the fit that inner paths follow. They step the rates too, so it is net of rates."""
-        days = math.ceil((expiry - SAME_TIME) * DAYS_PER_YEAR)
-        is_short = name in self.short_names and 0 < days <= _SHORT_DAYS
-        grid = _short_grid(days if days <= _OWN_DAYS else _SHORT_DAYS) if is_short else self.grid_for(expiry)
+        grid = (short_grid(expiry) if name in self.short_names else None) or self.grid_for(expiry)
         if (own := self.own_grids.get(name)) and expiry <= own.expiries[-1] + SAME_TIME:
             grid = own
         return (name, grid, True) if name in self.rate_variances else (name, grid)
 
+    def market_grid(self, key: Key, time: float) -> Grid:
+        """Return the grid on which a date's surfaces are read for a fit."""
+        return self.short_fits[key].market_grid(time) if key in self.short_fits else key[1]
+
     def target(self, key: Key, vols: np.ndarray, time: float) -> np.ndarray:
         """Return what a key's model is fitted to, from the market's `vols` (path, expiry, strike)."""
-        return self.rate_variances[key[0]].removed(vols, key[1], time) if key[2:] else vols
+        vols = (
+            self.rate_variances[key[0]].removed(vols, self.market_grid(key, time), time) if key[2:] else vols
+        )
+        return self.short_fits[key].restated(vols, time) if key in self.short_fits else vols
+
+    def dynamics(self, key: Key, params: np.ndarray, time: float) -> tuple[Dynamics, np.ndarray]:
+        """Return the inner steps of the models that were fitted on a date, and their states."""
+        family = self.starts[key].family
+        if not (short := self.short_fits.get(key)):
+            return family.dynamics(params)
+        dynamics, state = family.dynamics(short.in_years(params, time))
+        return OnClock(dynamics, short.clock, key[1].expiries[-1]), state
 
     def is_output(self, time: float) -> bool:
         return bool((abs(self.outputs - time) <= SAME_TIME).any())
@@ -124,7 +122,7 @@ class Calibration:
 
     def shifted_params_today(self, key: Key, shifts: np.ndarray) -> np.ndarray:
         """Fit day 0 after each row of `shifts` (row, expiry or 1). A row that fails keeps day 0's own fit."""
-        grid, vols = key[1], np.asarray(self.today[key])[None].repeat(len(shifts), axis=0)
+        grid, vols = self.market_grid(key, 0.0), np.asarray(self.today[key])[None].repeat(len(shifts), axis=0)
         driver = Recalibration(self.calibrator, grid) if self.is_frozen else copy.copy(self.starts[key])
         params = driver.step(self.target(key, shifted_vols(vols, grid, shifts), 0.0)).params
         return np.where(np.isfinite(params), params, self.params_today(key))
@@ -150,13 +148,6 @@ def surfaces_on(grid: Grid, snapshot: Snapshot) -> np.ndarray:
         if grid == snapshot.grid or not snapshot.nodes
         else snapshot.nodes.market_surface(grid)
     )
-
-
-def _surfaces_to_end(grid: Grid, snapshot: Snapshot) -> np.ndarray:
-    """Read a short grid, whose trades end at its last expiry from day 0. Later smiles repeat that day's."""
-    left = max(grid.expiries[-1] - snapshot.time, _SOONEST)
-    expiries, places = np.unique(grid.times.clip(max=left), return_inverse=True)
-    return surfaces_on(Grid(expiries, z=grid.strikes), snapshot)[:, places]
 
 
 def shifted_vols(vols: np.ndarray, grid: Grid, shifts: np.ndarray) -> np.ndarray:
@@ -241,7 +232,7 @@ class Models:
                 last = driver.latest if driver.latest is not None else driver.day0 and driver.day0.params
                 driver.latest = np.where(np.isfinite(fit.params).all(axis=1)[:, None], fit.params, last)  # type: ignore[arg-type]
             else:
-                fit = driver.step(self._calibration.target(key, self._to_fit(*key[:2]), snapshot.time))
+                fit = driver.step(self._to_fit(key, driver.grid))
             self._fits[key], self.drivers[key] = fit, driver
             if key in self._counted and not np.isfinite(fit.params).all():
                 self.observed.counts["previous_fit"] += int((~np.isfinite(fit.params).all(axis=1)).sum())
@@ -254,19 +245,20 @@ class Models:
 
     def surfaces(self, key: Key) -> np.ndarray:
         """Return the surfaces as they were observed."""
-        if (key := key[:2]) not in self._vols:
-            read = _surfaces_to_end if self._calibration.is_short(key[1]) else surfaces_on
-            self._vols[key] = read(key[1], self._observed[key[0]])
-        return self._vols[key]
+        snapshot = self._observed[key[0]]
+        if (place := (key[0], self._calibration.market_grid(key, snapshot.time))) not in self._vols:
+            self._vols[place] = surfaces_on(place[1], snapshot)
+        return self._vols[place]
 
-    def _to_fit(self, name: str, grid: Grid) -> np.ndarray:
-        vols, seed = self.surfaces((name, grid)), self._calibration.scatter_seed
+    def _to_fit(self, key: Key, model_grid: Grid) -> np.ndarray:
+        name, calibration = key[0], self._calibration
+        vols, seed, time = self.surfaces(key), calibration.scatter_seed, self._observed[name].time
         if (shifts := self._shifts.get(name)) is not None:
-            shifts = (
-                np.interp(grid.times, self._calibration.grid.times, shifts) if shifts.ndim == 1 else shifts
-            )
+            grid = calibration.market_grid(key, time)
+            shifts = np.interp(grid.times, calibration.grid.times, shifts) if shifts.ndim == 1 else shifts
             vols = shifted_vols(vols, grid, shifts)
-        return vols if seed is None else scattered(vols, grid, seed, name)
+        vols = calibration.target(key, vols, time)
+        return vols if seed is None else scattered(vols, model_grid, seed, name)
 
     def refitted(self, shifts: Mapping[str, np.ndarray]) -> Models:
         """Fit again from these fits, with some underlyings' vols shifted.
@@ -302,8 +294,8 @@ class Models:
     def dynamics(self, key: Key) -> tuple[Dynamics, np.ndarray]:
         """Return the dynamics of the fitted model, or else of the scenario's, and the nodes' states."""
         if key not in self._dynamics and self._calibration.calibrator is not None:
-            family, params = self._model(key)
-            self._dynamics[key] = family.dynamics(params)
+            time = self._observed[key[0]].time
+            self._dynamics[key] = self._calibration.dynamics(key, self._model(key)[1], time)
         elif key not in self._dynamics:
             dynamics, state = self._observed[key[0]].nodes.dynamics()  # type: ignore[union-attr]
             other = self._calibration.described_by.get(key[0])

@@ -39,9 +39,7 @@ class ShiftedPilot:
         for key in self._until:
             today = np.asarray(calibration.today[key])[None]
             shifts = self._shares(key[0], _KINDS) * _level(today)
-            state = calibration.starts[key].family.dynamics(
-                calibration.shifted_params_today(key, shifts[:, None])
-            )[1]
+            state = calibration.dynamics(key, calibration.shifted_params_today(key, shifts[:, None]), 0.0)[1]
             self._dates[key] = [(shifts, by_path(state)[:_KINDS])]
 
     def _shares(self, name: str, paths: int) -> np.ndarray:
