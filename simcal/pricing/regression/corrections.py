@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from simcal.pricing.regression import basis
-from simcal.pricing.regression.description import ONE, describe
+from simcal.pricing.regression.description import describe
 from simcal.pricing.regression.labels import Labels, Step
 from simcal.pricing.regression.prepared import PreparedContract, Regressions
 from simcal.pricing.regression.sweep import Task, sweep, training_sets
@@ -102,5 +102,5 @@ def _base_design(step: Step) -> Design:
     """Return the terms of the base market's regression, with a stiffer penalty."""
     base = step.values[step.date]
     description = describe(base.layout, *step.described(step.contract.points))
-    degrees = np.concatenate([np.arange(1, count + 1) * (row != ONE) for row, count, _ in base.terms.runs])
+    degrees = base.terms.degrees(len(description))
     return Design(base, _STIFFER * degrees, [description], point_weights(description), np.float32(1))

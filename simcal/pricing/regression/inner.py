@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -13,11 +14,11 @@ from simcal.kernels.jit import kernel
 from simcal.kernels.simd import LANES, Cell, Pack, View, aligned_copy, blank_rows, lanewise, padded, span
 from simcal.models.dynamics import Dynamics
 from simcal.pricing.regression.basis import WIDTH
+from simcal.pricing.regression.inner_kernels import to_log_vols
 
 # Normals are drawn once and reused at random offsets. This many tiles and tables take 3 MB.
 # examples/benchmarks/portfolio_nested.py checks the values against those from fresh normals.
 _POOL_TILES, _STRATA_TILES, _STRATA_TABLES = 2**14, 2**12, 8
-_LEAST_VARIANCE = 1e-6  # a year; it keeps the log of a vol finite
 
 
 class Models:
@@ -73,16 +74,17 @@ class Models:
         """
         long, middle, short = horizons(remaining)
         if long not in self._features:
-            rows = []
-            for dynamics, state in zip(self.dynamics, self.states, strict=True):
-                variances = [dynamics.mean_variance(state, self.time, each) for each in (long, middle, short)]
-                vols = [0.5 * np.log(np.maximum(each, _LEAST_VARIANCE)) for each in variances]
-                rows.append(vols + dynamics.shape(state, self.time, long))
-            count = self.states[0][:, 0].size
-            table = np.zeros((len(rows), max(map(len, rows)), padded(count, WIDTH)), np.float32)
-            for target, source in zip(table, rows, strict=True):
-                for row, feature in zip(target, source, strict=False):
-                    row[:count].reshape(-1, LANES)[...] = feature
+            pairs, count = list(zip(self.dynamics, self.states, strict=True)), self.states[0][:, 0].size
+            shapes = [dynamics.shape(state, self.time, long) for dynamics, state in pairs]
+            size = len(pairs), 3 + max(map(len, shapes)), padded(count, WIDTH)
+            table = blank_rows(math.prod(size) // LANES).reshape(size)
+            for rows, shape, (dynamics, state) in zip(table, shapes, pairs, strict=True):
+                tiles = rows[:, :count].reshape(len(rows), -1, LANES)
+                for row, horizon in enumerate((long, middle, short)):
+                    tiles[row] = dynamics.mean_variance(state, self.time, horizon)
+                    to_log_vols(rows[row, :count])
+                for row, feature in itertools.zip_longest(tiles[3:], shape, fillvalue=0):
+                    row[...] = feature
             table[..., count:] = table[..., :1]
             self._features[long] = table
         return self._features[long]
