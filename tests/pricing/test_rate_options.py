@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
+from simm_calibration import calibration
 
 import simcal as sc
 
@@ -123,8 +124,9 @@ def test_rate_deltas_match_bumps_of_the_curve():
         assert_allclose(deltas[:, tenor], (up - down) / 2e-5, atol=0.005)
 
 
-def test_simm_refuses_them_for_want_of_a_rate_vega(simm_file):
-    terms = sc.NettingSet("default", collateral=sc.Collateral(initial_margin=sc.Simm(simm_file)))
+def test_simm_refuses_them_for_want_of_a_rate_vega(tmp_path):
+    (file := tmp_path / "calibration.xml").write_text(calibration())
+    terms = sc.NettingSet("default", collateral=sc.Collateral(initial_margin=sc.Simm(file)))
     with pytest.raises(sc.InputError, match="needs the rate vega of trade 'cap'"):
         valuation(OPTIONS, netting_sets=[terms]).run(1)
 
@@ -137,7 +139,7 @@ def test_a_period_under_way_pays_on_its_fixing():
 def test_a_table_books_them(tmp_path):
     (tmp_path / "book.csv").write_text(
         "id,type,start,expiry,fixings,strike,fixed rate,option,exercise,cash settled,notional,side\n"
-        "a,Floor,3M,5Y,19,2.5%,,,,,1000000,sell\n"
+        "a,Floor,3M,5Y,19,0.025,,,,,1000000,sell\n"
         "b,Swaption,2031-03-03,2036-03-03,5,,3.1%,Payer,Bermudan,no,1000000,buy\n"
         "c,Swaption,1Y,4Y,3,,0.03,receiver,1Y 2Y,yes,1000000,buy\n"
     )

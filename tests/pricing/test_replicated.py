@@ -151,8 +151,9 @@ def test_a_capped_variance_swap_runs_from_its_cap_to_the_plain_swap():
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:.*beyond the net")
-@pytest.mark.parametrize(("world", "vol", "days"), [(ROUGH, 0.2, 14), (EARNINGS, 0.3, 28)])
+@pytest.mark.parametrize(
+    ("world", "vol", "days"), [(ROUGH, 0.2, 14), (EARNINGS, 0.3, 28), (EARNINGS, 0.35, 49)]
+)
 def test_a_short_trade_is_worth_what_the_paths_pay(world, vol, days):
     years, width = days / 365, 100 * vol * np.sqrt(days / 365)
     terms = {"expiry": years, "fixings": 7}
@@ -163,6 +164,29 @@ def test_a_short_trade_is_worth_what_the_paths_pay(world, vol, days):
     spots = fixings(world, years * np.arange(1, 8) / 7)[:, 1:]
     paid = np.mean([(100 - spots.mean(axis=1)).clip(0), (abs(spots - 100) < width).all(axis=1)], axis=1)
     assert_allclose(today(trades, world), np.exp(-0.03 * years) * paid, rtol=0.025)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "calibrator", [sc.DirectNet(sc.Heston), sc.DirectNet(sc.Heston, fixed={"rho": -0.5})]
+)
+def test_a_regressed_put_has_the_value_and_the_vegas_of_the_european_across_earnings(calibrator):
+    world = sc.RoughBergomi(sc.Curve(np.array([4, 5, 730]) / 365, [0.04, 0.5, 0.04]), 1, -0.5, 0.1)
+    put = {"expiry": 7 / 365, "strike": 100, "option": "put"}
+    trades = [
+        sc.European("put", netting_set="put", **put),
+        sc.Asian("twin", fixings=np.array([6.999, 7]) / 365, netting_set="twin", **put),
+    ]
+    sets = [sc.NettingSet(each.id, sc.Credit(hazard=0.02, recovery=0.4)) for each in trades]
+    book, times = sc.Portfolio(trades, sets, pricing=sc.Pricing(pilot_paths=512)), [2 / 365, 7 / 365]
+    found = sc.cva_sensitivities(
+        sc.Valuation(book, sc.Scenario(world, times, market=MARKET), calibrator), 128, vol_bump=0.01
+    )
+    assert found.vega[0, 1] == pytest.approx(found.vega[0, 0], rel=0.03)
+    nodes = sc.simulate(world, times, 32, market=MARKET, calibrator=calibrator, portfolio=book).isel(time=0)
+    value, vega = nodes.value.mean("path").values, nodes.vega.sum("expiry").mean("path").values.ravel()
+    assert value[1] == pytest.approx(value[0], rel=0.02)
+    assert vega[1] == pytest.approx(vega[0], rel=0.06)
 
 
 @pytest.mark.slow

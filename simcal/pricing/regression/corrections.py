@@ -87,7 +87,11 @@ class _Corrections(NamedTuple):
 
     def keep(self, step: Step, fitted: list[Regression]) -> None:
         for market, each in zip(self._moved(step), fitted, strict=True):
-            market.values[step.date] = each._replace(weights=step.values[step.date].weights + each.weights)
+            base = step.values[step.date]
+            # The corrected regression holds where the moved points lie. On day 0 that is another model.
+            before, after = (step.described(points)[1] for points in (step.contract.points, market.points))
+            limits = base.limits + (after - before).mean(axis=-1)
+            market.values[step.date] = each._replace(weights=base.weights + each.weights, limits=limits)
 
 
 def _residuals(step: Step, points: TrainingPoints, labels: Labels) -> np.ndarray:
