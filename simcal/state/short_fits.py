@@ -87,8 +87,8 @@ class OnClock(Dynamics):
     def _pace(self, time: float) -> tuple[float, float]:
         """Return the business time, and its mean pace over what is left of the trades.
 
-        Regressions' features take that pace for all horizons, so they tell the variance that is left, wherever
-        an event falls. They also hold in a shifted market, whose clock differs a little.
+        Regressions' features take that pace for all horizons, so they tell the variance that is left,
+        wherever an event falls. They also hold in a shifted market, whose clock differs a little.
         """
         years = max(self._reach - time, _SOONEST)
         start, stop = self._clock(np.array([time, time + years])).tolist()

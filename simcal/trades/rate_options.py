@@ -55,7 +55,7 @@ class Cap(Legs):
         """
         periods, accruals = self._accruing(today, self.quantity)
         begun, so_far, known = self._grown_so_far(today, periods)
-        margins = np.subtract(*(self.by_date(name, self.dates) for name in ("strike", "spread")))
+        margins = np.subtract(self.by_date("strike", self.dates), self.by_date("spread", self.dates))
         strikes, starts, ends = 1 + accruals * margins, periods.starts, periods.ends
         strikes[begun] /= so_far
         periods.amounts[begun] *= so_far
@@ -93,7 +93,7 @@ class Swaption(Swap):
         super()._check()
         one_of("option", self.option, _SIDES)
         self._flag("cash_settled")
-        if np.ndim(self.exercise):
+        if isinstance(self.exercise, Sequence | np.ndarray) and not isinstance(self.exercise, str):
             self._set("exercise", tuple(self.exercise))
         else:
             one_of("exercise (if it is not a list of times or dates)", self.exercise, _STYLES)

@@ -7,7 +7,7 @@ import datetime
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from simcal.market.curves import currency_code
 from simcal.market.dates import DAYS_PER_YEAR, calendar_dates
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.trades.events import PER_SWAP_YEAR, Event, Risk
+from simcal.trades.needs import Formula
 from simcal.trades.supervisory import Position
 from simcal.trades.trades import Schedule, Scheduled, When
 
@@ -69,7 +70,7 @@ class Legs(Scheduled):
     day_count: str = "ACT/365"
     amortisation: Schedule = 1.0
     current_rate: float | Sequence[float] = ()
-    formula = "legs"
+    formula: ClassVar[Formula | None] = "legs"
     linear = True
     needs_vols = False
     on_underlying = False
@@ -328,7 +329,7 @@ class Swap(Legs):
         floating = self._leg(today, self.quantity, False, "", self.floating_fixings, self.floating_day_count)
         return self._leg(today, -self.quantity, True) + floating
 
-    def positions(self) -> list[Position]:
+    def positions(self) -> list[Position] | None:
         return [self._rate_position(self.quantity)]
 
 
