@@ -11,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 
 from simcal.analyses.shifts import Inputs, Reach, Shift
-from simcal.calibration.protocol import Recalibration
 from simcal.lazy import lazy
 from simcal.pricing.conversion import Converted
 from simcal.pricing.date import Valuers
@@ -79,13 +78,9 @@ class _Source(ScenarioSource):
 def _refitted(calibration: Calibration, source: ScenarioSource, names: Collection[str]) -> Calibration:
     """Fit day 0 of some underlyings again, and keep the other fits."""
     keys = [key for key in calibration.today if key[0] in names]
-    today = dict(zip(keys, source.surfaces_today(key[:2] for key in keys), strict=True))
-    shifted = replace(calibration, today={**calibration.today, **today}, rate_variances=source.rate_variances)
-    starts = dict(calibration.starts)
-    for key in today.keys() & starts.keys():
-        target = shifted.target(key, np.asarray(today[key])[None], 0.0)[0]
-        starts[key] = Recalibration(starts[key].calibrator, key[1], target)
-    return replace(shifted, starts=starts)
+    return replace(calibration, rate_variances=source.rate_variances).fitted_today(
+        keys, source.surfaces_today
+    )
 
 
 class _Draft:

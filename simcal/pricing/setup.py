@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from simcal.calibration.protocol import Calibrator, Recalibration
+from simcal.calibration.protocol import Calibrator
 from simcal.calibration.settings import BuiltInCalibrator
 from simcal.errors import InputError
 from simcal.market.grid import Grid
-from simcal.models.heston.model import Heston
 from simcal.pricing.book import Book
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.state.fits import Calibration, Key, Models
 from simcal.state.market import MarketState, Timeline
-from simcal.state.short_fits import CLOCK_GRID, LEAST_STEPS, Clock, ShortFit
+from simcal.state.short_fits import LEAST_STEPS
 from simcal.state.source import Source
 
 
@@ -81,20 +80,6 @@ def _with_short_grids(calibration: Calibration, source: Source) -> Calibration:
     return replace(calibration, short_names=source.markets.keys() - exact, short_calibrator=short)
 
 
-def _short_fits(calibration: Calibration, source: Source, keys: Iterable[Key]) -> dict[Key, ShortFit]:
-    """Give each short trade's fit the clock of its underlying."""
-    if not (short := [key for key in keys if calibration.is_short(key[1])]):
-        return {}
-    names, fitter = list(dict.fromkeys(key[0] for key in short)), calibration.short_calibrator
-    vols = dict(zip(names, source.surfaces_today((name, CLOCK_GRID) for name in names), strict=True))
-    assert isinstance(fitter, BuiltInCalibrator)
-    is_stretched = fitter.model is Heston and not (fitter.fixed or fitter.bounds)
-    return {
-        key: ShortFit(key[1], Clock.of(np.asarray(vols[key[0]]), key[1].expiries[-1]), is_stretched)
-        for key in short
-    }
-
-
 def calibrated(source: Source, book: Book, timeline: Timeline, calibrator: Calibrator | None) -> Calibration:
     """Fit day 0 on the run's grid, and on any other that the trades need."""
     grid, outputs = source.grid, timeline.dates[timeline.dates.searchsorted(timeline.outputs - SAME_TIME)]
@@ -134,23 +119,12 @@ def calibrated(source: Source, book: Book, timeline: Timeline, calibrator: Calib
                 until[key] = max(until[key], trade.end)
     if calibrator is None and not book.trades:
         return blank
-    blank = replace(blank, short_fits=_short_fits(blank, source, keys))
-    surfaces = source.surfaces_today((key[0], blank.market_grid(key, 0.0)) for key in keys)
-    today, starts = dict(zip(keys, surfaces, strict=True)), {}
-    for key, vols in today.items() if calibrator is not None else ():
-        target = None if vols is None else blank.target(key, vols[None], 0.0)[0]
-        if blank.short_calibrator and key in blank.short_fits:
-            starts[key] = blank.short_fits[key].started(blank.short_calibrator, target)
-        else:
-            starts[key] = Recalibration(calibrator, key[1], target)
     calibration = replace(
         blank,
-        today=today,
-        starts=starts,
         until=dict(until),
         fills_gaps=bool(book.trades),
         vanillas_read_model=from_model and calibrator is not None,
-    )
+    ).fitted_today(keys, source.surfaces_today)
     for key in (key for key in until if not np.isfinite(calibration.params_today(key)).all()):
         raise InputError(f"the calibration of {key[0]} failed on day 0, so its trades have no model")
     return calibration

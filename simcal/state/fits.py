@@ -17,6 +17,7 @@ import numpy as np
 from simcal.calibration.direct import DirectNet
 from simcal.calibration.protocol import Calibrator, Fit, Recalibration
 from simcal.calibration.repricing import model_vols
+from simcal.calibration.settings import BuiltInCalibrator
 from simcal.errors import InputError
 from simcal.market.grid import Grid
 from simcal.models.base import Model
@@ -26,7 +27,7 @@ from simcal.scenarios.rate_variance import RateVariance
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.state.market import MarketState
 from simcal.state.scatter import scattered
-from simcal.state.short_fits import OnClock, ShortFit, short_grid
+from simcal.state.short_fits import CLOCK_GRID, OnClock, ShortFit, short_grid
 from simcal.state.snapshot import Snapshot
 
 Key = tuple[str, Grid] | tuple[str, Grid, bool]
@@ -57,7 +58,7 @@ class Calibration:
     """What stochastic rates add to the vols of the underlyings that they move."""
     short_names: Collection[str] = ()
     """The underlyings on which a short trade has a grid of its own."""
-    short_calibrator: Calibrator | None = None
+    short_calibrator: BuiltInCalibrator | None = None
     short_fits: Mapping[Key, ShortFit] = dataclasses.field(default_factory=dict)
     own_grids: Mapping[str, Grid] = dataclasses.field(default_factory=dict)
     """By underlying: the grid that a host has chosen for the trades that it reaches."""
@@ -99,6 +100,24 @@ class Calibration:
             return family.dynamics(params)
         dynamics, state = family.dynamics(short.in_years(params, time))
         return OnClock(dynamics, short.clock, key[1].expiries[-1]), state
+
+    def fitted_today(
+        self, keys: Collection[Key], read: Callable[[Iterable[tuple[str, Grid]]], list[np.ndarray | None]]
+    ) -> Calibration:
+        """Fit day 0 for some `keys`, and keep the other fits. `read` gives underlyings' surfaces on grids."""
+        short = [key for key in keys if self.is_short(key[1])]
+        names = list(dict.fromkeys(key[0] for key in short))
+        atm = dict(zip(names, read((name, CLOCK_GRID) for name in names) if names else (), strict=True))
+        fits = {key: ShortFit.of(key[1], np.asarray(atm[key[0]]), self.short_calibrator) for key in short}
+        new, starts = dataclasses.replace(self, short_fits={**self.short_fits, **fits}), dict(self.starts)
+        today = dict(zip(keys, read((key[0], new.market_grid(key, 0.0)) for key in keys), strict=True))
+        for key, vols in today.items() if self.calibrator is not None else ():
+            target = None if vols is None else new.target(key, vols[None], 0.0)[0]
+            if key in fits:
+                starts[key] = Recalibration(fits[key].calibrator, fits[key].model_grid, target)
+            else:
+                starts[key] = Recalibration(self.calibrator, key[1], target)
+        return dataclasses.replace(new, today={**self.today, **today}, starts=starts)
 
     def is_output(self, time: float) -> bool:
         return bool((abs(self.outputs - time) <= SAME_TIME).any())

@@ -17,12 +17,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from simcal.calibration.protocol import Calibrator, Fit, Recalibration
+from simcal.calibration.protocol import Calibrator, Fit
 from simcal.calibration.repricing import model_vols
+from simcal.calibration.settings import BuiltInCalibrator
 from simcal.market.dates import DAYS_PER_YEAR
 from simcal.market.grid import Grid
 from simcal.models.dynamics import Dynamics
 from simcal.models.family import Family
+from simcal.models.heston.model import Heston
 from simcal.scenarios.timeline import SAME_TIME
 
 # examples/benchmarks/short_trades.py checks these.
@@ -126,17 +128,21 @@ class ShortFit(NamedTuple):
     clock: Clock
     is_stretched: bool
     """Whether the model is Heston's, with no parameter that the user has fixed or bounded in years."""
+    calibrator: Calibrator
+
+    @classmethod
+    def of(cls, grid: Grid, vols: np.ndarray, calibrator: BuiltInCalibrator | None) -> ShortFit:
+        """Set one up from day 0's `vols` on `CLOCK_GRID`."""
+        assert calibrator
+        clock = Clock.of(vols, grid.expiries[-1])
+        if calibrator.model is Heston and not (calibrator.fixed or calibrator.bounds):
+            return cls(grid, clock, True, ExactAtTheEnd(calibrator))
+        return cls(grid, clock, False, calibrator)
 
     @property
     def model_grid(self) -> Grid:
         """The grid that the calibrator sees."""
         return _DEFAULT if self.is_stretched else self.grid
-
-    def started(self, calibrator: Calibrator, today: np.ndarray | None) -> Recalibration:
-        """Fit day 0's `restated` vols."""
-        return Recalibration(
-            ExactAtTheEnd(calibrator) if self.is_stretched else calibrator, self.model_grid, today
-        )
 
     def _unit(self, time: float) -> float:
         """Return the business time that stands for one of the calibrator's years on a date."""
