@@ -139,7 +139,7 @@ def test_a_period_under_way_pays_on_its_fixing():
 def test_a_table_books_them(tmp_path):
     (tmp_path / "book.csv").write_text(
         "id,type,start,expiry,fixings,strike,fixed rate,option,exercise,cash settled,notional,side\n"
-        "a,Floor,3M,5Y,19,0.025,,,,,1000000,sell\n"
+        "a,Floor,3M,5Y,19,2.5%,,,,,1000000,sell\n"
         "b,Swaption,2031-03-03,2036-03-03,5,,3.1%,Payer,Bermudan,no,1000000,buy\n"
         "c,Swaption,1Y,4Y,3,,0.03,receiver,1Y 2Y,yes,1000000,buy\n"
     )
