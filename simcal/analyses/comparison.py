@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from simcal.analyses.paired import outcome, path_mean
+from simcal.analyses.paired import outcome_and_noise, path_mean
 from simcal.calibration.protocol import Calibrator, Status
 from simcal.calibration.timing import costs
 from simcal.errors import InputError
@@ -21,6 +21,13 @@ from simcal.trades.portfolio import Portfolio
 
 SCENARIO_MODEL = "scenario model"
 _FITS = ("fit_error", "status")
+
+
+class _Cva(NamedTuple):
+    """CVA as (netting set, path), and what the regressions' replicates add on the first paths."""
+
+    by_path: np.ndarray
+    noise: np.ndarray
 
 
 def compare(
@@ -50,7 +57,7 @@ def compare(
         job = ScenarioJob(scenario, paths, calibrator, portfolio, named=True)
         outcomes[name] = _outcome(job, progress(name) if progress else None)
     rows = [
-        _with_gaps(row, cva - outcomes[SCENARIO_MODEL][1], scenario.scrambles) if portfolio else row
+        _with_gaps(row, cva, outcomes[SCENARIO_MODEL][1], scenario.scrambles) if portfolio else row
         for row, cva in outcomes.values()
     ]
     table = xr.concat(rows, pd.Index(list(entrants), name="calibrator", dtype=object), data_vars="all")
@@ -60,8 +67,8 @@ def compare(
     return table.assign_attrs(paths=paths)
 
 
-def _outcome(job: ScenarioJob, progress: Progress | None) -> tuple[xr.Dataset, np.ndarray]:
-    """Return one row, and the CVA (netting set, path)."""
+def _outcome(job: ScenarioJob, progress: Progress | None) -> tuple[xr.Dataset, _Cva]:
+    """Return one row, and its CVA."""
     row, errors, counts = xr.Dataset(), [], np.zeros(len(Status))
 
     def count(block: dict[str, Any]) -> None:
@@ -70,7 +77,7 @@ def _outcome(job: ScenarioJob, progress: Progress | None) -> tuple[xr.Dataset, n
             counts[:] += np.bincount(block["status"].ravel(), minlength=len(Status))
 
     wanted = [name for name in _FITS if name in job.variables]
-    exposure, (by_path,) = outcome(job, progress, wanted, count, adjustments=("cva",))
+    (exposure, (by_path,)), (noise,) = outcome_and_noise(job, progress, ("cva",), wanted, count)
     if errors:
         row["fit_error"] = math.fsum(np.concatenate(errors)) / (
             counts.sum() - counts[Status.FAILED] or np.nan
@@ -78,14 +85,15 @@ def _outcome(job: ScenarioJob, progress: Progress | None) -> tuple[xr.Dataset, n
         row["repaired"], row["failed"] = counts[[Status.REPAIRED, Status.FAILED]] / counts.sum()
     if job.portfolio:
         row = row.merge(exposure[["cva", "cva_error", "total_cva", "total_cva_error", "peak_pfe"]])
-    return row.drop_attrs(deep=False), by_path
+    return row.drop_attrs(deep=False), _Cva(by_path, noise)
 
 
-def _with_gaps(row: xr.Dataset, gaps: np.ndarray, scrambles: int) -> xr.Dataset:
-    """Add the mean `gaps` (netting set, path) from the scenario model's CVA, in which noise cancels."""
+def _with_gaps(row: xr.Dataset, own: _Cva, true: _Cva, scrambles: int) -> xr.Dataset:
+    """Add the gaps from the scenario model's CVA, in which the paths' noise cancels."""
     known = row["cva"].notnull().values
-    for name, values in (("cva", gaps), ("total_cva", gaps[known].sum(axis=0))):
-        found = path_mean(values, scrambles)
+    by_set = own.by_path - true.by_path, own.noise - true.noise
+    for name, (gaps, noise) in (("cva", by_set), ("total_cva", [each[known].sum(axis=0) for each in by_set])):
+        found = path_mean(gaps, scrambles, noise)
         for suffix, figure in zip(("gap", "gap_error"), found, strict=True):
             row[f"{name}_{suffix}"] = xr.DataArray(figure, row[name].coords).where(row[name].notnull())
     return row

@@ -15,7 +15,10 @@ from simcal.risk.sums import Sums, mean_and_error, merged, moments
 from simcal.simulation import sizes
 from simcal.simulation.executor import Executor, Progress
 from simcal.simulation.job import SUMS
+from simcal.simulation.replicates import bootstrapped, regression_error, replicated_arrays, replicated_paths
 from simcal.simulation.simulated import ScenarioJob
+
+_REPLICATED = "replicated adjustments"
 
 
 class Outcome(NamedTuple):
@@ -37,37 +40,78 @@ def outcome(
 
     `held_gaps` are the trades' gaps to their marks in another market, which this run keeps.
     """
+    return _run(job, progress, variables, each_block, held_gaps, adjustments, range(0))[0]
+
+
+def outcome_and_noise(
+    job: ScenarioJob,
+    progress: Progress | None,
+    adjustments: tuple[str, ...],
+    variables: Sequence[str] = (),
+    each_block: Callable[[dict[str, Any]], None] = lambda _: None,
+    held_gaps: np.ndarray | None = None,
+) -> tuple[Outcome, np.ndarray]:
+    """Return the `outcome`, and what the regressions' replicates add to `by_path` on the first paths."""
+    again = replicated_paths(job.setup, job.paths)
+    return _run(job, progress, variables, each_block, held_gaps, adjustments, again)
+
+
+def _run(
+    job: ScenarioJob,
+    progress: Progress | None,
+    variables: Sequence[str],
+    each_block: Callable[[dict[str, Any]], None],
+    held_gaps: np.ndarray | None,
+    adjustments: tuple[str, ...],
+    again: range,
+) -> tuple[Outcome, np.ndarray]:
     size = sizes.block_size(job, variables)
     shape = len(adjustments), len(job.portfolio.netting_sets) if job.portfolio else 0, job.paths
     sizes.check_memory(3 * 8 * math.prod(shape), "this comparison", "use fewer paths")
     by_path = np.empty(shape)
-    job.prepare(held_gaps=held_gaps)
+    job.prepare(bootstrapped(job.setup, Executor()) if again else None, held_gaps)
+    noise = np.empty((*shape[:2], len(again)))
     blocks = sizes.blocks(job.paths, size)
 
     def counted(paths: range, block: dict[str, Any]) -> Sums | None:
         each_block(block)
         if by_path.size:
             by_path[..., paths.start : paths.stop] = block["adjustments"]
+        if (others := block.get(_REPLICATED)) is not None:
+            places = np.s_[..., paths.start : paths.start + others.shape[-1]]
+            noise[places] = others - by_path[places]
         return block.get(SUMS)
 
-    task = functools.partial(_block, variables, adjustments)
+    task = functools.partial(_block, variables, adjustments, again)
     with Executor().streamed(task, job, blocks, (job.paths, len(job.times)), progress) as results:
-        return Outcome(job.results(merged(map(counted, blocks, results))), by_path)
+        return Outcome(job.results(merged(map(counted, blocks, results))), by_path), noise
 
 
 def _block(
     wanted: Sequence[str],
     by_path: tuple[str, ...],
+    again: range,
     job: ScenarioJob,
     paths: range,
     each_date: Callable[[], None],
 ) -> dict[str, Any]:
     exposure = job.plan.layout.exposure
     measures = [dataclasses.replace(exposure, by_path=by_path)] if exposure else []
-    return job.block(paths, wanted, each_date=each_date, measures=measures)
+    found = job.block(paths, wanted, each_date=each_date, measures=measures)
+    for measure in measures:
+        if others := replicated_arrays(job.plan, paths, again, dataclasses.replace(measure, with_sums=False)):
+            found[_REPLICATED] = others["adjustments"]
+    return found
 
 
-def path_mean(values: np.ndarray, scrambles: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return the mean over the last axis, which has a run's paths in order, and its standard error."""
+def path_mean(
+    values: np.ndarray, scrambles: int, noise: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the mean over the last axis, which has a run's paths in order, and its standard error.
+
+    `noise` is the same sum or difference of some runs' noise as `values` are of their `by_path`.
+    """
     paths = values.shape[-1]
-    return mean_and_error(moments(np.nan_to_num(values), range(paths), scrambles), np.array([[0, paths]]))
+    totals = moments(np.nan_to_num(values), range(paths), scrambles)
+    mean, error = mean_and_error(totals, np.array([[0, paths]]))
+    return mean, error if noise is None else np.hypot(error, regression_error(noise))

@@ -143,6 +143,17 @@ def mean_and_error(totals: np.ndarray, ranges: np.ndarray) -> tuple[np.ndarray, 
     return mean, np.sqrt(np.where(variance * paths <= 1e-15 * mean * mean, 0, variance))
 
 
+def shared_variance(totals: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Return the mean square of what each scramble's paths have in common, from their `moments` and counts.
+
+    It is the mean product of two different paths of one scramble, to which a path's own noise adds nothing.
+    """
+    sums, squares = as_float(totals[..., :-1, :]), as_float(totals[..., -1, :])
+    if not (pairs := (sizes * (sizes - 1)).sum()):
+        return squares / max(sizes.sum(), 1)
+    return np.maximum((sums**2).sum(axis=-1) - squares, 0) / pairs
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Sums:
     """Holds what a block of paths adds to an `Exposure`. Blocks of one run merge with `+`, in any order."""

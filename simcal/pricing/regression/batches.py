@@ -107,28 +107,30 @@ def pilots_of(
     return [(batch, Pilot.joined([pilots[name] for name in book.assets(batch[0])])) for batch in chosen]
 
 
-def fit_value_regressions(setup: Setup, executor: Executor, saved: Saved, scattered: bool) -> Regressions:
+def fit_value_regressions(
+    setup: Setup, executor: Executor, saved: Saved, scattered: bool, with_errors: bool = False
+) -> Regressions:
     """Fit all that is not `saved` already, and add it to that.
 
-    If `scattered`, the regressions also hold for surfaces that no node has.
+    If `scattered`, the regressions also hold for surfaces that no node has. `with_errors` bootstraps them.
     """
     names = {batch: "trades-" + "-".join(map(str, batch)) for batch in batches(setup, executor.workers)}
     found = {batch: arrays for batch, name in names.items() if (arrays := saved.get(name))}
     missing = [batch for batch in names if batch not in found]
     tasks = pilots_of(setup, missing, executor, _scattered_pairs if scattered else record_pilot)
-    for batch, arrays in zip(missing, executor.map(fit_batch, setup, tasks), strict=True):
+    fit = functools.partial(fit_batch, with_errors=with_errors)
+    for batch, arrays in zip(missing, executor.map(fit, setup, tasks), strict=True):
         found[batch] = saved[names[batch]] = arrays
     return {batch: found[batch] for batch in names}
 
 
-def fit_batch(setup: Setup, task: tuple[Batch, Pilot]) -> Arrays:
+def fit_batch(setup: Setup, task: tuple[Batch, Pilot], with_errors: bool = False) -> Arrays:
     """Return the regressions and, as "figures", day 0's value, its gap to the world's, and their errors."""
     (batch, pilot), rows, source = task, np.array(task[0]), setup.source
     view = payment_currency_view(setup, batch)
     today, true = view(setup.today()), np.full((2, len(batch)), np.nan)
-    valuer = ContractValuer.fit(
-        traced_contracts(setup, batch, today), rows, pilot, setup.date_roles(rows), today
-    )
+    contracts = [each._replace(with_errors=with_errors) for each in traced_contracts(setup, batch, today)]
+    valuer = ContractValuer.fit(contracts, rows, pilot, setup.date_roles(rows), today)
     compares = setup.calibration.calibrator is not None and not pilot.shifted
     if compares and (world := source.world_today(setup.calibration)):
         true = simulated_day0(valuer.prepared, view(world))

@@ -46,6 +46,8 @@ class PreparedContract(NamedTuple):
     regressions: Regressions
     jumps: np.ndarray | None = None
     """By underlying, the factor on its spot when the counterparty defaults, unless all are 1."""
+    with_errors: bool = False
+    """Whether its regressions are to get `errors`."""
 
     @property
     def is_regressed(self) -> bool:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from simcal.pricing.regression.bootstrap import Bootstrap
 from simcal.pricing.regression.labels import Designer, Step
 from simcal.pricing.regression.prepared import PreparedContract, Regressions
 from simcal.pricing.regression.rate_slopes import RateSlopes, Slopes
@@ -91,30 +92,39 @@ def _fit(
     pilot: Pilot,
     roles: np.ndarray,
     design: Designer,
-    *more: Sequence[Target],
+    values: Sequence[FittedValues],
+    more: Sequence[Sequence[Target]],
     placing: Callable[[], Placing] = Lenders,
-) -> list[FittedValues]:
-    """Fit each contract's value, and with it that contract's target in each of `more`."""
-    targets = list(zip(values := [FittedValues() for _ in contracts], *more, strict=True))
+) -> None:
+    """Fit each contract's value, and then on each date `more` targets of that contract."""
     for group in training_sets(contracts, pilot, roles):
-        sweep([Task(each, values[i].regressions, design, targets[i], placing()) for i, each in group.items()])
-    return values
+        sweep(
+            [
+                Task(each, values[i].regressions, design, [values[i], *more[i]], placing())
+                for i, each in group.items()
+            ]
+        )
 
 
 def fit_values(contracts: Contracts, pilot: Pilot, roles: np.ndarray) -> list[FittedValues | None]:
     """Fit each contract's value, in pairs if the pilot has `shifted` tracks. One not regressed gets None."""
-    return [each if each.regressions else None for each in _fit(contracts, pilot, roles, new_design)]
+    values = [FittedValues() for _ in contracts]
+    more = [
+        [Bootstrap(fit.regressions)] * each.with_errors for each, fit in zip(contracts, values, strict=True)
+    ]
+    _fit(contracts, pilot, roles, new_design, values, more)
+    return [each if each.regressions else None for each in values]
 
 
 def fit_vega(contracts: Contracts, pilot: Pilot, roles: np.ndarray) -> list[VegaRegressions]:
     """Fit how each contract's value moves with the vols, from a pilot with `shifted` tracks."""
-    timings = [VegaTimings() for _ in contracts]
-    values = _fit(contracts, pilot, roles, vega_design, timings, placing=lambda: _on_own_points)
+    values, timings = [FittedValues() for _ in contracts], [VegaTimings() for _ in contracts]
+    _fit(contracts, pilot, roles, vega_design, values, [[each] for each in timings], lambda: _on_own_points)
     return [VegaRegressions(a.regressions, b.regressions) for a, b in zip(values, timings, strict=True)]
 
 
 def fit_rate_slopes(contracts: Contracts, pilot: Pilot, roles: np.ndarray) -> list[Slopes]:
     """Fit how each contract's value moves with the interest rate and the growth rates."""
-    targets = [RateSlopes() for _ in contracts]
-    _fit(contracts, pilot, roles, new_design, targets)
+    values, targets = [FittedValues() for _ in contracts], [RateSlopes() for _ in contracts]
+    _fit(contracts, pilot, roles, new_design, values, [[each] for each in targets])
     return [each.slopes for each in targets]

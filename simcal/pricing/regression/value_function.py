@@ -47,6 +47,8 @@ class Regression(NamedTuple):
     """(2, part): the least and the most that inner paths were paid from here on, with 0 between them."""
     in_chain: int
     """1 if earlier regressions rest on this one. Its date is then one that the trade has in any book."""
+    errors: np.ndarray = np.empty(0, np.float32)
+    """(output, term, replicate): errors that the weights may have by chance, if a `Bootstrap` drew any."""
 
     def parts(self, spots: np.ndarray, features: np.ndarray, registers: np.ndarray) -> np.ndarray:
         """Return float32 (part, path), as if the trade were alive on every path."""
