@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from simcal.analyses.paired import outcome_and_noise, path_mean
+from simcal.analyses.paired import Outcome, outcome, path_mean
 from simcal.calibration.protocol import Calibrator, Status
 from simcal.calibration.timing import costs
 from simcal.errors import InputError
@@ -21,13 +21,6 @@ from simcal.trades.portfolio import Portfolio
 
 SCENARIO_MODEL = "scenario model"
 _FITS = ("fit_error", "status")
-
-
-class _Cva(NamedTuple):
-    """CVA as (netting set, path), and what the regressions' replicates add on the first paths."""
-
-    by_path: np.ndarray
-    noise: np.ndarray
 
 
 def compare(
@@ -67,8 +60,8 @@ def compare(
     return table.assign_attrs(paths=paths)
 
 
-def _outcome(job: ScenarioJob, progress: Progress | None) -> tuple[xr.Dataset, _Cva]:
-    """Return one row, and its CVA."""
+def _outcome(job: ScenarioJob, progress: Progress | None) -> tuple[xr.Dataset, Outcome]:
+    """Return one row, and the outcome with its CVA by path."""
     row, errors, counts = xr.Dataset(), [], np.zeros(len(Status))
 
     def count(block: dict[str, Any]) -> None:
@@ -77,21 +70,21 @@ def _outcome(job: ScenarioJob, progress: Progress | None) -> tuple[xr.Dataset, _
             counts[:] += np.bincount(block["status"].ravel(), minlength=len(Status))
 
     wanted = [name for name in _FITS if name in job.variables]
-    (exposure, (by_path,)), (noise,) = outcome_and_noise(job, progress, ("cva",), wanted, count)
+    found = outcome(job, progress, wanted, count, adjustments=("cva",))
     if errors:
         row["fit_error"] = math.fsum(np.concatenate(errors)) / (
             counts.sum() - counts[Status.FAILED] or np.nan
         )
         row["repaired"], row["failed"] = counts[[Status.REPAIRED, Status.FAILED]] / counts.sum()
     if job.portfolio:
-        row = row.merge(exposure[["cva", "cva_error", "total_cva", "total_cva_error", "peak_pfe"]])
-    return row.drop_attrs(deep=False), _Cva(by_path, noise)
+        row = row.merge(found.exposure[["cva", "cva_error", "total_cva", "total_cva_error", "peak_pfe"]])
+    return row.drop_attrs(deep=False), found
 
 
-def _with_gaps(row: xr.Dataset, own: _Cva, true: _Cva, scrambles: int) -> xr.Dataset:
+def _with_gaps(row: xr.Dataset, own: Outcome, true: Outcome, scrambles: int) -> xr.Dataset:
     """Add the gaps from the scenario model's CVA, in which the paths' noise cancels."""
     known = row["cva"].notnull().values
-    by_set = own.by_path - true.by_path, own.noise - true.noise
+    by_set = (own.by_path - true.by_path)[0], (own.noise - true.noise)[0]
     for name, (gaps, noise) in (("cva", by_set), ("total_cva", [each[known].sum(axis=0) for each in by_set])):
         found = path_mean(gaps, scrambles, noise)
         for suffix, figure in zip(("gap", "gap_error"), found, strict=True):

@@ -26,6 +26,8 @@ class Outcome(NamedTuple):
     """The figures. It is empty without a portfolio."""
     by_path: np.ndarray
     """The adjustments that were asked for, as (adjustment, netting set, path)."""
+    noise: np.ndarray
+    """What the regressions' replicates add to those on the first paths, for `path_mean`."""
 
 
 def outcome(
@@ -40,35 +42,11 @@ def outcome(
 
     `held_gaps` are the trades' gaps to their marks in another market, which this run keeps.
     """
-    return _run(job, progress, variables, each_block, held_gaps, adjustments, range(0))[0]
-
-
-def outcome_and_noise(
-    job: ScenarioJob,
-    progress: Progress | None,
-    adjustments: tuple[str, ...],
-    variables: Sequence[str] = (),
-    each_block: Callable[[dict[str, Any]], None] = lambda _: None,
-    held_gaps: np.ndarray | None = None,
-) -> tuple[Outcome, np.ndarray]:
-    """Return the `outcome`, and what the regressions' replicates add to `by_path` on the first paths."""
-    again = replicated_paths(job.setup, job.paths)
-    return _run(job, progress, variables, each_block, held_gaps, adjustments, again)
-
-
-def _run(
-    job: ScenarioJob,
-    progress: Progress | None,
-    variables: Sequence[str],
-    each_block: Callable[[dict[str, Any]], None],
-    held_gaps: np.ndarray | None,
-    adjustments: tuple[str, ...],
-    again: range,
-) -> tuple[Outcome, np.ndarray]:
     size = sizes.block_size(job, variables)
     shape = len(adjustments), len(job.portfolio.netting_sets) if job.portfolio else 0, job.paths
     sizes.check_memory(3 * 8 * math.prod(shape), "this comparison", "use fewer paths")
     by_path = np.empty(shape)
+    again = replicated_paths(job.setup, job.paths if adjustments else 0)
     job.prepare(bootstrapped(job.setup, Executor()) if again else None, held_gaps)
     noise = np.empty((*shape[:2], len(again)))
     blocks = sizes.blocks(job.paths, size)
@@ -84,7 +62,7 @@ def _run(
 
     task = functools.partial(_block, variables, adjustments, again)
     with Executor().streamed(task, job, blocks, (job.paths, len(job.times)), progress) as results:
-        return Outcome(job.results(merged(map(counted, blocks, results))), by_path), noise
+        return Outcome(job.results(merged(map(counted, blocks, results))), by_path, noise)
 
 
 def _block(

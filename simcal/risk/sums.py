@@ -23,6 +23,7 @@ _LOWEST, _HIGHEST = 4, 70  # the levels whose units and rounders float64 can hol
 _UNITS = np.ldexp(1.0, _WIDTH * np.arange(_HIGHEST + 1) - 1022)
 _ROUNDERS = 1.5 * 2.0**52 * _UNITS  # adding one rounds to whole units, and the sum's low bits count them
 _MAGNITUDE = 2**63 - 1
+_TAG = 15  # the last bits of a tail's value, which hold the number of its scramble
 
 
 @helper
@@ -62,21 +63,31 @@ def accumulate(total: np.ndarray, values: np.ndarray) -> None:
     _add(total, level, int(high), int(middle), int(low))
 
 
+@helper
+def accumulate_groups(
+    totals: np.ndarray, values: np.ndarray, first_path: int, groups: int, terms: np.ndarray
+) -> None:
+    """Add some paths' `values` to `totals` (group, limb). A row beyond the groups takes the squares.
+
+    `terms` is room to work in.
+    """
+    for group in range(groups):
+        start = (group - first_path) % groups
+        count = (len(values) - start + groups - 1) // groups
+        for i in range(count if groups > 1 else 0):
+            terms[i] = values[start + i * groups]
+        accumulate(totals[group], terms[:count] if groups > 1 else values)
+    if len(totals) > groups:
+        for i in range(len(values)):
+            terms[i] = values[i] * values[i]
+        accumulate(totals[groups], terms[: len(values)])
+
+
 @kernel
 def _sum_groups(rows: np.ndarray, first_path: int, groups: int, totals: np.ndarray) -> None:
-    """Add each row's paths to `totals` (row, group, limb). A column beyond the groups takes the squares."""
     terms = np.empty(rows.shape[1])
     for row in range(len(rows)):
-        for group in range(groups):
-            start = (group - first_path) % groups
-            count = (len(terms) - start + groups - 1) // groups
-            for i in range(count):
-                terms[i] = rows[row, start + i * groups]
-            accumulate(totals[row, group], terms[:count])
-        if totals.shape[1] > groups:
-            for i in range(len(terms)):
-                terms[i] = rows[row, i] * rows[row, i]
-            accumulate(totals[row, groups], terms)
+        accumulate_groups(totals[row], rows[row], first_path, groups, terms)
 
 
 @kernel
@@ -165,7 +176,7 @@ class Sums:
     keep: int
     totals: dict[str, np.ndarray]
     tails: dict[str, np.ndarray]
-    """The largest exposures (..., rank), in no order: at most `keep`, which PFE needs."""
+    """The largest exposures (..., rank), in no order: at most `keep`, which PFE needs. They are `tagged`."""
     labels: dict[str, np.ndarray]
     """What is the same in every block."""
 
@@ -221,6 +232,19 @@ def merged(parts: Iterable[Sums | None]) -> Any:
             part = stack.pop() + part
         stack.append(part)
     return functools.reduce(lambda total, part: total + part, reversed(stack)) if stack else None
+
+
+def tagged(values: np.ndarray, paths: range, scrambles: int) -> np.ndarray:
+    """Write each path's scramble into the last four bits of its `values`, so that it survives any sorting."""
+    bits = values.view(f"i{values.itemsize}") & ~_TAG
+    bits |= (np.arange(paths.start, paths.stop) % scrambles).astype(bits.dtype)
+    return bits.view(values.dtype)
+
+
+def untagged(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return `tagged` values without their last bits, and their scrambles."""
+    bits = values.view(f"i{values.itemsize}")
+    return (bits & ~_TAG).view(values.dtype), bits & _TAG
 
 
 def largest(values: np.ndarray, count: int) -> np.ndarray:

@@ -35,7 +35,7 @@ class Executor(Protocol):
     @property
     def workers(self) -> int: ...
 
-    def map(self, task: Callable[[S, T], R], shared: S, items: Sequence[T]) -> Iterable[R]:
+    def map(self, task: Callable[[S, T], R], shared: S, items: Sequence[T], stage: str = "") -> Iterable[R]:
         """Yield `task(shared, item)` for each item in order, wherever it is computed."""
 
 
@@ -103,7 +103,9 @@ def pilots_of(
     for row in itertools.chain(*chosen):
         for name in book.assets(row):
             needs[name].add((name, book.trades[row].end))
-    pilots = dict(zip(needs, executor.map(record, setup, list(needs.values())), strict=True))
+    pilots = dict(
+        zip(needs, executor.map(record, setup, list(needs.values()), "Recording pilot paths"), strict=True)
+    )
     return [(batch, Pilot.joined([pilots[name] for name in book.assets(batch[0])])) for batch in chosen]
 
 
@@ -119,7 +121,7 @@ def fit_value_regressions(
     missing = [batch for batch in names if batch not in found]
     tasks = pilots_of(setup, missing, executor, _scattered_pairs if scattered else record_pilot)
     fit = functools.partial(fit_batch, with_errors=with_errors)
-    for batch, arrays in zip(missing, executor.map(fit, setup, tasks), strict=True):
+    for batch, arrays in zip(missing, executor.map(fit, setup, tasks, "Fitting regressions"), strict=True):
         found[batch] = saved[names[batch]] = arrays
     return {batch: found[batch] for batch in names}
 
@@ -151,7 +153,10 @@ def fit_move_regressions(
     def by_row(fit: Callable[..., list[R]], wanted: set[int], record: Recording) -> dict[int, R]:
         chosen = batches(setup, executor.workers, wanted) if wanted else []
         found = executor.map(
-            functools.partial(_swept, fit), setup, pilots_of(setup, chosen, executor, record)
+            functools.partial(_swept, fit),
+            setup,
+            pilots_of(setup, chosen, executor, record),
+            "Fitting regressions for moves",
         )
         return dict(zip(itertools.chain(*chosen), itertools.chain(*found), strict=True))
 

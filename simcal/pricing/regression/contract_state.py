@@ -304,7 +304,7 @@ class ContractState:
             regression.signed(parts[:1])
             if nested is None:
                 nested = self._beyond(regression, features)
-                mark_impossible(parts, regression.possible(), nested)
+                mark_impossible(parts, regression.possible, nested)
         else:
             return None
         (chosen,) = nested.nonzero()

@@ -105,12 +105,12 @@ class ContractValuer:
         cls, arrays: Mapping[str, np.ndarray], prepared: list[PreparedContract], positions: np.ndarray
     ) -> ContractValuer:
         """Give `traced` contracts the regressions of `to_arrays`."""
-        items, done = [], 0
+        # A read-only array would make the kernels compile again.
+        items, done, numbers = [], 0, np.require(arrays["numbers"], np.float32, ["C", "W"])
         for kind, dimensions, *sizes in arrays["shapes"].tolist():
             size = math.prod(sizes[:dimensions])
-            items.append(
-                arrays["numbers"][done : done + size].astype(_KINDS[kind]).reshape(sizes[:dimensions])
-            )
+            found = numbers[done : done + size].reshape(sizes[:dimensions])
+            items.append(found.astype(_KINDS[kind], copy=False))
             done += size
         each = len(items) // max(len(arrays["places"]), 1)
         for i, (trade, position, time, decides) in enumerate(arrays["places"].tolist()):

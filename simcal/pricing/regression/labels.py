@@ -221,7 +221,7 @@ class _Ending:
         survival = inner[regression.alive] * discount if regression.alive >= 0 else discount
         # A lone point's inner paths go where no other point is. Unchecked, the fit's error there would
         # become that point's label, and could grow on each date.
-        rest, limits = self._parts(features, inner), regression.possible()
+        rest, limits = self._parts(features, inner), regression.possible
         if later.decides:
             node, lag = program.node(later.position), program.trade.payment_lag_days / DAYS_PER_YEAR
             delay = np.float32(self._basket.curves[0].discount.since(later.time)(later.time + lag)[0])

@@ -17,10 +17,11 @@ from simcal.pricing.regression.value_function import Design, Regression, rate_di
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.trades.program import VANILLA
 
-# examples/benchmarks/portfolio_nested.py checks the first three, and portfolio_greeks.py the last.
+# examples/benchmarks/portfolio_nested.py checks the first four, and portfolio_greeks.py the last.
 _VOL_FACTORS = 5  # combinations of the models' features: as many as Heston has parameters
 _FEATURE_SLACK = 0.02  # of a log vol, so that points which all have one model still cover its neighbours
 _DRIFT_SLACK = 0.002  # a year; about what that much of both vols moves a large quanto drift
+_OVERSHOOT = 0.25  # of the payments' range; a fit's usual errors stay within it, and so still average out
 _TRUSTED_RATES = 3.5  # standard deviations, a little inside what the training points cover
 
 
@@ -70,6 +71,7 @@ def dated(
     if len(signs) > VANILLA and program.only_exercise:
         signs[:VANILLA] = 0  # exercise makes both parts jump, so their fits err, but not that of their sum
     own, other = step.labels[0].payments, step.labels[-1].payments
+    payments = np.array([np.minimum(own[0], other[0]), np.maximum(own[1], other[1])])
     return Regression(
         layout,
         terms,
@@ -79,7 +81,8 @@ def dated(
         signs,
         limits,
         rate_limits,
-        np.array([np.minimum(own[0], other[0]), np.maximum(own[1], other[1])]),
+        payments,
+        (payments + np.float32(_OVERSHOOT) * (payments - payments[::-1]))[..., None],
         int(date in step.contract.chain),
     )
 

@@ -17,9 +17,8 @@ from simcal.trades.program import CASH, OPTION, VANILLA, Program
 
 MOST_CONDITIONS = 2
 """Each combination of this many conditions gets its own regression. Any further ones count as numbers."""
-# examples/benchmarks/portfolio_nested.py checks the first two, and portfolio_greeks.py the last.
+# examples/benchmarks/portfolio_nested.py checks the first, and portfolio_greeks.py the last.
 _MARGIN = 0.5  # of a feature's range over the training points; terms are bounded, and hold that far beyond
-_OVERSHOOT = 0.25  # of the payments' range; a fit's usual errors stay within it, and so still average out
 _DIFFERENCES = 16.0  # times the weight of a pair's mean, since most noise cancels in its difference
 
 
@@ -45,6 +44,8 @@ class Regression(NamedTuple):
     """(2, 1 + asset): the same for `Basket.rate_registers`."""
     payments: np.ndarray
     """(2, part): the least and the most that inner paths were paid from here on, with 0 between them."""
+    possible: np.ndarray
+    """(2, part, 1): the limits beyond which a part is a fit's failure, and no mean of payments."""
     in_chain: int
     """1 if earlier regressions rest on this one. Its date is then one that the trade has in any book."""
     errors: np.ndarray = np.empty(0, np.float32)
@@ -73,10 +74,6 @@ class Regression(NamedTuple):
             if sign:
                 (np.maximum if sign > 0 else np.minimum)(part, 0, out=part)
         return parts
-
-    def possible(self) -> np.ndarray:
-        """Return the limits (2, part, 1) beyond which a part is a fit's failure, and no mean of payments."""
-        return (self.payments + np.float32(_OVERSHOOT) * (self.payments - self.payments[::-1]))[..., None]
 
     def arrays(self) -> list[np.ndarray]:
         """Return every field as an array, in the order that `from_arrays` takes."""

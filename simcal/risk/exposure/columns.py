@@ -6,9 +6,9 @@ import numpy as np
 
 from simcal.kernels.jit import kernel
 from simcal.risk.exposure.netting import Members
-from simcal.risk.sums import accumulate
+from simcal.risk.sums import accumulate, accumulate_groups
 
-VALUE, GAIN, GAIN_SQUARE, TRADE_SUMS = range(4)
+VALUE, GAIN = range(2)
 _TILE = 1024  # paths whose terms stay in the fastest cache
 
 
@@ -57,11 +57,18 @@ def allocate(
 
 @kernel
 def add_means(
-    values: np.ndarray, discount: np.ndarray, paid: np.ndarray, trades: np.ndarray, totals: np.ndarray
+    values: np.ndarray,
+    discount: np.ndarray,
+    paid: np.ndarray,
+    trades: np.ndarray,
+    first_path: int,
+    totals: np.ndarray,
 ) -> None:
-    """Fill `totals` (trade, TRADE_SUMS, limb) for some `trades`. A gain is the value plus what was `paid`."""
-    terms = np.empty((TRADE_SUMS, _TILE))
-    value, gain, square = terms[VALUE], terms[GAIN], terms[GAIN_SQUARE]
+    """Fill `totals` (trade, sum, limb) for some `trades`: VALUE, and from GAIN on the gain's `moments`.
+
+    A gain is the value plus what was `paid`.
+    """
+    value, gain, spare, groups = np.empty(_TILE), np.empty(_TILE), np.empty(_TILE), totals.shape[1] - GAIN - 1
     for trade in trades:
         for first in range(0, len(discount), _TILE):
             row, factor, so_far = values[trade, first : first + _TILE], discount[first:], paid[trade, first:]
@@ -69,6 +76,5 @@ def add_means(
                 value[p] = factor[p] * row[p]
             for p in range(len(row)):
                 gain[p] = value[p] + so_far[p]
-                square[p] = gain[p] * gain[p]
-            for figure in range(TRADE_SUMS):
-                accumulate(totals[trade, figure], terms[figure, : len(row)])
+            accumulate(totals[trade, VALUE], value[: len(row)])
+            accumulate_groups(totals[trade, GAIN:], gain[: len(row)], first_path + first, groups, spare)

@@ -5,6 +5,7 @@ A *row* is a netting set or, after those, one of `Portfolio.joint_sets`.
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from simcal.errors import InputError
 from simcal.market.dates import DAYS_PER_YEAR, calendar_dates
 from simcal.risk.exposure.netting import Netting
 from simcal.risk.exposure.tally import pfe_ranks
-from simcal.risk.sums import Sums
+from simcal.risk.sums import Sums, scramble_sizes, untagged
 from simcal.scenarios.timeline import SAME_TIME
 
 Figures = dict[str, np.ndarray]
@@ -34,15 +35,22 @@ class _Profiles(NamedTuple):
 
 
 def _profiles(netting: Netting, sums: Sums, quantile: float) -> _Profiles:
+    sizes = scramble_sizes(sums.ranges, netting.scrambles)
+
     def quantiles(tails: np.ndarray) -> np.ndarray:
-        """Return (value or error, ...). The error is half the range of ranks a standard error away."""
+        """Return (value or error, ...).
+
+        For independent paths the error is half the range of the ranks a standard error away.
+        """
         places = np.array(pfe_ranks(sums.paths, quantile)) - (sums.paths - tails.shape[-1])
         if places[0] < 0:
             raise InputError(
                 f"these blocks hold {sums.paths:,} paths, more than the run that they were made for"
             )
-        low, pfe, high = np.moveaxis(np.maximum(np.partition(tails, places)[..., places], 0), -1, 0)
-        return np.array([pfe + 0.0, 0.5 * (high - low)], float)
+        values, scrambles = untagged(tails)
+        low, pfe, high = np.moveaxis(np.maximum(np.partition(values, places)[..., places], 0), -1, 0)
+        share = _share_of_plain_error(values > pfe[..., None], scrambles, sizes)
+        return np.array([pfe + 0.0, 0.5 * (high - low) * share], float)
 
     dated = quantiles(sums.tails["dates"])
     points, rows = dated.reshape(2, -1), np.arange(dated.shape[1]).repeat(dated.shape[2])
@@ -51,6 +59,21 @@ def _profiles(netting: Netting, sums: Sums, quantile: float) -> _Profiles:
         points = np.hstack([points, quantiles(sums.tails["peaks"])])
         rows, times = np.append(rows, sums.labels["peak_sets"]), np.append(times, sums.labels["peak_times"])
     return _Profiles(dated, rows, times, points)
+
+
+def _share_of_plain_error(beyond: np.ndarray, scrambles: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Return the error of the number of paths `beyond` a quantile, over that for independent paths.
+
+    It comes from the spread of that number between the scrambles, which have so many paths each (`sizes`).
+    """
+    shape, paths, used = beyond.shape[:-1], sizes.sum(), np.count_nonzero(sizes)
+    places = np.arange(math.prod(shape)).reshape(*shape, 1) * len(sizes) + scrambles
+    counts = np.bincount(places[beyond], minlength=math.prod(shape) * len(sizes)).reshape(*shape, len(sizes))
+    total = counts.sum(axis=-1)
+    # Each scramble may count the same by chance, so its count is taken as at least as unsure as a rounding.
+    squares = np.maximum(((counts - sizes * total[..., None] / paths) ** 2).sum(axis=-1), used / 12)
+    plain = total * (1 - total / paths) * (used - 1) / used
+    return np.sqrt(np.divide(squares, plain, out=np.ones(shape), where=plain > 1))
 
 
 def add_pfe(netting: Netting, sums: Sums, figures: Figures, errors: Figures) -> None:

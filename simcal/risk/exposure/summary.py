@@ -64,15 +64,28 @@ def _add_valuation_errors(
 ) -> dict[str, np.ndarray]:
     """Take each trade's day-0 error as an independent shift of its value for as long as it lives.
 
-    It moves any exposure that margin does not cover. Returns what that adds to each adjustment's error.
+    It moves any exposure that margin does not cover. Under margin only its change over the margin period
+    counts, which is that of a random walk that ends with the trade. Returns what that adds to each
+    adjustment's error.
     """
     portfolio, outputs = netting.portfolio, netting.outputs
     alive = (value_errors**2)[:, None] * (netting.times < netting.ends[:, None] - SAME_TIME)
     shift = np.sqrt([alive[members].sum(axis=0) for members in portfolio.members])
-    moved = shift * as_float(sums.totals["exposed"]) / sums.paths
-    shifts = dict(zip(SIDES, (abs(netting.date_costs) * np.tile(moved, (2, 1, 1))).sum(axis=-1), strict=True))
+    exposed = as_float(sums.totals["exposed"]) / sums.paths
+    moved = shift * exposed
+    periods = np.array([[terms.margin_period] for terms in portfolio.netting_sets])
+    by_year = alive / np.maximum(netting.ends, SAME_TIME)[:, None]
+    walk = np.sqrt([by_year[members].sum(axis=0) for members in portfolio.members] * periods)
+    walk = np.minimum(walk, shift)
+    # About half of the paths have an exposure of each sign. Periods that do not overlap are independent.
+    margined = walk * np.maximum(0.5 - exposed, 0)
+    overlaps = np.sqrt(np.maximum(periods / np.gradient(netting.times), 1))
+    costs = abs(netting.date_costs)
+    parts = (costs * np.tile(moved, (2, 1, 1))).sum(axis=-1)
+    parts = np.hypot(parts, np.linalg.norm(costs * np.tile(margined * overlaps, (2, 1, 1)), axis=-1))
+    shifts, moved = dict(zip(SIDES, parts, strict=True)), np.hypot(moved, margined)
     shifts |= {"fva": shifts["fca"] + shifts["fba"], "epe": moved[0][:, outputs], "ene": moved[1][:, outputs]}
-    shift *= np.array([[terms.collateral is None] for terms in portfolio.netting_sets])
+    shift = np.where([[terms.collateral is None] for terms in portfolio.netting_sets], shift, walk)
     levels = {"": shift}
     if firms := portfolio.counterparties.values():
         levels["counterparty_"] = np.array([np.linalg.norm(shift[list(sets)], axis=0) for sets in firms])

@@ -15,13 +15,13 @@ from simcal.errors import InputError
 from simcal.pricing.valuer import Flow
 from simcal.risk.exposure.account import Account, Between, CloseOut, Date, Flows
 from simcal.risk.exposure.collateral import SIGNS
-from simcal.risk.exposure.columns import GAIN, TRADE_SUMS, add_means, add_rows
+from simcal.risk.exposure.columns import GAIN, add_means, add_rows
 from simcal.risk.exposure.counterparties import JointExposure, Samples
 from simcal.risk.exposure.dates import BASEL_YEAR
 from simcal.risk.exposure.instants import Instants
 from simcal.risk.exposure.jumps import Jumps
 from simcal.risk.exposure.netting import ALLOCATED, SIDES, Netting
-from simcal.risk.sums import Sums, added, blank, exact_sum, largest, moments
+from simcal.risk.sums import Sums, added, blank, exact_sum, largest, moments, tagged
 from simcal.scenarios.timeline import SAME_TIME
 
 # What is counted per node. A node whose fit failed keeps its path's latest good parameters, or else day 0's.
@@ -29,6 +29,7 @@ COUNTS = ("previous_fit", "filled_surface", "inner_simulation", "beyond_pilot")
 ADJUSTMENTS = (*SIDES, "fva", "mva")
 _MISSED = 1e-6
 """The years by which a date is surely a later one, and no rounding of the date that is due."""
+_MOST_DRIFTS = 2**16  # trades x dates, whose sums by scramble then take 38 MB in each block
 _JUST_BEFORE = 100 * SAME_TIME
 """The years by which the exposure before a jump is dated earlier than that after it."""
 
@@ -66,6 +67,12 @@ def pfe_ranks(paths: int, quantile: float) -> tuple[int, int, int]:
     return max(rank - spread, 0), rank, min(rank + spread, paths - 1)
 
 
+def drift_groups(netting: Netting) -> int:
+    """Return the groups of paths whose spread gives the error of `drift`. With one, paths count singly."""
+    is_small = len(netting.portfolio.trades) * len(netting.outputs) <= _MOST_DRIFTS
+    return netting.scrambles if is_small else 1
+
+
 def _sided_times(instants: Instants) -> np.ndarray:
     return instants.times - _JUST_BEFORE * ((instants.lengths == 0) & (instants.times > instants.middles))
 
@@ -95,7 +102,7 @@ class Tally:
             # The paths whose exposure moves with the value: it is positive, and no margin is due.
             "exposed": blank(2, sets, defaults),
             "discount": blank(defaults),
-            "trades": blank(outputs, trades, TRADE_SUMS),
+            "trades": blank(outputs, trades, GAIN + drift_groups(netting) + 1),
             "trade_exposure": blank(outputs, trades, 2),
             "trade_adjustments": blank(trades, len(ALLOCATED)),
             "outside": blank(3, trades),
@@ -185,7 +192,14 @@ class Tally:
             self._paid -= date.values  # so that gains are counted from day 0
         earlier = netting.times[netting.outputs[column - 1]] if column else 0
         changed = netting.ends > earlier - SAME_TIME
-        add_means(date.values, date.discount, self._paid, np.flatnonzero(changed), totals["trades"][column])
+        add_means(
+            date.values,
+            date.discount,
+            self._paid,
+            np.flatnonzero(changed),
+            self.paths.start,
+            totals["trades"][column],
+        )
         totals["trades"][column, ~changed, GAIN:] = totals["trades"][column - 1, ~changed, GAIN:]
         if outside is not None:
             sizes = abs(date.values * date.discount)
@@ -197,15 +211,21 @@ class Tally:
     def _moments(self, values: np.ndarray) -> np.ndarray:
         return moments(values, self.paths, self.netting.scrambles)
 
+    def _largest(self, exposures: np.ndarray, kind: type) -> np.ndarray:
+        """Return the tail that PFE needs of some `exposures` (..., path)."""
+        return largest(tagged(np.asarray(exposures, kind), self.paths, self.netting.scrambles), self._keep)
+
     def _add_close_out(self, account: Account, closed: CloseOut) -> None:
         totals, sets, default = self._totals, account.group.sets, closed.default
-        tails = largest(closed.exposure[0] / default.date.discount, self._keep)
+        exposures = closed.exposure[0] / default.date.discount
         if (index := account.group.shared_places[default.place]) < 0:
-            self._peaks.append((sets, np.full(len(sets), default.date.time), tails.astype(np.float32)))
+            self._peaks.append(
+                (sets, np.full(len(sets), default.date.time), self._largest(exposures, np.float32))
+            )
             return
         slopes = SIGNS * (SIGNS * closed.exposure > 0)  # of EPE and ENE, by the exposure
         totals["exposed"][:, sets, index] = exact_sum(abs(slopes) * (default.held.due == 0))
-        self._tails[sets, index] = tails
+        self._tails[sets, index] = self._largest(exposures, float)
         if (column := self._columns.get(index)) is not None:
             totals["exposure"][:, sets, column] = self._moments(slopes * closed.exposure)
             totals["collateral"][sets, column] = exact_sum(closed.collateral[0])
@@ -215,7 +235,7 @@ class Tally:
         """Keep what peak PFE and the Basel averages need from between two dates."""
         sets, jumps = account.group.sets[instants.sets], instants.lengths == 0
         if jumps.any():
-            tails = largest(exposures[1, jumps].astype(np.float32), self._keep)
+            tails = self._largest(exposures[1, jumps], np.float32)
             self._peaks.append((sets[jumps], _sided_times(instants)[jumps], tails))
         if (early := instants.middles < BASEL_YEAR).any():
             labels = sets[early], instants.times[early], instants.lengths[early]
@@ -241,12 +261,12 @@ class Tally:
                 joint.add(position, samples, known_until)
         for row, joint in touched.items():
             if found := joint.take():
-                times, tails, shared = found[0], largest(found[1], self._keep), self.netting.times
+                times, exposures, shared = found[0], found[1], self.netting.times
                 places = shared[:-1].searchsorted(times - SAME_TIME)
                 is_own = abs(shared[places] - times) > SAME_TIME
-                self._tails[row, places[~is_own]] = tails[~is_own]
+                self._tails[row, places[~is_own]] = self._largest(exposures[~is_own], float)
                 self._peaks.append(
-                    (np.full(is_own.sum(), row), times[is_own], tails[is_own].astype(np.float32))
+                    (np.full(is_own.sum(), row), times[is_own], self._largest(exposures[is_own], np.float32))
                 )
 
     def by_path(self, name: str) -> np.ndarray:
