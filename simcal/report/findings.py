@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from simcal.analyses.comparison import SCENARIO_MODEL
@@ -50,8 +51,8 @@ def recipe_of(run: xr.Dataset) -> dict[str, Any]:
     return json.loads(run.attrs.get("recipe", "{}"))
 
 
-def set_aside_of(run: xr.Dataset) -> list[dict[str, Any]]:
-    """Return a record of each trade that a stored run left out."""
+def set_aside_of(run: xr.Dataset | pd.DataFrame) -> list[dict[str, Any]]:
+    """Return a record of each trade that a run, or another result, left out."""
     return json.loads(run.attrs.get("set_aside", "[]"))
 
 

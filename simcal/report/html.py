@@ -122,6 +122,8 @@ def _study(study: Study) -> _Section:
     found = loaded(study)
     if not (isinstance(found, xr.Dataset) and "total_rate" in found):
         heading, text, tables = study_section(found)
+        if left_out := findings.set_aside_of(found):
+            tables.append((findings.SET_ASIDE, findings.set_aside_columns(left_out)))
         return _Section(heading, text, tables=tables)
     section = _Section(
         "Back-test on history", backtest.backtest_text(found), tables=[*backtest.backtest_tables(found)]
@@ -177,7 +179,9 @@ def _facts(run: xr.Dataset, sample: xr.Dataset) -> dict[str, str]:
         "Seed": recipe.get("seed"),
     }
     if "time" in run.dims:
-        facts["Dates"] = f"{run.sizes['time']:,}, to {run['time'].values[-1]:.4g} years"
+        last = f"{run['time'].values[-1]:.4g} years"
+        last = str(run["date"].values[-1].astype("datetime64[D]")) if "date" in run.coords else last
+        facts["Dates"] = f"{run.sizes['time']:,}, to {last}"
     if paths := run.sizes.get("path") or run.attrs.get("paths"):
         facts["Paths"] = f"{paths:,}"
     if "path" in run.dims and "time" in run.dims:

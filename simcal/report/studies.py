@@ -28,13 +28,15 @@ def loaded(study: Study) -> xr.Dataset | pd.DataFrame:
         return study
     try:
         facts = json.loads(user_path(study).read_bytes())
+        left_out = {"set_aside": json.dumps(facts.get("set_aside", []))}
         if "sensitivities" in facts:
-            return pd.DataFrame(facts["sensitivities"])
+            (frame := pd.DataFrame(facts["sensitivities"])).attrs.update(left_out)
+            return frame
         table = xr.Dataset.from_dict(facts.get("table", facts))
         # Numbers that are not finite were written as null.
         numbers = {name: each.astype(float) for name, each in table.items() if each.dtype.kind != "U"}
         dates = {"date": table["date"].astype("M8[ns]")} if "date" in table.dims else {}
-        return table.assign(numbers).assign_coords(dates)
+        return table.assign(numbers).assign_coords(dates).assign_attrs(left_out)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"cannot read {study} as the --json output of a simcal command: {error}") from None
 
@@ -80,6 +82,14 @@ def study_section(found: xr.Dataset | pd.DataFrame) -> tuple[str, str, Tables]:
     elif "charge" in found:
         return "Pre-deal quote", "On the run's own paths.", list(what_if_tables(found, "±"))
     elif "part" in found.dims:
+        unasked = [
+            name
+            for name in ("dva", "fva", "mva")
+            if f"new_{name}" in found and found[f"new_{name}"].isnull().all()
+        ]
+        found = found.drop_vars([key for key in found if any(name in str(key) for name in unasked)])
+        of_cva = (key for key in map(str, found) if key.removeprefix("total_").startswith("change"))
+        found = found.rename({key: key.replace("change", "cva_change") for key in of_cva})
         return "Why XVA moved", "", _along(found, "part") + _along(found, "netting_set", "part")
     raise InputError(
         "a report includes only the results of compare, stress, risk, whatif, var, explain and backtest"

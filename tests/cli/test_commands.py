@@ -124,7 +124,7 @@ def test_a_report_includes_greeks_and_other_commands_results(simcal):
     for text in (
         f">{stressed:#.4g}<",
         "14 days at 99%",
-        "total change",
+        "total CVA change",
         ">spot underlying<",
         ": delta<",
         ": vega<",
