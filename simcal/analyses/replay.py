@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from simcal.analyses.change import Change
+from simcal.analyses.stored import StoredRun
 from simcal.calibration.protocol import Calibrator
 from simcal.pricing.date import Date
 from simcal.pricing.regression.batches import Wants
@@ -27,17 +28,16 @@ from simcal.simulation.store.netted import DEFAULT_DATE, PAYMENT, REST, SENSITIV
 from simcal.simulation.store.simm_factors import SimmFactors
 from simcal.state.source import Arrays
 from simcal.trades.netting import NettingSet
-from simcal.trades.portfolio import Portfolio
 
 
 class _Links:
-    """The row that holds each of a job's trades with these `ids`. `entries` are of the `stored` book."""
+    """The row that holds each of a job's trades with these `ids`. `entries` are of the `stored` run."""
 
-    def __init__(self, entries: Entries, stored: Portfolio, job: ScenarioJob, ids: Collection[str]) -> None:
+    def __init__(self, entries: Entries, stored: StoredRun, job: ScenarioJob, ids: Collection[str]) -> None:
         assert job.layout.exposure
         trades, self.netting = job.setup.book.trades, job.layout.exposure.netting
-        positions = {trade.id: i for i, trade in enumerate(stored.trades)}
-        sets = {terms.id: i for i, terms in enumerate(stored.netting_sets)}
+        positions = {id: i for i, id in enumerate(stored.trades)}
+        sets = {id: i for i, id in enumerate(stored.netting_sets)}
         self.trades = np.array([i for i, trade in enumerate(trades) if trade.id in ids])
         """Their positions in the netting."""
         self._set_of = np.array([sets[trades[i].netting_set] for i in self.trades])
@@ -123,17 +123,17 @@ class ReplayJob(CapitalJob):
     def __init__(
         self,
         scenario: Scenario,
-        paths: int,
+        stored: StoredRun,
         calibrator: Calibrator | None,
         change: Change,
         served: Collection[str],
         rows: StoredRows,
         horizon: float,
     ) -> None:
-        stored, kept = change.portfolio, {each.id for each in change.kept if each.netting_set in served}
+        paths, kept = stored.paths, {each.id for each in change.kept if each.netting_set in served}
         after = change.after(change.involved)
         super().__init__(scenario, paths, calibrator, after, unvalued=kept, horizon=horizon)
-        places = [i for i, terms in enumerate(stored.netting_sets) if terms.id in served]
+        places = [i for i, id in enumerate(stored.netting_sets) if id in served]
         entries = rows.entries.where(np.isin(rows.entries.netting_set, places))
         self._rows, (self._wanted, numbers) = rows, np.unique(entries.row, return_inverse=True)
         entries = entries._replace(row=numbers)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import fields
 from typing import Any
 
 import xarray as xr
 
+from simcal.analyses.change import Change
 from simcal.calibration.protocol import Calibrator
 from simcal.errors import InputError
 from simcal.scenarios.scenario import Scenario
@@ -23,7 +24,8 @@ OUTDATED = "another version of simcal, or of a plug-in, made the run"
 class StoredRun:
     """A `run`, which is refused unless it was made from this `scenario`, `portfolio` and `calibrator`.
 
-    If `sets` are given, then of the trades outside them only the ids and netting sets are compared.
+    For a `change`, the portfolio may lack whole netting sets that have no part in it. Of the trades in other
+    such sets, only the ids are compared.
     """
 
     def __init__(
@@ -32,7 +34,7 @@ class StoredRun:
         scenario: Scenario,
         portfolio: Portfolio,
         calibrator: Calibrator | None,
-        sets: Collection[str] | None = None,
+        change: Change | None = None,
     ) -> None:
         if not (isinstance(run, xr.Dataset) and "exposure_time" in run.dims):
             raise InputError("this run has no portfolio, and so no exposure")
@@ -45,14 +47,18 @@ class StoredRun:
         """The recipe of the run's terms of capital, which are not compared."""
         given = {each.name: getattr(portfolio, each.name) for each in fields(portfolio)}
         del given["capital"]
-        if sets is not None:
-            sets = set(sets)
+        self.trades: list[str] = [each["id"] for each in book["trades"]]
+        self.netting_sets: list[str] = [each["id"] for each in book.get("netting_sets", ())]
+        if change:
+            involved, compared = set(change.involved), _needed(book, change) | change.old_terms.keys()
+            book["netting_sets"] = [each for each in book.get("netting_sets", ()) if each["id"] in compared]
             book["trades"] = [
-                each if each["netting_set"] in sets else f"{each['id']} in {each['netting_set']}"
+                each if each["netting_set"] in involved else f"{each['id']} in {each['netting_set']}"
                 for each in book["trades"]
+                if each["netting_set"] in compared
             ]
             given["trades"] = [
-                each if each.netting_set in sets else f"{each.id} in {each.netting_set}"
+                each if each.netting_set in involved else f"{each.id} in {each.netting_set}"
                 for each in portfolio.trades
             ]
         recipe = recipe_of(scenario, self.paths, calibrator, None)
@@ -73,6 +79,19 @@ class StoredRun:
         """Return those of some variables that the run has."""
         # Left to choose, dask would take a third of a second to import distributed.
         return self.run[[name for name in names if name in self.run]].compute(scheduler="sync")
+
+
+def _needed(book: dict[str, Any], change: Change) -> set[str]:
+    """Return the netting sets of a run's `book` that a change touches, or whose group it touches."""
+    ids, heads = {each.id for each in change.new}, {change.terms[id].head for id in change.involved}
+    found = {*change.involved, *(each["netting_set"] for each in book["trades"] if each["id"] in ids)}
+    for terms in book.get("netting_sets", ()):
+        firm = terms.get("firm")
+        while firm and firm["parent"]:
+            firm = firm["parent"]
+        if firm and firm["name"] in heads:
+            found.add(terms["id"])
+    return found
 
 
 def _agree(old: object, new: object) -> bool:

@@ -52,10 +52,12 @@ def what_if(
 ) -> xr.Dataset:
     """Return XVA, peak PFE and EEPE along `case` ("before", "after", "change"), for the sets that change.
 
-    `scenario`, `portfolio` and `calibrator` are those of `run`. Each of `trades` is added, or replaces the
-    one with its id, and the ids in `unwind` are taken out. `netting_sets` give new terms to the sets that
-    change. Only those trades are valued, if `run` is from a store whose netted values can serve. The
-    attribute `revalued` lists the sets whose other trades had to be valued again, and `reasons` says why.
+    `scenario`, `portfolio` and `calibrator` are those of `run`, though the portfolio may lack the groups of
+    counterparties that do not change. Each of `trades` is added, or replaces the one with its id, and the ids
+    in `unwind` are taken out. `netting_sets` give new terms to the sets that change.
+
+    Only those trades are valued, if `run` is from a store whose netted values can serve. The attribute
+    `revalued` lists the sets whose other trades had to be valued again, and `reasons` says why.
 
     By netting set, `charge` is the change in CVA - DVA + FVA + MVA + ColVA + KVA. `running_charge` is the
     amount a year that is worth as much, and `running_spread` is that as a share of the trades' `notional`.
@@ -67,7 +69,7 @@ def what_if(
     if not isinstance(portfolio, Portfolio):
         raise InputError(f"portfolio must be the run's Portfolio, not {portfolio!r}")
     change = Change(portfolio, trades, unwind, netting_sets)
-    stored = StoredRun(run, scenario, portfolio, calibrator, change.involved)
+    stored = StoredRun(run, scenario, portfolio, calibrator, change)
     if change.limited and real_world is None and "real_world_limit_usage" in run:
         raise InputError(
             "this run checks its limits in the real world: give real_world=file.real_world.scenario"
@@ -152,9 +154,7 @@ class _Runs:
         rows = StoredRows.of(stored.run) if self.staying - self._stale else None
         self.reasons = _unserved(change, stored.run, rows) | self.reasons
         while rows and (served := self.staying - self.reasons.keys()):
-            job = ReplayJob(
-                self._scenario, stored.paths, self._calibrator, change, served, rows, self._horizon
-            )
+            job = ReplayJob(self._scenario, stored, self._calibrator, change, served, rows, self._horizon)
             if moved := job.kept.sets_on_other_dates():
                 self.reasons |= dict.fromkeys(moved, "the change moves its default dates")
             elif repriced := _valued_otherwise(stored.run, job.unwinding):

@@ -50,18 +50,26 @@ class Opened(NamedTuple):
         return self.file.paths if self.run is None else int(self.run.attrs["paths"])
 
 
+def open_stored(store: str, scenario: Path | None) -> tuple[xr.Dataset, str]:
+    """Return a stored run, and the path of the file that made it. That is `scenario`, if it has moved."""
+    import simcal
+
+    run = simcal.open_run(store, verify=False)
+    if not (path := str(scenario or run.attrs.get("scenario_file", ""))):
+        raise simcal.InputError(f"{store} names no scenario file with a portfolio: give --scenario")
+    return run, path
+
+
 def open_book(start: str, set_aside: bool = False, scenario: Path | None = None) -> Opened:
     """Read a scenario file with a portfolio, or else open a stored run and read the file that made it.
 
-    `scenario` is that file, if it has moved. What the run set aside is set aside again.
+    What the run set aside is set aside again.
     """
     import simcal
 
     run, path = None, os.path.expanduser(start)
     if scenario or not (os.path.isfile(path) or path.lower().endswith(".toml")):
-        run = simcal.open_run(start, verify=False)
-        if not (start := str(scenario or run.attrs.get("scenario_file", ""))):
-            raise simcal.InputError(f"{path} names no scenario file with a portfolio: give --scenario")
+        run, start = open_stored(start, scenario)
         set_aside = set_aside or "set_aside" in run.attrs
     file = simcal.read_scenario(start, set_aside=set_aside)
     if file.portfolio is None:

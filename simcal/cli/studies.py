@@ -7,7 +7,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from simcal.cli.batch import Csv, Output, Overwrite, Parquet, SetAside, Start, end, open_book, working
+from simcal.cli.batch import (
+    Csv,
+    Output,
+    Overwrite,
+    Parquet,
+    SetAside,
+    Start,
+    end,
+    open_book,
+    open_stored,
+    working,
+)
 from simcal.cli.cluster import Scheduler, Workers
 from simcal.cli.options import Json, Paths, names_in, refuse_existing
 
@@ -157,33 +168,26 @@ def whatif(
     """Show what new or unwound trades change, and their charge. The rest of the book is not valued again."""
     import simcal
     from simcal.cli import terminal
+    from simcal.formats.scenario.request import read_request
     from simcal.report.what_if import what_if_tables
 
     output = Output("whatif", as_json, csv, parquet, overwrite)
     with terminal.telling_of_compilation():
-        file, run = open_book(store, scenario=scenario)
-        if run is None:
-            raise simcal.InputError(f"{store} is not a simcal run: store one with simcal run --out RUN.zarr")
-        assert file.portfolio
-        terms = {each.id: each for each in file.netting_sets()}
-        new, events = file.further_trades(trades) if trades else ([], {})
-        for id, event in events.items():
+        run, path = open_stored(store, scenario)
+        request = read_request(run, path, trades, [id.strip() for id in unwind.split(",") if id.strip()])
+        for id, event in request.events.items():
             terminal.note(f"By the past fixings, {id} is {event}.")
-        living = {each.id for each in new}
-        ended = [each.id for each in file.portfolio.trades if each.id in events and each.id not in living]
-        homes = dict.fromkeys(each.netting_set for each in new)
+        real = request.file.real_world if "real_world_limit_usage" in run else None
         with working(workers, scheduler) as bars:
             table = simcal.what_if(
                 run,
-                file.scenario,
-                new,
-                portfolio=file.portfolio,
-                calibrator=file.calibrator,
-                netting_sets=[terms.get(id) or simcal.NettingSet(id) for id in homes],
-                unwind=[id.strip() for id in unwind.split(",") if id.strip()] + ended,
-                real_world=file.real_world.scenario
-                if "real_world_limit_usage" in run and file.real_world
-                else None,
+                request.file.scenario,
+                request.trades,
+                portfolio=request.file.portfolio,
+                calibrator=request.file.calibrator,
+                netting_sets=request.netting_sets,
+                unwind=request.unwind,
+                real_world=real and real.scenario,
                 progress=bars("paths"),
             )
     for name, reason in zip(table.attrs["revalued"], table.attrs["reasons"], strict=True):
@@ -193,7 +197,7 @@ def whatif(
         for each in what_if_tables(table, "+-"):
             terminal.print_table(*each)
 
-    output.finish_with(table, [each for each in file.set_aside if each.id not in living], show)
+    output.finish_with(table, request.set_aside, show)
 
 
 def var(

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -52,9 +52,13 @@ def read_trades(
     *,
     ignore: str | Sequence[str] = (),
     market: Market | Mapping[str, Market] | None = None,
+    only: Collection[str] | None = None,
     **options: Any,
 ) -> list[Trade]:
-    """Read the trades in a file. `options` are those of every table, and those of `trades_from_rows`."""
+    """Read the trades in a file. `options` are those of every table, and those of `trades_from_rows`.
+
+    If `only` some netting sets are wanted, rows that name another may be skipped, which saves their time.
+    """
     reading = {name: options.pop(name) for name in TableOptions.__annotations__ if name in options}
     layout, source = Layout.of(reading, list(dict.fromkeys(FIELDS.values()))), str(path)
 
@@ -82,8 +86,11 @@ def read_trades(
         else [str(ignore)] * bool(ignore),
         book.faults,
     )
-    for row, *values in zip(table.columns[0].rows, *(cells for _, cells in fields), strict=True):
-        book.add(zip((title for title, _ in fields), values, strict=True), int(row))
+    homes = dict(fields).get("netting_set", dict(fields).get("counterparty", [""] * len(table)))
+    wanted = {"", *(each.casefold() for each in only or ())}
+    for row, home, *values in zip(table.columns[0].rows, homes, *(cells for _, cells in fields), strict=True):
+        if only is None or home.casefold() in wanted:
+            book.add(zip((title for title, _ in fields), values, strict=True), int(row))
     return book.finished()
 
 

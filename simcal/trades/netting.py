@@ -264,6 +264,11 @@ class NettingSet:
         return time
 
     @property
+    def head(self) -> str | None:
+        """The name of the firm that heads its group of counterparties, if it names one."""
+        return self.firm.lineage[0].name if self.firm else None
+
+    @property
     def initial_margin(self) -> Any:
         return self.collateral and self.collateral.initial_margin
 

@@ -179,7 +179,7 @@ def linked_sets(netting_sets: Iterable[NettingSet]) -> list[list[int]]:
     found = defaultdict(list)
     for i, terms in enumerate(netting_sets):
         if terms.firm and terms.collateral:
-            found[terms.firm.lineage[0].name].append(i)
+            found[terms.head].append(i)
     return [sets for sets in found.values() if len(sets) > 1]
 
 

@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
+import xarray as xr
 from simm_calibration import calibration
 from stand_ins import HESTON, Smoother
 
@@ -172,6 +173,23 @@ def test_other_terms_of_capital_or_limits_are_not_mixed_with_the_runs(run, book)
     assert first.limit.values[:2].tolist() == [50, 10]
     # The same trade again, under a fifth of the limit.
     assert first.limit_usage[1].item() == pytest.approx(10 * first.limit_usage[0].item())
+
+
+def test_a_part_of_the_book_serves_if_it_has_the_whole_group(run, book):
+    def part(*sets):
+        return book.with_trades([each for each in book.trades if each.netting_set in sets])
+
+    new = [forward("new", "other", expiry=0.4)]
+    xr.testing.assert_identical(quote(run, part("other"), new), quote(run, book, new))
+    client, again = sc.NettingSet("new", sc.Counterparty("New", GROUP)), [sc.NettingSet("simm", CREDIT)]
+    for sets, trade, terms in [
+        (["plain"], forward("new", "plain"), []),
+        (["other"], forward("new", "new"), [client]),
+        (["other"], forward("new", "simm"), again),
+        (["other"], forward("simm put", "other"), []),
+    ]:
+        with pytest.raises(sc.InputError, match="differs from this scenario in portfolio"):
+            quote(run, part(*sets), [trade], netting_sets=terms)
 
 
 def test_limits_that_the_run_checks_in_the_real_world_are_checked_there(run, book):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import datetime
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -48,6 +48,10 @@ class Book:
     """The base currency's, which turns CDS upfronts into spreads."""
     log: TradeLog = field(default_factory=TradeLog)
     """It takes the trades that cannot be read or rolled, and `portfolio` goes on without them."""
+    terms: list[NettingSet] | None = None
+    """The netting sets, if they have been read already."""
+    only: Collection[str] | None = None
+    """If given, the netting sets whose trades are wanted."""
 
     @classmethod
     def in_scenario(cls, section: schema.PortfolioSection, folder: Path, scenario: Scenario) -> Book:
@@ -85,7 +89,7 @@ class Book:
 
     def netting_sets(self) -> list[NettingSet]:
         """Return the terms of all the netting sets, those without trades too."""
-        return Agreements(self.section, self.folder, self.today, self.rate).netting_sets()
+        return self.terms or Agreements(self.section, self.folder, self.today, self.rate).netting_sets()
 
     @property
     def _layout(self) -> dict[str, Any]:
@@ -118,7 +122,11 @@ class Book:
         with faults.noting():
             if section.file:
                 trades += read_trades(
-                    file_in(self.folder, section.file), market=self.markets, **self._layout, **context
+                    file_in(self.folder, section.file),
+                    market=self.markets,
+                    only=self.only,
+                    **self._layout,
+                    **context,
                 )
         with faults.noting():
             trades += trades_from_rows(section.trades, **context)
@@ -131,6 +139,7 @@ class Book:
             faults.found = [each for each in faults.found if "day 0" not in each]
             self.log.bad[:] = [each for each in self.log.bad if "day 0" not in each.reason]
         faults.refuse()
+        trades = [each for each in trades if self.only is None or each.netting_set in self.only]
         return trades, closes, netting_sets, settings
 
     def _terms(self, given: dict[str, Any], faults: Faults) -> dict[str, Any]:

@@ -250,7 +250,13 @@ def read_scenario(path: str | os.PathLike[str], *, set_aside: bool = False) -> S
 
     `path` is the TOML file, whose keys docs/scenario-file.md lists. The result's `simulate` runs it.
     """
-    top, folder, faults = schema.read_sections(path), user_path(path).parent, Faults()
+    file = from_sections(schema.read_sections(path), path)
+    return file.checked(set_aside=set_aside) if set_aside or file.set_aside else file
+
+
+def from_sections(top: schema.ScenarioSection, path: str | os.PathLike[str]) -> ScenarioFile:
+    """Build what the file at `path` asks for. Trades that cannot be read or rolled are set aside."""
+    folder, faults = user_path(path).parent, Faults()
     scenario, portfolio, events = None, None, dict[str, str]()
     filled: Filled = {}
     with faults.noting(str(path)):
@@ -275,7 +281,7 @@ def read_scenario(path: str | os.PathLike[str], *, set_aside: bool = False) -> S
         faults.found += [f"{path}: portfolio: {each}" for each in described(log.bad)] + of_book.found
     faults.refuse()
     assert scenario is not None
-    file = ScenarioFile(
+    return ScenarioFile(
         scenario,
         paths,
         calibrator,
@@ -291,7 +297,6 @@ def read_scenario(path: str | os.PathLike[str], *, set_aside: bool = False) -> S
         log,
         str(path),
     )
-    return file.checked(set_aside=set_aside) if set_aside or log.bad else file
 
 
 def _scenario(top: schema.ScenarioSection, folder: Path) -> tuple[Scenario, dict[str, QuoteFit]]:
