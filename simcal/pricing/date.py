@@ -257,7 +257,7 @@ class Date:
         flows += valuers.bookings.add(markets[grid], self.time, sheet)
         if move.later:
             discount = self.market.currencies[None].discount
-            sheet.values *= discount(move.later.time)
+            sheet.values[chosen] *= discount(move.later.time)
             for row, time, amount in flows:
                 sheet.values[row] += discount(time) * amount
         unvalued = valuers.setup.book.unvalued

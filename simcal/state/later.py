@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from simcal.kernels.jit import kernel
 from simcal.market.curves import tenor_shares
 from simcal.market.grid import Grid, at_the_money
 from simcal.state.currencies import CurrencyState
@@ -63,8 +64,10 @@ class SmileMoves(NamedTuple):
         scores = np.column_stack([np.ones(len(smile_moves)), atm_moves.T @ components.T])
         moves = np.nan_to_num(smile_moves).reshape(len(scores), -1)
         slopes = np.linalg.lstsq(scores, moves, rcond=None)[0]
-        _, sizes, rest = np.linalg.svd(moves - scores @ slopes, full_matrices=False)
-        slopes = np.vstack([slopes, rest[0] * sizes[0] / np.sqrt(len(scores))])
+        rest = moves - scores @ slopes
+        variances, axes = np.linalg.eigh(rest.T @ rest / len(rest))
+        bend = axes[:, -1] * np.copysign(np.sqrt(max(variances[-1], 0)), axes[:, -1].sum())
+        slopes = np.vstack([slopes, bend])
         return cls(grid, components, slopes.reshape(-1, *grid.shape))
 
     def on(self, grid: Grid) -> np.ndarray:
@@ -75,7 +78,7 @@ class SmileMoves(NamedTuple):
         elif grid.axis == own.axis:
             by_strike = tenor_shares(np.array(grid.strikes), own.strikes)
         by_expiry = np.einsum("ae,ces->cas", tenor_shares(grid.times, own.times), self.slopes)
-        return np.einsum("cas,bs->cab", by_expiry, by_strike).astype(np.float32)
+        return np.einsum("cas,bs->cab", by_expiry, by_strike).astype(np.float32, "C")
 
 
 class LaterUnderlying:
@@ -95,8 +98,10 @@ class LaterUnderlying:
         now, logs = self.now, np.log((self._forwards * np.exp(moves)[:, None]).cumsum(axis=0) / self._totals)
         expiries = self._smiles.grid.times
         scales = Factors(np.array([0, *expiries, expiries[-1] + 1]), np.vstack([logs[:1], logs, logs[-1:]]))
-        scores = [path_sums(each[:, None] * logs).astype(np.float32) for each in self._smiles.components]
-        nodes: Any = _MovedNodes(self, scales, [*scores, np.full(1, bend, np.float32)])
+        scores = [path_sums(each[:, None] * logs) for each in self._smiles.components]
+        nodes: Any = _MovedNodes(
+            self, scales, np.column_stack([*scores, np.full(len(now.paths), bend)]).astype(np.float32)
+        )
         return dataclasses.replace(
             now,
             time=self.later,
@@ -123,21 +128,19 @@ class LaterUnderlying:
 class _MovedNodes:
     """Stands in for a scenario's nodes, with their ATM variances times `scales`, by years to expiry.
 
-    `scores` (component, path) multiply the `SmileMoves.slopes` after the constant.
+    `scores` (path, component) multiply the `SmileMoves.slopes` after the constant.
     """
 
-    def __init__(self, underlying: LaterUnderlying, scales: Factors, scores: list[np.ndarray]) -> None:
+    def __init__(self, underlying: LaterUnderlying, scales: Factors, scores: np.ndarray) -> None:
         self._underlying, self._scales, self._scores = underlying, scales, scores
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._underlying.now.nodes, name)
 
     def _scaled(self, vols: np.ndarray, grid: Grid) -> np.ndarray:
-        constant, *slopes = self._underlying.smile_slopes(grid)
-        logs = (0.5 * self._scales.log(grid.times).T[..., None]).astype(np.float32) + constant
-        for score, slope in zip(self._scores, slopes, strict=True):
-            logs += score[:, None, None] * slope
-        return vols * np.exp(logs, out=logs)
+        levels = (0.5 * self._scales.log(grid.times)).astype(np.float32)
+        logs = _log_factors(np.ascontiguousarray(levels.T), self._scores, self._underlying.smile_slopes(grid))
+        return np.multiply(np.exp(logs, out=logs), vols, out=logs if vols.dtype == logs.dtype else None)
 
     def surface(self, grid: Grid) -> np.ndarray:
         return self._scaled(self._underlying.surface(grid), grid)
@@ -147,6 +150,21 @@ class _MovedNodes:
 
     def mean_variance(self, horizons: np.ndarray) -> np.ndarray:
         return self._underlying.now.nodes.mean_variance(horizons) * self._scales(horizons)  # type: ignore[union-attr]
+
+
+@kernel
+def _log_factors(levels: np.ndarray, scores: np.ndarray, slopes: np.ndarray) -> np.ndarray:
+    """Return (path, expiry, strike): `levels` (path, expiry) + the constant + scores x the other slopes."""
+    _, expiries, strikes = slopes.shape
+    flat, logs = slopes.reshape(len(slopes), -1), np.empty((len(levels), expiries * strikes), np.float32)
+    for path, row in enumerate(logs):
+        for expiry in range(expiries):
+            row[expiry * strikes : (expiry + 1) * strikes] = levels[path, expiry]
+        for k, slope in enumerate(flat):
+            score = scores[path, k - 1] if k else np.float32(1)
+            for i in range(len(row)):
+                row[i] += score * slope[i]
+    return logs.reshape(len(levels), expiries, strikes)
 
 
 def later_market(

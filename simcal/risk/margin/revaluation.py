@@ -104,20 +104,40 @@ class _Parts(Generic[Read]):
 
     def __init__(self, keys: Mapping[int, tuple[int, Read]], trades: int) -> None:
         parts = {key: i for i, key in enumerate(dict.fromkeys(keys.values()))}
-        self.count, self.rows, self._places = len(parts), set(keys), np.full(trades, -1)
+        self.count, self._places = len(parts), np.full(trades, -1)
         self._places[list(keys)] = [parts[key] for key in keys.values()]
+        self.rows = self._places >= 0
         self.reads: list[Read] = sorted({read for _, read in parts})
         self.of_set: dict[int, list[tuple[Read, int]]] = defaultdict(list)
         """What each of a netting set's parts reads, and its place."""
         for (place, read), part in sorted(parts.items()):
             self.of_set[place].append((read, part))
 
-    def netted(self, after: np.ndarray, before: np.ndarray, rows: set[int] | None = None) -> np.ndarray:
-        """Return (part, path): the change of the trades in `rows`, or else of all."""
-        places = self._places
-        if rows is not None:
-            places = np.where(np.isin(np.arange(len(places)), list(rows)), places, -1)
-        return _netted(after, before, places, self.count)
+    def netted(self, after: np.ndarray, before: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Return (part, path): the change of the trades in the mask `rows`."""
+        return _netted(after, before, np.where(rows, self._places, -1), self.count)
+
+
+class _Fixings(NamedTuple):
+    """The rising `times` at which the trades of some `rows` may read a spot."""
+
+    times: np.ndarray
+    rows: np.ndarray
+
+    @classmethod
+    def of(cls, setup: Setup, baskets: Mapping[int, Basket]) -> _Fixings:
+        book, shared = setup.book, setup.book.denominations.fixing_times
+        converted = {name: np.unique(np.concatenate([[], *each])) for name, each in shared.items()}
+        own = [
+            np.concatenate([book.trades[row].fixing_times, *(converted.get(name, ()) for name in basket)])
+            for row, basket in baskets.items()
+        ]
+        times, rows = np.concatenate(own), np.repeat(list(baskets), list(map(len, own)))
+        return cls(times[order := times.argsort()], rows[order])
+
+    def between(self, start: float, stop: float) -> np.ndarray:
+        """Return the rows with a fixing strictly between two times."""
+        return self.rows[slice(*self.times.searchsorted([start + SAME_TIME, stop - SAME_TIME]))]
 
 
 class PeriodMargin:
@@ -147,7 +167,8 @@ class PeriodMargin:
             basket: joint_weights([self._moves[name].points for name in basket])
             for basket in self._joint.reads
         }
-        self._baskets = {row: basket for row, (_, basket) in joint.items()}
+        self._baskets = {row: basket for row, (_, basket) in keys.items()}
+        self._fixings = _Fixings.of(setup, self._baskets)
         groups = (
             {row: (place, name) for row, (place, own) in joint.items() for name in own if name in group}
             for group in independent_groups(list(setup.source.markets), book.reads)
@@ -157,18 +178,26 @@ class PeriodMargin:
 
     def add_margins(self, today: Date, due: set[int], margins: np.ndarray) -> None:
         """Fill in `margins` (received or posted, set, path) for those of these sets that are `due`."""
-        portfolio, values, due = self._setup.book.portfolio, today.sheet.values, due & set(self._positions)
-        if not (rows := {row for position in due for row in portfolio.members[position].tolist()}):
+        book, values, due = self._setup.book, today.sheet.values, due & set(self._positions)
+        portfolio, paths = book.portfolio, values.shape[1]
+        rows = book.mask(row for position in due for row in portfolio.members[position].tolist())
+        if not (rows := rows & (portfolio.last_payments > today.time + SAME_TIME)).any():
             return
-        date, paths = _CloseOut(self._setup, today, self._period, rows, self._moves), values.shape[1]
+        read = {name for row in np.flatnonzero(rows).tolist() for name in self._baskets[row]}
+        moves = {name: each for name, each in self._moves.items() if name in read}
+        date, places = (
+            _CloseOut(self._setup, today, self._period, rows, moves),
+            np.where(rows, self._places, -1),
+        )
+        fixing = rows & book.mask(self._fixings.between(today.time, date.time))
         centre, sets = date.claims({}), len(self._positions)
-        at_centre = _netted(centre, values, self._places, sets)
-        single, shapes, levels = self._own_changes(date, centre)
-        joint = self._joint_changes(date, centre, levels)
+        at_centre = _netted(centre, values, places, sets)
+        single, shapes, levels = self._own_changes(date, centre, fixing)
+        joint = self._joint_changes(date, centre, fixing, levels)
         by_rate = np.empty((len(self._rates), len(SIDES), sets, paths))
         for (i, currency), (j, side) in itertools.product(enumerate(self._rates), enumerate(SIDES)):
             by_rate[i, j] = _netted(
-                date.claims({}, shifts=date.rate_shift(currency, side)), centre, self._places, sets
+                date.claims({}, shifts=date.rate_shift(currency, side)), centre, places, sets
             )
         for place, position in enumerate(self._positions):
             if position not in due:
@@ -180,10 +209,9 @@ class PeriodMargin:
                 for name, i in group.of_set[place]
             }
             terms = [
-                (changes[name], moves.points.weights[points])
+                (changes[name], self._moves[name].points.weights[points])
                 for changes, points in ((alone, slice(None)), (shaped, SHAPES))
-                for name, moves in self._moves.items()
-                if name in changes
+                for name in changes
             ]
             terms += zip(by_rate[:, :, place], self._rates.values(), strict=True)
             nothing = np.empty((0, paths)), np.empty((0, DRAWS))
@@ -196,45 +224,49 @@ class PeriodMargin:
             margins[:, position] = var_margin.margin(at_centre[place], table, weights, baskets, quantile)
 
     def _own_changes(
-        self, date: _CloseOut, centre: np.ndarray
+        self, date: _CloseOut, centre: np.ndarray, fixing: np.ndarray
     ) -> tuple[np.ndarray, list[np.ndarray], list[Underlyings]]:
         """Return the value changes (change, part, path) on each underlying's own points.
 
         They are those of the trades on one underlying, and each group's `SHAPES`. Last come the fits of each
-        level of the vols, if baskets need them.
+        level of the vols, if baskets need them. A detour changes only trades with a `fixing` in the period.
         """
         single, paths, levels = self._single, centre.shape[1], list[Underlyings]()
         changes = np.zeros((CHANGES, single.count, paths), np.float32)
         by_detour = changes[len(VOL_MOVES) :].reshape(len(DETOURED), len(SIDES), *changes.shape[1:])
         shapes = [np.zeros((len(VOL_MOVES[SHAPES]), each.count, paths), np.float32) for each in self._groups]
+        alone, groups = single.rows & date.rows, [each.rows & date.rows for each in self._groups]
         for point, fitted in date.points():
             if point >= SHAPES.start:
-                for group, own in zip(self._groups, shapes, strict=True):
-                    claims = date.claims(date.at(point, fitted, group.reads), group.rows)
-                    own[point - SHAPES.start] = group.netted(claims, centre)
+                for group, rows, own in zip(self._groups, groups, shapes, strict=True):
+                    if rows.any():
+                        claims = date.claims(date.at(point, fitted, group.reads), rows)
+                        own[point - SHAPES.start] = group.netted(claims, centre, rows)
             elif self._groups and VOL_MOVES[point] == len(levels):
                 levels.append(fitted)
-            if not single.rows:
+            if not alone.any():
                 continue
-            claims = date.claims(date.at(point, fitted, single.reads), single.rows) if point else centre
-            changes[point] = single.netted(claims, centre)
-            if point in DETOURED and date.fixing.intersection(single.reads):
+            claims = date.claims(date.at(point, fitted, single.reads), alone) if point else centre
+            changes[point] = single.netted(claims, centre, alone)
+            if point in DETOURED and (rows := alone & fixing).any():
                 for side, change in zip(SIDES, by_detour[DETOURED.index(point)], strict=True):
-                    detoured = date.claims(date.at(point, fitted, single.reads, side), single.rows)
-                    change[:] = single.netted(detoured, claims)
+                    detoured = date.claims(date.at(point, fitted, single.reads, side), rows)
+                    change[:] = single.netted(detoured, claims, rows)
         return changes, shapes, levels
 
-    def _joint_changes(self, date: _CloseOut, centre: np.ndarray, levels: list[Underlyings]) -> np.ndarray:
+    def _joint_changes(
+        self, date: _CloseOut, centre: np.ndarray, fixing: np.ndarray, levels: list[Underlyings]
+    ) -> np.ndarray:
         """Return (kind, point, part, path). With fixings, a second kind is what the detours add."""
-        baskets = {row: own for row, own in self._baskets.items() if row in date.rows}
-        counts = {row: point_count(len(own)) for row, own in baskets.items()}
-        fixing = {row for row, own in baskets.items() if date.fixing.intersection(own)}
-        shape = 1 + bool(fixing), max(counts.values(), default=0), self._joint.count, centre.shape[1]
+        counts = np.zeros(len(fixing), int)
+        for row in np.flatnonzero(self._joint.rows & date.rows).tolist():
+            counts[row] = point_count(len(self._baskets[row]))
+        shape = 1 + int(counts[fixing].any()), int(counts.max()), self._joint.count, centre.shape[1]
         changes = np.zeros(shape, np.float32)
         for point in range(shape[1]):
-            rows, before = {row for row, count in counts.items() if point < count}, centre
-            for kind, valued in enumerate(filter(None, (rows, rows & fixing))):
-                names = {name for row in valued for name in baskets[row]}
+            rows, before = point < counts, centre
+            for kind, valued in enumerate(filter(np.any, (rows, rows & fixing))):
+                names = {name for row in np.flatnonzero(valued).tolist() for name in self._baskets[row]}
                 claims = date.claims(date.jointly_at(point, levels, names, bool(kind)), valued)
                 changes[kind, point], before = self._joint.netted(claims, before, valued), claims
         return changes
@@ -245,35 +277,29 @@ def _netted(after: np.ndarray, before: np.ndarray, places: np.ndarray, count: in
 
 
 class _CloseOut:
-    """The close-out date of a `date`, for the trades in `rows`."""
+    """The close-out date of a `date`, for the trades in the mask `rows`, which the `moves` cover."""
 
     def __init__(
-        self, setup: Setup, date: Date, period: float, rows: set[int], moves: Mapping[str, Draws]
+        self, setup: Setup, date: Date, period: float, rows: np.ndarray, moves: Mapping[str, Draws]
     ) -> None:
         self._setup, self._date, self.rows, self._moves = setup, date, rows, moves
         self._now, timeline = date.market, setup.timeline
-        self._time = float(timeline.dates[timeline.index(date.time + period)])
-        self._grids = date.grids(setup.book.mask(rows))
+        self.time = float(timeline.dates[timeline.index(date.time + period)])
+        self._grids = date.grids(rows)
         self._underlyings = {
-            name: LaterUnderlying(self._now.underlyings[name], self._time, moves[name].smiles)
+            name: LaterUnderlying(self._now.underlyings[name], self.time, moves[name].smiles)
             for name in moves
         }
         self._centre_fits = self._fitted(0)
         moved = self.at(0, self._centre_fits, list(moves))
         self._centre = {grid: {**each, **moved[grid]} for grid, each in self._centre_fits.items()}
-        self.fixing = {
-            name
-            for name, times in timeline.fixing_times.items()
-            if ((times > self._now.time + SAME_TIME) & (times < self._time - SAME_TIME)).any()
-        }
-        """The underlyings with a fixing inside the period. A detour changes nothing for the others."""
 
     def _fitted(self, move: int) -> Underlyings:
-        moved = {name: standing(each, self._time) for name, each in self._now.underlyings.items()} | {
+        moved = {name: standing(each, self.time) for name, each in self._now.underlyings.items()} | {
             name: each.with_vols(self._moves[name].points.vols[move], BENDS[move])
             for name, each in self._underlyings.items()
         }
-        models = self._date.models.following(later_market(self._now, self._time, moved, {}))
+        models = self._date.models.following(later_market(self._now, self.time, moved, {}))
         return {grid: models.market(grid).underlyings for grid in self._grids}
 
     def points(self) -> Iterator[tuple[int, Underlyings]]:
@@ -290,6 +316,7 @@ class _CloseOut:
             detour = side and side * own.detours[point]
             return self._underlyings[name].with_spot(snapshot, own.spots[point], own.spot_variance, detour)
 
+        names = [name for name in names if name in self._moves]
         return {grid: {name: moved(name, each[name]) for name in names} for grid, each in fitted.items()}
 
     def jointly_at(
@@ -308,25 +335,25 @@ class _CloseOut:
 
     def rate_shift(self, currency: str | None, deviations: float) -> dict[str | None, Factors]:
         """Return what multiplies the bonds when a Hull-White state moves by x: exp(-B x)."""
-        currencies, times = self._setup.source.currencies, np.array([self._now.time, self._time])
+        currencies, times = self._setup.source.currencies, np.array([self._now.time, self.time])
         model = currencies[currency].model
         assert model
         before, after = model.state_variance(times)
         variance = max(after - before * np.exp(-2 * model.reversion * (times[1] - times[0])), 0.0)
         slopes = model.loading(_MATURITIES)[:, None] * np.sqrt(variance)
-        shift = Factors(self._time + _MATURITIES, -slopes * deviations)
+        shift = Factors(self.time + _MATURITIES, -slopes * deviations)
         return dict.fromkeys([currency, *[None] * (currency == currencies.base)], shift)
 
     def claims(
         self,
         moved: Underlyings,
-        rows: set[int] | None = None,
+        rows: np.ndarray | None = None,
         shifts: Mapping[str | None, Factors] | None = None,
     ) -> np.ndarray:
         """Return (trade, path): the values and the payments since the date, discounted to that date.
 
         What is not `moved` is at the centre. If `rows` are given, no others need be valued.
         """
-        chosen = self._setup.book.mask(self.rows if rows is None else rows & self.rows)
+        chosen = self.rows if rows is None else rows
         underlyings = {grid: {**centre, **moved.get(grid, {})} for grid, centre in self._centre.items()}
-        return self._date.revalue(Move(later=Later(self._time, underlyings), rates=shifts or {}), chosen)
+        return self._date.revalue(Move(later=Later(self.time, underlyings), rates=shifts or {}), chosen)

@@ -168,7 +168,7 @@ def margin(
     """
     place = min(quantile * DRAWS - 0.5, DRAWS - 1.0)
     below, share, found = min(int(place), DRAWS - 2), place - min(int(place), DRAWS - 2), []
-    weights = weights.astype("f4", "C")
+    weights = np.ascontiguousarray(weights, np.float32)
     for first in range(0, len(centre), _NODES):
         nodes = slice(first, first + _NODES)
         ordered = _draw_changes(changes[:, nodes].T.astype("f4", "C"), weights)
