@@ -93,6 +93,7 @@ def check(valuation, table, paths):
         down, up = (each.valued(paths).tally.by_path("cva") / (2 * size) for each, size in sides)
         for found, figure in zip((means, errors), path_mean(up - down, sc.Scenario.scrambles), strict=True):
             found += figure.tolist()
+    table["bumped_error"] = errors
     table["bumped"], table["joint"] = means, np.hypot(errors, table.cva_error)
     for kind, rows in table.groupby("kind", sort=False):
         gaps = abs(rows.cva - rows.bumped)
@@ -100,7 +101,8 @@ def check(valuation, table, paths):
         sizes = [np.linalg.norm(each) / np.linalg.norm(rows.bumped) for each in (gaps, rows.joint)]
         print(
             f"{kind}: of {len(rows)}, {', '.join(map(str, near))} are within 3% or 1, 2, 3 joint errors.",
-            "RMS gap {:.1%}, joint error {:.1%}".format(*sizes),
+            "RMS gap {:.1%}, joint error {:.1%}.".format(*sizes),
+            f"The errors are {np.linalg.norm(rows.cva_error) / np.linalg.norm(rows.bumped_error):.2f} of the bumps'",
         )
     return table
 
@@ -108,13 +110,15 @@ def check(valuation, table, paths):
 if __name__ == "__main__":
     options = parser(__doc__)
     options.add_argument("--check", action="store_true", help="compare with bumps, on a three-year book")
+    options.add_argument("--underlyings", type=int, nargs="+", default=[5, 16, 50])
+    options.add_argument("--paths", type=int, default=2048)
     chosen = options.parse_args()
-    sc.cva_sensitivities(valued(3, (8, 4, 1), 1), 16, factors=["vol", "rate"])  # this compiles
+    sc.cva_sensitivities(valued(5, (40, 1, 1), 1), 16, factors=["vol", "correlation"])  # this compiles
     if chosen.check:
-        case = (3, (8, 1, 0), 1, 64) if chosen.small else (5, (100, 8, 2), 3, 2048)
+        case = (3, (8, 1, 0), 1, 64) if chosen.small else (5, (100, 8, 2), 3, chosen.paths)
         check(*cost(*case), case[-1])
     elif chosen.small:
         cost(3, (8, 1, 0), 1, 64)
     else:
-        for case in (5, (200, 16, 4), 5, 2048), (10, (200, 16, 4), 5, 2048), (5, (200, 16, 4), 5, 8192):
-            cost(*case)
+        for count in chosen.underlyings:
+            cost(count, (200, 16, 4), 5, chosen.paths)

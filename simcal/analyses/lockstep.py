@@ -16,9 +16,9 @@ import numpy as np
 
 from simcal.analyses.shifted import Shifted
 from simcal.calibration.protocol import Fit
+from simcal.kernels.jit import kernel
 from simcal.market.grid import Grid
 from simcal.pricing.date import Date
-from simcal.pricing.valuer import Sheet
 from simcal.risk.exposure.netting import ALLOCATED
 from simcal.risk.measure import Measure
 from simcal.scenarios.timeline import SAME_TIME
@@ -67,6 +67,7 @@ class _Follower:
 
     def __init__(self, shifted: Shifted, base: Block) -> None:
         plan, setup, self._base, self._reached = shifted.plan, shifted.plan.setup, base, shifted.reached
+        self._ends = setup.book.portfolio.last_payments
         names = [name for name in setup.book.names if shifted.is_whole or name in shifted.reach.names]
         fits = None if shifted.is_whole else _BorrowingFits(setup.calibration, shifted, names, base)
         self.block = Block(plan, base.paths, _adjustments(plan), fill=self._filled, fits=fits)
@@ -84,13 +85,20 @@ class _Follower:
             return date
         sheet = base.sheet
         if reached.any():
-            sheet = Sheet(sheet.values.copy(), sheet.alive.copy())
-            sheet.values[reached], sheet.alive[reached] = (
-                date.sheet.values[reached],
-                date.sheet.alive[reached],
-            )
+            sheet, is_running = date.sheet, self._ends > date.time - SAME_TIME
+            rows = np.flatnonzero(~reached & is_running & sheet.chosen)
+            _copy_rows(base.sheet.values, sheet.values, rows)
+            _copy_rows(base.sheet.alive, sheet.alive, rows)
         flows = [flow for flow in date.flows if reached[flow.trade]]
         return date.changed(sheet, flows + [flow for flow in base.flows if not reached[flow.trade]])
+
+
+@kernel
+def _copy_rows(source: np.ndarray, target: np.ndarray, rows: np.ndarray) -> None:
+    for row in rows:
+        theirs, ours = source[row], target[row]
+        for path in range(len(ours)):
+            ours[path] = theirs[path]
 
 
 class _BorrowingFits(Fits):

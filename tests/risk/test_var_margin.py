@@ -177,6 +177,21 @@ def test_margin_of_a_foreign_share_has_the_product_of_its_return_and_the_fx_rate
 
 
 @pytest.mark.slow
+def test_a_basket_that_has_ended_leaves_the_margin_of_the_other_trades():
+    markets = {
+        "USDEUR": sc.Market(spot=1, currency="EUR", rate=0, foreign="USD", dividend=0),
+        "S": sc.Market(currency="USD", rate=0),
+    }
+    scenario = sc.Scenario(dict.fromkeys(markets, FLAT), [0.25], market=markets, driver_correlation=np.eye(2))
+    share = sc.Forward("share", underlying="S", expiry=0.1, strike=100)
+    fx = sc.Forward("fx", underlying="USDEUR", expiry=1, strike=1)
+    book = book_of([share, fx], [dataclasses.replace(fx, id="alone")])
+    both, alone = sc.Valuation(book, scenario).run(16).initial_margin
+    assert both[0] > 10 * alone[0]
+    assert both[1] == pytest.approx(alone[1])
+
+
+@pytest.mark.slow
 def test_margin_covers_baskets_on_later_dates_in_a_rough_world():
     scenario, net = alike(ROUGH, 0.6, [0.1, 0.3]), sc.DirectNet(sc.Heston)
     sets = [on_basket("ABC", "worst")], hedged([on_basket("AB", "average")], scenario, net)

@@ -219,6 +219,7 @@ class PeriodMargin:
             baskets = [
                 bounded(joint[:, : point_count(len(basket)), i], self._weights[basket])
                 for basket, i in self._joint.of_set[place]
+                if point_count(len(basket)) <= joint.shape[1]  # or else its trades have ended
             ]
             quantile = portfolio.netting_sets[position].initial_margin.quantile
             margins[:, position] = var_margin.margin(at_centre[place], table, weights, baskets, quantile)
