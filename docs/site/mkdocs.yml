@@ -39,6 +39,7 @@ nav:
       - models.md
       - surface.md
       - scenarios.md
+      - correlations.md
       - trades.md
       - methods.md
       - validation.md

@@ -99,10 +99,11 @@ def check(valuation, table, paths):
         gaps = abs(rows.cva - rows.bumped)
         near = [(gaps <= np.maximum(0.03 * abs(rows.bumped), n * rows.joint)).sum() for n in (1, 2, 3)]
         sizes = [np.linalg.norm(each) / np.linalg.norm(rows.bumped) for each in (gaps, rows.joint)]
+        noise = np.linalg.norm(rows.cva_error) / np.linalg.norm(rows.bumped_error)
         print(
             f"{kind}: of {len(rows)}, {', '.join(map(str, near))} are within 3% or 1, 2, 3 joint errors.",
             "RMS gap {:.1%}, joint error {:.1%}.".format(*sizes),
-            f"The errors are {np.linalg.norm(rows.cva_error) / np.linalg.norm(rows.bumped_error):.2f} of the bumps'",
+            f"The errors are {noise:.2f} of the bumps'",
         )
     return table
 

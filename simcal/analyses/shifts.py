@@ -14,7 +14,7 @@ from simcal.market.bootstrap import cds_maturities
 from simcal.market.curves import Curve, Market
 from simcal.models.base import Model
 from simcal.models.parameters import forward_vols, with_forward_vols
-from simcal.scenarios.correlation import mixing_near
+from simcal.scenarios.mixing import mixing_near
 from simcal.scenarios.scenario import Scenario
 from simcal.trades.netting import Credit
 from simcal.trades.portfolio import Portfolio

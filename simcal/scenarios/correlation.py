@@ -20,7 +20,7 @@ from simcal.errors import InputError
 from simcal.kernels.simd import LANES
 from simcal.models.process import Process
 from simcal.scenarios.correlation_forms import Correlation, as_array, checked, is_valid
-from simcal.scenarios.mixing import common_factors, factor_matrix, mixing_matrix
+from simcal.scenarios.mixing import common_factors, factor_matrix
 from simcal.scenarios.timeline import step_times
 from simcal.scenarios.walk import Walk
 
@@ -32,25 +32,13 @@ _TOLERANCE = 0.01
 _MOST_MODELS = 32  # that are measured against each other; any further one is a blend of those
 _FEW_PATHS = 64  # on which the blends are found
 _NEARLY = 0.004  # by which a driver's correlation may move so that few factors serve: the sampling error
+# More drivers than this cost too much without factors. Theirs may move by this RMS, and one pair's by this.
+_MANY, _LOOSELY = 128, (0.008, 0.05)
 _TRIALS = 101  # drivers' correlations, between which each pair's is interpolated
 
 _STEP = 0.01  # of a driver's correlation, over which a slope is taken
 Rows = Callable[[np.ndarray, int], np.ndarray]
 """It gives row i of a matrix, from row i of C or from a column of values for all of that row."""
-
-__all__ = ["as_given", "checked", "driver_matrices", "driver_slopes", "mixing_matrix", "mixing_near"]
-
-
-def mixing_near(mixing: np.ndarray, row: int, correlations: np.ndarray) -> np.ndarray:
-    """`mixing`, with one row turned as little as gives it these `correlations` with the other rows."""
-    others, wanted = np.delete(mixing, row, axis=0), np.delete(correlations, row)
-    inverse, moved = np.linalg.pinv(others, 1e-6), mixing.copy()
-    shared, free = inverse @ wanted, np.eye(mixing.shape[1]) - inverse @ others
-    own = free @ mixing[row]
-    if np.linalg.norm(own) < 1e-6:  # the other rows explain it all, so any unused source will do
-        own = free[free.diagonal().argmax()]
-    moved[row] = shared + own / np.linalg.norm(own) * np.sqrt(max(1 - shared @ shared, 0))
-    return moved.round(9)  # the last bits of a matrix product depend on the number of threads
 
 
 def as_given(names: tuple[str, ...], *given: Correlation) -> list[np.ndarray | None]:
@@ -125,7 +113,7 @@ def driver_slopes(
     if returns is not None:
         levels = _levels(vols is not None or returns.min() < 0)
         first /= slopes(_realised(processes, steps_per_year, levels, None if vols is None else second))
-    has_own_second = np.ndim(drivers) == 3
+    has_own_second = drivers is not None and drivers.ndim == 3
     return np.array([first, first * slopes(second).round(9) * (not has_own_second)])
 
 
@@ -259,7 +247,7 @@ def _solved(
                 "correlation of the Brownian motions instead, give driver_correlation"
             )
         spots[i, later] = spots[later, i] = found.round(5)
-    if (loadings := common_factors(spots, _NEARLY)) is not None:
+    if (loadings := common_factors(spots, *(_LOOSELY if size > _MANY else (_NEARLY, _NEARLY)))) is not None:
         return factor_matrix(loadings * (1 - 1e-7))  # rounding must not leave a negative variance
     if not is_valid(spots):
         values, vectors = np.linalg.eigh(spots)

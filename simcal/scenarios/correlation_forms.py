@@ -132,7 +132,7 @@ def checked(label: str, given: Correlation, names: Sequence[str]) -> np.ndarray:
     if not is_valid(matrix):
         values, vectors = np.linalg.eigh(matrix)
         weights = abs(vectors[:, 0])
-        involved = [names[i] for i in np.flatnonzero(weights > min(0.1, weights.max() / 2))]
+        involved = [names[i] for i in np.flatnonzero(weights > min(0.1, weights.max() / 2)).tolist()]
         raise InputError(
             f"the {label} matrix is not positive semi-definite: a portfolio of "
             f"{_listed(involved)} would have the negative variance {values[0]:.3g}"

@@ -29,8 +29,22 @@ def mixing_matrix(matrix: np.ndarray) -> np.ndarray:
     return lower / np.linalg.norm(lower, axis=1, keepdims=True)
 
 
-def common_factors(matrix: np.ndarray, tolerance: float = _EXACT) -> np.ndarray | None:
-    """Return few loadings F (driver, factor) whose F F' is within `tolerance` off the diagonal, or None.
+def mixing_near(mixing: np.ndarray, row: int, correlations: np.ndarray) -> np.ndarray:
+    """Return `mixing` with one row turned as little as gives it these `correlations` with the others."""
+    others, wanted = np.delete(mixing, row, axis=0), np.delete(correlations, row)
+    inverse, moved = np.linalg.pinv(others, 1e-6), mixing.copy()
+    shared, free = inverse @ wanted, np.eye(mixing.shape[1]) - inverse @ others
+    own = free @ mixing[row]
+    if np.linalg.norm(own) < 1e-6:  # the other rows explain it all, so any unused source will do
+        own = free[free.diagonal().argmax()]
+    moved[row] = shared + own / np.linalg.norm(own) * np.sqrt(max(1 - shared @ shared, 0))
+    return moved.round(9)  # the last bits of a matrix product depend on the number of threads
+
+
+def common_factors(matrix: np.ndarray, tolerance: float = _EXACT, worst: float = _EXACT) -> np.ndarray | None:
+    """Return few loadings F (driver, factor) whose F F' is near the matrix off the diagonal, or None.
+
+    The misses are at most `tolerance` as a root mean square, and at most `worst` for any one pair.
 
     This is the method of principal factors: the diagonal is replaced by that of F F', again and again, while
     a subspace iteration follows the leading eigenvectors.
@@ -49,11 +63,13 @@ def common_factors(matrix: np.ndarray, tolerance: float = _EXACT) -> np.ndarray 
             values, vectors = np.linalg.eigh(basis.T @ product)
             loadings = (basis @ vectors * np.sqrt(values.clip(0)))[:, : -rank - 1 : -1]
             shared, before = (loadings**2).sum(axis=1), shared
-            if abs(shared - before).max() < 1e-3 * tolerance:
+            is_too_few = values[-rank - 1] > 1 + tolerance * size  # no diagonal makes up for the next factor
+            if is_too_few or abs(shared - before).max() < 1e-3 * tolerance:
                 break
         loadings = loadings[:, abs(loadings).max(axis=0) ** 2 > 1e-3 * tolerance]
         loadings /= np.sqrt(np.maximum(shared, 1))[:, None]
-        if abs(factor_matrix(loadings) - matrix).max() <= tolerance:
+        misses = abs(factor_matrix(loadings) - matrix)
+        if misses.max() <= worst and np.linalg.norm(misses) <= tolerance * size:
             # The last bits of a matrix product depend on the number of threads.
             return (loadings * np.copysign(1, np.linspace(1, 2, size) @ loadings)).round(8)
     return None
