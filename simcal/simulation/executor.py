@@ -10,12 +10,14 @@ import contextlib
 import contextvars
 import functools
 import itertools
+import pickle
 import sys
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from simcal.lazy import lazy
 from simcal.simulation.workers import check_workers
 
 S = TypeVar("S")
@@ -124,7 +126,7 @@ class Executor:
             client.submit(int, pure=False).result()
             check_workers(client)
         # As the result of a task, and not scattered data, it outlives the workers that hold it.
-        sent = client.submit(_itself, _Sealed(shared), pure=False) if client else shared
+        sent = client.submit(_Packed, _pickled(shared), pure=False) if client else shared
 
         def submit(place: int, item: T) -> Any:
             if client:
@@ -202,12 +204,28 @@ class _Sealed:
         self.content = content
 
 
-def _itself(sealed: _Sealed) -> Any:
-    return sealed.content
+def _pickled(shared: object) -> bytes:
+    import cloudpickle
+
+    return cloudpickle.dumps(shared)
 
 
-def _unsealed(task: Callable[[S, Any], R], shared: S, item: _Sealed) -> R:
-    return task(shared, item.content)
+class _Packed:
+    """What all tasks share, as bytes. A worker passes those on, since its tasks fill the object's caches."""
+
+    def __init__(self, pickled: bytes) -> None:
+        self._pickled = pickled
+
+    def __reduce__(self) -> tuple[type, tuple[bytes]]:
+        return _Packed, (self._pickled,)
+
+    @lazy
+    def content(self) -> Any:
+        return pickle.loads(self._pickled)
+
+
+def _unsealed(task: Callable[[Any, Any], R], shared: _Packed, item: _Sealed) -> R:
+    return task(shared.content, item.content)
 
 
 def _silent(task: Callable[[S, B, Callable[[], None]], R], shared: S, block: B) -> R:
