@@ -75,15 +75,15 @@ def _results(
 ) -> Results:
     """Run the project. The `store` is finished last, so that a failure of ORE's leaves an earlier one."""
     from simcal.cli import terminal
-    from simcal.cli.ore_smiles import SmiledProject
+    from simcal.cli.ore_smiles import SmiledProject, chosen_calibrator
     from simcal.formats.ore.comparison import compared, netting_set_table, trade_table
     from simcal.formats.ore.project import Project, reports_in
     from simcal.models.catalogue import find_model
 
-    family, project = find_model(model), Project(ore_xml, work)
+    chosen, project = chosen_calibrator(calibrator, find_model(model)), Project(ore_xml, work)
     terminal.note("ORE builds its market and its scenarios, and values the project alone")
     alone, concluded = project.simulate(), []
-    smiled = SmiledProject(project, alone, family, calibrator, leave, terminal.note)
+    smiled = SmiledProject(project, alone, chosen, leave, terminal.note)
 
     def conclude(run: xr.Dataset | None) -> xr.Dataset:
         cube, again = (alone.cube, alone) if run is None else smiled.completed(run)

@@ -50,15 +50,24 @@ class Split(NamedTuple):
     """By id: why a trade is left to ORE."""
 
 
+def chosen_calibrator(name: str, model: type[Model]) -> Calibrator:
+    """Return the calibrator of that name, for a `model` that must also be able to make paths."""
+    if model.is_built_in() and model.process is Model.process:
+        raise InputError(f"{model.name} only prices, and cannot move the smiles: choose another --model")
+    return find_calibrator(name, model, **{"curve": "piecewise"} if Family.of(model).has_curve else {})
+
+
 class SmiledProject:
-    """A project on the scenarios of ORE's run `alone`, with smiles. The trades in `leave` stay ORE's."""
+    """A project on the scenarios of ORE's run `alone`, with the smiles of the `calibrator`'s model.
+
+    The trades in `leave` stay ORE's.
+    """
 
     def __init__(
         self,
         project: Project,
         alone: OreRun,
-        model: type[Model],
-        calibrator: str,
+        calibrator: Calibrator,
         leave: Collection[str],
         tell: Callable[[str], None],
     ) -> None:
@@ -86,14 +95,14 @@ class SmiledProject:
             name: dataclasses.replace(markets[name], surface=each.surface) for name, each in quotes.items()
         }
         build = functools.partial(driven_scenario, self._host, market=markets, currency=project.currency)
-        self.models = _fitted(quotes, model, build)
+        self.models = _fitted(quotes, calibrator.model, build)
         self._job = dataset_job(
             self._host,
             model=self.models,
             market=markets,
             currency=project.currency,
             portfolio=Portfolio(trades, integration="end-of-period"),
-            calibrator=_calibrator(calibrator, model, trades, quotes, project),
+            calibrator=_if_needed(calibrator, trades, quotes, project),
         )
 
     def store(
@@ -159,8 +168,12 @@ def _split(project: Project, cube: Cube, today: TodaysMarket, leave: Collection[
             if id in leave or id in found.left_to_ore:
                 raise InputError(found.left_to_ore.get(id, "it was asked for with --leave"))
             parts = found.read[id]
-            if any(each.dated(project.date).fixing_times.min(initial=0) < -SAME_TIME for each in parts):
-                parts = roll(parts, closes(), today.markets).trades
+            dated = [each.dated(project.date) for each in parts]
+            # A continuous barrier has a past, though none of its fixings lies there.
+            if any(each.fixing_times.min(initial=each.start) < -SAME_TIME for each in dated):
+                parts, events = roll(parts, closes(), today.markets)
+                if not parts:
+                    raise InputError(f"by the past fixings, it is {events[id]}")
             _check_options([each.dated(project.date) for each in parts], today)
             split.ours[id] = parts
         except InputError as error:
@@ -231,13 +244,16 @@ def _fitted(
     return {name: each.model for name, each in fits.items()}
 
 
-def _calibrator(
-    name: str, model: type[Model], trades: list[Trade], quotes: Mapping[str, Quotes], project: Project
+def _if_needed(
+    calibrator: Calibrator, trades: list[Trade], quotes: Mapping[str, Quotes], project: Project
 ) -> Calibrator | None:
-    """Return none if no trade is valued under a model with a smile: a lognormal one needs no fit."""
-    options = {"curve": "piecewise"} if Family.of(model).has_curve else {}
-    calibrator = find_calibrator(name, model, **options)
-    names = {name for trade in trades if trade.dated(project.date).needs.model for name in trade.underlyings}
+    """Return none if no trade is valued under a model with a smile: a lognormal one needs no fit.
+
+    A frozen calibrator's model values the vanillas too.
+    """
+    is_frozen = getattr(calibrator, "keeps_start", False)
+    modelled = (trade for trade in trades if is_frozen or trade.dated(project.date).needs.model)
+    names = {name for trade in modelled for name in trade.underlyings}
     return None if all(_is_flat(quotes[name]) for name in names & quotes.keys()) else calibrator
 
 

@@ -86,6 +86,11 @@ def under_names(closes: pd.DataFrame, underlyings: Collection[str]) -> pd.DataFr
     if len(underlyings) == len(closes.columns) == 1 and has_title(closes.columns, _CLOSES):
         return closes.set_axis(list(underlyings), axis=1)
     found = {name: _meaning(name, closes.columns) for name in underlyings}
+    for name in [name for name in underlyings if name.casefold() not in map(str.casefold, closes.columns)]:
+        # ORE takes an FX index in either direction.
+        turned = [x for x in _meaning(name[3:] + name[:3], closes.columns) if x.upper().startswith("FX-")]
+        if len(turned) == 1 and not found[name] and name[3:] + name[:3] not in underlyings:
+            closes = closes.assign(**{name: 1 / closes[turned[0]]})
     return closes.rename(
         columns={each[0]: name for name, each in found.items() if len(each) == 1 and each[0] not in found}
     )

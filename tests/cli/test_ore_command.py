@@ -10,10 +10,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib.figure import Figure
 
 import simcal as sc
 from simcal.formats.ore import engine_cube
 from simcal.formats.ore_cube import Cube, read_cube
+from simcal.report.ore import plot_profiles
 
 pytestmark = pytest.mark.slow
 EXAMPLE = Path(__file__).parents[2] / "examples" / "ore_project" / "Input"
@@ -39,29 +41,77 @@ def project(simcal):
     )
 
 
-def test_each_engine_values_its_own_trades_on_the_same_paths(simcal, project):
+def trade(id, kind, terms):
+    envelope = "<Envelope><CounterParty>FUND</CounterParty><NettingSetId>FUND</NettingSetId></Envelope>"
+    return f'<Trade id="{id}"><TradeType>{kind}</TradeType>{envelope}<{kind}Data>{terms}</{kind}Data></Trade>'
+
+
+def engine(kind, model, name):
+    product = f'<Product type="{kind}"><Model>{model}</Model><ModelParameters/><Engine>{name}</Engine>'
+    edit("pricingengine.xml", "(?=</PricingEngines>)", f"{product}<EngineParameters/></Product>")
+
+
+def seasoned_trades():
+    """In January the share fell to 70, and the dollar rose to one euro. Its index runs the unusual way."""
+    with open("Input/fixings.txt", "a") as file:
+        for day in pd.bdate_range("2025-01-06", "2025-02-07").date:
+            share, dollar = (70, 1.0) if day.day == 15 else (100, 0.91)
+            file.write(f"{day} EQ-ACME {share}\n{day} FX-ECB-USD-EUR {dollar}\n")
+    engine("FxBarrierOption", "GarmanKohlhagen", "AnalyticBarrierEngine")
+    engine("EquityAsianOptionGeometricPrice", "BlackScholesMerton", "AnalyticDiscreteGeometricAPEngine")
+
+    def option(side, more=""):
+        dates = "<ExerciseDates><ExerciseDate>2025-09-15</ExerciseDate></ExerciseDates>"
+        terms = f"<OptionType>{side}</OptionType><Style>European</Style><Settlement>Cash</Settlement>"
+        return f"<OptionData><LongShort>Long</LongShort>{terms}{dates}{more}</OptionData>"
+
+    def barrier(kind, level):
+        watch = "<StartDate>2025-01-06</StartDate><Calendar>TARGET</Calendar>"
+        return f"{watch}<BarrierData><Type>{kind}</Type><Levels><Level>{level}</Level></Levels></BarrierData>"
+
+    size = "<Currency>USD</Currency><Strike>100</Strike><Quantity>1000</Quantity>"
+    put = f"<Name>ACME</Name>{size}<EQIndex>EQ-ACME</EQIndex>{option('Put')}"
+    dollars = "<BoughtCurrency>USD</BoughtCurrency><BoughtAmount>110000</BoughtAmount><SoldCurrency>EUR"
+    dollars += (
+        f"</SoldCurrency><SoldAmount>100000</SoldAmount><FXIndex>FX-ECB-USD-EUR</FXIndex>{option('Call')}"
+    )
+    days = "".join(f"<Date>2025-{month:02}-15</Date>" for month in (1, 5, 9))
+    average = option("Put", "<PayoffType>Asian</PayoffType><PayoffType2>Geometric</PayoffType2>")
+    average += f"<ObservationDates><Dates><Dates>{days}</Dates></Dates></ObservationDates>"
+    average += "<Underlying><Type>Equity</Type><Name>ACME</Name></Underlying>"
+    return [
+        trade("knocked_in", "EquityBarrierOption", put + barrier("DownAndIn", 72)),
+        trade("knocked_out", "EquityBarrierOption", put + barrier("DownAndOut", 72)),
+        trade("dollar_knocked_in", "FxBarrierOption", dollars + barrier("UpAndIn", 0.99)),
+        trade("asian", "EquityAsianOption", size + average),
+    ]
+
+
+def test_each_engine_values_its_own_trades_on_the_same_paths(simcal, project, monkeypatch):
     """The index keeps its smile. The share's vol is flat at ORE's own, so there the two must agree."""
     edit("market.txt", r"(RATE_LNVOL/ACME\S+) \S+", r"\1 0.27")
     edit("ore.xml", "portfolio.xml", "portfolio.xml,more.xml")
     forward = "<LongShort>Long</LongShort><Maturity>2026-01-15</Maturity><Name>INDEX</Name>"
-    Path("Input/more.xml").write_text(
-        '<Portfolio><Trade id="007"><TradeType>EquityForward</TradeType><Envelope><CounterParty>FUND'
-        f"</CounterParty><NettingSetId>FUND</NettingSetId></Envelope><EquityForwardData>{forward}<Currency>EUR"
-        "</Currency><Strike>0</Strike><Quantity>1</Quantity></EquityForwardData></Trade></Portfolio>"
-    )
-    edit(
-        "pricingengine.xml",
-        "(?=</PricingEngines>)",
-        '<Product type="EquityForward"><Model>DiscountedCashflows</Model><ModelParameters/>'
-        "<Engine>DiscountingEquityForwardEngine</Engine><EngineParameters/></Product>",
-    )
+    forward += "<Currency>EUR</Currency><Strike>0</Strike><Quantity>1</Quantity>"
+    more = [trade("007", "EquityForward", forward), *seasoned_trades()]
+    Path("Input/more.xml").write_text(f"<Portfolio>{''.join(more)}</Portfolio>")
+    engine("EquityForward", "DiscountedCashflows", "DiscountingEquityForwardEngine")
     facts = json.loads(simcal(*COMMAND, "--leave", "index_knock_in_put", "--json"))
     trades = pd.DataFrame(facts["trades"]).set_index("Trade")
+    seasoned = ["knocked_in", "dollar_knocked_in", "asian"]
     ours, kept = (trades[trades.ValuedBy == name] for name in ("simcal", "ORE"))
-    assert set(ours.index) == {"acme_knock_out_call", "acme_put", "corporate_euro_put", "index_one_touch"}
+    assert set(ours.index) == {
+        "acme_knock_out_call",
+        "acme_put",
+        "corporate_euro_put",
+        "index_one_touch",
+        *seasoned,
+    }
     assert (kept.Day0 == kept.Day0OreAlone).all()
     assert kept.Reason["fund_swap"] == "simcal does not read the type Swap"
     assert trades.CVA.notna().all()
+    assert kept.Reason["knocked_out"] == "by the past fixings, it is knocked out"
+    np.testing.assert_allclose(ours.Day0[seasoned], ours.Day0OreAlone[seasoned], rtol=0.01)
 
     npv = pd.read_csv("out/ore_alone/npv.csv", index_col=0)["NPV(Base)"]
     alone, merged = (read_cube(f"{folder}/rawcube.csv") for folder in ("out/ore_alone", "out"))
@@ -85,6 +135,8 @@ def test_each_engine_values_its_own_trades_on_the_same_paths(simcal, project):
     assert run.ore_cva.sel(ore_run="with simcal").values.tolist() == [x["CVA"] for x in facts["netting_sets"]]
     profile = pd.read_csv("out/exposure_nettingset_FUND.csv")
     np.testing.assert_array_equal(run.ore_pfe.sel(ore_run="with simcal", ore_netting_set="FUND"), profile.PFE)
+    assert len(plot_profiles(run, Figure().subplots(), netting_set="FUND").lines) == 4
+    monkeypatch.setattr("simcal.report.html._Section.draw", lambda *_, **__: None)  # most of a report's time
     simcal("report", "out/run.zarr", "--out", "page.html")
     assert all(
         each in Path("page.html").read_text() for each in ("ORE project", "fund_swap", "Scenarios: INDEX")
@@ -104,6 +156,14 @@ def test_a_project_that_cannot_take_simcals_values_is_refused(simcal, project, c
     edit(*change)
     assert message in simcal(*COMMAND, fails=True)
     assert not Path("out").exists()
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [("--model=local-vol", "choose another --model"), ("--calibrator=drect", "calibrator must be one of")],
+)
+def test_a_wrong_choice_is_refused_before_ore_runs(simcal, option, message):
+    assert message in simcal(*COMMAND, option, fails=True)
 
 
 def test_ores_own_cube_is_netted_by_its_portfolio(simcal):
