@@ -77,7 +77,7 @@ class Booking:
     def equity(self, node: Node) -> Underlying:
         """Read an equity from a `Name`, or from an `Underlying` whose fields ORE joins into a name."""
         name, currency = node.text("Name"), None
-        if node.element.tag == "Underlying":
+        if node.element.tag.startswith("Underlying"):
             node.accept("Type", "Equity")
             node.accept("Weight", 1)
             currency = currency_of(node, "Currency") if node.has("Currency") else None

@@ -21,7 +21,7 @@ _OPPOSITE = {"call": "put", "put": "call"}
 # between the two rates over its payment lag: at most 0.1% for a gap of 5%.
 _SHORT_LAG = 7
 # Whether each is above the spot, and whether it knocks in.
-_BARRIERS = {
+BARRIERS = {
     f"{way}{joint}{effect}": (way == "Up", effect == "In")
     for joint in ("And", "")
     for way in ("Up", "Down")
@@ -160,7 +160,7 @@ def vanilla(booking: Booking) -> None:
 
 def _trigger(node: Node, underlying: Underlying) -> tuple[Trigger, bool]:
     """Read a single barrier on simcal's underlying, and whether it knocks in."""
-    upwards, knocks_in = node.choice("Type", _BARRIERS)
+    upwards, knocks_in = node.choice("Type", BARRIERS)
     trigger = Trigger(node.positive("Levels/Level"), upwards)
     return trigger.reciprocal() if underlying.inverted else trigger, knocks_in
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from simcal.errors import InputError
 from simcal.files import PathLike
-from simcal.formats.ore import options, structured
+from simcal.formats.ore import generic, options, structured
 from simcal.formats.ore.booking import Booking, Markets
 from simcal.formats.ore.netting import netting_set_id
 from simcal.formats.ore.nodes import Node
@@ -24,6 +24,7 @@ _FOR_BOTH: dict[str, Reader] = {
     "BarrierOption": options.barrier,
     "DoubleBarrierOption": options.barrier,
     "EuropeanBarrierOption": options.expiry_barrier,
+    "GenericBarrierOption": generic.generic_barrier,
     "TouchOption": options.touch,
     "DoubleTouchOption": options.touch,
     "AsianOption": options.asian,
@@ -35,6 +36,7 @@ _FOR_BOTH: dict[str, Reader] = {
 READERS: dict[str, Reader] = {
     **{asset + name: reader for asset in ("Equity", "Fx") for name, reader in _FOR_BOTH.items()},
     "EquityCliquetOption": structured.cliquet,
+    "DoubleDigitalOption": generic.double_digital,
     "FxSwap": options.fx_swap,
     "FxKIKOBarrierOption": options.knock_in_knock_out,
     "FxDigitalBarrierOption": options.digital_barrier,
