@@ -1,9 +1,10 @@
 """Compares smiles on a lognormal host's paths with simcal's own scenarios, for collateralised exotics.
 
-    python examples/benchmarks/host_smiles.py [PATHS]
+    python examples/benchmarks/host_smiles.py [PATHS [half]]
 
 Each row gives the host's figure over simcal's own. CVA should be within 3% or three errors, and peak PFE
 within 5%. The drift is the largest of any date, in standard errors. The cost is in processor time.
+`half` runs four of the eight kinds of host, which still hold every pair of their choices.
 """
 
 import itertools
@@ -73,7 +74,8 @@ def timed(function, *arguments, **options):
     return run[names].compute(), time.process_time() - start
 
 
-for (name, world), rate_vol, count in itertools.product(MODELS.items(), (0, RATE_VOL), (12, 52)):
+hosts = list(itertools.product(MODELS.items(), (0, RATE_VOL), (12, 52)))
+for (name, world), rate_vol, count in [hosts[i] for i in (0, 3, 5, 6)] if "half" in sys.argv else hosts:
     times, market = np.arange(1, count + 1) / count, sc.Market(100, RATE)
     shared = {"portfolio": BOOK, "calibrator": sc.DirectNet(sc.Heston)}
     known = {"market": market, "driver_correlation": CORRELATION[:2, :2]}
@@ -81,8 +83,9 @@ for (name, world), rate_vol, count in itertools.product(MODELS.items(), (0, RATE
         known["market"] = sc.Market(100, RATE, rate_model=sc.HullWhite(REVERSION, rate_vol))
         known["rate_correlation"] = {("rate", "A"): CORRELATION[2, 0], ("rate", "B"): CORRELATION[2, 1]}
     models = dict.fromkeys("AB", world)
-    if count == 12:  # so that loading and compiling are in neither time
-        timed(sc.simulate, models, [1], 16, **known, **shared)
+    timed(
+        sc.simulate, models, [1], 16, **known, **shared
+    )  # so that loading and compiling are in neither time
     own, own_cost = timed(sc.simulate, models, times, PATHS, **known, **shared)
     driven, cost = timed(
         sc.evaluate, host(times, rate_vol), model=world, market=dict.fromkeys("AB", market), **shared

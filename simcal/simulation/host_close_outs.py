@@ -27,7 +27,7 @@ _ACCUMULATED = ("discount", "accounts")  # integrals of the rates, which are smo
 _STILL = 1e-3  # a period in which a number moves by less than this share of the bridged one's tells nothing
 _MOST_DAYS = 45
 """Longer moves understate the correlation of a spot with its vols. In examples/benchmarks/host_close_outs.py,
-a straddle's exposure is up to a tenth too high on monthly dates, and more the further apart they are."""
+EPE is up to 13% too high on monthly dates, and more the further apart they are."""
 _PATHS_PER_TERM, _FAR = 10, 3.0  # of the regression of a host's values, whose slopes are flat beyond 3 sigma
 
 
