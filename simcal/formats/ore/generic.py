@@ -79,7 +79,7 @@ class GenericBarrier(Terms):
         if must_knock_in:  # then all levels have one rebate, for whatever leaves the option void
             rebate = self.levels[0].rebate * (1 - is_in * survives)
         spot = self.fixing(c, self.last_day)
-        payoff = self.size * (1 if self.strike is None else intrinsic(spot, self.strike, self.option))
+        payoff: Amount = self.size * (1 if self.strike is None else intrinsic(spot, self.strike, self.option))
         if self.final:
             outcomes = (payoff, self.final.rebate)[:: 1 if self.final.knocks_in else -1]
             payoff = np.where(self.final.is_hit(spot), *outcomes)
