@@ -9,7 +9,7 @@ from typing import NamedTuple
 from simcal.analyses.charge import last_payment
 from simcal.calibration.protocol import Calibrator
 from simcal.errors import InputError
-from simcal.market.dates import calendar_dates
+from simcal.market.dates import time_text
 from simcal.pricing.regression.batches import batches
 from simcal.pricing.valuers import analytic_valuers, payment_currency_view, traced_contracts
 from simcal.risk.exposure.netting import asked
@@ -63,9 +63,7 @@ def _beyond_the_horizon(scenario: Scenario, portfolio: Portfolio) -> Iterator[Fa
     """Yield the trades that outlast a run of their XVA. The run itself would name only their sets."""
     has_kva, horizon = portfolio.capital and portfolio.capital.cost, scenario.times[-1]
     priced = {each.id: each for each in portfolio.netting_sets if has_kva or asked(portfolio, each)}
-    last = f"{horizon:.10g} years"
-    if scenario.date:
-        last = str(calendar_dates(scenario.date, horizon).astype("datetime64[D]"))
+    last = time_text(horizon, scenario.date)
     for trade in (each for each in portfolio.trades if each.netting_set in priced):
         try:
             is_beyond = last_payment([trade], priced[trade.netting_set], scenario) > horizon + SAME_TIME

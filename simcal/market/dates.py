@@ -36,6 +36,11 @@ def calendar_dates(today: datetime.date, times: ArrayLike) -> np.ndarray:
     return days.astype("datetime64[ns]")
 
 
+def time_text(time: float, today: datetime.date | None) -> str:
+    """Write a time for a message: as a date if day 0 has one, and otherwise in years."""
+    return str(calendar_dates(today, time).astype("datetime64[D]")) if today else f"{time:.10g} years"
+
+
 def tenor(text: Any) -> relativedelta | None:
     """Parse a tenor such as 10D, 2W, 3M, 5Y or 1Y6M. Anything else gives None."""
     found = _TENOR.fullmatch(text.strip()) if isinstance(text, str) and text.strip() else None

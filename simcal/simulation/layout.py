@@ -11,6 +11,7 @@ import numpy as np
 from simcal.calibration.protocol import Calibrator
 from simcal.errors import InputError
 from simcal.lazy import lazy
+from simcal.market.dates import time_text
 from simcal.pricing.book import Book
 from simcal.pricing.setup import Setup, calibrated
 from simcal.risk.capital.measure import CapitalBook, CapitalMeasure
@@ -184,5 +185,5 @@ def _check_xva(source: Source, book: Book) -> None:
         ) > horizon + SAME_TIME:
             raise InputError(
                 f"XVA needs a horizon that covers the trades, but netting set {terms.id!r} runs to "
-                f"{maturity:.10g} years and the last date is at {horizon:.10g}"
+                f"{time_text(maturity, source.date)} and the last date is {time_text(horizon, source.date)}"
             )

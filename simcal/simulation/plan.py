@@ -23,7 +23,7 @@ from simcal.risk.exposure.figures import Exposure
 from simcal.risk.exposure.summary import summarise
 from simcal.risk.measure import Figure, Measure, blank_figures, finished
 from simcal.risk.sums import Sums
-from simcal.simulation.executor import Executor
+from simcal.simulation.executor import Executor, thread_pool
 from simcal.simulation.layout import Layout
 from simcal.state.source import Source
 
@@ -111,12 +111,21 @@ def make_plan(
         layout = replace(layout, exposure=replace(exposure, margin=exposure.margin.drawn()))
     setup, wants = layout.setup, wants_of(layout.measures, layout.setup)
     fitting = replace(setup, source=pilot_source or setup.source)
-    regressions = fit_value_regressions(fitting, executor, {} if saved is None else saved, scattered)
     wants = replace(wants, later_rows=frozenset()) if scattered else wants
-    more, groups = (
-        fit_move_regressions(fitting, wants, MoveRegressions(), executor),
-        BookValuers(setup, regressions),
+    values = functools.partial(
+        fit_value_regressions, fitting, executor, {} if saved is None else saved, scattered
     )
+    moves = functools.partial(fit_move_regressions, fitting, known=MoveRegressions(), executor=executor)
+    if wants.vega and len(setup.book.modelled) < executor.workers:
+        # One kind of regression at a time would leave workers idle, as in a what-if under SIMM.
+        with thread_pool() as pool:
+            vega, others = (
+                pool.submit(moves, each) for each in (Wants(vega=True), replace(wants, vega=False))
+            )
+            regressions, more = values(), vega.result() | others.result()
+    else:
+        regressions, more = values(), moves(wants)
+    groups = BookValuers(setup, regressions)
     bookings, day0 = value_day0(setup, groups.analytic, regressions, held_gaps)
     return Plan(layout, Valuers(setup, groups, bookings, more), day0)
 
