@@ -246,11 +246,12 @@ def _by_set(run: xr.Dataset) -> xr.Dataset:
 
 
 def _dwarfed(run: xr.Dataset, kept: list[Trade], gone: list[Trade]) -> set[str]:
-    """Return the netting sets that lose nearly all their size. A trade's is its largest mean plus spread."""
+    """Return the netting sets that lose nearly all their size. That is of values, exposure and noise."""
     if not (kept and gone):
         return set()
     spreads = np.nan_to_num(run["drift_error"].values) * np.sqrt(run.attrs["paths"])
-    sizes = pd.Series((abs(run["trade_value"].values) + spreads).max(axis=1), run["trade"].values)
+    means = sum(abs(run[f"trade_{name}"].values) for name in ("value", "epe", "ene"))
+    sizes = pd.Series((means + spreads).max(axis=1), run["trade"].values)
     stays, goes = (
         sizes[[each.id for each in trades]].groupby([each.netting_set for each in trades]).sum()
         for trades in (kept, gone)

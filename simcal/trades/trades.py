@@ -166,8 +166,12 @@ class Trade:
         return self if same else dataclasses.replace(self, **changes)
 
     def _years(self, name: str, today: datetime.date | None, low: float, above: bool = False) -> float:
-        when = getattr(self, name)
-        when = when if type(when) is float else years(name, when, today)
+        given = getattr(self, name)
+        when = given if type(given) is float else years(name, given, today)
+        if name == "expiry" and isinstance(given, datetime.date) and when <= low:
+            raise InputError(
+                f"its expiry, {given}, is not after day 0, {today}: take it out, or roll it with past fixings"
+            )
         return number(f"{name} (in years from day 0)", when, low, MAX_HORIZON, above=above)
 
     def _in_years(self, today: datetime.date | None) -> dict[str, Any]:

@@ -66,9 +66,9 @@ def what_if(run, trades=(), book=BOOK, world=WORLD, **options):
     return sc.what_if(run, scenario, trades, portfolio=book, calibrator=Smoother(), **options)
 
 
-def check(run, trades=(), unwind=(), netting_sets=(), book=BOOK, world=WORLD):
+def check(run, trades=(), unwind=(), netting_sets=(), book=BOOK, world=WORLD, table=None):
     """The table, once it is known to equal a full run but for float32's rounding."""
-    table = what_if(run, trades, book, world, unwind=unwind, netting_sets=netting_sets)
+    table = table or what_if(run, trades, book, world, unwind=unwind, netting_sets=netting_sets)
     gone = {*unwind, *(each.id for each in trades)}
     terms = {each.id: each for each in (*book.netting_sets, *netting_sets)}
     after = [each for each in book.trades if each.id not in gone] + list(trades)
@@ -95,16 +95,17 @@ def run(folder):
 @pytest.mark.parametrize("expiry", [0.02, 0.52, 1.43])
 def test_a_new_trade_of_any_expiry_is_the_only_one_valued(run, expiry, monkeypatch):
     new = [note(f"new {home}", home, expiry=expiry, underlying="B") for home in TERMS]
-    assert check(run, new).revalued == []
     stepped, steps = set(), sc.Scenario.steps
 
     def noted(scenario, paths, at=(), names=None):
         stepped.update(names or ())
         return steps(scenario, paths, at, names)
 
-    monkeypatch.setattr(sc.Scenario, "steps", noted)
-    what_if(run, new)
+    with monkeypatch.context() as patch:
+        patch.setattr(sc.Scenario, "steps", noted)
+        table = what_if(run, new)
     assert stepped == {"B"}
+    assert check(run, new, table=table).revalued == []
 
 
 @pytest.mark.slow

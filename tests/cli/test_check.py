@@ -1,5 +1,7 @@
 """`simcal check` lists every fault at once."""
 
+import datetime
+
 import pytest
 
 import simcal as sc
@@ -56,6 +58,12 @@ def test_faults_that_only_the_engine_sees_are_all_listed_too(tmp_path):
     rows += [f"{id},asian,1,100,call,B,-1,4" for id in ("x", "y")]
     with pytest.raises(sc.InputError, match=r"(?s)row 2: trade 'long'.*horizon.*rows 4 to 5: .*fixings"):
         checked(tmp_path, rows)
+
+
+def test_an_expired_trade_is_told_in_dates():
+    trade = sc.Forward("old", expiry=datetime.date(2027, 3, 1), strike=100)
+    with pytest.raises(sc.InputError, match="its expiry, 2027-03-01, is not after day 0, 2027-03-15"):
+        trade.dated(datetime.date(2027, 3, 15))
 
 
 def test_a_sound_book_passes(tmp_path, capsys):
