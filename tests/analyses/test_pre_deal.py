@@ -128,7 +128,7 @@ def test_only_the_new_trades_underlying_is_simulated_for_a_set_under_simm(book, 
     run, stepped, steps = simulate(book, tmp_path), set(), sc.Scenario.steps
 
     def noted(scenario, paths, at=(), names=None):
-        stepped.update(names or ())
+        stepped.update(names if paths != 1 else ())  # one path of each tells whether the run is outdated
         return steps(scenario, paths, at, names)
 
     monkeypatch.setattr(sc.Scenario, "steps", noted)

@@ -98,7 +98,7 @@ def test_a_new_trade_of_any_expiry_is_the_only_one_valued(run, expiry, monkeypat
     stepped, steps = set(), sc.Scenario.steps
 
     def noted(scenario, paths, at=(), names=None):
-        stepped.update(names or ())
+        stepped.update(names if paths != 1 else ())  # one path of each tells whether the run is outdated
         return steps(scenario, paths, at, names)
 
     with monkeypatch.context() as patch:
