@@ -1,7 +1,7 @@
 """Node Greeks against nested Monte Carlo, and their cost.
 
 The world is rough Bergomi, and the direct net fits Heston. The reference bumps each node's spot or surface,
-fits the model again, and prices on inner paths. Each trade has a netting set of its own.
+fits the model again, and prices on inner paths, whose noise is taken out of the errors. Each trade has a netting set of its own.
 """
 
 import dataclasses
@@ -42,11 +42,13 @@ def last_greeks(trades, world, paths, pricing, seed):
 
 def accuracy(nodes, inner_paths, seed):
     for trades, world in (SINGLES, ONE), (WORST_OF, THREE):
-        found, nested = (
-            last_greeks(trades, world, nodes, each, seed)
-            for each in (sc.Pricing(), sc.Pricing(pilot_paths=0, inner_paths=inner_paths))
+        settings = (sc.Pricing(pilot_paths=0, inner_paths=inner_paths // share) for share in (1, 2))
+        found, nested, half = (
+            last_greeks(trades, world, nodes, each, seed) for each in (sc.Pricing(), *settings)
         )
-        errors = np.linalg.norm(found - nested, axis=1) / np.linalg.norm(nested, axis=1)
+        # The first half of the nested paths lies as far from all of them as those do from the truth.
+        gaps, noise, sizes = ((each**2).sum(axis=1) for each in (found - nested, half - nested, nested))
+        errors = np.sqrt((gaps - noise).clip(0) / sizes)
         for trade, (delta, vega) in zip(trades, errors.T, strict=True):
             print(f"{trade.id}: RMS error of delta {delta:.1%}, of total vega {vega:.1%}")
 
@@ -75,8 +77,10 @@ if __name__ == "__main__":
     options = parser(__doc__)
     options.add_argument("--only", choices=("accuracy", "costs"))
     options.add_argument("--seed", type=int, default=11)
+    options.add_argument("--nodes", type=int, default=48)
+    options.add_argument("--inner-paths", type=int, default=2**16)
     given = options.parse_args()
     if given.only != "costs":
-        accuracy(*((4, 256) if given.small else (48, 2**16)), given.seed)
+        accuracy(*((4, 256) if given.small else (given.nodes, given.inner_paths)), given.seed)
     if given.only != "accuracy":
         costs(256 if given.small else 4096)

@@ -1,8 +1,8 @@
 """Contracts in a rough Bergomi world with Heston pricing: backward induction against nested Monte Carlo.
 
 Both value the same nodes, which are not the pilot's. The nested paths run from each node to the expiry under
-its own fitted model. Each seed gives the regressions other inner paths. Errors include the nested paths' own
-noise.
+its own fitted model. Each seed gives the regressions other inner paths. The nested paths' noise adds to
+an exposure in inverse proportion to their number, so two halves of them show how much to take off.
 """
 
 import numpy as np
@@ -49,13 +49,13 @@ def contracts(years):
 
 
 def nested_values(date, paths):
-    """(trade, node), from the contracts' states on this date."""
-    values, nodes = np.zeros(date.values.shape), PaddedMarket(date.market)
+    """(half, trade, node), from two independent halves of the paths."""
+    values, nodes = np.zeros((2, *date.values.shape)), PaddedMarket(date.market)
     for row, state in (each for block in date._blocks() for each in block._own._states.items()):
-        parts = np.zeros((part_count(state.program), nodes.count))
+        parts = np.zeros((2, part_count(state.program), nodes.count))
         going_on = np.flatnonzero(np.broadcast_to(state._goes_on(), nodes.count))
-        parts[:, going_on] = state.simulated(nodes, going_on, paths)[0]
-        values[row] = state.value(nodes, parts)
+        parts[..., going_on] = state.simulated(nodes, going_on, paths // 2, rounds=2)
+        values[:, row] = [state.value(nodes, each) for each in parts]
     return values
 
 
@@ -68,9 +68,9 @@ class Reseeded(ScenarioSource):
 
 
 def followed(plan, paths, times, inner_paths=0):
-    """At `times`, each trade's discounted value, and that plus its payments: (2, time, trade, node)."""
+    """At `times`, each trade's discounted value, and that plus its payments: (2, time, [half,] trade, node)."""
     today = nested_values(plan.today(), 256 * inner_paths) if inner_paths else plan.day0.value[:, None]
-    paid = np.zeros((len(today), len(paths)))
+    paid = np.zeros((today.shape[-2], len(paths)))
     found = [(today + paid, today + paid)]
     for date in Block(plan, paths, []).dates():
         for flow in date.flows:
@@ -102,17 +102,19 @@ def errors(trades, dates, nodes, inner_paths, seeds):
     for seed in range(seeds):
         plan = make_plan(lay_out(Reseeded(scenario, seed), book, sc.DirectNet(sc.Heston), every_date=True))
         found.append(figures(*followed(plan, paths, times)))
-    return np.swapaxes(found / figures(*followed(plan, paths, times, inner_paths)) - 1, 0, 1)
+    nested = followed(plan, paths, times, inner_paths)
+    halves = np.mean([figures(*nested[:, :, half]) for half in range(2)], axis=0)
+    return np.swapaxes(found / (2 * figures(*nested.mean(axis=2)) - halves) - 1, 0, 1)
 
 
 if __name__ == "__main__":
     options = parser(__doc__)
     options.add_argument("--seeds", type=int, default=8)
+    options.add_argument("--nodes", type=int, default=1000)
     arguments = options.parse_args()
     book = contracts(1 if arguments.small else 2)
-    sizes = (
-        ([0.75], 200, 1024, 1) if arguments.small else ([0.25, 11 / 12, 1.75], 1000, 2048, arguments.seeds)
-    )
+    dates = [0.25, 11 / 12, 1.75]
+    sizes = ([0.75], 200, 1024, 1) if arguments.small else (dates, arguments.nodes, 2048, arguments.seeds)
     table = 100 * errors(book, *sizes)
     print(f"{'largest error in %':24}", *(f"{name:>20}" for name in FIGURES))
     for trade, rows in zip(book, np.moveaxis(table, 3, 0), strict=True):
