@@ -1,7 +1,8 @@
 """Node Greeks against nested Monte Carlo, and their cost.
 
 The world is rough Bergomi, and the direct net fits Heston. The reference bumps each node's spot or surface,
-fits the model again, and prices on inner paths, whose noise is taken out of the errors. Each trade has a netting set of its own.
+fits the model again, and prices on inner paths, whose noise is taken out of the errors.
+Each trade has a netting set of its own.
 """
 
 import dataclasses

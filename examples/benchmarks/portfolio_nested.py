@@ -68,7 +68,7 @@ class Reseeded(ScenarioSource):
 
 
 def followed(plan, paths, times, inner_paths=0):
-    """At `times`, each trade's discounted value, and that plus its payments: (2, time, [half,] trade, node)."""
+    """At `times`, each discounted value, and that plus the payments: (2, time, [half,] trade, node)."""
     today = nested_values(plan.today(), 256 * inner_paths) if inner_paths else plan.day0.value[:, None]
     paid = np.zeros((today.shape[-2], len(paths)))
     found = [(today + paid, today + paid)]

@@ -38,6 +38,8 @@ LEAST_STEPS = 8
 """Of an inner path over a fit's reach. A single step makes a put 5% too dear."""
 # How Heston's v0, kappa, theta, sigma and rho scale with the level of the vols, and with the unit of time.
 _POWERS_OF_VOL, _POWERS_OF_TIME = np.array([2, 0, 2, 1, 0]), np.array([1, 1, 1, 1, 0])
+_MET = [2, -1]
+"""The default grid's expiries whose at-the-money vols a fit meets: about an average's, and the last."""
 _DEFAULT = Grid.of("default")
 CLOCK_GRID = Grid(np.r_[1:100, 105:400:7] / DAYS_PER_YEAR, z=[0])
 """Where day 0's at-the-money vols set the clock."""
@@ -105,20 +107,28 @@ class OnClock(Dynamics):
         return self._model.shape(state, start, pace * horizon)
 
 
-class ExactAtTheEnd(Calibrator):
-    """Scales another calibrator's Heston fits to meet the at-the-money vol of the last expiry.
+class ExactAtTheMoney(Calibrator):
+    """Adjusts another calibrator's Heston fits on the default grid, to meet two at-the-money vols.
 
-    A best fit misses that vol by up to 2%, and misses more of a shift's effect on it.
+    A best fit misses these by up to 2%, and misses more of a shift's effect on them. All vols are scaled to
+    meet the last. Then v0 and theta move apart to meet the earlier one, in a way that keeps the last.
     """
 
     def __init__(self, calibrator: Calibrator) -> None:
         self.model, self._calibrator = calibrator.model, calibrator
 
     def fit(self, vols: np.ndarray, grid: Grid, start: np.ndarray | None = None) -> Fit:
-        fit = self._calibrator.fit(vols, grid, start)
-        own = model_vols(Family.of(self.model), fit.params, grid.times[-1:], np.zeros((len(vols), 1, 1)))
-        ratios = vols[:, -1, grid.strikes.index(0), None] / own[:, 0]
-        return fit._replace(params=fit.params * np.where(ratios > 0, ratios, 1) ** _POWERS_OF_VOL)
+        fit, expiries = self._calibrator.fit(vols, grid, start), grid.times[_MET]
+        own = model_vols(Family.of(self.model), fit.params, expiries, np.zeros((len(vols), len(_MET), 1)))
+        ratios = vols[:, _MET, grid.strikes.index(0)] / own[..., 0]
+        early, last = np.where(ratios > 0, ratios, 1).T
+        v0, kappa, theta, sigma, rho = (fit.params * last[:, None] ** _POWERS_OF_VOL).T
+        soon, late = (-np.expm1(-kappa * each) / (kappa * each) for each in expiries)  # v0's shares
+        more = ((early / last) ** 2 - 1) * (v0 * soon + theta * (1 - soon)) / (soon - late)
+        more = more.clip(-v0 / 2 / (1 - late), theta / 2 / late)  # neither may lose over half
+        return fit._replace(
+            params=np.column_stack([v0 + more * (1 - late), kappa, theta - more * late, sigma, rho])
+        )
 
 
 class ShortFit(NamedTuple):
@@ -136,7 +146,7 @@ class ShortFit(NamedTuple):
         assert calibrator
         clock = Clock.of(vols, grid.expiries[-1])
         if calibrator.model is Heston and not (calibrator.fixed or calibrator.bounds):
-            return cls(grid, clock, True, ExactAtTheEnd(calibrator))
+            return cls(grid, clock, True, ExactAtTheMoney(calibrator))
         return cls(grid, clock, False, calibrator)
 
     @property
