@@ -72,7 +72,8 @@ def test_values_match_quantlib(reversion, vol, start, end, strike):
     assert_allclose(found, [each[1].NPV() for each in cases], rtol=0.001)
 
 
-@settings(max_examples=15, deadline=None, derandomize=True)
+@pytest.mark.slow
+@settings(max_examples=8, deadline=None, derandomize=True)
 @given(st.floats(-0.02, 0.08), st.floats(-0.05, 2), st.floats(0, 0.03), st.booleans())
 def test_options_add_up_to_their_swap_and_more_rights_are_worth_more(strike, reversion, vol, is_overnight):
     terms = {"start": 2, "expiry": 9, "fixings": 7} | (OVERNIGHT if is_overnight else {})

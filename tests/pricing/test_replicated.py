@@ -178,7 +178,7 @@ def test_a_regressed_put_has_the_value_and_the_vegas_of_the_european_across_earn
         sc.Asian("twin", fixings=np.array([6.999, 7]) / 365, netting_set="twin", **put),
     ]
     sets = [sc.NettingSet(each.id, sc.Credit(hazard=0.02, recovery=0.4)) for each in trades]
-    book, times = sc.Portfolio(trades, sets, pricing=sc.Pricing(pilot_paths=512)), [2 / 365, 7 / 365]
+    book, times = sc.Portfolio(trades, sets), [2 / 365, 7 / 365]
     found = sc.cva_sensitivities(
         sc.Valuation(book, sc.Scenario(world, times, market=MARKET), calibrator), 128, vol_bump=0.01
     )
