@@ -38,6 +38,11 @@ def user_path(path: PathLike) -> Path:
     return Path(os.path.expanduser(text))
 
 
+def without_password(text: str) -> str:
+    """Hide what URLs hold of secrets: a password, and a query such as a signature."""
+    return re.sub(r"(://[^\s?]*)\?\S*", r"\1", re.sub(r"(://[^\s/:]*):[^\s/]*@", r"\1@", text))
+
+
 def write_whole(path: PathLike, content: str | bytes) -> Path:
     """Write text as UTF-8, or bytes, whole or not at all, and return the file's path."""
     with whole_file(path) as draft:

@@ -14,6 +14,7 @@ from typer import Option
 from simcal.cli import batch
 from simcal.cli.cluster import Scheduler, Workers
 from simcal.cli.options import Json, Paths, ScenarioPath, names_in, refuse_existing
+from simcal.files import without_password
 
 
 class _ResumedProgress:
@@ -61,6 +62,7 @@ def run(
     scheduler: Scheduler = None,
 ) -> None:
     """Simulate a scenario, and recalibrate at every node."""
+    shown = without_password(out or "")
     try:
         import dask.threaded
 
@@ -91,7 +93,7 @@ def run(
                 result = file.simulate(store, overwrite=overwrite, progress=progress)
             if share := progress.share_at_start:
                 terminal.note(
-                    f"{out} held {share:.0%} of this run already. --overwrite repeats a finished run."
+                    f"{shown} held {share:.0%} of this run already. --overwrite repeats a finished run."
                 )
             # Left to choose, dask would take a third of a second to import distributed.
             stack.enter_context(dask.config.set(scheduler=dask.threaded.get))
@@ -103,11 +105,13 @@ def run(
                 write_cube(Cube.of_run(result), cube)
                 terminal.note(f"Wrote {cube}")
     except KeyboardInterrupt:
-        resume = f"What is done is kept in {out}: the same command resumes." if out else "Nothing was stored."
+        resume = (
+            f"What is done is kept in {shown}: the same command resumes." if out else "Nothing was stored."
+        )
         typer.echo(f"Interrupted. {resume}", err=True)
         raise typer.Exit(130) from None
     terminal.note(
-        f"\nStored in {out}. Next: simcal report {out} --out report.html"
+        f"\nStored in {shown}. Next: simcal report {shown} --out report.html"
         if out
         else "\nAdd --out RUN.zarr to store the run."
     )

@@ -37,12 +37,12 @@ from zarr.buffer import cpu
 from zarr.storage import FsspecStore, LocalStore, MemoryStore
 
 from simcal.errors import InputError
-from simcal.files import PathLike, user_path
+from simcal.files import PathLike, user_path, without_password
 from simcal.scenarios.scenario import Scenario
 from simcal.simulation.store import netted
 from simcal.simulation.store.pages import ZSTD, decompressed, read_rows
 from simcal.simulation.store.place import Folder, Place
-from simcal.simulation.store.remote import FsspecKeys, Remote, ZarrKeys, without_password
+from simcal.simulation.store.remote import FsspecKeys, Remote, ZarrKeys
 from simcal.state.scenario_source import ScenarioSource
 from simcal.state.source import Source
 

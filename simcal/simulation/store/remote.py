@@ -20,6 +20,7 @@ from zarr.buffer import cpu
 from zarr.storage import FsspecStore, ObjectStore
 
 from simcal.errors import InputError
+from simcal.files import without_password
 from simcal.lazy import lazy
 from simcal.simulation.store.place import LOCK, Files, Place
 
@@ -302,8 +303,3 @@ class Lease:
         if time.time() - self._renewed > LAPSE_SECONDS / 2:
             with self._renewing:
                 self._renew()
-
-
-def without_password(text: str) -> str:
-    """Hide what URLs hold of secrets: a password, and a query such as a signature."""
-    return re.sub(r"(://[^\s?]*)\?\S*", r"\1", re.sub(r"(://[^\s/:]*):[^\s/]*@", r"\1@", text))
