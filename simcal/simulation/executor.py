@@ -15,7 +15,7 @@ import sys
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from simcal.lazy import lazy
 from simcal.simulation.workers import check_workers
@@ -102,25 +102,39 @@ class Executor:
 
         Work that has a `stage`, which is its name for users, shows its progress inside `showing_stages`.
         """
-        if not items:
-            return
-        add_bar = _STAGES.get()
-        progress = add_bar(stage) if add_bar and stage else lambda done, total: None
-        progress(0, len(items))
-        with contextlib.closing(self._results(task, shared, items)) as results:
-            for done, result in enumerate(results, 1):
-                progress(done, len(items))
-                yield result
+        return _shown(self._results(task, shared, items), len(items), stage)
 
-    def _results(self, task: Callable[[S, T], R], shared: S, items: Sequence[T]) -> Generator[R, None, None]:
+    def map_after(
+        self,
+        first: Callable[[S, Any], Any],
+        sources: Sequence[Any],
+        task: Callable[[S, tuple[T, list[Any]]], R],
+        shared: S,
+        items: Sequence[tuple[T, list[int]]],
+        stages: tuple[str, str],
+    ) -> Generator[R, None, None]:
+        """Map `first` over `sources`, and then `task` over `items`, which name the results that they need.
+
+        On a cluster those results go from worker to worker, and never through this process.
+        """
+        made = list(_shown(self._results(first, shared, sources, fetch=False), len(sources), stages[0]))
+        fed = [_Fed(item, [made[i] for i in places]) for item, places in items]
+        return self.map(task, shared, fed, stages[1])
+
+    def _results(
+        self, task: Callable[[S, T], R], shared: S, items: Sequence[T], fetch: bool = True
+    ) -> Generator[R, None, None]:
         yield from (
             self._map(functools.partial(task, shared), items)
             if self._map
-            else self._ahead(task, shared, items)
+            else self._ahead(task, shared, items, fetch)
         )
 
-    def _ahead(self, task: Callable[[S, T], R], shared: S, items: Sequence[T]) -> Iterator[R]:
-        """Keep just enough tasks running that the workers stay busy, which bounds the memory."""
+    def _ahead(self, task: Callable[[S, T], R], shared: S, items: Sequence[T], fetch: bool) -> Iterator[R]:
+        """Keep just enough tasks running that the workers stay busy, which bounds the memory.
+
+        Unless it is to `fetch` them, a cluster's results are given as futures.
+        """
         client, running, waiting = self._client, collections.deque[Any](), iter(items)
         if client and not client.nthreads():  # a task calls up an adaptive cluster's first worker
             client.submit(int, pure=False).result()
@@ -129,6 +143,9 @@ class Executor:
         sent = client.submit(_Packed, _pickled(shared), pure=False) if client else shared
 
         def submit(place: int, item: T) -> Any:
+            if client and isinstance(item, _Fed):
+                given = task, sent, _Sealed(item.item), *item.inputs
+                return client.submit(_fed, *given, pure=False, priority=-place)
             if client:
                 return client.submit(_unsealed, task, sent, _Sealed(item), pure=False, priority=-place)
             return pool.submit(task, shared, item)
@@ -140,7 +157,8 @@ class Executor:
                     for item in itertools.islice(waiting, max(room, 0)):
                         running.append(submit(done + len(running), item))
                     self._wait(running[0])  # meanwhile it stays among those that an interrupt cancels
-                    yield running.popleft().result()
+                    future = running.popleft()
+                    yield future.result() if fetch or not client or future.status != "finished" else future
             finally:
                 for future in running:
                     future.cancel()
@@ -197,6 +215,26 @@ class Executor:
             found.close()
 
 
+def _shown(results: Generator[R, None, None], count: int, stage: str) -> Generator[R, None, None]:
+    """Pass on `count` results, and report each to the progress of their `stage`."""
+    if not count:
+        return
+    add_bar = _STAGES.get()
+    progress = add_bar(stage) if add_bar and stage else lambda done, total: None
+    progress(0, count)
+    with contextlib.closing(results):
+        for done, result in enumerate(results, 1):
+            progress(done, count)
+            yield result
+
+
+class _Fed(NamedTuple):
+    """An item with the results of earlier tasks that it needs, which on a cluster are futures."""
+
+    item: Any
+    inputs: list[Any]
+
+
 class _Sealed:
     """This keeps dask from searching a large argument for tasks."""
 
@@ -226,6 +264,10 @@ class _Packed:
 
 def _unsealed(task: Callable[[Any, Any], R], shared: _Packed, item: _Sealed) -> R:
     return task(shared.content, item.content)
+
+
+def _fed(task: Callable[[Any, Any], R], shared: Any, item: _Sealed, *inputs: Any) -> R:
+    return _unsealed(task, shared, _Sealed(_Fed(item.content, list(inputs))))
 
 
 def _silent(task: Callable[[S, B, Callable[[], None]], R], shared: S, block: B) -> R:

@@ -3,6 +3,7 @@
 import os
 import signal
 import uuid
+import warnings
 from dataclasses import replace
 from pathlib import Path
 
@@ -185,3 +186,16 @@ def test_workers_share_the_regressions_of_greeks_and_change_no_bit(client, tmp_p
     with dask.config.set(scheduler="threads", num_workers=2):
         xr.testing.assert_equal(greeks(), alone)
     assert shares == [1, 1]
+
+
+@pytest.mark.slow
+def test_pilot_paths_stay_on_the_workers(client):
+    """They are larger than the limit set here, above which dask warns of a large graph."""
+    put = sc.Asian("put", expiry=0.25, strike=100, option="put", fixings=2)
+    book = {"portfolio": sc.Portfolio([put])}
+    limit = {"distributed.admin.large-graph-warning-threshold": "100kB"}
+    with client.as_current(), dask.config.set(limit), warnings.catch_warnings():
+        warnings.filterwarnings("error", "Sending large graph")
+        run = sc.simulate(HESTON, [0.1, 0.2], 32, **book)
+    with dask.config.set(scheduler="sync"):
+        xr.testing.assert_equal(run.trade_value, sc.simulate(HESTON, [0.1, 0.2], 32, **book).trade_value)

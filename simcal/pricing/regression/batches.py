@@ -8,7 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -37,6 +37,17 @@ class Executor(Protocol):
 
     def map(self, task: Callable[[S, T], R], shared: S, items: Sequence[T], stage: str = "") -> Iterable[R]:
         """Yield `task(shared, item)` for each item in order, wherever it is computed."""
+
+    def map_after(
+        self,
+        first: Callable[[S, Any], Any],
+        sources: Sequence[Any],
+        task: Callable[[S, tuple[T, list[Any]]], R],
+        shared: S,
+        items: Sequence[tuple[T, list[int]]],
+        stages: tuple[str, str],
+    ) -> Iterable[R]:
+        """Map `first` over `sources`, and then `task` over `items`, which name the results that they need."""
 
 
 class Saved(Protocol):
@@ -95,18 +106,36 @@ def _scattered_pairs(setup: Setup, needs: set[Need]) -> Pilot:
     return replace(record_pilot(setup, needs), shifted=record_pilot(setup, needs, scattered=True).tracks)
 
 
-def pilots_of(
-    setup: Setup, chosen: Sequence[Batch], executor: Executor, record: Recording = record_pilot
-) -> list[tuple[Batch, Pilot]]:
-    """Pair each batch with the pilot of its underlyings. Each of those is recorded once."""
+def _on_pilots(
+    task: Callable[[Setup, tuple[Batch, Pilot]], R],
+    setup: Setup,
+    chosen: Sequence[Batch],
+    executor: Executor,
+    record: Recording,
+    stage: str = "",
+) -> Iterable[R]:
+    """Run a task on each batch with the pilot of its underlyings. Each of those is recorded once."""
     book, needs = setup.book, defaultdict[str, set[Need]](set)
     for row in itertools.chain(*chosen):
         for name in book.assets(row):
             needs[name].add((name, book.trades[row].end))
-    pilots = dict(
-        zip(needs, executor.map(record, setup, list(needs.values()), "Recording pilot paths"), strict=True)
-    )
-    return [(batch, Pilot.joined([pilots[name] for name in book.assets(batch[0])])) for batch in chosen]
+    places = {name: place for place, name in enumerate(needs)}
+    items = [(batch, [places[name] for name in book.assets(batch[0])]) for batch in chosen]
+    joined, stages = functools.partial(_joined, task), ("Recording pilot paths", stage)
+    return executor.map_after(record, list(needs.values()), joined, setup, items, stages)
+
+
+def _joined(
+    task: Callable[[Setup, tuple[Batch, Pilot]], R], setup: Setup, item: tuple[Batch, list[Pilot]]
+) -> R:
+    return task(setup, (item[0], Pilot.joined(item[1])))
+
+
+def pilots_of(
+    setup: Setup, chosen: Sequence[Batch], executor: Executor, record: Recording = record_pilot
+) -> list[tuple[Batch, Pilot]]:
+    """Pair each batch with the pilot of its underlyings."""
+    return list(_on_pilots(lambda _, pair: pair, setup, chosen, executor, record))
 
 
 def fit_value_regressions(
@@ -119,9 +148,12 @@ def fit_value_regressions(
     names = {batch: "trades-" + "-".join(map(str, batch)) for batch in batches(setup, executor.workers)}
     found = {batch: arrays for batch, name in names.items() if (arrays := saved.get(name))}
     missing = [batch for batch in names if batch not in found]
-    tasks = pilots_of(setup, missing, executor, _scattered_pairs if scattered else record_pilot)
-    fit = functools.partial(fit_batch, with_errors=with_errors)
-    for batch, arrays in zip(missing, executor.map(fit, setup, tasks, "Fitting regressions"), strict=True):
+    fit, record = (
+        functools.partial(fit_batch, with_errors=with_errors),
+        _scattered_pairs if scattered else record_pilot,
+    )
+    fitted = _on_pilots(fit, setup, missing, executor, record, "Fitting regressions")
+    for batch, arrays in zip(missing, fitted, strict=True):
         found[batch] = saved[names[batch]] = arrays
     return {batch: found[batch] for batch in names}
 
@@ -152,12 +184,8 @@ def fit_move_regressions(
 
     def by_row(fit: Callable[..., list[R]], wanted: set[int], record: Recording) -> dict[int, R]:
         chosen = batches(setup, executor.workers, wanted) if wanted else []
-        found = executor.map(
-            functools.partial(_swept, fit),
-            setup,
-            pilots_of(setup, chosen, executor, record),
-            "Fitting regressions for moves",
-        )
+        task = functools.partial(_swept, fit)
+        found = _on_pilots(task, setup, chosen, executor, record, "Fitting regressions for moves")
         return dict(zip(itertools.chain(*chosen), itertools.chain(*found), strict=True))
 
     # Without a calibrator no model follows the vols.
