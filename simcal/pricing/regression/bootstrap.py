@@ -18,16 +18,18 @@ from collections.abc import Sequence
 import numpy as np
 
 from simcal.kernels.simd import LANES
+from simcal.pricing.regression import basis
 from simcal.pricing.regression.labels import Labels, Step, as_outputs
 from simcal.pricing.regression.prepared import Regressions
 from simcal.pricing.regression.training_points import TrainingPoints
-from simcal.pricing.regression.value_function import Regression
+from simcal.pricing.regression.value_function import Regression, Solver
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.state.pilot import generator
 from simcal.trades.program import Program
 
-# examples/benchmarks/portfolio_errors.py checks it against the spread over seeds.
+# examples/benchmarks/portfolio_errors.py checks both against the spread over seeds.
 _USUAL_ERRORS = 0.98  # the share of inner paths on which an inherited error counts in full
+_MOST_LEVERAGE = 0.7  # beyond it, the estimate's own noise would decide the size of a residual
 
 
 class Bootstrap:
@@ -35,16 +37,16 @@ class Bootstrap:
 
     def __init__(self, values: Regressions) -> None:
         self._values = values
+        self._scaled: tuple[Solver, np.ndarray] | None = None
 
     def labels(self, step: Step) -> list[np.ndarray]:
         fit, later, count = self._values[step.date], self._values.get(step.later), step.contract.count
-        # A fit takes up as many degrees of freedom as it has terms, which leaves the residuals too small.
-        signs = _signs(step.contract.points.basket.names, count) * np.float32(
-            np.sqrt(count / max(count - fit.weights.shape[1], count / 2))
-        )
+        signs = _signs(step.contract.points.basket.names, count)
+        if self._scaled is None or self._scaled[0] is not step.solver:
+            self._scaled = step.solver, np.tile(signs / (1 - _leverages(step, signs)), len(step.sides))
         pairs = zip(step.sides, step.labels, strict=True)
         residuals = np.hstack([labels.means - fit.outputs(*points) for points, labels in pairs])
-        found = np.tile(signs, len(step.sides)) * residuals
+        found = self._scaled[1] * residuals
         return list(found + np.concatenate(_inherited(later, step.labels), axis=2) if later else found)
 
     def keep(self, step: Step, fitted: list[Regression]) -> None:
@@ -57,6 +59,16 @@ def _signs(names: tuple[str, ...], count: int) -> np.ndarray:
     """Return (replicate, 1, point). Fewer points have the first of the same signs."""
     draws = generator(0, *names, "signs").random((count, LANES)).T[:, None]
     return np.ascontiguousarray(np.where(draws < 0.5, np.float32(-1), np.float32(1)))
+
+
+def _leverages(step: Step, signs: np.ndarray) -> np.ndarray:
+    """Estimate how much of its own label each point's fit holds, from fits of the signs (Hutchinson, 1989).
+
+    A lone point pulls the fit towards itself, and its residual is too small by that share.
+    """
+    weights = np.concatenate(step.solver.coefficients(list(np.tile(signs, len(step.sides)))))
+    fitted = basis.evaluate(*step.design.blank[:2], weights, *step.sides[0])
+    return (fitted * signs[:, 0]).mean(axis=0).clip(0, _MOST_LEVERAGE)
 
 
 def _inherited(later: Regression, sides: Sequence[Labels]) -> list[np.ndarray]:

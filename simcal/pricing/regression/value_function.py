@@ -118,7 +118,7 @@ class Solver:
             own = [each for each in self._own for _ in range(min(len(block) // len(self._own), VANILLA))]
             problems += own + [self._common] * (len(block) - len(own))
         labels = np.concatenate(blocks, dtype=np.float32).reshape(len(problems), self._sides, -1)
-        found, is_used = np.zeros((len(labels), self._size), np.float32), labels.any(axis=(1, 2)).tolist()
+        found, is_used = np.zeros((len(labels), self._size), np.float32), np.ravel(labels.any(axis=(1, 2)))
         for problem in dict.fromkeys(problems):
             if rows := [i for i, each in enumerate(problems) if each is problem and is_used[i]]:
                 found[rows] = problem.solve(labels[rows])
