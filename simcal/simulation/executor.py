@@ -266,7 +266,7 @@ def _unsealed(task: Callable[[Any, Any], R], shared: _Packed, item: _Sealed) -> 
     return task(shared.content, item.content)
 
 
-def _fed(task: Callable[[Any, Any], R], shared: Any, item: _Sealed, *inputs: Any) -> R:
+def _fed(task: Callable[[Any, Any], R], shared: _Packed, item: _Sealed, *inputs: Any) -> R:
     return _unsealed(task, shared, _Sealed(_Fed(item.content, list(inputs))))
 
 

@@ -18,6 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from simcal.pricing.regression import basis
+from simcal.pricing.regression.bootstrap import corrected_errors
 from simcal.pricing.regression.description import describe
 from simcal.pricing.regression.labels import Labels, Step
 from simcal.pricing.regression.prepared import PreparedContract, Regressions
@@ -91,7 +92,8 @@ class _Corrections(NamedTuple):
             # The corrected regression holds where the moved points lie. On day 0 that is another model.
             before, after = (step.described(points)[1] for points in (step.contract.points, market.points))
             limits = base.limits + (after - before).mean(axis=-1)
-            market.values[step.date] = each._replace(weights=base.weights + each.weights, limits=limits)
+            weights, errors = base.weights + each.weights, corrected_errors(step, *market[:3])
+            market.values[step.date] = each._replace(weights=weights, limits=limits, errors=errors)
 
 
 def _residuals(step: Step, points: TrainingPoints, labels: Labels) -> np.ndarray:

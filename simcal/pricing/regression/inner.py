@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Sequence
 
@@ -83,8 +82,8 @@ class Models:
                 for row, horizon in enumerate((long, middle, short)):
                     tiles[row] = dynamics.mean_variance(state, self.time, horizon)
                     to_log_vols(rows[row, :count])
-                for row, feature in itertools.zip_longest(tiles[3:], shape, fillvalue=0):
-                    row[...] = feature
+                for row in range(3, len(tiles)):
+                    tiles[row] = shape[row - 3] if row - 3 < len(shape) else 0
             table[..., count:] = table[..., :1]
             self._features[long] = table
         return self._features[long]

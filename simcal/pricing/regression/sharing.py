@@ -30,6 +30,8 @@ from simcal.scenarios.timeline import SAME_TIME
 _MOST_BORROWERS = 5  # dates of the chain, so that the luck of one set of points is still averaged away
 _NEAREST, _FARTHEST = 0.45, 3.3  # the borrower's years to a bend over the lender's, for which the terms suit
 _MOST_SPREAD = 2.0  # the ratio of the two times from day 0, within which the points lie where the nodes do
+# tests/pricing/test_valuation.py checks it on a host's rates.
+_MOST_GROWTH = 0.025  # of a log forward between the dates, by a point's own rates; the terms are blind to it
 
 
 class _Situation(NamedTuple):
@@ -75,10 +77,20 @@ class _Loan(NamedTuple):
     described: list[Described]
     design: Design
     solver: Solver
+    rate_reach: float
+    """The most that a point's interest or growth rate differs from day 0's."""
+
+    @classmethod
+    def of(cls, step: Step, situation: _Situation) -> _Loan:
+        (spots, _, registers), first = step.sides[0], step.contract.program.registers
+        reach = float(abs(registers[first : first + 1 + len(spots)]).max(initial=0))
+        return cls(step.date, situation, step.sample, step.sides, step.design, step.solver, reach)
 
     def covers(self, date: RegressionDate) -> bool:
-        """Tell whether the points lie where that date's nodes do."""
+        """Tell whether the points lie where that date's nodes do, and their forwards too."""
         early, late = sorted((self.date.time, date.time))
+        if (late - early) * self.rate_reach > _MOST_GROWTH:
+            return False
         # Beyond the jitter, the spots have moved too far from the latest fixing.
         return late <= _MOST_SPREAD * early and date.time <= self.date.time + MOST_JITTER
 
@@ -131,7 +143,7 @@ class Lenders:
                     self._borrowers += 1
                 return found
         if in_chain:
-            self._loans.append(_Loan(step.date, situation, step.sample, step.sides, step.design, step.solver))
+            self._loans.append(_Loan.of(step, situation))
             self._borrowers = 0
         return step
 
