@@ -1,11 +1,13 @@
 """Roeder and Dimitroff (arXiv 2007.03494): their two methods and simcal's, on their five kinds of data.
 
     python examples/reproduce_paper.py [--data DIR] [--test-data DIR] [--recipes NAME ...] [--json FILE]
+        [--folds K] [--seeds N]
 
 DIR holds PREFIX_parameter.csv.gz and PREFIX_volatilities.csv.gz for each prefix below. Without --data the
 sets are generated, at the sizes of the paper's Table 1. Without --test-data, 15% of the rows are kept for
-testing. Errors are the root mean square over all parameters, in percent of each one's range. It needs
-TensorFlow.
+testing, or with --folds each row is tested once, by a net trained on the other folds. --seeds repeats
+all that with other shuffles and weights. Errors are the root mean square over all parameters and seeds, in
+percent of each one's range. It needs TensorFlow.
 """
 
 import argparse
@@ -101,6 +103,16 @@ def draw(prefix, names, ranges, training_vols, params, nets, found, folder):
     figure.savefig(folder / f"{prefix}.png", dpi=80)
 
 
+def splits(given, count, folds, seeds):
+    """Yield each training's seed and test rows. Rows from `given` on are a test set of their own."""
+    for seed in range(seeds):
+        if given < count or folds < 2:
+            yield seed, np.arange(given if given < count else round(0.85 * count), count)
+        else:
+            shuffled = np.random.default_rng(seed).permutation(count)
+            yield from ((seed, rows) for rows in np.array_split(shuffled, folds))
+
+
 def reproduce(prefix, arguments):
     (model, curve, count, bounds), random = SETS[prefix], np.random.default_rng(0)
     space = sc.Solver(model, curve=curve, bounds=bounds).space(GRID.expiries)
@@ -112,24 +124,26 @@ def reproduce(prefix, arguments):
         if generated
         else read(arguments.data, prefix, model)
     )
-    used = len(params) if arguments.test_data else round(0.85 * len(params))
-    test = read(arguments.test_data, prefix, model) if arguments.test_data else (params[used:], vols[used:])
-    nets, found = {}, {}
-    for name in arguments.recipes:
-        kind, recipe = RECIPES[name]
-        rows, data = slice(None), (params[:used], vols[:used])
-        if name == "simcal" and model is sc.Heston and not generated:
-            rows, data = with_generated_heston(
-                *data, space.family, 300 if arguments.small else 200_000, random
-            )
-        grid, steps = (
-            sc.Grid(np.array(GRID.expiries)[rows], moneyness=GRID.strikes),
-            50 if arguments.small else None,
-        )
-        nets[name] = sc.train(model, kind=kind, recipe=recipe, grid=grid, curve=curve, data=data, steps=steps)
-        found[name] = recovered(nets[name], test[1][:, rows])
-    draw(prefix, space.family.names, ranges, vols[:used], test[0], nets, found, arguments.figures)
-    return {name: range_error(values, test[0], ranges) for name, values in found.items()}
+    given, found, wanted = len(params), {name: [] for name in arguments.recipes}, []
+    if arguments.test_data:
+        test = read(arguments.test_data, prefix, model)
+        params, vols = np.concatenate([params, test[0]]), np.concatenate([vols, test[1]])
+    for seed, held in splits(given, len(params), arguments.folds, arguments.seeds):
+        known, nets = (np.delete(params, held, axis=0), np.delete(vols, held, axis=0)), {}
+        for name in arguments.recipes:
+            kind, recipe = RECIPES[name]
+            rows, data = slice(None), known
+            if name == "simcal" and model is sc.Heston and not generated:
+                more = 300 if arguments.small else 200_000
+                rows, data = with_generated_heston(*known, space.family, more, random)
+            job = {"grid": sc.Grid(np.array(GRID.expiries)[rows], moneyness=GRID.strikes), "curve": curve}
+            job |= {"steps": 50 if arguments.small else None, "seed": seed}
+            nets[name] = sc.train(model, kind=kind, recipe=recipe, data=data, **job)
+            found[name].append(recovered(nets[name], vols[held][:, rows]))
+        wanted.append(params[held])
+    found, wanted = {name: np.concatenate(parts) for name, parts in found.items()}, np.concatenate(wanted)
+    draw(prefix, space.family.names, ranges, known[1], wanted, nets, found, arguments.figures)
+    return {name: range_error(values, wanted, ranges) for name, values in found.items()}
 
 
 if __name__ == "__main__":
@@ -142,6 +156,8 @@ if __name__ == "__main__":
     parser.add_argument("--figures", type=Path, default=Path("paper-figures"))
     parser.add_argument("--sets", nargs="+", choices=list(SETS))
     parser.add_argument("--recipes", nargs="+", choices=list(RECIPES), default=list(RECIPES))
+    parser.add_argument("--folds", type=int, default=1)
+    parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--small", action="store_true", help="a quick trial on one set")
     arguments, results = parser.parse_args(), {}
     arguments.figures.mkdir(parents=True, exist_ok=True)

@@ -4,10 +4,11 @@
 
 The file is from cpmendoza/DeepHedging_JIVR, and has the columns date, spot and beta_1 to beta_5 of the
 surface model of Francois, Galarneau-Vincent, Gauthier and Godin (2022). The parts are backtest, moves,
-nodes, contracts, speed and reading. `--scale` multiplies the sample sizes.
+nodes, nets, contracts, speed and reading. `--scale` multiplies the sample sizes.
 """
 
 import argparse
+import itertools
 import tempfile
 import time
 from pathlib import Path
@@ -19,6 +20,8 @@ from portfolio_nested import FIGURES, MARGIN_PERIOD, contracts, figures, followe
 from scenarios import MONTHS, ROUGH, sample, seconds
 
 import simcal as sc
+from simcal.calibration.direct import SHIPPED_GRIDS
+from simcal.calibration.monitor import excess_errors
 from simcal.report.backtest import backtest_tables, backtest_text
 from simcal.simulation.layout import lay_out
 from simcal.simulation.plan import make_plan
@@ -26,6 +29,12 @@ from simcal.state.scenario_source import ScenarioSource
 
 GRID = sc.Grid([1 / 12, 1 / 6, 0.25, 0.5, 0.75, 1, 1.5, 2, 3, 5], z=np.arange(-6, 5) / 2)
 ATM, ONE_YEAR = GRID.strikes.index(0), GRID.expiries.index(1)
+NETS = [
+    (sc.Heston, "flat"),
+    *itertools.product((sc.RoughBergomi, sc.Bergomi, sc.RoughHeston), ("flat", "piecewise")),
+    (sc.LocalVol, "piecewise"),
+    (sc.Bates, "flat"),
+]
 
 
 def spx_vols(betas, expiries, log_strikes):
@@ -97,12 +106,12 @@ def moves(file, scale):
 
 
 def nodes(file, scale):
-    """Microseconds a node with its checked Heston fit, on 60 monthly dates, and the share of unusual fits."""
+    """Microseconds a node with its checked Heston fit, on 60 monthly dates, and the share of repairs."""
     net, grid, paths = sc.DirectNet(sc.Heston), sc.Grid.of("default"), sample(scale, 4096)
 
     def repaired(scenario):
         return np.mean(
-            [net.fit(step.implied_vol, grid).status != sc.Status.GOOD for step in scenario.steps(paths)]
+            [net.fit(step.implied_vol, grid).status == sc.Status.REPAIRED for step in scenario.steps(paths)]
         )
 
     for model in (sc.Historical.fit(spx_history(file)), ROUGH):
@@ -111,9 +120,30 @@ def nodes(file, scale):
         alone = seconds(lambda: [step.implied_vol.shape for step in scenario.steps(paths)])  # noqa: B023
         fitted = seconds(lambda: repaired(scenario))  # noqa: B023
         per_node = 1e6 / (paths * len(MONTHS))
-        print(f"{model.name}: {alone * per_node:.2f}, fitted {fitted * per_node:.2f}; {share:.2%} not good")
-    status = net.fit(spx_history(file, grid).implied_vol.values, grid).status
-    print("History's own surfaces:", *(f"{np.mean(status == each):.1%} {each.name}" for each in sc.Status))
+        print(f"{model.name}: {alone * per_node:.2f}, fitted {fitted * per_node:.2f}; {share:.2%} repaired")
+
+
+def nets(file, scale):
+    """Each shipped net on the history's surfaces: the share sent to repair, excess error, and time.
+
+    No year that divides by 3 had a part in the design of the training, so those are also shown apart.
+    """
+    for name, (model, curve) in itertools.product(SHIPPED_GRIDS, NETS):
+        grid, net = sc.Grid.of(name), sc.DirectNet(model, curve=curve)
+        history = spx_history(file, grid)
+        vols, unseen = history.implied_vol.values.astype(np.float32), history.date.dt.year.values % 3 == 0
+        fit, unchecked = net.fit(vols, grid), sc.DirectNet(model, curve=curve, check=False).fit(vols, grid)
+        sent = (fit.status == sc.Status.REPAIRED) | (fit.params != unchecked.params).any(axis=1)
+        some = slice(None, None, round(40 / scale))
+        exact = not model.numerics.slow_reference and not model.numerics.slow_exact_fits
+        excess = excess_errors(net, vols[some], grid, fit.params[some], exact=exact)["excess_error"]
+        spent = seconds(lambda: net.fit(vols, grid))  # noqa: B023
+        print(
+            f"{name} {model.name} {curve}: {1e6 * spent / len(vols):.1f} us,",
+            f"repaired {sent.mean():.2%} (unseen years {sent[unseen].mean():.2%}),",
+            f"excess {excess.mean():.3f} bp ({excess[unseen[some]].mean():.3f})",
+            flush=True,
+        )
 
 
 def contract_values(file, scale):
@@ -171,7 +201,7 @@ def reading(file, scale):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (backtest, moves, nodes, speed, reading)} | {
+    parts = {part.__name__: part for part in (backtest, moves, nodes, nets, speed, reading)} | {
         "contracts": contract_values
     }
     parser = argparse.ArgumentParser(description=__doc__)

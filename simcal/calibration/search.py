@@ -97,7 +97,7 @@ class BestFits:
             self.improve(bumped_surrogate(surrogate), starts, sure, tuning=_BASIN)
         else:
             self.improve(fast, starts, sure)
-        rows = np.flatnonzero(np.isfinite(self.level) & (exact or self._near_edge(surrogate)))
+        rows = np.flatnonzero(np.isfinite(self.level) & (exact or self.near_edge(surrogate)))
         lost = rows[np.isnan(self.errors[rows])]
         if len(lost) and (wide := family.wide_surrogate(expiries)):
             self.improve(bumped_surrogate(wide), starts[lost], sure, lost, _BASIN)
@@ -115,7 +115,7 @@ class BestFits:
         family, expiries = self.space.family, self.objective.expiries
         return family.exact_pricer(expiries) or bumped_reference(family, expiries)
 
-    def _near_edge(self, surrogate: Any) -> np.ndarray:
+    def near_edge(self, surrogate: Any) -> np.ndarray:
         """Flag the fits that are missing, or so near the surrogate's edge that they may be stuck there."""
         pushed, strikes = self.space.family.towards_edge(self.params), _flat(self.objective.log_strikes)
         vols = (1.02 * strikes).astype(np.float32)

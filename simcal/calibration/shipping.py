@@ -3,28 +3,41 @@
     python -m simcal.calibration.shipping [NAME ...] [--work FOLDER]
 
 Without names it makes those that are missing, surrogates first, since the direct nets learn from them. The
-Monte Carlo smiles are kept in the work folder, so an interrupted run goes on where it stopped.
+Monte Carlo smiles and each direct net's first stage are kept in the work folder, so an interrupted run goes
+on where it stopped.
 """
 
 import argparse
+import dataclasses
 import itertools
+import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from simcal.calibration.direct import SHIPPED_GRIDS, shipped_name
-from simcal.calibration.train import train
-from simcal.market.grid import NAMED
+from simcal.calibration.solver import Solver
+from simcal.calibration.training.stages import Stages
+from simcal.market.grid import NAMED, Grid
 from simcal.models.catalogue import MODELS
 from simcal.models.family import Family
 from simcal.nets.network import Network
-from simcal.nets.storage import SHIPPED, save_net
+from simcal.nets.storage import SHIPPED, load_net, save_net
 
-_STEPS = {"direct-rough-bergomi-piecewise-long": 65_000}  # where the usual number is not enough
+_STEPS = {"direct-rough-bergomi-piecewise-long": 65_000}  # of the first stage, where the usual are not enough
+# A shorter second stage serves these nets: see `history.py nets` and `accuracy.py shipped`.
+_SHORT = re.compile("direct-(bergomi-.*|rough-heston-.*|.*-piecewise-default)")
+_SHORT_EXAMPLES, _SHORT_STEPS = 50_000, 4000
 
 
-def _direct_net(_work: Path, **job: object) -> Network:
-    return train(**job)  # type: ignore[arg-type]
+def _direct_net(work: Path, name: str, solver: Solver, grid: Grid) -> Network:
+    """Train a direct net as `train` does, and keep its first stage in the work folder."""
+    stages = Stages(solver, grid, solver.space(grid.expiries).family.training_size.examples)
+    if not (first := work / f"{name}-on-nodes.safetensors").exists():
+        save_net(dataclasses.replace(stages, steps=_STEPS.get(name)).on_nodes(), first)
+    if _SHORT.fullmatch(name):
+        stages = dataclasses.replace(stages, count=_SHORT_EXAMPLES, steps=_SHORT_STEPS)
+    return stages.on_markets(load_net(first))
 
 
 def recipes() -> dict[str, Callable[[Path], Network]]:
@@ -35,7 +48,9 @@ def recipes() -> dict[str, Callable[[Path], Network]]:
         model = family.model
         for curve in dict.fromkeys([family.default_curve, *["piecewise"] * family.has_curve]):
             name = shipped_name(Family.of(model, curve, NAMED[grid].expiries), grid)
-            makers[name] = partial(_direct_net, model=model, curve=curve, grid=grid, steps=_STEPS.get(name))
+            makers[name] = partial(
+                _direct_net, name=name, solver=Solver(model, curve=curve), grid=NAMED[grid]
+            )
     return makers
 
 

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,27 +11,23 @@ import numpy as np
 
 from simcal.calibration import supervised, training_sets
 from simcal.calibration.direct import DirectNet
-from simcal.calibration.monitor import excess_errors
 from simcal.calibration.objective import BP, MAX_MEAN_VOL
-from simcal.calibration.protocol import FIT_OPTIONS, Status
+from simcal.calibration.protocol import FIT_OPTIONS
 from simcal.calibration.settings import job_record
 from simcal.calibration.solver import Solver
 from simcal.calibration.space import Space
-from simcal.calibration.training import direct_training, surrogate_learning
-from simcal.calibration.training.refining import refined
+from simcal.calibration.training.stages import HELD_OUT, Stages
 from simcal.errors import InputError, floats, one_of, whole_number
 from simcal.market.grid import Grid
 from simcal.models.base import Model
 from simcal.models.catalogue import find_model
 from simcal.models.family import Family
-from simcal.models.learned import with_surrogate
 from simcal.nets import paper
 from simcal.nets.network import Network
 from simcal.nets.training import Progress, silent, tensorflow
 from simcal.scenarios.scenario import Scenario
 
 MAX_POINTS = 600
-_HELD_OUT, _HELD_OUT_IF_SLOW = 2000, 100
 
 
 def train(
@@ -83,44 +77,20 @@ def train(
     count = whole_number("examples", examples or (size.examples if best_fit else 80_000), 100, 5_000_000)
     steps = steps and whole_number("steps", steps, 1, 10**7)
     tensorflow()
-    held_out = _HELD_OUT
-    about = job_record(kind, space.family, grid) | solver.options() | {"recipe": recipe, "seed": seed}
     if best_fit:
-        if surrogate_learning.is_slow(space.family, grid):
-            learned = surrogate_learning.learn_surrogate(
-                space, grid, count, steps or size.steps, random, progress
-            )
-            space = dataclasses.replace(space, family=dataclasses.replace(space.family, learned=learned))
-            # Its report prices with the model itself.
-            held_out = _HELD_OUT_IF_SLOW
-        vols = training_sets.surfaces(space.family, grid, count, scenario, random, progress)
-        held = vols[-min(held_out, len(vols) // 10) :]
-        fits = direct_training.solved_examples(vols[: -len(held)], grid, space, solver.weights, progress)
-        net = direct_training.fit_direct(
-            fits,
-            space,
-            hidden=(size.width,) * 3,
-            steps=steps or size.steps,
-            seed=seed,
-            progress=progress,
-        )
-        if size.refining:
-            net = _refined(
-                net, space, grid, solver.weights, scenario, count, steps or size.refining, seed, progress
-            )
-        net.about |= about
-        net = with_surrogate(net, space.family.learned) if space.family.learned else net
-        net.about["report"] = _best_fit_report(DirectNet(model, net=net, **solver.options()), held, grid)
-        return net
+        stages = Stages(solver, grid, count, steps, seed, progress)
+        net = stages.on_nodes(scenario)
+        # A scenario says which surfaces will come, and a user's model may be for another kind of market.
+        return stages.on_markets(net) if scenario is None and model.is_built_in() else net
     params, vols = _checked(*(data or training_sets.own_surfaces(space, grid, count, random)), space, grid)
-    held, rows = np.split(random.permutation(len(params)), [min(_HELD_OUT, max(len(params) // 50, 10))])
+    held, rows = np.split(random.permutation(len(params)), [min(HELD_OUT, max(len(params) // 50, 10))])
     box, pairs = (params.min(axis=0), params.max(axis=0)), (params[rows], vols[rows])
     settings = {"steps": steps, "seed": seed, "progress": progress}
     recipes = paper if recipe == "paper" else supervised
     if job == ("direct", "simcal"):
         settings["pieces"] = len(space.family.pieces)
     net = (recipes.fit_direct if kind == "direct" else recipes.fit_pricer)(*pairs, box, **settings)
-    net.about |= about
+    net.about |= job_record(kind, space.family, grid) | solver.options() | {"recipe": recipe, "seed": seed}
     net.arrays |= {"lower": box[0], "upper": box[1]}
     net.about["report"] = {
         "held-out rows": len(held),
@@ -133,23 +103,6 @@ def train(
             np.sqrt(np.mean((net(params[held]) - vols[held]) ** 2)) / BP
         )
     return net
-
-
-def _refined(
-    net: Network,
-    space: Space,
-    grid: Grid,
-    weights: Any,
-    scenario: Scenario | None,
-    count: int,
-    steps: int,
-    seed: int,
-    progress: Progress,
-) -> Network:
-    """Run the second stage of training, on three times as many surfaces, since these need no solving."""
-    random = np.random.default_rng([seed, 1])
-    vols = training_sets.surfaces(space.family, grid, 3 * count, scenario, random, progress)
-    return refined(net, vols, grid, space, weights, steps=steps, seed=seed, progress=progress)
 
 
 def recovered(net: Network, vols: np.ndarray, model: type[Model] | None = None) -> np.ndarray:
@@ -204,18 +157,3 @@ def _checked(params: Any, vols: Any, space: Space, grid: Grid) -> tuple[np.ndarr
     for row in np.flatnonzero(~((vols > 0) & (vols < MAX_MEAN_VOL)).all(axis=(1, 2)))[:1]:
         raise InputError(f"row {row + 1} has a vol that is missing or not between 0 and {MAX_MEAN_VOL:g}")
     return params, vols.reshape(len(vols), -1)
-
-
-def _best_fit_report(calibrator: DirectNet, vols: np.ndarray, grid: Grid) -> dict[str, float]:
-    """Measure a new net's accuracy, with its check and repairs, on surfaces that it has not seen."""
-    few = calibrator.model.numerics.slow_exact_fits
-    vols = vols.reshape(-1, *grid.shape)[: _HELD_OUT // 20 if few else None]
-    with warnings.catch_warnings(action="ignore"):  # about repairs, which the report counts
-        fit, exact = calibrator.fit(vols, grid), not calibrator.model.numerics.slow_reference
-    excess = excess_errors(calibrator, vols, grid, fit.params, exact=exact)["excess_error"]
-    return {
-        "held-out surfaces": len(vols),
-        "mean excess error, bp": float(np.nanmean(excess)),
-        "99th percentile, bp": float(np.nanpercentile(excess, 99)),
-        "repaired or failed, %": 100 * float(np.isin(fit.status, [Status.REPAIRED, Status.FAILED]).mean()),
-    }

@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from simcal.calibration.space import Space
+from simcal.calibration.training.market_surfaces import market_surfaces
 from simcal.errors import InputError
 from simcal.market.grid import Grid
 from simcal.models.catalogue import TRAINING_MIX
@@ -66,6 +67,15 @@ def surfaces(
     if len(vols := vols[np.isfinite(vols).all(axis=1)]) < count // 10:
         raise InputError("too few surfaces on this grid lie in the surrogates' domain to train on")
     return disturbed(random.permutation(vols), grid, random)
+
+
+def surfaces_with_markets(
+    family: Family, grid: Grid, count: int, random: np.random.Generator, progress: Progress
+) -> np.ndarray:
+    """Generate about `count` flat surfaces of nodes, shuffled with a quarter as many like a market's."""
+    nodes = surfaces(family, grid, count, None, random, progress)
+    markets = disturbed(market_surfaces(count // 4, grid, random), grid, random)
+    return random.permutation(np.concatenate([nodes, markets]))
 
 
 def own_surfaces(

@@ -2,10 +2,14 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from known_history import history, normals
 
 import simcal as sc
 from simcal.calibration.monitor import excess_errors
-from simcal.nets.storage import SHIPPED
+from simcal.calibration.training.direct_training import guided_examples
+from simcal.calibration.training.market_surfaces import market_surfaces
+from simcal.nets.storage import SHIPPED, shipped
+from simcal.nets.training import silent
 
 GRID = sc.Grid.of("default")
 WORLDS = [
@@ -46,6 +50,51 @@ def test_every_shipped_net_on_every_models_nodes(model, curve, grid):
         fit = calibrator.fit(vols := nodes(world, 16, grid), grid)
         assert excess_errors(calibrator, vols, grid, fit.params, exact=False)["excess_error"].mean() <= 2
         assert (fit.status == sc.Status.REPAIRED).mean() < 0.2
+
+
+@pytest.fixture(scope="module")
+def real_world():
+    return sc.Historical.fit(history(normals(1500, 1)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["direct-heston-default", "direct-heston-long", "direct-bates-default"])
+def test_every_shipped_net_is_at_home_on_real_world_nodes(name, real_world):
+    about = shipped(name).about
+    net, grid = sc.DirectNet(sc.find_model(about["model"]), curve=about["curve"]), sc.Grid(**about["grid"])
+    vols = nodes(real_world, 64, grid)
+    fit, unchecked = (
+        net.fit(vols, grid),
+        sc.DirectNet(net.model, curve=net.curve, check=False).fit(vols, grid),
+    )
+    assert ((fit.status == sc.Status.REPAIRED) | (fit.params != unchecked.params).any(axis=1)).mean() <= 0.03
+    excess = excess_errors(net, vols[::24], grid, fit.params[::24], exact=False)["excess_error"]
+    assert excess.mean() <= (0.5 if net.model is sc.Bates else 0.2)
+
+
+@pytest.mark.parametrize(
+    "grid",
+    ["long", "paper", sc.Grid(["1M", "1Y"], delta=[-0.1, -0.25, 0.5, 0.25])],
+    ids=["z", "strike", "delta"],
+)
+def test_market_surfaces_are_seeded_and_skewed_on_any_grid(grid):
+    grid = sc.Grid.of(grid)
+    first, again = (market_surfaces(400, grid, np.random.default_rng(3)) for _ in range(2))
+    assert np.array_equal(first, again)
+    assert len(first) > 300
+    vols = first.reshape(-1, *grid.shape)
+    assert 0.15 < np.median(vols) < 0.3
+    assert vols.min() > 0
+    assert (vols[..., 0] > vols[..., grid.shape[1] // 2]).mean() > 0.95
+
+
+def test_labels_from_a_nets_guesses_are_the_best_fits_even_if_some_guesses_are_wild():
+    vols, space = nodes(WORLDS[0], 8), sc.Solver(sc.Heston).space(GRID.expiries)
+    guesses = sc.DirectNet(sc.Heston, check=False).fit(vols, GRID).params * 1.01
+    guesses[0], guesses[1] = np.nan, [4, 90, 1e-4, 40, 0.99]
+    labels = guided_examples(vols.reshape(len(vols), -1), guesses, GRID, space, None, silent)
+    best = sc.Solver(sc.Heston, starts=4).fit(labels.vols.reshape(vols.shape), GRID)
+    assert labels.errors == pytest.approx(best.fit_error, abs=1e-4)
 
 
 @pytest.mark.slow

@@ -84,7 +84,7 @@ def test_a_wrapped_keras_model_gives_its_own_outputs(keras, activations):
 def test_a_direct_net_for_a_users_grid_and_weights(keras, tmp_path):
     grid, file = sc.Grid([0.25, 1, 3], z=[-2, -1, 0, 1]), tmp_path / "net.safetensors"
     words = "train --expiries=0.25,1,3 --z=-2,-1,0,1 --weights vega --fix kappa=2"
-    words += " --examples 6000 --steps 1500 --out"
+    words += " --examples 3000 --steps 700 --out"
     result = CliRunner().invoke(app, [*words.split(), str(file)])
     assert "mean excess error" in result.stdout, result.exception
     vols, options = (

@@ -6,6 +6,8 @@ import numpy as np
 
 from simcal.calibration.direct_kernel import ERROR_FLOOR, REST_FLOOR
 from simcal.calibration.objective import Objective
+from simcal.calibration.pricers import bumped_surrogate
+from simcal.calibration.repricing import model_vols
 from simcal.calibration.search import BestFits, Tuning
 from simcal.calibration.space import Space
 from simcal.market.grid import Grid
@@ -14,6 +16,8 @@ from simcal.nets.training import Progress, train_network
 
 _BLOCK = 4096
 _LABELS = Tuning(tolerance=3e-4)
+_FROM_GUESSES = Tuning(tolerance=5e-5, damping=1e-5, rounds=25)
+_POOR_GUESS = 10  # bp. A guess that is this much worse than where it leads may lie in the wrong basin.
 _LEADING = 32  # principal components that the net sees
 _RIDGE = 0.01  # directions of the log vols that are smaller than this are not amplified
 _PARAMETER_WEIGHT = 2e-3  # a unit error in a parameter's coordinate counts as this share of the vol
@@ -49,6 +53,34 @@ def solved_examples(vols: np.ndarray, grid: Grid, space: Space, weights: Any, pr
         parts.append([part[best.errors > 0] for part in (rows, best.params, best.errors, best.curvatures)])
         progress("Solving", min((first + _BLOCK) / len(vols), 1))
     return Examples(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def guided_examples(
+    vols: np.ndarray, guesses: np.ndarray, grid: Grid, space: Space, weights: Any, progress: Progress
+) -> Examples:
+    """Do the work of `solved_examples` many times faster, by searching from a net's `guesses`."""
+    if (surrogate := space.family.surrogate(grid.expiries)) is None:
+        return solved_examples(vols, grid, space, weights, progress)
+    parts, doubtful = [], []
+    for first in range(0, len(vols), _BLOCK):
+        rows, starts = vols[first : first + _BLOCK], guesses[first : first + _BLOCK]
+        objective = Objective.on_grid(rows.reshape(-1, *grid.shape), grid, weights)
+        best = BestFits(objective, space, level_of(rows))
+        best.improve(bumped_surrogate(surrogate), starts[:, None], 1, tuning=_FROM_GUESSES)
+        before = objective.fit_error(
+            model_vols(space.family, starts, objective.expiries, objective.log_strikes)
+        )
+        sound = (objective.in_bp(before - best.errors) < _POOR_GUESS) & (best.errors > 0)
+        if not (space.family.slow_reference or space.family.slow_exact_fits):
+            sound &= ~best.near_edge(surrogate)
+        parts.append([part[sound] for part in (rows, best.params, best.errors, best.curvatures)])
+        doubtful.append(rows[~sound])
+        progress("Solving", min((first + _BLOCK) / len(vols), 1))
+    if len(rest := np.concatenate(doubtful)):
+        parts.append(list(solved_examples(rest, grid, space, weights, progress)))
+    # Training holds back the last rows, which must not be the doubtful ones alone.
+    order = np.random.default_rng(0).permutation(sum(len(part[0]) for part in parts))
+    return Examples(*(np.concatenate(column)[order] for column in zip(*parts, strict=True)))
 
 
 def _coordinates(examples: Examples, space: Space) -> tuple[np.ndarray, np.ndarray]:
@@ -95,16 +127,19 @@ def fit_direct(
     space: Space,
     *,
     hidden: tuple[int, ...],
-    steps: int,
-    seed: int,
-    progress: Progress,
+    start: Network | None = None,
+    **settings: Any,
 ) -> Network:
     """Train a direct net on the excess error and the distance to the best fit's surface, without repricing.
 
     If the net misses the best coordinates by m, the squared error rises by about m'(2 slope + bowl m), where
     `slope` and `bowl` are r'WJ and J'WJ at the best fit. The slope is 0 unless that fit is on a bound.
+
+    A net to `start` from keeps its whitening. `settings` are those of `train_network`.
     """
-    inputs, arrays = whitened(examples.vols)
+    inputs, arrays = (
+        whitened(examples.vols) if start is None else (net_inputs(examples.vols, start.arrays), start.arrays)
+    )
     level, (targets, change) = level_of(examples.vols), _coordinates(examples, space)
     errors, curvatures = examples.errors / level, examples.curvatures / level[:, None, None] ** 2
     slopes, bowls = curvatures[:, :1] @ change, change.transpose(0, 2, 1) @ curvatures[:, 1:] @ change
@@ -135,6 +170,7 @@ def fit_direct(
 
     labels = [targets, slopes, bowls, floors, caps, errors]
     sizes = [*hidden, targets.shape[1]]
-    net = train_network(inputs, labels, loss, sizes, steps=steps, seed=seed, progress=progress)
+    start = start and start.then(np.diag(1 / spread), -centre / spread)
+    net = train_network(inputs, labels, loss, sizes, start=start, **settings)
     net.arrays = arrays
     return net.then(np.diag(spread), centre)

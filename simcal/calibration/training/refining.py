@@ -1,4 +1,4 @@
-"""A second stage of a direct net's training, on the fit error itself.
+"""Further training of a direct net, on the fit error itself.
 
 Where many parameters fit almost equally well, the solver's answers jump about a curved valley, and a net that
 learns their mean leaves the valley. Here the loss reprices through the model's surrogate, so the net may find
@@ -73,11 +73,22 @@ def _vols(tf: Any, space: Space, grid: Grid, params: list[Any], log_strikes: Any
 
 
 def refined(
-    net: Network, vols: np.ndarray, grid: Grid, space: Space, weights: Any, **settings: Any
+    net: Network,
+    vols: np.ndarray,
+    grid: Grid,
+    space: Space,
+    weights: Any,
+    best_errors: np.ndarray | None = None,
+    **settings: Any,
 ) -> Network:
-    """Train `net` further, on its fit error to flat `vols`. Its estimate of the best error is kept."""
+    """Train `net` further, on its fit error to flat `vols`.
+
+    Its estimate of the best error learns `best_errors`, or is kept without them.
+    """
     inputs, level = net_inputs(vols, net.arrays), level_of(vols)
     before = net(inputs)
+    if best_errors is not None:
+        before[:, -1] = np.log(best_errors / level + ERROR_FLOOR)
     centre, spread = before.mean(axis=0).astype(np.float32), (before.std(axis=0) + 1e-3).astype(np.float32)
     objective = Objective.on_grid(vols.reshape(-1, *grid.shape), grid, weights)
     box, pooled = np.column_stack([space.shift, space.lower, space.upper]).tolist(), space.pooled
