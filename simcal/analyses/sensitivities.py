@@ -19,12 +19,13 @@ from simcal.errors import InputError, number, one_of, whole_number
 from simcal.kernels.simd import padded
 from simcal.lazy import lazy
 from simcal.risk.exposure.netting import ALLOCATED, asked
-from simcal.risk.sums import added, blank, mean_and_error, moments
+from simcal.risk.sums import added, blank, mean_and_error, moments, scramble_sizes, shared_variance
 from simcal.scenarios.scenario import MAX_PATHS
 from simcal.simulation import sizes
 from simcal.simulation.executor import Executor, Progress, active_client
 from simcal.simulation.layout import lay_out
 from simcal.simulation.plan import SERIAL, make_plan
+from simcal.simulation.replicates import bootstrapped, replicated, replicated_paths
 from simcal.simulation.steps import planner_of
 from simcal.simulation.valuation import Valuation, source_of
 
@@ -187,10 +188,11 @@ def _base(valuation: Valuation, executor: Executor) -> Base:
     """Prepare the base run, with regressions that hold for the surfaces around the nodes' own."""
     planner, source = planner_of(valuation), source_of(valuation)
     book, calibrator = planner.layout.setup.book, valuation.calibrator
-    if calibrator is None or not book.modelled:
+    if not book.modelled:
         return Base(planner.plan(executor=executor), source.scenario, scattered=False)
-    plan = make_plan(lay_out(source, book.booked, calibrator), executor, scattered=True)
-    return Base(plan, source.scenario, scattered=True)
+    layout, scattered = lay_out(source, book.booked, calibrator), calibrator is not None
+    saved = bootstrapped(layout.setup, executor, scattered)
+    return Base(make_plan(layout, executor, saved=saved, scattered=scattered), source.scenario, scattered)
 
 
 def _pass_of(base: Base, factors: Iterable[Factor]) -> CorrelationPass | None:
@@ -250,27 +252,40 @@ def _slopes(
         correlations.source(),
         correlations.variants(runs[len(shifts) :]),
     )
-    sets = len(base.plan.setup.book.portfolio.members)
+    sets, scrambles = len(base.plan.setup.book.portfolio.members), base.scenario.scrambles
+    again = replicated_paths(base.plan.setup, blocks[-1].stop if shifts else 0)
+    replicates = [run._replace(plan=replicated(run.plan)) for run in runs[: len(shifts)] if again]
+
+    def slopes_of(factor: Factor, changes: dict[Shift, np.ndarray]) -> np.ndarray:
+        slopes = np.sum([weight * changes[shift] for shift, weight in factor.weights.items()], axis=0)
+        # sum() would add the sets in another order for a block of one path.
+        return np.concatenate([slopes, slopes.cumsum(axis=1)[:, -1:]], axis=1)
 
     def totals(paths: range) -> np.ndarray:
+        """Return the moments of the slopes, and of what the regressions' replicates add to them."""
         lockstep = Lockstep(base.plan, runs[: len(shifts)], paths)
         passes = [PassFollower(*prepared, lockstep.base)] if prepared else []
         changes = dict(zip(shifts, lockstep.changes(executor, each_step, passes), strict=True))
-        found = blank(len(factors), len(ALLOCATED), sets + 1, base.scenario.scrambles + 1)
-        summed = functools.partial(moments, paths=paths, scrambles=base.scenario.scrambles)
+        found, noise = both = blank(2, len(factors), len(ALLOCATED), sets + 1, scrambles + 1)
+        summed = functools.partial(moments, paths=paths, scrambles=scrambles)
         for i in weighted:
-            slopes = np.sum([weight * changes[shift] for shift, weight in factors[i].weights.items()], axis=0)
-            # sum() would add the sets in another order for a block of one path.
-            found[i] = summed(np.concatenate([slopes, slopes.cumsum(axis=1)[:, -1:]], axis=1))
+            found[i] = summed(slopes_of(factors[i], changes))
+        if own := range(paths.start, min(paths.stop, again.stop)):
+            others = Lockstep(replicated(base.plan), replicates, own).changes(executor, lambda: None)
+            gaps = {x: each - changes[x][..., : len(own)] for x, each in zip(shifts, others, strict=True)}
+            for i in weighted:
+                noise[i] = summed(slopes_of(factors[i], gaps))
         if correlations:
             (pairs, own_sets), slopes = correlations.meetings, passes[0].slopes()
             book = np.zeros((len(turned), *slopes.shape[1:]))
             np.add.at(book, pairs, slopes)
             found[np.array(turned)[pairs], :, own_sets], found[turned, :, BOOK] = summed(slopes), summed(book)
-        return found
+        return both
 
-    found = functools.reduce(added, (totals(each) for each in blocks))
-    return np.stack(mean_and_error(found, np.array([[0, blocks[-1].stop]])), axis=1)
+    found, noise = functools.reduce(added, (totals(each) for each in blocks))
+    means, errors = mean_and_error(found, np.array([[0, blocks[-1].stop]]))
+    variances = shared_variance(noise, scramble_sizes(np.array([[0, again.stop]]), scrambles))
+    return np.stack([means, np.hypot(errors, np.sqrt(variances))], axis=1)
 
 
 def cva_sensitivities(
