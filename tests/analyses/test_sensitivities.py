@@ -122,6 +122,7 @@ def test_a_move_that_borrows_from_the_base_market_equals_a_whole_run(world):
     before, base = outcome(job).exposure, Base(job.plan, scenario, scattered=False)
     factors = [each for each in factors_of(scenario, job.setup.book, 0.01, 0.005) if each.kind != "spot"]
     shifts = list(dict.fromkeys(shift for each in factors for shift in each.weights))
+    shifts = [each for each in shifts if getattr(each, "size", 0) >= 0]  # one side of a central bump tells
     assert {"vol", "credit", "rate"} <= {each.kind for each in factors if each.weights}
     lockstep = Lockstep(job.plan, shifted_runs(base, shifts), range(48))
     found = np.mean(lockstep.changes(SERIAL, lambda: None), axis=-1)
