@@ -121,7 +121,7 @@ def misses(trades, scenario, paths):
 
 def some_of(random, features):
     while True:
-        chosen = {each for each in features if random.random() < 0.45}
+        chosen = {each for each in features if random.random() < (0.15 if each == "short" else 0.4)}
         if not any(pair <= chosen for pair in APART):
             return chosen
 
