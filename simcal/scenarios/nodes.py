@@ -227,7 +227,8 @@ class Step:
     """For each currency that has a rate model."""
 
     def __getitem__(self, name: str) -> Nodes:
-        return self.nodes[one_of("underlying", name, self.nodes)]
+        is_known = isinstance(name, str) and name in self.nodes  # `one_of` would list every name
+        return self.nodes[name if is_known else one_of("underlying", name, self.nodes)]
 
     def _only(self) -> Nodes:
         if len(self.nodes) > 1:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import hashlib
 from collections.abc import Collection, Iterable, Iterator
 
 import numpy as np
@@ -22,6 +23,7 @@ from simcal.state.snapshot import Dividends, Snapshot
 from simcal.state.source import Arrays, Source
 
 _NO_TIMES = np.empty(0)
+_MOST_SPELLED_OUT = 300  # underlyings whose correlations describe a source in full, as in older stores
 
 
 class ScenarioSource(Source):
@@ -98,6 +100,8 @@ class ScenarioSource(Source):
 
     def describe(self) -> object:
         scenario, correlations = self.scenario, np.round(self.scenario.driver_correlations, 9).tobytes()
+        if len(scenario.names) > _MOST_SPELLED_OUT:
+            correlations = hashlib.sha256(correlations).digest()
         return self.seed, scenario.models, scenario.steps_per_year, self.grid, correlations
 
     def sample_spots(self, times: np.ndarray, names: Collection[str], paths: int) -> Iterator[Arrays]:
