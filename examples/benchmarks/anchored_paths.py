@@ -63,7 +63,7 @@ def show(title, values, errors, digits):
         EXPIRIES, *(x.reshape(len(EXPIRIES), -1) for x in (values, errors)), strict=True
     ):
         print(
-            f"{expiry:5}", *(f"{x:+7.{digits}f} ({e:3.{digits}f})" for x, e in zip(row, noise, strict=True))
+            f"{expiry:5.2f}", *(f"{x:+7.{digits}f} ({e:3.{digits}f})" for x, e in zip(row, noise, strict=True))
         )
 
 

@@ -43,6 +43,12 @@ def spx(shared):
     return fit_quotes(quotes, sc.RoughBergomi, rate=0.04)
 
 
+@pytest.fixture(scope="module")
+def dax(shared):
+    return fit_quotes(sc.read_quotes(shared / "market" / "dax_20020705.csv"), sc.RoughBergomi)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("grid", ["default", "paper"])
 def test_a_wrong_level_is_carried_to_every_node(grid):
     market = quoted(flat(0.25)).market(0.0)
@@ -119,9 +125,9 @@ def test_spx_options_start_inside_their_spreads_and_stay_put_for_a_day(spx):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["spx_implied_vol_20230215", "dax_20020705"])
-def test_anchored_surfaces_are_sound_and_familiar_to_the_direct_net(shared, name):
-    fit = fit_quotes(sc.read_quotes(shared / "market" / f"{name}.csv"), sc.RoughBergomi)
+@pytest.mark.parametrize("name", ["spx", "dax"])
+def test_anchored_surfaces_are_sound_and_familiar_to_the_direct_net(request, name):
+    fit = request.getfixturevalue(name)
     scenario = sc.Scenario(fit.model, [1 / 365, 1 / 12, 0.5, 1, 2, 5], market=fit.market)
     vols = np.concatenate([step.implied_vol for step in scenario.steps(256)])
     assert np.any(sc.check_arbitrage(vols, scenario.grid), axis=(0, 2, 3)).mean() < 0.001

@@ -5,6 +5,7 @@ import pickle
 
 import numpy as np
 import pytest
+import xarray as xr
 
 import simcal as sc
 
@@ -73,6 +74,18 @@ def test_inner_paths_are_levered_too(market):
     right = sc.black_price(TRUTH.implied_vol(EXPIRY, 1.1), 100, 110, EXPIRY, call=True)
     assert valuation.day0.value[0] == pytest.approx(right, rel=0.04)
     assert abs(valuation.run(4096).drift[0, -1]) < 0.04 * right
+
+
+@pytest.mark.slow
+def test_paths_that_a_hosts_returns_drive_pay_todays_prices(market):
+    times, paths = np.array([0.1, 0.25, EXPIRY]), 16_384
+    moves = np.random.default_rng(0).standard_normal((paths // 2, 3)) * np.sqrt(np.diff(times, prepend=0))
+    spots = 100 * np.exp(0.2 * np.vstack([moves, -moves]).cumsum(axis=1) - 0.02 * times)
+    host = xr.Dataset({"spot": (("path", "time"), spots)}, {"time": times})
+    book = sc.Portfolio([sc.European("call", expiry=EXPIRY, strike=105, option="call")])
+    run = sc.evaluate(host, model=ROUGH, market=market, portfolio=book, host_vol=0.2)
+    right = sc.black_price(TRUTH.implied_vol(EXPIRY, 1.05), 100, 105, EXPIRY, call=True)
+    assert float(run.value.sel(time=0.25).mean()) == pytest.approx(right, rel=0.03)
 
 
 def test_a_model_that_meets_the_market_keeps_its_own_paths():
