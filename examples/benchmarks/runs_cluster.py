@@ -45,9 +45,9 @@ def main():
         small = arguments(3, 10, 4, 1, 2, years=1)
         measure(client, "", f"{folder}/first", **small, paths=512)  # it loads the kernels
         measure(client, "the bank's book", f"{folder}/bank", **bank, paths=5000, keep=KEEP)
-        paths = round(300_000 * SCALE)
+        paths = min(round(300_000 * SCALE), 60_000)  # about 1 GB
         measure(client, "surfaces, written by the workers", f"{folder}/surfaces", **surfaces, paths=paths)
-        measure(client, "surfaces, written by the caller", "memory://surfaces", **surfaces, paths=30_000)
+        measure(client, "surfaces, written by the caller", "memory://surfaces", **surfaces, paths=paths)
 
 
 if __name__ == "__main__":

@@ -86,7 +86,7 @@ def calibrated(source: Source, book: Book, timeline: Timeline, calibrator: Calib
     blank = Calibration(
         calibrator, grid, source.long_grid, outputs, {}, {}, {}, rate_variances=source.rate_variances
     )
-    blank = replace(blank, own_grids=source.own_grids)
+    blank = replace(blank, own_grids=dict(source.own_grids))
     # An engine that does not recalibrate has no surface at a node either, so its vanillas read the model.
     from_model = book.portfolio.pricing.vanillas == "model" or blank.is_frozen
     blank = blank if from_model else _with_short_grids(blank, source)

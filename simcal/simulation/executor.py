@@ -140,14 +140,14 @@ class Executor:
             client.submit(int, pure=False).result()
             check_workers(client)
         # As the result of a task, and not scattered data, it outlives the workers that hold it.
-        sent = client.submit(_Packed, _pickled(shared), pure=False) if client else shared
+        sent = _submit(client, _Packed, _pickled(shared)) if client else shared
 
         def submit(place: int, item: T) -> Any:
             if client and isinstance(item, _Fed):
                 given = task, sent, _Sealed(item.item), *item.inputs
-                return client.submit(_fed, *given, pure=False, priority=-place)
+                return _submit(client, _fed, *given, priority=-place)
             if client:
-                return client.submit(_unsealed, task, sent, _Sealed(item), pure=False, priority=-place)
+                return _submit(client, _unsealed, task, sent, _Sealed(item), priority=-place)
             return pool.submit(task, shared, item)
 
         with thread_pool() as pool:
@@ -240,6 +240,14 @@ class _Sealed:
 
     def __init__(self, content: Any) -> None:
         self.content = content
+
+
+def _submit(client: Any, *task: Any, priority: int = 0) -> Any:
+    """Submit a task without dask's warning about large graphs, since nothing here is sent twice."""
+    import dask.config
+
+    with dask.config.set({"distributed.admin.large-graph-warning-threshold": sys.maxsize}):
+        return client.submit(*task, pure=False, priority=priority)
 
 
 def _pickled(shared: object) -> bytes:
