@@ -28,6 +28,7 @@ from simcal.market.quotes import Quotes
 from simcal.models.base import Model
 from simcal.models.bergomi.model import Bergomi
 from simcal.models.family import Family
+from simcal.models.rough_heston.model import RoughHeston
 from simcal.scenarios.scenario import Scenario
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.simulation.hosted import dataset_job, driven_scenario, stored
@@ -54,7 +55,9 @@ def chosen_calibrator(name: str, model: type[Model]) -> Calibrator:
     """Return the calibrator of that name, for a `model` that must also be able to make paths."""
     if model.is_built_in() and model.process is Model.process:
         raise InputError(f"{model.name} only prices, and cannot move the smiles: choose another --model")
-    return find_calibrator(name, model, **{"curve": "piecewise"} if Family.of(model).has_curve else {})
+    # A curve follows ORE's vols by expiry, but rough Heston has no paths under one that is fitted.
+    has_curve = Family.of(model).has_curve and not issubclass(model, RoughHeston)
+    return find_calibrator(name, model, **{"curve": "piecewise"} if has_curve else {})
 
 
 class SmiledProject:
