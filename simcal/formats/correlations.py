@@ -31,7 +31,7 @@ def read_correlation(path: PathLike, names: Sequence[str], **options: Unpack[Tab
         layout=layout,
     )
     titles = [each.title for each in table.columns]
-    columns, rows = _places(titles, names, f"{path} has", "column"), _rows(table, names)
+    columns, rows = _places(titles, names, f"{path} has", "column"), _rows(table, names)[1]
     numbers = [_numbers(layout.decoded("correlation", table.columns[i])[rows]) for i in columns]
     return pd.DataFrame(np.column_stack(numbers), index=list(names), columns=list(names))
 
@@ -48,16 +48,22 @@ def read_loadings(path: PathLike, names: Sequence[str], **options: Unpack[TableO
         return bool(titles) and known.isdisjoint(each.strip().casefold() for each in row)
 
     table = read_table(path, is_header, "a title for each factor, above the loadings", layout=layout)
-    rows = _rows(table, names)
-    factors = [each for each in table.columns[1:] if each.is_numeric]
+    labels, rows = _rows(table, names)
+    factors = [each for each in table.columns if each.is_numeric and each is not labels]
     if not factors:
         raise InputError(f"{path} needs a column of loadings; it has {table.header}")
-    loadings = np.column_stack([_numbers(layout.decoded("loading", each)[rows]) for each in factors])
+    columns = [layout.decoded("loading", each)[rows] for each in factors]
+    loadings = np.column_stack(list(map(_numbers, columns)))
+    for column, numbers in zip(columns, loadings.T, strict=True):
+        column.require(np.isfinite(numbers) | (column.cells == ""), "is no loading: give 0 if there is none")
     return FactorCorrelation(dict(zip(names, np.nan_to_num(loadings).tolist(), strict=True)))
 
 
-def _rows(table: Table, names: Sequence[str]) -> list[int]:
-    return _places(table.columns[0].cells.tolist(), names, f"the first column of {table.source} has", "row")
+def _rows(table: Table, names: Sequence[str]) -> tuple[Column, list[int]]:
+    """Return the column that holds the most of the names, and the row of each."""
+    known = set(map(str.casefold, names))
+    labels = max(table.columns, key=lambda each: len(known.intersection(map(str.casefold, each.cells))))
+    return labels, _places(labels.cells.tolist(), names, f"{table.source} has", "row")
 
 
 def _places(labels: Sequence[str], names: Sequence[str], where: str, what: str) -> list[int]:

@@ -11,6 +11,7 @@ FILES = {
     "table.csv": "Risk, 2026\n\n;x;ccc;AAA;BBB\nx;1;0;0;0\nBBB;0;0,15;0,5;1\nccc;0;1;;\nAAA;0;0,3;1;\n",
     "percent.csv": "name,AAA,BBB,CCC\nAAA,100,50,30\nBBB,50,100,15\nCCC,30,15,100\n",
     "loadings.csv": "Risk model\nname,sector,market,tech\nCCC,oil,0.3,\nAAA,bank,1,\nBBB,tech,0.5,0.2\n",
+    "unknown.csv": "market,name\n0.5,AAA\nN/A,BBB\n0.5,CCC\n",
     "short.csv": "name,AAA,BBB\nAAA,1,0.5\nBBB,0.5,1\n",
 }
 
@@ -48,6 +49,7 @@ def test_one_number(tmp_path):
         ('"percent.csv"', 'row 2: AAA .100. is not from -1 to 1: for percentages, give `unit` as "%"'),
         ('"short.csv"', "no column for CCC"),
         ('{ loadings = "short.csv" }', "a title for each factor"),
+        ('{ loadings = "unknown.csv" }', "row 3: market 'N/A' is no loading"),
         ('"none.csv"', "cannot read"),
     ],
 )
