@@ -229,6 +229,8 @@ class DrivenPaths:
         self._steps = scenario.pinned_steps(paths, timeline.steps, tuple(names), self._skeletons)
         self._moves = HostMoves(source.markets, source.currencies, len(paths))
         driving = [i for i, name in enumerate(scenario.names) if name not in source.without_vols]
+        if paths == range(1):  # a store computes this path alone, and a quasi-random host's has no moves
+            driving = []
         matrix = scenario.driver_correlations[0][np.ix_(driving, driving)]
         self._check = NormalityCheck([scenario.names[i] for i in driving], matrix)
         self._gaps, self._passed = Gaps(0.0, {}), list[MarketState]()

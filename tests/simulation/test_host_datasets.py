@@ -159,3 +159,14 @@ def test_a_contract_is_valued_with_fits_on_its_underlyings_grid():
     options = {"market": MARKET, "model": HESTON, "host_vol": 0.2, "calibrator": Watched()}
     sc.Host(book, [0.5], grid={"underlying": own}, **options)
     assert set(grids) == {own}
+
+
+def test_a_host_whose_first_path_stands_still_is_stored(tmp_path):
+    """The first point of a Sobol sequence gives such a path, as in ORE."""
+    times, normals = np.arange(1, 49) / 250, np.random.default_rng(0).standard_normal((64, 48))
+    normals[0] = 0
+    spots = 100 * np.exp(0.01 * times + 0.2 * normals.cumsum(axis=1) / np.sqrt(250))
+    host = xr.Dataset({"spot": (("path", "time"), spots)}, {"time": times})
+    options = {"model": HESTON, "market": MARKET, "host_vol": 0.2, "times": times[-1:]}
+    run = sc.evaluate(host, store=tmp_path, keep=["spot"], **options)
+    np.testing.assert_array_equal(run.spot, sc.evaluate(host, **options).spot)
