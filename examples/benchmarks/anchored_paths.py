@@ -62,9 +62,8 @@ def show(title, values, errors, digits):
     for expiry, row, noise in zip(
         EXPIRIES, *(x.reshape(len(EXPIRIES), -1) for x in (values, errors)), strict=True
     ):
-        print(
-            f"{expiry:5.2f}", *(f"{x:+7.{digits}f} ({e:3.{digits}f})" for x, e in zip(row, noise, strict=True))
-        )
+        cells = (f"{x:+7.{digits}f} ({e:3.{digits}f})" for x, e in zip(row, noise, strict=True))
+        print(f"{expiry:5.2f}", *cells)
 
 
 def report_options(scenario, paths):
