@@ -58,7 +58,7 @@ def real_world():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["direct-heston-default", "direct-heston-long", "direct-bates-default"])
+@pytest.mark.parametrize("name", sorted(file.stem for file in SHIPPED.glob("direct-*")))
 def test_every_shipped_net_is_at_home_on_real_world_nodes(name, real_world):
     about = shipped(name).about
     net, grid = sc.DirectNet(sc.find_model(about["model"]), curve=about["curve"]), sc.Grid(**about["grid"])

@@ -1,7 +1,7 @@
 """Random surfaces of the kind that equity markets show, and that no pricing model makes.
 
 A market's skew in z hardly fades with the expiry, and its term structure, skew and curvature move apart. The
-ranges are about twice as wide as those of SPX from 1996 to 2012. `examples/benchmarks/history.py nets`
+ranges are wider than those of SPX from 1996 to 2012. `examples/benchmarks/history.py nets`
 measures what the nets make of them.
 """
 

@@ -30,7 +30,7 @@ from simcal.scenarios.scenario import Scenario
 HELD_OUT = 2000
 """The most surfaces that are kept out of training, for a net's report."""
 _HELD_OUT_IF_SLOW = 100  # where the report prices with a slow model itself
-# With fewer steps or a higher rate, nets lose accuracy on nodes: see `accuracy.py shipped`.
+# Enough to learn the markets, and gentle enough to keep what was learned of nodes: `accuracy.py shipped`.
 _MARKET_STEPS, _MARKET_RATE = 8000, 3e-3
 
 
