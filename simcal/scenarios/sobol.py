@@ -15,12 +15,12 @@ from simcal.kernels import vmath
 from simcal.kernels.jit import kernel
 from simcal.kernels.random import philox
 from simcal.kernels.simd import F32, I32, LANES, Cell, Pack, View, blank_rows, lanewise, padded, span
+from simcal.kernels.sobol_points import MOST_DIMENSIONS, direction_numbers
 
 SCRAMBLES = 16
 KNOTS = 16
 _BITS = 12  # after 2^_BITS points, a scramble starts again under a new key
 _ROUND = SCRAMBLES << _BITS
-_SOBOL_DIMENSIONS = 21201  # that have published direction numbers
 _STREAM = 2**31 - 1  # of the keys, apart from every stream of normals
 
 
@@ -44,16 +44,11 @@ def _directions(dimensions: int) -> np.ndarray:
 
     They are Sobol's. Any beyond those are random, which still spreads each dimension's own points evenly.
     """
-    if dimensions > _SOBOL_DIMENSIONS:
+    if dimensions > MOST_DIMENSIONS:
         leading = 1 << np.arange(_BITS)
-        drawn = np.random.default_rng(0).integers(2**_BITS, size=(dimensions - _SOBOL_DIMENSIONS, _BITS))
-        return np.vstack([_directions(_SOBOL_DIMENSIONS), leading + drawn % leading], dtype=np.int32)
-    from scipy.stats import qmc
-
-    # In Gray code order, point 2^(k + 1) - 1 is direction number k.
-    sequence = qmc.Sobol(dimensions, scramble=False).fast_forward(1)
-    points = np.vstack([sequence.fast_forward(2**k - 1).random(1) for k in range(_BITS)]).T
-    digits = (points * 2**_BITS).astype(int)
+        drawn = np.random.default_rng(0).integers(2**_BITS, size=(dimensions - MOST_DIMENSIONS, _BITS))
+        return np.vstack([_directions(MOST_DIMENSIONS), leading + drawn % leading], dtype=np.int32)
+    digits = (direction_numbers(dimensions, _BITS) * 2**_BITS).astype(int)
     return np.ascontiguousarray(sum((digits >> (_BITS - 1 - k) & 1) << k for k in range(_BITS)), np.int32)
 
 

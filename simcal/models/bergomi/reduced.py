@@ -14,6 +14,7 @@ import numpy as np
 from simcal.kernels import dense, vmath
 from simcal.kernels.jit import helper, kernel
 from simcal.kernels.simd import LANES, LANES64, Cell, Pack, View, lanewise, pack_rows, span
+from simcal.kernels.sobol_points import scrambled_points
 from simcal.models.bergomi.nodes import LAGS, NodePricer, exponentiate, lanes
 from simcal.models.bergomi.paths import Factors
 from simcal.models.bergomi.surrogate import HATS
@@ -97,9 +98,8 @@ def fit(pricer: NodePricer, factors: Factors, covariance: np.ndarray) -> Polynom
 def _design(factors: int) -> tuple[np.ndarray, np.ndarray]:
     """Return the made-up nodes' widened normals (node, factor), and weights that favour the usual nodes."""
     from scipy.special import ndtri
-    from scipy.stats import qmc
 
-    normals = _WIDER * ndtri(qmc.Sobol(factors, rng=0).random(256)[:_NODES])
+    normals = _WIDER * ndtri(scrambled_points(factors, 256)[:_NODES])
     return normals, np.exp(-0.07 * (normals[:, :2] ** 2).sum(axis=1))
 
 
