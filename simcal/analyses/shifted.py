@@ -180,7 +180,7 @@ class _Draft:
         groups = {batch: converted_contracts(setup, each) for batch, each in contracts.items()}
         # Where the nodes' states are new, a correction would have no base.
         for task in pilots_of(setup, list(filter(self._reads_model, groups)) * self._has_new_states, SERIAL):
-            groups[task[0]] = contract_valuer(setup, task[0], fit_batch(setup, task))
+            groups[task[0]] = contract_valuer(setup, task[0], fit_batch(setup, task, with_errors=True))
         analytic = analytic_valuers(setup, np.flatnonzero(self._reached).tolist())
         valuers = Valuers(
             self._layout.setup, [*analytic, *groups.values()], base.valuers.bookings, base.valuers.regressions

@@ -27,7 +27,7 @@ def loss(time):
 @pytest.mark.slow
 @pytest.mark.parametrize("calibrated", [True, False])
 def test_value_plus_paid_flows_is_a_martingale(heston, market, known, every_type, calibrated):
-    portfolio = sc.Portfolio(every_type, pricing=sc.Pricing(pilot_paths=1024))
+    portfolio = sc.Portfolio(every_type, pricing=sc.Pricing(pilot_paths=2048))
     scenario = sc.Scenario(heston, QUARTERS, market=market, seed=1, steps_per_year=50)
     found = sc.Valuation(portfolio, scenario, known(heston) if calibrated else None).run(40_000)
     # A digital is the slope of an interpolated smile, which is 0.3% off here. That exceeds its noise.
