@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from scipy.optimize import isotonic_regression
 
 from simcal.calibration.solver import Solver
 from simcal.errors import InputError
@@ -178,6 +177,8 @@ def _with_piece_per_expiry(fit: xr.Dataset, model: Any, quotes: Quotes, weights:
 
     The paths then pay what the market charges across every event, which a few long pieces smear.
     """
+    from scipy.optimize import isotonic_regression
+
     from simcal.calibration.objective import Objective
 
     expiries, rows = np.unique(quotes.expiry, return_inverse=True)

@@ -38,7 +38,6 @@ from simcal.models.catalogue import find_model
 from simcal.scenarios.scenario import MAX_PATHS, Scenario
 from simcal.scenarios.timeline import MAX_HORIZON, SAME_TIME
 from simcal.simulation.executor import Progress
-from simcal.simulation.graph import lazy_run
 from simcal.simulation.simulated import ScenarioJob
 from simcal.simulation.store.recipe import plain
 from simcal.simulation.store.writing import save
@@ -187,6 +186,8 @@ class ScenarioFile:
             {"set_aside": json.dumps([each._asdict() for each in self.set_aside])} if self.set_aside else {}
         )
         if store is None:
+            from simcal.simulation.graph import lazy_run  # a stored run does without dask's arrays
+
             parts = [lazy_run(job, chunk_size), self._quotes(), _limits(real)]
             return xr.merge(parts, combine_attrs="override").assign_attrs(left_out)
 
