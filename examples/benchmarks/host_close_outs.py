@@ -6,7 +6,6 @@ Each netting set is under full collateral, so all of its exposure comes from the
 The host has every default date, with and without its close-out date. A figure is bridged over simulated.
 """
 
-import itertools
 import sys
 
 import numpy as np
@@ -14,6 +13,7 @@ import numpy as np
 import simcal as sc
 
 PATHS = int(sys.argv[1]) if len(sys.argv) > 1 else 8192
+DAYS = 8  # between the host's dates, so that no close-out date is among them
 MODELS = {
     "Heston": sc.Heston(0.04, 1.5, 0.04, 0.5, -0.7),
     "rough Bergomi": sc.RoughBergomi(xi=0.04, eta=1.9, rho=-0.8, hurst=0.1),
@@ -38,8 +38,8 @@ for name, (puts, calls, forwards) in POSITIONS.items():
 SETS = [sc.NettingSet(name, None, sc.Collateral(margin_period_days=14)) for name in POSITIONS]
 BOOK = sc.Portfolio(TRADES, SETS, integration="end-of-period")
 
-for (name, world), days in itertools.product(MODELS.items(), (8, 30)):
-    dates = np.arange(0, 365, days)[:13] / 365
+for name, world in MODELS.items():
+    dates = np.arange(13) * DAYS / 365
     times = np.union1d(dates, dates + 14 / 365)
     full = sc.simulate(world, times, PATHS, market=MARKET, grid=GRID)[["spot", "implied_vol"]].compute()
     true, bridged = (
@@ -47,7 +47,7 @@ for (name, world), days in itertools.product(MODELS.items(), (8, 30)):
         for host in (full, full.sel(time=dates))
     )
     ratios = bridged.mean("exposure_time") / true.mean("exposure_time")
-    print(f"{name}, a date every {days} days: mean EPE and mean PFE")
+    print(f"{name}, a date every {DAYS} days: mean EPE and mean PFE")
     for id in POSITIONS:
         print(
             "  {:14} {:.3f}  {:.3f}".format(

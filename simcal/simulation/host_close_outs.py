@@ -25,9 +25,9 @@ from simcal.trades.portfolio import FEWEST_PILOT_PATHS
 _STREAM = 2**28 - 1  # apart from the streams of `Drivers`, and of the bridged fixings
 _ACCUMULATED = ("discount", "accounts")  # integrals of the rates, which are smooth between two dates
 _STILL = 1e-3  # a period in which a number moves by less than this share of the bridged one's tells nothing
-_MOST_DAYS = 45
-"""Longer moves understate the correlation of a spot with its vols. In examples/benchmarks/host_close_outs.py,
-EPE is up to 13% too high on monthly dates, and more the further apart they are."""
+_MOST_DAYS = 10
+"""Longer moves understate the correlation of a spot with its vols. On monthly dates, the positions of
+examples/benchmarks/host_close_outs.py would have an EPE up to 13% too high, and a PFE 22%."""
 _PATHS_PER_TERM, _FAR = 10, 3.0  # of the regression of a host's values, whose slopes are flat beyond 3 sigma
 
 
@@ -150,7 +150,7 @@ class BridgedMarket:
                 raise InputError(
                     f"the scenarios lack the close-out date {time:.6g} (in years), and their dates there are "
                     f"{days} days apart. Moving vols are bridged over at most {_MOST_DAYS} days: give "
-                    "monthly dates, or a close-out date after day 0 and after each output date in `times`"
+                    "weekly dates, or a close-out date after day 0 and after each output date in `times`"
                 )
 
     def spots(self, paths: range, inputs: Arrays) -> np.ndarray:

@@ -25,6 +25,12 @@ def host():
     return run[["spot", "implied_vol"]].compute().drop_attrs()
 
 
+@pytest.fixture
+def monthly_bridges(monkeypatch):
+    """Monthly dates are refused. They are the harder case for a bridge, and need few dates."""
+    monkeypatch.setattr("simcal.simulation.host_close_outs._MOST_DAYS", 31)
+
+
 def exposure(host, book=BOOK, **options):
     run = sc.evaluate(host, portfolio=book, market=MARKET, times=np.intersect1d(DATES, host.time), **options)
     return run[["epe", "ene", "pfe"]].compute().isel(netting_set=0)
@@ -35,7 +41,7 @@ def with_hedge(host, spots):
     return host.assign(host_value=value, host_payment=0 * value)
 
 
-def test_bridged_close_outs_give_the_exposure_of_simulated_ones(host):
+def test_bridged_close_outs_give_the_exposure_of_simulated_ones(host, monthly_bridges):
     """The put is hedged, so its exposure comes from the vols' moves, and from their link to the spot."""
     bridged, true = exposure(host.sel(time=DATES)), exposure(host)
     np.testing.assert_allclose(bridged.epe[:2], true.epe[:2], rtol=0.06)
@@ -44,7 +50,18 @@ def test_bridged_close_outs_give_the_exposure_of_simulated_ones(host):
     xr.testing.assert_identical(exposure(host.sel(time=DATES).chunk(path=700)), bridged)
 
 
-def test_a_hosts_own_hedge_follows_the_bridged_spots(host):
+def test_weekly_dates_are_bridged_by_default():
+    dates = np.arange(8) * 8 / 365
+    full = sc.simulate(HESTON, np.union1d(dates, dates + 14 / 365), 2048, market=MARKET, grid=GRID)
+    full = full[["spot", "implied_vol"]].compute().drop_attrs()
+    true, bridged = (
+        sc.evaluate(each, portfolio=BOOK, market=MARKET, times=dates).epe.values.mean()
+        for each in (full, full.sel(time=dates))
+    )
+    assert bridged == pytest.approx(true, rel=0.04)
+
+
+def test_a_hosts_own_hedge_follows_the_bridged_spots(host, monthly_bridges):
     sparse = host.sel(time=DATES)
     np.testing.assert_allclose(exposure(with_hedge(sparse, sparse.spot)).epe, exposure(sparse).epe, rtol=0.1)
 
@@ -60,7 +77,7 @@ def test_a_hosts_own_hedge_follows_a_models_close_out_spots():
     xr.testing.assert_identical(exposure(split, model=HESTON, chunk_size=400), found)
 
 
-def test_a_hosts_trade_that_ends_before_a_bridged_close_out_pays_by_then(host):
+def test_a_hosts_trade_that_ends_before_a_bridged_close_out_pays_by_then(host, monthly_bridges):
     """A sure 5 is due a week after a date. Its collateral is still held at the close-out, so we owe that."""
     sparse, end = host.sel(time=DATES).isel(path=slice(128)), DATES[1] + 7 / 365
     ones = xr.ones_like(sparse.spot).expand_dims(trade=["fee"])
@@ -83,9 +100,14 @@ def test_a_hosts_trade_that_ends_before_a_bridged_close_out_pays_by_then(host):
         (lambda x: x.isel(time=[0, 2]), "60 days apart"),
     ],
 )
-def test_close_outs_that_cannot_be_bridged_are_refused(host, change, message):
+def test_close_outs_that_cannot_be_bridged_are_refused(host, monthly_bridges, change, message):
     with pytest.raises(sc.InputError, match=f"lack the close-out date 0.038.*{message}"):
         exposure(change(host.sel(time=DATES)))
+
+
+def test_moving_vols_are_not_bridged_over_a_month(host):
+    with pytest.raises(sc.InputError, match=r"30 days apart.*at most 10 days: give weekly dates"):
+        exposure(host.sel(time=DATES))
 
 
 def test_an_fx_rate_that_only_converts_needs_no_surface():
