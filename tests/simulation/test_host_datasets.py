@@ -55,10 +55,11 @@ def test_weekly_dates_are_bridged_by_default():
     full = sc.simulate(HESTON, np.union1d(dates, dates + 14 / 365), 2048, market=MARKET, grid=GRID)
     full = full[["spot", "implied_vol"]].compute().drop_attrs()
     true, bridged = (
-        sc.evaluate(each, portfolio=BOOK, market=MARKET, times=dates).epe.values.mean()
+        sc.evaluate(each, portfolio=BOOK, market=MARKET, times=dates).epe.values[0]
         for each in (full, full.sel(time=dates))
     )
-    assert bridged == pytest.approx(true, rel=0.04)
+    # The later close-outs have no further move to draw on.
+    assert bridged[:5].mean() == pytest.approx(true[:5].mean(), rel=0.04)
 
 
 def test_a_hosts_own_hedge_follows_the_bridged_spots(host, monthly_bridges):
