@@ -17,7 +17,7 @@ import dataclasses
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -154,18 +154,20 @@ class Quanto:
 
 def _simulated_changes(source: Source, name: str, currency: str | None, tenors: np.ndarray) -> np.ndarray:
     """Return how the log forward, the smile and the log fair variance differ in `currency`: (tenor, term)."""
-    settings = (name,), currency, source.today().underlyings, source.economy, _STEPS_PER_YEAR
+    today = source.today().underlyings
+    settings = (name,), currency, today, source.economy, _STEPS_PER_YEAR
     own, quanto = Basket.of(*settings, source.currencies.of[name]), Basket.of(*settings)
     dynamics, states = zip(*map(source.own_dynamics, own.assets), strict=True)
     rows, found = [by_path(state)[:1] for state in states], []
     samples = (
         _sample(each, Models.repeated(dynamics, rows, _PATHS // LANES, 0.0), tenors) for each in (own, quanto)
     )
-    for both in zip(*samples, strict=True):
+    for tenor, *both in zip(tenors.tolist(), *samples, strict=True):
         spots, squares, discounts = np.swapaxes(both, 0, 1)
         forwards, fair = (np.average(each, axis=1, weights=discounts) for each in (spots, squares))
         plain, restated = zip(spots / forwards[:, None], discounts, strict=True)
-        smile = _smile_change(plain, restated)
+        offsets = functools.partial(_anchor_offsets, today[name], tenor, forwards[1] / forwards[0])
+        smile = _smile_change(plain, restated, offsets)
         found.append([np.log(forwards[1] / forwards[0]), *smile, np.log(fair[1] / fair[0])])
     return np.array(found)
 
@@ -185,7 +187,18 @@ def _sample(basket: Basket, models: Models, tenors: np.ndarray) -> Iterator[np.n
             yield np.array([np.exp(totals[0]), totals[1], np.exp(totals[2])])
 
 
-def _smile_change(plain: Sample, restated: Sample) -> np.ndarray:
+def _anchor_offsets(today: Snapshot, tenor: float, shift: float, log_strikes: np.ndarray) -> np.ndarray:
+    """Return what the log variances lose when the forward is multiplied by `shift`.
+
+    The model's smile moves with the forward, but an anchor's ratios stay at their strikes.
+    """
+    if today.ratios is None:
+        return np.zeros(len(log_strikes))
+    strikes = today.pure_spot * today.growth(tenor) * np.exp(log_strikes)
+    return today.ratios.terms(tenor, strikes)[0] - today.ratios.terms(tenor, shift * strikes)[0]
+
+
+def _smile_change(plain: Sample, restated: Sample, offsets: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
     """Fit the polynomial of `change` to two samples' implied variances at the same moneyness."""
     log_strikes = _Z * _deviations(plain, np.zeros(1))
     hits = [
@@ -196,6 +209,7 @@ def _smile_change(plain: Sample, restated: Sample) -> np.ndarray:
     changes = 2 * np.log(
         _deviations(restated, log_strikes[reached]) / _deviations(plain, log_strikes[reached])
     )
+    changes += offsets(log_strikes[reached])
     weights, terms = (
         np.exp(-(_Z**2) / 4) + 0.02,
         change(_Z, [*np.eye(POWERS)[..., None], np.ones(1)], np.sqrt)[0],

@@ -38,3 +38,20 @@ def test_every_pair_of_features_is_worth_what_its_paths_pay():
 def test_a_composite_basket_is_refused():
     with pytest.raises(sc.InputError, match="composite"):
         CASES["trade_of"]({"composite", "basket"}, "A", YEARS)
+
+
+@pytest.mark.slow
+def test_a_quanto_put_has_the_anchors_ratio_at_its_own_moneyness():
+    """All the skew is the anchor's, and the quanto's forward lies far from the plain one."""
+    expiries, truth = np.array([[0.5], [2.0]]), sc.Heston(0.06, 1, 0.06, 0.5, -0.8)
+    moneyness = np.exp(np.linspace(-3, 1.5, 13) * 0.25 * np.sqrt(expiries))
+    quotes = sc.Quotes(expiries, 100 * moneyness, 100, truth.implied_vol(expiries, moneyness), spot=100)
+    markets = {
+        "S": sc.Market(100, 0.0, currency="USD", surface=quotes.surface),
+        "FX": sc.Market(1.0, 0.0, currency="EUR", foreign="USD"),
+    }
+    models = {"S": sc.Heston(0.05, 1, 0.05, 0, 0), "FX": sc.Heston(0.04, 1, 0.04, 0, 0)}
+    settings = {"currency": "EUR", "driver_correlation": [[1, -0.7], [-0.7, 1]], "steps_per_year": 48}
+    put = sc.European("put", underlying="S", currency="EUR", expiry=2, strike=110, option="put")
+    misses, _ = CASES["misses"]([put], sc.Scenario(models, [2], market=markets, **settings), 16_384)
+    assert abs(misses[0]) < 0.015
