@@ -54,13 +54,16 @@ def source_digest(module: str) -> str:
     return _digest(*map(_source, modules), *constants)
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("SIMCAL_CACHE_DIR") or platformdirs.user_cache_dir("simcal"))
+
+
 def _platform_folder(codegen: Any) -> Path:
     """One folder for each compiler and processor, since machines may share a home folder."""
     # The suffix tells a free-threaded Python, whose objects have another layout, from the usual one.
     versions = sys.implementation.cache_tag, EXTENSION_SUFFIXES[0], llvmlite.__version__, np.__version__
     settings = [getattr(config, name) for name in ("BOUNDSCHECK", "OPT", "DEBUGINFO_DEFAULT")]
-    root = Path(os.environ.get("SIMCAL_CACHE_DIR") or platformdirs.user_cache_dir("simcal"))
-    return root / f"numba-{numba.__version__}-{_digest(codegen.magic_tuple(), versions, settings)}"
+    return cache_folder() / f"numba-{numba.__version__}-{_digest(codegen.magic_tuple(), versions, settings)}"
 
 
 class _Cache(caching.NullCache):

@@ -2,22 +2,16 @@
 
 import contextlib
 import io
-import os
 import zipfile
 from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
-import platformdirs
 import scipy
 
 from simcal.files import WriteError, whole_file
+from simcal.kernels.jit import cache_folder
 
 MOST_DIMENSIONS = 21201  # that have published direction numbers
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("SIMCAL_CACHE_DIR") or platformdirs.user_cache_dir("simcal"))
 
 
 def _kept(name: str, draw: Callable[[], np.ndarray]) -> np.ndarray:
