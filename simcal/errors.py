@@ -16,7 +16,7 @@ class InputError(ValueError):
 def number(
     name: str, value: Any, low: float = -math.inf, high: float = math.inf, *, above: bool = False
 ) -> float:
-    """`value` as a finite float from `low` (or above it) to `high`."""
+    """Return `value` as a finite float from `low` (or above it) to `high`."""
     if type(value) is float and low < value < high:
         return value
     if isinstance(value, np.ndarray) and value.ndim == 0:
@@ -55,7 +55,7 @@ def floats(name: str, values: Any) -> np.ndarray:
 
 
 def together(names: str, *arrays: np.ndarray) -> tuple[int, ...]:
-    """The shape that arrays broadcast to."""
+    """Return the shape that arrays broadcast to."""
     try:
         return np.broadcast(*arrays).shape
     except ValueError:
@@ -65,7 +65,7 @@ def together(names: str, *arrays: np.ndarray) -> tuple[int, ...]:
 def increasing(
     name: str, values: Any, low: float = -math.inf, high: float = math.inf, *, above: bool = False
 ) -> np.ndarray:
-    """A non-empty, strictly increasing list of finite numbers within the limits of `number`."""
+    """Return a non-empty, strictly increasing list of numbers within the limits of `number`."""
     array = np.atleast_1d(floats(name, values))
     if array.ndim != 1 or not len(array):
         raise InputError(f"{name} must be a non-empty, flat list of increasing numbers")

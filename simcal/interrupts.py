@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 def interruptible(function: Callable[..., T], *args: Any) -> T:
-    """`function(*args)`, which must release the GIL. After Ctrl-C it ends unseen in a background thread."""
+    """Call `function(*args)`, which must release the GIL. After Ctrl-C it ends unseen in the background."""
     if threading.current_thread() is not threading.main_thread():
         return function(*args)
     outcome: Future[T] = Future()

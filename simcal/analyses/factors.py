@@ -79,7 +79,9 @@ def _spots(scenario: Scenario, share: float) -> Iterator[Factor]:
 
 
 def _vols(scenario: Scenario, size: float, tenors: list[float]) -> Iterator[Factor]:
-    """Where a model has forward vols, each shift raises them in one period, and the last one for good.
+    """Return the vol factors. Where a model has forward vols, each shift raises them in one period.
+
+    The last shift raises them for good.
 
     With W(T) the integral of their square, a variance swap's vol is sqrt(W(T) / T). So a unit of it at T
     alone adds 2 sqrt(T W(T)) to W in the period before T, and takes that from the period after.
@@ -104,7 +106,7 @@ def _vols(scenario: Scenario, size: float, tenors: list[float]) -> Iterator[Fact
 
 
 def _credit(book: Book, periods: list[Period]) -> Iterator[Factor]:
-    """All counterparties move at once, since each netting set feels its own alone.
+    """Return the credit factors. All counterparties move at once, since a set feels only its own.
 
     The last period has no end, so that the factors add up to a credit stress.
     """
@@ -116,7 +118,10 @@ def _credit(book: Book, periods: list[Period]) -> Iterator[Factor]:
 
 
 def _rates(scenario: Scenario, book: Book, periods: list[Period]) -> Iterator[Factor]:
-    """A one-sided bump is small beside an equity's moves, but not beside those of rates or of an FX rate."""
+    """Return the rate factors.
+
+    A one-sided bump is small beside an equity's moves, but not beside those of rates or of an FX rate.
+    """
     has_swaps = any(each.needs.bonds for each in book.trades)
     is_central = has_swaps or any(each.rate_model or each.foreign for each in scenario.markets.values())
     for currency, period in itertools.product(scenario.currencies, periods):

@@ -63,7 +63,7 @@ class Cube:
 
     @classmethod
     def of_run(cls, run: Any) -> Cube:
-        """From the Dataset of a run with a portfolio, whose market has a date."""
+        """Make a cube from the Dataset of a run with a portfolio, whose market has a date."""
         if "value" not in run or "day0_date" not in run.attrs:
             raise InputError("a cube needs a run that has kept `value`, and a market with a `date`")
         check_memory(3 * run["value"].nbytes, "the cube", "use fewer paths, dates or trades")
@@ -78,7 +78,7 @@ class Cube:
         )
 
     def netted(self) -> Cube:
-        """The sum over each netting set: ORE's netcube if there is no margin agreement."""
+        """Return the sum over each netting set: ORE's netcube if there is no margin agreement."""
         positions, names = pd.factorize(np.array([name or id for id, name in self._sets().items()], object))
 
         def summed(by_trade: np.ndarray) -> np.ndarray:
@@ -99,7 +99,10 @@ class Cube:
         return self.trades
 
     def _records(self) -> Iterator[tuple[str, np.ndarray, np.ndarray, np.ndarray]]:
-        """Each id in order, with its date indices, samples from 1, and values. Day 0 is one row, sample 0."""
+        """Yield each id in order, with its date indices, samples from 1, and values.
+
+        Day 0 is one row, sample 0.
+        """
         _, dates, paths = self.values.shape
         index = np.append(0, np.repeat(np.arange(1, dates), paths))
         sample = np.append(0, np.tile(np.arange(1, paths + 1), dates - 1))
@@ -146,7 +149,7 @@ def _read_report(path: PathLike) -> Cube:
 
 
 def read_numeraire(path: PathLike, cube: Cube) -> np.ndarray:
-    """The numeraire (date, path) of a cube, from the aggregation scenario data of the same run of ORE."""
+    """Return the numeraire (date, path) of a cube, from the same ORE run's aggregation scenario data."""
     try:
         lines = pd.read_csv(user_path(path), names=["date", "sample", "key", "value"], dtype=str, skiprows=2)
         keys = lines["date"][lines["date"].str.fullmatch(r"# \d+")].tolist()

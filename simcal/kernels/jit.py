@@ -59,7 +59,7 @@ def cache_folder() -> Path:
 
 
 def _platform_folder(codegen: Any) -> Path:
-    """One folder for each compiler and processor, since machines may share a home folder."""
+    """Return a folder for each compiler and processor, since machines may share a home folder."""
     # The suffix tells a free-threaded Python, whose objects have another layout, from the usual one.
     versions = sys.implementation.cache_tag, EXTENSION_SUFFIXES[0], llvmlite.__version__, np.__version__
     settings = [getattr(config, name) for name in ("BOUNDSCHECK", "OPT", "DEBUGINFO_DEFAULT")]

@@ -275,7 +275,7 @@ class Simm:
         )
 
     def _concentration(self, kind: str, is_vol: bool, qualifier: str, bucket: str, net: Any) -> Any:
-        """CR = max(1, sqrt(|net sensitivity| / threshold)). The file gives thresholds in USD millions."""
+        """Return CR = max(1, sqrt(|net sensitivity| / threshold)), with thresholds in USD millions."""
         given, section = self.parameters, f"{kind}/ConcentrationThresholds"
         if kind == "FX" and is_vol:
             groups = sorted(given.group(section, each) for each in (qualifier[:3], qualifier[3:]))

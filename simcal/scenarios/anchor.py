@@ -48,7 +48,7 @@ class Anchor:
         return units, market_vols / self.priced.implied_vol(expiries, moneyness)
 
     def _table(self, time: float, grid: Grid) -> tuple[np.ndarray, np.ndarray]:
-        """For the grid's expiries after `time`: the table's step in log strike, and the ratios at `_Z`."""
+        """Return the table's step in log strike, and the ratios at `_Z`, for the expiries after `time`."""
         if (time, grid) not in self._tables:
             expiries = np.minimum(time + grid.arrays[0], MAX_EXPIRY)[:, None]
             units, ratios = self._ratios(expiries, _Z)
@@ -60,7 +60,7 @@ class Anchor:
         return self._tables[time, grid]
 
     def _today(self, grid: Grid) -> np.ndarray:
-        """The anchored surface on day 0: the market's, continued past its quotes by the last ratio."""
+        """Return the anchored surface on day 0: the market's, continued past its quotes by the last ratio."""
         expiries = grid.arrays[0][:, None]
         units, ratios = self._ratios(expiries, np.zeros(1))
         k = grid.log_strikes(np.broadcast_to(ratios * self.priced.implied_vol(expiries, 1.0), grid.shape))
@@ -68,7 +68,7 @@ class Anchor:
         return np.where(np.isfinite(vols), vols, self.surface.implied_vol(expiries, np.exp(k)))
 
     def carried(self, vols: np.ndarray, grid: Grid, time: float, log_moves: np.ndarray) -> np.ndarray:
-        """The model's `vols` (path, expiry, strike), anchored. `log_moves` are ln(spot / day-0 forward)."""
+        """Anchor the model's `vols` (path, expiry, strike). `log_moves` are ln(spot / day-0 forward)."""
         if time == 0:  # exactly the market's, but for what a bump has added to the model
             return (vols * (self._today(grid) / self.priced.surface(grid))).astype(np.float32)
         (expiries, strikes, atm), (steps, ratios) = grid.arrays, self._table(time, grid)
@@ -93,7 +93,7 @@ def _centre(moves: View, per_step: Pack, places: View, row: Pack) -> None:
 def _restate(
     smile: View, strikes: View, atm: Pack, moves: View, root: Pack, per_step: Pack, places: View, out: View
 ) -> None:
-    """The model's vols at the anchored strikes, and their places in the table.
+    """Find the model's vols at the anchored strikes, and their places in the table.
 
     The last row of `places` holds the ratio at the money. On a z grid it stretches the strikes, whose vols
     then come from a parabola through the grid's three nearest, continued linearly.
@@ -141,7 +141,7 @@ def _carry(
     per_steps: np.ndarray,
     ratios: np.ndarray,
 ) -> np.ndarray:
-    """Float32 `vols` are (path, expiry x strike). The other arrays after `strikes` are by expiry."""
+    """Anchor float32 `vols` (path, expiry x strike). The other arrays after `strikes` are by expiry."""
     out, count = np.empty_like(vols), len(strikes)
     own, anchored = blank_rows(vols.shape[1]), blank_rows(vols.shape[1])
     moves, places = blank_rows(1), blank_rows(count + 1)

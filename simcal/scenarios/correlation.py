@@ -276,6 +276,6 @@ def _inverted(
 
 
 def _lagrange(knots: np.ndarray, at: np.ndarray) -> np.ndarray:
-    """The weights (..., knot) of polynomial interpolation."""
+    """Return the weights (..., knot) of polynomial interpolation."""
     degree = len(knots) - 1
     return np.einsum("...k,kj->...j", polyvander(at, degree), np.linalg.inv(polyvander(knots, degree)))

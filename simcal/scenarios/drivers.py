@@ -116,7 +116,10 @@ class Drivers:
         return self._chosen[key]
 
     def normals(self, rows: list[int], noise: Noise, steps: range) -> tuple[np.ndarray, int]:
-        """Float32 (2, row, tile, draw, LANES), and the draw at which `steps` start. `noise` moves on."""
+        """Return float32 (2, row, tile, draw, LANES), and the draw at which `steps` start.
+
+        `noise` moves on.
+        """
         skipped = steps.start % 4
         out = _blank(2, len(rows), len(noise.to_go), padded(skipped + len(steps), 4))
         table, first = self._table[steps.start : steps.stop], (noise.paths.start, steps.start - skipped)
@@ -126,7 +129,7 @@ class Drivers:
         return out, skipped
 
     def fine_normals(self, row: int, paths: range, key: int) -> np.ndarray:
-        """(tile, LANES), for what moves faster than the steps. They are correlated as the second drivers."""
+        """Draw normals (tile, LANES) for what moves faster than the steps, correlated as second drivers."""
         weights, first = self._mixing[1, row].astype(np.float32), (key << 32) + _FINE_STREAMS
         sources = np.flatnonzero(weights).tolist()
         return np.sum(
@@ -134,7 +137,7 @@ class Drivers:
         )
 
     def bridges(self, cells: Cells, rows: list[int], steps: np.ndarray, fractions: np.ndarray) -> np.ndarray:
-        """Each step's standard Brownian bridge at a fraction of the step, as (row, time, tile, LANES).
+        """Return each step's standard Brownian bridge at a fraction of the step, as (row, time, tile, LANES).
 
         Levy's construction halves the step again and again, each time with a normal that belongs to the cell,
         so a time's value never depends on which others are asked for. A cell's three normals serve two

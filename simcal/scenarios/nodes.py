@@ -47,7 +47,7 @@ class Stretch(NamedTuple):
         return np.where(times < self.time - SAME_TIME, np.maximum(times, self.previous_time), self.time)
 
     def first_rows(self, key: Any, times: np.ndarray) -> dict[Any, np.ndarray]:
-        """As `Walk.first_rows`, for a key and those that it depends on."""
+        """Return `Walk.first_rows` for a key and for those that it depends on."""
         keys = self.economy.needed([key])
         if (times < self.time).any():
             return self.walk.first_rows(self.start.only(keys), times, self.cells)
@@ -70,7 +70,7 @@ class RateNodes:
         return self._stretch.now(self._rate, 0).astype(float)
 
     def at(self, times: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
-        """x and its integral from day 0, each (time, path), at any times since the previous date."""
+        """Return x and its integral from day 0, each (time, path), at any times since the previous date."""
         rows = self._stretch.first_rows(self._rate, self._stretch.checked(times))[self._rate].astype(float)
         return rows[0], rows[1]
 
@@ -139,7 +139,7 @@ class Nodes:
         return self.pure_spot + self._dividends if self._dividends else self.pure_spot
 
     def spots_at(self, times: ArrayLike) -> np.ndarray:
-        """The spots (time, path) at any times from the previous date to this one.
+        """Return the spots (time, path) at any times from the previous date to this one.
 
         What a time gets does not depend on the others. Each call walks these steps again, so ask once.
         """
@@ -172,7 +172,7 @@ class Nodes:
         return self._by_path(self._walker.variance(self._walked, self.step, fine)).astype(float)
 
     def mean_variance(self, horizon: ArrayLike) -> np.ndarray:
-        """The model's expected variance per year over `horizon` years, as (*horizon's shape, path)."""
+        """Return the model's expected variance per year over `horizon` years, as (*horizon's shape, path)."""
         horizons = floats("horizon", horizon)
         if not ((horizons > 0) & (horizons <= MAX_EXPIRY)).all():
             raise InputError(f"horizon must be in years, above 0 and at most {MAX_EXPIRY:g}")
@@ -180,7 +180,7 @@ class Nodes:
         return np.array(means, float).reshape(*horizons.shape, len(self.paths))
 
     def surface(self, grid: Grid | str) -> np.ndarray:
-        """The scenario model's vols on any grid, with what rates add, as float32 (path, expiry, strike)."""
+        """Return the model's float32 vols (path, expiry, strike) on any grid, with what rates add."""
         plain = functools.partial(self.process.surfaces, self.state, self.step, len(self.paths))
         rates = self.scenario.rate_variances.get(self.name)
         return Grid.of(grid).sample(plain if rates is None else lambda on: rates.added(plain, on, self.time))
@@ -191,7 +191,7 @@ class Nodes:
         return self.market_surface(self.scenario.grid)
 
     def market_surface(self, grid: Grid) -> np.ndarray:
-        """`implied_vol` on any grid."""
+        """Return `implied_vol` on any grid."""
         if grid.axis == "delta":
             return grid.sample(self.market_surface)
         anchor, vols = self.scenario.anchors.get(self.name), self.surface(grid)
@@ -202,11 +202,11 @@ class Nodes:
         )
 
     def model(self, row: int) -> Model:
-        """The scenario model as seen from one of these nodes, with its own variance or curve."""
+        """Return the scenario model as seen from one of these nodes, with its own variance or curve."""
         return self.process.model_at(self.state, self.step, whole_number("row", row, 0, len(self.paths) - 1))
 
     def dynamics(self) -> tuple[Dynamics, np.ndarray]:
-        """The scenario model's inner steps, and a state with a lane for each of these nodes to start from."""
+        """Return the scenario model's inner steps, and a starting state with a lane for each node."""
         process, state = self._stretch.walk.processes[self.name], aligned_copy(self._walked)
         if isinstance(process, LeveredProcess):
             start_inner(state)

@@ -72,7 +72,7 @@ class RateVariance:
         return hash(self._key())
 
     def _moments(self, time: float, expiry: float) -> tuple[float, float, float]:
-        """u, c, and R's loading on the tilt of the spot's driver: how much of its move came early."""
+        """Return u, c, and R's loading on the tilt of the spot's driver: how much of its move came early."""
         times, weights = quadrature(time, time + expiry, *self._models)
         vols = np.array([model.bond_vol(times, time + expiry) for model in self._models])
         along = np.einsum("r,rt->t", self._with_spot, vols) * weights / math.sqrt(expiry)
@@ -110,7 +110,7 @@ class RateVariance:
     def _terms(
         self, time: float, expiries: np.ndarray
     ) -> tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]:
-        """(expiry, 2) of u and c, and the miss's coefficients (expiry, power, point) at z (expiry, point)."""
+        """Return u and c as (expiry, 2), and the miss's coefficients (expiry, power, point) at `z`."""
         terms = np.array([self._moments(time, expiry)[:2] for expiry in expiries])
         hats = np.array(
             [np.interp(np.log(expiries), np.log(_EXPIRIES), unit) for unit in np.eye(len(_EXPIRIES))]
@@ -184,7 +184,7 @@ class RateVariance:
 
 
 def _measured_misses(logs: np.ndarray, known: np.ndarray, correlation: float) -> np.ndarray:
-    """(share, z), from pilot log spots. R / sqrt(u) is `known` plus an independent normal."""
+    """Measure the misses (share, z) on pilot log spots. R / sqrt(u) is `known` plus a normal."""
     spots = np.exp(logs) / np.exp(logs).mean()
     rest = math.sqrt(max(1 - known.var(), 0))
 
@@ -209,14 +209,14 @@ def _measured_misses(logs: np.ndarray, known: np.ndarray, correlation: float) ->
 def _with_rates(
     deviation: float, u: float, c: float, share: float, first: float, second: float, third: float
 ) -> float:
-    """The rule above, corrected by its measured miss, whose three coefficients come last."""
+    """Apply the rule above, corrected by its measured miss, whose three coefficients come last."""
     miss = share * (1 - share) * (first + share * (second + share * third))
     return math.sqrt(deviation * (deviation + 2 * c) + u) * (1 + miss)
 
 
 @helper
 def _at_z(deviation: float, z: float, share: float, terms: np.ndarray, table: np.ndarray) -> float:
-    """With the miss read from its table on _FINE_Z."""
+    """Apply the rule, with the miss read from its table on _FINE_Z."""
     place = min(max((z - _Z[0]) / _FINE_STEP, 0.0), len(_FINE_Z) - 1.000001) if math.isfinite(z) else 0.0
     i = int(place)
     low = _with_rates(deviation, terms[0], terms[1], share, table[0, i], table[1, i], table[2, i])

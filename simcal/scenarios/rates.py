@@ -107,10 +107,10 @@ class Economy:
         self._set_rate_correlations(rate_correlation)
 
     def drifts(self, processes: Mapping[str, Process]) -> dict[Any, list[tuple[str, float]]]:
-        """For each key, the FX rates whose spot loadings move its first normal, with their weights."""
+        """Return by key the FX rates whose spot loadings move its first normal, with their weights."""
 
         def covariance(key: Any, fx: str) -> float:
-            """Of the two steps, over their loadings. Skewed steps covary beyond their drivers."""
+            """Return the two steps' covariance over their loadings. Skew adds to their drivers' own."""
             both = self.matrices[:, self._places[key], self._places[fx]]
             bends = (
                 0 if isinstance(key, Rate) else processes[key].spot_curvature * processes[fx].spot_curvature
@@ -138,7 +138,7 @@ class Economy:
         return float(self.matrices[0, self._places[first], self._places[second]])
 
     def accounts(self, name: str) -> list[tuple[Rate, int]]:
-        """The stochastic rates at which an underlying grows, with their signs."""
+        """Return the stochastic rates at which an underlying grows, with their signs."""
         both = [(self.currencies.of[name], 1)]
         if name in self.currencies.pairs:
             foreign, _ = self.currencies.pairs[name]
@@ -146,7 +146,7 @@ class Economy:
         return [(Rate(currency), sign) for currency, sign in both if Rate(currency) in self.models]
 
     def needed(self, wanted: list[Any]) -> list[Any]:
-        """These keys, and all that their paths depend on."""
+        """Return these keys, and all that their paths depend on."""
         found = [
             *wanted,
             *(rate for key in wanted if not isinstance(key, Rate) for rate, _ in self.accounts(key)),

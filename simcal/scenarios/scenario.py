@@ -153,7 +153,9 @@ class Scenario:
         return {name: leverage_of(each.targets, self.steps_per_year) for name, each in anchors.items()}
 
     def varied(self, **changes: Any) -> Scenario:
-        """With some arguments changed. It keeps the drivers' matrices, unless a correlation is among them.
+        """Return a copy with some arguments changed.
+
+        It keeps the drivers' matrices, unless a correlation is among them.
 
         It keeps the anchors too, so a bump to a model moves the anchored vols, and is not undone.
         """
@@ -188,7 +190,7 @@ class Scenario:
         return [name for name in super().__dir__() if name not in internal]
 
     def _walk(self, until: float, pinned: bool = False) -> Walk:
-        """On the scenario's steps, continued as far as is needed. If `pinned`, each date is a knot."""
+        """Return the walk on the scenario's steps, continued as needed. If `pinned`, each date is a knot."""
         more = timeline.years_beyond(self.step_times, until)
         if (more, pinned) not in self._walks:
             times = timeline.continued(self.step_times, more, self.steps_per_year)
@@ -209,18 +211,18 @@ class Scenario:
         return self._walks[more, pinned]
 
     def today(self, paths: int | range = 1) -> Step:
-        """Day 0, with index -1."""
+        """Return day 0, whose index is -1."""
         return next(self._steps(path_range(paths), np.zeros(1), self.names, -1))
 
     def times_with(self, at: Any) -> np.ndarray:
-        """The times of `steps(paths, at=at)`: the scenario's own, and those of `at` that differ from them."""
+        """Return the times of `steps(paths, at=at)`: the scenario's own, and any others of `at`."""
         more = years("at", at, self.date).ravel()
         if not ((more >= 0) & (more <= MAX_HORIZON + 1)).all():
             raise InputError(f"at must hold times from 0 to {MAX_HORIZON + 1:g} years")
         return timeline.merged(self.times, more)
 
     def steps(self, paths: int | range, at: Any = (), names: Iterable[str] | None = None) -> Iterator[Step]:
-        """Each date in turn, for a number of paths or a range of path numbers.
+        """Yield each date in turn, for a number of paths or a range of path numbers.
 
         `at` adds any further times or dates, and `names` picks some underlyings. Neither changes a path.
         """

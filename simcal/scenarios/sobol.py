@@ -32,7 +32,7 @@ def knot_steps(times: np.ndarray, dates: np.ndarray) -> np.ndarray:
 
 
 def principal_moves(knots: np.ndarray) -> np.ndarray:
-    """(interval, component): how each principal component of a Brownian motion moves it to the next knot."""
+    """Return how each principal component moves a Brownian motion, as (interval to a knot, component)."""
     sizes, shapes = np.linalg.eigh(np.minimum.outer(knots, knots))
     levels = shapes * np.copysign(np.sqrt(np.maximum(sizes, 0)), shapes[-1:])
     return np.diff(levels[:, ::-1], axis=0, prepend=0).astype(np.float32)
@@ -59,7 +59,7 @@ def _reversed_bits(word: Pack) -> Pack:
 
 
 def _normal_quantile(word: Pack) -> Pack:
-    """Of the uniform number whose binary digits are `word`, to 1e-6."""
+    """Return the normal quantile of the uniform number whose binary digits are `word`, to 1e-6."""
     upper = word < 0
     tail = (upper.select(~word, word).astype(F32) + 0.5) * 2.0**-32
     # The quantile over r = sqrt(-2 ln tail) is a smooth function of ln r^2.
@@ -74,7 +74,7 @@ def _normal_quantile(word: Pack) -> Pack:
 
 @lanewise
 def _draw_keys(keys: View, dimensions: View, seed: Pack, first_path: Pack) -> None:
-    """(4 x dimension, LANES). They are the same for all tiles of a round."""
+    """Draw the keys (4 x dimension, LANES). They are the same for all tiles of a round."""
     paths = first_path.astype(I32).broadcast(LANES).lane_numbers() + first_path
     scrambles = paths & (SCRAMBLES - 1 - _ROUND)
     for row in span(dimensions.shape[0]):

@@ -12,7 +12,7 @@ SAME_TIME = 1e-9  # years; times this close count as one
 
 
 def step_times(dates: np.ndarray, steps_per_year: int) -> np.ndarray:
-    """Times from 0 that hit every date. Each gap is cut into equal steps of at most 1 / steps_per_year."""
+    """Return times from 0 that hit every date, in equal steps of at most 1 / steps_per_year a gap."""
     knots = np.union1d(0.0, dates)
     counts = np.maximum(np.ceil(np.diff(knots) * steps_per_year - 1e-6), 1).astype(int)
     _check_count(int(counts.sum()))
@@ -23,13 +23,13 @@ def step_times(dates: np.ndarray, steps_per_year: int) -> np.ndarray:
 
 
 def continued(times: np.ndarray, years: int, steps_per_year: int) -> np.ndarray:
-    """`times`, and then steps of 1 / steps_per_year for some more years."""
+    """Return `times`, and then steps of 1 / steps_per_year for some more years."""
     _check_count(len(times) + years * steps_per_year)
     return np.append(times, times[-1] + np.arange(1, years * steps_per_year + 1) / steps_per_year)
 
 
 def years_beyond(times: np.ndarray, time: float) -> int:
-    """The whole years by which `times` must be `continued` to reach `time`."""
+    """Return the whole years by which `times` must be `continued` to reach `time`."""
     return max(math.ceil(time - times[-1] - SAME_TIME), 0)
 
 
@@ -41,7 +41,7 @@ def _check_count(steps: int) -> None:
 
 
 def locate(times: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The last of `times` at or before each wanted time, and the fraction of a step by which it is before."""
+    """Return the last of `times` at or before each wanted time, and the share of a step since then."""
     steps = np.searchsorted(times, wanted + SAME_TIME, "right") - 1
     past = wanted - times[steps]
     inside = (past > SAME_TIME) & (steps < len(times) - 1)
@@ -51,7 +51,7 @@ def locate(times: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarra
 
 
 def merged(dates: np.ndarray, more: np.ndarray) -> np.ndarray:
-    """`dates`, with those of `more` that are not the same time as a date or as one another."""
+    """Return `dates`, with those of `more` that are not the same time as a date or as one another."""
     more = np.sort(more)
     more = more[np.diff(more, prepend=-1) > SAME_TIME]
     nearest = dates[np.searchsorted(0.5 * (dates[1:] + dates[:-1]), more)]

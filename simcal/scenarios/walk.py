@@ -22,7 +22,7 @@ _BRANCHES = weakref.WeakKeyDictionary[Any, dict[tuple[int, bytes], Any]]()
 
 
 def branch(process: Any, step: int, times: np.ndarray) -> Any:
-    """`Process.branch`, made once for all blocks and for all scenarios that share the process."""
+    """Return `Process.branch`, made once for all blocks and for all scenarios that share the process."""
     known = _BRANCHES.setdefault(process, {})
     if (key := (step, times.tobytes())) not in known:
         known[key] = process.branch(step, times)
@@ -141,7 +141,7 @@ class Walk:
         return Cells(kind, [self._rows[key] for key in position.states], position.noise.paths, {})
 
     def first_rows(self, position: Position, times: np.ndarray, cells: Cells) -> dict[Any, np.ndarray]:
-        """Float32 (row, time, path) at times from `position` on, by walking there again.
+        """Return float32 (row, time, path) at times from `position` on, by walking there again.
 
         An underlying has its log spot, and a rate its state and that state's integral. After the share f of
         the variance of a step from x0 to x1, row 0 is x0 + f (x1 - x0) + sqrt(V) b(f), where V is the step's

@@ -150,7 +150,7 @@ def _node_array(shared: _Blocks, variable: str) -> da.Array:
 
 
 def _results(shared: _Blocks) -> xr.Dataset:
-    """Every figure comes from one tree of sums."""
+    """Return the run's figures, which all come from one tree of sums."""
     name, job = f"exposure-{shared.name}", shared.job
     level, tasks = [TaskRef((shared.name, SUMS, i)) for i in range(len(shared.blocks))], list[Task]()
     while len(level) > 1:

@@ -163,7 +163,7 @@ class Job:
         return wants_of(self._node_measures(wanted), self.setup)
 
     def fit_share(self, share: tuple[Wants, int, int]) -> MoveRegressions:
-        """For (wants, number, count), fit one of `count` shares of the further regressions."""
+        """Fit one of `count` shares of the further regressions, given (wants, number, count)."""
         wants, number, count = share
         rows = {row for batch in batches(self.setup, count)[number::count] for row in batch}
         return fit_move_regressions(self.setup, wants, self.plan.valuers.regressions, SERIAL, rows)

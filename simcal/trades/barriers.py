@@ -77,13 +77,13 @@ class Watched(Scheduled):
         return self.kind.endswith("in")
 
     def is_hit(self, low: Any, high: Any) -> Any:
-        """Whether a level that ranged from `low` to `high` hit the barrier."""
+        """Tell whether a level that ranged from `low` to `high` hit the barrier."""
         if self.kind.startswith("double"):
             return (low <= self.barrier) | (high >= self.upper_barrier)
         return high >= self.barrier if self.kind.startswith("up") else low <= self.barrier
 
     def hits(self, c: Script) -> Iterator[tuple[float, Any]]:
-        """Each fixing, and the condition that the barrier is hit at it."""
+        """Yield each fixing, and the condition that the barrier is hit at it."""
         yield -np.inf, self.knocked  # too long ago for any payment to be due
         before = c.start if self.basket and c.start > -SAME_TIME else c.dates[0]
         for date in c.dates:

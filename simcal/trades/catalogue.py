@@ -42,7 +42,7 @@ TRADE_TYPES: dict[str, type[Trade]] = {
 
 
 def make_trade(type: str, /, **fields: Any) -> Trade:
-    """A trade from the name of its type (a key of TRADE_TYPES) and its fields, as a file gives them."""
+    """Make a trade from the name of its type (a key of TRADE_TYPES) and its fields, as a file gives them."""
     kind = TRADE_TYPES[one_of("type", type, TRADE_TYPES)]
     known = {f.name: f for f in dataclasses.fields(kind)}
     if unknown := [name for name in fields if name not in known]:

@@ -167,7 +167,7 @@ class Cliquet(Scheduled):
         return found
 
     def _limits(self, name: str, check: Callable[[str, float], None], most: int) -> list[float]:
-        """The checked numbers of a floor or a cap. There are none if it is not given."""
+        """Return the checked numbers of a floor or a cap. There are none if it is not given."""
         if getattr(self, name) is None:
             return []
         check(name, -math.inf)

@@ -148,7 +148,7 @@ class Known(_Symbol):
 
 
 def operand(value: Any) -> Any:
-    """An expression as it is, or a number as a float."""
+    """Return an expression as it is, or a number as a float."""
     if type(value) is Expression or type(value) is float:
         return value
     if isinstance(value, Known | numbers.Real | np.bool_) or (
@@ -173,7 +173,7 @@ def _operation(on_numbers: Callable[..., Any]) -> Callable[[Callable[..., Any]],
 
 
 def _with_line(node: Expression, source: Expression, factor: float, shift: float) -> Expression:
-    """`node`, which is source x factor + shift, with the `Line` that follows from the source's."""
+    """Return `node`, which is source x factor + shift, with the `Line` that follows from the source's."""
     if line := source.line:
         node.line = Line(line.slope * factor, line.offset * factor + shift, line.divisor)
     return node

@@ -70,13 +70,13 @@ class Credit:
         return hazard_curve(self.cds, self.recovery)
 
     def on(self, market: Market) -> Credit:
-        """With CDS spreads turned into hazard rates in this market."""
+        """Return this credit with its CDS spreads turned into hazard rates in a market."""
         if self.cds is None:
             return self
         return replace(self, hazard=hazard_curve(self.cds, self.recovery, market.rate, market.date), cds=None)
 
     def survival(self, time: ArrayLike) -> np.ndarray:
-        """The probability of no default by `time`: exp(-the integral of the hazard rate)."""
+        """Return the probability of no default by `time`: exp(-the integral of the hazard rate)."""
         return np.exp(-self.curve.integral(time))
 
 
@@ -175,7 +175,7 @@ class Collateral:
         return bool(self.threshold or self.own_threshold or self.haircut or self.own_haircut)
 
     def required(self, value: np.ndarray) -> np.ndarray:
-        """The variation margin that we are due at a value V: V - clip(V, -own_threshold, threshold)."""
+        """Return the variation margin due to us at a value V: V - clip(V, -own_threshold, threshold)."""
         return value - np.clip(value, -self.own_threshold, self.threshold)  # type: ignore[operator]
 
 

@@ -162,7 +162,7 @@ class _Geared(Scheduled):
         return found
 
     def gains_and_losses(self, c: Script) -> list[tuple[float, Any, Any]]:
-        """For each fixing: its time, the forward's gain (0 or more), and its geared loss (0 or less)."""
+        """Yield each fixing's time, the forward's gain (0 or more), and its geared loss (0 or less)."""
         side = 1.0 if self.option == "call" else -1.0
         strikes = zip(c.dates, self.by_date("strike", c.dates), strict=True)
         moves = [(date, side * (c.level(date) - strike)) for date, strike in strikes]

@@ -112,11 +112,11 @@ class Portfolio:
         return f"Portfolio({len(self.trades):,} trades in {len(self.netting_sets):,} netting sets)"
 
     def dated(self, today: datetime.date | None) -> Portfolio:
-        """With every time in years."""
+        """Return the portfolio with every time in years."""
         return dataclasses.replace(self, trades=[trade.dated(today) for trade in self.trades])
 
     def with_hazards(self, market: Market) -> Portfolio:
-        """With all CDS spreads turned into hazard rates in `market`."""
+        """Return the portfolio with all CDS spreads turned into hazard rates in `market`."""
         credits = {self.own_credit, *(each.counterparty for each in self.netting_sets)}
         solved = {credit: credit and credit.on(market) for credit in credits}
         sets = [

@@ -102,7 +102,7 @@ class Program:
         """Whether a payment is unknown on day 0, beyond those that the surface prices."""
 
     def _outputs(self, script: Script, split: Replication) -> list[Expression]:
-        """An "emit" node for each output, with its kind, its payment time and its place in `script.alive`."""
+        """Return an "emit" node for each output, with its kind, pay time and place in `script.alive`."""
         places = {id(alive): place for place, alive in enumerate(script.alive)}
         found = [
             (each.amount * each.alive, OPTION if each.is_option else CASH, each.time, places[id(each.alive)])
@@ -174,19 +174,19 @@ class Program:
         return len(self._holders)
 
     def position_after(self, time: float) -> int:
-        """The position once everything that is known at `time` has been computed."""
+        """Return the position once everything that is known at `time` has been computed."""
         return bisect.bisect_right(self.times, time + SAME_TIME)
 
     def position_of(self, value: Any) -> float:
-        """Of the operation that makes `value`: -1 for a number, and infinite if nothing needs it."""
+        """Return the position that makes `value`: -1 for a number, and infinity if nothing needs it."""
         return self._position.get(value.number, math.inf) if type(value) is Expression else -1
 
     def outputs_between(self, start: int, stop: int) -> slice:
-        """The outputs that the operations from `start` to `stop` produce."""
+        """Return the outputs that the operations from `start` to `stop` produce."""
         return slice(*(bisect.bisect_left(self.output_positions, each) for each in (start, stop)))
 
     def register_of(self, value: Expression, position: int) -> int:
-        """Where `value` is held at a position, or -1 if it is not yet known or no longer needed."""
+        """Return where `value` is held at a position, or -1 if it is not yet known or no longer needed."""
         held = self.position_of(value) < position <= self._last_use.get(value.number, -1)
         return self._registers[value.number] if held else -1
 
@@ -203,13 +203,13 @@ class Program:
         return np.unique([self.times[position] for position in self.pauses_between(start, stop)])
 
     def alive_register(self, position: int) -> int:
-        """The register of the condition that all later payments depend on, or -1 if there is none."""
+        """Return the register of the condition that all later payments depend on, or -1 if there is none."""
         known = bisect.bisect_left(self._alive_positions, position) - 1
         gate = self._alive[min(self._gates[self.outputs_between(0, position).stop], known)]
         return self.register_of(gate, position) if type(gate) is Expression else -1
 
     def state(self, position: int, time: float, jumps: bool = False) -> State:
-        """What a path must remember at a position, for regressions of its value at `time`.
+        """Return what a path must remember at a position, for regressions of its value at `time`.
 
         If the spot `jumps`, yesterday's level may be far from today's.
         """
@@ -236,11 +236,11 @@ class Program:
         return {each.number for each in divisors if each is not None and each.line}
 
     def resets_at(self, position: int) -> set[int]:
-        """The registers that hold a past level from which a later return is measured."""
+        """Return the registers that hold a past level from which a later return is measured."""
         return {register for register, node in self.held_at(position).items() if node.number in self._resets}
 
     def held_at(self, position: int) -> dict[int, Expression]:
-        """By register, what has been computed and is still needed."""
+        """Return what has been computed and is still needed, by register."""
         latest = (
             (register, holders[i - 1])
             for register, (positions, holders) in enumerate(self._holders)
@@ -249,11 +249,11 @@ class Program:
         return {register: node for register, node in latest if self._last_use[node.number] >= position}
 
     def fixings_between(self, start: int, stop: int) -> tuple[int, int]:
-        """The range of `fixing_times` that these operations read."""
+        """Return the range of `fixing_times` that these operations read."""
         return bisect.bisect_left(self._last_reads, start), bisect.bisect_left(self._first_reads, stop)
 
     def cash_sign(self, position: int) -> int:
-        """1 if no later payment can be negative, -1 if none can be positive, and otherwise 0."""
+        """Return 1 if no later payment can be negative, -1 if none can be positive, and otherwise 0."""
         return 1 if position > self._last_signed[-1] else -1 if position > self._last_signed[1] else 0
 
     def exercise_value(self, position: int, registers: np.ndarray, spots: np.ndarray) -> np.ndarray:
@@ -301,7 +301,7 @@ class Program:
 
 
 def _bend_level(node: Expression) -> tuple[float, Expression | None] | None:
-    """The level and its divisor, if `node` compares a fixing's level with a number."""
+    """Return the level and its divisor, if `node` compares a fixing's level with a number."""
     if node.op not in KINKS:
         return None
     for moving, fixed in (node.args, node.args[::-1]):
@@ -311,7 +311,7 @@ def _bend_level(node: Expression) -> tuple[float, Expression | None] | None:
 
 
 def _last_signed(nodes: list[Expression]) -> dict[int, int]:
-    """The position of the last cash payment that may be negative (-1), and that may be positive (1)."""
+    """Return the position of the last cash payment that may be negative (-1), or positive (1)."""
     signs: dict[int, int] = {}
     last = {-1: -1, 1: -1}
     for position, node in enumerate(nodes):
@@ -330,7 +330,7 @@ def _last_signed(nodes: list[Expression]) -> dict[int, int]:
 
 
 def _needed(outputs: list[Expression]) -> list[Expression]:
-    """What the outputs depend on, in time order, with a GAP output for each bend that is not at a level."""
+    """Return what the outputs depend on, in time order, with a GAP output for each bend at no level."""
     found, waiting = {node.number: node for node in outputs}, list(outputs)
     while waiting:
         node = waiting.pop()

@@ -125,7 +125,7 @@ def _is_paid(trade: Trade, today: datetime.date | None) -> bool:
 
 
 def struck(trade: Trade, markets: Mapping[str, Market], currencies: Currencies) -> Trade:
-    """The trade with today's spots as its missing fixings up to day 0, so that a stress cannot move them."""
+    """Return the trade with today's spots as its missing fixings to day 0, which no stress then moves."""
     dated: Any = trade.dated(day0_of(markets))
     if not trade.on_underlying:
         return trade
@@ -149,7 +149,7 @@ def struck(trade: Trade, markets: Mapping[str, Market], currencies: Currencies) 
 
 
 def aged(trade: Trade, markets: Mapping[str, Market], currencies: Currencies, days: int) -> Trade | None:
-    """The trade on the date of `markets`, had they stood still for `days`, or None if it has been paid."""
+    """Return the trade on the date of `markets`, had they stood still for `days`, or None once paid."""
     if _is_paid(trade, day0_of(markets)):
         return None
     if isinstance(trade, Swaption):
@@ -160,13 +160,13 @@ def aged(trade: Trade, markets: Mapping[str, Market], currencies: Currencies, da
 
 
 def with_rates_of(trade: Trade, other: Trade) -> Trade:
-    """One booking of a contract with another's past rates."""
+    """Return one booking of a contract with another's past rates."""
     names = [field.name for field in dataclasses.fields(trade) if field.name.endswith("current_rate")]
     return dataclasses.replace(trade, **{name: getattr(other, name) for name in names}) if names else trade
 
 
 def _reset(trade: Legs, markets: Mapping[str, Market], currencies: Currencies, days: int) -> Trade:
-    """With the periods that began in the last `days` fixed at today's rates and spot."""
+    """Fix the periods that began in the last `days` at today's rates and spot."""
     today, past = as_date(day0_of(markets)), {}
     dated: Any = trade.dated(today)
     lapse = years("expiry", trade.expiry, today - datetime.timedelta(days)) - dated.expiry  # 0 if undated
@@ -184,7 +184,7 @@ def _reset(trade: Legs, markets: Mapping[str, Market], currencies: Currencies, d
 
 
 def same_contract(first: Trade, second: Trade) -> bool:
-    """Whether two bookings differ at most in their past and their mark."""
+    """Tell whether two bookings differ at most in their past and their mark."""
     names = [field.name for field in dataclasses.fields(first) if not field.name.endswith(_DAILY_FIELDS)]
     return type(first) is type(second) and all(
         np.array_equal(getattr(first, name), getattr(second, name)) for name in names
@@ -192,7 +192,7 @@ def same_contract(first: Trade, second: Trade) -> bool:
 
 
 def _past(given: Any, trade: Any, history: Closes, markets: Mapping[str, Market]) -> dict[str, Any]:
-    """The fields `past_fixings` and, if there is a barrier, `knocked`, of the dated `trade`."""
+    """Return the fields `past_fixings` and, if there is a barrier, `knocked`, of the dated `trade`."""
     if trade.composite:
         return {}  # its fixings are in another currency than the closes, so it brings its own
     names = list(trade.underlyings) or list(markets)[:1]
@@ -236,7 +236,7 @@ def _past(given: Any, trade: Any, history: Closes, markets: Mapping[str, Market]
 
 
 def watching_from_tomorrow(trade: Trade, markets: Mapping[str, Market], moved: Mapping[str, Market]) -> Trade:
-    """The trade without day 0's look at its barrier, if only the `moved` spots hit it.
+    """Return the trade without day 0's look at its barrier, if only the `moved` spots hit it.
 
     A hit on day 0 would count as paid already, and its rebate would be lost. It is hit at its next look.
     """

@@ -89,7 +89,7 @@ class Script:
         return nearest
 
     def spot(self, time: float, underlying: str | None = None) -> Any:
-        """The fixing of an underlying, which need not be named if the trade has only one."""
+        """Return the fixing of an underlying, which need not be named if the trade has only one."""
         if underlying is None and self.trade.composite:
             return self._converted(self._fixing_time(time))
         if underlying is None and len(self.names) > 1:
@@ -105,7 +105,7 @@ class Script:
         return self._spots[key]
 
     def _converted(self, time: float) -> Any:
-        """A composite's fixing: the spot times the FX rates that lead to the trade's currency."""
+        """Return a composite's fixing: the spot times the FX rates that lead to the trade's currency."""
         if time not in self._levels:
             price = self.spot(time, self.names[0])
             for name, power in zip(self.names[1:], self.trade.composite, strict=True):
@@ -114,11 +114,11 @@ class Script:
         return self._levels[time]
 
     def references(self) -> list[Any]:
-        """What each underlying's spot is divided by in the trade's `level`."""
+        """Return what each underlying's spot is divided by in the trade's `level`."""
         return [self.spot(self.start, name) if self.trade.basket else 1.0 for name in self.names]
 
     def level(self, time: float) -> Any:
-        """The spot or, for a `basket`, the worst, best or average of spot / spot at the start."""
+        """Return the spot or, for a `basket`, the worst, best or average of spot / spot at the start."""
         if not self.trade.basket:
             return self.spot(time)
         if time not in self._levels:
@@ -136,11 +136,11 @@ class Script:
         return _smooth((np.minimum if self.trade.basket == "worst" else np.maximum)(a, b))
 
     def performance(self, time: float) -> Any:
-        """The level as a share of that at the start."""
+        """Return the level as a share of that at the start."""
         return self.level(time) if self.trade.basket else self.spot(time) / self.spot(self.start)
 
     def reach(self, before: float, time: float, upwards: bool) -> Any:
-        """How high or low the level went between two close fixings, for a barrier watched without a break."""
+        """Return how high or low the level went between two close fixings, for a continuous barrier."""
         first, last = self.level(before), self.level(time)
         high, low = _smooth(np.maximum(first, last)), _smooth(np.minimum(first, last))
         if (before, time) not in self._overshoots:
@@ -154,7 +154,10 @@ class Script:
         return _as_level(extreme)
 
     def interest(self, start: float, end: float) -> Any:
-        """What a unit earns at the floating rate, fixed at `start`. A period under way earns today's."""
+        """Return what a unit earns at the floating rate, fixed at `start`.
+
+        A period under way earns today's.
+        """
         start, end = (number("each end of an interest period, in years,", each) for each in (start, end))
         discount, first = self._markets[0].discount, max(start, 0.0)
         growth = np.asarray(discount(first) / discount(first + end - start)).item()
@@ -250,7 +253,7 @@ class Script:
         self._right(time, amount, -1.0)
 
     def _right(self, time: float, amount: Any, side: float) -> None:
-        """A right to end the trade for `amount`. `side` is 1 for the holder's, and -1 for the issuer's."""
+        """Add a right to end the trade for `amount`. `side` is 1 for the holder, and -1 for the issuer."""
         if time <= SAME_TIME or (type(self.alive[-1]) is float and not self.alive[-1]):
             return  # a trade that is still in the book was not ended in the past
         time, self._decided = self._fixing_time(time), self._decided + 1
@@ -282,6 +285,6 @@ def _smooth(extreme: Any) -> Any:
 
 
 def intrinsic(level: Any, strike: Any, option: str) -> Any:
-    """max(level - strike, 0) for a call, and max(strike - level, 0) for a put."""
+    """Return max(level - strike, 0) for a call, and max(strike - level, 0) for a put."""
     call = one_of("option", option, ("call", "put")) == "call"
     return np.maximum(level - strike if call else strike - level, 0.0)

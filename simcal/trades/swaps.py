@@ -148,7 +148,7 @@ class Legs(Scheduled):
         return np.append(self.schedule[0], self._period_ends + self.payment_lag_days / DAYS_PER_YEAR)
 
     def legs(self, today: datetime.date | None) -> list[Cash | Growth]:
-        """What a dated trade still receives, for its whole quantity. `today` serves the day counts."""
+        """Return what a dated trade still receives, for its whole quantity. `today` serves day counts."""
         raise NotImplementedError
 
     def returns(self, spot: float) -> list[Cash | Growth]:
@@ -156,7 +156,7 @@ class Legs(Scheduled):
         return []
 
     def resets(self) -> Iterator[tuple[str, str | None, np.ndarray, np.ndarray]]:
-        """For each leg that resets: the field of its past, its currency, and its periods' starts and ends."""
+        """Describe each leg that resets: its past's field, its currency, its periods' starts and ends."""
         if isinstance(self, Swap) or getattr(self, "fixed_rate", 0) is None:
             yield "current_rate", self.currency, *self._periods(getattr(self, "floating_fixings", None))[:2]
         if isinstance(self, CrossCurrencySwap) and self.foreign_fixed_rate is None:
@@ -165,7 +165,7 @@ class Legs(Scheduled):
             yield "past_fixings", self.currency, *self._periods()[:2]
 
     def _periods(self, fixings: Any = None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The starts, the ends and the shares of the notional, on a leg's own fixings or else the trade's."""
+        """Return the starts, ends and shares of the notional, on a leg's fixings or else the trade's."""
         ends = (
             self.dates if fixings is None else [t for t in fixings if t < self.end - SAME_TIME] + [self.end]
         )
@@ -192,7 +192,7 @@ class Legs(Scheduled):
         fixings: Any = None,
         day_count: str | None = None,
     ) -> list[Cash | Growth]:
-        """A fixed or floating leg, whose terms are the fields that start with `prefix`.
+        """Return a fixed or floating leg, whose terms are the fields that start with `prefix`.
 
         With N the period's notional, a fixed period pays N x accrual x fixed rate, and a floating one pays
         N x (the index's growth - 1 + accrual x spread). An exchange pays back each fall in N.
@@ -259,7 +259,7 @@ class Legs(Scheduled):
 def _accruals(
     starts: np.ndarray, ends: np.ndarray, day_count: str, today: datetime.date | None
 ) -> np.ndarray:
-    """Each period's year fraction under the day count."""
+    """Return each period's year fraction under the day count."""
     if day_count in ("ACT/365", "ACT/360"):
         return (ends - starts) * DAYS_PER_YEAR / int(day_count[-3:])
     if today is None:
@@ -269,7 +269,7 @@ def _accruals(
 
 
 def begun_periods(name: str, given: int, starts: np.ndarray, paid: np.ndarray) -> slice:
-    """The unpaid periods that began before day 0 and, if it has a figure, the one that begins then."""
+    """Return the unpaid periods that began before day 0 and, if it has a figure, the one that begins then."""
     first, (before, due) = paid.searchsorted(SAME_TIME, "right"), starts.searchsorted([-SAME_TIME, SAME_TIME])
     if not before <= first + given <= due:
         raise InputError(

@@ -147,7 +147,7 @@ class Trade:
         self._set(name, bool(one_of(name, getattr(self, name), (True, False))))
 
     def _level(self, name: str) -> None:
-        """A strike or barrier: a price or, on a basket, a share."""
+        """Check a strike or a barrier, which is a price or, on a basket, a share."""
         self._number(name, 0, above=True)
         if self.basket and getattr(self, name) > 10:
             raise InputError(
@@ -155,7 +155,7 @@ class Trade:
             )
 
     def dated(self, today: datetime.date | None) -> Self:
-        """This trade with every time in years. The members below need that."""
+        """Return this trade with every time in years. The members below need that."""
         try:
             changes = self._in_years(today)
         except InputError as error:
@@ -275,12 +275,15 @@ class Trade:
         return self.schedule
 
     def days(self, today: datetime.date | None, fixings: Any = None) -> tuple[float, ...]:
-        """`fixings` in years or, without any, every trading day of the trade's life."""
+        """Return `fixings` in years or, without any, every trading day of the trade's life."""
         life = {"start": self.start, "expiry": self.expiry, "payment_lag_days": self.payment_lag_days}
         return Scheduled(self.id, fixings=fixings, **life)._in_years(today)["fixings"]  # type: ignore[arg-type]
 
     def known_fixings(self, spots: Sequence[float]) -> dict[tuple[int, float], Any]:
-        """The fixings up to day 0, by (the underlying's position, time). `spots` are those of day 0."""
+        """Return the fixings up to day 0, by (the underlying's position, time).
+
+        `spots` are those of day 0.
+        """
         count, times = len(spots), self.schedule
         before, due = times.searchsorted([-SAME_TIME, SAME_TIME])
         if len(self.past_fixings) % count or not before <= len(self.past_fixings) // count <= due:
@@ -303,7 +306,7 @@ class Trade:
         return self
 
     def terms(self, c: Script) -> None:
-        """What a unit pays, in the contract language."""
+        """Write what a unit pays, in the contract language."""
         raise NotImplementedError
 
 
@@ -311,7 +314,7 @@ class Trade:
 class Scheduled(Trade):
     """A trade with `fixings` after `start`: a list, a number of equal periods to the expiry, or daily.
 
-    Daily means weekdays if the expiry is a date, and otherwise 252 a year.
+    Daily means weekdays if the expiry is a date, or else 252 a year.
     """
 
     fixings: int | Sequence[When] | None = None
@@ -339,7 +342,7 @@ class Scheduled(Trade):
             self._number(name, low, high)
 
     def by_date(self, name: str, dates: Sequence[float]) -> list[Any]:
-        """A field that is a `Schedule`, with one entry for each date."""
+        """Return a field that is a `Schedule`, with one entry for each date."""
         given = getattr(self, name)
         if isinstance(given, tuple) and len(given) not in (1, len(dates)):
             raise InputError(f"{name} has {len(given)} numbers, but there are {len(dates)} fixings")
@@ -400,7 +403,7 @@ class Scheduled(Trade):
 
 
 def daily(start: float, expiry: float, today: datetime.date | None) -> np.ndarray:
-    """The times after `start` up to `expiry`: weekdays if `today` is known, and otherwise 252 a year."""
+    """Return the times after `start` up to `expiry`: weekdays if `today` is known, or else 252 a year."""
     per_year = DAYS_PER_YEAR if today else TRADING_DAYS
     days = np.arange(math.floor(start * per_year + 1e-6) + 1, math.ceil(expiry * per_year - 1e-6))
     if today:

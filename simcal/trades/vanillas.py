@@ -184,7 +184,7 @@ class VarianceSwap(Scheduled):
         return [Position(self.quantity, self.end, self.pay_time, driver="variance")]
 
     def realised_variance(self, squares: Any) -> Any:
-        """From the sum of squared log returns."""
+        """Return the realised variance, from the sum of squared log returns."""
         times = self.schedule
         length = (len(times) - 1) / self.periods_per_year if self.periods_per_year else times[-1] - times[0]
         return squares / length

@@ -57,7 +57,7 @@ class Booking:
         return next((each.date for each in markets if each and each.date), None)
 
     def is_past(self, day: datetime.date) -> bool:
-        """Whether day 0 is known, and a payment on this day has been made by then."""
+        """Tell whether day 0 is known, and a payment on this day has been made by then."""
         return self.today is not None and day <= self.today
 
     def add(self, kind: type[Trade], part: str = "", /, **fields: Any) -> None:

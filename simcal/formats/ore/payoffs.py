@@ -56,7 +56,7 @@ class Trigger(NamedTuple):
         return Trigger(1 / self.level, not self.upwards)
 
     def is_hit_between(self, c: Script, after: float, until: float) -> Amount:
-        """Whether a continuous watch sees it hit. As in ORE, the past is judged by its closes."""
+        """Tell whether a continuous watch sees it hit. As in ORE, the past is judged by its closes."""
         looks = [time for time in (c.start, *c.dates) if after <= time <= until]
         hit = self.is_hit(c.spot(after))
         for before, time in itertools.pairwise(looks):

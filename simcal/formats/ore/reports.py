@@ -113,7 +113,7 @@ def _times(cube: Cube) -> np.ndarray:
 
 
 def _by_set(name: str, given: Any, kind: type, net: Cube) -> dict[str, Any]:
-    """An input that was given once for all, or by netting set."""
+    """Return an input that was given once for all, or by netting set."""
     by_set = given if isinstance(given, Mapping) else dict.fromkeys(net.trades, given)
     for id, each in by_set.items():
         one_of(f"the netting set of each {name}", id, net.trades)
@@ -137,7 +137,7 @@ def _compounded(funding: Funding, times: np.ndarray, market: Market) -> Funding:
 def _after_collateral(
     net: Cube, agreements: Mapping[str, Collateral], scenario_data: PathLike | None
 ) -> tuple[Cube, np.ndarray]:
-    """ORE's netcube under its NoLag rule, and the mean collateral (netting set, date).
+    """Return ORE's netcube under its NoLag rule, and the mean collateral (netting set, date).
 
     It is the close-out value over the default date's numeraire, less the margin on that date's discounted
     value. The independent amount counts towards the threshold.
@@ -171,7 +171,7 @@ def _after_collateral(
 def _profile(
     found: Exposure, i: int, cube: Cube, discount: np.ndarray | float
 ) -> tuple[pd.DataFrame, dict[str, float]]:
-    """One id's figures by date, and its Basel averages over the first year or its shorter life."""
+    """Return one id's figures by date, and its Basel averages over the first year or its shorter life."""
     dates = pd.DatetimeIndex(cube.dates)
     years = (dates.year + (dates.day_of_year - 1) / (365 + dates.is_leap_year)).to_numpy()  # Actual/Actual
     years = years - years[0]
