@@ -1,4 +1,5 @@
 import os
+import runpy
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,9 @@ import simcal as sc
 # The test workers fill the cores already, and a library's own threads then spin against them.
 for threads in ("OPENBLAS_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"):
     os.environ.setdefault(threads, "1")
+
+runpy.run_path(str(Path(__file__).parent / "startup" / "sitecustomize.py"))
+collect_ignore = ["startup"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")

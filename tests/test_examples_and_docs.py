@@ -17,7 +17,8 @@ PAGES = [
 
 
 def run_python(folder, *arguments):
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "MPLBACKEND": "agg"}
+    folders = os.pathsep.join(map(str, (ROOT, ROOT / "tests" / "startup")))
+    environment = os.environ | {"PYTHONPATH": folders, "MPLBACKEND": "agg"}
     done = subprocess.run(
         [sys.executable, *arguments], cwd=folder, env=environment, capture_output=True, text=True
     )

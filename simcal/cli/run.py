@@ -14,7 +14,6 @@ from typer import Option
 from simcal.cli import batch
 from simcal.cli.cluster import Scheduler, Workers
 from simcal.cli.options import Json, Paths, ScenarioPath, names_in, refuse_existing
-from simcal.files import without_password
 
 
 class _ResumedProgress:
@@ -62,6 +61,8 @@ def run(
     scheduler: Scheduler = None,
 ) -> None:
     """Simulate a scenario, and recalibrate at every node."""
+    from simcal.files import without_password
+
     shown = without_password(out or "")
     try:
         import dask.threaded

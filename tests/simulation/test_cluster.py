@@ -158,7 +158,9 @@ def test_sensitivities_are_the_same_on_a_cluster(client):
     valuation = sc.Valuation(book, scenario, sc.DirectNet(sc.Heston), pilot=False)
     with client.as_current(), get_task_stream(client) as tasks:
         remote = sc.cva_sensitivities(valuation, 64, factors=()).table
-    assert sum("unsealed" in each["key"] for each in tasks.data) >= 4  # the pilot, a batch and two groups
+    assert (
+        len([each for each in tasks.data if "Packed" not in each["key"]]) >= 4
+    )  # a pilot, a batch, 2 groups
     assert remote.equals(sc.cva_sensitivities(valuation, 64, factors=()).table)
 
 
