@@ -205,7 +205,7 @@ class PassFollower:
             for places, sign in variant.terms:
                 rows, local = np.unique(np.append(-1, places), return_inverse=True)
                 changes = netted_changes(block.latest.sheet.values, before, local[1:] - 1, len(rows) - 1)
-                values[rows[1:]] += sign * changes[:, 0]
+                values[rows[1:]] += sign * changes
                 self._pay(block.latest, places, sign)
                 self._pay(date, places, -sign)
         latest, ones = recorder.latest, np.ones_like(self._weights)

@@ -39,7 +39,7 @@ class Valuers:
     def sheet(self, time: float, paths: int, chosen: np.ndarray | None = None) -> Sheet:
         due = self.setup.book.pay_times > time + SAME_TIME
         alive = np.zeros((len(due), paths), bool)
-        alive[due] = True
+        alive[due if chosen is None else due & chosen] = True
         return Sheet(np.zeros(alive.shape), alive, only=chosen)
 
     def today(self, values: np.ndarray) -> Date:

@@ -34,13 +34,15 @@ def add_contract_vega(
         return Move(vols={name: size * each for name, each in direction.items()})
 
     horizons, uncovered = date.vega_horizons(none := move(0.0), chosen)
-    base, higher = (date.revalue(each, chosen, np.zeros_like(uncovered)) for each in (none, move(_BUMP)))
-    slopes = (higher - base) / _BUMP
+    base, higher = (
+        date.revalue(each, chosen, np.zeros(uncovered.shape, bool)) for each in (none, move(_BUMP))
+    )
+    slopes = (higher[chosen] - base[chosen]) / _BUMP
     if uncovered.any():
         down, up = (
             date.revalue(move(size), chosen, uncovered) for size in (-_SIMULATED_BUMP, _SIMULATED_BUMP)
         )
-        slopes = np.where(uncovered, (up - down) / (2 * _SIMULATED_BUMP), slopes)
+        slopes = np.where(uncovered[chosen], (up[chosen] - down[chosen]) / (2 * _SIMULATED_BUMP), slopes)
     _add_at_horizons(vega, np.flatnonzero(chosen), places, slopes, horizons, expiries)
 
 
@@ -53,13 +55,13 @@ def _add_at_horizons(
     horizons: np.ndarray,
     expiries: np.ndarray,
 ) -> None:
-    """Split each slope linearly between the two expiries around its horizon, or give it to the end one."""
-    for row in rows:
+    """Split the `slopes` of some `rows` between the two expiries around each horizon, or the end one."""
+    for i, row in enumerate(rows):
         for path in range(slopes.shape[1]):
             after, years = 0, horizons[row, path]
             while after < len(expiries) - 1 and expiries[after] < years:
                 after += 1
             before = max(after - 1, 0)
             share = max(expiries[after] - years, 0.0) / (expiries[after] - expiries[before]) if after else 0.0
-            vega[places[row], before, path] += share * slopes[row, path]
-            vega[places[row], after, path] += (1 - share) * slopes[row, path]
+            vega[places[row], before, path] += share * slopes[i, path]
+            vega[places[row], after, path] += (1 - share) * slopes[i, path]

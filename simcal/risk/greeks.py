@@ -18,7 +18,7 @@ from simcal.market.curves import tenor_shares
 from simcal.pricing.date import Date
 from simcal.pricing.regression.batches import Wants
 from simcal.pricing.setup import Setup
-from simcal.risk.changes import netted_changes
+from simcal.risk.changes import add_changes, netted_changes
 from simcal.risk.contract_vega import add_contract_vega
 from simcal.risk.measure import Measure
 from simcal.risk.rate_deltas import rate_deltas
@@ -146,14 +146,18 @@ class Bumps:
         def find() -> tuple[np.ndarray, np.ndarray]:
             delta, gamma = np.zeros((2, len(date.paths), len(self._names), self.subset_count))
             for group, places in self._reaching(chosen):
+                # Only the places that these trades reach are added up, since a book may have very many.
+                reached = np.unique(places[places >= 0])
+                ranks = np.where(places >= 0, reached.searchsorted(places), -1)
                 moves = (Move(spots=dict.fromkeys(group, 1 + step)) for step in (-SPOT_BUMP, SPOT_BUMP))
                 down, up = (
-                    self._by_subset(netted_changes(values, date.unmoved, places, self._unknown.size))[..., 0]
-                    for values in (date.revalue(move, places >= 0) for move in moves)
+                    netted_changes(date.revalue(move, places >= 0), date.unmoved, ranks, len(reached))
+                    for move in moves
                 )
-                for name in (name for name in group if name in date.market.underlyings):
-                    i, width = self._names.index(name), SPOT_BUMP * date.underlying(name).spot[:, None]
-                    delta[:, i], gamma[:, i] = (up - down)[:, i] / (2 * width), (up + down)[:, i] / width**2
+                owners, subsets = np.divmod(reached, self.subset_count)
+                widths = SPOT_BUMP * np.array([date.underlying(self._names[i]).spot for i in owners])
+                delta[:, owners, subsets] = ((up - down) / (2 * widths)).T
+                gamma[:, owners, subsets] = ((up + down) / widths**2).T
             return delta, gamma
 
         return date.once(("spot greeks", chosen.tobytes()), find)
@@ -183,9 +187,7 @@ class Bumps:
                 date.revalue(Move(vols=dict.fromkeys(group, shift)), chosen),
                 tenor_shares(years, self.vega_times),
             )
-            totals[:] += netted_changes(
-                moved, base, np.where(chosen, places, -1), len(totals), shares / VOL_BUMP
-            )
+            add_changes(totals, np.where(chosen, places, -1), shares / VOL_BUMP, moved, base)
 
         if (chosen := self._one_vol & (places >= 0)).any():
             add(VOL_BUMP + 0 * times, date.unmoved, lives)

@@ -12,7 +12,7 @@ import numpy as np
 from simcal.market.curves import tenor_shares
 from simcal.pricing.date import Date
 from simcal.pricing.setup import Setup
-from simcal.risk.changes import netted_changes
+from simcal.risk.changes import add_changes
 from simcal.risk.simm import TENORS
 from simcal.state.moves import Move
 from simcal.state.snapshot import Factors
@@ -31,6 +31,7 @@ def rate_deltas(setup: Setup, date: Date, chosen: np.ndarray, places: np.ndarray
     times = date.time + np.array([0.0, 1.0])
     for name, total in zip(currencies, totals, strict=True):
         moves = (Move(rates={name: Factors(times, np.array([[0.0], [-bump]]))}) for bump in (-_BUMP, _BUMP))
-        lower, higher = (date.revalue(move, chosen & book.reads_forwards[name]) for move in moves)
-        total += netted_changes(higher, lower, places, count, shares)
+        moved = chosen & book.reads_forwards[name]
+        lower, higher = (date.revalue(move, moved) for move in moves)
+        add_changes(total, np.where(moved, places, -1), shares, higher, lower)
     return totals.transpose(3, 0, 1, 2)

@@ -274,7 +274,7 @@ class PeriodMargin:
 
 
 def _netted(after: np.ndarray, before: np.ndarray, places: np.ndarray, count: int) -> np.ndarray:
-    return netted_changes(after, before, places, count)[:, 0]
+    return netted_changes(after, before, places, count)
 
 
 class _CloseOut:
