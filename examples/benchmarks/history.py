@@ -159,6 +159,7 @@ def contract_values(file, scale):
         np.add.outer([0, *dates], [0, MARGIN_PERIOD]).ravel(),
     )
     ours, nested = (followed(plan, paths, times, inner) for inner in (0, 4096))
+    nested = nested.mean(axis=2)  # of its two halves
     errors = 100 * (figures(*ours) / figures(*nested) - 1)
     worst = np.take_along_axis(errors, np.nan_to_num(abs(errors)).argmax(axis=1)[:, None], 1)[:, 0]
     table = pd.DataFrame(worst.T, [each.id for each in trades], FIGURES)
