@@ -2,7 +2,8 @@
 
 The world is rough Bergomi, and the direct net fits Heston. The reference bumps each node's spot or surface,
 fits the model again, and prices on inner paths, whose noise is taken out of the errors.
-Each trade has a netting set of its own.
+Each trade has a netting set of its own. A rate delta's error is a share of the gross of its two parts, from
+discounting and from growth, since in a funded note these nearly cancel.
 """
 
 import dataclasses
@@ -22,6 +23,7 @@ SINGLES = [
     sc.Asian("Asian", fixings=6, **CALL),
 ]
 WORST_OF = [sc.Autocallable("worst-of", underlying=["A", "B", "C"], basket="worst", **NOTE)]
+DATE = 0.4
 ONE = {"model": ROUGH, "market": MARKET}
 THREE = {"model": dict.fromkeys("ABC", ROUGH), "market": MARKET, "correlation": 0.5 + 0.5 * np.eye(3)}
 
@@ -31,27 +33,40 @@ def apart(trades):
 
 
 def last_greeks(trades, world, paths, pricing, seed):
-    """(delta or total vega, node and underlying, trade), after 0.4 years."""
+    """Delta, total vega and rate delta after 0.4 years, and the values. Each is (node, trade)."""
     book = sc.Portfolio(apart(trades), integration="end-of-period", pricing=pricing)
-    valuation = sc.Valuation(book, sc.Scenario(times=[0.2, 0.4], seed=seed, **world), NET)
+    valuation = sc.Valuation(book, sc.Scenario(times=[0.2, DATE], seed=seed, **world), NET)
     block = valuation.block(paths, vega=True)
-    for step in valuation.scenario.steps(paths):
-        block.step(step)
-    greeks = block.greeks()
-    return np.array([greeks.delta, greeks.vega.sum(axis=-1)]).reshape(2, -1, len(trades))
+    values = [block.step(step) for step in valuation.scenario.steps(paths)][-1].values.T
+    greeks = block.greeks(rates=True)
+    found = greeks.delta, greeks.vega.sum(axis=-1), greeks.rate_delta.sum(axis=-1), values
+    return [each.reshape(-1, len(trades)) for each in found]
+
+
+def first_payment(trade):
+    """The discounting is taken to this date alone, which makes the gross no larger than it is."""
+    return trade.expiry / trade.fixings if isinstance(trade, sc.Autocallable) else trade.expiry
+
+
+def relative_errors(trades, found, nested, half):
+    """(Greek, trade). The first half of the nested paths is as far from all as those are from the truth."""
+    delta, vega, by_rate, values = nested
+    discounting = -values * [first_payment(each) - DATE for each in trades]
+    sizes = delta, vega, abs(discounting) + abs(by_rate - discounting)
+    squares = [
+        ((own - exact) ** 2 - (noisy - exact) ** 2).sum(axis=0) / (size**2).sum(axis=0)
+        for own, exact, noisy, size in zip(found, nested, half, sizes, strict=False)
+    ]
+    return np.sqrt(np.maximum(squares, 0))
 
 
 def accuracy(nodes, inner_paths, seed):
+    print(f"{'RMS error in %':14}", *(f"{name:>11}" for name in ("delta", "total vega", "rate delta")))
     for trades, world in (SINGLES, ONE), (WORST_OF, THREE):
         settings = (sc.Pricing(pilot_paths=0, inner_paths=inner_paths // share) for share in (1, 2))
-        found, nested, half = (
-            last_greeks(trades, world, nodes, each, seed) for each in (sc.Pricing(), *settings)
-        )
-        # The first half of the nested paths lies as far from all of them as those do from the truth.
-        gaps, noise, sizes = ((each**2).sum(axis=1) for each in (found - nested, half - nested, nested))
-        errors = np.sqrt((gaps - noise).clip(0) / sizes)
-        for trade, (delta, vega) in zip(trades, errors.T, strict=True):
-            print(f"{trade.id}: RMS error of delta {delta:.1%}, of total vega {vega:.1%}")
+        greeks = (last_greeks(trades, world, nodes, each, seed) for each in (sc.Pricing(), *settings))
+        for trade, errors in zip(trades, relative_errors(trades, *greeks).T, strict=True):
+            print(f"{trade.id:14}", *(f"{100 * each:11.1f}" for each in errors), flush=True)
 
 
 def seconds(trades, world, variables, paths):

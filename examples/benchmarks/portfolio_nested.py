@@ -3,6 +3,7 @@
 Both value the same nodes, which are not the pilot's. The nested paths run from each node to the expiry under
 its own fitted model. Each seed gives the regressions other inner paths. The nested paths' noise adds to
 an exposure in inverse proportion to their number, so two halves of them show how much to take off.
+Later dates get more nodes, since they cost less and fewer trades are still alive.
 """
 
 import numpy as np
@@ -67,54 +68,66 @@ class Reseeded(ScenarioSource):
         self.seed = seed
 
 
-def followed(plan, paths, times, inner_paths=0):
-    """At `times`, each discounted value, and that plus the payments: (2, time, [half,] trade, node)."""
-    today = nested_values(plan.today(), 256 * inner_paths) if inner_paths else plan.day0.value[:, None]
-    paid = np.zeros((today.shape[-2], len(paths)))
-    found = [(today + paid, today + paid)]
+def followed(plan, paths, start, inner_paths=0):
+    """On a date and at its close-out, each discounted value, and that plus the payments.
+
+    The result is (2, date, [half,] trade, node).
+    """
+    paid, found = np.zeros((len(plan.day0.value), len(paths))), []
+    if start == 0:
+        today = nested_values(plan.today(), 256 * inner_paths) if inner_paths else plan.day0.value[:, None]
+        found.append((today + paid, today + paid))
+        inner_paths *= 8  # later dates share their noise with their close-out dates, which day 0 cannot
     for date in Block(plan, paths, []).dates():
         for flow in date.flows:
             paid[flow.trade] += flow.amount
-        if np.isclose(date.time, times).any():
-            # Later dates share their noise with their close-out dates, which day 0 cannot.
-            size = inner_paths * (8 if len(found) == 1 else 1)
-            values = nested_values(date, size) if inner_paths else date.values
+        if np.isclose(date.time, [start, start + MARGIN_PERIOD]).any():
+            values = nested_values(date, inner_paths) if inner_paths else date.values
             found.append((values * date.discount, values * date.discount + paid))
-    return np.swapaxes(found, 0, 1)
+        if len(found) == 2:
+            return np.swapaxes(found, 0, 1)
 
 
 def figures(values, gains):
-    exposures = (np.maximum(each, 0) for each in (values[::2], gains[1::2] - gains[::2]))
+    exposures = (np.maximum(each, 0) for each in (values[0], gains[1] - gains[0]))
     return np.array(
-        [x for each in exposures for x in (each.mean(axis=2), np.quantile(each, TAIL, axis=2).mean(axis=0))]
+        [x for each in exposures for x in (each.mean(axis=1), np.quantile(each, TAIL, axis=1).mean(axis=0))]
     )
 
 
-def errors(trades, dates, nodes, inner_paths, seeds):
-    """Relative errors (figure, seed, date, trade), on day 0 and on the `dates`, which are whole months."""
+def relative_errors(found, nested):
+    halves = np.mean([figures(*nested[:, :, half]) for half in range(2)], axis=0)
+    return figures(*found) / (2 * figures(*nested.mean(axis=2)) - halves) - 1
+
+
+def plan_of(trades, seed):
     book = sc.Portfolio(trades, [sc.NettingSet("default", None, sc.Collateral())])
     months = np.arange(1, round(12 * trades[0].expiry) + 1) / 12
     names = sorted({name for trade in trades for name in trade.underlyings})
     matrix = 0.5 + 0.5 * np.eye(len(names))
     scenario = sc.Scenario(dict.fromkeys(names, ROUGH), months, market=MARKET, correlation=matrix, seed=1)
-    paths, times = range(10_000, 10_000 + nodes), np.add.outer([0, *dates], [0, MARGIN_PERIOD]).ravel()
-    found = []
+    return make_plan(lay_out(Reseeded(scenario, seed), book, sc.DirectNet(sc.Heston), every_date=True))
+
+
+def errors(trades, nodes_by_date, inner_paths, seeds):
+    """Relative errors (figure, seed, date, trade), on some dates that are whole months."""
+    samples = {date: range(10_000, 10_000 + nodes) for date, nodes in nodes_by_date.items()}
+    nested, found = {}, []
     for seed in range(seeds):
-        plan = make_plan(lay_out(Reseeded(scenario, seed), book, sc.DirectNet(sc.Heston), every_date=True))
-        found.append(figures(*followed(plan, paths, times)))
-    nested = followed(plan, paths, times, inner_paths)
-    halves = np.mean([figures(*nested[:, :, half]) for half in range(2)], axis=0)
-    return np.swapaxes(found / (2 * figures(*nested.mean(axis=2)) - halves) - 1, 0, 1)
+        plan = plan_of(trades, seed)
+        nested = nested or {date: followed(plan, paths, date, inner_paths) for date, paths in samples.items()}
+        found.append([relative_errors(followed(plan, samples[date], date), nested[date]) for date in samples])
+    return np.moveaxis(found, 2, 0)
 
 
 if __name__ == "__main__":
     options = parser(__doc__)
-    options.add_argument("--seeds", type=int, default=8)
-    options.add_argument("--nodes", type=int, default=1000)
+    options.add_argument("--seeds", type=int, default=3)
+    options.add_argument("--nodes", type=int, default=256, help="on day 0")
     arguments = options.parse_args()
     book = contracts(1 if arguments.small else 2)
-    dates = [0.25, 11 / 12, 1.75]
-    sizes = ([0.75], 200, 1024, 1) if arguments.small else (dates, arguments.nodes, 2048, arguments.seeds)
+    nodes = {date: arguments.nodes * times for date, times in ((0, 1), (0.25, 2), (11 / 12, 4), (1.75, 16))}
+    sizes = ({0.75: 200}, 1024, 1) if arguments.small else (nodes, 2048, arguments.seeds)
     table = 100 * errors(book, *sizes)
     print(f"{'largest error in %':24}", *(f"{name:>20}" for name in FIGURES))
     for trade, rows in zip(book, np.moveaxis(table, 3, 0), strict=True):

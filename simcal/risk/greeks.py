@@ -60,24 +60,28 @@ def independent_groups(names: Sequence[str], reads: Sequence[Collection[str]]) -
 class Bumps:
     """This bumps underlyings that share no trade together, and gives each trade's change to its own.
 
-    Trades add up in *subsets*. The first are the netting sets. A set under SIMM has a second, for its trades
-    that are on no equity, since they are of another product class, and may have a third for exempt trades.
+    Trades add up in *subsets*. The first are the netting `sets`, by default all. A set under SIMM has a
+    second, for its trades that are on no equity, since they are of another product class, and may have a
+    third for exempt trades.
     """
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, sets: Sequence[int] | None = None) -> None:
         book, portfolio, calibration = setup.book, setup.book.portfolio, setup.calibration
         self._setup, self._names, self._expiries = setup, list(setup.source.markets), setup.source.grid.times
         pairs = setup.source.currencies.pairs.keys()
         on_equity = np.array([bool(set(names) - pairs) for names in book.underlyings])
-        self._subsets, self._sets = np.empty(len(book.trades), np.int64), len(portfolio.netting_sets)
+        sets = range(len(portfolio.netting_sets)) if sets is None else sets
+        self._subsets, self._sets = np.full(len(book.trades), -1), len(sets)
         self._set_of = list(range(self._sets))
-        """The netting set of each subset."""
-        self.second_subsets: dict[int, int] = {}
-        """By the position of each netting set under SIMM."""
-        for i, (terms, members) in enumerate(zip(portfolio.netting_sets, portfolio.members, strict=True)):
-            self._subsets[members] = i
+        """The first subset of each subset's netting set."""
+        self.simm_subsets: dict[int, tuple[int, int]] = {}
+        """The first and the second, by the position of each netting set under SIMM."""
+        for first, position in enumerate(sets):
+            terms, members = portfolio.netting_sets[position], portfolio.members[position]
+            self._subsets[members] = first
             if isinstance(terms.initial_margin, Simm):
-                self.second_subsets[i] = self._add_subset(i, members[~on_equity[members]].tolist())
+                second = self._add_subset(first, members[~on_equity[members]].tolist())
+                self.simm_subsets[position] = first, second
                 exempt = [
                     row
                     for row in members.tolist()
@@ -85,7 +89,7 @@ class Bumps:
                     and row not in book.denominations.settled_abroad
                 ]
                 if exempt and terms.initial_margin.exempt_principal:
-                    self._add_subset(i, exempt)
+                    self._add_subset(first, exempt)
         self.subset_count = len(self._set_of)
         self._modelled = book.mask(book.modelled)
         on_surface = np.array([each.needs.vols and not each.needs.model for each in book.trades])
@@ -94,21 +98,20 @@ class Bumps:
         )
         self._one_vol, self._many_vols = on_surface & one_vol, on_surface & ~one_vol
         self._ends = np.array([trade.end for trade in book.trades])
-        tenors = np.array(list(TENORS.values()) if self.second_subsets else [])
+        tenors = np.array(list(TENORS.values()) if self.simm_subsets else [])
         self.vega_times = np.union1d(self._expiries, tenors[: tenors.searchsorted(self._ends.max()) + 1])
         """The grid's expiries and any of SIMM's tenors, so that a split between these is exact for both."""
         # An unvalued trade does not move, and its underlyings may not be simulated.
-        self._reads = [
-            each * bool(valued) for each, valued in zip(book.reads, book.mask(book.valued), strict=True)
-        ]
+        counted = book.mask(book.valued) & (self._subsets >= 0)
+        self._reads = [each * bool(counts) for each, counts in zip(book.reads, counted, strict=True)]
         self._groups = [(each, self._places(each)) for each in independent_groups(self._names, self._reads)]
         self._unknown = np.zeros((len(self._names), self.subset_count), bool)
-        for row in book.modelled if calibration.calibrator is None else ():
+        for row in np.flatnonzero(self._modelled & counted) if calibration.calibrator is None else ():
             self._unknown[[self._names.index(name) for name in book.reads[row]], self._subsets[row]] = True
 
-    def _add_subset(self, netting_set: int, rows: list[int]) -> int:
+    def _add_subset(self, first: int, rows: list[int]) -> int:
         self._subsets[rows] = len(self._set_of)
-        self._set_of.append(netting_set)
+        self._set_of.append(first)
         return len(self._set_of) - 1
 
     def _places(self, group: list[str]) -> np.ndarray:
@@ -160,7 +163,7 @@ class Bumps:
                 gamma[:, owners, subsets] = ((up + down) / widths**2).T
             return delta, gamma
 
-        return date.once(("spot greeks", chosen.tobytes()), find)
+        return date.once(("spot greeks", self._sets, chosen.tobytes()), find)
 
     def vega(self, date: Date, chosen: np.ndarray) -> np.ndarray:
         """Return the `chosen` trades' vega (path, underlying, subset, `vega_times`)."""
@@ -176,17 +179,16 @@ class Bumps:
             totals[self._unknown.ravel()] = np.nan
             return self._by_subset(totals)
 
-        return date.once(("vega", chosen.tobytes()), find)
+        return date.once(("vega", self._sets, chosen.tobytes()), find)
 
     def _add_surface_vega(self, totals: np.ndarray, date: Date, group: list[str], places: np.ndarray) -> None:
         """Add the vega of the trades that need no model."""
         times, lives = self._expiries, self._ends - date.time
 
         def add(shift: np.ndarray, base: np.ndarray, years: np.ndarray) -> None:
-            moved, shares = (
-                date.revalue(Move(vols=dict.fromkeys(group, shift)), chosen),
-                tenor_shares(years, self.vega_times),
-            )
+            moved = date.revalue(Move(vols=dict.fromkeys(group, shift)), chosen)
+            shares = np.zeros((len(years), len(self.vega_times)))
+            shares[chosen] = tenor_shares(years[chosen], self.vega_times)
             add_changes(totals, np.where(chosen, places, -1), shares / VOL_BUMP, moved, base)
 
         if (chosen := self._one_vol & (places >= 0)).any():
@@ -210,7 +212,7 @@ class NodeGreeks(Measure):
         self._bumps, self._names, self._rows = bumps, names, frozenset(range(trades))
 
     def wants(self, setup: Setup) -> Wants:
-        return Wants("vega" in self._names, self._rows if "rate_delta" in self._names else frozenset())
+        return Wants(*(self._rows if name in self._names else frozenset() for name in ("vega", "rate_delta")))
 
     def at(self, date: Date) -> dict[str, np.ndarray]:
         bumps, chosen, found = self._bumps, np.ones(len(self._rows), bool), {}

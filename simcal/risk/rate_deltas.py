@@ -25,13 +25,15 @@ _BUMP = 0.001
 def rate_deltas(setup: Setup, date: Date, chosen: np.ndarray, places: np.ndarray, count: int) -> np.ndarray:
     """Return (path, currency, place, tenor) in the base currency, for the places of the `chosen` trades."""
     book, currencies, tenors = setup.book, setup.source.currencies, np.array(RATE_TENORS)
-    totals = np.zeros((len(currencies), count, len(tenors), len(date.paths)))
+    # Exact deltas come for whole groups of trades, so place -1 is a spare one.
+    totals = np.zeros((len(currencies), count + 1, len(tenors), len(date.paths)))
     date.add_exact_rate_deltas(chosen, tenors, places, dict(zip(currencies, totals, strict=True)))
-    shares = tenor_shares(book.portfolio.last_payments - date.time, tenors) / (2 * _BUMP)
+    shares = np.zeros((len(chosen), len(tenors)))
+    shares[chosen] = tenor_shares(book.portfolio.last_payments[chosen] - date.time, tenors) / (2 * _BUMP)
     times = date.time + np.array([0.0, 1.0])
     for name, total in zip(currencies, totals, strict=True):
         moves = (Move(rates={name: Factors(times, np.array([[0.0], [-bump]]))}) for bump in (-_BUMP, _BUMP))
         moved = chosen & book.reads_forwards[name]
         lower, higher = (date.revalue(move, moved) for move in moves)
         add_changes(total, np.where(moved, places, -1), shares, higher, lower)
-    return totals.transpose(3, 0, 1, 2)
+    return totals[:, :count].transpose(3, 0, 1, 2)

@@ -140,7 +140,7 @@ class Executor:
             client.submit(int, pure=False).result()
             check_workers(client)
         # As the result of a task, and not scattered data, it outlives the workers that hold it.
-        sent = _submit(client, _Packed, _pickled(shared)) if client else shared
+        sent = _submit(client, Packed, None, _pickled(shared)) if client else shared
 
         def submit(place: int, item: T) -> Any:
             if client and isinstance(item, _Fed):
@@ -256,25 +256,32 @@ def _pickled(shared: object) -> bytes:
     return cloudpickle.dumps(shared)
 
 
-class _Packed:
-    """What all tasks share, as bytes. A worker passes those on, since its tasks fill the object's caches."""
+class Packed:
+    """What all tasks share. Once sent it stays bytes too, since a worker's tasks fill the object's caches.
 
-    def __init__(self, pickled: bytes) -> None:
-        self._pickled = pickled
+    Pickling the object itself for the next worker could meet a cache that is changing.
+    """
 
-    def __reduce__(self) -> tuple[type, tuple[bytes]]:
-        return _Packed, (self._pickled,)
+    def __init__(self, content: object, pickled: bytes | None = None) -> None:
+        self._content, self._pickled = content, pickled
+
+    def __reduce__(self) -> tuple[type, tuple[None, bytes]]:
+        return Packed, (None, self._pickled or _pickled(self._content))
 
     @lazy
     def content(self) -> Any:
-        return pickle.loads(self._pickled)
+        return pickle.loads(self._pickled) if self._pickled else self._content
+
+    def replaced(self, content: object) -> Packed:
+        """Pack another object. On a worker it becomes bytes at once, before any task uses it."""
+        return Packed(None, _pickled(content)) if self._pickled else Packed(content)
 
 
-def _unsealed(task: Callable[[Any, Any], R], shared: _Packed, item: _Sealed) -> R:
+def _unsealed(task: Callable[[Any, Any], R], shared: Packed, item: _Sealed) -> R:
     return task(shared.content, item.content)
 
 
-def _fed(task: Callable[[Any, Any], R], shared: _Packed, item: _Sealed, *inputs: Any) -> R:
+def _fed(task: Callable[[Any, Any], R], shared: Packed, item: _Sealed, *inputs: Any) -> R:
     return _unsealed(task, shared, _Sealed(_Fed(item.content, list(inputs))))
 
 

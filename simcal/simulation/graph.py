@@ -22,7 +22,7 @@ from dask.task_spec import Alias, DataNode, List, Task, TaskRef
 
 from simcal.risk.sums import merged
 from simcal.simulation import sizes
-from simcal.simulation.executor import Executor, active_client
+from simcal.simulation.executor import Executor, Packed, active_client
 from simcal.simulation.job import SUMS, Job
 
 _FAN = 4  # sums that one task merges
@@ -53,7 +53,7 @@ class _Blocks(Layer):
         if key not in self:
             raise KeyError(key)
         if key == self.name:
-            return DataNode(key, self.job)
+            return DataNode(key, Packed(self.job))
         return Task(key, getitem, self._task(None, self.name, key[2], (key[1],)), key[1])
 
     def _task(self, key: Any, job: str, i: int, wanted: tuple[str, ...]) -> Task:
@@ -67,9 +67,9 @@ class _Blocks(Layer):
         key, job, count = f"{'-'.join(greeks)}-fitted-{self.name}", TaskRef(self.name), self._workers
         if key not in tasks:
             wants = self.job.wants(greeks)
-            shares = [Task((f"fit-{key}", i), Job.fit_share, job, (wants, i, count)) for i in range(count)]
+            shares = [Task((f"fit-{key}", i), _fit_share, job, (wants, i, count)) for i in range(count)]
             tasks |= {each.key: each for each in shares}
-            tasks[key] = Task(key, Job.with_shares, job, List(*(each.ref() for each in shares)))
+            tasks[key] = Task(key, _with_shares, job, List(*(each.ref() for each in shares)))
         return key
 
     def is_materialized(self) -> bool:
@@ -96,8 +96,16 @@ class _Blocks(Layer):
         }
 
 
-def _block(job: Job, paths: range, wanted: tuple[str, ...], names: tuple[str, ...], *chunks: Any) -> Any:
-    return job.block(paths, wanted, dict(zip(names, chunks, strict=True)))
+def _fit_share(job: Packed, share: Any) -> Any:
+    return job.content.fit_share(share)
+
+
+def _with_shares(job: Packed, shares: Any) -> Packed:
+    return job.replaced(job.content.with_shares(shares))
+
+
+def _block(job: Packed, paths: range, wanted: tuple[str, ...], names: tuple[str, ...], *chunks: Any) -> Any:
+    return job.content.block(paths, wanted, dict(zip(names, chunks, strict=True)))
 
 
 def _guarded(array: Any, variable: str) -> da.Array:

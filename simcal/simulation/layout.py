@@ -48,7 +48,7 @@ class Layout:
 
     @lazy
     def bumps(self) -> Bumps:
-        return (self.exposure and self.exposure.margin.bumps) or Bumps(self.setup)
+        return Bumps(self.setup)
 
     def without_trades(self) -> Layout:
         """Return the layout of the same paths and fits, on the output dates alone."""

@@ -116,12 +116,11 @@ def make_plan(
         fit_value_regressions, fitting, executor, {} if saved is None else saved, scattered
     )
     moves = functools.partial(fit_move_regressions, fitting, known=MoveRegressions(), executor=executor)
-    if wants.vega and len(setup.book.modelled) < executor.workers:
+    if wants.vega_rows and len(setup.book.modelled) < executor.workers:
         # One kind of regression at a time would leave workers idle, as in a what-if under SIMM.
         with thread_pool() as pool:
-            vega, others = (
-                pool.submit(moves, each) for each in (Wants(vega=True), replace(wants, vega=False))
-            )
+            kinds = Wants(wants.vega_rows), replace(wants, vega_rows=frozenset())
+            vega, others = (pool.submit(moves, each) for each in kinds)
             regressions, more = values(), vega.result() | others.result()
     else:
         regressions, more = values(), moves(wants)
@@ -152,7 +151,7 @@ class Planner:
     def plan(self, wants: Wants | None = None, executor: Executor = SERIAL) -> Plan:
         with self._lock:
             plan = self._plan = self._plan or make_plan(self.layout, executor)
-            if wants and (wants.vega or wants.rate_rows):
+            if wants and (wants.vega_rows or wants.rate_rows):
                 more = fit_move_regressions(plan.setup, wants, plan.valuers.regressions, executor)
                 self._plan = plan = plan.with_regressions(more) if more.vega or more.rates else plan
             return plan

@@ -103,7 +103,7 @@ class SteppedBlock:
         vega: bool,
         fill: Fill = lambda date: date,
     ) -> None:
-        plan = planner.plan(Wants(vega=vega))
+        plan = planner.plan(Wants(frozenset(planner.layout.setup.book.modelled if vega else ())))
         self._planner, self._setup, self._vega = planner, plan.setup, vega
         self._block = Block(plan, paths, plan.layout.measures, run_paths, fill=fill)
         self.paths, self.date, self._times = paths, 0, plan.setup.timeline.steps

@@ -62,8 +62,8 @@ class Saved(Protocol):
 class Wants:
     """What a measure needs of a run, beyond the trades' values."""
 
-    vega: bool = False
-    """The regressions that value contracts when the vols move."""
+    vega_rows: frozenset[int] = frozenset()
+    """The trades that are valued when the vols move."""
     rate_rows: frozenset[int] = frozenset()
     """The trades that are valued when the rates move."""
     later_rows: frozenset[int] = frozenset()
@@ -73,7 +73,7 @@ class Wants:
 
     def __or__(self, other: Wants) -> Wants:
         return Wants(
-            self.vega or other.vega,
+            self.vega_rows | other.vega_rows,
             self.rate_rows | other.rate_rows,
             self.later_rows | other.later_rows,
             self.all_underlyings or other.all_underlyings,
@@ -189,7 +189,7 @@ def fit_move_regressions(
         return dict(zip(itertools.chain(*chosen), itertools.chain(*found), strict=True))
 
     # Without a calibrator no model follows the vols.
-    vega_rows = rows if wants.vega and setup.calibration.calibrator is not None else set()
+    vega_rows = rows & wants.vega_rows if setup.calibration.calibrator is not None else set()
     wide_rows = set(filter(setup.keeps_parameters, rows & wants.later_rows))
     return MoveRegressions(
         by_row(fit_vega, vega_rows - known.vega.keys(), functools.partial(record_pilot, shifted=True)),

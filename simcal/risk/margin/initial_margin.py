@@ -94,8 +94,8 @@ class InitialMargin(Measure):
                 )
             read = {name for row in np.setdiff1d(members, book.unvalued) for name in book.reads[row]}
             positions[i] = [name for name in setup.source.markets if name in read]
-        has_simm = any(isinstance(each.initial_margin, Simm) for each in sets)
-        return cls(setup, netting, positions, Bumps(setup) if has_simm else None, _thresholds(setup))
+        simm = [i for i, each in enumerate(sets) if isinstance(each.initial_margin, Simm)]
+        return cls(setup, netting, positions, Bumps(setup, simm) if simm else None, _thresholds(setup))
 
     def _sets(self, simm: bool) -> list[int]:
         sets = self.setup.book.portfolio.netting_sets
@@ -115,7 +115,7 @@ class InitialMargin(Measure):
         return dataclasses.replace(self, periods=periods)
 
     def wants(self, setup: Setup) -> Wants:
-        return Wants(self.bumps is not None, self._rows(simm=True), self._rows(simm=False))
+        return Wants(self._rows(simm=True), self._rows(simm=True), self._rows(simm=False))
 
     def bytes_per_path(self, surface_bytes: int) -> int:
         """Return roughly what a date's work takes, where all surfaces of a path take `surface_bytes`."""
@@ -177,7 +177,7 @@ class InitialMargin(Measure):
 
     def _simm_rows(self, date: Date) -> dict[int, list[Sensitivity]]:
         bumps, book, currencies = self.bumps, self.setup.book, self.setup.source.currencies
-        if bumps is None or not (due := sorted(self._due(date.time) & bumps.second_subsets.keys())):
+        if bumps is None or not (due := sorted(self._due(date.time) & bumps.simm_subsets.keys())):
             return {}
         chosen = book.mask(np.concatenate([book.portfolio.members[i] for i in due]))
         chosen[book.unvalued] = False
@@ -189,8 +189,8 @@ class InitialMargin(Measure):
         found, columns = {}, {name: i for i, name in enumerate(self.setup.source.markets)}
         for i in due:
             simm, rows = self.setup.book.portfolio.netting_sets[i].initial_margin, []
-            (counted, exempt), second = self._currency_swaps[i], bumps.second_subsets[i]
-            for product, subset, left_out in (("Equity", i, {}), ("RatesFX", second, exempt)):
+            (counted, exempt), (first, second) = self._currency_swaps[i], bumps.simm_subsets[i]
+            for product, subset, left_out in (("Equity", first, {}), ("RatesFX", second, exempt)):
                 exempt_spot, exempt_rates = _deltas(date, left_out)
                 for name in self.positions[i]:
                     at, pair = columns[name], "".join(map(str, currencies.pairs.get(name, ())))

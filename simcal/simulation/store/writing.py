@@ -229,7 +229,7 @@ def _compute_blocks(order: _Order, saved: Saved, size: int) -> tuple[dict[str, i
     }
     missing = [Rows.of(block, order.inputs) for block in blocks if written[block] is None]
     executor, wants, due = Executor(), job.wants(order.kept), 0.0
-    if missing and (wants.vega or wants.rate_rows):
+    if missing and (wants.vega_rows or wants.rate_rows):
         count = executor.workers
         job.with_shares(executor.map(Job.fit_share, job, [(wants, i, count) for i in range(count)]))
     with Permit.given(saved, executor.is_remote) as permit:
