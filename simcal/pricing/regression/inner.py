@@ -15,7 +15,7 @@ from simcal.models.dynamics import Dynamics
 from simcal.pricing.regression.basis import WIDTH
 from simcal.pricing.regression.inner_kernels import to_log_vols
 
-# Normals are drawn once and reused at random offsets. This many tiles and tables take 3 MB.
+# Normals are drawn once, and each step goes through them in a random order. These many take 3 MB.
 # examples/benchmarks/portfolio_nested.py checks the values against those from fresh normals.
 _POOL_TILES, _STRATA_TILES, _STRATA_TABLES = 2**14, 2**12, 8
 
@@ -105,6 +105,7 @@ def _pools(seed: int) -> tuple[np.ndarray, np.ndarray]:
     """Draw tiles of antithetic normals: plain ones, and tables with one in each sixteenth of the law."""
     random, half = np.random.default_rng([seed, LANES]), LANES // 2
     plain = random.standard_normal((_POOL_TILES, half), np.float32)
+    plain -= plain.mean(axis=0, dtype=float)  # or else any two steps would be slightly correlated
     plain /= np.sqrt(np.mean(plain**2, dtype=float))
     shape = _STRATA_TABLES, _STRATA_TILES, half
     within = (random.permuted(np.indices(shape)[1], axis=1) + 0.5) / _STRATA_TILES
@@ -115,25 +116,29 @@ def _pools(seed: int) -> tuple[np.ndarray, np.ndarray]:
 
 @lanewise
 def _spread_total(
-    plain: View, first: Pack, total: View, row: Pack, weights: View, out: View, tile: Pack
+    plain: View, orders: View, total: View, row: Pack, weights: View, out: View, tile: Pack
 ) -> None:
     """Write normals for the steps that have a given weighted sum, by a Brownian bridge."""
     excess = Cell(total[row, 0:])
     for step in span(weights.shape[0]):
-        excess.value -= plain[(first + step) & (_POOL_TILES - 1), 0:] * weights[step]
+        out[tile, step, 0:] = normals = plain[
+            (orders[step, 0] + tile * orders[step, 1]) & (_POOL_TILES - 1), 0:
+        ]
+        excess.value -= normals * weights[step]
     for step in span(weights.shape[0]):
-        out[tile, step, 0:] = plain[(first + step) & (_POOL_TILES - 1), 0:] + excess.value * weights[step]
+        out[tile, step, 0:] += excess.value * weights[step]
 
 
 @kernel
 def _fill_stratified(
-    plain: np.ndarray, strata: np.ndarray, offsets: np.ndarray, weights: np.ndarray, out: np.ndarray
+    plain: np.ndarray, strata: np.ndarray, orders: np.ndarray, weights: np.ndarray, out: np.ndarray
 ) -> None:
+    """`orders` (stream, step and then the total, 2) are the first tile to take, and the stride."""
     for stream in range(len(out)):
-        table, own = strata[stream % len(strata)], out[stream]
+        table, own, (first, stride) = strata[stream % len(strata)], out[stream], orders[stream, -1]
         for tile in range(len(own)):
-            row = (offsets[stream, 0] + tile) % len(table)
-            _spread_total(plain, offsets[stream, 1] + tile * len(weights), table, row, weights, own, tile)
+            row = (first + tile * stride) % len(table)
+            _spread_total(plain, orders[stream], table, row, weights, own, tile)
 
 
 def stratified_normals(
@@ -142,11 +147,13 @@ def stratified_normals(
     """Draw the normals of inner paths, as (*shape, tile, step, LANES).
 
     In a tile, each driver's total move is stratified and symmetric. So the mean of a smooth function over a
-    tile is nearly a quadrature.
+    tile is nearly a quadrature. Steps do not take the pool's normals in a row, since a long period would then
+    have only a few hundred shapes of path between its ends, for all training points together.
     """
     lengths, streams = np.diff(times), math.prod(shape)
     out = blank_rows(streams * tiles * len(lengths)).reshape(streams, tiles, len(lengths), LANES)
     if len(lengths):
         weights = np.sqrt(lengths / lengths.sum()).astype(np.float32)
-        _fill_stratified(*_pools(seed), random.integers(0, _POOL_TILES, (streams, 2)), weights, out)
+        orders = random.integers(0, _POOL_TILES, (streams, len(lengths) + 1, 2)) | [0, 1]
+        _fill_stratified(*_pools(seed), orders, weights, out)
     return out.reshape(*shape, tiles, len(lengths), LANES)
