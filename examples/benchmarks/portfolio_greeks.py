@@ -23,7 +23,7 @@ SINGLES = [
     sc.Asian("Asian", fixings=6, **CALL),
 ]
 WORST_OF = [sc.Autocallable("worst-of", underlying=["A", "B", "C"], basket="worst", **NOTE)]
-DATE = 0.4
+DATE, RISE = 0.4, 0.005
 ONE = {"model": ROUGH, "market": MARKET}
 THREE = {"model": dict.fromkeys("ABC", ROUGH), "market": MARKET, "correlation": 0.5 + 0.5 * np.eye(3)}
 
@@ -43,15 +43,19 @@ def last_greeks(trades, world, paths, pricing, seed):
     return [each.reshape(-1, len(trades)) for each in found]
 
 
-def first_payment(trade):
-    """The discounting is taken to this date alone, which makes the gross no larger than it is."""
-    return trade.expiry / trade.fixings if isinstance(trade, sc.Autocallable) else trade.expiry
+def discounting_part(trades, world, paths, seed):
+    """The rate delta at fixed forwards. Dividends rise with the rate, so the nodes stay the same."""
+    higher = dataclasses.replace(MARKET, rate=MARKET.rate + RISE, dividend=MARKET.dividend + RISE)
+    before, after = (
+        last_greeks(trades, world | {"market": each}, paths, sc.Pricing(), seed)[-1]
+        for each in (MARKET, higher)
+    )
+    return (after - before) / RISE
 
 
-def relative_errors(trades, found, nested, half):
+def relative_errors(found, nested, half, discounting):
     """(Greek, trade). The first half of the nested paths is as far from all as those are from the truth."""
-    delta, vega, by_rate, values = nested
-    discounting = -values * [first_payment(each) - DATE for each in trades]
+    delta, vega, by_rate, _ = nested
     sizes = delta, vega, abs(discounting) + abs(by_rate - discounting)
     squares = [
         ((own - exact) ** 2 - (noisy - exact) ** 2).sum(axis=0) / (size**2).sum(axis=0)
@@ -65,7 +69,8 @@ def accuracy(nodes, inner_paths, seed):
     for trades, world in (SINGLES, ONE), (WORST_OF, THREE):
         settings = (sc.Pricing(pilot_paths=0, inner_paths=inner_paths // share) for share in (1, 2))
         greeks = (last_greeks(trades, world, nodes, each, seed) for each in (sc.Pricing(), *settings))
-        for trade, errors in zip(trades, relative_errors(trades, *greeks).T, strict=True):
+        found = relative_errors(*greeks, discounting_part(trades, world, nodes, seed))
+        for trade, errors in zip(trades, found.T, strict=True):
             print(f"{trade.id:14}", *(f"{100 * each:11.1f}" for each in errors), flush=True)
 
 

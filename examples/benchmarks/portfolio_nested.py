@@ -6,6 +6,8 @@ an exposure in inverse proportion to their number, so two halves of them show ho
 Later dates get more nodes, since they cost less and fewer trades are still alive.
 """
 
+import dataclasses
+
 import numpy as np
 from portfolio_book import MARKET, ROUGH, lookback, parser
 
@@ -17,7 +19,6 @@ from simcal.simulation.layout import lay_out
 from simcal.simulation.plan import make_plan
 from simcal.state.scenario_source import ScenarioSource
 
-FIGURES = ("EPE", "PFE", "collateralised EPE", "collateralised PFE")
 TAIL = np.linspace(0.96, 0.99, 31)  # one quantile of so few nodes would jump from node to node
 MARGIN_PERIOD = 14 / 365
 
@@ -49,9 +50,10 @@ def contracts(years):
     ]
 
 
-def nested_values(date, paths):
-    """(half, trade, node), from two independent halves of the paths."""
-    values, nodes = np.zeros((2, *date.values.shape)), PaddedMarket(date.market)
+def nested_values(date, paths, numbers):
+    """(half, trade, node), from two independent halves of the paths, which the nodes' `numbers` draw."""
+    market = dataclasses.replace(date.market, paths=numbers)
+    values, nodes = np.zeros((2, *date.values.shape)), PaddedMarket(market)
     for row, state in (each for block in date._blocks() for each in block._own._states.items()):
         parts = np.zeros((2, part_count(state.program), nodes.count))
         going_on = np.flatnonzero(np.broadcast_to(state._goes_on(), nodes.count))
@@ -75,20 +77,22 @@ def followed(plan, paths, start, inner_paths=0):
     """
     paid, found = np.zeros((len(plan.day0.value), len(paths))), []
     if start == 0:
-        today = nested_values(plan.today(), 256 * inner_paths) if inner_paths else plan.day0.value[:, None]
+        today = plan.day0.value[:, None]
+        if inner_paths:  # once for each node, so that it shares its noise with that node's close-out
+            today = np.dstack([nested_values(plan.today(), inner_paths, range(i, i + 1)) for i in paths])
         found.append((today + paid, today + paid))
-        inner_paths *= 8  # later dates share their noise with their close-out dates, which day 0 cannot
     for date in Block(plan, paths, []).dates():
         for flow in date.flows:
             paid[flow.trade] += flow.amount
         if np.isclose(date.time, [start, start + MARGIN_PERIOD]).any():
-            values = nested_values(date, inner_paths) if inner_paths else date.values
+            values = nested_values(date, inner_paths, paths) if inner_paths else date.values
             found.append((values * date.discount, values * date.discount + paid))
         if len(found) == 2:
             return np.swapaxes(found, 0, 1)
 
 
 def figures(values, gains):
+    """EPE and PFE, without and with full collateral."""
     exposures = (np.maximum(each, 0) for each in (values[0], gains[1] - gains[0]))
     return np.array(
         [x for each in exposures for x in (each.mean(axis=1), np.quantile(each, TAIL, axis=1).mean(axis=0))]
@@ -123,12 +127,15 @@ def errors(trades, nodes_by_date, inner_paths, seeds):
 if __name__ == "__main__":
     options = parser(__doc__)
     options.add_argument("--seeds", type=int, default=3)
-    options.add_argument("--nodes", type=int, default=256, help="on day 0")
+    options.add_argument("--nodes", type=int, default=512, help="on day 0")
     arguments = options.parse_args()
     book = contracts(1 if arguments.small else 2)
-    nodes = {date: arguments.nodes * times for date, times in ((0, 1), (0.25, 2), (11 / 12, 4), (1.75, 16))}
-    sizes = ({0.75: 200}, 1024, 1) if arguments.small else (nodes, 2048, arguments.seeds)
+    nodes = {date: arguments.nodes * times for date, times in ((0, 1), (0.25, 1), (11 / 12, 2), (1.75, 8))}
+    sizes = ({0: 8, 0.75: 200}, 1024, 1) if arguments.small else (nodes, 2048, arguments.seeds)
     table = 100 * errors(book, *sizes)
-    print(f"{'largest error in %':24}", *(f"{name:>20}" for name in FIGURES))
-    for trade, rows in zip(book, np.moveaxis(table, 3, 0), strict=True):
-        print(f"{trade.id:24}", *(f"{each.flat[abs(each).argmax()]:20.1f}" for each in rows))
+    day0, later = table[2, :, :1], table[2, :, 1:]
+    columns = {"EPE": table[0], "PFE": table[1], "collateralised EPE": later, "on day 0": day0}
+    columns["collateralised PFE"] = table[3]
+    print(f"{'largest error in %':24}", *(f"{name:>19}" for name in columns))
+    for i, trade in enumerate(book):
+        print(f"{trade.id:24}", *(f"{max(each[..., i].flat, key=abs):19.1f}" for each in columns.values()))
