@@ -133,7 +133,9 @@ class FittedValues:
                 is_day0 if contract.rate_spread else ~(points.is_wide[: contract.count] | contract.has_jumped)
             )
             self.day0 = own[:, at_day0].mean(axis=1, dtype=float)
-        residuals = (own - regression.parts(*step.sides[0])) * (time > SAME_TIME)
+            residuals = own - self.day0[:, None]
+        else:
+            residuals = own - regression.parts(*step.sides[0])
         if regression.alive >= 0:
             residuals[:VANILLA] *= survivors
         self.residuals = self.residuals + points.basket.curves[0].discount(time) * residuals[:, is_day0]
