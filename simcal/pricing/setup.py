@@ -20,6 +20,10 @@ from simcal.state.market import MarketState, Timeline
 from simcal.state.short_fits import LEAST_STEPS
 from simcal.state.source import Source
 
+# By the most years that a trade lasts, the factor on the inner steps. Weekly steps lose so much of SPX's skew
+# that a one-month Asian call comes out 17% cheap. tests/pricing/test_anchoring.py checks it.
+_FINER_STEPS = {0.35: 5.0, 0.7: 2.5, math.inf: 1.0}
+
 
 @dataclass(frozen=True, eq=False)
 class Setup:
@@ -50,13 +54,14 @@ class Setup:
         return self.models_today().market(grid)
 
     def inner_steps_per_year(self, row: int) -> int:
-        """Return the portfolio's number, or more for a trade that is short enough for a fit of its own."""
+        """Return the portfolio's number, or more for a short trade."""
         calibration, end = self.calibration, self.book.trades[row].end
         keys = (calibration.model_key(name, end) for name in self.book.assets(row))
         needed = (
             math.ceil(LEAST_STEPS / key[1].expiries[-1]) for key in keys if key in calibration.short_fits
         )
-        return max([self.book.portfolio.pricing.inner_steps_per_year, *needed])
+        factor = next(factor for years, factor in _FINER_STEPS.items() if end <= years)
+        return max([math.ceil(factor * self.book.portfolio.pricing.inner_steps_per_year), *needed])
 
     def keeps_parameters(self, row: int) -> bool:
         """Return whether the nodes' fits for a trade differ in their state alone, as in the model's world."""

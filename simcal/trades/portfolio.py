@@ -33,7 +33,8 @@ class Pricing:
     `inner_paths` sizes the nested simulations of nodes that no regression covers. With `pilot_paths=0` there
     is no regression, and every node has one.
 
-    Inner paths take `inner_steps_per_year` steps a year, and one at each fixing.
+    Inner paths take `inner_steps_per_year` steps a year, and one at each fixing. A trade of up to 0.7 years
+    gets 2.5 times as many, and one of up to 0.35 years 5 times.
     """
 
     vanillas: str = "surface"

@@ -164,3 +164,14 @@ def test_with_stochastic_rates_day_0_is_still_the_markets(spx, correlation):
         prices, quotes.forward, quotes.strike, quotes.expiry, quotes.strike > quotes.forward
     )
     assert np.mean((quotes.bid <= vols) & (vols <= quotes.ask)) > 0.997
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("expiry", [1 / 12, 0.25])
+def test_a_short_contract_has_the_skew_of_spx(spx, expiry):
+    terms = {"expiry": expiry, "strike": spx.market.spot * np.exp(0.17 * expiry**0.5), "option": "call"}
+    # Two fixings an hour apart pay what the European does, but vanillas do not replicate them.
+    twins = [sc.Asian("Asian", fixings=[expiry - 1e-4, expiry], **terms), sc.European("European", **terms)]
+    book = sc.Portfolio(twins, pricing=sc.Pricing(pilot_paths=0))
+    asian, european = sc.Valuation(book, sc.Scenario(spx.model, [0.25], market=spx.market)).day0.value
+    assert asian == pytest.approx(european, rel=0.03)

@@ -86,7 +86,8 @@ def batches(setup: Setup, workers: int = 1, among: Collection[int] | None = None
     for row in (row for row in book.modelled if among is None or row in among):
         trade = book.trades[row]
         grid = tuple(setup.calibration.model_key(name, trade.end) for name in book.assets(row))
-        groups[book.underlyings[row], grid, book.currency(row), trade.composite].append(row)
+        steps = setup.inner_steps_per_year(row)
+        groups[book.underlyings[row], grid, steps, book.currency(row), trade.composite].append(row)
     size = min(_BATCH_TRADES, math.ceil(sum(map(len, groups.values())) / workers))
     found = [part for each in groups.values() for part in np.array_split(each, math.ceil(len(each) / size))]
     return sorted((tuple(part.tolist()) for part in found), key=len, reverse=True)
