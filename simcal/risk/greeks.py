@@ -212,7 +212,8 @@ class NodeGreeks(Measure):
         self._bumps, self._names, self._rows = bumps, names, frozenset(range(trades))
 
     def wants(self, setup: Setup) -> Wants:
-        return Wants(*(self._rows if name in self._names else frozenset() for name in ("vega", "rate_delta")))
+        vega, rates = (self._rows if name in self._names else frozenset() for name in ("vega", "rate_delta"))
+        return Wants(vega, rates)
 
     def at(self, date: Date) -> dict[str, np.ndarray]:
         bumps, chosen, found = self._bumps, np.ones(len(self._rows), bool), {}

@@ -167,11 +167,15 @@ def _results(shared: _Blocks) -> xr.Dataset:
             for i in range(math.ceil(len(level) / _FAN))
         ]
         level, tasks = [task.ref() for task in parents], tasks + parents
-    tasks.append(Task(name, Job.results, TaskRef(shared.name), level[0]))
+    tasks.append(Task(name, _finished, TaskRef(shared.name), level[0]))
     total, exposure = Delayed(name, _graph(shared, name, tasks)), job.results(None)
     for label, figure in exposure.data_vars.items():
         figure.data = da.from_delayed(delayed(_figure)(total, label), figure.shape, figure.dtype)
     return exposure
+
+
+def _finished(job: Packed, sums: Any) -> xr.Dataset:
+    return job.content.results(sums)
 
 
 def _figure(exposure: xr.Dataset, name: str) -> np.ndarray:
