@@ -66,9 +66,11 @@ class _Markets(dict[Grid, MarketState]):
 class ValuersBlock:
     """A book on one block of paths, which is stepped from the date `today` on."""
 
-    def __init__(self, valuers: Valuers, today: Date, paths: range) -> None:
+    def __init__(
+        self, valuers: Valuers, today: Date, paths: range, blocks: Sequence[ConvertedBlock] | None = None
+    ) -> None:
         self._valuers, self._today, self._paths = valuers, today, paths
-        self._blocks = [group.block(paths) for group in valuers.groups]
+        self._blocks = [group.block(paths) for group in valuers.groups] if blocks is None else blocks
         self._earlier = today.models.observed
 
     def step(self, models: Models) -> Date:
@@ -77,12 +79,16 @@ class ValuersBlock:
             return Date(
                 valuers, markets, lambda: self._blocks, self._today.sheet_on(self._paths), (), self._today
             )
-        sheet, flows = (
-            valuers.sheet(observed.time, len(self._paths), valuers.setup.read_on(observed.index)),
-            [],
-        )
-        for block in self._blocks:
-            flows += block.step(markets[block.grid], sheet)
+        sheet = valuers.sheet(observed.time, len(self._paths), valuers.setup.read_on(observed.index))
+        flows = self.advance(markets.__getitem__, observed, sheet)
+        return Date(valuers, markets, lambda: self._blocks, sheet, flows)
+
+    def advance(
+        self, market_on: Callable[[Grid], MarketState], observed: MarketState, sheet: Sheet
+    ) -> list[Flow]:
+        """Write the next date's `sheet`, and return the discounted payments since the previous date."""
+        valuers = self._valuers
+        flows = [flow for block in self._blocks for flow in block.step(market_on(block.grid), sheet)]
         flows += valuers.bookings.add(observed, self._earlier.time, sheet)
         if flows:
             times = np.unique([flow.time for flow in flows])
@@ -90,7 +96,10 @@ class ValuersBlock:
             factors = dict(zip(times.tolist(), found, strict=True))
             flows = [Flow(row, time, amount * factors[time]) for row, time, amount in flows]
         self._earlier = dataclasses.replace(observed, underlyings={})  # so that its surfaces are freed
-        return Date(valuers, markets, lambda: self._blocks, sheet, flows)
+        return flows
+
+    def blank_sheet(self, time: float, chosen: np.ndarray) -> Sheet:
+        return self._valuers.sheet(time, len(self._paths), chosen)
 
 
 class Date:
@@ -224,6 +233,17 @@ class Date:
 
     def _blocks_of(self, chosen: np.ndarray) -> Iterator[ConvertedBlock]:
         return (block for block in self._blocks() if chosen[block.positions].any())
+
+    def branch(self, chosen: np.ndarray, paths: range) -> ValuersBlock:
+        """Return a copy of the `chosen` trades on the block's `paths`, to be advanced in other markets."""
+        blocks = self._blocks_of(chosen)
+        if self.time <= SAME_TIME:  # which has one path
+            blocks = (
+                each.block(paths) for each in self._valuers.groups if chosen[each.valuer.positions].any()
+            )
+        return ValuersBlock(
+            self._valuers, self, paths, [each.branch(chosen, MoveRegressions()) for each in blocks]
+        )
 
     def _moved(self, move: Move) -> MovedMarkets:
         """Keep the latest move's markets, since two requests in a row may share its fits."""
