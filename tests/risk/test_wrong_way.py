@@ -1,12 +1,13 @@
 """Hazards that follow an underlying, jumps at default and the first to default, against plain simulations."""
 
 import dataclasses
+import functools
 
 import numpy as np
 import pytest
 from scipy.optimize import brentq
 from scipy.special import ndtr
-from scipy.stats import norm
+from scipy.stats import norm, qmc
 
 import simcal as sc
 
@@ -32,7 +33,7 @@ def put(spot, time):
     return np.exp(-RATE * time) * (strike * norm.cdf(d) - spot * norm.cdf(d - deviation))
 
 
-def simulated_cva(elasticity, jump, margined=False, paths=100_000, steps=50):
+def simulated_cva(elasticity, jump, margined=False, paths=40_000, steps=40):
     """Defaults fall in the middle of each step, and each step's hazard is scaled to keep survival."""
     rng, length = np.random.default_rng(1), EXPIRY / steps
     spot, alive, cva = np.full(paths, 100.0), np.ones(paths), 0.0
@@ -56,11 +57,44 @@ def simulated_cva(elasticity, jump, margined=False, paths=100_000, steps=50):
 )
 def test_a_puts_cva_matches_a_plain_simulation(elasticity, jump, margined):
     collateral = sc.Collateral(margin_period_days=0) if margined else None
-    found = valuation(book(PUT, collateral, elasticity=elasticity, jump=jump)).run(16384).cva[0]
+    found = valuation(book(PUT, collateral, elasticity=elasticity, jump=jump)).run(8192).cva[0]
     assert found == pytest.approx(simulated_cva(elasticity, jump, margined), rel=0.02)
 
 
-def no_touch_cva(expiry, barrier, jump, looks=63, paths=60_000):
+def margined_cva(value, terms, jump):
+    """Draws the default time, the spot then, and the spot at the close-out. `value` is discounted."""
+    draws = qmc.Sobol(3, seed=1).random(2**15).T
+    time, (first, second) = EXPIRY * draws[0], norm.ppf(draws[1:])
+    period = np.minimum(terms.margin_period_days / 365, EXPIRY - time - 1e-9)
+    spot = 100 * np.exp((RATE - VOL**2 / 2 - jump * HAZARD) * time + VOL * np.sqrt(time) * first)
+    later = spot * (1 + jump) * np.exp((RATE - VOL**2 / 2) * period + VOL * np.sqrt(period) * second)
+    claim = value(later, time + period) * (terms.flows != "paid" or time + period < EXPIRY - 1e-8)
+    held = value(spot, time) - value(spot, time).clip(0, terms.threshold * np.exp(-RATE * time))
+    return 0.6 * HAZARD * EXPIRY * np.mean(np.exp(-HAZARD * time) * (claim - held).clip(0))
+
+
+def sold_forward(spot, time):
+    return 100 * np.exp(-RATE * EXPIRY) - spot * np.exp(-RATE * time)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("trade", "value", "terms", "jump"),
+    [
+        (PUT, put, {}, -0.05),
+        (PUT, put, {"threshold": 8}, 0.2),
+        (PUT, put, {"flows": "paid"}, -0.2),
+        (sc.Forward("forward", expiry=EXPIRY, strike=100, quantity=-1), sold_forward, {}, -0.05),
+    ],
+)
+def test_the_margin_period_follows_the_jump(trade, value, terms, jump):
+    terms = sc.Collateral(own_threshold=0, **terms)
+    found = valuation(book(trade, terms, jump=jump)).run(2048).cva[0]
+    assert found == pytest.approx(margined_cva(value, terms, jump), rel=0.01)
+
+
+@functools.cache
+def no_touch_cva(expiry, barrier, jump, looks=63, paths=40_000):
     """Steps from look to look. What is left after the jump is a continuous barrier, shifted for them."""
     rng, step, mu, cva = np.random.default_rng(1), expiry / looks, RATE - VOL**2 / 2, 0.0
     logs, alive = np.full(paths, np.log(100 / barrier)), np.ones(paths)
@@ -77,10 +111,15 @@ def no_touch_cva(expiry, barrier, jump, looks=63, paths=60_000):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("expiry", "barrier", "jump"), [(1, 80, -0.3), (1, 80, -0.9), (0.1, 93, -0.1)])
-def test_a_jump_through_a_barrier_leaves_only_the_exposure_that_survives(expiry, barrier, jump):
+@pytest.mark.parametrize(
+    ("expiry", "barrier", "jump", "threshold"),
+    [(1, 80, -0.3, None), (1, 80, -0.3, 1e9), (1, 80, -0.9, None), (0.1, 93, -0.1, None)],
+)
+def test_a_jump_through_a_barrier_leaves_only_the_exposure_that_survives(expiry, barrier, jump, threshold):
+    """A bought trade's close-out amount has its value as its mean, so a margin period changes nothing."""
+    terms = threshold and sc.Collateral(threshold=threshold)
     touch = sc.Touch("no-touch", expiry=expiry, fixings=63, kind="down-and-out", barrier=barrier)
-    found = valuation(book(touch, jump=jump), times=[expiry]).run(8192).cva[0]
+    found = valuation(book(touch, terms, jump=jump), times=[expiry]).run(4096).cva[0]
     assert found == pytest.approx(no_touch_cva(expiry, barrier, jump), rel=0.025, abs=1e-6)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -11,11 +11,11 @@ import numpy as np
 from simcal.errors import InputError
 from simcal.risk.exposure import bridge
 from simcal.risk.exposure.batches import Payments, Trades
-from simcal.risk.exposure.collateral import SIGNS, Balances, Held, jump_exposure
+from simcal.risk.exposure.collateral import SIGNS, Balances, Held, jumped_collateral
 from simcal.risk.exposure.columns import add_rows, allocate, netted
 from simcal.risk.exposure.instants import Instants, both_ends, inner_instants, payment_events
 from simcal.risk.exposure.interest import spread_cost, spread_cost_between
-from simcal.risk.exposure.jumps import Jumps
+from simcal.risk.exposure.jumps import BEFORE, CLAIM, Jumps
 from simcal.risk.exposure.netting import SIDES, Group, Netting
 from simcal.risk.exposure.transfers import NetValue
 from simcal.scenarios.timeline import SAME_TIME
@@ -43,7 +43,7 @@ class Date(NamedTuple):
     alive: np.ndarray
     initial_margin: np.ndarray | None
     default_weight: np.ndarray | None
-    jumps: Jumps | None
+    jumps: Mapping[float, Jumps]
     collateral_fx: np.ndarray | None
 
 
@@ -56,9 +56,6 @@ class Default(NamedTuple):
     value: NetValue
     held: Held
     default_weight: np.ndarray
-    jump: np.ndarray
-    """What an underlying's jump adds to the exposure, for CVA alone."""
-    jumps: Jumps
 
     @property
     def net(self) -> np.ndarray:
@@ -76,6 +73,9 @@ class CloseOut(NamedTuple):
     """(side, set, path): what was held at the default, as it has grown since."""
     exposure: np.ndarray
     """(side, set, path): net + withheld payments - collateral."""
+    jump: np.ndarray
+    """What an underlying's jump adds to the exposure, for CVA alone."""
+    jumps: Jumps
 
 
 class Between(NamedTuple):
@@ -105,6 +105,8 @@ class Account:
         self._to_come = deque(enumerate(group.times[: last + 1].tolist()))
         self.last_place = len(self._to_come) - 1
         self._open = deque[Default]()
+        self._jumps: dict[float, Jumps] = {}
+        """By default time. A default after the last payment is settled at once, but waits for its turn."""
         self._previous: CloseOut | None = None
 
     @property
@@ -128,6 +130,10 @@ class Account:
     def step(self, date: Date) -> Iterator[tuple[CloseOut, Between | None]]:
         """Take in the date at `next_time`, and yield what is closed out on it."""
         group = self.group
+        for time, jumps in date.jumps.items():
+            if jumps.has_jump[group.sets].any():
+                self._jumps[time] = jumps.of_group(group)
+        date = date._replace(jumps={})  # so that the whole book's are freed
         if group.has_own_dates:
             date = date._replace(
                 values=date.values[group.members.trades], alive=date.alive[group.members.trades]
@@ -175,14 +181,11 @@ class Account:
 
     def _default(self, place: int, date: Date, value: NetValue) -> Default:
         """Make the date's margin call, and note what is held if the counterparty defaults then."""
-        group, flows, jump = self.group, self._flows, np.zeros_like(value.net)
+        group, flows = self.group, self._flows
         initial = None if date.initial_margin is None else date.initial_margin[:, group.sets] / self._fx(date)
         held = self._balances.call(value, initial, (group.set_of[flows.ranks], flows.times, flows.amounts))
-        if (jumps := Jumps.of_group(date.jumps, group)).has_jump.any():
-            changes = np.add.reduceat(jumps.changes, group.members.starts[:-1], axis=1)
-            jump = jump_exposure(group, value, held, changes * date.discount, jumps.fx)
         default_weight = self._ones if date.default_weight is None else date.default_weight[group.sets]
-        return Default(place, date._replace(jumps=None), value, held, default_weight, jump, jumps)
+        return Default(place, date, value, held, default_weight)
 
     def _close(self, default: Default, date: Date, net: np.ndarray) -> CloseOut:
         """Settle a default: the claim is the net value and the withheld payments, less the collateral."""
@@ -192,12 +195,18 @@ class Account:
         if len(withheld.times):
             claim = net.copy()
             add_rows(claim, group.set_of[withheld.ranks], withheld.amounts)
+        growth = 1.0
         if date.collateral_fx is not None:
-            collateral = collateral * (self._deposits(date) / self._deposits(default.date))
-        exposure = claim - collateral
+            growth = self._deposits(date) / self._deposits(default.date)
+            collateral = collateral * growth
+        exposure, jump = claim - collateral, np.zeros_like(net)
+        jumps = self._jumps.pop(default.date.time, None) or Jumps.nothing(0, len(group.sets), 0)
+        if jumps.has_jump.any():
+            before, more = np.add.reduceat(jumps.amounts[[BEFORE, CLAIM]], group.members.starts[:-1], axis=1)
+            jump = more - growth * jumped_collateral(group, default.value, default.held, before, jumps.fx)
         if len(broken := group.breaks[group.stops[group.breaks] <= default.date.time + SAME_TIME]):
-            exposure[:, broken] = default.jump[broken] = 0
-        return CloseOut(default, date, net, withheld, collateral, exposure)
+            exposure[:, broken] = jump[broken] = 0
+        return CloseOut(default, date, net, withheld, collateral, exposure, jump, jumps)
 
     def _spread_cost(self, a: Default, b: Default) -> np.ndarray:
         """Return the ColVA between two default dates. ORE's sums take the collateral at the later one."""
@@ -229,7 +238,7 @@ class Account:
         """Add cost x max(+-exposure, 0) to each adjustment, for the `costs` (adjustment, set) of one date."""
         if costs.any():
             signs, exposure = np.concatenate([SIGNS] * 2), np.concatenate([closed.exposure] * 2)
-            exposure[bridge.CVA] += closed.default.jump
+            exposure[bridge.CVA] += closed.jump
             slopes = costs[..., None] * signs * (signs * exposure > 0)
             slopes[bridge.CVA] *= closed.default.default_weight
             self.adjustments += slopes * exposure
@@ -270,7 +279,7 @@ class Account:
             default_weights=(a.default_weight, b.default_weight),
             fx=(self._fx(a.date), self._fx(b.date)),
             deposits=tuple(map(self._deposits, dates)),
-            jumps=(a.jumps, b.jumps),
+            jumps=(early.jumps, late.jumps),
         )
         instants = inner_instants(group, a.date.time, b.date.time, events)
         exposures = np.empty((2, len(instants.times) if len(self._shares) else 0, self._ones.shape[1]))

@@ -20,7 +20,7 @@ from simcal.risk.exposure import blends
 from simcal.risk.exposure.batches import Trades, collect, share_out
 from simcal.risk.exposure.blends import EARLY, LATE, ROWS, add_multiple, add_product, blend
 from simcal.risk.exposure.instants import Events, Instants
-from simcal.risk.exposure.jumps import AFTER, BEFORE, VALUE, Jumps, add_payers, jump_size, sum_without_payers
+from simcal.risk.exposure.jumps import AFTER, BEFORE, GAIN, VALUE, Jumps, add_payers, jump_size, sum_steady
 from simcal.risk.exposure.netting import Terms
 
 CVA, DVA, FCA, FBA = range(4)  # as in SIDES
@@ -56,6 +56,8 @@ class _Instant(NamedTuple):
     """K - g R(V). This and the rest are (path,)."""
     value: np.ndarray
     """V, if the set is margined."""
+    gain: np.ndarray
+    """In the margin period."""
     covered: np.ndarray
     """R(V) / V."""
     growth: np.ndarray
@@ -96,7 +98,7 @@ def integrate(
         has_jump = links.jumps[0].has_jump[s]
         steady, size = np.empty((2, VALUE + 1, paths * has_jump)), np.empty(paths * has_jump)
         if has_jump:
-            sum_without_payers(trades, links.jumps, s, steady)
+            sum_steady(trades, links.jumps, s, steady)
             jump_size(trades, links.jumps, s, size)
         for figure in figures:
             slopes[figure, : len(rows)].fill(0)
@@ -117,7 +119,7 @@ def integrate(
                     weight, total = links.default_weights[nearer][s], adjustments[kind, s]
                     if kind == CVA and has_jump:
                         sums, times = steady.copy(), trades.times
-                        add_payers(trades, links.jumps, s, middle, sums)
+                        add_payers(trades, links.jumps, terms, s, t, middle, sums)
                         elapsed = (t - times[EARLY]) / (times[LATE] - times[EARLY])
                         now.slope.fill(0)
                         for end in range(2):
@@ -138,10 +140,8 @@ def integrate(
 @helper
 def _room(batches: int, paths: int) -> _Instant:
     weights, sizes, slopes = np.empty((2, batches, ROWS)), np.empty((2, batches)), np.empty((batches, paths))
-    rows = np.empty((8, paths))
-    return _Instant(
-        weights[0], weights[1], sizes, slopes, rows[0], rows[1], rows[2], rows[3], rows[4], rows[5], rows[6:]
-    )
+    r = np.zeros((9, paths))
+    return _Instant(weights[0], weights[1], sizes, slopes, r[0], r[1], r[2], r[3], r[4], r[5], r[6], r[7:])
 
 
 @helper
@@ -191,7 +191,7 @@ def _take_margin(
 
     Return the first row of the window that stood in for the margin period, or -1 if there is no period.
     """
-    value, gain, window = now.value, now.spare[1], -1
+    value, gain, window = now.value, now.gain, -1
     blend(value, now.value_weights, rows)
     if terms.period:
         window = blends.choose_window(known, terms.period, ends, t, middle, late, terms.paid[s], now.sizes)
@@ -234,7 +234,7 @@ def _jump(
     for p in range(len(exposure)):
         value = now.value[p] if terms.margined[s] else now.uncovered[p]
         to_date = size[p] * (sums[VALUE, p] - value)
-        exposure[p] = now.uncovered[p] + to_date + sums[AFTER, p]
+        exposure[p] = now.uncovered[p] + to_date + sums[AFTER, p] + sums[GAIN, p] - now.gain[p]
         if terms.margined[s]:
             unit, called_on = now.discount[p] * prices[p], value + to_date + sums[BEFORE, p]
             called = _margin(

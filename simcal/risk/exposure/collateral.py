@@ -75,16 +75,15 @@ class Balances:
         return Held(due * unit, total, (skipped + on_top) * unit, (skipped + group.independent_amount) * unit)
 
 
-def jump_exposure(
-    group: Group, value: NetValue, held: Held, changes: np.ndarray, fx: np.ndarray
+def jumped_collateral(
+    group: Group, value: NetValue, held: Held, before: np.ndarray, fx: np.ndarray
 ) -> np.ndarray:
-    """Return what an underlying's jump at default adds to the exposure.
+    """Return what an underlying's jump at default adds to the worth of the collateral.
 
-    Just before the default and just after it, the discounted value is higher by `changes`, and collateral is
-    dearer by the factors `fx`. Margin is called on the first, and the claim is the second:
+    Just before the default the discounted value is higher by `before`, and margin is called on that. Then and
+    just after it, collateral is dearer by the factors `fx`:
 
-        change after - (fx after x (R(V + change before) + excess) - (R(V) + excess))
+        fx after x (R(V + before) + excess) - (R(V) + excess)
     """
-    before, after = changes
     called = value.unit * group.worth(group.due((value.net + before) / (value.unit * fx[0])))
-    return after - (fx[1] * (called + held.excess[0]) - (held.due + held.excess[0]))
+    return fx[1] * (called + held.excess[0]) - (held.due + held.excess[0])

@@ -90,7 +90,13 @@ def set_dates(
     """
     trades, agreement = [each.trade for each in booked], terms.collateral if terms.margin_period else None
     events, risks = survey(booked)
-    days = _days_for_jump(trades, events, shared) if terms.counterparty and terms.counterparty.jump else []
+    has_jump = bool(terms.counterparty and terms.counterparty.jump)
+    days = _days_for_jump(trades, events, shared) if has_jump else []
+    # Only a date's own close-out tells how much of a jump's effect is paid within the margin period.
+    pays_jump = has_jump and agreement is not None and agreement.flows == "paid"
+    if pays_jump:
+        period, payments = terms.margin_period, np.concatenate([each.payment_times for each in trades])
+        days += [payments - lead - gap / DAYS_PER_YEAR for lead in (0, period) for gap in (0, 1)]
     events = _that_matter(events, margined=agreement is not None)
     days += [_days_around(event, agreement, trades, shared) for event in events]
     if agreement:
@@ -107,7 +113,7 @@ def set_dates(
     has_its_dates = np.diff(complete.searchsorted(times)) == 1
     is_smooth = np.diff(_breaks(agreement, trades, events).searchsorted(times + SAME_TIME)) == 0
     spans_year_end = (times[:-1] < BASEL_YEAR - SAME_TIME) & (times[1:] > BASEL_YEAR + SAME_TIME)
-    return SetDates(times, has_its_dates & is_smooth & ~spans_year_end)
+    return SetDates(times, has_its_dates & (is_smooth | pays_jump) & ~spans_year_end)
 
 
 def with_more_dates(dates: SetDates, more: np.ndarray, stop: float) -> SetDates:

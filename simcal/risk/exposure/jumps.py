@@ -13,19 +13,22 @@ import numpy as np
 
 from simcal.kernels.jit import helper
 from simcal.risk.exposure.batches import Trades
-from simcal.risk.exposure.blends import LATE, add_multiple, add_product
-from simcal.risk.exposure.netting import Group
+from simcal.risk.exposure.blends import EARLY, LATE, LATE_CLOSE, add_multiple
+from simcal.risk.exposure.netting import Group, Terms
 from simcal.scenarios.timeline import SAME_TIME
 
-BEFORE, AFTER, VALUE = range(3)
-"""What the drift until default adds to a value, what it adds with the jump, and the value without either."""
+BEFORE, AFTER, GAIN, CLAIM = range(4)
+"""What the drift until default adds to a value; what it adds with the jump; the gain in the margin period
+that follows the jump, with its payments; and what all of that adds to the close-out amount."""
+VALUE = CLAIM
+"""The row of the value without a jump, in sums between two dates. Those have no use for the claim."""
 
 
 class Jumps(NamedTuple):
-    """Holds the jumps' effects on one default date, for a whole book or for one group by rank."""
+    """Holds the jumps' effects on one default's close-out, for a whole book or for one group by rank."""
 
-    changes: np.ndarray
-    """(BEFORE or AFTER, trade, path): what is added to each value, not discounted."""
+    amounts: np.ndarray
+    """(BEFORE to CLAIM, trade, path), discounted."""
     fx: np.ndarray
     """(BEFORE or AFTER, netting set, path): the factor on the price of collateral."""
     has_jump: np.ndarray
@@ -33,24 +36,24 @@ class Jumps(NamedTuple):
 
     @staticmethod
     def nothing(trades: int, sets: int, paths: int) -> Jumps:
-        return Jumps(np.zeros((2, trades, paths)), np.ones((2, sets, paths)), np.zeros(sets, bool))
+        return Jumps(np.zeros((CLAIM + 1, trades, paths)), np.ones((2, sets, paths)), np.zeros(sets, bool))
 
-    @staticmethod
-    def of_group(jumps: Jumps | None, group: Group) -> Jumps:
-        """Return a group's part of a book's jumps. It has no paths if none of its sets has a jump."""
-        if jumps is None or not jumps.has_jump[group.sets].any():
-            return Jumps.nothing(0, len(group.sets), 0)
-        changes, fx = jumps.changes.take(group.members.trades, axis=1), jumps.fx.take(group.sets, axis=1)
-        return Jumps(changes, fx, jumps.has_jump[group.sets])
+    def of_group(self, group: Group) -> Jumps:
+        """Return a group's part of a book's jumps."""
+        amounts, fx = self.amounts.take(group.members.trades, axis=1), self.fx.take(group.sets, axis=1)
+        return Jumps(amounts, fx, self.has_jump[group.sets])
 
 
 @helper
-def _add_trade(trades: Trades, jumps: tuple[Jumps, ...], rank: int, end: int, total: np.ndarray) -> None:
-    """Add a trade's discounted amounts at a (`end` 0) or at b (1) to `total` (BEFORE to VALUE, path)."""
-    discount = trades.discounts[LATE * end]
-    add_product(total[BEFORE], discount, jumps[end].changes[BEFORE, rank])
-    add_product(total[AFTER], discount, jumps[end].changes[AFTER, rank])
-    add_product(total[VALUE], discount, trades.values[LATE * end][trades.members.rows[rank]])
+def _add_trade(
+    trades: Trades, jumps: tuple[Jumps, ...], rank: int, end: int, weight: float, total: np.ndarray
+) -> None:
+    """Add a trade's amounts at a (`end` 0) or at b (1) to the rows BEFORE, AFTER and VALUE of `total`."""
+    add_multiple(total[BEFORE], weight, jumps[end].amounts[BEFORE, rank])
+    add_multiple(total[AFTER], weight, jumps[end].amounts[AFTER, rank])
+    values, discount = trades.values[LATE * end][trades.members.rows[rank]], trades.discounts[LATE * end]
+    for p in range(len(values) if weight else 0):
+        total[VALUE, p] += weight * discount[p] * values[p]
 
 
 @helper
@@ -63,35 +66,54 @@ def _paid_by(trades: Trades, rank: int, time: float) -> int:
 
 
 @helper
-def sum_without_payers(trades: Trades, jumps: tuple[Jumps, ...], s: int, sums: np.ndarray) -> None:
-    """Write `sums` (a or b, BEFORE to VALUE, path) of set s's trades that pay nothing between a and b."""
-    sums.fill(0)
-    for rank in range(trades.members.starts[s], trades.members.starts[s + 1]):
-        if not _paid_by(trades, rank, trades.times[LATE]):
-            for end in range(2):
-                _add_trade(trades, jumps, rank, end, sums[end])
+def _ends_soon(trades: Trades, rank: int) -> bool:
+    """Tell whether a trade's last payment comes by b's close-out."""
+    return trades.members.ends[rank] <= trades.times[LATE_CLOSE] + SAME_TIME
 
 
 @helper
-def add_payers(trades: Trades, jumps: tuple[Jumps, ...], s: int, time: float, sums: np.ndarray) -> None:
-    """Add the trades that do pay to both ends of those `sums`, for a default at `time`.
+def sum_steady(trades: Trades, jumps: tuple[Jumps, ...], s: int, sums: np.ndarray) -> None:
+    """Write `sums` (a or b, BEFORE to VALUE, path) of what holds for set s at any time between a and b."""
+    sums.fill(0)
+    for rank in range(trades.members.starts[s], trades.members.starts[s + 1]):
+        for end in range(0 if _ends_soon(trades, rank) else 2):
+            add_multiple(sums[end, GAIN], 1.0, jumps[end].amounts[GAIN, rank])
+            if not _paid_by(trades, rank, trades.times[LATE]):
+                _add_trade(trades, jumps, rank, end, 1.0, sums[end])
+
+
+@helper
+def add_payers(
+    trades: Trades,
+    jumps: tuple[Jumps, ...],
+    terms: Terms,
+    s: int,
+    t: float,
+    middle: float,
+    sums: np.ndarray,
+) -> None:
+    """Add the rest to both ends of those `sums`, for a default at t. `middle` is as in `blends`.
 
     Only a tells what the jump does to a payment that is still to come, and only b what is left after it. So
-    such a trade moves from a to b as it pays, or all at once if it ends.
+    a trade that pays moves from a to b as it does, or all at once if it ends. The gain of a trade that ends
+    is a's, scaled to the part of the margin period that it lives through.
     """
-    own, b = np.empty((VALUE + 1, sums.shape[2])), trades.times[LATE]
+    a, b, period = trades.times[EARLY], trades.times[LATE], terms.period
     for rank in range(trades.members.starts[s], trades.members.starts[s + 1]):
-        made, due = _paid_by(trades, rank, time), _paid_by(trades, rank, b)
-        if due == 0:
+        made, due, last = _paid_by(trades, rank, middle), _paid_by(trades, rank, b), trades.members.ends[rank]
+        if last <= middle or not (due or _ends_soon(trades, rank)):
             continue
-        later = 0.0 if made < due and trades.members.ends[rank] <= b + SAME_TIME else made / due
+        is_claimed = not (terms.paid[s] and last <= middle + period)
         for end in range(2):
-            own.fill(0)
-            _add_trade(trades, jumps, rank, end, own)
-            weight = later if end else 1 - later
-            for row in range(VALUE + 1):
-                add_multiple(sums[0, row], weight, own[row])
-                add_multiple(sums[1, row], weight, own[row])
+            later = 0.0 if made < due and last <= b + SAME_TIME else made / due if due else float(end)
+            _add_trade(trades, jumps, rank, 0, 1 - later, sums[end])
+            _add_trade(trades, jumps, rank, 1, later, sums[end])
+            if not is_claimed:
+                add_multiple(sums[end, AFTER], later - 1, jumps[0].amounts[AFTER, rank])
+                add_multiple(sums[end, AFTER], -later, jumps[1].amounts[AFTER, rank])
+            elif period and _ends_soon(trades, rank):
+                share = min(max(last - t, 0), period) / min(last - a, period)
+                add_multiple(sums[end, GAIN], np.sqrt(share), jumps[0].amounts[GAIN, rank])
 
 
 @helper
@@ -104,7 +126,7 @@ def jump_size(trades: Trades, jumps: tuple[Jumps, ...], s: int, size: np.ndarray
     """
     size.fill(0)
     for rank in range(trades.members.starts[s], trades.members.starts[s + 1]):
-        add_product(size, trades.discounts[0], jumps[0].changes[AFTER, rank])
+        add_multiple(size, 1.0, jumps[0].amounts[AFTER, rank])
     for p in range(len(size)):
         effect, value = abs(size[p]), abs(trades.nets[0][s, p])
         size[p] = effect / max(effect, value) if effect else 0.0

@@ -42,7 +42,7 @@ class ExposureRecorder(Recorder):
     def __init__(self, measure: ExposureMeasure, setup: Setup, paths: range, run_paths: int | None) -> None:
         self._measure, self._setup, self._paths = measure, setup, paths
         self._tally = Tally(measure.netting, paths, run_paths, by_path_only=not measure.with_sums)
-        self._wrong_way, self._has_begun = WrongWayBlock(measure.wrong_way, len(paths)), False
+        self._wrong_way, self._has_begun = WrongWayBlock(measure.wrong_way, paths), False
 
     def add(self, date: Date) -> None:
         if self._has_begun and date.time <= SAME_TIME:

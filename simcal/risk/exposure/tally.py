@@ -6,7 +6,7 @@ import heapq
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -52,8 +52,8 @@ class Values:
     """(received or posted, netting set, path), not discounted."""
     default_weight: np.ndarray | None = None
     """(netting set, path): the counterparty's default density on the path, relative to its mean."""
-    jumps: Jumps | None = None
-    """What a jump at default does, on the default dates of the sets that have one."""
+    jumps: Mapping[float, Jumps] = field(default_factory=dict)
+    """What a jump at default does, by the time of each default that is closed out on this date."""
     collateral_fx: np.ndarray | None = None
     """(2, netting set, path): the price of a unit of collateral, and the discounted value of a deposit."""
     alive: np.ndarray | None = None

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,15 +18,15 @@ import numpy as np
 from simcal.errors import InputError
 from simcal.pricing.date import Date
 from simcal.pricing.setup import Setup
-from simcal.risk.exposure.jumps import AFTER, BEFORE, Jumps
+from simcal.risk.exposure.jumped_book import JumpedBook
+from simcal.risk.exposure.jumps import Jumps
 from simcal.risk.exposure.netting import Netting
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.state.market import MarketState
-from simcal.state.moves import Move
 from simcal.trades.netting import Credit
 
 SAMPLE_PATHS = 2**15  # keeps survival within 1% of its curve, which tests/risk/test_wrong_way.py checks
-MAX_JUMPS = 16  # each costs two more valuations of the book a date
+MAX_JUMPS = 16  # each costs up to three more valuations of its sets a date
 _GONE = 10.0  # a path with this much integrated hazard has no weight left, so its spot drifts no further
 _NEWTON_STEPS, _TOLERANCE = 200, 1e-9
 _MAX_EXPONENT = 200.0  # a hazard this far above the others is an instant default already
@@ -101,28 +101,20 @@ class WrongWay:
         ]
         return dataclasses.replace(self, links=links)
 
-    def jumps(self, drifts: Sequence[float | np.ndarray], date: Date, paths: int) -> Jumps | None:
-        """Return `Values.jumps`, where each link's spot has drifted by a factor until the default."""
-        netting, portfolio, found = self.netting, self.netting.portfolio, None
+    def jumped_books(
+        self, drifts: Sequence[float | np.ndarray], date: Date, paths: range
+    ) -> Iterator[JumpedBook]:
+        """Yield the sets that may default with a jump on a date. Each link's spot has drifted until then."""
+        netting = self.netting
         for link, drift in zip(self.links, drifts, strict=True):
-            sets = [
-                each
-                for each in link.sets * bool(link.credit.jump)
-                if abs(netting.groups[netting.group_of[portfolio.members[each][0]]].times - date.time).min()
-                <= SAME_TIME
-            ]
-            if not sets:
-                continue
-            found = found or Jumps.nothing(len(portfolio.trades), len(portfolio.netting_sets), paths)
-            chosen = np.zeros(len(portfolio.trades), bool)
-            chosen[np.concatenate([portfolio.members[each] for each in sets])] = True
-            found.has_jump[sets] = True
-            for side, factor in ((BEFORE, drift), (AFTER, drift * (1 + link.credit.jump))):
-                moved = date.revalue(Move(spots={link.name: factor}), chosen)
-                found.changes[side, chosen] = moved[chosen] - date.unmoved[chosen]
-                for each in sets:
-                    found.fx[side, each] = factor ** self.routes[each].get(link.name, 0)
-        return found
+            by_group = defaultdict[int, dict[int, int]](dict)
+            for each in link.sets * bool(link.credit.jump):
+                position = netting.group_of[netting.portfolio.members[each][0]]
+                by_group[position][each] = self.routes[each].get(link.name, 0)
+            for position, fx_powers in by_group.items():
+                if abs((group := netting.groups[position]).times - date.time).min() <= SAME_TIME:
+                    factors = np.outer([1, 1 + link.credit.jump], drift)
+                    yield JumpedBook(date, paths, group, fx_powers, link.name, factors)
 
 
 def _level(alive: np.ndarray, shape: np.ndarray, hazard: float) -> float:
@@ -142,24 +134,41 @@ def _level(alive: np.ndarray, shape: np.ndarray, hazard: float) -> float:
 class WrongWayBlock:
     """This follows the hazards along a block of paths."""
 
-    def __init__(self, run: WrongWay, paths: int) -> None:
+    def __init__(self, run: WrongWay, paths: range) -> None:
         if run.unfitted:
             raise InputError(
                 "a hazard with an elasticity needs the host's `fit_hazards` before the first block"
             )
         self._run, self._date, self._paths = run, 1, paths
-        self._integrals = [np.full(paths, link.levels[0]) for link in run.links]
+        self._open: list[JumpedBook] = []
+        self._integrals = [np.full(len(paths), link.levels[0]) for link in run.links]
         """Of each hazard, to the start of the next date's cell."""
-        self._earlier = [np.zeros(paths) for _ in run.links]
+        self._earlier = [np.zeros(len(paths)) for _ in run.links]
         """The same, to the start of the latest date's."""
 
-    def step(self, today: Date) -> tuple[np.ndarray | None, Jumps | None]:
+    def step(self, today: Date) -> tuple[np.ndarray | None, dict[float, Jumps]]:
         """Return `Values.default_weight` and `Values.jumps`."""
-        run, date, market = self._run, self._date, today.models.observed
+        for book in self._open:
+            book.step(today)
+        default_weight, drifts = self._step_hazards(today.models.observed)
+        books = [*self._open, *(self._run.jumped_books(drifts, today, self._paths) if drifts else ())]
+        self._open, jumps = [each for each in books if not each.is_closed(today)], dict[float, Jumps]()
+        portfolio = self._run.netting.portfolio
+        for book in (each for each in books if each.is_closed(today)):
+            if book.time not in jumps:
+                jumps[book.time] = Jumps.nothing(
+                    len(portfolio.trades), len(portfolio.members), len(self._paths)
+                )
+            book.write(jumps[book.time])
+        return default_weight, jumps
+
+    def _step_hazards(self, market: MarketState) -> tuple[np.ndarray | None, Sequence[float | np.ndarray]]:
+        """Return `Values.default_weight`, and the factor by which each link's spot has drifted."""
+        run, date = self._run, self._date
         if market.time <= SAME_TIME:
-            return None, run.jumps([1.0] * len(run.links), today, self._paths)
+            return None, [1.0] * len(run.links)
         if not run.links or date == len(run.netting.times):
-            return None, None
+            return None, []
         # Some netting sets have default dates of their own between the shared ones.
         in_next_cell = market.time > run.netting.times[date - 1 : date + 1].mean()
         cell, integrals = (date, self._integrals) if in_next_cell else (date - 1, self._earlier)
@@ -172,11 +181,11 @@ class WrongWayBlock:
         if market.time >= run.netting.times[date] - SAME_TIME:
             self._date, self._earlier = date + 1, integrals
             self._integrals = [integral + step for integral, step in zip(integrals, steps, strict=True)]
-        return default_weight, run.jumps(drifts, today, self._paths)
+        return default_weight, drifts
 
     def _default_weight(self, market: MarketState, cell: int, integrals: Sequence[np.ndarray]) -> np.ndarray:
         """Return the chance of a default in a date's cell, at this market's spots, over its mean."""
-        default_weight = np.ones((len(self._run.netting.portfolio.netting_sets), self._paths))
+        default_weight = np.ones((len(self._run.netting.portfolio.netting_sets), len(self._paths)))
         for link, integral in zip(self._run.links, integrals, strict=True):
             start, _, end = link.hazards[:, cell]
             if link.credit.elasticity and end > start:
