@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 
-from simcal.analyses.paired import outcome
+from simcal.analyses.paired import outcome, stored_noise
 from simcal.analyses.shifts import Inputs, Replacement
 from simcal.analyses.stored import StoredRun
 from simcal.errors import InputError
@@ -17,6 +18,7 @@ from simcal.market.currencies import Currencies
 from simcal.market.dates import DAYS_PER_YEAR
 from simcal.scenarios.scenario import Scenario
 from simcal.simulation.executor import Progress
+from simcal.simulation.replicates import regression_error
 from simcal.simulation.simulated import ScenarioJob
 from simcal.simulation.store.recipe import plain
 from simcal.trades.portfolio import Portfolio
@@ -37,6 +39,36 @@ _SETTINGS = (
     "rate_correlation",
 )
 _CURVES = ("rate", "dividend", "drift", "cash_dividends", "rate_model", "foreign_rate_model")
+
+
+class _Xva(NamedTuple):
+    """Holds one run's adjustments, or a change in them. Arrays start with (adjustment, netting set)."""
+
+    figures: np.ndarray
+    scrambles: np.ndarray
+    """Their `xva_noise`."""
+    replicates: np.ndarray
+    """Their `Outcome.noise`, which has no paths where nothing is regressed."""
+
+    @classmethod
+    def zeros(cls, sets: int, scrambles: int, paths: int) -> _Xva:
+        return cls(*(np.zeros((len(ADJUSTMENTS), sets, *more)) for more in ((), (scrambles,), (paths,))))
+
+    def plus(self, other: _Xva, sign: int = 1) -> _Xva:
+        parts = [each for each in (self.replicates, sign * other.replicates) if each.size] or [
+            self.replicates
+        ]
+        scrambles = self.scrambles + sign * other.scrambles
+        return _Xva(self.figures + sign * other.figures, scrambles, np.sum(parts, axis=0))
+
+    def errors(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the standard errors by netting set, and those of the sets' total."""
+        by_set = [each * np.isfinite(self.figures)[..., None] for each in (self.scrambles, self.replicates)]
+        own, total = (
+            np.hypot(np.linalg.norm(scrambles, axis=-1), regression_error(replicates))
+            for scrambles, replicates in (by_set, [each.sum(axis=1) for each in by_set])
+        )
+        return own + 0 * self.figures, total
 
 
 def _inputs_of(run: Any) -> Inputs:
@@ -115,7 +147,7 @@ def explain(
     trades, and margin terms. vol: the scenario models and surfaces. rates: curves, dividends, rate models
     and swaps' real fixings. credit: counterparties. other: correlations, marks, the calibrator and the rest.
 
-    `old_run` and `new_run` are finished runs of the two files, which then are not run again.
+    `old_run` and `new_run` are finished runs of the two files. Only their regressions' noise is found again.
     `progress(part)` gives the callback (done, total) for each run.
     """
     first, last, count = _inputs_of(old), _inputs_of(new), paths or new.paths
@@ -132,51 +164,56 @@ def explain(
         for file, run in ((old, old_run), (new, new_run))
     )
 
-    def xva(
-        label: str, inputs: Inputs, own_marks: bool, run: xr.Dataset | None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Return, by netting set, the figures and their `xva_noise`. A `run` may have them already."""
-        shape = len(ADJUSTMENTS), len(names)
-        found = np.zeros(shape), np.zeros((*shape, new.scenario.scrambles))
+    def xva(label: str, inputs: Inputs, own_marks: bool, run: xr.Dataset | None) -> _Xva:
+        """Run the book with some inputs, unless a `run` has its figures already."""
         if not (trades := inputs.book["trades"]):
-            return found
+            return nothing
+        job_on = functools.partial(
+            ScenarioJob,
+            Scenario(inputs.models, market=inputs.markets, **inputs.settings),
+            calibrator=(old if inputs is first else new).calibrator,
+            portfolio=inputs.portfolio(),
+        )
         if run is None:
-            scenario = Scenario(inputs.models, market=inputs.markets, **inputs.settings)
-            job = ScenarioJob(
-                scenario, count, (old if inputs is first else new).calibrator, inputs.portfolio()
-            )
             held = None if own_marks else np.array([gaps.get(trade.id, np.nan) for trade in trades])
-            run = outcome(job, progress(label) if progress else None, held_gaps=held).exposure
+            shown = progress(label) if progress else None
+            run, _, noise = outcome(
+                job_on(count), shown, held_gaps=held, adjustments=ADJUSTMENTS, all_paths=False
+            )
+        else:
+            noise = stored_noise(job_on, count, ADJUSTMENTS)
         if label == "old":
             gaps.update(zip(run["trade"].values.tolist(), run["mark_gap"].values, strict=True))
         rows = [names.index(name) for name in run["netting_set"].values.tolist()]
-        found[0][:, rows] = [run[name].values for name in ADJUSTMENTS]
-        found[1][:, rows] = run["xva_noise"].sel(adjustment=list(ADJUSTMENTS)).values
+        found = _Xva.zeros(len(names), new.scenario.scrambles, noise.shape[-1])
+        found.figures[:, rows] = [run[name].values for name in ADJUSTMENTS]
+        found.scrambles[:, rows] = run["xva_noise"].sel(adjustment=list(ADJUSTMENTS)).values
+        found.replicates[:, rows] = noise
         return found
 
+    nothing = _Xva.zeros(len(names), new.scenario.scrambles, 0)
     start = before = xva("old", first, True, old_stored)
-    changes = dict.fromkeys(PARTS, (0 * start[0], 0 * start[1]))
+    changes = dict.fromkeys(PARTS, start.plus(start, -1))
     seen, final = _recipe(first, old.calibrator), _recipe(last, new.calibrator)
     for part, inputs in (*_steps(first, last, days, new.events), ("other", last)):
         recipe, own_marks = _recipe(inputs, new.calibrator), inputs is last
         if recipe != seen or (own_marks and marked and before is not start):
             is_final = recipe == final and (own_marks or not marked)
             after = xva(part, inputs, own_marks, new_stored if is_final else None)
-            changes[part] = changes[part][0] + after[0] - before[0], changes[part][1] + after[1] - before[1]
+            changes[part] = changes[part].plus(after).plus(before, -1)
             before, seen = after, recipe
-    figures, noise = (np.array([changes[part][i] for part in PARTS]) for i in (0, 1))
+    figures, errors, total_errors = (
+        np.array(each) for each in zip(*((c.figures, *c.errors()) for c in changes.values()), strict=True)
+    )
     variables, by_set = dict[str, Any](), ("part", "netting_set")
     for i, name in enumerate(ADJUSTMENTS):
-        change, own = "change" if name == "cva" else f"{name}_change", figures[:, i]
+        change = "change" if name == "cva" else f"{name}_change"
         variables |= {
-            f"old_{name}": ("netting_set", start[0][i]),
-            f"new_{name}": ("netting_set", before[0][i]),
-            change: (by_set, own),
-            f"{change}_error": (by_set, 0 * own + np.linalg.norm(noise[:, i], axis=-1)),
-            f"total_{change}": ("part", np.nansum(own, axis=1)),
-            f"total_{change}_error": (
-                "part",
-                np.linalg.norm((noise[:, i] * np.isfinite(own)[..., None]).sum(axis=1), axis=-1),
-            ),
+            f"old_{name}": ("netting_set", start.figures[i]),
+            f"new_{name}": ("netting_set", before.figures[i]),
+            change: (by_set, figures[:, i]),
+            f"{change}_error": (by_set, errors[:, i]),
+            f"total_{change}": ("part", np.nansum(figures[:, i], axis=1)),
+            f"total_{change}_error": ("part", total_errors[:, i]),
         }
     return xr.Dataset(variables, {"part": list(PARTS), "netting_set": names}, {"paths": count})

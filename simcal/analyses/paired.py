@@ -37,24 +37,27 @@ def outcome(
     each_block: Callable[[dict[str, Any]], None] = lambda _: None,
     held_gaps: np.ndarray | None = None,
     adjustments: tuple[str, ...] = (),
+    all_paths: bool = True,
 ) -> Outcome:
     """Run a job on dask's workers. `each_block` sees each block's `variables`.
 
-    `held_gaps` are the trades' gaps to their marks in another market, which this run keeps.
+    `held_gaps` are the trades' gaps to their marks in another market, which this run keeps. Without
+    `all_paths`, the `adjustments` are kept only on the paths that their `noise` has.
     """
     size = sizes.block_size(job, variables)
-    shape = len(adjustments), len(job.portfolio.netting_sets) if job.portfolio else 0, job.paths
+    again = replicated_paths(job.setup, job.paths if adjustments else 0)
+    sets = len(job.portfolio.netting_sets) if job.portfolio else 0
+    shape = len(adjustments), sets, job.paths if all_paths else len(again)
     sizes.check_memory(3 * 8 * math.prod(shape), "this comparison", "use fewer paths")
     by_path = np.empty(shape)
-    again = replicated_paths(job.setup, job.paths if adjustments else 0)
     job.prepare(bootstrapped(job.setup, Executor()) if again else None, held_gaps)
     noise = np.empty((*shape[:2], len(again)))
     blocks = sizes.blocks(job.paths, size)
 
     def counted(paths: range, block: dict[str, Any]) -> Sums | None:
         each_block(block)
-        if by_path.size:
-            by_path[..., paths.start : paths.stop] = block["adjustments"]
+        if (kept := by_path[..., paths.start : paths.stop]).size:
+            kept[:] = block["adjustments"][..., : kept.shape[-1]]
         if (others := block.get(_REPLICATED)) is not None:
             places = np.s_[..., paths.start : paths.start + others.shape[-1]]
             noise[places] = others - by_path[places]
@@ -63,6 +66,16 @@ def outcome(
     task = functools.partial(_block, variables, adjustments, again)
     with Executor().streamed(task, job, blocks, (job.paths, len(job.times)), progress) as results:
         return Outcome(job.results(merged(map(counted, blocks, results))), by_path, noise)
+
+
+def stored_noise(
+    job_on: Callable[[int], ScenarioJob], paths: int, adjustments: tuple[str, ...]
+) -> np.ndarray:
+    """Return the `Outcome.noise` that a stored run lacks. `job_on` gives its job on any number of paths."""
+    job = job_on(paths)
+    if again := replicated_paths(job.setup, paths):
+        return outcome(job if len(again) == paths else job_on(len(again)), adjustments=adjustments).noise
+    return np.empty((len(adjustments), len(job.setup.book.portfolio.netting_sets), 0))
 
 
 def _block(

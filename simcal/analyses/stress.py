@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -12,12 +13,13 @@ import pandas as pd
 import xarray as xr
 
 from simcal.analyses import shifts
-from simcal.analyses.paired import outcome
+from simcal.analyses.paired import outcome, stored_noise
 from simcal.analyses.stored import StoredRun
 from simcal.calibration.protocol import Calibrator
 from simcal.errors import InputError, number, one_of
 from simcal.scenarios.scenario import Scenario
 from simcal.simulation.executor import Progress
+from simcal.simulation.replicates import regression_error
 from simcal.simulation.results import error_of
 from simcal.simulation.simulated import ScenarioJob
 from simcal.trades.portfolio import Portfolio
@@ -113,11 +115,12 @@ def stress(
     """Run each stress, and return a table along `stress`, with "base" first, and `netting_set`.
 
     It has the day-0 `value`, `cva`, `dva`, `fva`, `mva` and `peak_pfe`, and `cva_change` from the base with
-    its standard error on the same paths. A marked trade keeps the gap to its mark, and so its value moves.
+    its standard error on the same paths, which holds the regressions' noise. A marked trade keeps the gap to
+    its mark, and so its value moves.
 
     `stresses` maps names to `Stress` objects. Each run values `portfolio` on the first `paths` of `scenario`,
     with `calibrator` as in `simulate`. `progress(name)` gives the callback (done, total) for each run.
-    A finished `run` of the same inputs gives the base, which is then not run again.
+    A finished `run` of the same inputs gives the base. Only its regressions' noise is then found again.
     """
     named = isinstance(stresses, Mapping) and all(isinstance(each, Stress) for each in stresses.values())
     if not named or not stresses or BASE in stresses:
@@ -134,23 +137,25 @@ def stress(
             jobs[name] = ScenarioJob(stressed, paths, calibrator, book)
         except InputError as error:
             raise InputError(f"stress {name!r}: {error}") from None
-    runs = [] if base is None else [base]
+    runs = []
+    if base is not None:
+        job_on = functools.partial(ScenarioJob, scenario, calibrator=calibrator, portfolio=portfolio)
+        runs.append((base, stored_noise(job_on, paths, ("cva",))))
     for name in list(jobs):
-        gaps = runs[0]["mark_gap"].values if runs else None
-        runs.append(
-            outcome(jobs.pop(name), progress(name) if progress else None, held_gaps=gaps).exposure[_READ]
-        )
-    rows = [_row(each, runs[0]) for each in runs]
+        gaps, shown = runs[0][0]["mark_gap"].values if runs else None, progress(name) if progress else None
+        found = outcome(jobs.pop(name), shown, held_gaps=gaps, adjustments=("cva",), all_paths=False)
+        runs.append((found.exposure[_READ], found.noise))
+    rows = [_row(each, runs[0][0], regression_error(noise - runs[0][1])[0]) for each, noise in runs]
     table = xr.concat(rows, pd.Index([BASE, *stresses], name="stress", dtype=object), data_vars="all")
     return table.drop_attrs(deep=False).assign_attrs(paths=paths, quantile=portfolio.quantile)
 
 
-def _row(run: xr.Dataset, base: xr.Dataset) -> xr.Dataset:
-    """Return one run's figures by netting set."""
+def _row(run: xr.Dataset, base: xr.Dataset, regressions: np.ndarray) -> xr.Dataset:
+    """Return one run's figures by netting set. `regressions` are their share in the change's error."""
     homes = run["netting_set"].to_index().get_indexer(run["trade_netting_set"].values)
     change, noise = run["cva"] - base["cva"], run["xva_noise"] - base["xva_noise"]
     return run[_FIGURES].assign(
         value=("netting_set", np.bincount(homes, run["trade_value"].values[:, 0])),
         cva_change=change,
-        cva_change_error=0 * change + error_of(noise.sel(adjustment="cva", drop=True)),
+        cva_change_error=0 * change + np.hypot(error_of(noise.sel(adjustment="cva", drop=True)), regressions),
     )

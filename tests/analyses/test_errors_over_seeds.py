@@ -39,6 +39,23 @@ def test_the_error_of_a_one_day_value_at_risk_holds_the_regressions_noise():
     assert_believable(found)
 
 
+@pytest.mark.slow
+def test_the_error_of_a_stress_holds_the_regressions_noise():
+    terms = {"strike": 100, "option": "call", "barrier": 112, "kind": "up-and-out", "fixings": 3}
+    sets = [sc.NettingSet("default", sc.Credit(hazard=0.02, recovery=0.4))]
+    book = sc.Portfolio([sc.Barrier("b", expiry=0.1, **terms)], sets, pricing=sc.Pricing(pilot_paths=256))
+    found = []
+    for seed in range(10):
+        table = sc.stress(
+            sc.Scenario(BLACK, [0.1], market=sc.Market(rate=0.03), seed=seed),
+            24576,
+            {"up": sc.Stress(spot=0.08)},
+            portfolio=book,
+        )
+        found.append([table.cva_change[1], table.cva_change_error[1]])
+    assert_believable(found)
+
+
 def test_the_noise_of_single_paths_is_no_part_of_the_regressions_error():
     random = np.random.default_rng(0)
     changes = np.tile(random.normal(0, 2, (400, 16)), 64) + random.normal(0, 20, (400, 1024))
