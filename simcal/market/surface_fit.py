@@ -11,6 +11,7 @@ quotes so wild that it fails are fitted again with more caution. w is total vari
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,9 @@ _WIDEST = 10.0  # vol x sqrt(expiry) of a quote
 _MID_SPREAD = 0.004  # the half spread of a quote without one, as a share of its vol
 _MARGIN = 0.005  # the least density between expiries, as a share of Black's
 _ENOUGH = 7  # quotes of an expiry, for one to be judged by the others
+# examples/benchmarks/anchored_paths.py checks that paths can follow what these give.
+_SOON_AFTER = 1.125  # times the last quoted expiry: its smile's ripples are gone by then
+_RIPPLE = 0.3  # ATM deviations, over which that smile is smoothed
 _CAUTIONS = 5
 _PIECES = 14  # of a sketch
 _STIFFNESS = 10.0 ** np.arange(4, -3, -1)  # the candidates for a sketch; a tie goes to the stiffest
@@ -62,7 +66,7 @@ def fit_splines(quotes: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
             w = np.array(
                 [_mixture_with_wings(k, *each, caution) for each in zip(ordered, smiles, strict=True)]
             )
-            times, w = _with_later_expiries(expiries, k, w, caution)
+            times, w = _with_later_expiries(expiries, k, w, ordered[-1], caution)
         except _NoImpliedVol:
             continue
         times, w = _with_bridging_expiries(times, k, _rising_splines(k, w)(k).T)
@@ -160,10 +164,28 @@ def _sketch(smile: Smile, k: np.ndarray) -> np.ndarray:
         best = np.maximum(left_out, 0.5 * smile.two_sided)[:, 1:-1].sum(axis=1).argmin()
         coefficients = candidates[best]
         weights = smile.trust((basis @ coefficients - logs) * smile.deviation)
-    spline, u = BSpline(knots, coefficients, 3), np.arcsinh(k / scale)
-    edges = u.clip(low, high)
-    w, reached = np.exp(2 * spline(edges)), scale * np.sinh(edges)
-    return _wing(w, 2 * w * spline(edges, 1) / (scale * np.cosh(edges)), k - reached, reached)
+    spline, (first, last) = BSpline(knots, coefficients, 3), smile.k[[0, -1]]
+
+    def variance(log_strikes: np.ndarray) -> np.ndarray:
+        return np.exp(2 * spline(np.arcsinh(log_strikes / scale)))
+
+    reached, span = k.clip(first, last), np.clip(last - first, 1e-3 * scale, 0.5 * scale)
+    slopes = np.where(k < first, _edge_slope(variance, first, span), _edge_slope(variance, last, -span))
+    return _wing(variance(reached), slopes, k - reached, reached)
+
+
+def _edge_slope(variance: Callable[[np.ndarray], np.ndarray], edge: float, span: float) -> float:
+    """Return the slope with which a wing leaves the last quote, from the curve over a signed `span` inwards.
+
+    The tangent serves as far as a parabola through that stretch confirms it, and otherwise a straight line's
+    slope. So one noisy quote does not tilt a whole wing, and with it the fair variance.
+    """
+    steps = np.append(np.linspace(0, 1, 17), 1e-4)
+    w = variance(edge + span * steps)
+    line, parabola = (np.polyfit(steps[:-1], w[:-1], degree)[-2] for degree in (1, 2))
+    tangent, bend = (w[-1] - w[0]) / steps[-1], (parabola - line) ** 2
+    trust = bend / (bend + (tangent - parabola) ** 2 + 1e-300)
+    return float(line + trust * (tangent - line)) / span
 
 
 def _first_weights(smile: Smile) -> np.ndarray:
@@ -228,17 +250,29 @@ def _in_calendar_order(expiries: np.ndarray, smiles: list[Smile], k: np.ndarray,
     return np.exp(logs)
 
 
-def _with_later_expiries(
-    expiries: np.ndarray, k: np.ndarray, w: np.ndarray, caution: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Add expiries, each twice the one before, up to MAX_EXPIRY. The smile keeps its shape in z.
+def _without_ripples(k: np.ndarray, w: np.ndarray) -> np.ndarray:
+    """Smooth a smile's log variance, and add back the smoothed rest, which restores its slope and bend."""
+    places = np.arcsinh(k / np.sqrt(w[len(k) // 2]))
+    bells = np.exp(-0.5 * np.minimum(((places[:, None] - places) / _RIPPLE) ** 2, 200)) * np.gradient(places)
+    bells /= bells.sum(axis=1, keepdims=True)
+    smooth = bells @ np.log(w)
+    near = np.exp(smooth + bells @ (np.log(w) - smooth))
+    return w + (near - w) * np.clip((places[-1] - abs(places)) / (4 * _RIPPLE) - 1, 0, 1)  # ends stay
 
-    ATM variance grows at its mean rate over the second half of the quoted range.
+
+def _with_later_expiries(
+    expiries: np.ndarray, k: np.ndarray, w: np.ndarray, last_sketch: np.ndarray, caution: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Add expiries up to MAX_EXPIRY: one soon after the last, and then each twice the one before.
+
+    The smile keeps the shape in z of the last sketch, without the ripples that meet single quotes: any
+    diffusion soon evens those out. ATM variance grows at its mean rate over the second half of the quotes.
     """
-    middle, last, smile = len(k) // 2, expiries[-1], w.max(axis=0)
+    middle, last, smile = len(k) // 2, expiries[-1], _without_ripples(k, last_sketch)
     atm = np.maximum.accumulate(np.append(0, w[:, middle]))
     rate = max(2 * (atm[-1] - np.interp(last / 2, np.append(0, expiries), atm)), 0.1 * atm[-1]) / last
-    later, rows = last * 2.0 ** np.arange(1, np.log2(2 * MAX_EXPIRY / last) + 1e-9), [smile]
+    later = last * np.append(_SOON_AFTER, 2.0 ** np.arange(1, np.log2(2 * MAX_EXPIRY / last) + 1e-9))
+    rows = [w.max(axis=0)]
     # Stretching steepens the wings. Where they would get too steep, the rest of the variance is flat.
     most = max(0.6 * _STEEPEST / max(abs(np.diff(smile) / np.diff(k)).max(), 1e-9), 1)
     for level in atm[-1] + rate * (later - last):
@@ -246,6 +280,6 @@ def _with_later_expiries(
             rows.append(rows[-1] + level - rows[-1][middle])
             continue
         stretch = min(np.sqrt(level / atm[-1]), most)
-        sketch = stretch**2 * (np.interp(k / stretch, k, smile) - atm[-1]) + level
+        sketch = stretch**2 * (np.interp(k / stretch, k, smile) - smile[middle]) + level
         rows.append(_mixture_with_wings(k, np.maximum(sketch, rows[-1]), NO_QUOTES, caution))
     return np.append(expiries, later), np.vstack([w, *rows[1:]])

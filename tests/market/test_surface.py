@@ -72,6 +72,18 @@ def test_flat_quotes_give_a_flat_surface(strikes):
     np.testing.assert_allclose(vols, 0.2, atol=1e-4)
 
 
+def test_a_noisy_last_quote_does_not_tilt_the_wing_and_ripples_die_out():
+    """The quotes reach only one deviation down, and the lowest of the last expiry is 30 bp too high."""
+    clean = quoted(HESTON, expiries=(1, 2), z=(-1, 0.7, 11))
+    noise = np.zeros(22)
+    noise[[11, 15]] = 0.003
+    right, found = (sc.VolSurface.fit(each) for each in (clean, shifted(clean, noise)))
+    assert found.fair_variance(2.0) == pytest.approx(right.fair_variance(2.0), rel=0.1)
+    moneyness = np.exp(np.linspace(-0.3, 0.2, 41))
+    gaps = found.implied_vol(5, moneyness) - right.implied_vol(5, moneyness)
+    assert abs(gaps - np.polyval(np.polyfit(moneyness, gaps, 2), moneyness)).max() < 3e-4
+
+
 def test_past_the_last_expiry_the_forward_variance_stays():
     surface = sc.VolSurface.fit(sc.Quotes([1, 2], 100, 100, [0.2, 0.25]))
     forward_variance = 0.25**2 * 2 - 0.2**2
