@@ -64,6 +64,7 @@ def show(title, values, errors, digits):
     ):
         cells = (f"{x:+7.{digits}f} ({e:3.{digits}f})" for x, e in zip(row, noise, strict=True))
         print(f"{expiry:5.2f}", *cells)
+    print(f"RMS {np.sqrt(np.mean(values**2)):.1f}, worst {abs(values).max():.1f}")
 
 
 def report_options(scenario, paths):

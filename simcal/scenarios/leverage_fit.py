@@ -35,7 +35,7 @@ _DAYS = 250  # steps a year, at most
 _SOON = 0.06  # years. Periods are measured in ln(time + this), so that the first ones take a few days
 _SHORTEST, _LONGEST = 0.09, 0.22  # of a period, in that measure
 _SECOND_END = 4  # steps, at least. The first step is a period of its own, since it starts at the money
-_SAMPLE_GAP = 0.4  # the least, in that measure, between two dates on which nodes are kept
+_SAMPLE_GAP = 0.33  # in that measure, after which nodes are kept again
 _MOST_STEPS = 64  # of a period, so that long ones take steps of several days
 _ROUNDS = 4  # of improving a period's L; the next period makes up for what they leave
 _RANGE = 0.2, 4.0  # of L, over the one number that would give a period the market's ATM variance
@@ -60,10 +60,10 @@ class Leverage:
 
     def __init__(self, targets: Targets, steps_per_year: int) -> None:
         self.targets, self._steps_per_year = targets, steps_per_year
-        self.ends = _period_ends(targets.surface.quotes.expiries, steps_per_year)
+        quoted, known = targets.surface.quotes.expiries, targets.surface.expiries
+        self.ends = _period_ends(np.append(quoted, known[known > quoted[-1]]), steps_per_year)
         """The periods' ends in years. The last period's L serves all later times."""
-        firsts = np.unique(np.log1p(self.ends / _SOON) // _SAMPLE_GAP, return_index=True)[1]
-        self._sampled = np.union1d([0, 1], firsts)
+        self._sampled = _sampled_periods(self.ends, np.round(quoted * steps_per_year) / steps_per_year)
         self.sample_times = self.ends[self._sampled]
         self._fitted = _Fitted(np.empty((0, 2, len(_Z) + 1), np.float32), ())
         self._lock, self._fits = threading.Lock(), self._fit_periods()
@@ -123,10 +123,10 @@ class Leverage:
             yield _Fitted(np.array(tables), tuple(samples))
 
 
-def _period_ends(quoted: np.ndarray, steps_per_year: int) -> np.ndarray:
-    """Return the quoted expiries, at which the surface has kinks, thinned and filled in to `MAX_EXPIRY`."""
+def _period_ends(kinks: np.ndarray, steps_per_year: int) -> np.ndarray:
+    """Return the expiries at which the surface has `kinks`, thinned and filled in to `MAX_EXPIRY`."""
     ends = [MAX_EXPIRY]
-    for expiry in [*quoted[::-1].tolist(), 0.0]:
+    for expiry in [*kinks[::-1].tolist(), 0.0]:
         length = math.log((ends[-1] + _SOON) / (expiry + _SOON))
         if length >= _SHORTEST:
             parts = np.geomspace(ends[-1] + _SOON, expiry + _SOON, math.ceil(length / _LONGEST) + 1)
@@ -134,6 +134,19 @@ def _period_ends(quoted: np.ndarray, steps_per_year: int) -> np.ndarray:
     # On whole steps, as a scenario's own nearly are, so that a short period's L serves as long as it should.
     steps = np.unique(np.round(np.multiply(ends, steps_per_year)))
     return np.append(1, steps[steps >= _SECOND_END]) / steps_per_year
+
+
+def _sampled_periods(ends: np.ndarray, quoted: np.ndarray) -> np.ndarray:
+    """Return the periods at whose ends nodes are kept.
+
+    L changes most at a `quoted` expiry that comes long after the one before, so each of those is among them.
+    """
+    lone = quoted[1:][np.diff(np.log(quoted + _SOON)) > _LONGEST]
+    logs, chosen = np.log(ends + _SOON), [0, 1]
+    for period in range(2, len(ends)):
+        if ends[period] in lone or logs[period] - logs[chosen[-1]] > _SAMPLE_GAP:
+            chosen.append(period)
+    return np.array(chosen)
 
 
 def shared(make: Callable[..., _T]) -> Callable[..., _T]:
@@ -214,7 +227,7 @@ class _Period:
 
     def _highest(self) -> np.ndarray:
         """Return the greatest L, by strike, at which the largest falls hardly ever meet `LEAST_SHARE`."""
-        falls = -self._returns.min(axis=1).ravel()
+        falls = -functools.reduce(np.minimum, self._returns.swapaxes(0, 1)).ravel()  # faster than min()
         worst = np.flatnonzero(falls > np.partition(falls, -_WORST)[-_WORST])
         falls, levels, weights = (each.ravel()[worst] for each in (falls, self._levels, self._weights))
         trials = np.geomspace(1, 64, 13)

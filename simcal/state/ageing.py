@@ -71,7 +71,10 @@ class Ageing:
         later = max(int(np.ceil(place)), 1)
         with self._lock:
             first, second = (self._on_sample_date(each, count)[:count] for each in (later - 1, later))
-        changes = second + (later - place) * (first - second)
+        # It is the total variance that moves smoothly, so each date counts by the time left from it.
+        left = np.maximum(self._expiries[:count, None] - self._times[later - 1 : later + 1], 0)
+        weights = left * [later - place, 1 - later + place] + [1e-12, 0]
+        changes = first + weights[:, 1:] / weights.sum(axis=1, keepdims=True) * (second - first)
         return np.einsum("es,sfk->efk", changes, _spline()).astype(np.float32)
 
     def _on_sample_date(self, index: int, count: int) -> np.ndarray:
@@ -114,7 +117,9 @@ class Ageing:
     def _fitted(self, sample: Sample, smiles: Smiles, clock: float, row: int) -> np.ndarray:
         """Return the change at each strike of one expiry, by two steps of Newton's method."""
         logs, prices, ratios = self._day0(row)
-        k, changes = logs[:, None] - np.log(np.maximum(sample.levels, 1e-30)), np.zeros(len(_Z))
+        k = logs[:, None].astype(np.float32) - np.log(np.maximum(sample.levels, 1e-30))
+        changes, weights = np.zeros(len(_Z)), sample.levels * sample.weights
+        payoffs = np.maximum(np.where(logs[:, None] < 0, np.expm1(k), -np.expm1(k)), 0)
         for _ in range(2):
             anchor = (ratios + changes)[:, None]
             found = np.concatenate(
@@ -123,14 +128,15 @@ class Ageing:
                     for sign, side in ((-1, logs < 0), (1, logs >= 0))
                 ],
                 axis=1,
+                dtype=np.float32,
             )
             is_priced = np.isfinite(found[2])
             if 1 - is_priced.mean() > _MOST_UNPRICED:
                 return np.zeros(len(_Z))
             deviations = np.sqrt(np.where(is_priced, found[2], 1e-12))
-            vegas = deviations * np.exp(-0.5 * (k / deviations - 0.5 * deviations) ** 2) / np.sqrt(8 * np.pi)
-            values = np.where(is_priced, found[0], np.maximum(-np.sign(logs)[:, None] * np.expm1(k), 0))
-            mean, slope = ((each * (sample.levels * sample.weights)).sum(axis=1) for each in (values, vegas))
+            vegas = deviations * np.exp(-0.5 * (k / deviations - 0.5 * deviations) ** 2) / (8 * np.pi) ** 0.5
+            values = np.where(is_priced, found[0], payoffs)
+            mean, slope = (np.einsum("sp,p->s", each, weights) for each in (values, vegas))
             mean = np.maximum(mean, 1e-30)
             response, miss = np.maximum(slope, 0) / mean, np.log(np.maximum(prices, 1e-30) / mean)
             steps = miss * response / (response**2 + _LEAST_RESPONSE**2)
