@@ -30,9 +30,14 @@ def test_value_plus_paid_flows_is_a_martingale(heston, market, known, every_type
     portfolio = sc.Portfolio(every_type, pricing=sc.Pricing(pilot_paths=2048))
     scenario = sc.Scenario(heston, QUARTERS, market=market, seed=1, steps_per_year=50)
     found = sc.Valuation(portfolio, scenario, known(heston) if calibrated else None).run(40_000)
-    # A digital is the slope of an interpolated smile, which is 0.3% off here. That exceeds its noise.
-    slack = 0.01 * (np.array(found.trade) == "digital")[:, None]
-    assert (abs(found.drift) <= 3.5 * found.errors["drift"] + slack).all()
+    # A digital is the slope of an interpolated smile. Day 0 has one smile, whose error does not average
+    # out, so its later means are held against Heston's own price.
+    row, forward, drift = list(found.trade).index("digital"), market.forward(1), found.drift.copy()
+    puts = heston.price(1, np.array([94.99, 95.01]) / forward, False) * forward * market.discount(1)
+    exact = 10 * (puts[1] - puts[0]) / 0.02
+    assert found.trade_value[row, 0] == pytest.approx(exact, rel=0.0025)
+    drift[row, 1:] += found.trade_value[row, 0] - exact
+    assert (abs(drift) <= 3.5 * found.errors["drift"]).all()
     assert (found.errors["drift"] < 0.1).all()
     if calibrated:
         # The market's variance swaps come from its forward variance, and the model's from its smiles.

@@ -277,5 +277,7 @@ def test_a_world_of_the_calibrated_model_needs_no_nested_paths(monkeypatch):
     assert sum(simulated) < 4096
     assert (exceeded < 0.02).all()
     assert exceeded[0] > 0.005
-    if exceeded[1] <= 0.005:
-        pytest.xfail("with a barrier's fixing in the period, posted margin is exceeded on only 0.5% of paths")
+    # Day 0's relative moves of the variance serve all nodes, but a calm Heston node's can hardly fall. That
+    # adds a few percent to the posted margin. The loss has a thin tail, so they halve the share beyond it.
+    needed = np.quantile([gain, -gain] / date.initial_margin[:, 0], 0.99, axis=1)
+    assert_allclose(needed, 1, atol=0.1)
