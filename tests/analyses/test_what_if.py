@@ -197,14 +197,15 @@ def test_chunks_and_an_interruption_change_no_bit(run, tmp_path, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("at_first", [False, True])
 def test_a_run_resumes_with_or_without_the_rows(tmp_path, monkeypatch, at_first):
+    book = sc.Portfolio(trades_of("paid"), [TERMS["paid"]], **SETTINGS)
     with monkeypatch.context() as patch:
         fill_the_disk(patch, 10)
         with pytest.raises(sc.InputError, match="No space"):
-            simulate(store=tmp_path, chunk_size=32, what_if=at_first)
+            simulate(book, tmp_path, chunk_size=32, what_if=at_first)
     assert (tmp_path / "blocks/0.zst").exists()
-    simulate(store=tmp_path, what_if=not at_first)
+    simulate(book, tmp_path, what_if=not at_first)
     assert (tmp_path / "netted").exists() != at_first
-    assert check(sc.open_run(tmp_path), unwind=["paid put"]).revalued == ["paid"] * at_first
+    assert check(sc.open_run(tmp_path), unwind=["paid put"], book=book).revalued == ["paid"] * at_first
 
 
 @pytest.mark.slow

@@ -114,12 +114,20 @@ def test_training_is_seeded(keras):
     assert (nets[0].matrices[1] != nets[2].matrices[1]).all()
 
 
+@pytest.fixture(scope="module")
+def training_and_fresh_rows():
+    """Some of these surfaces lie outside the surrogate's domain, and take Monte Carlo."""
+    space = sc.Solver(sc.RoughBergomi).space(SMALL.expiries)
+    return [
+        own_surfaces(space, SMALL, count, np.random.default_rng(i)) for i, count in enumerate((2000, 200))
+    ]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["simcal", "paper"])
 @pytest.mark.parametrize("kind", ["direct", "surrogate"])
-def test_each_recipe_learns_from_files(keras, tmp_path, kind, recipe):
-    space = sc.Solver(sc.RoughBergomi).space(SMALL.expiries)
-    params, vols = own_surfaces(space, SMALL, 2000, np.random.default_rng(0))
+def test_each_recipe_learns_from_files(keras, training_and_fresh_rows, tmp_path, kind, recipe):
+    (params, vols), (fresh, surfaces) = training_and_fresh_rows
     titles = ",".join(f"maturity{t}_strike{k}" for t in SMALL.expiries for k in SMALL.strikes)
     files, out = [str(tmp_path / name) for name in ("params.csv", "vols.csv")], tmp_path / "net"
     np.savetxt(files[0], params[:, ::-1], delimiter=",", header="H,rho,nu,xi_0", comments="")
@@ -129,7 +137,6 @@ def test_each_recipe_learns_from_files(keras, tmp_path, kind, recipe):
     result = CliRunner().invoke(app, [*words.split(), "--files", *files, "--out", str(out)])
     assert result.exit_code == 0, result.exception
     net = sc.load_net(out)
-    fresh, surfaces = own_surfaces(space, SMALL, 200, np.random.default_rng(1))
     errors = (recovered(net, surfaces) - fresh) / np.ptp(params, axis=0)
     assert np.sqrt(np.mean(errors**2)) < 0.12  # guessing gives 0.29
     calibrator = (

@@ -12,6 +12,8 @@ import simcal as sc
 from simcal.pricing.regression import contract_state
 
 FLAT, MARKET = sc.Heston(0.04, 1, 0.04, 0, 0), sc.Market(rate=0.03)
+# Near a flat surface the check sends many nodes to the solver, which is slow and not under test.
+UNCHECKED_NET = sc.DirectNet(sc.Heston, check=False)
 ROUGH = sc.RoughBergomi(xi=0.04, eta=1.9, rho=-0.8, hurst=0.1)
 RATES = sc.HullWhite(reversion=0.03, vol=0.01)
 BANK, FUNDING = sc.Credit(hazard=0.02, recovery=0.4), sc.Funding(borrowing=0.01, lending=0)
@@ -130,10 +132,10 @@ def hedged(trades, scenario, calibrator):
 
 
 def against_full_revaluation(sets, scenario, calibrator=None):
-    """Day 0's margins (side, set), over the quantiles of the changes on 16,384 paths."""
+    """Day 0's margins (side, set), over the quantiles of the scenario model's changes on 16,384 paths."""
     scenario = scenario.varied(times=[0, PERIOD])
     margins = dates_of(sc.Valuation(book_of(*sets), scenario, calibrator), 1)[0].initial_margin[..., 0]
-    plain = sc.Valuation(book_of(*sets, terms=None), scenario, calibrator)
+    plain = sc.Valuation(book_of(*sets, terms=None), scenario)
     before, after = dates_of(plain, 16384)
     gains = after.values * after.discount - before.values
     for flow in after.flows:
@@ -145,7 +147,7 @@ def against_full_revaluation(sets, scenario, calibrator=None):
 @pytest.mark.slow
 @pytest.mark.parametrize("correlation", [1, 0.9, 0, -0.3])
 def test_margin_of_baskets_and_their_hedges_is_that_of_full_revaluation(correlation):
-    scenario, net = alike(FLAT, correlation, [1]), sc.DirectNet(sc.Heston)
+    scenario, net = alike(FLAT, correlation, [1]), UNCHECKED_NET
     worst, average = on_basket("AB", "worst", 0.25), on_basket("ABC", "average", 0.25)
     overlapping = [on_basket("BC", "best", 0.25, 1.1), dataclasses.replace(worst, id="sold", quantity=-100)]
     sets = [worst], hedged([worst], scenario, net), hedged([average], scenario, net), overlapping
@@ -155,7 +157,7 @@ def test_margin_of_baskets_and_their_hedges_is_that_of_full_revaluation(correlat
 @pytest.mark.slow
 def test_margin_stops_at_what_a_worst_of_note_gains_when_it_is_called_inside_the_period():
     terms = {"underlying": list("ABC"), "basket": "worst", "expiry": 0.27, "fixings": [0.02, 0.27]}
-    note, net = dataclasses.replace(NOTE, **terms), sc.DirectNet(sc.Heston)
+    note, net = dataclasses.replace(NOTE, **terms), UNCHECKED_NET
     (received,), (posted,) = against_full_revaluation([[note]], alike(FLAT, 0.7, [1]), net)
     assert_allclose(received, 1, atol=0.01)
     assert 1 < posted < 1.5  # the loss has no floor at which to stop the spline's overshoot beside the jump
