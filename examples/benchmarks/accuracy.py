@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from printing import print_table
 
 import simcal as sc
 from simcal.calibration.monitor import excess_errors
@@ -41,29 +42,23 @@ def nodes_of(kind, grid, worlds, random):
 
 
 def spread(values):
-    return f"mean {np.mean(values):.3f}, 99% {np.percentile(values, 99):.2f}, worst {np.max(values):.2f} bp"
+    """Return cells for the mean, the 99th percentile and the worst of some errors in bp."""
+    return f"{np.mean(values):.3f} bp", f"{np.percentile(values, 99):.2f} bp", f"{np.max(values):.2f} bp"
 
 
 def pricer(scale, _data, _random):
     """The Monte Carlo pricer as its steps shrink, in the case of McCrickerd and Pakkanen's table."""
-    model, strikes = sc.RoughBergomi(0.235**2, 1.9, -0.9, 0.07), np.exp([-0.1787, 0, 0.1041])
-    print(
-        "table, 312 steps", [0.2961, 0.2061, 0.1576], "\nsurrogate", model.implied_vol(0.25, strikes).round(4)
-    )
-    for steps in (64, 128, 256, 512, 1024):
+    model, logs = sc.RoughBergomi(0.235**2, 1.9, -0.9, 0.07), [-0.1787, 0, 0.1041]
+    strikes = np.exp(logs)
+    rows = {"Published, 312 steps": [0.2961, 0.2061, 0.1576], "Surrogate": model.implied_vol(0.25, strikes)}
+    for steps in (128, 256, 1024):
         vols, errors = model.monte_carlo(0.25, strikes, steps=steps, paths=max(int(scale * 2**18), 1024))
-        print(steps, "steps", vols.round(4), "+-", errors.round(4))
-    for steps_per_year in (250, 1248):
-        spots = (
-            next(sc.Scenario(model, [0.25], steps_per_year=steps_per_year).steps(int(scale * 4e6))).spot / 100
-        )
-        prices = np.maximum((spots[:, None] - strikes) * [-1, 1, 1], 0).mean(axis=0)
-        print(
-            "paths,",
-            steps_per_year,
-            "steps a year",
-            sc.implied_vol(prices, 1, strikes, 0.25, [0, 1, 1]).round(4),
-        )
+        rows[f"Pricer, {steps:,} steps, with errors up to {errors.max():.4f}"] = vols
+    spots = next(sc.Scenario(model, [0.25]).steps(int(scale * 4e6))).spot / 100
+    prices = np.maximum((spots[:, None] - strikes) * [-1, 1, 1], 0).mean(axis=0)
+    rows["Paths, at the default step"] = sc.implied_vol(prices, 1, strikes, 0.25, [0, 1, 1])
+    cells = ([title, *(f"{vol:.4f}" for vol in vols)] for title, vols in rows.items())
+    print_table(["ln(moneyness)", *map(str, logs)], cells)
 
 
 def nodes(scale, _data, random):
@@ -79,7 +74,8 @@ def nodes(scale, _data, random):
         gaps.append(unit * np.sqrt(np.mean((vols - exact) ** 2)))
         noise.append(unit * np.sqrt(np.mean(errors**2)))
     rms, own = np.sqrt(np.mean(np.square([gaps, noise]), axis=1))
-    print(f"{len(gaps)} nodes: RMS {rms:.2f} bp, with {own:.2f} bp of pricer noise; by node {spread(gaps)}")
+    titles = ["Nodes", "RMS error", "The pricer's own noise", "Worst node"]
+    print_table(titles, [[len(gaps), f"{rms:.2f} bp", f"{own:.2f} bp", f"{max(gaps):.1f} bp"]])
 
 
 def heston_net(scale, _data, random, net=None, grid=GRID):
@@ -90,21 +86,19 @@ def heston_net(scale, _data, random, net=None, grid=GRID):
     )
     objective, best = Objective.on_grid(vols, grid), sc.Solver(sc.Heston, starts=2).fit(vols, grid)
     points, atm = (objective.expiries, objective.log_strikes), grid.arrays[2]
-    for name, seen in (("clean", vols), ("noisy", vols * (1 + 0.005 * random.standard_normal(vols.shape)))):
+    rows = []
+    for name, seen in (("Clean", vols), ("Noisy", vols * (1 + 0.005 * random.standard_normal(vols.shape)))):
         fit = calibrator.fit(seen, grid)
         found = reference_vols(Family(sc.Heston), fit.params, *points)
         excess = objective.in_bp(objective.fit_error(found) - best.fit_error)
         solved = (fit.params != sc.DirectNet(sc.Heston, net=net, check=False).fit(seen, grid).params).any(
             axis=1
         )
-        print(f"{len(vols):,} {name} nodes: excess {spread(excess)}; {solved.mean():.3%} sent to the solver")
-        if name == "clean":
-            signed = (found - reference_vols(Family(sc.Heston), best.params, *points))[..., atm]
-            print("  mean signed ATM gap by expiry", objective.in_bp(signed.T).mean(axis=1).round(2))
-            print(
-                "  reported against exact fit error:",
-                spread(objective.in_bp(abs(fit.fit_error - objective.fit_error(found)))),
-            )
+        signed = (found - reference_vols(Family(sc.Heston), best.params, *points))[..., atm]
+        bias = abs(objective.in_bp(signed.T).mean(axis=1)).max()
+        rows.append([name, *spread(excess), f"{solved.mean():.2%}", f"{bias:.2f} bp"])
+    titles = ["Mean excess error", "99th percentile", "Worst", "Sent to the solver", "Largest ATM bias"]
+    print_table([f"{len(vols):,} nodes", *titles], rows)
 
 
 def spx_surface(data, grid):
@@ -117,10 +111,11 @@ def spx_surface(data, grid):
 
 def shipped(scale, data, random):
     """Each shipped net's mean excess error in bp, and the share of surfaces that it sent to the solver."""
+    rows = []
     for name in ("default", "long"):
-        grid, count = sc.Grid.of(name), int(500 * scale) + 1
+        grid, count = sc.Grid.of(name), max(int(500 * scale), 4)
         sets = {
-            kind.name: nodes_of(kind, grid, count // 48 + 1, random)
+            f"{kind.name} nodes": nodes_of(kind, grid, count // 48 + 1, random)
             for kind in (sc.Heston, sc.RoughBergomi, sc.Bergomi)
         }
         sets |= {"SPX": spx_surface(data, grid)} if data else {}
@@ -128,7 +123,7 @@ def shipped(scale, data, random):
             family, calibrator = Family.of(model, curve, grid.expiries), sc.DirectNet(model, curve=curve)
             params = np.column_stack([random.uniform(*each.typical, count) for each in family.parameters])
             own, cells = family.surrogate_surfaces(params, grid).reshape(-1, *grid.shape), []
-            for label, vols in {"own": own[np.isfinite(own).all(axis=(1, 2))], **sets}.items():
+            for vols in (own[np.isfinite(own).all(axis=(1, 2))], *sets.values()):
                 fit = calibrator.fit(vols, grid)
                 excess = excess_errors(calibrator, vols, grid, fit.params, exact=model is sc.Heston)[
                     "excess_error"
@@ -136,8 +131,9 @@ def shipped(scale, data, random):
                 solved = (
                     fit.params != sc.DirectNet(model, curve=curve, check=False).fit(vols, grid).params
                 ).any(axis=1)
-                cells.append(f"{label} {excess.mean():.2f} ({solved.mean():.1%})")
-            print(name, model.name, curve, *cells, sep=" | ", flush=True)
+                cells.append(f"{excess.mean():.2f} ({solved.mean():.1%})")
+            rows.append([name, f"{model.name}, {curve}", *cells])
+    print_table(["Grid", "Net", "Own surfaces", *sets], rows)
 
 
 def hostile_surfaces(count, random):
@@ -161,13 +157,10 @@ def hostile_surfaces(count, random):
 
 def hostile(scale, _data, random):
     """The direct Heston net against a solver with 16 starts. With vega weights it takes its other route."""
-    cases = hostile_surfaces(int(100_000 * scale), random).items()
-    for weights, (name, vols) in itertools.product((None, "vega"), cases):
+    cases, rows = hostile_surfaces(int(100_000 * scale), random), {}
+    for weights, (name, vols) in itertools.product((None, "vega"), cases.items()):
         fit = sc.DirectNet(sc.Heston, weights=weights).fit(vols, GRID)
-        best, name = (
-            sc.Solver(sc.Heston, starts=16, weights=weights).fit(vols, GRID),
-            f"{weights or 'equal'}: {name}",
-        )
+        best = sc.Solver(sc.Heston, starts=16, weights=weights).fit(vols, GRID)
         objective, answered = Objective.on_grid(vols, GRID, weights), fit.status != sc.Status.FAILED
         true = objective.fit_error(
             reference_vols(Family(sc.Heston), fit.params, objective.expiries, objective.log_strikes)
@@ -178,17 +171,16 @@ def hostile(scale, _data, random):
             with contextlib.suppress(sc.InputError):
                 invalid -= bool(sc.Heston(*params))
         good = np.isin(fit.status, [sc.Status.GOOD, sc.Status.REPAIRED])
-        counts = {status.name.lower(): int(n) for status in sc.Status if (n := (fit.status == status).sum())}
-        inside, fitted = best.status == sc.Status.GOOD, best.status != sc.Status.FAILED
         tallies = {
-            "over 10 bp worse while good or repaired": worse & good,
-            "while at a bound": worse & ~good,
-            "inadmissible": invalid,
-            "solver fits inside its bounds": inside,
-            "of those not good or repaired": inside & ~good,
-            "failed where the solver fits": fitted & ~answered,
+            "Fits": len(vols),
+            "Good or repaired": good.sum(),
+            "Of those, over 10 bp worse": (worse & good).sum(),
+            "At a bound, and over 10 bp worse": (worse & ~good).sum(),
+            "Inadmissible": invalid,
+            "Failed where the solver fits": ((best.status != sc.Status.FAILED) & ~answered).sum(),
         }
-        print(name, counts, *(f"{label}: {np.sum(n)}" for label, n in tallies.items()), sep="; ", flush=True)
+        rows[name] = np.add(rows.get(name, 0), list(tallies.values()))
+    print_table(["With equal and with vega weights", *tallies], ([name, *row] for name, row in rows.items()))
 
 
 def paper_heston(scale, data, _random):
@@ -220,5 +212,6 @@ if __name__ == "__main__":
     parser.add_argument("--data", type=Path)
     arguments = parser.parse_args()
     for part in arguments.parts:
-        print(f"\n{part}: {parts[part].__doc__}", flush=True)
+        if len(arguments.parts) > 1:
+            print(f"\n{part}: {parts[part].__doc__}", flush=True)
         parts[part](arguments.scale, arguments.data, np.random.default_rng(2027))

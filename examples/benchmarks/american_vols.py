@@ -4,11 +4,13 @@ import time
 
 import numpy as np
 import QuantLib as ql
+from portfolio_book import parser
+from printing import duration, print_table
 from scipy.optimize import brentq
 
 from simcal.market.american import american_vol
 
-COUNT = 2000
+COUNT = 20 if parser(__doc__).parse_args().small else 2000
 today = ql.Settings.instance().evaluationDate = ql.Date(4, 3, 2024)
 rng = np.random.default_rng(0)
 days, vol = np.exp(rng.uniform(np.log(5), np.log(1100), COUNT)).astype(int), rng.uniform(0.1, 0.8, COUNT)
@@ -45,7 +47,7 @@ def best_time(work):
         start = time.process_time()
         found = work()
         seconds.append(time.process_time() - start)
-    return np.array(found), 1e6 * min(seconds) / len(found)
+    return np.array(found), min(seconds) / len(found)
 
 
 exact = [pricer(i, ql.QdFpAmericanEngine.highPrecisionScheme()) for i in range(COUNT)]
@@ -60,9 +62,8 @@ results = {
         lambda: [brentq(lambda x, i=i: fast[i](x) - price[i], 0.05, 1.5, xtol=1e-5) for i in rows]
     ),
 }
-print(f"{len(rows)} options, priced by QuantLib's high-precision scheme")
-for name, (found, micros) in results.items():
+table = []
+for name, (found, seconds) in results.items():
     errors = 1e4 * abs(found - vol[rows])
-    print(
-        f"{name}: {micros:.1f} us each; error {errors.mean():.3f} bp on average, {errors.max():.2f} at most"
-    )
+    table.append((name, duration(seconds), f"{errors.mean():.3f} bp", f"{errors.max():.2f} bp"))
+print_table([f"{len(rows):,} options", "Time for one vol", "Mean error", "Largest error"], table)

@@ -1,12 +1,10 @@
-"""How well anchored scenarios meet a quote file, and how fast vanillas are valued.
+"""How well anchored scenarios meet a quote file, and how fast vanillas are valued."""
 
-python anchoring.py QUOTES.csv
-"""
-
-import sys
 import time
+from pathlib import Path
 
 import numpy as np
+from portfolio_book import parser
 
 import simcal as sc
 from simcal.calibration.quote_fit import fit_quotes
@@ -16,6 +14,7 @@ from simcal.state.market import Timeline
 from simcal.state.scenario_source import ScenarioSource
 
 BP = 1e4
+EXAMPLE_QUOTES = Path(sc.__file__).parent / "cli/templates/example_quotes.csv"
 
 
 def seconds(work):
@@ -38,7 +37,7 @@ def prepared(trades, scenario):
 def drifts(trades, scenario, paths):
     """Day-0 values, and (date, trade): mean value plus payments over those, less 1."""
     (valuer, state_of), market = prepared(trades, scenario), scenario.markets["underlying"]
-    totals, size = np.zeros((len(scenario.times), len(trades))), 4096
+    totals, size = np.zeros((len(scenario.times), len(trades))), min(paths, 4096)
     for first in range(0, paths, size):
         block = valuer.block(range(first, first + size))
         for step in scenario.steps(range(first, first + size)):
@@ -53,7 +52,7 @@ def rms(errors):
     return BP * np.sqrt(np.mean(np.square(errors)))
 
 
-def report_fits(quotes, fit):
+def report_fits(quotes, fit, paths):
     surface, near = fit.market.surface, quotes.select(z=(-2.5, 1.5))
     spent = seconds(lambda: sc.VolSurface.fit(quotes))
     print(f"{surface}, {rms(surface.fitted - quotes.vol):.1f} bp RMS, in {spent:.2f} s")
@@ -61,17 +60,17 @@ def report_fits(quotes, fit):
     for low, high in (0, 0.08), (0.08, 2.1), (2.1, 50):
         if (chosen := (near.expiry > low) & (near.expiry <= high)).any():
             print(f"Unanchored, {low} to {high} years: {rms(errors[chosen]):.1f} bp RMS")
-    vols = next(sc.Scenario(fit.model, [5]).steps(8192)).implied_vol[:, 3, 5]
+    vols = next(sc.Scenario(fit.model, [5]).steps(paths // 32)).implied_vol[:, 3, 5]
     print(f"0.9-year ATM vol at year 5; 5%, 50%, 95%: {np.quantile(vols, [0.05, 0.5, 0.95]).round(3)}")
 
 
-def report_values(quotes, fit):
+def report_values(quotes, fit, paths):
     calls, market = quotes.strike > quotes.forward, fit.market
     trades = [
         sc.European(str(i), expiry=expiry, strike=strike, option="call" if call else "put")
         for i, (expiry, strike, call) in enumerate(zip(quotes.expiry, quotes.strike, calls, strict=True))
     ]
-    today, drift = drifts(trades, sc.Scenario(fit.model, [1 / 365], market=market), 2**14)
+    today, drift = drifts(trades, sc.Scenario(fit.model, [1 / 365], market=market), paths // 16)
     vols = sc.implied_vol(
         today / market.discount(quotes.expiry), quotes.forward, quotes.strike, quotes.expiry, calls
     )
@@ -92,12 +91,12 @@ def report_values(quotes, fit):
         for each in expiries
     ]
     scenario = sc.Scenario(fit.model, np.geomspace(0.03, expiries[-1], 10), market=market)
-    print(f"ATM puts drift by at most {abs(drifts(puts, scenario, 2**18)[1]).max():.2%} up to their expiry")
+    print(f"ATM puts drift by at most {abs(drifts(puts, scenario, paths)[1]).max():.2%} up to their expiry")
 
 
-def report_nodes(fit):
+def report_nodes(fit, paths):
     scenario = sc.Scenario(fit.model, np.arange(1, 61) / 12, market=fit.market)
-    vols, grid = np.concatenate([step.implied_vol for step in scenario.steps(256)]), scenario.grid
+    vols, grid = np.concatenate([step.implied_vol for step in scenario.steps(paths // 1024)]), scenario.grid
     arbitrage, direct = (
         np.any(sc.check_arbitrage(vols, grid), axis=(0, 2, 3)),
         sc.DirectNet(sc.Heston).fit(vols, grid),
@@ -114,9 +113,9 @@ def report_nodes(fit):
     )
 
 
-def report_speed(fit):
+def report_speed(fit, cases):
     scenario, random = sc.Scenario(fit.model, [0.1], market=fit.market), np.random.default_rng(0)
-    for count, paths, dates in (1000, 1024, 60), (1000, 1024, 1800), (100_000, 256, 1800):
+    for count, paths, dates in [(1000, 1024, 60), (1000, 1024, 1800), (100_000, 256, 1800)][:cases]:
         expiries, strikes = (
             random.integers(1, dates, count) * 5 / dates + 0.1,
             random.uniform(0.8, 1.2, count),
@@ -137,9 +136,12 @@ def report_speed(fit):
 
 
 if __name__ == "__main__":
-    chain = sc.read_quotes(sys.argv[1])
+    options = parser(__doc__)
+    options.add_argument("quotes", nargs="?", default=EXAMPLE_QUOTES)
+    given = options.parse_args()
+    chain, most_paths = sc.read_quotes(given.quotes), 1024 if given.small else 2**18
     fitted = fit_quotes(chain, sc.RoughBergomi)
-    report_fits(chain, fitted)
-    report_values(chain, fitted)
-    report_nodes(fitted)
-    report_speed(fitted)
+    report_fits(chain, fitted, most_paths)
+    report_values(chain, fitted, most_paths)
+    report_nodes(fitted, most_paths)
+    report_speed(fitted, 1 if given.small else None)

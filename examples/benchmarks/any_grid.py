@@ -1,20 +1,19 @@
 """The direct net away from its own job: other grids, holes, weights, and worlds that are hard for it.
 
-    python examples/benchmarks/any_grid.py [grids] [worlds]
-
-Excess errors are against the exact solver with four starts, on a sample. Times are on one core.
+Excess errors are against the exact solver with four starts, on a tenth of the nodes. Times are on one core.
 """
 
-import sys
 import time
 
 import numpy as np
+from portfolio_book import parser
+from printing import duration, print_table
 
 import simcal as sc
 from simcal.calibration.monitor import excess_errors
 
 ROUGH = sc.RoughBergomi(0.04, 1.9, -0.9, 0.07)
-DATES, PATHS, SAMPLE = [0.25, 0.5, 1, 2, 3, 5], 512, 300
+DATES = [0.25, 0.5, 1, 2, 3, 5]
 GRIDS = {
     "z, 7 x 6": sc.Grid(["2W", "1M", "3M", "6M", "1Y", "2Y", "3Y"], z=[-2, -1.2, -0.5, 0, 0.6, 1.2]),
     "delta, 8 x 5": sc.Grid(
@@ -26,50 +25,48 @@ GRIDS = {
 }
 
 
-def nodes(world, grid):
-    return np.concatenate([s.implied_vol for s in sc.Scenario(world, DATES, seed=5, grid=grid).steps(PATHS)])
+def nodes(world, grid, paths):
+    return np.concatenate([s.implied_vol for s in sc.Scenario(world, DATES, seed=5, grid=grid).steps(paths)])
 
 
-def show(label, calibrator, vols, grid):
+def row(label, calibrator, vols, grid):
     calibrator.fit(vols[:64], grid)
     costs = []
     for _ in range(2):
         start = time.process_time()
         fit = calibrator.fit(vols, grid)
         costs.append((time.process_time() - start) / len(vols))
-    some = np.random.default_rng(0).choice(len(vols), SAMPLE, replace=False)
+    some = np.random.default_rng(0).choice(len(vols), max(len(vols) // 10, 1), replace=False)
     exact = not calibrator.model.numerics.slow_reference
     excess = excess_errors(calibrator, vols[some], grid, fit.params[some], exact=exact)["excess_error"]
-    shares = ", ".join(f"{s.name.lower()} {n:.1%}" for s in sc.Status if (n := (fit.status == s).mean()))
-    print(
-        f"{label}: {1e6 * min(costs):.1f} us; excess error mean {np.nanmean(excess):.2f}, "
-        f"worst {np.nanmax(excess):.1f} bp; {shares}",
-        flush=True,
-    )
+    errors = f"{np.nanmean(excess):.2f} bp", f"{np.nanmax(excess):.1f} bp"
+    return label, duration(min(costs)), *errors, f"{np.mean(fit.status == sc.Status.REPAIRED):.1%}"
 
 
-def grids():
+def grids(paths):
     """Rough Bergomi nodes with 10% holes and vega weights, then other options on the default grid."""
     random, default = np.random.default_rng(0), sc.Grid.of("default")
     for label, grid in GRIDS.items():
-        vols = nodes(ROUGH, grid)
+        vols = nodes(ROUGH, grid, paths)
         vols[random.random(vols.shape) < 0.1] = np.nan
-        show(label, sc.DirectNet(sc.Heston, weights="vega"), vols, grid)
-    vols = nodes(ROUGH, default)
-    show("kappa fixed", sc.DirectNet(sc.Heston, fixed={"kappa": 2}), vols, default)
+        yield row(
+            f"{label}, with 10% holes and vega weights", sc.DirectNet(sc.Heston, weights="vega"), vols, grid
+        )
+    vols = nodes(ROUGH, default, paths)
+    yield row("kappa fixed", sc.DirectNet(sc.Heston, fixed={"kappa": 2}), vols, default)
     short = (default.times <= 0.6)[:, None]
-    show("expiries to 0.6 years", sc.DirectNet(sc.Heston, weights=short), vols, default)
-    show(
-        "rough Bergomi, piecewise",
+    yield row("expiries to 0.6 years", sc.DirectNet(sc.Heston, weights=short), vols, default)
+    yield row(
+        "rough Bergomi's net, piecewise, with vega weights",
         sc.DirectNet(sc.RoughBergomi, curve="piecewise", weights="vega"),
         vols,
         default,
     )
     vols[:, 2, 3] = np.nan
-    show("one hole", sc.DirectNet(sc.Heston), vols, default)
+    yield row("one hole", sc.DirectNet(sc.Heston), vols, default)
 
 
-def worlds():
+def worlds(paths):
     """`DirectNet(Heston)` on the default grid and the paper's."""
     for world in (
         ROUGH,
@@ -80,9 +77,15 @@ def worlds():
     ):
         # From eta 3, many nodes have the paper's strikes hundreds of deviations away, and take milliseconds.
         for name in ("default", "paper")[: 1 if getattr(world, "eta", 0) >= 3 else 2]:
-            show(f"{world}, {name}", sc.DirectNet(sc.Heston), nodes(world, name), sc.Grid.of(name))
+            yield row(
+                f"`{world}`, {name} grid",
+                sc.DirectNet(sc.Heston),
+                nodes(world, name, paths),
+                sc.Grid.of(name),
+            )
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ["grids", "worlds"]:
-        {"grids": grids, "worlds": worlds}[part]()
+    paths = 1 if parser(__doc__).parse_args().small else 512
+    titles = ["`DirectNet(Heston)`", "Time a node", "Mean excess error", "Worst", "Repaired"]
+    print_table(titles, (each for part in (grids, worlds) for each in part(paths)))

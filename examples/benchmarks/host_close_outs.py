@@ -1,18 +1,15 @@
 """Compares bridged close-out dates with simulated ones, for a host that has its own surfaces.
 
-    python examples/benchmarks/host_close_outs.py [PATHS]
-
 Each netting set is under full collateral, so all of its exposure comes from the 14 days of the margin period.
 The host has every default date, with and without its close-out date. A figure is bridged over simulated.
 """
 
-import sys
-
 import numpy as np
+from portfolio_book import parser
 
 import simcal as sc
 
-PATHS = int(sys.argv[1]) if len(sys.argv) > 1 else 8192
+PATHS = 128 if parser(__doc__).parse_args().small else 8192
 DAYS = 8  # between the host's dates, so that no close-out date is among them
 MODELS = {
     "Heston": sc.Heston(0.04, 1.5, 0.04, 0.5, -0.7),

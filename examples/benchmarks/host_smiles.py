@@ -1,22 +1,24 @@
 """Compares smiles on a lognormal host's paths with simcal's own scenarios, for collateralised exotics.
 
-    python examples/benchmarks/host_smiles.py [PATHS [half]]
-
 Each row gives the host's figure over simcal's own. CVA should be within 3% or three errors, and peak PFE
 within 5%. The drift is the largest of any date, in standard errors. The cost is in processor time.
-`half` runs four of the eight kinds of host, which still hold every pair of their choices.
 """
 
 import itertools
-import sys
 import time
 
 import numpy as np
 import xarray as xr
+from portfolio_book import parser
 
 import simcal as sc
 
-PATHS = int(sys.argv[1]) if len(sys.argv) > 1 else 16384
+OPTIONS = parser(__doc__)
+OPTIONS.add_argument(
+    "--half", action="store_true", help="four of the eight hosts, with every pair of choices"
+)
+GIVEN = OPTIONS.parse_args()
+PATHS = 256 if GIVEN.small else 16384
 MODELS = {
     "Heston": sc.Heston(0.04, 1.5, 0.04, 0.5, -0.7),
     "rough Bergomi": sc.RoughBergomi(xi=0.04, eta=1.9, rho=-0.8, hurst=0.1),
@@ -75,7 +77,8 @@ def timed(function, *arguments, **options):
 
 
 hosts = list(itertools.product(MODELS.items(), (0, RATE_VOL), (12, 52)))
-for (name, world), rate_vol, count in [hosts[i] for i in (0, 3, 5, 6)] if "half" in sys.argv else hosts:
+chosen = [2] if GIVEN.small else [0, 3, 5, 6] if GIVEN.half else range(len(hosts))
+for (name, world), rate_vol, count in (hosts[i] for i in chosen):
     times, market = np.arange(1, count + 1) / count, sc.Market(100, RATE)
     shared = {"portfolio": BOOK, "calibrator": sc.DirectNet(sc.Heston)}
     known = {"market": market, "driver_correlation": CORRELATION[:2, :2]}

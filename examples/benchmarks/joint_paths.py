@@ -6,16 +6,24 @@ discounted payments is an independent value. It should equal the day-0 value, as
 the payments so far on each date between.
 """
 
-import argparse
-
 import numpy as np
+from portfolio_book import parser
+from printing import print_table
 
 import simcal as sc
+
+CASES = [  # the model, the years, whether rates are stochastic, and the calibrator
+    ("Heston", 2, False, None),
+    ("Heston", 5, True, None),
+    ("Heston", 5, True, sc.DirectNet(sc.Heston)),
+    ("Heston", 10, True, None),
+    ("Rough Bergomi", 3, True, None),
+]
 
 
 def random_model(random, kind, vol):
     rho = random.uniform(-0.8, -0.3) if vol > 0.15 else random.uniform(-0.4, 0.4)
-    if kind == "rough":
+    if kind == "Rough Bergomi":
         return sc.RoughBergomi(vol**2, random.uniform(0.8, 1.8), -abs(rho), random.uniform(0.08, 0.2))
     variances = vol**2 * random.uniform(0.7, 1.3, 2)
     return sc.Heston(variances[0], random.uniform(1, 2.5), variances[1], vol * random.uniform(1, 2.5), rho)
@@ -78,28 +86,26 @@ def trades(years):
     ]
 
 
+def gaps(case, seed, paths):
+    """Return the market's description, and the largest gaps of any trade as shares of its day-0 value."""
+    kind, years, with_rates, calibrator = CASES[case]
+    scenario = random_scenario(np.random.default_rng([seed, case]), kind, years, with_rates)
+    book = trades(years)
+    run = sc.Valuation(sc.Portfolio(book), scenario, calibrator).run(paths)
+    drift, error = (each / run.trade_value[:, :1] for each in (run.drift, run.errors["drift"]))
+    rates = "Hull-White" if with_rates else "fixed"
+    yield f"{kind}, {years} years, {rates} rates" + ", refitted" * (calibrator is not None)
+    for dates in (slice(-1, None), slice(None)):
+        trade, date = np.unravel_index(abs(drift[:, dates]).argmax(), drift[:, dates].shape)
+        yield f"{drift[:, dates][trade, date]:+.1%} +- {error[:, dates][trade, date]:.1%}, {book[trade].id}"
+
+
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--paths", type=int, default=65_536)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--cases", type=int, nargs="*", default=range(5))
-    options = parser.parse_args()
-    cases = [
-        ("Heston", 2, False, None),
-        ("Heston", 5, True, None),
-        ("Heston", 5, True, sc.DirectNet(sc.Heston)),
-    ]
-    cases += [("Heston", 10, True, None), ("rough", 3, True, None)]
-    for case in options.cases:
-        kind, years, with_rates, calibrator = cases[case]
-        scenario = random_scenario(np.random.default_rng([options.seed, case]), kind, years, with_rates)
-        book = trades(years)
-        run = sc.Valuation(sc.Portfolio(book), scenario, calibrator).run(options.paths)
-        rates = "stochastic" if with_rates else "fixed"
-        print(f"\n{kind}, {years} years, {rates} rates, {calibrator or 'own model'}")
-        print(f"{'':20s}    day 0   paid - day 0    worst date   (% of day 0); {dict(run.counts)}")
-        for trade, values, drift, error in zip(
-            book, run.trade_value, run.drift, run.errors["drift"], strict=True
-        ):
-            paid, noise, worst = 100 / values[0] * np.array([drift[-1], error[-1], max(drift, key=abs)])
-            print(f"{trade.id:20s} {values[0]:8.3f}  {paid:+.2f} +- {noise:.2f}   {worst:+.2f}")
+    options = parser(__doc__)
+    options.add_argument("--paths", type=int, default=32_768)
+    options.add_argument("--seed", type=int, default=0)
+    options.add_argument("--cases", type=int, nargs="+", default=range(len(CASES)))
+    given = options.parse_args()
+    cases, paths = ([0], 64) if given.small else (given.cases, given.paths)
+    titles = ["Market", "Largest gap to what is paid", "Largest gap on any date"]
+    print_table(titles, (gaps(case, given.seed, paths) for case in cases))

@@ -8,6 +8,7 @@ import dataclasses
 
 import numpy as np
 from portfolio_book import BANK, MARKET, ROUGH, parser, path_dependent
+from printing import print_table
 
 import simcal as sc
 from simcal.calibration.labelled import fitted_model
@@ -31,11 +32,9 @@ if __name__ == "__main__":
         world = fitted_model(
             sc.Solver(sc.RoughBergomi, curve="piecewise").calibrate(sc.read_quotes(arguments.quotes))
         )
-    sizes = arguments.years, 12 * arguments.years, 10_000, sc.Pricing()
+    sizes = arguments.years, 12 * arguments.years, 4096, sc.Pricing()
     if arguments.small:
-        sizes = 1, 4, 1000, sc.Pricing(pilot_paths=512, inner_paths=64)
+        sizes = 1, 1, 64, sc.Pricing(pilot_paths=128)
     table, names = gaps(world, *sizes, (sc.DirectNet(sc.Heston), sc.Solver(sc.Heston, pricer="exact")))
-    print(f"{'net / solver - 1':20}      CVA peak PFE")
-    for name, (cva, pfe) in zip(names, table.T, strict=True):
-        print(f"{name:20} {cva:8.2%} {pfe:8.2%}")
-    print(f"largest gap: {abs(table).max():.2%}")
+    rows = ((name, f"{cva:+.2%}", f"{pfe:+.2%}") for name, (cva, pfe) in zip(names, table.T, strict=True))
+    print_table(["Trade", "CVA", "Peak PFE"], rows)

@@ -1,7 +1,7 @@
 """What three currencies with stochastic rates add to the time of the bank's book in portfolio_bank.py.
 
 A third of the underlyings move to dollars and a third to yen, so the worst-ofs become quantos. Two FX rates
-join them. With --small the book and the paths are a tenth, on the same 20 underlyings.
+join them. The book and the paths are a tenth of the bank's, on the same 20 underlyings.
 """
 
 import dataclasses
@@ -45,8 +45,9 @@ def seconds(paths, given):
 
 
 if __name__ == "__main__":
-    share = 10 if parser(__doc__).parse_args().small else 1
-    seconds(64, in_three_currencies(arguments(3, 20, 4, 1, 2, years=1)))
-    given = arguments(20, *(count // share for count in (9500, 400, 100, 200)))
-    one, three = (seconds(5000 // share, each) for each in (given, in_three_currencies(given)))
+    paths, given = 16, arguments(3, 3, 1, 0, 2, years=1)
+    if not parser(__doc__).parse_args().small:
+        seconds(paths, in_three_currencies(arguments(3, 20, 4, 1, 2, years=1)))  # this compiles
+        paths, given = 500, arguments(20, 950, 40, 10, 20)
+    one, three = (seconds(paths, each) for each in (given, in_three_currencies(given)))
     print(f"one currency {one:.1f} s, three with stochastic rates {three:.1f} s: {three / one - 1:+.0%}")

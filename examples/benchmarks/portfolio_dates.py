@@ -78,7 +78,7 @@ def figures(book, times, paths):
 
 if __name__ == "__main__":
     small = parser(__doc__).parse_args().small
-    books, paths = (dict(list(BOOKS.items())[:8]), 512) if small else (BOOKS, 65_536)
+    books, paths = (dict(list(BOOKS.items())[1:2]), 64) if small else (BOOKS, 65_536)
     print(f"{'CVA / EEPE / peak PFE, %':25}", *(f"{name:>18}" for name in AGREEMENTS))
     for name, book in books.items():
         last = math.ceil(max(each.expiry for each in book) * 365)

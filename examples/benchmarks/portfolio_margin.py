@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 from portfolio_book import BANK, MARKET, ROUGH, parser, vanillas
+from printing import print_table
 from scipy.stats import norm
 
 import simcal as sc
@@ -106,18 +107,18 @@ def exceedances(books, scenario, paths):
     return {name: np.array(each) for name, each in shares.items()}
 
 
-def coverage(paths, seed):
-    for (dates, times), case in itertools.product(DATES.items(), (on_one_share, on_three_shares)):
+def coverage(paths, seed, schedules):
+    for (dates, times), case in itertools.product(schedules.items(), (on_one_share, on_three_shares)):
         for name, shares in exceedances(*case(times, paths, seed), paths).items():
             rise, fall = (f"{each.min():.2%} to {each.max():.2%}" for each in shares.T)
             inside = f"{((shares >= 0.005) & (shares <= 0.02)).sum()} of {shares.size} from 0.5% to 2%"
             print(f"{dates}, {name}: received margin exceeded on {rise}, posted on {fall}; {inside}")
 
 
-def example_book(paths):
+def example_book(paths, most_trades, calibrators):
     """The example's netting set `Bank` with a VarMargin, against the scenario model's own changes."""
     file = sc.read_scenario(next((Path(sc.__file__).parent / "cli" / "templates").glob("*.toml")))
-    trades = [each for each in file.portfolio.trades if each.netting_set == "Bank"]
+    trades = [each for each in file.portfolio.trades if each.netting_set == "Bank"][:most_trades]
     (bank,) = (each for each in file.portfolio.netting_sets if each.id == "Bank")
 
     def run(calibrator):
@@ -134,7 +135,7 @@ def example_book(paths):
         return valuation.exposure(block.sums()), list(period_changes(valuation, dates))
 
     true = run(None)[1]
-    for name in ("direct", "frozen"):
+    for name in calibrators:
         found, own = run(file.rival(name))
         margins = ", ".join(f"{each:,.0f}" for each in found.initial_margin[0, [0, 6, 12]])
         print(f"{name}: margin received on day 0, in 6 and in 12 months {margins}")
@@ -168,16 +169,16 @@ def seconds(trades, variables, paths, terms=None):
     return time.process_time() - start
 
 
-def costs(paths):
+def costs(paths, count):
+    """Yield the cost of the first `count` books' Greeks and margin, in runs."""
     swaps = [sc.Swap(f"swap {i}", expiry=2 - i / 200, fixings=4, fixed_rate=0.03) for i in range(200)]
     greeks, note = ["delta", "gamma", "vega", "rate_delta"], NOTES["autocallable"]
     books = {"10 options": vanillas(10, 2), "1,000 options": vanillas(1000, 2), "200 swaps": swaps}
-    for name, trades in (books | {"an autocallable": note}).items():
-        asked = greeks[-1:] if trades is note else greeks
-        cases = ([], None), (asked, None), ([], sc.Collateral()), ([], MARGINED)
-        seconds(trades[:2], asked, 16, MARGINED)  # this compiles
+    for name, trades in [*books.items(), ("An autocallable", note)][:count]:
+        cases = ([], None), (greeks, None), ([], sc.Collateral()), ([], MARGINED)
+        seconds(trades[:2], greeks, 16, MARGINED)  # this compiles
         plain, every, collateral, margin = (seconds(trades, more, paths, terms) for more, terms in cases)
-        print(f"{name}: {every / plain:.1f} runs with {asked}, {margin / collateral:.1f} with VarMargin")
+        yield name, f"{every / plain:.1f}", f"{margin / collateral:.1f}"
 
 
 if __name__ == "__main__":
@@ -185,13 +186,14 @@ if __name__ == "__main__":
     options.add_argument("--only", choices=parts)
     options.add_argument("--seed", type=int, default=7, help="of the coverage")
     given = options.parse_args()
-    parts, scale = [given.only] if given.only else parts, 1 if given.small else 16
+    parts, paths = [given.only] if given.only else parts, 64 if given.small else 2048
     if "coverage" in parts:
-        coverage(1024 * scale, given.seed)
+        coverage(8 * paths, given.seed, {"once": np.array([0.25])} if given.small else DATES)
     if "forward" in parts:
-        errors = ", ".join(f"{each:+.2%}" for each in forward_errors(4096))
+        errors = ", ".join(f"{each:+.2%}" for each in forward_errors(2 * paths))
         print(f"a forward's margin on day 0, after half a year, and MVA: off by {errors}")
     if "example" in parts:
-        example_book(128 * scale)
+        example_book(paths, *(1, ["direct"]) if given.small else (None, ["direct", "frozen"]))
     if "costs" in parts:
-        costs(256 * scale)
+        titles = ["Book", "Runs for all Greeks, with rate deltas", "Runs for `VarMargin`"]
+        print_table(titles, costs(2 * paths, 1 if given.small else None))

@@ -1,22 +1,18 @@
 """The calling process's share of a stored run's processor time, on a cluster of two local processes.
 
-    python examples/benchmarks/runs_cluster.py [SCALE]
-
-SCALE is 1 for the bank's book of portfolio_bank.py, and 0.1 by default. The run without trades stores every
-surface: once in a folder that the workers reach, and once in the caller's memory, which they do not.
+The run without trades stores every surface: once in a folder that the workers reach, and once in the caller's
+memory, which they do not.
 """
 
-import sys
 import tempfile
 import time
 
 import numpy as np
 from distributed import Client, SubprocessCluster
 from portfolio_bank import KEEP, arguments
+from portfolio_book import parser
 
 import simcal as sc
-
-SCALE = float(sys.argv[1]) if len(sys.argv) > 1 else 0.1
 
 
 def measure(client, title, store, **given):
@@ -27,14 +23,13 @@ def measure(client, title, store, **given):
     start = seconds()
     sc.simulate(**given, store=store, overwrite=True)
     caller, scheduler, workers = spent = seconds() - start
-    if title:
-        times = f"{caller:.2f} s, beside the scheduler's {scheduler:.2f} and the workers' {workers:.1f}"
-        print(f"{title}: the caller does {caller / spent.sum():.1%}: {times}", flush=True)
+    times = f"{caller:.2f} s, beside the scheduler's {scheduler:.2f} and the workers' {workers:.1f}"
+    print(f"{title}: the caller does {caller / spent.sum():.1%}: {times}", flush=True)
 
 
-def main():
+def main(scale, is_small):
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": 50}
-    bank = arguments(*(max(round(SCALE * count), 3) for count in (20, 9500, 400, 100, 200)))
+    bank = arguments(*(max(round(scale * count), 3) for count in (20, 9500, 400, 100, 200)))
     surfaces = {name: bank[name] for name in ("times", "calibrator")} | {"model": bank["model"]["U0"]}
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -42,13 +37,18 @@ def main():
         Client(cluster) as client,
     ):
         client.wait_for_workers(2)
-        small = arguments(3, 10, 4, 1, 2, years=1)
-        measure(client, "", f"{folder}/first", **small, paths=512)  # it loads the kernels
+        small = arguments(1, 2, 0, 0, 1, years=1) if is_small else arguments(3, 10, 4, 1, 2, years=1)
+        measure(client, "a first run, which loads the kernels", f"{folder}/first", **small, paths=512)
+        if is_small:
+            return
         measure(client, "the bank's book", f"{folder}/bank", **bank, paths=5000, keep=KEEP)
-        paths = min(round(300_000 * SCALE), 60_000)  # about 1 GB
+        paths = min(round(300_000 * scale), 60_000)  # about 1 GB
         measure(client, "surfaces, written by the workers", f"{folder}/surfaces", **surfaces, paths=paths)
         measure(client, "surfaces, written by the caller", "memory://surfaces", **surfaces, paths=paths)
 
 
 if __name__ == "__main__":
-    main()
+    options = parser(__doc__)
+    options.add_argument("scale", nargs="?", type=float, default=0.1, help="of the book in portfolio_bank.py")
+    given = options.parse_args()
+    main(given.scale, given.small)

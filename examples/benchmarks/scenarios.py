@@ -9,6 +9,7 @@ import argparse
 import time
 
 import numpy as np
+from printing import print_table
 
 import simcal as sc
 
@@ -39,11 +40,14 @@ def paid_vols(spots, bonds, strikes, expiry):
 
 def steps(scale):
     """The vols that rough paths pay less the pricer's, in bp, for z from -2.5 to 1.5."""
+    rows = []
     for name, expiry in (("a week", 7 / 365), ("a month", 1 / 12), ("3 months", 0.25), ("a year", 1)):
         strikes = np.exp(Z * ROUGH.implied_vol(expiry, 1) * expiry**0.5)
         exact = ROUGH.monte_carlo(expiry, strikes, paths=max(sample(scale, 2**18), 1024), steps=1024).vol
         spots = next(sc.Scenario(ROUGH, [expiry]).steps(sample(scale, 2**21))).spot
-        print(f"{name:>9}", (1e4 * (paid_vols(spots, 1, strikes, expiry) - exact)).round().astype(int))
+        gaps = 1e4 * (paid_vols(spots, 1, strikes, expiry) - exact)
+        rows.append([name.capitalize(), *(f"{gap:z.0f}" for gap in gaps)])
+    print_table(["Expiry, and the gap in bp", *(f"z = {z:g}" for z in Z)], rows)
 
 
 def sobol(scale):
@@ -58,7 +62,9 @@ def sobol(scale):
         losses.append(0.6 * np.maximum(value, 0) * np.exp(-0.02 * date) * np.expm1(0.02 / 12))
     found = []
     for seed in range(max(int(30 * scale), 2)):
-        run = sc.Scenario(BLACK, MONTHS, market=sc.Market(rate=0.03), seed=seed).steps(8192)
+        run = sc.Scenario(BLACK, MONTHS, market=sc.Market(rate=0.03), seed=seed).steps(
+            sample(min(scale, 1), 8192)
+        )
         cva = sum(np.interp(step.spot, levels, losses[step.index]) for step in run)
         groups = cva.reshape(-1, sc.Scenario.scrambles).mean(axis=0)
         found.append([cva.mean(), groups.var(ddof=1) / len(groups), cva.var() / len(cva)])
@@ -138,5 +144,6 @@ if __name__ == "__main__":
     parser.add_argument("--scale", type=float, default=1)
     arguments = parser.parse_args()
     for chosen in arguments.parts:
-        print(parts[chosen].__doc__)
+        if len(arguments.parts) > 1:
+            print(parts[chosen].__doc__)
         parts[chosen](arguments.scale)

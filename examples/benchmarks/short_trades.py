@@ -4,11 +4,11 @@ It prints day 0's values against what the paths pay, the largest drift of the no
 vega against the European's, in CVA too, and the cost of a node's fit.
 """
 
-import argparse
 import dataclasses
 import time
 
 import numpy as np
+from portfolio_book import parser
 
 import simcal as sc
 
@@ -40,9 +40,9 @@ def contracts(vol, days):
     ]
 
 
-def values(paths):
+def values(paths, cases):
     for name, (world, vol, lives) in WORLDS.items():
-        for days in lives:
+        for days in lives[:cases]:
             run = valuation(contracts(vol, days), world, days)
             drift = run.run(paths).drift
             paid = run.day0.value + drift[:, -1]
@@ -53,10 +53,10 @@ def values(paths):
             print("{} {} days: no-touch {}, Asian {}".format(name, days, *gaps))
 
 
-def vegas(paths):
+def vegas(paths, cases):
     early = sc.RoughBergomi(sc.Curve(np.array([4, 5, 730]) / 365, EARNINGS.values), 1.0, -0.5, 0.1)
-    cases = ("earnings on day 5", early, 7), *((name, each[0], 14) for name, each in WORLDS.items())
-    for name, world, days in cases:
+    worlds = ("earnings on day 5", early, 7), *((name, each[0], 14) for name, each in WORLDS.items())
+    for name, world, days in worlds[:cases]:
         put, years = {"expiry": days / 365, "strike": 100, "option": "put"}, days / 365
         trades = [sc.European("put", **put), sc.Asian("twin", fixings=[years - 1e-5, years], **put)]
         run = valuation(trades, world, days)
@@ -69,7 +69,7 @@ def vegas(paths):
         print(f"{name}, {days} days: node vega {error:.1%} RMS, CVA's vega {found[1] / found[0] - 1:+.1%}")
 
 
-def cost(paths):
+def cost(paths, _cases):
     world, seconds = WORLDS["earnings"][0], []
     for calibrator in (NET, NET, None):
         run = sc.Valuation(
@@ -85,10 +85,10 @@ def cost(paths):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["values", "vegas", "cost"])
-    parser.add_argument("--paths", type=int, default=16384)
-    options = parser.parse_args()
-    for part, paths in ((values, options.paths), (vegas, 512), (cost, 4096)):
-        if options.only in (None, part.__name__):
-            part(paths)
+    options = parser(__doc__)
+    options.add_argument("--only", choices=["values", "vegas", "cost"])
+    options.add_argument("--paths", type=int, default=16384)
+    given = options.parse_args()
+    for part, paths in ((values, given.paths), (vegas, 512), (cost, 4096)):
+        if given.only in (None, part.__name__):
+            part(*(64, 1) if given.small else (paths, None))

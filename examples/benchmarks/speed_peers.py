@@ -134,8 +134,7 @@ def scipy_two_step(net, vols):
 
 
 def tensorflow_nets(net):
-    """The paper's direct net as graphs by batch size, and as Keras's `predict`. Whitening is in the first
-    layer."""
+    """The paper's direct net as graphs for several batch sizes. Whitening is in the first layer."""
     import tensorflow as tf
 
     keras, centre = tf.keras, net.arrays["centre"]
@@ -151,9 +150,4 @@ def tensorflow_nets(net):
         graph = tf.function(model, jit_compile=compiled)
         return lambda rows: np.concatenate([graph(rows[i : i + size]) for i in range(0, len(rows), size)])
 
-    graphs = {
-        f"({size:,}{', XLA' * xla})": batched(size, xla)
-        for size in (1024, 4096, 16384)
-        for xla in (False, True)
-    }
-    return graphs, lambda rows: model.predict(rows, batch_size=4096, verbose=0)
+    return [batched(size, xla) for size in (1024, 4096, 16384) for xla in (False, True)]

@@ -1,0 +1,58 @@
+"""Runs programs one after another in one process, which imports and loads the kernels only once."""
+
+import contextlib
+import io
+import os
+import sys
+import types
+from pathlib import Path
+from unittest import mock
+
+ROOT = Path(__file__).parents[1]
+
+
+def start():
+    folders = os.pathsep.join(map(str, (ROOT, ROOT / "tests" / "startup")))
+    os.environ.update(PYTHONPATH=folders, MPLBACKEND="agg")
+    import startup.sitecustomize  # noqa: F401
+
+
+def run_source(folder, source, file=None, arguments=()):
+    """Run Python source as the main module, and return what it printed.
+
+    Without a file it runs as under `python -c`, so that the workers of a dask cluster do not run it again.
+    """
+    main = types.ModuleType("__main__")
+    if file:
+        main.__file__ = str(file)
+    earlier, sys.modules["__main__"] = sys.modules["__main__"], main
+    with (
+        contextlib.chdir(folder),
+        contextlib.redirect_stdout(io.StringIO()) as printed,
+        mock.patch.object(sys, "argv", [str(file or "-c"), *map(str, arguments)]),
+        mock.patch.object(sys, "path", [str(file.parent if file else folder), *sys.path]),
+    ):
+        try:
+            exec(compile(source, sys.argv[0], "exec"), vars(main))
+        except SystemExit as ending:
+            if ending.code:
+                raise RuntimeError(f"the program ended with {ending.code}") from None
+        finally:
+            sys.modules["__main__"] = earlier
+    return printed.getvalue()
+
+
+def run_file(folder, file, *arguments):
+    return run_source(folder, file.read_text("utf-8"), file, arguments)
+
+
+def run_roughly(folder, file, *arguments):
+    """Run a file with the least regressions by default. Their cost does not fall with a run's paths."""
+    import simcal as sc
+
+    rough = vars(sc.Pricing(pilot_paths=128, inner_paths=32, inner_steps_per_year=12))
+    with (
+        mock.patch.object(sc.Pricing.__init__, "__defaults__", tuple(rough.values())),
+        mock.patch.dict(vars(sc.Portfolio.pricing), rough),
+    ):
+        return run_file(folder, file, *arguments)
