@@ -87,7 +87,7 @@ class Project:
 
     def __init__(self, ore_xml: PathLike, work: PathLike, home: PathLike = ".") -> None:
         if not importlib.util.find_spec("ORE"):
-            raise InputError("running an ORE project needs ORE's wheel: pip install 'simcal[ore]'")
+            raise InputError("running an ORE project needs ORE's wheel: pip install open-source-risk-engine")
         self._root, self._work = Node.of_file(ore_xml, "ORE"), user_path(work).resolve()
         self._home = user_path(home).resolve()
         self._inputs = self._home / self._root.text(_parameter("Setup", "inputPath"))
