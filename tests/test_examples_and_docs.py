@@ -18,7 +18,7 @@ BENCHMARKS = ROOT / "examples" / "benchmarks"
 TABLES = runpy.run_path(str(BENCHMARKS / "remake_tables.py"))
 # These are only loaded, which finds a name that has moved. The rest are run.
 ONLY_LOADED = {
-    "parts of others": "ore_peer ore_trades portfolio_book printing remake_tables speed_peers",
+    "parts of others": "ore_peer ore_peer_trades portfolio_book printing remake_tables speed_peers",
     "run by tests of their own": "portfolio_calibrators portfolio_nested runs_kills runs_scaling",
     "in need of outside data": "history ore_products ore_projects",
     "too slow even so": "anchored_paths portfolio_bank portfolio_sensitivities runs_cluster",

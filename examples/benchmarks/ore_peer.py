@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 import pandas as pd
-from ore_trades import RATE_INDEX, TODAY, listed, portfolio, xml
+from ore_peer_trades import RATE_INDEX, TODAY, listed, portfolio, xml
 
 RATE, SPOT, VOL, CORRELATION, HAZARD, RECOVERY = 0.03, 100.0, 0.2, 0.5, 0.02, 0.4
 REVERSION, RATE_VOL = 0.03, 0.01

@@ -8,9 +8,9 @@ import time
 
 import numpy as np
 import ore_peer
-import ore_trades
+import ore_peer_trades
 from ore_peer import RATE, SPOT, VOL
-from ore_trades import MONTH_ENDS, SCRIPTED
+from ore_peer_trades import MONTH_ENDS, SCRIPTED
 from portfolio_book import BANK, parser
 from printing import duration, print_table, rounded
 from scipy.special import ndtr
@@ -24,18 +24,20 @@ TITLES = {"autocall": "autocallable", "barrier": "barrier", "asian": "Asian", "w
 
 def european(i):
     """Return a trade for simcal and the same for ORE, as do `swap` and `scripted`."""
-    days, strike, option, quantity = terms = ore_trades.european_terms(i)
+    days, strike, option, quantity = terms = ore_peer_trades.european_terms(i)
     ours = sc.European(str(i), expiry=days / 365, strike=strike, option=option, quantity=quantity)
-    return ours, ore_trades.european(*terms)
+    return ours, ore_peer_trades.european(*terms)
 
 
 def swap(i):
-    rate, notional = terms = ore_trades.swap_terms(i)
-    return sc.Swap(str(i), expiry=10, fixings=10, fixed_rate=rate, quantity=notional), ore_trades.swap(*terms)
+    rate, notional = terms = ore_peer_trades.swap_terms(i)
+    return sc.Swap(str(i), expiry=10, fixings=10, fixed_rate=rate, quantity=notional), ore_peer_trades.swap(
+        *terms
+    )
 
 
 def scripted(kind, i):
-    days, level = ore_trades.scripted_terms(kind, i)
+    days, level = ore_peer_trades.scripted_terms(kind, i)
     terms = {"id": f"{kind} {i}", "expiry": 5, "fixings": [day / 365 for day in days]}
     call = terms | {"strike": level, "option": "call", "quantity": 1000}
     note = terms | {"coupon": 0.02, "protection_level": level, "quantity": 1e5}
@@ -45,7 +47,7 @@ def scripted(kind, i):
         "autocall": lambda: sc.Autocallable(**note),
         "worstof": lambda: sc.Autocallable(underlying=["A", "B", "C"], basket="worst", **note),
     }
-    return ours[kind](), ore_trades.scripted(kind, i)
+    return ours[kind](), ore_peer_trades.scripted(kind, i)
 
 
 def path_dependent(i):
@@ -124,7 +126,7 @@ def exact_profile(kind, count):
         if kind == "autocall" and month % 3 == 0:
             redemption = np.where(spots < 70, 1000 * spots, 1e5) * (month == 60)
             return np.where(spots < 100, redemption, 102_000), spots < 100
-        terms = [ore_trades.european_terms(i) for i in range(100 if kind == "european" else 0)]
+        terms = [ore_peer_trades.european_terms(i) for i in range(100 if kind == "european" else 0)]
         due = [each[1:] for each in terms if each[0] == DAYS[month - 1]]
         paid = (size * np.maximum((spots - k) * (1 if side == "call" else -1), 0) for k, side, size in due)
         return sum(paid, 0 * spots), True

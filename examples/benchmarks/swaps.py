@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import ore_peer
-import ore_trades
+import ore_peer_trades
 import pandas as pd
 from portfolio_book import parser
 
@@ -45,7 +45,7 @@ def against_exact(folder, paths):
 
 def between_resets(our_paths, their_paths):
     """ORE fixes a period on its next date, so its dates are 5 days apart. Its errors are taken as ours."""
-    theirs = ore_peer.run([ore_trades.swap(0.03, 1e6)], "", "classic", range(5, 3651, 5), their_paths)[1]
+    theirs = ore_peer.run([ore_peer_trades.swap(0.03, 1e6)], "", "classic", range(5, 3651, 5), their_paths)[1]
     days = np.add.outer(np.arange(0, 3650, 365), [90, 180, 270, 360]).ravel()
     found = run(TRADES[:1], [*days / 365, 10], our_paths)
     for name in ("epe", "ene"):

@@ -7,6 +7,7 @@ import simcal as sc
 from simcal.simulation.replicates import regression_error
 
 BLACK = sc.Heston(0.04, 1, 0.04, 0, 0)
+BARRIER = sc.Barrier("b", expiry=0.25, strike=100, option="call", barrier=112, kind="up-and-out", fixings=3)
 
 
 def assert_believable(found):
@@ -27,10 +28,7 @@ def test_the_errors_of_pfe_and_drift_know_that_paths_are_quasi_random():
 
 @pytest.mark.slow
 def test_the_error_of_a_one_day_value_at_risk_holds_the_regressions_noise():
-    barrier = sc.Barrier(
-        "b", expiry=0.25, strike=100, option="call", barrier=112, kind="up-and-out", fixings=3
-    )
-    book, found = sc.Portfolio([barrier], pricing=sc.Pricing(pilot_paths=512)), []
+    book, found = sc.Portfolio([BARRIER], pricing=sc.Pricing(pilot_paths=512)), []
     for seed in range(24):
         run = sc.value_at_risk(
             sc.Scenario(BLACK, [1], seed=seed), 8192, portfolio=book, days=1, quantile=0.95
@@ -41,17 +39,11 @@ def test_the_error_of_a_one_day_value_at_risk_holds_the_regressions_noise():
 
 @pytest.mark.slow
 def test_the_error_of_a_stress_holds_the_regressions_noise():
-    terms = {"strike": 100, "option": "call", "barrier": 112, "kind": "up-and-out", "fixings": 3}
     sets = [sc.NettingSet("default", sc.Credit(hazard=0.02, recovery=0.4))]
-    book = sc.Portfolio([sc.Barrier("b", expiry=0.1, **terms)], sets, pricing=sc.Pricing(pilot_paths=256))
-    found = []
+    book, found = sc.Portfolio([BARRIER], sets, pricing=sc.Pricing(pilot_paths=128)), []
     for seed in range(10):
-        table = sc.stress(
-            sc.Scenario(BLACK, [0.1], market=sc.Market(rate=0.03), seed=seed),
-            24576,
-            {"up": sc.Stress(spot=0.08)},
-            portfolio=book,
-        )
+        scenario = sc.Scenario(BLACK, [0.25], market=sc.Market(rate=0.03), seed=seed, steps_per_year=24)
+        table = sc.stress(scenario, 8192, {"up": sc.Stress(spot=0.08)}, portfolio=book)
         found.append([table.cva_change[1], table.cva_change_error[1]])
     assert_believable(found)
 

@@ -48,6 +48,15 @@ def test_netted_values_format_2(tmp_path):
     assert (rows.shape, np.nansum(rows)) == ((57, 32), pytest.approx(9180.258914751292, rel=1e-12))
 
 
+def test_a_run_with_simm_capital_and_limits(tmp_path):
+    run = opened("run-format-2-with-simm-and-capital", tmp_path)
+    figures = run.mva.item(), run.kva.item(), run.limit_usage.item()
+    assert figures == (0.05769355520147311, 0.020542929068977443, 0.0025426542884966173)
+    stored = StoredRows.of(run)
+    rows = stored.read(np.unique(stored.entries.row), range(32))
+    assert (rows.shape, np.nansum(rows)) == ((519, 32), pytest.approx(5527.6794478043175, rel=1e-12))
+
+
 PUT = sc.European("put", expiry=1, strike=95, option="put")
 HEDGE = sc.Forward("hedge", expiry=0.6, strike=100, quantity=0.5)
 

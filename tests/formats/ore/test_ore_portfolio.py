@@ -184,6 +184,21 @@ def test_a_trade_is_left_to_ore_with_the_reason(saved, booked, reason):
         read_ore_portfolio(path)
 
 
+def test_a_scenario_file_refuses_a_seasoned_barrier_without_its_past_closes(saved, tmp_path):
+    knock_in = trade(
+        "EquityBarrierOption", option(), barrier("DownAndIn", 90), **CALL, StartDate="2025-02-06"
+    )
+    (tmp_path / "closes.csv").write_text("date,A\n2025-02-06,100\n2025-02-07,89\n")
+    text = f"""paths = 64\ntimes = [1]\nunderlying = "A"\nmarket = {{ date = 2025-02-10, currency = "EUR" }}
+        model = {{ name = "heston", v0 = 0.04, kappa = 1, theta = 0.04, sigma = 0.3, rho = 0 }}
+        portfolio.file = '{saved(portfolio(old=knock_in))}'\n"""
+    (path := tmp_path / "scenario.toml").write_text(text)
+    with pytest.raises(sc.InputError, match=r"'old'.* may have been hit since 2025-02-06: give .* `fixings`"):
+        sc.read_scenario(path)
+    path.write_text(text + 'portfolio.fixings = "closes.csv"')
+    assert sc.read_scenario(path).portfolio.trades[0].knocked
+
+
 def test_a_pair_takes_the_markets_name_and_direction(saved):
     path = saved(portfolio(call=trade("FxOption", option(), **BUY_EUROS)))
     (usual,) = read_ore_trades(path).trades
