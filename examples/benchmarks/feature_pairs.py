@@ -9,6 +9,7 @@ import dataclasses
 import itertools
 
 import numpy as np
+from printing import print_table
 
 import simcal as sc
 
@@ -126,6 +127,22 @@ def some_of(random, features):
             return chosen
 
 
+def gaps(seed, lives, trades, paths):
+    """Yield a row for each trade of each case."""
+    for case, years in enumerate(lives):
+        random = np.random.default_rng([seed, case])
+        world = {each for each in OF_MARKETS if random.random() < 0.7}
+        drawn = (
+            trade_of(some_of(random, OF_TRADES), str(random.choice(["A", "B"])), years) for _ in range(trades)
+        )
+        book = list({each.id: each for each in drawn}.values())
+        found = misses(book, scenario_of(random, world, years), paths)
+        title = f"{years:g}Y: {', '.join(sorted(world))}"
+        for trade, miss, error in zip(book, *found, strict=True):
+            verdict = "" if abs(miss) <= max(0.015, 3 * error) else " MISSED"
+            yield title if trade is book[0] else "", trade.id, f"{miss:+.2%}{verdict}", f"{error:.2%}"
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--paths", type=int, default=32_768)
@@ -133,17 +150,5 @@ if __name__ == "__main__":
     parser.add_argument("--trades", type=int, default=6)
     parser.add_argument("--years", type=float, nargs="*", default=[1, 1, 3, 10], help="one for each case")
     options = parser.parse_args()
-    for case, years in enumerate(options.years):
-        random = np.random.default_rng([options.seed, case])
-        world = {each for each in OF_MARKETS if random.random() < 0.7}
-        drawn = (
-            trade_of(some_of(random, OF_TRADES), str(random.choice(["A", "B"])), years)
-            for _ in range(options.trades)
-        )
-        book = list({each.id: each for each in drawn}.values())
-        print(f"\n{years:g} years: {', '.join(sorted(world))}. Paid less the day-0 value, %")
-        for trade, miss, error in zip(
-            book, *misses(book, scenario_of(random, world, years), options.paths), strict=True
-        ):
-            verdict = "" if abs(miss) <= max(0.015, 3 * error) else "  MISSED"
-            print(f"{trade.id:50s} {100 * miss:+.2f} +- {100 * error:.2f}{verdict}", flush=True)
+    rows = gaps(options.seed, options.years, options.trades, options.paths)
+    print_table(["Market", "Trade", "Paid less the day-0 value", "Standard error"], rows)

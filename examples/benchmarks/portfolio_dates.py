@@ -8,6 +8,7 @@ import math
 
 import numpy as np
 from portfolio_book import BANK, MARKET, parser
+from printing import print_table
 
 import simcal as sc
 
@@ -76,15 +77,14 @@ def figures(book, times, paths):
     return np.array([found.cva, found.basel_eepe, found.peak_pfe])
 
 
+def largest_errors(book, paths):
+    last = math.ceil(max(each.expiry for each in book) * 365)
+    daily = figures(book, np.arange(1, last + 1) / 365, paths)
+    sparse = [figures(book, times, paths) for times in ([1], np.arange(1, 13) / 12)]
+    return [" / ".join(f"{100 * x:.1f}" for x in row) for row in abs(sparse / daily - 1).max(axis=0).T]
+
+
 if __name__ == "__main__":
     small = parser(__doc__).parse_args().small
-    books, paths = (dict(list(BOOKS.items())[1:2]), 64) if small else (BOOKS, 65_536)
-    print(f"{'CVA / EEPE / peak PFE, %':25}", *(f"{name:>18}" for name in AGREEMENTS))
-    for name, book in books.items():
-        last = math.ceil(max(each.expiry for each in book) * 365)
-        daily = figures(book, np.arange(1, last + 1) / 365, paths)
-        sparse = [figures(book, times, paths) for times in ([1], np.arange(1, 13) / 12)]
-        errors = abs(sparse / daily - 1).max(axis=0).T
-        print(
-            f"{name:25}", *(f"{' / '.join(f'{100 * x:.1f}' for x in row):>18}" for row in errors), flush=True
-        )
+    books, paths = (dict(list(BOOKS.items())[1:2]), 64) if small else (BOOKS, 32_768)
+    print_table(["Book", *AGREEMENTS], ([name, *largest_errors(book, paths)] for name, book in books.items()))

@@ -9,6 +9,7 @@ import dataclasses
 
 import numpy as np
 from portfolio_book import BANK, MARKET, ROUGH, parser
+from printing import print_table
 
 import simcal as sc
 
@@ -51,6 +52,17 @@ def comparison(scenario, paths):
 
 PARTS = {each.__name__: each for each in (exposure, var, sensitivities, comparison)}
 
+
+def ratios(parts, seeds, paths):
+    for part in parts:
+        scenarios = (sc.Scenario(ROUGH, [0.25, 0.5], market=MARKET, seed=seed) for seed in range(seeds))
+        runs = [PARTS[part](each, paths) for each in scenarios]
+        for name in runs[0]:
+            figures, errors = np.moveaxis([each[name] for each in runs], 1, 0)
+            found = figures.std(axis=0, ddof=1) / np.sqrt((errors**2).mean(axis=0))
+            yield name, *(f"{each:.2f}" for each in found)
+
+
 if __name__ == "__main__":
     options = parser(__doc__)
     options.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
@@ -58,11 +70,6 @@ if __name__ == "__main__":
     options.add_argument("--paths", type=int, default=2048)
     chosen = options.parse_args()
     seeds, paths = (3, 256) if chosen.small else (chosen.seeds, chosen.paths)
-    print(f"{'spread / error':18}", *(f"{each.id:>7}" for each in BOOK.netting_sets))
-    for part in chosen.only:
-        scenarios = (sc.Scenario(ROUGH, [0.25, 0.5], market=MARKET, seed=seed) for seed in range(seeds))
-        runs = [PARTS[part](each, paths) for each in scenarios]
-        for name in runs[0]:
-            figures, errors = np.moveaxis([each[name] for each in runs], 1, 0)
-            ratios = figures.std(axis=0, ddof=1) / np.sqrt((errors**2).mean(axis=0))
-            print(f"{name:18}", *(f"{each:7.2f}" for each in ratios), flush=True)
+    print_table(
+        ["Figure", *(f"`{each.id}`" for each in BOOK.netting_sets)], ratios(chosen.only, seeds, paths)
+    )

@@ -11,6 +11,7 @@ import time
 
 import numpy as np
 from portfolio_book import BANK, MARKET, ROUGH, parser, vanillas
+from printing import print_table
 
 import simcal as sc
 
@@ -65,13 +66,12 @@ def relative_errors(found, nested, half, discounting):
 
 
 def accuracy(nodes, inner_paths, seed):
-    print(f"{'RMS error in %':14}", *(f"{name:>11}" for name in ("delta", "total vega", "rate delta")))
     for trades, world in (SINGLES, ONE), (WORST_OF, THREE):
         settings = (sc.Pricing(pilot_paths=0, inner_paths=inner_paths // share) for share in (1, 2))
         greeks = (last_greeks(trades, world, nodes, each, seed) for each in (sc.Pricing(), *settings))
         found = relative_errors(*greeks, discounting_part(trades, world, nodes, seed))
         for trade, errors in zip(trades, found.T, strict=True):
-            print(f"{trade.id:14}", *(f"{100 * each:11.1f}" for each in errors), flush=True)
+            yield trade.id, *(f"{each:.1%}" for each in errors)
 
 
 def seconds(trades, world, variables, paths):
@@ -84,14 +84,14 @@ def seconds(trades, world, variables, paths):
 
 def costs(paths):
     books = {
-        "the four trades on one underlying": (SINGLES, ONE),
-        "the worst-of": (WORST_OF, THREE),
+        "An autocallable, a cliquet, a barrier and an Asian": (SINGLES, ONE),
+        "A worst-of autocallable": (WORST_OF, THREE),
         "100 options": (vanillas(100, 2), ONE),
     }
     for name, book in books.items():
         seconds(*book, ["vega"], 16)  # this compiles
         plain, spots, every = (seconds(*book, more, paths) for more in ([], ["delta"], ["delta", "vega"]))
-        print(f"{name}: delta and gamma take {spots / plain:.1f} runs, and with vega {every / plain:.1f}")
+        yield name, f"{spots / plain:.1f}", f"{every / plain:.1f}"
 
 
 if __name__ == "__main__":
@@ -102,6 +102,7 @@ if __name__ == "__main__":
     options.add_argument("--inner-paths", type=int, default=2**16)
     given = options.parse_args()
     if given.only != "costs":
-        accuracy(*((4, 256) if given.small else (given.nodes, given.inner_paths)), given.seed)
+        sizes = (4, 256) if given.small else (given.nodes, given.inner_paths)
+        print_table(["Trade", "Delta", "Total vega", "Rate delta"], accuracy(*sizes, given.seed))
     if given.only != "accuracy":
-        costs(256 if given.small else 4096)
+        print_table(["Book", "Runs for delta and gamma", "With vega"], costs(256 if given.small else 4096))

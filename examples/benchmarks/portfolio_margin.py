@@ -4,7 +4,6 @@ The world is rough Bergomi, and the direct net fits Heston.
 """
 
 import dataclasses
-import itertools
 import time
 from pathlib import Path
 
@@ -35,9 +34,8 @@ WORST_PUT = sc.European("put", expiry=2.5, strike=1, option="put", quantity=100,
 WORST_NOTE = sc.Autocallable("note", fixings=4, coupon=0.04, **NOTE, **WORST)
 CORRELATION = np.where(np.eye(3), 1, 0.7)
 DATES = {
-    "monthly": np.arange(1, 24) / 12,
-    "every 23 days": np.arange(23, 730, 23) / 365,
-    "a week before a fixing": np.arange(1, 9) / 4 - 7 / 365,
+    "Monthly dates": np.arange(1, 24) / 12,
+    "A week before each quarter's end": np.arange(1, 9) / 4 - 7 / 365,
 }
 
 
@@ -108,11 +106,11 @@ def exceedances(books, scenario, paths):
 
 
 def coverage(paths, seed, schedules):
-    for (dates, times), case in itertools.product(schedules.items(), (on_one_share, on_three_shares)):
-        for name, shares in exceedances(*case(times, paths, seed), paths).items():
-            rise, fall = (f"{each.min():.2%} to {each.max():.2%}" for each in shares.T)
-            inside = f"{((shares >= 0.005) & (shares <= 0.02)).sum()} of {shares.size} from 0.5% to 2%"
-            print(f"{dates}, {name}: received margin exceeded on {rise}, posted on {fall}; {inside}")
+    """Yield, for each book, the range of the shares on each schedule."""
+    for case in on_one_share, on_three_shares:
+        found = [exceedances(*case(times, paths, seed), paths) for times in schedules.values()]
+        for name in found[0]:
+            yield name, *(f"{each[name].min():.1%} to {each[name].max():.1%}" for each in found)
 
 
 def example_book(paths, most_trades, calibrators):
@@ -188,7 +186,8 @@ if __name__ == "__main__":
     given = options.parse_args()
     parts, paths = [given.only] if given.only else parts, 64 if given.small else 2048
     if "coverage" in parts:
-        coverage(8 * paths, given.seed, {"once": np.array([0.25])} if given.small else DATES)
+        schedules = {"once": np.array([0.25])} if given.small else DATES
+        print_table(["Book", *schedules], coverage(8 * paths, given.seed, schedules))
     if "forward" in parts:
         errors = ", ".join(f"{each:+.2%}" for each in forward_errors(2 * paths))
         print(f"a forward's margin on day 0, after half a year, and MVA: off by {errors}")

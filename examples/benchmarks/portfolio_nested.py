@@ -10,6 +10,7 @@ import dataclasses
 
 import numpy as np
 from portfolio_book import MARKET, ROUGH, lookback, parser
+from printing import print_table
 
 import simcal as sc
 from simcal.pricing.regression.padded_market import PaddedMarket
@@ -133,9 +134,15 @@ if __name__ == "__main__":
     nodes = {date: arguments.nodes * times for date, times in ((0, 1), (0.25, 1), (11 / 12, 2), (1.75, 8))}
     sizes = ({0: 8, 0.75: 200}, 1024, 1) if arguments.small else (nodes, 2048, arguments.seeds)
     table = 100 * errors(book, *sizes)
-    day0, later = table[2, :, :1], table[2, :, 1:]
-    columns = {"EPE": table[0], "PFE": table[1], "collateralised EPE": later, "on day 0": day0}
-    columns["collateralised PFE"] = table[3]
-    print(f"{'largest error in %':24}", *(f"{name:>19}" for name in columns))
-    for i, trade in enumerate(book):
-        print(f"{trade.id:24}", *(f"{max(each[..., i].flat, key=abs):19.1f}" for each in columns.values()))
+    columns = {
+        "EPE": table[0],
+        "PFE": table[1],
+        "Collateralised EPE, day 0": table[2, :, :1],
+        "Collateralised EPE, later": table[2, :, 1:],
+        "Collateralised PFE": table[3],
+    }
+    rows = (
+        [trade.id, *(f"{max(each[..., i].flat, key=abs):.1f}" for each in columns.values())]
+        for i, trade in enumerate(book)
+    )
+    print_table(["Trade", *columns], rows)

@@ -1,6 +1,6 @@
 """The cost of all CVA sensitivities in runs, and with --check their errors against central bumps.
 
-The book is a small bank's: vanillas, single-name exotics and worst-ofs on five rough Bergomi underlyings, in
+The book is a small bank's: vanillas, single-name exotics and worst-ofs on rough Bergomi underlyings, in
 four netting sets of which two have collateral. The direct net fits Heston. A run includes its regressions.
 The check bumps the scenario and runs it again whole, which takes two runs a factor.
 """
@@ -11,6 +11,7 @@ import time
 import numpy as np
 from portfolio_bank import arguments
 from portfolio_book import parser
+from printing import print_table
 
 import simcal as sc
 from simcal.analyses.paired import path_mean
@@ -34,12 +35,7 @@ def cost(underlyings, sizes, years, paths):
     middle = time.process_time()
     table = sc.cva_sensitivities(valuation, paths, factors=()).table
     run, seconds = middle - start, time.process_time() - middle
-    print(
-        f"{underlyings} underlyings, {sum(sizes)} trades, {years} years, {paths} paths:",
-        f"a run takes {run:.1f} s, and {len(table)} sensitivities to {table.factor.nunique()} factors",
-        f"{seconds:.1f} s, or {seconds / run:.1f} runs",
-    )
-    return valuation, table
+    return underlyings, table.factor.nunique(), f"{run:.1f} s", f"{seconds:.1f} s", f"{seconds / run:.1f}"
 
 
 def stepped(level, tenors, rises):
@@ -85,8 +81,9 @@ def bumped(valuation, row, sign):
     ), size
 
 
-def check(valuation, table, paths):
+def check(valuation, paths):
     """Each kind of factor against central bumps. Our own credit does not enter CVA."""
+    table = sc.cva_sensitivities(valuation, paths, factors=()).table
     table, means, errors = table[table["name"] != "own"].copy(), [], []
     for _, rows in table.groupby("factor", sort=False):
         sides = [bumped(valuation, rows.iloc[0], sign) for sign in (-1, 1)]
@@ -100,26 +97,21 @@ def check(valuation, table, paths):
         near = [(gaps <= np.maximum(0.03 * abs(rows.bumped), n * rows.joint)).sum() for n in (1, 2, 3)]
         sizes = [np.linalg.norm(each) / np.linalg.norm(rows.bumped) for each in (gaps, rows.joint)]
         noise = np.linalg.norm(rows.cva_error) / np.linalg.norm(rows.bumped_error)
-        print(
-            f"{kind}: of {len(rows)}, {', '.join(map(str, near))} are within 3% or 1, 2, 3 joint errors.",
-            "RMS gap {:.1%}, joint error {:.1%}.".format(*sizes),
-            f"The errors are {noise:.2f} of the bumps'",
-        )
-    return table
+        yield f"`{kind}`", len(rows), *near, *(f"{each:.1%}" for each in sizes), f"{noise:.2f}"
 
 
 if __name__ == "__main__":
     options = parser(__doc__)
-    options.add_argument("--check", action="store_true", help="compare with bumps, on a three-year book")
+    options.add_argument("--check", action="store_true", help="compare with bumps, on a smaller book")
     options.add_argument("--underlyings", type=int, nargs="+", default=[5, 16, 50])
     options.add_argument("--paths", type=int, default=2048)
     chosen = options.parse_args()
     sc.cva_sensitivities(valued(5, (40, 1, 1), 1), 16, factors=["vol", "correlation"])  # this compiles
     if chosen.check:
-        case = (3, (8, 1, 0), 1, 64) if chosen.small else (5, (100, 8, 2), 3, chosen.paths)
-        check(*cost(*case), case[-1])
-    elif chosen.small:
-        cost(3, (8, 1, 0), 1, 64)
+        case, paths = ((3, (8, 1, 0), 1), 64) if chosen.small else ((3, (40, 4, 1), 2), chosen.paths)
+        titles = ["`kind`", "Figures", "Agree within one error", "Two", "Three", "RMS gap", "RMS joint error"]
+        print_table([*titles, "Error over the bumps'"], check(valued(*case), paths))
     else:
-        for count in chosen.underlyings:
-            cost(count, (200, 16, 4), 5, chosen.paths)
+        cases = [(count, (200, 16, 4), 5, chosen.paths) for count in chosen.underlyings]
+        rows = (cost(*each) for each in ([(3, (8, 1, 0), 1, 64)] if chosen.small else cases))
+        print_table(["Underlyings", "Factors", "One run", "All sensitivities", "In runs"], rows)
