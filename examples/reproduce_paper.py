@@ -6,8 +6,8 @@
 DIR holds PREFIX_parameter.csv.gz and PREFIX_volatilities.csv.gz for each prefix below. Without --data the
 sets are generated, at the sizes of the paper's Table 1. Without --test-data, 15% of the rows are kept for
 testing, or with --folds each row is tested once, by a net trained on the other folds. --seeds repeats
-all that with other shuffles and weights. Errors are the root mean square over all parameters and seeds, in
-percent of each one's range. It needs TensorFlow.
+all that, and each training has a seed of its own. Errors are the root mean square over all parameters and
+seeds, in percent of each one's range. It needs TensorFlow.
 """
 
 import argparse
@@ -51,21 +51,22 @@ def read(folder, prefix, model):
 
 
 def with_generated_heston(params, vols, family, count, random):
-    """The expiries whose cells the exact pricer reproduces, and training rows with generated ones added.
+    """The strikes whose cells the exact pricer reproduces, and training rows with generated ones added.
 
     The paper's Heston file holds strike 1 / x under the title x, at whole days, and noise in some far cells.
+    Far strikes are dropped rather than short expiries, which alone show rho where sigma is small.
     """
     expiries, strikes = np.floor(365 * np.array(GRID.expiries)) / 365, -GRID.arrays[1]
 
     def priced(rows):
         return reference_vols(family, rows, expiries, np.broadcast_to(strikes, (len(rows), *GRID.shape)))
 
-    sound = (abs(priced(params) - vols).max(axis=2) < 1e-5).mean(axis=0) > 0.995
+    sound = (abs(priced(params) - vols).max(axis=1) < 1e-5).mean(axis=0) > 0.998
     if sound.sum() < 4:
         return slice(None), (params, vols)
     more = random.uniform(params.min(axis=0), params.max(axis=0), (count, 5))
-    print(f"  simcal's recipe uses {sound.sum()} expiries, and {count:,} generated rows as well")
-    return sound, (np.concatenate([params, more]), np.concatenate([vols, priced(more)])[:, sound])
+    print(f"  simcal's recipe uses {sound.sum()} strikes, and {count:,} generated rows as well")
+    return sound, (np.concatenate([params, more]), np.concatenate([vols, priced(more)])[..., sound])
 
 
 def draw(prefix, names, ranges, training_vols, params, nets, found, folder):
@@ -104,13 +105,10 @@ def draw(prefix, names, ranges, training_vols, params, nets, found, folder):
 
 
 def splits(given, count, folds, seeds):
-    """Yield each training's seed and test rows. Rows from `given` on are a test set of their own."""
-    for seed in range(seeds):
-        if given < count or folds < 2:
-            yield seed, np.arange(given if given < count else round(0.85 * count), count)
-        else:
-            shuffled = np.random.default_rng(seed).permutation(count)
-            yield from ((seed, rows) for rows in np.array_split(shuffled, folds))
+    """List each training's test rows. Rows from `given` on are a test set of their own."""
+    if given < count or folds < 2:
+        return seeds * [np.arange(given if given < count else round(0.85 * count), count)]
+    return seeds * np.array_split(np.random.default_rng(0).permutation(count), folds)
 
 
 def reproduce(prefix, arguments):
@@ -128,18 +126,20 @@ def reproduce(prefix, arguments):
     if arguments.test_data:
         test = read(arguments.test_data, prefix, model)
         params, vols = np.concatenate([params, test[0]]), np.concatenate([vols, test[1]])
-    for seed, held in splits(given, len(params), arguments.folds, arguments.seeds):
+    for seed, held in enumerate(splits(given, len(params), arguments.folds, arguments.seeds)):
         known, nets = (np.delete(params, held, axis=0), np.delete(vols, held, axis=0)), {}
         for name in arguments.recipes:
             kind, recipe = RECIPES[name]
-            rows, data = slice(None), known
+            strikes, data, steps = slice(None), known, None
             if name == "simcal" and model is sc.Heston and not generated:
-                more = 300 if arguments.small else 200_000
-                rows, data = with_generated_heston(*known, space.family, more, random)
-            job = {"grid": sc.Grid(np.array(GRID.expiries)[rows], moneyness=GRID.strikes), "curve": curve}
-            job |= {"steps": 50 if arguments.small else None, "seed": seed}
+                more, steps = 300 if arguments.small else 200_000, 12_000
+                strikes, data = with_generated_heston(*known, space.family, more, random)
+            job = {"grid": sc.Grid(GRID.expiries, moneyness=np.array(GRID.strikes)[strikes]), "curve": curve}
+            job |= {"steps": 50 if arguments.small else steps, "seed": seed}
             nets[name] = sc.train(model, kind=kind, recipe=recipe, data=data, **job)
-            found[name].append(recovered(nets[name], vols[held][:, rows]))
+            found[name].append(recovered(nets[name], vols[held][..., strikes]))
+            error = range_error(found[name][-1], params[held], ranges)
+            print(f"  seed {seed}, {name}: {error:.3f}% on {len(held):,} rows", flush=True)
         wanted.append(params[held])
     found, wanted = {name: np.concatenate(parts) for name, parts in found.items()}, np.concatenate(wanted)
     draw(prefix, space.family.names, ranges, known[1], wanted, nets, found, arguments.figures)

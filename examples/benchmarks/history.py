@@ -134,14 +134,15 @@ def nets(file, scale):
         vols, unseen = history.implied_vol.values.astype(np.float32), history.date.dt.year.values % 3 == 0
         fit, unchecked = net.fit(vols, grid), sc.DirectNet(model, curve=curve, check=False).fit(vols, grid)
         sent = (fit.status == sc.Status.REPAIRED) | (fit.params != unchecked.params).any(axis=1)
-        some = slice(None, None, round(40 / scale))
+        # A few crisis dates carry much of Bates's excess error, so a small sample would not tell its mean.
+        some = slice(None, None, max(round((2 if model is sc.Bates else 40) / scale), 1))
         exact = not model.numerics.slow_reference and not model.numerics.slow_exact_fits
         excess = excess_errors(net, vols[some], grid, fit.params[some], exact=exact)["excess_error"]
         spent = seconds(lambda: net.fit(vols, grid))  # noqa: B023
         print(
             f"{name} {model.name} {curve}: {1e6 * spent / len(vols):.1f} us,",
             f"repaired {sent.mean():.2%} (unseen years {sent[unseen].mean():.2%}),",
-            f"excess {excess.mean():.3f} bp ({excess[unseen[some]].mean():.3f})",
+            f"excess {excess.mean():.3f} bp ({excess[unseen[some]].mean():.3f}) on {len(excess):,}",
             flush=True,
         )
 
@@ -166,6 +167,7 @@ def contract_values(file, scale):
     gaps, sizes = (
         np.sqrt(np.mean(each[2::2] ** 2, axis=(0, 2))) for each in (ours[0] - nested[0], nested[0])
     )
+    print(f"{len(paths)} nodes a date")
     print(table.assign(**{"values, RMS": 100 * gaps / sizes}).round(1).to_string())
 
 

@@ -14,6 +14,7 @@ import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from simcal.calibration.direct import SHIPPED_GRIDS, shipped_name
 from simcal.calibration.solver import Solver
@@ -25,9 +26,12 @@ from simcal.nets.network import Network
 from simcal.nets.storage import SHIPPED, load_net, save_net
 
 _STEPS = {"direct-rough-bergomi-piecewise-long": 65_000}  # of the first stage, where the usual are not enough
-# A shorter second stage serves these nets: see `history.py nets` and `accuracy.py shipped`.
-_SHORT = re.compile("direct-(bergomi-.*|rough-heston-.*|.*-piecewise-default)")
-_SHORT_EXAMPLES, _SHORT_STEPS = 50_000, 4000
+# The second stage of the nets whose names match: see `history.py nets` and `accuracy.py shipped`. A shorter
+# one serves many. Bates's valleys are so flat that it needs a longer one, with more surfaces like a market's.
+_SECOND_STAGES: dict[str, dict[str, Any]] = {
+    "direct-(bergomi-.*|rough-heston-.*|.*-piecewise-default)": {"count": 50_000, "steps": 4000},
+    "direct-bates-.*": {"steps": 30_000, "markets": 0.6},
+}
 
 
 def _direct_net(work: Path, name: str, solver: Solver, grid: Grid) -> Network:
@@ -35,9 +39,8 @@ def _direct_net(work: Path, name: str, solver: Solver, grid: Grid) -> Network:
     stages = Stages(solver, grid, solver.space(grid.expiries).family.training_size.examples)
     if not (first := work / f"{name}-on-nodes.safetensors").exists():
         save_net(dataclasses.replace(stages, steps=_STEPS.get(name)).on_nodes(), first)
-    if _SHORT.fullmatch(name):
-        stages = dataclasses.replace(stages, count=_SHORT_EXAMPLES, steps=_SHORT_STEPS)
-    return stages.on_markets(load_net(first))
+    changes = next((each for names, each in _SECOND_STAGES.items() if re.fullmatch(names, name)), {})
+    return dataclasses.replace(stages, **changes).on_markets(load_net(first))
 
 
 def recipes() -> dict[str, Callable[[Path], Network]]:

@@ -14,7 +14,9 @@ from simcal.nets.training import train_network
 
 _SMALL_SET = 10_000  # rows; ridge and decay stand in for data, and shrink in larger sets
 _ENOUGH_FOR_CURVES = 100_000  # rows, below which a set with curves is filled in
-_FILLED_STEPS, _FILLED_RIDGE = 40_000, 0.002
+# These three were chosen on the first of five folds of the rough piecewise set, in `reproduce_paper.py`.
+_FILLED_STEPS, _FILLED_RIDGE = 24_000, 0.005
+_LEAST_GROWTH = 0.004  # of the total variance over an expiry. Less is seen as it is, and more by its log.
 
 
 def _distance(knee: float) -> Callable[..., Any]:
@@ -30,8 +32,23 @@ def _fit(inputs: np.ndarray, targets: np.ndarray, width: int, knee: float = 0.01
     )
 
 
-def fit_direct(params: np.ndarray, vols: np.ndarray, box: Any, pieces: int = 0, **settings: Any) -> Network:
-    """Train a net from surfaces to parameters, of which the first `pieces` are a curve."""
+def _growth(vols: np.ndarray, expiries: np.ndarray) -> np.ndarray:
+    """Return the `growth` with which `expanded` gives about the log of the total variance's relative growth.
+
+    At a high vol of vol, a curve's late pieces add a hundredth to the total variance or less, which a net
+    cannot resolve from the vols. Where noise makes the growth negative, the log begins above that noise.
+    """
+    logs = np.log(vols).reshape(len(vols), len(expiries), -1)
+    spans = np.diff(np.log(expiries))[:, None]
+    units = np.maximum(-2 * np.quantile(2 * np.diff(logs, axis=1) + spans, 0.005, axis=0), _LEAST_GROWTH)
+    return np.array([2 / units, spans / units], np.float32).reshape(2, -1)
+
+
+def fit_direct(
+    params: np.ndarray, vols: np.ndarray, box: Any, expiries: np.ndarray, pieces: int, **settings: Any
+) -> Network:
+    """Train a net from surfaces at `expiries` to parameters, of which the first `pieces` are a curve."""
+    growth = _growth(vols, expiries) if pieces > 1 else None
     ridge = max(0.03 * min(_SMALL_SET / len(vols), 1) ** 2, 1e-4)
     if pieces > 1 and len(vols) < _ENOUGH_FOR_CURVES:
         settings["steps"], ridge = settings["steps"] or _FILLED_STEPS, _FILLED_RIDGE
@@ -39,13 +56,15 @@ def fit_direct(params: np.ndarray, vols: np.ndarray, box: Any, pieces: int = 0, 
     if len(vols) > 5 * _SMALL_SET:
         # With rows to spare, the few hard ones can count by their squares without being memorised.
         settings |= {"knee": 0.1, "rate": 0.01, "decay": 0.005}
-    inputs = expanded(vols)
+    inputs = expanded(vols, growth)
     values, vectors = np.linalg.eigh(np.cov(inputs.T))
     spreads, centre = np.sqrt(abs(values) + ridge**2), inputs.mean(axis=0).astype(np.float32)
     matrix = (vectors / spreads * np.sqrt(10 / (values / spreads**2).sum()))[:, -96:]
     unit, middle = np.maximum(box[1] - box[0], 1e-12) / 3, (box[1] + box[0]) / 2
     net = _fit((inputs - centre) @ matrix, (params - middle) / unit, 96, **settings)
     net.arrays["centre"], net.about["expanded"] = centre, True
+    if growth is not None:
+        net.arrays["growth"] = growth
     return net.after(matrix, np.zeros(matrix.shape[1])).then(np.diag(unit), middle)
 
 
@@ -74,10 +93,10 @@ def _filled_in(
         net = _fit(features(places[rows]), targets, 96, steps=steps, decay=0.03, **settings)
         return net.then((vectors * spreads).T, centre)
 
-    first = forward(np.arange(len(params)), steps // 4)
+    first = forward(np.arange(len(params)), steps // 3)
     hardness = (logs - first(features(places))).std(axis=1) + 1e-12
     chances = 0.6 * hardness / hardness.sum() + 0.4 / len(params)
-    second = forward(random.choice(len(params), count // 2, p=chances), steps // 2)
+    second = forward(random.choice(len(params), count // 2, p=chances), 2 * steps // 3)
 
     def surfaces(places: np.ndarray) -> np.ndarray:
         return 0.35 * first(features(places)) + 0.65 * second(features(places))

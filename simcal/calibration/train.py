@@ -88,7 +88,7 @@ def train(
     settings = {"steps": steps, "seed": seed, "progress": progress}
     recipes = paper if recipe == "paper" else supervised
     if job == ("direct", "simcal"):
-        settings["pieces"] = len(space.family.pieces)
+        settings |= {"expiries": grid.times, "pieces": len(space.family.pieces)}
     net = (recipes.fit_direct if kind == "direct" else recipes.fit_pricer)(*pairs, box, **settings)
     net.about |= job_record(kind, space.family, grid) | solver.options() | {"recipe": recipe, "seed": seed}
     net.arrays |= {"lower": box[0], "upper": box[1]}

@@ -70,11 +70,11 @@ def surfaces(
 
 
 def surfaces_with_markets(
-    family: Family, grid: Grid, count: int, random: np.random.Generator, progress: Progress
+    family: Family, grid: Grid, count: int, share: float, random: np.random.Generator, progress: Progress
 ) -> np.ndarray:
-    """Generate about `count` flat surfaces of nodes, shuffled with a quarter as many like a market's."""
+    """Generate about `count` flat surfaces of nodes, shuffled with `share` times as many like a market's."""
     nodes = surfaces(family, grid, count, None, random, progress)
-    markets = disturbed(market_surfaces(count // 4, grid, random), grid, random)
+    markets = disturbed(market_surfaces(int(share * count), grid, random), grid, random)
     return random.permutation(np.concatenate([nodes, markets]))
 
 

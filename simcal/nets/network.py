@@ -13,13 +13,20 @@ from simcal.errors import InputError
 from simcal.kernels import dense
 
 
-def expanded(vols: np.ndarray) -> np.ndarray:
+def expanded(vols: np.ndarray, growth: np.ndarray | None = None) -> np.ndarray:
     """Make a net's inputs from flat surfaces: ln(vol) beside 10 vol^2.
 
     Logs suit a surface's shape, and squares its forward variances. The factor puts them on one scale.
+
+    `growth` is a gain and an offset for each point past the first expiry. It adds the input
+    asinh(gain d + offset) / 4, where d is the rise of ln(vol) from the expiry before.
     """
     with np.errstate(all="ignore"):
-        return np.hstack([np.log(vols), 10 * vols * vols])
+        columns = [logs := np.log(vols), 10 * vols * vols]
+        if growth is not None:
+            gain, offset = growth
+            columns.append(np.arcsinh(gain * (logs[:, -len(gain) :] - logs[:, : len(gain)]) + offset) / 4)
+        return np.hstack(columns)
 
 
 @dataclass(eq=False, repr=False)
@@ -59,7 +66,8 @@ class Network:
         The inputs are first replaced by `expanded` ones if `about["expanded"]`, and `arrays["centre"]` is
         subtracted if there is one.
         """
-        inputs = expanded(np.asarray(inputs)) if self.about.get("expanded") else inputs
+        if self.about.get("expanded"):
+            inputs = expanded(np.asarray(inputs), self.arrays.get("growth"))
         rows = np.ascontiguousarray(inputs, np.float32)
         if rows.shape[1:] != self.matrices[0].shape[:1]:
             raise InputError(f"this net takes (row, {len(self.matrices[0])}) inputs, not {rows.shape}")

@@ -147,6 +147,18 @@ def test_each_recipe_learns_from_files(keras, training_and_fresh_rows, tmp_path,
     )
 
 
+@pytest.mark.slow
+def test_a_net_learns_a_curve_from_few_rows_and_is_stored_whole(keras, tmp_path):
+    space = sc.Solver(sc.RoughBergomi, curve="piecewise").space(SMALL.expiries)
+    params, vols = own_surfaces(space, SMALL, 1200, np.random.default_rng(0))
+    net = sc.train(sc.RoughBergomi, grid=SMALL, curve="piecewise", data=(params[200:], vols[200:]), steps=600)
+    sc.save_net(net, file := tmp_path / "net")
+    found = recovered(sc.load_net(file), vols[:200])
+    assert np.array_equal(found, recovered(net, vols[:200]))
+    errors = (found - params[:200]) / np.ptp(params, axis=0)
+    assert np.sqrt(np.mean(errors[:, :3] ** 2)) < 0.05  # of the pieces, where guessing gives 0.29
+
+
 @pytest.mark.parametrize(("model", "curve"), [(sc.Heston, "flat"), (sc.LocalVol, "flat"), (sc.Bergomi, 2)])
 def test_the_command_in_a_refusal_trains_for_that_job(model, curve, monkeypatch, tmp_path):
     grid, jobs = sc.Grid([0.25, 1, 2, 3], delta=[-0.25, 0.5, 0.25]), []

@@ -45,6 +45,8 @@ class Stages:
     """Of each run of the optimiser, in place of the usual numbers."""
     seed: int = 0
     progress: Progress = silent
+    markets: float = 0.25
+    """The second stage's surfaces like a market's, for each node."""
 
     def on_nodes(self, scenario: Scenario | None = None) -> Network:
         """Train a new net on the nodes of all the models. With a `scenario`, half of them are its own."""
@@ -74,7 +76,9 @@ class Stages:
         """Train a net from `on_nodes` further, on new nodes and on surfaces like a market's."""
         grid, weights, progress = self.grid, self.solver.weights, self.progress
         space, random = self.solver.space(grid.expiries), np.random.default_rng([self.seed, 2])
-        vols = training_sets.surfaces_with_markets(space.family, grid, self.count, random, progress)
+        vols = training_sets.surfaces_with_markets(
+            space.family, grid, self.count, self.markets, random, progress
+        )
         vols, held = np.split(vols, [-min(HELD_OUT, len(vols) // 10)])
         unchecked = DirectNet(self.solver.model, net=net, check=False, **self.solver.options())
         guesses = unchecked.fit(vols.reshape(-1, *grid.shape), grid).params
