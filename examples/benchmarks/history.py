@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import xarray as xr
-from portfolio_nested import FIGURES, MARGIN_PERIOD, contracts, figures, followed
+from portfolio_nested import contracts, followed, relative_errors
 from scenarios import MONTHS, ROUGH, sample, seconds
 
 import simcal as sc
@@ -155,20 +155,21 @@ def contract_values(file, scale):
         {"A": sc.Historical.fit(spx_history(file))}, MONTHS[:12], market=sc.Market(rate=0.03)
     )
     plan = make_plan(lay_out(ScenarioSource(scenario), book, sc.DirectNet(sc.Heston), every_date=True))
-    paths, times = (
-        range(10_000, 10_000 + sample(scale, 256)),
-        np.add.outer([0, *dates], [0, MARGIN_PERIOD]).ravel(),
-    )
-    ours, nested = (followed(plan, paths, times, inner) for inner in (0, 4096))
-    nested = nested.mean(axis=2)  # of its two halves
-    errors = 100 * (figures(*ours) / figures(*nested) - 1)
-    worst = np.take_along_axis(errors, np.nan_to_num(abs(errors)).argmax(axis=1)[:, None], 1)[:, 0]
-    table = pd.DataFrame(worst.T, [each.id for each in trades], FIGURES)
-    gaps, sizes = (
-        np.sqrt(np.mean(each[2::2] ** 2, axis=(0, 2))) for each in (ours[0] - nested[0], nested[0])
-    )
+    paths, errors, gaps, sizes = range(10_000, 10_000 + sample(scale, 256)), [], 0, 0
+    for date in dates:
+        ours, nested = (followed(plan, paths, date, inner) for inner in (0, 2048))
+        errors.append(100 * relative_errors(ours, nested))
+        halves = nested[0, 0]
+        # The product of the gaps to two independent halves has none of their noise.
+        gaps, sizes = (
+            gaps + (ours[0, 0] - halves).prod(axis=0).sum(axis=1),
+            sizes + halves.prod(axis=0).sum(axis=1),
+        )
+    worst = np.take_along_axis(np.array(errors), np.nan_to_num(np.abs(errors)).argmax(axis=0)[None], 0)[0]
+    titles = ["EPE", "PFE", "collateralised EPE", "collateralised PFE"]
+    table = pd.DataFrame(worst.T, [each.id for each in trades], titles)
     print(f"{len(paths)} nodes a date")
-    print(table.assign(**{"values, RMS": 100 * gaps / sizes}).round(1).to_string())
+    print(table.assign(**{"values, RMS": 100 * np.sqrt(gaps.clip(0) / sizes)}).round(1).to_string())
 
 
 def speed(file, scale):

@@ -23,10 +23,25 @@ def test_against_nested_monte_carlo(benchmark):
     trades = [
         each for each in nested.contracts(1) if each.id in ("autocallable", "down-and-in put", "Asian call")
     ]
-    epe, pfe, *collateralised = abs(nested.errors(trades, [0.75], 1500, 2048, seeds=1)).max(axis=(1, 2, 3))
+    epe, pfe, *collateralised = abs(nested.errors(trades, {0.75: 1500}, 2048, seeds=1)).max(axis=(1, 2, 3))
     assert epe < 0.01
     assert pfe < 0.02
     assert max(collateralised) < 0.05
+
+
+@pytest.mark.slow
+def test_a_model_with_a_curve_values_a_cliquet_as_its_own_paths_do(every_type, market):
+    """A regression of the second week does not hold in the first, and would put this value 10% off."""
+    world, trades = sc.Bergomi(xi=0.04, eta=2, rho=-0.7, beta=2), [x for x in every_type if x.id == "cliquet"]
+    found, simulated = (
+        sc.Valuation(
+            sc.Portfolio(trades, pricing=sc.Pricing(pilot_paths=paths)),
+            sc.Scenario(world, [0.5, 1], market=market, steps_per_year=100, seed=5),
+            sc.DirectNet(sc.Bergomi, curve="piecewise"),
+        ).day0.value
+        for paths in (1024, 0)
+    )
+    assert found == pytest.approx(simulated, rel=0.005)
 
 
 @pytest.mark.slow

@@ -182,7 +182,8 @@ def test_a_hosts_own_rates(heston, known):
         sc.Forward("f", expiry=1.5, strike=100),
         dataclasses.replace(ASIAN, expiry=1.5, fixings=[1.499, 1.5]),
     ]
-    portfolio = sc.Portfolio([*trades, dataclasses.replace(CALL, expiry=1.5)])
+    pricing = sc.Pricing(pilot_paths=8192)  # at the furthest rates, the default's noise is about 1%
+    portfolio = sc.Portfolio([*trades, dataclasses.replace(CALL, expiry=1.5)], pricing=pricing)
     host = sc.Host(
         portfolio, [0.5], market=sc.Market(dividend=0.01), today=heston.surface(), calibrator=known(heston)
     )

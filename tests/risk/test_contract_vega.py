@@ -13,6 +13,7 @@ import simcal as sc
 FLAT, MARKET = sc.Heston(0.04, 1, 0.04, 0, 0), sc.Market(rate=0.03)
 ROUGH, NET = sc.RoughBergomi(xi=0.04, eta=1.9, rho=-0.8, hurst=0.1), sc.DirectNet(sc.Heston)
 CALL = {"expiry": 1, "strike": 105, "option": "call"}
+FINE = sc.Pricing(pilot_paths=8192)  # where the default's noise over seeds is as large as a test's bound
 
 
 def stepped(trades, world, calibrator=NET, times=(0.25,), paths=64, pricing=None, **options):
@@ -47,7 +48,7 @@ def geometric_call(spot, vol, times):
 def test_contracts_have_their_black_scholes_greeks(calibrator):
     fixings = np.array([1.0]), np.array([0.5, 0.75, 1])
     trades = [sc.Asian(str(len(each)), fixings=list(each), average="geometric", **CALL) for each in fixings]
-    spots, greeks = stepped(trades, FLAT, calibrator)
+    spots, greeks = stepped(trades, FLAT, calibrator, pricing=FINE)
     (spot,) = spots.values()
     for i, left in enumerate(each - 0.25 for each in fixings):
         delta = slope(lambda x, left=left: geometric_call(x, 0.2, left), spot)
@@ -93,7 +94,7 @@ def test_a_cliquets_vega_is_that_of_nested_paths():
     cliquet = sc.Cliquet("cliquet", expiry=1.5, fixings=6, local_cap=0.05, global_floor=0, quantity=100)
     found, nested = (
         stepped([cliquet], ROUGH, times=(0.2, 0.4), paths=24, pricing=each)[1].vega.sum(axis=3)
-        for each in (sc.Pricing(), sc.Pricing(pilot_paths=0, inner_paths=2**14))
+        for each in (FINE, sc.Pricing(pilot_paths=0, inner_paths=2**14))
     )
     assert error(found, nested) < 0.12
 

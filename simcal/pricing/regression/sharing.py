@@ -29,7 +29,9 @@ from simcal.scenarios.timeline import SAME_TIME
 # examples/benchmarks/portfolio_nested.py checks these against nested Monte Carlo.
 _MOST_BORROWERS = 5  # dates of the chain, so that the luck of one set of points is still averaged away
 _NEAREST, _FARTHEST = 0.45, 3.3  # the borrower's years to a bend over the lender's, for which the terms suit
-_MOST_SPREAD = 2.0  # the ratio of the two times from day 0, within which the points lie where the nodes do
+# Soon after day 0 the nodes' models lie on a thin curve, which moves.
+# tests/pricing/test_rough_world.py checks it.
+_MOST_SPREAD = 1.4  # the ratio of the two times from day 0, within which the points lie where the nodes do
 # tests/pricing/test_valuation.py checks it on a host's rates.
 _MOST_GROWTH = 0.025  # of a log forward between the dates, by a point's own rates; the terms are blind to it
 
