@@ -1,11 +1,12 @@
 """Compares bridged close-out dates with simulated ones, for a host that has its own surfaces.
 
 Each netting set is under full collateral, so all of its exposure comes from the 14 days of the margin period.
-The host has every default date, with and without its close-out date. A figure is bridged over simulated.
+The host has every default date, with and without its close-out date.
 """
 
 import numpy as np
 from portfolio_book import parser
+from printing import print_table
 
 import simcal as sc
 
@@ -35,19 +36,20 @@ for name, (puts, calls, forwards) in POSITIONS.items():
 SETS = [sc.NettingSet(name, None, sc.Collateral(margin_period_days=14)) for name in POSITIONS]
 BOOK = sc.Portfolio(TRADES, SETS, integration="end-of-period")
 
-for name, world in MODELS.items():
+
+def gaps(world):
+    """Return the gaps in each position's mean EPE and mean PFE."""
     dates = np.arange(13) * DAYS / 365
     times = np.union1d(dates, dates + 14 / 365)
     full = sc.simulate(world, times, PATHS, market=MARKET, grid=GRID)[["spot", "implied_vol"]].compute()
     true, bridged = (
-        sc.evaluate(host, portfolio=BOOK, market=MARKET, times=dates)[["epe", "pfe"]].compute()
+        sc.evaluate(host, portfolio=BOOK, market=MARKET, times=dates[:-2])[["epe", "pfe"]].compute()
         for host in (full, full.sel(time=dates))
     )
     ratios = bridged.mean("exposure_time") / true.mean("exposure_time")
-    print(f"{name}, a date every {DAYS} days: mean EPE and mean PFE")
-    for id in POSITIONS:
-        print(
-            "  {:14} {:.3f}  {:.3f}".format(
-                id, *(ratios[x].sel(netting_set=id).item() for x in ("epe", "pfe"))
-            )
-        )
+    return [[f"{each:+.1%}" for each in ratios[x].values - 1] for x in ("epe", "pfe")]
+
+
+titles = [f"{name}: {figure}" for name in MODELS for figure in ("EPE", "PFE")]
+columns = [column for world in MODELS.values() for column in gaps(world)]
+print_table(["Position", *titles], zip(POSITIONS, *columns, strict=True))

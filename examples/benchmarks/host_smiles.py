@@ -1,7 +1,7 @@
 """Compares smiles on a lognormal host's paths with simcal's own scenarios, for collateralised exotics.
 
-Each row gives the host's figure over simcal's own. CVA should be within 3% or three errors, and peak PFE
-within 5%. The drift is the largest of any date, in standard errors. The cost is in processor time.
+A gap is the largest of the three trades', between the host's figure and simcal's own. The drift is the
+largest of any trade and date, in standard errors. The cost is in processor time.
 """
 
 import itertools
@@ -10,6 +10,7 @@ import time
 import numpy as np
 import xarray as xr
 from portfolio_book import parser
+from printing import print_table
 
 import simcal as sc
 
@@ -76,9 +77,7 @@ def timed(function, *arguments, **options):
     return run[names].compute(), time.process_time() - start
 
 
-hosts = list(itertools.product(MODELS.items(), (0, RATE_VOL), (12, 52)))
-chosen = [2] if GIVEN.small else [0, 3, 5, 6] if GIVEN.half else range(len(hosts))
-for (name, world), rate_vol, count in (hosts[i] for i in chosen):
+def compared(name, world, rate_vol, count):
     times, market = np.arange(1, count + 1) / count, sc.Market(100, RATE)
     shared = {"portfolio": BOOK, "calibrator": sc.DirectNet(sc.Heston)}
     known = {"market": market, "driver_correlation": CORRELATION[:2, :2]}
@@ -86,23 +85,29 @@ for (name, world), rate_vol, count in (hosts[i] for i in chosen):
         known["market"] = sc.Market(100, RATE, rate_model=sc.HullWhite(REVERSION, rate_vol))
         known["rate_correlation"] = {("rate", "A"): CORRELATION[2, 0], ("rate", "B"): CORRELATION[2, 1]}
     models = dict.fromkeys("AB", world)
-    timed(
-        sc.simulate, models, [1], 16, **known, **shared
-    )  # so that loading and compiling are in neither time
+    timed(sc.simulate, models, [1], 16, **known, **shared)  # this loads and compiles
     own, own_cost = timed(sc.simulate, models, times, PATHS, **known, **shared)
     driven, cost = timed(
         sc.evaluate, host(times, rate_vol), model=world, market=dict.fromkeys("AB", market), **shared
     )
-    print(
-        f"{name}, {count} dates a year, rate vol {rate_vol}: {cost / own_cost:.2f} times the cost", flush=True
+    gaps = (f"{float(abs(driven[x] / own[x] - 1).max()):.1%}" for x in ("cva", "peak_pfe"))
+    drifts = (
+        f"{float(abs(x.drift / x.drift_error).isel(exposure_time=slice(1, None)).max()):.1f}"
+        for x in (driven, own)
     )
-    for id in own.netting_set.values:
-        ours, theirs = (each.sel(netting_set=id, trade=id) for each in (own, driven))
-        errors = abs(theirs.cva - ours.cva) / np.hypot(theirs.cva_error, ours.cva_error)
-        noise = np.hypot(theirs.peak_pfe_error, ours.peak_pfe_error) / ours.peak_pfe
-        drifts = (float(abs(each.drift / each.drift_error)[1:].max()) for each in (theirs, ours))
-        print(
-            f"  {id:13} CVA {theirs.cva / ours.cva:.3f} ({errors:.1f} errors), peak PFE "
-            f"{theirs.peak_pfe / ours.peak_pfe:.3f} +- {noise:.3f}, "
-            "drift {:.1f} (own paths {:.1f})".format(*drifts)
-        )
+    return name, count, f"{rate_vol:.1%}", *gaps, *drifts, f"{cost / own_cost:.2f}"
+
+
+hosts = list(itertools.product(MODELS.items(), (0, RATE_VOL), (12, 52)))
+chosen = [2] if GIVEN.small else [0, 3, 5, 6] if GIVEN.half else range(len(hosts))
+titles = (
+    "Model",
+    "Dates a year",
+    "Rate vol",
+    "Gap in CVA",
+    "In peak PFE",
+    "Drift",
+    "On simcal's own paths",
+    "Cost",
+)
+print_table(titles, (compared(*hosts[i][0], *hosts[i][1:]) for i in chosen))

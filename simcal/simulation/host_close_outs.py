@@ -129,9 +129,14 @@ def _along_paths(numbers: np.ndarray, like: np.ndarray) -> np.ndarray:
 
 
 class BridgedMarket:
-    """This fills in the market of a host with its own surfaces. `sample` has its first paths' inputs."""
+    """This fills in the market of a host with its own surfaces.
 
-    def __init__(self, close_outs: CloseOuts, source: Source, today: Arrays, sample: Arrays) -> None:
+    `sample` has its first paths' inputs, and `until` is the last payment of a trade under a margin period.
+    """
+
+    def __init__(
+        self, close_outs: CloseOuts, source: Source, today: Arrays, sample: Arrays, until: float
+    ) -> None:
         self._close_outs, self._today, markets = close_outs, today, source.markets.values()
         times = np.append(close_outs.dates, close_outs.missing)
         self._cash = np.transpose([each.dividends_ahead(times) for each in markets])
@@ -146,11 +151,20 @@ class BridgedMarket:
             close_outs.gaps, self._laws["implied_vol"], close_outs.missing, strict=True
         ):
             days = round(np.diff(close_outs.dates)[gap.period] * DAYS_PER_YEAR)
-            if days > _MOST_DAYS and law.deviation.max() > _STILL:
+            if law.deviation.max() <= _STILL:
+                continue
+            if days > _MOST_DAYS:
                 raise InputError(
                     f"the scenarios lack the close-out date {time:.6g} (in years), and their dates there are "
                     f"{days} days apart. Moving vols are bridged over at most {_MOST_DAYS} days: give "
                     "weekly dates, or a close-out date after day 0 and after each output date in `times`"
+                )
+            # A move with a random sign has no skew. With nothing else to go on, a PFE would be 35% off.
+            if not gap.is_inside and until > close_outs.dates[-1] + RECORDED_TOLERANCE:
+                raise InputError(
+                    f"the scenarios lack the close-out date {time:.6g} (in years), and moving vols cannot be "
+                    f"bridged past their last date, {close_outs.dates[-1]:.6g}: give output dates as `times` "
+                    "that end a margin period before that, or give later scenarios"
                 )
 
     def spots(self, paths: range, inputs: Arrays) -> np.ndarray:

@@ -189,7 +189,12 @@ class HostJob(DatasetJob):
             shapes = {name: each.ndim for name, each in self.inputs.items()}
             today = market_today(source, currencies_of(scenarios), source.bond_tenors, shapes)
             sample = sample_of(_market_inputs(self.inputs))
-            self._bridged_market = BridgedMarket(self._close_outs, source, today, sample)
+            book = layout.setup.book.portfolio
+            sets = zip(book.netting_sets, book.members, strict=True)
+            ends = (book.last_payments[rows].max() for terms, rows in sets if terms.margin_period)
+            self._bridged_market = BridgedMarket(
+                self._close_outs, source, today, sample, max(ends, default=0.0)
+            )
         if layout.exposure and "discount" in self.inputs:
             self.variables["discount"] = Variable((), np.float64, {})
         self._bridge_values()

@@ -32,7 +32,9 @@ def monthly_bridges(monkeypatch):
 
 
 def exposure(host, book=BOOK, **options):
-    run = sc.evaluate(host, portfolio=book, market=MARKET, times=np.intersect1d(DATES, host.time), **options)
+    run = sc.evaluate(
+        host, portfolio=book, market=MARKET, times=np.intersect1d(DATES[:-1], host.time), **options
+    )
     return run[["epe", "ene", "pfe"]].compute().isel(netting_set=0)
 
 
@@ -45,8 +47,7 @@ def test_bridged_close_outs_give_the_exposure_of_simulated_ones(host, monthly_br
     """The put is hedged, so its exposure comes from the vols' moves, and from their link to the spot."""
     bridged, true = exposure(host.sel(time=DATES)), exposure(host)
     np.testing.assert_allclose(bridged.epe[:2], true.epe[:2], rtol=0.06)
-    # The last two have no later move to draw on, and the very last lies beyond the host's dates.
-    np.testing.assert_allclose(bridged.epe[2:], true.epe[2:], rtol=0.2)
+    assert bridged.epe[2].item() == pytest.approx(true.epe[2].item(), rel=0.2)  # it has no later month's move
     xr.testing.assert_identical(exposure(host.sel(time=DATES).chunk(path=700)), bridged)
 
 
@@ -55,11 +56,18 @@ def test_weekly_dates_are_bridged_by_default():
     full = sc.simulate(HESTON, np.union1d(dates, dates + 14 / 365), 2048, market=MARKET, grid=GRID)
     full = full[["spot", "implied_vol"]].compute().drop_attrs()
     true, bridged = (
-        sc.evaluate(each, portfolio=BOOK, market=MARKET, times=dates).epe.values[0]
+        sc.evaluate(each, portfolio=BOOK, market=MARKET, times=dates[:-2]).epe.values[0]
         for each in (full, full.sel(time=dates))
     )
-    # The later close-outs have no further move to draw on.
-    assert bridged[:5].mean() == pytest.approx(true[:5].mean(), rel=0.04)
+    assert bridged.mean() == pytest.approx(true.mean(), rel=0.04)
+
+
+def test_moving_vols_are_not_bridged_past_the_hosts_last_date(host, monthly_bridges):
+    sparse = host.sel(time=DATES).isel(path=slice(128))
+    with pytest.raises(sc.InputError, match=r"past their last date, 0\.2465.*a margin period before"):
+        sc.evaluate(sparse, portfolio=BOOK, market=MARKET)
+    ended = dataclasses.replace(BOOK, trades=[dataclasses.replace(PUT, expiry=DATES[-1])])
+    assert sc.evaluate(sparse, portfolio=ended, market=MARKET).epe.values[0, -1] == 0
 
 
 def test_a_hosts_own_hedge_follows_the_bridged_spots(host, monthly_bridges):
@@ -90,7 +98,7 @@ def test_a_hosts_trade_that_ends_before_a_bridged_close_out_pays_by_then(host, m
         found = exposure(
             given, dataclasses.replace(BOOK, trades=[sc.HostTrade("fee", expiry=end)], netting_sets=sets)
         )
-        np.testing.assert_allclose(found.ene + found.epe, [0, owed, 0, 0], atol=0.06)
+        np.testing.assert_allclose(found.ene + found.epe, [0, owed, 0], atol=0.06)
 
 
 @pytest.mark.parametrize(
