@@ -85,7 +85,7 @@ def train(
     params, vols = _checked(*(data or training_sets.own_surfaces(space, grid, count, random)), space, grid)
     held, rows = np.split(random.permutation(len(params)), [min(HELD_OUT, max(len(params) // 50, 10))])
     box, pairs = (params.min(axis=0), params.max(axis=0)), (params[rows], vols[rows])
-    settings = {"steps": steps, "seed": seed, "progress": progress}
+    settings: dict[str, Any] = {"steps": steps, "seed": seed, "progress": progress}
     recipes = paper if recipe == "paper" else supervised
     if job == ("direct", "simcal"):
         settings |= {"expiries": grid.times, "pieces": len(space.family.pieces)}
