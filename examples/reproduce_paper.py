@@ -61,7 +61,7 @@ def with_generated_heston(params, vols, family, count, random):
     def priced(rows):
         return reference_vols(family, rows, expiries, np.broadcast_to(strikes, (len(rows), *GRID.shape)))
 
-    sound = (abs(priced(params) - vols).max(axis=1) < 1e-5).mean(axis=0) > 0.998
+    sound = (abs(priced(params) - vols).max(axis=1) < 1e-5).mean(axis=0) > 0.999
     if sound.sum() < 4:
         return slice(None), (params, vols)
     more = random.uniform(params.min(axis=0), params.max(axis=0), (count, 5))

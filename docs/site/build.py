@@ -49,12 +49,16 @@ def _public_objects() -> dict[str, griffe.Object]:
 
 
 def _related_classes(public: griffe.Object) -> Iterator[griffe.Object]:
-    """Yield the package's classes that a public class inherits from, or that a public function returns."""
+    """Yield the package's classes that a public class inherits from, or that its functions return."""
     if isinstance(public, griffe.Class):
         yield from public.mro()
+        for name, member in public.all_members.items():
+            if member.is_function and member.docstring and not name.startswith("_"):
+                yield from _related_classes(_definition(member))
     returned = getattr(public, "returns", None)
     if isinstance(returned, griffe.ExprName) and returned.canonical_path.startswith("simcal."):
-        yield _definition(public.modules_collection[returned.canonical_path])
+        found = _definition(public.modules_collection[returned.canonical_path])
+        yield from (found, *found.mro()) if isinstance(found, griffe.Class) else ()
 
 
 def _api_pages() -> Iterator[tuple[str, str]]:

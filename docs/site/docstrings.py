@@ -27,6 +27,14 @@ def _verbatim(text: str) -> str:
 
 
 class PlainDocstrings(griffe.Extension):
+    def on_class_members(self, *, cls: griffe.Class, **_: object) -> None:
+        """Show what is `lazy` as the attribute that users read."""
+        for name, member in list(cls.members.items()):
+            if isinstance(member, griffe.Function) and any(str(x.value) == "lazy" for x in member.decorators):
+                cls.set_member(
+                    name, griffe.Attribute(name, annotation=member.returns, docstring=member.docstring)
+                )
+
     def on_instance(self, *, obj: griffe.Object, **_: object) -> None:
         if obj.docstring:
             parts = VERBATIM.split(obj.docstring.value)

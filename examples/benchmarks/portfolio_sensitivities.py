@@ -14,7 +14,8 @@ from portfolio_book import parser
 from printing import print_table
 
 import simcal as sc
-from simcal.analyses.paired import path_mean
+from simcal.analyses.paired import outcome, path_mean
+from simcal.simulation.simulated import ScenarioJob
 from simcal.simulation.valuation import source_of
 
 SPOT, VOL, SPREAD, RATE, CORRELATION = 0.01, 0.005, 1e-4, 2e-3, 0.02
@@ -43,8 +44,8 @@ def stepped(level, tenors, rises):
     return sc.Curve([*tenors[1:], 99], [level + rises.get(each, 0) for each in [*tenors[1:], 99]])
 
 
-def bumped(valuation, row, sign):
-    """The valuation with the row's factor moved up or down, and the size of that move."""
+def bumped(valuation, row, sign, paths):
+    """A whole run with the row's factor moved up or down, and the size of that move."""
     book, scenario, name, tenor = valuation.portfolio, source_of(valuation).scenario, row["name"], row.tenor
     models, markets, changes = dict(scenario.models), dict(scenario.markets), {}
     if row.kind == "vol":
@@ -76,9 +77,10 @@ def bumped(valuation, row, sign):
         wider = sc.Credit(hazard=stepped(credit.hazard, TENORS, {tenor: sign * size / 0.6}), recovery=0.4)
         sets = [dataclasses.replace(each, counterparty=wider) for each in book.netting_sets]
         book = dataclasses.replace(book, netting_sets=sets)
-    return sc.Valuation(
-        book, scenario.varied(model=models, market=markets, **changes), valuation.calibrator
-    ), size
+    job = ScenarioJob(
+        scenario.varied(model=models, market=markets, **changes), paths, valuation.calibrator, book
+    )
+    return outcome(job, adjustments=("cva",)), size
 
 
 def check(valuation, paths):
@@ -86,9 +88,13 @@ def check(valuation, paths):
     table = sc.cva_sensitivities(valuation, paths, factors=()).table
     table, means, errors = table[table["name"] != "own"].copy(), [], []
     for _, rows in table.groupby("factor", sort=False):
-        sides = [bumped(valuation, rows.iloc[0], sign) for sign in (-1, 1)]
-        down, up = (each.valued(paths).tally.by_path("cva") / (2 * size) for each, size in sides)
-        for found, figure in zip((means, errors), path_mean(up - down, sc.Scenario.scrambles), strict=True):
+        (down, size), (up, _) = (bumped(valuation, rows.iloc[0], sign, paths) for sign in (-1, 1))
+        slopes, noise = (
+            (a - b)[0] / (2 * size) for a, b in ((up.by_path, down.by_path), (up.noise, down.noise))
+        )
+        for found, figure in zip(
+            (means, errors), path_mean(slopes, sc.Scenario.scrambles, noise), strict=True
+        ):
             found += figure.tolist()
     table["bumped_error"] = errors
     table["bumped"], table["joint"] = means, np.hypot(errors, table.cva_error)

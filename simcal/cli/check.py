@@ -17,7 +17,8 @@ def check(scenario: ScenarioPath, set_aside: batch.SetAside = False) -> None:
     for title, text in file.notes.items():
         terminal.note(f"{title}: {text}.")
     trades = len(file.portfolio.trades) if file.portfolio else 0
-    print(f"No faults in {len(file.scenario.names):,} underlyings and {trades:,} trades.")
+    counts = {"underlying": len(file.scenario.names), "trade": trades}
+    print("No faults in {} and {}.".format(*(f"{n:,} {name}{'s' * (n != 1)}" for name, n in counts.items())))
     if file.set_aside:
         terminal.print_table(SET_ASIDE, set_aside_columns([each._asdict() for each in file.set_aside]))
     batch.end(file.set_aside)

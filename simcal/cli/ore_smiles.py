@@ -18,6 +18,7 @@ from simcal.calibration.quote_fit import fit_quotes
 from simcal.errors import InputError, one_of
 from simcal.formats.fixings import under_names
 from simcal.formats.ore.booking import usual_pair
+from simcal.formats.ore.comparison import drifts
 from simcal.formats.ore.portfolio import read_ore_trades
 from simcal.formats.ore.project import OreRun, Project, TodaysMarket
 from simcal.formats.ore_cube import Cube
@@ -127,7 +128,13 @@ class SmiledProject:
         scenarios = _with_spots(self._alone.scenarios, run.spot.sel(underlying=list(self.models)))
         # ORE needs a trade even where it values none, to record the new FX rates that collateral follows.
         again = self._project.revalue(scenarios, list(self.reasons) or list(self.ours)[:1])
-        return _merged(self._project, self._alone.cube, again.cube, self.ours, run), again
+        merged = _merged(self._project, self._alone.cube, again.cube, self.ours, run)
+        for id, share in drifts(self._alone.cube, merged, self.reasons).items():
+            self.reasons[id] += f"; on the new spots its mean value moves by {share:+.0%} of its peak"
+            self._tell(
+                f"{id!r} keeps ORE's vols on spots with a smile, which moves its mean value by {share:+.0%}"
+            )
+        return merged, again
 
 
 def _with_usual_pairs(scenarios: xr.Dataset) -> tuple[xr.Dataset, list[str]]:

@@ -310,10 +310,11 @@ def _model_risk(exposure: xr.Dataset) -> Iterator[Check]:
 
 
 def _drift(exposure: xr.Dataset) -> Check:
-    """Name the trade that drifts furthest beyond what noise and its size allow."""
+    """Name the trade that drifts furthest, against what noise and its size allow."""
     sizes, exposure = trade_sizes(exposure), exposure.isel(time=slice(1, None))
     excess = _excess(exposure["drift"], exposure["drift_error"], sizes)
-    worst = exposure[["drift", "drift_error"]].isel(excess.argmax(excess.dims))
+    shares = (abs(exposure["drift"]) / (abs(exposure["drift"]) - excess)).fillna(0)  # of what is allowed
+    worst = exposure[["drift", "drift_error"]].isel(shares.argmax(shares.dims))
     result = f"{with_error(worst['drift'], worst['drift_error'], '+-')} on {worst['trade'].item()}"
     if count := int((excess > 0).any("time").sum()):
         result += f"; {count:,} of {len(sizes):,} trades are beyond noise plus {MAX_DRIFT:.0%} of their size"

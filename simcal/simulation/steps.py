@@ -28,6 +28,8 @@ from simcal.trades.portfolio import Portfolio
 
 
 class PreparedPortfolio:
+    """What a `Valuation` and a `Host` have in common: a portfolio that is ready to be stepped."""
+
     def __init__(self, layout: Layout) -> None:
         if layout.exposure is None:
             raise InputError("portfolio must be a Portfolio, not None")

@@ -41,7 +41,7 @@ class Valuation(PreparedPortfolio):
     >>> import simcal as sc
     >>> scenario = sc.Scenario(sc.Heston(0.04, 1.5, 0.04, 0, 0), [0.5, 1], market=sc.Market(rate=0.0))
     >>> portfolio = sc.Portfolio([sc.European("call", expiry=1, strike=100, option="call")])
-    >>> Valuation(portfolio, scenario).run(1000).epe[0].round()
+    >>> sc.Valuation(portfolio, scenario).run(1000).epe[0].round()
     array([8., 8., 0.])
     """
 
@@ -93,6 +93,8 @@ def source_of(valuation: Valuation) -> ScenarioSource:
 
 
 class ScenarioBlock(SteppedBlock):
+    """A portfolio on one block of a scenario's paths."""
+
     def __init__(
         self, planner: Planner, source: ScenarioSource, paths: range, run_paths: int | None, vega: bool
     ) -> None:

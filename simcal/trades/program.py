@@ -173,6 +173,18 @@ class Program:
     def registers(self) -> int:
         return len(self._holders)
 
+    def is_option_on_rates(self) -> bool:
+        """Tell whether a payment bends with a floating rate or a bond, or a right depends on rates alone."""
+        of_rates = set[int]()
+        for node in self._nodes:
+            if node.op == "interest" or any(
+                type(x) is Expression and x.number in of_rates for x in node.args
+            ):
+                if node.op in KINKS:
+                    return True
+                of_rates.add(node.number)
+        return bool(self.decisions) and not len(self.fixing_times)
+
     def position_after(self, time: float) -> int:
         """Return the position once everything that is known at `time` has been computed."""
         return bisect.bisect_right(self.times, time + SAME_TIME)

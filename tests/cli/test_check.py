@@ -68,4 +68,4 @@ def test_an_expired_trade_is_told_in_dates():
 
 def test_a_sound_book_passes(tmp_path, capsys):
     checked(tmp_path, ["a,european,1,100,call,A,,"])
-    assert "No faults in 1 underlyings and 1 trades" in capsys.readouterr().out
+    assert "No faults in 1 underlying and 1 trade." in capsys.readouterr().out

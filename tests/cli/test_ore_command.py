@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 
 import simcal as sc
 from simcal.formats.ore import engine_cube
+from simcal.formats.ore.comparison import drifts
 from simcal.formats.ore_cube import Cube, read_cube
 from simcal.report.ore import plot_profiles
 
@@ -164,6 +165,16 @@ def test_a_project_that_cannot_take_simcals_values_is_refused(simcal, project, c
 )
 def test_a_wrong_choice_is_refused_before_ore_runs(simcal, option, message):
     assert message in simcal(*COMMAND, option, fails=True)
+
+
+def test_a_trade_whose_mean_value_moves_with_the_new_spots_is_named():
+    random, ids = np.random.default_rng(0), dict.fromkeys(("drifting", "noisy", "simcal's"), "set")
+    noise = random.normal(size=(3, 2, 400)) * np.outer([0.1, 30, 0.1], [0, 1])[..., None]
+    alone, new = (
+        Cube(10 + each, ["2026-01-01", "2026-07-01"], ids)
+        for each in (0 * noise, noise + np.array([[0], [-1]]))
+    )
+    assert drifts(alone, new, ["drifting", "noisy"]) == {"drifting": pytest.approx(-0.1, abs=0.002)}
 
 
 def test_ores_own_cube_is_netted_by_its_portfolio(simcal):

@@ -1,5 +1,6 @@
 """Caps, floors and swaptions against QuantLib, against swaps, and against what their paths pay."""
 
+import contextlib
 import dataclasses
 import datetime
 import itertools
@@ -130,6 +131,25 @@ def test_simm_refuses_them_for_want_of_a_rate_vega(tmp_path):
     terms = sc.NettingSet("default", collateral=sc.Collateral(initial_margin=sc.Simm(file)))
     with pytest.raises(sc.InputError, match="needs the rate vega of trade 'cap'"):
         valuation(OPTIONS, netting_sets=[terms]).run(1)
+
+
+@pytest.mark.parametrize(
+    ("script", "is_option"),
+    [
+        (lambda c: c.pay(2, np.maximum(c.interest(1, 2) - 0.03, 0)), True),
+        (lambda c: (c.issuer_may_end(1, 1.0), c.pay(2, 1.04)), True),
+        (lambda c: c.pay(2, np.maximum(c.performance(2) - 1, 0) - c.interest(1, 2)), False),
+    ],
+    ids=["caplet", "callable bond", "funded call"],
+)
+def test_simm_refuses_them_as_contracts_too(tmp_path, script, is_option):
+    (file := tmp_path / "calibration.xml").write_text(calibration())
+    terms = sc.NettingSet("default", collateral=sc.Collateral(initial_margin=sc.Simm(file)))
+    book = sc.Portfolio([sc.Contract("own", expiry=2, fixings=2, script=script)], [terms])
+    scenario = sc.Scenario(sc.Heston(0.04, 1, 0.04, 0, 0), [2], market=sc.Market(rate=0.03, rate_model=RATES))
+    refusal = pytest.raises(sc.InputError, match="needs the rate vega of trade 'own'")
+    with refusal if is_option else contextlib.nullcontext():
+        sc.Valuation(book, scenario, sc.DirectNet(sc.Heston), pilot=False)
 
 
 def test_a_period_under_way_pays_on_its_fixing():

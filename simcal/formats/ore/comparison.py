@@ -2,15 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import xarray as xr
 
 from simcal.formats.ore_cube import Cube
 
 _RUNS = ["ORE alone", "with simcal"]
+_MOST_DRIFT, _MOST_ERRORS = 0.02, 3.0  # of a trade's peak and in standard errors, as in the check of `drift`
+
+
+def drifts(alone: Cube, new: Cube, ids: Collection[str]) -> dict[str, float]:
+    """Return the trades among `ids` whose mean value the new spots move, with that move over their peak.
+
+    The mean of a discounted value follows from today's prices, and so should be the same on any spots.
+    """
+    found = {}
+    for row, id in enumerate(alone.trades):
+        if id in ids:
+            gaps, peak = new.values[row] - alone.values[row], abs(alone.values[row]).mean(axis=1).max()
+            means, errors = gaps.mean(axis=1), gaps.std(axis=1) / np.sqrt(gaps.shape[1])
+            excess = abs(means) - _MOST_ERRORS * errors - _MOST_DRIFT * peak
+            if peak and excess.max() > 0:
+                found[id] = float(means[excess.argmax()] / peak)
+    return found
 
 
 def compared(cubes: tuple[Cube, Cube], folders: tuple[Path, Path], reasons: Mapping[str, str]) -> xr.Dataset:

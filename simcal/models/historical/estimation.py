@@ -164,8 +164,10 @@ def remarks(history: History, knots: np.ndarray) -> list[str]:
     notes = [f"Expiries outside {knots[0]:.3g} to {knots[-1]:.3g} years move as the nearest of those does."]
     if not history.one_day.all():
         notes.append(f"The moves across {listed(history.dates[:-1][~history.one_day], 'gap')} are not used.")
-    if (years := np.ptp(history.dates).astype(int) / DAYS_PER_YEAR) < _LONG_RUN:
-        notes.append(f"With {years:.1f} years of history, vols are likely to revert too fast over years.")
+    if np.ptp(history.dates).astype(int) / DAYS_PER_YEAR < _LONG_RUN:
+        notes.append(
+            f"With under {_LONG_RUN:g} years of history, vols are likely to revert too fast over years."
+        )
     return notes
 
 

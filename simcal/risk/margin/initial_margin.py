@@ -15,6 +15,7 @@ from simcal.lazy import lazy
 from simcal.pricing.date import Date
 from simcal.pricing.regression.batches import Wants
 from simcal.pricing.setup import Setup
+from simcal.pricing.valuers import payment_currency_view, traced_contracts
 from simcal.risk.exposure.netting import Netting
 from simcal.risk.greeks import SPOT_BUMP, Bumps
 from simcal.risk.margin.currency_swaps import Payments, by_currency
@@ -54,6 +55,14 @@ def _thresholds(setup: Setup) -> list[Threshold]:
     return list(found.values())
 
 
+def _has_rate_vega(setup: Setup, row: int) -> bool:
+    """Tell whether a trade is an option on rates, be it built in or written as a contract."""
+    if setup.source.economy.models and row in setup.book.modelled:
+        (traced,) = traced_contracts(setup, [row], payment_currency_view(setup, (row,))(setup.today()))
+        return bool(traced.basket.rates) and traced.program.is_option_on_rates()
+    return setup.book.trades[row].needs.rate_vols
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class InitialMargin(Measure):
     """It gives "initial_margin" (received or posted, netting set, path), not discounted, once `drawn`.
@@ -79,10 +88,11 @@ class InitialMargin(Measure):
             if (model := terms.initial_margin) is None:
                 continue
             whose = f"the initial margin of netting set {terms.id!r}"
-            for trade in (book.trades[row] for row in members):
+            for row in members.tolist():
+                trade = book.trades[row]
                 if trade.needs.model and setup.calibration.calibrator is None:
                     raise InputError(f"{whose} needs a calibrator, to value trade {trade.id!r} at other vols")
-                if trade.needs.rate_vols and isinstance(model, Simm):
+                if isinstance(model, Simm) and _has_rate_vega(setup, row):
                     raise InputError(
                         f"{whose} is SIMM, which needs the rate vega of trade {trade.id!r}, and a run has "
                         "none: use VarMargin, or put the trade in a netting set without SIMM"
