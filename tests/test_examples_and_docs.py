@@ -21,11 +21,12 @@ ONLY_LOADED = {
     "parts of others": "ore_peer ore_peer_trades portfolio_book printing remake_tables speed_peers",
     "run by tests of their own": "portfolio_calibrators portfolio_nested runs_kills runs_scaling",
     "in need of outside data": "history ore_products ore_projects",
-    "too slow even so": "anchored_paths portfolio_bank portfolio_sensitivities runs_cluster",
+    "too slow even so": "anchored_paths portfolio_bank runs_cluster",
 }
 SMALLER_STILL = {
     "portfolio_errors.py": "--only exposure --seeds 2 --paths 64",
     "portfolio_greeks.py": "--only accuracy --nodes 1 --inner-paths 64",
+    "portfolio_sensitivities.py": "--check --small",
 }
 EXTRAS = {"tensorflow": "tensorflow|keras", "ORE": r"\bORE\b"}
 

@@ -112,12 +112,12 @@ if __name__ == "__main__":
     options.add_argument("--underlyings", type=int, nargs="+", default=[5, 16, 50])
     options.add_argument("--paths", type=int, default=2048)
     chosen = options.parse_args()
-    sc.cva_sensitivities(valued(5, (40, 1, 1), 1), 16, factors=["vol", "correlation"])  # this compiles
     if chosen.check:
-        case, paths = ((3, (8, 1, 0), 1), 64) if chosen.small else ((3, (40, 4, 1), 2), chosen.paths)
+        case, paths = ((2, (8, 0, 0), 1), 32) if chosen.small else ((3, (40, 4, 1), 2), chosen.paths)
         titles = ["`kind`", "Figures", "Agree within one error", "Two", "Three", "RMS gap", "RMS joint error"]
         print_table([*titles, "Error over the bumps'"], check(valued(*case), paths))
     else:
+        sc.cva_sensitivities(valued(5, (40, 1, 1), 1), 16, factors=["vol", "correlation"])  # this compiles
         cases = [(count, (200, 16, 4), 5, chosen.paths) for count in chosen.underlyings]
         rows = (cost(*each) for each in ([(3, (8, 1, 0), 1, 64)] if chosen.small else cases))
         print_table(["Underlyings", "Factors", "One run", "All sensitivities", "In runs"], rows)
