@@ -12,6 +12,7 @@ import numpy as np
 
 from simcal.analyses.correlation_pass import Turn
 from simcal.analyses.shifts import (
+    ALWAYS,
     CreditShift,
     PairShift,
     Period,
@@ -31,11 +32,12 @@ KINDS = ("spot", "vol", "vega", "credit", "rate", "correlation")
 _TENORS = np.array([0.25, 0.5, 1, 2, 3, 5, 7, 10, 15, 20, 30, 60])
 # Each is large beside float32's rounding of what it moves, and small beside that figure's curvature.
 # examples/benchmarks/portfolio_sensitivities.py checks them against central bumps.
-CREDIT_BUMP, _RATE_BUMP, _CORRELATION_BUMP = 1e-4, 2e-3, 0.01
+CREDIT_BUMP, _RATE_BUMP, _CORRELATION_BUMP = 1e-4, 2e-3, 0.03
 # The correlation pass turns by this s^2, or by this share of the matrix's least eigenvalue. A smaller turn is
 # noisier. tests/analyses/test_correlation_pass.py checks the bias.
 _TURN, _TURN_SHARE = 0.08, 0.16
 _PAIRS_PER_NAME = 2  # with fewer, a bump for each pair costs no more than the pass, and has less noise
+_MOST_FALL = 0.5  # of the lowest forward vol, which must stay above 0
 _USUAL_VOL = 0.2  # a lower vol gets a smaller bump, since a one-sided difference errs by its relative size
 
 
@@ -79,9 +81,10 @@ def _spots(scenario: Scenario, share: float) -> Iterator[Factor]:
 
 
 def _vols(scenario: Scenario, size: float, tenors: list[float]) -> Iterator[Factor]:
-    """Return the vol factors. Where a model has forward vols, each shift raises them in one period.
+    """Return the vol factors. Where a model has forward vols, each `vega` shift raises them in one period.
 
-    The last shift raises them for good.
+    The last shift raises them for good. The vols as a whole have two shifts of their own, since the sum of
+    the others is twice as noisy for a note that can be called.
 
     With W(T) the integral of their square, a variance swap's vol is sqrt(W(T) / T). So a unit of it at T
     alone adds 2 sqrt(T W(T)) to W in the period before T, and takes that from the period after.
@@ -90,15 +93,15 @@ def _vols(scenario: Scenario, size: float, tenors: list[float]) -> Iterator[Fact
         if (vols := forward_vols(model)) is None:
             yield Factor("vol", name, np.nan, _central(functools.partial(VolShift, name), size))
             continue
-        level, per_variance = dict[Shift, float](), list[tuple[Shift, float]]()
+        fall = min(size, _MOST_FALL * min(vols.values))
+        whole = functools.partial(VolShift, name, period=ALWAYS)
+        yield Factor("vol", name, np.nan, _central(whole, (size + fall) / 2, (size - fall) / 2))
+        per_variance = list[tuple[Shift, float]]()
         for start, stop in itertools.pairwise([0.0, *tenors]):
             slope = 2 * float(vols.integral(stop) - vols.integral(start))
             rise = size * min(slope / (2 * (stop - start) * _USUAL_VOL), 1) or size
             shift = VolShift(name, rise, (start, stop if stop < tenors[-1] else math.inf))
-            added = slope * rise + rise**2 * (stop - start)
-            level[shift] = slope / added
-            per_variance.append((shift, 1 / added))
-        yield Factor("vol", name, np.nan, level)
+            per_variance.append((shift, 1 / (slope * rise + rise**2 * (stop - start))))
         for i, tenor in enumerate(tenors):
             unit = 2 * math.sqrt(tenor * Curve(vols.times, np.square(vols.values)).integral(tenor))
             around = zip(per_variance[i : i + 2], (unit, -unit), strict=False)
