@@ -132,23 +132,6 @@ def size(folder):
     return sum(each.stat().st_size for each in folder.rglob("*") if each.is_file()) / 2**30
 
 
-def stored(store, file):
-    """The run, and the most that its store held."""
-    most, write = 0, Path.replace
-
-    def measured(part, target):
-        nonlocal most
-        if target.suffix == ".zst" or target == store / "zarr.json":
-            most = max(most, size(store))
-        return write(part, target)
-
-    Path.replace = measured
-    try:
-        return file.simulate(store, overwrite=True), most
-    finally:
-        Path.replace = write
-
-
 def timed(function, *given, **options):
     wall = time.perf_counter()
     return function(*given, **options), time.perf_counter() - wall
@@ -200,7 +183,9 @@ if __name__ == "__main__":
 
             local = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
             client = stack.enter_context(Client(n_workers=chosen.workers, **local))
-        stored(store, scenario_file(store, arguments(3, 20, 4, 1, 2, years=1) | {"paths": 64}))
+        scenario_file(store, arguments(3, 20, 4, 1, 2, years=1) | {"paths": 64}).simulate(
+            store, overwrite=True
+        )
         cases = [(3, 950, 8, 2, 20) if chosen.small else (20, 9500, 400, 100, 200)]
         if chosen.vanillas:
             cases = [(1, count // (10 if chosen.small else 1), 0, 0, 200) for count in (10_000, 100_000)]
@@ -210,16 +195,15 @@ if __name__ == "__main__":
             file = scenario_file(store, given, chosen.simm)
             elsewhere = sum(client.run(time.process_time).values()) if chosen.workers else 0
             processor = time.process_time()
-            (run, disk), wall = timed(stored, store, file)
+            run, wall = timed(file.simulate, store, overwrite=True)
             processor = time.process_time() - processor
             store.with_suffix(".seconds").write_text(str(wall))
             cva, error = float(run.total_cva), float(run.total_cva_error)
             print(f"{run.sizes['trade']:,} trades: CVA {cva:.3f} +- {error:.3f}")
             print(f"  {wall:.1f} s, {processor:.1f} s of processor time here")
-            parts = (
-                f"{size(store):.2f} GB at the end, of which {size(store / 'netted'):.2f} GB are netted values"
+            print(
+                f"  {size(store):.2f} GB of disk, of which {size(store / 'netted'):.2f} GB are netted values"
             )
-            print(f"  at most {disk:.2f} GB of disk; {parts}")
             if chosen.workers:
                 elsewhere = sum(client.run(time.process_time).values()) - elsewhere
                 print(f"  {processor / (processor + elsewhere):.1%} of the work was in this process")
