@@ -9,7 +9,6 @@ import dataclasses
 import itertools
 
 import numpy as np
-from printing import print_table
 
 import simcal as sc
 
@@ -144,6 +143,8 @@ def gaps(seed, lives, trades, paths):
 
 
 if __name__ == "__main__":
+    from printing import print_table  # here, since a test loads the rest from another folder
+
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--paths", type=int, default=32_768)
     parser.add_argument("--seed", type=int, default=0)
