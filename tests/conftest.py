@@ -1,18 +1,13 @@
-import contextlib
 import os
 import runpy
 from pathlib import Path
 
-import filelock
 import pytest
 from hypothesis import settings
 from hypothesis.internal.conjecture import providers
-from numba.core.compiler_lock import global_compiler_lock
-from numba.core.dispatcher import Dispatcher
 from picklable import KnownHeston, lookback, straddle_payoff, straddle_price
 
 import simcal as sc
-from simcal.kernels.jit import cache_folder
 
 # The test workers fill the cores already, and a library's own threads then spin against them.
 for threads in ("OPENBLAS_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"):
@@ -25,20 +20,6 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 # Hypothesis also draws the constants of whatever has been imported, which changes with the order of tests.
 providers._get_local_constants = providers.Constants
-
-
-def _compile_in_turn(kernel, signature, compile=Dispatcher.compile):
-    """Wait while another test worker compiles this kernel, and then load its result from the cache."""
-    if not hasattr(kernel._cache, "_file"):
-        return compile(kernel, signature)
-    # Numba's own lock comes first, so that two threads of a worker never wait for each other.
-    with global_compiler_lock, contextlib.ExitStack() as held:
-        with contextlib.suppress(OSError):  # a timeout, or a cache that cannot be written
-            held.enter_context(filelock.FileLock(_LOCKS / f"{kernel.__module__}.{kernel.__name__}", 120))
-        return compile(kernel, signature)
-
-
-_LOCKS, Dispatcher.compile = cache_folder() / "locks", _compile_in_turn
 
 
 @pytest.fixture(scope="session")
