@@ -276,14 +276,14 @@ def trade_sizes(exposure: xr.Dataset) -> xr.DataArray:
     return exposed.clip(min=abs(exposure["trade_value"])).max("time")
 
 
-def _excess(gaps: xr.DataArray, errors: xr.DataArray, sizes: xr.DataArray) -> xr.DataArray:
-    """Return how far the trades' gaps lie beyond what their noise and their sizes allow."""
+def _allowance(errors: xr.DataArray, sizes: xr.DataArray) -> xr.DataArray:
+    """Return the gap that each trade's noise and size allow."""
     from scipy.special import stdtrit
 
     # Among many trades some lie far out by chance. The errors come from a few groups of paths.
     noise = -stdtrit(SCRAMBLES - 1, _FALSE_ALARMS / (2 * len(sizes))) * errors.fillna(0)
     # A nearly worthless option may pay on no path, and then shows no error.
-    return abs(gaps) - noise - MAX_DRIFT * sizes.clip(min=0.1 * sizes.mean())
+    return noise + MAX_DRIFT * sizes.clip(min=0.1 * sizes.mean())
 
 
 def _model_risk(exposure: xr.Dataset) -> Iterator[Check]:
@@ -292,7 +292,7 @@ def _model_risk(exposure: xr.Dataset) -> Iterator[Check]:
     # Only a simulated gap has an error. A vanilla's gap is no part of its value, which is the surface's.
     if not (simulated := (errors > 0).values).any():
         return
-    excess = np.where(simulated, _excess(gaps, errors, sizes), -np.inf)
+    excess = np.where(simulated, abs(gaps) - _allowance(errors, sizes), -np.inf)
     count, named = int((excess > 0).sum()), list[str]()
     for row in np.argsort(-excess)[: min(max(count, 1), _NAMED_TRADES)]:
         gap, value = gaps.values[row], exposure["trade_value"].isel(time=0).values[row]
@@ -312,11 +312,10 @@ def _model_risk(exposure: xr.Dataset) -> Iterator[Check]:
 def _drift(exposure: xr.Dataset) -> Check:
     """Name the trade that drifts furthest, against what noise and its size allow."""
     sizes, exposure = trade_sizes(exposure), exposure.isel(time=slice(1, None))
-    excess = _excess(exposure["drift"], exposure["drift_error"], sizes)
-    shares = (abs(exposure["drift"]) / (abs(exposure["drift"]) - excess)).fillna(0)  # of what is allowed
+    shares = (abs(exposure["drift"]) / _allowance(exposure["drift_error"], sizes)).fillna(0)
     worst = exposure[["drift", "drift_error"]].isel(shares.argmax(shares.dims))
     result = f"{with_error(worst['drift'], worst['drift_error'], '+-')} on {worst['trade'].item()}"
-    if count := int((excess > 0).any("time").sum()):
+    if count := int((shares > 1).any("time").sum()):
         result += f"; {count:,} of {len(sizes):,} trades are beyond noise plus {MAX_DRIFT:.0%} of their size"
     advice = "The paths do not pay what the pricing model charges: that is model risk, or a real-world drift."
     return Check("Drift of mean value plus paid flows from day 0's value", result, advice * bool(count))

@@ -12,7 +12,7 @@ import xarray as xr
 from simcal.formats.ore_cube import Cube
 
 _RUNS = ["ORE alone", "with simcal"]
-_MOST_DRIFT, _MOST_ERRORS = 0.02, 3.0  # of a trade's peak and in standard errors, as in the check of `drift`
+_MOST_DRIFT, _MOST_ERRORS = 0.02, 3.0  # of a trade's peak, and in standard errors
 
 
 def drifts(alone: Cube, new: Cube, ids: Collection[str]) -> dict[str, float]:

@@ -13,7 +13,7 @@ import numpy as np
 from simcal.errors import InputError
 from simcal.lazy import lazy
 from simcal.pricing.date import Date
-from simcal.pricing.regression.batches import Wants
+from simcal.pricing.regression.batches import Wants, batches
 from simcal.pricing.setup import Setup
 from simcal.pricing.valuers import payment_currency_view, traced_contracts
 from simcal.risk.exposure.netting import Netting
@@ -55,12 +55,14 @@ def _thresholds(setup: Setup) -> list[Threshold]:
     return list(found.values())
 
 
-def _has_rate_vega(setup: Setup, row: int) -> bool:
-    """Tell whether a trade is an option on rates, be it built in or written as a contract."""
-    if setup.source.economy.models and row in setup.book.modelled:
-        (traced,) = traced_contracts(setup, [row], payment_currency_view(setup, (row,))(setup.today()))
-        return bool(traced.basket.rates) and traced.program.is_option_on_rates()
-    return setup.book.trades[row].needs.rate_vols
+def _rate_options(setup: Setup, rows: list[int]) -> list[int]:
+    """Return those of the `rows` that are options on rates, be they built in or written as contracts."""
+    found = [row for row in rows if setup.book.trades[row].needs.rate_vols]
+    for batch in batches(setup, among=set(rows)) if setup.source.economy.models else ():
+        traced = traced_contracts(setup, batch, payment_currency_view(setup, batch)(setup.today()))
+        pairs = zip(batch, traced, strict=True)
+        found += [row for row, each in pairs if each.basket.rates and each.program.is_option_on_rates()]
+    return found
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -88,15 +90,14 @@ class InitialMargin(Measure):
             if (model := terms.initial_margin) is None:
                 continue
             whose = f"the initial margin of netting set {terms.id!r}"
-            for row in members.tolist():
-                trade = book.trades[row]
+            for trade in (book.trades[row] for row in members):
                 if trade.needs.model and setup.calibration.calibrator is None:
                     raise InputError(f"{whose} needs a calibrator, to value trade {trade.id!r} at other vols")
-                if isinstance(model, Simm) and _has_rate_vega(setup, row):
-                    raise InputError(
-                        f"{whose} is SIMM, which needs the rate vega of trade {trade.id!r}, and a run has "
-                        "none: use VarMargin, or put the trade in a netting set without SIMM"
-                    )
+            if isinstance(model, Simm) and (options := _rate_options(setup, members.tolist())):
+                raise InputError(
+                    f"{whose} is SIMM, which needs the rate vega of trade {book.trades[min(options)].id!r}, "
+                    "and a run has none: use VarMargin, or put the trade in a netting set without SIMM"
+                )
             if isinstance(model, Simm) and base not in (None, model.currency):
                 raise InputError(
                     f"{whose} is in {model.currency}, and the book in {base}: give Simm "
