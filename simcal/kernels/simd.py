@@ -16,6 +16,7 @@ time. Nothing checks bounds: callers pad their arrays with `padded`.
 from __future__ import annotations
 
 import contextlib
+import copy
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, cast
@@ -184,7 +185,17 @@ class View:
         self._array = context.make_array(kind)(context, builder, value)
         self._element = context.get_data_type(kind.dtype)
         self._bytes = kind.dtype.bitwidth // 8
+        self._lanes = LANES64 if self._bytes == 8 else LANES
         self.shape = [Pack(builder, size) for size in cgutils.unpack_tuple(builder, self._array.shape)]
+
+    def by(self, lanes: int) -> View:
+        """Return the same array with packs of so many `lanes`.
+
+        Wider packs overlap the steps of a long formula. Narrower ones leave registers for more sums.
+        """
+        view = copy.copy(self)
+        view._lanes = lanes
+        return view
 
     def _locate(self, index: Any) -> tuple[ir.Value, ir.Type]:
         *leading, last = index if isinstance(index, tuple) else (index,)
@@ -192,10 +203,7 @@ class View:
         if isinstance(last, slice):
             if self._kind.layout != "C":
                 raise TypeError("packs need a C-contiguous array")
-            last, kind = (
-                0 if last.start is None else last.start,
-                ir.VectorType(kind, LANES64 if self._bytes == 8 else LANES),
-            )
+            last, kind = 0 if last.start is None else last.start, ir.VectorType(kind, self._lanes)
         indices = [self.shape[0].like(i).value for i in (*leading, last)]
         pointer = cgutils.get_item_pointer(self._context, self._builder, self._kind, self._array, indices)
         return self._builder.bitcast(pointer, kind.as_pointer()), kind

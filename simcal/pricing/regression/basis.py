@@ -13,7 +13,7 @@ import numpy as np
 from simcal.kernels import vmath
 from simcal.kernels.jit import helper, kernel
 from simcal.kernels.simd import LANES, Cell, Pack, View, blank_rows, lanewise, pack_rows, span, when
-from simcal.pricing.regression.description import Layout, Views, describe_into, described_rows, squashed
+from simcal.pricing.regression.description import Layout, Views, describe_into, described_rows, room_to_describe, squashed
 
 WIDTH = 4 * LANES
 """Paths that are worked on together. Arrays hold a multiple of it."""
@@ -119,18 +119,20 @@ def _weigh(terms: Views, rows: View, weights: View, output: Pack, out: View, at:
     term = Cell(at.like(0))
 
     def weight(i: Pack | int) -> Pack:
-        return weights[(output, term.value + i, slice(0, None))[: len(weights.shape)]]
+        own = weights[(output, term.value + i, slice(0, None))[: len(weights.shape)]]
+        return own.shuffle(list(range(LANES)) * (WIDTH // LANES)) if own.width else own
 
-    for run in span(terms.runs.shape[0]):
+    rows, out, last = rows.by(WIDTH), out.by(WIDTH), terms.runs.shape[0] - 1
+    total = Cell(rows[0, 0:].like(0))
+    for run in span(last + 1):
         first, count, factor = (terms.runs[run, i] for i in range(3))
-        sums = [Cell(rows[first, lane:] * weight(0)) for lane in _PACKS]
-        for i in span(count - 1):
-            own = weight(i + 1)
-            for cell, lane in zip(sums, _PACKS, strict=True):
-                cell.value += rows[first + i + 1, lane:] * own
+        for i in span(count):
+            total.value += rows[first + i, 0:] * weight(i)
         term.value += count
-        for cell, lane in zip(sums, _PACKS, strict=True):
-            out[output, at + lane :] += cell.value * rows[factor, lane:]
+        # Runs in a row often have one factor, which then multiplies their sum.
+        with when(run.equals(last) | ~terms.runs[(run + 1).at_most(last), 2].equals(factor)):
+            out[output, at:] += total.value * rows[factor, 0:]
+            total.value = total.value.like(0)
 
 
 @kernel
@@ -148,7 +150,7 @@ def evaluate(
     """
     described, count = described_rows(layout, features), spots.shape[1]
     out = pack_rows(len(weights) * count // LANES).reshape(len(weights), count)
-    rows, own = _work_rows(terms, described), blank_rows(4 * len(spots))
+    rows, own = _work_rows(terms, described), room_to_describe(spots)
     used = [output for output in range(len(weights)) if weights[output].any()]
     for at in range(0, count, WIDTH):
         describe_into(layout, spots, features, registers, at, np.int64(WIDTH), rows, own)

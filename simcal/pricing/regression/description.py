@@ -24,6 +24,7 @@ EDGE_WIDTH = 1.5  # standard deviations, at which a distance is squashed to 0.71
 _SOFTNESS = 1.8  # of the worst of several distances: it gives the mean of three at a correlation of a half
 _ROUNDED = (0.8 / EDGE_WIDTH) ** 2  # the mean size of a standard normal, in edge widths and squared
 _TINY = 1e-30
+_AT_ONCE = 4 * LANES
 
 
 class Layout(NamedTuple):
@@ -109,7 +110,8 @@ def _product_level(
 def _describe_pack(
     layout: Views, spots: View, features: View, registers: View, at: Pack, rows: View, lane: Pack, own: View
 ) -> None:
-    """Describe LANES nodes. `own` has four rows an underlying: log level, weight, spare and growth."""
+    """Describe _AT_ONCE nodes. `own` has four rows an underlying: log level, weight, spare and growth."""
+    spots, features, registers, rows, own = (x.by(_AT_ONCE) for x in (spots, features, registers, rows, own))
     assets, count, blank = spots.shape[0], features.shape[1], spots[0, at:]
     first_edge = FEATURES + count + layout.numbers.shape[0] + (assets > 1).select(assets, 0)
     total = Cell(blank.like(0))
@@ -197,6 +199,11 @@ def described_rows(layout: Layout, features: np.ndarray) -> int:
     return FEATURES + count + len(layout.numbers) + (assets if assets > 1 else 0) + 2 * len(layout.edges)
 
 
+@helper
+def room_to_describe(spots: np.ndarray) -> np.ndarray:
+    return blank_rows(4 * len(spots) * _AT_ONCE // LANES).reshape(-1, _AT_ONCE)
+
+
 @kernel
 def describe_into(
     layout: Layout,
@@ -208,7 +215,7 @@ def describe_into(
     rows: np.ndarray,
     own: np.ndarray,
 ) -> None:
-    for lane in range(0, count, LANES):
+    for lane in range(0, count, _AT_ONCE):
         _describe_pack(layout, spots, features, registers, first + lane, rows, lane, own)
 
 
@@ -217,6 +224,6 @@ def describe(layout: Layout, spots: np.ndarray, features: np.ndarray, registers:
     """Describe nodes as float32 (row, path), from their spots, `Models.features` and registers."""
     rows = np.empty((described_rows(layout, features), spots.shape[1]), np.float32)
     describe_into(
-        layout, spots, features, registers, np.int64(0), spots.shape[1], rows, blank_rows(4 * len(spots))
+        layout, spots, features, registers, np.int64(0), spots.shape[1], rows, room_to_describe(spots)
     )
     return rows

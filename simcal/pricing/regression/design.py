@@ -200,6 +200,7 @@ class _Builder:
             polynomials.append((row, max(degree for _, degree in family)))
             runs += [[first, degree, factor] for factor, degree in family]
             first += polynomials[-1][1]
+        runs.sort(key=lambda run: run[2])
         rows, entries = zip(*self._entries, (ONE, 0.0), strict=True)
         return Terms(
             np.array(self._factors, np.int64).reshape(-1, 3),
