@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from simcal.kernels.simd import LANES, Cell, Pack, View, pack_rows, padded, span
+from simcal.kernels.simd import LANES, Cell, Pack, View, blank_rows, pack_rows, padded, span
 
 
 class Dynamics(abc.ABC):
@@ -22,6 +22,15 @@ class Dynamics(abc.ABC):
 
     drivers: int = 2
     """Normals per path and step. The first drives the whole spot, and the second is independent of it."""
+
+    def repeated(self, nodes: np.ndarray, tiles: int) -> tuple[Dynamics, np.ndarray]:
+        """Start so many `tiles` of paths from each of some `nodes` (node, row). Return their steps and state.
+
+        A model may override it, to work out once for a node what all of its paths have in common.
+        """
+        state = blank_rows(nodes.size * tiles).reshape(len(nodes), tiles, -1, LANES)
+        state[...] = nodes[:, None, :, None]
+        return self, state.reshape(len(nodes) * tiles, -1, LANES)
 
     @abc.abstractmethod
     def advance(self, state: np.ndarray, times: np.ndarray, normals: np.ndarray, record: np.ndarray) -> None:

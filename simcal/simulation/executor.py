@@ -119,19 +119,20 @@ class Executor:
         """
         made = list(_shown(self._results(first, shared, sources, fetch=False), len(sources), stages[0]))
         fed = [_Fed(item, [made[i] for i in places]) for item, places in items]
-        return self.map(task, shared, fed, stages[1])
+        # All results are kept anyway, so no worker need wait for a slow task ahead of it.
+        return _shown(self._results(task, shared, fed, ahead=len(fed)), len(fed), stages[1])
 
     def _results(
-        self, task: Callable[[S, T], R], shared: S, items: Sequence[T], fetch: bool = True
+        self, task: Callable[[S, T], R], shared: S, items: Sequence[T], fetch: bool = True, ahead: int = 1
     ) -> Generator[R, None, None]:
         yield from (
             self._map(functools.partial(task, shared), items)
             if self._map
-            else self._ahead(task, shared, items, fetch)
+            else self._ahead(task, shared, items, fetch, ahead)
         )
 
-    def _ahead(self, task: Callable[[S, T], R], shared: S, items: Sequence[T], fetch: bool) -> Iterator[R]:
-        """Keep just enough tasks running that the workers stay busy, which bounds the memory.
+    def _ahead(self, task: Callable[[S, T], R], shared: S, items: Sequence[T], fetch: bool, ahead: int) -> Iterator[R]:
+        """Keep the workers busy with at most `ahead` further tasks, which bounds the memory.
 
         Unless it is to `fetch` them, a cluster's results are given as futures.
         """
@@ -153,7 +154,7 @@ class Executor:
         with thread_pool() as pool:
             try:
                 for done in range(len(items)):
-                    room = self.workers * (2 if client else 1) + 1 - len(running)
+                    room = self.workers * (2 if client else 1) + ahead - len(running)
                     for item in itertools.islice(waiting, max(room, 0)):
                         running.append(submit(done + len(running), item))
                     self._wait(running[0])  # meanwhile it stays among those that an interrupt cancels

@@ -10,6 +10,7 @@ import numpy as np
 
 from simcal.kernels.jit import helper, kernel
 from simcal.kernels.simd import LANES
+from simcal.models.dynamics import Dynamics
 from simcal.models.heston.dynamics import HestonDynamics
 
 _INTENSITY, _MEAN, _VOL = 6, 7, 8  # rows of a state that holds its own parameters
@@ -77,6 +78,8 @@ def add_jumps(
 
 class BatesDynamics(HestonDynamics):
     """Heston's steps with jumps added. In a state, intensity, jump_mean and jump_vol follow Heston's rows."""
+
+    repeated = Dynamics.repeated  # the jumps read their parameters lane by lane
 
     def advance(self, state: np.ndarray, times: np.ndarray, normals: np.ndarray, record: np.ndarray) -> None:
         super().advance(state, times, normals, record)

@@ -8,9 +8,10 @@ import numpy as np
 from simcal.kernels import dense, vmath
 from simcal.kernels.jit import kernel
 from simcal.kernels.simd import LANES, Cell, Pack, View, aligned_copy, lanewise, pack_rows, span
+from simcal.market.curves import Curve
 from simcal.market.grid import Grid
 from simcal.models.bergomi import montecarlo
-from simcal.models.bergomi.paths import BergomiDynamics
+from simcal.models.bergomi.paths import Factors
 from simcal.models.bergomi.surrogate import CELLS, HATS, BergomiSurrogate
 from simcal.models.surrogate import evaluate
 from simcal.nets.storage import shipped
@@ -30,17 +31,16 @@ class NodePricer(NamedTuple):
     on_z: bool
 
     @staticmethod
-    def of(dynamics: BergomiDynamics, time: float, grid: Grid) -> "NodePricer":
-        (expiries, strikes, atm), (eta, rho, hurst, beta) = grid.arrays, dynamics.factors.shape
-        shift, edges = dynamics.factors.step / 4, montecarlo.edges(CELLS)
-        spacing = math.log1p(expiries[-1] / shift) / (LAGS - 1)
+    def of(curve: Curve, time: float, factors: Factors, covariance: np.ndarray, grid: Grid) -> "NodePricer":
+        """Price nodes that see day 0's `curve` from a `time` on, and whose factors have this `covariance`."""
+        (expiries, strikes, atm), (eta, rho, hurst, beta) = grid.arrays, factors.shape
+        (shift, spacing), edges = _lag_scale(factors, grid), montecarlo.edges(CELLS)
         places = np.log1p(np.outer(expiries, 0.5 * (edges[1:] + edges[:-1])) / shift) / spacing
-        moments = _moments(montecarlo.cell_totals(dynamics.curve, time, expiries, CELLS), *HATS, places)
-        matrix, bias = dynamics.bend(time, shift * np.expm1(np.arange(LAGS) * spacing))
+        moments = _moments(montecarlo.cell_totals(curve, time, expiries, CELLS), *HATS, places)
         given = np.array([np.nan, beta], np.float32)
         return NodePricer(
             BergomiSurrogate(shipped("bergomi").layers, expiries.astype(np.float32), moments, given),
-            dense.stacked([matrix], [bias], ["linear"]),
+            bend_of(factors, covariance, grid),
             np.array([eta, rho, hurst], np.float32),
             strikes[0].astype(np.float32),
             atm >= 0,
@@ -67,6 +67,19 @@ class NodePricer(NamedTuple):
             edges = edge.vols(lanes(state, rows), len(rows))
             _continue_wings(vols, rows, edges, self.surrogate.expiries, self.strikes, self.on_z)
         return vols
+
+
+def _lag_scale(factors: Factors, grid: Grid) -> tuple[float, float]:
+    """Return the shift and the spacing that put lag i at shift x (exp(i x spacing) - 1)."""
+    shift = factors.step / 4
+    return shift, math.log1p(grid.expiries[-1] / shift) / (LAGS - 1)
+
+
+def bend_of(factors: Factors, covariance: np.ndarray, grid: Grid) -> dense.Layers:
+    """Return `NodePricer.bend`."""
+    shift, spacing = _lag_scale(factors, grid)
+    matrix, bias = factors.bend(covariance, shift * np.expm1(np.arange(LAGS) * spacing))
+    return dense.stacked([matrix], [bias], ["linear"])
 
 
 def lanes(state: np.ndarray, paths: np.ndarray) -> np.ndarray:

@@ -45,6 +45,18 @@ class Factors(NamedTuple):
             rates, model.eta * weights, np.array([model.eta, model.rho, model.hurst, model.beta]), step
         )
 
+    def usual_covariance(self, time: float) -> np.ndarray:
+        """Return the factors' covariance after even steps from day 0 to `time`."""
+        count, covariance = math.ceil(time / self.step), np.zeros((len(self.rates),) * 2)
+        _propagate(covariance, self, np.full(count, time / count))
+        return covariance
+
+    def bend(self, covariance: np.ndarray, lags: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the matrix and bias that turn a state into ln(forward variance / day 0's) at `lags`."""
+        loadings = self.weights[:, None] * np.exp(-self.rates[:, None] * lags)
+        spreads = (np.einsum("kj,jl->kl", covariance, loadings) * loadings).sum(axis=0)
+        return np.vstack([0 * lags, loadings]), -0.5 * spreads
+
 
 class BergomiDynamics(Dynamics):
     """One model's steps. States are taken to have come along `times`, with `covariance` at the first."""
@@ -77,12 +89,6 @@ class BergomiDynamics(Dynamics):
         covariance = self._checkpoints[checkpoint].copy()
         _propagate(covariance, self.factors, lengths)
         return covariance
-
-    def bend(self, time: float, lags: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the matrix and bias that turn a state into ln(forward variance / day 0's) at `lags`."""
-        loadings = self.factors.weights[:, None] * np.exp(-self.factors.rates[:, None] * lags)
-        spreads = (np.einsum("kj,jl->kl", self.covariance(time), loadings) * loadings).sum(axis=0)
-        return np.vstack([0 * lags, loadings]), -0.5 * spreads
 
     def advance(self, state: np.ndarray, times: np.ndarray, normals: np.ndarray, record: np.ndarray) -> None:
         steps = self._steps(times, _propagate(self.covariance(times[0]), self.factors, np.diff(times)))

@@ -9,24 +9,29 @@ from typing import Any
 
 import numpy as np
 
+from simcal.kernels import dense
 from simcal.kernels.simd import LANES
 from simcal.market.curves import Curve
 from simcal.market.grid import MAX_EXPIRY, Grid
 from simcal.models.bergomi import paths, reduced, scheme, volterra
-from simcal.models.bergomi.nodes import NodePricer
+from simcal.models.bergomi.nodes import NodePricer, bend_of
 from simcal.models.bergomi.paths import BergomiDynamics, Factors
 from simcal.models.bergomi.surrogate import DOMAIN
 from simcal.models.process import Process
 
 _SMALL_SAMPLE = {"paths": 2048, "steps": 64}
 _SECONDS_A_SMILE = 0.02
-_MOST_KEPT = 1024  # dates x grids, at about 30 kB each
+_MOST_KEPT = 1024  # polynomials, at about 50 kB each
+# Dates within this ratio of ages share their made-up nodes, which are spread widely enough for all of them.
+# Before the given year the nodes lie on a thin sheet, which moves. `nodes` in benchmarks/accuracy.py checks both.
+_AGE_RATIO, _SPREAD_OUT = 1.4, 0.5
+_Fitted = tuple[NodePricer, reduced.Polynomial | None]
 
 
 class BergomiProcess(Process):
     smiles_follow_spot = True
 
-    def __init__(self, model: Any, times: np.ndarray, parent: BergomiDynamics | None = None) -> None:
+    def __init__(self, model: Any, times: np.ndarray, parent: BergomiProcess | None = None) -> None:
         self.model, self.times = model, times
         if parent is None:
             lengths = np.diff(times)
@@ -35,13 +40,14 @@ class BergomiProcess(Process):
             )
             covariance = np.zeros((len(factors.rates),) * 2)
         else:
-            factors, covariance = parent.factors, parent.covariance(times[0])
+            factors, covariance = parent._factors, parent.dynamics.covariance(times[0])
         self.dynamics: BergomiDynamics = BergomiDynamics(model, factors, times, covariance)
         self._factors, self._step = factors, factors.step
-        self._pricers: dict[tuple[int, Grid], tuple[NodePricer, reduced.Polynomial | None]] = {}
+        self._fitted: dict[tuple[float, float, Grid], _Fitted] = {} if parent is None else parent._fitted
+        self._bends: dict[tuple[int, Grid], dense.Layers] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_pricers": {}}
+        return self.__dict__ | {"_fitted": {}, "_bends": {}}
 
     def start(self, tiles: int) -> np.ndarray:
         return np.zeros((tiles, 1 + len(self._factors.rates), LANES), np.float32)
@@ -51,7 +57,7 @@ class BergomiProcess(Process):
         return float(paths.constants(self._factors.shape, self._step)[4])
 
     def branch(self, step: int, times: np.ndarray) -> BergomiProcess:
-        return BergomiProcess(self.model, times, self.dynamics)
+        return BergomiProcess(self.model, times, self)
 
     def advance(self, state: np.ndarray, steps: range, *draws: Any) -> None:
         paths.advance(state, self.dynamics.steps[steps.start : steps.stop], self._factors, *draws)
@@ -59,7 +65,7 @@ class BergomiProcess(Process):
     def variance(self, state: np.ndarray, step: int, normals: np.ndarray) -> np.ndarray:
         model = self.model
         time = self.times[step]
-        matrix, bias = self.dynamics.bend(time, np.zeros(1))
+        matrix, bias = self._factors.bend(self.dynamics.covariance(time), np.zeros(1))
         # The variance of eta Y that the factors lack, since it comes from moves faster than a step.
         fine = max(model.eta**2 * volterra.variance(time, model.hurst, model.beta) + 2 * bias[0], 0)
         resolved = sum(weight * state[:, k] for k, weight in enumerate(matrix[:, 0])) + bias[0]
@@ -87,24 +93,36 @@ class BergomiProcess(Process):
         ends = np.geomspace(self._step / 50, MAX_EXPIRY, 800)
         ends = np.union1d(ends, [end - time for end in base.times if end > time + 1e-9])
         middles = ends - 0.5 * np.diff(ends, prepend=0)
-        matrix, bias = self.dynamics.bend(self.times[step], middles)
+        matrix, bias = self._factors.bend(self.dynamics.covariance(time), middles)
         bend = (state[path // LANES, :, path % LANES, None] * matrix).sum(axis=0) + bias
         return dataclasses.replace(self.model, xi=Curve(ends, base(time + middles) * np.exp(bend)))
+
+    def _pricer(self, time: float, grid: Grid) -> NodePricer:
+        return NodePricer.of(self.model.curve, time, self._factors, self.dynamics.covariance(time), grid)
+
+    def _with_polynomial(self, step: int, grid: Grid) -> _Fitted:
+        """Return a date's pricer and polynomial. Dates of like age that see the same curve ahead share one."""
+        time, factors, curve = float(self.times[step]), self._factors, self.model.curve
+        age = _AGE_RATIO ** round(math.log(time, _AGE_RATIO)) if time >= _SPREAD_OUT else time
+        seen_from = min(time, (0.0, *curve.times)[-2])
+        if (fitted := self._fitted.get((age, seen_from, grid))) is None:
+            covariance = factors.usual_covariance(age)
+            pricer = NodePricer.of(curve, seen_from, factors, covariance, grid)
+            fitted = pricer, reduced.fit(pricer, factors, covariance) if pricer.on_z else None
+            if len(self._fitted) < _MOST_KEPT:
+                self._fitted[age, seen_from, grid] = fitted
+        if (bend := self._bends.get((step, grid))) is None:
+            bend = bend_of(factors, self.dynamics.covariance(time), grid)
+            if len(self._bends) < _MOST_KEPT:
+                self._bends[step, grid] = bend
+        return fitted[0]._replace(bend=bend), fitted[1]
 
     def surfaces(self, state: np.ndarray, step: int, count: int, grid: Grid) -> np.ndarray:
         time = self.times[step]
         if time == 0 or self.model.eta == 0:  # all nodes are alike
-            vols = NodePricer.of(self.dynamics, time, grid).with_wings(state, 1)
+            vols = self._pricer(time, grid).with_wings(state, 1)
             return self._completed(vols, state, step, grid).repeat(count, axis=0)
-        if (kept := self._pricers.get((step, grid))) is None:
-            pricer = NodePricer.of(self.dynamics, time, grid)
-            kept = (
-                pricer,
-                reduced.fit(pricer, self._factors, self.dynamics.covariance(time)) if pricer.on_z else None,
-            )
-            if len(self._pricers) < _MOST_KEPT:
-                self._pricers[step, grid] = kept
-        pricer, polynomial = kept
+        pricer, polynomial = self._with_polynomial(step, grid)
         vols = (
             pricer.with_wings(state, count) if polynomial is None else polynomial.vols(pricer, state, count)
         )
@@ -118,7 +136,7 @@ class BergomiProcess(Process):
         """
         if not np.isnan(vols.min()):
             return vols
-        covered = ~np.isnan(NodePricer.of(self.dynamics, 0.0, grid).with_wings(self.start(1), 1)[0]).any(
+        covered = ~np.isnan(self._pricer(0.0, grid).with_wings(self.start(1), 1)[0]).any(
             axis=1
         )
         if not covered.all():
@@ -137,7 +155,7 @@ class BergomiProcess(Process):
         return vols
 
     def surrogate_surfaces(self, state: np.ndarray, step: int, count: int, grid: Grid) -> np.ndarray:
-        return NodePricer.of(self.dynamics, self.times[step], grid).with_wings(state, count)
+        return self._pricer(self.times[step], grid).with_wings(state, count)
 
 
 def _fill_smile(smile: np.ndarray, model: Any, grid: Grid, row: int, effort: dict[str, int]) -> None:

@@ -1,4 +1,4 @@
-"""The surfaces of one date's nodes as a polynomial, for a twentieth of the surrogate's work.
+"""The surfaces of nodes as a polynomial, for a twentieth of the surrogate's work.
 
 In one world at one date, a node's surface is set by its total variances to the grid's expiries, and those
 have few principal components. So ln(vol / root of total variance) is fitted as a polynomial in them, on
@@ -29,7 +29,6 @@ _LEAST_SPREAD = 1e-4  # of a component; less is rounding
 
 
 class Polynomial(NamedTuple):
-    bend: dense.Layers
     totals: dense.Layers
     """From the curve at the lags to the total variances."""
     components: dense.Layers
@@ -42,7 +41,7 @@ class Polynomial(NamedTuple):
     def vols(self, pricer: NodePricer, state: np.ndarray, count: int) -> np.ndarray:
         """Evaluate the nodes' surfaces. Those beyond the made-up nodes go to `pricer.with_wings`."""
         out = np.empty((count, len(pricer.surrogate.expiries), len(pricer.strikes)), np.float32)
-        beyond = _evaluate(self, state, out.reshape(count, -1))
+        beyond = _evaluate(self, pricer.bend, state, out.reshape(count, -1))
         if len(beyond):
             out[beyond] = pricer.with_wings(lanes(state, beyond), len(beyond))
         return out
@@ -86,7 +85,6 @@ def fit(pricer: NodePricer, factors: Factors, covariance: np.ndarray) -> Polynom
         return None
     halves = 0.5 * np.eye(len(importance), len(expiries)).repeat(len(pricer.strikes), axis=1)
     return Polynomial(
-        pricer.bend,
         totals,
         dense.stacked([vectors / reach], [-middle / reach], ["linear"]),
         products,
@@ -212,14 +210,14 @@ def _fill_terms(terms: View, components: View, products: View, reach: View) -> N
 
 
 @kernel
-def _evaluate(polynomial: Any, state: np.ndarray, out: np.ndarray) -> np.ndarray:
+def _evaluate(polynomial: Any, bend: Any, state: np.ndarray, out: np.ndarray) -> np.ndarray:
     """Fill `out` (path, point), and return the paths that lie beyond the fit."""
     size, beyond, found = len(polynomial.products) + 1, np.empty(len(out), np.int64), 0
     curve, terms = pack_rows(LAGS), pack_rows(size + polynomial.totals.plan[0, 2])
     components, vols = pack_rows(dense.BLOCK), pack_rows(polynomial.logs.plan[0, 2] + LANES)
     reach = pack_rows(1)[0]
     for first in range(0, len(out), LANES):
-        _tile_log_totals(polynomial.bend, polynomial.totals, state[first // LANES], curve, terms[size:])
+        _tile_log_totals(bend, polynomial.totals, state[first // LANES], curve, terms[size:])
         dense.apply_layer(polynomial.components, 0, terms[size:], components, None)
         _fill_terms(terms, components, polynomial.products, reach)
         dense.apply_layer(polynomial.logs, 0, terms, vols, None)

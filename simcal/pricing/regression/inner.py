@@ -13,7 +13,7 @@ from simcal.kernels.jit import kernel
 from simcal.kernels.simd import LANES, Cell, Pack, View, aligned_copy, blank_rows, lanewise, padded, span
 from simcal.models.dynamics import Dynamics
 from simcal.pricing.regression.basis import WIDTH
-from simcal.pricing.regression.inner_kernels import to_log_vols
+from simcal.pricing.regression.inner_kernels import write_log_vols
 
 # Normals are drawn once, and each step goes through them in a random order. These many take 3 MB.
 # examples/benchmarks/portfolio_nested.py checks the values against those from fresh normals.
@@ -32,12 +32,8 @@ class Models:
         cls, dynamics: Sequence[Dynamics], rows: Sequence[np.ndarray], tiles: int, time: float
     ) -> Models:
         """Start whole tiles of paths from each of some nodes, whose states are (node, row)."""
-        states = []
-        for nodes in rows:
-            state = blank_rows(nodes.size * tiles).reshape(len(nodes), tiles, -1, LANES)
-            state[...] = nodes[:, None, :, None]
-            states.append(state.reshape(len(nodes) * tiles, -1, LANES))
-        return cls(dynamics, states, time)
+        own, states = zip(*(x.repeated(nodes, tiles) for x, nodes in zip(dynamics, rows, strict=True)), strict=True)
+        return cls(own, states, time)
 
     @classmethod
     def side_by_side(cls, dynamics: Sequence[Dynamics], rows: Sequence[np.ndarray], time: float) -> Models:
@@ -80,8 +76,8 @@ class Models:
             for rows, shape, (dynamics, state) in zip(table, shapes, pairs, strict=True):
                 tiles = rows[:, :count].reshape(len(rows), -1, LANES)
                 for row, horizon in enumerate((long, middle, short)):
-                    tiles[row] = dynamics.mean_variance(state, self.time, horizon)
-                    to_log_vols(rows[row, :count])
+                    variances = np.require(dynamics.mean_variance(state, self.time, horizon), "f4", ["C", "W"])
+                    write_log_vols(variances.reshape(count), rows[row])
                 for row in range(3, len(tiles)):
                     tiles[row] = shape[row - 3] if row - 3 < len(shape) else 0
             table[..., count:] = table[..., :1]
@@ -129,6 +125,11 @@ def _spread_total(
         out[tile, step, 0:] += excess.value * weights[step]
 
 
+@lanewise
+def _copy_total(total: View, row: Pack, out: View, tile: Pack) -> None:
+    out[tile, 0, 0:] = total[row, 0:]
+
+
 @kernel
 def _fill_stratified(
     plain: np.ndarray, strata: np.ndarray, orders: np.ndarray, weights: np.ndarray, out: np.ndarray
@@ -137,8 +138,11 @@ def _fill_stratified(
     for stream in range(len(out)):
         table, own, (first, stride) = strata[stream % len(strata)], out[stream], orders[stream, -1]
         for tile in range(len(own)):
-            row = (first + tile * stride) % len(table)
-            _spread_total(plain, orders[stream], table, row, weights, own, tile)
+            row = (first + tile * stride) & (_STRATA_TILES - 1)
+            if len(weights) > 1:
+                _spread_total(plain, orders[stream], table, row, weights, own, tile)
+            else:
+                _copy_total(table, row, own, tile)
 
 
 def stratified_normals(

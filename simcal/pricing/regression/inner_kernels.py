@@ -31,15 +31,15 @@ def mix(matrix: np.ndarray, normals: np.ndarray, kind: int) -> None:
 
 
 @lanewise
-def _log_vols(values: View) -> None:
-    for at in span(values.shape[0], LANES):
-        values[at:] = 0.5 * vmath.log(values[at:].at_least(_LEAST_VARIANCE))
+def _log_vols(variances: View, out: View) -> None:
+    for at in span(variances.shape[0], LANES):
+        out[at:] = 0.5 * vmath.log(variances[at:].at_least(_LEAST_VARIANCE))
 
 
 @kernel
-def to_log_vols(variances: np.ndarray) -> None:
-    """Replace variances by the logs of their vols."""
-    _log_vols(variances)
+def write_log_vols(variances: np.ndarray, out: np.ndarray) -> None:
+    """Write the logs of the vols of some `variances` to the start of `out`."""
+    _log_vols(variances, out)
 
 
 @lanewise
