@@ -31,11 +31,10 @@ from simcal.models.bergomi.model import Bergomi
 from simcal.models.family import Family
 from simcal.models.rough_heston.model import RoughHeston
 from simcal.scenarios.scenario import Scenario
-from simcal.scenarios.timeline import SAME_TIME
 from simcal.simulation.hosted import dataset_job, driven_scenario, stored
 from simcal.simulation.sizes import check_memory
 from simcal.trades.portfolio import Portfolio
-from simcal.trades.roll import roll
+from simcal.trades.roll import has_past, roll
 from simcal.trades.trades import Trade
 
 _FLAT = 1e-5  # in vol: a smile that varies by less than this is only ORE's rounding
@@ -178,9 +177,7 @@ def _split(project: Project, cube: Cube, today: TodaysMarket, leave: Collection[
             if id in leave or id in found.left_to_ore:
                 raise InputError(found.left_to_ore.get(id, "it was asked for with --leave"))
             parts = found.read[id]
-            dated = [each.dated(project.date) for each in parts]
-            # A continuous barrier has a past, though none of its fixings lies there.
-            if any(each.fixing_times.min(initial=each.start) < -SAME_TIME for each in dated):
+            if any(has_past(each.dated(project.date), today.markets) for each in parts):
                 parts, events = roll(parts, closes(), today.markets)
                 if not parts:
                     raise InputError(f"by the past fixings, it is {events[id]}")

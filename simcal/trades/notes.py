@@ -9,20 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from simcal.errors import one_of
+from simcal.errors import InputError, one_of
 from simcal.lazy import lazy
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.trades.events import Risk
 from simcal.trades.expressions import Known
 from simcal.trades.script import Script
 from simcal.trades.supervisory import SIDES, Position
-from simcal.trades.trades import Schedule, Scheduled, When
+from simcal.trades.trades import Floating, Schedule, Scheduled, When
 
 _MOST_LEVEL = 10.0
 
 
 @dataclass(frozen=True, kw_only=True)
-class Autocallable(Scheduled):
+class Autocallable(Floating):
     """A note on a notional of `quantity`. Levels are shares of the spot at `start`, and may be schedules.
 
     At each fixing it pays `coupon` from `coupon_level` (by default `call_level`) up, with those missed before
@@ -33,7 +33,8 @@ class Autocallable(Scheduled):
     repays performance / `strike` if that is less than 1, and any other repays in full.
 
     With a `funding_spread` it is a swap: there is no principal, and the holder pays the loss, and the
-    floating rate plus that spread for as long as the swap runs.
+    floating rate plus that spread for as long as the swap runs. A period that began before day 0 and is not
+    yet paid needs its `current_rate`: the fixing, without the spread.
     """
 
     fixings: int | Sequence[When] = field()
@@ -71,6 +72,12 @@ class Autocallable(Scheduled):
             one_of("knock_in (if it is not a list of times or dates)", self.knock_in, ("expiry", "daily"))
         if self.funding_spread is not None:
             self._number("funding_spread", -0.5, 0.5)
+        elif self.current_rate != ():
+            raise InputError("a note without a funding_spread has no current_rate")
+
+    @property
+    def stated_rates(self) -> list[float] | None:
+        return None if self.funding_spread is None else super().stated_rates
 
     def _in_years(self, today: datetime.date | None) -> dict[str, Any]:
         found = super()._in_years(today)

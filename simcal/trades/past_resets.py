@@ -1,7 +1,8 @@
-"""What a swap's current periods have fixed, worked out from a table of past fixings."""
+"""What a swap's or a contract's current periods have fixed, worked out from a table of past fixings."""
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Mapping
 
@@ -13,8 +14,9 @@ from simcal.market.curves import Market
 from simcal.market.dates import DAYS_PER_YEAR
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.trades.closes import Closes
+from simcal.trades.script import Period, RateProbe
 from simcal.trades.swaps import Legs
-from simcal.trades.trades import daily
+from simcal.trades.trades import Trade, daily
 
 # A fixing this far from today's short rate, and nearer to it when read as a percentage, has a doubtful unit.
 _FAR_FROM_TODAY = 0.02
@@ -48,6 +50,33 @@ def past_resets(trade: Legs, closes: Closes, markets: Mapping[str, Market]) -> d
             found[field] = closes.spots([name], starts[begun], daily=False)[:, 0].tolist()
         _check_unit(name, found[field][-1], currency, markets)
     return found
+
+
+def fixed_periods(trade: Trade, markets: Mapping[str, Market]) -> list[Period]:
+    """Return the floating periods in a dated trade's terms that its `current_rate` stands for."""
+    if trade.stated_rates is None:
+        return []
+    # A composite's past fixings are in its own currency, so its past needs no FX rate.
+    return RateProbe(dataclasses.replace(trade, composite=False), markets).periods
+
+
+def past_rates(trade: Trade, closes: Closes, markets: Mapping[str, Market]) -> dict[str, list[float]]:
+    """Return the `current_rate` that a dated note or contract lacks. It has its past spots already."""
+    if trade.stated_rates or trade.composite or not (periods := fixed_periods(trade, markets)):
+        return {}
+    priced_in = {markets[name].currency for name in trade.underlyings or markets}
+    if len(priced_in) > 1 and not trade.currency:
+        raise InputError("its underlyings' currencies differ, so its floating rate needs its `currency`")
+    currency, rates = trade.currency or priced_in.pop(), []
+    for start, end, _ in periods:
+        if (name := f"{currency or ''} {_tenor(end - start)}".strip()) not in closes:
+            raise InputError(
+                f"its floating rate fixed on {closes.date(round(start * DAYS_PER_YEAR))}, and the past "
+                f"fixings have no series {name!r}: add that, or give the trade its current_rate"
+            )
+        rates.append(closes.spots([name], [start], daily=False).item())
+        _check_unit(name, rates[-1], currency, markets)
+    return {"current_rate": rates}
 
 
 def _start_spots(

@@ -13,8 +13,8 @@ from simcal.errors import InputError, increasing, one_of, whole_number
 from simcal.market.dates import years
 from simcal.scenarios.timeline import MAX_HORIZON, SAME_TIME
 from simcal.trades.events import PER_SWAP_YEAR, Event, Risk
-from simcal.trades.swaps import MAX_RATE, Growth, Legs, Swap
-from simcal.trades.trades import Schedule, When
+from simcal.trades.swaps import Growth, Legs, Swap
+from simcal.trades.trades import MAX_RATE, Schedule, When
 
 _SIDES = {"payer": 1, "receiver": -1}
 _STYLES = ("european", "bermudan")

@@ -20,7 +20,7 @@ from simcal.scenarios.timeline import SAME_TIME
 from simcal.trades.barriers import Watched
 from simcal.trades.closes import Closes, Table, is_rate, name_key
 from simcal.trades.notes import Autocallable
-from simcal.trades.past_resets import past_resets
+from simcal.trades.past_resets import fixed_periods, past_rates, past_resets
 from simcal.trades.program import OPTION, Program
 from simcal.trades.rate_options import Swaption
 from simcal.trades.script import Script
@@ -72,13 +72,14 @@ def roll(
             rolled.events[given.id] = "expired"
             continue
         trade: Any = given.dated(today)
-        first = trade.fixings[:1] if isinstance(trade, Watched) else trade.fixing_times[:1]  # type: ignore[index]
-        if min([*first, trade.start]) > -SAME_TIME:
-            rolled.trades.append(given)
-            continue
         try:
+            if not has_past(trade, market):
+                rolled.trades.append(given)
+                continue
             is_swap = isinstance(trade, Legs)
             past = past_resets(trade, history, market) if is_swap else _past(given, trade, history, market)
+            if trade.stated_rates is not None:
+                past |= past_rates(dataclasses.replace(trade, **past), history, market)
         except InputError as error:
             raise InputError(f"trade {trade.id!r}: {error}") from None
         trade = dataclasses.replace(trade, **past)
@@ -107,6 +108,15 @@ def roll(
             stacklevel=2,
         )
     return rolled
+
+
+def has_past(trade: Any, markets: Mapping[str, Market]) -> bool:
+    """Tell whether a dated trade started, was watched or fixed anything before day 0."""
+    first = trade.fixings[:1] if isinstance(trade, Watched) else trade.fixing_times[:1]  # type: ignore[index]
+    if min([*first, trade.start]) <= -SAME_TIME:
+        return True
+    # A contract's floating period may begin before its start.
+    return markets.keys() >= {*trade.underlyings} and any(x.is_past for x in fixed_periods(trade, markets))
 
 
 def _only_underlying(trades: list[Trade], fixings: Table) -> str:
@@ -156,11 +166,33 @@ def aged(trade: Trade, markets: Mapping[str, Market], currencies: Currencies, da
         return None if trade.has_lapsed(day0_of(markets)) else trade
     if isinstance(trade, Legs):
         return _reset(trade, markets, currencies, days)
-    return struck(trade, markets, currencies)
+    older = struck(trade, markets, currencies)
+    if trade.stated_rates is not None:
+        older = dataclasses.replace(older, **_aged_rates(trade, older, markets, currencies, days))
+    return older
+
+
+def _aged_rates(
+    trade: Trade, older: Trade, markets: Mapping[str, Market], currencies: Currencies, days: int
+) -> dict[str, Any]:
+    """Return the `current_rate` of the `older` note or contract. A new period fixes at today's rate."""
+    today = as_date(day0_of(markets))
+    then, now = struck(trade.dated(today - datetime.timedelta(days)), markets, currencies), older.dated(today)
+    known = list(zip(fixed_periods(then, markets), trade.stated_rates or (), strict=False))
+    priced_in = {currencies.of[name] for name in trade.underlyings or markets}
+    currency = trade.currency or (priced_in.pop() if len(priced_in) == 1 else None)
+    curve, lapse, rates = currencies[currency or currencies.base].rate, then.end - now.end, []
+    for start, end, accrual in (each for each in fixed_periods(now, markets) if each.is_past or not lapse):
+        then_period = start + lapse, end + lapse, accrual
+        same = (rate for period, rate in known if np.allclose(period, then_period, rtol=0, atol=SAME_TIME))
+        rates.append(next(same, float(np.expm1(curve.integral(end - start))) / accrual))
+    return {"current_rate": rates}
 
 
 def with_rates_of(trade: Trade, other: Trade) -> Trade:
     """Return one booking of a contract with another's past rates."""
+    if len(trade.stated_rates or ()) != len(other.stated_rates or ()):
+        return trade  # the fixings have ended only one of them, so their periods differ
     names = [field.name for field in dataclasses.fields(trade) if field.name.endswith("current_rate")]
     return dataclasses.replace(trade, **{name: getattr(other, name) for name in names}) if names else trade
 

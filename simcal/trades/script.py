@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from simcal.errors import InputError, number, one_of
+from simcal.lazy import lazy
 from simcal.market.dates import DAYS_PER_YEAR
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.trades import expressions
@@ -43,6 +44,19 @@ class Vanilla(NamedTuple):
     """The number that are paid on every path."""
 
 
+class Period(NamedTuple):
+    """A floating period, with the year fraction by which its fixing accrues."""
+
+    start: float
+    end: float
+    accrual: float
+
+    @property
+    def is_past(self) -> bool:
+        """Whether it fixed before day 0."""
+        return self.start < -SAME_TIME
+
+
 class Script:
     """What a contract's function gets. Times are years from day 0, and amounts are per unit of the trade.
 
@@ -61,6 +75,7 @@ class Script:
             for name in names
         ]
         self._markets = [markets[name] for name in self.names]
+        self._has_rates = bool(trade.stated_rates)
         self._times = set(trade.fixing_times.tolist())
         self._spots: dict[tuple[int, float], Any] = trade.known_fixings(
             [np.asarray(each.spot).item() for each in self._markets]
@@ -153,12 +168,42 @@ class Script:
         extreme = high * overshoot if upwards else low / overshoot
         return _as_level(extreme)
 
-    def interest(self, start: float, end: float) -> Any:
+    def interest(self, start: float, end: float, accrual: float | None = None) -> Any:
         """Return what a unit earns at the floating rate, fixed at `start`.
 
-        A period under way earns today's.
+        A period that began before day 0 earns its fixing times `accrual`, by default `end` - `start`. The
+        trade's `current_rate` lists those fixings that a payment to come depends on, oldest first.
         """
         start, end = (number("each end of an interest period, in years,", each) for each in (start, end))
+        accrual = end - start if accrual is None else number("an accrual", accrual, 0, above=True)
+        if start < -SAME_TIME or (start <= SAME_TIME and self._has_rates):
+            # Two ways to work out one time must give one period.
+            return self._fixed_interest(Period(round(start, 12), round(end, 12), round(accrual, 12)))
+        return self._curve_interest(start, end)
+
+    def _fixed_interest(self, period: Period) -> Any:
+        if period in self._past_rates:
+            return self._past_rates[period] * period.accrual
+        # Nothing to come depends on a past period that has no fixing here.
+        return 0.0 if period.is_past else self._curve_interest(period.start, period.end)
+
+    @lazy
+    def _past_rates(self) -> dict[Period, float]:
+        left, rates = expressions.allowance.left, self.trade.stated_rates or []
+        probe = RateProbe(self.trade, dict(zip(self.names, self._markets, strict=True)))
+        expressions.allowance.left = left
+        periods, past = probe.periods, [each for each in probe.periods if each.is_past]
+        if len(rates) < len(past) or (len(rates) > len(periods) and not probe.has_ended):
+            starts = ", ".join(f"{each.start:.4g}" for each in past)
+            raise InputError(
+                f"it has {len(past)} unpaid floating period(s) that began before day 0"
+                + f" (at {starts} years)" * bool(past)
+                + f", but {len(rates)} in current_rate"
+                + ": give their fixings, or roll it on a table that has them" * (len(rates) < len(past))
+            )
+        return dict(zip(periods, rates, strict=False))
+
+    def _curve_interest(self, start: float, end: float) -> Any:
         discount, first = self._markets[0].discount, max(start, 0.0)
         growth = np.asarray(discount(first) / discount(first + end - start)).item()
         if start <= SAME_TIME:
@@ -178,7 +223,7 @@ class Script:
                 f"it observes a bond at {time:g} years that matures at {maturity:g}: "
                 "observe it between day 0 and the trade's expiry, and no later than it matures"
             )
-        return 1 / (1 + self.interest(time, maturity))
+        return 1 / (1 + self._curve_interest(float(time), float(maturity)))
 
     def pay(self, time: float, amount: Any) -> None:
         """Receive `amount` (pay it, if negative) at `time` plus the lag, unless the trade has ended."""
@@ -268,6 +313,31 @@ class Script:
         used.known, used.earliest = (time, self._decided), -math.inf
         self._pay(time, used * amount, False)
         self._end(used)
+
+
+class RateProbe(Script):
+    """Runs a dated trade's terms with symbols for the fixed rates, to find the `periods` that still count.
+
+    Dates alone cannot tell: a contract may pay a period's interest long after it has ended.
+    """
+
+    def __init__(self, trade: Any, markets: Mapping[str, Any]) -> None:
+        super().__init__(trade, markets)
+        trade.terms(self)
+        self.has_ended = type(self.alive[-1]) is float and not self.alive[-1]
+        """Whether the fixings up to day 0 have ended the trade."""
+        waiting = [part for each in self.payments for part in (each.amount, each.alive)]
+        waiting.append(self.vanilla and self.vanilla.payoff)
+        seen: dict[int, Expression] = {}
+        while waiting:
+            if type(node := waiting.pop()) is Expression and node.number not in seen:
+                seen[node.number] = node
+                waiting += node.args
+        self.periods: list[Period] = sorted({node.detail for node in seen.values() if node.op == "fixed"})
+        """Those that `current_rate` stands for."""
+
+    def _fixed_interest(self, period: Period) -> Any:
+        return Expression("fixed", (), detail=period)
 
 
 def _as_level(level: Any) -> Any:

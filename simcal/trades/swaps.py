@@ -19,12 +19,11 @@ from simcal.scenarios.timeline import SAME_TIME
 from simcal.trades.events import PER_SWAP_YEAR, Event, Risk
 from simcal.trades.needs import Formula
 from simcal.trades.supervisory import Position
-from simcal.trades.trades import Schedule, Scheduled, When
+from simcal.trades.trades import MAX_RATE, Schedule, Scheduled, When
 
 FLOATING = ("term", "overnight")
 EXCHANGES = ("none", "final", "both")
 _MAX_LAG = 10  # days; a longer one would need a convexity adjustment
-MAX_RATE = 0.999
 _SCHEDULES = "floating_fixings", "foreign_fixings"
 
 

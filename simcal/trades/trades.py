@@ -28,6 +28,7 @@ Schedule = float | Sequence[float]
 TRADING_DAYS = 252
 MAX_FIXINGS = 20_000
 MAX_BASKET = 20
+MAX_RATE = 0.999
 DEFAULT_SET = "default"
 BASKETS = ("worst", "best", "average")
 _ANY_DAY = datetime.date(2000, 1, 1)
@@ -297,6 +298,11 @@ class Trade:
         rows |= zip(times.tolist(), np.reshape(self.past_fixings, (-1, count)), strict=False)
         return {(asset, time): Known(spot) for time, row in rows.items() for asset, spot in enumerate(row)}
 
+    @property
+    def stated_rates(self) -> list[float] | None:
+        """The past fixings of the floating periods in its `terms`, or None if it can have none."""
+        return None
+
     def as_quanto(self, market: Market, today: datetime.date | None) -> Trade:
         """Return it as it is valued where it pays in another currency than its underlying's `market`."""
         return self
@@ -412,8 +418,29 @@ def daily(start: float, expiry: float, today: datetime.date | None) -> np.ndarra
 
 
 @dataclass(frozen=True, kw_only=True)
-class Contract(Scheduled):
+class Floating(Scheduled):
+    """A trade whose terms may read floating rates.
+
+    `current_rate` has the fixing of each period that began before day 0 and that a payment to come depends
+    on, oldest first. Those of the periods that begin on day 0 may follow. They are decimals a year.
+    """
+
+    current_rate: float | Sequence[float] = ()
+
+    def _check(self) -> None:
+        super()._check()
+        self._schedule("current_rate", -MAX_RATE, MAX_RATE)
+
+    @property
+    def stated_rates(self) -> list[float] | None:
+        return np.ravel(self.current_rate).tolist()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contract(Floating):
     """A user's own trade: `script(c)` states its terms on a `Script`, and may observe its start and fixings.
+
+    `current_rate` has the past fixings of the floating periods that still count: see `Script.interest`.
 
     >>> def ladder(c):  # locks in 10 for each fixing above 110, and pays it at the expiry
     ...     c.pay(c.expiry, sum(10 * (c.spot(date) > 110) for date in c.dates))

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from simcal.errors import InputError
 from simcal.formats.ore.schedules import Dates
 from simcal.market.dates import DAYS_PER_YEAR
 from simcal.trades.script import Script, intrinsic
@@ -277,6 +278,8 @@ class SwapPeriod(NamedTuple):
 
     rate_start: datetime.date
     rate_end: datetime.date
+    rate_accrual: float | None
+    """The year fraction by which the index's fixing accrues. An overnight index has none."""
     rate_share: float
     """The period's accrual over that of the index."""
     spread: float
@@ -317,8 +320,11 @@ class WorstOfSwap(Terms):
         c.pay(self.time(c, self.initial_pay_day), self.initial_coupon)
         missed: Amount = 0.0
         for each in self.periods:
-            interest = c.interest(self.time(c, each.rate_start), self.time(c, each.rate_end))
-            c.pay(self.time(c, each.floating_pay_day), -each.rate_share * interest - each.spread)
+            start, paid = self.time(c, each.rate_start), self.time(c, each.floating_pay_day)
+            if each.rate_accrual is None and start < 0 < paid:
+                raise InputError(f"its overnight rate has been compounding since {each.rate_start}")
+            interest = c.interest(start, self.time(c, each.rate_end), each.rate_accrual)
+            c.pay(paid, -each.rate_share * interest - each.spread)
             due, owed = worst(each.coupon_day) >= each.coupon_level, missed + self.coupon
             c.pay(self.time(c, each.coupon_pay_day), owed * due)
             missed = owed * (1 - due) if self.memory else 0.0

@@ -269,10 +269,11 @@ def _swap_periods(data: Node, bounds: Dates) -> tuple[SwapPeriod, ...]:
     periods = []
     for i, (start, end) in enumerate(itertools.pairwise(bounds)):
         rate_days = (resets[i], resets[i] + length) if length else (start, end)
-        accrual = year_fraction(start, end, day_count)
+        accrual, rate_accrual = year_fraction(start, end, day_count), year_fraction(*rate_days, day_count)
         floating = (
             *rate_days,
-            accrual / year_fraction(*rate_days, day_count),
+            rate_accrual if length else None,
+            accrual / rate_accrual,
             spread * accrual,
             pay_days[0][i],
         )

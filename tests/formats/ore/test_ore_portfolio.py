@@ -1,3 +1,4 @@
+import dataclasses
 import datetime
 import importlib.util
 import pickle
@@ -197,6 +198,17 @@ def test_a_scenario_file_refuses_a_seasoned_barrier_without_its_past_closes(save
         sc.read_scenario(path)
     path.write_text(text + 'portfolio.fixings = "closes.csv"')
     assert sc.read_scenario(path).portfolio.trades[0].knocked
+
+
+def test_a_basket_swaps_period_under_way_pays_its_fixing_by_its_day_count(saved):
+    market = {name: dataclasses.replace(each, date="2025-03-03") for name, each in MARKET.items()}
+    fixings, text = {"EUR 3M": {"2025-02-12": 0.04}}, portfolio(swap=ALL["worst_of"])
+    (swap,), _ = sc.roll(read_ore_trades(saved(text), market=market).trades, fixings, market)
+    (swap := swap.dated(datetime.date(2025, 3, 3))).terms(script := sc.Script(swap, market))
+    assert script.payments[1].amount == pytest.approx(-(0.04 + 0.01) * 89 / 360)
+    overnight = read_ore_trades(saved(text.replace("EURIBOR-3M", "ESTER-1D")), market=market).trades
+    with pytest.raises(sc.InputError, match="overnight rate has been compounding since 2025-02-12"):
+        sc.roll(overnight, fixings, market)
 
 
 def test_a_pair_takes_the_markets_name_and_direction(saved):
