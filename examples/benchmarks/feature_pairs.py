@@ -107,7 +107,7 @@ def trade_of(features, share, years):
     terms |= {"strike": level * np.exp(-0.5 * width), "option": "call"}
     if "barrier" in features:
         knock_out = {"kind": "down-and-out", "barrier": level * barrier, "continuous": True}
-        return sc.Barrier(past_fixings=past * is_basket, **knock_out, **terms)
+        return sc.Barrier(past_fixings=past * is_basket, knocked=False, **knock_out, **terms)
     return sc.Asian(fixings=[-0.05] * seasoned + quarters, past_fixings=past * (1 + is_basket), **terms)
 
 

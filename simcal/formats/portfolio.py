@@ -1,6 +1,5 @@
 """Trades from a table, or from ORE's portfolio XML."""
 
-import datetime
 import json
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -104,13 +103,7 @@ def _ore_trades(
     found = read_ore_trades(path, market=market or None)
     book.log.bad += [BadTrade(id, "", book.source, None, reason) for id, reason in found.left_to_ore.items()]
     for trade in found.trades:
-        # ORE's XML cannot say that a barrier has been hit, so only a roll on past closes can tell.
-        start, today = trade.start, book.today if book.checks_dates else None
-        if hasattr(trade, "knocked") and isinstance(start, datetime.date) and today and start < today:
-            reason = f"its barrier may have been hit since {start}: give the past closes as `fixings`"
-            book.log.bad.append(BadTrade(trade.id, trade.netting_set, book.source, None, reason))
-        else:
-            book.add_built(trade)
+        book.add_built(trade)
     return book.finished()
 
 

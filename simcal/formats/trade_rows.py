@@ -160,7 +160,7 @@ class TradeReader:
 
     def _keep(self, trade: Trade, line: int | None) -> None:
         if self.checks_dates:
-            trade.dated(self.today)
+            trade.dated(self.today).check_past()
         self.trades.append(trade)
         self.log.places[trade.id] = self.source, line
 

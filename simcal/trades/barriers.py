@@ -14,7 +14,7 @@ from simcal.scenarios.timeline import SAME_TIME
 from simcal.trades.events import PER_DIGITAL, Risk
 from simcal.trades.script import Script
 from simcal.trades.supervisory import Position
-from simcal.trades.trades import TRADING_DAYS, Scheduled
+from simcal.trades.trades import TRADING_DAYS, Knockable
 from simcal.trades.vanillas import Option
 
 BARRIER_KINDS = ("down-and-out", "down-and-in", "up-and-out", "up-and-in", "double-out", "double-in")
@@ -23,18 +23,18 @@ _LEAST_LOOKS = 128  # at a continuous barrier, whose error falls as one over the
 
 
 @dataclass(frozen=True, kw_only=True)
-class Watched(Scheduled):
+class Watched(Knockable):
     """A trade with a barrier that is watched at its fixings and its expiry or, if `continuous`, all the time.
 
     `kind` is "down-and-out", "down-and-in", "up-and-out" or "up-and-in"; or "double-out" or "double-in", with
-    `barrier` below and `upper_barrier` above. Touching counts. `knocked` says that it was hit before day 0.
+    `barrier` below and `upper_barrier` above. Touching counts. `knocked` says whether it was hit before day
+    0, and must be stated if it was watched then and the trade is not rolled.
     """
 
     barrier: float
     kind: str
     upper_barrier: float | None = None
     continuous: bool = False
-    knocked: bool = False
     fixes_at_start = False
     fixes_at_expiry = True
 
@@ -42,7 +42,6 @@ class Watched(Scheduled):
         super()._check()
         self._level("barrier")
         one_of("kind", self.kind, BARRIER_KINDS)
-        self._flag("knocked")
         self._flag("continuous")
         if self.kind.startswith("double") != (self.upper_barrier is not None):
             raise InputError("upper_barrier goes with the kinds 'double-out' and 'double-in', and only those")
@@ -73,6 +72,11 @@ class Watched(Scheduled):
         return [time for time in super()._dates() if told or time > -SAME_TIME or time == self.end]
 
     @property
+    def _has_unseen_looks(self) -> bool:
+        was_watched = self.continuous and float(self.start) < -SAME_TIME  # type: ignore[arg-type]
+        return was_watched or len(self.dates) < len(super()._dates())
+
+    @property
     def knocks_in(self) -> bool:
         return self.kind.endswith("in")
 
@@ -84,7 +88,7 @@ class Watched(Scheduled):
 
     def hits(self, c: Script) -> Iterator[tuple[float, Any]]:
         """Yield each fixing, and the condition that the barrier is hit at it."""
-        yield -np.inf, self.knocked  # too long ago for any payment to be due
+        yield -np.inf, bool(self.knocked)  # too long ago for any payment to be due
         before = c.start if self.basket and c.start > -SAME_TIME else c.dates[0]
         for date in c.dates:
             between = self.continuous and before < date

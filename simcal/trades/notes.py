@@ -16,21 +16,22 @@ from simcal.trades.events import Risk
 from simcal.trades.expressions import Known
 from simcal.trades.script import Script
 from simcal.trades.supervisory import SIDES, Position
-from simcal.trades.trades import Floating, Schedule, Scheduled, When
+from simcal.trades.trades import Floating, Knockable, Schedule, Scheduled, When
 
 _MOST_LEVEL = 10.0
 
 
 @dataclass(frozen=True, kw_only=True)
-class Autocallable(Floating):
+class Autocallable(Floating, Knockable):
     """A note on a notional of `quantity`. Levels are shares of the spot at `start`, and may be schedules.
 
     At each fixing it pays `coupon` from `coupon_level` (by default `call_level`) up, with those missed before
     if it has `memory`, and is repaid from `call_level` up. With `issuer_call`, the issuer may repay it there.
 
     It is knocked in below `protection_level`: at the "expiry" or, with `knock_in="daily"`, on any day.
-    `knocked` says that this happened before day 0. At the expiry, always a fixing, a note that is knocked in
-    repays performance / `strike` if that is less than 1, and any other repays in full.
+    `knocked` says whether this happened before day 0. It must be stated if the note was watched between its
+    past fixings and is not rolled. At the expiry, always a fixing, a note that is knocked in repays
+    performance / `strike` if that is less than 1, and any other repays in full.
 
     With a `funding_spread` it is a swap: there is no principal, and the holder pays the loss, and the
     floating rate plus that spread for as long as the swap runs. A period that began before day 0 and is not
@@ -45,7 +46,6 @@ class Autocallable(Floating):
     memory: bool = False
     strike: float = 1.0
     knock_in: str | Sequence[When] = "expiry"
-    knocked: bool = False
     issuer_call: bool = False
     funding_spread: float | None = None
     fixes_at_expiry = True
@@ -64,7 +64,7 @@ class Autocallable(Floating):
             self._schedule(name, 0, _MOST_LEVEL)
         self._number("protection_level", 0, _MOST_LEVEL)
         self._number("strike", 0, _MOST_LEVEL, above=True)
-        for name in ("memory", "knocked", "issuer_call"):
+        for name in ("memory", "issuer_call"):
             self._flag(name)
         if isinstance(self.knock_in, Sequence | np.ndarray) and not isinstance(self.knock_in, str):
             self._set("knock_in", tuple(self.knock_in))
@@ -103,9 +103,13 @@ class Autocallable(Floating):
         is_fixing = abs(nearest - times) <= SAME_TIME
         return np.where(is_fixing, nearest, times)[is_fixing | (times > -SAME_TIME)].tolist()
 
+    @property
+    def _has_unseen_looks(self) -> bool:
+        return self.knock_in != "expiry" and len(self._watched) < len(self.knock_in)
+
     def terms(self, c: Script) -> None:
         principal = 1.0 if self.funding_spread is None else 0.0
-        knocked: Any = Known(self.knocked)
+        knocked: Any = Known(bool(self.knocked))
         for day in self._watched:
             knocked = knocked | (c.performance(day) < self.protection_level)
         schedules = (self.by_date(name, c.dates) for name in ("coupon", "coupon_level", "call_level"))

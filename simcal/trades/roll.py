@@ -25,7 +25,7 @@ from simcal.trades.program import OPTION, Program
 from simcal.trades.rate_options import Swaption
 from simcal.trades.script import Script
 from simcal.trades.swaps import Legs
-from simcal.trades.trades import Contract, Scheduled, Trade
+from simcal.trades.trades import Contract, Knockable, Scheduled, Trade
 from simcal.trades.vanillas import Pricer
 
 _DAILY_FIELDS = ("past_fixings", "knocked", "current_rate", "mark")
@@ -90,7 +90,7 @@ def roll(
         pays = (program.kinds <= OPTION).any() or (program.vanilla and program.vanilla.held)
         if pays or trade.premium_time > SAME_TIME:
             rolled.trades.append(dataclasses.replace(given, **past))
-            if getattr(trade, "knocked", False) and getattr(trade, "knocks_in", True):
+            if isinstance(trade, Knockable) and trade.knocked and getattr(trade, "knocks_in", True):
                 rolled.events[trade.id] = "knocked in"
         elif trade.end <= SAME_TIME:
             rolled.events[trade.id] = "expired"
@@ -167,6 +167,8 @@ def aged(trade: Trade, markets: Mapping[str, Market], currencies: Currencies, da
     if isinstance(trade, Legs):
         return _reset(trade, markets, currencies, days)
     older = struck(trade, markets, currencies)
+    if isinstance(older, Knockable):  # spots that stand still hit nothing new
+        older = dataclasses.replace(older, knocked=bool(older.knocked))
     if trade.stated_rates is not None:
         older = dataclasses.replace(older, **_aged_rates(trade, older, markets, currencies, days))
     return older
@@ -230,7 +232,7 @@ def _past(given: Any, trade: Any, history: Closes, markets: Mapping[str, Market]
     names = list(trade.underlyings) or list(markets)[:1]
     daily = isinstance(given, Scheduled) and given.fixings is None
     times = trade.schedule[trade.schedule < -SAME_TIME]
-    found = {"past_fixings": trade.past_fixings or history.spots(names, times, daily)}
+    found: dict[str, Any] = {"past_fixings": trade.past_fixings or history.spots(names, times, daily)}
     watched: Any
     if isinstance(trade, Autocallable) and trade.knock_in != "expiry":
         watched, daily = trade.knock_in, given.knock_in == "daily"
@@ -242,6 +244,7 @@ def _past(given: Any, trade: Any, history: Closes, markets: Mapping[str, Market]
         return found
     relative = trade.basket or isinstance(trade, Autocallable)
     past = [time for time in watched if time < -SAME_TIME and (time > trade.start or not relative)]
+    found["knocked"] = bool(trade.knocked)
     if trade.knocked or not past:
         return found
     rows, spots = np.reshape(found["past_fixings"], (-1, len(names))), history.spots(names, past, daily)
@@ -264,7 +267,7 @@ def _past(given: Any, trade: Any, history: Closes, markets: Mapping[str, Market]
     # What the hit pays is still due, so the trade keeps that one fixing.
     expired = past[hits[0]] < trade.end - SAME_TIME < -2 * SAME_TIME
     kept = [*rows[: bool(trade.basket)], spots[hits[0]], *rows[len(rows) - expired :]]
-    return {"fixings": (past[hits[0]],), "continuous": False, "past_fixings": np.array(kept)}
+    return found | {"fixings": (past[hits[0]],), "continuous": False, "past_fixings": np.array(kept)}
 
 
 def watching_from_tomorrow(trade: Trade, markets: Mapping[str, Market], moved: Mapping[str, Market]) -> Trade:

@@ -66,6 +66,7 @@ class Script:
 
     def __init__(self, trade: Any, markets: Mapping[str, Any]) -> None:
         expressions.allowance.renew()
+        trade.check_past()
         self.trade, self.start, self.expiry = trade, float(trade.start), trade.end
         self.dates: list[float] = list(getattr(trade, "dates", [trade.end]))
         """The trade's fixings after its start."""

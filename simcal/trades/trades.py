@@ -280,6 +280,9 @@ class Trade:
         life = {"start": self.start, "expiry": self.expiry, "payment_lag_days": self.payment_lag_days}
         return Scheduled(self.id, fixings=fixings, **life)._in_years(today)["fixings"]  # type: ignore[arg-type]
 
+    def check_past(self) -> None:
+        """Refuse a dated trade that leaves open what happened between its past fixings."""
+
     def known_fixings(self, spots: Sequence[float]) -> dict[tuple[int, float], Any]:
         """Return the fixings up to day 0, by (the underlying's position, time).
 
@@ -415,6 +418,38 @@ def daily(start: float, expiry: float, today: datetime.date | None) -> np.ndarra
     if today:
         days = days[np.is_busday(np.datetime64(as_date(today)) + days)]
     return np.append(days / per_year, expiry)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Knockable(Scheduled):
+    """A trade with a barrier. `knocked` says whether that was hit before day 0.
+
+    It must be stated if the barrier was watched on a past day that `past_fixings` does not have.
+    """
+
+    knocked: bool | None = None
+
+    def _check(self) -> None:
+        super()._check()
+        if self.knocked is not None:
+            self._flag("knocked")
+
+    @property
+    def _has_unseen_looks(self) -> bool:
+        """Whether the barrier was watched before day 0 at a time that has no past fixing."""
+        raise NotImplementedError
+
+    def check_past(self) -> None:
+        if self.knocked is None and self._has_unseen_looks:
+            raise InputError(
+                "its barrier may have been hit before day 0: state `knocked` as true or false, or roll it "
+                "on the past closes (`fixings` under [portfolio] in a scenario file)"
+            )
+
+    def describe(self) -> dict[str, Any]:
+        """Return its fields for a run's recipe. An unstated `knocked` is false, as in stores of 0.3.0."""
+        fields = {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
+        return fields | {"knocked": bool(self.knocked)}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -73,7 +73,7 @@ def test_stresses_move_the_market_and_leave_the_contracts_alone():
 @pytest.mark.slow
 @pytest.mark.parametrize("continuous", [False, True])
 def test_a_crash_pays_what_it_triggers_and_ends_what_it_knocks_out(continuous):
-    terms = {"start": -0.25, "expiry": 0.25, "barrier": 80, "continuous": continuous}
+    terms = {"start": -0.25, "expiry": 0.25, "barrier": 80, "continuous": continuous, "knocked": False}
     trades = [
         sc.Touch("touch", kind="down-and-in", pay_at_hit=True, netting_set="touch", **terms),
         sc.Barrier("out", kind="down-and-out", strike=100, option="call", netting_set="out", **terms),

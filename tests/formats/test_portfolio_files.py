@@ -26,7 +26,7 @@ TRADES = [
     sc.European("a", expiry=JUNE, quantity=-1500, strike=4000.5, option="put", **BANK, **SPX),
     sc.Barrier(
         "b", expiry=1.5, quantity=10, strike=4000, option="call", barrier=3500.25, kind="down-and-out",
-        fixings=12, **BANK, **SPX,
+        knocked=False, fixings=12, **BANK, **SPX,
     ),
     sc.Asian(
         "c", expiry=JUNE, quantity=2, strike=4100, option="call", past_fixings=[4010.5], **FUND, **SPX,

@@ -1,8 +1,14 @@
+import dataclasses
+
 import numpy as np
 import pandas as pd
 import pytest
 
 import simcal as sc
+from simcal.market.currencies import Currencies
+from simcal.simulation.store.recipe import plain
+from simcal.trades.program import Program
+from simcal.trades.roll import aged
 
 DAYS = pd.bdate_range("2024-01-02", "2024-06-28").drop("2024-03-29")  # Good Friday
 CLOSES = pd.DataFrame({"A": 100.0, "B": 50.0}, DAYS)
@@ -79,6 +85,43 @@ def test_a_payment_that_is_still_due_keeps_its_value():
 def test_a_missing_fixing_is_named(trade, closes, date):
     with pytest.raises(sc.InputError, match=f"trade 't': the past fixings lack A on {date}"):
         sc.roll([trade], closes, MARKETS)
+
+
+OUT = {"barrier": 50, "kind": "down-and-out"}
+
+
+@pytest.mark.parametrize(
+    "trade",
+    [
+        sc.Barrier("t", **PUT, **OUT),
+        sc.Barrier("t", **PUT | {"start": "2024-06-30"}, **OUT, continuous=True),
+        sc.Barrier("t", **PUT | {"start": 0.0}, **OUT, fixings=["2024-04-02"]),
+        sc.Touch("t", underlying="A", **LIFE, **OUT, continuous=True),
+        sc.ReverseConvertible("t", underlying="B", past_fixings=[50, 45], **NOTE),
+    ],
+)
+def test_a_barrier_that_was_watched_must_be_rolled_or_say_if_it_was_hit(trade):
+    with pytest.raises(sc.InputError, match=r"'t': its barrier may have been hit .* `knocked`"):
+        Program(trade.dated(MARKETS["A"].date), MARKETS)
+    (rolled,), _ = sc.roll([trade], CLOSES, MARKETS, calendars="NYSE")
+    assert rolled.knocked is False
+    Program(rolled.dated(MARKETS["A"].date), MARKETS)
+
+
+@pytest.mark.parametrize(
+    "trade",
+    [
+        sc.Barrier("t", **PUT | {"start": "2024-07-01"}, **OUT, continuous=True),
+        sc.Barrier("t", **PUT, **OUT, fixings=["2024-07-01"]),
+        sc.Barrier("t", **PUT, **OUT, fixings=["2024-04-02"], past_fixings=[110]),
+        sc.Autocallable("t", underlying="B", past_fixings=[50, 45], knock_in=NOTE["fixings"], **NOTE),
+    ],
+)
+def test_a_barrier_with_no_unseen_past_need_not_say_today_or_once_aged(trade):
+    Program(trade.dated(MARKETS["A"].date), MARKETS)
+    later = {name: dataclasses.replace(each, date="2024-07-03") for name, each in MARKETS.items()}
+    Program(aged(trade, later, Currencies(later, None), 2).dated(later["A"].date), later)
+    assert plain(trade)["knocked"] is False  # as in the recipes of release 0.3.0
 
 
 def test_wide_and_long_files_read_alike(tmp_path):

@@ -202,6 +202,7 @@ def test_payments_along_a_path_whatever_the_dates(trade, path, expected, stops):
 
 
 LATE = {"start": -1, "expiry": -1 / 365, "payment_lag_days": 5}
+UNHIT = {"barrier": 80, "kind": "down-and-out", "knocked": False}
 SEASONED = {"start": -0.5, "expiry": 0.5, "fixings": [-0.25, 0.5], "coupon": 0, "protection_level": 0.7}
 HIT = {"start": -0.25, "expiry": 0.25, "barrier": 100, "payment_lag_days": 2}
 
@@ -228,9 +229,7 @@ def count_of_past(c):
         (sc.Touch("t", **HIT, fixings=2, kind="up-and-in", knocked=True, pay_at_hit=True), 0),
         (sc.Barrier("t", **HIT, fixings=2, kind="up-and-out", strike=90, option="call", rebate=5), 5),
         (
-            sc.Barrier(
-                "t", **LATE, barrier=80, kind="down-and-out", strike=90, option="call", past_fixings=[97]
-            ),
+            sc.Barrier("t", **LATE, **UNHIT, strike=90, option="call", past_fixings=[97]),
             7,
         ),
         (sc.Payoff("t", expiry=1, fixings=4, payoff=lambda s: (s[:, -1] / 50).astype(int)), 1),

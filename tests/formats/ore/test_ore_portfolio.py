@@ -194,7 +194,7 @@ def test_a_scenario_file_refuses_a_seasoned_barrier_without_its_past_closes(save
         model = {{ name = "heston", v0 = 0.04, kappa = 1, theta = 0.04, sigma = 0.3, rho = 0 }}
         portfolio.file = '{saved(portfolio(old=knock_in))}'\n"""
     (path := tmp_path / "scenario.toml").write_text(text)
-    with pytest.raises(sc.InputError, match=r"'old'.* may have been hit since 2025-02-06: give .* `fixings`"):
+    with pytest.raises(sc.InputError, match=r"'old'.* may have been hit before day 0: .*`fixings`"):
         sc.read_scenario(path)
     path.write_text(text + 'portfolio.fixings = "closes.csv"')
     assert sc.read_scenario(path).portfolio.trades[0].knocked
