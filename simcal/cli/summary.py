@@ -15,7 +15,7 @@ from simcal.cli.terminal import print_table
 from simcal.formats.results import tables_of
 from simcal.report import findings
 from simcal.report.limits import limit_tables, limits_as_dict, with_real_world
-from simcal.report.numbers import amount, duration, with_error
+from simcal.report.numbers import amount, duration, title_of, with_error
 from simcal.scenarios.scenario import DEFAULT_NAME
 from simcal.simulation.results import exposure_of
 
@@ -44,7 +44,7 @@ def print_xva(exposure: xr.Dataset, currency: str | None, discounting: str, limi
     """Print the book's totals, and then up to `limit` netting sets."""
     totals, figures = findings.book_totals(exposure), findings.netting_set_figures(exposure)
     parts = [
-        f"{name.upper()} {with_error(totals[name], totals[f'{name}_error'], '+-')}"
+        f"{title_of(name)} {with_error(totals[name], totals[f'{name}_error'], '+-')}"
         for name in findings.ADJUSTMENTS
         if name in totals
     ]

@@ -16,7 +16,7 @@ from simcal.calibration.objective import BP
 from simcal.calibration.protocol import Status
 from simcal.market.surface import meets
 from simcal.report.limits import limit_checks
-from simcal.report.numbers import amount, duration, share, with_error
+from simcal.report.numbers import amount, duration, share, title_of, with_error
 from simcal.scenarios.sobol import SCRAMBLES
 
 ADJUSTMENTS = ("cva", "dva", "fva", "mva", "colva", "kva")
@@ -142,7 +142,7 @@ def netting_set_columns(figures: xr.Dataset, quantile: float, sign: str) -> dict
     columns["value"] = [amount(each) for each in figures["value"].values]
     for name in (name for name in ADJUSTMENTS if name in figures):
         pairs = zip(figures[name].values, figures[f"{name}_error"].values, strict=True)
-        columns[name.upper()] = [with_error(*pair, sign) for pair in pairs]
+        columns[title_of(name)] = [with_error(*pair, sign) for pair in pairs]
     titles = {"peak_epe": "peak EPE", "peak_pfe": f"peak PFE {100 * quantile:g}%", "eepe": "EEPE"}
     titles |= {name: title for name, title in CAPITAL.items() if name in figures}
     return columns | {

@@ -22,7 +22,7 @@ from simcal.errors import InputError
 from simcal.files import PathLike, user_path, write_whole
 from simcal.report import backtest, findings, ore, plots
 from simcal.report.limits import limit_tables, with_real_world
-from simcal.report.numbers import amount, share, with_error
+from simcal.report.numbers import amount, share, title_of, with_error
 from simcal.report.studies import Study, loaded, study_section
 from simcal.report.terms import as_constructor, terms_tables
 from simcal.simulation.results import exposure_of
@@ -291,7 +291,7 @@ def _totals(run: xr.Dataset, exposure: xr.Dataset) -> _Section:
     }
     columns["value"] = [amount(totals["value"])]
     for name in filter(totals.__contains__, findings.ADJUSTMENTS):
-        columns[name.upper()] = [with_error(totals[name], totals[f"{name}_error"])]
+        columns[title_of(name)] = [with_error(totals[name], totals[f"{name}_error"])]
     columns |= {title: [amount(totals[name])] for name, title in findings.CAPITAL.items() if name in totals}
     caption = f"In {findings.currency_of(run) or 'the currency of the spot'}"
     return _Section("Totals", "Discounted to day 0. ± is a standard error.", tables=[(caption, columns)])

@@ -10,6 +10,11 @@ def _decimals(value: float, digits: int) -> int:
     return min(max(digits - 1 - math.floor(math.log10(abs(value))), 0), _MAX_DECIMALS) if value else 0
 
 
+def title_of(name: str) -> str:
+    """Spell the name of a figure, such as "cva", as the field does."""
+    return "ColVA" if name == "colva" else name.upper()
+
+
 def amount(value: Any, digits: int = 4) -> str:
     """Format a number to `digits` significant figures, or all its whole ones, with no exponent.
 

@@ -90,7 +90,10 @@ def study_section(found: xr.Dataset | pd.DataFrame) -> tuple[str, str, Tables]:
         found = found.drop_vars([key for key in found if any(name in str(key) for name in unasked)])
         of_cva = (key for key in map(str, found) if key.removeprefix("total_").startswith("change"))
         found = found.rename({key: key.replace("change", "cva_change") for key in of_cva})
-        return "Why XVA moved", "", _along(found, "part") + _along(found, "netting_set", "part")
+        totals = {key: each.sum(min_count=1).item() for key, each in found.items() if "part" not in each.dims}
+        of_book = _table(pd.DataFrame([{f"total_{key}": x for key, x in totals.items()}]), [])
+        by_set = _along(found, "netting_set") + _along(found, "netting_set", "part")
+        return "Why XVA moved", "The parts add up to new less old.", of_book + _along(found, "part") + by_set
     raise InputError(
         "a report includes only the results of compare, stress, risk, whatif, var, explain and backtest"
     )

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import xarray as xr
 
 from simcal.report.limits import Columns, usage_text
-from simcal.report.numbers import amount, with_error
+from simcal.report.numbers import amount, title_of, with_error
 
 _TITLES = {"peak_pfe": "peak PFE", "basel_eepe": "EEPE"}
 _BP = 1e-4
@@ -22,7 +22,7 @@ def what_if_tables(table: xr.Dataset, sign: str) -> Iterator[tuple[str, Columns]
         for key in (str(key) for key in own if own[key].dims == ("case",) and own[key].notnull().all()):
             *cases, change = own[key].values
             error = float(own.get(f"{key}_change_error", math.nan))
-            columns[_TITLES.get(key, key.upper())] = [*map(amount, cases), with_error(change, error, sign)]
+            columns[_TITLES.get(key, title_of(key))] = [*map(amount, cases), with_error(change, error, sign)]
         yield f"Netting set {own['netting_set'].item()}", columns
     if table["charge"].any():
         yield (

@@ -47,7 +47,7 @@ def test_limits_reach_every_output_and_a_what_if_moves_the_groups_other_set(simc
         Path(name).write_text(text)
     summary = simcal("run", "desk.toml", "--out", "run")
     assert "Limits breached: 1 of 6; Group up to 6M" in summary
-    assert "COLVA" in summary
+    assert "ColVA" in summary
     facts, run = json.loads(simcal("run", "desk.toml", "--out", "run", "--json")), sc.open_run("run")
     (breach,) = facts["breaches"]
     stored = sc.exposure_of(run).sel(counterparty="Group", bucket="6M")

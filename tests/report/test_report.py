@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 import simcal as sc
 from simcal.report import plots
 from simcal.report.numbers import amount, with_error
+from simcal.report.studies import study_section
 
 HESTON = sc.Heston(0.04, 1.5, 0.04, 0.5, -0.7)
 NAME = '<b>x</b>"$^$'
@@ -172,3 +173,12 @@ def test_a_selection_that_lacks_part_of_the_exposure_says_so(store, tmp_path):
     page = sc.write_report(store[1][["epe", "cva"]], tmp_path / "report.html").read_text("utf-8")
     assert "Checks that need attention: 1 of 1." in page
     assert "Report the whole run." in page
+
+
+def test_an_explain_shows_the_old_and_new_totals():
+    by_set = {"old_cva": [1, 2], "new_cva": [4, np.nan], "old_dva": [np.nan] * 2, "new_dva": [np.nan] * 2}
+    changes = {"change": (("part", "netting_set"), [[3, -2]]), "total_change": ("part", [1])}
+    variables = {name: ("netting_set", each) for name, each in by_set.items()} | changes
+    *_, tables = study_section(xr.Dataset(variables, {"part": ["spot"], "netting_set": ["a", "b"]}))
+    assert tables[0][1] == {"total old CVA": ["3.000"], "total new CVA": ["4.000"]}
+    assert tables[2][1]["old CVA"] == ["1.000", "2.000"]
