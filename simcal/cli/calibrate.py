@@ -57,6 +57,9 @@ def calibrate(
     spot: Annotated[float | None, Option(help="In place of the file's.")] = None,
     rate: Annotated[float | None, Option(help="Continuous, in decimals; in place of the file's.")] = None,
     dividend: Annotated[float | None, Option(help="A yield, likewise.")] = None,
+    cash_dividend: Annotated[
+        list[str] | None, Option(metavar="EX-DATE=AMOUNT", help="As in 2025-03-06=1.25. Repeatable.")
+    ] = None,
     sheet: Annotated[str | None, Option(help="The sheet of a workbook.")] = None,
     as_json: Json = False,
 ) -> None:
@@ -85,6 +88,7 @@ def calibrate(
             spot=spot,
             rate=rate,
             dividend=dividend,
+            cash_dividends=_amounts(cash_dividend),
             exercise=exercise,
             delta=delta,
             atm=atm,
@@ -106,6 +110,14 @@ def _pairs(texts: list[str] | None, option: str, example: str) -> dict[str, str]
         if not text.partition("=")[2]:
             raise typer.BadParameter(f"write it as in {example}, not {text!r}", param_hint=option)
     return dict(text.split("=", 1) for text in texts or ())
+
+
+def _amounts(texts: list[str] | None) -> dict[str, float]:
+    option, example = "--cash-dividend", "2025-03-06=1.25"
+    try:
+        return {date: float(amount) for date, amount in _pairs(texts, option, example).items()}
+    except ValueError:
+        raise typer.BadParameter(f"write each as in {example}", param_hint=option) from None
 
 
 def _codes(texts: list[str] | None) -> dict[str, dict[str, str]]:

@@ -72,6 +72,8 @@ class Chain:
         self.left_out: dict[str, int] = {}
         self.is_american = False
         self.has_rough_rate = False
+        self._american_pairs: list[parity.Pairs] = []
+        """The calls and puts at one strike, unless they are known to be European."""
 
     def drop(self, bad: Any, reason: str) -> pd.DataFrame:
         """Leave out the `bad` rows, count them under `reason`, and return the rest."""
@@ -184,6 +186,8 @@ class Chain:
             self.is_american = given.exercise == "american" or (
                 given.exercise is None and (given.likely_american if shown is None else shown)
             )
+            if self.is_american or (given.exercise is None and shown is None):
+                self._american_pairs = pairs
             why = "" if given.exercise else ", as put-call parity shows" if shown is not None else ""
             self.notes.append(
                 f"Prices are read as {'American' if self.is_american else 'European'}{why}"
@@ -213,6 +217,20 @@ class Chain:
             rates = np.interp(rows.expiry, implied.index, -np.log(implied.discount) / implied.index)
             rows["discount"] = rows.discount.fillna(np.exp(-rates * rows.expiry))
             self.notes.append("An expiry with no pair of a call and a put takes the rate of its neighbours.")
+
+    def check_cash_dividends(self) -> None:
+        """After `to_vols`, refuse prices that show a large cash dividend, if none was given."""
+        if len(self.cash.times) or not (self._american_pairs and self.spot and self.rows.is_price.any()):
+            return
+        by_expiry = self.rows.groupby("expiry")[["forward", "discount"]].median()
+        if not self.is_american:  # a dividend blurs the exercise, and European parity then hides it
+            by_expiry = parity.american_forwards(self._american_pairs, self.spot).by_expiry
+        if expiry := parity.after_cash_dividend(self._american_pairs, by_expiry, self.spot):
+            raise InputError(
+                f"the prices are American, and show a cash dividend shortly before the expiry at "
+                f"{expiry:.3g} years. As a yield it would give wrong vols: give the amounts by ex-date as "
+                "`cash_dividends` (--cash-dividend)"
+            )
 
     def _implied(self, pairs: list[parity.Pairs]) -> parity.Implied:
         if self.is_american and self.spot:

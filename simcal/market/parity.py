@@ -20,6 +20,10 @@ _RATE_DRIFT = 0.003  # how far apart the zero rates of expiries a year apart may
 _USABLE_RATE = 0.005
 _RATES, _RATE_SPREAD = (-0.03, 0.6), 0.1
 _FEW_PAIRS = 5  # fewer may lie near a line by chance, so they count as noisy as the other expiries
+# Read as a yield, a cash dividend moves the next expiry's vols by 0.3 to 0.5 times the fall that it then
+# seems to give the forward, as a share of the spot and over the root of the expiry. This is about 50 bp.
+_LARGE_FALL = 0.015
+_HIDDEN_DIVIDEND = 1.5  # times that fall, since early exercise hides a part of it
 
 
 class Pairs(NamedTuple):
@@ -164,6 +168,31 @@ def looks_american(expiries: list[Pairs], spot: float | None) -> bool | None:
         for fit in (_european, lambda each: _american(each, spot))
     )
     return True if european > 2 * american else False if american > 2 * european else None
+
+
+def after_cash_dividend(expiries: list[Pairs], by_expiry: pd.DataFrame, spot: float) -> float | None:
+    """Return an expiry whose pairs show a large cash dividend since the one before, if there is any.
+
+    This is a heuristic. Where the discounted `forward` falls most, American exercise with such a dividend
+    must explain the pairs at least twice as well as either exercise without it.
+    """
+    expiries = [each for each in expiries if each.expiry in by_expiry.index]
+    times = np.array([each.expiry for each in expiries])
+    falls = -np.diff((by_expiry.forward * by_expiry.discount).loc[times], prepend=spot)
+    sizes = np.nan_to_num(falls / spot / np.sqrt(times))
+    if not expiries or sizes[i := int(sizes.argmax())] < _LARGE_FALL:
+        return None
+    pairs = expiries[i]._replace(forward=np.nan, rate=np.nan).spread_out()
+    if len(pairs.strike) <= _FEW_PAIRS:
+        return None
+    # The ex-date is unknown, so two are tried.
+    ex_dates = times[i] - np.array([[0.1], [0.5]]) * np.diff(times, prepend=0)[i]
+    paying = (pairs._replace(cash=CashDividends(x, _HIDDEN_DIVIDEND * falls[i : i + 1])) for x in ex_dates)
+    with_cash, without = (
+        min(np.mean(abs(fit.misses)) for fit in fits) + 1e-6 * spot
+        for fits in ([_american(x, spot) for x in paying], [_european(pairs), _american(pairs, spot)])
+    )
+    return pairs.expiry if without > 2 * with_cash else None
 
 
 def _pooled(expiries: list[Pairs], fit: Callable[[Pairs], ParityFit]) -> Implied:

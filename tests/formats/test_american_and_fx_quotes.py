@@ -94,7 +94,9 @@ def test_an_american_chain_with_cash_dividends():
     market = quotes.market(anchor=False)
     np.testing.assert_allclose(market.forward(quotes.expiry), quotes.forward, rtol=1e-12)
     assert len(market.cash_dividends) == 3
-    assert abs(sc.read_quotes(table, spot=100, exercise="american").vol - 0.25).max() > 2e-3
+    for options in ({}, {"exercise": "american"}):
+        with pytest.raises(sc.InputError, match=r"cash dividend shortly before the expiry at 0\.123 years"):
+            sc.read_quotes(table, spot=100, **options)
 
 
 def calculator(sign, convention, vol, expiry):

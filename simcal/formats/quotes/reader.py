@@ -57,7 +57,7 @@ def read_quotes(
     found, underlying = columns_in(path, layout, underlying, as_cell(expiry) or None, notes)
     found, today = selection.one_date(found, None if date is None else as_date(date), notes)
     stated = {"exercise": exercise, "delta": delta, "atm": atm, "butterfly": butterfly}
-    return quotes_on(today, found, underlying, stated, notes, spot, rate, dividend, cash_dividends)
+    return quotes_on(today, found, underlying, stated, notes, spot, rate, dividend, cash_dividends or ())
 
 
 def columns_in(
@@ -87,9 +87,12 @@ def quotes_on(
     spot: float | None,
     rate: float | Curve | None,
     dividend: float | Curve | None,
-    cash_dividends: Any = (),
+    cash_dividends: Any = None,
 ) -> Quotes:
-    """Convert the rows of one date. `stated` holds the user's conventions, as `read_quotes` names them."""
+    """Convert the rows of one date. `stated` holds the user's conventions, as `read_quotes` names them.
+
+    `cash_dividends` is None where the user cannot give any, and so is not asked for them.
+    """
     source = found["skip"].source
     with np.errstate(all="ignore"):
         found, earlier = selection.last_snapshot(found)
@@ -103,7 +106,7 @@ def quotes_on(
         rows = quote_rows.rows_of(found, today, spot, curves, notes)
         if cash_dividends and spot is None:
             raise InputError(f"{source} has no spot, which cash dividends need: give `spot` (--spot)")
-        paid = Market(spot or 100, date=today, cash_dividends=cash_dividends).cash_dividends
+        paid = Market(spot or 100, date=today, cash_dividends=cash_dividends or ()).cash_dividends
         cash = CashDividends(*np.reshape(paid, (-1, 2)).T.copy())
         conventions = dataclasses.replace(
             conventions_of(found, rows, underlying, stated),
@@ -116,6 +119,8 @@ def quotes_on(
         chain.left_out |= {"an earlier snapshot of the day": earlier} if earlier else {}
         try:
             chain.to_vols()
+            if cash_dividends is not None:
+                chain.check_cash_dividends()
         except InputError as error:
             raise InputError(f"{source}: {error}") from None
     quotes = Quotes(
