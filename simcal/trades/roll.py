@@ -20,12 +20,12 @@ from simcal.scenarios.timeline import SAME_TIME
 from simcal.trades.barriers import Watched
 from simcal.trades.closes import Closes, Table, is_rate, name_key
 from simcal.trades.notes import Autocallable
-from simcal.trades.past_resets import past_resets
+from simcal.trades.past_resets import fixed_periods, past_rates, past_resets
 from simcal.trades.program import OPTION, Program
 from simcal.trades.rate_options import Swaption
 from simcal.trades.script import Script
 from simcal.trades.swaps import Legs
-from simcal.trades.trades import Contract, Scheduled, Trade
+from simcal.trades.trades import Contract, Knockable, Scheduled, Trade
 from simcal.trades.vanillas import Pricer
 
 _DAILY_FIELDS = ("past_fixings", "knocked", "current_rate", "mark")
@@ -72,13 +72,14 @@ def roll(
             rolled.events[given.id] = "expired"
             continue
         trade: Any = given.dated(today)
-        first = trade.fixings[:1] if isinstance(trade, Watched) else trade.fixing_times[:1]  # type: ignore[index]
-        if min([*first, trade.start]) > -SAME_TIME:
-            rolled.trades.append(given)
-            continue
         try:
+            if not has_past(trade, market):
+                rolled.trades.append(given)
+                continue
             is_swap = isinstance(trade, Legs)
             past = past_resets(trade, history, market) if is_swap else _past(given, trade, history, market)
+            if trade.stated_rates is not None:
+                past |= past_rates(dataclasses.replace(trade, **past), history, market)
         except InputError as error:
             raise InputError(f"trade {trade.id!r}: {error}") from None
         trade = dataclasses.replace(trade, **past)
@@ -89,7 +90,7 @@ def roll(
         pays = (program.kinds <= OPTION).any() or (program.vanilla and program.vanilla.held)
         if pays or trade.premium_time > SAME_TIME:
             rolled.trades.append(dataclasses.replace(given, **past))
-            if getattr(trade, "knocked", False) and getattr(trade, "knocks_in", True):
+            if isinstance(trade, Knockable) and trade.knocked and getattr(trade, "knocks_in", True):
                 rolled.events[trade.id] = "knocked in"
         elif trade.end <= SAME_TIME:
             rolled.events[trade.id] = "expired"
@@ -107,6 +108,15 @@ def roll(
             stacklevel=2,
         )
     return rolled
+
+
+def has_past(trade: Any, markets: Mapping[str, Market]) -> bool:
+    """Tell whether a dated trade started, was watched or fixed anything before day 0."""
+    first = trade.fixings[:1] if isinstance(trade, Watched) else trade.fixing_times[:1]  # type: ignore[index]
+    if min([*first, trade.start]) <= -SAME_TIME:
+        return True
+    # A contract's floating period may begin before its start.
+    return markets.keys() >= {*trade.underlyings} and any(x.is_past for x in fixed_periods(trade, markets))
 
 
 def _only_underlying(trades: list[Trade], fixings: Table) -> str:
@@ -156,11 +166,35 @@ def aged(trade: Trade, markets: Mapping[str, Market], currencies: Currencies, da
         return None if trade.has_lapsed(day0_of(markets)) else trade
     if isinstance(trade, Legs):
         return _reset(trade, markets, currencies, days)
-    return struck(trade, markets, currencies)
+    older = struck(trade, markets, currencies)
+    if isinstance(older, Knockable):  # spots that stand still hit nothing new
+        older = dataclasses.replace(older, knocked=bool(older.knocked))
+    if trade.stated_rates is not None:
+        older = dataclasses.replace(older, **_aged_rates(trade, older, markets, currencies, days))
+    return older
+
+
+def _aged_rates(
+    trade: Trade, older: Trade, markets: Mapping[str, Market], currencies: Currencies, days: int
+) -> dict[str, Any]:
+    """Return the `current_rate` of the `older` note or contract. A new period fixes at today's rate."""
+    today = as_date(day0_of(markets))
+    then, now = struck(trade.dated(today - datetime.timedelta(days)), markets, currencies), older.dated(today)
+    known = list(zip(fixed_periods(then, markets), trade.stated_rates or (), strict=False))
+    priced_in = {currencies.of[name] for name in trade.underlyings or markets}
+    currency = trade.currency or (priced_in.pop() if len(priced_in) == 1 else None)
+    curve, lapse, rates = currencies[currency or currencies.base].rate, then.end - now.end, []
+    for start, end, accrual in (each for each in fixed_periods(now, markets) if each.is_past or not lapse):
+        then_period = start + lapse, end + lapse, accrual
+        same = (rate for period, rate in known if np.allclose(period, then_period, rtol=0, atol=SAME_TIME))
+        rates.append(next(same, float(np.expm1(curve.integral(end - start))) / accrual))
+    return {"current_rate": rates}
 
 
 def with_rates_of(trade: Trade, other: Trade) -> Trade:
     """Return one booking of a contract with another's past rates."""
+    if len(trade.stated_rates or ()) != len(other.stated_rates or ()):
+        return trade  # the fixings have ended only one of them, so their periods differ
     names = [field.name for field in dataclasses.fields(trade) if field.name.endswith("current_rate")]
     return dataclasses.replace(trade, **{name: getattr(other, name) for name in names}) if names else trade
 
@@ -198,7 +232,7 @@ def _past(given: Any, trade: Any, history: Closes, markets: Mapping[str, Market]
     names = list(trade.underlyings) or list(markets)[:1]
     daily = isinstance(given, Scheduled) and given.fixings is None
     times = trade.schedule[trade.schedule < -SAME_TIME]
-    found = {"past_fixings": trade.past_fixings or history.spots(names, times, daily)}
+    found: dict[str, Any] = {"past_fixings": trade.past_fixings or history.spots(names, times, daily)}
     watched: Any
     if isinstance(trade, Autocallable) and trade.knock_in != "expiry":
         watched, daily = trade.knock_in, given.knock_in == "daily"
@@ -210,6 +244,7 @@ def _past(given: Any, trade: Any, history: Closes, markets: Mapping[str, Market]
         return found
     relative = trade.basket or isinstance(trade, Autocallable)
     past = [time for time in watched if time < -SAME_TIME and (time > trade.start or not relative)]
+    found["knocked"] = bool(trade.knocked)
     if trade.knocked or not past:
         return found
     rows, spots = np.reshape(found["past_fixings"], (-1, len(names))), history.spots(names, past, daily)
@@ -232,7 +267,7 @@ def _past(given: Any, trade: Any, history: Closes, markets: Mapping[str, Market]
     # What the hit pays is still due, so the trade keeps that one fixing.
     expired = past[hits[0]] < trade.end - SAME_TIME < -2 * SAME_TIME
     kept = [*rows[: bool(trade.basket)], spots[hits[0]], *rows[len(rows) - expired :]]
-    return {"fixings": (past[hits[0]],), "continuous": False, "past_fixings": np.array(kept)}
+    return found | {"fixings": (past[hits[0]],), "continuous": False, "past_fixings": np.array(kept)}
 
 
 def watching_from_tomorrow(trade: Trade, markets: Mapping[str, Market], moved: Mapping[str, Market]) -> Trade:

@@ -28,6 +28,7 @@ Schedule = float | Sequence[float]
 TRADING_DAYS = 252
 MAX_FIXINGS = 20_000
 MAX_BASKET = 20
+MAX_RATE = 0.999
 DEFAULT_SET = "default"
 BASKETS = ("worst", "best", "average")
 _ANY_DAY = datetime.date(2000, 1, 1)
@@ -279,6 +280,9 @@ class Trade:
         life = {"start": self.start, "expiry": self.expiry, "payment_lag_days": self.payment_lag_days}
         return Scheduled(self.id, fixings=fixings, **life)._in_years(today)["fixings"]  # type: ignore[arg-type]
 
+    def check_past(self) -> None:
+        """Refuse a dated trade that leaves open what happened between its past fixings."""
+
     def known_fixings(self, spots: Sequence[float]) -> dict[tuple[int, float], Any]:
         """Return the fixings up to day 0, by (the underlying's position, time).
 
@@ -296,6 +300,11 @@ class Trade:
         rows = dict.fromkeys(today, np.array(spots, float))
         rows |= zip(times.tolist(), np.reshape(self.past_fixings, (-1, count)), strict=False)
         return {(asset, time): Known(spot) for time, row in rows.items() for asset, spot in enumerate(row)}
+
+    @property
+    def stated_rates(self) -> list[float] | None:
+        """The past fixings of the floating periods in its `terms`, or None if it can have none."""
+        return None
 
     def as_quanto(self, market: Market, today: datetime.date | None) -> Trade:
         """Return it as it is valued where it pays in another currency than its underlying's `market`."""
@@ -412,8 +421,61 @@ def daily(start: float, expiry: float, today: datetime.date | None) -> np.ndarra
 
 
 @dataclass(frozen=True, kw_only=True)
-class Contract(Scheduled):
+class Knockable(Scheduled):
+    """A trade with a barrier. `knocked` says whether that was hit before day 0.
+
+    It must be stated if the barrier was watched on a past day that `past_fixings` does not have.
+    """
+
+    knocked: bool | None = None
+
+    def _check(self) -> None:
+        super()._check()
+        if self.knocked is not None:
+            self._flag("knocked")
+
+    @property
+    def _has_unseen_looks(self) -> bool:
+        """Whether the barrier was watched before day 0 at a time that has no past fixing."""
+        raise NotImplementedError
+
+    def check_past(self) -> None:
+        if self.knocked is None and self._has_unseen_looks:
+            raise InputError(
+                "its barrier may have been hit before day 0: state `knocked` as true or false, or roll it "
+                "on the past closes (`fixings` under [portfolio] in a scenario file)"
+            )
+
+    def describe(self) -> dict[str, Any]:
+        """Return its fields for a run's recipe. An unstated `knocked` is false, as in stores of 0.3.0."""
+        fields = {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
+        return fields | {"knocked": bool(self.knocked)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Floating(Scheduled):
+    """A trade whose terms may read floating rates.
+
+    `current_rate` has the fixing of each period that began before day 0 and that a payment to come depends
+    on, oldest first. Those of the periods that begin on day 0 may follow. They are decimals a year.
+    """
+
+    current_rate: float | Sequence[float] = ()
+
+    def _check(self) -> None:
+        super()._check()
+        self._schedule("current_rate", -MAX_RATE, MAX_RATE)
+
+    @property
+    def stated_rates(self) -> list[float] | None:
+        return np.ravel(self.current_rate).tolist()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contract(Floating):
     """A user's own trade: `script(c)` states its terms on a `Script`, and may observe its start and fixings.
+
+    `current_rate` has the past fixings of the floating periods that still count: see `Script.interest`.
 
     >>> def ladder(c):  # locks in 10 for each fixing above 110, and pays it at the expiry
     ...     c.pay(c.expiry, sum(10 * (c.spot(date) > 110) for date in c.dates))
