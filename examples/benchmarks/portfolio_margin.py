@@ -1,4 +1,4 @@
-"""How often a 99% VarMargin is exceeded, its closed forms, the example book's, and the cost of Greeks.
+"""A 99% VarMargin: how often it is exceeded, its errors at jumps, closed forms, an example, and its cost.
 
 The world is rough Bergomi, and the direct net fits Heston.
 """
@@ -113,6 +113,37 @@ def coverage(paths, seed, schedules):
             yield name, *(f"{each[name].min():.1%} to {each[name].max():.1%}" for each in found)
 
 
+def near_jumps(count):
+    """By kind: trades whose barrier, strike or call level lies up to three deviations from the spot."""
+    early, put = {"expiry": 0.27, "fixings": [0.02, 0.27]}, {"option": "put", "strike": 110}
+    note, daily = NOTE | early | {"coupon": 0.04}, {"expiry": 0.5, "fixings": 126, "quantity": 10}
+    kinds = {
+        "digital": lambda id, x: sc.Digital(id, expiry=0.02, strike=100 * x, option="call", quantity=10),
+        "autocallable": lambda id, x: sc.Autocallable(id, call_level=x, **note),
+        "knock-out put": lambda id, x: sc.Barrier(id, barrier=100 * x, kind="up-and-out", **early, **put),
+        "daily no-touch": lambda id, x: sc.Touch(id, barrier=91 * x, kind="down-and-out", **daily),
+        "worst-of autocallable": lambda id, x: sc.Autocallable(id, call_level=x, **note, **WORST),
+    }
+    levels = np.exp(np.linspace(-0.08, 0.08, count))
+    return {kind: [make(f"{kind} {x:.3f}", x) for x in levels] for kind, make in kinds.items()}
+
+
+def jump_errors(paths, count):
+    """Yield the errors of day 0's margins against the quantiles of the paths' changes, over all levels."""
+    for kind, trades in near_jumps(count).items():
+        books, names = {each.id: [each] for each in trades}, trades[0].underlyings
+        times, matrix = [0, MARGINED.margin_period_days / 365], CORRELATION if names else None
+        world = dict.fromkeys(names, ROUGH) or ROUGH
+        scenario = sc.Scenario(world, times, market=MARKET, correlation=matrix)
+        margins = next(stepped(books, scenario, 1, MARGINED)[1])[0].initial_margin
+        valuation, steps = stepped(books, scenario, paths, None)
+        gains = next(period_changes(valuation, [values for values, _ in steps]))[1]
+        exact = np.quantile([gains, -gains], 0.99, axis=2).clip(0)[..., None]
+        beyond, least = (np.maximum([gains, -gains] - each, 0).sum() for each in (margins, exact))
+        errors = (margins - exact).sum() / exact.sum(), abs(margins - exact).sum() / exact.sum()
+        yield kind, f"{errors[0]:+.1%}", f"{errors[1]:.1%}", f"{beyond / least - 1:+.0%}"
+
+
 def example_book(paths, most_trades, calibrators):
     """The example's netting set `Bank` with a VarMargin, against the scenario model's own changes."""
     file = sc.read_scenario(next((Path(sc.__file__).parent / "cli" / "templates").glob("*.toml")))
@@ -180,7 +211,7 @@ def costs(paths, count):
 
 
 if __name__ == "__main__":
-    options, parts = parser(__doc__), ("coverage", "forward", "example", "costs")
+    options, parts = parser(__doc__), ("coverage", "jumps", "forward", "example", "costs")
     options.add_argument("--only", choices=parts)
     options.add_argument("--seed", type=int, default=7, help="of the coverage")
     given = options.parse_args()
@@ -188,6 +219,14 @@ if __name__ == "__main__":
     if "coverage" in parts:
         schedules = {"once": np.array([0.25])} if given.small else DATES
         print_table(["Book", *schedules], coverage(8 * paths, given.seed, schedules))
+    if "jumps" in parts:
+        titles = [
+            "Trade",
+            "Error of the mean margin",
+            "Mean absolute error",
+            "Error of the mean loss beyond it",
+        ]
+        print_table(titles, jump_errors(8 * paths, 1 if given.small else 9))
     if "forward" in parts:
         errors = ", ".join(f"{each:+.2%}" for each in forward_errors(2 * paths))
         print(f"a forward's margin on day 0, after half a year, and MVA: off by {errors}")

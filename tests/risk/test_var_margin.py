@@ -95,6 +95,16 @@ def test_margin_covers_the_hedge_that_an_option_leaves_when_it_expires_inside_th
     )
 
 
+@pytest.mark.parametrize("expiry", [0.005, 0.02, PERIOD])
+def test_the_margin_of_a_digital_that_expires_in_the_period_is_what_it_can_win_or_lose(expiry):
+    chances = np.array([0.003, 0.05, 0.5, 0.95, 0.997])
+    strikes = 100 * np.exp(0.01 * expiry - 0.2 * np.sqrt(expiry) * norm.ppf(chances))
+    sets = [[sc.Digital(str(each), expiry=expiry, strike=each, option="call")] for each in strikes]
+    valuation = sc.Valuation(book_of(*sets), sc.Scenario(FLAT, [0, 0.1], market=MARKET))
+    exact = [(1 - chances) * (chances > 0.01), chances * (chances < 0.99)]
+    assert_allclose(dates_of(valuation, 1)[0].initial_margin[..., 0], exact, atol=0.002)
+
+
 @pytest.mark.slow
 def test_margin_covers_swaps_in_two_currencies_with_stochastic_rates():
     euro = {"currency": "EUR", "rate": 0.03, "rate_model": RATES}
@@ -160,7 +170,7 @@ def test_margin_stops_at_what_a_worst_of_note_gains_when_it_is_called_inside_the
     note, net = dataclasses.replace(NOTE, **terms), UNCHECKED_NET
     (received,), (posted,) = against_full_revaluation([[note]], alike(FLAT, 0.7, [1]), net)
     assert_allclose(received, 1, atol=0.01)
-    assert 1 < posted < 1.5  # the loss has no floor at which to stop the spline's overshoot beside the jump
+    assert_allclose(posted, 1, atol=0.1)
 
 
 @pytest.mark.slow

@@ -19,7 +19,7 @@ from simcal.pricing.valuers import payment_currency_view, traced_contracts
 from simcal.risk.exposure.netting import Netting
 from simcal.risk.greeks import SPOT_BUMP, Bumps
 from simcal.risk.margin.currency_swaps import Payments, by_currency
-from simcal.risk.margin.revaluation import CHANGES, PeriodMargin, joint_bytes
+from simcal.risk.margin.revaluation import CHANGES, PeriodMargin, further_bytes
 from simcal.risk.measure import Measure
 from simcal.risk.rate_deltas import RATE_TENORS
 from simcal.risk.simm import Sensitivity, Simm
@@ -131,8 +131,8 @@ class InitialMargin(Measure):
     def bytes_per_path(self, surface_bytes: int) -> int:
         """Return roughly what a date's work takes, where all surfaces of a path take `surface_bytes`."""
         source, found = self.setup.source, 4 * CHANGES * sum(map(len, self.positions.values()))
-        if joint := joint_bytes(self.setup, self._sets(simm=False)):
-            found += joint + 4 * surface_bytes  # with four more levels of the vols
+        if further := further_bytes(self.setup, self._sets(simm=False)):
+            found += further + 4 * surface_bytes  # with four more levels of the vols
         if self.bumps:
             greeks = (source.grid.shape[0] + 2) * len(source.markets) + len(RATE_TENORS) * len(
                 source.currencies

@@ -44,7 +44,7 @@ class JointPoints(NamedTuple):
 def joint_weights(basket: Sequence[RevaluationPoints]) -> np.ndarray:
     """Return the weights (kind, point, draw) of the changes without detours, and of what the detours add."""
     first = 1 + point_count(len(basket))
-    spots, vols, detours = np.transpose([_places(own, first - 1) for own in basket], (1, 2, 0))
+    spots, vols, detours = np.transpose([places(own, first - 1) for own in basket], (1, 2, 0))
     # An average bends along its underlyings' common move, and a worst-of on the scale of each principal
     # component's own spread. So distances are half whitened.
     variances, axes = np.linalg.eigh(np.cov(spots[first:].T))
@@ -53,15 +53,15 @@ def joint_weights(basket: Sequence[RevaluationPoints]) -> np.ndarray:
     straight = np.hstack([spots @ scale, _VOL_DISTANCE * vols, 0 * detours])
     detoured = np.hstack([spots @ scale, _VOL_DISTANCE * vols, _DETOUR_DISTANCE * detours @ scale])
     # The centre has no change, and a detour of 0 adds nothing.
-    plain = _weights(straight[:first], straight[first:])[1:]
-    added = _weights(np.vstack([straight[:first], detoured[1:first]]), detoured[first:])[first:]
+    plain = spanned_weights(straight[:first], straight[first:])[1:]
+    added = spanned_weights(np.vstack([straight[:first], detoured[1:first]]), detoured[first:])[first:]
     return np.array([plain, added], np.float32, order="C")
 
 
 def bounded(changes: np.ndarray, weights: np.ndarray) -> Bounded:
     """Bound a basket's change, from its `changes` (kind, point, path) and its `joint_weights`.
 
-    A spline overshoots beside a jump, as where a note is called. So the change may pass that of the highest
+    A spline overshoots where a value levels off, as a note's does. So the change may pass that of the highest
     point only by the range of the highest few, which is 0 under a ceiling. The same holds for the lowest.
     """
     ordered = np.sort(np.vstack([0 * changes[0, 0], changes.sum(axis=0)]), axis=0)
@@ -69,14 +69,14 @@ def bounded(changes: np.ndarray, weights: np.ndarray) -> Bounded:
     return Bounded(np.vstack(list(changes)), weights[: len(changes)].reshape(-1, weights.shape[2]), low, high)
 
 
-def _places(own: RevaluationPoints, count: int) -> np.ndarray:
+def places(own: RevaluationPoints, count: int) -> np.ndarray:
     """Return, laid out as `RevaluationPoints.draws`, the centre, `count` joint points, and then the draws."""
     joint = JointPoints.of(own)
     points = np.array([joint.spots, own.levels[joint.levels], joint.detours])[:, :count]
     return np.column_stack([[own.spots[0], own.levels[0], 0], points, own.draws])
 
 
-def _weights(points: np.ndarray, draws: np.ndarray) -> np.ndarray:
+def spanned_weights(points: np.ndarray, draws: np.ndarray) -> np.ndarray:
     """Return a spline's weights in the directions that `points` span, which may be few."""
     _, spreads, axes = np.linalg.svd(points - points.mean(axis=0), full_matrices=False)
     # Some points must be left over when the spline's linear part is settled.

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -20,6 +21,15 @@ from simcal.risk.changes import netted_changes
 from simcal.risk.greeks import independent_groups
 from simcal.risk.margin import var_margin
 from simcal.risk.margin.joint_points import JointPoints, bounded, joint_weights, point_count
+from simcal.risk.margin.jump_points import (
+    GRID_POINTS,
+    Jumping,
+    Neighbours,
+    SpotGrid,
+    basket_points,
+    can_jump,
+    needs_tracing,
+)
 from simcal.risk.margin.var_margin import BENDS, DETOURED, DRAWS, SHAPES, SIDES, SPOT_DRAWS, VOL_MOVES
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.state.later import (
@@ -86,11 +96,21 @@ def _basket(setup: Setup, row: int) -> Basket:
     return tuple(sorted({*own}.union(*routes)))
 
 
-def joint_bytes(setup: Setup, positions: Sequence[int]) -> int:
-    """Return the most that some netting sets' changes on the joint points take for one path."""
-    sets = (setup.book.portfolio.members[i] for i in positions)
-    sizes = [len(each) for rows in sets for each in {_basket(setup, row) for row in rows} if len(each) > 1]
-    return 8 * point_count(max(sizes, default=0)) * len(sizes)
+def further_bytes(setup: Setup, positions: Sequence[int]) -> int:
+    """Return the most that some netting sets' changes on the joint and jump points take for one path."""
+    book = setup.book
+    keys = {row: (i, _basket(setup, row)) for i in positions for row in book.portfolio.members[i].tolist()}
+    sizes = [len(basket) for _, basket in set(keys.values()) if len(basket) > 1]
+    jumping = [len(each) for _, each in {keys[row] for row in keys if needs_tracing(book.trades[row])}]
+    points = (2 * point_count(max(sizes, default=0))) * len(sizes) + GRID_POINTS * jumping.count(1)
+    return 4 * (points + basket_points(max(jumping, default=0)) * (len(jumping) - jumping.count(1)))
+
+
+def _jumping_rows(setup: Setup, rows: Iterable[int]) -> list[int]:
+    """Return those of the `rows` whose value can jump at a fixing."""
+    today = setup.source.today().underlyings
+    markets = {name: SimpleNamespace(spot=x.spot[:1], discount=x.discount) for name, x in today.items()}
+    return [row for row in rows if can_jump(setup.book.trades[row], markets)]
 
 
 Read = TypeVar("Read", str, Basket)
@@ -116,6 +136,14 @@ class _Parts(Generic[Read]):
     def netted(self, after: np.ndarray, before: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """Return (part, path): the change of the trades in the mask `rows`."""
         return _netted(after, before, np.where(rows, self._places, -1), self.count)
+
+    def by_row(self, numbers: np.ndarray) -> np.ndarray:
+        """Return each trade's entry of the parts' `numbers`, or 0 if it is in no part."""
+        return np.where(self.rows, numbers[self._places], 0)
+
+    def of_rows(self, rows: np.ndarray) -> set[int]:
+        """Return the parts that have a trade in the mask `rows`."""
+        return set(self._places[rows & self.rows].tolist())
 
 
 class _Fixings(NamedTuple):
@@ -167,6 +195,15 @@ class PeriodMargin:
             basket: joint_weights([self._moves[name].points for name in basket])
             for basket in self._joint.reads
         }
+        rows = _jumping_rows(setup, (row for row, (_, own) in keys.items() if own))
+        self._can_jump = book.mask(rows)
+        self._single_jumps = _Parts({row: single[row] for row in rows if row in single}, trades)
+        self._joint_jumps = _Parts({row: joint[row] for row in rows if row in joint}, trades)
+        self._grids = {name: SpotGrid.of(self._moves[name].points) for name in self._single_jumps.reads}
+        self._neighbours = {
+            basket: Neighbours.of([self._moves[name].points for name in basket])
+            for basket in self._joint_jumps.reads
+        }
         self._baskets = {row: basket for row, (_, basket) in keys.items()}
         self._fixings = _Fixings.of(setup, self._baskets)
         groups = (
@@ -190,10 +227,21 @@ class PeriodMargin:
             np.where(rows, self._places, -1),
         )
         fixing = rows & book.mask(self._fixings.between(today.time, date.time))
+        # A fixing on the close-out date needs no detour, but makes a jump like any other.
+        reached = book.mask(self._fixings.between(today.time, date.time + 2 * SAME_TIME))
+        jumping = rows & self._can_jump & reached
         centre, sets = date.claims({}), len(self._positions)
         at_centre = _netted(centre, values, places, sets)
-        single, shapes, levels = self._own_changes(date, centre, fixing)
-        joint = self._joint_changes(date, centre, fixing, levels)
+        single, shapes, levels = self._own_changes(date, centre, fixing, jumping)
+        joint = self._joint_changes(date, centre, fixing, rows & ~jumping, levels)
+        jumps, shared = defaultdict[int, list[Jumping]](list), (date, centre, jumping, levels)
+        on_grids = {name: each.points for name, each in self._grids.items()}
+        for place, part in itertools.chain(
+            self._jump_changes(*shared, self._single_jumps, self._grids, on_grids),
+            self._jump_changes(*shared, self._joint_jumps, self._neighbours, date.joint),
+        ):
+            jumps[place].append(part)
+        smooth = self._joint.of_rows(rows & ~jumping)
         by_rate = np.empty((len(self._rates), len(SIDES), sets, paths))
         for (i, currency), (j, side) in itertools.product(enumerate(self._rates), enumerate(SIDES)):
             by_rate[i, j] = _netted(
@@ -219,31 +267,35 @@ class PeriodMargin:
             baskets = [
                 bounded(joint[:, : point_count(len(basket)), i], self._weights[basket])
                 for basket, i in self._joint.of_set[place]
-                if point_count(len(basket)) <= joint.shape[1]  # or else its trades have ended
+                if i in smooth
             ]
             quantile = portfolio.netting_sets[position].initial_margin.quantile
-            margins[:, position] = var_margin.margin(at_centre[place], table, weights, baskets, quantile)
+            parts: list[var_margin.Part] = [*baskets, *jumps[place]]
+            margins[:, position] = var_margin.margin(at_centre[place], table, weights, parts, quantile)
 
     def _own_changes(
-        self, date: _CloseOut, centre: np.ndarray, fixing: np.ndarray
+        self, date: _CloseOut, centre: np.ndarray, fixing: np.ndarray, jumping: np.ndarray
     ) -> tuple[np.ndarray, list[np.ndarray], list[Underlyings]]:
         """Return the value changes (change, part, path) on each underlying's own points.
 
         They are those of the trades on one underlying, and each group's `SHAPES`. Last come the fits of each
-        level of the vols, if baskets need them. A detour changes only trades with a `fixing` in the period.
+        level of the vols, if other points need them. A detour changes only trades with a `fixing` in the
+        period. The `jumping` trades take only the `SHAPES` here.
         """
         single, paths, levels = self._single, centre.shape[1], list[Underlyings]()
         changes = np.zeros((CHANGES, single.count, paths), np.float32)
         by_detour = changes[len(VOL_MOVES) :].reshape(len(DETOURED), len(SIDES), *changes.shape[1:])
         shapes = [np.zeros((len(VOL_MOVES[SHAPES]), each.count, paths), np.float32) for each in self._groups]
-        alone, groups = single.rows & date.rows, [each.rows & date.rows for each in self._groups]
+        alone, groups = single.rows & date.rows & ~jumping, [each.rows & date.rows for each in self._groups]
+        keeps_levels = self._groups or jumping.any()
         for point, fitted in date.points():
             if point >= SHAPES.start:
+                alone = single.rows & date.rows
                 for group, rows, own in zip(self._groups, groups, shapes, strict=True):
                     if rows.any():
                         claims = date.claims(date.at(point, fitted, group.reads), rows)
                         own[point - SHAPES.start] = group.netted(claims, centre, rows)
-            elif self._groups and VOL_MOVES[point] == len(levels):
+            elif keeps_levels and VOL_MOVES[point] == len(levels):
                 levels.append(fitted)
             if not alone.any():
                 continue
@@ -256,11 +308,16 @@ class PeriodMargin:
         return changes, shapes, levels
 
     def _joint_changes(
-        self, date: _CloseOut, centre: np.ndarray, fixing: np.ndarray, levels: list[Underlyings]
+        self,
+        date: _CloseOut,
+        centre: np.ndarray,
+        fixing: np.ndarray,
+        chosen: np.ndarray,
+        levels: list[Underlyings],
     ) -> np.ndarray:
-        """Return (kind, point, part, path). With fixings, a second kind is what the detours add."""
+        """Return (kind, point, part, path) of the `chosen`. With fixings, a second kind is the detours'."""
         counts = np.zeros(len(fixing), int)
-        for row in np.flatnonzero(self._joint.rows & date.rows).tolist():
+        for row in np.flatnonzero(self._joint.rows & chosen).tolist():
             counts[row] = point_count(len(self._baskets[row]))
         shape = 1 + int(counts[fixing].any()), int(counts.max()), self._joint.count, centre.shape[1]
         changes = np.zeros(shape, np.float32)
@@ -268,9 +325,38 @@ class PeriodMargin:
             rows, before = point < counts, centre
             for kind, valued in enumerate(filter(np.any, (rows, rows & fixing))):
                 names = {name for row in np.flatnonzero(valued).tolist() for name in self._baskets[row]}
-                claims = date.claims(date.jointly_at(point, levels, names, bool(kind)), valued)
+                places = {name: date.joint[name] for name in names}
+                claims = date.claims(date.jointly_at(point, levels, places, bool(kind)), valued)
                 changes[kind, point], before = self._joint.netted(claims, before, valued), claims
         return changes
+
+    def _jump_changes(
+        self,
+        date: _CloseOut,
+        centre: np.ndarray,
+        jumping: np.ndarray,
+        levels: list[Underlyings],
+        parts: _Parts[Read],
+        readers: Mapping[Read, SpotGrid | Neighbours],
+        points: Mapping[str, JointPoints],
+    ) -> Iterator[tuple[int, Jumping]]:
+        """Yield the changes of the `jumping` trades' `parts`, each with the place of its netting set."""
+        if not (live := parts.of_rows(jumping)):
+            return
+        sizes = np.zeros(parts.count, int)
+        for read, part in itertools.chain(*parts.of_set.values()):
+            sizes[part] = readers[read].size * (part in live)
+        counts = parts.by_row(sizes) * jumping
+        changes = np.zeros((sizes.max(), parts.count, centre.shape[1]), np.float32)
+        for point, change in enumerate(changes):
+            rows = point < counts
+            places = {
+                name: points[name] for row in np.flatnonzero(rows).tolist() for name in self._baskets[row]
+            }
+            claims = date.claims(date.jointly_at(point, levels, places, True), rows)
+            change[:] = parts.netted(claims, centre, rows)
+        for place, own in parts.of_set.items():
+            yield from ((place, Jumping(changes[:, i], readers[read])) for read, i in own if i in live)
 
 
 def _netted(after: np.ndarray, before: np.ndarray, places: np.ndarray, count: int) -> np.ndarray:
@@ -286,7 +372,7 @@ class _CloseOut:
         self._setup, self._date, self.rows, self._moves = setup, date, rows, moves
         self._now, timeline = date.market, setup.timeline
         self.time = float(timeline.dates[timeline.index(date.time + period)])
-        self._grids = date.grids(rows)
+        self._grids, self.joint = date.grids(rows), {name: each.joint for name, each in moves.items()}
         self._underlyings = {
             name: LaterUnderlying(self._now.underlyings[name], self.time, moves[name].smiles)
             for name in moves
@@ -321,18 +407,18 @@ class _CloseOut:
         return {grid: {name: moved(name, each[name]) for name in names} for grid, each in fitted.items()}
 
     def jointly_at(
-        self, point: int, levels: list[Underlyings], names: set[str], detoured: bool
+        self, point: int, levels: list[Underlyings], places: Mapping[str, JointPoints], detoured: bool
     ) -> Underlyings:
-        """Return some snapshots on a joint point, from those fitted on each of the vols' `levels`."""
+        """Return snapshots on a point of their `places`, from those fitted on each of the vols' `levels`."""
 
         def moved(name: str, grid: Grid) -> Snapshot:
-            spot, level, detour = (each[point] for each in self._moves[name].joint)
+            spot, level, detour = (each[point] for each in places[name])
             variance = self._moves[name].points.spot_variance
             return self._underlyings[name].with_spot(
                 levels[level][grid][name], spot, variance, detour * detoured
             )
 
-        return {grid: {name: moved(name, grid) for name in names} for grid in self._centre}
+        return {grid: {name: moved(name, grid) for name in places} for grid in self._centre}
 
     def rate_shift(self, currency: str | None, deviations: float) -> dict[str | None, Factors]:
         """Return what multiplies the bonds when a Hull-White state moves by x: exp(-B x)."""

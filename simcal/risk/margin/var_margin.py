@@ -12,12 +12,13 @@ smiles' move that the ATM vols do not explain: it is normal, independent and lin
 spot leaves the straight line within the period. Its changes are what it adds on a point, through fixings.
 
 Trades that read several underlyings have their changes on `joint_points`, but for the twists and bends.
+So do trades whose value can jump inside the period, on `jump_points`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from scipy.special import ndtr, ndtri
@@ -142,12 +143,20 @@ def _standard(draws: np.ndarray) -> np.ndarray:
 
 
 @kernel
-def _draw_changes(changes: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def draw_changes(changes: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Return (path, draw), from `changes` (path, point) and `weights` (point, draw)."""
     totals = np.zeros((len(changes), weights.shape[1]), np.float32)
     for path in range(len(changes)):
         for point in range(len(weights)):
             add_multiple(totals[path], changes[path, point], weights[point])
     return totals
+
+
+class Part(Protocol):
+    """Some trades' changes, which are no plain weighted sum of those on their points."""
+
+    def on_draws(self, nodes: slice) -> np.ndarray:
+        """Return the changes (node, draw)."""
 
 
 class Bounded(NamedTuple):
@@ -158,23 +167,26 @@ class Bounded(NamedTuple):
     low: np.ndarray
     high: np.ndarray
 
+    def on_draws(self, nodes: slice) -> np.ndarray:
+        own = draw_changes(self.changes[:, nodes].T.astype("f4", "C"), self.weights)
+        return own.clip(self.low[nodes, None], self.high[nodes, None], out=own)
+
 
 def margin(
-    centre: np.ndarray, changes: np.ndarray, weights: np.ndarray, baskets: Sequence[Bounded], quantile: float
+    centre: np.ndarray, changes: np.ndarray, weights: np.ndarray, parts: Sequence[Part], quantile: float
 ) -> np.ndarray:
     """Return (received or posted, path) with the `quantile` of the rise in value, and of the fall.
 
-    `centre` (path,) is the change there, and `changes` are (change, path). The `baskets` add to those.
+    `centre` (path,) is the change there, and `changes` are (change, path). The `parts` add to those.
     """
     place = min(quantile * DRAWS - 0.5, DRAWS - 1.0)
     below, share, found = min(int(place), DRAWS - 2), place - min(int(place), DRAWS - 2), []
     weights = np.ascontiguousarray(weights, np.float32)
     for first in range(0, len(centre), _NODES):
         nodes = slice(first, first + _NODES)
-        ordered = _draw_changes(changes[:, nodes].T.astype("f4", "C"), weights)
-        for each in baskets:
-            own = _draw_changes(each.changes[:, nodes].T.astype("f4", "C"), each.weights)
-            ordered += own.clip(each.low[nodes, None], each.high[nodes, None], out=own)
+        ordered = draw_changes(changes[:, nodes].T.astype("f4", "C"), weights)
+        for each in parts:
+            ordered += each.on_draws(nodes)
         ordered.sort()
         sides = np.array([ordered[:, [below, below + 1]], -ordered[:, [-1 - below, -2 - below]]], float)
         found.append((1 - share) * sides[..., 0] + share * sides[..., 1])

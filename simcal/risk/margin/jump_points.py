@@ -1,0 +1,189 @@
+"""The points of trades whose value can jump inside the margin period, as at a barrier or a call level.
+
+A spline blurs a jump and overshoots beside it, and the margin is read just there. So these trades have more
+points, each with its detour, and a draw's change stays on one side of any jump between them.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.special import ndtr
+
+from simcal.kernels.dense import gather, scatter
+from simcal.kernels.jit import helper, kernel
+from simcal.kernels.simd import LANES, Pack, View, blank_rows, lanewise
+from simcal.risk.margin.joint_points import JointPoints, places, point_count, spanned_weights
+from simcal.risk.margin.var_margin import RevaluationPoints, draw_changes
+from simcal.trades.program import Program
+from simcal.trades.trades import Trade
+
+# examples/benchmarks/portfolio_margin.py --only jumps checks these. The grid is in normal quantiles.
+_SPOTS, _DETOURS = np.linspace(-2.9, 2.9, 11), np.linspace(-2.4, 2.4, 5)
+_LEVELS = np.array([0, 1, 4])  # rows of `RevaluationPoints.vols`: the centre, low vols and the highest
+GRID_POINTS = len(_LEVELS) * len(_SPOTS) * len(_DETOURS)
+_DISTANCES = np.array([1.0, 0.15, 1.4])  # of the return, the vols and the detour: fixings decide a jump
+_NEIGHBOURS, _JUMP_SHARE = 12, 0.4  # a gap of this share of the neighbours' range is a jump
+_SUDDEN = ("less", "at_most", "python")
+
+
+def needs_tracing(trade: Trade) -> bool:
+    """Return whether `can_jump` may hold, at no cost."""
+    return trade.needs.model or trade.needs.formula in ("digital", "pricer")
+
+
+def can_jump(trade: Trade, markets: Mapping[str, Any]) -> bool:
+    """Return whether a trade's terms compare a fixing to come, or run code that simcal cannot see into."""
+    if not trade.needs.model:
+        return needs_tracing(trade)
+    program = Program(trade, markets)
+    return any(program.node(i).op in _SUDDEN for i in range(len(program.times)))
+
+
+class SpotGrid(NamedTuple):
+    """One underlying's points: a grid of `spots` by `detours`, on each of three levels of the vols.
+
+    A draw takes the value of the nearest point, and slopes from there that ignore any jump beside it. No
+    jump lies between the levels, so a parabola joins them.
+    """
+
+    points: JointPoints
+    spots: np.ndarray
+    detours: np.ndarray
+    cells: np.ndarray
+    """(draw,): the nearest point of a level."""
+    offsets: np.ndarray
+    """(draw, 2 + level): the return and the detour beyond that point's, and each level's weight."""
+
+    @classmethod
+    def of(cls, own: RevaluationPoints) -> SpotGrid:
+        returns, common, drawn = own.draws
+        spots, detours = np.quantile(returns, ndtr(_SPOTS)), np.quantile(drawn, ndtr(_DETOURS))
+        i, j = abs(returns[:, None] - spots).argmin(axis=1), abs(drawn[:, None] - detours).argmin(axis=1)
+        rows = _LEVELS if common.any() else _LEVELS[:1]
+        levels = own.levels[rows]
+        weights = np.vander(common, len(rows)) @ np.linalg.inv(np.vander(levels))
+        offsets = np.column_stack([returns - spots[i], drawn - detours[j], weights])
+        level, spot, detour = (each.ravel() for each in np.meshgrid(rows, spots, detours, indexing="ij"))
+        points = JointPoints(spot, level, detour)
+        return cls(points, spots, detours, i * len(detours) + j, offsets.astype(np.float32))
+
+    @property
+    def size(self) -> int:
+        return len(self.points.spots)
+
+    def on_draws(self, changes: np.ndarray) -> np.ndarray:
+        """Return (node, draw), from the `changes` (point, node)."""
+        table = changes.T.astype("f4", "C").reshape(changes.shape[1], -1, len(self.spots), len(self.detours))
+        return _from_grid(table, self.spots, self.detours, self.cells, self.offsets)
+
+
+@helper
+def _slope(values: np.ndarray, axis: np.ndarray, at: int) -> float:
+    """Return van Leer's slope: the harmonic mean of the two chords, which follows the flatter one."""
+    i = min(max(at, 1), len(axis) - 2)
+    left = (values[i] - values[i - 1]) / (axis[i] - axis[i - 1])
+    right = (values[i + 1] - values[i]) / (axis[i + 1] - axis[i])
+    return 2 * left * right / (left + right) if left * right > 0 else 0.0
+
+
+@kernel
+def _from_grid(
+    changes: np.ndarray, spots: np.ndarray, detours: np.ndarray, cells: np.ndarray, offsets: np.ndarray
+) -> np.ndarray:
+    found, levels = np.empty((len(changes), len(cells)), np.float32), changes.shape[1]
+    planes = np.empty((len(spots) * len(detours), levels, 3), np.float32)
+    for node in range(len(changes)):
+        for level in range(levels):
+            values = changes[node, level]
+            for i in range(len(spots)):
+                for j in range(len(detours)):
+                    cell = i * len(detours) + j
+                    planes[cell, level, 0] = values[i, j]
+                    planes[cell, level, 1] = _slope(values[:, j], spots, i)
+                    planes[cell, level, 2] = _slope(values[i], detours, j)
+        for draw in range(len(cells)):
+            cell, spot, detour, total = cells[draw], offsets[draw, 0], offsets[draw, 1], np.float32(0)
+            for level in range(levels):
+                plane = (
+                    planes[cell, level, 0] + spot * planes[cell, level, 1] + detour * planes[cell, level, 2]
+                )
+                total += offsets[draw, 2 + level] * plane
+            found[node, draw] = total
+    return found
+
+
+def basket_points(underlyings: int) -> int:
+    """Return how many joint points a basket takes. With no second run for the detours, twice the usual."""
+    return point_count(2 * underlyings + 1)
+
+
+class Neighbours(NamedTuple):
+    """A basket's spline on its joint points with their detours, and each draw's nearest points.
+
+    A draw keeps close to the range of those points' changes, and out of any wide gap between them.
+    """
+
+    weights: np.ndarray
+    """(point, draw)."""
+    nearest: np.ndarray
+    """(draw, neighbour)."""
+
+    @classmethod
+    def of(cls, basket: Sequence[RevaluationPoints]) -> Neighbours:
+        from scipy.spatial import KDTree
+
+        count = basket_points(len(basket))
+        scaled = np.vstack([places(own, count) * _DISTANCES[:, None] for own in basket]).T
+        points, draws = scaled[1 : 1 + count], scaled[1 + count :]
+        weights = np.ascontiguousarray(spanned_weights(points, draws), np.float32)
+        return cls(weights, np.ascontiguousarray(KDTree(points).query(draws, _NEIGHBOURS)[1], np.int64))
+
+    @property
+    def size(self) -> int:
+        return len(self.weights)
+
+    def on_draws(self, changes: np.ndarray) -> np.ndarray:
+        """Return (node, draw), from the `changes` (point, node)."""
+        table = changes.T.astype("f4", "C")
+        return _sharpened(table, self.nearest, draw_changes(table, self.weights))
+
+
+@lanewise
+def _sharpen(changes: View, nearest: View, draw: Pack, found: View) -> None:
+    near = [changes[nearest[draw, k], 0:] for k in range(_NEIGHBOURS)]
+    for i in (i for last in range(1, _NEIGHBOURS) for i in range(last, 0, -1)):  # an insertion sort
+        near[i - 1], near[i] = near[i].at_most(near[i - 1]), near[i].at_least(near[i - 1])
+    # The outer three show whether the value levels off.
+    change = found[draw, 0:].at_least(2 * near[0] - near[2]).at_most(2 * near[-1] - near[-3])
+    jump = _JUMP_SHARE * (near[-1] - near[0])
+    for low, high in itertools.pairwise(near):
+        sided = (change - low < high - change).select(change.at_most(low), change.at_least(high))
+        change = (high - low > jump).select(sided, change)
+    found[draw, 0:] = change
+
+
+@kernel
+def _sharpened(changes: np.ndarray, nearest: np.ndarray, found: np.ndarray) -> np.ndarray:
+    """Mend the spline's changes `found` (node, draw) in place, from the points' `changes` (node, point)."""
+    points, draws = blank_rows(changes.shape[1]), blank_rows(len(nearest))
+    for first in range(0, len(found), LANES):
+        gather(changes, first, points)
+        gather(found, first, draws)
+        for draw in range(len(nearest)):
+            _sharpen(points, nearest, draw, draws)
+        scatter(draws, found, first)
+    return found
+
+
+class Jumping(NamedTuple):
+    """The `changes` (point, path) of some trades that can jump, and what takes them to the draws."""
+
+    changes: np.ndarray
+    reader: SpotGrid | Neighbours
+
+    def on_draws(self, nodes: slice) -> np.ndarray:
+        return self.reader.on_draws(self.changes[: self.reader.size, nodes])
