@@ -37,6 +37,9 @@ def ore(
     ] = "rough-bergomi",
     calibrator: Annotated[str, Option(help="What fits that model at each node.")] = "direct",
     leave: Annotated[list[str] | None, Option(metavar="ID", help="A trade to leave to ORE.")] = None,
+    leave_set: Annotated[
+        list[str] | None, Option(metavar="ID", help="A netting set that keeps the values of ORE alone.")
+    ] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace reports that are there.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -51,7 +54,9 @@ def ore(
     if not overwrite and (earlier := next(out.glob("*.csv"), None)):
         raise InputError(f"{earlier} exists: give another folder, or --overwrite to replace its reports")
     with work_folder() as work, terminal.telling_of_compilation():
-        found = _results(project, work, out / _STORE, overwrite, model, calibrator, leave or [])
+        found = _results(
+            project, work, out / _STORE, overwrite, model, calibrator, leave or [], leave_set or []
+        )
         with whole_files() as draft_of:
             for name, file in found.reports.items():
                 shutil.copyfile(file, draft_of(out / name))
@@ -71,7 +76,14 @@ def ore(
 
 
 def _results(
-    ore_xml: Path, work: Path, store: Path, overwrite: bool, model: str, calibrator: str, leave: list[str]
+    ore_xml: Path,
+    work: Path,
+    store: Path,
+    overwrite: bool,
+    model: str,
+    calibrator: str,
+    leave: list[str],
+    leave_sets: list[str],
 ) -> Results:
     """Run the project. The `store` is finished last, so that a failure of ORE's leaves an earlier one."""
     from simcal.cli import terminal
@@ -83,7 +95,7 @@ def _results(
     chosen, project = chosen_calibrator(calibrator, find_model(model)), Project(ore_xml, work)
     terminal.note("ORE builds its market and its scenarios, and values the project alone")
     alone, concluded = project.simulate(), []
-    smiled = SmiledProject(project, alone, chosen, leave, terminal.note)
+    smiled = SmiledProject(project, alone, chosen, leave, leave_sets, terminal.note)
 
     def conclude(run: xr.Dataset | None) -> xr.Dataset:
         cube, again = (alone.cube, alone) if run is None else smiled.completed(run)

@@ -18,7 +18,7 @@ from simcal.calibration.quote_fit import fit_quotes
 from simcal.errors import InputError, one_of
 from simcal.formats.fixings import under_names
 from simcal.formats.ore.booking import usual_pair
-from simcal.formats.ore.comparison import drifts
+from simcal.formats.ore.comparison import check_means
 from simcal.formats.ore.portfolio import read_ore_trades
 from simcal.formats.ore.project import OreRun, Project, TodaysMarket
 from simcal.formats.ore_cube import Cube
@@ -41,6 +41,7 @@ from simcal.trades.trades import Trade
 _FLAT = 1e-5  # in vol: a smile that varies by less than this is only ORE's rounding
 _LONGEST = Grid.of("long").expiries[-1]  # years; no model is fitted further out
 _LOGNORMAL = {"eta": 0.0, "rho": 0.0, "beta": 0.0}
+_NO_VOLS = "it needs no vols"
 
 
 class Split(NamedTuple):
@@ -64,7 +65,7 @@ def chosen_calibrator(name: str, model: type[Model]) -> Calibrator:
 class SmiledProject:
     """A project on the scenarios of ORE's run `alone`, with the smiles of the `calibrator`'s model.
 
-    The trades in `leave` stay ORE's.
+    The trades in `leave` stay ORE's, on the new spots. The netting sets in `leave_sets` keep ORE's spots too.
     """
 
     def __init__(
@@ -73,13 +74,18 @@ class SmiledProject:
         alone: OreRun,
         calibrator: Calibrator,
         leave: Collection[str],
+        leave_sets: Collection[str],
         tell: Callable[[str], None],
     ) -> None:
         self._project, self._alone, self._tell = project, alone, tell
         scenarios, pairs = _with_usual_pairs(alone.scenarios)
         names = scenarios.underlying.values.tolist() if "spot" in scenarios else []
         today = project.todays_market([name for name in names if name not in pairs], pairs)
-        self.ours, self.reasons = _split(project, alone.cube, today, leave)
+        self._left_sets = [
+            one_of("each netting set to leave to ORE", id, dict.fromkeys(project.netting_sets.values()))
+            for id in leave_sets
+        ]
+        self.ours, self.reasons = _split(project, alone.cube, today, leave, self._left_sets)
         self.models: dict[str, Model] = {}
         if not self.ours:
             return
@@ -124,16 +130,15 @@ class SmiledProject:
     def completed(self, run: xr.Dataset) -> tuple[Cube, OreRun]:
         """Return the cube of all trades, and the run in which ORE values its own on the `run`'s spots."""
         run = run[["spot", "value", "discount", "trade_value"]].compute()
-        self._tell(f"ORE values the other {len(self.reasons):,} on the new spots")
+        alone = self._alone.cube
+        theirs = [id for id in self.reasons if alone.trades[id] not in self._left_sets]
+        self._tell(f"ORE values {len(theirs):,} others on the new spots")
         scenarios = _with_spots(self._alone.scenarios, run.spot.sel(underlying=list(self.models)))
         # ORE needs a trade even where it values none, to record the new FX rates that collateral follows.
-        again = self._project.revalue(scenarios, list(self.reasons) or list(self.ours)[:1])
-        merged = _merged(self._project, self._alone.cube, again.cube, self.ours, run)
-        for id, share in drifts(self._alone.cube, merged, self.reasons).items():
-            self.reasons[id] += f"; on the new spots its mean value moves by {share:+.0%} of its peak"
-            self._tell(
-                f"{id!r} keeps ORE's vols on spots with a smile, which moves its mean value by {share:+.0%}"
-            )
+        again = self._project.revalue(scenarios, theirs or list(self.ours)[:1])
+        merged = _merged(self._project, alone, again.cube, self.ours, run)
+        # The mean of a trade that needs no vols moves by noise alone.
+        check_means(alone, merged, {id: self.reasons[id] for id in theirs if self.reasons[id] != _NO_VOLS})
         return merged, again
 
 
@@ -167,7 +172,9 @@ def _with_spots(scenarios: xr.Dataset, new: xr.DataArray) -> xr.Dataset:
     return scenarios.assign(spot=scenarios.spot.copy(data=spots))
 
 
-def _split(project: Project, cube: Cube, today: TodaysMarket, leave: Collection[str]) -> Split:
+def _split(
+    project: Project, cube: Cube, today: TodaysMarket, leave: Collection[str], leave_sets: Collection[str]
+) -> Split:
     """Take the options that simcal can value. Trades that have matured are not in the `cube`."""
     found, split = read_ore_trades(project.portfolio_file, market=today.markets), Split({}, {})
     for id in leave:
@@ -175,6 +182,8 @@ def _split(project: Project, cube: Cube, today: TodaysMarket, leave: Collection[
     closes = functools.cache(lambda: under_names(project.fixings(), today.markets))
     for id in cube.trades:
         try:
+            if cube.trades[id] in leave_sets:
+                raise InputError("its netting set keeps ORE's own scenarios, as --leave-set asked")
             if id in leave or id in found.left_to_ore:
                 raise InputError(found.left_to_ore.get(id, "it was asked for with --leave"))
             parts = found.read[id]
@@ -193,7 +202,7 @@ def _split(project: Project, cube: Cube, today: TodaysMarket, leave: Collection[
 
 def _check_options(parts: list[Trade], today: TodaysMarket) -> None:
     if not (options := [each for each in parts if each.needs.vols]):
-        raise InputError("it needs no vols")
+        raise InputError(_NO_VOLS)
     for trade in options:
         for name in (name for name in trade.underlyings if name not in today.quotes):
             raise InputError(f"ORE's market has no vols of {name}")
@@ -270,7 +279,7 @@ def _if_needed(
 def _merged(
     project: Project, alone: Cube, theirs: Cube, ours: Mapping[str, list[Trade]], run: xr.Dataset
 ) -> Cube:
-    """Return the cube `alone`, with the values of ORE's second run and of simcal's `run` in its place."""
+    """Return the cube `alone`, with any values of ORE's second run and of simcal's `run` in its place."""
     values, close_outs = alone.values.copy(), None if alone.close_outs is None else alone.close_outs.copy()
     days = np.datetime64(project.date) + np.rint(run.time.values * DAYS_PER_YEAR).astype(int)
     defaults, later = (
@@ -285,9 +294,11 @@ def _merged(
             values[row, 0] = parts.trade_value.values[:, 0].sum()
             values[row, 1:] = (total * run.discount.values.T)[defaults]
             late = np.vstack([values[row, :1], total[later]])
-        else:
+        elif id in places:
             values[row] = theirs.values[places[id]]
             late = values[row] if theirs.close_outs is None else theirs.close_outs[places[id]]
+        else:
+            continue
         if close_outs is not None:
             close_outs[row] = late
     return Cube(values, alone.dates, alone.trades, close_outs)

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 
 import simcal as sc
 from simcal.formats.ore import engine_cube
-from simcal.formats.ore.comparison import drifts
+from simcal.formats.ore.comparison import check_means, drifts
 from simcal.formats.ore_cube import Cube, read_cube
 from simcal.report.ore import plot_profiles
 
@@ -85,6 +85,7 @@ def seasoned_trades():
         trade("knocked_out", "EquityBarrierOption", put + barrier("DownAndOut", 72)),
         trade("dollar_knocked_in", "FxBarrierOption", dollars + barrier("UpAndIn", 0.99)),
         trade("asian", "EquityAsianOption", size + average),
+        trade("left_asian", "EquityAsianOption", size + average),
     ]
 
 
@@ -97,7 +98,10 @@ def test_each_engine_values_its_own_trades_on_the_same_paths(simcal, project, mo
     more = [trade("007", "EquityForward", forward), *seasoned_trades()]
     Path("Input/more.xml").write_text(f"<Portfolio>{''.join(more)}</Portfolio>")
     engine("EquityForward", "DiscountedCashflows", "DiscountingEquityForwardEngine")
-    facts = json.loads(simcal(*COMMAND, "--leave", "index_knock_in_put", "--json"))
+    edit("portfolio.xml", r'(?s)("index_knock_in_put".*?<NettingSetId>)FUND', r"\1LEFT")
+    left = "<NettingSet><NettingSetId>LEFT</NettingSetId><ActiveCSAFlag>false</ActiveCSAFlag></NettingSet>"
+    edit("netting.xml", "(?=</NettingSetDefinitions>)", left)
+    facts = json.loads(simcal(*COMMAND, "--leave", "left_asian", "--leave-set", "LEFT", "--json"))
     trades = pd.DataFrame(facts["trades"]).set_index("Trade")
     seasoned = ["knocked_in", "dollar_knocked_in", "asian"]
     ours, kept = (trades[trades.ValuedBy == name] for name in ("simcal", "ORE"))
@@ -117,6 +121,8 @@ def test_each_engine_values_its_own_trades_on_the_same_paths(simcal, project, mo
     npv = pd.read_csv("out/ore_alone/npv.csv", index_col=0)["NPV(Base)"]
     alone, merged = (read_cube(f"{folder}/rawcube.csv") for folder in ("out/ore_alone", "out"))
     rows = {id: row for row, id in enumerate(alone.trades)}
+    row = rows["index_knock_in_put"]
+    np.testing.assert_allclose(merged.values[row], alone.values[row], atol=0.1)
     for id in ("acme_put", "corporate_euro_put"):
         assert ours.Day0[id] == pytest.approx(npv[id], rel=1e-3)
         for theirs, new in ((alone.values, merged.values), (alone.close_outs, merged.close_outs)):
@@ -167,7 +173,7 @@ def test_a_wrong_choice_is_refused_before_ore_runs(simcal, option, message):
     assert message in simcal(*COMMAND, option, fails=True)
 
 
-def test_a_trade_whose_mean_value_moves_with_the_new_spots_is_named():
+def test_a_trade_whose_mean_value_moves_with_the_new_spots_is_refused():
     random, ids = np.random.default_rng(0), dict.fromkeys(("drifting", "noisy", "simcal's"), "set")
     noise = random.normal(size=(3, 2, 400)) * np.outer([0.1, 30, 0.1], [0, 1])[..., None]
     alone, new = (
@@ -175,6 +181,9 @@ def test_a_trade_whose_mean_value_moves_with_the_new_spots_is_named():
         for each in (0 * noise, noise + np.array([[0], [-1]]))
     )
     assert drifts(alone, new, ["drifting", "noisy"]) == {"drifting": pytest.approx(-0.1, abs=0.002)}
+    check_means(alone, new, {"noisy": "it is odd"})
+    with pytest.raises(sc.InputError, match=r"'drifting': -10% .* it is odd\n.*--leave-set set --overwrite"):
+        check_means(alone, new, dict.fromkeys(["drifting", "noisy"], "it is odd"))
 
 
 def test_ores_own_cube_is_netted_by_its_portfolio(simcal):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
@@ -9,10 +10,12 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from simcal.errors import InputError
 from simcal.formats.ore_cube import Cube
 
 _RUNS = ["ORE alone", "with simcal"]
 _MOST_DRIFT, _MOST_ERRORS = 0.02, 3.0  # of a trade's peak, and in standard errors
+_NAMED = 5  # trades, in one message
 
 
 def drifts(alone: Cube, new: Cube, ids: Collection[str]) -> dict[str, float]:
@@ -29,6 +32,26 @@ def drifts(alone: Cube, new: Cube, ids: Collection[str]) -> dict[str, float]:
             if peak and excess.max() > 0:
                 found[id] = float(means[excess.argmax()] / peak)
     return found
+
+
+def check_means(alone: Cube, new: Cube, reasons: Mapping[str, str]) -> None:
+    """Refuse the `new` cube if a trade that ORE values drifts in it. `reasons` says why ORE values each."""
+    if not (found := drifts(alone, new, reasons)):
+        return
+    worst = sorted(found, key=lambda id: -abs(found[id]))
+    lines = [
+        f"  {id!r}: {found[id]:+.0%} of its peak. It is ORE's since {reasons[id]}" for id in worst[:_NAMED]
+    ]
+    lines += [f"  and {len(worst) - _NAMED:,} more"] * (len(worst) > _NAMED)
+    options = " ".join(
+        f"--leave-set {shlex.quote(str(id))}" for id in dict.fromkeys(map(alone.trades.get, worst))
+    )
+    raise InputError(
+        "ORE values these trades with its own vols, which do not fit spots with a smile. Their mean values "
+        "drift, so their netting sets' figures would be wrong:\n" + "\n".join(lines) + "\n"
+        "Let simcal value them, or keep the figures of ORE alone for those sets: run again with "
+        f"{options} --overwrite"
+    )
 
 
 def compared(cubes: tuple[Cube, Cube], folders: tuple[Path, Path], reasons: Mapping[str, str]) -> xr.Dataset:
