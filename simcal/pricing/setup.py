@@ -17,7 +17,7 @@ from simcal.pricing.book import Book
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.state.fits import Calibration, Key, Models
 from simcal.state.market import MarketState, Timeline
-from simcal.state.short_fits import LEAST_STEPS
+from simcal.state.short_fits import LEAST_STEPS, short_grid
 from simcal.state.source import Source
 
 # By the most years that a trade lasts, the factor on the inner steps. Weekly steps lose so much of SPX's skew
@@ -71,18 +71,15 @@ class Setup:
         return any(self.source.follows(calibrator.model, name) for name in self.book.assets(row))
 
 
-def _with_short_grids(calibration: Calibration, source: Source) -> Calibration:
-    """Let short trades have grids of their own, where the run chooses its grids and the calibrator can.
-
-    In the model's own world every grid gives the same fit, and a few days tell the parameters apart worst.
-    """
+def _with_short_grids(calibration: Calibration, source: Source, book: Book) -> Calibration:
+    """Let short trades have grids of their own, where they need them and the calibrator can."""
     calibrator = calibration.calibrator
-    if source.long_grid == source.grid or not isinstance(calibrator, BuiltInCalibrator):
+    if not isinstance(calibrator, BuiltInCalibrator) or not (short := calibrator.for_short_trades()):
         return calibration
-    if not (short := calibrator.for_short_trades()):
-        return calibration
-    exact = {n for n, each in source.markets.items() if source.follows(short.model, n) and not each.surface}
-    return replace(calibration, short_names=source.markets.keys() - exact, short_calibrator=short)
+    rows = (row for row in book.valued if book.trades[row].needs.model and short_grid(book.trades[row].end))
+    names = {name for row in rows for name in book.assets(row)}
+    names = {name for name in names if source.needs_short_fits(name, calibration)}
+    return replace(calibration, short_names=names, short_calibrator=short)
 
 
 def calibrated(source: Source, book: Book, timeline: Timeline, calibrator: Calibrator | None) -> Calibration:
@@ -94,7 +91,7 @@ def calibrated(source: Source, book: Book, timeline: Timeline, calibrator: Calib
     blank = replace(blank, own_grids=dict(source.own_grids))
     # An engine that does not recalibrate has no surface at a node either, so its vanillas read the model.
     from_model = book.portfolio.pricing.vanillas == "model" or blank.is_frozen
-    blank = blank if from_model else _with_short_grids(blank, source)
+    blank = blank if from_model else _with_short_grids(blank, source, book)
     keys: dict[Key, None] = {(name, grid): None for name in source.markets}
     until = defaultdict[Key, float](float)
     has_model = calibrator is not None or not book.valued or source.world_today(blank) is not None
@@ -129,7 +126,11 @@ def calibrated(source: Source, book: Book, timeline: Timeline, calibrator: Calib
         until=dict(until),
         fills_gaps=bool(book.trades),
         vanillas_read_model=from_model and calibrator is not None,
-    ).fitted_today(keys, source.surfaces_today)
+    ).fitted_today([key for key in keys if not blank.is_short(key[1])], source.surfaces_today)
+    if short := [key for key in keys if blank.is_short(key[1])]:
+        # The other fits come first, since they fill any gaps in a host's surfaces.
+        models = calibration.on_day_0(source.today())
+        calibration = calibration.fitted_today(short, lambda each: [models.surfaces_on(*x)[0] for x in each])
     for key in (key for key in until if not np.isfinite(calibration.params_today(key)).all()):
         raise InputError(f"the calibration of {key[0]} failed on day 0, so its trades have no model")
     return calibration

@@ -28,6 +28,7 @@ from simcal.scenarios.timeline import SAME_TIME
 from simcal.state.market import MarketState
 from simcal.state.scatter import scattered
 from simcal.state.short_fits import CLOCK_GRID, OnClock, ShortFit, short_grid
+from simcal.state.smiles import Smiles
 from simcal.state.snapshot import Snapshot
 
 Key = tuple[str, Grid] | tuple[str, Grid, bool]
@@ -264,10 +265,18 @@ class Models:
 
     def surfaces(self, key: Key) -> np.ndarray:
         """Return the surfaces as they were observed."""
-        snapshot = self._observed[key[0]]
-        if (place := (key[0], self._calibration.market_grid(key, snapshot.time))) not in self._vols:
-            self._vols[place] = surfaces_on(place[1], snapshot)
-        return self._vols[place]
+        return self.surfaces_on(key[0], self._calibration.market_grid(key, self._observed[key[0]].time))
+
+    def surfaces_on(self, name: str, grid: Grid) -> np.ndarray:
+        """Return them on a grid. A host's are read on another than its own as its vanillas read them."""
+        if (name, grid) not in self._vols:
+            snapshot = self._observed[name]
+            if snapshot.nodes is None and grid != snapshot.grid:
+                vols = self.completed[name] if name in self.completed else snapshot.surfaces()
+                self._vols[name, grid] = Smiles([vols], snapshot.grid).vols_on(grid)
+            else:
+                self._vols[name, grid] = surfaces_on(grid, snapshot)
+        return self._vols[name, grid]
 
     def _to_fit(self, key: Key, model_grid: Grid) -> np.ndarray:
         name, calibration = key[0], self._calibration

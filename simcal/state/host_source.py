@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
@@ -13,14 +14,13 @@ from simcal.errors import InputError, floats, increasing, one_of, whole_number
 from simcal.market.currencies import Currencies
 from simcal.market.curves import Market
 from simcal.market.grid import Grid
-from simcal.models.dynamics import Dynamics
 from simcal.scenarios.correlation_forms import checked
 from simcal.scenarios.mixing import mixing_matrix
 from simcal.scenarios.rates import Economy
 from simcal.scenarios.scenario import Scenario
 from simcal.scenarios.timeline import MAX_HORIZON, SAME_TIME
 from simcal.state.bridged_fixings import Ends, bridge_normals, bridged, realised_variance, short_variance
-from simcal.state.fits import Calibration, Fits, constant
+from simcal.state.fits import Calibration, Key, Models, constant
 from simcal.state.market import MarketState, Timeline
 from simcal.state.pilot import Need, Pilot
 from simcal.state.shifted_fits import ShiftedPilot
@@ -32,6 +32,9 @@ HIGHEST_VOL = 10.0  # any above it is a sentinel
 _PERCENT_FACTOR, _PERCENT_FLOOR = 25.0, 2.0  # a surface this far above day 0's, and this high, is in percent
 # No first date lies so many standard deviations, plus such a log jump, from day 0 on every path.
 _FAR_DEVIATIONS, _FAR_JUMP = 8.0, 0.5
+_EXACT_FIT = (
+    0.0025  # of the mean vol: a model misses its own surfaces by less, and others' by several times that
+)
 
 
 class HostSource(Source):
@@ -84,6 +87,14 @@ class HostSource(Source):
     def surfaces_today(self, keys: Iterable[tuple[str, Grid]]) -> list[np.ndarray | None]:
         return [self._surfaces[name] for name, _ in keys]
 
+    def needs_short_fits(self, name: str, calibration: Calibration) -> bool:
+        """A model that fits all of day 0's surface is taken to be the host's own."""
+        if (vols := self._surfaces[name]) is None:
+            return False
+        key = calibration.model_key(name, self.vol_reach)
+        fit = calibration.fitted_today([key], self.surfaces_today).starts[key].day0
+        return not (fit and fit.fit_error[0] <= _EXACT_FIT * np.nanmean(vols))
+
     def states(
         self, timeline: Timeline, paths: range, names: Collection[str], inputs: Arrays
     ) -> Iterator[MarketState]:
@@ -95,16 +106,21 @@ class HostSource(Source):
         """Spread nodes widely around day 0, since the host's paths are not known ahead."""
         partners = ShiftedPilot(calibration, needs, self.seed) if shifted else None
 
-        def fit(name: str, vols: np.ndarray) -> tuple[Dynamics, np.ndarray]:
-            market = self.today()
-            market.underlyings[name].surfaces = constant(vols)
-            market.underlyings = {name: market.underlyings[name]}
-            models = Fits(calibration).step(market)
-            if partners:
-                partners.add(models, 0.0)
-            return models.dynamics(calibration.model_key(name, 0.0))
+        today, states = calibration.on_day_0(self.today()).market(), dict[Key, np.ndarray]()
 
-        today = calibration.on_day_0(self.today()).market()
+        def fit(need: Need, vols: np.ndarray, time: float) -> np.ndarray:
+            name, key = need[0], calibration.model_key(*need)
+            # Only a short fit changes with the date, as it reaches no further than its trades.
+            if (is_short := key in calibration.short_fits) or key not in states:
+                time = time if is_short else 0.0
+                moved = dataclasses.replace(today.underlyings[name], time=time, surfaces=constant(vols))
+                market = dataclasses.replace(today, time=time, underlyings={name: moved})
+                models = Models(calibration, market, calibration.starts, {}, {})
+                if partners:
+                    partners.add(models, time, [key])
+                states[key] = models.dynamics(key)[1]
+            return states[key]
+
         pilot = Pilot.around(today, timeline.dates, timeline.is_shared, needs, fit, paths, self.seed)
         return partners.attached(pilot) if partners else pilot
 

@@ -93,11 +93,14 @@ class Pilot:
         dates: np.ndarray,
         shared: np.ndarray,
         needs: Collection[Need],
-        fit: Callable[[str, np.ndarray], tuple[Dynamics, np.ndarray]],
+        fit: Callable[[Need, np.ndarray, float], np.ndarray],
         paths: int,
         seed: int,
     ) -> Pilot:
-        """Move day 0's spots and surfaces widely at random, for a host whose paths are not known ahead."""
+        """Move day 0's spots and surfaces widely at random, for a host whose paths are not known ahead.
+
+        `fit` gives the states of a need's models, for some surfaces on a date.
+        """
         tracks, ends = _begin(today, needs)
         times = dates[shared]
         for name, expiry in ends if paths else ():
@@ -107,13 +110,12 @@ class Pilot:
             level, short_end, skew = random.standard_normal((3, paths, 1, 1))
             bend = np.exp(_HOST_SHORT_END * short_end * np.exp(-2 * expiries))
             moved = middle * np.exp(_HOST_LEVEL * level) * bend * (vols / middle) ** np.exp(_HOST_SKEW * skew)
-            state = fit(name, moved.astype(np.float32))[1]
             walk, vol = np.zeros(paths), float(middle.mean()) * np.exp(0.5 * _HOST_LEVEL * level.ravel())
             for before, time in itertools.pairwise(times):
                 walk += vol * np.sqrt(time - before) * random.standard_normal(paths)
                 track.add(
                     np.log(market.pure_spot * market.growth(time)) + walk - 0.5 * vol**2 * time,
-                    state,
+                    fit((name, expiry), moved.astype(np.float32), float(time)),
                     _HOST_RATES,
                 )
                 if time >= expiry - SAME_TIME:

@@ -114,6 +114,11 @@ class ScenarioSource(Source):
             return None
         return dataclasses.replace(calibration, calibrator=None, starts={}).on_day_0(self.today()).market()
 
+    def needs_short_fits(self, name: str, calibration: Calibration) -> bool:
+        assert calibration.calibrator
+        is_exact = self.follows(calibration.calibrator.model, name) and not self.markets[name].surface
+        return self.long_grid != self.grid and not is_exact  # any other grid is the user's own choice
+
     def follows(self, model: type, name: str) -> bool:
         return type(self.scenario.models[name]) is model
 

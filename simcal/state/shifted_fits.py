@@ -48,9 +48,9 @@ class ShiftedPilot:
         signs *= np.where(own.random(_KINDS) < _OPPOSED, -1, 1)
         return np.resize(np.expm1(signs * own.uniform(*_LOG_SIZES, _KINDS)), paths)
 
-    def add(self, models: Models, time: float) -> None:
-        """Take in the pilot's next date."""
-        for key, until in list(self._until.items()):
+    def add(self, models: Models, time: float, keys: Collection[Key] | None = None) -> None:
+        """Take in the pilot's next date, for some fits or for all."""
+        for key, until in [each for each in self._until.items() if keys is None or each[0] in keys]:
             name, dates, vols = key[0], self._dates[key], models.surfaces(key)
             if self._calibration.is_frozen:
                 kinds = np.arange(len(vols)) % _KINDS

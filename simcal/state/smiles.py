@@ -338,6 +338,14 @@ class Smiles:
         found = _read(self._table_around(log_clock), log_clock, given, float(shift), float(sign))
         return found[..., : self._count].astype(float).reshape(4, *shape, -1)
 
+    def vols_on(self, grid: Grid) -> np.ndarray:
+        """Return the vols (path, expiry, strike) on a z grid. The clock must be the calendar."""
+        z, smiles = np.array(grid.strikes)[:, None], []
+        for expiry in grid.expiries:
+            at_the_money = self.read(expiry, 0.0)[2]
+            smiles.append(self.read(expiry, z * np.sqrt(at_the_money))[2] / expiry)
+        return np.sqrt(smiles).transpose(2, 0, 1).astype(np.float32, "C")
+
     def _strip(self, clock: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return log strikes, their terms of the log contract, and 1 beyond the grid: each (strike, path)."""
         unit, parts = np.sqrt(self.read(clock, 0.0)[2]), []

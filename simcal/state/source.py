@@ -147,6 +147,13 @@ class Source(abc.ABC):
         """Return whether an underlying's scenarios come from this class of model."""
         return False
 
+    @abc.abstractmethod
+    def needs_short_fits(self, name: str, calibration: Calibration) -> bool:
+        """Return whether a short trade on an underlying is better served by a fit of its own.
+
+        In the model's own world every grid gives the same fit, and a few days tell parameters apart worst.
+        """
+
     def _recorded_pilot(
         self,
         states: Iterable[MarketState],

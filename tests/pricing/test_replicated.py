@@ -167,6 +167,29 @@ def test_a_short_trade_is_worth_what_the_paths_pay(world, vol, days):
 
 
 @pytest.mark.slow
+def test_a_short_trade_on_a_hosts_own_surfaces_is_worth_what_the_paths_pay():
+    times = np.arange(1, 7) * 10 / 365
+    grid = sc.Grid(["1W", "2W", "3W", "1M", "2M", "3M", "6M", 1, 2], z=np.arange(-5, 4) / 2)
+    touch = sc.Touch("range", kind="double-out", barrier=92, upper_barrier=108, expiry=times[-1], fixings=6)
+    paid = np.exp(-0.03 * times[-1]) * (abs(fixings(ROUGH, times)[:, 1:] - 100) < 8).all(axis=1).mean()
+    vols = ROUGH.surface(grid)
+    vols[5, 5] = np.nan  # an at-the-money vol that the short fit reads
+    host = sc.Host(sc.Portfolio([touch]), times, market=MARKET, today=vols, grid=grid, calibrator=NET)
+    assert host.day0.value[0] == pytest.approx(paid, rel=0.025)
+    block = host.block(1024)
+    for step in sc.Scenario(ROUGH, times[:2], market=MARKET, grid=grid).steps(1024):
+        values = block.step(step.spot, step.implied_vol).values
+    assert np.exp(-0.03 * times[1]) * values.mean() == pytest.approx(paid, rel=0.025)
+
+
+def test_a_host_with_the_models_own_surfaces_keeps_the_exact_fit_for_a_short_trade(heston):
+    asian = sc.Asian("asian", strike=97, option="put", expiry=14 / 365, fixings=2)
+    book = sc.Portfolio([asian], pricing=sc.Pricing(pilot_paths=0))
+    host = sc.Host(book, [0.04], market=MARKET, today=heston.surface(), calibrator=NET)
+    assert_allclose(host.day0.value, today([asian], heston, pilot_paths=0), rtol=1e-4)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "calibrator", [sc.DirectNet(sc.Heston), sc.DirectNet(sc.Heston, fixed={"rho": -0.5})]
 )
