@@ -128,9 +128,9 @@ def near_jumps(count):
     return {kind: [make(f"{kind} {x:.3f}", x) for x in levels] for kind, make in kinds.items()}
 
 
-def jump_errors(paths, count):
+def jump_errors(paths, kinds):
     """Yield the errors of day 0's margins against the quantiles of the paths' changes, over all levels."""
-    for kind, trades in near_jumps(count).items():
+    for kind, trades in kinds.items():
         books, names = {each.id: [each] for each in trades}, trades[0].underlyings
         times, matrix = [0, MARGINED.margin_period_days / 365], CORRELATION if names else None
         world = dict.fromkeys(names, ROUGH) or ROUGH
@@ -226,7 +226,8 @@ if __name__ == "__main__":
             "Mean absolute error",
             "Error of the mean loss beyond it",
         ]
-        print_table(titles, jump_errors(8 * paths, 1 if given.small else 9))
+        kinds = {"autocallable": near_jumps(1)["autocallable"]} if given.small else near_jumps(9)
+        print_table(titles, jump_errors(8 * paths, kinds))
     if "forward" in parts:
         errors = ", ".join(f"{each:+.2%}" for each in forward_errors(2 * paths))
         print(f"a forward's margin on day 0, after half a year, and MVA: off by {errors}")
