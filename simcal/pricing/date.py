@@ -12,6 +12,7 @@ import numpy as np
 
 from simcal.calibration.protocol import Fit
 from simcal.errors import InputError, one_of
+from simcal.kernels.jit import kernel
 from simcal.lazy import lazy
 from simcal.market.grid import Grid
 from simcal.pricing.bookings import Bookings
@@ -277,7 +278,7 @@ class Date:
         flows += valuers.bookings.add(markets[grid], self.time, sheet)
         if move.later:
             discount = self.market.currencies[None].discount
-            sheet.values[chosen] *= discount(move.later.time)
+            _scale_rows(sheet.values, np.flatnonzero(chosen), np.full(len(self.paths), discount(move.later.time)))
             for row, time, amount in flows:
                 sheet.values[row] += discount(time) * amount
         unvalued = valuers.setup.book.unvalued
@@ -303,6 +304,14 @@ class Date:
         """Add those that valuers know without a move, as in `ValuerBlock.add_rate_deltas`."""
         for block in self._blocks_of(chosen):
             block.add_rate_deltas(self.market, tenors, places, totals)
+
+
+@kernel
+def _scale_rows(values: np.ndarray, rows: np.ndarray, factors: np.ndarray) -> None:
+    for row in rows:
+        own = values[row]
+        for path in range(len(own)):
+            own[path] *= factors[path]
 
 
 def _read_only(array: np.ndarray) -> np.ndarray:
