@@ -32,6 +32,8 @@ class Tuning(NamedTuple):
 _FLOAT32, GRID_NET = Tuning(), Tuning(damping=1e-4)
 # Enough to find the right basin, where a float64 pricer will finish.
 _BASIN = Tuning(tolerance=1e-4, resolution=5e-5, last_step=5e-4, rounds=30)
+# Times the tolerance. The fit error then ends within 0.001 bp of the best, which tests/calibration checks.
+_LAST_STEP = 10
 _CORRECTIONS = 2  # rounds of `BestFits._correct`
 
 
@@ -106,9 +108,8 @@ class BestFits:
             starts = np.concatenate([self.params[rows, None], later], axis=1)
             self.params[rows] = self.errors[rows] = np.nan
             # It mostly starts next to its answer.
-            self.improve(
-                self._reference(), starts, sure + 1, rows, Tuning(tolerance, 1e-9, 1e-9, trusted_step=1e-4)
-            )
+            tuning = Tuning(tolerance, 1e-9, 1e-9, last_step=_LAST_STEP * tolerance, trusted_step=1e-4)
+            self.improve(self._reference(), starts, sure + 1, rows, tuning)
         return self
 
     def _reference(self) -> Any:

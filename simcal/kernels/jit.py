@@ -21,6 +21,7 @@ import numba
 import numpy as np
 import platformdirs
 from numba.core import caching, compiler, config, serialize
+from numba.core.runtime import rtsys
 
 _PACKAGE = Path(__file__).parent.parent
 OPTIONS: Any = {"nogil": True, "fastmath": {"contract"}, "error_model": "numpy", "no_cfunc_wrapper": True}
@@ -91,7 +92,8 @@ class _Cache(caching.NullCache):
         return hashlib.sha256("/".join(file.parts[-3:]).encode() + code).digest()
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        context.refresh()
+        # Numba's own cache loads all that the compiler knows here, which takes a third of a second.
+        rtsys.initialize(context)
         file = self._file(signature, context.codegen())
         try:
             content = file.read_bytes()

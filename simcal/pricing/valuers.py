@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -33,7 +34,7 @@ class BookValuers:
     """The valuers of a whole book. Each process builds them for itself, from arrays."""
 
     def __init__(self, setup: Setup, regressions: Regressions) -> None:
-        self._setup, self._regressions = setup, regressions
+        self._setup, self._regressions, self._lock = setup, regressions, threading.Lock()
 
     def __reduce__(self) -> tuple[type, tuple[Setup, Regressions]]:
         return BookValuers, (self._setup, self._regressions)
@@ -47,7 +48,8 @@ class BookValuers:
         return [contract_valuer(self._setup, *each) for each in self._regressions.items()]
 
     def __iter__(self) -> Iterator[Converted]:
-        return iter(self.analytic + self._contracts)
+        with self._lock:  # or else each thread would build them all
+            return iter(self.analytic + self._contracts)
 
 
 class AnalyticKind(NamedTuple):

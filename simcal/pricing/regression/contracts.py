@@ -89,15 +89,19 @@ class ContractValuer:
         )
 
     def to_arrays(self) -> dict[str, np.ndarray]:
-        """Return all that `fit` found, in four flat arrays."""
+        """Return all that `fit` found, in a few flat arrays. What neighbouring dates share is kept once."""
         places = [(i, *place) for i, each in enumerate(self.prepared) for place in each.regressions]
         items = [x for each in self.prepared for fit in each.regressions.values() for x in fit.arrays()]
-        shapes = [(_KINDS.index(x.dtype), x.ndim, *(*x.shape, 0, 0, 0)[:3]) for x in items]
+        keys = [id(x) if x.ndim else (x.dtype, x.item()) for x in items]
+        distinct = dict(zip(keys, items, strict=True))
+        numbers = {key: number for number, key in enumerate(distinct)}
+        shapes = [(_KINDS.index(x.dtype), x.ndim, *(*x.shape, 0, 0, 0)[:3]) for x in distinct.values()]
         return {
             "day0": np.array([self.day0, self.day0_error]),
             "places": np.array(places, float).reshape(-1, 4),
+            "fields": np.array([numbers[key] for key in keys], np.int32),
             "shapes": np.array(shapes, np.int32).reshape(-1, 5),
-            "numbers": np.concatenate([np.empty(0), *(x.ravel() for x in items)], dtype=np.float32),
+            "numbers": np.concatenate([np.empty(0), *(x.ravel() for x in distinct.values())], dtype=np.float32),
         }
 
     @classmethod
@@ -109,12 +113,14 @@ class ContractValuer:
         items, done, numbers = [], 0, np.require(arrays["numbers"], np.float32, ["C", "W"])
         for kind, dimensions, *sizes in arrays["shapes"].tolist():
             size = math.prod(sizes[:dimensions])
-            found = numbers[done : done + size].reshape(sizes[:dimensions])
-            items.append(found.astype(_KINDS[kind], copy=False))
+            found = numbers[done : done + size].reshape(sizes[:dimensions]).astype(_KINDS[kind], copy=False)
+            items.append(found if dimensions else found.item())
             done += size
-        each = len(items) // max(len(arrays["places"]), 1)
-        for i, (trade, position, time, decides) in enumerate(arrays["places"].tolist()):
-            regression = Regression.from_arrays(items[i * each : (i + 1) * each])
+        places = arrays["places"].tolist()
+        for (trade, position, time, decides), fields in zip(
+            places, arrays["fields"].reshape(len(places), -1).tolist() if places else (), strict=True
+        ):
+            regression = Regression.from_fields([items[number] for number in fields])
             prepared[int(trade)].regressions[RegressionDate(int(position), time, bool(decides))] = regression
         return cls(prepared, positions, *arrays["day0"])
 

@@ -76,12 +76,11 @@ class Regression(NamedTuple):
         return parts
 
     def arrays(self) -> list[np.ndarray]:
-        """Return every field as an array, in the order that `from_arrays` takes."""
+        """Return every field as an array, in the order that `from_fields` takes."""
         return [np.asarray(each) for each in (*self.layout, *self.terms, *self[2:])]
 
     @classmethod
-    def from_arrays(cls, arrays: Sequence[np.ndarray]) -> Regression:
-        items: list[Any] = [each if each.ndim else each.item() for each in arrays]
+    def from_fields(cls, items: Sequence[Any]) -> Regression:
         layout, rest = len(Layout._fields), len(Layout._fields) + len(Terms._fields)
         return cls(Layout(*items[:layout]), Terms(*items[layout:rest]), *items[rest:])
 
