@@ -45,14 +45,25 @@ class Lockstep:
         self.base = Block(base, paths, _adjustments(base))
         self._followers = [_Follower(each, self.base) for each in shifted]
 
-    def changes(
-        self, executor: Executor, each_date: Callable[[], None], others: Sequence[Follower] = ()
-    ) -> list[np.ndarray]:
-        """Step through the dates. Return what each shift adds to each of ALLOCATED: (name, set, path)."""
-        followers = [*others, *self._followers]
+    def run(
+        self,
+        executor: Executor,
+        each_date: Callable[[], None],
+        others: Sequence[Follower] = (),
+        twin: Lockstep | None = None,
+    ) -> None:
+        """Step through the dates. A `twin` has the same shifts under other valuers, and shares the markets."""
         for date in self.base.dates():
+            followers: list[Follower] = [*others, *self._followers]
             list(executor.map(lambda observed, each: each.advance(observed), date.models.observed, followers))
+            if twin:
+                twin.base.advance_beside(date)
+                pairs = list(zip(twin._followers, self._followers, strict=True))
+                list(executor.map(lambda _, pair: pair[0].block.advance_beside(pair[1].block.latest), None, pairs))
             each_date()
+
+    def changes(self) -> list[np.ndarray]:
+        """Return, after the run, what each shift adds to each of ALLOCATED: (name, set, path)."""
         before = self.base.arrays()["adjustments"]
         return [each.block.arrays()["adjustments"] - before for each in self._followers]
 

@@ -21,7 +21,6 @@ from simcal.lazy import lazy
 from simcal.risk.exposure.netting import ALLOCATED, asked
 from simcal.risk.sums import added, blank, mean_and_error, moments, scramble_sizes, shared_variance
 from simcal.scenarios.scenario import MAX_PATHS
-from simcal.simulation import sizes
 from simcal.simulation.executor import Executor, Progress, active_client
 from simcal.simulation.layout import lay_out
 from simcal.simulation.plan import SERIAL, make_plan
@@ -207,15 +206,23 @@ def _shifts_of(factors: list[Factor]) -> list[Shift]:
 def _sizes(
     base: Base, shifts: int, correlations: CorrelationPass | None, paths: int
 ) -> tuple[int, list[range]]:
-    """Return how many shifts are stepped together, and on which blocks of paths."""
-    portfolio = base.plan.setup.book.portfolio
+    """Return how many shifts are stepped together, and on which blocks of paths.
+
+    The paths that are replicated get blocks of their own, on which each shifted run has a twin.
+    """
+    portfolio, again = base.plan.setup.book.portfolio, len(replicated_paths(base.plan.setup, paths))
     per_shift = _BYTES_PER_TRADE * len(portfolio.trades) + _BYTES_PER_SET * len(portfolio.members)
+    per_shift *= 2 if again else 1
     most = max(_BYTES // per_shift // min(paths, _EFFICIENT_PATHS), _FEWEST_SHIFTS)
     if active_client():  # each worker takes a group
         most = min(most, math.ceil(shifts / Executor().workers) + 1)
     per_path = per_shift * max(min(most, shifts), 1) + (correlations.bytes_per_path if correlations else 0)
     size = np.clip(_BYTES // per_path, _FEWEST_PATHS, _MOST_PATHS)
-    return most, sizes.blocks(paths, padded(math.ceil(paths / math.ceil(paths / size))))
+    blocks = list[range]()
+    for part in filter(None, (range(again), range(again, paths))):
+        even = padded(math.ceil(len(part) / math.ceil(len(part) / size)))
+        blocks += (part[first : first + even] for first in range(0, len(part), even))
+    return most, blocks
 
 
 def _groups(factors: dict[int, Factor], most: int) -> Iterator[dict[int, Factor]]:
@@ -265,14 +272,15 @@ def _slopes(
         """Return the moments of the slopes, and of what the regressions' replicates add to them."""
         lockstep = Lockstep(base.plan, runs[: len(shifts)], paths)
         passes = [PassFollower(*prepared, lockstep.base)] if prepared else []
-        changes = dict(zip(shifts, lockstep.changes(executor, each_step, passes), strict=True))
+        twin = Lockstep(replicated(base.plan), replicates, paths) if paths.start in again else None
+        lockstep.run(executor, each_step, passes, twin)
+        changes = dict(zip(shifts, lockstep.changes(), strict=True))
         found, noise = both = blank(2, len(factors), len(ALLOCATED), sets + 1, scrambles + 1)
         summed = functools.partial(moments, paths=paths, scrambles=scrambles)
         for i in weighted:
             found[i] = summed(slopes_of(factors[i], changes))
-        if own := range(paths.start, min(paths.stop, again.stop)):
-            others = Lockstep(replicated(base.plan), replicates, own).changes(executor, lambda: None)
-            gaps = {x: each - changes[x][..., : len(own)] for x, each in zip(shifts, others, strict=True)}
+        if twin:
+            gaps = {x: each - changes[x] for x, each in zip(shifts, twin.changes(), strict=True)}
             for i in weighted:
                 noise[i] = summed(slopes_of(factors[i], gaps))
         if correlations:

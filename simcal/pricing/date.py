@@ -75,7 +75,14 @@ class ValuersBlock:
         self._earlier = today.models.observed
 
     def step(self, models: Models) -> Date:
-        valuers, markets, observed = self._valuers, _Markets(models), models.observed
+        return self._step(_Markets(models))
+
+    def step_beside(self, other: Date) -> Date:
+        """Step to a date of the same paths, and share its fits and smiles."""
+        return self._step(other._markets)
+
+    def _step(self, markets: _Markets) -> Date:
+        valuers, observed = self._valuers, markets.models.observed
         if observed.time <= SAME_TIME:
             return Date(
                 valuers, markets, lambda: self._blocks, self._today.sheet_on(self._paths), (), self._today

@@ -45,6 +45,10 @@ class Block:
         observed = replace(observed, time=float(self.plan.setup.timeline.dates[observed.index]))
         return self._record(self._valuers.step(self._fits.step(observed, given)))
 
+    def advance_beside(self, other: Date) -> Date:
+        """Value and measure the next date in the market that another block of these paths has fitted."""
+        return self._record(self._valuers.step_beside(other))
+
     def _record(self, date: Date) -> Date:
         self.latest = self._fill(date)
         for recorder in self.recorders:

@@ -106,7 +106,7 @@ def test_the_pass_nets_as_a_run_does(integration):
     turned = CorrelationPass(Base(plan, scenario, scattered=False), [Turn(("a", "b"), 0.04, (1, 1))])
     lockstep = Lockstep(plan, [], paths)
     follower = PassFollower(turned, turned.source(), turned.variants([]), lockstep.base)
-    lockstep.changes(SERIAL, lambda: None, [follower])
+    lockstep.run(SERIAL, lambda: None, [follower])
     found, run = (
         follower.totals()[turned.corners[:, -1]],
         lockstep.base.arrays()["adjustments"].swapaxes(0, 1),

@@ -125,7 +125,8 @@ def test_a_move_that_borrows_from_the_base_market_equals_a_whole_run(world):
     shifts = [each for each in shifts if getattr(each, "size", 0) >= 0]  # one side of a central bump tells
     assert {"vol", "credit", "rate"} <= {each.kind for each in factors if each.weights}
     lockstep = Lockstep(job.plan, shifted_runs(base, shifts), range(48))
-    found = np.mean(lockstep.changes(SERIAL, lambda: None), axis=-1)
+    lockstep.run(SERIAL, lambda: None)
+    found = np.mean(lockstep.changes(), axis=-1)
     for shift, changes in zip(shifts, found, strict=True):
         inputs = shift.apply(Inputs.of(scenario, book))
         whole = ScenarioJob(inputs.scenario(), 48, None, inputs.portfolio())

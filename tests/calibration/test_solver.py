@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import simcal as sc
+from simcal.calibration.objective import Objective
 
 GRID, PAPER = sc.Grid.of("default"), sc.Grid.of("paper")
 HESTON, ROUGH = sc.Heston(0.04, 1.5, 0.06, 0.5, -0.7), sc.RoughBergomi(0.04, 1.9, -0.8, 0.1)
@@ -81,6 +82,12 @@ def test_the_surrogate_finds_the_exact_pricers_fit():
         exact, quick = (fit_one(sc.Solver(model, pricer=pricer), vols) for pricer in ("exact", "surrogate"))
         assert quick.fit_error == pytest.approx(exact.fit_error, abs=2e-4)
         assert quick.fit_error != exact.fit_error
+
+
+def test_the_exact_search_ends_within_a_thousandth_of_a_bp_of_the_best_fit():
+    vols, solver = next(sc.Scenario(ROUGH, [1.0]).steps(64)).implied_vol, sc.Solver(sc.Heston)
+    best = solver.solve(Objective.on_grid(vols, GRID), solver.space(GRID.expiries), None, 1, tolerance=1e-12)
+    assert solver.fit(vols, GRID).fit_error == pytest.approx(best.fit_error, abs=1e-7)
 
 
 def test_outside_the_surrogates_domain_the_exact_pricer_takes_over():
