@@ -174,6 +174,14 @@ def test_margin_stops_at_what_a_worst_of_note_gains_when_it_is_called_inside_the
 
 
 @pytest.mark.slow
+def test_margin_of_short_touches_in_a_rough_world_is_that_of_full_revaluation():
+    terms = {"expiry": 40 / 365, "fixings": 40, "kind": "down-and-out"}
+    sets = [[sc.Touch(str(barrier), barrier=barrier, **terms)] for barrier in (97, 95, 89.5)]
+    scenario = sc.Scenario(ROUGH, [1], market=MARKET)
+    assert_allclose(against_full_revaluation(sets, scenario, UNCHECKED_NET), 1, atol=0.1)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("correlation", [0.8, 0, -0.5])
 def test_margin_of_a_foreign_share_has_the_product_of_its_return_and_the_fx_rates(correlation):
     markets = {

@@ -278,7 +278,6 @@ class ContractState:
         nodes: PaddedMarket,
         regressions: Regressions | None = None,
         *,
-        wider: Regressions | None = None,
         line: RateLine | None = None,
         nested: np.ndarray | None = None,
     ) -> np.ndarray | None:
@@ -286,7 +285,7 @@ class ContractState:
 
         They are read from the trade's own `regressions` unless others are given, or else along a rate `line`.
         The nodes in the mask `nested`, by default the `uncovered` ones and any with an impossible value, are
-        read from the `wider` regressions if there are any, and are otherwise simulated.
+        simulated.
         """
         program, prepared, count = self.program, self._prepared, nodes.count
         if self.is_settled:
@@ -308,9 +307,6 @@ class ContractState:
         else:
             return None
         (chosen,) = nested.nonzero()
-        if len(chosen) and wider:
-            parts[:, chosen] = np.asarray(self.parts(nodes, wider))[:, chosen]
-            return parts
         nodes.market.counts["beyond_pilot" if program.decisions else "inner_simulation"] += len(chosen)
         if len(chosen) and not program.decisions:
             parts[:, chosen] = self.simulated(nodes, chosen, paths)[0]

@@ -192,7 +192,7 @@ def simulated_day0(contracts: Sequence[PreparedContract], today: MarketState) ->
 class ContractBlock(ValuerBlock):
     """Contracts on a block of paths after the date `time`, with a state for each row.
 
-    `wider` are regressions to try on the nodes that a trade's own do not cover, before nested Monte Carlo.
+    A row that has `wide` regressions steps on those in place of its own.
     """
 
     def __init__(
@@ -200,9 +200,9 @@ class ContractBlock(ValuerBlock):
         states: dict[int, ContractState],
         fixing_times: Mapping[str, np.ndarray],
         time: float,
-        wider: Mapping[int, dict[RegressionDate, Regression]],
+        wide: Mapping[int, dict[RegressionDate, Regression]],
     ) -> None:
-        self._states, self._fixing_times, self._time, self._wider = states, fixing_times, time, wider
+        self._states, self._fixing_times, self._time, self._wide = states, fixing_times, time, wide
         self._rate_lines: dict[int, tuple[RateLine, np.ndarray] | None] = {}
 
     def _chosen(self, chosen: np.ndarray) -> list[tuple[int, ContractState]]:
@@ -220,7 +220,7 @@ class ContractBlock(ValuerBlock):
                 continue
             flows += [Flow(row, *payment) for payment in state.advance(nodes)]
             if sheet.chosen[row]:
-                sheet.values[row] = state.value(nodes, state.parts(nodes, wider=self._wider.get(row)))
+                sheet.values[row] = state.value(nodes, state.parts(nodes, self._wide.get(row) or None))
                 sheet.alive[row] = state.exists()
         self._time, self._rate_lines = market.time, {}
         return flows
