@@ -16,6 +16,10 @@ from simcal.trades.netting import Credit
 from simcal.trades.portfolio import Portfolio
 from simcal.trades.trades import Trade
 
+# With no more life than this, a trade that reads no rate hardly moves with the curve. At a rate vol of 1% and
+# a correlation of 0.4, day 0's curve in place of the node's changes an equity forward's CVA by 0.5%.
+_RATE_BLIND_YEARS = 1.0
+
 
 class _NoTrades(Portfolio):
     """The portfolio of a run that only simulates and fits."""
@@ -114,6 +118,23 @@ class Book:
     def payment_currencies(self, row: int) -> tuple[str | None, ...]:
         """Return that currency, and any in which its other legs pay."""
         return self.currency(row), *self.trades[row].needs.other_currencies
+
+    def curve_readers(self) -> dict[str | None, tuple[str, float]]:
+        """Return `Timeline.curve_readers`."""
+        readers: dict[str | None, tuple[str, float]] = {}
+        for row in self.valued:
+            trade, names = self.trades[row], self.underlyings[row]
+            reads_rates = trade.needs.bonds or trade.stated_rates is not None
+            until = float(self.portfolio.last_payments[row]) - (0 if reads_rates else _RATE_BLIND_YEARS)
+            grown_in = (
+                each
+                for name in names
+                for each in (self._currencies.of[name], *self._currencies.pairs.get(name, ()))
+            )
+            for currency in (*self.payment_currencies(row), *grown_in):
+                if until > readers.get(currency, ("", 0.0))[1]:
+                    readers[currency] = trade.id, until
+        return readers
 
     def markets_of(self, rows: Iterable[int]) -> list[str]:
         """Return those that some trades' values come from: underlyings, FX rates and, for swaps, curves."""

@@ -99,7 +99,9 @@ def lay_out(
     swaps = [(each.id, each.end) for each in book.trades if each.needs.bonds]
     longest = max(swaps, key=lambda each: each[1], default=None)
     is_shared = np.isin(netting.dates, netting.times)
-    timeline = Timeline(source.outputs, netting.dates, is_shared, book.fixing_times, longest)
+    timeline = Timeline(
+        source.outputs, netting.dates, is_shared, book.fixing_times, longest, book.curve_readers()
+    )
     roles = functools.partial(_date_roles, netting, every_date)
     readers = None if every_date else (netting.dates_of_groups(), netting.group_of)
     setup = Setup(source, book, timeline, calibrated(source, book, timeline, calibrator), roles, readers)

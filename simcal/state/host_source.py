@@ -21,6 +21,7 @@ from simcal.scenarios.scenario import Scenario
 from simcal.scenarios.timeline import MAX_HORIZON, SAME_TIME
 from simcal.state.bridged_fixings import Ends, bridge_normals, bridged, realised_variance, short_variance
 from simcal.state.fits import Calibration, Key, Models, constant
+from simcal.state.host_returns import is_random
 from simcal.state.market import MarketState, Timeline
 from simcal.state.pilot import Need, Pilot
 from simcal.state.shifted_fits import ShiftedPilot
@@ -177,7 +178,9 @@ class HostSource(Source):
         state = self._state(timeline, float(timeline.steps[step]), paths, spot, **arrays)
         self._add_fixings(state, timeline, earlier, fixings)
         if spot is not None:  # fits alone need no spots or rates
-            check_rates(self.currencies, arrays.get("discount"), arrays.get("bonds"), arrays.get("accounts"))
+            rates = arrays.get("discount"), arrays.get("bonds"), arrays.get("accounts")
+            check_rates(self.currencies, *rates)
+            _check_random_rates(state.time, timeline, self.currencies, *rates)
         if arrays.get("bonds") is not None:
             check_bonds_reach(state.time, timeline, self.bond_tenors)
         for name, snapshot in state.underlyings.items() if step == 0 and spot is not None else ():
@@ -322,6 +325,23 @@ def check_rates(
             raise InputError(
                 f"{name or 'the market'} has a rate model, so the host must give its `bonds`{account} "
                 "on each date"
+            )
+
+
+def _check_random_rates(
+    time: float, timeline: Timeline, currencies: Currencies, discount: Any, bonds: Any, accounts: Any
+) -> None:
+    """Refuse random rates without bonds, while a trade would be wrong on day 0's forward rates."""
+    with_bonds = by_currency("bonds", bonds, currencies)
+    grown = by_currency("accounts", accounts, currencies) | {currencies.base: discount}
+    for name, (trade, until) in timeline.curve_readers.items():
+        if name in with_bonds or time >= until - SAME_TIME or (given := grown.get(name)) is None:
+            continue
+        what = "discount" if name == currencies.base else "accounts"
+        if is_random(np.log(floats(what, given)).ravel()):
+            raise InputError(
+                f"the paths differ in `{what}` at time {time:g}, so trade {trade!r} needs each one's curve"
+                f"{f' in {name}' if name else ''}: give the host's `bonds` too"
             )
 
 

@@ -58,6 +58,8 @@ class Timeline:
     """By underlying, the times at which trades read its spot."""
     longest_swap: tuple[str, float] | None = None
     """The id and the end of the trade that reads bonds furthest ahead."""
+    curve_readers: Mapping[str | None, tuple[str, float]] = field(default_factory=dict)
+    """By currency: the id of the last trade whose value moves much with its curve, and until when."""
 
     @classmethod
     def of_outputs(cls, outputs: np.ndarray) -> Timeline:

@@ -87,3 +87,22 @@ def test_empty_blocks_wrong_fits_and_percent_moneyness_are_refused(heston, known
         )
     with pytest.raises(sc.InputError, match="1 is 100%"):
         sc.Grid([1], moneyness=[80, 100, 120])
+
+
+@pytest.mark.parametrize("random", ["discount", "accounts"])
+def test_random_rates_need_bonds_where_a_trade_moves_with_the_curve(heston, random):
+    market = sc.Market(1, 0.03, 0.03, currency="EUR", foreign="USD")
+    currency, other = ("EUR", "USD") if random == "discount" else ("USD", "EUR")
+    rates = {random: [0.99, 0.98] if random == "discount" else {"USD": [1.01, 1.02]}}
+
+    def values(trade, **more):
+        host = sc.Host(sc.Portfolio([trade]), [0.5], market=market, today=heston.surface(), bond_tenors=[2])
+        return host.block(2).step([1.0, 1.0], [heston.surface()] * 2, **rates, **more).values[0]
+
+    bond = sc.Leg("t", expiry=1, fixings=1, fixed_rate=0, exchange="final", currency=currency)
+    for trade in bond, sc.Forward("t", expiry=2, strike=1):
+        with pytest.raises(sc.InputError, match=f"`{random}` at time 0.5.*'t'.*{currency}.*`bonds`"):
+            values(trade)
+    assert_allclose(values(bond, bonds={currency: [[0.96], [0.92]]}), np.array([0.96, 0.92]) ** 0.25)
+    assert_allclose(values(dataclasses.replace(bond, currency=other)), np.exp(-0.015))
+    assert_allclose(values(sc.Forward("t", expiry=1, strike=0.5)), 0.5 * np.exp(-0.015))
