@@ -86,6 +86,12 @@ class Host(PreparedPortfolio):
             raise InputError("a host needs either `today`, the day-0 surface, or a `model` that adds smiles")
         if model is None and not (host_vol is None and rate_correlation is None):
             raise InputError("host_vol and rate_correlation are for a host with a `model`")
+        has_rate_models = any(each.rate_model or each.foreign_rate_model for each in markets.values())
+        if model is not None and has_rate_models and rate_correlation is None:
+            raise InputError(
+                "with a `model` and a rate model, give the `rate_correlation` of the host's paths, "
+                "or {} if its rates are independent of all else"
+            )
         if not isinstance(host_trades, Mapping | None):
             raise InputError(
                 "host_trades must map the id of each trade that the host values to its day-0 value"

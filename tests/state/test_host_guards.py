@@ -106,3 +106,14 @@ def test_random_rates_need_bonds_where_a_trade_moves_with_the_curve(heston, rand
     assert_allclose(values(bond, bonds={currency: [[0.96], [0.92]]}), np.array([0.96, 0.92]) ** 0.25)
     assert_allclose(values(dataclasses.replace(bond, currency=other)), np.exp(-0.015))
     assert_allclose(values(sc.Forward("t", expiry=1, strike=0.5)), 0.5 * np.exp(-0.015))
+
+
+@pytest.mark.parametrize("field", ["rate_model", "foreign_rate_model"])
+def test_a_driven_host_with_a_rate_model_states_its_rate_correlation(heston, field):
+    market = sc.Market(100, 0.03, currency="EUR", foreign="USD", **{field: sc.HullWhite(0.03, 0.01)})
+    book = sc.Portfolio([sc.Forward("f", expiry=1, strike=100)])
+    options = {"market": market, "model": heston, "host_vol": 0.2}
+    with pytest.raises(sc.InputError, match="give the `rate_correlation`"):
+        sc.Host(book, [0.5], **options)
+    host = sc.Host(book, [0.5], rate_correlation={}, **options)
+    assert_allclose(host.day0.value, -100 * np.expm1(-0.03))
