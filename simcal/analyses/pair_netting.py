@@ -73,7 +73,7 @@ def _date_costs(netting: Netting, group: Group) -> np.ndarray:
     """
     times, sets = group.times, np.arange(len(group.sets))[:, None]
     is_running = times < group.stops[:, None] - SAME_TIME
-    if not netting.bridged:
+    if not group.bridged:
         return netting.date_costs[:, group.sets] * is_running
     ends = np.minimum(group.members.ends, group.stops[group.set_of])
     counts, totals = np.zeros((2, len(sets), len(times) + 1))

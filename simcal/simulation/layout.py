@@ -78,8 +78,8 @@ def lay_out(
     """Check a run's inputs, choose its dates, and fit day 0.
 
     The trades with the ids `unvalued` only give the book its dates. Without `every_date`, a trade is not
-    valued on dates that only other netting sets have. Without
-    `knows_flows`, some payments will not be told, so exposure between two dates is their average.
+    valued on dates that only other netting sets have. Without `knows_flows`, the payments of the `unvalued`
+    trades will not be told, so their sets' exposure between two dates is the dates' average.
     """
     if not isinstance(measures, Sequence):
         raise InputError(f"measures must be a list, not {measures!r}")
@@ -137,6 +137,7 @@ def _netting(source: Source, book: Book, knows_flows: bool) -> Netting:
         ]
         own = _with_links_and_breaks(source, portfolio, own)
     discounts = book.base_market.discount(shared)
+    is_told = book.mask(book.valued) | knows_flows
     return Netting(
         portfolio,
         shared,
@@ -144,7 +145,7 @@ def _netting(source: Source, book: Book, knows_flows: bool) -> Netting:
         discounts,
         set_dates=own,
         scrambles=source.scrambles,
-        knows_flows=knows_flows,
+        knows_flows=[bool(is_told[members].all()) for members in portfolio.members],
         today=source.date,
     )
 

@@ -96,7 +96,8 @@ class Account:
         self.netting, self.group, self._shares = netting, group, shares
         self.adjustments = np.zeros((len(SIDES), len(group.sets), len(paths)))
         self.colva = np.zeros(self.adjustments.shape[1:]) if group.spreads.any() else None
-        self._balances = Balances(group, paths, daily=netting.bridged)
+        self._balances = Balances(group, paths, daily=group.bridged)
+        self._date_costs = None if group.bridged else netting.own_date_costs(group)
         self._flows = Flows(np.empty(0, np.int64), np.empty(0), np.empty((0, len(paths))))
         """The payments since the latest default that is closed out."""
         self._ones = np.ones((len(group.sets), len(paths)))
@@ -146,8 +147,8 @@ class Account:
         while date.time >= self._next_close_out - SAME_TIME:
             default, earlier, between = self._open.popleft(), self._previous, None
             self._previous = closed = self._close(default, date, value.net)
-            if not self.netting.bridged:
-                self._add_costs(closed, self.netting.date_costs[:, group.sets, default.place])
+            if self._date_costs is not None:
+                self._add_costs(closed, self._date_costs[..., default.place])
             elif earlier:
                 between = (self._average if group.averaged[default.place - 1] else self._bridge)(
                     earlier, closed

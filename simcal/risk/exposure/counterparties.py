@@ -45,7 +45,7 @@ class JointExposure:
             return None
         known = {i: _in_order(parts) for i, parts in self._samples.items()}
         stops = self._netting.stops[list(known)]
-        ends = stops[(stops < self._netting.times[-1]) & self._netting.bridged]
+        ends = stops[(stops < self._netting.times[-1]) & self._netting.bridged_sets[list(known)]]
         times = np.sort(np.concatenate([ends, *(each.times[each.may_peak] for each in known.values())]))
         times = times[
             (times > self._done_until) & (times <= until) & (np.diff(times, prepend=-1) > SAME_TIME)

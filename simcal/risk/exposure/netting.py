@@ -72,13 +72,19 @@ class Group:
     """Holds netting sets with the same default dates and the same margin period. Arrays are by set.
 
     `shared` are the default dates of every set, which are among the group's own `dates`. `stops` are the
-    times at which the sets' exposures end.
+    times at which the sets' exposures end. Unless it is `bridged`, only the dates' own exposures count.
     """
 
     def __init__(
-        self, portfolio: Portfolio, sets: np.ndarray, dates: SetDates, shared: np.ndarray, stops: np.ndarray
+        self,
+        portfolio: Portfolio,
+        sets: np.ndarray,
+        dates: SetDates,
+        shared: np.ndarray,
+        stops: np.ndarray,
+        bridged: bool,
     ) -> None:
-        self.portfolio, self.sets, self.stops = portfolio, sets, stops
+        self.portfolio, self.sets, self.stops, self.bridged = portfolio, sets, stops, bridged
         self.times, self.averaged = dates
         self.shared_places = np.full(len(self.times), -1)
         """Each date's position among the shared ones, or -1."""
@@ -179,7 +185,8 @@ class Netting:
     """Holds a dated `portfolio` and its shared default dates `times`, which hold 0 and `output_times`.
 
     `set_dates` are each netting set's, where some have more. `discounts` are the day-0 curve's factors at
-    `times`. Without `knows_flows`, as for a cube of values, exposure between two dates is their average.
+    `times`. `knows_flows` says, for all sets or for each, whether all its payments will be told. If not, as
+    for a cube of values, exposure between two dates is their average.
     Path p is in the independent group p % `scrambles`.
     """
 
@@ -192,7 +199,7 @@ class Netting:
         *,
         set_dates: Sequence[SetDates] = (),
         scrambles: int = 1,
-        knows_flows: bool = True,
+        knows_flows: bool | Sequence[bool] = True,
         today: datetime.date | None = None,
     ) -> None:
         self.portfolio, self.times, self.scrambles, self.today = portfolio, times, scrambles, today
@@ -201,12 +208,20 @@ class Netting:
         self.ends, self.stops = portfolio.last_payments, stops_of(portfolio, today)
         self._lay_out_limits()
         set_dates = set_dates or [SetDates(times, np.zeros(len(times) - 1, bool))] * len(portfolio.members)
+        self.at_end = portfolio.integration == "end-of-period"
+        self.bridged_sets = np.full(len(set_dates), knows_flows) & (not self.at_end)
+        """Which sets are followed between their dates."""
         alike = defaultdict(list)
         for i, (terms, dates) in enumerate(zip(portfolio.netting_sets, set_dates, strict=True)):
-            alike[terms.margin_period, dates.times.tobytes(), dates.averaged.tobytes()].append(i)
+            alike[
+                bool(self.bridged_sets[i]),
+                terms.margin_period,
+                dates.times.tobytes(),
+                dates.averaged.tobytes(),
+            ].append(i)
         self.groups = [
-            Group(portfolio, np.array(sets), set_dates[sets[0]], times, self.stops[sets])
-            for sets in alike.values()
+            Group(portfolio, np.array(sets), set_dates[sets[0]], times, self.stops[sets], bridged)
+            for (bridged, *_), sets in alike.items()
         ]
         self.group_of, self.rank_of = np.empty((2, len(self.ends)), np.int64)
         """Each trade's group, and its rank there."""
@@ -221,16 +236,22 @@ class Netting:
             [np.append(group.times, group.close_outs) for group in self.groups],
         ):
             self.dates = merged(self.dates, np.concatenate(more))
-        at_end = portfolio.integration == "end-of-period"
-        self.bridged = knows_flows and not at_end
         self.date_costs = np.zeros((len(SIDES), len(set_dates), len(times)))
         """(adjustment, set, date): the costs of the shared dates' exposures, where nothing between counts."""
         for group in self.groups:
-            spans = np.minimum(times, group.stops[:, None])
-            sets, growth = np.arange(len(group.sets))[:, None], discounts[:-1] / discounts[1:]
-            costs = group.costs(sets, spans[:, :-1], spans[:, 1:], growth)
-            self.date_costs[:, group.sets, 1:] = costs if at_end else costs / 2
-            self.date_costs[:, group.sets, :-1] += 0 if at_end else costs / 2
+            self.date_costs[:, group.sets] = self._costs_on(group, times, discounts[:-1] / discounts[1:])
+
+    def _costs_on(self, group: Group, times: np.ndarray, growth: np.ndarray | float = 1.0) -> np.ndarray:
+        spans, sets = np.minimum(times, group.stops[:, None]), np.arange(len(group.sets))[:, None]
+        costs = group.costs(sets, spans[:, :-1], spans[:, 1:], growth)
+        found = np.zeros((*costs.shape[:2], len(times)))
+        found[..., 1:] = costs if self.at_end else costs / 2
+        found[..., :-1] += 0 if self.at_end else costs / 2
+        return found
+
+    def own_date_costs(self, group: Group) -> np.ndarray:
+        """Return `date_costs` for a group's sets, on all of its default dates."""
+        return self._costs_on(group, group.times) if group.has_own_dates else self.date_costs[:, group.sets]
 
     def _lay_out_limits(self) -> None:
         """Exposure has a *row* for each netting set, and then one for each of `Portfolio.joint_sets`."""
@@ -260,7 +281,7 @@ class Netting:
         else half way there. From then on the next date's is.
         """
         costs, times = self.date_costs[2].copy(), self.times
-        for group in self.groups if self.bridged else ():
+        for group in (each for each in self.groups if each.bridged):
             ends = np.minimum(group.members.ends, group.stops[group.set_of])
             after = times.searchsorted(ends - SAME_TIME)
             counts, totals = np.zeros((2, len(group.sets), len(times) + 1))

@@ -115,14 +115,14 @@ def _add_basel(
     figures["basel_eee"], errors["basel_eee"] = np.stack(
         [_running_peak(each) for each in dated.swapaxes(0, 1)], 1
     )
-    if netting.bridged:
+    if netting.bridged_sets.any():
         labels = sums.labels
         between = np.array(mean_and_error(sums.totals["first_year"], sums.ranges))
         between /= np.exp(np.interp(labels["times"], netting.times, np.log(discounts)))
         chosen = np.split(labels["sets"].argsort(kind="stable"), np.bincount(labels["sets"]).cumsum()[:-1])
     averages = np.empty((2, 2, len(portfolio.netting_sets)))
     for i, stop in enumerate(netting.stops):
-        if netting.bridged:
+        if netting.bridged_sets[i]:
             order = np.append(times, labels["times"][chosen[i]]).argsort(kind="stable")
             ee = np.hstack([dated[:, i], between[:, chosen[i]]])[:, order]
             weights = np.append(0 * times, labels["lengths"][chosen[i]])[order]

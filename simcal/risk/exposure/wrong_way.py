@@ -72,7 +72,7 @@ class WrongWay:
         if (jumps := sum(credit.jump != 0 for credit in users)) > MAX_JUMPS:
             raise InputError(f"{jumps} different counterparties have a jump; the limit is {MAX_JUMPS} a run")
         borders = np.array(
-            [0, *(0.5 * (times[1:] + times[:-1]) if netting.bridged else times[:-1]), times[-1]]
+            [0, *(times[:-1] if netting.at_end else 0.5 * (times[1:] + times[:-1])), times[-1]]
         )
         links = []
         for credit, sets in users.items():

@@ -210,7 +210,7 @@ class _Rows(Recorder):
         trades, sources = members.trades[live], members.rows[live]
         if not len(trades):
             return
-        apart = (self._latest_payments[trades] > window.start + SAME_TIME) & self.netting.bridged
+        apart = (self._latest_payments[trades] > window.start + SAME_TIME) & window.group.bridged
         apart |= self._followed[trades] & (window.kind == DEFAULT_DATE)
         sets, places = self._set_of[trades], np.full(len(values), -1)
         keys = sets * (len(self._set_of) + 1) + np.where(apart, self._row_owners[trades] + 1, 0)
