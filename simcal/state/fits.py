@@ -348,7 +348,10 @@ class Models:
         return model_vols(family, params, expiries, grid.log_strikes(atm.repeat(grid.shape[1], axis=2)))
 
     def _complete(self, name: str, earlier: np.ndarray, market: MarketState) -> np.ndarray:
-        """Take missing vols from the node's model, or else its path's last surface, moved to its level."""
+        """Take missing vols from the node's model, or else its path's last surface, moved to its level.
+
+        They are scaled to meet the known vols beside them, since any miss would put a kink in the smile.
+        """
         snapshot = self._observed[name]
         vols = snapshot.surfaces()
         if not len(nodes := np.flatnonzero(np.isnan(vols).any(axis=(1, 2)))):
@@ -360,7 +363,7 @@ class Models:
             stand_in = np.broadcast_to(earlier, vols.shape)[nodes]
             moves = np.where(known, np.log(vols[nodes] / stand_in), 0).reshape(len(nodes), -1)
             stand_in = stand_in * np.exp(moves.sum(axis=1) / known.sum(axis=(1, 2)).clip(1))[:, None, None]
-        vols[nodes] = np.where(known, vols[nodes], stand_in)
+        vols[nodes] = np.where(known, vols[nodes], stand_in * _ratios(vols[nodes], stand_in, snapshot.grid))
         if np.isnan(vols).any():
             raise InputError(
                 f"the surface of {name} at time {market.time:g} lacks vols that nothing can fill in"
@@ -383,6 +386,20 @@ class Models:
             if from_model or self._calibration.vanillas_read_model:
                 changes["model_surfaces"] = functools.partial(self._model_surfaces, key)
         return dataclasses.replace(self._observed[name], **changes)
+
+
+def _ratios(vols: np.ndarray, stand_in: np.ndarray, grid: Grid) -> np.ndarray:
+    """Return vols / stand_in: linear across a smile's gaps, flat in its wings, and 1 for an empty smile."""
+    ratios, count = vols / stand_in, grid.shape[1]
+    known, places = np.isfinite(ratios), np.arange(count)
+    left = np.maximum.accumulate(np.where(known, places, -1), axis=-1)
+    right = np.minimum.accumulate(np.where(known, places, count)[..., ::-1], axis=-1)[..., ::-1]
+    left = np.where(left < 0, right, left).clip(max=count - 1)
+    right = np.where(right == count, left, right)
+    strikes = grid.d1 if grid.axis == "delta" else grid.arrays[1][0]
+    shares = (strikes - strikes[left]) / np.where(left == right, 1, strikes[right] - strikes[left])
+    low, high = (np.take_along_axis(np.where(known, ratios, 1), each, axis=-1) for each in (left, right))
+    return low + shares * (high - low)
 
 
 def _checked(fit: object, shape: tuple[int, int]) -> Fit:

@@ -117,3 +117,14 @@ def test_a_driven_host_with_a_rate_model_states_its_rate_correlation(heston, fie
         sc.Host(book, [0.5], **options)
     host = sc.Host(book, [0.5], rate_correlation={}, **options)
     assert_allclose(host.day0.value, -100 * np.expm1(-0.03))
+
+
+def test_a_missing_vol_is_filled_in_line_with_its_smile():
+    """The last surface misses each expiry by another factor, which the smile's known vols tell."""
+    grid = sc.Grid([0.5, 1, 2], moneyness=[0.8, 0.9, 1, 1.2, 1.3])
+    today = sc.Heston(0.04, 1, 0.04, 0, 0).surface(grid)
+    host = sc.Host(BOOK, [0.5], market=sc.Market(), today=today, grid=grid)
+    vols = np.tile(today * [[1.3], [1], [0.9]], (4, 1, 1))
+    vols[1, 0, 2] = vols[2, 0, :3] = vols[3, 0, 2:] = np.nan
+    values = host.block(4).step([100.0] * 4, vols).values
+    assert_allclose(values, 100 * sc.black_price(0.26, 1, 1, 0.5, True), rtol=1e-5)
