@@ -63,19 +63,21 @@ def test_values_by_netting_set_need_no_trades_and_no_payments(host):
 def test_values_without_payments_change_only_their_own_set(host, order):
     """The host's set is worth a known amount until the hedge ends, and has dates of its own there."""
     credit, names = SETS[0].counterparty, [*FIGURES, "basel_epe"]
-    put, hedge = dataclasses.replace(PUT, expiry=TIMES[23]), dataclasses.replace(HEDGE, netting_set="host")
-    sets = [sc.NettingSet("default", credit), sc.NettingSet("host", credit)]
+    put = dataclasses.replace(PUT, expiry=TIMES[23])
+    hedge = dataclasses.replace(PUT, id="hedge", expiry=END, netting_set="host")
+    sets = [sc.NettingSet("default", credit), sc.NettingSet("host", credit, sc.Collateral(threshold=5))]
     value = np.exp(0.03 * host.time) * (host.time < END) + 0 * host.spot
     given = host.assign(host_value=value.expand_dims(trade=["hedge"]))
     both, alone = (
-        sc.evaluate(data, portfolio=book, market=MARKET, times=TIMES[::4])[names].compute()
+        sc.evaluate(data, portfolio=book, market=MARKET, times=TIMES[:25:4])[names].compute()
         for data, book in (
             (given, sc.Portfolio([put, hedge][::order], sets[::order])),
             (host, sc.Portfolio([put], sets[:1])),
         )
     )
     xr.testing.assert_allclose(both.sel(netting_set=["default"]), alone, rtol=1e-9)
-    exact = -0.6 * np.expm1(-0.02 * np.array([TIMES[16], END]))  # the average loses part of the last week
+    # A default's claim is the value two weeks later, and the average loses part of the last week of that.
+    exact = -0.6 * np.expm1(-0.02 * TIMES[14:16])
     assert exact[0] < both.cva.sel(netting_set="host") < exact[1]
 
 
