@@ -114,6 +114,10 @@ class Positions:
     def _records(self, netting_set: int, trade: int, book: Book, row: int) -> Iterator[Record]:
         """Yield the positions that a `row` of a `book` of stand-ins gives to a `trade` of the portfolio."""
         currencies, id = self._source.currencies, book.trades[row].id
+        try:
+            book.trades[row].check_past()  # no valuer checks an equivalent
+        except InputError as error:
+            raise InputError(f"trade {id!r}: {error}") from None
         if (positions := book.trades[row].positions()) is None:
             raise InputError(
                 f"capital needs the supervisory terms of trade {id!r}, which its own do not tell: name the "

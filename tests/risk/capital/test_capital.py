@@ -374,6 +374,14 @@ def test_ead_scales_with_size_and_a_full_hedge_has_none(size, strike, expiry):
     assert ead[2] == pytest.approx(0, abs=1e-4)
 
 
+def test_a_seasoned_barrier_among_the_equivalents_says_whether_it_was_hit():
+    forward = sc.Forward("f", expiry=2, strike=100)
+    terms = {"kind": "down-and-out", "barrier": 80, "fixings": [-0.5, 1, 2], "expiry": 2, **CALL}
+    with pytest.raises(sc.InputError, match=r"equivalent 1 of f.*state `knocked`"):
+        today([forward], equivalents={"f": [sc.Barrier("b", **terms)]})
+    assert today([forward], equivalents={"f": [sc.Barrier("b", knocked=True, **terms)]}).add_on == 0
+
+
 def test_a_users_contract_counts_as_its_equivalents():
     own = sc.Contract("own", expiry=2, script=lambda c: c.pay(2, np.maximum(c.spot(2) - 90, 0)))
     with pytest.raises(sc.InputError, match=r"supervisory terms of trade 'own'.*equivalents"):
