@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Unpack
 
 import numpy as np
@@ -29,6 +30,8 @@ _BESIDE = re.compile(r"(px)?(open|high|low|volume|vol|change|adj(usted)?close)(p
 _NEEDS = 'give `columns`, as in {"date": "TITLE", "fixing": "TITLE"}'
 # ORE names an equity EQ-ACME and an FX rate FX-ECB-EUR-USD. Its other indices are mostly interest rates.
 _ORE_PRICE = re.compile(r"(?:EQ|COMM)-(.+)|FX-.+-(\w{3}-\w{3})", re.IGNORECASE)
+_ORE_TERM_RATE = re.compile(r"([A-Z]{3})-.+-(\d+[WMY])", re.IGNORECASE)
+_ORE_TITLES = ["date", "underlying", "fixing"]
 
 
 def read_fixings(
@@ -81,6 +84,28 @@ def read_fixings(
     return found.pivot(index="date", columns="underlying", values="close")
 
 
+def read_ore_fixings(paths: Sequence[PathLike]) -> pd.DataFrame:
+    """Read the closes in files of ORE's lines, and the term rates: EUR-EURIBOR-6M is the roll's "EUR 6M".
+
+    A day on which two indices of one currency and tenor differ is left out.
+    """
+    closes, rates = [], list[tuple[np.datetime64, str, float]]()
+    for path in paths:
+        if lines := sheet_of_lines(read_bytes(path), str(path), _ORE_TITLES):
+            table = table_of(lines, str(path), Layout.of({}, tuple(_ORE_TITLES), "fixing"))
+            names = table.need(_NAMES).cells
+            if len(own := table[np.array([bool(_ORE_TERM_RATE.fullmatch(name)) for name in names])]):
+                short = (_ORE_TERM_RATE.sub(r"\1 \2", name).upper() for name in own.need(_NAMES).cells)
+                rates += zip(own.need(_DATES).dates(), short, own.need(_CLOSES).numbers(), strict=True)
+            if not any(map(_ORE_PRICE.fullmatch, names)):
+                continue  # rates may be negative, which closes may not
+        closes.append(read_fixings(path))
+    found = pd.DataFrame(rates, columns=_ORE_TITLES).drop_duplicates()
+    found = found.drop_duplicates(["date", "underlying"], keep=False)
+    by_day = found.pivot(index="date", columns="underlying", values="fixing")
+    return functools.reduce(pd.DataFrame.combine_first, [*closes, by_day])
+
+
 def under_names(closes: pd.DataFrame, underlyings: Collection[str]) -> pd.DataFrame:
     """Return the closes with each series under the one of the `underlyings` that it stands for."""
     if len(underlyings) == len(closes.columns) == 1 and has_title(closes.columns, _CLOSES):
@@ -107,7 +132,7 @@ def _meaning(underlying: str, names: Iterable[str]) -> list[str]:
 
 def _table(path: PathLike, layout: Layout) -> Table:
     data, source = read_bytes(path), str(path)
-    if lines := sheet_of_lines(data, source, ["date", "underlying", "fixing"]):
+    if lines := sheet_of_lines(data, source, _ORE_TITLES):
         table = table_of(lines, source, layout)
         is_price = table.need(_NAMES).map(lambda name: bool(_ORE_PRICE.fullmatch(name)), bool)
         return table[is_price] if is_price.any() else table

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
-import functools
 import importlib.util
 import json
 import re
@@ -24,7 +23,7 @@ import xarray as xr
 
 from simcal.errors import InputError
 from simcal.files import PathLike, user_path, write_whole
-from simcal.formats.fixings import read_fixings
+from simcal.formats.fixings import read_ore_fixings
 from simcal.formats.ore import engine_cube
 from simcal.formats.ore.nodes import Node
 from simcal.formats.ore.portfolio import netting_sets_of_trades
@@ -135,8 +134,8 @@ class Project:
             )
 
     def fixings(self) -> pd.DataFrame:
-        """Read the project's past fixings, under ORE's names."""
-        return functools.reduce(pd.DataFrame.combine_first, map(read_fixings, self._files("fixingDataFile")))
+        """Read the project's past fixings: prices under ORE's names, and term rates under the roll's."""
+        return read_ore_fixings(self._files("fixingDataFile"))
 
     def close_outs(self, dates: np.ndarray) -> np.ndarray:
         """Return the grid's `dates` one close-out lag later. ORE then moves each on to a business day."""

@@ -31,6 +31,7 @@ from ore_trades import (
 )
 
 import simcal as sc
+from simcal.formats.fixings import read_ore_fixings, under_names
 from simcal.formats.ore import read_ore_portfolio, read_ore_trades
 from simcal.formats.ore.schedules import CALENDARS
 
@@ -209,6 +210,26 @@ def test_a_basket_swaps_period_under_way_pays_its_fixing_by_its_day_count(saved)
     overnight = read_ore_trades(saved(text.replace("EURIBOR-3M", "ESTER-1D")), market=market).trades
     with pytest.raises(sc.InputError, match="overnight rate has been compounding since 2025-02-12"):
         sc.roll(overnight, fixings, market)
+
+
+def test_a_projects_fixings_give_a_basket_swap_its_past_rate(saved, tmp_path):
+    market = {name: dataclasses.replace(each, date="2025-03-03") for name, each in MARKET.items()}
+    (prices := tmp_path / "prices.txt").write_text("20250212 EQ-A 100\n20250212 FX-ECB-EUR-USD 1.1\n")
+    (rates := tmp_path / "rates.txt").write_text(
+        "20250211 EUR-EURIBOR-3M -0.001\n20250212 EUR-EURIBOR-3M 0.04\n20250212 EUR-EURIBOR-6M 0.05\n"
+        "20250212 EUR-ESTER -0.002\n"
+    )
+
+    def rolled():
+        fixings = read_ore_fixings([prices, rates])
+        trades = read_ore_trades(saved(portfolio(swap=ALL["worst_of"])), market=market).trades
+        return sc.roll(trades, under_names(fixings, market), market).trades[0]
+
+    assert list(rolled().current_rate) == [0.04]
+    assert read_ore_fixings([prices]).equals(sc.read_fixings(prices))
+    rates.write_text("20250212 EUR-EURIBOR-3M 0.04\n20250212 EUR-LIBOR-3M 0.041\n")
+    with pytest.raises(sc.InputError, match="no series 'EUR 3M'"):
+        rolled()
 
 
 def test_a_pair_takes_the_markets_name_and_direction(saved):
