@@ -63,20 +63,19 @@ class Setup:
         factor = next(factor for years, factor in _FINER_STEPS.items() if end <= years)
         return max([math.ceil(factor * self.book.portfolio.pricing.inner_steps_per_year), *needed])
 
-    def needs_wide_regressions(self, row: int) -> bool:
-        """Return whether moved vols give a trade fits unlike those of all nodes.
-
-        In the model's own world, the nodes' fits differ in their state alone. A short fit reads only the
-        first weeks of a surface, whose shape a move changes in ways that no node shows.
-        """
+    def has_short_fit(self, row: int) -> bool:
+        """Return whether a trade's model is fitted to its own short life."""
         calibration, end = self.calibration, self.book.trades[row].end
-        if calibration.calibrator is None or calibration.is_frozen:
-            return False
         return any(
-            self.source.follows(calibration.calibrator.model, name)
-            or calibration.model_key(name, end) in calibration.short_fits
-            for name in self.book.assets(row)
+            calibration.model_key(name, end) in calibration.short_fits for name in self.book.assets(row)
         )
+
+    def keeps_parameters(self, row: int) -> bool:
+        """Return whether the nodes' fits for a trade differ in their state alone, as in the model's world."""
+        calibrator = self.calibration.calibrator
+        if calibrator is None or self.calibration.is_frozen:
+            return False
+        return any(self.source.follows(calibrator.model, name) for name in self.book.assets(row))
 
 
 def _with_short_grids(calibration: Calibration, source: Source, book: Book) -> Calibration:

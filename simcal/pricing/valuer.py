@@ -56,10 +56,16 @@ class MoveRegressions:
     rates: Mapping[int, Slopes] = field(default_factory=dict)
     wide: Mapping[int, dict[RegressionDate, Regression]] = field(default_factory=dict)
     """These also hold for surfaces that no node has, as at the end of a margin period."""
+    always_wide: frozenset[int] = frozenset()
+    """The rows that read `wide` at every moved node. Moved vols lead a short fit away from all nodes' fits.
+    Other rows keep their own regressions where they can, which suit closely correlated baskets better."""
 
     def __or__(self, other: MoveRegressions) -> MoveRegressions:
         return MoveRegressions(
-            {**self.vega, **other.vega}, {**self.rates, **other.rates}, {**self.wide, **other.wide}
+            {**self.vega, **other.vega},
+            {**self.rates, **other.rates},
+            {**self.wide, **other.wide},
+            self.always_wide | other.always_wide,
         )
 
 

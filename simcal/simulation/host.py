@@ -47,6 +47,7 @@ class Host(PreparedPortfolio):
     A host with lognormal spots and no surfaces gives a `model`, or one by underlying, in place of `today`.
     Its returns then drive that model, and simcal fills in the dates between its own. `host_vol`,
     `correlation`, `rate_correlation` and the markets' rate models must be those of the host's own paths.
+    With a rate model, `rate_correlation` is needed, and `{}` says that there is none.
     `grid` may then be a mapping by underlying. An underlying on which no trade needs vols may be left out of
     `model`, or of `today` and each step's `implied_vol`.
 

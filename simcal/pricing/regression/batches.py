@@ -191,11 +191,13 @@ def fit_move_regressions(
 
     # Without a calibrator no model follows the vols.
     vega_rows = rows & wants.vega_rows if setup.calibration.calibrator is not None else set()
-    wide_rows = set(filter(setup.needs_wide_regressions, rows & wants.later_rows))
+    short_rows = frozenset(filter(setup.has_short_fit, rows & wants.later_rows))
+    wide_rows = set(filter(setup.keeps_parameters, rows & wants.later_rows)) | short_rows
     return MoveRegressions(
         by_row(fit_vega, vega_rows - known.vega.keys(), functools.partial(record_pilot, shifted=True)),
         by_row(fit_rate_slopes, (rows & wants.rate_rows) - known.rates.keys(), record_pilot),
         by_row(_fit_wide, wide_rows - known.wide.keys(), _scattered_pairs),
+        short_rows,
     )
 
 

@@ -278,6 +278,7 @@ class ContractState:
         nodes: PaddedMarket,
         regressions: Regressions | None = None,
         *,
+        wider: Regressions | None = None,
         line: RateLine | None = None,
         nested: np.ndarray | None = None,
     ) -> np.ndarray | None:
@@ -285,7 +286,7 @@ class ContractState:
 
         They are read from the trade's own `regressions` unless others are given, or else along a rate `line`.
         The nodes in the mask `nested`, by default the `uncovered` ones and any with an impossible value, are
-        simulated.
+        read from the `wider` regressions if there are any, and are otherwise simulated.
         """
         program, prepared, count = self.program, self._prepared, nodes.count
         if self.is_settled:
@@ -307,6 +308,9 @@ class ContractState:
         else:
             return None
         (chosen,) = nested.nonzero()
+        if len(chosen) and wider:
+            parts[:, chosen] = np.asarray(self.parts(nodes, wider))[:, chosen]
+            return parts
         nodes.market.counts["beyond_pilot" if program.decisions else "inner_simulation"] += len(chosen)
         if len(chosen) and not program.decisions:
             parts[:, chosen] = self.simulated(nodes, chosen, paths)[0]

@@ -192,7 +192,8 @@ def simulated_day0(contracts: Sequence[PreparedContract], today: MarketState) ->
 class ContractBlock(ValuerBlock):
     """Contracts on a block of paths after the date `time`, with a state for each row.
 
-    A row that has `wide` regressions steps on those in place of its own.
+    `wider` are regressions to try on the nodes that a trade's own do not cover, before nested Monte Carlo.
+    The rows in `always_wide` read them on all nodes.
     """
 
     def __init__(
@@ -200,9 +201,11 @@ class ContractBlock(ValuerBlock):
         states: dict[int, ContractState],
         fixing_times: Mapping[str, np.ndarray],
         time: float,
-        wide: Mapping[int, dict[RegressionDate, Regression]],
+        wider: Mapping[int, dict[RegressionDate, Regression]],
+        always_wide: frozenset[int] = frozenset(),
     ) -> None:
-        self._states, self._fixing_times, self._time, self._wide = states, fixing_times, time, wide
+        self._states, self._fixing_times, self._time, self._wider = states, fixing_times, time, wider
+        self._always_wide = always_wide
         self._rate_lines: dict[int, tuple[RateLine, np.ndarray] | None] = {}
 
     def _chosen(self, chosen: np.ndarray) -> list[tuple[int, ContractState]]:
@@ -210,7 +213,9 @@ class ContractBlock(ValuerBlock):
 
     def branch(self, chosen: np.ndarray, regressions: MoveRegressions) -> ContractBlock:
         states = {row: state.branch() for row, state in self._chosen(chosen)}
-        return ContractBlock(states, self._fixing_times, self._time, regressions.wide)
+        return ContractBlock(
+            states, self._fixing_times, self._time, regressions.wide, regressions.always_wide
+        )
 
     def step(self, market: MarketState, sheet: Sheet) -> list[Flow]:
         nodes, flows = PaddedMarket(market, self._fixing_times, self._time), []
@@ -220,7 +225,9 @@ class ContractBlock(ValuerBlock):
                 continue
             flows += [Flow(row, *payment) for payment in state.advance(nodes)]
             if sheet.chosen[row]:
-                sheet.values[row] = state.value(nodes, state.parts(nodes, self._wide.get(row) or None))
+                wider, is_wide = self._wider.get(row), row in self._always_wide
+                parts = state.parts(nodes, wider or None) if is_wide else state.parts(nodes, wider=wider)
+                sheet.values[row] = state.value(nodes, parts)
                 sheet.alive[row] = state.exists()
         self._time, self._rate_lines = market.time, {}
         return flows
