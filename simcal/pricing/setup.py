@@ -63,6 +63,13 @@ class Setup:
         factor = next(factor for years, factor in _FINER_STEPS.items() if end <= years)
         return max([math.ceil(factor * self.book.portfolio.pricing.inner_steps_per_year), *needed])
 
+    def has_short_fit(self, row: int) -> bool:
+        """Return whether a trade's model is fitted to its own short life."""
+        calibration, end = self.calibration, self.book.trades[row].end
+        return any(
+            calibration.model_key(name, end) in calibration.short_fits for name in self.book.assets(row)
+        )
+
     def keeps_parameters(self, row: int) -> bool:
         """Return whether the nodes' fits for a trade differ in their state alone, as in the model's world."""
         calibrator = self.calibration.calibrator

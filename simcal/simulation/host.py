@@ -47,6 +47,7 @@ class Host(PreparedPortfolio):
     A host with lognormal spots and no surfaces gives a `model`, or one by underlying, in place of `today`.
     Its returns then drive that model, and simcal fills in the dates between its own. `host_vol`,
     `correlation`, `rate_correlation` and the markets' rate models must be those of the host's own paths.
+    With a rate model, `rate_correlation` is needed, and `{}` says that there is none.
     `grid` may then be a mapping by underlying. An underlying on which no trade needs vols may be left out of
     `model`, or of `today` and each step's `implied_vol`.
 
@@ -86,6 +87,12 @@ class Host(PreparedPortfolio):
             raise InputError("a host needs either `today`, the day-0 surface, or a `model` that adds smiles")
         if model is None and not (host_vol is None and rate_correlation is None):
             raise InputError("host_vol and rate_correlation are for a host with a `model`")
+        has_rate_models = any(each.rate_model or each.foreign_rate_model for each in markets.values())
+        if model is not None and has_rate_models and rate_correlation is None:
+            raise InputError(
+                "with a `model` and a rate model, give the `rate_correlation` of the host's paths, "
+                "or {} if its rates are independent of all else"
+            )
         if not isinstance(host_trades, Mapping | None):
             raise InputError(
                 "host_trades must map the id of each trade that the host values to its day-0 value"

@@ -87,3 +87,44 @@ def test_empty_blocks_wrong_fits_and_percent_moneyness_are_refused(heston, known
         )
     with pytest.raises(sc.InputError, match="1 is 100%"):
         sc.Grid([1], moneyness=[80, 100, 120])
+
+
+@pytest.mark.parametrize("random", ["discount", "accounts"])
+def test_random_rates_need_bonds_where_a_trade_moves_with_the_curve(heston, random):
+    market = sc.Market(1, 0.03, 0.03, currency="EUR", foreign="USD")
+    currency, other = ("EUR", "USD") if random == "discount" else ("USD", "EUR")
+    rates = {random: [0.99, 0.98] if random == "discount" else {"USD": [1.01, 1.02]}}
+
+    def values(trade, **more):
+        host = sc.Host(sc.Portfolio([trade]), [0.5], market=market, today=heston.surface(), bond_tenors=[2])
+        return host.block(2).step([1.0, 1.0], [heston.surface()] * 2, **rates, **more).values[0]
+
+    bond = sc.Leg("t", expiry=1, fixings=1, fixed_rate=0, exchange="final", currency=currency)
+    for trade in bond, sc.Forward("t", expiry=2, strike=1):
+        with pytest.raises(sc.InputError, match=f"`{random}` at time 0.5.*'t'.*{currency}.*`bonds`"):
+            values(trade)
+    assert_allclose(values(bond, bonds={currency: [[0.96], [0.92]]}), np.array([0.96, 0.92]) ** 0.25)
+    assert_allclose(values(dataclasses.replace(bond, currency=other)), np.exp(-0.015))
+    assert_allclose(values(sc.Forward("t", expiry=1, strike=0.5)), 0.5 * np.exp(-0.015))
+
+
+@pytest.mark.parametrize("field", ["rate_model", "foreign_rate_model"])
+def test_a_driven_host_with_a_rate_model_states_its_rate_correlation(heston, field):
+    market = sc.Market(100, 0.03, currency="EUR", foreign="USD", **{field: sc.HullWhite(0.03, 0.01)})
+    book = sc.Portfolio([sc.Forward("f", expiry=1, strike=100)])
+    options = {"market": market, "model": heston, "host_vol": 0.2}
+    with pytest.raises(sc.InputError, match="give the `rate_correlation`"):
+        sc.Host(book, [0.5], **options)
+    host = sc.Host(book, [0.5], rate_correlation={}, **options)
+    assert_allclose(host.day0.value, -100 * np.expm1(-0.03))
+
+
+def test_a_missing_vol_is_filled_in_line_with_its_smile():
+    """The last surface misses each expiry by another factor, which the smile's known vols tell."""
+    grid = sc.Grid([0.5, 1, 2], moneyness=[0.8, 0.9, 1, 1.2, 1.3])
+    today = sc.Heston(0.04, 1, 0.04, 0, 0).surface(grid)
+    host = sc.Host(BOOK, [0.5], market=sc.Market(), today=today, grid=grid)
+    vols = np.tile(today * [[1.3], [1], [0.9]], (4, 1, 1))
+    vols[1, 0, 2] = vols[2, 0, :3] = vols[3, 0, 2:] = np.nan
+    values = host.block(4).step([100.0] * 4, vols).values
+    assert_allclose(values, 100 * sc.black_price(0.26, 1, 1, 0.5, True), rtol=1e-5)

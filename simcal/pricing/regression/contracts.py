@@ -199,6 +199,7 @@ class ContractBlock(ValuerBlock):
     """Contracts on a block of paths after the date `time`, with a state for each row.
 
     `wider` are regressions to try on the nodes that a trade's own do not cover, before nested Monte Carlo.
+    The rows in `always_wide` read them on all nodes.
     """
 
     def __init__(
@@ -207,8 +208,10 @@ class ContractBlock(ValuerBlock):
         fixing_times: Mapping[str, np.ndarray],
         time: float,
         wider: Mapping[int, dict[RegressionDate, Regression]],
+        always_wide: frozenset[int] = frozenset(),
     ) -> None:
         self._states, self._fixing_times, self._time, self._wider = states, fixing_times, time, wider
+        self._always_wide = always_wide
         self._rate_lines: dict[int, tuple[RateLine, np.ndarray] | None] = {}
 
     def _chosen(self, chosen: np.ndarray) -> list[tuple[int, ContractState]]:
@@ -216,7 +219,9 @@ class ContractBlock(ValuerBlock):
 
     def branch(self, chosen: np.ndarray, regressions: MoveRegressions) -> ContractBlock:
         states = {row: state.branch() for row, state in self._chosen(chosen)}
-        return ContractBlock(states, self._fixing_times, self._time, regressions.wide)
+        return ContractBlock(
+            states, self._fixing_times, self._time, regressions.wide, regressions.always_wide
+        )
 
     def step(self, market: MarketState, sheet: Sheet) -> list[Flow]:
         nodes, flows = PaddedMarket(market, self._fixing_times, self._time), []
@@ -226,7 +231,9 @@ class ContractBlock(ValuerBlock):
                 continue
             flows += [Flow(row, *payment) for payment in state.advance(nodes)]
             if sheet.chosen[row]:
-                sheet.values[row] = state.value(nodes, state.parts(nodes, wider=self._wider.get(row)))
+                wider, is_wide = self._wider.get(row), row in self._always_wide
+                parts = state.parts(nodes, wider or None) if is_wide else state.parts(nodes, wider=wider)
+                sheet.values[row] = state.value(nodes, parts)
                 sheet.alive[row] = state.exists()
         self._time, self._rate_lines = market.time, {}
         return flows
