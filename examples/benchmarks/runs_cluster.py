@@ -11,8 +11,11 @@ import numpy as np
 from distributed import Client, SubprocessCluster
 from portfolio_bank import KEEP, arguments
 from portfolio_book import parser
+from printing import print_table
 
 import simcal as sc
+
+MANY = 64
 
 
 def measure(client, title, store, **given):
@@ -23,11 +26,12 @@ def measure(client, title, store, **given):
     start = seconds()
     sc.simulate(**given, store=store, overwrite=True)
     caller, scheduler, workers = spent = seconds() - start
-    times = f"{caller:.2f} s, beside the scheduler's {scheduler:.2f} and the workers' {workers:.1f}"
-    print(f"{title}: the caller does {caller / spent.sum():.1%}: {times}", flush=True)
+    times = (f"{each:.1f} s" for each in (caller, scheduler, workers))
+    share = caller / spent.sum()
+    return title, *times, f"{share:.1%}", f"{1 / (share + (1 - share) / MANY):.0f}"
 
 
-def main(scale, is_small):
+def rows(scale, is_small):
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": 50}
     bank = arguments(*(max(round(scale * count), 3) for count in (20, 9500, 400, 100, 200)))
     surfaces = {name: bank[name] for name in ("times", "calibrator")} | {"model": bank["model"]["U0"]}
@@ -38,17 +42,23 @@ def main(scale, is_small):
     ):
         client.wait_for_workers(2)
         small = arguments(1, 2, 0, 0, 1, years=1) if is_small else arguments(3, 10, 4, 1, 2, years=1)
-        measure(client, "a first run, which loads the kernels", f"{folder}/first", **small, paths=512)
+        first = measure(client, "A first run, which loads the kernels", f"{folder}/first", **small, paths=512)
         if is_small:
+            yield first
             return
-        measure(client, "the bank's book", f"{folder}/bank", **bank, paths=5000, keep=KEEP)
+        yield measure(
+            client, f"The bank's book, times {scale:g}", f"{folder}/bank", **bank, paths=5000, keep=KEEP
+        )
         paths = min(round(300_000 * scale), 60_000)  # about 1 GB
-        measure(client, "surfaces, written by the workers", f"{folder}/surfaces", **surfaces, paths=paths)
-        measure(client, "surfaces, written by the caller", "memory://surfaces", **surfaces, paths=paths)
+        yield measure(
+            client, "Surfaces, written by the workers", f"{folder}/surfaces", **surfaces, paths=paths
+        )
+        yield measure(client, "Surfaces, written by the caller", "memory://surfaces", **surfaces, paths=paths)
 
 
 if __name__ == "__main__":
     options = parser(__doc__)
     options.add_argument("scale", nargs="?", type=float, default=0.1, help="of the book in portfolio_bank.py")
     given = options.parse_args()
-    main(given.scale, given.small)
+    titles = ["Run", "Caller", "Scheduler", "Workers", "The caller's share", f"Most speed-up on {MANY}"]
+    print_table(titles, rows(given.scale, given.small))

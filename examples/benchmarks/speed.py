@@ -98,8 +98,12 @@ def heston_surfaces():
     """The paper's Heston ranges, without the cells beyond four standard deviations."""
     space = sc.Solver(sc.Heston).space(PAPER.expiries)
     params, vols = own_surfaces(space, PAPER, sized(400), np.random.default_rng(1))
+    return params, within_four_deviations(vols)
+
+
+def within_four_deviations(vols):
     z = PAPER.log_strikes(vols) / (vols[..., 5:6] * np.sqrt(PAPER.expiries)[:, None])
-    return params, np.where(abs(z) > 4, np.nan, vols)
+    return np.where(abs(z) > 4, np.nan, vols)
 
 
 def heston_surface():
@@ -136,6 +140,19 @@ def heston_calibration():
         )
 
     yield row("An exact Heston calibration, cold", ours, "QuantLib's Levenberg-Marquardt", quantlib)
+
+
+def rough_calibration():
+    vols = next(sc.Scenario(ROUGH, [1.0], grid=PAPER).steps(sized(1000))).implied_vol.astype(float)
+    vols = within_four_deviations(vols)
+    ours, fit = timed(lambda: sc.Solver(sc.Heston).fit(vols, PAPER), len(vols))
+
+    def quantlib(count=20):
+        few = vols[:count]
+        theirs, found = timed(lambda: [peers.quantlib_fit(surface, PAPER) for surface in few], len(few), 1)
+        return theirs, f"Parameters agree to {np.median(abs(np.array(found) / fit.params[:count] - 1)):.0e}"
+
+    yield row("The same on rough Bergomi nodes", ours, "QuantLib's Levenberg-Marquardt", quantlib)
 
 
 @functools.cache
@@ -205,6 +222,7 @@ def whole_job():
 
 
 if __name__ == "__main__":
-    parts = (paths, implied_vol, heston_surface, heston_calibration, two_step, direct_nets, whole_job)
+    parts = (paths, implied_vol, heston_surface, heston_calibration, rough_calibration)
+    parts += (two_step, direct_nets, whole_job)
     rows = (each for part in parts if part.__name__ in GIVEN.parts or not GIVEN.parts for each in part())
     print_table(["Work", "simcal", "Peer", "Ratio", "Accuracy"], rows)

@@ -52,14 +52,18 @@ class Lockstep:
         others: Sequence[Follower] = (),
         twin: Lockstep | None = None,
     ) -> None:
-        """Step through the dates. A `twin` has the same shifts under other valuers, and shares the markets."""
+        """Step through the dates. A `twin` has the same shifts under other valuers, in the same markets."""
         for date in self.base.dates():
             followers: list[Follower] = [*others, *self._followers]
             list(executor.map(lambda observed, each: each.advance(observed), date.models.observed, followers))
             if twin:
                 twin.base.advance_beside(date)
                 pairs = list(zip(twin._followers, self._followers, strict=True))
-                list(executor.map(lambda _, pair: pair[0].block.advance_beside(pair[1].block.latest), None, pairs))
+                list(
+                    executor.map(
+                        lambda _, pair: pair[0].block.advance_beside(pair[1].block.latest), None, pairs
+                    )
+                )
             each_date()
 
     def changes(self) -> list[np.ndarray]:

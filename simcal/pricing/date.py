@@ -285,7 +285,9 @@ class Date:
         flows += valuers.bookings.add(markets[grid], self.time, sheet)
         if move.later:
             discount = self.market.currencies[None].discount
-            _scale_rows(sheet.values, np.flatnonzero(chosen), np.full(len(self.paths), discount(move.later.time)))
+            _scale_rows(
+                sheet.values, np.flatnonzero(chosen), np.full(len(self.paths), discount(move.later.time))
+            )
             for row, time, amount in flows:
                 sheet.values[row] += discount(time) * amount
         unvalued = valuers.setup.book.unvalued

@@ -131,7 +131,9 @@ class Executor:
             else self._ahead(task, shared, items, fetch, ahead)
         )
 
-    def _ahead(self, task: Callable[[S, T], R], shared: S, items: Sequence[T], fetch: bool, ahead: int) -> Iterator[R]:
+    def _ahead(
+        self, task: Callable[[S, T], R], shared: S, items: Sequence[T], fetch: bool, ahead: int
+    ) -> Iterator[R]:
         """Keep the workers busy with at most `ahead` further tasks, which bounds the memory.
 
         Unless it is to `fetch` them, a cluster's results are given as futures.

@@ -23,7 +23,8 @@ _SMALL_SAMPLE = {"paths": 2048, "steps": 64}
 _SECONDS_A_SMILE = 0.02
 _MOST_KEPT = 1024  # polynomials, at about 50 kB each
 # Dates within this ratio of ages share their made-up nodes, which are spread widely enough for all of them.
-# Before the given year the nodes lie on a thin sheet, which moves. `nodes` in benchmarks/accuracy.py checks both.
+# Before the given year the nodes lie on a thin sheet, which moves.
+# `nodes` in examples/benchmarks/accuracy.py checks both.
 _AGE_RATIO, _SPREAD_OUT = 1.4, 0.5
 _Fitted = tuple[NodePricer, reduced.Polynomial | None]
 
@@ -40,7 +41,7 @@ class BergomiProcess(Process):
             )
             covariance = np.zeros((len(factors.rates),) * 2)
         else:
-            factors, covariance = parent._factors, parent.dynamics.covariance(times[0])
+            factors, covariance = parent.dynamics.factors, parent.dynamics.covariance(times[0])
         self.dynamics: BergomiDynamics = BergomiDynamics(model, factors, times, covariance)
         self._factors, self._step = factors, factors.step
         self._fitted: dict[tuple[float, float, Grid], _Fitted] = {} if parent is None else parent._fitted
@@ -101,7 +102,7 @@ class BergomiProcess(Process):
         return NodePricer.of(self.model.curve, time, self._factors, self.dynamics.covariance(time), grid)
 
     def _with_polynomial(self, step: int, grid: Grid) -> _Fitted:
-        """Return a date's pricer and polynomial. Dates of like age that see the same curve ahead share one."""
+        """Return a date's pricer and polynomial. Dates of like age with one curve ahead share them."""
         time, factors, curve = float(self.times[step]), self._factors, self.model.curve
         age = _AGE_RATIO ** round(math.log(time, _AGE_RATIO)) if time >= _SPREAD_OUT else time
         seen_from = min(time, (0.0, *curve.times)[-2])
@@ -136,9 +137,7 @@ class BergomiProcess(Process):
         """
         if not np.isnan(vols.min()):
             return vols
-        covered = ~np.isnan(self._pricer(0.0, grid).with_wings(self.start(1), 1)[0]).any(
-            axis=1
-        )
+        covered = ~np.isnan(self._pricer(0.0, grid).with_wings(self.start(1), 1)[0]).any(axis=1)
         if not covered.all():
             seconds = np.sum(~covered) * _SECONDS_A_SMILE * (2 if grid.axis == "z" else 1)
             warnings.warn(

@@ -83,9 +83,18 @@ def _step(state: View, constants: View, slot: Pack, normals: View, tile: Pack, i
 
 @kernel
 def _advance(
-    state: np.ndarray, params: np.ndarray, tiles: int, lengths: np.ndarray, normals: np.ndarray, record: np.ndarray
+    state: np.ndarray,
+    params: np.ndarray,
+    tiles: int,
+    lengths: np.ndarray,
+    normals: np.ndarray,
+    record: np.ndarray,
 ) -> None:
-    constants, prepared, latest = blank_rows(_TOGETHER * CONSTANTS), blank_rows(CONSTANTS), (-1, np.float32(0))
+    constants, prepared, latest = (
+        blank_rows(_TOGETHER * CONSTANTS),
+        blank_rows(CONSTANTS),
+        (-1, np.float32(0)),
+    )
     for first in range(0, len(state), _TOGETHER):
         stop = min(first + _TOGETHER, len(state))
         for i in range(len(lengths)):

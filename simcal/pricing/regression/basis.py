@@ -13,7 +13,14 @@ import numpy as np
 from simcal.kernels import vmath
 from simcal.kernels.jit import helper, kernel
 from simcal.kernels.simd import LANES, Cell, Pack, View, blank_rows, lanewise, pack_rows, span, when
-from simcal.pricing.regression.description import Layout, Views, describe_into, described_rows, room_to_describe, squashed
+from simcal.pricing.regression.description import (
+    Layout,
+    Views,
+    describe_into,
+    described_rows,
+    room_to_describe,
+    squashed,
+)
 
 WIDTH = 4 * LANES
 """Paths that are worked on together. Arrays hold a multiple of it."""

@@ -101,7 +101,9 @@ class ContractValuer:
             "places": np.array(places, float).reshape(-1, 4),
             "fields": np.array([numbers[key] for key in keys], np.int32),
             "shapes": np.array(shapes, np.int32).reshape(-1, 5),
-            "numbers": np.concatenate([np.empty(0), *(x.ravel() for x in distinct.values())], dtype=np.float32),
+            "numbers": np.concatenate(
+                [np.empty(0), *(x.ravel() for x in distinct.values())], dtype=np.float32
+            ),
         }
 
     @classmethod

@@ -32,7 +32,9 @@ class Models:
         cls, dynamics: Sequence[Dynamics], rows: Sequence[np.ndarray], tiles: int, time: float
     ) -> Models:
         """Start whole tiles of paths from each of some nodes, whose states are (node, row)."""
-        own, states = zip(*(x.repeated(nodes, tiles) for x, nodes in zip(dynamics, rows, strict=True)), strict=True)
+        own, states = zip(
+            *(x.repeated(nodes, tiles) for x, nodes in zip(dynamics, rows, strict=True)), strict=True
+        )
         return cls(own, states, time)
 
     @classmethod
@@ -76,7 +78,9 @@ class Models:
             for rows, shape, (dynamics, state) in zip(table, shapes, pairs, strict=True):
                 tiles = rows[:, :count].reshape(len(rows), -1, LANES)
                 for row, horizon in enumerate((long, middle, short)):
-                    variances = np.require(dynamics.mean_variance(state, self.time, horizon), "f4", ["C", "W"])
+                    variances = np.require(
+                        dynamics.mean_variance(state, self.time, horizon), "f4", ["C", "W"]
+                    )
                     write_log_vols(variances.reshape(count), rows[row])
                 for row in range(3, len(tiles)):
                     tiles[row] = shape[row - 3] if row - 3 < len(shape) else 0
