@@ -30,7 +30,7 @@ _BESIDE = re.compile(r"(px)?(open|high|low|volume|vol|change|adj(usted)?close)(p
 _NEEDS = 'give `columns`, as in {"date": "TITLE", "fixing": "TITLE"}'
 # ORE names an equity EQ-ACME and an FX rate FX-ECB-EUR-USD. Its other indices are mostly interest rates.
 _ORE_PRICE = re.compile(r"(?:EQ|COMM)-(.+)|FX-.+-(\w{3}-\w{3})", re.IGNORECASE)
-_ORE_TERM_RATE = re.compile(r"([A-Z]{3})-.+-(\d+[WMY])", re.IGNORECASE)
+_ORE_TERM_RATE = re.compile(r"([A-Z]{3})-(?!CMS-).+-(\d+[WMY])", re.IGNORECASE)  # a CMS is a swap rate
 _ORE_TITLES = ["date", "underlying", "fixing"]
 
 

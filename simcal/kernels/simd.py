@@ -191,7 +191,7 @@ class View:
     def by(self, lanes: int) -> View:
         """Return the same array with packs of so many `lanes`.
 
-        Wider packs overlap the steps of a long formula. Narrower ones leave registers for more sums.
+        Wider packs overlap the steps of a long formula, which otherwise wait on each other.
         """
         view = copy.copy(self)
         view._lanes = lanes

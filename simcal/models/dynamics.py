@@ -26,7 +26,8 @@ class Dynamics(abc.ABC):
     def repeated(self, nodes: np.ndarray, tiles: int) -> tuple[Dynamics, np.ndarray]:
         """Start so many `tiles` of paths from each of some `nodes` (node, row). Return their steps and state.
 
-        A model may override it, to work out once for a node what all of its paths have in common.
+        A model may override it, to work out once for a node what all of its paths have in common. The
+        steps then suit this state alone, with its tiles in this order.
         """
         state = blank_rows(nodes.size * tiles).reshape(len(nodes), tiles, -1, LANES)
         state[...] = nodes[:, None, :, None]

@@ -118,7 +118,7 @@ class Expression(_Symbol):
 
     def __bool__(self) -> bool:
         raise InputError(
-            "a contract's `if`, `and`, `or`, `not`, `max` and `min` cannot depend on a spot, which "
+            "a contract's `if`, `and`, `or`, `not`, `max` and `min` cannot depend on a spot or a rate, which "
             "differs by path: use np.where, &, |, ~, np.maximum and np.minimum"
         )
 

@@ -61,7 +61,7 @@ class Script:
     """What a contract's function gets. Times are years from day 0, and amounts are per unit of the trade.
 
     The function runs once, from the trade's start to its end. Spots are symbols, and any Python variable that
-    holds something made from them is the trade's state. Past fixings work alike, and in `if` too.
+    holds something made from them is the trade's state. Past spots work alike, and in `if` too.
     """
 
     def __init__(self, trade: Any, markets: Mapping[str, Any]) -> None:

@@ -14,6 +14,7 @@ from simcal.kernels import vmath
 from simcal.kernels.jit import helper, kernel
 from simcal.kernels.simd import LANES, Cell, Pack, View, blank_rows, lanewise, pack_rows, span, when
 from simcal.pricing.regression.description import (
+    WIDTH,
     Layout,
     Views,
     describe_into,
@@ -21,9 +22,6 @@ from simcal.pricing.regression.description import (
     room_to_describe,
     squashed,
 )
-
-WIDTH = 4 * LANES
-"""Paths that are worked on together. Arrays hold a multiple of it."""
 
 
 class Terms(NamedTuple):
@@ -47,38 +45,29 @@ class Terms(NamedTuple):
         return places * (first >= described + len(self.factor_rows)).repeat(counts)
 
 
-_PACKS = range(0, WIDTH, LANES)
-
-
 @lanewise
 def _expand(terms: Views, rows: View, described: Pack) -> None:
-    begin = Cell(described.like(0))
+    begin, halves, rows = Cell(described.like(0)), rows.by(WIDTH // 2), rows.by(WIDTH)
     for factor in span(terms.factor_rows.shape[0]):
         end, divisor, multiplier = (terms.factor_rows[factor, i] for i in range(3))
-        sums = [Cell(rows[0, 0:].like(0)) for _ in _PACKS]
+        total = Cell(rows[0, 0:].like(0))
         for i in span(end - begin.value):
-            entry = begin.value + i
-            for cell, lane in zip(sums, _PACKS, strict=True):
-                cell.value += rows[terms.entry_rows[entry], lane:] * terms.entries[entry]
+            total.value += rows[terms.entry_rows[begin.value + i], 0:] * terms.entries[begin.value + i]
         begin.value = end
         with when(divisor > 0):
-            for cell, lane in zip(sums, _PACKS, strict=True):
-                cell.value /= rows[divisor, lane:].at_least(1e-12)
+            total.value /= rows[divisor, 0:].at_least(1e-12)
         with when(terms.squashes[factor] > 0):
-            for cell in sums:
-                cell.value = squashed(cell.value, terms.squashes[factor])
-        for cell, lane in zip(sums, _PACKS, strict=True):
-            rows[described + factor, lane:] = cell.value * rows[multiplier, lane:]
+            total.value = squashed(total.value, terms.squashes[factor])
+        rows[described + factor, 0:] = total.value * rows[multiplier, 0:]
     row = Cell(described + terms.factor_rows.shape[0])
     for family in span(terms.polynomials.shape[0]):
         degree = terms.polynomials[family, 1]
-        for half in (_PACKS[:2], _PACKS[2:]):  # all of the packs would not fit the registers
-            xs = [rows[terms.polynomials[family, 0], lane:] for lane in half]
-            earlier, latest = [Cell(x.like(1)) for x in xs], [Cell(x) for x in xs]
+        for lane in (0, WIDTH // 2):  # all of the paths would not fit the registers
+            x = halves[terms.polynomials[family, 0], lane:]
+            before, now = Cell(x.like(1)), Cell(x)
             for i in span(degree):
-                for x, before, now, lane in zip(xs, earlier, latest, half, strict=True):
-                    rows[row.value + i, lane:] = now.value
-                    before.value, now.value = now.value, (x + x) * now.value - before.value
+                halves[row.value + i, lane:] = now.value
+                before.value, now.value = now.value, (x + x) * now.value - before.value
         row.value += degree
 
 
@@ -92,21 +81,18 @@ def _work_rows(terms: Terms, described: int) -> np.ndarray:
 
 @lanewise
 def _write_terms(terms: Views, rows: View, centres: View, out: View, at: Pack) -> None:
-    term = Cell(at.like(0))
+    term, rows, out = Cell(at.like(0)), rows.by(WIDTH), out.by(WIDTH)
     for run in span(terms.runs.shape[0]):
-        first, factors = terms.runs[run, 0], [rows[terms.runs[run, 2], lane:] for lane in _PACKS]
+        first, factor = terms.runs[run, 0], rows[terms.runs[run, 2], 0:]
         for i in span(terms.runs[run, 1]):
-            centre = centres[term.value]
-            for factor, lane in zip(factors, _PACKS, strict=True):
-                out[term.value, at + lane :] = rows[first + i, lane:] * factor - centre
+            out[term.value, at:] = rows[first + i, 0:] * factor - centres[term.value]
             term.value += 1
 
 
 @lanewise
 def _copy_in(description: View, at: Pack, rows: View) -> None:
     for row in span(description.shape[0]):
-        for lane in _PACKS:
-            rows[row, lane:] = description[row, at + lane :]
+        rows.by(WIDTH)[row, 0:] = description.by(WIDTH)[row, at:]
 
 
 @kernel

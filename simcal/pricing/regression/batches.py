@@ -146,7 +146,7 @@ def fit_value_regressions(
 
     If `scattered`, the regressions also hold for surfaces that no node has. `with_errors` bootstraps them.
     """
-    names = {batch: "trades-" + "-".join(map(str, batch)) for batch in batches(setup, executor.workers)}
+    names = {batch: "contracts-" + "-".join(map(str, batch)) for batch in batches(setup, executor.workers)}
     found = {batch: arrays for batch, name in names.items() if (arrays := saved.get(name))}
     missing = [batch for batch in names if batch not in found]
     fit, record = (

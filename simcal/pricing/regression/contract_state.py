@@ -11,7 +11,7 @@ from simcal.errors import InputError
 from simcal.kernels.simd import LANES, padded
 from simcal.market.dates import DAYS_PER_YEAR
 from simcal.pricing.analytic.strips import Markets, Strips
-from simcal.pricing.regression.basis import WIDTH
+from simcal.pricing.regression.description import WIDTH
 from simcal.pricing.regression.inner import Models
 from simcal.pricing.regression.nested import curve_times, simulated_parts
 from simcal.pricing.regression.padded_market import PaddedMarket

@@ -24,7 +24,8 @@ EDGE_WIDTH = 1.5  # standard deviations, at which a distance is squashed to 0.71
 _SOFTNESS = 1.8  # of the worst of several distances: it gives the mean of three at a correlation of a half
 _ROUNDED = (0.8 / EDGE_WIDTH) ** 2  # the mean size of a standard normal, in edge widths and squared
 _TINY = 1e-30
-_AT_ONCE = 4 * LANES
+WIDTH = 4 * LANES
+"""Paths that are worked on together. Arrays hold a multiple of it."""
 
 
 class Layout(NamedTuple):
@@ -110,8 +111,8 @@ def _product_level(
 def _describe_pack(
     layout: Views, spots: View, features: View, registers: View, at: Pack, rows: View, lane: Pack, own: View
 ) -> None:
-    """Describe _AT_ONCE nodes. `own` has four rows an underlying: log level, weight, spare and growth."""
-    spots, features, registers, rows, own = (x.by(_AT_ONCE) for x in (spots, features, registers, rows, own))
+    """Describe WIDTH nodes. `own` has four rows an underlying: log level, weight, spare and growth."""
+    spots, features, registers, rows, own = (x.by(WIDTH) for x in (spots, features, registers, rows, own))
     assets, count, blank = spots.shape[0], features.shape[1], spots[0, at:]
     first_edge = FEATURES + count + layout.numbers.shape[0] + (assets > 1).select(assets, 0)
     total = Cell(blank.like(0))
@@ -201,7 +202,7 @@ def described_rows(layout: Layout, features: np.ndarray) -> int:
 
 @helper
 def room_to_describe(spots: np.ndarray) -> np.ndarray:
-    return blank_rows(4 * len(spots) * _AT_ONCE // LANES).reshape(-1, _AT_ONCE)
+    return blank_rows(4 * len(spots) * WIDTH // LANES).reshape(-1, WIDTH)
 
 
 @kernel
@@ -215,13 +216,16 @@ def describe_into(
     rows: np.ndarray,
     own: np.ndarray,
 ) -> None:
-    for lane in range(0, count, _AT_ONCE):
+    for lane in range(0, count, WIDTH):
         _describe_pack(layout, spots, features, registers, first + lane, rows, lane, own)
 
 
 @kernel
 def describe(layout: Layout, spots: np.ndarray, features: np.ndarray, registers: np.ndarray) -> np.ndarray:
-    """Describe nodes as float32 (row, path), from their spots, `Models.features` and registers."""
+    """Describe nodes as float32 (row, path), from their spots, `Models.features` and registers.
+
+    Their number is a multiple of WIDTH.
+    """
     rows = np.empty((described_rows(layout, features), spots.shape[1]), np.float32)
     describe_into(
         layout, spots, features, registers, np.int64(0), spots.shape[1], rows, room_to_describe(spots)

@@ -12,7 +12,7 @@ from scipy.special import ndtri
 from simcal.kernels.jit import kernel
 from simcal.kernels.simd import LANES, Cell, Pack, View, aligned_copy, blank_rows, lanewise, padded, span
 from simcal.models.dynamics import Dynamics
-from simcal.pricing.regression.basis import WIDTH
+from simcal.pricing.regression.description import WIDTH
 from simcal.pricing.regression.inner_kernels import write_log_vols
 
 # Normals are drawn once, and each step goes through them in a random order. These many take 3 MB.

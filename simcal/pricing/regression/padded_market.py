@@ -9,7 +9,7 @@ import numpy as np
 
 from simcal.kernels.simd import padded
 from simcal.pricing.quanto import Quanto
-from simcal.pricing.regression.basis import WIDTH
+from simcal.pricing.regression.description import WIDTH
 from simcal.pricing.regression.inner import Models, horizons
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.state.market import MarketState
