@@ -185,6 +185,10 @@ class Program:
                 of_rates.add(node.number)
         return bool(self.decisions) and not len(self.fixing_times)
 
+    def longest_rate(self) -> float:
+        """Return the last maturity of the floating rates and bonds that it observes, or 0."""
+        return max((node.detail[1] for node in self._nodes if node.op == "interest"), default=0.0)
+
     def position_after(self, time: float) -> int:
         """Return the position once everything that is known at `time` has been computed."""
         return bisect.bisect_right(self.times, time + SAME_TIME)

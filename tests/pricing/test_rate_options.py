@@ -152,6 +152,18 @@ def test_simm_refuses_them_as_contracts_too(tmp_path, script, is_option):
         sc.Valuation(book, scenario, sc.DirectNet(sc.Heston), pilot=False)
 
 
+@pytest.mark.parametrize("rates", [RATES, None])
+@pytest.mark.parametrize("maturity", [3, 11])
+def test_simm_refuses_a_contract_on_long_rates(tmp_path, maturity, rates):
+    (file := tmp_path / "calibration.xml").write_text(calibration())
+    terms = sc.NettingSet("default", collateral=sc.Collateral(initial_margin=sc.Simm(file)))
+    trade = sc.Contract("own", expiry=2, script=lambda c: c.pay(2, c.bond(1, maturity)))
+    scenario = sc.Scenario(sc.Heston(0.04, 1, 0.04, 0, 0), [2], market=sc.Market(rate=0.03, rate_model=rates))
+    refusal = pytest.raises(sc.InputError, match="'own' observes a rate to 11 years")
+    with refusal if maturity > 3 else contextlib.nullcontext():
+        sc.Valuation(sc.Portfolio([trade], [terms]), scenario, sc.DirectNet(sc.Heston), pilot=False)
+
+
 def test_a_period_under_way_pays_on_its_fixing():
     cap = sc.Cap("cap", start=-0.25, expiry=0.25, fixings=1, strike=0.03, current_rate=0.05)
     assert today([cap]) == pytest.approx(0.5 * 0.02 * np.exp(-0.02 * 0.25))

@@ -93,6 +93,15 @@ def batches(setup: Setup, workers: int = 1, among: Collection[int] | None = None
     return sorted((tuple(part.tolist()) for part in found), key=len, reverse=True)
 
 
+def traced_by_row(setup: Setup, rows: Collection[int]) -> dict[int, PreparedContract]:
+    """Trace those of the `rows` that need a model."""
+    found: dict[int, PreparedContract] = {}
+    for batch in batches(setup, among=set(rows)):
+        today = payment_currency_view(setup, batch)(setup.today())
+        found.update(zip(batch, traced_contracts(setup, batch, today), strict=True))
+    return found
+
+
 def record_pilot(
     setup: Setup, needs: set[Need], shifted: bool = False, scattered: bool = False, paths: int | None = None
 ) -> Pilot:

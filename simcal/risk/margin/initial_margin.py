@@ -13,9 +13,8 @@ import numpy as np
 from simcal.errors import InputError
 from simcal.lazy import lazy
 from simcal.pricing.date import Date
-from simcal.pricing.regression.batches import Wants, batches
+from simcal.pricing.regression.batches import Wants, traced_by_row
 from simcal.pricing.setup import Setup
-from simcal.pricing.valuers import payment_currency_view, traced_contracts
 from simcal.risk.exposure.netting import Netting
 from simcal.risk.greeks import SPOT_BUMP, Bumps
 from simcal.risk.margin.currency_swaps import Payments, by_currency
@@ -25,6 +24,8 @@ from simcal.risk.rate_deltas import RATE_TENORS
 from simcal.risk.simm import Sensitivity, Simm
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.trades.exemptions import currency_swap_legs
+
+_NEAR_YEARS = 1.0  # how far past its end a contract under SIMM may observe a rate
 
 
 class Threshold(NamedTuple):
@@ -55,14 +56,23 @@ def _thresholds(setup: Setup) -> list[Threshold]:
     return list(found.values())
 
 
-def _rate_options(setup: Setup, rows: list[int]) -> list[int]:
-    """Return those of the `rows` that are options on rates, be they built in or written as contracts."""
-    found = [row for row in rows if setup.book.trades[row].needs.rate_vols]
-    for batch in batches(setup, among=set(rows)) if setup.source.economy.models else ():
-        traced = traced_contracts(setup, batch, payment_currency_view(setup, batch)(setup.today()))
-        pairs = zip(batch, traced, strict=True)
-        found += [row for row, each in pairs if each.basket.rates and each.program.is_option_on_rates()]
-    return found
+def _check_simm_rates(setup: Setup, rows: list[int], whose: str) -> None:
+    """Refuse options on rates, be they built in or contracts, and contracts that observe long rates."""
+    trades, has_models = setup.book.trades, bool(setup.source.economy.models)
+    traced = traced_by_row(setup, [row for row in rows if has_models or trades[row].stated_rates is not None])
+    advice = "use VarMargin, or put the trade in a netting set without SIMM"
+    for row in rows:
+        trade, each = trades[row], traced.get(row)
+        if trade.needs.rate_vols or (each and each.basket.rates and each.program.is_option_on_rates()):
+            raise InputError(
+                f"{whose} is SIMM, which needs the rate vega of trade {trade.id!r}, and a run has none: "
+                f"{advice}"
+            )
+        if each and (maturity := each.program.longest_rate()) > trade.end + _NEAR_YEARS + SAME_TIME:
+            raise InputError(
+                f"{whose} is SIMM, which needs rate deltas by tenor, but trade {trade.id!r} observes a rate "
+                f"to {maturity:g} years and has its whole delta at its end, {trade.end:g}: {advice}"
+            )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -93,11 +103,8 @@ class InitialMargin(Measure):
             for trade in (book.trades[row] for row in members):
                 if trade.needs.model and setup.calibration.calibrator is None:
                     raise InputError(f"{whose} needs a calibrator, to value trade {trade.id!r} at other vols")
-            if isinstance(model, Simm) and (options := _rate_options(setup, members.tolist())):
-                raise InputError(
-                    f"{whose} is SIMM, which needs the rate vega of trade {book.trades[min(options)].id!r}, "
-                    "and a run has none: use VarMargin, or put the trade in a netting set without SIMM"
-                )
+            if isinstance(model, Simm):
+                _check_simm_rates(setup, members.tolist(), whose)
             if isinstance(model, Simm) and base not in (None, model.currency):
                 raise InputError(
                     f"{whose} is in {model.currency}, and the book in {base}: give Simm "
