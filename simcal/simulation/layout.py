@@ -13,6 +13,7 @@ from simcal.errors import InputError
 from simcal.lazy import lazy
 from simcal.market.dates import time_text
 from simcal.pricing.book import Book
+from simcal.pricing.regression.batches import traced_by_row
 from simcal.pricing.setup import Setup, calibrated
 from simcal.risk.capital.measure import CapitalBook, CapitalMeasure
 from simcal.risk.exposure.dates import SetDates, default_dates, set_dates, with_more_dates
@@ -24,6 +25,7 @@ from simcal.risk.greeks import Bumps
 from simcal.risk.margin.initial_margin import InitialMargin
 from simcal.risk.measure import Measure
 from simcal.scenarios.timeline import SAME_TIME, merged
+from simcal.state.host_source import HostSource
 from simcal.state.market import DateRole, Timeline
 from simcal.state.source import Source
 from simcal.trades.portfolio import Portfolio, linked_sets
@@ -105,6 +107,8 @@ def lay_out(
     roles = functools.partial(_date_roles, netting, every_date)
     readers = None if every_date else (netting.dates_of_groups(), netting.group_of)
     setup = Setup(source, book, timeline, calibrated(source, book, timeline, calibrator), roles, readers)
+    if isinstance(source, HostSource) and (options := _unmodelled_rate_options(setup)):
+        setup = replace(setup, timeline=replace(timeline, rate_options=options))
     wrong_way = WrongWay.of(setup, netting)
     capital = CapitalBook(setup, netting, portfolio.capital) if portfolio.capital else None
     layout = Layout(
@@ -112,6 +116,19 @@ def lay_out(
     )
     sample = wrong_way.unfitted and source.sample_spots(netting.times[1:], wrong_way.unfitted, SAMPLE_PATHS)
     return layout.with_hazards(sample) if sample else layout
+
+
+def _unmodelled_rate_options(setup: Setup) -> dict[str | None, tuple[str, float]]:
+    """Return `Timeline.rate_options`."""
+    book, currencies = setup.book, setup.source.currencies
+    rows = [
+        row
+        for row in book.modelled
+        if book.trades[row].stated_rates is not None and currencies[book.currency(row)].model is None
+    ]
+    options = [row for row, each in traced_by_row(setup, rows).items() if each.program.is_option_on_rates()]
+    options.sort(key=lambda row: book.trades[row].end)
+    return {book.currency(row): (book.trades[row].id, book.trades[row].end) for row in options}
 
 
 def _date_roles(netting: Netting, every_date: bool, rows: np.ndarray) -> np.ndarray:
@@ -138,6 +155,14 @@ def _netting(source: Source, book: Book, knows_flows: bool) -> Netting:
         own = _with_links_and_breaks(source, portfolio, own)
     discounts = book.base_market.discount(shared)
     is_told = book.mask(book.valued) | knows_flows
+    sets_told = [bool(is_told[members].all()) for members in portfolio.members]
+    for terms, told in zip(portfolio.netting_sets, sets_told, strict=True):
+        if not told and terms.margin_period and terms.collateral and terms.collateral.flows == "withheld":
+            raise InputError(
+                f"netting set {terms.id!r} withholds the payments in a margin period, but those of the "
+                "host's trades are not known: give `host_payment` (in a step loop, with host_pays=True), "
+                "or give its Collateral flows='paid'"
+            )
     return Netting(
         portfolio,
         shared,
@@ -145,7 +170,7 @@ def _netting(source: Source, book: Book, knows_flows: bool) -> Netting:
         discounts,
         set_dates=own,
         scrambles=source.scrambles,
-        knows_flows=[bool(is_told[members].all()) for members in portfolio.members],
+        knows_flows=sets_told,
         today=source.date,
     )
 

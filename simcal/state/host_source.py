@@ -158,6 +158,13 @@ class HostSource(Source):
             currency=self.currencies.base,
         )
 
+    def check_joint_rates(self, curves: Collection[str | None]) -> None:
+        if len(curves) > 1:
+            raise InputError(
+                f"the VarMargin of swaps in {' and '.join(sorted(map(str, curves)))} must know how the "
+                "host's rates move together: use SIMM, or give a `model` and its `rate_correlation`"
+            )
+
     def describe(self) -> object:
         return self.seed, self.grid, [np.asarray(each, float).tobytes() for each in self._surfaces.values()]
 
@@ -183,6 +190,7 @@ class HostSource(Source):
             _check_random_rates(state.time, timeline, self.currencies, *rates)
         if arrays.get("bonds") is not None:
             check_bonds_reach(state.time, timeline, self.bond_tenors)
+            _check_rate_options(state.time, timeline, self.currencies, arrays["bonds"])
         for name, snapshot in state.underlyings.items() if step == 0 and spot is not None else ():
             self._check_first_spots(name, snapshot)
         return state
@@ -342,6 +350,18 @@ def _check_random_rates(
             raise InputError(
                 f"the paths differ in `{what}` at time {time:g}, so trade {trade!r} needs each one's curve"
                 f"{f' in {name}' if name else ''}: give the host's `bonds` too"
+            )
+
+
+def _check_rate_options(time: float, timeline: Timeline, currencies: Currencies, bonds: Any) -> None:
+    """Refuse random bonds without a rate model, while a contract would be valued at no rate vol."""
+    given = by_currency("bonds", bonds, currencies)
+    for name, (trade, until) in timeline.rate_options.items():
+        is_live = name in given and time < until - SAME_TIME
+        if is_live and any(is_random(each) for each in np.log(floats("bonds", given[name])).T):
+            raise InputError(
+                f"the paths differ in `bonds` at time {time:g}, and trade {trade!r} is an option on rates, "
+                f"which needs their vol: give {name or 'the market'} a `rate_model`"
             )
 
 

@@ -60,6 +60,8 @@ class Timeline:
     """The id and the end of the trade that reads bonds furthest ahead."""
     curve_readers: Mapping[str | None, tuple[str, float]] = field(default_factory=dict)
     """By currency: the id of the last trade whose value moves much with its curve, and until when."""
+    rate_options: Mapping[str | None, tuple[str, float]] = field(default_factory=dict)
+    """The same for the last contract that is an option on rates, in a host's currency without a model."""
 
     @classmethod
     def of_outputs(cls, outputs: np.ndarray) -> Timeline:

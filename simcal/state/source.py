@@ -113,6 +113,10 @@ class Source(abc.ABC):
     def payment_discounts(self, earlier: MarketState, market: MarketState, times: np.ndarray) -> np.ndarray:
         """Return the discount factors (time, path or 1) to day 0 of payments between two dates."""
 
+    def check_joint_rates(self, curves: Collection[str | None]) -> None:
+        """Refuse one netting set's VarMargin on these curves, if their correlation is not known."""
+        return
+
     @abc.abstractmethod
     def scenario_to(self, time: float, calibration: Calibration, curves: Collection[str | None]) -> Scenario:
         """Return how the markets move from day 0 to `time`. Trades depend on the `curves` of currencies."""

@@ -110,8 +110,9 @@ def test_a_hosts_trade_that_ends_before_a_bridged_close_out_pays_by_then(host, m
     ],
 )
 def test_close_outs_that_cannot_be_bridged_are_refused(host, monthly_bridges, change, message):
+    sets = [dataclasses.replace(SETS[0], collateral=sc.Collateral(flows="paid"))]
     with pytest.raises(sc.InputError, match=f"lack the close-out date 0.038.*{message}"):
-        exposure(change(host.sel(time=DATES)))
+        exposure(change(host.sel(time=DATES)), dataclasses.replace(BOOK, netting_sets=sets))
 
 
 def test_moving_vols_are_not_bridged_over_a_month(host):

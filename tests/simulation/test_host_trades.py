@@ -65,7 +65,8 @@ def test_values_without_payments_change_only_their_own_set(host, order):
     credit, names = SETS[0].counterparty, [*FIGURES, "basel_epe"]
     put = dataclasses.replace(PUT, expiry=TIMES[23])
     hedge = dataclasses.replace(PUT, id="hedge", expiry=END, netting_set="host")
-    sets = [sc.NettingSet("default", credit), sc.NettingSet("host", credit, sc.Collateral(threshold=5))]
+    paid = sc.Collateral(threshold=5, flows="paid")
+    sets = [sc.NettingSet("default", credit), sc.NettingSet("host", credit, paid)]
     value = np.exp(0.03 * host.time) * (host.time < END) + 0 * host.spot
     given = host.assign(host_value=value.expand_dims(trade=["hedge"]))
     both, alone = (
@@ -115,6 +116,7 @@ def test_a_step_loop_values_its_trades_on_the_models_spots():
         (lambda x: x.isel(time=slice(1, None)), BOOK, "day0_host_value"),
         (lambda x: x.assign(host_value=x.host_value + 1), BOOK, "ends at time 0.326"),
         (lambda x: x.assign(host_value=x.host_value.where(x.path > 0)), BOOK, "finite"),
+        (lambda x: x.drop_vars("host_payment"), BOOK, "give `host_payment`.*flows='paid'"),
         (lambda x: x.rename(trade="netting_set"), BOOK, "or give it a HostTrade"),
         (lambda x: x, sc.Portfolio([HEDGE, HostTrade("other", expiry=0.2)]), "only a host can value"),
         (lambda x: x, dataclasses.replace(BOOK, capital=sc.Capital(cost=0.1)), "each trade's delta"),

@@ -108,6 +108,34 @@ def test_random_rates_need_bonds_where_a_trade_moves_with_the_curve(heston, rand
     assert_allclose(values(sc.Forward("t", expiry=1, strike=0.5)), 0.5 * np.exp(-0.015))
 
 
+@pytest.mark.parametrize("currency", [None, "EUR"])
+def test_random_bonds_need_a_rate_model_for_a_contract_that_is_an_option_on_rates(heston, currency):
+    def observe(payoff, bonds):
+        trade = sc.Contract("own", expiry=1, script=lambda c: c.pay(1, payoff(c.interest(0.75, 1))))
+        options = {"market": sc.Market(rate=0.03, currency=currency), "today": heston.surface()}
+        options |= {"calibrator": sc.DirectNet(sc.Heston), "bond_tenors": [1], "pilot": False}
+        setup = sc.Host(sc.Portfolio([trade]), [0.5], **options)._setup
+        arrays = {"implied_vol": [heston.surface()] * 2, "bonds": bonds}
+        setup.source.observed(setup.timeline, 0, range(2), None, [100.0, 100.0], **arrays)
+
+    with pytest.raises(sc.InputError, match=r"'own' is an option on rates.*`rate_model`"):
+        observe(lambda rate: np.maximum(rate - 0.01, 0), [[0.96], [0.92]])
+    observe(lambda rate: np.maximum(rate - 0.01, 0), [[0.96], [0.96]])
+    observe(lambda rate: rate, [[0.96], [0.92]])
+
+
+def test_var_margin_refuses_swaps_in_several_currencies(heston):
+    rates = dict.fromkeys(["rate_model", "foreign_rate_model"], sc.HullWhite(0.03, 0.01))
+    market = sc.Market(1, 0.03, 0.03, currency="EUR", foreign="USD", **rates)
+    swaps = [sc.Swap(each, expiry=1, fixed_rate=0.03, currency=each) for each in ("EUR", "USD")]
+    terms = sc.NettingSet("default", collateral=sc.Collateral(initial_margin=sc.VarMargin()))
+    options = {"market": market, "today": heston.surface(), "calibrator": sc.DirectNet(sc.Heston)}
+    with pytest.raises(sc.InputError, match=r"swaps in EUR and USD.*use SIMM"):
+        sc.Host(sc.Portfolio(swaps, [terms]), [0.5], **options)
+    apart = [dataclasses.replace(each, netting_set=each.id) for each in swaps]
+    sc.Host(sc.Portfolio(apart, [dataclasses.replace(terms, id=each.id) for each in swaps]), [0.5], **options)
+
+
 @pytest.mark.parametrize("field", ["rate_model", "foreign_rate_model"])
 def test_a_driven_host_with_a_rate_model_states_its_rate_correlation(heston, field):
     market = sc.Market(100, 0.03, currency="EUR", foreign="USD", **{field: sc.HullWhite(0.03, 0.01)})

@@ -182,9 +182,12 @@ class PeriodMargin:
             row: (place, _basket(setup, row)) for row, place in enumerate(self._places.tolist()) if place >= 0
         }
         read = {name for _, basket in keys.values() for name in basket}
-        curves = {
-            each for row in keys if book.trades[row].needs.bonds for each in book.payment_currencies(row)
-        }
+        curves = set[str | None]()
+        for position in positions:
+            swaps = (row for row in book.portfolio.members[position] if book.trades[row].needs.bonds)
+            of_set = {each for row in swaps for each in book.payment_currencies(row)}
+            setup.source.check_joint_rates(of_set)
+            curves |= of_set
         self._moves, self._rates = _drawn(
             setup, period, [name for name in book.names if name in read], curves
         )
