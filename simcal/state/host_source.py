@@ -78,6 +78,7 @@ class HostSource(Source):
         self.without_vols = [name for name, x in self._surfaces.items() if x is None or np.isnan(x).all()]
         """The underlyings without a day-0 surface, such as an FX rate that only converts."""
         self._surfaces |= dict.fromkeys(self.without_vols)
+        self._spread = _Spread()
 
     def today(self) -> MarketState:
         spots = {name: [market.spot] for name, market in self.markets.items()}
@@ -187,10 +188,10 @@ class HostSource(Source):
         if spot is not None:  # fits alone need no spots or rates
             rates = arrays.get("discount"), arrays.get("bonds"), arrays.get("accounts")
             check_rates(self.currencies, *rates)
-            _check_random_rates(state.time, timeline, self.currencies, *rates)
+            _check_random_rates(state.time, timeline, self.currencies, self._spread, *rates)
         if arrays.get("bonds") is not None:
             check_bonds_reach(state.time, timeline, self.bond_tenors)
-            _check_rate_options(state.time, timeline, self.currencies, arrays["bonds"])
+            _check_rate_options(state.time, timeline, self.currencies, self._spread, arrays["bonds"])
         for name, snapshot in state.underlyings.items() if step == 0 and spot is not None else ():
             self._check_first_spots(name, snapshot)
         return state
@@ -336,8 +337,25 @@ def check_rates(
             )
 
 
+class _Spread(dict[tuple[str, str | None, float], np.ndarray]):
+    """Tells whether a host's rates differ by path. A block of one path is held against the first such."""
+
+    def is_random(self, what: str, currency: str | None, time: float, given: Any) -> bool:
+        logs = np.atleast_1d(np.log(floats(what, given)))
+        if len(logs) == 1:
+            first = self.setdefault((what, currency, time), logs)
+            logs = np.concatenate([first, logs]) if first.shape == logs.shape else logs
+        return any(map(is_random, np.atleast_2d(logs.T)))
+
+
 def _check_random_rates(
-    time: float, timeline: Timeline, currencies: Currencies, discount: Any, bonds: Any, accounts: Any
+    time: float,
+    timeline: Timeline,
+    currencies: Currencies,
+    spread: _Spread,
+    discount: Any,
+    bonds: Any,
+    accounts: Any,
 ) -> None:
     """Refuse random rates without bonds, while a trade would be wrong on day 0's forward rates."""
     with_bonds = by_currency("bonds", bonds, currencies)
@@ -346,19 +364,21 @@ def _check_random_rates(
         if name in with_bonds or time >= until - SAME_TIME or (given := grown.get(name)) is None:
             continue
         what = "discount" if name == currencies.base else "accounts"
-        if is_random(np.log(floats(what, given)).ravel()):
+        if spread.is_random(what, name, time, np.ravel(given)):
             raise InputError(
                 f"the paths differ in `{what}` at time {time:g}, so trade {trade!r} needs each one's curve"
                 f"{f' in {name}' if name else ''}: give the host's `bonds` too"
             )
 
 
-def _check_rate_options(time: float, timeline: Timeline, currencies: Currencies, bonds: Any) -> None:
+def _check_rate_options(
+    time: float, timeline: Timeline, currencies: Currencies, spread: _Spread, bonds: Any
+) -> None:
     """Refuse random bonds without a rate model, while a contract would be valued at no rate vol."""
     given = by_currency("bonds", bonds, currencies)
     for name, (trade, until) in timeline.rate_options.items():
         is_live = name in given and time < until - SAME_TIME
-        if is_live and any(is_random(each) for each in np.log(floats("bonds", given[name])).T):
+        if is_live and spread.is_random("bonds", name, time, np.atleast_2d(given[name])):
             raise InputError(
                 f"the paths differ in `bonds` at time {time:g}, and trade {trade!r} is an option on rates, "
                 f"which needs their vol: give {name or 'the market'} a `rate_model`"

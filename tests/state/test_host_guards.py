@@ -108,6 +108,15 @@ def test_random_rates_need_bonds_where_a_trade_moves_with_the_curve(heston, rand
     assert_allclose(values(sc.Forward("t", expiry=1, strike=0.5)), 0.5 * np.exp(-0.015))
 
 
+def test_random_rates_are_noticed_in_blocks_of_one_path(heston):
+    book = sc.Portfolio([sc.Forward("t", expiry=2, strike=100)])
+    host = sc.Host(book, [0.5], market=sc.Market(rate=0.03), today=heston.surface())
+    for path in range(2):
+        host.block(range(path, path + 1)).step([100.0], [heston.surface()], discount=[0.99])
+    with pytest.raises(sc.InputError, match="paths differ in `discount`"):
+        host.block(range(2, 3)).step([100.0], [heston.surface()], discount=[0.98])
+
+
 @pytest.mark.parametrize("currency", [None, "EUR"])
 def test_random_bonds_need_a_rate_model_for_a_contract_that_is_an_option_on_rates(heston, currency):
     def observe(payoff, bonds):
