@@ -247,7 +247,9 @@ def advance(search: Search, state: Descents, row: int, cost: float, fresh: np.nd
     if not promised > enough or figures[ROUNDS] >= search.rounds:
         return False
     fall = math.sqrt(figures[COST]) - math.sqrt(max(figures[COST] - promised, 0.0))
-    if improved and fall < search.last_step * math.sqrt(figures[_SQUARE]):
+    # A search that is heading for no error at all gains many digits from one more round.
+    is_exact = search.trusted_step > 0 and promised > 0.5 * figures[COST]
+    if improved and not is_exact and fall < search.last_step * math.sqrt(figures[_SQUARE]):
         # Damping must not be what makes the promise small.
         figures[LAST] = (
             _damped_step(normal, 0.03 * damping * curvature, room, state.spare, state.work) < 1.2 * promised
