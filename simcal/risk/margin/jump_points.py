@@ -7,8 +7,9 @@ points, each with its detour, and a draw's change stays on one side of any jump 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import ndtr
@@ -16,9 +17,13 @@ from scipy.special import ndtr
 from simcal.kernels.dense import gather, scatter
 from simcal.kernels.jit import helper, kernel
 from simcal.kernels.simd import LANES, Pack, View, blank_rows, lanewise
+from simcal.pricing.regression.batches import traced_by_row
+from simcal.pricing.setup import Setup
+from simcal.risk.margin.close_out import CloseOut, Draws
 from simcal.risk.margin.joint_points import JointPoints, places, point_count, spanned_weights
+from simcal.risk.margin.parts import Basket, Parts, Read
 from simcal.risk.margin.var_margin import RevaluationPoints, draw_changes
-from simcal.trades.program import Program
+from simcal.state.moves import Underlyings
 from simcal.trades.trades import Trade
 
 # examples/benchmarks/portfolio_margin.py --only jumps checks these. The grid is in normal quantiles.
@@ -30,17 +35,22 @@ _NEIGHBOURS, _JUMP_SHARE = 12, 0.4  # a gap of this share of the neighbours' ran
 _SUDDEN = ("less", "at_most", "python")
 
 
-def needs_tracing(trade: Trade) -> bool:
-    """Return whether `can_jump` may hold, at no cost."""
+def may_jump(trade: Trade) -> bool:
+    """Return whether a trade's value may jump, as far as its needs tell without tracing it."""
     return trade.needs.model or trade.needs.formula in ("digital", "pricer")
 
 
-def can_jump(trade: Trade, markets: Mapping[str, Any]) -> bool:
-    """Return whether a trade's terms compare a fixing to come, or run code that simcal cannot see into."""
-    if not trade.needs.model:
-        return needs_tracing(trade)
-    program = Program(trade, markets)
-    return any(program.node(i).op in _SUDDEN for i in range(len(program.times)))
+def _jumping_rows(setup: Setup, rows: Collection[int]) -> list[int]:
+    """Return the rows whose terms compare a fixing to come, or run code that simcal cannot see into."""
+    trades, traced = setup.book.trades, traced_by_row(setup, rows)
+
+    def can_jump(row: int) -> bool:
+        if row not in traced:  # a formula values it, or else it is unvalued and does not move
+            return may_jump(trades[row]) and not trades[row].needs.model
+        program = traced[row].program
+        return any(program.node(i).op in _SUDDEN for i in range(len(program.times)))
+
+    return list(filter(can_jump, rows))
 
 
 class SpotGrid(NamedTuple):
@@ -187,3 +197,71 @@ class Jumping(NamedTuple):
 
     def on_draws(self, nodes: slice) -> np.ndarray:
         return self.reader.on_draws(self.changes[: self.reader.size, nodes])
+
+
+class Jumps:
+    """The trades that can jump, among those on a `single` underlying and those on a `joint` basket.
+
+    By row, both have the place of the trade's netting set, and what the trade reads.
+    """
+
+    def __init__(
+        self,
+        setup: Setup,
+        single: Mapping[int, tuple[int, str]],
+        joint: Mapping[int, tuple[int, Basket]],
+        moves: Mapping[str, Draws],
+    ) -> None:
+        rows, trades = _jumping_rows(setup, sorted([*single, *joint])), len(setup.book.trades)
+        self.rows = setup.book.mask(rows)
+        self._single = Parts({row: single[row] for row in rows if row in single}, trades)
+        self._joint = Parts({row: joint[row] for row in rows if row in joint}, trades)
+        self._baskets = {row: joint[row][1] if row in joint else (single[row][1],) for row in rows}
+        self._grids = {name: SpotGrid.of(moves[name].points) for name in self._single.reads}
+        self._neighbours = {
+            basket: Neighbours.of([moves[name].points for name in basket]) for basket in self._joint.reads
+        }
+
+    def changes(
+        self, date: CloseOut, centre: np.ndarray, jumping: np.ndarray, levels: list[Underlyings]
+    ) -> defaultdict[int, list[Jumping]]:
+        """Return the changes from the `centre` of the trades in the mask `jumping`, by netting set's place.
+
+        `levels` are the fits of each level of the vols.
+        """
+        found, shared = defaultdict[int, list[Jumping]](list), (date, centre, jumping, levels)
+        on_grids = {name: each.points for name, each in self._grids.items()}
+        for place, part in itertools.chain(
+            self._changes_of(*shared, self._single, self._grids, on_grids),
+            self._changes_of(*shared, self._joint, self._neighbours, date.joint),
+        ):
+            found[place].append(part)
+        return found
+
+    def _changes_of(
+        self,
+        date: CloseOut,
+        centre: np.ndarray,
+        jumping: np.ndarray,
+        levels: list[Underlyings],
+        parts: Parts[Read],
+        readers: Mapping[Read, SpotGrid | Neighbours],
+        points: Mapping[str, JointPoints],
+    ) -> Iterator[tuple[int, Jumping]]:
+        """Yield the changes of the `jumping` trades' `parts`, each with the place of its netting set."""
+        if not (live := parts.of_rows(jumping)):
+            return
+        sizes = np.zeros(parts.count, int)
+        for read, part in itertools.chain(*parts.of_set.values()):
+            sizes[part] = readers[read].size * (part in live)
+        counts = parts.by_row(sizes) * jumping
+        changes = np.zeros((sizes.max(), parts.count, centre.shape[1]), np.float32)
+        for point, change in enumerate(changes):
+            rows = point < counts
+            places = {
+                name: points[name] for row in np.flatnonzero(rows).tolist() for name in self._baskets[row]
+            }
+            claims = date.claims(date.jointly_at(point, levels, places, True), rows)
+            change[:] = parts.netted(claims, centre, rows)
+        for place, own in parts.of_set.items():
+            yield from ((place, Jumping(changes[:, i], readers[read])) for read, i in own if i in live)
