@@ -73,7 +73,7 @@ _HOMES = {
     "ReverseConvertible": "trades.notes",
     "Accumulator": "trades.notes",
     "Tarf": "trades.notes",
-    "Contract": "trades.trades",
+    "Contract": "trades.contract",
     "Script": "trades.script",
     "roll": "trades.roll",
     "Leg": "trades.swaps",

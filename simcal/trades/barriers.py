@@ -13,8 +13,9 @@ from simcal.errors import InputError, one_of
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.trades.events import PER_DIGITAL, Risk
 from simcal.trades.script import Script
+from simcal.trades.seasoned import Knockable
 from simcal.trades.supervisory import Position
-from simcal.trades.trades import TRADING_DAYS, Knockable
+from simcal.trades.trades import TRADING_DAYS
 from simcal.trades.vanillas import Option
 
 BARRIER_KINDS = ("down-and-out", "down-and-in", "up-and-out", "up-and-in", "double-out", "double-in")

@@ -15,8 +15,9 @@ from simcal.scenarios.timeline import SAME_TIME
 from simcal.trades.events import Risk
 from simcal.trades.expressions import Known
 from simcal.trades.script import Script
+from simcal.trades.seasoned import Floating, Knockable
 from simcal.trades.supervisory import SIDES, Position
-from simcal.trades.trades import Floating, Knockable, Schedule, Scheduled, When
+from simcal.trades.trades import Schedule, Scheduled, When
 
 _MOST_LEVEL = 10.0
 

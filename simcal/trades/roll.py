@@ -19,13 +19,15 @@ from simcal.market.dates import DAYS_PER_YEAR, as_date, years
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.trades.barriers import Watched
 from simcal.trades.closes import Closes, Table, is_rate, name_key
+from simcal.trades.contract import Contract
 from simcal.trades.notes import Autocallable
 from simcal.trades.past_resets import fixed_periods, past_rates, past_resets
 from simcal.trades.program import OPTION, Program
 from simcal.trades.rate_options import Swaption
 from simcal.trades.script import Script
+from simcal.trades.seasoned import Knockable
 from simcal.trades.swaps import Legs
-from simcal.trades.trades import Contract, Knockable, Scheduled, Trade
+from simcal.trades.trades import Scheduled, Trade
 from simcal.trades.vanillas import Pricer
 
 _DAILY_FIELDS = ("past_fixings", "knocked", "current_rate", "mark")

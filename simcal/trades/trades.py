@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import datetime
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, Self
 
@@ -418,83 +418,3 @@ def daily(start: float, expiry: float, today: datetime.date | None) -> np.ndarra
     if today:
         days = days[np.is_busday(np.datetime64(as_date(today)) + days)]
     return np.append(days / per_year, expiry)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Knockable(Scheduled):
-    """A trade with a barrier. `knocked` says whether that was hit before day 0.
-
-    It must be stated if the barrier was watched on a past day that `past_fixings` does not have.
-    """
-
-    knocked: bool | None = None
-
-    def _check(self) -> None:
-        super()._check()
-        if self.knocked is not None:
-            self._flag("knocked")
-
-    @property
-    def _has_unseen_looks(self) -> bool:
-        """Whether the barrier was watched before day 0 at a time that has no past fixing."""
-        raise NotImplementedError
-
-    def check_past(self) -> None:
-        if self.knocked is None and self._has_unseen_looks:
-            raise InputError(
-                "its barrier may have been hit before day 0: state `knocked` as true or false, or roll it "
-                "on the past closes (`fixings` under [portfolio] in a scenario file)"
-            )
-
-    def describe(self) -> dict[str, Any]:
-        """Return its fields for a run's recipe. An unstated `knocked` is false, as in stores of 0.3.0."""
-        fields = {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
-        return fields | {"knocked": bool(self.knocked)}
-
-
-@dataclass(frozen=True, kw_only=True)
-class Floating(Scheduled):
-    """A trade whose terms may read floating rates.
-
-    `current_rate` has the fixing of each period that began before day 0 and that a payment to come depends
-    on, oldest first. Those of the periods that begin on day 0 may follow. They are decimals a year.
-    """
-
-    current_rate: float | Sequence[float] = ()
-
-    def _check(self) -> None:
-        super()._check()
-        self._schedule("current_rate", -MAX_RATE, MAX_RATE)
-
-    @property
-    def stated_rates(self) -> list[float] | None:
-        return np.ravel(self.current_rate).tolist()
-
-
-@dataclass(frozen=True, kw_only=True)
-class Contract(Floating):
-    """A user's own trade: `script(c)` states its terms on a `Script`, and may observe its start and fixings.
-
-    `current_rate` has the past fixings of the floating periods that still count: see `Script.interest`.
-
-    >>> def ladder(c):  # locks in 10 for each fixing above 110, and pays it at the expiry
-    ...     c.pay(c.expiry, sum(10 * (c.spot(date) > 110) for date in c.dates))
-    >>> Contract("ladder", expiry=1, fixings=4, script=ladder).needs_model
-    True
-    """
-
-    script: Callable[[Script], None]
-    fixings: int | Sequence[When] = 1
-    fixes_at_expiry = True
-    names_its_underlyings = True
-    pays_at_fixings = True
-    in_foreign_currency = "units"
-    holds_function = True
-
-    def _check(self) -> None:
-        super()._check()
-        if not callable(self.script):
-            raise InputError("script must be a function")
-
-    def terms(self, c: Script) -> None:
-        self.script(c)

@@ -13,8 +13,9 @@ from simcal.formats.ore.nodes import Node
 from simcal.formats.ore.payoffs import Terms
 from simcal.formats.ore.schedules import shifted
 from simcal.market.curves import Market
+from simcal.trades.contract import Contract
 from simcal.trades.swaps import Leg
-from simcal.trades.trades import Contract, Trade
+from simcal.trades.trades import Trade
 
 Markets = Market | Mapping[str, Market] | None
 

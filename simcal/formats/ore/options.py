@@ -11,8 +11,8 @@ from simcal.formats.ore.nodes import Node
 from simcal.formats.ore.payoffs import Trigger
 from simcal.formats.ore.schedules import schedule_of, shifted
 from simcal.trades.barriers import Barrier, Touch
+from simcal.trades.contract import Contract
 from simcal.trades.exotics import American, Asian
-from simcal.trades.trades import Contract
 from simcal.trades.vanillas import Digital, European, Forward
 
 OPTIONS = {"Call": "call", "Put": "put", "C": "call", "P": "put"}
