@@ -55,20 +55,20 @@ class Setup:
 
     def inner_steps_per_year(self, row: int) -> int:
         """Return the portfolio's number, or more for a short trade."""
-        calibration, end = self.calibration, self.book.trades[row].end
-        keys = (calibration.model_key(name, end) for name in self.book.assets(row))
-        needed = (
-            math.ceil(LEAST_STEPS / key[1].expiries[-1]) for key in keys if key in calibration.short_fits
-        )
+        end = self.book.trades[row].end
+        needed = (math.ceil(LEAST_STEPS / grid.expiries[-1]) for grid in self._short_grids(row))
         factor = next(factor for years, factor in _FINER_STEPS.items() if end <= years)
         return max([math.ceil(factor * self.book.portfolio.pricing.inner_steps_per_year), *needed])
 
     def has_short_fit(self, row: int) -> bool:
         """Return whether a trade's model is fitted to its own short life."""
+        return bool(self._short_grids(row))
+
+    def _short_grids(self, row: int) -> list[Grid]:
+        """Return the grids of those of a trade's models that are fitted to its own short life."""
         calibration, end = self.calibration, self.book.trades[row].end
-        return any(
-            calibration.model_key(name, end) in calibration.short_fits for name in self.book.assets(row)
-        )
+        keys = (calibration.model_key(name, end) for name in self.book.assets(row))
+        return [key[1] for key in keys if key in calibration.short_fits]
 
     def keeps_parameters(self, row: int) -> bool:
         """Return whether the nodes' fits for a trade differ in their state alone, as in the model's world."""
