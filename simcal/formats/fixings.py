@@ -43,7 +43,13 @@ def read_fixings(
     name. `columns` may name the `date`, `underlying` and `fixing`. See docs/tables.md.
     """
     layout = Layout.of(options, ("date", "underlying", "fixing"), "fixing")
-    table = _table(path, layout)
+    table, is_ore = _table(path, layout)
+    if is_ore and len(prices := _named(table, _ORE_PRICE)):
+        table = prices
+    return _closes(table, path, underlying)
+
+
+def _closes(table: Table, path: PathLike, underlying: str | None = None) -> pd.DataFrame:
     # Under titles in another language, several columns may be the open, the high and the low of one series.
     guesses = [
         each for each in table.columns if each.is_dated and (len(table.columns) == 2 or not each.title)
@@ -91,15 +97,14 @@ def read_ore_fixings(paths: Sequence[PathLike]) -> pd.DataFrame:
     """
     closes, rates = [], list[tuple[np.datetime64, str, float]]()
     for path in paths:
-        if lines := sheet_of_lines(read_bytes(path), str(path), _ORE_TITLES):
-            table = table_of(lines, str(path), Layout.of({}, tuple(_ORE_TITLES), "fixing"))
-            names = table.need(_NAMES).cells
-            if len(own := table[np.array([bool(_ORE_TERM_RATE.fullmatch(name)) for name in names])]):
+        table, is_ore = _table(path, Layout.of({}, tuple(_ORE_TITLES), "fixing"))
+        if is_ore:
+            if len(own := _named(table, _ORE_TERM_RATE)):
                 short = (_ORE_TERM_RATE.sub(r"\1 \2", name).upper() for name in own.need(_NAMES).cells)
                 rates += zip(own.need(_DATES).dates(), short, own.need(_CLOSES).numbers(), strict=True)
-            if not any(map(_ORE_PRICE.fullmatch, names)):
+            if not len(table := _named(table, _ORE_PRICE)):
                 continue  # rates may be negative, which closes may not
-        closes.append(read_fixings(path))
+        closes.append(_closes(table, path))
     found = pd.DataFrame(rates, columns=_ORE_TITLES).drop_duplicates()
     found = found.drop_duplicates(["date", "underlying"], keep=False)
     by_day = found.pivot(index="date", columns="underlying", values="fixing")
@@ -130,19 +135,23 @@ def _meaning(underlying: str, names: Iterable[str]) -> list[str]:
     ]
 
 
-def _table(path: PathLike, layout: Layout) -> Table:
+def _named(table: Table, pattern: re.Pattern[str]) -> Table:
+    """Return those of ORE's lines whose index has a name of this pattern."""
+    return table[table.need(_NAMES).map(lambda name: bool(pattern.fullmatch(name)), bool)]
+
+
+def _table(path: PathLike, layout: Layout) -> tuple[Table, bool]:
+    """Return the file's table, and whether it is made of ORE's lines."""
     data, source = read_bytes(path), str(path)
     if lines := sheet_of_lines(data, source, _ORE_TITLES):
-        table = table_of(lines, source, layout)
-        is_price = table.need(_NAMES).map(lambda name: bool(_ORE_PRICE.fullmatch(name)), bool)
-        return table[is_price] if is_price.any() else table
+        return table_of(lines, source, layout), True
 
     def is_header(row: list[str]) -> int:
         is_data = any(re.fullmatch(r"[\d\W]+", cell) and cell != "%" for cell in row[:2])
         return 0 if is_data or len(row) < 2 else 1 + 2 * has_title(row, _DATES) + has_title(row, _CLOSES)
 
     tables = find_tables(data, source, is_header, lambda _: "a row of titles, such as date,close", layout)
-    return only_table(tables, source)
+    return only_table(tables, source), False
 
 
 def _series(table: Table, dates: Column) -> dict[str, tuple[np.ndarray, Column]]:
