@@ -14,7 +14,7 @@ from simcal.models.heston.paths import CONSTANTS, ROWS, quadratic_exponential, s
 
 _TOGETHER = 4  # a step waits on the one before, so several tiles take turns
 _TINY = 1e-8
-_EVERY_TILE = 2**40
+_EVERY_TILE = 2**40  # more tiles than any state has, so all paths share one model
 _TERMS = 5  # of the features, which depend on the parameters alone
 
 
@@ -25,7 +25,7 @@ class HestonDynamics(Dynamics):
     """
 
     def __init__(self, share: np.ndarray | None = None) -> None:
-        self._is_one_model, self._shared = share is not None, None if share is None else lanes_of(share[None])
+        self._shared = None if share is None else lanes_of(share[None])
         self._tiles = 0 if share is None else _EVERY_TILE
         """How many tiles in a row have the parameters of each lane of `_shared`, or 0 without it."""
 
@@ -33,7 +33,7 @@ class HestonDynamics(Dynamics):
         return state if self._shared is None else self._shared
 
     def repeated(self, nodes: np.ndarray, tiles: int) -> tuple[Dynamics, np.ndarray]:
-        if self._is_one_model:
+        if self._tiles == _EVERY_TILE:
             return super().repeated(nodes, tiles)
         by_node = copy.copy(self)
         by_node._shared, by_node._tiles = lanes_of(nodes[:, 1:]), tiles
@@ -46,7 +46,7 @@ class HestonDynamics(Dynamics):
         return _features(state, self._params(state), self._tiles, np.float32(horizon), 1)[0]
 
     def shape(self, state: np.ndarray, time: float, horizon: float) -> list[np.ndarray]:
-        if self._is_one_model:  # the variance alone tells paths apart
+        if self._tiles == _EVERY_TILE:  # the variance alone tells paths apart
             return []
         return list(_features(state, self._params(state), self._tiles, np.float32(horizon), 4)[1:])
 
