@@ -25,7 +25,6 @@ from simcal.risk.greeks import Bumps
 from simcal.risk.margin.initial_margin import InitialMargin
 from simcal.risk.measure import Measure
 from simcal.scenarios.timeline import SAME_TIME, merged
-from simcal.state.host_source import HostSource
 from simcal.state.market import DateRole, Timeline
 from simcal.state.source import Source
 from simcal.trades.portfolio import Portfolio, linked_sets
@@ -107,7 +106,7 @@ def lay_out(
     roles = functools.partial(_date_roles, netting, every_date)
     readers = None if every_date else (netting.dates_of_groups(), netting.group_of)
     setup = Setup(source, book, timeline, calibrated(source, book, timeline, calibrator), roles, readers)
-    if isinstance(source, HostSource) and (options := _unmodelled_rate_options(setup)):
+    if options := _unmodelled_rate_options(setup):
         setup = replace(setup, timeline=replace(timeline, rate_options=options))
     wrong_way = WrongWay.of(setup, netting)
     capital = CapitalBook(setup, netting, portfolio.capital) if portfolio.capital else None
@@ -120,11 +119,11 @@ def lay_out(
 
 def _unmodelled_rate_options(setup: Setup) -> dict[str | None, tuple[str, float]]:
     """Return `Timeline.rate_options`."""
-    book, currencies = setup.book, setup.source.currencies
+    book, unmodelled = setup.book, setup.source.unmodelled_rates()
     rows = [
         row
         for row in book.modelled
-        if book.trades[row].stated_rates is not None and currencies[book.currency(row)].model is None
+        if book.trades[row].stated_rates is not None and book.currency(row) in unmodelled
     ]
     options = [row for row, each in traced_by_row(setup, rows).items() if each.program.is_option_on_rates()]
     options.sort(key=lambda row: book.trades[row].end)

@@ -166,6 +166,9 @@ class HostSource(Source):
                 "host's rates move together: use SIMM, or give a `model` and its `rate_correlation`"
             )
 
+    def unmodelled_rates(self) -> Collection[str | None]:
+        return [name for name, each in self.currencies.items() if each.model is None]
+
     def describe(self) -> object:
         return self.seed, self.grid, [np.asarray(each, float).tobytes() for each in self._surfaces.values()]
 

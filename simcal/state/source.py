@@ -117,6 +117,10 @@ class Source(abc.ABC):
         """Refuse one netting set's VarMargin on these curves, if their correlation is not known."""
         return
 
+    def unmodelled_rates(self) -> Collection[str | None]:
+        """Return the currencies whose rates may be random on the paths, though they have no rate model."""
+        return ()
+
     @abc.abstractmethod
     def scenario_to(self, time: float, calibration: Calibration, curves: Collection[str | None]) -> Scenario:
         """Return how the markets move from day 0 to `time`. Trades depend on the `curves` of currencies."""
