@@ -40,7 +40,6 @@ from simcal.trades.trades import Trade
 _FLAT = 1e-5  # in vol: a smile that varies by less than this is only ORE's rounding
 _LONGEST = Grid.of("long").expiries[-1]  # years; no model is fitted further out
 _LOGNORMAL = {"eta": 0.0, "rho": 0.0, "beta": 0.0}
-_NO_VOLS = "it needs no vols"
 
 
 class Split(NamedTuple):
@@ -50,6 +49,8 @@ class Split(NamedTuple):
     """By ORE's id: the trade's parts."""
     reasons: dict[str, str]
     """By id: why a trade is left to ORE."""
+    without_vols: set[str]
+    """The ids of those that are left since they need no vols."""
 
 
 def chosen_calibrator(name: str, model: type[Model]) -> Calibrator:
@@ -84,7 +85,9 @@ class SmiledProject:
             one_of("each netting set to leave to ORE", id, dict.fromkeys(project.netting_sets.values()))
             for id in leave_sets
         ]
-        self.ours, self.reasons = _split(project, alone.cube, today, leave, self._left_sets)
+        self.ours, self.reasons, self._without_vols = _split(
+            project, alone.cube, today, leave, self._left_sets
+        )
         self.models: dict[str, Model] = {}
         if not self.ours:
             return
@@ -137,7 +140,7 @@ class SmiledProject:
         again = self._project.revalue(scenarios, theirs or list(self.ours)[:1])
         merged = _merged(self._project, alone, again.cube, self.ours, run)
         # The mean of a trade that needs no vols moves by noise alone.
-        check_means(alone, merged, {id: self.reasons[id] for id in theirs if self.reasons[id] != _NO_VOLS})
+        check_means(alone, merged, {id: self.reasons[id] for id in theirs if id not in self._without_vols})
         return merged, again
 
 
@@ -175,7 +178,7 @@ def _split(
     project: Project, cube: Cube, today: TodaysMarket, leave: Collection[str], leave_sets: Collection[str]
 ) -> Split:
     """Take the options that simcal can value. Trades that have matured are not in the `cube`."""
-    found, split = read_ore_trades(project.portfolio_file, market=today.markets), Split({}, {})
+    found, split = read_ore_trades(project.portfolio_file, market=today.markets), Split({}, {}, set())
     for id in leave:
         one_of("each trade to leave to ORE", id, project.netting_sets)
     closes = functools.cache(lambda: under_names(project.fixings(), today.markets))
@@ -190,16 +193,18 @@ def _split(
                 parts, events = roll(parts, closes(), today.markets)
                 if not parts:
                     raise InputError(f"by the past fixings, it is {events[id]}")
-            _check_options([each.dated(project.date) for each in parts], today)
+            dated = (each.dated(project.date) for each in parts)
+            if not (options := [each for each in dated if each.needs.vols]):
+                split.without_vols.add(id)
+                raise InputError("it needs no vols")
+            _check_options(options, today)
             split.ours[id] = parts
         except InputError as error:
             split.reasons[id] = str(error).removeprefix(f"trade {id!r}: ")
     return split
 
 
-def _check_options(parts: list[Trade], today: TodaysMarket) -> None:
-    if not (options := [each for each in parts if each.needs.vols]):
-        raise InputError(_NO_VOLS)
+def _check_options(options: list[Trade], today: TodaysMarket) -> None:
     for trade in options:
         for name in (name for name in trade.underlyings if name not in today.quotes):
             raise InputError(f"ORE's market has no vols of {name}")
