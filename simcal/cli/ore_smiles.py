@@ -190,7 +190,7 @@ def _split(
                 raise InputError(found.left_to_ore.get(id, "it was asked for with --leave"))
             parts = found.read[id]
             if any(has_past(each.dated(project.date), today.markets) for each in parts):
-                parts, events = roll(parts, closes(), today.markets)
+                parts, events = roll(parts, closes(), today.markets, currency=project.currency)
                 if not parts:
                     raise InputError(f"by the past fixings, it is {events[id]}")
             dated = (each.dated(project.date) for each in parts)

@@ -22,14 +22,19 @@ class Denominated(NamedTuple):
     """It is on an FX rate, and a formula values what it pays in that rate's foreign currency."""
 
 
+def payment_currency(trade: Trade, markets: Mapping[str, Market], base: str | None) -> str | None:
+    """Return the currency that a trade names, or else the one that its underlyings share, or else `base`."""
+    names = (trade.underlyings or markets) if trade.on_underlying else ()
+    priced_in = {markets[name].currency or base for name in names if name in markets}
+    return trade.currency or (priced_in.pop() if len(priced_in) == 1 else base)
+
+
 def denominate(
     trade: Trade, names: tuple[str, ...], markets: Mapping[str, Market], currencies: Currencies
 ) -> Denominated:
     """Find the currency of a dated trade on the underlyings `names`, and refuse what cannot be valued."""
     who, needs, priced_in = f"trade {trade.id!r}", trade.needs, {currencies.of[name] for name in names}
-    currency = currencies.named(
-        trade.currency or (next(iter(priced_in)) if len(priced_in) == 1 else None), who
-    )
+    currency = currencies.named(payment_currency(trade, markets, currencies.base), who)
     quanto, settled_abroad = bool(priced_in - {currency}), False
     for each in needs.other_currencies:
         if currencies.named(each, f"the foreign leg of {who}") == currency:

@@ -14,6 +14,7 @@ from simcal.market.curves import Market
 from simcal.market.dates import DAYS_PER_YEAR
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.trades.closes import Closes
+from simcal.trades.denomination import payment_currency
 from simcal.trades.script import Period, RateProbe
 from simcal.trades.swaps import Legs
 from simcal.trades.trades import Trade, daily
@@ -23,7 +24,9 @@ _FAR_FROM_TODAY = 0.02
 _DAYS_PER_MONTH = DAYS_PER_YEAR / 12
 
 
-def past_resets(trade: Legs, closes: Closes, markets: Mapping[str, Market]) -> dict[str, list[float]]:
+def past_resets(
+    trade: Legs, closes: Closes, markets: Mapping[str, Market], base: str | None
+) -> dict[str, list[float]]:
     """Return the fields that a dated swap lacks for its unpaid periods that began before day 0.
 
     A floating leg is left as it is if the table has no series for its rate.
@@ -37,7 +40,10 @@ def past_resets(trade: Legs, closes: Closes, markets: Mapping[str, Market]) -> d
             if not trade.composite:
                 found[field] = _start_spots(trade, starts[begun], closes, markets)
             continue
-        currency, prefix = currency or _usual_currency(trade, markets), field.removesuffix("current_rate")
+        currency, prefix = (
+            currency or payment_currency(trade, markets, base),
+            field.removesuffix("current_rate"),
+        )
         is_overnight = getattr(trade, f"{prefix}floating") == "overnight"
         tenor = "ON" if is_overnight else _tenor(float(np.median(ends - starts)))
         if (name := f"{currency or ''} {tenor}".strip()) not in closes:
@@ -60,14 +66,18 @@ def fixed_periods(trade: Trade, markets: Mapping[str, Market]) -> list[Period]:
     return RateProbe(dataclasses.replace(trade, composite=False), markets).periods
 
 
-def past_rates(trade: Trade, closes: Closes, markets: Mapping[str, Market]) -> dict[str, list[float]]:
-    """Return the `current_rate` that a dated note or contract lacks. It has its past spots already."""
-    if trade.stated_rates or trade.composite or not (periods := fixed_periods(trade, markets)):
+def past_rates(
+    trade: Trade, periods: list[Period], closes: Closes, markets: Mapping[str, Market], base: str | None
+) -> dict[str, list[float]]:
+    """Return the `current_rate` of a dated note or contract, from its `fixed_periods`."""
+    if not periods:
         return {}
-    priced_in = {markets[name].currency for name in trade.underlyings or markets}
-    if len(priced_in) > 1 and not trade.currency:
-        raise InputError("its underlyings' currencies differ, so its floating rate needs its `currency`")
-    currency, rates = trade.currency or priced_in.pop(), []
+    currency, rates = payment_currency(trade, markets, base), []
+    if currency is None and any(each.currency for each in markets.values()):
+        raise InputError(
+            "its floating rate is the base currency's, and the markets name several: give the trade its "
+            "`currency`, or give `roll` the base as `currency`"
+        )
     for start, end, _ in periods:
         if (name := f"{currency or ''} {_tenor(end - start)}".strip()) not in closes:
             raise InputError(
@@ -91,14 +101,6 @@ def _start_spots(
             "reinvested since"
         )
     return spots
-
-
-def _usual_currency(trade: Legs, markets: Mapping[str, Market]) -> str | None:
-    """Return the currency of a trade that names none, if the markets leave no doubt."""
-    if trade.on_underlying and (market := markets.get((trade.underlyings or list(markets))[0])):
-        return market.currency
-    named = {code for market in markets.values() for code in (market.currency, market.foreign) if code}
-    return named.pop() if len(named) == 1 else None
 
 
 def _tenor(length: float) -> str:

@@ -14,17 +14,18 @@ import numpy as np
 
 from simcal.errors import InputError, one_of
 from simcal.market.currencies import Currencies
-from simcal.market.curves import Market, day0_of
+from simcal.market.curves import Market, currency_code, day0_of
 from simcal.market.dates import DAYS_PER_YEAR, as_date, years
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.trades.barriers import Watched
 from simcal.trades.closes import Closes, Table, is_rate, name_key
 from simcal.trades.contract import Contract
+from simcal.trades.denomination import payment_currency
 from simcal.trades.notes import Autocallable
 from simcal.trades.past_resets import fixed_periods, past_rates, past_resets
 from simcal.trades.program import OPTION, Program
 from simcal.trades.rate_options import Swaption
-from simcal.trades.script import Script
+from simcal.trades.script import Period, Script
 from simcal.trades.seasoned import Knockable
 from simcal.trades.swaps import Legs
 from simcal.trades.trades import Scheduled, Trade
@@ -53,6 +54,7 @@ def roll(
     market: Market | Mapping[str, Market],
     *,
     calendars: str | Mapping[str, str] | None = None,
+    currency: str | None = None,
 ) -> Rolled:
     """Work out each trade's past from `fixings`, which maps underlyings to their closes by date.
 
@@ -62,6 +64,9 @@ def roll(
 
     `calendars` is one calendar, or one for each underlying. A daily schedule takes the previous close on its
     holidays, and on no other day. Without one, any short gap is filled, and a warning lists those days.
+
+    `currency` is the run's base currency. Where the markets name several, it tells the floating rate of a
+    trade that has no currency of its own or of its underlyings.
     """
     trades = list(trades)
     if not isinstance(market, Mapping):
@@ -69,19 +74,25 @@ def roll(
     if (today := day0_of(market)) is None:
         raise InputError("past fixings need day 0: give the market a `date`")
     history, rolled = Closes(fixings, today, market, calendars), Rolled([], {})
+    base = _base_currency(currency, market)
     for given in trades:
         if _is_paid(given, today):
             rolled.events[given.id] = "expired"
             continue
         trade: Any = given.dated(today)
         try:
-            if not has_past(trade, market):
+            has_started = _has_started(trade)
+            periods = [] if has_started else _periods_before_start(trade, market)
+            if not (has_started or periods):
                 rolled.trades.append(given)
                 continue
             is_swap = isinstance(trade, Legs)
-            past = past_resets(trade, history, market) if is_swap else _past(given, trade, history, market)
-            if trade.stated_rates is not None:
-                past |= past_rates(dataclasses.replace(trade, **past), history, market)
+            past = (
+                past_resets(trade, history, market, base) if is_swap else _past(given, trade, history, market)
+            )
+            if trade.stated_rates == [] and not trade.composite:
+                periods = periods or fixed_periods(dataclasses.replace(trade, **past), market)
+                past |= past_rates(trade, periods, history, market, base)
         except InputError as error:
             raise InputError(f"trade {trade.id!r}: {error}") from None
         trade = dataclasses.replace(trade, **past)
@@ -114,11 +125,27 @@ def roll(
 
 def has_past(trade: Any, markets: Mapping[str, Market]) -> bool:
     """Tell whether a dated trade started, was watched or fixed anything before day 0."""
+    return _has_started(trade) or bool(_periods_before_start(trade, markets))
+
+
+def _has_started(trade: Any) -> bool:
     first = trade.fixings[:1] if isinstance(trade, Watched) else trade.fixing_times[:1]  # type: ignore[index]
-    if min([*first, trade.start]) <= -SAME_TIME:
-        return True
-    # A contract's floating period may begin before its start.
-    return markets.keys() >= {*trade.underlyings} and any(x.is_past for x in fixed_periods(trade, markets))
+    return bool(min([*first, trade.start]) <= -SAME_TIME)
+
+
+def _periods_before_start(trade: Trade, markets: Mapping[str, Market]) -> list[Period]:
+    """Return the `fixed_periods` of a contract that is yet to start, if one of them began before day 0."""
+    periods = fixed_periods(trade, markets) if markets.keys() >= {*trade.underlyings} else []
+    return periods if any(each.is_past for each in periods) else []
+
+
+def _base_currency(given: str | None, markets: Mapping[str, Market]) -> str | None:
+    """Return the `given` one, or else the only one that the markets name. Among several, none is guessed."""
+    named = sorted({code for each in markets.values() for code in (each.currency, each.foreign) if code})
+    if given is not None:
+        currency_code("currency", given)
+        return one_of("currency", given, named) if all(x.currency for x in markets.values()) else given
+    return named[0] if len(named) == 1 else None
 
 
 def _only_underlying(trades: list[Trade], fixings: Table) -> str:
@@ -183,9 +210,8 @@ def _aged_rates(
     today = as_date(day0_of(markets))
     then, now = struck(trade.dated(today - datetime.timedelta(days)), markets, currencies), older.dated(today)
     known = list(zip(fixed_periods(then, markets), trade.stated_rates or (), strict=False))
-    priced_in = {currencies.of[name] for name in trade.underlyings or markets}
-    currency = trade.currency or (priced_in.pop() if len(priced_in) == 1 else None)
-    curve, lapse, rates = currencies[currency or currencies.base].rate, then.end - now.end, []
+    currency = payment_currency(trade, markets, currencies.base)
+    curve, lapse, rates = currencies[currency].rate, then.end - now.end, []
     for start, end, accrual in (each for each in fixed_periods(now, markets) if each.is_past or not lapse):
         then_period = start + lapse, end + lapse, accrual
         same = (rate for period, rate in known if np.allclose(period, then_period, rtol=0, atol=SAME_TIME))
@@ -210,7 +236,7 @@ def _reset(trade: Legs, markets: Mapping[str, Market], currencies: Currencies, d
         if field == "past_fixings":
             figures = np.full(len(starts), markets[(trade.underlyings or list(markets))[0]].spot)
         else:
-            curve = currencies[currency or currencies.base].rate
+            curve = currencies[currency or payment_currency(trade, markets, currencies.base)].rate
             figures = np.expm1(curve.integral(ends - starts)) / (ends - starts)
         paid, known = ends + trade.payment_lag_days / DAYS_PER_YEAR, np.atleast_1d(getattr(trade, field))
         first, unpaid = paid.searchsorted([SAME_TIME - lapse, SAME_TIME], "right")

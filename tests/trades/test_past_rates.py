@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 
 import simcal as sc
+from simcal.formats.scenario.book import Book
+from simcal.formats.scenario.schema import PortfolioSection
 from simcal.market.currencies import Currencies
 from simcal.trades.program import Program
 from simcal.trades.roll import aged, with_rates_of
-from simcal.trades.script import Script
+from simcal.trades.script import RateProbe, Script
 
 MARKET = sc.Market(spot=100, rate=0.03, date="2024-05-01", currency="USD")
 ENDS = ["2024-04-02", "2024-07-02", "2024-10-02"]
@@ -80,9 +82,77 @@ def test_an_aged_note_keeps_its_fixing_and_fixes_a_new_period_on_the_curve():
     assert (called.current_rate, with_rates_of(older, called)) == ((), older)
 
 
+def two_currencies(date):
+    euros = sc.Market(spot=100, rate=0.01, date=date, currency="EUR")
+    return {
+        "A": dataclasses.replace(MARKET, date=date),
+        "B": euros,
+        "USDEUR": dataclasses.replace(euros, spot=0.9, foreign="USD", dividend=0.03),
+    }
+
+
+@pytest.mark.parametrize(
+    ("underlying", "own", "base", "fixing", "rate"),
+    [
+        (["A", "B"], None, "EUR", 0.015, 0.01),
+        (["A", "B"], None, "USD", 0.045, 0.03),
+        (["A", "B"], "USD", "EUR", 0.045, 0.03),
+        (["A"], None, "EUR", 0.045, 0.03),
+    ],
+)
+def test_a_rolled_and_an_aged_note_float_in_the_currency_that_they_pay_in(
+    underlying, own, base, fixing, rate
+):
+    note = dataclasses.replace(NOTE, underlying=underlying, basket="worst", currency=own)
+    fixings = CLOSES | RATES | {"B": CLOSES["A"], "EUR 3M": {"2024-04-02": 0.015}}
+    (note,), _ = sc.roll([note], fixings, two_currencies("2024-05-01"), currency=base)
+    assert note.current_rate == (fixing,)
+    later = two_currencies("2024-07-03")
+    older = aged(note, later, Currencies(later, base), 63)
+    assert older.current_rate == pytest.approx([np.expm1(rate * 92 / 365) * 365 / 92])
+
+
+@pytest.mark.parametrize(("base", "cause"), [(None, "the markets name several"), ("GBP", "currency must be")])
+def test_a_roll_guesses_no_base_currency(base, cause):
+    note = dataclasses.replace(NOTE, underlying=["A", "B"], basket="worst")
+    with pytest.raises(sc.InputError, match=cause):
+        sc.roll([note], CLOSES | RATES | {"B": CLOSES["A"]}, two_currencies("2024-05-01"), currency=base)
+
+
+def test_an_aged_total_return_swap_floats_in_its_underlyings_currency():
+    swap, later = (
+        sc.TotalReturnSwap("t", past_fixings=[95], current_rate=0.045, **TERMS),
+        two_currencies("2024-07-03"),
+    )
+    older = aged(swap, later, Currencies(later, "EUR"), 63)
+    assert older.current_rate == pytest.approx([np.expm1(0.03 * 92 / 365) * 365 / 92])
+
+
+def test_a_period_before_the_start_is_looked_for_once(monkeypatch):
+    probes = []
+    monkeypatch.setattr("simcal.trades.past_resets.RateProbe", lambda *x: probes.append(x) or RateProbe(*x))
+    contract = sc.Contract("c", expiry=1, script=lambda c: c.pay(1, c.interest(-29 / 365, 62 / 365)))
+    (rolled,), _ = sc.roll([contract], CLOSES | RATES, MARKET)
+    assert (rolled.current_rate, len(probes)) == ((0.045,), 1)
+
+
 def test_a_file_gives_a_note_its_fixing(tmp_path):
     (path := tmp_path / "notes.csv").write_text(
         "id,type,start,expiry,fixings,coupon,protection level,funding spread,past fixings,current rate\n"
         "n,autocallable,-0.25,0.25,1,0,0,1%,100,4.5%\n"
     )
     assert payments(sc.read_portfolio(path).trades[0])[0] == pytest.approx(-0.055 / 2)
+
+
+def test_a_scenario_file_rolls_in_its_base_currency(tmp_path):
+    section = PortfolioSection(file="notes.csv", fixings="past.csv")
+    (tmp_path / "notes.csv").write_text(
+        "id,type,underlying,basket,start,expiry,fixings,coupon,protection level,funding spread\n"
+        "n,autocallable,A B,worst,2024-04-02,2024-07-02,1,0,0,1%\n"
+    )
+    (tmp_path / "past.csv").write_text("date,A,B,USD 3M,EUR 3M\n2024-04-02,95,95,0.045,0.015\n")
+    markets = two_currencies("2024-05-01")
+    models = dict.fromkeys(markets, sc.Heston(0.04, 1, 0.04, 0, 0))
+    scenario = sc.Scenario(models, [0.1], market=markets, currency="EUR", correlation=np.eye(3))
+    portfolio, *_ = Book.in_scenario(section, tmp_path, scenario).portfolio()
+    assert portfolio.trades[0].current_rate == (0.015,)

@@ -46,6 +46,8 @@ class Book:
     markets: Mapping[str, Market] = field(default_factory=dict)
     rate: float | Curve = 0.0
     """The base currency's, which turns CDS upfronts into spreads."""
+    currency: str | None = None
+    """The base currency."""
     log: TradeLog = field(default_factory=TradeLog)
     """It takes the trades that cannot be read or rolled, and `portfolio` goes on without them."""
     terms: list[NettingSet] | None = None
@@ -55,8 +57,8 @@ class Book:
 
     @classmethod
     def in_scenario(cls, section: schema.PortfolioSection, folder: Path, scenario: Scenario) -> Book:
-        rate = scenario.currencies[scenario.currencies.base].rate
-        return cls(section, folder, scenario.date, scenario.names, scenario.markets, rate)
+        base = scenario.currencies[scenario.currencies.base]
+        return cls(section, folder, scenario.date, scenario.names, scenario.markets, base.rate, base.name)
 
     def check(self) -> None:
         """Refuse all the faults that can be found without the markets."""
@@ -202,7 +204,9 @@ class Book:
 
     def _all_rolled(self, trades: list[Trade], closes: pd.DataFrame) -> Rolled:
         try:
-            return simcal.roll(trades, closes, self.markets, calendars=self.section.calendars)
+            return simcal.roll(
+                trades, closes, self.markets, calendars=self.section.calendars, currency=self.currency
+            )
         except InputError as error:
             if not any(f" {name} " in str(error) for name in {*self.underlyings} - {*closes.columns}):
                 raise
