@@ -20,6 +20,7 @@ from simcal.analyses.shifts import (
     Shift,
     SpotShift,
     VolShift,
+    acting_beyond_trades,
 )
 from simcal.market.curves import Curve
 from simcal.models.parameters import forward_vols
@@ -151,7 +152,7 @@ def _correlations(scenario: Scenario, book: Book) -> Iterator[Factor]:
     rooms = [(np.linalg.eigvalsh(matrix)[0], slope) for matrix, slope in moving if slope]
     if (size := -min(_CORRELATION_BUMP, *(0.05 * room / slope for room, slope in rooms))) > -1e-4:
         return  # no shift keeps the matrices valid
-    sets, apart = book.portfolio.netting_sets, {*scenario.currencies.pairs, *book.credit_underlyings.values()}
+    sets, apart = book.portfolio.netting_sets, acting_beyond_trades(scenario, book)
     is_whole = any(each.initial_margin or (each.counterparty and each.counterparty.jump) for each in sets)
     is_wide = len(pairs) >= _PAIRS_PER_NAME * len(np.unique(pairs))
     has_pass = is_wide and not is_whole and scenario.vol_correlation is None

@@ -1,15 +1,16 @@
 """Steps a run and many shifted ones through each date together, so that they share its work.
 
 A shifted run steps only the underlyings that it changes, fits only the surfaces that differ from the base
-run's, and values only the trades that it reaches. Netting and collateral then run in full, so a path that
+run's, and values only the trades that it reaches. Their netting sets are then netted in full, so a path that
 the shift takes across a barrier or a threshold counts as it would in a run of its own.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -17,6 +18,7 @@ import numpy as np
 from simcal.analyses.shifted import Shifted
 from simcal.calibration.protocol import Fit
 from simcal.kernels.jit import kernel
+from simcal.lazy import lazy
 from simcal.market.grid import Grid
 from simcal.pricing.date import Date
 from simcal.risk.exposure.netting import ALLOCATED
@@ -53,23 +55,19 @@ class Lockstep:
         twin: Lockstep | None = None,
     ) -> None:
         """Step through the dates. A `twin` has the same shifts under other valuers, in the same markets."""
+        twins = [each.block for each in twin._followers] if twin else [None] * len(self._followers)
+        tasks = [each.advance for each in others]
+        tasks += [functools.partial(a.advance, twin=b) for a, b in zip(self._followers, twins, strict=True)]
         for date in self.base.dates():
-            followers: list[Follower] = [*others, *self._followers]
-            list(executor.map(lambda observed, each: each.advance(observed), date.models.observed, followers))
             if twin:
                 twin.base.advance_beside(date)
-                pairs = list(zip(twin._followers, self._followers, strict=True))
-                list(
-                    executor.map(
-                        lambda _, pair: pair[0].block.advance_beside(pair[1].block.latest), None, pairs
-                    )
-                )
+            list(executor.map(lambda observed, task: task(observed), date.models.observed, tasks))
             each_date()
 
     def changes(self) -> list[np.ndarray]:
         """Return, after the run, what each shift adds to each of ALLOCATED: (name, set, path)."""
         before = self.base.arrays()["adjustments"]
-        return [each.block.arrays()["adjustments"] - before for each in self._followers]
+        return [each.changes(before) for each in self._followers]
 
 
 def _adjustments(plan: Plan) -> list[Measure]:
@@ -81,31 +79,49 @@ class _Follower:
     """A shifted run on the paths of a `base` block."""
 
     def __init__(self, shifted: Shifted, base: Block) -> None:
-        plan, setup, self._base, self._reached = shifted.plan, shifted.plan.setup, base, shifted.reached
-        self._ends = setup.book.portfolio.last_payments
-        names = [name for name in setup.book.names if shifted.is_whole or name in shifted.reach.names]
-        fits = None if shifted.is_whole else _BorrowingFits(setup.calibration, shifted, names, base)
+        plan, self._shifted, self._base = shifted.plan, shifted, base
+        setup, exposure = plan.setup, plan.layout.exposure
+        assert exposure
+        self._netting, self._is_borrowed = (
+            exposure.netting,
+            ~shifted.reached & (exposure.netting.group_of >= 0),
+        )
+        self._names = [name for name in setup.book.names if shifted.is_whole or name in shifted.reach.names]
+        fits = None if shifted.is_whole else _BorrowingFits(setup.calibration, shifted, self._names, base)
         self.block = Block(plan, base.paths, _adjustments(plan), fill=self._filled, fits=fits)
-        self._states = setup.source.states(setup.timeline, base.paths, names, {}) if names else None
 
-    def advance(self, base: MarketState) -> None:
-        own = next(self._states) if self._states else base
+    @lazy
+    def _states(self) -> Iterator[MarketState]:
+        setup = self._shifted.plan.setup
+        return setup.source.states(setup.timeline, self._base.paths, self._names, {})
+
+    def advance(self, base: MarketState, twin: Block | None = None) -> None:
+        has_own_paths = self._names and self.block.latest.time <= self._shifted.until + SAME_TIME
+        own = next(self._states) if has_own_paths else base
         underlyings = {**base.underlyings, **own.underlyings}
-        self.block.advance(dataclasses.replace(own, underlyings=underlyings, counts=Counter()))
+        date = self.block.advance(dataclasses.replace(own, underlyings=underlyings, counts=Counter()))
+        if twin:
+            twin.advance_beside(date)
+
+    def changes(self, before: np.ndarray) -> np.ndarray:
+        after, changes = self.block.arrays()["adjustments"], np.zeros_like(before)
+        for sets in (group.sets for group in self._netting.groups):
+            changes[:, sets] = after[:, sets] - before[:, sets]
+        return changes
 
     def _filled(self, date: Date) -> Date:
-        """Take the trades that the shift does not reach from the base run's latest date."""
-        base, reached = self._base.latest, self._reached
+        """Take the other trades of its netting sets from the base run's latest date."""
+        base, reached = self._base.latest, self._shifted.reached
         if reached.all():
             return date
         sheet = base.sheet
         if reached.any():
-            sheet, is_running = date.sheet, self._ends > date.time - SAME_TIME
-            rows = np.flatnonzero(~reached & is_running & sheet.chosen)
+            sheet, is_running = date.sheet, self._netting.ends > date.time - SAME_TIME
+            rows = np.flatnonzero(self._is_borrowed & is_running & sheet.chosen)
             _copy_rows(base.sheet.values, sheet.values, rows)
             _copy_rows(base.sheet.alive, sheet.alive, rows)
         flows = [flow for flow in date.flows if reached[flow.trade]]
-        return date.changed(sheet, flows + [flow for flow in base.flows if not reached[flow.trade]])
+        return date.changed(sheet, flows + [flow for flow in base.flows if self._is_borrowed[flow.trade]])
 
 
 @kernel

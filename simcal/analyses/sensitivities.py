@@ -21,6 +21,7 @@ from simcal.lazy import lazy
 from simcal.risk.exposure.netting import ALLOCATED, asked
 from simcal.risk.sums import added, blank, mean_and_error, moments, scramble_sizes, shared_variance
 from simcal.scenarios.scenario import MAX_PATHS
+from simcal.simulation import sizes
 from simcal.simulation.executor import Executor, Progress, active_client
 from simcal.simulation.layout import lay_out
 from simcal.simulation.plan import SERIAL, make_plan
@@ -221,7 +222,7 @@ def _sizes(
     blocks = list[range]()
     for part in filter(None, (range(again), range(again, paths))):
         even = padded(math.ceil(len(part) / math.ceil(len(part) / size)))
-        blocks += (part[first : first + even] for first in range(0, len(part), even))
+        blocks += (part[each.start : each.stop] for each in sizes.blocks(len(part), even))
     return most, blocks
 
 

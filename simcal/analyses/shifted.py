@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from simcal.analyses.shifts import Inputs, Reach, Shift
+from simcal.analyses.shifts import Inputs, Reach, Shift, acting_beyond_trades
 from simcal.lazy import lazy
 from simcal.pricing.conversion import Converted
 from simcal.pricing.date import Valuers
@@ -26,6 +26,7 @@ from simcal.pricing.valuers import (
     payment_currency_view,
     traced_contracts,
 )
+from simcal.scenarios.drivers import Draws
 from simcal.scenarios.scenario import Scenario
 from simcal.simulation.executor import Executor
 from simcal.simulation.layout import Layout, lay_out
@@ -55,13 +56,15 @@ class Base(NamedTuple):
 
 
 class Shifted(NamedTuple):
-    """A run after a shift. Its `plan` values the trades that are `reached`, and no others."""
+    """A run after a shift. Its `plan` values the `reached` trades alone, and follows the sets that change."""
 
     plan: Plan
     reach: Reach
     reached: np.ndarray
     is_whole: bool
     """Initial margin and a jump at default need all of a netting set's trades, in yet other markets."""
+    until: float
+    """From this time on, nothing reads its own paths."""
 
 
 class _Source(ScenarioSource):
@@ -86,7 +89,7 @@ def _refitted(calibration: Calibration, source: ScenarioSource, names: Collectio
 class _Draft:
     """A shifted run before its regressions are corrected."""
 
-    def __init__(self, base: Base, shift: Shift) -> None:
+    def __init__(self, base: Base, shift: Shift, draws: Draws) -> None:
         setup, exposure = base.plan.setup, base.plan.layout.exposure
         assert exposure
         self._base, self.reach, book = base, shift.reach(base.scenario), setup.book
@@ -101,8 +104,12 @@ class _Draft:
                 for each in book.reads
             ]
         )
+        self._moves_values_alone = (
+            bool(names) and not everywhere and names.isdisjoint(acting_beyond_trades(base.scenario, book))
+        )
         inputs = shift.apply(Inputs.of(base.scenario, book.booked))
         source, self._has_new_states = _Source(inputs.scenario()), False
+        source.scenario.draws = draws
         if self.reach.spot_factor == 1:
             self._layout = self._laid_out(source, inputs)
             self._terms = self._layout.setup
@@ -187,7 +194,11 @@ class _Draft:
         )
         after = valuers.today(base.day0.value).unmoved[:, 0] if self._reached.any() else before
         day0 = base.day0._replace(value=base.day0.value + np.where(self._reached, after - before, 0))
-        return Shifted(Plan(self._layout, valuers, day0), self.reach, self._reached, self._is_whole)
+        layout, until = self._layout, np.inf
+        if self._moves_values_alone and (exposure := layout.exposure):
+            layout = Layout(layout.setup, replace(exposure, netting=exposure.netting.around(self._reached)))
+            until = setup.book.portfolio.last_payments[self._reached].max(initial=0)
+        return Shifted(Plan(layout, valuers, day0), self.reach, self._reached, self._is_whole, until)
 
 
 def shifted_runs(
@@ -201,11 +212,11 @@ def shifted_runs(
 
     All of them share the solves that correct their regressions.
     """
-    setup, contracts, drafts = base.plan.setup, base.contracts, []
+    setup, contracts, drafts, draws = base.plan.setup, base.contracts, [], Draws()
     for shift in shifts:
-        drafts.append(_Draft(base, shift))
+        drafts.append(_Draft(base, shift, draws))
         each_shift()
-    drafts += [_Draft(base, shift) for shift in uncounted]
+    drafts += [_Draft(base, shift, draws) for shift in uncounted]
     wanted = collections.defaultdict[Batch, dict[int, corrections.Moved]](dict)
     for i, draft in enumerate(drafts if setup.book.portfolio.pricing.pilot_paths else ()):
         for batch, valuer in draft.contracts.items():

@@ -14,6 +14,7 @@ from simcal.market.bootstrap import cds_maturities
 from simcal.market.curves import Curve, Market
 from simcal.models.base import Model
 from simcal.models.parameters import forward_vols, with_forward_vols
+from simcal.pricing.book import Book
 from simcal.scenarios.mixing import mixing_near
 from simcal.scenarios.scenario import Scenario
 from simcal.trades.netting import Credit
@@ -101,6 +102,11 @@ def following(scenario: Scenario, name: str) -> list[str]:
     if name not in scenario.currencies.pairs:
         return [name]
     return [each for each in scenario.names if name in scenario.economy.needed([each])]
+
+
+def acting_beyond_trades(scenario: Scenario, book: Book) -> set[str]:
+    """Return the underlyings that may move exposure by other ways than the trades' values."""
+    return {*scenario.currencies.pairs, *book.credit_underlyings.values()}
 
 
 @dataclass(frozen=True)

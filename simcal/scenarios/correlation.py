@@ -20,6 +20,7 @@ from simcal.errors import InputError
 from simcal.kernels.simd import LANES
 from simcal.models.process import Process
 from simcal.scenarios.correlation_forms import Correlation, as_array, checked, is_valid
+from simcal.scenarios.drivers import Drivers
 from simcal.scenarios.mixing import common_factors, factor_matrix
 from simcal.scenarios.timeline import step_times
 from simcal.scenarios.walk import Walk
@@ -156,7 +157,7 @@ def _daily_returns(
 ) -> np.ndarray:
     """Return (process, day x path), standardised by path. Drivers have these correlations with fixed ones."""
     mixing = np.array([[[level, np.sqrt(1 - level**2)]] * len(processes) for level in (spot, second)])
-    walk = Walk(processes, mixing, 0, np.empty(0, int), {})
+    walk = Walk(processes, Drivers(0, mixing, next(iter(processes.values())).times, np.empty(0, int)), {})
     start = walk.start(range(paths), tuple(processes))
     logs = walk.first_rows(start, np.arange(_DAYS + 1) / _DAYS, walk.cells(start))
     returns = np.diff(np.concatenate(list(logs.values())), axis=1).astype(float)

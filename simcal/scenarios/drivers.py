@@ -5,20 +5,34 @@ independent motions. Those are quasi-random on a few knots (`sobol`), and pseudo
 between the knots and within each step. Every number is keyed by the seed, the motion, the path and the step.
 """
 
+import functools
 import math
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from simcal.kernels.jit import kernel
 from simcal.kernels.random import fill_tile, normals
-from simcal.kernels.simd import LANES, Cell, Pack, View, blank_rows, lanewise, padded, span, when
+from simcal.kernels.simd import (
+    LANES,
+    Cell,
+    Pack,
+    View,
+    aligned_copy,
+    blank_rows,
+    lanewise,
+    padded,
+    span,
+    when,
+)
 from simcal.lazy import lazy
 from simcal.scenarios import sobol
 
 _FINEST = 1 / 2000  # years; the longest cell of a step's bridge
 _KEPT = 2**23  # cells x underlyings x paths, at 12 bytes each
 _FINE_STREAMS = 2**30  # and upwards, far from those of the motions
+_SHARED_DRAWS = 64  # of about 1 MB: what a few threads' underlyings draw between two dates
 
 
 class Noise(NamedTuple):
@@ -166,6 +180,47 @@ class Drivers:
         out, stream = _blank(len(rows), padded(len(cells.paths)) // LANES, 3), (number << 32) + cells.kind
         _cell_normals(out, self._weights(rows), cells.kind, self._seed, stream, cells.paths.start, 4 * step)
         return out
+
+
+class Draws:
+    """Keeps the latest numbers that were drawn, for scenarios with one seed and one list of steps."""
+
+    def __init__(self) -> None:
+        self._slot: Callable[[Hashable], list[Any]] = functools.lru_cache(_SHARED_DRAWS)(lambda key: [])
+
+    def once(self, key: Hashable, draw: Callable[[], Any]) -> Any:
+        if not (slot := self._slot(key)):
+            slot.append(draw())
+        return slot[0]
+
+
+class SharedDrivers(Drivers):
+    """Drivers that take from `draws` whatever another scenario has just drawn with the same weights."""
+
+    def __init__(self, draws: Draws, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._draws = draws
+
+    def _once(self, rows: list[int], key: Hashable, draw: Callable[[], Any]) -> Any:
+        return self._draws.once((self._mixing[:, rows].tobytes(), key), draw)
+
+    def start(
+        self, paths: range, skeletons: np.ndarray | None = None, rows: list[int] | None = None
+    ) -> Noise:
+        if rows is None or skeletons is not None:
+            return super().start(paths, skeletons, rows)
+        return self._once(rows, paths, functools.partial(super().start, paths, None, rows)).copy()
+
+    def normals(self, rows: list[int], noise: Noise, steps: range) -> tuple[np.ndarray, int]:
+        def draw() -> tuple[np.ndarray, int, np.ndarray]:
+            return *Drivers.normals(self, rows, noise, steps), noise.to_go.copy()
+
+        found, skipped, noise.to_go[:] = self._once(rows, (noise.paths, steps, noise.sources.tobytes()), draw)
+        return aligned_copy(found), skipped
+
+    def bridges(self, cells: Cells, rows: list[int], steps: np.ndarray, fractions: np.ndarray) -> np.ndarray:
+        key = cells.kind, cells.paths, steps.tobytes(), fractions.tobytes()
+        return self._once(rows, key, functools.partial(super().bridges, cells, rows, steps, fractions)).copy()
 
 
 def _blank(*shape: int) -> np.ndarray:

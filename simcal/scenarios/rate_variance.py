@@ -26,6 +26,7 @@ from simcal.market.grid import Grid, at_the_money
 from simcal.market.rates import HullWhite, quadrature
 from simcal.models.base import Model, checked_points
 from simcal.scenarios import sobol
+from simcal.scenarios.drivers import Drivers
 from simcal.scenarios.rates import Economy, Rate, RateProcess
 from simcal.scenarios.timeline import step_times
 from simcal.scenarios.walk import Walk
@@ -88,7 +89,7 @@ class RateVariance:
             return CubicSpline(_Z, np.zeros((len(_Z), len(_EXPIRIES), len(_SHARES))))
         times, driver = step_times(_EXPIRIES, self._steps_per_year), HullWhite(0, 0.01)
         processes = {"spot": self.model.process(times), Rate(None): RateProcess(driver, times)}
-        walk = Walk(processes, np.ones((2, 2, 1)), 0, sobol.knot_steps(times, _EXPIRIES), {})
+        walk = Walk(processes, Drivers(0, np.ones((2, 2, 1)), times, sobol.knot_steps(times, _EXPIRIES)), {})
         start = walk.start(range(_PATHS), processes)
         (logs,), (level, integral) = walk.first_rows(start, _EXPIRIES, walk.cells(start)).values()
         table = []

@@ -20,6 +20,7 @@ from simcal.scenarios import replay, sobol, timeline
 from simcal.scenarios.anchor import Anchor
 from simcal.scenarios.correlation import as_given, driver_matrices
 from simcal.scenarios.correlation_forms import Correlation
+from simcal.scenarios.drivers import Draws, Drivers, SharedDrivers
 from simcal.scenarios.leverage import WEEKS, LeveredProcess
 from simcal.scenarios.leverage_fit import Leverage, leverage_of
 from simcal.scenarios.mixing import mixing_of
@@ -60,6 +61,8 @@ class Scenario:
 
     scrambles = sobol.SCRAMBLES
     """Paths are quasi-random. Path p is in group p % scrambles, and the groups are independent."""
+    draws: Draws | None = None
+    """What it shares with other scenarios that are stepped side by side with it."""
 
     def __init__(
         self,
@@ -186,7 +189,7 @@ class Scenario:
         return f"Scenario({models}; {len(self.times)} dates to {self.times[-1]:g} years; seed {self.seed})"
 
     def __dir__(self) -> list[str]:
-        internal = "anchors", "economy", "leverages", "mixing", "processes", "rate_variances"
+        internal = "anchors", "draws", "economy", "leverages", "mixing", "processes", "rate_variances"
         return [name for name in super().__dir__() if name not in internal]
 
     def _walk(self, until: float, pinned: bool = False) -> Walk:
@@ -201,11 +204,13 @@ class Scenario:
                 weekly = leverage_of(each.targets, WEEKS)
                 processes[name] = LeveredProcess(processes[name], each.tables, weekly.tables)
             processes |= {rate: RateProcess(model, times) for rate, model in self.economy.models.items()}
+            knots = (
+                times.searchsorted(self.times) if pinned else sobol.knot_steps(self.step_times, self.times)
+            )
+            terms = self.seed, self.mixing, times, knots
             self._walks[more, pinned] = Walk(
                 {key: processes[key] for key in self.economy.keys},
-                self.mixing,
-                self.seed,
-                times.searchsorted(self.times) if pinned else sobol.knot_steps(self.step_times, self.times),
+                SharedDrivers(self.draws, *terms) if self.draws and not pinned else Drivers(*terms),
                 self.economy.drifts(self.processes),
             )
         return self._walks[more, pinned]

@@ -59,21 +59,16 @@ class Position(NamedTuple):
 
 
 class Walk:
-    """Keys are names of underlyings or `Rate`s. `mixing` is as for `Drivers`, with a row for each in order.
+    """Keys are names of underlyings or `Rate`s. The `drivers` have a row for each, in order.
 
     `drifts` are as `Economy.drifts`, and a key comes after those that give it a drift.
     """
 
     def __init__(
-        self,
-        processes: Mapping[Any, Any],
-        mixing: np.ndarray,
-        seed: int,
-        knots: np.ndarray,
-        drifts: Mapping[Any, list[tuple[str, float]]],
+        self, processes: Mapping[Any, Any], drivers: Drivers, drifts: Mapping[Any, list[tuple[str, float]]]
     ) -> None:
         self.processes, self.times = processes, next(iter(processes.values())).times
-        self._drivers, self._drifts = Drivers(seed, mixing, self.times, knots), drifts
+        self._drivers, self._drifts = drivers, drifts
         self._rows = {key: row for row, key in enumerate(processes)}
 
     def start(self, paths: range, keys: Iterable[Any], skeletons: np.ndarray | None = None) -> Position:

@@ -93,4 +93,5 @@ def smile_grid_of(model: Model | None, time: float) -> SmileGrid:
     """Return the grid at `time`. Its clock is the model's variance curve, or else the calendar."""
     fields = () if model is None else vars(model).values()
     curves = [each for each in fields if isinstance(each, Curve) and min(each.values) > 0]
-    return _shared(curves[0], time) if curves else _CALENDAR
+    # From its last piece on, a curve looks the same from every date.
+    return _shared(curves[0], min(time, (0.0, *curves[0].times)[-2])) if curves else _CALENDAR

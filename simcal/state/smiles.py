@@ -70,22 +70,22 @@ class ExpiryAxis(NamedTuple):
     def through(cls, clocks: np.ndarray, kinks: Sequence[int] = (), ends: Sequence[int] = ()) -> ExpiryAxis:
         """Fit the cubics. None reaches across a row among `kinks`, nor forwards across one among `ends`."""
         log_clocks, count = np.log(clocks), len(clocks)
-        rows, powers = np.zeros((count, 4), np.int64), np.zeros((count, 4, 4))
-        rows[-1], powers[-1, 0, 0] = count - 1, 1
+        logs, rows, sizes = log_clocks.tolist(), np.full((count, 4), count - 1), np.ones(count, int)
         for i in range(count - 1):
             low = max([0, *(kink for kink in kinks if kink <= i)])
             high = min([count - 1, *(end for end in (*kinks, *ends) if end > i)])
-            chosen = np.arange(max(min(i - 1, high - 3), low), high + 1)[:4]
             # On uneven expiries a cubic swings: leave out an outer one that is close to the next inwards.
-            inner = np.where(chosen < i, chosen + 1, chosen - 1)
-            apart = abs(log_clocks[chosen] - log_clocks[inner]) > 0.2 * (log_clocks[i + 1] - log_clocks[i])
-            chosen = chosen[apart | (chosen == i) | (chosen == i + 1)]
-            size = len(chosen)
-            rows[i] = np.resize(chosen, 4)
-            powers[i, :size, :size] = np.linalg.inv(
-                (log_clocks[chosen, None] - log_clocks[i]) ** np.arange(size)
-            ).T
-        return cls(log_clocks, rows, powers)
+            chosen = [
+                j
+                for j in range(max(min(i - 1, high - 3), low), high + 1)[:4]
+                if j in (i, i + 1)
+                or abs(logs[j] - logs[j + 1 if j < i else j - 1]) > 0.2 * (logs[i + 1] - logs[i])
+            ]
+            rows[i], sizes[i] = (chosen * 2)[:4], len(chosen)
+        is_used = np.maximum.outer(np.arange(4), np.arange(4)) < sizes[:, None, None]
+        terms = (log_clocks[rows] - log_clocks[:, None])[..., None] ** np.arange(4)
+        powers = np.linalg.inv(np.where(is_used, terms, np.eye(4))).swapaxes(1, 2) * is_used
+        return cls(log_clocks, rows, np.ascontiguousarray(powers))
 
 
 class _Table(NamedTuple):

@@ -31,8 +31,8 @@ class NodePricer(NamedTuple):
     on_z: bool
 
     @staticmethod
-    def of(curve: Curve, time: float, factors: Factors, covariance: np.ndarray, grid: Grid) -> "NodePricer":
-        """Price nodes that see day 0's `curve` from a `time` on, and whose factors have this `covariance`."""
+    def of(curve: Curve, time: float, factors: Factors, bend: dense.Layers, grid: Grid) -> "NodePricer":
+        """Price nodes that see day 0's `curve` from a `time` on."""
         (expiries, strikes, atm), (eta, rho, hurst, beta) = grid.arrays, factors.shape
         (shift, spacing), edges = _lag_scale(factors, grid), montecarlo.edges(CELLS)
         places = np.log1p(np.outer(expiries, 0.5 * (edges[1:] + edges[:-1])) / shift) / spacing
@@ -40,7 +40,7 @@ class NodePricer(NamedTuple):
         given = np.array([np.nan, beta], np.float32)
         return NodePricer(
             BergomiSurrogate(shipped("bergomi").layers, expiries.astype(np.float32), moments, given),
-            bend_of(factors, covariance, grid),
+            bend,
             np.array([eta, rho, hurst], np.float32),
             strikes[0].astype(np.float32),
             atm >= 0,

@@ -10,6 +10,7 @@ A state's rows are the log spot and the factors.
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ import numpy as np
 from simcal.kernels import vmath
 from simcal.kernels.jit import helper, kernel
 from simcal.kernels.simd import Cell, Pack, View, blank_rows, lanewise, span
+from simcal.lazy import lazy
 from simcal.models.bergomi import scheme, volterra
 from simcal.models.bergomi.scheme import CONSTANTS
 from simcal.models.dynamics import Dynamics
@@ -39,11 +41,11 @@ class Factors(NamedTuple):
     """The length of step that the rates suit."""
 
     @staticmethod
-    def of(model: Any, step: float) -> Factors:
-        rates, weights = volterra.exponentials(model.hurst, model.beta, step)
-        return Factors(
-            rates, model.eta * weights, np.array([model.eta, model.rho, model.hurst, model.beta]), step
-        )
+    @functools.lru_cache(2**12)
+    def of(shape: tuple[float, ...], step: float) -> Factors:
+        eta, _, hurst, beta = shape
+        rates, weights = volterra.exponentials(hurst, beta, step)
+        return Factors(rates, eta * weights, np.array(shape), step)
 
     def usual_covariance(self, time: float) -> np.ndarray:
         """Return the factors' covariance after even steps from day 0 to `time`."""
@@ -63,13 +65,22 @@ class BergomiDynamics(Dynamics):
 
     def __init__(self, model: Any, factors: Factors, times: np.ndarray, covariance: np.ndarray) -> None:
         self.curve, self.factors, self._times = model.curve, factors, times
-        covariance, lengths = covariance.copy(), np.diff(times)
-        self._checkpoints, spreads = [], []
-        for first in range(0, len(times), _CHECKPOINT):
-            self._checkpoints.append(covariance.copy())
-            spreads.append(_propagate(covariance, factors, lengths[first : first + _CHECKPOINT]))
-        self.steps = self._steps(times, np.concatenate(spreads))
+        self._first_covariance = covariance
+
+    @lazy
+    def _propagated(self) -> tuple[list[np.ndarray], np.ndarray]:
+        """The covariance at each checkpoint, and the `steps`. A wide scenario may never step this model."""
+        covariance, lengths = self._first_covariance.copy(), np.diff(self._times)
+        checkpoints, spreads = [], []
+        for first in range(0, len(self._times), _CHECKPOINT):
+            checkpoints.append(covariance.copy())
+            spreads.append(_propagate(covariance, self.factors, lengths[first : first + _CHECKPOINT]))
+        return checkpoints, self._steps(self._times, np.concatenate(spreads))
+
+    @property
+    def steps(self) -> np.ndarray:
         """For each step along `times`, its length and ln(its variance) where the factors are 0."""
+        return self._propagated[1]
 
     def _steps(self, times: np.ndarray, spreads: np.ndarray) -> np.ndarray:
         totals = np.maximum(np.diff(self.curve.integral(times)), 1e-300)
@@ -86,7 +97,7 @@ class BergomiDynamics(Dynamics):
         lengths = np.append(
             self.steps[checkpoint * _CHECKPOINT : step, 0], np.full(count, rest / max(count, 1))
         )
-        covariance = self._checkpoints[checkpoint].copy()
+        covariance = self._propagated[0][checkpoint].copy()
         _propagate(covariance, self.factors, lengths)
         return covariance
 

@@ -36,9 +36,8 @@ class BergomiProcess(Process):
         self.model, self.times = model, times
         if parent is None:
             lengths = np.diff(times)
-            factors = Factors.of(
-                model, float(np.sort(lengths)[len(lengths) // 2]) if len(lengths) else 1 / 250
-            )
+            step = float(np.sort(lengths)[len(lengths) // 2]) if len(lengths) else 1 / 250
+            factors = Factors.of((model.eta, model.rho, model.hurst, model.beta), step)
             covariance = np.zeros((len(factors.rates),) * 2)
         else:
             factors, covariance = parent.dynamics.factors, parent.dynamics.covariance(times[0])
@@ -99,7 +98,10 @@ class BergomiProcess(Process):
         return dataclasses.replace(self.model, xi=Curve(ends, base(time + middles) * np.exp(bend)))
 
     def _pricer(self, time: float, grid: Grid) -> NodePricer:
-        return NodePricer.of(self.model.curve, time, self._factors, self.dynamics.covariance(time), grid)
+        return NodePricer.of(self.model.curve, time, self._factors, self._bend(time, grid), grid)
+
+    def _bend(self, time: float, grid: Grid) -> dense.Layers:
+        return bend_of(self._factors, self.dynamics.covariance(time), grid)
 
     def _with_polynomial(self, step: int, grid: Grid) -> _Fitted:
         """Return a date's pricer and polynomial. Dates of like age with one curve ahead share them."""
@@ -107,13 +109,13 @@ class BergomiProcess(Process):
         age = _AGE_RATIO ** round(math.log(time, _AGE_RATIO)) if time >= _SPREAD_OUT else time
         seen_from = min(time, (0.0, *curve.times)[-2])
         if (fitted := self._fitted.get((age, seen_from, grid))) is None:
-            covariance = factors.usual_covariance(age)
-            pricer = NodePricer.of(curve, seen_from, factors, covariance, grid)
-            fitted = pricer, reduced.fit(pricer, factors, covariance) if pricer.on_z else None
+            state, usual_bend = reduced.made_up_nodes(tuple(factors.shape.tolist()), factors.step, age, grid)
+            pricer = NodePricer.of(curve, seen_from, factors, usual_bend, grid)
+            fitted = pricer, reduced.fit(pricer, state) if pricer.on_z else None
             if len(self._fitted) < _MOST_KEPT:
                 self._fitted[age, seen_from, grid] = fitted
         if (bend := self._bends.get((step, grid))) is None:
-            bend = bend_of(factors, self.dynamics.covariance(time), grid)
+            bend = self._bend(time, grid)
             if len(self._bends) < _MOST_KEPT:
                 self._bends[step, grid] = bend
         return fitted[0]._replace(bend=bend), fitted[1]

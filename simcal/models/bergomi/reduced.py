@@ -15,7 +15,8 @@ from simcal.kernels import dense, vmath
 from simcal.kernels.jit import helper, kernel
 from simcal.kernels.simd import LANES, LANES64, Cell, Pack, View, lanewise, pack_rows, span
 from simcal.kernels.sobol_points import scrambled_points
-from simcal.models.bergomi.nodes import LAGS, NodePricer, exponentiate, lanes
+from simcal.market.grid import Grid
+from simcal.models.bergomi.nodes import LAGS, NodePricer, bend_of, exponentiate, lanes
 from simcal.models.bergomi.paths import Factors
 from simcal.models.bergomi.surrogate import HATS
 from simcal.models.dynamics import lanes_of
@@ -47,17 +48,25 @@ class Polynomial(NamedTuple):
         return out
 
 
-def fit(pricer: NodePricer, factors: Factors, covariance: np.ndarray) -> Polynomial | None:
-    """Fit a polynomial to the pricer on made-up nodes, or return None if it would not be accurate."""
-    expiries = pricer.surrogate.expiries.astype(float)
-    normals, weights = _design(len(covariance))
+@functools.lru_cache(2**10)  # of about 15 kB each
+def made_up_nodes(
+    shape: tuple[float, ...], step: float, age: float, grid: Grid
+) -> tuple[np.ndarray, dense.Layers]:
+    """Return their state and `NodePricer.bend`. Neither depends on the model's curve."""
+    factors = Factors.of(shape, step)
+    covariance, expiries = factors.usual_covariance(age), grid.times.astype(np.float32).astype(float)
     values, vectors = np.linalg.eigh(covariance)
     roots = vectors * np.sqrt(np.maximum(values, 0))
     # The most even dimensions of the design go to the directions that move the total variances most.
     loadings = np.einsum("ek,kj->ej", factors.weights / (1 + np.outer(expiries, factors.rates)), roots)
-    state = lanes_of(
-        np.einsum("nj,kj->nk", normals, np.einsum("ki,ji->kj", roots, np.linalg.svd(loadings)[2]))
-    )
+    turned = np.einsum("ki,ji->kj", roots, np.linalg.svd(loadings)[2])
+    state = lanes_of(np.einsum("nj,kj->nk", _design(len(covariance))[0], turned))
+    return state, bend_of(factors, covariance, grid)
+
+
+def fit(pricer: NodePricer, state: np.ndarray) -> Polynomial | None:
+    """Fit a polynomial to the pricer on a `state` of made-up nodes. Return None if it is not accurate."""
+    expiries, weights = pricer.surrogate.expiries, _design(state.shape[1] - 1)[1]
     hats = pricer.surrogate.moments[:, :, : len(HATS[0])]
     # The early parts of the first expiry describe its curve's shape. They count for less.
     matrix = np.vstack([hats.sum(axis=2), hats[0, :, :2].sum(axis=1), hats[0, :, :4].sum(axis=1)]).T

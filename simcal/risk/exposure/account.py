@@ -13,7 +13,7 @@ from simcal.risk.exposure import bridge
 from simcal.risk.exposure.batches import Payments, Trades
 from simcal.risk.exposure.collateral import SIGNS, Balances, Held, jumped_collateral
 from simcal.risk.exposure.columns import add_rows, allocate, netted
-from simcal.risk.exposure.instants import Instants, both_ends, inner_instants, payment_events
+from simcal.risk.exposure.instants import Instants, both_ends, interval_of
 from simcal.risk.exposure.interest import spread_cost, spread_cost_between
 from simcal.risk.exposure.jumps import BEFORE, CLAIM, Jumps
 from simcal.risk.exposure.netting import SIDES, Group, Netting
@@ -263,7 +263,7 @@ class Account:
         dates = a.date, early.date, b.date, late.date
         flows = self._flows.where(np.lexsort((self._flows.times, self._flows.ranks)))
         known = np.array([date.time for date in dates])
-        events, places = payment_events(group, known, flows.ranks, flows.times)
+        events, places, instants = interval_of(group, known, flows.ranks, flows.times)
         starts = flows.ranks.searchsorted(np.arange(len(group.set_of) + 1))
         trades = Trades(
             group.members,
@@ -282,7 +282,6 @@ class Account:
             deposits=tuple(map(self._deposits, dates)),
             jumps=(early.jumps, late.jumps),
         )
-        instants = inner_instants(group, a.date.time, b.date.time, events)
         exposures = np.empty((2, len(instants.times) if len(self._shares) else 0, self._ones.shape[1]))
         bridge.integrate(
             trades, links, group.terms, events, instants, exposures, self.adjustments, self._shares

@@ -128,8 +128,8 @@ def choose_window(
 
 
 @helper
-def period_gain(rows: np.ndarray, row: int, sizes: np.ndarray, total: np.ndarray, slopes: np.ndarray) -> None:
-    """Write the set's gain in the margin period, and its `slopes` (batch, path) by each batch's gain.
+def period_gain(rows: np.ndarray, row: int, sizes: np.ndarray, total: np.ndarray, parts: np.ndarray) -> None:
+    """Write the set's gain in the margin period, and to `parts` (batch, path) each w_s N_s.
 
     The period is cut where batches end. Part s has the share w_s of it, and the batches that live then have
     the net gain N_s. The parts are independent, so a hedge counts for as long as both of its legs live:
@@ -141,7 +141,7 @@ def period_gain(rows: np.ndarray, row: int, sizes: np.ndarray, total: np.ndarray
     for p in range(len(net)):
         net[p] = sizes[1, 0] * (rows[0, row + 1, p] - rows[0, row, p])
     for k in range(len(rows) - 1, -1, -1):
-        life, part = min(sizes[0, k], longer) if k else 0.0, slopes[k]
+        life, part = min(sizes[0, k], longer) if k else 0.0, parts[k]
         for p in range(len(net)):
             weighted = (longer - life) * net[p]
             signed[p] += weighted
@@ -152,9 +152,14 @@ def period_gain(rows: np.ndarray, row: int, sizes: np.ndarray, total: np.ndarray
         longer = life
     for p in range(len(total)):
         total[p] = np.sqrt(total[p]) if signed[p] >= 0 else -np.sqrt(total[p])
-    # slopes[k] now holds the part that follows the end of batch k, and batch k was in all earlier ones.
-    signed.fill(0)
-    for k in range(len(rows)):
+
+
+@helper
+def finish_slopes(sizes: np.ndarray, total: np.ndarray, slopes: np.ndarray) -> None:
+    """Turn the parts of `period_gain`, in place, into the derivatives of its `total` by each batch's gain."""
+    # Row k holds the part that follows the end of batch k, and batch k was in all earlier ones.
+    signed = np.zeros(len(total))
+    for k in range(len(slopes)):
         for p in range(len(total)):
             earlier, signed[p] = signed[p], signed[p] + slopes[k, p]
             slopes[k, p] = sizes[1, k] * earlier / total[p] if total[p] != 0 else 0.0

@@ -100,7 +100,7 @@ def integrate(
         if has_jump:
             sum_steady(trades, links.jumps, s, steady)
             jump_size(trades, links.jumps, s, size)
-        for figure in figures:
+        for figure in figures if in_full else figures[:0]:
             slopes[figure, : len(rows)].fill(0)
         for q in range(first, stop):
             if not (in_full or instants.lengths[q]):
@@ -111,6 +111,8 @@ def integrate(
             window = -1
             if terms.margined[s]:
                 window = _take_margin(now, trades.times, links, terms, s, rows, ends, t, middle, late, nearer)
+            if in_full and window >= 0:
+                blends.finish_slopes(now.sizes, now.gain, now.gain_slopes)
             # Initial margin covers the trades of its own date, so it goes with the margin period's window.
             excess = links.excess[1 if late else 0]
             for kind in range(FBA + 1):

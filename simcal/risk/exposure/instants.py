@@ -85,7 +85,20 @@ def _switches(
     return switches
 
 
-def inner_instants(group: Group, start: float, stop: float, paying: Events) -> Instants:
+def interval_of(
+    group: Group, known: np.ndarray, ranks: np.ndarray, times: np.ndarray
+) -> tuple[Events, np.ndarray, Instants]:
+    """Return the `payment_events` and their instants. The group keeps them for other blocks and runs."""
+    key = known.tobytes(), ranks.tobytes(), times.tobytes()
+    kept_key, found = group.intervals.get(known[0], (None, None))
+    if kept_key != key:
+        events, places = payment_events(group, known, ranks, times)
+        found = events, places, _inner_instants(group, known[0], known[2], events)
+        group.intervals[known[0]] = key, found
+    return found
+
+
+def _inner_instants(group: Group, start: float, stop: float, paying: Events) -> Instants:
     """Cut the interval wherever a set's exposure may jump, and put two instants in each stretch."""
     every, payers = np.arange(len(group.sets)), np.repeat(np.arange(len(group.sets)), np.diff(paying.starts))
     cuts = [

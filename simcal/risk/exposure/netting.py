@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import datetime
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -123,6 +124,8 @@ class Group:
         credits = [each.counterparty for each in terms]
         self._losses = np.array([1 - each.recovery if each else 0 for each in credits])
         self._hazards = _pieces([each.curve if each else _NO_RATE for each in credits])
+        self.intervals: dict[float, Any] = {}
+        """What `instants.interval_of` has found, by the interval's start."""
 
     def due(self, values: np.ndarray) -> np.ndarray:
         """Return R(V), the variation margin that we are due against `values` (set, path), in its currency."""
@@ -211,25 +214,10 @@ class Netting:
         self.at_end = portfolio.integration == "end-of-period"
         self.bridged_sets = np.full(len(set_dates), knows_flows) & (not self.at_end)
         """Which sets are followed between their dates."""
-        alike = defaultdict(list)
-        for i, (terms, dates) in enumerate(zip(portfolio.netting_sets, set_dates, strict=True)):
-            alike[
-                bool(self.bridged_sets[i]),
-                terms.margin_period,
-                dates.times.tobytes(),
-                dates.averaged.tobytes(),
-            ].append(i)
-        self.groups = [
-            Group(portfolio, np.array(sets), set_dates[sets[0]], times, self.stops[sets], bridged)
-            for (bridged, *_), sets in alike.items()
-        ]
-        self.group_of, self.rank_of = np.empty((2, len(self.ends)), np.int64)
-        """Each trade's group, and its rank there."""
+        self._set_dates, self._parts = set_dates, dict[bytes, Netting]()
+        self._follow(range(len(set_dates)))
         self.dates = times
         """All default dates and their close-out dates."""
-        for i, group in enumerate(self.groups):
-            self.group_of[group.members.trades] = i
-            self.rank_of[group.members.trades] = np.arange(len(group.set_of))
         # A trade's values on the shared dates and their close-outs must not move by rounding with the rest.
         for more in (
             [group.close_outs[group.shared_places >= 0] for group in self.groups],
@@ -240,6 +228,35 @@ class Netting:
         """(adjustment, set, date): the costs of the shared dates' exposures, where nothing between counts."""
         for group in self.groups:
             self.date_costs[:, group.sets] = self._costs_on(group, times, discounts[:-1] / discounts[1:])
+
+    def _follow(self, sets: Iterable[int]) -> None:
+        """Put some netting sets into `groups`."""
+        alike = defaultdict(list)
+        for i in sets:
+            dates, period = self._set_dates[i], self.portfolio.netting_sets[i].margin_period
+            alike[bool(self.bridged_sets[i]), period, dates.times.tobytes(), dates.averaged.tobytes()].append(
+                i
+            )
+        self.groups = [
+            Group(
+                self.portfolio, np.array(own), self._set_dates[own[0]], self.times, self.stops[own], bridged
+            )
+            for (bridged, *_), own in alike.items()
+        ]
+        self.group_of, self.rank_of = np.full((2, len(self.ends)), -1)
+        """Each trade's group, and its rank there. Both are -1 if its set is not followed."""
+        for i, group in enumerate(self.groups):
+            self.group_of[group.members.trades] = i
+            self.rank_of[group.members.trades] = np.arange(len(group.set_of))
+
+    def around(self, trades: np.ndarray) -> Netting:
+        """Return a netting on the same dates that follows only the sets of the `trades` in a mask."""
+        sets = np.flatnonzero([trades[rows].any() for rows in self.portfolio.members])
+        if sets.tobytes() not in self._parts:
+            part = copy.copy(self)
+            part._follow(sets.tolist())
+            self._parts[sets.tobytes()] = part
+        return self._parts[sets.tobytes()]
 
     def _costs_on(self, group: Group, times: np.ndarray, growth: np.ndarray | float = 1.0) -> np.ndarray:
         spans, sets = np.minimum(times, group.stops[:, None]), np.arange(len(group.sets))[:, None]

@@ -273,7 +273,7 @@ class Tally:
         """Return one of the ADJUSTMENTS on each path: (netting set, path)."""
         if name in ("fva", "mva"):
             return self.by_path("fca") - self.by_path("fba") if name == "fva" else self._mva
-        found = np.empty_like(self._mva)
+        found = np.zeros_like(self._mva)
         for account in self.accounts:
             found[account.group.sets] = account.adjustments[list(SIDES).index(name)]
         return found
