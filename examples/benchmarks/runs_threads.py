@@ -6,6 +6,7 @@ py-spy samples the GIL, and needs the right to read this process.
 
 import contextlib
 import dataclasses
+import math
 import os
 import shutil
 import signal
@@ -55,9 +56,9 @@ def fixed_cost(file):
 
 def row(title, file, is_sampled):
     (one, held), two, fixed = on_one_thread(file, is_sampled), seconds(file, 2), fixed_cost(file)
-    # Each further thread takes a block, whose fixed cost is nearly all Python's.
-    serial = held * one + (min(MANY, file.paths // 256) - 2) * fixed
-    estimate = one / (serial + (1 - held) * one / MANY)
+    # Each thread that pays its way takes a block, whose fixed cost is nearly all Python's.
+    busy = min(MANY, max(math.isqrt(file.paths // 256), 1))
+    estimate = one / (held * one + max(busy - 2, 0) * fixed + (1 - held) * one / busy)
     return title, f"{one:.1f} s", f"{one / two:.2f}", f"{held:.0%}", f"{fixed:.2f} s", f"{estimate:.1f}"
 
 

@@ -75,6 +75,19 @@ def _pilot_bytes(layout: Layout) -> int:
     return _BYTES_PER_PILOT_NODE * nodes * bool(book.modelled)
 
 
+def useful_workers(job: Job) -> int:
+    """Return among how many workers it pays to divide the paths.
+
+    A book's block holds the GIL for about as long as _SMALL paths take. So n threads need the time of
+    n x _SMALL + paths / n paths, which is least where n^2 = paths / _SMALL.
+    examples/benchmarks/runs_threads.py measures a block's fixed cost.
+    """
+    executor = Executor()
+    if executor.is_remote or not job.layout.exposure:
+        return executor.workers
+    return min(executor.workers, max(math.isqrt(job.paths // _SMALL), 1))
+
+
 def block_size(job: Job, kept: Collection[str], chunk_size: int | None = None) -> int:
     """Return the user's chunk size, or one that is cheap and keeps the workers evenly busy."""
     paths, bytes_per_path = job.paths, job.bytes_per_path(kept)
@@ -82,7 +95,7 @@ def block_size(job: Job, kept: Collection[str], chunk_size: int | None = None) -
         budget = min(_BLOCK_BYTES + 8 * sums_bytes(job, 0), _BOOK_BYTES)
         affordable = budget // (bytes_per_path + working_bytes_per_path(job))
         count = math.ceil(paths / max(min(affordable, _LARGE), 1))
-        count = max(count, min(padded(count, Executor().workers), paths // _SMALL))
+        count = max(count, min(padded(count, useful_workers(job)), paths // _SMALL))
         chunk_size = padded(math.ceil(paths / count))
     size = min(whole_number("chunk_size", chunk_size, 1, MAX_PATHS), paths)
     if paths > size * MAX_BLOCKS:

@@ -14,7 +14,7 @@ from simcal.analyses.factors import KINDS, factors_of
 from simcal.analyses.lockstep import Lockstep
 from simcal.analyses.paired import outcome
 from simcal.analyses.shifted import Base, shifted_runs
-from simcal.analyses.shifts import Inputs
+from simcal.analyses.shifts import Inputs, VolShift
 from simcal.simulation.plan import SERIAL
 from simcal.simulation.simulated import ScenarioJob
 
@@ -76,6 +76,27 @@ def test_correlation_lowers_the_cva_of_a_spread():
     # The exposure grows like sqrt(1 - correlation).
     assert row.cva == pytest.approx(-valuation.run(2048).cva[0] / (2 * 0.5), rel=0.03)
     assert (row.factor, row.cva_error < 0.03 * -row.cva) == ("correlation a/b", True)
+
+
+def test_a_shift_that_skips_netting_sets_and_late_dates_equals_a_whole_run():
+    """The trades on "a" end early, in one of two sets. The minimum transfer remembers them afterwards."""
+    trades = [
+        sc.Forward("a", underlying="a", netting_set="both", expiry=0.13, strike=100, payment_lag_days=20),
+        sc.Forward("b", underlying="b", netting_set="both", expiry=0.4, strike=100),
+        sc.Forward("alone", underlying="b", netting_set="alone", expiry=0.5, strike=100),
+    ]
+    sets = [sc.NettingSet("alone", BANK), sc.NettingSet("both", BANK, sc.Collateral(minimum_transfer=4))]
+    book, models = sc.Portfolio(trades, sets), dict.fromkeys("ab", sc.Heston(0.04, 1, 0.04, 0.5, -0.7))
+    scenario = sc.Scenario(models, [0.25, 0.5], market=sc.Market(rate=0.03), driver_correlation=0.5)
+    job, shifts = ScenarioJob(scenario, 48, None, book), [VolShift(x, y) for x in "ab" for y in (0.02, -0.02)]
+    before = outcome(job, adjustments=("cva",)).by_path[0]
+    lockstep = Lockstep(job.plan, shifted_runs(Base(job.plan, scenario, False), shifts), range(48))
+    lockstep.run(SERIAL, lambda: None)
+    for shift, changes in zip(shifts, lockstep.changes(), strict=True):
+        whole = ScenarioJob(shift.apply(Inputs.of(scenario, book)).scenario(), 48, None, book)
+        after = outcome(whole, adjustments=("cva",)).by_path[0]
+        np.testing.assert_allclose(changes[0], after - before, atol=1e-12)
+        assert changes[0].any(axis=1).tolist() == [shift.name == "b", True]
 
 
 def scenario_of(world):

@@ -205,3 +205,13 @@ def test_a_hosts_dataset_is_read_only_when_needed():
 def test_what_a_hosts_dataset_lacks_is_named(scenarios, change, message):
     with pytest.raises(sc.InputError, match=message):
         sc.evaluate(change(scenarios), calibrator=Smoother(), portfolio=PORTFOLIO, market=MARKET, times=TIMES)
+
+
+@pytest.mark.parametrize(("threads", "paths", "chunks"), [(2, 2048, 2), (16, 2048, 2), (16, 4096, 4)])
+def test_many_threads_cut_a_book_into_no_more_chunks_than_pay(threads, paths, chunks):
+    book = sc.Portfolio([sc.Forward("forward", expiry=1, strike=100)])
+    with dask.config.set(num_workers=threads):
+        run = sc.simulate(
+            sc.Heston(0.04, 1, 0.04, 0.5, -0.7), [1], paths, market=sc.Market(rate=0.02), portfolio=book
+        )
+    assert len(run.spot.chunks[0]) == chunks
