@@ -38,6 +38,7 @@ class Watched(Knockable):
     continuous: bool = False
     fixes_at_start = False
     fixes_at_expiry = True
+    reads_extremes = True
 
     def _check(self) -> None:
         super()._check()

@@ -89,6 +89,8 @@ class Trade:
     """Whether it has no optionality."""
     exercisable: ClassVar[bool] = False
     """Whether it is an option that its holder may exercise early."""
+    reads_extremes: ClassVar[bool] = False
+    """Whether its fixings before the expiry count only through their lowest or their highest."""
 
     def __post_init__(self) -> None:
         try:

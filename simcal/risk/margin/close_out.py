@@ -26,6 +26,8 @@ class Draws(NamedTuple):
     points: var_margin.RevaluationPoints
     joint: JointPoints
     smiles: SmileMoves
+    extreme_detours: np.ndarray
+    """(draw,): those that stand for the draws' paths at a barrier that is watched daily."""
 
 
 class CloseOut:

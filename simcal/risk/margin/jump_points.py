@@ -22,13 +22,13 @@ from simcal.pricing.setup import Setup
 from simcal.risk.margin.close_out import CloseOut, Draws
 from simcal.risk.margin.joint_points import JointPoints, places, point_count, spanned_weights
 from simcal.risk.margin.parts import Basket, Parts, Read
-from simcal.risk.margin.var_margin import RevaluationPoints, draw_changes
+from simcal.risk.margin.var_margin import SHAPES, Part, RevaluationPoints, draw_changes
 from simcal.state.moves import Underlyings
 from simcal.trades.trades import Trade
 
 # examples/benchmarks/portfolio_margin.py --only jumps checks these. The grid is in normal quantiles.
 _SPOTS, _DETOURS = np.linspace(-2.9, 2.9, 11), np.linspace(-2.4, 2.4, 5)
-_LEVELS = np.array([0, 1, 4])  # rows of `RevaluationPoints.vols`: the centre, low vols and the highest
+_LEVELS = np.array([3, 1, 0, 4])  # rows of `RevaluationPoints.vols`: lowest, low, central and highest vols
 GRID_POINTS = len(_LEVELS) * len(_SPOTS) * len(_DETOURS)
 _DISTANCES = np.array([1.0, 0.15, 1.4])  # of the return, the vols and the detour: fixings decide a jump
 _NEIGHBOURS, _JUMP_SHARE = 12, 0.4  # a gap of this share of the neighbours' range is a jump
@@ -54,10 +54,10 @@ def _jumping_rows(setup: Setup, rows: Collection[int]) -> list[int]:
 
 
 class SpotGrid(NamedTuple):
-    """One underlying's points: a grid of `spots` by `detours`, on each of three levels of the vols.
+    """One underlying's points: a grid of `spots` by `detours`, on each of four levels of the vols.
 
     A draw takes the value of the nearest point, and slopes from there that ignore any jump beside it. No
-    jump lies between the levels, so a parabola joins them.
+    jump lies between the levels, so `_level_weights` join them.
     """
 
     points: JointPoints
@@ -67,28 +67,52 @@ class SpotGrid(NamedTuple):
     """(draw,): the nearest point of a level."""
     offsets: np.ndarray
     """(draw, 2 + level): the return and the detour beyond that point's, and each level's weight."""
+    shape_weights: np.ndarray
+    """(point, draw): of the twists and the bend."""
 
     @classmethod
-    def of(cls, own: RevaluationPoints) -> SpotGrid:
-        returns, common, drawn = own.draws
-        spots, detours = np.quantile(returns, ndtr(_SPOTS)), np.quantile(drawn, ndtr(_DETOURS))
+    def of(cls, own: RevaluationPoints, drawn: np.ndarray) -> SpotGrid:
+        """Lay out the grid, for draws with the detours `drawn`. The points do not depend on those."""
+        returns, common, usual = own.draws
+        spots, detours = np.quantile(returns, ndtr(_SPOTS)), np.quantile(usual, ndtr(_DETOURS))
         i, j = abs(returns[:, None] - spots).argmin(axis=1), abs(drawn[:, None] - detours).argmin(axis=1)
-        rows = _LEVELS if common.any() else _LEVELS[:1]
-        levels = own.levels[rows]
-        weights = np.vander(common, len(rows)) @ np.linalg.inv(np.vander(levels))
+        rows = _LEVELS if common.any() else np.array([0])
+        weights = _level_weights(own.levels[rows], common) if common.any() else np.ones(len(common))
         offsets = np.column_stack([returns - spots[i], drawn - detours[j], weights])
         level, spot, detour = (each.ravel() for each in np.meshgrid(rows, spots, detours, indexing="ij"))
-        points = JointPoints(spot, level, detour)
-        return cls(points, spots, detours, i * len(detours) + j, offsets.astype(np.float32))
+        points, shaped = JointPoints(spot, level, detour), own.weights[SHAPES].astype("f4", "C")
+        return cls(points, spots, detours, i * len(detours) + j, offsets.astype(np.float32), shaped)
 
     @property
     def size(self) -> int:
         return len(self.points.spots)
 
-    def on_draws(self, changes: np.ndarray) -> np.ndarray:
-        """Return (node, draw), from the `changes` (point, node)."""
+    def on_draws(self, changes: np.ndarray, shapes: np.ndarray) -> np.ndarray:
+        """Return (node, draw), from the `changes` (point, node) on the grid and those of the `shapes`."""
         table = changes.T.astype("f4", "C").reshape(changes.shape[1], -1, len(self.spots), len(self.detours))
-        return _from_grid(table, self.spots, self.detours, self.cells, self.offsets)
+        shaped = draw_changes(shapes.T.astype("f4", "C"), self.shape_weights)
+        return _from_grid(table, self.spots, self.detours, self.cells, self.offsets, shaped)
+
+
+def _level_weights(levels: np.ndarray, common: np.ndarray) -> np.ndarray:
+    """Return (draw, level): a parabola through the upper three rising `levels`, and a line below them.
+
+    A no-touch levels off as vols fall, and its gain's quantile lies there. A parabola would overshoot.
+    """
+    upper = np.vander(np.maximum(common, levels[1]), 3) @ np.linalg.inv(np.vander(levels[1:]))
+    lowest = np.interp(common, levels[:2], [1, 0])[:, None]
+    return np.hstack([lowest, upper * (1 - lowest)])
+
+
+def extreme_detours(logs: np.ndarray) -> np.ndarray:
+    """Return the detours with which draws go as far from their start as their paths' `logs` (day, draw).
+
+    A path strays further than the arc through its middle, which misses 30% of a daily barrier's hits.
+    The arc with the return r and the detour d reaches r / 2 +- sqrt(r^2 / 4 + d^2).
+    """
+    logs = logs - logs.mean(axis=1, keepdims=True)
+    far = np.take_along_axis(logs, abs(logs).argmax(axis=0)[None], axis=0)[0]
+    return np.sign(far) * np.sqrt(far * (far - logs[-1]))
 
 
 @helper
@@ -102,9 +126,15 @@ def _slope(values: np.ndarray, axis: np.ndarray, at: int) -> float:
 
 @kernel
 def _from_grid(
-    changes: np.ndarray, spots: np.ndarray, detours: np.ndarray, cells: np.ndarray, offsets: np.ndarray
+    changes: np.ndarray,
+    spots: np.ndarray,
+    detours: np.ndarray,
+    cells: np.ndarray,
+    offsets: np.ndarray,
+    found: np.ndarray,
 ) -> np.ndarray:
-    found, levels = np.empty((len(changes), len(cells)), np.float32), changes.shape[1]
+    """Add the grid's changes in place to those of the twists and the bend, `found` (node, draw)."""
+    levels = changes.shape[1]
     planes = np.empty((len(spots) * len(detours), levels, 3), np.float32)
     for node in range(len(changes)):
         for level in range(levels):
@@ -116,7 +146,10 @@ def _from_grid(
                     planes[cell, level, 1] = _slope(values[:, j], spots, i)
                     planes[cell, level, 2] = _slope(values[i], detours, j)
         for draw in range(len(cells)):
-            cell, spot, detour, total = cells[draw], offsets[draw, 0], offsets[draw, 1], np.float32(0)
+            cell, spot, detour = cells[draw], offsets[draw, 0], offsets[draw, 1]
+            # A value that the vols' level leaves alone, as after a knock-out, ignores their shape too.
+            is_settled = levels > 1 and planes[cell, 0, 0] == planes[cell, levels - 1, 0]
+            total = np.float32(0) if is_settled else found[node, draw]
             for level in range(levels):
                 plane = (
                     planes[cell, level, 0] + spot * planes[cell, level, 1] + detour * planes[cell, level, 2]
@@ -189,14 +222,25 @@ def _sharpened(changes: np.ndarray, nearest: np.ndarray, found: np.ndarray) -> n
     return found
 
 
-class Jumping(NamedTuple):
-    """The `changes` (point, path) of some trades that can jump, and what takes them to the draws."""
+class OnGrid(NamedTuple):
+    """The `changes` (point, path) of trades on one underlying that can jump, and those of their `shapes`."""
 
     changes: np.ndarray
-    reader: SpotGrid | Neighbours
+    shapes: np.ndarray
+    grid: SpotGrid
 
     def on_draws(self, nodes: slice) -> np.ndarray:
-        return self.reader.on_draws(self.changes[: self.reader.size, nodes])
+        return self.grid.on_draws(self.changes[:, nodes], self.shapes[:, nodes])
+
+
+class OnNeighbours(NamedTuple):
+    """The `changes` (point, path) of trades on one basket that can jump."""
+
+    changes: np.ndarray
+    neighbours: Neighbours
+
+    def on_draws(self, nodes: slice) -> np.ndarray:
+        return self.neighbours.on_draws(self.changes[:, nodes])
 
 
 class Jumps:
@@ -214,28 +258,39 @@ class Jumps:
     ) -> None:
         rows, trades = _jumping_rows(setup, sorted([*single, *joint])), len(setup.book.trades)
         self.rows = setup.book.mask(rows)
-        self._single = Parts({row: single[row] for row in rows if row in single}, trades)
+        self.single = Parts({row: single[row] for row in rows if row in single}, trades)
         self._joint = Parts({row: joint[row] for row in rows if row in joint}, trades)
         self._baskets = {row: joint[row][1] if row in joint else (single[row][1],) for row in rows}
-        self._grids = {name: SpotGrid.of(moves[name].points) for name in self._single.reads}
+        own = {name: moves[name] for name in self.single.reads}
+        self._grids = {name: SpotGrid.of(x.points, x.points.draws[2]) for name, x in own.items()}
+        self._extremes = {name: SpotGrid.of(x.points, x.extreme_detours) for name, x in own.items()}
         self._neighbours = {
             basket: Neighbours.of([moves[name].points for name in basket]) for basket in self._joint.reads
         }
 
     def changes(
-        self, date: CloseOut, centre: np.ndarray, jumping: np.ndarray, levels: list[Underlyings]
-    ) -> defaultdict[int, list[Jumping]]:
+        self,
+        date: CloseOut,
+        centre: np.ndarray,
+        jumping: np.ndarray,
+        levels: list[Underlyings],
+        shapes: np.ndarray,
+        daily: np.ndarray,
+    ) -> defaultdict[int, list[Part]]:
         """Return the changes from the `centre` of the trades in the mask `jumping`, by netting set's place.
 
-        `levels` are the fits of each level of the vols.
+        `levels` are the fits of each level of the vols, and `shapes` (point, part, path) the changes of the
+        `single` parts for the twists and the bend. The mask `daily` has the barriers that are watched daily.
         """
-        found, shared = defaultdict[int, list[Jumping]](list), (date, centre, jumping, levels)
+        found, shared = defaultdict[int, list[Part]](list), (date, centre, jumping, levels)
         on_grids = {name: each.points for name, each in self._grids.items()}
-        for place, part in itertools.chain(
-            self._changes_of(*shared, self._single, self._grids, on_grids),
-            self._changes_of(*shared, self._joint, self._neighbours, date.joint),
-        ):
-            found[place].append(part)
+        # Trades that offset each other must jump on the same draws, so a part has one kind of detour.
+        mixed = self.single.of_rows(jumping & ~daily)
+        for place, name, part, own in self._changes_of(*shared, self.single, self._grids, on_grids):
+            grid = (self._grids if part in mixed else self._extremes)[name]
+            found[place].append(OnGrid(own, shapes[:, part], grid))
+        for place, basket, _, own in self._changes_of(*shared, self._joint, self._neighbours, date.joint):
+            found[place].append(OnNeighbours(own, self._neighbours[basket]))
         return found
 
     def _changes_of(
@@ -247,8 +302,8 @@ class Jumps:
         parts: Parts[Read],
         readers: Mapping[Read, SpotGrid | Neighbours],
         points: Mapping[str, JointPoints],
-    ) -> Iterator[tuple[int, Jumping]]:
-        """Yield the changes of the `jumping` trades' `parts`, each with the place of its netting set."""
+    ) -> Iterator[tuple[int, Read, int, np.ndarray]]:
+        """Yield each `jumping` part's netting set, what it reads, its number and its changes."""
         if not (live := parts.of_rows(jumping)):
             return
         sizes = np.zeros(parts.count, int)
@@ -264,4 +319,4 @@ class Jumps:
             claims = date.claims(date.jointly_at(point, levels, places, True), rows)
             change[:] = parts.netted(claims, centre, rows)
         for place, own in parts.of_set.items():
-            yield from ((place, Jumping(changes[:, i], readers[read])) for read, i in own if i in live)
+            yield from ((place, read, i, changes[: sizes[i], i]) for read, i in own if i in live)

@@ -7,6 +7,7 @@ fixings and rights inside the period count, and a trade that needs a model reads
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -19,17 +20,19 @@ from simcal.risk.greeks import independent_groups
 from simcal.risk.margin import var_margin
 from simcal.risk.margin.close_out import CloseOut, Draws
 from simcal.risk.margin.joint_points import JointPoints, bounded, joint_weights, point_count
-from simcal.risk.margin.jump_points import GRID_POINTS, Jumps, basket_points, may_jump
+from simcal.risk.margin.jump_points import GRID_POINTS, Jumps, basket_points, extreme_detours, may_jump
 from simcal.risk.margin.parts import Basket, Parts
 from simcal.risk.margin.var_margin import DETOURED, DRAWS, SHAPES, SIDES, SPOT_DRAWS, VOL_MOVES
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.state.later import SmileMoves, atm_and_smiles, forward_variances
 from simcal.state.moves import Underlyings
+from simcal.trades.trades import TRADING_DAYS
 
 CHANGES = len(VOL_MOVES) + len(DETOURED) * len(SIDES)
 """The number of value changes that one underlying has."""
 # examples/benchmarks/portfolio_margin.py checks the coverage that these give.
 _SPREAD_OUT = 0.5  # years after which the nodes differ enough to show how smiles follow the ATM vols
+_DAILY = 2 / 3  # the share of a period's trading days with a fixing, from which a barrier counts as daily
 
 
 def _drawn(
@@ -57,7 +60,9 @@ def _drawn(
             np.log(many[name].pure_spot) / deviation, half - whole / 2, *variances
         )
         follow = SmileMoves.fit(grid, np.log(after / before), smiles[3] - smiles[2])
-        moves[name] = Draws(points, JointPoints.of(points), follow)
+        days = np.linspace(0, period, math.ceil(period * TRADING_DAYS) + 1)[1:]
+        extreme = extreme_detours(np.log(few[name].spots_at(days) - now.dividends(days)) / deviation)
+        moves[name] = Draws(points, JointPoints.of(points), follow, extreme)
     return moves, {currency: var_margin.rate_weights(each.state) for currency, each in few.rates.items()}
 
 
@@ -134,6 +139,7 @@ class PeriodMargin:
         self._baskets = {row: basket for row, (_, basket) in keys.items()}
         self._jumps = Jumps(setup, single, joint, self._moves)
         self._fixings = _Fixings.of(setup, self._baskets)
+        self._watched_until = np.array([each.end * each.reads_extremes for each in book.trades])
         groups = (
             {row: (place, name) for row, (place, own) in joint.items() for name in own if name in group}
             for group in independent_groups(list(setup.source.markets), book.reads)
@@ -160,9 +166,9 @@ class PeriodMargin:
         jumping = rows & self._jumps.rows & reached
         centre, sets = date.claims({}), len(self._positions)
         at_centre = netted_changes(centre, values, places, sets)
-        single, shapes, levels = self._own_changes(date, centre, fixing, jumping)
+        single, shapes, jump_shapes, levels = self._own_changes(date, centre, fixing, jumping)
         joint = self._joint_changes(date, centre, fixing, rows & ~jumping, levels)
-        jumps = self._jumps.changes(date, centre, jumping, levels)
+        jumps = self._jumps.changes(date, centre, jumping, levels, jump_shapes, self._daily(today.time))
         smooth = self._joint.of_rows(rows & ~jumping)
         by_rate = np.empty((len(self._rates), len(SIDES), sets, paths))
         for (i, currency), (j, side) in itertools.product(enumerate(self._rates), enumerate(SIDES)):
@@ -195,20 +201,28 @@ class PeriodMargin:
             parts: list[var_margin.Part] = [*baskets, *jumps[place]]
             margins[:, position] = var_margin.margin(at_centre[place], table, weights, parts, quantile)
 
+    def _daily(self, time: float) -> np.ndarray:
+        """Return the mask of the barriers that are watched about daily through the period after a time."""
+        end = time + self._period + SAME_TIME
+        looks = np.bincount(self._fixings.between(time, end + SAME_TIME), minlength=len(self._places))
+        return (looks >= _DAILY * TRADING_DAYS * self._period) & (self._watched_until > end - 2 * SAME_TIME)
+
     def _own_changes(
         self, date: CloseOut, centre: np.ndarray, fixing: np.ndarray, jumping: np.ndarray
-    ) -> tuple[np.ndarray, list[np.ndarray], list[Underlyings]]:
+    ) -> tuple[np.ndarray, list[np.ndarray], np.ndarray, list[Underlyings]]:
         """Return the value changes (change, part, path) on each underlying's own points.
 
-        They are those of the trades on one underlying, and each group's `SHAPES`. Last come the fits of each
-        level of the vols, if other points need them. A detour changes only trades with a `fixing` in the
-        period. The `jumping` trades take only the `SHAPES` here.
+        They are those of the trades on one underlying, each group's `SHAPES`, and the `SHAPES` of the
+        `jumping` trades on one underlying, which take no other points here. Last come the fits of each level
+        of the vols, if other points need them. A detour changes only trades with a `fixing` in the period.
         """
         single, paths, levels = self._single, centre.shape[1], list[Underlyings]()
         changes = np.zeros((CHANGES, single.count, paths), np.float32)
         by_detour = changes[len(VOL_MOVES) :].reshape(len(DETOURED), len(SIDES), *changes.shape[1:])
         shapes = [np.zeros((len(VOL_MOVES[SHAPES]), each.count, paths), np.float32) for each in self._groups]
         alone, groups = single.rows & date.rows & ~jumping, [each.rows & date.rows for each in self._groups]
+        jumps = self._jumps.single
+        jump_shapes = np.zeros((len(VOL_MOVES[SHAPES]), jumps.count, paths), np.float32)
         keeps_levels = self._groups or jumping.any()
         for point, fitted in date.points():
             if point >= SHAPES.start:
@@ -222,12 +236,14 @@ class PeriodMargin:
             if not alone.any():
                 continue
             claims = date.claims(date.at(point, fitted, single.reads), alone) if point else centre
-            changes[point] = single.netted(claims, centre, alone)
+            changes[point] = single.netted(claims, centre, alone & ~jumping)
+            if point >= SHAPES.start and jumps.count:
+                jump_shapes[point - SHAPES.start] = jumps.netted(claims, centre, jumping)
             if point in DETOURED and (rows := alone & fixing).any():
                 for side, change in zip(SIDES, by_detour[DETOURED.index(point)], strict=True):
                     detoured = date.claims(date.at(point, fitted, single.reads, side), rows)
                     change[:] = single.netted(detoured, claims, rows)
-        return changes, shapes, levels
+        return changes, shapes, jump_shapes, levels
 
     def _joint_changes(
         self,
