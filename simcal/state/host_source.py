@@ -10,10 +10,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from simcal.calibration.direct import DirectNet
+from simcal.calibration.protocol import Recalibration
 from simcal.errors import InputError, floats, increasing, one_of, whole_number
 from simcal.market.currencies import Currencies
 from simcal.market.curves import Market
 from simcal.market.grid import Grid
+from simcal.models.base import Model
+from simcal.models.bergomi.model import RoughBergomi
 from simcal.scenarios.correlation_forms import checked
 from simcal.scenarios.mixing import mixing_matrix
 from simcal.scenarios.rates import Economy
@@ -139,7 +143,7 @@ class HostSource(Source):
         return np.exp(logs[:-1] + shares * (np.log(market.discount) - logs[-1]))
 
     def scenario_to(self, time: float, calibration: Calibration, curves: Collection[str | None]) -> Scenario:
-        """Let the day-0 fits stand in for the host's own model, which is not known."""
+        """Let fits to day 0 stand in for the host's own model, which is not known."""
         for name in (name for name in curves if self.currencies[name].model is None):
             raise InputError(
                 "the VarMargin of a swap must know how the host's rates move: give "
@@ -150,7 +154,7 @@ class HostSource(Source):
                 "a host's VarMargin needs a calibrator and, for several underlyings, a `correlation`"
             )
         return Scenario(
-            {name: calibration.model_today((name, self.grid)) for name in self.markets},
+            {name: self._stand_in(name, calibration) for name in self.markets},
             [time],
             market=self.markets,
             driver_correlation=self.driver_correlations or (np.eye(1), np.eye(1)),
@@ -158,6 +162,20 @@ class HostSource(Source):
             grid=self.grid,
             currency=self.currencies.base,
         )
+
+    def _stand_in(self, name: str, calibration: Calibration) -> Model:
+        """Return the pricing model if it is the host's own, and else rough Bergomi if that fits better.
+
+        Heston meets a steep short skew with so much vol of vol that its variance often collapses within a
+        margin period. Neither a rough world's vols nor a market's do that.
+        """
+        key, vols = (name, self.grid), self._surfaces[name]
+        own = calibration.starts[key].day0
+        if own and vols is not None and not own.fit_error[0] <= _EXACT_FIT * np.nanmean(vols):
+            rough = Recalibration(DirectNet(RoughBergomi, curve="piecewise"), self.grid, vols)
+            if rough.day0 and rough.day0.fit_error[0] < np.nan_to_num(own.fit_error[0], nan=np.inf):
+                return rough.family.build(rough.day0.params[0])
+        return calibration.model_today(key)
 
     def check_joint_rates(self, curves: Collection[str | None]) -> None:
         if len(curves) > 1:

@@ -182,6 +182,48 @@ def test_margin_of_short_touches_in_a_rough_world_is_that_of_full_revaluation():
 
 
 @pytest.mark.slow
+def test_a_daily_no_touch_posts_its_whole_value_once_a_hit_is_likelier_than_the_quantile():
+    steps = 0.2 / np.sqrt(252) * np.random.default_rng(0).standard_normal((9, 200_000)) + 0.01 / 252
+    likely, unlikely = 100 * np.exp(np.quantile(steps.cumsum(axis=0).min(axis=0), [0.013, 0.006]))
+    terms = {"expiry": 40 / 252, "fixings": 40, "kind": "down-and-out"}
+    sets = [[sc.Touch(str(each), barrier=each, **terms)] for each in (likely, unlikely)]
+    valuation = sc.Valuation(book_of(*sets), sc.Scenario(FLAT, [0, PERIOD], market=MARKET), UNCHECKED_NET)
+    shares = dates_of(valuation, 1)[0].initial_margin[1, :, 0] / valuation.day0.value
+    assert shares[0] == pytest.approx(1, abs=0.005)
+    assert shares[1] < 0.95
+
+
+def hosts_margins(sets, world):
+    """Day 0's margins (side, set) and values, from the world's surface alone."""
+    today = world.surface()
+    host = sc.Host(
+        book_of(*sets), [0, PERIOD], market=MARKET, today=today, calibrator=sc.DirectNet(sc.Heston)
+    )
+    date = host.block(1).step(np.array([100.0]), today[None])
+    return date.initial_margin[..., 0], date.values[:, 0]
+
+
+@pytest.mark.slow
+def test_a_double_no_touchs_margins_on_a_host_stay_within_what_it_can_win_and_lose():
+    terms = {"kind": "double-out", "expiry": 42 / 365, "fixings": 6}
+    sets = [[sc.Touch(str(x), barrier=100 - x, upper_barrier=100 + x, **terms)] for x in (4, 8)]
+    (received, posted), values = hosts_margins(sets, sc.RoughBergomi(0.04, 1.5, -0.7, 0.1))
+    assert (received < 1 - values).all()
+    assert_allclose(posted, values, rtol=0.01)
+    assert_allclose(received[1], 0.233, rtol=0.1)  # the quantile of 8,192 of the world's own paths
+
+
+@pytest.mark.slow
+def test_a_straddles_margin_on_a_rough_hosts_surface_is_the_quantile_of_the_hosts_paths():
+    straddle = [sc.European(kind, expiry=0.25, strike=100, option=kind) for kind in ("call", "put")]
+    scenario = sc.Scenario(ROUGH, [0, PERIOD], market=MARKET)
+    before, after = dates_of(sc.Valuation(book_of(straddle, terms=None), scenario), 16384)
+    gains = (after.values * after.discount - before.values).sum(axis=0)
+    exact = np.quantile([gains, -gains], 0.99, axis=1)
+    assert_allclose(hosts_margins([straddle], ROUGH)[0][:, 0], exact, rtol=0.08)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("correlation", [0.8, 0, -0.5])
 def test_margin_of_a_foreign_share_has_the_product_of_its_return_and_the_fx_rates(correlation):
     markets = {
