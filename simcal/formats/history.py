@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import datetime
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Unpack
@@ -15,7 +15,7 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from simcal.errors import InputError
+from simcal.errors import InputError, number
 from simcal.files import PathLike, user_path
 from simcal.formats.fixings import read_fixings
 from simcal.formats.layout import Layout, TableOptions
@@ -24,7 +24,7 @@ from simcal.formats.quotes import rows as quote_rows
 from simcal.formats.quotes.titles import EXPIRIES, NAMES, VALUES, Columns
 from simcal.market.chain import Chain
 from simcal.market.curves import Curve, Market
-from simcal.market.dates import DAYS_PER_YEAR
+from simcal.market.dates import DAYS_PER_YEAR, as_date
 from simcal.market.grid import Grid
 from simcal.market.history import History, without_duplicates
 from simcal.market.resampling import Z, between_expiries, smiles_at
@@ -36,7 +36,8 @@ _MOST_FILES = 50_000
 _APART = 1e-12  # years between the expiries of two dates in one chain: under a second in a century of dates
 _DATE_IN_NAME = re.compile(r"(?<!\d)((?:19|20)\d\d)[-_.]?(\d\d)[-_.]?(\d\d)(?!\d)")
 # Telling American prices from European ones takes most of a date's time, so it is done on every 20th date.
-_STYLE, _STYLE_HOLDS = re.compile(r"Prices are read as (\w+)"), 20
+# A mere guess of European does not hold, since stating it would turn off the check for cash dividends.
+_STYLE, _STYLE_HOLDS = re.compile(r"Prices are read as (American|European(?!:))"), 20
 # With any of these, a date's quotes need its own forwards from parity, or its own calendar.
 _BY_DATE = {*VALUES, "root", "am_settlement", "us_listed", "unit", "time", "fx", "futures"}
 _BY_DATE -= {"vol", "bid_vol", "ask_vol"}
@@ -59,6 +60,7 @@ def read_history(
     expiries: ArrayLike | None = None,
     rate: float | Curve | None = None,
     dividend: float | Curve | None = None,
+    cash_dividends: Mapping[datetime.date | str, float] | None = None,
     exercise: str | None = None,
     delta: str | None = None,
     atm: str | None = None,
@@ -73,12 +75,15 @@ def read_history(
     share or else usual ones, and are NaN where no quotes surround them. `attrs["notes"]` says what was left
     out or assumed.
 
-    `rate`, `dividend`, `exercise`, `delta`, `atm` and `butterfly` apply to every date.
+    `rate`, `dividend`, `exercise`, `delta`, `atm` and `butterfly` apply to every date. `cash_dividends` are
+    the amounts by ex-date, from the first date to the last expiry.
     """
     Market(100, rate or 0.0, dividend or 0.0)  # checks the two
     stated = {"exercise": exercise, "delta": delta, "atm": atm, "butterfly": butterfly}
     known = _closes(closes, underlying, {"day_first": options.get("day_first")}) if closes else pd.Series()
-    reading = _Reading(Layout.of(options, NAMES), underlying, stated, rate, dividend, known)
+    reading = _Reading(
+        Layout.of(options, NAMES), underlying, stated, rate, dividend, _by_ex_date(cash_dividends), known
+    )
     source = "the DataFrame" if isinstance(path, pd.DataFrame) else str(path)
     if isinstance(path, pd.DataFrame) or not user_path(path).is_dir():
         try:
@@ -108,6 +113,12 @@ def read_history(
     )
 
 
+def _by_ex_date(given: Any) -> dict[datetime.date, float]:
+    if not isinstance(given, Mapping | None):
+        raise InputError(f"cash_dividends must map ex-dates to amounts, not {given!r:.80}")
+    return {as_date(day): number("a cash dividend", amount, 0) for day, amount in (given or {}).items()}
+
+
 def _closes(path: PathLike, underlying: str | None, options: Any) -> pd.Series:
     return read_fixings(path, underlying or "the underlying", **options).iloc[:, 0]
 
@@ -134,6 +145,7 @@ class _Reading:
     stated: dict[str, Any]
     rate: float | Curve | None
     dividend: float | Curve | None
+    cash_dividends: dict[datetime.date, float]
     closes: pd.Series
     parts: list[_Part] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -161,7 +173,8 @@ class _Reading:
             found, today = selection.one_date(found, None, self.notes)
             return self._add_date(today or _date_in(file_name, found), found, name)
         is_option = found["skip"].cells == ""
-        if not found.keys() & _BY_DATE and is_option.any() and self._add_vols(found, is_option, name):
+        is_plain = not (found.keys() & _BY_DATE or self.cash_dividends)
+        if is_plain and is_option.any() and self._add_vols(found, is_option, name):
             return
         dates = found["date"].dates()
         for date, rows in pd.Series(dates).groupby(dates).indices.items():
@@ -173,8 +186,16 @@ class _Reading:
         close = self.closes.get(pd.Timestamp(today))
         given = None if own else close
         stated = self.stated | ({"exercise": self.styles[-1]} if len(self.styles) % _STYLE_HOLDS else {})
+
+        def dividends_to(expiry: float) -> dict[datetime.date, float]:
+            """Decades of later dividends may be worth more than this date's spot."""
+            days = expiry * DAYS_PER_YEAR + 1
+            return {day: x for day, x in self.cash_dividends.items() if 0 < (day - today).days <= days}
+
         try:
-            quotes = reader.quotes_on(today, found, name, stated, [], given, self.rate, self.dividend)
+            quotes = reader.quotes_on(
+                today, found, name, stated, [], given, self.rate, self.dividend, dividends_to
+            )
         except InputError as error:
             raise InputError(f"on {today}, {error}") from None
         table = np.array([0 * quotes.vol, quotes.expiry, quotes.log_strike, quotes.vol])

@@ -229,7 +229,7 @@ class Chain:
             raise InputError(
                 f"the prices are American, and show a cash dividend shortly before the expiry at "
                 f"{expiry:.3g} years. As a yield it would give wrong vols: give the amounts by ex-date as "
-                "`cash_dividends` (--cash-dividend)"
+                "`cash_dividends` (--cash-dividend in `simcal calibrate`)"
             )
 
     def _implied(self, pairs: list[parity.Pairs]) -> parity.Implied:

@@ -99,6 +99,24 @@ def test_an_american_chain_with_cash_dividends():
             sc.read_quotes(table, spot=100, **options)
 
 
+@pytest.mark.slow
+def test_a_history_of_american_chains_needs_its_cash_dividends():
+    table = pd.MultiIndex.from_product([[45], range(88, 116, 4), [1, -1]]).to_frame(index=False)
+    table.columns = ["days", "strike", "type"]
+    table["price"] = [
+        quantlib_american(0.25, strike, days, 0.04, 0, side > 0, {40: 1.5})
+        for days, strike, side in table.to_numpy()
+    ]
+    chains = pd.concat(table.assign(date=day, spot=100) for day in ("2024-01-02", "2024-04-02"))
+    paid = {"2023-11-10": 1.5, "2024-02-11": 1.5, "2024-05-12": 1.5, "2040-01-02": 500}
+    history = sc.read_history(chains, rate=0.04, cash_dividends=paid)
+    np.testing.assert_allclose(history.implied_vol.sel(z=0), [[0.25], [0.25]], atol=5e-4)
+    with pytest.raises(sc.InputError, match=r"on 2024-01-02.*show a cash dividend"):
+        sc.read_history(chains, rate=0.04)
+    with pytest.raises(sc.InputError, match="must map ex-dates"):
+        sc.read_history(chains, cash_dividends=1.5)
+
+
 def calculator(sign, convention, vol, expiry):
     kind = ql.Option.Call if sign > 0 else ql.Option.Put
     discounts = np.exp(-0.05 * expiry), np.exp(-0.02 * expiry)

@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 import re
+from collections.abc import Callable
 from typing import Any, Unpack
 
 import numpy as np
@@ -57,7 +58,7 @@ def read_quotes(
     found, underlying = columns_in(path, layout, underlying, as_cell(expiry) or None, notes)
     found, today = selection.one_date(found, None if date is None else as_date(date), notes)
     stated = {"exercise": exercise, "delta": delta, "atm": atm, "butterfly": butterfly}
-    return quotes_on(today, found, underlying, stated, notes, spot, rate, dividend, cash_dividends or ())
+    return quotes_on(today, found, underlying, stated, notes, spot, rate, dividend, lambda _: cash_dividends)
 
 
 def columns_in(
@@ -87,11 +88,11 @@ def quotes_on(
     spot: float | None,
     rate: float | Curve | None,
     dividend: float | Curve | None,
-    cash_dividends: Any = None,
+    dividends_to: Callable[[float], Any],
 ) -> Quotes:
     """Convert the rows of one date. `stated` holds the user's conventions, as `read_quotes` names them.
 
-    `cash_dividends` is None where the user cannot give any, and so is not asked for them.
+    `dividends_to` gives the cash dividends, which must reach the last expiry that it is given in years.
     """
     source = found["skip"].source
     with np.errstate(all="ignore"):
@@ -104,6 +105,7 @@ def quotes_on(
             raise InputError(f"{source} has no option quotes" + f" on {today}" * bool(today))
         found = selection.rows_where(found, skips == "")
         rows = quote_rows.rows_of(found, today, spot, curves, notes)
+        cash_dividends = dividends_to(float(rows.expiry.max()))
         if cash_dividends and spot is None:
             raise InputError(f"{source} has no spot, which cash dividends need: give `spot` (--spot)")
         paid = Market(spot or 100, date=today, cash_dividends=cash_dividends or ()).cash_dividends
@@ -119,8 +121,7 @@ def quotes_on(
         chain.left_out |= {"an earlier snapshot of the day": earlier} if earlier else {}
         try:
             chain.to_vols()
-            if cash_dividends is not None:
-                chain.check_cash_dividends()
+            chain.check_cash_dividends()
         except InputError as error:
             raise InputError(f"{source}: {error}") from None
     quotes = Quotes(

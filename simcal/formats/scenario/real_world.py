@@ -52,6 +52,8 @@ def reading_options(top: schema.ScenarioSection, name: str, folder: Path) -> dic
     }
     if keys.get("closes"):
         options["closes"] = file_in(folder, keys["closes"])
+    if paid := keys.get("cash_dividends"):
+        options["cash_dividends"] = {date_of(day): amount for day, amount in paid.items()}
     return ({"underlying": name} if top.underlyings or top.underlying else {}) | options
 
 

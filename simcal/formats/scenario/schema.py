@@ -127,6 +127,7 @@ class RealWorldSection(ConventionsSection):
     underlying: str | None = None
     period: tuple[Date, Date] | None = None
     splits: dict[str, Number] | None = None
+    cash_dividends: dict[str, Number] | None = None
     borrow: str | None = None
     drift: Any = None
 
