@@ -197,10 +197,16 @@ class HostBook(NamedTuple):
                 (has_value * later[1:, None]).max(axis=0), (pays[0] * times[:, None]).max(axis=0)
             )
             sets, advice = [each.id for each in portfolio.netting_sets], " (or give it a HostTrade)"
+            ends = np.maximum(ends, times[times > RECORDED_TOLERANCE][0])
+            if "host_payment" not in inputs:
+                # Nothing tells when they ended since their last value, and the middle is unbiased.
+                margined = [each.id for each in portfolio.netting_sets if each.margin_period]
+                before = np.append(0, times)[times.searchsorted(ends)]
+                ends = np.where(np.isin(ids, margined), ends, (before + ends) / 2)
             held = [
                 HostTrade(
                     f"{name} (host)",
-                    expiry=float(max(end, times[times > RECORDED_TOLERANCE][0])),
+                    expiry=float(end),
                     netting_set=one_of(f"each netting_set of host_value{advice}", name, sets),
                 )
                 for name, end in zip(ids, ends, strict=True)

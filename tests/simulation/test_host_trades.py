@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 import xarray as xr
+from scipy.integrate import trapezoid
 
 import simcal as sc
 from simcal.trades.hosted import HostTrade
@@ -80,6 +81,28 @@ def test_values_without_payments_change_only_their_own_set(host, order):
     # A default's claim is the value two weeks later, and the average loses part of the last week of that.
     exact = -0.6 * np.expm1(-0.02 * TIMES[14:16])
     assert exact[0] < both.cva.sel(netting_set="host") < exact[1]
+
+
+def owed_until(host, end, **label):
+    """A claim that is worth 1 on day 0, on every fourth date."""
+    value = np.exp(0.03 * host.time) * (host.time < end - 1e-9) + 0 * host.spot
+    return host.assign(host_value=value.expand_dims(label)).isel(time=slice(None, None, 4))
+
+
+@pytest.mark.parametrize("end", [TIMES[13], TIMES[16]])
+def test_a_set_without_payments_keeps_its_exposure_until_its_stated_end(host, end):
+    book = sc.Portfolio([HostTrade("claim", expiry=end)], [sc.NettingSet("default", SETS[0].counterparty)])
+    run = sc.evaluate(owed_until(host, end, trade=["claim"]), portfolio=book, market=MARKET)
+    np.testing.assert_allclose(run.cva, -0.6 * np.expm1(-0.02 * end), rtol=1e-6)
+
+
+def test_a_set_without_payments_or_a_stated_end_has_the_trapezoid_rule(host):
+    sets = [sc.NettingSet("default", SETS[0].counterparty)]
+    book = sc.Portfolio([sc.Forward("nothing", expiry=0.01, strike=100, quantity=0)], sets)
+    run = sc.evaluate(owed_until(host, TIMES[13], netting_set=["default"]), portfolio=book, market=MARKET)
+    times = TIMES[::4]
+    exact = trapezoid(1.0 * (times < TIMES[13]), -0.6 * np.exp(-0.02 * times))
+    np.testing.assert_allclose(run.cva, exact, rtol=1e-4)
 
 
 def test_a_step_loop_values_its_trades_on_the_models_spots():

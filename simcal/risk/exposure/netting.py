@@ -245,8 +245,11 @@ class Netting:
         spans, sets = np.minimum(times, group.stops[:, None]), np.arange(len(group.sets))[:, None]
         costs = group.costs(sets, spans[:, :-1], spans[:, 1:], growth)
         found = np.zeros((*costs.shape[:2], len(times)))
-        found[..., 1:] = costs if self.at_end else costs / 2
-        found[..., :-1] += 0 if self.at_end else costs / 2
+        # A set keeps its exposure until it stops, so the 0 after that has no part in the average.
+        is_last = (times[1:] >= group.stops[:, None] - SAME_TIME) & (not group.period and not group.bridged)
+        later = 1.0 if self.at_end else np.where(is_last, 0, 0.5)
+        found[..., 1:] = costs * later
+        found[..., :-1] += costs * (1 - later)
         return found
 
     def own_date_costs(self, group: Group) -> np.ndarray:
