@@ -1,14 +1,15 @@
 """Short contracts under `DirectNet(Heston)` in rough worlds, one of which has earnings on day 30.
 
 It prints day 0's values against what the paths pay, the largest drift of the nodes' values, a near-European's
-vega against the European's, in CVA too, and the cost of a node's fit.
+vega against the European's, in CVA too, and the cost of a node's fit. `kinds` has the gaps to the world's own
+prices for eight kinds of contract, up to a year.
 """
 
 import dataclasses
 import time
 
 import numpy as np
-from portfolio_book import parser
+from portfolio_book import lookback, parser
 
 import simcal as sc
 
@@ -53,6 +54,37 @@ def values(paths, cases):
             print("{} {} days: no-touch {}, Asian {}".format(name, days, *gaps))
 
 
+def eight_kinds(vol, days):
+    years, width = days / 365, 100 * vol * np.sqrt(days / 365)
+    struck, local = {"expiry": years, "strike": 100}, {"local_cap": width / 400, "local_floor": -width / 400}
+    return [
+        *contracts(vol, days),
+        sc.Barrier(
+            "up-and-out", kind="up-and-out", barrier=100 + 1.5 * width, option="call", fixings=24, **struck
+        ),
+        sc.Barrier(
+            "knock-in", kind="down-and-in", barrier=100 - 1.5 * width, option="put", fixings=12, **struck
+        ),
+        sc.Autocallable("note", expiry=years, fixings=4, coupon=0.02, protection_level=1 - width / 100),
+        sc.Cliquet("cliquet", expiry=years, fixings=6, global_floor=0, **local),
+        sc.ForwardStart("forward start", start=years / 2, expiry=years, option="call"),
+        sc.Payoff("lookback", expiry=years, fixings=6, payoff=lookback),
+    ]
+
+
+def kinds(paths, cases):
+    nested = sc.Pricing(pilot_paths=0, inner_paths=max(paths // 256, 16))
+    for name, (world, vol, _) in list(WORLDS.items())[:cases]:
+        for days in (96, 120, 182, 273, 365)[:cases]:
+            trades, scenario = eight_kinds(vol, days), sc.Scenario(world, [days / 365], market=MARKET)
+            fitted, own = (
+                sc.Valuation(sc.Portfolio(trades, pricing=nested), scenario, each).day0.value
+                for each in (NET, None)
+            )
+            gaps = (f"{each.id} {gap:+.1%}" for each, gap in zip(trades, fitted / own - 1, strict=True))
+            print(f"{name} {days} days: {', '.join(gaps)}")
+
+
 def vegas(paths, cases):
     early = sc.RoughBergomi(sc.Curve(np.array([4, 5, 730]) / 365, EARNINGS.values), 1.0, -0.5, 0.1)
     worlds = ("earnings on day 5", early, 7), *((name, each[0], 14) for name, each in WORLDS.items())
@@ -86,9 +118,9 @@ def cost(paths, _cases):
 
 if __name__ == "__main__":
     options = parser(__doc__)
-    options.add_argument("--only", choices=["values", "vegas", "cost"])
+    options.add_argument("--only", choices=["values", "kinds", "vegas", "cost"])
     options.add_argument("--paths", type=int, default=16384)
     given = options.parse_args()
-    for part, paths in ((values, given.paths), (vegas, 512), (cost, 4096)):
+    for part, paths in ((values, given.paths), (kinds, given.paths), (vegas, 512), (cost, 4096)):
         if given.only in (None, part.__name__):
             part(*(64, 1) if given.small else (paths, None))
