@@ -193,6 +193,18 @@ def test_a_daily_no_touch_posts_its_whole_value_once_a_hit_is_likelier_than_the_
     assert shares[1] < 0.95
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("correlation", [0.5, -0.5])
+def test_margin_of_a_hedged_long_call_has_the_product_of_the_spots_and_the_rates_moves(correlation):
+    market, pair = sc.Market(rate=0.03, rate_model=RATES), {("rate", "underlying"): correlation}
+    scenario, terms = (
+        sc.Scenario(FLAT, [1], market=market, rate_correlation=pair),
+        {"expiry": 5, "strike": 116},
+    )
+    trades = [sc.European("call", option="call", **terms), sc.Forward("hedge", quantity=-0.59, **terms)]
+    assert_allclose(against_full_revaluation([trades], scenario), 1, atol=0.1)
+
+
 def hosts_margins(sets, world):
     """Day 0's margins (side, set) and values, from the world's surface alone."""
     today = world.surface()

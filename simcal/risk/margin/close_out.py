@@ -44,9 +44,9 @@ class CloseOut:
             name: LaterUnderlying(self._now.underlyings[name], self.time, moves[name].smiles)
             for name in moves
         }
-        self._centre_fits = self._fitted(0)
-        moved = self.at(0, self._centre_fits, list(moves))
-        self._centre = {grid: {**each, **moved[grid]} for grid, each in self._centre_fits.items()}
+        self.centre_fits = self._fitted(0)
+        moved = self.at(0, self.centre_fits, list(moves))
+        self._centre = {grid: {**each, **moved[grid]} for grid, each in self.centre_fits.items()}
 
     def _fitted(self, move: int) -> Underlyings:
         moved = {name: standing(each, self.time) for name, each in self._now.underlyings.items()} | {
@@ -59,7 +59,7 @@ class CloseOut:
     def points(self) -> Iterator[tuple[int, Underlyings]]:
         """Yield each point, with the snapshots that have its vols and their fits."""
         for move in range(len(BENDS)):
-            fitted = self._fitted(move) if move else self._centre_fits
+            fitted = self._fitted(move) if move else self.centre_fits
             yield from ((point, fitted) for point in np.flatnonzero(move == VOL_MOVES).tolist())
 
     def at(self, point: int, fitted: Underlyings, names: list[str], side: float = 0.0) -> Underlyings:

@@ -22,7 +22,7 @@ from simcal.risk.margin.close_out import CloseOut, Draws
 from simcal.risk.margin.joint_points import JointPoints, bounded, joint_weights, point_count
 from simcal.risk.margin.jump_points import GRID_POINTS, Jumps, basket_points, extreme_detours, may_jump
 from simcal.risk.margin.parts import Basket, Parts
-from simcal.risk.margin.var_margin import DETOURED, DRAWS, SHAPES, SIDES, SPOT_DRAWS, VOL_MOVES
+from simcal.risk.margin.var_margin import CROSSED, DETOURED, DRAWS, SHAPES, SIDES, SPOT_DRAWS, VOL_MOVES
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.state.later import SmileMoves, atm_and_smiles, forward_variances
 from simcal.state.moves import Underlyings
@@ -175,6 +175,7 @@ class PeriodMargin:
             by_rate[i, j] = netted_changes(
                 date.claims({}, shifts=date.rate_shift(currency, side)), centre, places, sets
             )
+        crossed = self._cross_changes(date, single, rows & ~jumping)
         for place, position in enumerate(self._positions):
             if position not in due:
                 continue
@@ -190,6 +191,11 @@ class PeriodMargin:
                 for name in changes
             ]
             terms += zip(by_rate[:, :, place], self._rates.values(), strict=True)
+            terms += [
+                (changes[i, None], var_margin.cross_weights(self._moves[name].points, self._rates[currency]))
+                for currency, changes in crossed.items()
+                for name, i in self._single.of_set[place]
+            ]
             nothing = np.empty((0, paths)), np.empty((0, DRAWS))
             table, weights = map(np.vstack, zip(nothing, *terms, strict=True))
             baskets = [
@@ -244,6 +250,22 @@ class PeriodMargin:
                     detoured = date.claims(date.at(point, fitted, single.reads, side), rows)
                     change[:] = single.netted(detoured, claims, rows)
         return changes, shapes, jump_shapes, levels
+
+    def _cross_changes(
+        self, date: CloseOut, own: np.ndarray, chosen: np.ndarray
+    ) -> dict[str | None, np.ndarray]:
+        """Return (part, path) by currency: what its rate adds to the `chosen` trades' changes in the spot.
+
+        Those changes are in `own`, as `_own_changes` gives them.
+        """
+        single, found = self._single, {}
+        if not self._rates or not (rows := single.rows & chosen).any():
+            return {}
+        moved = [date.at(point, date.centre_fits, single.reads) for point in CROSSED]
+        for currency in self._rates:
+            fall, rise = (date.claims(each, rows, date.rate_shift(currency, SIDES[1])) for each in moved)
+            found[currency] = single.netted(rise, fall, rows) - (own[CROSSED[1]] - own[CROSSED[0]])
+        return found
 
     def _joint_changes(
         self,

@@ -10,6 +10,7 @@ A *value change* is the change on a point less that at the centre. The weights a
 spot's return and the vols' common move, and of parabolas in the vols' twist and in each rate. A *bend* is the
 smiles' move that the ATM vols do not explain: it is normal, independent and linear. A *detour* is how far the
 spot leaves the straight line within the period. Its changes are what it adds on a point, through fixings.
+A forward moves with the spot and the rates together, so their product has a term too.
 
 Trades that read several underlyings have their changes on `joint_points`, but for the twists and bends.
 So do trades whose value can jump inside the period, on `jump_points`.
@@ -47,6 +48,8 @@ BENDS = (0.0,) * int(VOL_MOVES[-1]) + SIDES[-1:]
 """For each of those rows, how far the smiles bend by themselves."""
 DETOURED = (0, 1, 2, 3, 4, 5, 6, 9, 10, 11, 14, 18)
 """The points that are valued with a detour to each side too."""
+CROSSED = (2, 3)
+"""A fall and a rise of the spot at the central vols, which are valued with each rate's upper side too."""
 
 
 class RevaluationPoints(NamedTuple):
@@ -102,6 +105,15 @@ def revaluation_points(
 def rate_weights(states: np.ndarray) -> np.ndarray:
     """Return the weights (side, draw) of a rate's states, each at the normal quantile of its rank."""
     return _parabola(ndtri(_ranks(states)))
+
+
+def cross_weights(own: RevaluationPoints, by_rate: np.ndarray) -> np.ndarray:
+    """Return the weights (1, draw) of what a rate's upper side adds to the change between the `CROSSED`.
+
+    They are the return times the rate's move, each in units of its points. `by_rate` are its `rate_weights`.
+    """
+    fall, rise = own.spots[list(CROSSED)]
+    return ((own.draws[0] - own.spots[0]) / (rise - fall) * (by_rate[1] - by_rate[0]))[None]
 
 
 def _levels(common: np.ndarray) -> np.ndarray:
