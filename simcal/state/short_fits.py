@@ -28,9 +28,9 @@ from simcal.models.heston.model import Heston
 from simcal.scenarios.timeline import SAME_TIME
 
 # examples/benchmarks/short_trades.py checks these.
-_REACHES = np.array([*range(1, 37), 42, 49, 56, 63, 73, 83, 95, 123, 154, 185, 230, 277, 337])
-"""In days: how far the fits reach. One that is 50% longer than its trade misses a one-touch by 8%. From a
-year on, the fit to the whole grid is as close to a rough world's prices."""
+_REACHES = np.array([*range(1, 37), 42, 49, 56, 63, 73, 83, 95])
+"""In days: how far the fits reach. One that is 50% longer than its trade misses a one-touch by 8%. Fits up to
+a year bring prices closer to a rough world's too, but their regressions are too noisy for `VarMargin`."""
 _SHARES = np.array([0.25, 0.5, 0.75, 1])
 """The expiries of a fit that is not stretched, as shares of its reach."""
 _LEAST_PACE = 0.02  # of the mean variance so far: the clock runs on where a surface has calendar arbitrage

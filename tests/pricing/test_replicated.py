@@ -152,7 +152,7 @@ def test_a_capped_variance_swap_runs_from_its_cap_to_the_plain_swap():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("world", "vol", "days"), [(ROUGH, 0.2, 14), (EARNINGS, 0.3, 28), (EARNINGS, 0.35, 49), (ROUGH, 0.2, 182)]
+    ("world", "vol", "days"), [(ROUGH, 0.2, 14), (EARNINGS, 0.3, 28), (EARNINGS, 0.35, 49)]
 )
 def test_a_short_trade_is_worth_what_the_paths_pay(world, vol, days):
     years, width = days / 365, 100 * vol * np.sqrt(days / 365)
