@@ -206,7 +206,8 @@ def comparison_tables(table: xr.Dataset, sign: str, limit: int) -> Iterator[tupl
         columns["error in CVA"] = [gap(row, "cva") for row in valued]
         columns["peak PFE"] = [amount(pfe) for pfe in pfes]
         columns["error in PFE"] = [
-            f"{pfe / exact - 1:+z.1%}" if exact and pfe != exact else "-" for pfe in pfes
+            f"{pfe / exact - 1:+z.1%}" if exact and calibrator != SCENARIO_MODEL else "-"
+            for calibrator, pfe in zip(columns["calibrator"], pfes, strict=True)
         ]
         yield f"Netting set {name}", columns
 

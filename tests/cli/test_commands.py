@@ -107,7 +107,8 @@ def test_compare_freezes_the_smile_of_vanillas_and_reaches_the_report(simcal):
     assert "as the --json output" in simcal(
         "report", "run.zarr", "--out", "a.html", "--include", "small.toml", fails=True
     )
-    assert re.search(r"scenario model +0\.\d+ \+- ", simcal("compare", "small.toml"))
+    assert re.search(r"scenario model +0\.\d+ \+- ", printed := simcal("compare", "small.toml"))
+    assert re.search(r"^direct .* \+0\.0% *$", printed, re.MULTILINE)  # an exact PFE is not a missing one
 
 
 @pytest.mark.slow
