@@ -123,6 +123,7 @@ def gather_pages() -> None:
 
     shutil.rmtree(BUILD, ignore_errors=True)
     shutil.copytree(ROOT / "docs", BUILD / "docs", ignore=shutil.ignore_patterns("site"))
+    shutil.copy(ROOT / "docs/site/site.css", BUILD / "docs")
     for path, text in pages.items():
         (BUILD / "docs" / path).parent.mkdir(exist_ok=True)
         (BUILD / "docs" / path).write_text(text, "utf-8")

@@ -49,15 +49,17 @@ nav:
       - scenario-file.md
       - tables.md
       - api.md
-      - Python API: []
       - architecture.md
       - contributing.md
       - changelog.md
+      - Python API: []
 
 theme:
   name: material
   font: false  # Reading the site contacts no other server.
   features: [content.code.copy, navigation.footer, navigation.sections, navigation.tabs, search.highlight]
+
+extra_css: [site.css]
 
 markdown_extensions:
   - attr_list

@@ -61,7 +61,8 @@ def simulate(
     A mapping of models, with their `correlation`, adds the dimension `underlying` after `time`. Each access
     computes again, so select what you need and compute that once. With `store`, the run is computed now into
     that folder, fsspec URL or Zarr store, or resumed there; `keep` names the variables to hold (by default,
-    all but `value`). With `what_if`, it also holds the netted values that make `sc.what_if` quick.
+    all but `value` and the Greeks). With `what_if`, it also holds the netted values that make `sc.what_if`
+    quick.
 
     `times` are the output dates, in years or as dates, and `paths` is the number of paths. `model`, `seed`,
     `market`, `currency`, `steps_per_year`, `grid` and the four correlations are those of `Scenario`.
