@@ -17,12 +17,12 @@ def start():
     import startup.sitecustomize  # noqa: F401
 
 
-def run_source(folder, source, file=None, arguments=()):
+def run_source(folder, source, file=None, arguments=(), main=None):
     """Run Python source as the main module, and return what it printed.
 
     Without a file it runs as under `python -c`, so that the workers of a dask cluster do not run it again.
     """
-    main = types.ModuleType("__main__")
+    main = main or types.ModuleType("__main__")
     if file:
         main.__file__ = str(file)
     earlier, sys.modules["__main__"] = sys.modules["__main__"], main
@@ -46,8 +46,9 @@ def run_file(folder, file, *arguments):
     return run_source(folder, file.read_text("utf-8"), file, arguments)
 
 
-def run_roughly(folder, file, *arguments):
-    """Run a file with the least regressions by default. Their cost does not fall with a run's paths."""
+@contextlib.contextmanager
+def rough_pricing():
+    """Use the least regressions by default. Their cost does not fall with a run's paths."""
     import simcal as sc
 
     rough = vars(sc.Pricing(pilot_paths=128, inner_paths=32, inner_steps_per_year=12))
@@ -55,4 +56,9 @@ def run_roughly(folder, file, *arguments):
         mock.patch.object(sc.Pricing.__init__, "__defaults__", tuple(rough.values())),
         mock.patch.dict(vars(sc.Portfolio.pricing), rough),
     ):
+        yield
+
+
+def run_roughly(folder, file, *arguments):
+    with rough_pricing():
         return run_file(folder, file, *arguments)

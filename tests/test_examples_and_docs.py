@@ -1,4 +1,4 @@
-"""Every example and benchmark runs at a small size, and so does every Python block of the manual."""
+"""Every example and benchmark runs at a small size, and so does the code of the manual."""
 
 import multiprocessing
 import re
@@ -6,13 +6,18 @@ import runpy
 from concurrent.futures import ProcessPoolExecutor
 from importlib.util import find_spec
 
+import guides
 import programs
 import pytest
 from programs import ROOT
 
 PYTHON_BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+# The commands of the daily batch run in an example. ORE's page has Python that must also run without ORE.
+FOLLOWED = sorted(guides.GUIDES.keys() - {"daily-batch.md"})
 PAGES = [
-    page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()
+    page
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if "```python" in page.read_text("utf-8") and (page.name not in FOLLOWED or page.name == "ore.md")
 ]
 BENCHMARKS = ROOT / "examples" / "benchmarks"
 TABLES = runpy.run_path(str(BENCHMARKS / "remake_tables.py"))
@@ -61,6 +66,26 @@ def test_python_blocks(python, page, tmp_path):
     blocks = PYTHON_BLOCK.findall(text)
     assert len(blocks) == text.count("```python")
     python(programs.run_source, tmp_path, "\n".join(blocks))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", FOLLOWED)
+def test_a_guide_can_be_followed_in_one_folder(python, page, tmp_path):
+    python(guides.follow, tmp_path, page)
+
+
+def test_each_guide_with_commands_or_files_is_followed():
+    menu = (ROOT / "docs/site/mkdocs.yml").read_text("utf-8").split("- Tutorials:")[1].split("- Methods:")[0]
+    for name in re.findall(r"[\w-]+\.md", menu):
+        languages = {language for language, _ in guides.Page(name).blocks}
+        assert name in guides.GUIDES or languages <= {"python"}, f"{name} needs a function in guides.py"
+
+
+def test_the_daily_batchs_commands_are_those_of_its_example():
+    ((_, commands),) = guides.Page("daily-batch.md").blocks
+    example = (ROOT / "examples/desk_days.py").read_text("utf-8")
+    for line in filter(None, commands.splitlines()):
+        assert line.replace("simcal ", 'simcal("', 1) in example
 
 
 @pytest.mark.slow
