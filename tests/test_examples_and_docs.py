@@ -8,6 +8,7 @@ from importlib.util import find_spec
 
 import programs
 import pytest
+from benchmark_inputs import OUTSIDE_DATA
 from programs import ROOT
 
 PYTHON_BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -20,12 +21,9 @@ TABLES = runpy.run_path(str(BENCHMARKS / "remake_tables.py"))
 ONLY_LOADED = {
     "parts of others": "ore_peer ore_peer_trades portfolio_book printing remake_tables speed_peers",
     "run by tests of their own": "portfolio_calibrators portfolio_nested runs_kills runs_scaling",
-    "in need of outside data": "history ore_products ore_projects",
-    "too slow even so": "anchored_paths portfolio_bank runs_cluster",
 }
 SMALLER_STILL = {
     "portfolio_errors.py": "--only exposure --seeds 2 --paths 64",
-    "portfolio_greeks.py": "--only accuracy --nodes 1 --inner-paths 64",
     "portfolio_sensitivities.py": "--check --small",
 }
 EXTRAS = {"tensorflow": "tensorflow|keras", "ORE": r"\bORE\b"}
@@ -70,6 +68,8 @@ def test_benchmark(python, script, tmp_path):
         python(programs.run_source, BENCHMARKS, f"import {script.stem}")
         return
     options = SMALLER_STILL.get(script.name, "").split() or TABLES["small_options"](script.name)
+    if script.stem in OUTSIDE_DATA:
+        options = OUTSIDE_DATA[script.stem](tmp_path)
     assert re.search(r"\d", python(programs.run_roughly, tmp_path, script, *options))
 
 

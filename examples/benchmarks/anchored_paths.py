@@ -1,17 +1,17 @@
 """Whether the paths of an anchored scenario pay today's prices, and whether mean values stay at them.
 
-python anchored_paths.py QUOTES.csv
+python anchored_paths.py [QUOTES.csv]
 
 The expiries are not those to which the leverage function is fitted. Each figure has the noise of its paths,
 which is printed beside it: with the default number, that is about 1.5% of the premium of the furthest call.
 """
 
-import argparse
 import dataclasses
 import time
 
 import numpy as np
-from anchoring import BP, prepared, seconds
+from anchoring import BP, EXAMPLE_QUOTES, prepared, seconds
+from portfolio_book import parser
 
 import simcal as sc
 from simcal.pricing.valuer import Sheet
@@ -35,10 +35,11 @@ def means(trades, scenario, paths):
     """Return the day-0 values, and by (scramble, date, trade) the mean of the value plus the payments."""
     (valuer, state_of), market = prepared(trades, scenario), scenario.markets["underlying"]
     totals = np.zeros((scenario.scrambles, len(scenario.times), len(trades)))
-    for first in range(0, paths, BLOCK):
-        block = valuer.block(range(first, first + BLOCK))
-        for step in scenario.steps(range(first, first + BLOCK)):
-            values = np.zeros((len(trades), BLOCK), np.float32)
+    size = min(paths, BLOCK)
+    for first in range(0, paths, size):
+        block = valuer.block(range(first, first + size))
+        for step in scenario.steps(range(first, first + size)):
+            values = np.zeros((len(trades), size), np.float32)
             for flow in block.step(state_of(step), Sheet(values, values == 0)):
                 paid = flow.amount.reshape(-1, len(totals)).sum(axis=0) * market.discount(flow.time)
                 totals[:, step.index :, flow.trade] += paid[:, None]
@@ -94,7 +95,7 @@ def report_swaps(scenario, paths):
     show("Daily variance swaps: paid less the price, and the worst drift, %", 100 * both, 100 * noise, 1)
 
 
-def report_speed(scenario):
+def report_speed(scenario, sizes):
     start = time.process_time()
     list(scenario.steps(16))
     print(f"Fitting the leverage to {scenario.times[-1]:g} years: {time.process_time() - start:.2f} s")
@@ -103,23 +104,25 @@ def report_speed(scenario):
         scenario.times,
         market=dataclasses.replace(scenario.markets["underlying"], surface=None),
     )
-    for paths in 1024, 8192:
+    for paths in sizes:
         spent = [seconds(lambda: list(each.steps(paths))) for each in (scenario, plain) * 2]  # noqa: B023
         print(f"{paths:,} paths cost {min(spent[::2]) / min(spent[1::2]) - 1:+.0%} for the leverage")
 
 
-def scenario_of(model, market):
-    return sc.Scenario(model, np.union1d(EXPIRIES, [0.05, 0.2, 0.5, 0.9, 1.7, 3.6]), market=market, seed=5)
+def scenario_of(model, market, **options):
+    times = np.union1d(EXPIRIES, [0.05, 0.2, 0.5, 0.9, 1.7, 3.6])
+    return sc.Scenario(model, times, market=market, seed=5, **options)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("quotes")
-    parser.add_argument("--paths", type=int, default=2**19, help="for options; variance swaps take a quarter")
-    arguments = parser.parse_args()
-    fit = sc.fit_quotes(sc.read_quotes(arguments.quotes))
+    command = parser(__doc__)
+    command.add_argument("quotes", nargs="?", default=EXAMPLE_QUOTES)
+    command.add_argument("--paths", type=int, default=2**19, help="for options; swaps take a quarter")
+    given = command.parse_args()
+    fit = sc.fit_quotes(sc.read_quotes(given.quotes))
     list(sc.Scenario(fit.model, [0.1], market=fit.market, steps_per_year=50).steps(16))  # loads the kernels
-    anchored = scenario_of(fit.model, fit.market)
-    report_speed(anchored)
-    report_options(anchored, arguments.paths)
-    report_swaps(anchored, arguments.paths // 4)
+    anchored = scenario_of(fit.model, fit.market, **{"steps_per_year": 12} if given.small else {})
+    report_speed(anchored, [16] if given.small else [1024, 8192])
+    paths = 256 if given.small else given.paths
+    report_options(anchored, paths)
+    report_swaps(anchored, paths // 4)

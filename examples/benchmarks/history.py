@@ -29,6 +29,7 @@ from simcal.state.scenario_source import ScenarioSource
 
 GRID = sc.Grid([1 / 12, 1 / 6, 0.25, 0.5, 0.75, 1, 1.5, 2, 3, 5], z=np.arange(-6, 5) / 2)
 ATM, ONE_YEAR = GRID.strikes.index(0), GRID.expiries.index(1)
+TRIAL = 0.01  # a smaller scale tries only the first net and the first contract, with no warm-up
 NETS = [
     (sc.Heston, "flat"),
     *itertools.product((sc.RoughBergomi, sc.Bergomi, sc.RoughHeston), ("flat", "piecewise")),
@@ -53,16 +54,21 @@ def spx_history(file, grid=GRID):
     return xr.Dataset(variables, {"date": table.date, "expiry": grid.times, "z": list(grid.strikes)})
 
 
+def backtest_sizes(scale):
+    return {"every": min(max(round(5 / scale), 1), 20), "paths": max(sample(scale, 2048), 256)}
+
+
 def backtest(file, scale):
     """Fitted to 1996-2004 and tested on 2005-2012."""
-    result = sc.backtest_history(spx_history(file), fit_until="2004-12-31", every=round(5 / scale))
+    result = sc.backtest_history(spx_history(file), fit_until="2004-12-31", **backtest_sizes(scale))
     print(backtest_text(result))
     for caption, columns in backtest_tables(result):
         print(caption, pd.DataFrame(columns).to_string(index=False), sep="\n")
     rates = 100 * result.rate.stack(method=["scenario", "smile"]).to_pandas()
     print("Exceeded, %", rates.round(1).to_string(), sep="\n")
     calm = spx_history(file).sel(date=slice("2005", "2009"))
-    rate = sc.backtest_history(calm, scenarios="historical", smiles="recalibrated").total_rate.item()
+    options = {"scenarios": "historical", "smiles": "recalibrated", **backtest_sizes(scale)}
+    rate = sc.backtest_history(calm, **options).total_rate.item()
     print(f"Fitted yearly from 2005, and tested on 2007-2009: {rate:.1%}")
     ours, theirs = result.width.sel(smile="recalibrated").values
     print("Width over the risk-neutral", (ours / theirs).round(2), f"in sum {ours.sum() / theirs.sum():.2f}")
@@ -84,11 +90,12 @@ def moves(file, scale):
         np.log(history.spot.values),
         np.log(history.implied_vol.values),
     )
-    starts = world.started_from_each(lambda grid: history.implied_vol.values[::10])
+    gap = max(round(10 / scale), 1)
+    starts = world.started_from_each(lambda grid: history.implied_vol.values[::gap])
     for years, lag in ((14 / 365, 10), (1.0, 252)):
         print(f"Over {years:.3g} years")
         describe("history", spots[lag:] - spots[:-lag], vols[lag:] - vols[:-lag])
-        for label, models in (("from the last date", [world]), ("from every tenth date", starts)):
+        for label, models in (("from the last date", [world]), (f"from one date in {gap}", starts)):
             returns, changes = [], []
             for seed, model in enumerate(models):
                 scenario = sc.Scenario(model, [years], seed=seed, grid=GRID)
@@ -128,14 +135,15 @@ def nets(file, scale):
 
     No year that divides by 3 had a part in the design of the training, so those are also shown apart.
     """
-    for name, (model, curve) in itertools.product(SHIPPED_GRIDS, NETS):
+    cases = list(itertools.product(SHIPPED_GRIDS, NETS))
+    for name, (model, curve) in cases[: 1 if scale < TRIAL else None]:
         grid, net = sc.Grid.of(name), sc.DirectNet(model, curve=curve)
         history = spx_history(file, grid)
         vols, unseen = history.implied_vol.values.astype(np.float32), history.date.dt.year.values % 3 == 0
         fit, unchecked = net.fit(vols, grid), sc.DirectNet(model, curve=curve, check=False).fit(vols, grid)
         sent = (fit.status == sc.Status.REPAIRED) | (fit.params != unchecked.params).any(axis=1)
         # A few crisis dates carry much of Bates's excess error, so a small sample would not tell its mean.
-        some = slice(None, None, max(round((2 if model is sc.Bates else 40) / scale), 1))
+        some = slice(None, None, np.clip(round((2 if model is sc.Bates else 40) / scale), 1, 250))
         exact = not model.numerics.slow_reference and not model.numerics.slow_exact_fits
         excess = excess_errors(net, vols[some], grid, fit.params[some], exact=exact)["excess_error"]
         spent = seconds(lambda: net.fit(vols, grid))  # noqa: B023
@@ -149,7 +157,7 @@ def nets(file, scale):
 
 def contract_values(file, scale):
     """The largest error in % against nested Monte Carlo under each node's Heston fit, on two dates."""
-    trades, dates = contracts(1)[:12], [0.25, 0.75]
+    trades, dates = contracts(1)[: 1 if scale < TRIAL else 12], [0.25, 0.75]
     book = sc.Portfolio(trades, [sc.NettingSet("default", None, sc.Collateral())])
     scenario = sc.Scenario(
         {"A": sc.Historical.fit(spx_history(file))}, MONTHS[:12], market=sc.Market(rate=0.03)
@@ -177,8 +185,9 @@ def speed(file, scale):
     history = spx_history(file)
     for scenario in ("historical", "risk-neutral"):
         options = {"scenarios": scenario, "smiles": "recalibrated"}
-        sc.backtest_history(history.isel(date=slice(600)), **options)
-        start, result = time.process_time(), sc.backtest_history(history, every=round(5 / scale), **options)
+        if scale >= TRIAL:
+            sc.backtest_history(history.isel(date=slice(600)), **options)  # this compiles
+        start, result = time.process_time(), sc.backtest_history(history, **options, **backtest_sizes(scale))
         print(
             f"{scenario}: {time.process_time() - start:.1f} s for {result.sizes['date']} dates, "
             f"exceeded {result.total_rate.item():.2%}, at worst {result.rate.max().item():.1%}"
@@ -187,7 +196,7 @@ def speed(file, scale):
 
 def reading(file, scale):
     """Milliseconds a date to read 110 strikes: vols by z and by strike, and the prices of calls and puts."""
-    history = spx_history(file).isel(date=slice(sample(scale, 64)))
+    history = spx_history(file).isel(date=slice(max(round(64 * scale), 3)))
     strikes = history.spot.values[:, None, None] * np.exp(GRID.log_strikes(history.implied_vol.values))
     table = history.assign(strike=history.implied_vol.copy(data=strikes)).to_dataframe().reset_index()
     for option in ("call", "put"):

@@ -49,8 +49,9 @@ def example_trades(checkout):
                 trade.set("id", id := path.stem + f"_{count}" * (len(trades) > 1))
                 found[id] = ElementTree.tostring(trade, encoding="unicode")
     # This one's last period ends a day after its last observation, and ORE's Monte Carlo then never pays it.
-    name = "Exotic_EquityAccumulator_single_name"
-    return found | {name: found[name].replace("2026-02-06", "2026-02-05")}
+    if (name := "Exotic_EquityAccumulator_single_name") in found:
+        found[name] = found[name].replace("2026-02-06", "2026-02-05")
+    return found
 
 
 def as_script(id, text):

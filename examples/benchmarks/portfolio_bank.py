@@ -111,6 +111,7 @@ def scenario_file(store, given, simm=None, capital=False):
         "calibrator = { name = 'direct' }",
         f"portfolio.file = '{store.stem}.csv'",
     ]
+    lines += [f"portfolio.pricing.{key} = {each!r}" for key, each in vars(given["portfolio"].pricing).items()]
     for name, model in given["model"].items():
         terms = ", ".join(f"{key} = {getattr(model, key)}" for key in ("xi", "eta", "rho", "hurst"))
         lines.append(f"underlyings.{name}.model = {{ name = 'rough-bergomi', {terms} }}")
@@ -137,14 +138,16 @@ def timed(function, *given, **options):
     return function(*given, **options), time.perf_counter() - wall
 
 
-def what_ifs(store, verify):
-    """Time the function, and the command with its start-up, against the run."""
+def what_ifs(store, verify, count=None):
+    """Time the function, and the command with its start-up, against the run, in the first `count` cases."""
     file, run = sc.read_scenario(store.with_suffix(".toml")), sc.open_run(store, verify=False)
     whole, trades = float(store.with_suffix(".seconds").read_text()), store.with_suffix(".new.csv")
     terms, last = {each.id: each for each in file.netting_sets()}, file.portfolio.netting_sets[-1]
-    cases = {"no collateral": ("set 0", 5), "collateral": ("set 1", 5), "new client": ("new client", 5)}
-    cases |= {"past the horizon": ("set 0", 6)} | ({"SIMM": (last.id, 5)} if last.initial_margin else {})
-    for title, (home, years) in cases.items():
+    end = round(file.scenario.times[-1])
+    cases = {"no collateral": ("set 0", end), "collateral": ("set 1", end), "new client": ("new client", end)}
+    cases |= {"past the horizon": ("set 0", end + 1)}
+    cases |= {"SIMM": (last.id, end)} if last.initial_margin else {}
+    for title, (home, years) in list(cases.items())[:count]:
         booking = {"id": "new", "netting_set": home, "quantity": 1.0, "expiry": years}
         note = exotic(0, np.random.default_rng(0), file.scenario.names[-1:], **booking)
         write_trades(trades, [note])
@@ -183,15 +186,15 @@ if __name__ == "__main__":
 
             local = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
             client = stack.enter_context(Client(n_workers=chosen.workers, **local))
-        scenario_file(store, arguments(3, 20, 4, 1, 2, years=1) | {"paths": 64}).simulate(
-            store, overwrite=True
-        )
-        cases = [(3, 950, 8, 2, 20) if chosen.small else (20, 9500, 400, 100, 200)]
+        if not chosen.small:
+            first = scenario_file(store, arguments(3, 20, 4, 1, 2, years=1) | {"paths": 64})
+            first.simulate(store, overwrite=True)
+        cases = [(1, 8, 0, 0, 2) if chosen.small else (20, 9500, 400, 100, 200)]
         if chosen.vanillas:
             cases = [(1, count // (10 if chosen.small else 1), 0, 0, 200) for count in (10_000, 100_000)]
         for case in cases:
-            paths = 1000 if chosen.small or chosen.vanillas else 5000
-            given = arguments(*case) | {"paths": paths}
+            paths = 64 if chosen.small else 1000 if chosen.vanillas else 5000
+            given = arguments(*case, years=1 if chosen.small else 5) | {"paths": paths}
             file = scenario_file(store, given, chosen.simm)
             elsewhere = sum(client.run(time.process_time).values()) if chosen.workers else 0
             processor = time.process_time()
@@ -209,7 +212,7 @@ if __name__ == "__main__":
                 print(f"  {processor / (processor + elsewhere):.1%} of the work was in this process")
         print(f"peak memory {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.2f} GB (on Linux)")
         if not chosen.vanillas:
-            what_ifs(store, chosen.verify)
+            what_ifs(store, chosen.verify, 1 if chosen.small else None)
         if chosen.capital:
             other = store.with_stem(f"{store.stem}-capital")
             run, seconds = timed(

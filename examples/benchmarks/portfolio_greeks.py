@@ -33,14 +33,18 @@ def apart(trades):
     return [dataclasses.replace(trade, netting_set=trade.id) for trade in trades]
 
 
-def last_greeks(trades, world, paths, pricing, seed):
-    """Delta, total vega and rate delta after 0.4 years, and the values. Each is (node, trade)."""
+def stepped(trades, world, paths, pricing, seed, **options):
+    """A block after 0.4 years, and its values (node, trade)."""
     book = sc.Portfolio(apart(trades), integration="end-of-period", pricing=pricing)
     valuation = sc.Valuation(book, sc.Scenario(times=[0.2, DATE], seed=seed, **world), NET)
-    block = valuation.block(paths, vega=True)
-    values = [block.step(step) for step in valuation.scenario.steps(paths)][-1].values.T
-    greeks = block.greeks(rates=True)
-    found = greeks.delta, greeks.vega.sum(axis=-1), greeks.rate_delta.sum(axis=-1), values
+    block = valuation.block(paths, **options)
+    return block, [block.step(step) for step in valuation.scenario.steps(paths)][-1].values.T
+
+
+def last_greeks(trades, world, paths, pricing, seed):
+    """Delta, total vega and rate delta after 0.4 years. Each is (node, trade)."""
+    greeks = stepped(trades, world, paths, pricing, seed, vega=True)[0].greeks(rates=True)
+    found = greeks.delta, greeks.vega.sum(axis=-1), greeks.rate_delta.sum(axis=-1)
     return [each.reshape(-1, len(trades)) for each in found]
 
 
@@ -48,25 +52,24 @@ def discounting_part(trades, world, paths, seed):
     """The rate delta at fixed forwards. Dividends rise with the rate, so the nodes stay the same."""
     higher = dataclasses.replace(MARKET, rate=MARKET.rate + RISE, dividend=MARKET.dividend + RISE)
     before, after = (
-        last_greeks(trades, world | {"market": each}, paths, sc.Pricing(), seed)[-1]
-        for each in (MARKET, higher)
+        stepped(trades, world | {"market": each}, paths, sc.Pricing(), seed)[1] for each in (MARKET, higher)
     )
     return (after - before) / RISE
 
 
 def relative_errors(found, nested, half, discounting):
     """(Greek, trade). The first half of the nested paths is as far from all as those are from the truth."""
-    delta, vega, by_rate, _ = nested
+    delta, vega, by_rate = nested
     sizes = delta, vega, abs(discounting) + abs(by_rate - discounting)
     squares = [
         ((own - exact) ** 2 - (noisy - exact) ** 2).sum(axis=0) / (size**2).sum(axis=0)
-        for own, exact, noisy, size in zip(found, nested, half, sizes, strict=False)
+        for own, exact, noisy, size in zip(found, nested, half, sizes, strict=True)
     ]
     return np.sqrt(np.maximum(squares, 0))
 
 
-def accuracy(nodes, inner_paths, seed):
-    for trades, world in (SINGLES, ONE), (WORST_OF, THREE):
+def accuracy(books, nodes, inner_paths, seed):
+    for trades, world in books:
         settings = (sc.Pricing(pilot_paths=0, inner_paths=inner_paths // share) for share in (1, 2))
         greeks = (last_greeks(trades, world, nodes, each, seed) for each in (sc.Pricing(), *settings))
         found = relative_errors(*greeks, discounting_part(trades, world, nodes, seed))
@@ -82,13 +85,13 @@ def seconds(trades, world, variables, paths):
     return time.process_time() - start
 
 
-def costs(paths):
+def costs(paths, count):
     books = {
         "An autocallable, a cliquet, a barrier and an Asian": (SINGLES, ONE),
         "A worst-of autocallable": (WORST_OF, THREE),
         "100 options": (vanillas(100, 2), ONE),
     }
-    for name, book in books.items():
+    for name, book in list(books.items())[-count:]:
         seconds(*book, ["vega"], 16)  # this compiles
         plain, spots, every = (seconds(*book, more, paths) for more in ([], ["delta"], ["delta", "vega"]))
         yield name, f"{spots / plain:.1f}", f"{every / plain:.1f}"
@@ -102,7 +105,9 @@ if __name__ == "__main__":
     options.add_argument("--inner-paths", type=int, default=2**16)
     given = options.parse_args()
     if given.only != "costs":
-        sizes = (4, 256) if given.small else (given.nodes, given.inner_paths)
-        print_table(["Trade", "Delta", "Total vega", "Rate delta"], accuracy(*sizes, given.seed))
+        books = [(SINGLES[-2:], ONE)] if given.small else [(SINGLES, ONE), (WORST_OF, THREE)]
+        sizes = (2, 64) if given.small else (given.nodes, given.inner_paths)
+        print_table(["Trade", "Delta", "Total vega", "Rate delta"], accuracy(books, *sizes, given.seed))
     if given.only != "accuracy":
-        print_table(["Book", "Runs for delta and gamma", "With vega"], costs(256 if given.small else 4096))
+        sizes = (16, 1) if given.small else (4096, 3)
+        print_table(["Book", "Runs for delta and gamma", "With vega"], costs(*sizes))

@@ -32,17 +32,21 @@ def measure(client, title, store, **given):
 
 
 def rows(scale, is_small):
+    workers = 1 if is_small else 2
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": 50}
     bank = arguments(*(max(round(scale * count), 3) for count in (20, 9500, 400, 100, 200)))
     surfaces = {name: bank[name] for name in ("times", "calibrator")} | {"model": bank["model"]["U0"]}
     with (
         tempfile.TemporaryDirectory() as folder,
-        SubprocessCluster(n_workers=2, threads_per_worker=1, **options) as cluster,
+        SubprocessCluster(n_workers=workers, threads_per_worker=1, **options) as cluster,
         Client(cluster) as client,
     ):
-        client.wait_for_workers(2)
+        client.wait_for_workers(workers)
         small = arguments(1, 2, 0, 0, 1, years=1) if is_small else arguments(3, 10, 4, 1, 2, years=1)
-        first = measure(client, "A first run, which loads the kernels", f"{folder}/first", **small, paths=512)
+        paths = 64 if is_small else 512
+        first = measure(
+            client, "A first run, which loads the kernels", f"{folder}/first", **small, paths=paths
+        )
         if is_small:
             yield first
             return
