@@ -57,7 +57,8 @@ class Regression(NamedTuple):
 
     def outputs(self, spots: np.ndarray, features: np.ndarray, registers: np.ndarray) -> np.ndarray:
         """Return the parts for all combinations of the conditions, as (output, path)."""
-        outputs = basis.evaluate(self.layout, self.terms, self.weights, spots, features, registers)
+        weights = np.ascontiguousarray(self.weights)
+        outputs = basis.evaluate(self.layout, self.terms, weights, spots, features, registers)
         if self.layout.rate_register >= 0:
             basis.discount(self.layout, registers, outputs)
         return outputs

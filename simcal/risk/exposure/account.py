@@ -276,7 +276,8 @@ class Account:
             discounts=np.array([date.discount for date in dates]),
         )
         links = bridge.Links(
-            excess=(a.held.excess, b.held.excess),
+            # Another layout would compile the largest kernel again.
+            excess=(np.ascontiguousarray(a.held.excess), np.ascontiguousarray(b.held.excess)),
             default_weights=(a.default_weight, b.default_weight),
             fx=(self._fx(a.date), self._fx(b.date)),
             deposits=tuple(map(self._deposits, dates)),
