@@ -9,12 +9,24 @@ from pathlib import Path
 from unittest import mock
 
 ROOT = Path(__file__).parents[1]
+SPARED = (
+    "simcal.cli.terminal._Compiling._use_spare_cores",  # the test workers leave none
+    "matplotlib.layout_engine.ConstrainedLayoutEngine.execute",  # figures are still drawn, but once
+)
+"""Work that commands and programs skip here. tests/cli/test_precompile.py and tests/report/ do it."""
+
+
+def nothing(*_):
+    pass
 
 
 def start():
     folders = os.pathsep.join(map(str, (ROOT, ROOT / "tests" / "startup")))
     os.environ.update(PYTHONPATH=folders, MPLBACKEND="agg")
     import startup.sitecustomize  # noqa: F401
+
+    for name in SPARED:
+        mock.patch(name, nothing).start()
 
 
 def run_source(folder, source, file=None, arguments=()):
