@@ -1,6 +1,7 @@
 """Running, storing and training nets. Training needs TensorFlow."""
 
 import pickle
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import simcal as sc
 from simcal.calibration.train import recovered
 from simcal.calibration.training_sets import own_surfaces
 from simcal.cli.main import app
+from simcal.models.family import Family
 from simcal.nets.paper import direct_widths, zca
 from simcal.nets.storage import SHIPPED, net_hash
 
@@ -114,13 +116,17 @@ def test_training_is_seeded(keras):
     assert (nets[0].matrices[1] != nets[2].matrices[1]).all()
 
 
+def quick_rows(space, count):
+    """`own_surfaces`, less the few that lie outside the surrogate's domain and would take Monte Carlo."""
+    with mock.patch.object(Family, "reference_surfaces", return_value=np.nan):
+        return own_surfaces(space, SMALL, count, np.random.default_rng(0))
+
+
 @pytest.fixture(scope="module")
 def training_and_fresh_rows():
-    """Some of these surfaces lie outside the surrogate's domain, and take Monte Carlo."""
+    """Some of the fresh surfaces take Monte Carlo."""
     space = sc.Solver(sc.RoughBergomi).space(SMALL.expiries)
-    return [
-        own_surfaces(space, SMALL, count, np.random.default_rng(i)) for i, count in enumerate((2000, 200))
-    ]
+    return quick_rows(space, 2000), own_surfaces(space, SMALL, 200, np.random.default_rng(1))
 
 
 @pytest.mark.slow
@@ -150,7 +156,7 @@ def test_each_recipe_learns_from_files(keras, training_and_fresh_rows, tmp_path,
 @pytest.mark.slow
 def test_a_net_learns_a_curve_from_few_rows_and_is_stored_whole(keras, tmp_path):
     space = sc.Solver(sc.RoughBergomi, curve="piecewise").space(SMALL.expiries)
-    params, vols = own_surfaces(space, SMALL, 1200, np.random.default_rng(0))
+    params, vols = quick_rows(space, 1200)
     net = sc.train(sc.RoughBergomi, grid=SMALL, curve="piecewise", data=(params[200:], vols[200:]), steps=600)
     sc.save_net(net, file := tmp_path / "net")
     found = recovered(sc.load_net(file), vols[:200])

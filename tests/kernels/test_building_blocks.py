@@ -91,14 +91,15 @@ def test_kernels_run_where_the_cache_cannot_be_written(tmp_path):
 
 
 @pytest.mark.slow
-def test_results_hold_without_avx512():
+def test_results_hold_without_avx512(capsys):
     code = """import simcal as sc
 world = sc.RoughBergomi(0.04, 1.9, -0.9, 0.07)
 step = next(sc.Scenario(world, [1.0]).steps(20))
 fit = sc.DirectNet(sc.Heston).fit(step.implied_vol, sc.Grid.of("default"))
 print(*step.spot, *fit.params.ravel(), *fit.fit_error)
 print(sc.Heston(0.04, 1, 0.04, 1, -0.7).implied_vol(1, 1.2))"""
-    native = np.array(run_python(code).split(), float)
+    exec(code, {})
+    native = np.array(capsys.readouterr().out.split(), float)
     portable = np.array(run_python(code, NUMBA_CPU_NAME="generic").split(), float)
     np.testing.assert_allclose(portable, native, rtol=2e-3)
 

@@ -2,6 +2,7 @@ import dataclasses
 
 import numpy as np
 import pytest
+import scipy.fft
 from scipy import integrate
 
 import simcal as sc
@@ -48,17 +49,19 @@ def hybrid_vols(steps, paths, strikes):
         np.random.default_rng(0),
         [],
     )
+    # Single precision takes half the time.
+    spectrum = scipy.fft.rfft(np.float32(kernel), 2 * steps)
+    level = np.float32(np.sqrt(xi) * np.exp(-(eta**2) / 4 * variance))
     for _ in range(paths // 500):
-        moves, driver = random.standard_normal((250, steps)) * dt**0.5, np.zeros((250, steps))
-        driver[:, 1:] = np.fft.irfft(np.fft.rfft(moves, 2 * steps) * np.fft.rfft(kernel, 2 * steps))[
-            :, : steps - 1
-        ]
+        moves = np.float32(random.standard_normal((250, steps))) * dt**0.5
+        driver = np.zeros_like(moves)
+        driver[:, 1:] = scipy.fft.irfft(scipy.fft.rfft(moves, 2 * steps) * spectrum)[:, : steps - 1]
         driver[:, 1:] += rest**0.5 * random.standard_normal((250, steps - 1))
         for sign in (1, -1):
-            vol = np.sqrt(xi) * np.exp(sign * eta / 2 * driver - eta**2 / 4 * variance)
+            vol = level * np.exp(sign * eta / 2 * driver)
             total = (vol**2).sum(axis=1) * dt
             found.append([sign * rho * (vol * moves).sum(axis=1) - rho**2 * total / 2, (1 - rho**2) * total])
-    logs, variances = np.concatenate(found, axis=1)
+    logs, variances = np.concatenate(found, axis=1, dtype=float)
     forwards = np.exp(logs) / np.exp(logs).mean()
     prices = [sc.black_price(variances**0.5, forwards, strike, 1, strike >= 1).mean() for strike in strikes]
     return vols_of(np.array(prices), strikes, 0.25)
