@@ -16,6 +16,8 @@ def test_control_characters_in_names_do_not_reach_the_terminal(simcal):
 
 
 def test_a_tls_address_without_certificates_names_the_settings(simcal):
+    import distributed  # noqa: F401  (if the block below imported it, its defaults would end with that block)
+
     with dask.config.set({"distributed.comm.tls.ca-file": None}):
         error = simcal("run", "small.toml", "--scheduler", "tls://127.0.0.1:0", fails=True)
     assert "distributed.comm.tls.ca-file" in error
