@@ -20,6 +20,7 @@ from simcal.kernels.simd import LANES, Pack, View, lanewise, span, when
 from simcal.lazy import lazy
 from simcal.scenarios.timeline import SAME_TIME
 from simcal.trades.expressions import KINKS, Expression, operand
+from simcal.trades.ranges import ranges_of
 from simcal.trades.replication import Replicable, Replication, replicate
 from simcal.trades.script import SMOOTH, Script
 from simcal.trades.trades import Trade
@@ -94,7 +95,7 @@ class Program:
         self.times = [node.known[0] for node in nodes]
         self._assemble(nodes)
         self._exercises = sorted(map(self.position_of, script.exercise_amounts))
-        self._last_signed = _last_signed(nodes)
+        self._later_cash = _later_cash(nodes)
         self.decisions = [position for position in self.pauses if nodes[position].op == "decide"]
         self.calls_python = any(nodes[position].op == "python" for position in self.pauses)
         later = self.kinds[self.outputs_between(self.position_after(0.0), len(nodes))]
@@ -270,7 +271,17 @@ class Program:
 
     def cash_sign(self, position: int) -> int:
         """Return 1 if no later payment can be negative, -1 if none can be positive, and otherwise 0."""
-        return 1 if position > self._last_signed[-1] else -1 if position > self._last_signed[1] else 0
+        cash = self._cash_from(position)
+        return 1 if cash.least >= 0 else -1 if cash.most <= 0 else 0
+
+    def cash_limit(self, position: int) -> tuple[float, float] | None:
+        """Return the largest size of all later cash and its pay time, if it has a limit and one such time."""
+        least, most, pay_time = self._cash_from(position)
+        size = max(most, -least)
+        return (size, pay_time) if math.isfinite(size + pay_time) else None
+
+    def _cash_from(self, position: int) -> _Cash:
+        return self._later_cash[bisect.bisect_left(self.output_positions, position)]
 
     def exercise_value(self, position: int, registers: np.ndarray, spots: np.ndarray) -> np.ndarray:
         """Return what the holder's next chance to exercise would pay at these `spots` (underlying, path)."""
@@ -326,23 +337,25 @@ def _bend_level(node: Expression) -> tuple[float, Expression | None] | None:
     return None
 
 
-def _last_signed(nodes: list[Expression]) -> dict[int, int]:
-    """Return the position of the last cash payment that may be negative (-1), or positive (1)."""
-    signs: dict[int, int] = {}
-    last = {-1: -1, 1: -1}
-    for position, node in enumerate(nodes):
-        args = [signs[a.number] if type(a) is Expression else 1 if a >= 0 else -1 for a in node.args]
-        sign = 0
-        if node.is_condition or node.op in ("spot", "exp", "sqrt") or (node.op == "max" and 1 in args):
-            sign = 1
-        elif node.op in ("multiply", "divide"):
-            sign = 1 if node.args[0] is node.args[1] else args[0] * args[1]
-        elif node.op in ("add", "max", "min", "where") and args[-2] == args[-1]:
-            sign = args[-1]
-        elif node.op == "emit" and node.detail[0] == CASH:
-            last |= {side: position for side in last if args[0] != -side}
-        signs[node.number] = sign
-    return last
+class _Cash(NamedTuple):
+    """What some cash payments can add up to, and their pay time if they share one, or else NaN."""
+
+    least: float
+    most: float
+    pay_time: float
+
+
+def _later_cash(nodes: list[Expression]) -> list[_Cash]:
+    """Describe, for each output and for the end, the cash that it and all later outputs pay."""
+    ranges, found, times = ranges_of(nodes), [_Cash(0.0, 0.0, math.nan)], set[float]()
+    for node in (each for each in reversed(nodes) if each.op == "emit"):
+        (least, most, pay_time), (low, high) = found[-1], ranges[node.number]
+        if node.detail[0] == CASH:
+            times.add(node.detail[1])
+            least, most = least + min(low, 0), most + max(high, 0)
+            pay_time = node.detail[1] if len(times) == 1 else math.nan
+        found.append(_Cash(least, most, pay_time))
+    return found[::-1]
 
 
 def _needed(outputs: list[Expression]) -> list[Expression]:

@@ -305,6 +305,10 @@ class ContractState:
             if nested is None:
                 nested = self._beyond(regression, features)
                 mark_impossible(parts, regression.possible, nested)
+            if regression.signs[CASH] and (limit := program.cash_limit(self._position)):
+                # A fit overshoots where a payment is almost sure, and a margin would take that for a gain.
+                most = limit[0] * nodes.market.underlyings[self._names[0]].discount(limit[1])
+                np.clip(parts[CASH], -most, most, out=parts[CASH])
         else:
             return None
         (chosen,) = nested.nonzero()
