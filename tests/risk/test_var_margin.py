@@ -205,6 +205,29 @@ def test_margin_of_a_hedged_long_call_has_the_product_of_the_spots_and_the_rates
     assert_allclose(against_full_revaluation([trades], scenario), 1, atol=0.1)
 
 
+@pytest.mark.slow
+def test_a_hedged_foreign_call_has_that_product_too():
+    """It reads the FX rate, and so takes a basket's points."""
+    markets = {
+        "FX": sc.Market(spot=1, rate=0.03, dividend=0.03, currency="EUR", foreign="USD"),
+        "share": sc.Market(rate=0.03, rate_model=RATES, currency="USD"),
+    }
+    models, pair = {"FX": sc.Heston(1e-4, 1, 1e-4, 0, 0), "share": FLAT}, {("USD", "share"): 0.5}
+    scenario = sc.Scenario(models, [1], market=markets, driver_correlation=0, rate_correlation=pair)
+    terms = {"underlying": "share", "expiry": 5, "strike": 116}
+    trades = [sc.European("call", option="call", **terms), sc.Forward("hedge", quantity=-0.59, **terms)]
+    assert_allclose(against_full_revaluation([trades], scenario), 1, atol=0.1)
+
+
+@pytest.mark.slow
+def test_a_no_touch_that_is_almost_sure_to_pay_is_never_worth_more_than_its_payment():
+    touch = sc.Touch("touch", expiry=0.25, barrier=94, kind="down-and-out")
+    scenario = sc.Scenario(ROUGH, [0.08, 0.2], market=MARKET, seed=7)
+    for date in dates_of(sc.Valuation(book_of([touch], terms=None), scenario, UNCHECKED_NET), 2048):
+        assert (date.values * date.discount).max() <= np.exp(-MARKET.rate * 0.25) + 1e-6
+    assert (date.values * date.discount).max() > 0.99
+
+
 def hosts_margins(sets, world):
     """Day 0's margins (side, set) and values, from the world's surface alone."""
     today = world.surface()

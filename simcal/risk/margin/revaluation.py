@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -175,7 +175,7 @@ class PeriodMargin:
             by_rate[i, j] = netted_changes(
                 date.claims({}, shifts=date.rate_shift(currency, side)), centre, places, sets
             )
-        crossed = self._cross_changes(date, single, rows & ~jumping)
+        crossed = list(self._cross_changes(date))
         for place, position in enumerate(self._positions):
             if position not in due:
                 continue
@@ -193,8 +193,8 @@ class PeriodMargin:
             terms += zip(by_rate[:, :, place], self._rates.values(), strict=True)
             terms += [
                 (changes[i, None], var_margin.cross_weights(self._moves[name].points, self._rates[currency]))
-                for currency, changes in crossed.items()
-                for name, i in self._single.of_set[place]
+                for currency, parts, changes in crossed
+                for name, i in parts.of_set[place]
             ]
             nothing = np.empty((0, paths)), np.empty((0, DRAWS))
             table, weights = map(np.vstack, zip(nothing, *terms, strict=True))
@@ -204,8 +204,8 @@ class PeriodMargin:
                 if i in smooth
             ]
             quantile = portfolio.netting_sets[position].initial_margin.quantile
-            parts: list[var_margin.Part] = [*baskets, *jumps[place]]
-            margins[:, position] = var_margin.margin(at_centre[place], table, weights, parts, quantile)
+            others: list[var_margin.Part] = [*baskets, *jumps[place]]
+            margins[:, position] = var_margin.margin(at_centre[place], table, weights, others, quantile)
 
     def _daily(self, time: float) -> np.ndarray:
         """Return the mask of the barriers that are watched about daily through the period after a time."""
@@ -251,21 +251,18 @@ class PeriodMargin:
                     change[:] = single.netted(detoured, claims, rows)
         return changes, shapes, jump_shapes, levels
 
-    def _cross_changes(
-        self, date: CloseOut, own: np.ndarray, chosen: np.ndarray
-    ) -> dict[str | None, np.ndarray]:
-        """Return (part, path) by currency: what its rate adds to the `chosen` trades' changes in the spot.
-
-        Those changes are in `own`, as `_own_changes` gives them.
-        """
-        single, found = self._single, {}
-        if not self._rates or not (rows := single.rows & chosen).any():
-            return {}
-        moved = [date.at(point, date.centre_fits, single.reads) for point in CROSSED]
-        for currency in self._rates:
-            fall, rise = (date.claims(each, rows, date.rate_shift(currency, SIDES[1])) for each in moved)
-            found[currency] = single.netted(rise, fall, rows) - (own[CROSSED[1]] - own[CROSSED[0]])
-        return found
+    def _cross_changes(self, date: CloseOut) -> Iterator[tuple[str | None, Parts[str], np.ndarray]]:
+        """Yield a currency, some parts, and what its rate adds to their changes in the spot: (part, path)."""
+        for parts in (self._single, *self._groups) if self._rates else ():
+            if not (rows := parts.rows & date.rows).any():
+                continue
+            moved = [date.at(point, date.centre_fits, parts.reads) for point in reversed(CROSSED)]
+            shifts = [{}, *(date.rate_shift(currency, SIDES[1]) for currency in self._rates)]
+            alone, *crossed = (
+                parts.netted(date.claims(moved[0], rows, shift), date.claims(moved[1], rows, shift), rows)
+                for shift in shifts
+            )
+            yield from ((key, parts, each - alone) for key, each in zip(self._rates, crossed, strict=True))
 
     def _joint_changes(
         self,
