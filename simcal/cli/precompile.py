@@ -4,6 +4,7 @@ Numba compiles one kernel at a time in a process. So a command's first run start
 `python -m simcal.cli.precompile NUMBER COUNT`, each of which takes its share of the stages.
 """
 
+import gc
 import sys
 
 import simcal as sc
@@ -37,6 +38,7 @@ STAGES = _exposure, _solver, _contracts
 """With the slowest to compile first. A command itself starts with the paths and the fits."""
 
 if __name__ == "__main__":
+    gc.set_threshold(100_000)  # as in the command: collecting is a twelfth of the compiler's time
     number, count = map(int, sys.argv[1:])
     for stage in STAGES[number::count]:
         stage()
