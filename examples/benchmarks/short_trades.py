@@ -73,7 +73,7 @@ def eight_kinds(vol, days):
 
 
 def kinds(paths, cases):
-    nested = sc.Pricing(pilot_paths=0, inner_paths=max(paths // 256, 16))
+    nested = sc.Pricing(pilot_paths=0, inner_paths=max(paths // 256, 32))
     for name, (world, vol, _) in list(WORLDS.items())[:cases]:
         for days in (96, 120, 182, 273, 365)[:cases]:
             trades, scenario = eight_kinds(vol, days), sc.Scenario(world, [days / 365], market=MARKET)
