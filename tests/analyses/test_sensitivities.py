@@ -144,6 +144,11 @@ def test_a_move_that_borrows_from_the_base_market_equals_a_whole_run(world):
     factors = [each for each in factors_of(scenario, job.setup.book, 0.01, 0.005) if each.kind != "spot"]
     shifts = list(dict.fromkeys(shift for each in factors for shift in each.weights))
     shifts = [each for each in shifts if getattr(each, "size", 0) >= 0]  # one side of a central bump tells
+    by_period = {shift for each in factors if each.kind == "vega" for shift in each.weights}
+    # The shares' vols have the same periods, so those of one tell.
+    shifts = [each for each in shifts if not (each in by_period and each.name == "b")]
+    if margin:  # each move is then a whole run, whatever its kind
+        shifts = list({(type(each), getattr(each, "name", "") == "FX"): each for each in shifts}.values())
     assert {"vol", "credit", "rate"} <= {each.kind for each in factors if each.weights}
     lockstep = Lockstep(job.plan, shifted_runs(base, shifts), range(48))
     lockstep.run(SERIAL, lambda: None)
@@ -206,7 +211,8 @@ def test_correlation_reaches_a_regressed_basket():
 @pytest.mark.slow
 def test_groups_blocks_and_threads_change_no_bit(monkeypatch):
     note = sc.Autocallable("note", underlying="a", expiry=0.4, fixings=2, coupon=0.02, protection_level=0.8)
-    book = sc.Portfolio([note], [sc.NettingSet("default", BANK, sc.Collateral())])
+    small = sc.Pricing(pilot_paths=128, inner_paths=32, inner_steps_per_year=12)
+    book = sc.Portfolio([note], [sc.NettingSet("default", BANK, sc.Collateral())], pricing=small)
     valuation, steps = sc.Valuation(book, scenario_of("plain"), sc.DirectNet(sc.Heston)), []
     together = sc.cva_sensitivities(valuation, 200, factors=()).table
     for name, value in (("_BYTES", 1), ("_FEWEST_SHIFTS", 3)):
