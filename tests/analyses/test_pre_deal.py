@@ -51,7 +51,7 @@ def simulate(book, store=None, world=WORLD):
         paths=96,
         calibrator=Smoother(),
         portfolio=book,
-        chunk_size=64,
+        chunk_size=64 if store else 96,  # a reference is quickest in one chunk
         store=store,
         keep=store and [],
     )

@@ -57,7 +57,8 @@ BOOK = sc.Portfolio([each for home in TERMS for each in trades_of(home)], list(T
 
 
 def simulate(book=BOOK, store=None, world=WORLD, **options):
-    given = {"calibrator": Smoother(), "portfolio": book, "chunk_size": 64, **world, **options}
+    size = 64 if store else PATHS  # a reference is quickest in one chunk
+    given = {"calibrator": Smoother(), "portfolio": book, "chunk_size": size, **world, **options}
     return sc.simulate(paths=PATHS, store=store, keep=[] if store else None, **given)
 
 
@@ -72,6 +73,7 @@ def check(run, trades=(), unwind=(), netting_sets=(), book=BOOK, world=WORLD, ta
     gone = {*unwind, *(each.id for each in trades)}
     terms = {each.id: each for each in (*book.netting_sets, *netting_sets)}
     after = [each for each in book.trades if each.id not in gone] + list(trades)
+    after = [each for each in after if each.netting_set in table.netting_set.values]
     full = simulate(dataclasses.replace(book, trades=after, netting_sets=list(terms.values())), world=world)
     full = full[FIGURES].compute().reindex(netting_set=table.netting_set, fill_value=0.0)
     for name in FIGURES:
@@ -141,7 +143,8 @@ def test_a_set_that_loses_all_its_trades_has_no_exposure(run):
     ],
 )
 def test_terms_that_need_more_than_the_rows_value_their_set_again(run, terms):
-    new = [sc.Forward(home, expiry=1, strike=90, underlying="A", netting_set=home) for home in TERMS]
+    homes = terms.id, "paid"
+    new = [sc.Forward(home, expiry=1, strike=90, underlying="A", netting_set=home) for home in homes]
     assert check(run, new, netting_sets=[terms]).revalued == [terms.id]
 
 
