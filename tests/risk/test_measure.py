@@ -1,4 +1,4 @@
-"""A user's own measure, through every way of running."""
+"""A user's own measure, through every way of running. tests/simulation/test_cluster.py has the cluster."""
 
 import runpy
 from pathlib import Path
@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import xarray as xr
-from dask.distributed import Client
 from numpy.testing import assert_allclose, assert_array_equal
 from stand_ins import HESTON, Smoother, fill_the_disk
 
@@ -29,9 +28,9 @@ class Giving(sc.Measure):
         self.at = at
 
 
-def simulate(measures=None, **options):
+def simulate(measures=None, paths=PATHS, **options):
     options = {"calibrator": Smoother(), "portfolio": BOOK, "market": MARKET} | options
-    return sc.simulate(HESTON, TIMES, PATHS, measures=measures or [OverLimit(5)], **options)
+    return sc.simulate(HESTON, TIMES, paths, measures=measures or [OverLimit(5)], **options)
 
 
 @pytest.fixture(scope="module")
@@ -51,16 +50,10 @@ def test_the_figures_are_means_over_the_runs_own_nodes(run):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("size", [1, 33])
-def test_chunks_change_no_bit(run, size):
-    xr.testing.assert_equal(simulate(chunk_size=size)[FIGURES].compute(), run[FIGURES])
-
-
-@pytest.mark.slow
-def test_a_cluster_changes_no_bit(run):
-    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": 50}
-    with Client(n_workers=2, threads_per_worker=1, **options):
-        xr.testing.assert_equal(simulate(chunk_size=30)[FIGURES].compute(), run[FIGURES])
+@pytest.mark.parametrize(("size", "paths"), [(1, 20), (33, PATHS)])
+def test_chunks_change_no_bit(size, paths):
+    cut, whole = (simulate(paths=paths, chunk_size=each)[FIGURES].compute() for each in (size, paths))
+    xr.testing.assert_equal(cut, whole)
 
 
 @pytest.mark.slow

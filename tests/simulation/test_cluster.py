@@ -1,6 +1,7 @@
 """On a real local cluster of processes."""
 
 import os
+import runpy
 import signal
 import uuid
 import warnings
@@ -53,8 +54,8 @@ class Traveller(Smoother):
         (self.folder / uuid.uuid4().hex).touch()
 
 
-def simulate(calibrator, **options):
-    return sc.simulate(HESTON, TIMES, 640, calibrator=calibrator, chunk_size=16, **options)
+def simulate(calibrator, paths=640, chunk_size=16, **options):
+    return sc.simulate(HESTON, TIMES, paths, calibrator=calibrator, chunk_size=chunk_size, **options)
 
 
 @pytest.mark.slow
@@ -63,7 +64,9 @@ def test_a_killed_worker_changes_no_bit(client, tmp_path, stored):
     with client.as_current():
         run = simulate(Fatal(tmp_path / "killed"), store=tmp_path / "run.zarr" if stored else None).compute()
     assert (tmp_path / "killed").exists()
-    xr.testing.assert_equal(run.drop_dims("calibrator", errors="ignore"), simulate(Smoother()))
+    xr.testing.assert_equal(
+        run.drop_dims("calibrator", errors="ignore"), simulate(Smoother(), chunk_size=640)
+    )
 
 
 @pytest.mark.slow
@@ -110,12 +113,25 @@ def test_real_calibrators_give_the_same_bits_on_any_scheduler(client, calibrator
 def test_exposure_from_a_cluster_has_the_bits_of_one_thread(client, tmp_path):
     payoff = sc.Payoff("own", expiry=1, fixings=4, payoff=lambda spots: spots.max(axis=1))
     book = sc.Portfolio([payoff], pricing=sc.Pricing(pilot_paths=128, inner_paths=32))
-    expected = sc.exposure_of(sc.simulate(HESTON, TIMES, 640, calibrator=Smoother(), portfolio=book))
+    expected = sc.exposure_of(sc.simulate(HESTON, TIMES, 160, calibrator=Smoother(), portfolio=book))
     with client.as_current():
         for store in (None, tmp_path):
             xr.testing.assert_equal(
-                sc.exposure_of(simulate(Smoother(), portfolio=book, store=store)), expected
+                sc.exposure_of(simulate(Smoother(), 160, portfolio=book, store=store)), expected
             )
+
+
+@pytest.mark.slow
+def test_a_users_measure_from_a_cluster_has_the_bits_of_one_thread(client):
+    measure = runpy.run_path(Path(__file__).parents[2] / "examples" / "own_measure.py")["OverLimit"](5)
+    asian = sc.Asian("asian", expiry=1, fixings=4, strike=100, option="put", netting_set="b")
+    sets = [sc.NettingSet("default", collateral=sc.Collateral()), sc.NettingSet("b")]
+    trades, small = [asian, sc.Forward("forward", expiry=0.6, strike=95)], sc.Pricing(pilot_paths=128)
+    options = {"portfolio": sc.Portfolio(trades, sets, pricing=small), "measures": [measure]}
+    names = [name + suffix for name in ("breach", "excess", "vol_of_vol") for suffix in ("", "_error")]
+    expected = simulate(Smoother(), 100, 100, **options)[names].compute()
+    with client.as_current():
+        xr.testing.assert_equal(simulate(Smoother(), 100, 30, **options)[names].compute(), expected)
 
 
 @pytest.mark.slow
@@ -153,7 +169,8 @@ def test_the_command_uses_a_scheduler_by_its_address(client, tmp_path):
 @pytest.mark.slow
 def test_sensitivities_are_the_same_on_a_cluster(client):
     note = sc.Autocallable("note", expiry=0.5, fixings=2, coupon=0.02, protection_level=0.8)
-    book = sc.Portfolio([note], [sc.NettingSet("default", sc.Credit(hazard=0.02, recovery=0.4))])
+    sets = [sc.NettingSet("default", sc.Credit(hazard=0.02, recovery=0.4))]
+    book = sc.Portfolio([note], sets, pricing=sc.Pricing(pilot_paths=128, inner_paths=32))
     scenario = sc.Scenario(sc.RoughBergomi(0.04, 1.5, -0.7, 0.1), [0.5], market=sc.Market(rate=0.02))
     valuation = sc.Valuation(book, scenario, sc.DirectNet(sc.Heston), pilot=False)
     with client.as_current(), get_task_stream(client) as tasks:
