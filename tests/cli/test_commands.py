@@ -12,6 +12,7 @@ import numpy as np
 import psutil
 import pytest
 import xarray as xr
+from programs import rough_pricing
 from small_scenario import SCENARIO
 
 import simcal as sc
@@ -36,7 +37,8 @@ def test_from_init_to_a_report(simcal):
     simcal("init", "new/mine.toml")
     assert "exists already" in simcal("init", "new/mine.toml", fails=True)
     assert all("enerated" in file.read_text().splitlines()[0] for file in Path("new").iterdir())
-    text = simcal("run", "new/mine.toml", "--out", "run.zarr", "--paths", 100, "--monitor", 2)
+    with rough_pricing():
+        text = simcal("run", "new/mine.toml", "--out", "run.zarr", "--paths", 100, "--monitor", 2)
     run = sc.open_run("run.zarr")
     assert "2,400 nodes" in text
     assert float(re.match(r"Book in EUR: CVA ([\d.,]+)", text)[1].replace(",", "")) == pytest.approx(

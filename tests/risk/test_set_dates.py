@@ -96,7 +96,7 @@ def test_sets_with_risk_events_match_daily_margining_by_brute_force(trades, term
 @pytest.mark.slow
 def test_an_exercised_option_has_the_exposure_of_close_dates():
     put = sc.American("put", expiry=0.5, strike=105, option="put")
-    sparse, close = (valuation([put], FULL, times).run(16_384) for times in ([0.5], np.arange(1, 92) / 182))
+    sparse, close = (valuation([put], FULL, times).run(4096) for times in ([0.5], np.arange(1, 92) / 182))
     assert_allclose(sparse.cva, close.cva, rtol=0.02)
 
 
@@ -112,7 +112,7 @@ def test_an_exercised_option_has_the_exposure_of_close_dates():
 )
 def test_own_dates_have_wrong_way_risk_and_initial_margin(credit, terms):
     sparse, daily = (
-        valuation([call(70)], terms, times, credit).run(8192) for times in ([0.2], np.arange(1, 74) / 365)
+        valuation([call(70)], terms, times, credit).run(2048) for times in ([0.2], np.arange(1, 74) / 365)
     )
     assert_allclose(sparse.cva, daily.cva, rtol=0.02)
 

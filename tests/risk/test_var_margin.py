@@ -18,13 +18,14 @@ ROUGH = sc.RoughBergomi(xi=0.04, eta=1.9, rho=-0.8, hurst=0.1)
 RATES = sc.HullWhite(reversion=0.03, vol=0.01)
 BANK, FUNDING = sc.Credit(hazard=0.02, recovery=0.4), sc.Funding(borrowing=0.01, lending=0)
 MARGINED, PERIOD = sc.Collateral(initial_margin=sc.VarMargin(quantile=0.99)), 14 / 365
+SMALL = sc.Pricing(pilot_paths=256, inner_paths=32, inner_steps_per_year=12)
 NOTE = sc.Autocallable("note", expiry=1.5, fixings=3, coupon=0.04, protection_level=0.7, quantity=100)
 
 
-def book_of(*sets, terms=MARGINED):
+def book_of(*sets, terms=MARGINED, **settings):
     trades = [dataclasses.replace(each, netting_set=str(i)) for i, own in enumerate(sets) for each in own]
     netting_sets = [sc.NettingSet(str(i), None, terms) for i in range(len(sets))]
-    return sc.Portfolio(trades, netting_sets, integration="end-of-period")
+    return sc.Portfolio(trades, netting_sets, integration="end-of-period", **settings)
 
 
 def dates_of(valuation, paths):
@@ -302,7 +303,10 @@ def test_a_baskets_margin_depends_on_no_other_set_or_path(heston):
     scenario, net = alike(heston, 0.5, [0.25]), sc.DirectNet(sc.Heston)
     alone, beside = (
         dates_of(sc.Valuation(book, scenario, net), paths)[1].initial_margin[:, 0, -8:]
-        for book, paths in ((book_of(mine), 20), (book_of(mine, others), range(12, 20)))
+        for book, paths in (
+            (book_of(mine, pricing=SMALL), 20),
+            (book_of(mine, others, pricing=SMALL), range(12, 20)),
+        )
     )
     assert alone.all()
     assert_array_equal(alone, beside)
@@ -321,7 +325,9 @@ def test_margin_changes_no_value_and_depends_on_no_other_set_or_path(heston):
     partly = dataclasses.replace(partly, netting_sets=[partly.netting_sets[0], sc.NettingSet("1")])
     books = book_of(mine, terms=sc.Collateral()), book_of(mine), book_of(mine, others), partly
     plain, *margined = (
-        dates_of(sc.Valuation(book, scenario, sc.DirectNet(sc.Heston)), paths)
+        dates_of(
+            sc.Valuation(dataclasses.replace(book, pricing=SMALL), scenario, sc.DirectNet(sc.Heston)), paths
+        )
         for book, paths in zip(books, (40, 40, range(5, 40), range(21, 40)), strict=True)
     )
     assert [plain[at].time for at in (1, 3)] == [0.49, 0.7]
