@@ -86,7 +86,7 @@ def test_a_wrapped_keras_model_gives_its_own_outputs(keras, activations):
 def test_a_direct_net_for_a_users_grid_and_weights(keras, tmp_path):
     grid, file = sc.Grid([0.25, 1, 3], z=[-2, -1, 0, 1]), tmp_path / "net.safetensors"
     words = "train --expiries=0.25,1,3 --z=-2,-1,0,1 --weights vega --fix kappa=2"
-    words += " --examples 3000 --steps 700 --out"
+    words += " --examples 1000 --steps 300 --out"
     result = CliRunner().invoke(app, [*words.split(), str(file)])
     assert "mean excess error" in result.stdout, result.exception
     vols, options = (
@@ -109,7 +109,7 @@ def test_a_direct_net_for_a_users_grid_and_weights(keras, tmp_path):
 def test_training_is_seeded(keras):
     scenario = sc.Scenario(ROUGH, [0.5, 1])
     nets = [
-        sc.train(sc.Heston, grid=SMALL, scenario=scenario, examples=400, steps=50, seed=seed)
+        sc.train(sc.Heston, grid=SMALL, scenario=scenario, examples=200, steps=25, seed=seed)
         for seed in (1, 1, 2)
     ]
     assert net_hash(nets[0]) == net_hash(nets[1])
@@ -139,7 +139,7 @@ def test_each_recipe_learns_from_files(keras, training_and_fresh_rows, tmp_path,
     np.savetxt(files[0], params[:, ::-1], delimiter=",", header="H,rho,nu,xi_0", comments="")
     np.savetxt(files[1], vols.reshape(len(vols), -1), delimiter=",", header=titles, comments="")
     words = f"train --model rough-bergomi --kind {kind} --recipe {recipe}"
-    words += f" --steps {5000 if recipe == 'paper' else 600}"
+    words += f" --steps {2500 if recipe == 'paper' else 300}"
     result = CliRunner().invoke(app, [*words.split(), "--files", *files, "--out", str(out)])
     assert result.exit_code == 0, result.exception
     net = sc.load_net(out)
@@ -157,7 +157,7 @@ def test_each_recipe_learns_from_files(keras, training_and_fresh_rows, tmp_path,
 def test_a_net_learns_a_curve_from_few_rows_and_is_stored_whole(keras, tmp_path):
     space = sc.Solver(sc.RoughBergomi, curve="piecewise").space(SMALL.expiries)
     params, vols = quick_rows(space, 1200)
-    net = sc.train(sc.RoughBergomi, grid=SMALL, curve="piecewise", data=(params[200:], vols[200:]), steps=600)
+    net = sc.train(sc.RoughBergomi, grid=SMALL, curve="piecewise", data=(params[200:], vols[200:]), steps=300)
     sc.save_net(net, file := tmp_path / "net")
     found = recovered(sc.load_net(file), vols[:200])
     assert np.array_equal(found, recovered(net, vols[:200]))

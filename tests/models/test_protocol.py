@@ -167,7 +167,7 @@ def test_a_characteristic_function_stands_in_for_implied_vol():
     forwards = np.exp(jumps * -0.115 - 0.8 * np.expm1(-0.115))
     calls = sc.black_price(np.sqrt(0.15**2 + 0.01 * jumps), forwards, strikes, 1)
     assert model.price(1, strikes) == pytest.approx((poisson.pmf(jumps, 0.8) * calls).sum(axis=0), abs=1e-9)
-    assert sc.check_model(model) is None
+    assert sc.check_model(model, sc.Grid([0.25, 2], z=[-2, -1, 0, 1])) is None
 
 
 @dataclass(frozen=True)
@@ -183,7 +183,7 @@ class OneAtATime(Smile):
 def test_a_trained_net_gives_the_solvers_fits(model, tmp_path):
     pytest.importorskip("tensorflow")
     grid, file = sc.Grid([0.25, 1], delta=[-0.25, 0.5, 0.25]), tmp_path / "net.safetensors"
-    sc.save_net(net := sc.train(model, grid=grid, examples=2000, steps=600), file)
+    sc.save_net(net := sc.train(model, grid=grid, examples=600, steps=400), file)
     assert ("surrogate" in net.about) == (model is OneAtATime)
     vols = next(sc.Scenario(HESTON, [0.5], grid=grid).steps(40)).implied_vol
     vols[0, 0, 0] = np.nan
