@@ -7,8 +7,8 @@ import numpy as np
 import simcal as sc
 
 small = "--small" in sys.argv
-paths, dates = (500, 4) if small else (10_000, 12)
-pricing = sc.Pricing(pilot_paths=128, inner_paths=32) if small else sc.Pricing()
+paths, dates = (128, 2) if small else (10_000, 12)
+pricing = sc.Pricing(pilot_paths=128, inner_paths=32, inner_steps_per_year=12) if small else sc.Pricing()
 world = sc.RoughBergomi(xi=0.04, eta=1.9, rho=-0.8, hurst=0.1)
 scenario = sc.Scenario(world, np.arange(1, dates + 1) / dates, market=sc.Market(spot=100, rate=0.03), seed=1)
 trades = [

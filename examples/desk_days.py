@@ -29,7 +29,7 @@ def simcal(line: str, status: int = 0) -> None:
 shutil.copytree(Path(__file__).with_name("desk"), "desk-results", dirs_exist_ok=True)
 os.chdir("desk-results")
 for scenario in Path().glob("*/scenario.toml") if "--small" in sys.argv else ():
-    light = "[portfolio]\npricing = { pilot_paths = 128, inner_paths = 32 }"
+    light = "[portfolio]\npricing = { pilot_paths = 128, inner_paths = 32, inner_steps_per_year = 12 }"
     text = re.sub(r"paths = \d+", "paths = 64\nsteps_per_year = 24", scenario.read_text())
     scenario.write_text(text.replace("[portfolio]", light))
 

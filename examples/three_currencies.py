@@ -8,7 +8,9 @@ import simcal as sc
 
 file = sc.read_scenario(Path(__file__).with_suffix("") / "scenario.toml")
 if "--small" in sys.argv:
-    light = dataclasses.replace(file.portfolio, pricing=sc.Pricing(pilot_paths=128, inner_paths=32))
+    light = dataclasses.replace(
+        file.portfolio, pricing=sc.Pricing(pilot_paths=128, inner_paths=32, inner_steps_per_year=12)
+    )
     file = dataclasses.replace(file, paths=128, portfolio=light)
 found = sc.exposure_of(file.simulate())
 

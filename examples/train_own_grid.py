@@ -7,7 +7,7 @@ from pathlib import Path
 import simcal as sc
 
 grid = sc.Grid([1 / 12, 0.25, 0.5, 1, 2, 3], z=[-2, -1.5, -1, -0.5, 0, 0.5, 1])
-size = {"examples": 1000, "steps": 100} if "--small" in sys.argv else {}
+size = {"examples": 300, "steps": 50} if "--small" in sys.argv else {}
 net = sc.train(sc.Heston, grid=grid, seed=1, **size)
 print(net)
 

@@ -36,7 +36,7 @@ COMMANDS = {
 SCENARIO = """
 paths = {paths}
 seed = 7
-times = {{ every = "1M", until = "{years}Y" }}
+times = {{ every = "{gap}M", until = "{years}Y" }}
 correlation = [[1, 0.35], [0.35, 1]]
 calibrator = {{ name = "direct", model = "heston" }}
 stresses.crash = {{ spot = -0.25, vol = 0.1 }}
@@ -71,7 +71,7 @@ def trades(count, years, seed):
     return pd.DataFrame(rows)
 
 
-def write_files(count, paths, years, first=0):
+def write_files(count, paths, years, first=0, gap=1):
     trades(count, years, 0)[first:].to_csv("trades.csv", index=False)
     trades(1, years, 1).to_csv("new.csv", index=False)
     margin = ", initial_margin = { quantile = 0.99 }"
@@ -81,7 +81,9 @@ def write_files(count, paths, years, first=0):
         ("later", SCENARIO + BOOK, 0.03, ""),
         ("margin", SCENARIO + BOOK, 0.027, margin),
     ):
-        Path(f"{name}.toml").write_text(text.format(paths=paths, years=years, rate=rate, margin=more))
+        Path(f"{name}.toml").write_text(
+            text.format(paths=paths, years=years, gap=gap, rate=rate, margin=more)
+        )
 
 
 def seconds(command):
@@ -99,18 +101,18 @@ def start_up():
     return time.perf_counter() - start - seconds(command)
 
 
-def times(count, paths, years, first=0):
-    write_files(count, paths, years, first)
+def times(count, paths, years, first=0, gap=1):
+    write_files(count, paths, years, first, gap)
     return [f"{seconds(command.format(paths=paths)):.1f} s" for command in COMMANDS.values()]
 
 
 if __name__ == "__main__":
     small = parser(__doc__).parse_args().small
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        sizes = [(2, 100, 1)] if small else SIZES
-        columns, more = [times(*sizes[0], first=int(small))], []  # the first trade is the costly one
+        sizes, gap = ([(2, 100, 1)], 6) if small else (SIZES, 1)  # and the months between dates
+        columns, more = [times(*sizes[0], int(small), gap)], []  # the first trade is the costly one
         if not small:  # that first round was to compile
             more = [["Start-up, to add to each", *[f"{start_up():.1f} s"] * len(sizes)]]
             columns = [times(*size) for size in sizes]
-    titles = [f"{count} trades, {paths:,} paths x {12 * years} dates" for count, paths, years in sizes]
+    titles = [f"{count} trades, {paths:,} paths x {12 * years // gap} dates" for count, paths, years in sizes]
     print_table(["Command", *titles], [*zip(COMMANDS, *columns, strict=True), *more])

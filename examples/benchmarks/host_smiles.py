@@ -98,7 +98,7 @@ def compared(name, world, rate_vol, count):
     return name, count, f"{rate_vol:.1%}", *gaps, *drifts, f"{cost / own_cost:.2f}"
 
 
-hosts = list(itertools.product(MODELS.items(), (0, RATE_VOL), (12, 52)))
+hosts = list(itertools.product(MODELS.items(), (0, RATE_VOL), (4 if GIVEN.small else 12, 52)))
 chosen = [2] if GIVEN.small else [0, 3, 5, 6] if GIVEN.half else range(len(hosts))
 titles = (
     "Model",

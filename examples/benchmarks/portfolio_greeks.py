@@ -77,23 +77,26 @@ def accuracy(books, nodes, inner_paths, seed):
             yield trade.id, *(f"{each:.1%}" for each in errors)
 
 
-def seconds(trades, world, variables, paths):
+def seconds(trades, world, variables, paths, dates):
     book = sc.Portfolio(trades, [sc.NettingSet("default", BANK)])
     start = time.process_time()
-    run = sc.simulate(times=np.arange(1, 25) / 12, paths=paths, calibrator=NET, portfolio=book, **world)
+    times = 2 * np.arange(1, dates + 1) / dates
+    run = sc.simulate(times=times, paths=paths, calibrator=NET, portfolio=book, **world)
     run[["cva", *variables]].compute(scheduler="sync")
     return time.process_time() - start
 
 
-def costs(paths, count):
+def costs(paths, count, dates):
     books = {
         "An autocallable, a cliquet, a barrier and an Asian": (SINGLES, ONE),
         "A worst-of autocallable": (WORST_OF, THREE),
         "100 options": (vanillas(100, 2), ONE),
     }
     for name, book in list(books.items())[-count:]:
-        seconds(*book, ["vega"], 16)  # this compiles
-        plain, spots, every = (seconds(*book, more, paths) for more in ([], ["delta"], ["delta", "vega"]))
+        seconds(*book, ["vega"], 16, dates)  # this compiles
+        plain, spots, every = (
+            seconds(*book, more, paths, dates) for more in ([], ["delta"], ["delta", "vega"])
+        )
         yield name, f"{spots / plain:.1f}", f"{every / plain:.1f}"
 
 
@@ -109,5 +112,5 @@ if __name__ == "__main__":
         sizes = (2, 64) if given.small else (given.nodes, given.inner_paths)
         print_table(["Trade", "Delta", "Total vega", "Rate delta"], accuracy(books, *sizes, given.seed))
     if given.only != "accuracy":
-        sizes = (16, 1) if given.small else (4096, 3)
+        sizes = (16, 1, 2) if given.small else (4096, 3, 24)
         print_table(["Book", "Runs for delta and gamma", "With vega"], costs(*sizes))

@@ -191,22 +191,26 @@ def forward_errors(paths):
     return np.divide([*found.initial_margin[0, [0, 6]], found.mva[0]], exact) - 1
 
 
-def seconds(trades, variables, paths, terms=None):
+def seconds(trades, variables, paths, terms=None, dates=24):
     book, start = sc.Portfolio(trades, [sc.NettingSet("default", BANK, terms)]), time.process_time()
-    run = sc.simulate(ROUGH, np.arange(1, 25) / 12, paths, market=MARKET, calibrator=NET, portfolio=book)
+    run = sc.simulate(
+        ROUGH, 2 * np.arange(1, dates + 1) / dates, paths, market=MARKET, calibrator=NET, portfolio=book
+    )
     run[["cva", *variables]].compute(scheduler="sync")
     return time.process_time() - start
 
 
-def costs(paths, count):
+def costs(paths, count, dates):
     """Yield the cost of the first `count` books' Greeks and margin, in runs."""
     swaps = [sc.Swap(f"swap {i}", expiry=2 - i / 200, fixings=4, fixed_rate=0.03) for i in range(200)]
     greeks, note = ["delta", "gamma", "vega", "rate_delta"], NOTES["autocallable"]
     books = {"10 options": vanillas(10, 2), "1,000 options": vanillas(1000, 2), "200 swaps": swaps}
     for name, trades in [*books.items(), ("An autocallable", note)][:count]:
         cases = ([], None), (greeks, None), ([], sc.Collateral()), ([], MARGINED)
-        seconds(trades[:2], greeks, 16, MARGINED)  # this compiles
-        plain, every, collateral, margin = (seconds(trades, more, paths, terms) for more, terms in cases)
+        seconds(trades[:2], greeks, 16, MARGINED, dates)  # this compiles
+        plain, every, collateral, margin = (
+            seconds(trades, more, paths, terms, dates) for more, terms in cases
+        )
         yield name, f"{every / plain:.1f}", f"{margin / collateral:.1f}"
 
 
@@ -215,7 +219,7 @@ if __name__ == "__main__":
     options.add_argument("--only", choices=parts)
     options.add_argument("--seed", type=int, default=7, help="of the coverage")
     given = options.parse_args()
-    parts, paths = [given.only] if given.only else parts, 64 if given.small else 2048
+    parts, paths = [given.only] if given.only else parts, 16 if given.small else 2048
     if "coverage" in parts:
         schedules = {"once": np.array([0.25])} if given.small else DATES
         print_table(["Book", *schedules], coverage(8 * paths, given.seed, schedules))
@@ -235,4 +239,4 @@ if __name__ == "__main__":
         example_book(paths, *(1, ["direct"]) if given.small else (None, ["direct", "frozen"]))
     if "costs" in parts:
         titles = ["Book", "Runs for all Greeks, with rate deltas", "Runs for `VarMargin`"]
-        print_table(titles, costs(2 * paths, 1 if given.small else None))
+        print_table(titles, costs(2 * paths, *(1, 2) if given.small else (None, 24)))

@@ -83,10 +83,12 @@ def bumped(valuation, row, sign, paths):
     return outcome(job, adjustments=("cva",)), size
 
 
-def check(valuation, paths):
+def check(valuation, paths, one_of_each=False):
     """Each kind of factor against central bumps. Our own credit does not enter CVA."""
     table = sc.cva_sensitivities(valuation, paths, factors=()).table
     table, means, errors = table[table["name"] != "own"].copy(), [], []
+    if one_of_each:
+        table = table[table.factor.isin(table.groupby("kind").factor.first())].copy()
     for _, rows in table.groupby("factor", sort=False):
         (down, size), (up, _) = (bumped(valuation, rows.iloc[0], sign, paths) for sign in (-1, 1))
         slopes, noise = (
@@ -115,7 +117,7 @@ if __name__ == "__main__":
     if chosen.check:
         case, paths = ((2, (8, 0, 0), 1), 32) if chosen.small else ((3, (40, 4, 1), 2), chosen.paths)
         titles = ["`kind`", "Figures", "Agree within one error", "Two", "Three", "RMS gap", "RMS joint error"]
-        print_table([*titles, "Error over the bumps'"], check(valued(*case), paths))
+        print_table([*titles, "Error over the bumps'"], check(valued(*case), paths, chosen.small))
     else:
         sc.cva_sensitivities(valued(5, (40, 1, 1), 1), 16, factors=["vol", "correlation"])  # this compiles
         cases = [(count, (200, 16, 4), 5, chosen.paths) for count in chosen.underlyings]
