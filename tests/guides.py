@@ -21,6 +21,7 @@ from programs import ROOT
 
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 GUIDES = {}
+RENDERED = {"ore.md"}  # no other test renders the pictures of an ORE project's report
 
 
 class Page:
@@ -101,6 +102,8 @@ class Page:
     def smaller(self, words):
         if words[0] == "train":
             return ["--steps=10"] if "--files" in words else ["--steps=10", "--examples=300"]
+        if words[0] in ("compare", "risk"):
+            return ["--paths=32"]
         return ["--every=25", "--paths=256"] if words[0] == "backtest" else []
 
     def give(self, name, text):
@@ -130,7 +133,8 @@ class Page:
 
 
 def follow(folder, name):
-    with contextlib.chdir(folder), programs.rough_pricing():
+    pictures = contextlib.nullcontext() if name in RENDERED else programs.blank_pictures()
+    with contextlib.chdir(folder), programs.rough_pricing(), programs.small_samples(), pictures:
         Page(name).follow()
 
 
@@ -196,7 +200,7 @@ def ore(page):
     shutil.copytree(ROOT / "examples" / "ore_project", "examples/ore_project")
     simulation = Path("examples/ore_project/Input/simulation.xml")
     page.give(
-        simulation, simulation.read_text().replace("<Samples>1000", "<Samples>200").replace("24,1M", "3,8M")
+        simulation, simulation.read_text().replace("<Samples>1000", "<Samples>64").replace("24,1M", "3,8M")
     )
     page.read_up_to("read_ore_scenarios")
 

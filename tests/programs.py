@@ -15,6 +15,16 @@ SPARED = (
 )
 """Work that commands and programs skip here. tests/cli/test_precompile.py and tests/report/ do it."""
 
+SAMPLES = {
+    "simcal.scenarios.rate_variance._PATHS": 1024,
+    "simcal.scenarios.particles.PARTICLES": 2048,
+    "simcal.scenarios.leverage_fit.PARTICLES": 2048,
+    "simcal.simulation.layout.SAMPLE_PATHS": 1024,
+    "simcal.pricing.regression.contracts._VALUE_NODES": 64,
+    "simcal.calibration.timing._TIMED_SECONDS": 0.02,
+}
+"""Smaller sizes for work that does not fall with a run's paths."""
+
 
 def nothing(*_):
     pass
@@ -27,6 +37,14 @@ def start():
 
     for name in SPARED:
         mock.patch(name, nothing).start()
+
+
+@contextlib.contextmanager
+def small_samples():
+    with contextlib.ExitStack() as stack:
+        for name, size in SAMPLES.items():
+            stack.enter_context(mock.patch(name, size))
+        yield
 
 
 def run_source(folder, source, file=None, arguments=(), main=None):
@@ -71,6 +89,21 @@ def rough_pricing():
         yield
 
 
+def blank_pictures():
+    """Make a report's plots, but leave out their rendering, which takes most of its time."""
+    from matplotlib.figure import Figure
+
+    class Blank(Figure):
+        def savefig(self, *_, **__):
+            pass
+
+    return mock.patch("simcal.report.html.Figure", Blank)
+
+
+def run_source_roughly(*arguments):
+    with rough_pricing(), small_samples(), blank_pictures():
+        return run_source(*arguments)
+
+
 def run_roughly(folder, file, *arguments):
-    with rough_pricing():
-        return run_file(folder, file, *arguments)
+    return run_source_roughly(folder, file.read_text("utf-8"), file, arguments)

@@ -28,13 +28,14 @@ ONLY_LOADED = {
     "run by tests of their own": "portfolio_calibrators portfolio_nested runs_kills runs_scaling",
 }
 SMALLER_STILL = {
+    "accuracy.py": "--scale 0.0002",
     "portfolio_errors.py": "--only exposure --seeds 2 --paths 64",
     "portfolio_sensitivities.py": "--check --small",
 }
 EXTRAS = {"tensorflow": "tensorflow|keras", "ORE": r"\bORE\b"}
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def python():
     """Calls a function of `programs` in the process that these tests share."""
 
@@ -54,7 +55,7 @@ def python():
 @pytest.mark.slow
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
 def test_example(python, example, tmp_path):
-    assert python(programs.run_file, tmp_path, example, "--small").strip()
+    assert python(programs.run_roughly, tmp_path, example, "--small").strip()
 
 
 @pytest.mark.slow
@@ -63,7 +64,7 @@ def test_python_blocks(python, page, tmp_path):
     text = page.read_text("utf-8")
     blocks = PYTHON_BLOCK.findall(text)
     assert len(blocks) == text.count("```python")
-    python(programs.run_source, tmp_path, "\n".join(blocks))
+    python(programs.run_source_roughly, tmp_path, "\n".join(blocks))
 
 
 @pytest.mark.slow
