@@ -22,6 +22,11 @@ settings.load_profile("seeded")
 providers._get_local_constants = providers.Constants
 
 
+def pytest_collection_modifyitems(items):
+    """Put the examples first. Idle workers take from the end, and each would start a process for them."""
+    items.sort(key=lambda item: item.path.name != "test_examples_and_docs.py")
+
+
 @pytest.fixture(scope="session")
 def shared():
     """The folder of outside data. Tests that need it skip without it."""
