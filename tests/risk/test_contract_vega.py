@@ -129,10 +129,9 @@ def test_an_american_puts_cva_has_a_trees_sensitivity_to_vol():
 def test_each_underlying_of_a_basket_has_its_own_vega():
     names, matrix = ["A", "B"], np.array([[1, 0.5], [0.5, 1]])
     put = sc.European("put", underlying=names, basket="worst", expiry=1, strike=1, option="put")
+    world = dict.fromkeys(names, FLAT)
     found, nested = (
-        stepped([put], dict.fromkeys(names, FLAT), UNCHECKED_NET, paths=12, pricing=each, correlation=matrix)[
-            1
-        ].vega.sum(3)
+        stepped([put], world, UNCHECKED_NET, paths=12, pricing=each, correlation=matrix)[1].vega.sum(3)
         for each in (sc.Pricing(), sc.Pricing(pilot_paths=0, inner_paths=2**13))
     )
     assert error(found, nested) < 0.04 < error(found[:, ::-1], nested) / 4
@@ -148,9 +147,8 @@ def test_vega_lies_where_the_vols_matter():
         sc.Autocallable("never called", call_level=5, protection_level=0.8, **terms),
         sc.Autocallable("called", call_level=[0.8, 0.01, 0.01, 0.01], protection_level=0.8, **terms),
     ]
-    vega = abs(stepped(trades, FLAT, UNCHECKED_NET, pricing=sc.Pricing(pilot_paths=512))[1].vega[:, 0]).mean(
-        axis=0
-    )
+    _, greeks = stepped(trades, FLAT, UNCHECKED_NET, pricing=sc.Pricing(pilot_paths=512))
+    vega = abs(greeks.vega[:, 0]).mean(axis=0)
     years = vega @ sc.Grid.of("default").times / vega.sum(axis=1)
     # An average's variance is the integral of (1 - t / T)^2, which gives T / 2.
     assert_allclose(years[[0, 1, 4]], [1.2, 1.75 / 2, 0.25], rtol=0.1)
