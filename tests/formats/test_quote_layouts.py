@@ -33,7 +33,7 @@ MARKETS = st.builds(
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", WRITERS)
 @given(MARKETS)
-@settings(max_examples=2, phases=[Phase.generate])
+@settings(max_examples=4, phases=[Phase.generate])
 def test_each_layout_gives_back_the_market(read, layout, m):
     assert_is(read(WRITERS[layout](m)), m, vol=1e-6)
 

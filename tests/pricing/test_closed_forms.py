@@ -281,8 +281,8 @@ KIM_AND_WEE = {
 ZENG_AND_KWOK = {60: 42.5990, 80: 29.3698, 100: 18.2360, 120: 10.0565, 140: 4.9609}
 
 
-def assert_asians_match(trades, prices, model, rate, known, accuracy, inner_paths=128):
-    found = day_0(trades, model, sc.Market(rate=rate), known, inner_paths)
+def assert_asians_match(trades, prices, model, rate, known, accuracy):
+    found = day_0(trades, model, sc.Market(rate=rate), known, 128)
     assert (abs(found.value - prices) < accuracy + 3 * found.value_error).all()
     assert found.value_error.max() < 0.06
 
@@ -302,7 +302,7 @@ def test_geometric_asians_against_kim_and_wee(known, model):
 def test_arithmetic_asians_against_zeng_and_kwok(known):
     trades = [sc.Asian(str(k), expiry=10, fixings=120, strike=k, option="call") for k in ZENG_AND_KWOK]
     model = sc.Heston(0.0175, 1.5768, 0.0398, 0.5751, -0.5711)
-    assert_asians_match(trades, list(ZENG_AND_KWOK.values()), model, 0.03, known, 0.03, inner_paths=64)
+    assert_asians_match(trades, list(ZENG_AND_KWOK.values()), model, 0.03, known, 0.03)
 
 
 @pytest.mark.slow

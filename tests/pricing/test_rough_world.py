@@ -60,6 +60,6 @@ def test_the_worlds_own_model_gives_martingales(world, calibrator, every_type, m
     portfolio = sc.Portfolio(trades, pricing=sc.Pricing(pilot_paths=512))
     scenario = sc.Scenario(world, [0.5, 1], market=market, steps_per_year=100, seed=2)
     solver = calibrator and sc.Solver(calibrator, curve="piecewise", fixed={"eta": 2, "rho": -0.7, "beta": 2})
-    found = sc.Valuation(portfolio, scenario, solver).run(1024 if solver else 40_000)
+    found = sc.Valuation(portfolio, scenario, solver).run(4000 if solver else 40_000)
     assert (abs(found.drift) <= 3.5 * found.errors["drift"]).all()
     assert np.max(found.errors["drift"]) < (0.3 if solver else 0.08)
